@@ -1,0 +1,164 @@
+"""Validation of arguments. Each error names the argument, the value and what is accepted."""
+
+import math
+import numbers
+import os
+import reprlib
+from collections.abc import Iterable, Sequence
+from typing import Any, TypeVar
+
+import numpy as np
+import torch
+
+T = TypeVar("T")
+
+LEAF_KINDS = ("constant", "linear")
+TASKS = ("regression", "classification")
+MAX_COMPLETE_DEPTH = 24
+MAX_WIDTH = 1_000_000  # features, and outputs
+
+
+def choice(name: str, value: T, accepted: Sequence[Any]) -> T:
+    if not any(isinstance(value, type(option)) and value == option for option in accepted):
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, accepted))}, got {reprlib.repr(value)}")
+    return value
+
+
+def integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
+        accepted = f"of at least {low}" if high == math.inf else f"from {low} to {high:,}"
+        raise ValueError(f"{name} must be an integer {accepted}, got {reprlib.repr(value)}")
+    return int(value)
+
+
+def positive(name: str, value: Any, *, or_zero: bool = False) -> float:
+    number = value.item() if isinstance(value, torch.Tensor | np.ndarray) and value.ndim == 0 else value
+    is_number = isinstance(number, numbers.Real) and not isinstance(number, bool)
+    if not (is_number and math.isfinite(number) and (number > 0 or (or_zero and number == 0))):
+        accepted = "a finite number of at least 0" if or_zero else "a positive, finite number"
+        raise ValueError(f"{name} must be {accepted}, got {reprlib.repr(value)}")
+    return float(number)
+
+
+def alpha(name: str, value: Any) -> float:
+    if not 1e-30 <= positive(name, value) <= 1e30:  # float32 must hold it
+        raise ValueError(f"{name} must be between 1e-30 and 1e30, got {value!r}")
+    return float(value)
+
+
+def width(name: str, shape: Sequence[int], n_features: int) -> None:
+    if len(shape) == 0 or shape[-1] != n_features:
+        raise ValueError(f"{name} must have shape (..., {n_features}), one column per feature, got {tuple(shape)}")
+
+
+def fits_in_memory(what: str, n_bytes: float) -> None:
+    try:
+        available = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    except (AttributeError, ValueError):  # not POSIX
+        available = 2**38
+    if n_bytes > available:
+        raise ValueError(
+            f"{what} would need {n_bytes / 2**30:,.1f} GiB of memory, and there are {available / 2**30:,.1f} GiB"
+        )
+
+
+def complete_depth(depth: Any, bytes_per_leaf: int) -> int:
+    """The depth of a complete tree that is within the limit and fits in memory."""
+    depth = integer("depth", depth, 0)
+    if depth > MAX_COMPLETE_DEPTH:
+        raise ValueError(
+            f"depth must be at most {MAX_COMPLETE_DEPTH}, got {depth}: "
+            f"that is 2**{depth} leaves, with {bytes_per_leaf:,} bytes of memory each"
+        )
+    fits_in_memory(f"depth={depth}", 2**depth * bytes_per_leaf)
+    return depth
+
+
+def to_numpy(name: str, value: Any) -> np.ndarray:
+    if isinstance(value, torch.Tensor):
+        return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
+    if hasattr(value, "toarray"):
+        raise ValueError(f"{name} must be dense, got a sparse {type(value).__name__}: pass {name}.toarray()")
+    if np.ma.is_masked(value):
+        raise ValueError(f"{name} must have no missing values, got a masked array: fill them or drop their rows")
+    try:
+        return np.asarray(value)
+    except ValueError:
+        raise ValueError(f"{name} must be a rectangular array, got {reprlib.repr(value)}") from None
+
+
+def floats(name: str, value: Any) -> np.ndarray:
+    """An array or tensor as float32 if it is that, else as float64. Copies only if it must."""
+    array = to_numpy(name, value)
+    if array.dtype in (np.float32, np.float64):
+        return array
+    if array.dtype.kind not in "biufO":
+        raise ValueError(f"{name} must hold real numbers, got dtype {array.dtype}")
+    try:
+        return array.astype(np.float64)
+    except (TypeError, ValueError, OverflowError) as error:
+        raise ValueError(f"{name} must hold real numbers only: {error}") from None
+
+
+def finite(name: str, array: np.ndarray, columns: Sequence[str] | None = None) -> np.ndarray:
+    if array.size and not (np.isfinite(array.min()) and np.isfinite(array.max())):
+        where = np.argwhere(~np.isfinite(np.atleast_1d(array)))[0].tolist()
+        value = np.atleast_1d(array)[tuple(where)]
+        place = f"row {where[0]}" if len(where) < 3 else f"index {tuple(where)}"
+        if len(where) == 2:
+            place += f", column {where[1] if columns is None else columns[where[1]]!r}"
+        raise ValueError(f"{name} must be finite, got {'NaN' if np.isnan(value) else 'infinity'} in {place}")
+    return array
+
+
+def column_names(table: Any) -> tuple[str, ...] | None:
+    """A DataFrame's column names, if they are all text."""
+    names = tuple(getattr(table, "columns", ()))
+    return names if names and all(isinstance(name, str) for name in names) else None
+
+
+def names(name: str, value: Any, length: int) -> tuple[str, ...]:
+    found = tuple(map(str, value)) if isinstance(value, Iterable) and not isinstance(value, str | dict | set) else None
+    if found is None or len(found) != length:
+        raise ValueError(f"{name} must be a sequence of {length} names, got {reprlib.repr(value)}")
+    return found
+
+
+def sample_weight(value: Any, n_rows: int) -> np.ndarray:
+    """Float64 weights whose positive entries have mean 1."""
+    if value is None:
+        return np.ones(n_rows)
+    weight = finite("sample_weight", floats("sample_weight", value)).astype(np.float64)
+    if weight.shape != (n_rows,):
+        raise ValueError(f"sample_weight must have shape ({n_rows},), one entry per row, got {weight.shape}")
+    if weight.min() < 0:
+        raise ValueError(f"sample_weight must not be negative, got {weight.min()} in row {weight.argmin()}")
+    if weight.max() == 0:
+        raise ValueError("sample_weight must be positive for some row, got only zero weights")
+    weight /= weight.max()
+    return weight / weight[weight > 0].mean()
+
+
+def targets(y: Any, n_rows: int, task: str, n_outputs: int | None = None) -> np.ndarray:
+    """Float64 targets (rows, outputs). Class indices become one-hot rows."""
+    array = finite("y", floats("y", y)).astype(np.float64)
+    if array.ndim not in (1, 2) or len(array) != n_rows or array.size == 0:
+        raise ValueError(f"y must have shape ({n_rows},) or ({n_rows}, outputs), to match the rows, got {array.shape}")
+    array = array.reshape(n_rows, -1)
+    if task == "classification" and array.shape[1] == 1:
+        labels, limit = array[:, 0], n_outputs or MAX_WIDTH
+        if len(bad := labels[(labels < 0) | (labels >= limit) | (labels % 1 != 0)]):
+            raise ValueError(f"y must hold class indices from 0 to {limit - 1}, got {bad[0]:g}")
+        n_classes = n_outputs or max(int(labels.max()) + 1, 2)
+        fits_in_memory(f"y with class indices up to {n_classes - 1}", 8 * n_rows * n_classes)
+        return (labels[:, None] == np.arange(n_classes)).astype(np.float64)
+    if n_outputs is not None and array.shape[1] != n_outputs:
+        raise ValueError(f"y must have shape ({n_rows}, {n_outputs}), one column per output, got {array.shape}")
+    if task == "classification" and (array.min() < 0 or not np.allclose(array.sum(axis=1), 1, atol=1e-2)):
+        raise ValueError(f"y of shape {array.shape} must hold class probabilities: rows of values ≥ 0 that sum to 1")
+    return array
+
+
+def interval(name: str, low: np.ndarray, high: np.ndarray) -> None:
+    if (bad := ~((low <= high) & (low < np.inf) & (high > -np.inf))).any():
+        raise ValueError(f"{name} must have low ≤ high around a finite value, got {low[bad][0]} and {high[bad][0]}")

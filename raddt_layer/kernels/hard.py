@@ -1,0 +1,83 @@
+"""Exact routing and linear leaves, summed in float64 in an order that does not depend on the batch."""
+
+import numpy as np
+
+from .jit import kernel, map_rows, subroutine
+from .simd import Pointer, fma, load_double, pointer, splat_double, total
+
+_BLOCK = 16  # rows that go down together, so that their memory loads overlap
+
+
+@subroutine
+def _dot(a: Pointer, b: Pointer, width: int) -> float:
+    sums, whole = splat_double(0.0), width & ~3
+    for f in range(0, whole, 4):
+        sums = fma(load_double(a, f), load_double(b, f), sums)
+    result = total(sums)
+    for f in range(whole, width):
+        result += np.float64(a[f]) * b[f]
+    return result
+
+
+@kernel
+def _descend(x: np.ndarray, children: np.ndarray, weight: np.ndarray, threshold: np.ndarray, out: np.ndarray) -> None:
+    n_splits, width = weight.shape
+    child, limit, nodes = pointer(children, 0), pointer(threshold, 0), pointer(out, 0)
+    invalid = 2 * n_splits + 1
+    for start in range(0, len(x), _BLOCK):
+        stop = min(start + _BLOCK, len(x))
+        for i in range(start, stop):
+            row = pointer(x, i * width)
+            nodes[i] = 0
+            if not _dot(row, row, width) < np.inf:
+                for f in range(width):
+                    if not abs(row[f]) < np.inf:
+                        nodes[i] = invalid
+        moving = True
+        while moving:
+            moving = False
+            for i in range(start, stop):
+                node = nodes[i]
+                if node < n_splits:
+                    margin = _dot(pointer(x, i * width), pointer(weight, node * width), width) - limit[node]
+                    node = child[2 * node + (margin > 0)] if margin == margin else invalid
+                    nodes[i] = node
+                    moving |= node < n_splits
+        for i in range(start, stop):
+            nodes[i] = -1 if nodes[i] == invalid else nodes[i] - n_splits
+
+
+def leaf_index(x: np.ndarray, children: np.ndarray, weight: np.ndarray, threshold: np.ndarray) -> np.ndarray:
+    """Each row's leaf; -1 where the row is not finite or a margin is NaN. Takes contiguous float32 or float64."""
+    out = np.empty(len(x), np.int64)
+    work = 4 * len(children).bit_length() * (x.shape[1] + 16)
+    map_rows(lambda start, stop: _descend(x[start:stop], children, weight, threshold, out[start:stop]), len(x), work)
+    return out
+
+
+@kernel
+def add_linear_terms(x: np.ndarray, leaf: np.ndarray, weight: np.ndarray, out: np.ndarray) -> None:
+    """out[i] += weight[leaf[i]] @ x[i], where leaf[i] is not -1."""
+    _, n_outputs, width = weight.shape
+    for i in range(len(x)):
+        for k in range(n_outputs if leaf[i] >= 0 else 0):
+            out[i, k] += _dot(pointer(x, i * width), pointer(weight, (leaf[i] * n_outputs + k) * width), width)
+
+
+@kernel
+def _counting_sort(leaf: np.ndarray, counts: np.ndarray, order: np.ndarray) -> None:
+    """A stable counting sort, with -1 first. `counts` holds leaves + 2 zeros."""
+    for i in range(len(leaf)):
+        counts[leaf[i] + 2] += 1
+    for t in range(1, len(counts)):
+        counts[t] += counts[t - 1]
+    for i in range(len(leaf)):
+        order[counts[leaf[i] + 1]] = i
+        counts[leaf[i] + 1] += 1
+
+
+def sorted_rows(leaf: np.ndarray, n_leaves: int) -> np.ndarray:
+    """Row numbers, from the leftmost leaf to the rightmost."""
+    order = np.empty(len(leaf), np.int64)
+    _counting_sort(leaf, np.zeros(n_leaves + 2, np.int64), order)
+    return order

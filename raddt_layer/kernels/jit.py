@@ -1,0 +1,57 @@
+"""How kernels are compiled, cached and spread over threads."""
+
+import hashlib
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor, wait
+from functools import cache
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numba
+import torch
+
+T = TypeVar("T")
+
+_SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+_DIGEST = hashlib.sha256(_SOURCES).hexdigest()[:8]
+_MIN_WORK_PER_THREAD = 2_000_000  # multiply-adds: about what it costs to wake a thread
+
+
+def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile an entry point: serial, without the GIL, and cached on disk where there is a writable place."""
+    # numba checks only a kernel's own file for changes, not those of its callees. It names cache files after this.
+    function.__qualname__ += f"_{_DIGEST}"
+    try:
+        return numba.njit(nogil=True, error_model="numpy", cache=True)(function)
+    except RuntimeError:  # a read-only install with no writable home
+        return numba.njit(nogil=True, error_model="numpy")(function)
+
+
+def subroutine(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Compile a function that only kernels call."""
+    return numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
+
+
+@cache
+def _pool() -> ThreadPoolExecutor:
+    # numba's own parallel mode resets torch's thread count, and survives neither a fork nor concurrent calls.
+    return ThreadPoolExecutor(max_workers=os.cpu_count(), thread_name_prefix="raddt")
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_pool.cache_clear)
+
+
+def map_rows(function: Callable[[int, int], T], n_rows: int, work_per_row: float) -> Sequence[T]:
+    """Call `function(start, stop)` on even shares of the rows, on at most as many threads as torch is set to."""
+    n_shares = min(torch.get_num_threads(), n_rows, int(n_rows * work_per_row) // _MIN_WORK_PER_THREAD)
+    if n_shares <= 1:
+        return [function(0, n_rows)]
+    own, *others = pairwise(n_rows * share // n_shares for share in range(n_shares + 1))
+    futures = [_pool().submit(function, *bounds) for bounds in others]
+    try:
+        return [function(*own), *(future.result() for future in futures)]
+    finally:
+        wait(futures)

@@ -1,0 +1,249 @@
+"""Explicit vectors and raw pointers for numba.
+
+LLVM does not vectorise the short loops of a tree walk by itself. A vector here is one of LLVM's own vector
+types, which it lowers to whatever the processor has. Pointers carry no reference count and no bounds check:
+take them only from a kernel's arguments, which outlive the call.
+"""
+
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, models, overload, register_model
+
+from .jit import subroutine
+
+LANES = 16  # data rows that are computed on together
+CHUNK = 8  # consecutive features of one row; rows are padded to a multiple of this
+
+Vec = Any
+Pointer = Any
+
+
+class _VectorType(types.Type):
+    def __init__(self, dtype: Any, element: Any, lanes: int) -> None:
+        self.dtype = dtype
+        self.llvm = ir.VectorType(element, lanes)
+        super().__init__(name=f"{dtype}x{lanes}")
+
+
+@register_model(_VectorType)
+class _VectorModel(models.PrimitiveModel):
+    def __init__(self, manager: Any, vector: _VectorType) -> None:
+        super().__init__(manager, vector, vector.llvm)
+
+
+_SINGLE = _VectorType(types.float32, ir.FloatType(), LANES)
+_CHUNK = _VectorType(types.float32, ir.FloatType(), CHUNK)
+_DOUBLE = _VectorType(types.float64, ir.DoubleType(), 4)
+_INT = ir.IntType(32)
+_INTS = ir.VectorType(_INT, LANES)
+
+
+def _instruction(typer: Callable[..., Any]) -> Callable[..., Any]:
+    """Make an intrinsic of a function from argument types to (signature, emit(builder, *values))."""
+
+    def define(_typing: Any, arguments: Any) -> Any:
+        signature, emit = typer(*arguments)
+
+        def generate(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
+            unpacked = zip(cgutils.unpack_tuple(builder, values[0]), arguments, signature.args, strict=True)
+            result = emit(builder, *(context.cast(builder, *argument) for argument in unpacked))
+            return context.get_dummy_value() if signature.return_type == types.void else result
+
+        return signature.return_type(types.StarArgTuple.from_types(arguments)), generate
+
+    return intrinsic(lambda typing, *arguments: define(typing, arguments))
+
+
+def _llvm(builder: Any, name: str, *vectors: Any) -> Any:
+    kind = vectors[0].type
+    full_name = f"llvm.{name}.v{kind.count}{kind.element.intrinsic_name}"
+    signature = ir.FunctionType(kind, [kind] * len(vectors))
+    return builder.call(cgutils.get_or_insert_function(builder.module, signature, full_name), vectors)
+
+
+def _shuffle(builder: Any, first: Any, second: Any, lanes: Sequence[int]) -> Any:
+    return builder.shuffle_vector(first, second, ir.Constant(ir.VectorType(_INT, len(lanes)), list(lanes)))
+
+
+def _address(builder: Any, base: Any, offset: Any, element: Any, lanes: int) -> Any:
+    return builder.bitcast(builder.gep(base, [offset]), ir.VectorType(element, lanes).as_pointer())
+
+
+def _fill(builder: Any, value: Any, vector: _VectorType) -> Any:
+    first = builder.insert_element(ir.Constant(vector.llvm, ir.Undefined), value, _INT(0))
+    return _shuffle(builder, first, first, [0] * vector.llvm.count)
+
+
+@intrinsic
+def pointer(_typing: Any, array: Any, offset: Any) -> Any:
+    """The address of element `offset` of a C-contiguous array."""
+    if array.layout != "C":
+        return None
+
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        return builder.gep(context.make_array(signature.args[0])(context, builder, values[0]).data, [values[1]])
+
+    return types.CPointer(array.dtype)(array, types.intp), generate
+
+
+@_instruction
+def short_loops() -> Any:
+    """Ask LLVM not to unroll the calling function's loops: for a few, varying turns that only adds branches."""
+    return types.void(), lambda builder: builder.function.attributes.add("optsize")
+
+
+@_instruction
+def load(base: Any, _offset: Any) -> Any:
+    """LANES float32 values from `base[offset:]`."""
+    return _SINGLE(base, types.intp), lambda b, p, i: b.load(_address(b, p, i, ir.FloatType(), LANES), align=4)
+
+
+@_instruction
+def load_chunk(base: Any, _offset: Any) -> Any:
+    return _CHUNK(base, types.intp), lambda b, p, i: b.load(_address(b, p, i, ir.FloatType(), CHUNK), align=4)
+
+
+@_instruction
+def load_double(base: Any, _offset: Any) -> Any:
+    """Four float32 or float64 values from `base[offset:]`, as float64."""
+
+    def emit(builder: Any, address: Any, offset: Any) -> Any:
+        if base.dtype == types.float64:
+            return builder.load(_address(builder, address, offset, ir.DoubleType(), 4), align=8)
+        return builder.fpext(builder.load(_address(builder, address, offset, ir.FloatType(), 4), align=4), _DOUBLE.llvm)
+
+    return _DOUBLE(base, types.intp), emit
+
+
+@_instruction
+def store(base: Any, _offset: Any, vector: Any) -> Any:
+    signature = types.void(base, types.intp, vector)
+    return signature, lambda b, p, i, v: b.store(v, _address(b, p, i, ir.FloatType(), vector.llvm.count), align=4)
+
+
+@_instruction
+def splat(_value: Any) -> Any:
+    return _SINGLE(types.float32), lambda b, value: _fill(b, value, _SINGLE)
+
+
+@_instruction
+def splat_chunk(_value: Any) -> Any:
+    return _CHUNK(types.float32), lambda b, value: _fill(b, value, _CHUNK)
+
+
+@_instruction
+def splat_double(_value: Any) -> Any:
+    return _DOUBLE(types.float64), lambda b, value: _fill(b, value, _DOUBLE)
+
+
+@_instruction
+def fma(a: Any, _b: Any, _c: Any) -> Any:
+    """a * b + c."""
+    return a(a, a, a), lambda b, *vectors: _llvm(b, "fmuladd", *vectors)
+
+
+@_instruction
+def absolute(a: Any) -> Any:
+    return a(a), lambda b, vector: _llvm(b, "fabs", vector)
+
+
+@_instruction
+def log(a: Any) -> Any:
+    return a(a), lambda b, vector: _llvm(b, "log", vector)
+
+
+@_instruction
+def if_greater(a: Any, _b: Any, _then: Any, _otherwise: Any) -> Any:
+    """Per lane, `then if a > b else otherwise`."""
+    return a(a, a, a, a), lambda b, left, right, then, other: b.select(b.fcmp_ordered(">", left, right), then, other)
+
+
+@_instruction
+def any_nonzero(a: Any) -> Any:
+    """1 if any lane is not zero (NaN is not), else 0."""
+
+    def emit(builder: Any, vector: Any) -> Any:
+        lanes = builder.bitcast(builder.fcmp_unordered("!=", vector, ir.Constant(a.llvm, None)), ir.IntType(LANES))
+        return builder.zext(builder.icmp_unsigned("!=", lanes, lanes.type(0)), ir.IntType(64))
+
+    return types.int64(a), emit
+
+
+@_instruction
+def total(a: Any) -> Any:
+    """The sum of the lanes, always in the same order."""
+
+    def emit(builder: Any, vector: Any) -> Any:
+        while (half := vector.type.count // 2) >= 1:
+            halves = (_shuffle(builder, vector, vector, range(start, start + half)) for start in (0, half))
+            vector = builder.fadd(*halves)
+        return builder.extract_element(vector, _INT(0))
+
+    return a.dtype(a), emit
+
+
+@_instruction
+def transpose(base: Any, *_rest: Any) -> Any:
+    """transpose(source, offset, stride, target, offset, stride): one block of 8 × 8 float32 values."""
+    stages = [
+        ([0, 8, 1, 9, 4, 12, 5, 13], [2, 10, 3, 11, 6, 14, 7, 15], [(0, 1), (2, 3), (4, 5), (6, 7)]),
+        ([0, 1, 8, 9, 4, 5, 12, 13], [2, 3, 10, 11, 6, 7, 14, 15], [(0, 2), (1, 3), (4, 6), (5, 7)]),
+        ([0, 1, 2, 3, 8, 9, 10, 11], [4, 5, 6, 7, 12, 13, 14, 15], [(0, 4), (1, 5), (2, 6), (3, 7)]),
+    ]
+
+    def emit(builder: Any, *arguments: Any) -> None:
+        def row(address: Any, offset: Any, stride: Any, index: int) -> Any:
+            start = builder.add(offset, builder.mul(stride, stride.type(index)))
+            return _address(builder, address, start, ir.FloatType(), CHUNK)
+
+        rows = [builder.load(row(*arguments[:3], index), align=4) for index in range(CHUNK)]  # type: ignore[call-arg]
+        for low, high, pairs in stages:
+            rows = [_shuffle(builder, rows[i], rows[j], lanes) for i, j in pairs for lanes in (low, high)]
+        for vector, index in zip(rows, [0, 4, 1, 5, 2, 6, 3, 7], strict=True):
+            builder.store(vector, row(*arguments[3:], index), align=4)  # type: ignore[call-arg]
+
+    return types.void(base, types.intp, types.intp, base, types.intp, types.intp), emit
+
+
+@_instruction
+def _low_bits_as_exponent(a: Any) -> Any:
+    shift = ir.Constant(_INTS, [23] * LANES)
+    return a(a), lambda b, vector: b.bitcast(b.shl(b.bitcast(vector, _INTS), shift), a.llvm)
+
+
+def _define_operator(operation: Any, name: str) -> None:
+    instruction = _instruction(lambda a, _b: (a(a, a), lambda b, left, right: getattr(b, name)(left, right)))
+
+    def on_vectors(a: Any, b: Any) -> Any:  # numba wants an overload annotated as its implementation is
+        return instruction(a, b)
+
+    @overload(operation)
+    def _select(a: Any, b: Any) -> Any:
+        return on_vectors if isinstance(a, _VectorType) and a == b else None
+
+
+_define_operator(operator.add, "fadd")
+_define_operator(operator.sub, "fsub")
+_define_operator(operator.mul, "fmul")
+_define_operator(operator.truediv, "fdiv")
+
+_ROUNDER = 1.5 * 2**23 + 127  # adding this leaves round(x) + 127, a float32's biased exponent, in the low bits
+_LN2 = float(np.log(2))
+
+
+@subroutine
+def exp(x: Vec) -> Vec:
+    """e**x for x ≤ 0, within 3e-7 + 6e-8 |x| (relative). Stops at e**-87, short of the slow denormal range."""
+    x = if_greater(splat(-87.0), x, splat(-87.0), x)
+    rounded = fma(x, splat(1 / _LN2), splat(_ROUNDER))
+    rest = fma(rounded - splat(_ROUNDER), splat(-_LN2), x)
+    square = rest * rest
+    high = fma(square, splat(1 / 720), fma(rest, splat(1 / 120), splat(1 / 24)))
+    middle = fma(square, high, fma(rest, splat(1 / 6), splat(0.5)))
+    return fma(square, middle, rest + splat(1.0)) * _low_bits_as_exponent(rounded)

@@ -1,0 +1,132 @@
+"""Slow, literal versions of the maths, and random trees to compare on."""
+
+import numpy as np
+import torch
+from hypothesis import strategies as st
+
+from raddt_layer import FrozenTree, HardObliqueTree, OutputMap
+
+VARIANTS = [(leaves, task) for leaves in ("constant", "linear") for task in ("regression", "classification")]
+
+
+def random_layer(n_features=5, n_outputs=3, depth=3, **options):
+    tree = HardObliqueTree(n_features, n_outputs, depth, **options)
+    with torch.no_grad():
+        for parameter in tree.parameters():
+            parameter.normal_()
+        tree.split_weight /= n_features**0.5
+    return tree
+
+
+def per_leaf(tree, x):
+    """Softmin weights (rows, leaves) and outputs (rows, leaves, outputs) of a plain layer, one leaf at a time."""
+    violations, outputs = [], []
+    for leaf in range(2**tree.depth):
+        node, total = leaf + 2**tree.depth - 1, x.new_zeros(len(x))
+        while node > 0:
+            parent = (node - 1) // 2
+            margin = x @ tree.split_weight[parent] - tree.split_threshold[parent]
+            total = total + torch.relu(margin if node == 2 * parent + 1 else -margin)
+            node = parent
+        value = tree.leaf_bias[leaf].expand(len(x), -1)
+        if tree.leaf_weight is not None:
+            value = value + x @ tree.leaf_weight[leaf].T
+        violations.append(total)
+        outputs.append(value.log_softmax(dim=1) if tree.task == "classification" else value)
+    weights = torch.exp(-tree.alpha * torch.stack(violations, dim=1))
+    return weights / weights.sum(dim=1, keepdim=True), torch.stack(outputs, dim=1)
+
+
+def blend(tree, x):
+    shares, outputs = per_leaf(tree, x)
+    if tree.task == "classification":
+        return (shares[:, :, None] * outputs.exp()).sum(dim=1).log()
+    return (shares[:, :, None] * outputs).sum(dim=1)
+
+
+def expected_loss(tree, x, y, weights):
+    shares, outputs = per_leaf(tree, x)
+    if tree.task == "classification":
+        losses = -outputs[torch.arange(len(x)), :, y]
+    else:
+        losses = ((outputs - y[:, None]) ** 2).mean(dim=2)
+    return ((shares * losses).sum(dim=1) * weights).sum() / weights.sum()
+
+
+def walk(tree, row):
+    """The leaf and the prediction of a frozen tree for one row."""
+    if tree.input_clip is not None:
+        row = np.clip(row, *tree.input_clip)
+    node, n_splits = 0, tree.n_leaves - 1
+    while node < n_splits:
+        node = tree.left[node] if tree.split_weight[node] @ row <= tree.split_threshold[node] else tree.right[node]
+    leaf = node - n_splits
+    value = tree.leaf_bias[leaf] + (0 if tree.leaf_weight is None else tree.leaf_weight[leaf] @ row)
+    if tree.leaf_bounds is not None:
+        value = np.clip(value, *tree.leaf_bounds[:, leaf])
+    mapping = tree.output_map
+    match mapping and mapping.kind:
+        case "log_softmax":
+            value = np.log(np.exp(value) / np.exp(value).sum())
+        case "sigmoid":
+            value = 1 / (1 + np.exp(-value))
+        case "clip":
+            value = np.clip(value, mapping.low, mapping.high)
+        case "tanh":
+            value = np.add(mapping.low, mapping.high) / 2 + np.tanh(value) * np.subtract(mapping.high, mapping.low) / 2
+        case "argmax":
+            value = np.add([part.argmax() for part in np.split(value, np.cumsum(mapping.groups)[:-1])], mapping.offsets)
+    return leaf, value
+
+
+def random_children(n_splits, rng):
+    """Any shape, with splits and leaves in a random order."""
+    children, free = np.zeros((n_splits, 2), int), [(0, 0), (0, 1)] if n_splits else []
+    for split in rng.permutation(np.arange(1, n_splits)):
+        children[free.pop(rng.integers(len(free)))] = split
+        free += [(split, 0), (split, 1)]
+    for place, leaf in zip(free, rng.permutation(n_splits + 1), strict=False):
+        children[place] = n_splits + leaf
+    return children
+
+
+@st.composite
+def frozen_trees(draw, plain=False):
+    """Trees of any shape and sparsity; unless `plain`, with any of the optional parts."""
+    rng = np.random.default_rng(draw(st.integers(0, 2**32)))
+    n_splits, n_features, n_values = draw(st.integers(0, 12)), draw(st.integers(1, 11)), draw(st.integers(1, 4))
+    density = draw(st.sampled_from([1.0, 0.2]))
+
+    def weights(*shape):
+        return rng.normal(size=shape) * (rng.random(shape) < density)
+
+    def bounds(*shape):
+        limits = np.stack([rng.uniform(-2, 0, shape), rng.uniform(0, 2, shape)])
+        return np.where(rng.random(limits.shape) < 0.3, np.sign(limits) * np.inf, limits)
+
+    maps = [OutputMap("sigmoid"), OutputMap("clip", *bounds(n_values)), OutputMap("argmax", groups=[n_values])]
+    maps.append(OutputMap("tanh", -rng.random(n_values), 2 + rng.random(n_values)))
+    if n_values > 1:
+        maps += [OutputMap("log_softmax"), OutputMap("argmax", groups=[1, n_values - 1], offsets=[3, -1])]
+    parts = {
+        "feature_names": [f"f{i}" for i in range(n_features)],
+        "class_names": [f"c{i}" for i in range(n_values)],
+        "leaf_share": rng.dirichlet(np.ones(n_splits + 1)),
+        "feature_center": rng.normal(size=n_features),
+        "feature_scale": rng.uniform(0.5, 2, n_features),
+        "input_clip": bounds(n_features),
+        "leaf_bounds": bounds(n_splits + 1, n_values),
+        "output_map": maps[rng.integers(len(maps))],
+    }
+    return FrozenTree.from_nodes(
+        *random_children(n_splits, rng).T,
+        weights(n_splits, n_features),
+        rng.normal(size=n_splits) / 2,
+        rng.normal(size=(n_splits + 1, n_values)),
+        weights(n_splits + 1, n_values, n_features) if draw(st.booleans()) else None,
+        **{name: value for name, value in parts.items() if not plain and rng.random() < 0.5},
+    )
+
+
+def rows_for(tree, n_rows=50):
+    return np.random.default_rng(0).normal(size=(n_rows, tree.n_features))

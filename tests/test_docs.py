@@ -1,0 +1,29 @@
+"""Every Python snippet of the manual, and every example, runs."""
+
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+SNIPPETS = {
+    page.name: snippets
+    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if (snippets := re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE))
+}
+
+
+@pytest.mark.parametrize("page", SNIPPETS)
+def test_snippets(page, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    namespace = {}
+    for snippet in SNIPPETS[page]:
+        exec(compile(snippet, page, "exec"), namespace)
+
+
+def test_demo(capsys):
+    runpy.run_path(str(ROOT / "examples/demo.py"), run_name="__main__")
+    *_, digits, table, cart = map(float, re.findall(r"([\d.]+)%", capsys.readouterr().out))
+    assert digits > 95
+    assert table > cart
