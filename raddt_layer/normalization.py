@@ -19,7 +19,7 @@ class PreciseBuffers(nn.Module):
         buffers = list(self.buffers(recurse=False))
 
         def convert(tensor: Tensor) -> Tensor:
-            if not any(tensor is buffer for buffer in buffers):
+            if not (tensor.is_floating_point() and any(tensor is buffer for buffer in buffers)):
                 return fn(tensor)
             probe = fn(torch.empty(0, device=tensor.device, dtype=torch.float32))
             if probe.device.type == "mps":  # has no float64
@@ -49,7 +49,7 @@ class Standardizer(PreciseBuffers):
         dtype = torch.promote_types(dtype, torch.float32)
         self.register_buffer("running_mean", torch.zeros(n_features, device=device, dtype=dtype))
         self.register_buffer("running_var", torch.ones(n_features, device=device, dtype=dtype))
-        self.register_buffer("running_count", torch.zeros((), device=device, dtype=widest_float(device)))
+        self.register_buffer("running_count", torch.zeros((), device=device, dtype=torch.int64))
 
     def reset_parameters(self) -> None:
         self.running_mean.zero_()
@@ -86,7 +86,7 @@ class Standardizer(PreciseBuffers):
             var = torch.where(counted, x - mean, 0).square().sum(dim=0) / count.clamp(min=1)
         with torch.no_grad():
             seen = self.running_count + count
-            rate, shift = (count / seen.clamp(min=1)).to(self.running_mean.dtype), mean - self.running_mean
+            rate, shift = count / seen.clamp(min=1).to(self.running_mean.dtype), mean - self.running_mean
             self.running_var.mul_(1 - rate).add_(rate * (var + (1 - rate) * shift.square()))
             self.running_mean.add_(rate * shift)
             self.running_count.copy_(seen.clamp(max=_MEMORY) if self.forgets else seen)

@@ -27,6 +27,7 @@ class OutputMap:
     | `"tanh"` | `low`, `high` per value | `low + (tanh(value) + 1) / 2 * (high - low)` |
     | `"argmax"` | `groups`: sizes; `offsets`, 0 by default | per group, its first largest value's index plus offset |
 
+    >>> import numpy as np
     >>> OutputMap("argmax", groups=(2, 3), offsets=(0, -1))(np.array([0.0, 1.0, 5.0, 4.0, 5.0]))
     array([ 1., -1.])
     """

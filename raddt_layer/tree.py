@@ -37,6 +37,7 @@ class HardObliqueTree(PreciseBuffers):
             False is the paper's plain layer.
         backend: "auto" takes the fastest valid path; "dense" forces the plain torch reference.
 
+    >>> import torch
     >>> tree = HardObliqueTree(4, 3, depth=2, task="classification")
     >>> tree(torch.randn(10, 4)).shape
     torch.Size([10, 3])

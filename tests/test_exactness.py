@@ -24,7 +24,7 @@ def value_and_gradients(function, tree, x):
 
 def assert_agree(found, expected):
     for ours, theirs in zip(found, expected, strict=True):
-        assert (ours - theirs).norm() <= 1e-4 * theirs.norm() + 2e-6
+        assert (ours - theirs).norm() <= 1e-4 * theirs.norm() + 2e-5
 
 
 def compare(tree, x):

@@ -22,8 +22,11 @@ _UNIT_WEIGHTS = np.empty(0, np.float32)
 
 
 def cutoff(n_leaves: int) -> float:
-    """The τ at which all dropped leaves together hold less than MAX_DROPPED_WEIGHT: the row's own leaf has weight 1."""
-    return math.log(n_leaves / MAX_DROPPED_WEIGHT)
+    """A τ at which all dropped leaves together hold less than MAX_DROPPED_WEIGHT: the row's own leaf has weight 1.
+
+    Small trees get the τ of a larger one. It costs them little, and a gradient's error is α times that of a weight.
+    """
+    return math.log(max(n_leaves, 256) / MAX_DROPPED_WEIGHT)
 
 
 class Job(NamedTuple):

@@ -40,8 +40,10 @@ class Descent:
 
     @property
     def splits(self) -> Splits:
-        weight = self.parameters.split_weight[:, : self.frame.problem.n_features]
-        return Splits(self.children, weight.astype(np.float64), -self.parameters.split_bias.astype(np.float64))
+        weight = self.parameters.split_weight[:, : self.frame.problem.n_features].astype(np.float64)
+        if self.frame.problem.l1 > 0:  # minibatch noise keeps lifting penalised weights just off zero
+            weight[np.abs(weight) < 0.02 * np.abs(weight).max(axis=1, keepdims=True)] = 0
+        return Splits(self.children, weight, -self.parameters.split_bias.astype(np.float64))
 
     def run(self, alpha: float, steps: int, batch_size: int = BATCH_SIZE) -> float:
         """One stage, with a new optimiser and cosine cycle. Returns the mean soft loss of the rows' last visits."""
