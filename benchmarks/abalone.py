@@ -3,7 +3,7 @@
 import time
 
 import numpy as np
-from common import load, markdown, parser, r2, use_one_thread
+from common import load, markdown, parser, publish, r2, use_one_thread
 
 from raddt_layer import fit_tree
 
@@ -21,7 +21,7 @@ def main():
         tree = fit_tree(X[train], y[train], depth=2, seed=seed, progress=False).tree
         figures = (*(r2(y[rows], tree.predict(X[rows])) for rows in (train, test)), time.perf_counter() - start)
         results.append([seed, *(f"{figure:.2f}" for figure in figures)])
-    print(markdown(["seed", "train R²", "test R²", "seconds"], results))
+    publish("abalone", markdown(["seed", "train R²", "test R²", "seconds"], results))
 
 
 if __name__ == "__main__":

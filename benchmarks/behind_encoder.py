@@ -4,7 +4,7 @@ import time
 
 import numpy as np
 import torch
-from common import load, markdown, parser, r2, split, use_one_thread
+from common import load, markdown, parser, publish, r2, split, use_one_thread
 from sklearn.datasets import load_digits
 from torch import nn
 from torch.nn.functional import cross_entropy, mse_loss
@@ -63,7 +63,10 @@ def main():
             (time.perf_counter() - start) / options.seeds,
         )
         rows.append([name, depth, leaves, *(f"{figure:.1f}" for figure in figures)])
-    print(markdown(["data", "depth", "leaves", "`nn.Linear`", "hard tree", "mean gap", "worst gap", "seconds"], rows))
+    publish(
+        "encoder",
+        markdown(["data", "depth", "leaves", "`nn.Linear`", "hard tree", "mean gap", "worst gap", "seconds"], rows),
+    )
 
 
 if __name__ == "__main__":

@@ -1,12 +1,17 @@
 """What the benchmark scripts share: data sets, the split, timing and tables."""
 
 import argparse
+import json
+import re
 import time
+from functools import cache
 from pathlib import Path
 
 import numpy as np
 import torch
 from threadpoolctl import threadpool_limits
+
+ROOT = Path(__file__).parent.parent
 
 
 def use_one_thread():
@@ -21,6 +26,7 @@ def parser(description, data=True):
     return result
 
 
+@cache
 def load(folder, name):
     """Features and target of `name`.csv.gz, whose last column is the target."""
     paths = list(Path(folder).glob(f"*/{name}.csv.gz"))
@@ -50,6 +56,36 @@ def median_seconds(function, budget=0.3):
         function()
         times.append(time.perf_counter() - start)
     return float(np.median(times))
+
+
+def publish(name, text):
+    """Print a table, and put it between the marks `<!-- name -->` and `<!-- end -->` in docs/benchmarks.md."""
+    print(text, end="\n\n", flush=True)
+    page = ROOT / "docs/benchmarks.md"
+    before, mark, rest = page.read_text(encoding="utf-8").partition(f"<!-- {name} -->")
+    if not mark:
+        raise SystemExit(f"{page} has no mark for {name}")
+    page.write_text(f"{before}{mark}\n{text}\n{rest[rest.index('<!-- end -->') :]}", encoding="utf-8")
+
+
+def remembered(key, measure):
+    """The result of `measure()`, kept in benchmarks/results so that a stopped run resumes. Delete it to start anew."""
+    path = ROOT / "benchmarks/results" / (re.sub(r"[^\w.=-]+", "_", " ".join(map(str, key))) + ".json")
+    if not path.exists():
+        path.parent.mkdir(exist_ok=True)
+        path.with_suffix(".part").write_text(json.dumps(measure()))
+        path.with_suffix(".part").replace(path)
+    return json.loads(path.read_text())
+
+
+def timed(function, *arguments, **options):
+    start = time.perf_counter()
+    return function(*arguments, **options), time.perf_counter() - start
+
+
+def set_names(folder, task):
+    """Concrete is not one of the paper's 17 regression sets."""
+    return sorted({path.name.removesuffix(".csv.gz") for path in Path(folder, task).glob("*.csv.gz")} - {"concrete"})
 
 
 def markdown(header, rows):

@@ -8,7 +8,7 @@ from functools import partial
 
 import numpy as np
 import torch
-from common import markdown, median_seconds, parser, use_one_thread
+from common import markdown, median_seconds, parser, publish, use_one_thread
 from sklearn.tree import DecisionTreeRegressor
 
 from raddt_layer import HardObliqueTree
@@ -78,7 +78,8 @@ def prediction_rows():
 def first_call_rows():
     calls = {
         "a training step and `eval()`": "t = r.HardObliqueTree(16, depth=8); t(x).sum().backward(); t.eval()(x)",
-        "`fit_tree`": "r.fit_tree(x, x[:, 0], depth=1).tree.predict(x)",
+        "`fit_tree`": "r.fit_tree(x, x[:, 0], depth=1, progress=False).tree.predict(x)",
+        "`fit_tree` with `regularize`": "r.fit_tree(x, x[:, 0], depth=1, regularize=True, progress=False)",
     }
     for name, call in calls.items():
         code = "import time, torch, raddt_layer as r; x = torch.randn(99, 16); start = time.time(); "
@@ -105,13 +106,9 @@ def main():
         "least",
         'over `backend="dense"`',
     ]
-    print(markdown(header, [step_row(*case, depth) for case in cases for depth in (4, 8, 12)]), end="\n\n", flush=True)
-    print(
-        markdown(["input", "`FrozenTree`, ns a row", "scikit-learn", "ratio"], prediction_rows()),
-        end="\n\n",
-        flush=True,
-    )
-    print(markdown(["first call of", "empty cache, s", "from the cache, s"], first_call_rows()))
+    publish("step", markdown(header, [step_row(*case, depth) for case in cases for depth in (4, 8, 12)]))
+    publish("prediction", markdown(["input", "`FrozenTree`, ns a row", "scikit-learn", "ratio"], prediction_rows()))
+    publish("first call", markdown(["first call of", "empty cache, s", "from the cache, s"], first_call_rows()))
 
 
 if __name__ == "__main__":

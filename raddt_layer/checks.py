@@ -148,7 +148,8 @@ def targets(y: Any, n_rows: int, task: str, n_outputs: int | None = None) -> np.
     if task == "classification" and array.shape[1] == 1:
         labels, limit = array[:, 0], n_outputs or MAX_WIDTH
         if len(bad := labels[(labels < 0) | (labels >= limit) | (labels % 1 != 0)]):
-            raise ValueError(f"y must hold class indices from 0 to {limit - 1}, got {bad[0]:g}")
+            accepted = f"from 0 to {limit - 1}" if n_outputs else "0, 1, 2, … (or text: pass y.astype(str))"
+            raise ValueError(f"y must hold class indices {accepted}, got {bad[0]:g}")
         n_classes = n_outputs or max(int(labels.max()) + 1, 2)
         fits_in_memory(f"y with class indices up to {n_classes - 1}", 8 * n_rows * n_classes)
         return (labels[:, None] == np.arange(n_classes)).astype(np.float64)

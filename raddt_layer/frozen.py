@@ -175,7 +175,10 @@ class FrozenTree:
 
     def fold_input_scaling(self, center: ArrayLike, scale: ArrayLike) -> "FrozenTree":
         """The tree that gives for x what this one gives for `(x - center) / scale`."""
-        center, scale = (_array(*named, (self.n_features,)) for named in (("center", center), ("scale", scale)))
+        center, scale = (
+            _array(name, [value] * self.n_features if np.isscalar(value) else value, (self.n_features,))
+            for name, value in (("center", center), ("scale", scale))
+        )
         if scale.min() <= 0:
             raise ValueError(f"scale must be positive, got {scale.min()} for feature {scale.argmin()}")
         split_weight = self.split_weight / scale
@@ -196,7 +199,7 @@ class FrozenTree:
         Rows of the other leaves keep their predictions. A lost side's share is spread over the other in proportion.
         """
         keep = np.ones(self.n_leaves, bool)
-        for leaf in leaves:
+        for leaf in leaves.tolist() if hasattr(leaves, "tolist") else leaves:
             keep[checks.integer("each of leaves", leaf, 0, self.n_leaves - 1)] = False
         if not keep.any():
             raise ValueError(f"leaves must spare at least one leaf, got all {self.n_leaves}")

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from . import checks, topology
-from .tree import HardObliqueTree
+from .tree import HardObliqueTree, check_layer
 
 
 def adjust_margins(tree: HardObliqueTree, x: Any, method: str = "midpoint") -> None:
@@ -17,6 +17,7 @@ def adjust_margins(tree: HardObliqueTree, x: Any, method: str = "midpoint") -> N
     would end within rounding of a row stays as it is.
     """
     checks.choice("method", method, ("midpoint", "svm"))
+    check_layer(tree)
     inputs, leaf = tree._route_sample(x)
     weight, threshold = (checks.floats("a parameter", p) for p in (tree.split_weight, tree.split_threshold))
     precision = torch.finfo(tree.split_weight.dtype).eps
@@ -52,6 +53,8 @@ def _max_margin(below: np.ndarray, above: np.ndarray, current: np.ndarray) -> np
     """The direction between the nearest points of the two sides' convex hulls, with the norm of `current`."""
     from scipy.optimize import nnls
 
+    # The other rows are seldom among the nearest, and the caller checks the result on all of them.
+    below, above = below[np.argsort(-below @ current)[:2000]], above[np.argsort(above @ current)[:2000]]
     points = np.concatenate([below, above])
     points = points - points.mean(axis=0)
     points /= np.abs(points).max()

@@ -44,12 +44,12 @@ def decode(document: Any) -> dict[str, Any]:
     """FrozenTree's arguments. Checks the document's keys and types; FrozenTree checks shapes and values."""
     if not isinstance(document, dict) or document.get("format") != FORMAT:
         raise ValueError(f'expected a JSON object with "format": "{FORMAT}", got {reprlib.repr(document)}')
-    version = checks.integer("version", document.get("version"), 1)
+    version = checks.integer("version", _whole(document.get("version")), 1)
     if version > VERSION:
         raise ValueError(f"its format version {version} is newer than this release's {VERSION}: upgrade raddt-layer")
     header = ("format", "version", "n_features")
     _check_keys("the tree", document, (*header, *_REQUIRED), (*_ARRAYS, *_BOUNDS, *_NAMES, "output_map"))
-    n_features = checks.integer("n_features", document["n_features"], 1, checks.MAX_WIDTH)
+    n_features = checks.integer("n_features", _whole(document["n_features"]), 1, checks.MAX_WIDTH)
 
     fields: dict[str, Any] = {}
     for name, value in document.items():
@@ -73,6 +73,11 @@ def decode(document: Any) -> dict[str, Any]:
         fields["split_weight"] = np.empty((0, n_features))
     checks.width("split_weight", fields["split_weight"].shape, n_features)
     return fields
+
+
+def _whole(value: Any) -> Any:
+    """JSON does not tell 1 from 1.0."""
+    return int(value) if isinstance(value, float) and value.is_integer() else value
 
 
 def _listed(bounds: np.ndarray) -> Any:

@@ -50,6 +50,8 @@ def rows(y: Tensor, shape: torch.Size, n_outputs: int, classify: bool, counted: 
         raise ValueError(
             f"y must hold class indices from 0 to {n_outputs - 1}, got {bad[0].item()}: weight 0 ignores a row"
         )
+    if classify and not (indices or custom) and is_readable(y) and len(bad := y[y < 0]):
+        raise ValueError(f"y of shape {(*shape, n_outputs)} must hold class probabilities, got {bad[0].item()}")
     return y
 
 

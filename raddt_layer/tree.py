@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from . import checks, dispatch, functional, padding, targets
 from .frozen import FrozenTree
 from .initialization import initialize
-from .kernels.eligibility import is_readable
+from .kernels.eligibility import in_torch_func, is_readable
 from .normalization import MAX_MAGNITUDE, PreciseBuffers, Standardizer, widest_float
 from .output_map import OutputMap
 
@@ -164,7 +164,9 @@ class HardObliqueTree(PreciseBuffers):
             inputs, finite = self._training_inputs(rows, counted)
             rest = (self._weights(), self.softmin_alpha.clone(), self._classify)
             if loss is not None:
-                total = dispatch.custom_loss(inputs, targets.per_leaf(loss, y), row_weight, *rest)
+                total = dispatch.custom_loss(
+                    inputs, targets.per_leaf(loss, y.to(self._dtype) if y.dtype == torch.bool else y), row_weight, *rest
+                )
             else:
                 y = targets.dense(y, self.out_features, self._dtype)
                 row_weight = row_weight if self._classify else row_weight / self.out_features
@@ -294,10 +296,13 @@ class HardObliqueTree(PreciseBuffers):
         rows, finite = rows.to(self._dtype), None
         if not (is_readable(rows) and len(rows) > 0 and float(rows.detach().abs().amax()) < MAX_MAGNITUDE):
             finite, tame = rows.isfinite().all(dim=-1), (rows.abs() < MAX_MAGNITUDE).all(dim=-1)
-            rows, counted = torch.where(finite.unsqueeze(-1), rows, 0), tame if counted is None else tame & counted
+            used = finite if counted is None else finite & (tame | counted)  # padding may be huge
+            rows, counted = torch.where(used.unsqueeze(-1), rows, 0), tame if counted is None else tame & counted
         if self.standardizer is None:
             return rows, finite
         if batch and self.training and self.normalize is True:
+            if in_torch_func():
+                raise RuntimeError("torch.func cannot update running statistics: use eval(), or normalize='manual'")
             return self.standardizer.by_batch(rows, counted), finite
         return self.standardizer(rows), finite
 
@@ -341,6 +346,11 @@ class HardObliqueTree(PreciseBuffers):
                 raise ValueError(f"{name} overflows {dtype}: rescale the data, or use dtype=torch.float64")
         for name, tensor in tensors.items():
             getattr(self, name).copy_(tensor)
+
+
+def check_layer(tree: object) -> None:
+    if not isinstance(tree, HardObliqueTree):
+        raise TypeError(f"tree must be a HardObliqueTree itself, not a model around it, got {type(tree).__name__}")
 
 
 def _full_precision(x: Tensor) -> AbstractContextManager[Any]:

@@ -92,6 +92,13 @@ def test_statistics_move_only_when_they_should():
         assert_close(layer.standardizer.running_var, x.var(dim=0, correction=0), atol=1e-4, rtol=1e-4)
 
 
+def test_huge_padding_harms_no_gradient(tree):
+    x, mask = torch.randn(20, 5), torch.arange(20) > 0
+    x[0] = torch.finfo().min
+    (tree.expected_loss(x, torch.rand(20, 3), mask) + (tree(x, mask) * mask[:, None]).sum()).backward()
+    assert all(parameter.grad.isfinite().all() for parameter in tree.parameters())
+
+
 def test_tiny_batches_keep_their_signal():
     tree = random_layer()
     tree(torch.randn(1000, 5))
@@ -175,6 +182,7 @@ X = torch.zeros(4, 3)
         (lambda: HardObliqueTree(3, 2, task="classification").expected_loss(X, torch.arange(4)), "0 to 1, got 2"),
         (lambda: HardObliqueTree(3).expected_loss(X, X[:, 0], -torch.ones(4)), "weights must be finite and not neg"),
         (lambda: HardObliqueTree(3).expected_loss(X, X[:, 0], loss=F.l1_loss), "reduction='none'"),
+        (lambda: HardObliqueTree(3, 3, task="classification").expected_loss(X, X - 1), "class probabilities"),
         (lambda: HardObliqueTree(3, normalize=False).update_statistics(X), "needs normalize"),
         (lambda: HardObliqueTree.from_frozen(STUMP.replace(input_clip=[[0], [1]])), "input_clip"),
         (lambda: HardObliqueTree.from_frozen(STUMP.replace(output_map=OutputMap("sigmoid"))), "output_map"),

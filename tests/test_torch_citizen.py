@@ -40,6 +40,11 @@ def test_torch_func(tree, training):
         assert_close(jacobian[0], torch.autograd.functional.jacobian(tree, x[0], vectorize=vectorize), **LOOSE)
 
 
+def test_torch_func_explains_that_it_cannot_update_statistics():
+    with pytest.raises(RuntimeError, match="use eval"):
+        torch.func.vmap(HardObliqueTree(5))(torch.randn(3, 5))
+
+
 def test_forward_mode(tree):
     x, direction = torch.randn(2, 6, 5)
     with forward_ad.dual_level():

@@ -6,7 +6,7 @@ import numpy as np
 
 from .jit import kernel, subroutine
 from .simd import CHUNK, fma, load_chunk, pointer, splat_chunk, store, total
-from .softmin import Parameters, Settings, pad, sweep
+from .softmin import INNER_PRODUCT, Parameters, Settings, pad, sweep
 
 _BETA1, _BETA2 = 0.9, 0.99
 
@@ -21,9 +21,14 @@ class Adam(NamedTuple):
     scalars: np.ndarray  # (maps, 5): the weights' second moment, the bias's two moments, and 1 - β**steps for both β
 
     @classmethod
-    def around(cls, centers: np.ndarray) -> "Adam":
+    def around(cls, centers: np.ndarray, mask: np.ndarray) -> "Adam":
         center = pad(centers)
-        return cls(center, np.ones_like(center), np.zeros_like(center), np.zeros((len(center), 5), np.float32))
+        return cls(
+            center,
+            pad(np.broadcast_to(mask, centers.shape)),
+            np.zeros_like(center),
+            np.zeros((len(center), 5), np.float32),
+        )
 
 
 @subroutine
@@ -35,6 +40,7 @@ def _update(
     adam: Adam,
     rate: float,
     l1: float,
+    decay: float,
     unit_norm: bool,
 ) -> None:
     """One step, which also clears the gradients. A map that no row of the batch reached is left alone."""
@@ -66,7 +72,7 @@ def _update(
         corrected = rate / state[3] * np.sqrt(state[4])
         step = 3 * corrected / (np.sqrt(state[0]) + 1e-9)
         for f in range(0, stride, CHUNK):
-            change = splat_chunk(-step) * load_chunk(momentum, f)
+            change = fma(splat_chunk(-step), load_chunk(momentum, f), splat_chunk(-rate * decay) * load_chunk(w, f))
             moved = fma(change, load_chunk(center, f), moved)
             store(w, f, load_chunk(w, f) + change)
         bias[j] -= corrected * state[1] / (np.sqrt(state[2]) + 1e-9) + total(moved)
@@ -88,6 +94,28 @@ def _update(
             bias[j] *= inverse
 
 
+@subroutine
+def _log_softmax(logits: np.ndarray, n_classes: int) -> None:
+    """In place. The logits were log-probabilities one small step ago, so none overflows."""
+    for start in range(0, len(logits), n_classes):
+        leaf, norm = pointer(logits, start), np.float32(0)
+        for k in range(n_classes):
+            norm += np.exp(leaf[k])
+        shift = np.log(norm)
+        for k in range(n_classes):
+            leaf[k] -= shift
+
+
+@subroutine
+def _log_softmax_backward(log_probabilities: np.ndarray, grads: np.ndarray, n_classes: int) -> None:
+    for start in range(0, len(grads), n_classes):
+        leaf, grad, mass = pointer(log_probabilities, start), pointer(grads, start), np.float32(0)
+        for k in range(n_classes):
+            mass += grad[k]
+        for k in range(n_classes):
+            grad[k] -= np.exp(leaf[k]) * mass
+
+
 @kernel
 def descend(
     order: np.ndarray,
@@ -95,6 +123,7 @@ def descend(
     batch_size: int,
     rates: np.ndarray,
     l1: float,
+    decay: tuple[float, float],
     x: np.ndarray,
     target: np.ndarray,
     row_weight: np.ndarray,
@@ -109,11 +138,31 @@ def descend(
 ) -> None:
     """For each i, step on the rows `order[starts[i]:][:batch_size]`, at `rates[i]` for the splits and the leaves.
 
-    Splits keep unit norm. `l1` is the penalty on their weights, relative to the loss summed over a batch.
+    Splits keep unit norm, unless the loss is blended. `l1` is the penalty on their weights, relative to the loss summed
+    over a batch. `decay` is the weight decay of splits and of leaves.
+
+    INNER_PRODUCT, with minus the class probabilities as the target, is the cross-entropy of constant leaves. It takes
+    one log-softmax per leaf and step, where CROSS_ENTROPY takes one per leaf and row.
     """
     p, g = parameters, grads
     for i in range(len(starts)):
         batch = order[starts[i] : starts[i] + batch_size]
+        if settings.objective == INNER_PRODUCT:
+            _log_softmax(p.leaf_bias, target.shape[1])
         sweep(batch, x, target, row_weight, children, p, settings, out, g, x[:0], scratch)
-        _update(p.split_weight, p.split_bias, g.split_weight, g.split_bias, splits, rates[i, 0], l1, np.bool_(True))
-        _update(p.leaf_weight, p.leaf_bias, g.leaf_weight, g.leaf_bias, leaves, rates[i, 1], 0.0, np.bool_(False))
+        if settings.objective == INNER_PRODUCT:
+            _log_softmax_backward(p.leaf_bias, g.leaf_bias, target.shape[1])
+        _update(
+            p.split_weight,
+            p.split_bias,
+            g.split_weight,
+            g.split_bias,
+            splits,
+            rates[i, 0],
+            l1,
+            decay[0],
+            not settings.blended,
+        )
+        _update(
+            p.leaf_weight, p.leaf_bias, g.leaf_weight, g.leaf_bias, leaves, rates[i, 1], 0.0, decay[1], np.bool_(False)
+        )

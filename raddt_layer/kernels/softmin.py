@@ -54,6 +54,9 @@ class Parameters(NamedTuple):
     leaf_weight: np.ndarray  # (leaves * outputs, stride), or (leaves * outputs, 0) for constant leaves
     leaf_bias: np.ndarray  # (leaves * outputs,)
 
+    def copy(self) -> "Parameters":
+        return Parameters(*(array.copy() for array in self))
+
     def zeros(self) -> "Parameters":
         return Parameters(*(np.zeros(array.shape, np.float32) for array in self))
 
@@ -65,6 +68,7 @@ class Settings(NamedTuple):
     objective: int
     softmax: bool  # the leaves give logits. CROSS_ENTROPY needs it.
     backward: bool
+    blended: bool = False  # take the loss of the blended values or logits, not the expected loss. Needs no softmax.
 
 
 class _Walk(NamedTuple):
@@ -229,6 +233,9 @@ def _visit_leaves(
     leaves: Maps, group: Group, live: int, n_outputs: int, settings: Settings, scale: Vec, walk: _Walk
 ) -> None:
     short_loops()
+    if n_outputs == 1 and leaves.stride == 0:
+        _visit_scalar_leaves(leaves, live, settings, scale, walk)
+        return
     per_pass = max(1, _VALUES_PER_PASS // n_outputs)
     for first in range(0, live, per_pass):
         last = min(first + per_pass, live)
@@ -243,6 +250,28 @@ def _visit_leaves(
             _costs(first, last, n_outputs * LANES, settings, scale, walk)
             if settings.backward:
                 backpropagate(leaves, group, walk.value_ids, count, walk.values)
+
+
+@subroutine
+def _blended_loss(n_outputs: int, objective: int, walk: _Walk) -> Vec:
+    """Given the blend in `walk.targets` and the targets in `walk.values`, put the loss's gradient in the former."""
+    span, blend, targets = n_outputs * LANES, walk.targets, walk.values
+    loss, factor = splat(0.0), splat(2.0)
+    if objective == CROSS_ENTROPY:
+        loss, factor = _softmax(blend, np.int64(0), span, targets, np.bool_(True)), splat(1.0)
+    for k in range(0, span, LANES):
+        error = load(blend, k) - load(targets, k)
+        store(blend, k, factor * error)
+        if objective == SQUARED_ERROR:
+            loss = fma(error, error, loss)
+    return loss
+
+
+@subroutine
+def _gather(labels: Pointer, rows: Pointer, n_outputs: int, out: Pointer) -> None:
+    for k in range(n_outputs):
+        for lane in range(LANES):
+            out[k * LANES + lane] = labels[rows[lane] * n_outputs + k]
 
 
 @subroutine
@@ -316,6 +345,9 @@ def sweep(
     )
     source, labels, result, sink = pointer(x, 0), pointer(target, 0), pointer(out, 0), pointer(grad_x, 0)
     weights, floor, blend = pointer(row_weight, 0), splat(np.exp(-settings.cutoff)), settings.objective == BLEND
+    width, alpha, cutoff, objective, softmax, backward, blended = settings
+    blending = Settings(width, alpha, cutoff, np.int64(BLEND), softmax, backward, blended)  # type: ignore[arg-type]
+    costing = Settings(width, alpha, cutoff, INNER_PRODUCT if blended else objective, softmax, backward, blended)
 
     for start in range(0, len(order), LANES):
         rows, size = pointer(order, start), min(LANES, len(order) - start)
@@ -325,9 +357,6 @@ def sweep(
                 rows[lane] = order[start + min(lane, size - 1)]
         for lane in range(LANES):
             walk.costs[lane] = (weights[rows[lane]] if len(row_weight) else np.float32(1)) * np.float32(lane < size)
-        for k in range(n_outputs):
-            for lane in range(LANES):
-                walk.targets[k * LANES + lane] = 0 if blend else labels[rows[lane] * n_outputs + k]
         for f in range(0, stride, CHUNK):
             for lane in range(LANES):
                 store(group.rows, lane * stride + f, load_chunk(source, rows[lane] * stride + f))
@@ -341,17 +370,21 @@ def sweep(
         for t in range(live_leaves):
             norm = norm + load(walk.slots, walk.leaf_slots[t] * LANES)
         scale = load(walk.costs, 0) / norm
-        if n_outputs == 1 and leaf_stride == 0:
-            _visit_scalar_leaves(leaves, live_leaves, settings, scale, walk)
-        else:
-            _visit_leaves(leaves, group, live_leaves, n_outputs, settings, scale, walk)
-
+        loss = splat(0.0)
+        if blend or settings.blended:
+            for k in range(n_outputs):
+                store(walk.targets, k * LANES, splat(0.0))
+            _visit_leaves(leaves, group, live_leaves, n_outputs, blending, splat(1.0) / norm, walk)
         if not blend:
+            _gather(labels, rows, n_outputs, walk.values if settings.blended else walk.targets)
+            if settings.blended:
+                loss = _blended_loss(n_outputs, settings.objective, walk)
+            _visit_leaves(leaves, group, live_leaves, n_outputs, costing, scale, walk)
             mean_cost = splat(0.0)
             for t in range(live_leaves):
                 mean_cost = fma(load(walk.slots, walk.leaf_slots[t] * LANES), load(walk.costs, t * LANES), mean_cost)
             mean_cost = mean_cost / norm
-            store(walk.targets, 0, mean_cost)
+            store(walk.targets, 0, loss if settings.blended else mean_cost)
             if settings.backward:
                 _margin_gradients(live_splits, live_leaves, mean_cost, scale * splat(settings.alpha), walk)
                 backpropagate(splits, group, walk.split_ids, live_splits, walk.margins)

@@ -14,13 +14,13 @@ class Frame:
     Whitening mixes the columns, so where splits are to be sparse they are only scaled.
     """
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, whiten: bool = True) -> None:
         from ..kernels import softmin
 
         share = problem.weight / problem.weight.sum()
         self.center = share @ problem.x
         x = problem.x - self.center
-        if problem.sparse:
+        if problem.sparse or not whiten:
             variances, directions = share @ x**2, np.eye(problem.n_features)
             variances[variances < 1e-14] = 1
         else:
@@ -30,8 +30,9 @@ class Frame:
         self.basis = directions / np.sqrt(variances)
         self.axes = directions * np.sqrt(variances)  # row j is the problem's column j, as a direction in the frame
 
-        y = problem.y if problem.classify else problem.y - share @ problem.y
-        self.y_variance = 1.0 if problem.classify else max(float(share @ (y**2).sum(axis=1)), 1e-30)
+        self.y_center = (share @ problem.y) * (not problem.model.classify)
+        y = problem.y - self.y_center
+        self.y_variance = 1.0 if problem.model.classify else max(float(share @ (y**2).sum(axis=1)), 1e-30)
         self.problem = replace(problem, x=x @ self.basis, y=y / self.y_variance**0.5, weight=share * len(share))
         self.x32 = softmin.pad(self.problem.x)
         self.y32, self.weight32 = (a.astype(np.float32, order="C") for a in (self.problem.y, self.problem.weight))

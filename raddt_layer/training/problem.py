@@ -4,8 +4,8 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .. import checks
-from ..leaves import Leaves, fit_leaves
+from .. import checks, topology
+from ..leaf_fits import Fits, LeafModel, fit_separately, fit_toward_parents
 from ..output_map import OutputMap
 from .nodes import Split, Splits
 
@@ -19,9 +19,9 @@ class Problem:
     x: np.ndarray
     y: np.ndarray  # (rows, outputs); for a classifier, probabilities
     weight: np.ndarray
-    linear: bool
-    classify: bool
+    model: LeafModel
     l1: float = 0.0
+    split_features: int | None = None  # the most that a split may use
 
     def __len__(self) -> int:
         return len(self.x)
@@ -33,11 +33,15 @@ class Problem:
     @property
     def sparse(self) -> bool:
         """Whether weights are meant to be zero in the user's own columns."""
-        return self.l1 > 0
+        return self.l1 > 0 or self.split_features is not None or self.model.max_features is not None
+
+    def allows(self, splits: Splits) -> bool:
+        limit = self.split_features
+        return limit is None or bool((np.count_nonzero(splits.weight, axis=1) <= limit).all())
 
     def check_memory(self, depth: int) -> None:
-        width, n_outputs = self.n_features * self.linear + 1, self.y.shape[1]
-        per_leaf = 8 * (8 * self.n_features + 6 * width * (width + n_outputs))
+        width = self.n_features * (self.model.linear or self.split_features is not None) + 1
+        per_leaf = 8 * (8 * self.n_features + 6 * width * (width + self.y.shape[1]))
         what = f"a fit of depth={depth} on {self.n_features:,} features"
         checks.fits_in_memory(what, min(2**depth, len(self)) * per_leaf + 32 * self.n_features**2)
 
@@ -49,23 +53,17 @@ class Problem:
 
     def sides(self, split: Split) -> tuple["Problem", "Problem"]:
         right = self.x @ split.weight > split.threshold
-        return self.subset(~right), self.subset(right)
+        return self.subset(np.flatnonzero(~right)), self.subset(np.flatnonzero(right))
 
-    def fit_leaves(self, splits: Splits, leaf: np.ndarray, shrinkage: float | None = None) -> Leaves:
-        return fit_leaves(splits.children, leaf, self.x, self.y, self.weight, self.linear, self.classify, shrinkage)
+    def fit_leaves(self, splits: Splits, leaf: np.ndarray) -> Fits:
+        return fit_separately(self.model, len(splits.children) + 1, leaf, self.x, self.y, self.weight)
 
-    def outputs(self, leaves: Leaves, leaf: np.ndarray) -> np.ndarray:
-        """Each row's value or logits."""
-        from ..kernels import hard
-
-        values = leaves.bias.take(leaf, axis=0)
-        if leaves.weight is not None:
-            hard.add_linear_terms(self.x, leaf, leaves.weight, values)
-        return values
+    def fit_nodes(self, splits: Splits, leaf: np.ndarray, shrinkage: float) -> Fits:
+        return fit_toward_parents(self.model, splits.children, leaf, self.x, self.y, self.weight, shrinkage)
 
     def row_losses(self, outputs: np.ndarray) -> np.ndarray:
-        """Weighted squared error or cross-entropy."""
-        if self.classify:
+        """Weighted squared error, or cross-entropy of logits."""
+        if self.model.classify:
             return -self.weight * np.einsum("ik,ik->i", self.y, LOG_SOFTMAX(outputs))
         error = outputs - self.y
         return self.weight * np.einsum("ik,ik->i", error, error)
@@ -73,4 +71,20 @@ class Problem:
     def loss(self, splits: Splits) -> float:
         """The exact loss, summed over the rows: hard routing, and leaves fitted to it."""
         leaf = splits.route(self.x)
-        return float(self.row_losses(self.outputs(self.fit_leaves(splits, leaf), leaf)).sum())
+        fits = self.fit_leaves(splits, leaf)
+        if self.model.classify and not self.model.linear:  # the logits are log-probabilities already
+            return -float(self.weight @ np.einsum("ik,ik->i", self.y, fits(self.x, leaf)))
+        return float(self.row_losses(fits(self.x, leaf)).sum())
+
+    def entropy(self) -> float:
+        """The part of the summed loss that no tree can remove, which soft class labels have."""
+        return -float(self.weight @ (self.y * np.log(self.y + 1e-300)).sum(axis=1)) if self.model.classify else 0.0
+
+    def node_losses(self, splits: Splits, nodes: Fits) -> np.ndarray:
+        """For each node, the summed loss of its rows if it were a leaf."""
+        parents, node = topology.parents(splits.children), splits.route(self.x) + len(splits.children)
+        losses = np.zeros(len(parents))
+        while (node >= 0).any():
+            losses += np.bincount(node + 1, self.row_losses(nodes(self.x, node)), len(losses) + 1)[1:]
+            node = np.where(node >= 0, parents[node], -1)
+        return losses

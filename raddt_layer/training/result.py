@@ -14,7 +14,8 @@ class Candidate:
         alpha: α of the stage that it ends; NaN if it does not end a stage of gradient descent.
         soft_loss: the expected loss at that α, over the stage's last pass through the rows; NaN likewise.
         exact_loss: the loss of the hard tree, with leaves fitted to it.
-        step: "start" before any training, "anneal" after a stage, "search" after a step of the structure search.
+        step: "start" before any training, "anneal" after a stage, "search" after a step of the structure search,
+            "prune" after the cut to `max_leaf_nodes`.
     """
 
     start: int
@@ -26,10 +27,13 @@ class Candidate:
 
 @dataclass(frozen=True)
 class FitResult:
-    """Attributes:
-    tree: the best tree.
-    loss: its mean squared error or cross-entropy on the training rows.
-    history: every candidate, in order.
+    """A fitted tree, and how the fit went.
+
+    Attributes:
+        tree: the best tree.
+        loss: its mean squared error or cross-entropy on the training rows.
+        history: every candidate, in order. With `regularize`, their losses are on the rows that the teacher labelled
+            as well as the real ones.
     """
 
     tree: FrozenTree

@@ -55,5 +55,6 @@ class Runner:
         self.advance(0.0)
 
     def advance(self, share: float) -> None:
+        """Shares are estimates, so the bar slows down near its end and does not overrun."""
         with self._lock:
-            self._bar.update(min(share, 1 - self._bar.n))
+            self._bar.update(min(share, (1 - self._bar.n) / 2))

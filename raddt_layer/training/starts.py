@@ -19,19 +19,31 @@ def grow(problem: Problem, depth: int, kind: str, rng: np.random.Generator, axes
     plane = _greedy(problem.sample(_GREEDY_ROWS, rng), axes) if kind == "greedy" else _median(problem, kind, rng)
     if plane is None:
         return Node()
-    split = Split(*plane, Node(), Node())
-    if depth > 1:
-        for child, side in zip((split.left, split.right), problem.sides(split), strict=True):
-            child.split = grow(side, depth - 1, kind, rng, axes).split
-    return Node(split)
+    return extend(Node(Split(*plane, Node(), Node())), problem, depth, rng, axes, kind)
+
+
+def extend(
+    node: Node, problem: Problem, depth: int, rng: np.random.Generator, axes: np.ndarray | None, kind: str = "greedy"
+) -> Node:
+    """The same tree, with its leaves grown on to `depth`."""
+    if node.split is None:
+        return grow(problem, depth, kind, rng, axes)
+    if depth <= 1:
+        return node
+    sides = zip((node.split.left, node.split.right), problem.sides(node.split), strict=True)
+    left, right = (extend(child, side, depth - 1, rng, axes, kind) for child, side in sides)
+    return Node(node.split._replace(left=left, right=right))
 
 
 def _regression_direction(problem: Problem, rng: np.random.Generator | None) -> np.ndarray:
     """The unit direction in which the target changes most; for many outputs, given `rng`, a random mix of them."""
     x = problem.x - problem.weight @ problem.x / problem.weight.sum()
     weighted = x.T * problem.weight
-    gram, cross = weighted @ x, weighted @ problem.y
-    slopes = np.linalg.solve(gram + (1e-3 * np.trace(gram) / len(gram) + 1e-12) * np.eye(len(gram)), cross)
+    cross, ridge = weighted @ problem.y, 1e-3 * np.vdot(weighted.T, x) / x.shape[1] + 1e-12
+    if len(x) >= x.shape[1]:
+        slopes = np.linalg.solve(weighted @ x + ridge * np.eye(x.shape[1]), cross)
+    else:  # the same, by the smaller system
+        slopes = weighted @ np.linalg.solve(x @ weighted + ridge * np.eye(len(x)), problem.y)
     if slopes.shape[1] == 1:
         direction = slopes[:, 0]
     else:
@@ -44,7 +56,9 @@ def _regression_direction(problem: Problem, rng: np.random.Generator | None) -> 
 def _greedy(problem: Problem, axes: np.ndarray | None) -> tuple[np.ndarray, float] | None:
     from ..kernels.cuts import best_cuts
 
-    directions = np.vstack([np.eye(problem.n_features) if axes is None else axes, _regression_direction(problem, None)])
+    directions = np.eye(problem.n_features) if axes is None else axes
+    if not problem.sparse:
+        directions = np.vstack([directions, _regression_direction(problem, None)])
     gains, thresholds = best_cuts(directions @ problem.x.T, problem.y, problem.weight)
     best = gains.argmax()
     return (directions[best], thresholds[best]) if gains[best] >= 0 else None

@@ -7,9 +7,9 @@ import numpy as np
 
 from .. import checks
 from ..frozen import FrozenTree
-from ..leaves import Leaves, moments
+from ..leaf_fits import Fits, moments
 from .nodes import Splits
-from .problem import LOG_SOFTMAX, Problem
+from .problem import LOG_SOFTMAX
 
 _WILD = 100  # a cell is wild if it lies this many times its column's central range outside of that range
 
@@ -17,7 +17,9 @@ _WILD = 100  # a cell is wild if it lies this many times its column's central ra
 class Table:
     """Checked rows of positive weight, standardised, without the constant columns."""
 
-    def __init__(self, X: Any, y: Any, sample_weight: Any, task: str, feature_names: Sequence[str] | None) -> None:
+    def __init__(
+        self, X: Any, y: Any, sample_weight: Any, task: str, feature_names: Sequence[str] | None, regularize: bool
+    ) -> None:
         x = checks.floats("X", X)
         if x.ndim != 2 or x.size == 0:
             raise ValueError(f"X must have shape (rows, features), with at least one of each, got {x.shape}")
@@ -44,26 +46,34 @@ class Table:
 
         self.y_center, self.y_scale = np.zeros(target.shape[1]), np.ones(target.shape[1])
         if not self.classify:
-            self.y_center, spread = moments(target, self.weight)
-            self.y_scale[:] = max(spread[np.ptp(target, axis=0) > 0], default=1.0)  # one scale keeps the loss the MSE
+            if regularize:
+                _tame(target)
+            self.y_center, self.y_scale = moments(target, self.weight)
+            if not regularize:  # one scale for all outputs keeps the loss the mean squared error
+                self.y_scale[:] = max(self.y_scale[np.ptp(target, axis=0) > 0], default=1.0)
         self.y = np.ascontiguousarray((target - self.y_center) / self.y_scale)
 
-    def problem(self, **settings: Any) -> Problem:
-        return Problem(self.x, self.y, self.weight, classify=self.classify, **settings)
+    def scaled_back(self, mean_loss: float) -> float:
+        """A mean loss on the scaled problem, as the user's mean squared error or cross-entropy."""
+        scales = self.y_scale.tolist()
+        return mean_loss if self.classify else mean_loss * sum(scale * scale for scale in scales) / len(scales) ** 2
 
-    def user_loss(self, mean_loss: float) -> float:
-        """A row's mean loss on the scaled problem, as the user's mean squared error or cross-entropy."""
-        scale = float(self.y_scale[0])
-        return mean_loss if self.classify else mean_loss * scale * scale / len(self.y_scale)
+    def mean_squared_error(self, outputs: np.ndarray) -> float:
+        errors = (self.weight @ (outputs - self.y) ** 2 / self.weight.sum()).tolist()
+        return sum(e * scale * scale for e, scale in zip(errors, self.y_scale.tolist(), strict=True)) / len(errors)
 
-    def freeze(self, splits: Splits, leaves: Leaves) -> FrozenTree:
+    def freeze(
+        self, splits: Splits, leaves: Fits, bounds: np.ndarray | None, columns: np.ndarray, leaf: np.ndarray
+    ) -> FrozenTree:
+        """The tree on the given `columns` of `x`, which sends the rows to `leaf`, in the user's units."""
+
         def all_columns(weight: np.ndarray) -> np.ndarray:
             full = np.zeros((*weight.shape[:-1], len(self.center)))
-            full[..., self.columns] = weight
+            full[..., self.columns[columns]] = weight
             return full
 
         norm = np.linalg.norm(splits.weight, axis=1).clip(1e-300)
-        share = np.bincount(splits.route(self.x), self.weight, len(leaves.bias)) / self.weight.sum()
+        share = np.bincount(leaf, self.weight, len(leaves.bias)) / self.weight.sum()
         standardised = FrozenTree.from_nodes(
             splits.children[:, 0],
             splits.children[:, 1],
@@ -75,6 +85,7 @@ class Table:
             output_names=self.output_names,
             class_names=self.class_names,
             leaf_share=share,
+            leaf_bounds=None if bounds is None else bounds * self.y_scale + self.y_center,
             output_map=LOG_SOFTMAX if self.classify else None,
         )
         return standardised.fold_input_scaling(self.center, self.scale).replace(input_clip=self.input_clip)

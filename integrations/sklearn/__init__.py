@@ -1,0 +1,13 @@
+"""scikit-learn estimators that fit one hard oblique tree."""
+
+from importlib.util import find_spec
+
+if find_spec("sklearn") is None:
+    raise ImportError("raddt_integrations.sklearn needs scikit-learn: install raddt-layer with the extra 'sklearn'")
+
+from .estimators import ObliqueTreeClassifier, ObliqueTreeRegressor
+
+__all__ = ["ObliqueTreeClassifier", "ObliqueTreeRegressor"]
+
+# Pickles name a class by its module. Naming the package leaves its files free to move.
+ObliqueTreeClassifier.__module__ = ObliqueTreeRegressor.__module__ = __name__

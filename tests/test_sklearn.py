@@ -1,0 +1,179 @@
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+from raddt_integrations.sklearn import ObliqueTreeClassifier, ObliqueTreeRegressor
+from sklearn.datasets import make_blobs, make_friedman1
+from sklearn.impute import SimpleImputer
+from sklearn.model_selection import GridSearchCV
+from sklearn.pipeline import make_pipeline
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+X, Y = make_friedman1(1500, 6, noise=1, random_state=0)
+TRAIN, TEST = slice(400), slice(400, None)
+EXPECTED_FAILURES = {
+    "check_sample_weight_equivalence_on_dense_data": (
+        "a row of weight 2 and two equal rows have the same loss, but fall into different folds and minibatches"
+    )
+}
+
+
+@parametrize_with_checks(
+    [ObliqueTreeRegressor(effort=0.1), ObliqueTreeClassifier(effort=0.1)],
+    expected_failed_checks=lambda _: EXPECTED_FAILURES,
+)
+def test_estimator_checks(estimator, check):
+    check(estimator)
+
+
+def fitted(x=X[TRAIN], y=Y[TRAIN], **options):
+    return ObliqueTreeRegressor(random_state=0, **options).fit(x, y)
+
+
+@pytest.fixture(scope="module")
+def model():
+    return fitted()
+
+
+@pytest.fixture(scope="module")
+def frame():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame(
+        {
+            "size": rng.uniform(size=300),
+            "colour": rng.choice(["red", "grün", "blue"], 300),
+            "grade": pd.Categorical(rng.choice([3, 1], 300), categories=[3, 1, 2]),
+            "sold": pd.array(rng.random(300) < 0.5, dtype="boolean"),
+        }
+    )
+    return table, (table["size"] + 2 * (table["colour"] == "red") * table["sold"]).astype(float).rename("price")
+
+
+def test_defaults_generalise_and_rank_the_columns(model):
+    assert model.score(X[TEST], Y[TEST]) > 0.9
+    assert model.feature_importances_.sum() == pytest.approx(1)
+    assert model.feature_importances_.argmax() == 3
+    assert model.feature_importances_[5] < 0.01
+
+
+def test_units_do_not_matter(model):
+    scale, shift = np.array([1e-8, 1e8, 1, 1, 3, 1]), np.array([0, 0, 1.7e9, -5, 0, 0])
+    other = fitted((X * scale + shift)[TRAIN], np.column_stack([1e-6 * Y + 3, 1e6 * X[:, 0]])[TRAIN])
+    prediction = (other.predict((X * scale + shift)[TEST])[:, 0] - 3) * 1e6
+    assert 1 - np.mean((prediction - Y[TEST]) ** 2) / Y.var() > model.score(X[TEST], Y[TEST]) - 0.02
+
+
+@pytest.mark.parametrize("wild", [60, 1e12])
+def test_one_wild_cell(wild):
+    x = X[TRAIN].copy()
+    x[0, 3] = wild
+    assert fitted(x).score(X[TEST], Y[TEST]) > 0.89
+
+
+def test_linear_leaves_do_not_explode(model):
+    far = model.predict(1e6 * (X - 0.5))
+    assert Y.min() - 0.2 * np.ptp(Y) < far.min() < far.max() < Y.max() + 0.2 * np.ptp(Y)
+
+
+@pytest.mark.parametrize("n_columns", [300, 1200])
+def test_more_columns_than_rows(n_columns):
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(600, n_columns))
+    y = x[:, :3] @ [3, -2, 2] + rng.normal(size=600)
+    model = fitted(x[:100], y[:100])
+    assert model.score(x[100:], y[100:]) > 0.85
+    assert np.count_nonzero(model.feature_importances_) < 8
+
+
+def test_noise_is_not_fitted():
+    rng = np.random.default_rng(0)
+    x, y = rng.normal(size=(600, 200)), rng.normal(size=600)
+    assert fitted(x[:60], y[:60]).score(x[60:], y[60:]) > -0.25
+
+
+@pytest.mark.parametrize("n_rows", [1, 2, 5, 10])
+@pytest.mark.parametrize("leaves", ["constant", "linear"])
+def test_few_rows_in_a_reversed_view(n_rows, leaves):
+    prediction = fitted(X[:n_rows][::-1, ::-1], Y[:n_rows][::-1], leaves=leaves).predict(X[:, ::-1])
+    assert np.abs(prediction - Y[:n_rows].mean()).max() <= 1.2 * np.ptp(Y[:n_rows]) + 1e-9
+
+
+def test_constant_target_and_depth_zero():
+    assert_allclose(fitted(y=np.full(400, 7.0)).predict(X), 7)
+    assert fitted(max_depth=0).get_n_leaves() == 1
+
+
+def test_rows_of_weight_zero_count_for_nothing(model):
+    x, y, weight = X[:500].copy(), Y[:500].copy(), np.arange(500) < 400
+    x[400:], y[400:] = 1e9, -1e9
+    weighted = ObliqueTreeRegressor(random_state=0).fit(x, y, weight)
+    assert weighted.tree_ == model.tree_
+    assert_array_equal(weighted.feature_importances_, model.feature_importances_)
+
+
+def test_apply_and_decision_path(model):
+    node, path, tree = model.apply(X), model.decision_path(X).toarray(), model.tree_
+    assert path[:, 0].all()
+    assert_array_equal(path[:, tree.n_leaves - 1 :].argmax(axis=1), tree.leaf_index(X))
+    assert path[np.arange(len(X)), node].all()
+    assert_array_equal(path[:, tree.left] + path[:, tree.right], path[:, : tree.n_leaves - 1])
+
+
+def test_pickles_name_only_public_packages(model):
+    saved = pickle.dumps(model)
+    assert b"raddt_layer." not in saved
+    assert b"sklearn.estimators" not in saved
+    assert_array_equal(pickle.loads(saved).predict(X), model.predict(X))
+
+
+def test_dataframes(frame):
+    table, price = frame
+    model = fitted(table, price)
+    names = ("size", "colour=blue", "colour=grün", "colour=red", "grade=3", "grade=1", "sold")
+    assert (model.tree_.feature_names, model.tree_.output_names) == (names, ("price",))
+    assert model.score(table, price) > 0.99
+    assert model.feature_importances_.shape == (4,)
+    assert_array_equal(model.tree_.predict(model.encode(table))[:, 0], model.predict(table))
+    assert not model.encode(table.assign(colour="new"))[:, 1:4].any()
+    with pytest.raises(ValueError, match="same order"):
+        model.predict(table.iloc[:, ::-1])
+    with pytest.raises(ValueError, match=r"NaN in column 'colour', first in row 5.*SimpleImputer"):
+        model.fit(table.assign(colour=table["colour"].mask(table.index == 5), more=1), price)
+    assert model.score(table, price) > 0.99  # the failed fit changed nothing
+
+
+@pytest.mark.parametrize(
+    ("column", "message"),
+    [(pd.date_range("2020", periods=1500), "got datetime64"), (np.arange(1500).astype(str), "1,500 categories")],
+)
+def test_columns_that_cannot_be_used(column, message):
+    with pytest.raises(ValueError, match=f"column 'odd'.*{message}"):
+        fitted(pd.DataFrame({"odd": column}), Y)
+
+
+def test_twelve_classes_with_text_labels_and_a_rare_one():
+    x, y = make_blobs(360, 4, centers=12, random_state=0)
+    x, labels = np.vstack([x, [[30] * 4]]), np.array([*(f"class {k}" for k in y), "rare"])
+    model = ObliqueTreeClassifier(random_state=0).fit(x, labels)
+    assert model.tree_.class_names == tuple(model.classes_) == tuple(sorted(set(labels)))
+    assert model.score(x, labels) > 0.97
+    assert_array_equal(model.predict(x), model.classes_[model.predict_proba(x).argmax(axis=1)])
+    assert model.predict(x[-1:]) == ["rare"]
+
+
+def test_class_weight():
+    rare = Y + np.random.default_rng(0).normal(0, 5, len(Y)) > 23
+    plain, balanced = (
+        ObliqueTreeClassifier(2, random_state=0, class_weight=weight).fit(X[TRAIN], rare[TRAIN]).predict(X[TEST])
+        for weight in (None, "balanced")
+    )
+    assert balanced[rare[TEST]].mean() > plain[rare[TEST]].mean() + 0.2
+
+
+def test_pipeline_and_grid_search():
+    x = np.where(np.eye(400, 6), np.nan, X[TRAIN])
+    pipeline = make_pipeline(SimpleImputer(), ObliqueTreeRegressor(random_state=0, effort=0.2, n_jobs=-1))
+    search = GridSearchCV(pipeline, {"obliquetreeregressor__max_depth": np.array([0, 3])}, cv=2).fit(x, Y[TRAIN])
+    assert search.best_params_ == {"obliquetreeregressor__max_depth": 3}
