@@ -73,7 +73,7 @@ class Suites:
             {"CART": cart.test, "XGBoost": boosted.test, "one tree": ours.test, "its leaves": ours.leaves}
         )
         table["its seconds"], table["XGBoost's"] = ours.seconds, boosted.seconds
-        table.loc["**mean**"] = table.mean()
+        table = pd.concat([table, table.mean().to_frame("**mean**").T])
         rows = [[name, *map(format, row, (".2f", ".2f", ".2f", ".0f", ".1f", ".1f"))] for name, row in table.iterrows()]
         wins = (
             f"The tree beats XGBoost on {sum(ours.test > boosted.test)} sets and CART on {sum(ours.test > cart.test)}."

@@ -1,5 +1,6 @@
 """Validation of arguments. Each error names the argument, the value and what is accepted."""
 
+import importlib
 import math
 import numbers
 import os
@@ -16,6 +17,13 @@ LEAF_KINDS = ("constant", "linear")
 TASKS = ("regression", "classification")
 MAX_COMPLETE_DEPTH = 24
 MAX_WIDTH = 1_000_000  # features, and outputs
+
+
+def import_extra(module: str, extra: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(f"this needs {module.split('.')[0]}: install raddt-layer with the extra {extra!r}") from error
 
 
 def choice(name: str, value: T, accepted: Sequence[Any]) -> T:
@@ -97,6 +105,8 @@ def floats(name: str, value: Any) -> np.ndarray:
     try:
         return array.astype(np.float64)
     except (TypeError, ValueError, OverflowError) as error:
+        for column in column_names(value) or ():
+            floats(f"column {column!r} of {name}", value[column].to_numpy() if hasattr(value, "iloc") else 0)
         raise ValueError(f"{name} must hold real numbers only: {error}") from None
 
 
@@ -151,6 +161,8 @@ def targets(y: Any, n_rows: int, task: str, n_outputs: int | None = None) -> np.
             accepted = f"from 0 to {limit - 1}" if n_outputs else "0, 1, 2, … (or text: pass y.astype(str))"
             raise ValueError(f"y must hold class indices {accepted}, got {bad[0]:g}")
         n_classes = n_outputs or max(int(labels.max()) + 1, 2)
+        if n_outputs is None and n_classes > 100 + 10 * len(np.unique(labels)):
+            raise ValueError(f"y must hold class indices 0, 1, 2, … (or text: pass y.astype(str)), got {n_classes - 1}")
         fits_in_memory(f"y with class indices up to {n_classes - 1}", 8 * n_rows * n_classes)
         return (labels[:, None] == np.arange(n_classes)).astype(np.float64)
     if n_outputs is not None and array.shape[1] != n_outputs:

@@ -6,6 +6,7 @@ import reprlib
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 from functools import cached_property
+from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -146,12 +147,14 @@ class FrozenTree:
             from .kernels import hard
 
             hard.add_linear_terms(rows, leaf, self.leaf_weight, values)
+        return self._finish(values, leaf).reshape(*shape, self.n_outputs)
+
+    def _finish(self, values: np.ndarray, leaf: np.ndarray) -> np.ndarray:
+        """From the values of these leaves to predictions."""
         if self.leaf_bounds is not None:
             values = np.minimum(np.maximum(values, self.leaf_bounds[0, leaf]), self.leaf_bounds[1, leaf])
         values[leaf < 0] = np.nan
-        if self.output_map is not None:
-            values = self.output_map(values)
-        return values.reshape(*shape, values.shape[1])
+        return values if self.output_map is None else self.output_map(values)
 
     def _rows(self, X: Any) -> tuple[np.ndarray, tuple[int, ...]]:
         rows = checks.floats("X", X)
@@ -251,6 +254,28 @@ class FrozenTree:
             f"FrozenTree(n_features={self.n_features}, n_outputs={self.n_outputs}, depth={self.depth}, "
             f"n_leaves={self.n_leaves}, leaves={kind!r})"
         )
+
+    def __str__(self) -> str:
+        from .export.rules import summary
+
+        return summary(self)
+
+    def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
+        printer.text(str(self))
+
+    def _repr_png_(self) -> bytes | None:
+        from .export.tree_plot import tree_png
+
+        return tree_png(self) if find_spec("matplotlib") else None
+
+
+def check_frozen(frozen: Any) -> FrozenTree:
+    if not isinstance(frozen, FrozenTree):
+        raise TypeError(
+            "frozen must be a FrozenTree, such as layer.freeze(), result.tree or estimator.tree_, "
+            f"got {type(frozen).__name__}"
+        )
+    return frozen
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:

@@ -95,4 +95,4 @@ class Standardizer(PreciseBuffers):
 
 def _scale(var: Tensor) -> Tensor:
     # The floor keeps a dead feature from being amplified without limit. It shrinks with inputs that are all small.
-    return (var + 1e-5 * var.detach().mean().clamp(1e-10, 1)).sqrt()
+    return (var + 1e-5 * var.detach().mean().clamp(1e-10, 1.0)).sqrt()

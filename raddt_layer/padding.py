@@ -3,13 +3,12 @@
 import numpy as np
 
 from . import checks
-from .frozen import FrozenTree
+from .frozen import FrozenTree, check_frozen
 
 
 def check_reproducible(frozen: FrozenTree) -> bool:
     """Raise unless a layer can predict as `frozen` does. Returns whether it is a classifier."""
-    if not isinstance(frozen, FrozenTree):
-        raise TypeError(f"frozen must be a FrozenTree, got {type(frozen)}")
+    check_frozen(frozen)
     classify = frozen.output_map is not None and frozen.output_map.kind == "log_softmax"
     parts = ["input_clip", "leaf_bounds"] + ([] if classify else ["output_map"])
     if present := [part for part in parts if getattr(frozen, part) is not None]:

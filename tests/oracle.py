@@ -130,3 +130,18 @@ def frozen_trees(draw, plain=False):
 
 def rows_for(tree, n_rows=50):
     return np.random.default_rng(0).normal(size=(n_rows, tree.n_features))
+
+
+HOSTILE_NAMES = [
+    'say "hi"',
+    "*/ int /* x",
+    "two\nlines",
+    "end\\",
+    "what??/",
+    "$a_1$",
+    "$\\bad{$",
+    "größe 高",
+    "_low",
+    "\u202eab",
+    "REAL @",
+]

@@ -27,3 +27,9 @@ def test_demo(capsys):
     *_, digits, table, cart = map(float, re.findall(r"([\d.]+)%", capsys.readouterr().out))
     assert digits > 95
     assert table > cart
+
+
+def test_table_to_c(tmp_path, capsys):
+    runpy.run_path(str(ROOT / "examples/table_to_c.py"))["main"](tmp_path)
+    assert float(re.search(r" 0 failures, at most (\S+)", capsys.readouterr().out)[1]) < 1e-3
+    assert (tmp_path / "tree.png").stat().st_size > 10_000

@@ -87,6 +87,17 @@ def test_more_columns_than_rows(n_columns):
     assert np.count_nonzero(model.feature_importances_) < 8
 
 
+def test_copies_of_rows_are_not_memorised():
+    noisy = Y + np.random.default_rng(0).normal(0, 4, len(Y))
+    once, thrice = (fitted(np.tile(X[:200], (n, 1)), np.tile(noisy[:200], n)).score(X[TEST], Y[TEST]) for n in (1, 3))
+    assert thrice > once - 0.05
+
+
+def test_rows_that_repeat_by_nature_are_learnt():
+    x = np.random.default_rng(0).integers(2, size=(200, 2))
+    assert ObliqueTreeClassifier(random_state=0).fit(x, x[:, 0] ^ x[:, 1]).score(x, x[:, 0] ^ x[:, 1]) == 1
+
+
 def test_noise_is_not_fitted():
     rng = np.random.default_rng(0)
     x, y = rng.normal(size=(600, 200)), rng.normal(size=600)
@@ -136,7 +147,8 @@ def test_dataframes(frame):
     assert model.score(table, price) > 0.99
     assert model.feature_importances_.shape == (4,)
     assert_array_equal(model.tree_.predict(model.encode(table))[:, 0], model.predict(table))
-    assert not model.encode(table.assign(colour="new"))[:, 1:4].any()
+    with pytest.warns(UserWarning, match="'colour' has 300 values that fit did not see, such as 'new'"):
+        assert not model.encode(table.assign(colour="new"))[:, 1:4].any()
     with pytest.raises(ValueError, match="same order"):
         model.predict(table.iloc[:, ::-1])
     with pytest.raises(ValueError, match=r"NaN in column 'colour', first in row 5.*SimpleImputer"):
@@ -148,6 +160,7 @@ def test_dataframes(frame):
     ("column", "message"),
     [(pd.date_range("2020", periods=1500), "got datetime64"), (np.arange(1500).astype(str), "1,500 categories")],
 )
+@pytest.mark.filterwarnings("ignore:.*numbers as text")
 def test_columns_that_cannot_be_used(column, message):
     with pytest.raises(ValueError, match=f"column 'odd'.*{message}"):
         fitted(pd.DataFrame({"odd": column}), Y)

@@ -3,6 +3,7 @@
 The encoding is a list with, for each column, its categories or None. It is plain data, so pickles name no class for it.
 """
 
+import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -22,6 +23,11 @@ def as_table(X: Any, estimator: Any) -> Any:
     """A pandas DataFrame as it is, and anything else as a 2-d array of numbers."""
     if is_frame(X) and X.size:
         return X
+    if isinstance(X, np.ndarray) and X.dtype == object and any(isinstance(cell, str) for cell in X[:1].flat):
+        raise ValueError(
+            "X must be a DataFrame to have text columns, got an array. "
+            "In a Pipeline, call set_output(transform='pandas')"
+        )
     if np.ma.is_masked(X):
         raise ValueError("X has masked values: fill them, or drop their rows")
     return check_array(X, dtype="numeric", ensure_all_finite=False, estimator=estimator, input_name="X")
@@ -40,12 +46,22 @@ def find_categories(X: Any, counted: np.ndarray) -> Categories:
             found.append(None)
             continue
         if kind not in ("categorical", "string"):
+            examples = list({type(cell): cell for cell in column.dropna()}.values())
             raise ValueError(
-                f"column {name!r} must hold numbers, booleans, text or categories, got {kind} values: convert it"
+                f"column {name!r} must hold numbers, booleans, text or categories, "
+                f"got {kind} values such as {examples}: convert it"
             )
         found.append(
             categories := column[counted].astype("category").cat.remove_unused_categories().cat.categories.tolist()
         )
+        if (
+            kind == "string"
+            and len(categories) > 20
+            and np.isfinite(pd.to_numeric(categories, errors="coerce")).mean() > 0.9
+        ):
+            warnings.warn(
+                f"column {name!r} holds numbers as text, which count as categories: see pd.to_numeric", stacklevel=4
+            )
         if len(categories) > MAX_CATEGORIES:
             raise ValueError(
                 f"column {name!r} has {len(categories):,} categories, and at most {MAX_CATEGORIES:,} are accepted: "
@@ -64,11 +80,13 @@ def sources(categories: Categories) -> np.ndarray:
     return np.repeat(np.arange(len(categories)), [1 if values is None else len(values) for values in categories])
 
 
-def encode(X: Any, names: Sequence[str], categories: Categories) -> np.ndarray:
+def encode(X: Any, names: Sequence[str], categories: Categories, warn: bool = True) -> np.ndarray:
     """Finite floats, with one column of 0 and 1 for each known category."""
     if is_frame(X):
         columns = zip(names, X.items(), categories, strict=True)
-        features = np.column_stack([_encode_column(name, column, values) for name, (_, column), values in columns])
+        features = np.column_stack(
+            [_encode_column(name, column, values, warn) for name, (_, column), values in columns]
+        )
     elif any(values is not None for values in categories):
         raise ValueError(f"X must be a DataFrame, as it was in fit with categorical columns, got {type(X).__name__}")
     else:
@@ -79,13 +97,17 @@ def encode(X: Any, names: Sequence[str], categories: Categories) -> np.ndarray:
     return features
 
 
-def _encode_column(name: str, column: Any, categories: list[Any] | None) -> np.ndarray:
+def _encode_column(name: str, column: Any, categories: list[Any] | None, warn: bool) -> np.ndarray:
     import pandas as pd
 
     if column.isna().any():
         raise _missing(name, column.isna().to_numpy().argmax(), "NaN")
     if categories is not None:
-        return (pd.Index(categories).get_indexer(column)[:, None] == np.arange(len(categories))).astype(np.float64)
+        codes = pd.Index(categories).get_indexer(column)
+        if len(unseen := column[codes < 0].tolist()) and warn:
+            message = f"column {name!r} has {len(unseen)} values that fit did not see, such as {unseen[0]!r}"
+            warnings.warn(f"{message}; it saw {categories[:5]}{' and more' * (len(categories) > 5)}", stacklevel=5)
+        return (codes[:, None] == np.arange(len(categories))).astype(np.float64)
     try:
         return column.to_numpy(np.float64)
     except (TypeError, ValueError) as error:

@@ -22,7 +22,7 @@ _IMPORTANCE_ROWS = 2000
 class _ObliqueTree(BaseEstimator):
     def __init__(
         self,
-        max_depth: int | str = "auto",
+        max_depth: int | str | None = "auto",
         leaves: str = "linear",
         random_state: Any = None,
         *,
@@ -90,7 +90,7 @@ class _ObliqueTree(BaseEstimator):
 
     def _fit(self, X: Any, y: np.ndarray, weight: np.ndarray, task: str, **names: Any) -> dict[str, Any]:
         """The fitted attributes. They are set only at the end, so that a failed fit leaves the last one whole."""
-        depth = self.max_depth
+        depth = "auto" if self.max_depth is None else self.max_depth
         if depth != "auto" and (
             isinstance(depth, bool) or not isinstance(depth, numbers.Integral) or not 0 <= int(depth) <= 24
         ):
@@ -101,7 +101,7 @@ class _ObliqueTree(BaseEstimator):
         check_consistent_length(table, y)
         validate_data(draft, X if hasattr(X, "columns") else table, skip_check_array=True)
         categories = columns.find_categories(table, weight > 0)
-        features = columns.encode(table, draft._names(), categories)
+        features = columns.encode(table, draft._names(), categories, warn=False)
         seed = None if self.random_state is None else int(check_random_state(self.random_state).randint(2**31 - 1))
         result = fit_tree(
             features,
@@ -195,7 +195,7 @@ class ObliqueTreeClassifier(ClassifierMixin, _ObliqueTree):
 
     def __init__(
         self,
-        max_depth: int | str = "auto",
+        max_depth: int | str | None = "auto",
         leaves: str = "constant",
         random_state: Any = None,
         *,
@@ -222,6 +222,7 @@ class ObliqueTreeClassifier(ClassifierMixin, _ObliqueTree):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         self._check_target(y)
+        y = y.to_numpy() if hasattr(y, "iloc") else y  # keeps pandas' nullable integers and booleans what they are
         labels = column_or_1d(check_array(y, ensure_2d=False, dtype=None, input_name="y"), warn=True)
         check_classification_targets(labels)
         classes, indices = np.unique(labels, return_inverse=True)
@@ -232,7 +233,10 @@ class ObliqueTreeClassifier(ClassifierMixin, _ObliqueTree):
             totals = np.bincount(indices, weight)
             weight = weight / np.where(totals > 0, totals, 1)[indices]
         elif self.class_weight is not None:
-            weight = weight * compute_class_weight(self.class_weight, classes=classes, y=labels)[indices]
+            factors = compute_class_weight(self.class_weight, classes=classes, y=labels)
+            if not (np.isfinite(factors).all() and factors.min() >= 0):
+                raise ValueError(f"class_weight must hold finite weights of at least 0, got {self.class_weight!r}")
+            weight = weight * factors[indices]
         return self._adopt(**self._fit(X, indices, weight, "classification", class_names=classes), classes_=classes)
 
     def predict_log_proba(self, X: Any) -> np.ndarray:

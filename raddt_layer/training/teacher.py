@@ -137,9 +137,19 @@ def _view(x: np.ndarray) -> np.ndarray:
 
 
 def deal_folds(problem: Problem, rng: np.random.Generator) -> np.ndarray:
-    """Each row's fold. Rows are dealt in the order of their targets, so that each class is spread evenly."""
-    order = rng.permutation(len(problem))
-    key = problem.y.argmax(axis=1) if problem.model.classify else problem.y[:, 0]
-    fold = np.empty(len(problem), np.int64)
-    fold[order[np.argsort(key[order], kind="stable")]] = np.arange(len(problem)) % FOLDS
-    return fold
+    """Each row's fold. Rows are dealt in the order of their targets, so that each class is spread evenly.
+
+    Copies of a row share a fold, or memorising would look like learning. But where the columns allow few distinct rows,
+    new data repeats them too, and they are dealt like any others.
+    """
+    fingerprint = (problem.x * rng.normal(size=problem.n_features)).sum(axis=1)
+    fingerprint += (problem.y * rng.normal(size=problem.y.shape[1])).sum(axis=1)
+    _, first, group = np.unique(fingerprint, return_index=True, return_inverse=True)
+    counts = [len(np.unique(column)) for column in problem.x[first[:2000]].T]
+    if len(first) < 2 * FOLDS or sum(np.log(count) for count in counts if count > 2) < np.log(100 * len(first)):
+        first = group = np.arange(len(problem))
+    order = rng.permutation(len(first))
+    key = problem.y[first].argmax(axis=1) if problem.model.classify else problem.y[first, 0]
+    fold = np.empty(len(first), np.int64)
+    fold[order[np.argsort(key[order], kind="stable")]] = np.arange(len(first)) % FOLDS
+    return fold[group]

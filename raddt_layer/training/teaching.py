@@ -41,7 +41,9 @@ class Lesson:
             y=np.concatenate([real.y, taught.y[:n_rows]]),
             weight=np.concatenate([real.weight, taught.weight[:n_rows]]),
         )
-        self.tolerance = 0.02 * teacher.error + (2e-3 if real.model.classify else 2e-4 * real.y.shape[1])
+        self.tolerance = 0.02 * teacher.error + (
+            4e-3 + 5 / len(real) if real.model.classify else 2e-4 * real.y.shape[1]
+        )
 
     @property
     def depth(self) -> int:

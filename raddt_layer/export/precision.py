@@ -1,0 +1,69 @@
+"""A tree's numbers in the precision of an export, and whether that is enough."""
+
+import warnings
+from typing import Any
+
+import numpy as np
+
+from ..frozen import FrozenTree
+from .samples import sample_rows, typical
+
+_DTYPES: dict[str, Any] = {"float": np.float32, "float32": np.float32, "double": np.float64, "float64": np.float64}
+_VALUE_TOLERANCE = 1e-5  # of the output's range
+_BAND_TOLERANCE = 1e-4  # of a margin's spread
+
+
+def real_type(dtype: Any) -> type[np.floating[Any]]:
+    name = dtype if isinstance(dtype, str) else str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
+    if name not in _DTYPES or dtype is float:
+        raise ValueError(f"dtype must be one of {', '.join(map(repr, _DTYPES))}, got {dtype!r}")
+    return _DTYPES[name]
+
+
+def narrow(name: str, values: Any, dtype: type[np.floating[Any]], bounds: bool = False) -> np.ndarray:
+    """The values as `dtype`, without denormals. `bounds` beyond its range become its largest number."""
+    array, info = np.asarray(values, np.float64), np.finfo(dtype)
+    if not bounds and np.abs(array).max(initial=0) > info.max:
+        raise ValueError(
+            f"{name} holds {np.abs(array).max():g}, which overflows float32: this tree needs dtype='double'"
+        )
+    return np.where(np.abs(array) < info.tiny, 0, array.clip(-info.max, info.max)).astype(dtype)
+
+
+def band_factor(tree: FrozenTree, dtype: type[np.floating[Any]]) -> float:
+    """An export takes Python's side of a split where |w·x - t| exceeds this times Σ|w_i x_i| + |t|."""
+    terms = int(np.count_nonzero(tree.split_weight, axis=1).max(initial=0))
+    return (terms + 3) * float(np.finfo(dtype).eps)
+
+
+def warn_if_too_coarse(tree: FrozenTree, dtype: type[np.floating[Any]], x: Any) -> str | None:
+    """Estimate float32's errors on the rows `x`, or on typical ones, the rounding of the rows themselves included."""
+    rows = tree._rows(sample_rows(tree, x)[:5000])[0]
+    if dtype is np.float64:
+        return None
+
+    def error(weight: np.ndarray, constant: np.ndarray, size: np.ndarray) -> np.ndarray:
+        lost = np.abs(weight) * np.where(np.abs(weight) < np.finfo(np.float32).tiny, 1, 2.0**-24)
+        return (lost * size).sum(axis=-1) + 2.0**-24 * np.abs(constant)
+
+    spread = np.linalg.norm(tree.split_weight * (typical(tree)[1] if x is None else rows.std(axis=0)), axis=1)
+    band = error(tree.split_weight, tree.split_threshold, np.abs(rows).mean(axis=0))[spread > 0] / spread[spread > 0]
+    reason = None
+    if band.max(initial=0) > _BAND_TOLERANCE:
+        reason = f"moves a split by about {band.max():.2g} of its features' spread"
+    elif tree.leaf_weight is not None or tree.n_leaves > 1:
+        leaf = tree.leaf_index(rows)
+        if tree.leaf_weight is None:
+            values, errors = tree.leaf_bias, np.abs(narrow("leaf_bias", tree.leaf_bias, dtype) - tree.leaf_bias)
+        else:
+            values = tree.replace(output_map=None, output_names=None).predict(rows)
+            errors = error(tree.leaf_weight[leaf], tree.leaf_bias[leaf], np.abs(rows[:, None]))
+        ranges = np.ptp(values, axis=0)
+        relative = errors.max(axis=0)[ranges > 0] / ranges[ranges > 0]
+        if relative.max(initial=0) > _VALUE_TOLERANCE:
+            reason = f"changes a leaf's value by about {relative.max():.2g} of its range"
+    if reason is None:
+        return None
+    message = f"This tree needs dtype='double': rounding to float32 {reason}."
+    warnings.warn(message, UserWarning, stacklevel=3)
+    return message

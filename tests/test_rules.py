@@ -1,0 +1,121 @@
+import re
+
+import numpy as np
+import pandas as pd
+import pytest
+from hypothesis import given
+from numpy.testing import assert_allclose, assert_array_equal
+from oracle import HOSTILE_NAMES, frozen_trees, rows_for
+
+from raddt_layer import FrozenTree, OutputMap
+from raddt_layer.export import explain, to_rules
+
+TREE = FrozenTree.from_nodes(
+    [2, 3],
+    [1, 4],
+    [[2, 0], [0.5, -1]],
+    [2e-7, 3],
+    [[5], [0], [1]],
+    [[[0, 0]], [[2, 3]], [[0, -1]]],
+    feature_names=["a", "b"],
+    output_names=["cost"],
+    leaf_share=[0.5, 0.496, 0.004],
+    feature_center=[1, 1],
+    feature_scale=[10, 1],
+)
+
+
+def test_nested_rules():
+    assert to_rules(TREE, units={"b": "kg", "cost": "€"}).splitlines() == [
+        "IF a <= 1e-07 THEN",
+        "    cost [€] = 5  # 50% of rows",
+        "ELSE",
+        "    IF a - 2*b [kg] <= 6 THEN",
+        "        cost [€] = 2*a + 3*b [kg]  # 50% of rows",
+        "    ELSE",
+        "        cost [€] = -b [kg] + 1  # 0.4% of rows",
+    ]
+
+
+def run_flat_rules(text, row):
+    """Reads the text as a person would."""
+    variables, fired = {f"x{j}": value for j, value in enumerate(row)}, []
+    for rule in re.findall(r"^(?:IF|ALWAYS).*?(?=\n\n|\Z)", text, re.DOTALL | re.MULTILINE):
+        if all(eval(condition, variables) for condition in re.findall(r"^(?:IF|AND) (.*)", rule, re.MULTILINE)):
+            fired.append([eval(formula, variables) for formula in re.findall(r"y\d* = (.*)", rule)])
+    (only,) = fired
+    return only
+
+
+@given(frozen_trees(plain=True))
+def test_the_rules_are_the_tree(tree):
+    x, text = rows_for(tree, 10), to_rules(tree, style="flat", digits=15)
+    assert_allclose([run_flat_rules(text, row) for row in x], tree.predict(x), atol=1e-9)
+
+
+def test_rounding_is_measured_on_the_given_rows():
+    tree, x = FrozenTree.from_arrays([[1]], [1.26], [[0], [1]]), [[1.0], [1.28], [2.0]]
+    assert "of 3 rows, 1 reach another leaf" in to_rules(tree, digits=2, x=x)
+    assert "Rounding" in to_rules(tree, digits=2)
+    assert "Rounding" not in to_rules(tree, digits=3)
+
+
+def test_timestamps_keep_their_digits():
+    tree = FrozenTree.from_arrays([[1]], [0.5], [[0], [1]], [[[2]], [[0]]]).fold_input_scaling([1_700_000_123], [3600])
+    text = to_rules(tree, style="flat")
+    assert "IF (x0 - 1700000000) <= 1923" in text
+    assert run_flat_rules(text, [1_700_001_023]) == pytest.approx([0.5], abs=1e-3)
+
+
+def test_classes_and_actions():
+    tree = FrozenTree.from_arrays(np.empty((0, 1)), [], [np.log([0.1, 0.2, 0.7])], class_names=["p", "q", "r"])
+    assert to_rules(tree.replace(output_map=OutputMap("log_softmax"))) == "r (p = 0.7)"
+    actions = tree.replace(output_map=OutputMap("argmax", groups=[2, 1], offsets=[-1, 5]))
+    assert to_rules(actions) == "action0 = q\naction1 = r"
+    assert to_rules(actions.replace(class_names=None), style="flat") == "ALWAYS action0 = 0\n     action1 = 5"
+
+
+@given(frozen_trees())
+def test_any_tree_prints_and_explains(tree):
+    assert to_rules(tree).count("ELSE") == tree.n_leaves - 1
+    assert str(tree).count("ELSE") <= 7
+    row = rows_for(tree, 1)[0]
+    explanation, bare = explain(tree, row), tree.replace(leaf_bounds=None, output_map=None)
+    assert_array_equal(explanation.prediction, tree.predict(row))
+    assert_allclose(explanation.base + explanation.contributions.sum(axis=1), bare.predict(row), atol=1e-12)
+    node = 0
+    for step in explanation.path:
+        assert (step.split, step.right) == (node, step.margin > 0)
+        node = tree.right[node] if step.right else tree.left[node]
+    assert node == tree.n_leaves - 1 + explanation.leaf
+
+
+def test_explanation():
+    explanation = explain(TREE, pd.Series({"a": 4.0, "b": 3.0}))
+    assert [step.distance for step in explanation.path] == pytest.approx([0.4, 4 / 26**0.5])
+    assert explanation.contributions.tolist() == [[6, 6]]
+    assert str(explanation).startswith("cost = 17, from leaf 1 (50% of rows), because\n  a > 1e-07  # 0.4 sd")
+
+
+def test_names_stay_on_their_line():
+    n = len(HOSTILE_NAMES)
+    tree = FrozenTree.from_arrays(np.ones((1, n)), [0], [[0], [1]], feature_names=HOSTILE_NAMES)
+    first, *rest = to_rules(tree).splitlines()
+    assert len(rest) == 3
+    assert all(name in first for name in ('say "hi"', "two\\nlines", "größe 高"))
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: to_rules(TREE, style="tree"), "style must be one of"),
+        (lambda: to_rules(TREE, digits=0), "digits must be"),
+        (lambda: to_rules(TREE, units={"c": "kg"}), "units must have keys from .*got 'c'"),
+        (lambda: explain(TREE, [[1, 2], [3, 4]]), "one row"),
+        (lambda: explain(TREE, [1, np.nan]), "NaN in row 0, column 'b'"),
+        (lambda: explain(TREE, pd.Series({"b": 1, "a": 2})), "in this order"),
+    ],
+)
+def test_bad_input(call, message):
+    with pytest.raises(ValueError, match=message):
+        call()
