@@ -5,7 +5,7 @@ import os
 import reprlib
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from importlib.util import find_spec
 from typing import Any
 
@@ -142,18 +142,27 @@ class FrozenTree:
         """(..., features) → (..., outputs) float64. A classifier gives log-probabilities, a non-finite row NaN."""
         rows, shape = self._rows(X)
         leaf = self._route(rows)
-        values = self.leaf_bias.take(leaf, axis=0)
-        if self.leaf_weight is not None:
-            from .kernels import hard
+        if self.leaf_weight is None:
+            out = self._constant_outputs.take(leaf, axis=0)
+        else:
+            values = self._bias.take(leaf, axis=0)
+            _kernels().add_linear_terms(rows, leaf, self.leaf_weight, values)
+            out = self._finish(values, leaf)
+        return out if len(shape) == 1 else out.reshape(*shape, self.n_outputs)
 
-            hard.add_linear_terms(rows, leaf, self.leaf_weight, values)
-        return self._finish(values, leaf).reshape(*shape, self.n_outputs)
+    @cached_property
+    def _constant_outputs(self) -> np.ndarray:
+        return self._finish(self._bias, np.append(np.arange(self.n_leaves), -1))
+
+    @cached_property
+    def _bias(self) -> np.ndarray:
+        """With a last row of NaN, for the leaf -1."""
+        return np.vstack([self.leaf_bias, np.full_like(self.leaf_bias[:1], np.nan)])
 
     def _finish(self, values: np.ndarray, leaf: np.ndarray) -> np.ndarray:
         """From the values of these leaves to predictions."""
         if self.leaf_bounds is not None:
             values = np.minimum(np.maximum(values, self.leaf_bounds[0, leaf]), self.leaf_bounds[1, leaf])
-        values[leaf < 0] = np.nan
         return values if self.output_map is None else self.output_map(values)
 
     def _rows(self, X: Any) -> tuple[np.ndarray, tuple[int, ...]]:
@@ -161,16 +170,11 @@ class FrozenTree:
         checks.width("X", rows.shape, self.n_features)
         if self.feature_names and (names := checks.column_names(X)) and names != self.feature_names:
             raise ValueError(f"X must have the columns {list(self.feature_names)}, in this order, got {list(names)}")
-        if self.input_clip is not None:
-            rows = np.where(
-                np.isfinite(rows), np.minimum(np.maximum(rows, self.input_clip[0]), self.input_clip[1]), rows
-            )
-        return np.ascontiguousarray(rows.reshape(-1, self.n_features)), rows.shape[:-1]
+        flat = np.ascontiguousarray(rows if rows.ndim == 2 else rows.reshape(-1, rows.shape[-1]))
+        return flat if self.input_clip is None else _kernels().clip(flat, self.input_clip), rows.shape[:-1]
 
     def _route(self, rows: np.ndarray) -> np.ndarray:
-        from .kernels import hard
-
-        return hard.leaf_index(rows, self._children, self.split_weight, self.split_threshold)
+        return _kernels().leaf_index(rows, self._children, self.split_weight, self.split_threshold)
 
     def replace(self, **changes: Any) -> "FrozenTree":
         """A copy with the given attributes changed, such as `feature_names`."""
@@ -267,6 +271,14 @@ class FrozenTree:
         from .export.tree_plot import tree_png
 
         return tree_png(self) if find_spec("matplotlib") else None
+
+
+@cache
+def _kernels() -> Any:
+    """Imported on first use, as it imports numba; and cached, as a single row would feel an import statement."""
+    from .kernels import hard
+
+    return hard
 
 
 def check_frozen(frozen: Any) -> FrozenTree:

@@ -41,7 +41,7 @@ class Standardizer(PreciseBuffers):
 
     running_mean: Tensor
     running_var: Tensor
-    running_count: Tensor
+    rows_seen: Tensor  # not "running_": SB3 averages such buffers into target networks, which fails for integers
 
     def __init__(self, n_features: int, forgets: bool, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
@@ -49,12 +49,12 @@ class Standardizer(PreciseBuffers):
         dtype = torch.promote_types(dtype, torch.float32)
         self.register_buffer("running_mean", torch.zeros(n_features, device=device, dtype=dtype))
         self.register_buffer("running_var", torch.ones(n_features, device=device, dtype=dtype))
-        self.register_buffer("running_count", torch.zeros((), device=device, dtype=torch.int64))
+        self.register_buffer("rows_seen", torch.zeros((), device=device, dtype=torch.int64))
 
     def reset_parameters(self) -> None:
         self.running_mean.zero_()
         self.running_var.fill_(1)
-        self.running_count.zero_()
+        self.rows_seen.zero_()
 
     def statistics(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The stored mean and scale."""
@@ -85,11 +85,11 @@ class Standardizer(PreciseBuffers):
             mean = torch.where(counted, x, 0).sum(dim=0) / count.clamp(min=1)
             var = torch.where(counted, x - mean, 0).square().sum(dim=0) / count.clamp(min=1)
         with torch.no_grad():
-            seen = self.running_count + count
+            seen = self.rows_seen + count
             rate, shift = count / seen.clamp(min=1).to(self.running_mean.dtype), mean - self.running_mean
             self.running_var.mul_(1 - rate).add_(rate * (var + (1 - rate) * shift.square()))
             self.running_mean.add_(rate * shift)
-            self.running_count.copy_(seen.clamp(max=_MEMORY) if self.forgets else seen)
+            self.rows_seen.copy_(seen.clamp(max=_MEMORY) if self.forgets else seen)
         return count, mean, var
 
 

@@ -73,7 +73,8 @@ class OutputMap:
             for index, (size, offset) in enumerate(zip(self.groups, self.offsets, strict=True)):
                 out[..., index] = values[..., start : start + size].argmax(axis=-1) + offset
                 start += size
-            out[np.isnan(values).any(axis=-1)] = np.nan
+            if np.count_nonzero(missing := np.isnan(values)):
+                out[missing.any(axis=-1)] = np.nan
             return out
         low, high = np.array(self.low), np.array(self.high)
         if self.kind == "tanh":

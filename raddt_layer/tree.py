@@ -204,6 +204,13 @@ class HardObliqueTree(PreciseBuffers):
         rows = self._rows(x).to(self._dtype)
         self.standardizer.update(rows, (rows.abs() < MAX_MAGNITUDE).all(dim=-1))
 
+    def input_statistics(self) -> tuple[Tensor, Tensor]:
+        """The stored mean and scale: the parameters act on `(x - mean) / scale`. 0 and 1 with `normalize=False`."""
+        if self.standardizer is None:
+            return self.leaf_bias.new_zeros(self.in_features), self.leaf_bias.new_ones(self.in_features)
+        mean, scale = self.standardizer.statistics(self._dtype)
+        return mean.clone(), scale
+
     def freeze(self) -> FrozenTree:
         """What `eval()` computes, as a `FrozenTree` on the layer's raw input."""
         tensors = (self.split_weight, self.split_threshold, self.leaf_bias, self.leaf_weight)

@@ -33,3 +33,16 @@ def test_table_to_c(tmp_path, capsys):
     runpy.run_path(str(ROOT / "examples/table_to_c.py"))["main"](tmp_path)
     assert float(re.search(r" 0 failures, at most (\S+)", capsys.readouterr().out)[1]) < 1e-3
     assert (tmp_path / "tree.png").stat().st_size > 10_000
+
+
+def test_cartpole_rules(capsys):
+    runpy.run_path(str(ROOT / "examples/cartpole_rules.py"))["main"](steps=10_000)
+    out = capsys.readouterr().out
+    assert "action = push left" in out
+    assert float(re.search(r"(\d+) of 500", out)[1]) > 50  # random play gets 22
+
+
+def test_lander_to_c(tmp_path, capsys):
+    runpy.run_path(str(ROOT / "examples/lander_to_c.py"))["main"](tmp_path, steps=1, rounds=1, episodes=1)
+    assert re.search(r"mean return -?\d+", capsys.readouterr().out)
+    assert (tmp_path / "lander.png").exists()

@@ -83,7 +83,7 @@ def test_statistics_move_only_when_they_should():
         method(x)
     batch.eval()(x)
     batch.train()(x * 1e25)
-    assert batch.standardizer.running_count == manual.standardizer.running_count == 0
+    assert batch.standardizer.rows_seen == manual.standardizer.rows_seen == 0
     batch(torch.cat([x, torch.zeros(500, 5)]), mask=torch.arange(2500) < 2000)
     for part in x.split(7):
         manual.update_statistics(part)

@@ -67,6 +67,13 @@ def test_timestamps_keep_their_digits():
     assert run_flat_rules(text, [1_700_001_023]) == pytest.approx([0.5], abs=1e-3)
 
 
+def test_years_and_one_hot_names_cannot_be_misread():
+    tree = FrozenTree.from_arrays(
+        [[1, 0]], [2023.5], [[1700000100], [0]], [[[0, 0]], [[0, 2]]], feature_names=["year", "zone=a"]
+    )
+    assert str(tree).splitlines()[1:] == ["IF year <= 2023.5 THEN", "    y = 1700000100", "ELSE", "    y = 2*[zone=a]"]
+
+
 def test_classes_and_actions():
     tree = FrozenTree.from_arrays(np.empty((0, 1)), [], [np.log([0.1, 0.2, 0.7])], class_names=["p", "q", "r"])
     assert to_rules(tree.replace(output_map=OutputMap("log_softmax"))) == "r (p = 0.7)"

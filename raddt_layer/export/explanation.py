@@ -21,7 +21,7 @@ class Step:
         margin: `split_weight @ x - split_threshold`.
         distance: from the row to the split's plane: in units of `feature_scale` if the tree has one, which for a fitted
             tree means standard deviations, and else in the features' own.
-        condition: what holds for the row, as text.
+        condition: what holds for the row, as text with rounded numbers.
     """
 
     split: int
@@ -87,7 +87,8 @@ def explain(frozen: FrozenTree, row: Any, *, digits: int = 4) -> Explanation:
         where = "at 0" if frozen.feature_center is None else "for the average row"
         lines.append(f"{words.values[k]} is {words.number(base[k])} {where}, and then")
         for j in sorted(np.flatnonzero(weight[k]), key=lambda j: -abs(contributions[k, j])):
-            lines.append(f"  {contributions[k, j]:+{digits + 6}.{digits}g}  for {words.features[j]} = {x[j]:.10g}")
+            name = words.features[j] if words.origin[j] else words.variables[j]
+            lines.append(f"  {contributions[k, j]:+{digits + 6}.{digits}g}  for {name} = {words.number(x[j])}")
         total = base[k] + contributions[k].sum()
         if frozen.leaf_bounds is not None and total != np.clip(total, *(bounds := frozen.leaf_bounds[:, leaf, k])):
             lines.append(f"  and is kept within {words.interval(*bounds)}")

@@ -12,9 +12,9 @@ def plot_history(history: Any, *, ax: "Axes | None" = None) -> "Axes":
     """Draw each start's soft and hard loss against α, and the loss after the structure search. Returns the axes.
 
     Args:
-        history: a `FitResult`, its `history`, or an estimator's `history_`.
+        history: a `FitResult`, its `history`, or a fitted estimator.
     """
-    candidates = getattr(history, "history", history)
+    candidates = getattr(history, "history", getattr(history, "history_", history))
     if not isinstance(candidates, list | tuple) or not (
         stages := [c for c in candidates if getattr(c, "step", "") == "anneal"]
     ):
@@ -33,6 +33,6 @@ def plot_history(history: Any, *, ax: "Axes | None" = None) -> "Axes":
             )
     if candidates[-1].step != "anneal":
         ax.axhline(candidates[-1].exact_loss, color="tab:green", linestyle=":", label="after the structure search")
-    ax.set(xscale="log", xlabel="α", ylabel="training loss")
+    ax.set(xscale="log", xlabel="α, the sharpness of the soft tree", ylabel="training loss")
     ax.legend()
     return ax

@@ -64,6 +64,8 @@ def warn_if_too_coarse(tree: FrozenTree, dtype: type[np.floating[Any]], x: Any) 
             reason = f"changes a leaf's value by about {relative.max():.2g} of its range"
     if reason is None:
         return None
-    message = f"This tree needs dtype='double': rounding to float32 {reason}."
+    message = (
+        f"This tree needs dtype='double': rounding to float32 {reason}. Change it for the caller and any header too."
+    )
     warnings.warn(message, UserWarning, stacklevel=3)
     return message

@@ -35,14 +35,14 @@ def plot_regions(
     Args:
         x, y: rows to draw on top, at most 5,000, and their targets. With more than two features they are projections.
         features: the two on the axes, by index or name.
-        at: a whole row, whose other features fix the slice. By default the median of `x`, or the tree's centre.
+        at: a whole row, whose other features fix the slice. By default the most central of `x`, or the tree's centre.
         limits: ((left, right), (bottom, top)). By default those of `x`, or three spreads around the centre.
         output: the output that gives the colour. A classifier shows the most likely class.
     """
     pair = _pair(check_frozen(frozen), features)
     output = checks.integer("output", output, 0, frozen.n_outputs - 1) * (kind_of(frozen) != "log_softmax")
     rows, (center, scale) = None if x is None else sample_rows(frozen, x), typical(frozen)
-    point = sample_rows(frozen, at)[0] if at is not None else center if rows is None else np.median(rows, axis=0)
+    point = sample_rows(frozen, at)[0] if at is not None else center if rows is None else _middle_row(rows)
     if limits is None:
         low, high = (center - 3 * scale, center + 3 * scale) if rows is None else (rows.min(axis=0), rows.max(axis=0))
         margin = np.where(high > low, 0.04 * (high - low), scale)
@@ -125,6 +125,12 @@ def regions(
     return polygons, cuts
 
 
+def _middle_row(rows: np.ndarray) -> np.ndarray:
+    """A real row near the medians. Those themselves may be no possible row: of one-hot columns they can all be 0."""
+    spread = rows.std(axis=0)
+    return rows[(np.abs(rows - np.median(rows, axis=0)) / np.where(spread > 0, spread, 1)).sum(axis=1).argmin()]
+
+
 def _cells(limits: np.ndarray, clip: np.ndarray) -> Iterator[np.ndarray]:
     """Rectangles in each of which the input clip is affine."""
     edges = (np.unique([*span, *bounds.clip(*span)]) for span, bounds in zip(limits, clip.T, strict=True))
@@ -134,6 +140,8 @@ def _cells(limits: np.ndarray, clip: np.ndarray) -> Iterator[np.ndarray]:
 
 def _pair(tree: FrozenTree, features: Sequence[int | str]) -> list[int]:
     names = list(tree.feature_names or feature_names(tree))
+    if len(names) < 2:
+        raise ValueError("frozen must have at least 2 features for a plane, got 1: use plot_tree")
     pair: list[Any] = [names.index(f) if f in names else f for f in features]
     if len(pair) != 2 or pair[0] == pair[1] or not all(j in range(len(names)) for j in pair):
         raise ValueError(f"features must be two different indices or names from {names}, got {features!r}")

@@ -44,12 +44,16 @@ def to_rules(
 def summary(frozen: FrozenTree, max_depth: int = 3) -> str:
     """What `print` shows: the size, and the top of the tree in short."""
     words = Wording(frozen, 3, max_terms=4)
-    lines = [f"{frozen!r}, in short:", *_nested(words, max_depth), *words.steps_around()[-3:]]
-    return "\n".join(lines)
+    clipped = [part for part in ("input_clip", "leaf_bounds") if getattr(frozen, part) is not None]
+    left_out = f" and without its {' and '.join(clipped)}" if clipped else ""
+    last = words.steps_around()[-1:] if frozen.output_map is not None and frozen.leaf_weight is not None else []
+    return "\n".join([f"{frozen!r}, rounded{left_out}:", *_nested(words, max_depth), *last])
 
 
 def _conclusion(words: Wording, node: int) -> list[str]:
     lines = [" ".join(pieces) for pieces in words.leaf(node - len(words.tree.left), bounds=words.max_terms is None)]
+    if words.max_terms is not None and len(lines) > 5:
+        lines[4:] = [f"... {len(lines) - 4} more"]
     return [*lines[:-1], lines[-1] + _comment(words, node)]
 
 
@@ -100,6 +104,6 @@ def _rounding_note(words: Wording, x: Any) -> str:
         return ""
     which = f"{len(rows):,} rows" if x is not None else f"{len(rows):,} random rows of typical size"
     return (
-        f"Rounding to {words.digits} significant digits makes these rules differ from the tree: of {which}, "
+        f"Rounding to {words.digits} significant digits can make these rules differ from the tree: of {which}, "
         f"{np.count_nonzero(~same):,} reach another leaf, and the others' outputs differ by at most {error:.2g}."
     )

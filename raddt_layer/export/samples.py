@@ -23,7 +23,12 @@ def sample_rows(tree: FrozenTree, x: Any) -> np.ndarray:
     if x is None:
         center, scale = typical(tree)
         return np.random.default_rng(0).normal(center, scale, (max(min(2000, 10**7 // len(center)), 10), len(center)))
-    tree._rows(x)  # checks the width and the column names
+    try:
+        tree._rows(x)  # checks the width and the column names
+    except ValueError as error:
+        raise ValueError(
+            f"the rows do not fit the tree (an estimator's tree takes estimator.encode(X)): {error}"
+        ) from None
     rows = checks.floats("x", x).reshape(-1, tree.n_features).astype(np.float64)
     if len(rows) == 0:
         raise ValueError(f"x must have at least one row, got shape {rows.shape}")

@@ -85,7 +85,8 @@ def _layout(words: Wording, max_depth: int) -> tuple[dict[int, _Box], float, flo
     def text(node: int) -> str:
         if node in opened:
             terms, left, _ = words.condition(node)
-            return "\n".join(_wrap([*terms, left.replace("<=", "≤").replace(">=", "≥")], _SPLIT_WIDTH))
+            lines = _wrap([*terms, left.replace("<=", "≤").replace(">=", "≥")], _SPLIT_WIDTH)
+            return "\n".join(["(inputs are clipped first)"] * (node == 0 and tree.input_clip is not None) + lines)
         statements = (
             words.leaf(node - len(tree.left), False)
             if node >= len(tree.left)
@@ -94,7 +95,9 @@ def _layout(words: Wording, max_depth: int) -> tuple[dict[int, _Box], float, flo
         if len(statements) > _MAX_STATEMENTS:
             statements[_MAX_STATEMENTS - 1 :] = [[f"… {len(statements) - _MAX_STATEMENTS + 1} more"]]
         lines = [line for pieces in statements for line in _wrap(pieces, _LEAF_WIDTH)]
-        return "\n".join([*lines, *filter(None, [share_text(tree, node)])])
+        bounded = node >= len(tree.left) and tree.leaf_weight is not None and tree.leaf_bounds is not None
+        notes = [share_text(tree, node), "bounded" * bounded]
+        return "\n".join([*lines, *filter(None, [", ".join(filter(None, notes))])])
 
     texts = {node: text(node) for column in columns for node in column}
     ruler = checks.import_extra("matplotlib.figure", "plot").Figure(dpi=288)

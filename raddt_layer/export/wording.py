@@ -1,5 +1,6 @@
 """Splits and leaves as text, for rules, explanations and plots."""
 
+import re
 from collections.abc import Mapping
 
 import numpy as np
@@ -13,6 +14,11 @@ _FAR_FROM_ZERO = 100  # spreads. Such a feature is printed relative to a round v
 def printable(text: str) -> str:
     """The text on one line, with control characters as escapes."""
     return text if text.isprintable() else "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def _as_variable(name: str) -> str:
+    """In brackets if it could be read as part of the formula, as `zone=city` or `2020` could."""
+    return f"[{name}]" if re.search(r"^[\d.]|^$|[=<>+*-]", name) else name
 
 
 def feature_names(tree: FrozenTree) -> list[str]:
@@ -78,17 +84,23 @@ class Wording:
             ]
 
         self.scale = np.ones(tree.n_features) if tree.feature_scale is None else tree.feature_scale
-        self.origin, self.variables = np.zeros(tree.n_features), list(self.features)
+        self.origin, self.variables = np.zeros(tree.n_features), list(map(_as_variable, self.features))
         if tree.feature_center is not None:
             for j in np.flatnonzero(np.abs(tree.feature_center) > _FAR_FROM_ZERO * self.scale):
                 self.origin[j] = round(float(tree.feature_center[j]), -int(np.floor(np.log10(self.scale[j]))) - 1)
                 self.variables[j] = (
-                    f"({self.features[j]} {'-' if self.origin[j] > 0 else '+'} {abs(self.origin[j]):.15g})"
+                    f"({self.variables[j]} {'-' if self.origin[j] > 0 else '+'} {abs(self.origin[j]):.15g})"
                 )
 
     def number(self, value: float) -> str:
-        rounded = float(f"{value:.{self.digits}g}") + 0.0
-        return repr(rounded).removesuffix(".0") if abs(rounded) < 1e7 else f"{rounded:.{self.digits}g}"
+        return repr(self.rounded(value)).removesuffix(".0")
+
+    def rounded(self, value: float) -> float:
+        """To the significant digits, but at least to a half: 2023.5 as 2020 would pass for an exact year."""
+        value = float(value) + 0.0
+        return (
+            round(2 * value) / 2 if 10 ** (self.digits - 1) <= abs(value) < 1e15 else float(f"{value:.{self.digits}g}")
+        )
 
     def plane(self, split: int | slice) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The weights and threshold as they are printed, before rounding, and whether the sides are swapped."""
@@ -138,7 +150,8 @@ class Wording:
                 f"{name} = {self.number(value)}" for name, value in zip(self.outputs, prediction.tolist(), strict=True)
             ]
         if mapping.offsets is None:
-            return [f"{self.choices[0][prediction.argmax()]} (p = {np.exp(prediction.max()):.{min(self.digits, 3)}g})"]
+            name = self.choices[0][prediction.argmax()]
+            return [f"{'class ' * name[:1].isdigit()}{name} (p = {np.exp(prediction.max()):.{min(self.digits, 3)}g})"]
         picks = zip(self.outputs, self.choices, prediction - mapping.offsets, strict=True)
         return [f"{name} = {options[int(pick)]}" for name, options, pick in picks]
 
@@ -168,7 +181,7 @@ class Wording:
 
     def as_printed(self) -> FrozenTree:
         """The tree that the text describes."""
-        tree, round_all = self.tree, np.vectorize(lambda value: float(f"{value:.{self.digits}g}"), otypes=[float])
+        tree, round_all = self.tree, np.vectorize(self.rounded, otypes=[float])
         weight, threshold, swapped = self.plane(slice(None))
         weight, sign = round_all(weight), np.where(swapped, -1, 1)
         changes = {

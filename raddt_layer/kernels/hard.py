@@ -50,8 +50,25 @@ def _descend(x: np.ndarray, children: np.ndarray, weight: np.ndarray, threshold:
 def leaf_index(x: np.ndarray, children: np.ndarray, weight: np.ndarray, threshold: np.ndarray) -> np.ndarray:
     """Each row's leaf; -1 where the row is not finite or a margin is NaN. Takes contiguous float32 or float64."""
     out = np.empty(len(x), np.int64)
+    if len(x) <= _BLOCK:
+        _descend(x, children, weight, threshold, out)
+        return out
     work = 4 * len(children).bit_length() * (x.shape[1] + 16)
     map_rows(lambda start, stop: _descend(x[start:stop], children, weight, threshold, out[start:stop]), len(x), work)
+    return out
+
+
+@kernel
+def _clip(x: np.ndarray, bounds: np.ndarray, out: np.ndarray) -> None:
+    for i in range(len(x)):
+        for f in range(x.shape[1]):
+            out[i, f] = min(max(x[i, f], bounds[0, f]), bounds[1, f]) if abs(x[i, f]) < np.inf else np.nan
+
+
+def clip(x: np.ndarray, bounds: np.ndarray) -> np.ndarray:
+    """The rows within `bounds` (2, features), as float64. A value that is not finite stays so."""
+    out = np.empty(x.shape)
+    _clip(x, bounds, out)
     return out
 
 

@@ -56,7 +56,9 @@ class Search:
         else:
             self.start(min(depth, HORIZON), self.plan.starts, 500, share=0.1)
             self.sweep(self.moves.regrow, share=0.4)
-            self._refine(math.floor(effort * (_ROUNDS if depth <= HORIZON else 1)), share=0.5)
+            # A round costs more with linear leaves, and gains less the deeper the tree.
+            rounds = (2 if self.problem.model.linear else _ROUNDS) if depth <= HORIZON else 1 if depth <= 8 else 0.5
+            self._refine(math.floor(effort * rounds), share=0.5)
         self._limit_leaves()
 
     def run_quickly(self, negligible_loss: float) -> None:
@@ -152,7 +154,7 @@ class Search:
         if not (task.depth <= HORIZON and len(current.children) > 1 and len(problem) >= len(self.problem) / 10):
             return
         ranked = _likely_roots(current, problem)
-        for j in [*ranked[:1], *task.rng.permutation(ranked[1:7])[: _NEW_ROOTS - 1]]:
+        for j in [*ranked[:1], *task.rng.permutation(ranked[1:7])[: 0 if problem.model.linear else _NEW_ROOTS - 1]]:
             trial = task._replace(node=Node(Split(current.weight[j], current.threshold[j], Node(), Node())))
             for child in trial.children():
                 list(self._levels(child, self.moves.regrow))

@@ -1,0 +1,244 @@
+"""Tree policies in Stable-Baselines3, beside its MLP with the same settings and steps."""
+
+import warnings
+from functools import partial
+from typing import NamedTuple
+
+import gymnasium as gym
+import matplotlib.pyplot as plt
+import numpy as np
+from common import ROOT, markdown, median_seconds, parser, publish, remembered, timed, use_one_thread
+from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.utils import LinearSchedule
+from stable_baselines3.common.vec_env import VecNormalize
+
+
+class Task(NamedTuple):
+    env: str
+    algorithm: type
+    steps: int
+    settings: dict
+    tree: dict
+    seeds: int = 3
+    distilled: dict | None = None
+    normalize: bool = False
+
+
+QUICK_PPO = {"n_steps": 128, "batch_size": 256}
+LANDER_PPO = {
+    "n_steps": 256,
+    "batch_size": 512,
+    "gamma": 0.997,
+    "ent_coef": 0.005,
+    "learning_rate": LinearSchedule(1e-3, 5e-5, 1),
+}
+QUICK_DQN = {"learning_rate": 1e-3, "batch_size": 128, "target_update_interval": 250, "exploration_fraction": 0.2}
+TASKS = {
+    "cartpole": Task("CartPole-v1", PPO, 100_000, QUICK_PPO, {"depth": 2}),
+    "acrobot": Task("Acrobot-v1", PPO, 200_000, QUICK_PPO, {"depth": 2}),
+    "pendulum": Task("Pendulum-v1", SAC, 20_000, {"learning_rate": 1e-3}, {"depth": 3}, distilled={"depth": 3}),
+    "lander": Task(
+        "LunarLander-v3",
+        PPO,
+        500_000,
+        LANDER_PPO,
+        {"depth": 3, "leaves": "linear"},
+        distilled={"depth": 4, "leaves": "linear"},
+        normalize=True,
+    ),
+    "lander-continuous": Task(
+        "LunarLanderContinuous-v3", PPO, 500_000, LANDER_PPO, {"depth": 3}, distilled={"depth": 4}, normalize=True
+    ),
+    "a2c": Task("CartPole-v1", A2C, 100_000, {}, {"depth": 2}, seeds=1),
+    "dqn": Task("CartPole-v1", DQN, 40_000, QUICK_DQN, {"depth": 2}, seeds=1),
+    "td3": Task(
+        "Pendulum-v1",
+        TD3,
+        15_000,
+        {"learning_starts": 1000, "policy_kwargs": {"net_arch": [64, 64]}},
+        {"depth": 3},
+        seeds=1,
+    ),
+    "walker": Task(
+        "BipedalWalker-v3",
+        PPO,
+        400_000,
+        LANDER_PPO | {"gamma": 0.99, "ent_coef": 0.0},
+        {"depth": 3},
+        seeds=1,
+        normalize=True,
+    ),
+}
+
+
+def environments(task, count, seed, **options):
+    return make_vec_env(lambda: gym.make(task.env), count, seed, **options)
+
+
+def mean_return(policy, task, normalization=None):
+    """Over 100 episodes that training has not seen."""
+    env = environments(task, 20, 10_000)
+    if normalization is not None:
+        env = VecNormalize(env, training=False, norm_reward=False)
+        env.obs_rms = normalization.obs_rms
+    return float(evaluate_policy(policy, env, 100)[0])
+
+
+def microseconds(policy, task):
+    observation = gym.make(task.env).reset(seed=0)[0]
+    return 1e6 * median_seconds(partial(policy.predict, observation, deterministic=True), budget=0.1)
+
+
+def train(task, policy, seed, tree=None, callback=None):
+    env = environments(task, 16 if task.algorithm in (PPO, A2C) else 1, seed)
+    settings = task.settings | {"policy_kwargs": task.settings.get("policy_kwargs", {}) | (tree or {})}
+    model = task.algorithm(
+        policy, VecNormalize(env, gamma=settings["gamma"]) if task.normalize else env, seed=seed, **settings
+    )
+    seconds = timed(model.learn, task.steps, callback=callback)[1]
+    episodes = list(zip(env.env_method("get_episode_lengths"), env.env_method("get_episode_rewards"), strict=True))
+    ends = np.concatenate([np.cumsum(lengths) for lengths, _ in episodes]) * env.num_envs
+    returns, period = np.concatenate([returns for _, returns in episodes]), np.minimum(ends * 20 // task.steps, 19)
+    curve = [float(returns[period == k].mean()) if (period == k).any() else np.nan for k in range(20)]
+    return model, {"seconds": seconds, "curve": curve}
+
+
+def describe(policy, task):
+    tree = policy.tree
+    weights = np.count_nonzero(tree.split_weight) + (
+        0 if tree.leaf_weight is None else np.count_nonzero(tree.leaf_weight)
+    )
+    return {
+        "return": mean_return(policy, task),
+        "leaves": tree.n_leaves,
+        "weights": int(weights),
+        "us": microseconds(policy, task),
+    }
+
+
+def teacher_path(name, seed):
+    return ROOT / f"benchmarks/results/{name}-{seed}"
+
+
+def mlp(name, seed):
+    task = TASKS[name]
+    model, result = train(task, "MlpPolicy", seed)
+    model.save(teacher_path(name, seed))
+    if task.normalize:
+        model.get_vec_normalize_env().save(teacher_path(name, seed).with_suffix(".pkl"))
+    return result | {"return": mean_return(model, task, model.get_vec_normalize_env()), "us": microseconds(model, task)}
+
+
+def direct(name, seed):
+    from raddt_integrations import sb3
+
+    task = TASKS[name]
+    policy = {SAC: sb3.TreeSACPolicy, TD3: sb3.TreeTD3Policy, DQN: sb3.TreeDQNPolicy}.get(
+        task.algorithm, sb3.TreePolicy
+    )
+    model, result = train(task, policy, seed, task.tree, sb3.AlphaCallback())
+    return result | describe(sb3.freeze_policy(model), task)
+
+
+def distilled(name, seed):
+    from raddt_integrations import sb3
+
+    task, path = TASKS[name], teacher_path(name, seed)
+    env = environments(task, 8, seed)
+    env = VecNormalize.load(path.with_suffix(".pkl"), env) if task.normalize else env
+    policy, seconds = timed(
+        sb3.distill_policy, task.algorithm.load(path), env, seed=seed, progress=False, **task.distilled
+    )
+    return {"seconds": seconds} | describe(policy, task)
+
+
+def measure(name, how):
+    return [
+        remembered(("policy", name, how.__name__, seed), partial(how, name, seed)) for seed in range(TASKS[name].seeds)
+    ]
+
+
+def table_row(name, how, options):
+    task, ours, theirs = TASKS[name], measure(name, how), measure(name, mlp)
+
+    def median(runs, key):
+        return np.median([run[key] for run in runs])
+
+    def returns(runs):
+        return f"{median(runs, 'return'):.1f}" + f" ({min(run['return'] for run in runs):.1f})" * (len(runs) > 1)
+
+    method = f"{task.algorithm.__name__}, {task.steps:,} steps" if how is direct else "distilled"
+    time = f"{median(ours, 'seconds'):.0f}" + f" ({median(theirs, 'seconds'):.0f})" * (how is direct)
+    sizes = (f"{median(ours, key):.0f}" for key in ("leaves", "weights"))
+    depth = f"{options['depth']}" + ", linear" * (options.get("leaves") == "linear")
+    return [
+        task.env,
+        method,
+        depth,
+        returns(ours),
+        returns(theirs),
+        *sizes,
+        time,
+        f"{median(ours, 'us'):.0f} ({median(theirs, 'us'):.0f})",
+    ]
+
+
+def plot_curves():
+    figure, panels = plt.subplots(2, 3, figsize=(11, 5.5), layout="constrained")
+    for axes, name in zip(
+        panels.flat, ["cartpole", "acrobot", "pendulum", "lander", "lander-continuous", "walker"], strict=True
+    ):
+        task = TASKS[name]
+        for how, colour, label in ((mlp, "0.6", "MLP"), (direct, "tab:blue", "tree")):
+            for seed, run in enumerate(measure(name, how)):
+                axes.plot(
+                    (np.arange(20) + 0.5) / 20 * task.steps / 1000,
+                    run["curve"],
+                    color=colour,
+                    label=None if seed else label,
+                )
+        axes.set(title=f"{task.env}, {task.algorithm.__name__}", xlabel="thousand steps", ylabel="return in training")
+    panels[0, 0].legend()
+    figure.savefig(ROOT / "docs/images/learning_curves.png", dpi=85)
+
+
+def main():
+    arguments = parser(__doc__, data=False)
+    arguments.add_argument("--only", nargs="+", metavar="TASK:HOW", help="measure just these, such as lander:mlp")
+    only = arguments.parse_args().only
+    use_one_thread()
+    warnings.filterwarnings("ignore", category=DeprecationWarning)
+    for name, how in (part.split(":") for part in only or ()):
+        runs = measure(name, {"mlp": mlp, "direct": direct, "distilled": distilled}[how])
+        print(
+            name,
+            how,
+            [{key: round(value, 1) for key, value in run.items() if key != "curve"} for run in runs],
+            flush=True,
+        )
+    if only:
+        return
+    cases = [
+        (name, how, options)
+        for name, task in TASKS.items()
+        for how, options in ((direct, task.tree), (distilled, task.distilled))
+    ]
+    header = [
+        "task",
+        "how",
+        "depth",
+        "frozen tree",
+        "MLP",
+        "leaves",
+        "non-zero weights",
+        "seconds (MLP)",
+        "`predict`, µs (MLP)",
+    ]
+    publish("policies", markdown(header, [table_row(*case) for case in cases if case[2]]))
+    plot_curves()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,54 @@
+"""Train an MLP to land, distil it into a tree, plot that, and fly with its compiled C. Takes a few minutes.
+
+Run as `python examples/lander_to_c.py [folder]`. Needs the extras `rl` and `plot`, `gymnasium[box2d]`, and a C compiler.
+"""
+
+import ctypes
+import subprocess
+import sys
+from pathlib import Path
+
+import gymnasium as gym
+import numpy as np
+import torch
+from raddt_integrations.sb3 import distill_policy
+from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
+from stable_baselines3.common.vec_env import VecNormalize
+
+from raddt_layer.export import c_cost, plot_tree, to_c
+
+FEATURES = ["x", "height", "x speed", "climb", "tilt", "spin", "left leg", "right leg"]
+ACTIONS = ["coast", "left engine", "main engine", "right engine"]
+
+
+def main(folder, steps=400_000, rounds=12, episodes=20):
+    # Given the id alone, SB3 turns rendering on, and the lander then slows as its exhaust particles pile up.
+    env = VecNormalize(make_vec_env(lambda: gym.make("LunarLander-v3"), 16, seed=0), gamma=0.997)
+    settings = {"n_steps": 256, "batch_size": 512, "gamma": 0.997, "ent_coef": 0.005}
+    teacher = PPO("MlpPolicy", env, learning_rate=lambda left: 1e-3 * left, seed=0, **settings).learn(steps)
+    names = {"feature_names": FEATURES, "action_names": ACTIONS}
+    tree = distill_policy(teacher, env, depth=4, seed=0, leaves="linear", rounds=rounds, **names).tree
+
+    folder.mkdir(parents=True, exist_ok=True)
+    plot_tree(tree, max_depth=3).figure.savefig(folder / "lander.png")
+    (folder / "lander.c").write_text(to_c(tree, "lander"), encoding="utf-8")
+    subprocess.run(["cc", "-O2", "-shared", "-fPIC", "lander.c", "-o", "lander.so"], cwd=folder, check=True)
+    predict, action = ctypes.CDLL(str(folder.resolve() / "lander.so")).lander_predict, np.empty(1, np.float32)
+
+    game, total = gym.make("LunarLander-v3"), 0.0
+    for seed in range(episodes):
+        observation, done = game.reset(seed=1000 + seed)[0], False
+        while not done:
+            if predict(observation.ctypes, action.ctypes) != 0:
+                raise RuntimeError(f"the controller refused the observation {observation}")
+            observation, reward, *ended, _ = game.step(int(action[0]))
+            total, done = total + reward, any(ended)
+    print(
+        f"C with {c_cost(tree).table_bytes} bytes of tables: mean return {total / episodes:.0f}; 200 counts as solved"
+    )
+
+
+if __name__ == "__main__":
+    torch.set_num_threads(1)
+    main(Path(sys.argv[1] if len(sys.argv) > 1 else "build/lander_to_c"))

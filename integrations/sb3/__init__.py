@@ -1,0 +1,28 @@
+"""Tree policies for Stable-Baselines3."""
+
+from importlib.util import find_spec
+
+if find_spec("stable_baselines3") is None:
+    raise ImportError("raddt_integrations.sb3 needs Stable-Baselines3: install raddt-layer with the extra 'rl'")
+
+from .callback import AlphaCallback
+from .distillation import distill_policy
+from .freezing import freeze_policy
+from .frozen_policy import FrozenPolicy
+from .off_policy import TreeDQNPolicy, TreeSACPolicy, TreeTD3Policy
+from .on_policy import TreePolicy
+
+__all__ = [
+    "AlphaCallback",
+    "FrozenPolicy",
+    "TreeDQNPolicy",
+    "TreePolicy",
+    "TreeSACPolicy",
+    "TreeTD3Policy",
+    "distill_policy",
+    "freeze_policy",
+]
+
+# SB3's zips name a class by its module. Naming the package leaves its files free to move.
+for _class in (AlphaCallback, FrozenPolicy, TreeDQNPolicy, TreePolicy, TreeSACPolicy, TreeTD3Policy):
+    _class.__module__ = __name__

@@ -1,0 +1,121 @@
+"""DAgger: the student drives, the teacher labels the states that it reaches, and a tree is fitted to all of them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecNormalize
+from tqdm import tqdm
+
+from raddt_layer import FrozenTree, OutputMap, fit_tree
+
+from . import normalization, spaces
+from .frozen_policy import FrozenPolicy, merge_equal_leaves, named
+from .rollouts import play, raw_env, take
+from .teachers import Teacher
+
+_STATES_PER_ROUND = 4000
+_FINALISTS = 3
+_LOGIT_SCALE = 6.0  # discrete choices are fitted as one-hot rows of this height, which can then serve as logits
+
+
+def distill_policy(
+    teacher: Any,
+    env: Any,
+    depth: int = 3,
+    seed: int | None = None,
+    *,
+    leaves: str | None = None,
+    max_features_per_split: int | None = None,
+    rounds: int = 12,
+    n_episodes: int = 16,
+    vec_normalize: VecNormalize | bool | None = None,
+    feature_names: Sequence[str] | None = None,
+    action_names: Sequence[str] | None = None,
+    progress: bool = True,
+) -> FrozenPolicy:
+    """A tree that imitates `teacher`, most closely where its choice matters most.
+
+    Each round's tree plays `n_episodes` episodes. The three best then play three times as many, on shared seeds,
+    and the highest mean return wins.
+
+    Args:
+        teacher: a trained SB3 model, or a function from one raw observation to an action.
+        env: a gymnasium environment, its id, or a VecEnv. It is seeded and reset.
+        leaves: "constant" or "linear". By default constant for discrete actions, and linear for continuous ones.
+        vec_normalize: what the teacher was trained with. By default the model's own, or `env` if that is one.
+        feature_names, action_names: as in `freeze_policy`.
+    """
+    for name, value in (("rounds", rounds), ("n_episodes", n_episodes)):
+        if not isinstance(value, int) or value < 1:
+            raise ValueError(f"{name} must be an integer of at least 1, got {value!r}")
+    games, rng = raw_env(env), np.random.default_rng(seed)
+    observation_space, action_space, statistics = games.observation_space, games.action_space, None
+    if isinstance(teacher, BaseAlgorithm):
+        if teacher.action_space != action_space:
+            raise ValueError(f"env must have the teacher's action space {teacher.action_space}, got {action_space}")
+        statistics = normalization.find(teacher, vec_normalize, env if isinstance(env, VecNormalize) else None)
+    expert, mapping, parts = (
+        Teacher(teacher, action_space, statistics),
+        spaces.output_map(action_space),
+        spaces.parts(observation_space),
+    )
+    options: dict[str, Any] = {
+        "depth": depth,
+        "max_features_per_split": max_features_per_split,
+        "effort": 0.15,
+        "progress": False,
+    }
+    options["leaves"] = spaces.default_leaves(action_space) if leaves is None else leaves
+
+    def fit(x: np.ndarray, y: np.ndarray, weight: np.ndarray) -> FrozenPolicy:
+        tree = fit_tree(x, y, sample_weight=weight, seed=int(rng.integers(2**31)), **options).tree.replace(
+            output_map=mapping
+        )
+        tree = named(merge_equal_leaves(tree), observation_space, action_space, feature_names, action_names)
+        return FrozenPolicy(tree, observation_space, action_space)
+
+    def run(policy: FrozenPolicy, count: int, seed: int) -> tuple[np.ndarray, Any]:
+        return play(lambda batch: policy.predict(batch)[0], games, count, seed)
+
+    fit(
+        np.zeros((1, len(spaces.feature_names(observation_space)))), np.zeros((1, spaces.n_values(mapping))), np.ones(1)
+    )  # checks the options
+    returns, observations = play(expert.act, games, n_episodes, int(rng.integers(2**31)))
+    teachers_return, data, students = returns.mean(), [], list[tuple[float, FrozenPolicy]]()
+    with tqdm(range(rounds), "distill_policy", unit="round", disable=not progress) as bar:
+        for _ in bar:
+            features = spaces.flatten(parts, observations)[0]
+            rows = rng.permutation(len(features))[:_STATES_PER_ROUND]
+            actions = expert.act(observations := take(observations, rows))
+            data.append((features[rows], actions.reshape(len(rows), -1), expert.stakes(observations, actions)))
+            x, actions, stakes = map(np.concatenate, zip(*data, strict=True))
+            stakes = np.minimum(stakes, np.quantile(stakes, 0.95))
+            student = fit(
+                x,
+                _targets(mapping, actions, x, students[-1][1].tree if students else None),
+                stakes + 0.1 * stakes.mean() + 1e-12,
+            )
+            returns, observations = run(student, n_episodes, int(rng.integers(2**31)))
+            students.append((float(returns.mean()), student))
+            bar.set_postfix(best=f"{max(score for score, _ in students):.1f}", teacher=f"{teachers_return:.1f}")
+    finalists = sorted(students, key=lambda pair: pair[0])[::-1][:_FINALISTS]
+    final_seed = int(rng.integers(2**31))
+    return max(
+        (student for _, student in finalists), key=lambda student: run(student, 3 * n_episodes, final_seed)[0].mean()
+    )
+
+
+def _targets(mapping: OutputMap, actions: np.ndarray, x: np.ndarray, previous: FrozenTree | None) -> np.ndarray:
+    """The leaf values that would give these actions."""
+    if mapping.groups and mapping.offsets:
+        groups = zip(actions.T, mapping.groups, mapping.offsets, strict=True)
+        return _LOGIT_SCALE * np.hstack([picks[:, None] == offset + np.arange(size) for picks, size, offset in groups])
+    if previous is None:
+        return actions
+    # Where the teacher is at a bound, any value beyond it is right. Aiming at the last tree's makes the loss one-sided.
+    values, low, high = previous.replace(output_map=None).predict(x), np.array(mapping.low), np.array(mapping.high)
+    span = np.where(np.isfinite(high - low), high - low, 0)
+    saturated = (actions <= low + 0.01 * span) & (values < low) | (actions >= high - 0.01 * span) & (values > high)
+    return np.where(saturated, values.clip(low - span, high + span), actions)

@@ -1,0 +1,175 @@
+"""Tree policies for SAC, TD3 and DQN.
+
+These differentiate through the action, or have no distribution at all, so their soft tree blends the leaves' values.
+"""
+
+from typing import Any
+
+import torch
+from gymnasium.spaces import Discrete
+from stable_baselines3.common.policies import ContinuousCritic
+from stable_baselines3.common.torch_layers import create_mlp
+from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
+from stable_baselines3.sac import policies as sac
+from stable_baselines3.td3 import policies as td3
+from torch import Tensor, nn
+
+from .head import Head, TreePolicyBase, blend
+
+
+class _OffPolicy(TreePolicyBase):
+    def __init__(
+        self,
+        observation_space: Any,
+        action_space: Any,
+        lr_schedule: Any,
+        *,
+        depth: int = 3,
+        leaves: str | None = None,
+        tree_lr_scale: float = 1.0,
+        **options: Any,
+    ) -> None:
+        self._configure(observation_space, action_space, depth, leaves, tree_lr_scale, options)
+        super().__init__(observation_space, action_space, lr_schedule, **options)
+
+
+class _WithCritics(_OffPolicy):
+    actor: Any
+    actor_kwargs: dict[str, Any]
+    critic: ContinuousCritic
+    critic_target: ContinuousCritic
+
+    def _head(self) -> Head:
+        return self.actor.head
+
+    def _tree_extractor(self) -> Any:
+        return self.actor.features_extractor
+
+    def _actor(self, kind: type, features_extractor: Any) -> Any:
+        options = self._update_features_extractor(self.actor_kwargs | {"net_arch": []}, features_extractor)
+        return kind(self._new_head(options["features_dim"]), **options).to(self.device)
+
+    def _standardize_for_critics(self) -> None:
+        for critic in (self.critic, self.critic_target):
+            if not any(True for _ in critic.features_extractor.parameters()):
+                for network in critic.q_networks:
+                    network.register_forward_pre_hook(self._critic_input)
+
+    def _critic_input(self, _module: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+        width = self.tree.in_features
+        return torch.cat([self._head().standardize(inputs[0][:, :width]), inputs[0][:, width:]], dim=1)
+
+
+class _SACActor(sac.Actor):
+    def __init__(self, head: Head, **options: Any) -> None:
+        super().__init__(**options)
+        del self.mu, self.log_std
+        self.head, self.leaf_log_std = head, nn.Parameter(torch.zeros_like(head.tree.leaf_bias))
+
+    def get_action_dist_params(self, obs: Any) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
+        log_shares, values = self.head(self.extract_features(obs, self.features_extractor))
+        log_std = (log_shares.exp() @ self.leaf_log_std).clamp(sac.LOG_STD_MIN, sac.LOG_STD_MAX)
+        return blend(log_shares, values), log_std, {}
+
+    def forward(self, obs: Any, deterministic: bool = False) -> Tensor:
+        if deterministic:
+            return self.head.hard(self.extract_features(obs, self.features_extractor)).tanh()
+        return super().forward(obs)
+
+
+class TreeSACPolicy(_WithCritics, sac.SACPolicy):
+    """A tree as the actor of SAC. Takes `depth`, `leaves` and `tree_lr_scale` as `TreePolicy` does."""
+
+    _rates = (10.0, 10.0, 10.0)
+
+    def make_actor(self, features_extractor: Any = None) -> Any:
+        return self._actor(_SACActor, features_extractor)
+
+    def _build(self, lr_schedule: Any) -> None:
+        super()._build(lr_schedule)
+        self.actor.optimizer = self._tree_optimizer(self.actor.parameters(), lr_schedule(1), [self.actor.leaf_log_std])
+        self._standardize_for_critics()
+
+
+class _TD3Actor(td3.Actor):
+    def __init__(self, head: Head, **options: Any) -> None:
+        super().__init__(**options)
+        del self.mu
+        self.head = head
+
+    def forward(self, obs: Tensor) -> Tensor:
+        return blend(*self.head(self.extract_features(obs, self.features_extractor))).tanh()
+
+    def _predict(self, observation: Any, deterministic: bool = False) -> Tensor:
+        if deterministic:
+            return self.head.hard(self.extract_features(observation, self.features_extractor)).tanh()
+        return self(observation)
+
+
+class TreeTD3Policy(_WithCritics, td3.TD3Policy):
+    """A tree as the actor of TD3 or DDPG. Takes `depth`, `leaves` and `tree_lr_scale` as `TreePolicy` does."""
+
+    _rates = (10.0, 5.0, 5.0)
+
+    def make_actor(self, features_extractor: Any = None) -> Any:
+        return self._actor(_TD3Actor, features_extractor)
+
+    def _build(self, lr_schedule: Any) -> None:
+        super()._build(lr_schedule)
+        self.actor.head.followers.append(self.actor_target.head)
+        self.actor.optimizer = self._tree_optimizer(self.actor.parameters(), lr_schedule(1))
+        self._standardize_for_critics()
+
+    def _predict(self, observation: Any, deterministic: bool = False) -> Tensor:
+        return self.actor._predict(observation, deterministic)
+
+
+class _QNetwork(QNetwork):
+    """Q = V + scale · advantage. An MLP gives V and the positive scale, so the tree alone decides the best action."""
+
+    def __init__(self, head: Head, **options: Any) -> None:
+        super().__init__(**options)
+        self.head, self.q_net = (
+            head,
+            nn.Sequential(*create_mlp(self.features_dim, 2, self.net_arch, self.activation_fn)),
+        )
+
+    def forward(self, obs: Any) -> Tensor:
+        features = self.extract_features(obs, self.features_extractor)
+        advantage = blend(*self.head(features))
+        value, scale = self.q_net(self.head.standardize(features)).split(1, dim=1)
+        return value + nn.functional.softplus(scale) * (advantage - advantage.mean(dim=1, keepdim=True))
+
+    def _predict(self, observation: Any, deterministic: bool = True) -> Tensor:
+        features = self.extract_features(observation, self.features_extractor)
+        return (self.head.hard(features) if deterministic else blend(*self.head(features))).argmax(dim=1)
+
+
+class TreeDQNPolicy(_OffPolicy, DQNPolicy):
+    """A tree that ranks the actions for DQN, beside an MLP for the state's value, which `net_arch` sizes.
+
+    Takes `depth`, `leaves` and `tree_lr_scale` as `TreePolicy` does.
+    """
+
+    _rates = (10.0, 10.0, 5.0)
+    q_net: Any
+    q_net_target: Any
+
+    def make_q_net(self) -> Any:
+        if not isinstance(self.action_space, Discrete) or self.action_space.start != 0:
+            raise ValueError(
+                f"DQN's action space must be a Discrete that starts at 0, got {self.action_space}: use PPO"
+            )
+        options = self._update_features_extractor(self.net_args, None)
+        return _QNetwork(self._new_head(options["features_dim"]), **options).to(self.device)
+
+    def _build(self, lr_schedule: Any) -> None:
+        super()._build(lr_schedule)
+        self.q_net.head.followers.append(self.q_net_target.head)
+        self.optimizer = self._tree_optimizer(self.q_net.parameters(), lr_schedule(1))
+
+    def _head(self) -> Head:
+        return self.q_net.head
+
+    def _tree_extractor(self) -> Any:
+        return self.q_net.features_extractor

@@ -1,0 +1,99 @@
+"""The tree policy for PPO and A2C."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.spaces import Box
+from stable_baselines3.common.policies import ActorCriticPolicy
+from torch import Tensor, nn
+
+from raddt_layer import FrozenTree, HardObliqueTree
+
+from . import spaces
+from .frozen_policy import FrozenPolicy
+from .head import Head, TreePolicyBase
+from .mixture import LeafMixture
+
+
+class TreePolicy(TreePolicyBase, ActorCriticPolicy):
+    """A tree as the actor of PPO or A2C. It explores with the soft tree; `predict(deterministic=True)` is the hard one.
+
+    Pass these in `policy_kwargs`, along with any of `ActorCriticPolicy`'s. `net_arch` sizes the critic.
+
+    Args:
+        depth: of the tree.
+        leaves: "constant" or "linear". By default constant for discrete actions, and linear for continuous ones.
+        tree_lr_scale: multiplies the tree's learning rates, which are already many times the algorithm's.
+        init: a `FrozenPolicy`, or its tree, to start from. It sets the depth and the leaves. It takes raw observations,
+            so do not normalise them.
+    """
+
+    action_net: Head
+    _rates = (10.0, 30.0, 10.0)
+
+    def __init__(
+        self,
+        observation_space: Any,
+        action_space: Any,
+        lr_schedule: Any,
+        *,
+        depth: int = 3,
+        leaves: str | None = None,
+        tree_lr_scale: float = 1.0,
+        init: FrozenPolicy | FrozenTree | None = None,
+        **options: Any,
+    ) -> None:
+        self._configure(observation_space, action_space, depth, leaves, tree_lr_scale, options)
+        self._mapping = spaces.output_map(action_space)
+        self._tree_options["init"] = init.tree if isinstance(init, FrozenPolicy) else init
+        sizes = options.get("net_arch")
+        sizes = [64, 64] if sizes is None else sizes.get("vf", [64, 64]) if isinstance(sizes, dict) else sizes
+        options["net_arch"] = {"pi": [], "vf": sizes}
+        super().__init__(observation_space, action_space, lr_schedule, **options)
+
+    def _build(self, lr_schedule: Any) -> None:
+        self._build_mlp_extractor()
+        init = self._tree_options["init"]
+        self.action_net = self._new_head(self.features_dim) if init is None else self._head_from(init)
+        self.value_net = nn.Linear(self.mlp_extractor.latent_dim_vf, 1)
+        if isinstance(self.action_space, Box):
+            self.log_std = nn.Parameter(torch.full((spaces.n_values(self._mapping),), float(self.log_std_init)))
+        if self.ortho_init:
+            for module in (self.pi_features_extractor, self.vf_features_extractor, self.mlp_extractor):
+                module.apply(lambda layer: self.init_weights(layer, gain=2**0.5))
+            self.init_weights(self.value_net)
+        self._learned_features = any(True for _ in self.features_extractor.parameters())
+        self.optimizer = self._tree_optimizer(self.parameters(), lr_schedule(1))
+
+    def _head_from(self, init: Any) -> Head:
+        if not isinstance(init, FrozenTree) or (init.n_features, init.output_map) != (self.features_dim, self._mapping):
+            raise ValueError(
+                f"init must be a FrozenPolicy or its tree, with {self.features_dim} features and {self._mapping}, "
+                f"got {init!r} with {getattr(init, 'output_map', None)}"
+            )
+        center = np.zeros(init.n_features) if init.feature_center is None else init.feature_center
+        scale = 1 if init.feature_scale is None else init.feature_scale
+        bare = init.replace(output_map=None, output_names=None, input_clip=None, leaf_bounds=None)
+        self.first_alpha = 10.0  # a softer tree would not be the one that was given
+        return Head(
+            HardObliqueTree.from_frozen(bare, self.first_alpha, x=np.tile([center - scale, center + scale], (2000, 1)))
+        )
+
+    def _head(self) -> Head:
+        return self.action_net
+
+    def _tree_extractor(self) -> Any:
+        return self.pi_features_extractor
+
+    def _build_mlp_extractor(self) -> None:
+        super()._build_mlp_extractor()
+        self.mlp_extractor.value_net.register_forward_pre_hook(self._critic_input)
+
+    def _critic_input(self, _module: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+        return inputs[0] if self._learned_features else self.action_net.standardize(inputs[0])
+
+    def _get_action_dist_from_latent(self, latent_pi: Tensor) -> LeafMixture:
+        head, log_std = self.action_net, self.log_std if isinstance(self.action_space, Box) else None
+        log_shares, values = head(latent_pi)
+        return LeafMixture(log_shares, values, log_std, self._mapping, lambda: head.hard(latent_pi))

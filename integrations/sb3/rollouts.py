@@ -1,0 +1,56 @@
+"""Running a policy for whole episodes."""
+
+from collections.abc import Callable
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize, unwrap_vec_normalize
+
+MAX_EPISODE_STEPS = 10_000
+
+
+def raw_env(env: Any) -> VecEnv:
+    """An environment, its id or a VecEnv, as a VecEnv whose observations and rewards are not normalised."""
+    env = gym.make(env) if isinstance(env, str) else env
+    if isinstance(env, gym.Env):
+        return DummyVecEnv([lambda: env])
+    if not isinstance(env, VecEnv):
+        raise ValueError(f"env must be a gymnasium environment, its id, or a VecEnv, got {env!r}")
+    env = env.venv if isinstance(env, VecNormalize) else env
+    if unwrap_vec_normalize(env) is not None:
+        raise ValueError(f"env must have VecNormalize as its outermost wrapper, got it inside {type(env).__name__}")
+    return env
+
+
+def join(batches: list[Any]) -> Any:
+    if isinstance(batches[0], dict):
+        return {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
+    return np.concatenate(batches)
+
+
+def take(observations: Any, rows: Any) -> Any:
+    return (
+        {key: values[rows] for key, values in observations.items()}
+        if isinstance(observations, dict)
+        else observations[rows]
+    )
+
+
+def play(act: Callable[[Any], np.ndarray], env: VecEnv, n_episodes: int, seed: int) -> tuple[np.ndarray, Any]:
+    """The returns of at least `n_episodes` episodes, and their observations.
+
+    Each environment plays equally many, or short episodes would count too often. A run whose episodes do not end is
+    stopped after MAX_EPISODE_STEPS for each, and gives the returns so far.
+    """
+    quota = -(-n_episodes // env.num_envs)
+    env.seed(seed)
+    seen: list[Any] = []
+    observation = env.reset()
+    returns, played, each = np.zeros((env.num_envs, quota + 1)), np.zeros(env.num_envs, int), np.arange(env.num_envs)
+    while (playing := played < quota).any() and len(seen) < quota * MAX_EPISODE_STEPS:
+        seen.append(take(observation, playing))
+        observation, rewards, dones, _ = env.step(act(observation))
+        returns[each, played] += rewards
+        played += dones & playing
+    return returns[:, :quota][np.arange(quota) <= played[:, None]], join(seen)
