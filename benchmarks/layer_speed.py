@@ -62,7 +62,7 @@ def step_row(leaves, n_rows, depth):
         return np.exp(np.log(values).mean())
 
     ratios = [f"{ratio:.1f}×" for ratio in (mean(plain / fast), min(plain / fast), mean(own_dense / fast))]
-    return [leaves, n_rows, depth, " / ".join(f"{t:.2g}" for t in fast), f"{mean(plain):.2f}", *ratios]
+    return [leaves, n_rows, depth, " / ".join(f"{float(f'{t:.2g}'):g}" for t in fast), f"{mean(plain):.2f}", *ratios]
 
 
 def prediction_rows():

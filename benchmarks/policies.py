@@ -161,7 +161,7 @@ def measure(name, how):
 
 
 def table_row(name, how, options):
-    task, ours, theirs = TASKS[name], measure(name, how), measure(name, mlp)
+    task, theirs, ours = TASKS[name], measure(name, mlp), measure(name, how)  # the MLP first: it is the teacher
 
     def median(runs, key):
         return np.median([run[key] for run in runs])
@@ -185,59 +185,34 @@ def table_row(name, how, options):
     ]
 
 
-def plot_curves():
-    figure, panels = plt.subplots(2, 3, figsize=(11, 5.5), layout="constrained")
-    for axes, name in zip(
-        panels.flat, ["cartpole", "acrobot", "pendulum", "lander", "lander-continuous", "walker"], strict=True
-    ):
+def plot_curves(names):
+    names = [name for name in names if TASKS[name].seeds > 1]
+    figure, panels = plt.subplots(1, len(names), figsize=(3.2 * len(names), 3), layout="constrained", squeeze=False)
+    for axes, name in zip(panels.flat, names, strict=True):
         task = TASKS[name]
         for how, colour, label in ((mlp, "0.6", "MLP"), (direct, "tab:blue", "tree")):
             for seed, run in enumerate(measure(name, how)):
-                axes.plot(
-                    (np.arange(20) + 0.5) / 20 * task.steps / 1000,
-                    run["curve"],
-                    color=colour,
-                    label=None if seed else label,
-                )
-        axes.set(title=f"{task.env}, {task.algorithm.__name__}", xlabel="thousand steps", ylabel="return in training")
+                steps = (np.arange(20) + 0.5) / 20 * task.steps / 1000
+                axes.plot(steps, run["curve"], color=colour, label=None if seed else label)
+        axes.set(title=task.env, xlabel="thousand steps")
+    panels[0, 0].set_ylabel("return in training")
     panels[0, 0].legend()
     figure.savefig(ROOT / "docs/images/learning_curves.png", dpi=85)
 
 
 def main():
     arguments = parser(__doc__, data=False)
-    arguments.add_argument("--only", nargs="+", metavar="TASK:HOW", help="measure just these, such as lander:mlp")
-    only = arguments.parse_args().only
+    arguments.add_argument("--only", nargs="+", choices=TASKS, default=list(TASKS))
+    names = arguments.parse_args().only
     use_one_thread()
     warnings.filterwarnings("ignore", category=DeprecationWarning)
-    for name, how in (part.split(":") for part in only or ()):
-        runs = measure(name, {"mlp": mlp, "direct": direct, "distilled": distilled}[how])
-        print(
-            name,
-            how,
-            [{key: round(value, 1) for key, value in run.items() if key != "curve"} for run in runs],
-            flush=True,
-        )
-    if only:
-        return
     cases = [
-        (name, how, options)
-        for name, task in TASKS.items()
-        for how, options in ((direct, task.tree), (distilled, task.distilled))
+        (name, *case) for name in names for case in ((direct, TASKS[name].tree), (distilled, TASKS[name].distilled))
     ]
-    header = [
-        "task",
-        "how",
-        "depth",
-        "frozen tree",
-        "MLP",
-        "leaves",
-        "non-zero weights",
-        "seconds (MLP)",
-        "`predict`, µs (MLP)",
-    ]
+    header = ["task", "how", "depth", "frozen tree", "MLP", "leaves", "weights", "seconds (MLP)", "`predict`, µs (MLP)"]
     publish("policies", markdown(header, [table_row(*case) for case in cases if case[2]]))
-    plot_curves()
+    if any(TASKS[name].seeds > 1 for name in names):
+        plot_curves(names)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """fit_tree and the estimators on public tables, beside the paper's figures and peers on the same split."""
 
+import resource
 from contextlib import nullcontext
 from functools import partial
 from unittest.mock import patch
@@ -197,6 +198,18 @@ class Suites:
         ]
         publish("teacher", markdown(["", "mean test R²", "median", "seconds"], rows))
 
+    def memory(self):
+        """The peak of the whole process, so run it alone."""
+        for task, model in (("regression", ObliqueTreeRegressor), ("classification", ObliqueTreeClassifier)):
+            tables = [split(*load(self._folder, name), self._seed)[:2] for name in set_names(self._folder, task)]
+            for size in (len, np.size):
+                model(random_state=self._seed, progress=False).fit(*max(tables, key=lambda table: size(table[0])))
+        peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 2**20
+        publish(
+            "memory",
+            f"On the sets with the most rows and the most cells, the process peaks at {peak:.2f} GiB, with torch.",
+        )
+
     def small(self):
         seconds = {}
         for task, model in (("regression", ObliqueTreeRegressor), ("classification", ObliqueTreeClassifier)):
@@ -215,7 +228,7 @@ class Suites:
 def main():
     names = [name for name in vars(Suites) if not name.startswith("_")]
     arguments = parser(__doc__)
-    arguments.add_argument("--only", nargs="+", choices=names, default=names)
+    arguments.add_argument("--only", nargs="+", choices=names, default=[name for name in names if name != "memory"])
     arguments.add_argument("--seed", type=int, default=0)
     options = arguments.parse_args()
     use_one_thread()

@@ -1,6 +1,6 @@
 """Train an MLP to land, distil it into a tree, plot that, and fly with its compiled C. Takes a few minutes.
 
-Run as `python examples/lander_to_c.py [folder]`. Needs the extras `rl` and `plot`, `gymnasium[box2d]`, and a C compiler.
+Run as `python examples/lander_to_c.py [folder]`. Needs the extras `rl` and `plot`, `gymnasium[box2d]`, and `cc`.
 """
 
 import ctypes

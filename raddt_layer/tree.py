@@ -272,13 +272,13 @@ class HardObliqueTree(PreciseBuffers):
     @property
     def _dtype(self) -> torch.dtype:
         """The dtype of all arithmetic: half precision would flip splits."""
-        return torch.promote_types(self.leaf_bias.dtype, torch.float32)
+        return torch.float64 if self.leaf_bias.dtype == torch.float64 else torch.float32
 
     def _leaves(self) -> tuple[Tensor, Tensor | None]:
-        return self.leaf_bias.to(self._dtype), None if self.leaf_weight is None else self.leaf_weight.to(self._dtype)
+        return _widened(self.leaf_bias), None if (weight := self.leaf_weight) is None else _widened(weight)
 
     def _weights(self) -> dispatch.Weights:
-        weight, threshold = self.split_weight.to(self._dtype), self.split_threshold.to(self._dtype)
+        weight, threshold = _widened(self.split_weight), _widened(self.split_threshold)
         if self.standardizer is not None:
             norm = torch.linalg.vector_norm(weight, dim=1)
             norm = torch.where(norm > 0, norm, 1)
@@ -301,7 +301,7 @@ class HardObliqueTree(PreciseBuffers):
     ) -> tuple[Tensor, Tensor | None]:
         """Standardised rows, with zeros for those that are not finite; and which are finite, or None if all are."""
         rows, finite = rows.to(self._dtype), None
-        if not (is_readable(rows) and len(rows) > 0 and float(rows.detach().abs().amax()) < MAX_MAGNITUDE):
+        if not (is_readable(rows) and len(rows) > 0 and _is_tame(rows)):
             finite, tame = rows.isfinite().all(dim=-1), (rows.abs() < MAX_MAGNITUDE).all(dim=-1)
             used = finite if counted is None else finite & (tame | counted)  # padding may be huge
             rows, counted = torch.where(used.unsqueeze(-1), rows, 0), tame if counted is None else tame & counted
@@ -358,6 +358,15 @@ class HardObliqueTree(PreciseBuffers):
 def check_layer(tree: object) -> None:
     if not isinstance(tree, HardObliqueTree):
         raise TypeError(f"tree must be a HardObliqueTree itself, not a model around it, got {type(tree).__name__}")
+
+
+def _widened(parameter: Tensor) -> Tensor:
+    return parameter if parameter.dtype.itemsize >= 4 else parameter.float()
+
+
+def _is_tame(rows: Tensor) -> bool:
+    low, high = torch.aminmax(rows.detach())
+    return float(low) > -MAX_MAGNITUDE and float(high) < MAX_MAGNITUDE
 
 
 def _full_precision(x: Tensor) -> AbstractContextManager[Any]:

@@ -10,7 +10,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from raddt_layer import AlphaScheduler
 
 from . import normalization
-from .head import TreePolicyBase
+from .base import TreePolicyBase
 from .rollouts import join
 
 _RISE = 0.8  # the share of training over which α rises; the rest trains the nearly hard tree

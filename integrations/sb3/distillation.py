@@ -79,9 +79,8 @@ def distill_policy(
     def run(policy: FrozenPolicy, count: int, seed: int) -> tuple[np.ndarray, Any]:
         return play(lambda batch: policy.predict(batch)[0], games, count, seed)
 
-    fit(
-        np.zeros((1, len(spaces.feature_names(observation_space)))), np.zeros((1, spaces.n_values(mapping))), np.ones(1)
-    )  # checks the options
+    n_features = len(spaces.feature_names(observation_space))
+    fit(np.zeros((1, n_features)), np.zeros((1, spaces.n_values(mapping))), np.ones(1))  # bad options fail at once
     returns, observations = play(expert.act, games, n_episodes, int(rng.integers(2**31)))
     teachers_return, data, students = returns.mean(), [], list[tuple[float, FrozenPolicy]]()
     with tqdm(range(rounds), "distill_policy", unit="round", disable=not progress) as bar:

@@ -8,8 +8,8 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtr
 from stable_baselines3.common.vec_env import VecNormalize
 
 from . import normalization, spaces
+from .base import TreePolicyBase
 from .frozen_policy import FrozenPolicy, merge_equal_leaves, named
-from .head import TreePolicyBase
 from .rollouts import play, raw_env
 
 

@@ -14,7 +14,8 @@ from stable_baselines3.sac import policies as sac
 from stable_baselines3.td3 import policies as td3
 from torch import Tensor, nn
 
-from .head import Head, TreePolicyBase, blend
+from .base import TreePolicyBase
+from .head import Head, blend
 
 
 class _OffPolicy(TreePolicyBase):

@@ -11,8 +11,9 @@ from torch import Tensor, nn
 from raddt_layer import FrozenTree, HardObliqueTree
 
 from . import spaces
+from .base import TreePolicyBase
 from .frozen_policy import FrozenPolicy
-from .head import Head, TreePolicyBase
+from .head import Head
 from .mixture import LeafMixture
 
 

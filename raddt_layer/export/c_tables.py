@@ -82,7 +82,6 @@ def _weights(prefix: str, matrix: np.ndarray) -> dict[str, np.ndarray]:
         f"{prefix}_column": _indices(columns),
         f"{prefix}_start": _indices(np.searchsorted(rows, np.arange(len(matrix) + 1))),
     }
-    smaller = (
-        len(rows) > 0 and sum(array.nbytes for array in compressed.values()) < matrix.nbytes
-    )  # C has no empty array
+    # C has no empty array, so a matrix of zeros stays dense.
+    smaller = len(rows) > 0 and sum(array.nbytes for array in compressed.values()) < matrix.nbytes
     return compressed if smaller else {f"{prefix}_weight": matrix}

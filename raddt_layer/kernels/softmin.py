@@ -89,7 +89,8 @@ class _Walk(NamedTuple):
 def pad(rows: np.ndarray) -> np.ndarray:
     """A 2-d array as writable, contiguous float32, with its width rounded up to whole chunks."""
     if rows.shape[1] % CHUNK == 0:
-        return np.require(rows, np.float32, ["C", "W"])
+        array = np.ascontiguousarray(rows, np.float32)
+        return array if array.flags.writeable else array.copy()
     padded = np.zeros((len(rows), rows.shape[1] + -rows.shape[1] % CHUNK), np.float32)
     padded[:, : rows.shape[1]] = rows
     return padded

@@ -7,16 +7,21 @@ import numpy as np
 from .problem import Problem
 
 _MAX_ROUNDS = 400
+_RANKING_ROUNDS = 50
+_MAX_COLUMNS = 32  # for one tree
 _RATE = 0.2
 _RIDGE = 3.0  # rows
 _SAMPLED = 0.7  # the share of rows, and of columns, on which a tree's cuts are chosen
 
 
 class Booster:
-    """Fitted to `train` until the loss on `valid` stops falling. Calling it gives values, or logits."""
+    """Fitted to `train` until the loss on `valid` stops falling. Calling it gives values, or logits.
+
+    With `ranking`, only its `gains` are wanted: it looks at most of the columns for each tree, and grows few.
+    """
 
     def __init__(
-        self, train: Problem, valid: Problem, rng: np.random.Generator, check: Callable[[], None], max_columns: int = 32
+        self, train: Problem, valid: Problem, rng: np.random.Generator, check: Callable[[], None], ranking: bool = False
     ) -> None:
         from scipy.special import softmax
 
@@ -24,10 +29,8 @@ class Booster:
         from ..kernels.sums import leaf_sums
 
         self.edges = [_edges(column, boosting.BINS) for column in train.sample(20_000, rng).x.T]
-        rounds, column_share = (
-            int(np.clip(len(train) / 4, 100, _MAX_ROUNDS)),
-            min(_SAMPLED, max_columns / train.n_features),
-        )
+        rounds = _RANKING_ROUNDS if ranking else int(np.clip(len(train) / 4, 100, _MAX_ROUNDS))
+        column_share = _SAMPLED if ranking else min(_SAMPLED, _MAX_COLUMNS / train.n_features)
         n_bins, classify = np.array([len(edges) + 1 for edges in self.edges]), train.model.classify
         mean = train.weight @ train.y / train.weight.sum()
         self.offset = np.log(mean + 1e-3) if classify else mean

@@ -102,9 +102,8 @@ def fit_tree(
         with runner:
             if not regularize:
                 search.run()
-            elif (
-                len(problem) < teaching.MIN_ROWS
-            ):  # the smallest tree that can tell the classes apart, or high from low
+            elif len(problem) < teaching.MIN_ROWS:
+                # The smallest tree that can tell the classes apart, or high from low.
                 least = 0 if linear else max(problem.y.shape[1] * classify - 1, 1).bit_length()
                 search = Search(problem, plan._replace(depth=least if auto else min(least, plan.depth)), runner, rng)
                 search.run()

@@ -45,7 +45,7 @@ def _shortlist(problem: Problem, runner: Runner, rng: np.random.Generator) -> np
     problem, width = problem.sample(5000, rng), problem.n_features
     both = replace(problem, x=np.hstack([problem.x, rng.permutation(problem.x)]))
     held_out = deal_folds(both, rng) == 0
-    gains = Booster(both.subset(~held_out), both.subset(held_out), rng, runner.check, max_columns=2 * width).gains
+    gains = Booster(both.subset(~held_out), both.subset(held_out), rng, runner.check, ranking=True).gains
 
     x = (both.x - both.weight @ both.x / both.weight.sum()) * both.weight[:, None] ** 0.5
     cross = x.T @ (both.y * both.weight[:, None] ** 0.5)

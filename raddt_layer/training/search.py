@@ -97,10 +97,8 @@ class Search:
             for alpha, soft_loss, splits in self.moves.fresh(frame, depth, index, steps, rng, self.plan.alphas or 5):
                 if not problem.allows(splits):
                     continue
-                loss, step = (
-                    problem.loss(splits) / float(problem.weight.sum()),
-                    "start" if math.isnan(alpha) else "anneal",
-                )
+                loss = problem.loss(splits) / float(problem.weight.sum())
+                step = "start" if math.isnan(alpha) else "anneal"
                 with self._lock:
                     self.history.append(Candidate(index, alpha, soft_loss, loss, step))
                     if (loss, index) < self._best:
@@ -138,10 +136,8 @@ class Search:
         self.runner.check()
         problem = task.problem
         least = problem.loss(task.splits)
-        if (
-            least - problem.entropy() < max(self._negligible, 1e-12 * problem.weight.sum())
-            or (problem.y == problem.y[0]).all()
-        ):
+        negligible = max(self._negligible, 1e-12 * problem.weight.sum())
+        if least - problem.entropy() < negligible or (problem.y == problem.y[0]).all():
             return []
         for splits in filter(problem.allows, move(task)):
             if (loss := problem.loss(splits)) < least * (1 - 1e-7):

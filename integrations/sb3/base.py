@@ -1,0 +1,124 @@
+"""What all tree policies share: their options, optimiser and statistics."""
+
+import warnings
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from gymnasium import spaces as gym_spaces
+from stable_baselines3.common.policies import BasePolicy
+from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
+from torch import Tensor, nn
+
+from raddt_layer import HardObliqueTree, OutputMap
+
+from . import spaces
+from .head import Head, leaf_parameters
+
+
+class TreePolicyBase(BasePolicy):
+    """Comes before an SB3 policy among the bases of each tree policy."""
+
+    _rates: tuple[
+        float, float, float
+    ]  # of splits, leaves' constants and leaves' slopes, over the algorithm's, at α = 1
+    annealing = False  # set by AlphaCallback
+    first_alpha = 1.0
+
+    def _configure(
+        self,
+        observation_space: Any,
+        action_space: Any,
+        depth: int,
+        leaves: str | None,
+        tree_lr_scale: float,
+        options: dict[str, Any],
+    ) -> None:
+        """Check the arguments, and fill in SB3's `options`. Call it before SB3's constructor."""
+        if options.get("use_sde"):
+            raise ValueError("use_sde=True is not supported by tree policies: pass use_sde=False")
+        if (
+            isinstance(tree_lr_scale, bool)
+            or not isinstance(tree_lr_scale, int | float)
+            or not 0 < tree_lr_scale < float("inf")
+        ):
+            raise ValueError(f"tree_lr_scale must be a positive number, got {tree_lr_scale!r}")
+        extractor = NatureCNN if spaces.has_image(observation_space) else FlattenExtractor
+        options.setdefault(
+            "features_extractor_class",
+            CombinedExtractor if isinstance(observation_space, gym_spaces.Dict) else extractor,
+        )
+        leaves = spaces.default_leaves(action_space) if leaves is None else leaves
+        self._tree_options: dict[str, Any] = {"depth": depth, "leaves": leaves, "tree_lr_scale": tree_lr_scale}
+        self._warned = False
+
+    def _get_constructor_parameters(self) -> dict[str, Any]:
+        return super()._get_constructor_parameters() | self._tree_options
+
+    @property
+    def tree(self) -> HardObliqueTree:
+        """The actor. It takes the features of the policy's extractor."""
+        return self._head().tree
+
+    @property
+    def output_map(self) -> OutputMap:
+        """From the tree's values to the environment's action."""
+        return spaces.output_map(self.action_space, self.squash_output)
+
+    def tree_features(self, observation: Any) -> Tensor:
+        """The tree's input for observations from `obs_to_tensor`."""
+        return BasePolicy.extract_features(self, observation, self._tree_extractor())
+
+    def set_training_mode(self, mode: bool) -> None:
+        """Statistics move only here, after an update, so that a rollout and its update see the same policy."""
+        if mode and not (self.annealing or self._warned):
+            self._warned = True
+            message = f"α stays at {self.tree.alpha:g}, so the hard tree may differ from the soft one that is trained"
+            warnings.warn(f"{message}: pass callback=AlphaCallback() to learn()", stacklevel=4)
+        if not mode and self.training and (sample := self._head().sample):
+            features = torch.cat(sample)
+            for head in (self._head(), *self._head().followers):
+                head.restandardize(features)
+                head.sample.clear()
+        super().set_training_mode(mode)
+
+    def _head(self) -> Head:
+        raise NotImplementedError
+
+    def _tree_extractor(self) -> Any:
+        raise NotImplementedError
+
+    def _new_head(self, n_features: int) -> Head:
+        options = self._tree_options
+        return Head.fresh(n_features, spaces.n_values(self.output_map), options["depth"], options["leaves"])
+
+    def _tree_optimizer(
+        self, parameters: Iterable[nn.Parameter], rate: float, per_leaf: Iterable[nn.Parameter] = ()
+    ) -> Any:
+        """A tree has few parameters that must travel far, so they need larger steps than an MLP's.
+
+        SB3 overwrites the rate of every group before each update, so the factors are applied around each step.
+        """
+        tree, scale = self.tree, self._tree_options["tree_lr_scale"]
+        groups = [[tree.split_weight, tree.split_threshold], [tree.leaf_bias, *per_leaf], leaf_parameters(tree)[1:]]
+        rest = [p for p in parameters if not any(p is own for group in groups for own in group)]
+        specs = [
+            {"params": group, "tree_factor": scale * factor} for group, factor in zip(groups, self._rates, strict=True)
+        ]
+        fused = self.optimizer_class is torch.optim.Adam and "foreach" not in self.optimizer_kwargs
+        options: dict[str, Any] = ({"fused": True} if fused else {}) | self.optimizer_kwargs | {"lr": rate}
+        optimizer: Any = self.optimizer_class([{"params": rest}, *specs], **options)
+        plain: list[float] = []
+
+        def before(optimizer: Any, *_: Any) -> None:
+            plain[:], slowing = [group["lr"] for group in optimizer.param_groups], max(tree.alpha, 1) ** -0.5
+            for group in optimizer.param_groups[1:]:
+                group["lr"] *= group["tree_factor"] * slowing
+
+        def after(optimizer: Any, *_: Any) -> None:
+            for group, rate in zip(optimizer.param_groups, plain, strict=True):
+                group["lr"] = rate
+
+        optimizer.register_step_pre_hook(before)
+        optimizer.register_step_post_hook(after)
+        return optimizer
