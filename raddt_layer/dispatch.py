@@ -81,7 +81,7 @@ def expected_loss(
     def reference(x: Tensor, *tensors: Tensor) -> Tensor:
         return custom_loss(x, loss, row_weight, Weights(*tensors), value, logits)
 
-    job = autograd.Job(value, autograd.cutoff(len(weights.leaf_bias)), objective, logits, reference)
+    job = autograd.Job(value, autograd.cutoff(len(weights.leaf_bias), value), objective, logits, reference)
     return autograd.WeightedLoss.apply(job, labels, row_weight, torch.is_grad_enabled(), x, *weights)
 
 
@@ -122,6 +122,6 @@ def _kernel_blend(x: Tensor, weights: Weights, alpha: float, classify: bool, spr
         out = blend(x, Weights(*tensors), torch.tensor(alpha), logits, fast=False)
         return out.exp() if logits else out
 
-    job = autograd.Job(alpha, autograd.cutoff(len(weights.leaf_bias)) + spread, softmin.BLEND, logits, reference)
+    job = autograd.Job(alpha, autograd.cutoff(len(weights.leaf_bias), alpha) + spread, softmin.BLEND, logits, reference)
     out = autograd.Blend.apply(job, x, *weights)
     return out.log() if classify else out

@@ -21,12 +21,12 @@ _NOTHING = np.empty((0, 0), np.float32)
 _UNIT_WEIGHTS = np.empty(0, np.float32)
 
 
-def cutoff(n_leaves: int) -> float:
+def cutoff(n_leaves: int, alpha: float) -> float:
     """A τ at which all dropped leaves together hold less than MAX_DROPPED_WEIGHT: the row's own leaf has weight 1.
 
-    Small trees get the τ of a larger one. It costs them little, and a gradient's error is α times that of a weight.
+    A gradient's error is α times that of a weight, so τ is larger where that costs little: small trees, and large α.
     """
-    return math.log(max(n_leaves, 256) / MAX_DROPPED_WEIGHT)
+    return math.log(max(n_leaves, 256, 10 * alpha) / MAX_DROPPED_WEIGHT)
 
 
 class Job(NamedTuple):
