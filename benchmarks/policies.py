@@ -186,7 +186,6 @@ def table_row(name, how, options):
 
 
 def plot_curves(names):
-    names = [name for name in names if TASKS[name].seeds > 1]
     figure, panels = plt.subplots(1, len(names), figsize=(3.2 * len(names), 3), layout="constrained", squeeze=False)
     for axes, name in zip(panels.flat, names, strict=True):
         task = TASKS[name]
@@ -201,18 +200,17 @@ def plot_curves(names):
 
 
 def main():
+    cases = {name: (name, direct, task.tree) for name, task in TASKS.items()}
+    cases |= {f"{name}-distilled": (name, distilled, task.distilled) for name, task in TASKS.items() if task.distilled}
     arguments = parser(__doc__, data=False)
-    arguments.add_argument("--only", nargs="+", choices=TASKS, default=list(TASKS))
-    names = arguments.parse_args().only
+    arguments.add_argument("--only", nargs="+", choices=cases, default=list(cases))
+    chosen = [cases[name] for name in arguments.parse_args().only]
     use_one_thread()
     warnings.filterwarnings("ignore", category=DeprecationWarning)
-    cases = [
-        (name, *case) for name in names for case in ((direct, TASKS[name].tree), (distilled, TASKS[name].distilled))
-    ]
     header = ["task", "how", "depth", "frozen tree", "MLP", "leaves", "weights", "seconds (MLP)", "`predict`, µs (MLP)"]
-    publish("policies", markdown(header, [table_row(*case) for case in cases if case[2]]))
-    if any(TASKS[name].seeds > 1 for name in names):
-        plot_curves(names)
+    publish("policies", markdown(header, [table_row(*case) for case in chosen]))
+    if curves := [name for name, how, _ in chosen if how is direct and TASKS[name].seeds > 1]:
+        plot_curves(curves)
 
 
 if __name__ == "__main__":

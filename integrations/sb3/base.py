@@ -23,7 +23,7 @@ class TreePolicyBase(BasePolicy):
         float, float, float
     ]  # of splits, leaves' constants and leaves' slopes, over the algorithm's, at α = 1
     annealing = False  # set by AlphaCallback
-    first_alpha = 1.0
+    alpha_range = (1.0, 30.0)  # AlphaCallback's defaults
 
     def _configure(
         self,

@@ -25,15 +25,17 @@ class AlphaCallback(BaseCallback):
     `tree/agreement`: the mean weight that the soft tree gives to the hard tree's leaf.
 
     Args:
-        start: by default 1, or 10 for a policy with `init`.
-        end: reached after four fifths of the steps.
+        start, end: by default 1 and 10 for PPO and A2C, 10 and 30 with `init`, and else 1 and 30. The end is reached
+            after four fifths of the steps.
         total_timesteps: of all calls of `learn` together, if training comes in parts. By default those of this call.
     """
 
-    def __init__(self, start: float | None = None, end: float = 30.0, *, total_timesteps: int | None = None) -> None:
+    def __init__(
+        self, start: float | None = None, end: float | None = None, *, total_timesteps: int | None = None
+    ) -> None:
         super().__init__()
         for name, value in {"start": start, "end": end, "total_timesteps": total_timesteps}.items():
-            if (value is not None or name == "end") and not (isinstance(value, int | float) and 0 < value < math.inf):
+            if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
                 raise ValueError(f"{name} must be a positive number, got {value!r}")
         self.start, self.end, self.total_timesteps = start, end, total_timesteps
 
@@ -48,8 +50,9 @@ class AlphaCallback(BaseCallback):
         self._policy, policy.annealing = policy, True
         self._origin = done if self.total_timesteps is None else 0
         steps = (self.total_timesteps or self.locals["total_timesteps"]) - self._origin
-        start = policy.tree.alpha if self._origin else self.start or min(policy.first_alpha, self.end)
-        self._scheduler = AlphaScheduler(policy, max(int(_RISE * steps), 1), start=start, end=self.end)
+        end = self.end or max(policy.alpha_range[1], self.start or 0)
+        start = policy.tree.alpha if self._origin else self.start or min(policy.alpha_range[0], end)
+        self._scheduler = AlphaScheduler(policy, max(int(_RISE * steps), 1), start=start, end=end)
         self._observations: deque[Any] = deque(maxlen=-(-_LOG_EVERY // self.training_env.num_envs))
         self._logged = -math.inf
 
