@@ -59,13 +59,8 @@ class Descent:
 
     def sparsify(self, split_features: int | None, leaf_features: int | None) -> None:
         """Replace each split and leaf by its best imitation on its own rows with so many columns, and keep to those."""
-        from ..kernels.sums import leaf_sums
-
-        problem, parameters, n_splits = self.frame.problem, self.parameters, len(self.children)
-        width, leaf = problem.n_features, self.splits.route(problem.x)
-        sums = topology.sum_up(
-            self.children, leaf_sums(problem.x, width, problem.y[:, :0], problem.weight, leaf, n_splits + 1)
-        )
+        parameters, n_splits, width = self.parameters, len(self.children), self.frame.problem.n_features
+        sums = self._node_sums(self.splits.route(self.frame.problem.x), width, 0)
         means = sums[:, :1, 1:] / (sums[:, :1, :1] + 1e-9)
         grams = sums[:, 1:, 1:] - sums[:, 1:, :1] * means + 1e-3 * np.eye(width)
 
@@ -87,12 +82,10 @@ class Descent:
     def run(self, alpha: float, steps: int, batch_size: int = BATCH_SIZE) -> float:
         """One stage, with a new optimiser and cosine cycle. Returns the mean soft loss of the rows' last visits."""
         from ..kernels import descent, softmin
-        from ..kernels.sums import leaf_sums
 
         frame, problem, n_splits = self.frame, self.frame.problem, len(self.children)
         leaf, batch_size = self.splits.route(problem.x), min(batch_size, len(problem))
-        sums = leaf_sums(problem.x, 0, problem.x, problem.weight, leaf, n_splits + 1)[:, 0]
-        sums = topology.sum_up(self.children, sums)
+        sums = self._node_sums(leaf, 0, problem.n_features)[:, 0]
         centers = sums[:, 1:] / (sums[:, :1] + 1e-9)
         leaf_centers = centers[n_splits:, : self.leaf_width].repeat(problem.y.shape[1], axis=0)
         optimizers = (
@@ -141,6 +134,15 @@ class Descent:
         data = (np.arange(len(x)), rows, out[:0], self.frame.weight32[:0], self.children, parameters)
         softmin.sweep(*data, settings, out, parameters, rows[:0], softmin.scratch_for(parameters))
         return out
+
+    def _node_sums(self, leaf: np.ndarray, squared: int, summed: int) -> np.ndarray:
+        """For each node, Σ weight · [1, a]ᵀ [1, a, b], where a and b are the first `squared` and `summed` features."""
+        from ..kernels.sums import leaf_sums
+
+        x, weight = self.frame.problem.x, self.frame.problem.weight
+        return topology.sum_up(
+            self.children, leaf_sums(x, squared, x[:, :summed], weight, leaf, len(self.children) + 1)
+        )
 
     def _row_order(self, leaf: np.ndarray, batch_size: int) -> np.ndarray:
         """Shuffled; for a large tree in groups of rows from nearby leaves, which share the kernel's work."""

@@ -100,12 +100,11 @@ class Moves:
         if len(topology.levels(current.children)) > depth:
             return
         frame, steps = task.frame(), self._steps(task)
-        local = frame.problem
-        if len(local) < _MIN_ROWS:
+        if len(frame.problem) < _MIN_ROWS:
             yield next(self.fresh(frame, depth, 0, 0, rng, ())).splits
             return
         if len(current.children):
-            start = extend(frame.inward(current).nest(), local, depth, rng, frame.axes).flatten(local.n_features)
+            start = _extended(current, frame, depth, rng, "greedy")
             yield frame.outward(start)
             yield from _last_two(self.anneal(frame, start, (5.0, 25.0, _LAST_ALPHA), steps, rng))
         for index in rng.integers(6, size=max(round(self.effort), 0 if len(current.children) else 1)).tolist():
@@ -116,11 +115,9 @@ class Moves:
         current, depth = task.splits, min(task.depth, HORIZON)
         if len(topology.levels(current.children)) < depth and len(task.problem) >= 4 * _MIN_ROWS:
             frame = task.frame()
-            start = extend(frame.inward(current).nest(), frame.problem, depth, task.rng, frame.axes, "guided")
-            stages = self.anneal(
-                frame, start.flatten(frame.problem.n_features), (3.0, 12.0, 50.0), self._steps(task) // 2, task.rng
-            )
-            yield _last_two(stages)[-1]
+            start = _extended(current, frame, depth, task.rng, "guided")
+            *_, last = self.anneal(frame, start, (3.0, 12.0, 50.0), self._steps(task) // 2, task.rng)
+            yield last.splits
 
     def tune(self, task: Task, alphas: Sequence[float] = (32.0, 256.0)) -> Iterator[Splits]:
         """The whole subtree, annealed again at high α in its own rows' coordinates."""
@@ -136,6 +133,12 @@ class Moves:
 
     def _steps(self, task: Task) -> int:
         return int(np.clip(4 * len(task.problem) ** 0.5, 30, 300) * max(self.effort, 1) ** 0.5)
+
+
+def _extended(splits: Splits, frame: Frame, depth: int, rng: np.random.Generator, kind: str) -> Splits:
+    """The subtree in the frame's coordinates, with its leaves grown on to `depth`."""
+    local = frame.problem
+    return extend(frame.inward(splits).nest(), local, depth, rng, frame.axes, kind).flatten(local.n_features)
 
 
 def _last_two(stages: Iterator[Stage]) -> list[Splits]:
