@@ -30,11 +30,12 @@ QUICK_PPO = {"n_steps": 128, "batch_size": 256}
 LANDER_PPO = {
     "n_steps": 256,
     "batch_size": 512,
-    "gamma": 0.997,
-    "ent_coef": 0.005,
+    "gamma": 0.995,
+    "gae_lambda": 0.98,
     "learning_rate": LinearSchedule(1e-3, 5e-5, 1),
 }
-QUICK_DQN = {"learning_rate": 1e-3, "batch_size": 128, "target_update_interval": 250, "exploration_fraction": 0.2}
+CALM_PPO = LANDER_PPO | {"policy_kwargs": {"log_std_init": -0.5}}  # with more noise a lander never comes to rest
+QUICK_DQN = {"learning_rate": LinearSchedule(1e-3, 0, 1), "batch_size": 128, "target_update_interval": 250, "exploration_fraction": 0.2}
 TASKS = {
     "cartpole": Task("CartPole-v1", PPO, 100_000, QUICK_PPO, {"depth": 2}),
     "acrobot": Task("Acrobot-v1", PPO, 200_000, QUICK_PPO, {"depth": 2}),
@@ -49,9 +50,9 @@ TASKS = {
         normalize=True,
     ),
     "lander-continuous": Task(
-        "LunarLanderContinuous-v3", PPO, 500_000, LANDER_PPO, {"depth": 3}, distilled={"depth": 4}, normalize=True
+        "LunarLanderContinuous-v3", PPO, 500_000, CALM_PPO, {"depth": 3}, distilled={"depth": 4}, normalize=True
     ),
-    "a2c": Task("CartPole-v1", A2C, 100_000, {}, {"depth": 2}, seeds=1),
+    "a2c": Task("CartPole-v1", A2C, 100_000, {}, {"depth": 2, "tree_lr_scale": 3}, seeds=1),
     "dqn": Task("CartPole-v1", DQN, 40_000, QUICK_DQN, {"depth": 2}, seeds=1),
     "td3": Task(
         "Pendulum-v1",
@@ -65,7 +66,7 @@ TASKS = {
         "BipedalWalker-v3",
         PPO,
         400_000,
-        LANDER_PPO | {"gamma": 0.99, "ent_coef": 0.0},
+        CALM_PPO | {"gamma": 0.99, "gae_lambda": 0.95},
         {"depth": 3},
         seeds=1,
         normalize=True,

@@ -1,6 +1,6 @@
 """Hard oblique decision trees that train by gradient descent."""
 
-from . import functional
+from . import functional, storage
 from .frozen import FrozenTree
 from .leaves import refit_leaves
 from .margin import adjust_margins
@@ -22,6 +22,7 @@ __all__ = [
     "fit_tree",
     "functional",
     "refit_leaves",
+    "storage",
 ]
 
 # Pickles name a class by its module. Naming the package leaves its files free to move.

@@ -14,6 +14,8 @@ import numpy as np
 from . import checks
 from .output_map import OutputMap
 
+__all__ = ["read_json", "write_json"]
+
 FORMAT = "raddt-tree"
 VERSION = 1
 

@@ -92,6 +92,15 @@ class Head(nn.Module):
         """Also for critics, which unscaled observations would hamper too."""
         return (features - self.mean) / self.scale
 
+    def temper(self, features: Tensor) -> Tensor:
+        """The features, changed only as far as their units are extreme.
+
+        For an on-policy critic. It then overrates the large, rare states, which draws the policy to explore them;
+        standardised, it often leaves a sparse reward unfound.
+        """
+        unit = self.scale / self.scale.clamp(0.01, 5)
+        return (features - self.mean) / unit + (self.mean / unit).clamp(-2, 2)
+
     def _read_statistics(self, *_: Any) -> None:
         for name, value in zip(("mean", "scale"), self.tree.input_statistics(), strict=True):
             self.register_buffer(name, value, persistent=False)

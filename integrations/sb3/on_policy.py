@@ -98,7 +98,7 @@ class TreePolicy(TreePolicyBase, ActorCriticPolicy):
         self.mlp_extractor.value_net.register_forward_pre_hook(self._critic_input)
 
     def _critic_input(self, _module: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-        return inputs[0] if self._learned_features else self.action_net.standardize(inputs[0])
+        return inputs[0] if self._learned_features else self.action_net.temper(inputs[0])
 
     def _get_action_dist_from_latent(self, latent_pi: Tensor) -> LeafMixture:
         head, log_std = self.action_net, self.log_std if isinstance(self.action_space, Box) else None

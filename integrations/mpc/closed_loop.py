@@ -1,0 +1,153 @@
+"""Runs of a controller on the plant, and how they compare with those of the exact one."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from scipy.special import betaincinv
+
+from .guard import Guard
+from .problem import VIOLATION, Budget, Problem
+from .qp import Labels
+
+Law = Callable[[np.ndarray], np.ndarray]
+
+_DIVERGED = 100  # half-widths of the sample box
+
+
+class Visits(NamedTuple):
+    """One entry for each step of each run."""
+
+    run: np.ndarray
+    x: np.ndarray
+    u: np.ndarray
+    late: np.ndarray  # the run has passed a bound before
+
+
+class Runs(NamedTuple):
+    """One entry for each initial state."""
+
+    cost: np.ndarray
+    violated: np.ndarray
+    diverged: np.ndarray  # or the controller gave no answer
+    unsettled: np.ndarray  # it did not diverge, but did not arrive either
+    steps: int
+    visits: Visits  # empty unless recorded
+
+    @property
+    def failed(self) -> np.ndarray:
+        return self.violated | self.diverged | self.unsettled
+
+
+class Measures(NamedTuple):
+    """A controller's results on sampled initial states. All but `runs` are shares of 1.
+
+    Attributes:
+        runs: their number.
+        rmse: of the first move against the exact controller's, over the input range.
+        excess_cost: the summed cost over the exact controller's from the same states, less 1.
+        violating: the runs that pass a constraint by more than 1 % of its half-width over the sample box.
+        violating_bound: with 95 % confidence the true share is below this.
+        diverged: the runs that leave for good.
+        unsettled: the other runs that never arrive: an offset, or a limit cycle.
+    """
+
+    runs: int
+    rmse: float
+    excess_cost: float
+    violating: float
+    violating_bound: float
+    diverged: float
+    unsettled: float
+
+
+def simulate(problem: Problem, law: Law, starts: np.ndarray, guard: Guard | None, steps: int, record: bool = False) -> Runs:
+    """A run ends where `problem._settled` says, and its cost is completed from there."""
+    model, rows = problem._model, problem._model.rows
+    cost, violated, diverged = np.zeros(len(starts)), np.zeros(len(starts), bool), np.zeros(len(starts), bool)
+    ends, active, x = starts.copy(), np.arange(len(starts)), starts
+    visits, step = [Visits(active[:0], x[:0], np.empty((0, problem.n_inputs)), violated[:0])], 0
+    low, high = rows.bounds.T + np.array([[-VIOLATION], [VIOLATION]]) * problem._scales
+    reach = _DIVERGED * np.maximum(problem._half_width, np.abs(model.sample_box).max(axis=0))
+    while True:
+        done = problem._settled(x, guard)
+        ends[active[done]] = x[done]
+        x, active = x[~done], active[~done]
+        if step == steps or len(x) == 0:
+            break
+        u, step = law(x), step + 1
+        if not (answered := np.isfinite(u).all(axis=1)).all():
+            diverged[active[~answered]] = True
+            x, u, active = x[answered], u[answered], active[answered]
+        after, both = problem.step(x, u), np.hstack([x, u])
+        visits += [Visits(active, x, u, violated[active])] if record else []
+        cost[active] += np.einsum("ij,ij->i", both @ model.stage, both)
+        near = (np.abs(after) < reach).all(axis=1)
+        values = x @ rows.now.T + u @ rows.input.T + np.nan_to_num(after, posinf=1e100, neginf=-1e100) @ rows.after.T
+        violated[active] |= ((values < low) | (values > high)).any(axis=1)
+        diverged[active[~near]] = True
+        x, active = after[near], active[near]
+    ends[active] = x
+    cost = np.where(diverged, np.inf, cost + problem._remaining_cost(ends, guard))
+    unsettled = np.isin(np.arange(len(starts)), active)
+    return Runs(cost, violated, diverged, unsettled, step, Visits(*map(np.concatenate, zip(*visits, strict=True))))
+
+
+def feasible_starts(problem: Problem, count: int, rng: np.random.Generator) -> Labels:
+    """Uniform over the states in the sample box at which the exact controller has an answer."""
+    expert, box, found, drawn = problem._expert(), problem._model.sample_box, list[Labels](), 0
+    while (have := sum(len(labels.x) for labels in found)) < count:
+        if drawn >= 1000 + 100 * have:
+            raise ValueError(
+                f"sample_min and sample_max must hold feasible states, at least 1 %, but the controller had an answer at "
+                f"{have} of {drawn:,} from {box.tolist()}: the feasible set is empty there, or too small"
+            )
+        size = min(count - have, 10 * have + 1000)
+        labels, drawn = expert(rng.uniform(*box, (size, box.shape[1])), False), drawn + size
+        found.append(labels.take(labels.solved))
+    return Labels.join(found)
+
+
+class Trial:
+    """Fresh initial states, with the exact controller's runs from the first of them."""
+
+    def __init__(self, problem: Problem, guard: Guard | None, budget: Budget, rng: np.random.Generator) -> None:
+        self.problem, self.guard, self.budget = problem, guard, budget
+        self.starts, recovering = feasible_starts(problem, budget.runs, rng), problem._expert(recover=True)
+        self.exact_law: Law = lambda x: recovering(x, False).u
+        self.exact = simulate(problem, self.exact_law, self.starts.x[: budget.exact_runs], guard, budget.steps, True)
+        if self.exact.diverged.all():
+            raise ValueError("the exact controller must bring the plant to 0, but all of its runs diverged or failed")
+        self.steps = min(2 * self.exact.steps + 20, budget.steps)
+        self._excused = dict(enumerate(zip(self.exact.violated, self.exact.diverged | self.exact.unsettled, strict=True)))
+        self._targets = {0.0: self.starts}
+
+    def run(self, law: Law, count: int | None = None, record: bool = False) -> Runs:
+        return simulate(self.problem, law, self.starts.x[:count], self.guard, self.steps, record)
+
+    def rmse(self, law: Law, tightening: float = 0.0) -> float:
+        if tightening not in self._targets:
+            labels = self.problem._expert(tightening)(self.starts.x, False)
+            self._targets[tightening] = labels.take(labels.solved)
+        x, u, _ = self._targets[tightening]
+        return float(np.sqrt(np.mean(np.square((law(x) - u) / self.problem._input_range))))
+
+    def measures(self, runs: Runs, rmse: float) -> Measures:
+        count, violating, compared = len(runs.cost), int(runs.violated.sum()), np.flatnonzero(~self.exact.diverged)
+        ours, theirs = float(runs.cost[compared].sum()), float(self.exact.cost[compared].sum())
+        bound = 1.0 if violating == count else float(betaincinv(violating + 1, count - violating, 0.95))
+        shares = violating / count, bound, float(runs.diverged.mean()), float(runs.unsettled.mean())
+        return Measures(count, rmse, ours / theirs - 1 if theirs else 0.0, *shares)
+
+    def avoidable(self, runs: Runs) -> tuple[float, float]:
+        """The shares of runs that violate, and that do not arrive, although the exact controller's would not fail so."""
+        unknown = [i for i in np.flatnonzero(runs.failed).tolist() if i not in self._excused]
+        # Those are looked into only if the exact controller is known to fail at times, or if they are few.
+        if self.exact.failed.any() or len(unknown) <= self.budget.exact_runs // 10:
+            unknown = unknown[: max(5 * self.budget.exact_runs - len(self._excused), 0)]
+            more = simulate(self.problem, self.exact_law, self.starts.x[unknown], self.guard, self.steps)
+            self._excused |= zip(unknown, zip(more.violated, more.diverged | more.unsettled, strict=True), strict=True)
+        excused = np.zeros((len(runs.cost), 2), bool)
+        excused[list(self._excused)] = list(self._excused.values())
+        violating, lost = (np.column_stack([runs.violated, runs.diverged | runs.unsettled]) & ~excused).mean(axis=0)
+        return float(violating), float(lost)

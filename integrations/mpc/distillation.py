@@ -1,0 +1,170 @@
+"""distill_mpc: from a control problem to a checked controller."""
+
+import warnings
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+from . import arguments, gradient_trees, law_trees
+from .closed_loop import Measures, Trial
+from .controller import PiecewiseAffineController
+from .envelope import Envelope
+from .fitting import Node, Sheet, pruned
+from .problem import Problem, check_problem
+from .report import Report, Tolerance, make_report
+from .sampling import Sampler
+
+_DEFAULT_BYTES = 32_000
+_ROUNDS = 5
+_TIGHTENINGS = (0.0, 0.01, 0.04)
+_SAFE = 0.7  # of the tolerance, so that fresh states will be within it too
+_WORTH_THE_BYTES = 1.3  # a larger controller must divide the RMSE by this
+
+
+@dataclass(frozen=True)
+class Distillation:
+    """What `distill_mpc` returns."""
+
+    controller: PiecewiseAffineController
+    report: Report
+
+
+class _Candidate(NamedTuple):
+    controller: PiecewiseAffineController
+    method: str
+    tightening: float
+    measures: Measures
+    violating: float  # these two count only the failures that the exact controller avoids
+    lost: float
+
+
+def distill_mpc(
+    problem: Problem,
+    seed: int | None = None,
+    *,
+    max_bytes: int | None = None,
+    max_excess_cost: float = 0.005,
+    max_violating: float = 0.01,
+    effort: float = 1.0,
+    progress: bool = True,
+) -> Distillation:
+    """A small piecewise-affine controller that behaves like the exact one in closed loop, and a report on it.
+
+    If it misses the tolerance there is a warning, and `report.meets_tolerance` is False.
+
+    Args:
+        problem: a `LinearMPC`, or a `ControlLaw` for any other controller.
+        seed: the same seed gives the same controller.
+        max_bytes: of the C's tables; by default 32,000. A smaller controller wins if it is nearly as good.
+        max_excess_cost, max_violating: the tolerance, as shares of 1: of the exact controller's cost, and of the runs
+            that pass a constraint which it keeps. No run may diverge or stall where its run arrives.
+        effort: multiplies the numbers of labelled states and of runs.
+        progress: whether to show a bar.
+    """
+    check_problem(problem)
+    tolerance, budget = Tolerance.checked(max_excess_cost, max_violating), problem._budget.scaled(effort)
+    limit = _DEFAULT_BYTES if max_bytes is None else arguments.integer("max_bytes", max_bytes, 1)
+    rng = arguments.generator(seed)
+    guard = problem._guard(rng)
+    _max_leaves(problem, Envelope.around(problem._model, guard, problem._model.sample_box), limit)  # fails at once
+
+    with tqdm(desc="distill_mpc", total=_ROUNDS + 2, unit="stage", disable=not progress, leave=False) as bar:
+        trial = Trial(problem, guard, budget, rng)
+        sampler = Sampler(trial, rng)
+        envelope, candidates = Envelope.around(problem._model, guard, sampler.domain), list[_Candidate]()
+        methods, tightenings = ["gradient"] + ["laws"] * (sampler.labels.law is not None), iter(_TIGHTENINGS)
+        tightening = next(tightenings)
+        for number in range(_ROUNDS):
+            bar.update()
+            new = [
+                _validated(controller, method, tightening, trial)
+                for method in methods
+                for controller in _controllers(sampler, envelope, method, limit, rng)
+            ]
+            candidates += new
+            best, latest = _choose(candidates, tolerance), _choose(new, tolerance)
+            bar.set_postfix(rmse=f"{best.measures.rmse:.2%}", violating=f"{best.violating:.2%}")
+            # A round that finds no failure has little to add, and one more after it nothing.
+            if number == _ROUNDS - 1 or (number >= (3 if best.violating else 1) and _miss(best, tolerance) <= _SAFE):
+                break
+            methods = [latest.method]
+            if number >= 2 and latest.violating > tolerance.violating and problem._can_tighten:
+                sampler.tighten(tightening := next(tightenings, tightening))
+            sampler.refine(latest.controller)
+        bar.update(_ROUNDS + 1 - bar.n)
+        report = make_report(best.controller, Trial(problem, guard, budget, rng), tolerance, best.tightening)
+    if not report.meets_tolerance:
+        warnings.warn(f"The controller MISSES ITS TOLERANCE: {'; '.join(report.misses)}", UserWarning, stacklevel=2)
+    return Distillation(best.controller, report)
+
+
+def _max_leaves(problem: Problem, envelope: Envelope, limit: int) -> int:
+    """For each tree."""
+    row, fixed = 4 * (problem.n_states + 1), sum(table.nbytes for table in envelope.tables().values())
+    if (per_tree := (limit - fixed) // problem.n_inputs) < row:
+        least = fixed + row * problem.n_inputs
+        raise ValueError(f"max_bytes must be at least {least} for this problem, with one leaf per input, got {limit}")
+    leaves = (per_tree - row) // (2 * row + 4) + 1
+    return leaves if leaves <= 2**15 else (per_tree - row) // (2 * row + 8) + 1  # wider child numbers
+
+
+def _controllers(
+    sampler: Sampler, envelope: Envelope, method: str, limit: int, rng: np.random.Generator
+) -> Iterator[PiecewiseAffineController]:
+    """Trees for the labels so far, pruned to the limit, to half of it, and so on."""
+    problem, labels, most = sampler.problem, sampler.labels, _max_leaves(sampler.problem, envelope, limit)
+    half_width, spans = problem._half_width, problem._input_range
+    x = np.column_stack([labels.x / half_width, np.ones(len(labels.x))])
+    low, high = (side.numpy() / spans for side in envelope.limits(torch.from_numpy(labels.x)))
+    grown: list[list[Node]] = []
+    for j, span in enumerate(spans):
+        sheet = Sheet(x, labels.u[:, j] / span, low[:, j].copy(), high[:, j].copy())
+        if method == "laws" and labels.law is not None:
+            grown.append(law_trees.grow(sheet, labels.law[:, j] * np.append(half_width, 1) / span, most + most // 8))
+        else:
+            grown.append(gradient_trees.grow(sheet, most, rng))
+    sizes = None
+    for share in (1, 2, 4, 16):
+        trees = [pruned(nodes, max(most // share, 1)) for nodes in grown]
+        if sizes != (sizes := [tree.n_leaves for tree in trees]):
+            scaled = [
+                tree.fold_input_scaling(0, half_width).replace(feature_names=problem.state_names, output_names=[name])
+                for tree, name in zip(trees, problem.input_names, strict=True)
+            ]
+            yield PiecewiseAffineController(
+                [
+                    tree.replace(leaf_bias=tree.leaf_bias * span, leaf_weight=tree.leaf_weight * span)
+                    for tree, span in zip(scaled, spans, strict=True)
+                ],
+                envelope,
+            )
+
+
+def _validated(controller: PiecewiseAffineController, method: str, tightening: float, trial: Trial) -> _Candidate:
+    runs = trial.run(controller)
+    measures = trial.measures(runs, trial.rmse(controller, tightening))
+    return _Candidate(controller, method, tightening, measures, *trial.avoidable(runs))
+
+
+def _miss(candidate: _Candidate, tolerance: Tolerance) -> float:
+    """1 is just at the tolerance. Any lost run is beyond it."""
+    cost = min(candidate.measures.excess_cost / max(tolerance.excess_cost, 1e-6), 1e6)
+    violating = candidate.violating / max(tolerance.violating, 0.5 / candidate.measures.runs)
+    return max(cost, violating) + (candidate.lost > 0) + 1000 * candidate.lost
+
+
+def _choose(candidates: list[_Candidate], tolerance: Tolerance) -> _Candidate:
+    """Of those that behave about as well as the best in closed loop, and then imitate about as well, the smallest."""
+    least = min(_miss(candidate, tolerance) for candidate in candidates)
+    good = [c for c in candidates if _miss(c, tolerance) <= max(1.1 * least, _SAFE)]
+    fewest = min(candidate.violating for candidate in good)
+    good = [c for c in good if c.violating <= 2 * fewest]
+    closest = min(candidate.measures.rmse for candidate in good)
+    good = [c for c in good if c.measures.rmse <= _WORTH_THE_BYTES * closest + 1e-6]
+    smallest = min(candidate.controller.nbytes for candidate in good)
+    good = [c for c in good if c.controller.nbytes <= 1.4 * smallest]
+    return min(good[::-1], key=lambda c: max(c.measures.rmse, 1e-6))  # of exact ones, the last has seen the most

@@ -1,0 +1,129 @@
+"""What the distillation needs of a control problem, whether it is a linear MPC or a callable."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from . import arguments
+from .guard import Guard, cost_to_go
+from .model import Model, Rows
+from .qp import Labels
+
+VIOLATION = 0.01  # of a constraint's half-width over the sample box: passing a bound by less does not count
+
+Expert = Callable[[np.ndarray, bool], Labels]  # states, and whether to give the local laws too
+
+
+class Budget(NamedTuple):
+    """How much of the exact controller and of the plant a distillation may use."""
+
+    labels: int
+    runs: int
+    exact_runs: int
+    steps: int  # of one run
+
+    def scaled(self, effort: float) -> "Budget":
+        labels, runs, exact_runs = (max(round(count * arguments.positive("effort", effort)), 5) for count in self[:3])
+        return Budget(max(labels, 100), runs, exact_runs, self.steps)
+
+
+class Problem(ABC):
+    """
+    Attributes:
+        state_names, input_names: one for each entry of x and of u.
+    """
+
+    input_names: tuple[str, ...]
+    _model: Model
+    _budget: Budget
+    _can_tighten = False
+
+    @property
+    def state_names(self) -> tuple[str, ...]:
+        return self._model.state_names
+
+    @property
+    def n_states(self) -> int:
+        return len(self.state_names)
+
+    @property
+    def n_inputs(self) -> int:
+        return len(self.input_names)
+
+    @abstractmethod
+    def step(self, x: Any, u: Any) -> Any:
+        """The next states, for states (..., states) and inputs (..., inputs)."""
+
+    @abstractmethod
+    def _expert(self, tightening: float = 0.0, recover: bool = False) -> Expert:
+        """The exact controller, with its state bounds moved toward 0 by this share.
+
+        With `recover` it also answers where those bounds cannot be kept, if it can: by passing them the least.
+        """
+
+    @abstractmethod
+    def _guard(self, rng: np.random.Generator) -> Guard | None: ...
+
+    def _settled(self, x: np.ndarray, guard: Guard | None) -> np.ndarray:
+        """Where a run may end."""
+        return (np.abs(x @ self._model.error_map.T) < 0.005 * self._half_width[: self._model.n_errors]).all(axis=1)
+
+    def _remaining_cost(self, x: np.ndarray, guard: Guard | None) -> np.ndarray:
+        """From the end of a run on, as the linear law near the equilibrium has it."""
+        if guard is None:
+            return np.zeros(len(x))
+        error = x @ self._model.error_map.T
+        return np.einsum("ij,ij->i", error @ cost_to_go(self._model, guard.gain), error)
+
+    def _check_distillable(self) -> None:
+        model = self._model
+        arguments.box("sample", model.sample_box)
+        if not np.ptp(model.sample_box, axis=0).any():
+            raise ValueError(f"sample_min must be below sample_max for some state, got {model.sample_box.tolist()}")
+        rows = model.input_rows().join(model.rows)
+        if (slack := model.slack_at_rest(rows, model.lqr)).min(initial=0) < -1e-12:
+            raise ValueError(
+                f"the equilibrium must keep every constraint{', at every reference' * bool(model.steady.size)}, but it "
+                f"breaks the bounds {rows.bounds[slack.argmin()].tolist()} of {rows.names[slack.argmin()]!r}. "
+                "States and inputs are deviations from the operating point"
+            )
+
+    @cached_property
+    def _half_width(self) -> np.ndarray:
+        """Of the sample box; for a state that always starts at one value, that value's size, or else the others'."""
+        box = self._model.sample_box
+        half = np.where(box[1] > box[0], np.ptp(box, axis=0) / 2, np.abs(box[0]))
+        return np.where(half > 0, half, half.max())
+
+    @cached_property
+    def _input_range(self) -> np.ndarray:
+        """Between the bounds; for an input without two distinct ones, what the LQR uses over the sample box."""
+        span, used = np.ptp(self._model.u_bounds, axis=0), 2 * np.abs(self._model.lqr) @ self._half_width
+        return np.where(np.isfinite(span) & (span > 0), span, np.where(used > 0, used, 1))
+
+    @cached_property
+    def _scales(self) -> np.ndarray:
+        return self._model.rows.scales(self._half_width, self._input_range / 2)
+
+
+def sample_box(sample_min: Any, sample_max: Any, x_bounds: np.ndarray) -> np.ndarray:
+    """By default the state bounds."""
+    given = arguments.bounds("sample", sample_min, sample_max, x_bounds.shape[1])
+    return arguments.bounds("sample", *np.where(np.isfinite(given), given, x_bounds), x_bounds.shape[1])
+
+
+def state_rows(x_bounds: np.ndarray, n_inputs: int, state_names: tuple[str, ...]) -> Rows:
+    rows = Rows.on_states(np.eye(len(state_names)), n_inputs, x_bounds, list(state_names))
+    return rows.take(np.isfinite(x_bounds).any(axis=0))
+
+
+def check_problem(problem: Any) -> None:
+    if not isinstance(problem, Problem):
+        raise TypeError(
+            "problem must be a LinearMPC, or for a function ControlLaw(law, step, ...), "
+            f"got {type(problem).__name__}"
+        )
+    problem._check_distillable()

@@ -1,0 +1,142 @@
+"""What holds for every state, and not only for sampled ones. It is proved on the float32 tables, with their rounding."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from .controller import PiecewiseAffineController
+from .envelope import Envelope, sum_error
+from .guard import room
+from .linear import LinearMPC
+from .model import Model
+from .polytopes import Cell
+from .problem import VIOLATION, Problem
+from .regions import Regions, rounding
+
+_BUDGET = 500_000  # rows of all the LPs of one claim
+_NEGLIGIBLE = 1e-4
+
+
+class Claim(NamedTuple):
+    """
+    Attributes:
+        proved: False means that it is refuted, if there is a `state`, or else that it is not known.
+        text: the claim, or why it is not proved.
+        bound: the number in it, if it has one.
+        state: the counterexample; for the jump, where the bound is reached.
+    """
+
+    proved: bool
+    text: str
+    bound: float | None = None
+    state: np.ndarray | None = None
+
+
+def prove(controller: PiecewiseAffineController, problem: Problem) -> dict[str, Claim]:
+    claims = {"input bounds": _input_bounds(controller._envelope, problem._model)}
+    if isinstance(problem, LinearMPC):
+        regions = Regions(controller, problem, problem._tightened(0.0, None))
+        claims["local stability"] = _stability(controller._envelope, problem._model)
+        if len(problem._model.rows.names):
+            guarded = claims["local stability"].proved or controller._envelope.guard is None
+            claims["state bounds"] = _state_bounds(controller, problem, regions, guarded)
+    else:
+        regions = Regions(controller, problem, None)
+        claims["local stability"] = claims["state bounds"] = Claim(False, "a plant given as a function can only be sampled.")
+    return claims | {"largest jump": _jump(regions, "the feasible states" if isinstance(problem, LinearMPC) else "the domain")}
+
+
+def _input_bounds(envelope: Envelope, model: Model) -> Claim:
+    def within(inner: np.ndarray, outer: np.ndarray, margin: np.ndarray | float = 0.0) -> bool:
+        return bool((inner[0] - margin >= outer[0]).all() and (inner[1] + margin <= outer[1]).all())
+
+    if not within(envelope.u_bounds, model.u_bounds):
+        return Claim(False, f"the controller clips to {envelope.u_bounds.tolist()}, which is wider than the bounds.")
+    if model.du_bounds is None:
+        return Claim(True, "every input is clipped to its bounds, for any state.")
+    kept = envelope.du_bounds is not None and within(envelope.du_bounds, model.du_bounds, sum_error(model.u_bounds) / 2)
+    if not kept or envelope.previous_input != model.previous:
+        return Claim(False, "the controller does not clip to the problem's rate limits.")
+    return Claim(True, "every input is clipped to its bounds, and to its rate limits if the previous one was in bounds.")
+
+
+def _stability(envelope: Envelope, model: Model) -> Claim:
+    """In z = shape @ (distance from the equilibrium), the guard is |z| ≤ 1 ± doubt, and |z⁺| ≤ rate |z| + drift."""
+    n, guard = model.n_errors, envelope.guard
+    if guard is None or len(guard.shape) != n or np.linalg.matrix_rank(guard.shape[:, :n] * envelope.domain[1, :n].clip(1e-30)) < n:
+        return Claim(False, "there is no LQR guard, as the equilibrium lies on a constraint. An offset is possible.")
+    (gain, shape), error = guard, rounding(len(model.A))
+    square, references = shape[:, :n], np.abs(model.sample_box[:, n:]).max(axis=0)
+    spread = np.vstack([np.linalg.inv(square), np.zeros((len(references), n))])  # from z to x
+    at_rest = np.abs(model.steady) @ references
+    extent = 2 * np.linalg.norm(spread, axis=1) + at_rest
+    doubt = np.linalg.norm(np.abs(shape @ model.steady) @ references + error * np.abs(shape) @ extent) + error
+
+    to_z = square @ model.error_map
+    closed, noise = to_z @ (model.A + model.B @ gain), error * np.abs(to_z @ model.B) @ np.abs(gain)
+    rate = float(np.linalg.norm(closed @ spread, 2) + np.linalg.norm(noise @ np.abs(spread), 2))
+    drift = float(np.linalg.norm(np.abs(closed @ model.steady) @ references + noise @ at_rest))
+    if not (doubt < 0.1 and rate * (1 + doubt) + drift < 1 - doubt):
+        return Claim(False, f"the guard's law may not draw the state inward: its rate is {rate:.6g} a step.")
+    both = np.stack([np.maximum(model.u_bounds[0], envelope.u_bounds[0]), np.minimum(model.u_bounds[1], envelope.u_bounds[1])])
+    limited = replace(model, u_bounds=both, du_bounds=envelope.du_bounds)
+    input_error = error * np.abs(gain) @ extent + (0 if envelope.du_bounds is None else sum_error(both))
+    if room(limited, gain, square, input_error) < 1 + doubt:
+        return Claim(False, "the guard reaches states at which its law may pass a constraint.")
+    end = f"to within {drift / (1 - rate):.1g} of the guard's size of the steady state" if drift else "to 0, with no offset"
+    return Claim(True, f"a state in the guard stays there, keeps every constraint, and converges {end}, by a factor of {rate:.4g} a step.", rate)
+
+
+def _state_bounds(controller: PiecewiseAffineController, problem: LinearMPC, regions: Regions, guarded: bool) -> Claim:
+    model, rows, program = problem._model, problem._model.rows, problem._tightened(0.0, None)
+    (on_x, on_u), found = model.on_step(rows), list[Claim]()
+
+    def refuted(cells: list[Cell], points: np.ndarray) -> bool:
+        """An LP's optimum is a corner, which may belong to another leaf. So final cells are also solved a little inside."""
+        inner = [
+            cell._replace(rows=cell.rows + 1e-4 * np.abs(cell.rows[:, :-1]).max(axis=1, keepdims=True, initial=0) * np.eye(len(cell.objective))[-1])
+            for cell, point in zip(cells, points, strict=True)
+            if cell.parts is None and cell.objective @ np.append(point, 1) > VIOLATION
+        ]
+        if inner and (solved := regions.space.maximize(inner[:10])) is not None:
+            points = np.vstack([points, solved[1]])
+        x = (points[:, : regions.n] * regions.units[: regions.n] * (1 - 1e-5)).astype(np.float32).astype(np.float64)
+        values = x @ on_x.T + controller(x) @ on_u.T
+        excess = np.maximum(rows.bounds[:, 0] - values, values - rows.bounds[:, 1]) / problem._scales
+        kept, now = ~rows.after.any(axis=1), x @ rows.after.T
+        kept = (kept | (now >= rows.bounds[:, 0]) & (now <= rows.bounds[:, 1])).all(axis=1)
+        suspects = np.flatnonzero(kept & (excess.max(axis=1) > VIOLATION))
+        if len(suspects := suspects[program.solve(x[suspects]).solved]):
+            i = suspects[excess[suspects].max(axis=1).argmax()]
+            name, worst = rows.names[excess[i].argmax()], float(excess[i].max())
+            text = f"refuted. From the feasible state {_listed(x[i])}, {name} passes its bound by {worst:.1%} of its half-width."
+            found.append(Claim(False, text, worst, x[i]))
+        return bool(found)
+
+    bound = regions.space.search(list(regions.next_step(rows, on_x, on_u, problem._scales)), _NEGLIGIBLE, _BUDGET, refuted).value
+    if found:
+        return found[0]
+    if bound > VIOLATION or not guarded:
+        reason = "an LP failed" if bound == np.inf else f"the LPs only show an excess below {bound:.1%}" if guarded else "the guard may pass one"
+        return Claim(False, f"{reason}, and no counterexample was found.")
+    text = f"from any feasible state within the bounds and the domain, one step passes no bound by more than {_up(bound)} of its half-width."
+    return Claim(True, text, bound)
+
+
+def _jump(regions: Regions, where: str) -> Claim:
+    bound, point = regions.space.search(list(regions.jumps()), _NEGLIGIBLE, 2 * _BUDGET)
+    if point is None and bound > _NEGLIGIBLE:
+        return Claim(False, "an LP failed." if bound == np.inf else "there are too many boundaries to check them all.")
+    bound = min(bound, np.ptp(regions.space.box[:, regions.n :], axis=0).max())
+    state = None if point is None else point[: regions.n] * regions.units[: regions.n]
+    near = "" if state is None else f", near {_listed(state)}"
+    return Claim(True, f"at a boundary within {where}, an input jumps by at most {_up(bound)} of its range{near}.", bound, state)
+
+
+def _up(share: float) -> str:
+    return f"{np.ceil(share * 1e4 - 1e-9) / 100:g} %"
+
+
+def _listed(state: np.ndarray) -> str:
+    return "[" + ", ".join(f"{value:.6g}" for value in state) + "]"
