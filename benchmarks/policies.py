@@ -35,7 +35,12 @@ LANDER_PPO = {
     "learning_rate": LinearSchedule(1e-3, 5e-5, 1),
 }
 CALM_PPO = LANDER_PPO | {"policy_kwargs": {"log_std_init": -0.5}}  # with more noise a lander never comes to rest
-QUICK_DQN = {"learning_rate": LinearSchedule(1e-3, 0, 1), "batch_size": 128, "target_update_interval": 250, "exploration_fraction": 0.2}
+QUICK_DQN = {
+    "learning_rate": LinearSchedule(1e-3, 0, 1),
+    "batch_size": 128,
+    "target_update_interval": 250,
+    "exploration_fraction": 0.2,
+}
 TASKS = {
     "cartpole": Task("CartPole-v1", PPO, 100_000, QUICK_PPO, {"depth": 2}),
     "acrobot": Task("Acrobot-v1", PPO, 200_000, QUICK_PPO, {"depth": 2}),

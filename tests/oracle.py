@@ -132,6 +132,7 @@ def rows_for(tree, n_rows=50):
     return np.random.default_rng(0).normal(size=(n_rows, tree.n_features))
 
 
+STRICT_C = ["-Wall", "-Wextra", "-Wconversion", "-Wdouble-promotion", "-Werror", "-pedantic"]
 HOSTILE_NAMES = [
     'say "hi"',
     "*/ int /* x",

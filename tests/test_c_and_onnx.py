@@ -13,12 +13,11 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
-from oracle import HOSTILE_NAMES, VARIANTS, frozen_trees, random_layer, rows_for
+from oracle import HOSTILE_NAMES, STRICT_C, VARIANTS, frozen_trees, random_layer, rows_for
 
 from raddt_layer import FrozenTree, OutputMap
 from raddt_layer.export import c_cost, to_c, to_c_header, to_onnx
 
-STRICT = ["-Wall", "-Wextra", "-Wconversion", "-Wdouble-promotion", "-Werror", "-pedantic"]
 STUMP = FrozenTree.from_arrays([[1.0, 2.0]], [3.0], [[10.0], [20.0]])
 SERIAL = itertools.count()
 
@@ -33,8 +32,8 @@ def folder(tmp_path_factory):
 def run_c(folder, tree, x, dtype="float32", optimise="-O2"):
     source = folder / f"model{next(SERIAL)}.c"
     source.write_text(to_c(tree, "model", dtype=dtype), encoding="utf-8")
-    subprocess.run(["g++", *STRICT, "-fsyntax-only", "-x", "c++", source], check=True)
-    subprocess.run(["gcc", "-std=c99", *STRICT, optimise, "-fPIC", "-c", source, "-o", f"{source}.o"], check=True)
+    subprocess.run(["g++", *STRICT_C, "-fsyntax-only", "-x", "c++", source], check=True)
+    subprocess.run(["gcc", "-std=c99", *STRICT_C, optimise, "-fPIC", "-c", source, "-o", f"{source}.o"], check=True)
     # Linked apart, since -Ofast would add start-up code that changes this process's floating-point mode.
     subprocess.run(["gcc", "-shared", f"{source}.o", "-o", f"{source}.so", "-lm"], check=True)
     predict, rows = ctypes.CDLL(f"{source}.so").model_predict, np.ascontiguousarray(x, dtype)
@@ -133,7 +132,7 @@ def test_two_models_link_into_a_cpp_program(tmp_path):
         "int main() { float x[first_N_FEATURES] = {9, 9}, a[first_N_OUTPUTS], b[second_N_OUTPUTS];"
         "first_predict(x, a); second_predict(x, b); return int(a[0] + b[0]); }\n"
     )
-    subprocess.run(["gcc", *STRICT, "first.c", "second.c", "main.cpp", "-o", "main"], cwd=tmp_path, check=True)
+    subprocess.run(["gcc", *STRICT_C, "first.c", "second.c", "main.cpp", "-o", "main"], cwd=tmp_path, check=True)
     assert subprocess.run([tmp_path / "main"]).returncode == 22
 
 

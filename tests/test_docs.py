@@ -42,6 +42,19 @@ def test_cartpole_rules(capsys):
     assert float(re.search(r"(\d+) of 500", out)[1]) > 50  # random play gets 22
 
 
+@pytest.mark.filterwarnings("ignore:The controller MISSES")
+def test_tank_tracking(tmp_path, capsys):
+    runpy.run_path(str(ROOT / "examples/tank_tracking.py"))["main"](tmp_path, effort=0.02)
+    assert "previous pump 1" in capsys.readouterr().out
+    assert "int tank_predict" in (tmp_path / "tank.c").read_text()
+
+
+@pytest.mark.filterwarnings("ignore:The controller MISSES")
+def test_nonlinear_mpc(capsys):
+    runpy.run_path(str(ROOT / "examples/nonlinear_mpc.py"))["main"](effort=0.03)
+    assert re.search(r"diverged +0 %", capsys.readouterr().out)
+
+
 def test_lander_to_c(tmp_path, capsys):
     runpy.run_path(str(ROOT / "examples/lander_to_c.py"))["main"](tmp_path, steps=1, rounds=1, episodes=1)
     assert re.search(r"mean return -?\d+", capsys.readouterr().out)

@@ -10,8 +10,12 @@ import numpy as np
 _NO_BOUND = 1e20  # solvers write infinity as 1e20 or 1e30
 
 
+def _is_real(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
 def integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
-    whole = isinstance(value, numbers.Real) and not isinstance(value, bool) and float(value).is_integer()
+    whole = _is_real(value) and value % 1 == 0
     if not (whole and low <= value <= high):
         accepted = f"of at least {low}" if high == math.inf else f"from {low} to {high:,}"
         raise ValueError(f"{name} must be an integer {accepted}, got {reprlib.repr(value)}")
@@ -21,9 +25,9 @@ def integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
 def numbers_in(name: str, value: Any, missing: float | None = None) -> np.ndarray:
     """A float64 copy. With `missing`, None stands for it and infinities are allowed."""
     cells = np.array(value.tolist() if hasattr(value, "tolist") else value, dtype=object)
-    flat = [missing if cell is None else cell for cell in cells.ravel()]
+    flat: list[Any] = [missing if cell is None else cell for cell in cells.ravel()]
     for cell in flat:
-        if isinstance(cell, bool) or not isinstance(cell, numbers.Real):
+        if not _is_real(cell):
             raise ValueError(f"{name} must be a rectangular array of real numbers, got the entry {reprlib.repr(cell)}")
         if cell != cell or (missing is None and abs(cell) >= _NO_BOUND):
             raise ValueError(f"{name} must hold finite numbers{', or None for no bound' * bool(missing)}, got {cell}")

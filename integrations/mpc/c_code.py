@@ -151,7 +151,9 @@ def _sizes(controller: "PiecewiseAffineController", name: str) -> dict[str, int]
 def _tables(arrays: dict[str, np.ndarray]) -> str:
     def definition(name: str, array: np.ndarray) -> str:
         rows = ("{" + ", ".join(f"{value:.8e}f" for value in row) + "}" for row in array.astype(np.float32).tolist())
-        body = ",\n".join(fill(row, 120, initial_indent=" " * 4, subsequent_indent=" " * 5, break_on_hyphens=False) for row in rows)
+        body = ",\n".join(
+            fill(row, 120, initial_indent=" " * 4, subsequent_indent=" " * 5, break_on_hyphens=False) for row in rows
+        )
         return f"static const float @_{name}[{len(array)}][{array.shape[1]}] = {{\n{body}\n}};"
 
     return "\n\n".join(definition(name, array) for name, array in arrays.items())

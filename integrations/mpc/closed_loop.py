@@ -7,7 +7,7 @@ import numpy as np
 from scipy.special import betaincinv
 
 from .guard import Guard
-from .problem import VIOLATION, Budget, Problem
+from .problem import VIOLATION, Budget, Problem, uniform
 from .qp import Labels
 
 Law = Callable[[np.ndarray], np.ndarray]
@@ -61,7 +61,9 @@ class Measures(NamedTuple):
     unsettled: float
 
 
-def simulate(problem: Problem, law: Law, starts: np.ndarray, guard: Guard | None, steps: int, record: bool = False) -> Runs:
+def simulate(
+    problem: Problem, law: Law, starts: np.ndarray, guard: Guard | None, steps: int, record: bool = False
+) -> Runs:
     """A run ends where `problem._settled` says, and its cost is completed from there."""
     model, rows = problem._model, problem._model.rows
     cost, violated, diverged = np.zeros(len(starts)), np.zeros(len(starts), bool), np.zeros(len(starts), bool)
@@ -99,11 +101,11 @@ def feasible_starts(problem: Problem, count: int, rng: np.random.Generator) -> L
     while (have := sum(len(labels.x) for labels in found)) < count:
         if drawn >= 1000 + 100 * have:
             raise ValueError(
-                f"sample_min and sample_max must hold feasible states, at least 1 %, but the controller had an answer at "
+                f"sample_min and sample_max must hold feasible states, at least 1 %, but there was an answer at "
                 f"{have} of {drawn:,} from {box.tolist()}: the feasible set is empty there, or too small"
             )
         size = min(count - have, 10 * have + 1000)
-        labels, drawn = expert(rng.uniform(*box, (size, box.shape[1])), False), drawn + size
+        labels, drawn = expert(uniform(box, size, rng), False), drawn + size
         found.append(labels.take(labels.solved))
     return Labels.join(found)
 
@@ -119,7 +121,9 @@ class Trial:
         if self.exact.diverged.all():
             raise ValueError("the exact controller must bring the plant to 0, but all of its runs diverged or failed")
         self.steps = min(2 * self.exact.steps + 20, budget.steps)
-        self._excused = dict(enumerate(zip(self.exact.violated, self.exact.diverged | self.exact.unsettled, strict=True)))
+        self._excused = dict(
+            enumerate(zip(self.exact.violated, self.exact.diverged | self.exact.unsettled, strict=True))
+        )
         self._targets = {0.0: self.starts}
 
     def run(self, law: Law, count: int | None = None, record: bool = False) -> Runs:
@@ -140,7 +144,7 @@ class Trial:
         return Measures(count, rmse, ours / theirs - 1 if theirs else 0.0, *shares)
 
     def avoidable(self, runs: Runs) -> tuple[float, float]:
-        """The shares of runs that violate, and that do not arrive, although the exact controller's would not fail so."""
+        """The shares of runs that violate, and that do not arrive, where the exact controller's do not fail so."""
         unknown = [i for i in np.flatnonzero(runs.failed).tolist() if i not in self._excused]
         # Those are looked into only if the exact controller is known to fail at times, or if they are few.
         if self.exact.failed.any() or len(unknown) <= self.budget.exact_runs // 10:

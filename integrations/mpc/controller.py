@@ -131,7 +131,9 @@ class PiecewiseAffineController(nn.Module):
         if not isinstance(document, dict) or document.get("format") != _FORMAT:
             raise ValueError(f'expected a JSON object with "format": "{_FORMAT}", got {reprlib.repr(document)}')
         if (version := arguments.integer("version", document.get("version"), 1)) > _VERSION:
-            raise ValueError(f"its format version {version} is newer than this release's {_VERSION}: upgrade raddt-layer")
+            raise ValueError(
+                f"its format version {version} is newer than this release's {_VERSION}: upgrade raddt-layer"
+            )
         if not (isinstance(stored := document.get("trees"), list) and stored):
             raise ValueError(f"trees must be a list of one tree for each input, got {reprlib.repr(stored)}")
         trees = [FrozenTree.from_dict(tree) for tree in stored]
@@ -139,7 +141,9 @@ class PiecewiseAffineController(nn.Module):
             named = tree.feature_names == trees[0].feature_names and tree.feature_names and tree.output_names
             plain = tree.input_clip is None and tree.leaf_bounds is None and tree.output_map is None
             if not (named and plain and tree.n_outputs == 1 and tree.leaf_weight is not None):
-                raise ValueError(f"trees must name the same states and one input, with plain linear leaves, got {tree!r}")
+                raise ValueError(
+                    f"trees must name the same states and one input, with plain linear leaves, got {tree!r}"
+                )
         rest = {key: value for key, value in document.items() if key not in ("format", "version", "trees")}
         return cls(trees, Envelope.from_dict(rest, trees[0].n_features, len(trees)))
 

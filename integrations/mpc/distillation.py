@@ -19,7 +19,7 @@ from .report import Report, Tolerance, make_report
 from .sampling import Sampler
 
 _DEFAULT_BYTES = 32_000
-_ROUNDS = 5
+_ROUNDS = 6
 _TIGHTENINGS = (0.0, 0.01, 0.04)
 _SAFE = 0.7  # of the tolerance, so that fresh states will be within it too
 _WORTH_THE_BYTES = 1.3  # a larger controller must divide the RMSE by this
@@ -88,11 +88,11 @@ def distill_mpc(
             candidates += new
             best, latest = _choose(candidates, tolerance), _choose(new, tolerance)
             bar.set_postfix(rmse=f"{best.measures.rmse:.2%}", violating=f"{best.violating:.2%}")
-            # A round that finds no failure has little to add, and one more after it nothing.
-            if number == _ROUNDS - 1 or (number >= (3 if best.violating else 1) and _miss(best, tolerance) <= _SAFE):
+            content = best.violating <= number * tolerance.violating / 8  # more easily with each round
+            if number == _ROUNDS - 1 or (number > 0 and content and _miss(best, tolerance) <= _SAFE):
                 break
             methods = [latest.method]
-            if number >= 2 and latest.violating > tolerance.violating and problem._can_tighten:
+            if number >= _ROUNDS - 3 and latest.violating > tolerance.violating and problem._can_tighten:
                 sampler.tighten(tightening := next(tightenings, tightening))
             sampler.refine(latest.controller)
         bar.update(_ROUNDS + 1 - bar.n)

@@ -72,7 +72,10 @@ def pruned(nodes: list[Node], max_leaves: int) -> FrozenTree:
         if node.plane is not None:
             left, right = node.children
             better = costs[left] + costs[right] < costs[i]
-            costs[i, better], sizes[i, better] = (costs[left] + costs[right])[better], (sizes[left] + sizes[right])[better]
+            costs[i, better], sizes[i, better] = (
+                (costs[left] + costs[right])[better],
+                (sizes[left] + sizes[right])[better],
+            )
     size, kept = sizes[:, (sizes[0] <= max_leaves).argmax()], [0]
     for i in kept:  # grows as it goes
         kept += nodes[i].children if size[i] > 1 else ()
@@ -80,8 +83,10 @@ def pruned(nodes: list[Node], max_leaves: int) -> FrozenTree:
     number = {i: k for k, i in enumerate(splits + leaves)}
     laws = np.array([nodes[i].law for i in leaves])
     planes = np.array([nodes[i].plane for i in splits]).reshape(-1, laws.shape[1])
-    left, right = ([number[nodes[i].children[side]] for i in splits] for side in (0, 1))
+    children = np.array([[number[child] for child in nodes[i].children] for i in splits]).reshape(-1, 2).T
     # Rounding leaves traces where an exact law has zeros; without them the tables can be stored sparsely.
     planes, laws = planes / np.abs(planes).max(axis=1, keepdims=True), laws * (np.abs(laws) > 1e-10)
     planes *= np.abs(planes) > 1e-10
-    return FrozenTree.from_nodes(left, right, planes[:, :-1], -planes[:, -1], laws[:, -1:], laws[:, None, :-1])
+    return FrozenTree.from_nodes(
+        children[0], children[1], planes[:, :-1], -planes[:, -1], laws[:, -1:], laws[:, None, :-1]
+    )

@@ -24,8 +24,8 @@ def grow(sheet: Sheet, max_leaves: int, rng: np.random.Generator) -> list[Node]:
             depth=depth,
             leaves="linear",
             sample_weight=1 / (1 + ((target - sheet.u) / _FAR) ** 2),
-            effort=1.0 if small else 0.2,
-            starts=4 if small else 2,
+            effort=0.2,
+            starts=2,
             seed=int(rng.integers(2**31)),
             progress=False,
         ).tree

@@ -1,6 +1,6 @@
 """The region around the equilibrium in which a controller is the LQR."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg import solve_discrete_lyapunov
@@ -13,11 +13,11 @@ _MARGIN = 0.995  # of the largest admissible radius: room for float32
 class Guard(NamedTuple):
     """u = gain @ x wherever |shape @ x| ≤ 1."""
 
-    gain: np.ndarray  # (inputs, states)
-    shape: np.ndarray  # (states that are not references, states)
+    gain: Any  # (inputs, states), as an array or a tensor
+    shape: Any  # (states that are not references, states)
 
-    def holds(self, x: np.ndarray) -> np.ndarray:
-        return np.square(x @ self.shape.T).sum(axis=-1) <= 1
+    def holds(self, x: Any) -> Any:
+        return ((x @ self.shape.T) ** 2).sum(-1) <= 1
 
 
 def cost_to_go(model: Model, gain: np.ndarray, regularization: float = 0.0) -> np.ndarray:
@@ -34,7 +34,7 @@ def room(model: Model, gain: np.ndarray, shape: np.ndarray, input_error: np.ndar
     """The largest |shape @ x| up to which u = gain @ x keeps every constraint, for every reference in the box,
     even if u is off by `input_error`."""
     n, rows = model.n_errors, model.input_rows().join(model.rows)
-    rows = rows.join(Rows(rows.after, 0 * rows.input, rows.now * 0, rows.bounds, rows.names).take(rows.after.any(axis=1)))
+    rows = rows.join(Rows(rows.after, 0 * rows.input, rows.now * 0, rows.bounds, rows.names).take(rows.on_states_alone))
     on_x, on_u = model.on_step(rows)
     slack = model.slack_at_rest(rows, gain) - np.abs(on_u) @ input_error
     reach = np.linalg.norm(np.linalg.solve(shape[:, :n].T, (on_x + on_u @ gain)[:, :n].T), axis=0)

@@ -223,7 +223,7 @@ class LinearMPC(Problem):
         model, gain = self._model, self._program.gain  # the LQR's, unless P was given
         if (radius := spectral_radius((model.A + model.B @ gain)[: model.n_errors, : model.n_errors])) >= 1:
             raise ValueError(
-                f"P and horizon must let the MPC stabilise the plant, got a closed loop of spectral radius {radius:.4g}: "
+                f"P and horizon must let the MPC stabilise the plant, got the spectral radius {radius:.4g}: "
                 "leave P out, or lengthen the horizon"
             )
         return largest_guard(model, gain)
@@ -236,7 +236,9 @@ class LinearMPC(Problem):
         if limits.min(initial=0) < 0:
             rows, limits = np.vstack([rows, -rows])[np.isfinite(limits)], limits[np.isfinite(limits)]
             if linprog(np.zeros(rows.shape[1]), rows, limits, bounds=(None, None)).status == 2:
-                raise ValueError("the feasible set is empty: from no state can the constraints be kept over the horizon")
+                raise ValueError(
+                    "the feasible set is empty: from no state can the constraints be kept over the horizon"
+                )
 
 
 def _plant(A: Any, B: Any) -> tuple[np.ndarray, np.ndarray]:

@@ -23,6 +23,10 @@ class Rows(NamedTuple):
     def on_states(cls, matrix: np.ndarray, n_inputs: int, bounds: np.ndarray, names: list[str]) -> "Rows":
         return cls(0 * matrix, np.zeros((len(matrix), n_inputs)), matrix, bounds.T, np.array(names, object))
 
+    @property
+    def on_states_alone(self) -> np.ndarray:
+        return np.asarray(self.after.any(axis=1))
+
     def take(self, which: np.ndarray) -> "Rows":
         return Rows(*(array[which] for array in self))
 

@@ -11,7 +11,7 @@ from scipy.linalg import block_diag
 from . import arguments
 from .guard import Guard, largest_guard
 from .model import Model, riccati, spectral_radius
-from .problem import Budget, Expert, Problem, sample_box, state_rows
+from .problem import Budget, Expert, Problem, sample_box, state_rows, uniform
 from .qp import Labels
 
 _PROBES = 8
@@ -119,7 +119,7 @@ class ControlLaw(Problem):
 
     def _check_order(self) -> None:
         """Near the equilibrium too, where saturation cannot hide a difference."""
-        x = np.random.default_rng(0).uniform(*self._model.sample_box, (2 * _PROBES, self.n_states))
+        x = uniform(self._model.sample_box, 2 * _PROBES, np.random.default_rng(0))
         x[::2] *= 0.05
         first, second = self._label(x).u, self._label(x[::-1]).u[::-1]
         differs = ~np.isclose(first, second, 0, _SAME * self._input_range, equal_nan=True).all(axis=1)

@@ -45,7 +45,7 @@ class Space(NamedTuple):
         Calling it costs more than a small LP, so all go into one. That needs each to be feasible: a penalised variable
         loosens all rows of a cell. This can only raise its maximum, and makes that of an empty cell very low.
         """
-        n, blocks, limits, costs, boxes = self.box.shape[1], [], [], [], []
+        n, blocks, limits, costs, boxes = self.box.shape[1], [], [], [], list[np.ndarray]()
         for cell in cells:
             rows = cell.rows / np.abs(cell.rows[:, :-1]).max(axis=1, keepdims=True, initial=1e-9)
             extra = self.lifted.shape[1] - n - 1 if cell.feasible_only else 0
@@ -56,11 +56,16 @@ class Space(NamedTuple):
             block[:, -1] = -1
             blocks.append(block)
             costs.append(np.concatenate([-cell.objective[:-1], np.zeros(extra), [_PENALTY]]))
-            boxes += [self.box.T, np.tile([-np.inf, np.inf], (extra, 1)), [[0, np.inf]]]
+            boxes += [self.box.T, np.tile([-np.inf, np.inf], (extra, 1)), np.array([0, np.inf])]
         matrix = sparse.csc_array(sparse.block_diag(blocks))
         matrix.eliminate_zeros()
         result = optimize.linprog(
-            np.concatenate(costs), matrix, np.concatenate(limits), bounds=np.vstack(boxes), method="highs-ds", options={"presolve": False}
+            np.concatenate(costs),
+            matrix,
+            np.concatenate(limits),
+            bounds=np.vstack(boxes),
+            method="highs-ds",
+            options={"presolve": False},
         )
         if result.status != 0:
             return None
@@ -69,7 +74,11 @@ class Space(NamedTuple):
         return np.array(values) + SLACK, np.array([v[:n] for v in solutions])
 
     def search(
-        self, roots: list[Cell], floor: float, budget: float, refuted: Callable[[list[Cell], np.ndarray], bool] | None = None
+        self,
+        roots: list[Cell],
+        floor: float,
+        budget: float,
+        refuted: Callable[[list[Cell], np.ndarray], bool] | None = None,
     ) -> Bound:
         """Split the cells of highest bound until a final one leads, none is above `floor`, `refuted` says so of newly
         solved ones, or the `budget` of LP rows is spent. The bound holds in every case."""

@@ -109,10 +109,15 @@ class Problem(ABC):
         return self._model.rows.scales(self._half_width, self._input_range / 2)
 
 
+def uniform(box: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    return rng.uniform(box[0], box[1], (count, box.shape[1]))
+
+
 def sample_box(sample_min: Any, sample_max: Any, x_bounds: np.ndarray) -> np.ndarray:
     """By default the state bounds."""
     given = arguments.bounds("sample", sample_min, sample_max, x_bounds.shape[1])
-    return arguments.bounds("sample", *np.where(np.isfinite(given), given, x_bounds), x_bounds.shape[1])
+    low, high = np.where(np.isfinite(given), given, x_bounds)
+    return arguments.bounds("sample", low, high, len(low))
 
 
 def state_rows(x_bounds: np.ndarray, n_inputs: int, state_names: tuple[str, ...]) -> Rows:
@@ -123,7 +128,6 @@ def state_rows(x_bounds: np.ndarray, n_inputs: int, state_names: tuple[str, ...]
 def check_problem(problem: Any) -> None:
     if not isinstance(problem, Problem):
         raise TypeError(
-            "problem must be a LinearMPC, or for a function ControlLaw(law, step, ...), "
-            f"got {type(problem).__name__}"
+            f"problem must be a LinearMPC, or for a function ControlLaw(law, step, ...), got {type(problem).__name__}"
         )
     problem._check_distillable()

@@ -1,4 +1,4 @@
-"""What holds for every state, and not only for sampled ones. It is proved on the float32 tables, with their rounding."""
+"""What holds for every state, not only for sampled ones. It is proved on the float32 tables, with their rounding."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -43,8 +43,12 @@ def prove(controller: PiecewiseAffineController, problem: Problem) -> dict[str, 
             claims["state bounds"] = _state_bounds(controller, problem, regions, guarded)
     else:
         regions = Regions(controller, problem, None)
-        claims["local stability"] = claims["state bounds"] = Claim(False, "a plant given as a function can only be sampled.")
-    return claims | {"largest jump": _jump(regions, "the feasible states" if isinstance(problem, LinearMPC) else "the domain")}
+        claims["local stability"] = claims["state bounds"] = Claim(
+            False, "a plant given as a function can only be sampled."
+        )
+    return claims | {
+        "largest jump": _jump(regions, "the feasible states" if isinstance(problem, LinearMPC) else "the domain")
+    }
 
 
 def _input_bounds(envelope: Envelope, model: Model) -> Claim:
@@ -58,13 +62,19 @@ def _input_bounds(envelope: Envelope, model: Model) -> Claim:
     kept = envelope.du_bounds is not None and within(envelope.du_bounds, model.du_bounds, sum_error(model.u_bounds) / 2)
     if not kept or envelope.previous_input != model.previous:
         return Claim(False, "the controller does not clip to the problem's rate limits.")
-    return Claim(True, "every input is clipped to its bounds, and to its rate limits if the previous one was in bounds.")
+    return Claim(
+        True, "every input is clipped to its bounds, and to its rate limits if the previous one was in bounds."
+    )
 
 
 def _stability(envelope: Envelope, model: Model) -> Claim:
     """In z = shape @ (distance from the equilibrium), the guard is |z| ≤ 1 ± doubt, and |z⁺| ≤ rate |z| + drift."""
     n, guard = model.n_errors, envelope.guard
-    if guard is None or len(guard.shape) != n or np.linalg.matrix_rank(guard.shape[:, :n] * envelope.domain[1, :n].clip(1e-30)) < n:
+    if (
+        guard is None
+        or len(guard.shape) != n
+        or np.linalg.matrix_rank(guard.shape[:, :n] * envelope.domain[1, :n].clip(1e-30)) < n
+    ):
         return Claim(False, "there is no LQR guard, as the equilibrium lies on a constraint. An offset is possible.")
     (gain, shape), error = guard, rounding(len(model.A))
     square, references = shape[:, :n], np.abs(model.sample_box[:, n:]).max(axis=0)
@@ -79,13 +89,23 @@ def _stability(envelope: Envelope, model: Model) -> Claim:
     drift = float(np.linalg.norm(np.abs(closed @ model.steady) @ references + noise @ at_rest))
     if not (doubt < 0.1 and rate * (1 + doubt) + drift < 1 - doubt):
         return Claim(False, f"the guard's law may not draw the state inward: its rate is {rate:.6g} a step.")
-    both = np.stack([np.maximum(model.u_bounds[0], envelope.u_bounds[0]), np.minimum(model.u_bounds[1], envelope.u_bounds[1])])
+    both = np.stack(
+        [np.maximum(model.u_bounds[0], envelope.u_bounds[0]), np.minimum(model.u_bounds[1], envelope.u_bounds[1])]
+    )
     limited = replace(model, u_bounds=both, du_bounds=envelope.du_bounds)
     input_error = error * np.abs(gain) @ extent + (0 if envelope.du_bounds is None else sum_error(both))
     if room(limited, gain, square, input_error) < 1 + doubt:
         return Claim(False, "the guard reaches states at which its law may pass a constraint.")
-    end = f"to within {drift / (1 - rate):.1g} of the guard's size of the steady state" if drift else "to 0, with no offset"
-    return Claim(True, f"a state in the guard stays there, keeps every constraint, and converges {end}, by a factor of {rate:.4g} a step.", rate)
+    end = (
+        f"to within {drift / (1 - rate):.1g} of the guard's size of the steady state"
+        if drift
+        else "to 0, with no offset"
+    )
+    return Claim(
+        True,
+        f"a state in the guard stays there, keeps every constraint, and converges {end}, by {rate:.4g} a step.",
+        rate,
+    )
 
 
 def _state_bounds(controller: PiecewiseAffineController, problem: LinearMPC, regions: Regions, guarded: bool) -> Claim:
@@ -93,9 +113,14 @@ def _state_bounds(controller: PiecewiseAffineController, problem: LinearMPC, reg
     (on_x, on_u), found = model.on_step(rows), list[Claim]()
 
     def refuted(cells: list[Cell], points: np.ndarray) -> bool:
-        """An LP's optimum is a corner, which may belong to another leaf. So final cells are also solved a little inside."""
+        """An LP's optimum is a corner, which may belong to another leaf. So final cells are solved just inside too."""
         inner = [
-            cell._replace(rows=cell.rows + 1e-4 * np.abs(cell.rows[:, :-1]).max(axis=1, keepdims=True, initial=0) * np.eye(len(cell.objective))[-1])
+            cell._replace(
+                rows=cell.rows
+                + 1e-4
+                * np.abs(cell.rows[:, :-1]).max(axis=1, keepdims=True, initial=0)
+                * np.eye(len(cell.objective))[-1]
+            )
             for cell, point in zip(cells, points, strict=True)
             if cell.parts is None and cell.objective @ np.append(point, 1) > VIOLATION
         ]
@@ -104,23 +129,31 @@ def _state_bounds(controller: PiecewiseAffineController, problem: LinearMPC, reg
         x = (points[:, : regions.n] * regions.units[: regions.n] * (1 - 1e-5)).astype(np.float32).astype(np.float64)
         values = x @ on_x.T + controller(x) @ on_u.T
         excess = np.maximum(rows.bounds[:, 0] - values, values - rows.bounds[:, 1]) / problem._scales
-        kept, now = ~rows.after.any(axis=1), x @ rows.after.T
+        kept, now = ~rows.on_states_alone, x @ rows.after.T
         kept = (kept | (now >= rows.bounds[:, 0]) & (now <= rows.bounds[:, 1])).all(axis=1)
         suspects = np.flatnonzero(kept & (excess.max(axis=1) > VIOLATION))
         if len(suspects := suspects[program.solve(x[suspects]).solved]):
             i = suspects[excess[suspects].max(axis=1).argmax()]
             name, worst = rows.names[excess[i].argmax()], float(excess[i].max())
-            text = f"refuted. From the feasible state {_listed(x[i])}, {name} passes its bound by {worst:.1%} of its half-width."
+            text = f"refuted. From {_listed(x[i])}, which is feasible, {name} passes a bound by {worst:.1%}."
             found.append(Claim(False, text, worst, x[i]))
         return bool(found)
 
-    bound = regions.space.search(list(regions.next_step(rows, on_x, on_u, problem._scales)), _NEGLIGIBLE, _BUDGET, refuted).value
+    bound = regions.space.search(
+        list(regions.next_step(rows, on_x, on_u, problem._scales)), _NEGLIGIBLE, _BUDGET, refuted
+    ).value
     if found:
         return found[0]
     if bound > VIOLATION or not guarded:
-        reason = "an LP failed" if bound == np.inf else f"the LPs only show an excess below {bound:.1%}" if guarded else "the guard may pass one"
+        reason = (
+            "an LP failed"
+            if bound == np.inf
+            else f"the LPs only show an excess below {bound:.1%}"
+            if guarded
+            else "the guard may pass one"
+        )
         return Claim(False, f"{reason}, and no counterexample was found.")
-    text = f"from any feasible state within the bounds and the domain, one step passes no bound by more than {_up(bound)} of its half-width."
+    text = f"from any feasible state within bounds and domain, one step passes no bound by more than {_up(bound)}."
     return Claim(True, text, bound)
 
 
@@ -131,7 +164,9 @@ def _jump(regions: Regions, where: str) -> Claim:
     bound = min(bound, np.ptp(regions.space.box[:, regions.n :], axis=0).max())
     state = None if point is None else point[: regions.n] * regions.units[: regions.n]
     near = "" if state is None else f", near {_listed(state)}"
-    return Claim(True, f"at a boundary within {where}, an input jumps by at most {_up(bound)} of its range{near}.", bound, state)
+    return Claim(
+        True, f"at a boundary within {where}, an input jumps by at most {_up(bound)} of its range{near}.", bound, state
+    )
 
 
 def _up(share: float) -> str:

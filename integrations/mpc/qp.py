@@ -53,7 +53,12 @@ class Program:
     """
 
     def __init__(
-        self, model: Model, horizon: int, scales: np.ndarray, soft_weight: float | None, peak_weight: float | None = None
+        self,
+        model: Model,
+        horizon: int,
+        scales: np.ndarray,
+        soft_weight: float | None,
+        peak_weight: float | None = None,
     ) -> None:
         (n, m), rows = model.B.shape, model.input_rows().join(model.rows)
         self.u_bounds, size = model.u_bounds, n + m * horizon
@@ -71,7 +76,7 @@ class Program:
         sizes = np.abs(np.where(np.isfinite(rows.bounds), rows.bounds, 0)).max(axis=1)[: len(rows.now) - len(scales)]
         scale = np.tile(np.append(np.where(sizes > 0, sizes, 1), scales), horizon)[:, None]
         M, D, bounds = M / scale, D / scale, np.tile(rows.bounds, (horizon, 1)) / scale
-        soft = np.tile(rows.after.any(axis=1), horizon)
+        soft = np.tile(rows.on_states_alone, horizon)
         if soft_weight is not None:  # a slack of either sign for each row
             M = np.hstack([M, np.eye(len(M))[:, soft] / scale / soft_weight**0.5])
         elif peak_weight is not None:  # one slack for all, so each side needs a row of its own
@@ -107,7 +112,10 @@ class Program:
 
     def _least_distance(self, x: np.ndarray, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, ...]:
         """w, the duals and feasibility. Every solve starts cold, so that none depends on the one before."""
-        import daqp
+        try:
+            import daqp
+        except ImportError as error:
+            raise ImportError("solving a LinearMPC needs DAQP: install raddt-layer with the extra 'mpc'") from error
 
         M = np.ascontiguousarray(self.M[self._steered])
         low, high = (np.ascontiguousarray(side[:, self._steered]).clip(-1e30, 1e30) for side in (low, high))
@@ -121,7 +129,7 @@ class Program:
             duals[i] = info["lam"]
         values = w @ M.T
         solved = (flags > 0) & (np.maximum(low - values, values - high).max(axis=1) < 1e-5)
-        for i in np.flatnonzero(~solved & (flags != _INFEASIBLE)):
+        for i in np.flatnonzero(~solved & (flags != _INFEASIBLE)).tolist():
             if _has_room(M, low[i], high[i]):
                 raise SolverError(f"DAQP failed at the feasible state {x[i].tolist()}, with the exit flag {flags[i]}")
         return w * solved[:, None], duals * solved[:, None], solved
@@ -144,4 +152,6 @@ def _has_room(M: np.ndarray, low: np.ndarray, high: np.ndarray) -> bool:
     from scipy.optimize import linprog
 
     rows, limits = np.vstack([M, -M]), np.append(high, -low) - 1e-5
-    return bool(linprog(np.zeros(M.shape[1]), rows[limits < 1e20], limits[limits < 1e20], bounds=(None, None)).status != 2)
+    return bool(
+        linprog(np.zeros(M.shape[1]), rows[limits < 1e20], limits[limits < 1e20], bounds=(None, None)).status != 2
+    )

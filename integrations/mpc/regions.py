@@ -23,7 +23,7 @@ def rounding(terms: int) -> float:
 
 
 class Regions:
-    """With `program`, the lifted set of `space` is that MPC's feasible set within the state bounds; without, all of the domain."""
+    """With `program`, the lifted set of `space` is that MPC's feasible set within the state bounds; else the domain."""
 
     def __init__(self, controller: PiecewiseAffineController, problem: Problem, program: Program | None) -> None:
         model = problem._model
@@ -37,12 +37,16 @@ class Regions:
         if (guard := self.envelope.guard) is not None:
             reach = np.maximum(reach, 1.001 * np.abs(guard.gain) @ self.extent[:-1])
         inputs = self.envelope.u_bounds
-        inputs = np.where(np.isfinite(inputs), inputs, np.stack([-reach, reach]) + inputs[::-1].clip(-1e300, 1e300) * np.isfinite(inputs[::-1]))
+        inputs = np.where(
+            np.isfinite(inputs),
+            inputs,
+            np.stack([-reach, reach]) + inputs[::-1].clip(-1e300, 1e300) * np.isfinite(inputs[::-1]),
+        )
         lifted = np.zeros((0, len(self.units)))
         if program is not None:
             matrix = np.hstack([program.D * self.units[: self.n], np.zeros((len(program.D), 2 * self.m)), program.M])
             lifted = np.vstack([np.column_stack([matrix, -program.high]), np.column_stack([-matrix, program.low])])
-            kept = model.rows.take(model.rows.after.any(axis=1))  # the state itself is within its bounds
+            kept = model.rows.take(model.rows.on_states_alone)  # the state itself is within its bounds
             now = np.pad(kept.after * self.units[: self.n], ((0, 0), (0, matrix.shape[1] - self.n)))
             now = np.vstack([np.column_stack([now, -kept.bounds[:, 1]]), np.column_stack([-now, kept.bounds[:, 0]])])
             lifted = np.vstack([lifted, now / np.abs(now[:, :-1]).max(axis=1, keepdims=True, initial=0)])
@@ -79,11 +83,15 @@ class Regions:
             objective *= (2 * side - 1) / scales[i]
             slopes = objective[self.n : self.n + self.m]
             inputs = [j for j in np.argsort(-np.abs(slopes)).tolist() if slopes[j]]
-            rates = [self.row(-np.sign(slopes[j]) * cap, j, np.sign(slopes[j])) for j in inputs for cap in self.rate_limit(j, np.sign(slopes[j]))]
+            rates = [
+                self.row(-np.sign(slopes[j]) * cap, j, np.sign(slopes[j]))
+                for j in inputs
+                for cap in self.rate_limit(j, np.sign(slopes[j]))
+            ]
             yield self._descend(objective, np.reshape(rates, (-1, len(self.units))), inputs, 0)
 
     def _descend(self, objective: np.ndarray, rows: np.ndarray, inputs: list[int], node: int) -> Cell:
-        """Go down the tree of each of the `inputs` in turn. Those not reached yet may be anywhere within their limits."""
+        """Go down the tree of each of the `inputs` in turn. Those still to come may be anywhere in their limits."""
 
         def parts() -> Iterator[Cell]:
             j, sign = inputs[0], np.sign(objective[self.n + inputs[0]])
@@ -121,7 +129,9 @@ class Regions:
                     yield self._pair(j, anything, np.vstack([rows, row]), child, second)
                 return
             gain = np.zeros(self.n) if self.envelope.guard_gain is None else self.envelope.guard_gain[j]
-            laws = [self.laws[j][t] if t <= n_splits else np.append(gain, 0) for t in (first - n_splits, second - n_splits)]
+            laws = [
+                self.laws[j][t] if t <= n_splits else np.append(gain, 0) for t in (first - n_splits, second - n_splits)
+            ]
             unit = np.eye(len(self.units))
             for high, low in (laws, laws[::-1]):
                 both = np.vstack([rows, self.at_most(high, j, 1), self.at_most(low, self.m + j, -1)])

@@ -25,7 +25,10 @@ class Tolerance(NamedTuple):
 
     @classmethod
     def checked(cls, max_excess_cost: float, max_violating: float) -> "Tolerance":
-        return cls(arguments.share("max_excess_cost", max_excess_cost, np.inf), arguments.share("max_violating", max_violating, 1))
+        return cls(
+            arguments.share("max_excess_cost", max_excess_cost, np.inf),
+            arguments.share("max_violating", max_violating, 1),
+        )
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -61,20 +64,36 @@ class Report:
         return display.trajectories(self._problem, self._paths)
 
     def __repr__(self) -> str:
-        verdict = "Within tolerance." if self.meets_tolerance else f"*** MISSES ITS TOLERANCE: {'; '.join(self.misses)} ***"
-        labels = ("runs", "RMSE, of the range", "excess cost", "violating runs", "  95 % upper bound", "diverged", "unsettled")
+        verdict = (
+            "Within tolerance." if self.meets_tolerance else f"*** MISSES ITS TOLERANCE: {'; '.join(self.misses)} ***"
+        )
+        labels = (
+            "runs",
+            "RMSE, of the range",
+            "excess cost",
+            "violating runs",
+            "  95 % upper bound",
+            "diverged",
+            "unsettled",
+        )
         table = [f"{'SAMPLED, on fresh states':<26}{'controller':>12}{'exact':>12}{'clipped LQR':>13}"]
         for i, label in enumerate(labels):
-            cells = (_percent(column[i]) if i else f"{column[i]:,}" for column in (self.controller, self.exact, self.lqr))
+            cells = (
+                _percent(column[i]) if i else f"{column[i]:,}" for column in (self.controller, self.exact, self.lqr)
+            )
             table.append("  {:<24}{:>12}{:>12}{:>13}".format(label, *cells))
         if self.tightening:
-            table.append(f"  The controller's RMSE is against the law with state bounds tightened by {self.tightening:.0%}.")
+            table.append(
+                f"  The controller's RMSE is against the law with state bounds tightened by {self.tightening:.0%}."
+            )
         parts = [fill(verdict, 100), "\n".join(table)]
         for title, proved in (("PROVED, for the float32 tables on the model", True), ("NOT PROVED", False)):
             claims = [f"{name}: {claim.text}" for name, claim in self.claims.items() if claim.proved == proved]
             lines = [fill(claim, 100, initial_indent="  ", subsequent_indent="    ") for claim in claims]
             parts += ["\n".join([title, *lines])] if lines else []
-        return "\n\n".join([*parts, f"{self.nbytes:,} bytes of tables; at most {self.multiply_adds} multiply-adds a call."])
+        return "\n\n".join(
+            [*parts, f"{self.nbytes:,} bytes of tables; at most {self.multiply_adds} multiply-adds a call."]
+        )
 
 
 def check_controller(
@@ -89,7 +108,9 @@ def check_controller(
     """`distill_mpc`'s report for any controller, such as one that was tuned or loaded. The arguments are the same."""
     check_problem(problem)
     if not isinstance(controller, PiecewiseAffineController):
-        raise TypeError(f"controller must be a PiecewiseAffineController, as from freeze(), got {type(controller).__name__}")
+        raise TypeError(
+            f"controller must be a PiecewiseAffineController, as from freeze(), got {type(controller).__name__}"
+        )
     if (sizes := (len(controller.state_names), len(controller.trees))) != (problem.n_states, problem.n_inputs):
         raise ValueError(f"controller must have {problem.n_states} states and {problem.n_inputs} inputs, got {sizes}")
     tolerance, rng = Tolerance.checked(max_excess_cost, max_violating), arguments.generator(seed)
@@ -97,18 +118,25 @@ def check_controller(
     same = guard is not None and own is not None and guard.shape.shape == own.shape.shape
     # A run may end in the guard only if the controller has this very one. That of another plant proves nothing here.
     same = same and all(np.allclose(a, b, 1e-5, 1e-6 * np.abs(b).max()) for a, b in zip(own, guard, strict=True))  # type: ignore[arg-type]
-    return make_report(controller, Trial(problem, guard if same else None, problem._budget.scaled(effort), rng), tolerance)
+    return make_report(
+        controller, Trial(problem, guard if same else None, problem._budget.scaled(effort), rng), tolerance
+    )
 
 
-def make_report(controller: PiecewiseAffineController, trial: Trial, tolerance: Tolerance, tightening: float = 0.0) -> Report:
+def make_report(
+    controller: PiecewiseAffineController, trial: Trial, tolerance: Tolerance, tightening: float = 0.0
+) -> Report:
     def lqr(x: np.ndarray) -> np.ndarray:
-        return (x @ trial.problem._model.lqr.T).clip(*(side.numpy() for side in controller._envelope.limits(torch.tensor(x))))
+        return (x @ trial.problem._model.lqr.T).clip(
+            *(side.numpy() for side in controller._envelope.limits(torch.tensor(x)))
+        )
 
     runs = trial.run(controller)
     measures, (violating, lost) = trial.measures(runs, trial.rmse(controller, tightening)), trial.avoidable(runs)
     misses = {
-        f"excess cost {_percent(measures.excess_cost)}, above {_percent(tolerance.excess_cost)}": measures.excess_cost > tolerance.excess_cost + 1e-6,
-        f"{_percent(violating)} of runs pass a bound that the exact controller keeps, above {_percent(tolerance.violating)}": violating > tolerance.violating,
+        f"excess cost {_percent(measures.excess_cost)}, above {_percent(tolerance.excess_cost)}": measures.excess_cost
+        > tolerance.excess_cost + 1e-6,
+        f"{_percent(violating)} of runs pass a bound that the exact controller keeps": violating > tolerance.violating,
         f"{_percent(lost)} of runs diverge or stall where the exact controller arrives": lost > 0,
     }
     shown = np.argsort(~runs.failed[: len(trial.exact.cost)], kind="stable")[:_SHOWN_RUNS]

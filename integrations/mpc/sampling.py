@@ -3,6 +3,7 @@
 import numpy as np
 
 from .closed_loop import Law, Runs, Trial, simulate
+from .problem import uniform
 from .qp import Labels
 
 _NOISE = 0.03  # of the input range, on the moves of sampled runs
@@ -17,12 +18,16 @@ class Sampler:
         self.trial, self.problem, self.rng = trial, trial.problem, rng
         self.count, self.expert = trial.budget.labels, trial.problem._expert(recover=True)
         self.box, self._hard = self.problem._model.sample_box, trial.starts.x[:0]
-        labels = self.expert(self._uniform(self.box, self.count // 2), True)
+        labels = self.expert(uniform(self.box, self.count // 2, self.rng), True)
         self.labels = labels.take(labels.solved)
         visited = self._visits(self._noisy(trial.exact_law), self.labels.x[: trial.budget.exact_runs], trial.steps // 2)
         self.domain = self._box_around(np.vstack([visited, trial.exact.visits.x]))
-        self._add(self.expert(self._moved(np.resize(self.rng.permutation(visited), (self.count * 2 // 5, visited.shape[1]))), True))
-        self._add(self.expert(self._uniform(self.domain, self.count // 10), True))
+        self._add(
+            self.expert(
+                self._moved(np.resize(self.rng.permutation(visited), (self.count * 2 // 5, visited.shape[1]))), True
+            )
+        )
+        self._add(self.expert(uniform(self.domain, self.count // 10, self.rng), True))
 
     def tighten(self, share: float) -> None:
         self.expert = self.problem._expert(share, recover=True)
@@ -32,8 +37,10 @@ class Sampler:
     def refine(self, law: Law) -> None:
         """Add the states at which `law` errs most, on runs that fail and among fresh ones, and their neighbours."""
         runs = self.trial.budget.runs
-        again = self._moved(self._hard[self.rng.integers(len(self._hard), size=runs)]) if len(self._hard) else self._hard
-        starts = np.vstack([self._uniform(self.box, 3 * runs), again.clip(*self.box)])
+        again = (
+            self._moved(self._hard[self.rng.integers(len(self._hard), size=runs)]) if len(self._hard) else self._hard
+        )
+        starts = np.vstack([uniform(self.box, 3 * runs, self.rng), again.clip(*self.box)])
         outcome = self._run(law, starts, record=False)
         failed = self.rng.permutation(np.flatnonzero(outcome.failed))[: self.count // 10]
         failed = failed[self.problem._expert()(starts[failed], False).solved]
@@ -42,7 +49,7 @@ class Sampler:
         decisive = ~visits.late | hard.diverged[visits.run] | (self.rng.random(len(visits.late)) < 0.1)
         self._mine(law, self._inside(visits.x[decisive])[: self.count // 4], 1e-3, 6)
 
-        fresh = self._uniform(self.box, self.count // 4)
+        fresh = uniform(self.box, self.count // 4, self.rng)
         along = self.rng.permutation(self._inside(self._run(law, fresh[: runs // 2]).visits.x))[: self.count // 3]
         self._mine(law, np.vstack([fresh, along]), 1e-5, 2)
 
@@ -50,7 +57,9 @@ class Sampler:
         tried = self.expert(states, False)
         tried = tried.take(tried.solved)
         errors = np.abs((law(tried.x) - tried.u) / self.problem._input_range).max(axis=1)
-        worst = tried.x[np.argsort(-errors)[: min(np.count_nonzero(errors > least), self.count // 6 // (1 + neighbours))]]
+        worst = tried.x[
+            np.argsort(-errors)[: min(np.count_nonzero(errors > least), self.count // 6 // (1 + neighbours))]
+        ]
         self._add(self.expert(np.vstack([worst, self._moved(worst.repeat(neighbours, axis=0))]), True))
 
     def _run(self, law: Law, starts: np.ndarray, record: bool = True) -> Runs:
@@ -62,9 +71,6 @@ class Sampler:
     def _add(self, labels: Labels) -> None:
         labels = Labels.join([self.labels, labels.take(labels.solved)])
         self.labels = labels.take(self.rng.permutation(len(labels.x)))
-
-    def _uniform(self, box: np.ndarray, count: int) -> np.ndarray:
-        return self.rng.uniform(*box, (count, box.shape[1]))
 
     def _moved(self, states: np.ndarray) -> np.ndarray:
         """By distances of many sizes, as the pieces of a law have."""
@@ -84,5 +90,6 @@ class Sampler:
         model = self.problem._model
         states = np.vstack([states, model.sample_box, np.zeros(self.problem.n_states)])
         margin = _MARGIN * np.maximum(np.ptp(states, axis=0), self.problem._half_width)
-        margin[model.n_errors :] = 0  # the guard holds for the references in their range only
+        added = model.n_errors if model.du_bounds is None else model.previous
+        margin[added:] = 0  # previous inputs and references have ranges of their own
         return np.stack([states.min(axis=0) - margin, states.max(axis=0) + margin])

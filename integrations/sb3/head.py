@@ -98,8 +98,8 @@ class Head(nn.Module):
         For an on-policy critic. It then overrates the large, rare states, which draws the policy to explore them;
         standardised, it often leaves a sparse reward unfound.
         """
-        unit = self.scale / self.scale.clamp(0.01, 5)
-        return (features - self.mean) / unit + (self.mean / unit).clamp(-2, 2)
+        unit = self.scale / self.scale.clamp(1, 5)
+        return (features - self.mean) / unit + (self.mean / unit).clamp(-1, 1)
 
     def _read_statistics(self, *_: Any) -> None:
         for name, value in zip(("mean", "scale"), self.tree.input_statistics(), strict=True):

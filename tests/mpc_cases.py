@@ -1,0 +1,31 @@
+"""Small problems, and their controllers, which the MPC tests share."""
+
+import warnings
+from functools import cache
+
+from raddt_integrations.mpc import LinearMPC, distill_mpc
+
+MASS = {"A": [[1, 0.5], [0, 1]], "B": [[0.125], [0.5]], "Q": [[1, 0], [0, 0.1]], "R": [[0.1]], "horizon": 6}
+BOUNDED = MASS | {"u_min": [-1], "u_max": [0.7], "x_min": [None, -2], "x_max": [6, 2], "sample_min": [-5, -2]}
+TWO_INPUTS = {"A": [[0.9, 0.2], [0, 1.05]], "B": [[0.3, 0.1], [0, 0.4]], "Q": 1, "R": [0.1, 0.3], "horizon": 4}
+CASES = {
+    "bounded": BOUNDED,
+    "polytope": TWO_INPUTS | {"u_min": -1, "u_max": 1, "x_min": -3, "x_max": 3, "H_x": [[1, 1], [0.2, 0]]},
+    "tracking": BOUNDED | {"du_max": 0.4, "track": [1, 0], "reference_min": -1, "reference_max": 2},
+    "soft": BOUNDED | {"soft_weight": 20, "sample_min": [-5, -2.5]},
+    "unconstrained": MASS | {"sample_min": -1, "sample_max": 1},
+}
+CASES["polytope"] |= {"H_u": [[0, 0], [1, 1]], "h": [2, 1.2]}
+
+
+@cache
+def problem(name):
+    return LinearMPC(**CASES[name])
+
+
+@cache
+def distilled(name, max_bytes=4000):
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "The controller MISSES")
+        effort = 0.2 if name == "bounded" else 0.03
+        return distill_mpc(problem(name), seed=0, effort=effort, max_bytes=max_bytes, progress=False)
