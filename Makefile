@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test format
+.PHONY: demo test format docs
 
 demo: .venv/installed
 	$(BIN)/python examples/demo.py
@@ -10,7 +10,11 @@ test: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+	$(BIN)/mkdocs build --quiet
 	$(BIN)/pytest -q
+
+docs: .venv/installed
+	$(BIN)/mkdocs serve
 
 format: .venv/installed
 	$(BIN)/ruff format .

@@ -102,7 +102,7 @@ def tree(name, seed):
 def mlp(name):
     case, start = Case(name), time.perf_counter()
     x, u = case.feasible(20_000, 0)
-    model = MLPRegressor((32, 32), max_iter=60, learning_rate_init=3e-3, tol=0, random_state=0)
+    model = MLPRegressor(hidden_layer_sizes=(32, 32), max_iter=60, learning_rate_init=3e-3, tol=0, random_state=0)
     model.fit(x / case.half_width, (u / case.span).squeeze())
     model.coefs_[0] /= case.half_width[:, None]
     model.coefs_[-1] *= case.span

@@ -55,7 +55,7 @@ TASKS = {
         normalize=True,
     ),
     "lander-continuous": Task(
-        "LunarLanderContinuous-v3", PPO, 500_000, CALM_PPO, {"depth": 3}, distilled={"depth": 4}, normalize=True
+        "LunarLanderContinuous-v3", PPO, 1_000_000, CALM_PPO, {"depth": 3}, distilled={"depth": 4}, normalize=True
     ),
     "a2c": Task("CartPole-v1", A2C, 100_000, {}, {"depth": 2, "tree_lr_scale": 3}, seeds=1),
     "dqn": Task("CartPole-v1", DQN, 40_000, QUICK_DQN, {"depth": 2}, seeds=1),
@@ -70,7 +70,7 @@ TASKS = {
     "walker": Task(
         "BipedalWalker-v3",
         PPO,
-        400_000,
+        300_000,
         CALM_PPO | {"gamma": 0.99, "gae_lambda": 0.95},
         {"depth": 3},
         seeds=1,

@@ -1,6 +1,7 @@
 """Hard oblique decision trees that train by gradient descent."""
 
 from . import functional, storage
+from .fine_tuning import Agreement, agreement, parameter_groups
 from .frozen import FrozenTree
 from .leaves import refit_leaves
 from .margin import adjust_margins
@@ -12,6 +13,7 @@ from .training.result import Candidate, FitResult
 from .tree import HardObliqueTree
 
 __all__ = [
+    "Agreement",
     "AlphaScheduler",
     "Candidate",
     "FitResult",
@@ -19,13 +21,15 @@ __all__ = [
     "HardObliqueTree",
     "OutputMap",
     "adjust_margins",
+    "agreement",
     "fit_tree",
     "functional",
+    "parameter_groups",
     "refit_leaves",
     "storage",
 ]
 
 # Pickles name a class by its module. Naming the package leaves its files free to move.
 _Standardizer.__name__ = _Standardizer.__qualname__ = "_Standardizer"
-for _class in (AlphaScheduler, Candidate, FitResult, FrozenTree, HardObliqueTree, OutputMap, _Standardizer):
+for _class in (Agreement, AlphaScheduler, Candidate, FitResult, FrozenTree, HardObliqueTree, OutputMap, _Standardizer):
     _class.__module__ = __name__

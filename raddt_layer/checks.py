@@ -70,6 +70,13 @@ def fits_in_memory(what: str, n_bytes: float) -> None:
         )
 
 
+def limited(name: str, count: int, what: str, limit: int, n_bytes: float) -> None:
+    if count > limit:
+        raise ValueError(
+            f"{name} must have at most {limit:,} {what}, got {count:,}: a fit would need {n_bytes / 2**30:,.1f} GiB"
+        )
+
+
 def complete_depth(depth: Any, bytes_per_leaf: int) -> int:
     """The depth of a complete tree that is within the limit and fits in memory."""
     depth = integer("depth", depth, 0)
@@ -93,6 +100,12 @@ def to_numpy(name: str, value: Any) -> np.ndarray:
         return np.asarray(value)
     except ValueError:
         raise ValueError(f"{name} must be a rectangular array, got {reprlib.repr(value)}") from None
+
+
+def numeric(name: str, value: Any) -> np.ndarray:
+    """As `floats`, but an array of integers or of half precision stays what it is."""
+    array = to_numpy(name, value)
+    return array if array.dtype.kind in "biuf" else floats(name, value)
 
 
 def floats(name: str, value: Any) -> np.ndarray:
@@ -135,41 +148,40 @@ def names(name: str, value: Any, length: int) -> tuple[str, ...]:
 
 
 def sample_weight(value: Any, n_rows: int) -> np.ndarray:
-    """Float64 weights whose positive entries have mean 1."""
-    if value is None:
-        return np.ones(n_rows)
-    weight = finite("sample_weight", floats("sample_weight", value)).astype(np.float64)
+    weight = finite("sample_weight", numeric("sample_weight", value))
     if weight.shape != (n_rows,):
         raise ValueError(f"sample_weight must have shape ({n_rows},), one entry per row, got {weight.shape}")
-    if weight.min() < 0:
+    if weight.min(initial=0) < 0:
         raise ValueError(f"sample_weight must not be negative, got {weight.min()} in row {weight.argmin()}")
-    if weight.max() == 0:
-        raise ValueError("sample_weight must be positive for some row, got only zero weights")
-    weight /= weight.max()
-    return weight / weight[weight > 0].mean()
+    return weight
 
 
-def targets(y: Any, n_rows: int, task: str, n_outputs: int | None = None) -> np.ndarray:
-    """Float64 targets (rows, outputs). Class indices become one-hot rows."""
-    array = finite("y", floats("y", y)).astype(np.float64)
-    if array.ndim not in (1, 2) or len(array) != n_rows or array.size == 0:
+def targets(y: Any, n_rows: int, classify: bool, n_outputs: int | None = None) -> tuple[np.ndarray, int | None]:
+    """Values or probabilities (rows, outputs), and None; or class indices (rows, 1), and the number of classes."""
+    array = finite("y", numeric("y", y))
+    if array.ndim not in (1, 2) or len(array) != n_rows or 0 in array.shape[1:]:
         raise ValueError(f"y must have shape ({n_rows},) or ({n_rows}, outputs), to match the rows, got {array.shape}")
-    array = array.reshape(n_rows, -1)
-    if task == "classification" and array.shape[1] == 1:
-        labels, limit = array[:, 0], n_outputs or MAX_WIDTH
+    array = array if array.ndim == 2 else array[:, None]
+    if classify and array.shape[1] == 1:
+        labels, limit = np.unique(array).astype(np.float64), n_outputs or MAX_WIDTH
         if len(bad := labels[(labels < 0) | (labels >= limit) | (labels % 1 != 0)]):
             accepted = f"from 0 to {limit - 1}" if n_outputs else "0, 1, 2, … (or text: pass y.astype(str))"
             raise ValueError(f"y must hold class indices {accepted}, got {bad[0]:g}")
-        n_classes = n_outputs or max(int(labels.max()) + 1, 2)
-        if n_outputs is None and n_classes > 100 + 10 * len(np.unique(labels)):
+        n_classes = n_outputs or int(labels.max(initial=1)) + 1
+        if n_outputs is None and n_classes > 1000 + 10 * len(labels):
             raise ValueError(f"y must hold class indices 0, 1, 2, … (or text: pass y.astype(str)), got {n_classes - 1}")
-        fits_in_memory(f"y with class indices up to {n_classes - 1}", 8 * n_rows * n_classes)
-        return (labels[:, None] == np.arange(n_classes)).astype(np.float64)
+        return array, n_classes
     if n_outputs is not None and array.shape[1] != n_outputs:
         raise ValueError(f"y must have shape ({n_rows}, {n_outputs}), one column per output, got {array.shape}")
-    if task == "classification" and (array.min() < 0 or not np.allclose(array.sum(axis=1), 1, atol=1e-2)):
+    if classify and (array.min(initial=0) < 0 or not np.allclose(array.sum(axis=1), 1, atol=1e-2)):
         raise ValueError(f"y of shape {array.shape} must hold class probabilities: rows of values ≥ 0 that sum to 1")
-    return array
+    return array, None
+
+
+def one_hot(indices: np.ndarray, n_classes: int) -> np.ndarray:
+    rows = np.zeros((len(indices), n_classes))
+    rows[np.arange(len(indices)), indices.astype(np.int64)] = 1
+    return rows
 
 
 def interval(name: str, low: np.ndarray, high: np.ndarray) -> None:

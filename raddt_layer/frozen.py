@@ -281,10 +281,10 @@ def _kernels() -> Any:
     return hard
 
 
-def check_frozen(frozen: Any) -> FrozenTree:
+def check_frozen(frozen: Any, name: str = "frozen") -> FrozenTree:
     if not isinstance(frozen, FrozenTree):
         raise TypeError(
-            "frozen must be a FrozenTree, such as layer.freeze(), result.tree or estimator.tree_, "
+            f"{name} must be a FrozenTree, such as layer.freeze(), result.tree or estimator.tree_, "
             f"got {type(frozen).__name__}"
         )
     return frozen

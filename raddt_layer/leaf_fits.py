@@ -37,25 +37,12 @@ class Fits(NamedTuple):
         return values
 
 
-def moments(x: np.ndarray, weight: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Each column's weighted mean and standard deviation. A column that is constant up to rounding gets a scale that
-    makes it 0."""
-    counted = x if weight.all() else x[weight > 0]
-    share, origin = weight[weight > 0] / weight.sum(), counted[0]
-    reach = np.abs(counted - origin).max(axis=0)
-    varies = reach > 1e-14 * np.abs(origin)
-    unit = (counted - origin) / np.where(varies, reach, 1)  # so that squares neither overflow nor vanish
-    mean = share @ unit
-    scale = np.sqrt(share @ (unit - mean) ** 2) * reach
-    return origin + mean * reach * varies, np.where(varies & (scale > 0), scale, np.maximum(np.abs(origin), 1))
-
-
 def fit_separately(
     model: LeafModel, n_leaves: int, leaf: np.ndarray, x: np.ndarray, y: np.ndarray, weight: np.ndarray
 ) -> Fits:
     """Each leaf by itself, so that losses add up over subtrees. `x` is standardised; a classifier's `y` holds
     probabilities."""
-    sums = _sums(model, n_leaves, leaf, x, y, weight)
+    sums = fit_sums(model, n_leaves, leaf, x, y, weight)
     zeros = np.zeros((n_leaves, y.shape[1])), np.zeros((n_leaves, sums.shape[1] - 1, y.shape[1]))
     fits = _finish(model, sums, *_ridge(sums, *zeros, 0.0, model.max_features))
     if model.linear and model.classify:
@@ -74,25 +61,31 @@ def fit_toward_parents(
     weight: np.ndarray,
     shrinkage: float,
 ) -> Fits:
-    """Every node, from the root down, pulled toward its parent with the weight of `shrinkage` rows.
-
-    A node without rows so takes the fit of its nearest ancestor that has some.
-    """
-    sums = topology.sum_up(children, _sums(model, len(children) + 1, leaf, x, y, weight))
-    width = sums.shape[1] - 1
-    bias, slopes = np.zeros((len(sums), y.shape[1])), np.zeros((len(sums), width, y.shape[1]))
-    bias[0] = sums[0, 0, width + 1 :] / sums[0, 0, 0]
-    root = np.zeros(1, np.int64)
-    for nodes, parents in [(root, root), *((children[s].ravel(), s.repeat(2)) for s in topology.levels(children))]:
-        bias[nodes], slopes[nodes] = _ridge(sums[nodes], bias[parents], slopes[parents], shrinkage, model.max_features)
-    fits = _finish(model, sums, bias, slopes)
+    """As `fit_nodes`, from the rows, and with the logistic slopes that no sums can give."""
+    fits = fit_nodes(model, children, fit_sums(model, len(children) + 1, leaf, x, y, weight), shrinkage)
     if model.linear and model.classify:
         rows = topology.rows_by_node(children, leaf)
         return _logistic_fits(fits.bias, rows, x, y, weight, shrinkage, model.max_features)
     return fits
 
 
-def _sums(
+def fit_nodes(model: LeafModel, children: np.ndarray, leaf_sums: np.ndarray, shrinkage: float) -> Fits:
+    """Every node, from the root down, pulled toward its parent with the weight of `shrinkage` rows.
+
+    A node without rows so takes the fit of its nearest ancestor that has some.
+    """
+    sums = topology.sum_up(children, leaf_sums)
+    n_outputs = sums.shape[2] - sums.shape[1]
+    width = sums.shape[1] - 1
+    bias, slopes = np.zeros((len(sums), n_outputs)), np.zeros((len(sums), width, n_outputs))
+    bias[0] = sums[0, 0, width + 1 :] / max(sums[0, 0, 0], 1e-300)
+    root = np.zeros(1, np.int64)
+    for nodes, parents in [(root, root), *((children[s].ravel(), s.repeat(2)) for s in topology.levels(children))]:
+        bias[nodes], slopes[nodes] = _ridge(sums[nodes], bias[parents], slopes[parents], shrinkage, model.max_features)
+    return _finish(model, sums, bias, slopes)
+
+
+def fit_sums(
     model: LeafModel, n_leaves: int, leaf: np.ndarray, x: np.ndarray, y: np.ndarray, weight: np.ndarray
 ) -> np.ndarray:
     from .kernels.sums import leaf_sums

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from . import checks, topology
-from .leaf_fits import LeafModel, fit_toward_parents, moments
+from .leaf_fits import LeafModel, fit_toward_parents
+from .scaling import moments
 from .tree import HardObliqueTree, check_layer
 
 
@@ -31,9 +32,16 @@ def refit_leaves(tree: HardObliqueTree, x: Any, y: Any, sample_weight: Any = Non
         matches = array.shape[: len(batch_shape)] == batch_shape
         return array.reshape(len(inputs), *array.shape[len(batch_shape) :]) if matches else array
 
-    target = checks.targets(flat("y", y), len(inputs), tree.task, tree.out_features)
-    weight = checks.sample_weight(None if sample_weight is None else flat("sample_weight", sample_weight), len(inputs))
-    center, scale = moments(inputs, weight)
+    target, n_classes = checks.targets(flat("y", y), len(inputs), tree.task == "classification", tree.out_features)
+    target = target.astype(np.float64) if n_classes is None else checks.one_hot(target[:, 0], n_classes)
+    weight = np.ones(len(inputs))
+    if sample_weight is not None:
+        weight *= checks.sample_weight(flat("sample_weight", sample_weight), len(inputs))
+        if not weight.any():
+            raise ValueError("sample_weight must be positive for some row, got only zero weights")
+        weight /= weight.max()
+        weight /= weight[weight > 0].mean()
+    center, scale, _ = moments(lambda function: [function(inputs[weight > 0], weight[weight > 0])])
     model, children = LeafModel(tree.leaves == "linear", tree.task == "classification"), topology.heap(tree.depth)
     nodes = fit_toward_parents(model, children, leaf, (inputs - center) / scale, target, weight, shrinkage)
     bias, slopes = nodes.take(slice(len(children), None))

@@ -1,10 +1,12 @@
 """Standardisation of the layer's input, and buffers that keep their precision."""
 
 from collections.abc import Callable
-from typing import Self
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
+
+from .ranks import SumOverRanks, data_parallel_group
 
 MAX_MAGNITUDE = 1e15  # a row beyond this could overflow a float32 variance, so it is left out of the statistics
 
@@ -65,8 +67,11 @@ class Standardizer(PreciseBuffers):
         return (x - mean) / scale
 
     def by_batch(self, x: Tensor, counted: Tensor | None) -> Tensor:
-        """Standardise (rows, features) by the statistics of the `counted` rows, and add those to the stored ones."""
-        count, mean, var = self.update(x, counted)
+        """Standardise (rows, features) by the statistics of the `counted` rows, and add those to the stored ones.
+
+        Inside DistributedDataParallel the batch is that of all ranks.
+        """
+        count, mean, var = self.update(x, counted, data_parallel_group())
         if isinstance(count, Tensor):
             enough = count >= _MIN_BATCH
             mean, var = torch.where(enough, mean, self.running_mean), torch.where(enough, var, self.running_var)
@@ -74,16 +79,21 @@ class Standardizer(PreciseBuffers):
             return self(x)
         return (x - mean) / _scale(var)
 
-    def update(self, x: Tensor, counted: Tensor | None) -> tuple[Tensor | int, Tensor, Tensor]:
+    def update(self, x: Tensor, counted: Tensor | None, group: Any = None) -> tuple[Tensor | int, Tensor, Tensor]:
         """Add the `counted` rows (None: all, at least one) to the stored statistics. Returns the rows' own."""
         count: Tensor | int
-        if counted is None:
+        if counted is None and group is None:
             count, mean = len(x), x.mean(dim=0)
             var = (x - mean).square().mean(dim=0)
         else:
-            count, counted = counted.sum(), counted.unsqueeze(-1)
-            mean = torch.where(counted, x, 0).sum(dim=0) / count.clamp(min=1)
-            var = torch.where(counted, x - mean, 0).square().sum(dim=0) / count.clamp(min=1)
+
+            def total(tensor: Tensor) -> Tensor:
+                return tensor.sum(dim=0) if group is None else SumOverRanks.apply(tensor.sum(dim=0), group)
+
+            counted = x.new_ones(len(x), dtype=torch.bool) if counted is None else counted
+            count, counted = total(counted), counted.unsqueeze(-1)
+            mean = total(torch.where(counted, x, 0)) / count.clamp(min=1)
+            var = total(torch.where(counted, x - mean, 0).square()) / count.clamp(min=1)
         with torch.no_grad():
             seen = self.rows_seen + count
             rate, shift = count / seen.clamp(min=1).to(self.running_mean.dtype), mean - self.running_mean

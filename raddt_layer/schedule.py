@@ -5,7 +5,7 @@ from typing import Any
 from torch import nn
 
 from . import checks
-from .tree import HardObliqueTree
+from .tree import trees_in
 
 
 def log_spaced(start: float, end: float, progress: float) -> float:
@@ -41,10 +41,7 @@ class AlphaScheduler:
         end: float | None = None,
         stages: int | None = None,
     ) -> None:
-        modules = model.modules() if isinstance(model, nn.Module) else ()
-        self._trees = [module for module in modules if isinstance(module, HardObliqueTree)]
-        if not self._trees:
-            raise ValueError(f"model must be a module that contains a HardObliqueTree, got {type(model).__name__}")
+        self._trees = trees_in(model)
         low, high = (3.0, 10.0) if all(tree.task == "classification" for tree in self._trees) else (1.0, 30.0)
         if start is None:  # a default never makes the schedule fall
             start = low if end is None else min(low, checks.alpha("end", end))

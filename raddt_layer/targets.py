@@ -60,10 +60,10 @@ def dense(y: Tensor, n_outputs: int, dtype: torch.dtype) -> Tensor:
     return (y.unsqueeze(-1) == torch.arange(n_outputs, device=y.device) if y.ndim == 1 else y).to(dtype)
 
 
-def per_leaf(loss: Callable[[Tensor, Tensor], Tensor], y: Tensor) -> Callable[[Tensor], Tensor]:
+def per_leaf(loss: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
     """Apply a loss for a plain batch to leaf outputs (rows, leaves, outputs), giving (rows, leaves)."""
 
-    def losses(outputs: Tensor) -> Tensor:
+    def losses(outputs: Tensor, y: Tensor) -> Tensor:
         n_rows, n_leaves, _ = outputs.shape
         result = loss(outputs.flatten(0, 1), y.repeat_interleave(n_leaves, dim=0))
         if result.ndim == 0 or result.shape[0] != n_rows * n_leaves:

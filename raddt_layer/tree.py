@@ -35,7 +35,8 @@ class HardObliqueTree(PreciseBuffers):
         normalize: True standardises the input as BatchNorm does and gives the splits unit norm, which keeps the tree
             from collapsing behind an encoder. "manual" does so with statistics that move only in `update_statistics`.
             False is the paper's plain layer.
-        backend: "auto" takes the fastest valid path; "dense" forces the plain torch reference.
+        backend: "auto" takes the fastest valid path; "dense" forces the plain torch reference, and "frontier" the
+            pruned torch path that accelerators take for deep trees.
 
     >>> import torch
     >>> tree = HardObliqueTree(4, 3, depth=2, task="classification")
@@ -114,12 +115,12 @@ class HardObliqueTree(PreciseBuffers):
 
     @property
     def backend(self) -> str:
-        """ "auto" or "dense". Settable."""
-        return "auto" if self._fast else "dense"
+        """As in the constructor. Settable."""
+        return self._backend
 
     @backend.setter
     def backend(self, value: str) -> None:
-        self._fast = checks.choice("backend", value, ("auto", "dense")) == "auto"
+        self._backend = checks.choice("backend", value, dispatch.BACKENDS)
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """Rows where the boolean `mask` (...,) is False, such as padding, are left out of the batch statistics."""
@@ -127,10 +128,10 @@ class HardObliqueTree(PreciseBuffers):
         with _full_precision(x):
             if self.training:
                 inputs, finite = self._training_inputs(rows, targets.row_mask(mask, x.shape[:-1]))
-                out = dispatch.blend(inputs, self._weights(), self.softmin_alpha.clone(), self._classify, self._fast)
+                out = dispatch.blend(inputs, self._weights(), self.softmin_alpha.clone(), self._classify, self._backend)
             else:
                 inputs = self._routing_inputs(rows)
-                leaf = dispatch.leaf_index(inputs, self.split_weight, self.split_threshold, self._fast)
+                leaf = dispatch.leaf_index(inputs, self.split_weight, self.split_threshold, self._backend)
                 finite = leaf >= 0
                 if self.leaf_weight is not None:
                     inputs = torch.where(finite.unsqueeze(-1), inputs, 0).to(self._dtype)
@@ -162,15 +163,14 @@ class HardObliqueTree(PreciseBuffers):
             row_weight, counted = targets.row_weights(weights, shape, self.leaf_bias.new_empty(0, dtype=self._dtype))
             y = targets.rows(y, shape, self.out_features, self._classify, counted, custom=loss is not None)
             inputs, finite = self._training_inputs(rows, counted)
-            rest = (self._weights(), self.softmin_alpha.clone(), self._classify)
+            rest = (self._weights(), self.softmin_alpha.clone(), self._classify, self._backend)
             if loss is not None:
-                total = dispatch.custom_loss(
-                    inputs, targets.per_leaf(loss, y.to(self._dtype) if y.dtype == torch.bool else y), row_weight, *rest
-                )
+                y = y.to(self._dtype) if y.dtype == torch.bool else y
+                total = dispatch.expected_loss(inputs, y, row_weight, *rest, targets.per_leaf(loss))
             else:
                 y = targets.dense(y, self.out_features, self._dtype)
                 row_weight = row_weight if self._classify else row_weight / self.out_features
-                total = dispatch.expected_loss(inputs, y, row_weight, *rest, self._fast)
+                total = dispatch.expected_loss(inputs, y, row_weight, *rest)
         if finite is None and len(rows) > 0:
             return total
         defined = row_weight.sum() > 0 if finite is None else (finite | (row_weight == 0)).all() & (len(rows) > 0)
@@ -194,7 +194,7 @@ class HardObliqueTree(PreciseBuffers):
     def leaf_index(self, x: Tensor) -> Tensor:
         """Each row's leaf, (...,) int64: 0 is the leftmost, ties go left, and a row that is not finite gives -1."""
         inputs = self._routing_inputs(self._rows(x))
-        return dispatch.leaf_index(inputs, self.split_weight, self.split_threshold, self._fast).reshape(x.shape[:-1])
+        return dispatch.leaf_index(inputs, self.split_weight, self.split_threshold, self._backend).reshape(x.shape[:-1])
 
     @torch.no_grad()
     def update_statistics(self, x: Tensor) -> None:
@@ -358,6 +358,13 @@ class HardObliqueTree(PreciseBuffers):
 def check_layer(tree: object) -> None:
     if not isinstance(tree, HardObliqueTree):
         raise TypeError(f"tree must be a HardObliqueTree itself, not a model around it, got {type(tree).__name__}")
+
+
+def trees_in(model: nn.Module) -> list[HardObliqueTree]:
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    if not (trees := [module for module in modules if isinstance(module, HardObliqueTree)]):
+        raise ValueError(f"model must be a module that contains a HardObliqueTree, got {type(model).__name__}")
+    return trees
 
 
 def _widened(parameter: Tensor) -> Tensor:

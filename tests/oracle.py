@@ -1,11 +1,13 @@
 """Slow, literal versions of the maths, and random trees to compare on."""
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import strategies as st
 
 from raddt_layer import FrozenTree, HardObliqueTree, OutputMap
 
+NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
 VARIANTS = [(leaves, task) for leaves in ("constant", "linear") for task in ("regression", "classification")]
 
 

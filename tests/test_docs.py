@@ -2,6 +2,7 @@
 
 import re
 import runpy
+from collections import Counter
 from pathlib import Path
 
 import pytest
@@ -59,3 +60,20 @@ def test_lander_to_c(tmp_path, capsys):
     runpy.run_path(str(ROOT / "examples/lander_to_c.py"))["main"](tmp_path, steps=1, rounds=1, episodes=1)
     assert re.search(r"mean return -?\d+", capsys.readouterr().out)
     assert (tmp_path / "lander.png").exists()
+
+
+def test_text_head(tmp_path, capsys):
+    """With a tiny encoder of random weights, so that nothing is downloaded."""
+    import transformers
+
+    example = runpy.run_path(str(ROOT / "examples/text_head.py"))
+    words = Counter(word for text, _ in example["docstrings"]() for word in re.findall("[a-z]+", text.lower()))
+    words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *dict(words.most_common(500))]
+    sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
+    transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).save_pretrained(tmp_path / "encoder")
+    transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)}).save_pretrained(tmp_path / "encoder")
+    results = []
+    for _ in range(2):  # the second run finds the first one's checkpoint
+        example["main"](str(tmp_path / "run"), tmp_path / "encoder", steps=20)
+        results.append(re.search(r"Hard test accuracy.*\nAgreement.*", capsys.readouterr().out)[0])
+    assert results[0] == results[1]

@@ -1,4 +1,4 @@
-"""Kernels and the dense path against the literal per-leaf loop in float64."""
+"""The kernel, the frontier and the dense path against the literal per-leaf loop in float64."""
 
 import copy
 import math
@@ -9,9 +9,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import VARIANTS, random_layer
+from oracle import NEEDS_CUDA, VARIANTS, random_layer
 
-from raddt_layer import HardObliqueTree, functional
+from raddt_layer import HardObliqueTree, dispatch, functional
 from raddt_layer.kernels import jit
 
 
@@ -22,9 +22,10 @@ def value_and_gradients(function, tree, x):
     return [value, *torch.autograd.grad((value * probe).sum(), [x, *tree.parameters()], materialize_grads=True)]
 
 
-def assert_agree(found, expected):
+def assert_agree(found, expected, alpha):
+    """A float32 margin is off by about 1e-7, which moves a weight by α times that, and a gradient by α²."""
     for ours, theirs in zip(found, expected, strict=True):
-        assert (ours - theirs).norm() <= 1e-4 * theirs.norm() + 2e-5
+        assert (ours - theirs).norm() <= 1e-4 * theirs.norm() + 2e-5 + 3e-8 * alpha**2
 
 
 def compare(tree, x):
@@ -32,15 +33,18 @@ def compare(tree, x):
     classify = tree.task == "classification"
     y = torch.randint(tree.out_features, (len(x),)) if classify else torch.randn(len(x), tree.out_features)
     assert_agree(
-        value_and_gradients(HardObliqueTree.forward, tree, x), value_and_gradients(oracle.blend, exact, x.double())
+        value_and_gradients(HardObliqueTree.forward, tree, x),
+        value_and_gradients(oracle.blend, exact, x.double()),
+        tree.alpha,
     )
     assert_agree(
         value_and_gradients(lambda tree, x: tree.expected_loss(x, y, weights), tree, x),
         value_and_gradients(lambda tree, x: oracle.expected_loss(tree, x, y, weights), exact, x.double()),
+        tree.alpha,
     )
 
 
-@pytest.mark.parametrize("backend", ["auto", "dense"])
+@pytest.mark.parametrize("backend", ["auto", "dense", "frontier"])
 @pytest.mark.parametrize(("leaves", "task"), VARIANTS)
 @given(
     seed=st.integers(0, 999),
@@ -64,6 +68,26 @@ def test_sorted_rows_on_several_threads(leaves, task, monkeypatch):
     compare(random_layer(depth=7, leaves=leaves, task=task, alpha=10, normalize=False), torch.randn(203, 5))
 
 
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_CUDA)])
+@pytest.mark.parametrize(("depth", "alpha", "path"), [(3, 2, "_in_chunks"), (8, 200, "_live_outputs")])
+@pytest.mark.parametrize(("leaves", "task"), VARIANTS)
+def test_what_accelerators_choose(leaves, task, depth, alpha, path, device, monkeypatch):
+    calls, function = [], getattr(dispatch, path)
+    monkeypatch.setattr(dispatch, path, lambda *arguments: calls.append(1) or function(*arguments))
+    monkeypatch.setattr(dispatch, "_takes_kernel", lambda *_: False)
+    monkeypatch.setattr(dispatch, "_DENSE_CELLS", 200)
+    tree = random_layer(depth=depth, leaves=leaves, task=task, alpha=alpha, normalize=False)
+    with torch.device(device):
+        compare(tree.to(device), torch.randn(30, 5))
+    assert len(calls) == 2
+
+
+def test_the_frontier_has_second_derivatives():
+    tree = random_layer(3, 2, 2, leaves="linear", alpha=1.5, normalize=False, backend="frontier", dtype=torch.float64)
+    x = torch.randn(5, 3, dtype=torch.float64, requires_grad=True)
+    assert torch.autograd.gradgradcheck(lambda x, *_: tree(x), (x, *tree.parameters()))
+
+
 @pytest.mark.parametrize("logit", [18.0, 200.0])
 def test_a_distant_leaf_counts_for_a_class_that_the_own_leaf_rules_out(logit):
     tree = HardObliqueTree(1, 2, 1, task="classification", alpha=1, normalize=False)
@@ -83,7 +107,7 @@ def test_gradcheck(leaves, task, normalize):
     assert torch.autograd.gradcheck(lambda x, *_: (tree(x), tree.expected_loss(x, y)), (x, *tree.parameters()))
 
 
-@pytest.mark.parametrize("backend", ["auto", "dense"])
+@pytest.mark.parametrize("backend", ["auto", "dense", "frontier"])
 def test_a_tie_goes_left_and_still_has_a_gradient(backend):
     tree = random_layer(2, 1, 1, normalize=False, backend=backend, alpha=2)
     with torch.no_grad():

@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose
 from oracle import VARIANTS
 
 from raddt_layer import fit_tree
-from raddt_layer.training.annealing import Descent
+from raddt_layer.training.annealing import FrameDescent
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(600, 4))
@@ -97,14 +97,14 @@ def test_tiny_tables_are_fitted_exactly(x, y, depth, leaves, task):
 
 
 def test_ctrl_c_is_raised_again_with_the_best_tree(monkeypatch):
-    calls, run = iter(range(8)), Descent.run
+    calls, run = iter(range(8)), FrameDescent.run
 
     def interrupted(*arguments, **options):
         if next(calls, None) is None:
             raise KeyboardInterrupt
         return run(*arguments, **options)
 
-    monkeypatch.setattr(Descent, "run", interrupted)
+    monkeypatch.setattr(FrameDescent, "run", interrupted)
     with pytest.raises(KeyboardInterrupt) as caught:
         fit_tree(X, Y, depth=2, seed=0)
     result = caught.value.result

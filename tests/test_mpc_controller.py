@@ -260,7 +260,7 @@ def test_a_callable_that_sometimes_fails():
         distill_mpc(pendulum(law), 0, effort=0.2, progress=False),
         np.random.default_rng(0).uniform(-0.9, 0.9, (99, 2)),
     )
-    assert_allclose(result.controller(x)[:, 0], np.clip([law(state) for state in x], -2, 2), atol=0.1)
+    assert np.abs(result.controller(x)[:, 0] - np.clip([law(state) for state in x], -2, 2)).mean() < 0.02
     assert result.report.meets_tolerance
     assert not result.report.claims["local stability"].proved
 

@@ -27,6 +27,7 @@ def grow(sheet: Sheet, max_leaves: int, rng: np.random.Generator) -> list[Node]:
             effort=0.2,
             starts=2,
             seed=int(rng.integers(2**31)),
+            distributed=False,
             progress=False,
         ).tree
         values = tree.predict(x)[:, 0]

@@ -19,11 +19,9 @@ from .head import Head, leaf_parameters
 class TreePolicyBase(BasePolicy):
     """Comes before an SB3 policy among the bases of each tree policy."""
 
-    _rates: tuple[
-        float, float, float
-    ]  # of splits, leaves' constants and leaves' slopes, over the algorithm's, at α = 1
-    annealing = False  # set by AlphaCallback
-    alpha_range = (1.0, 30.0)  # AlphaCallback's defaults
+    _rates: tuple[float, float, float]  # of splits, leaves' constants and slopes, over the algorithm's, at α = 1
+    _annealing = False  # set by AlphaCallback
+    _alpha_range = (1.0, 30.0)  # AlphaCallback's defaults
 
     def _configure(
         self,
@@ -71,7 +69,7 @@ class TreePolicyBase(BasePolicy):
 
     def set_training_mode(self, mode: bool) -> None:
         """Statistics move only here, after an update, so that a rollout and its update see the same policy."""
-        if mode and not (self.annealing or self._warned):
+        if mode and not (self._annealing or self._warned):
             self._warned = True
             message = f"α stays at {self.tree.alpha:g}, so the hard tree may differ from the soft one that is trained"
             warnings.warn(f"{message}: pass callback=AlphaCallback() to learn()", stacklevel=4)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
 
-from raddt_layer import AlphaScheduler
+from raddt_layer import AlphaScheduler, agreement
 
 from . import normalization
 from .base import TreePolicyBase
@@ -47,11 +47,11 @@ class AlphaCallback(BaseCallback):
         if normalized and policy._tree_options.get("init") is not None:
             raise ValueError("a policy with init takes raw observations: use VecNormalize(env, norm_obs=False)")
         normalization.remember(self.model)
-        self._policy, policy.annealing = policy, True
+        self._policy, policy._annealing = policy, True
         self._origin = done if self.total_timesteps is None else 0
         steps = (self.total_timesteps or self.locals["total_timesteps"]) - self._origin
-        end = self.end or max(policy.alpha_range[1], self.start or 0)
-        start = policy.tree.alpha if self._origin else self.start or min(policy.alpha_range[0], end)
+        end = self.end or max(policy._alpha_range[1], self.start or 0)
+        start = policy.tree.alpha if self._origin else self.start or min(policy._alpha_range[0], end)
         self._scheduler = AlphaScheduler(policy, max(int(_RISE * steps), 1), start=start, end=end)
         self._observations: deque[Any] = deque(maxlen=-(-_LOG_EVERY // self.training_env.num_envs))
         self._logged = -math.inf
@@ -69,12 +69,11 @@ class AlphaCallback(BaseCallback):
         tree = self._policy.tree
         if self.num_timesteps >= self._logged + _LOG_EVERY and self._observations:
             features = self._policy.tree_features(self._policy.obs_to_tensor(join(list(self._observations)))[0])
-            self._leaves = len(tree.leaf_index(features).unique())
-            self._agreement = float(tree.routing_weights(features).amax(dim=1).mean())
+            self._agreement, _, self._leaves = agreement(tree, features)
             self._logged = self.num_timesteps
         for name, value in (("alpha", tree.alpha), ("leaves_in_use", self._leaves), ("agreement", self._agreement)):
             self.logger.record(f"tree/{name}", value)
 
     def _on_training_end(self) -> None:
         self._on_rollout_start()
-        self._policy.annealing = False
+        self._policy._annealing = False

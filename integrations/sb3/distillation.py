@@ -66,6 +66,7 @@ def distill_policy(
         "max_features_per_split": max_features_per_split,
         "effort": 0.15,
         "progress": False,
+        "distributed": False,
     }
     options["leaves"] = spaces.default_leaves(action_space) if leaves is None else leaves
 

@@ -31,11 +31,8 @@ class TreePolicy(TreePolicyBase, ActorCriticPolicy):
     """
 
     action_net: Head
-    alpha_range = (
-        1.0,
-        10.0,
-    )  # a mixture is close to its hard tree sooner than a blend, and sharper splits stop learning
-    _rates = (10.0, 100.0, 10.0)
+    _alpha_range = (1.0, 10.0)  # a mixture nears its hard tree sooner than a blend, and sharper splits stop learning
+    _rates = (10.0, 30.0, 10.0)
 
     def __init__(
         self,
@@ -80,10 +77,10 @@ class TreePolicy(TreePolicyBase, ActorCriticPolicy):
         center = np.zeros(init.n_features) if init.feature_center is None else init.feature_center
         scale = 1 if init.feature_scale is None else init.feature_scale
         bare = init.replace(output_map=None, output_names=None, input_clip=None, leaf_bounds=None)
-        self.alpha_range = (10.0, 30.0)  # a softer tree would not be the one that was given
+        self._alpha_range = (10.0, 30.0)  # a softer tree would not be the one that was given
         return Head(
             HardObliqueTree.from_frozen(
-                bare, self.alpha_range[0], x=np.tile([center - scale, center + scale], (2000, 1))
+                bare, self._alpha_range[0], x=np.tile([center - scale, center + scale], (2000, 1))
             )
         )
 

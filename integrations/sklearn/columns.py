@@ -90,7 +90,7 @@ def encode(X: Any, names: Sequence[str], categories: Categories, warn: bool = Tr
     elif any(values is not None for values in categories):
         raise ValueError(f"X must be a DataFrame, as it was in fit with categorical columns, got {type(X).__name__}")
     else:
-        features = X if X.dtype == np.float32 else X.astype(np.float64, copy=False)
+        features = X if X.dtype.kind in "iuf" else X.astype(np.float64)
     if not np.isfinite([features.min(), features.max()]).all():
         row, feature = np.argwhere(~np.isfinite(features))[0]
         raise _missing(names[sources(categories)[feature]], row, "NaN" if np.isnan(features[row, feature]) else "inf")

@@ -30,6 +30,7 @@ class _ObliqueTree(BaseEstimator):
         max_features_per_split: int | None = None,
         max_features_per_leaf: int | None = None,
         effort: float = 1.0,
+        max_seconds: float | None = None,
         n_jobs: int | None = None,
         progress: bool | None = None,
     ) -> None:
@@ -40,6 +41,7 @@ class _ObliqueTree(BaseEstimator):
         self.max_features_per_split = max_features_per_split
         self.max_features_per_leaf = max_features_per_leaf
         self.effort = effort
+        self.max_seconds = max_seconds
         self.n_jobs = n_jobs
         self.progress = progress
 
@@ -118,6 +120,8 @@ class _ObliqueTree(BaseEstimator):
             max_features_per_leaf=self.max_features_per_leaf,
             max_leaf_nodes=self.max_leaf_nodes,
             n_jobs=effective_n_jobs(self.n_jobs),
+            max_seconds=self.max_seconds,
+            distributed=False,
             progress=self.progress,
         )
         importances = _importances(
@@ -147,6 +151,8 @@ class ObliqueTreeRegressor(MultiOutputMixin, RegressorMixin, _ObliqueTree):
         The most features that a split, or a linear leaf, may use. Each category is a feature.
     effort : float
         Trades time for accuracy.
+    max_seconds : float or None
+        Stop then, and keep the best tree so far.
     n_jobs : int or None
         Threads. The tree does not depend on it.
     progress : bool or None
@@ -204,6 +210,7 @@ class ObliqueTreeClassifier(ClassifierMixin, _ObliqueTree):
         max_features_per_leaf: int | None = None,
         class_weight: dict[Any, float] | str | None = None,
         effort: float = 1.0,
+        max_seconds: float | None = None,
         n_jobs: int | None = None,
         progress: bool | None = None,
     ) -> None:
@@ -215,6 +222,7 @@ class ObliqueTreeClassifier(ClassifierMixin, _ObliqueTree):
             max_features_per_split=max_features_per_split,
             max_features_per_leaf=max_features_per_leaf,
             effort=effort,
+            max_seconds=max_seconds,
             n_jobs=n_jobs,
             progress=progress,
         )

@@ -1,6 +1,5 @@
 """The Softmin kernel as differentiable torch functions, for float32 on the CPU."""
 
-import math
 from collections.abc import Callable, Sequence
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -15,18 +14,8 @@ from .eligibility import is_plain
 from .jit import map_rows
 from .softmin import Parameters, Settings
 
-MAX_DROPPED_WEIGHT = 1e-5
-
 _NOTHING = np.empty((0, 0), np.float32)
 _UNIT_WEIGHTS = np.empty(0, np.float32)
-
-
-def cutoff(n_leaves: int, alpha: float) -> float:
-    """A τ at which all dropped leaves together hold less than MAX_DROPPED_WEIGHT: the row's own leaf has weight 1.
-
-    A gradient's error is α times that of a weight, so τ is larger where that costs little: small trees, and large α.
-    """
-    return math.log(max(n_leaves, 256, 10 * alpha) / MAX_DROPPED_WEIGHT)
 
 
 class Job(NamedTuple):

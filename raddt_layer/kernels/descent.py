@@ -116,6 +116,57 @@ def _log_softmax_backward(log_probabilities: np.ndarray, grads: np.ndarray, n_cl
             grad[k] -= np.exp(leaf[k]) * mass
 
 
+@subroutine
+def _step(
+    p: Parameters,
+    g: Parameters,
+    settings: Settings,
+    split_rate: float,
+    leaf_rate: float,
+    l1: float,
+    decay: tuple[float, float],
+    splits: Adam,
+    leaves: Adam,
+) -> None:
+    n_outputs, unit_norm, never = len(p.leaf_bias) // (len(p.split_bias) + 1), not settings.blended, np.bool_(False)
+    if settings.objective == INNER_PRODUCT:
+        _log_softmax_backward(p.leaf_bias, g.leaf_bias, n_outputs)
+    _update(p.split_weight, p.split_bias, g.split_weight, g.split_bias, splits, split_rate, l1, decay[0], unit_norm)
+    _update(p.leaf_weight, p.leaf_bias, g.leaf_weight, g.leaf_bias, leaves, leaf_rate, 0.0, decay[1], never)
+    if settings.objective == INNER_PRODUCT:
+        _log_softmax(p.leaf_bias, n_outputs)
+
+
+@kernel
+def step(*arguments: Any) -> None:
+    """One of `descend`'s steps, for gradients that were summed elsewhere."""
+    _step(*arguments)
+
+
+@kernel
+def collect(parts: np.ndarray) -> None:
+    """Add the other rows to the first, in order, and clear them."""
+    first = pointer(parts, 0)
+    for i in range(1, len(parts)):
+        part = pointer(parts, i * parts.shape[1])
+        for j in range(parts.shape[1]):
+            first[j] += part[j]
+            part[j] = 0
+
+
+@kernel
+def turn(matrices: np.ndarray, vectors: np.ndarray, out: np.ndarray) -> None:
+    """out[j] = vectors[j] @ matrices[j], for matrices (maps, width, stride)."""
+    _, width, stride = matrices.shape
+    for j in range(len(matrices)):
+        matrix, vector = pointer(matrices, j * width * stride), pointer(vectors, j * stride)
+        for f in range(0, stride, CHUNK):
+            result = splat_chunk(0.0)
+            for i in range(width):
+                result = fma(splat_chunk(vector[i]), load_chunk(matrix, i * stride + f), result)
+            store(pointer(out, j * stride), f, result)
+
+
 @kernel
 def descend(
     order: np.ndarray,
@@ -144,25 +195,7 @@ def descend(
     INNER_PRODUCT, with minus the class probabilities as the target, is the cross-entropy of constant leaves. It takes
     one log-softmax per leaf and step, where CROSS_ENTROPY takes one per leaf and row.
     """
-    p, g = parameters, grads
     for i in range(len(starts)):
         batch = order[starts[i] : starts[i] + batch_size]
-        if settings.objective == INNER_PRODUCT:
-            _log_softmax(p.leaf_bias, target.shape[1])
-        sweep(batch, x, target, row_weight, children, p, settings, out, g, x[:0], scratch)
-        if settings.objective == INNER_PRODUCT:
-            _log_softmax_backward(p.leaf_bias, g.leaf_bias, target.shape[1])
-        _update(
-            p.split_weight,
-            p.split_bias,
-            g.split_weight,
-            g.split_bias,
-            splits,
-            rates[i, 0],
-            l1,
-            decay[0],
-            not settings.blended,
-        )
-        _update(
-            p.leaf_weight, p.leaf_bias, g.leaf_weight, g.leaf_bias, leaves, rates[i, 1], 0.0, decay[1], np.bool_(False)
-        )
+        sweep(batch, x, target, row_weight, children, parameters, settings, out, grads, x[:0], scratch)
+        _step(parameters, grads, settings, rates[i, 0], rates[i, 1], l1, decay, splits, leaves)

@@ -23,8 +23,11 @@ def is_readable(tensor: Tensor) -> bool:
     return _is_eager() and _has_values(tensor)
 
 
-def is_plain(*tensors: Tensor | None) -> bool:
-    """Whether the tensors are ordinary CPU memory, which NumPy can see in full: forward-mode tangents it cannot."""
-    if not _is_eager() or forward_ad._current_level >= 0:
-        return False
-    return all(tensor is None or (tensor.is_cpu and _has_values(tensor)) for tensor in tensors)
+def is_ordinary(*tensors: Tensor | None) -> bool:
+    """Whether the tensors are just values in memory, so that a custom function sees all of them: tangents it cannot."""
+    return _is_eager() and forward_ad._current_level < 0 and all(t is None or _has_values(t) for t in tensors)
+
+
+def is_plain(*tensors: Tensor) -> bool:
+    """Whether they are ordinary, and on the CPU."""
+    return is_ordinary(*tensors) and all(tensor.is_cpu for tensor in tensors)

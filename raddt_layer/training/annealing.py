@@ -1,15 +1,18 @@
 """The paper's optimisation: Adam on the expected loss, in warm-started stages of rising α."""
 
-from collections.abc import Callable
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from .. import topology
-from ..leaf_fits import LeafModel
+from ..leaf_fits import Fits
 from ..selection import solve_sparse
 from .frame import Frame
 from .nodes import Splits
+from .problem import Problem, Rows
 
 BATCH_SIZE = 256
 
@@ -23,44 +26,61 @@ _START_SHRINKAGE = 10.0
 _WORK_PER_CALL = 2e9  # multiply-adds between two chances to stop
 
 
-class Descent:
-    """A soft tree in training, in the coordinates of `frame`. Its leaves start from an exact fit.
+class Descent(ABC):
+    """A soft tree in training. Its leaves start from an exact fit to `rows`; `problem` says how to fit.
 
     With `blended`, it minimises the loss of its blended output and its splits may have any norm. That makes a far
     better soft model, and a worse hard one.
     """
 
     def __init__(
-        self, frame: Frame, start: Splits, rng: np.random.Generator, check: Callable[[], None], blended: bool = False
+        self, rows: Rows, problem: Problem, start: Splits, rng: np.random.Generator, blended: bool = False
     ) -> None:
         from ..kernels import softmin
 
-        self.frame, self.children, self.rng, self.check = frame, start.children, rng, check
-        problem, self.blended = frame.problem, blended
+        self.rows, self.problem, self.children, self.rng, self.blended = rows, problem, start.children, rng, blended
         self.leaf_width = problem.n_features * problem.model.linear
-        quick = LeafModel(problem.model.linear and not problem.model.classify, problem.model.classify)  # not logistic
-        nodes = replace(problem, model=quick).fit_nodes(start, start.route(problem.x), _START_SHRINKAGE)
-        bias, slopes = nodes.take(slice(len(start.children), None))
+        bias, slopes = Rows.fit_nodes(rows, start, _START_SHRINKAGE).take(slice(len(start.children), None))
         self.split_mask = self.leaf_mask = np.ones(1, bool)
         norm = np.linalg.norm(start.weight, axis=1).clip(1e-30)
         self.parameters = softmin.Parameters(
             softmin.pad(start.weight / norm[:, None]),
             (-start.threshold / norm).astype(np.float32),
-            softmin.pad(np.zeros((bias.size, self.leaf_width)) if slopes is None else slopes.reshape(bias.size, -1)),
+            softmin.pad(np.zeros((bias.size, 0)) if slopes is None else slopes.reshape(bias.size, -1)),
             bias.astype(np.float32).ravel(),
         )
 
+    @abstractmethod
+    def run(self, alpha: float, steps: int, batch_size: int) -> float:
+        """One stage, with a new optimiser and cosine cycle. Returns the mean soft loss of the last rows visited."""
+
+    def stages(self, alphas: Sequence[float], steps: int, batch_size: int) -> Iterator[tuple[float, float]]:
+        """Each α and its soft loss. Limits on the features are approached in steps: none in the first stage, and
+        doubled in the second."""
+        limits = self.problem.split_features, self.problem.model.max_features
+        for stage, alpha in enumerate(alphas):
+            if limits != (None, None) and (stage > 0 or len(alphas) < 3):
+                slack = 2 if stage == 1 and len(alphas) > 3 else 1
+                self.sparsify(*(limit and slack * limit for limit in limits))
+            yield alpha, self.run(alpha, steps, batch_size)
+
+    @property
+    def leaves(self) -> Fits:
+        bias = self.parameters.leaf_bias.astype(np.float64).reshape(len(self.children) + 1, -1)
+        slopes = self.parameters.leaf_weight[:, : self.leaf_width].astype(np.float64)
+        return Fits(bias, slopes.reshape(*bias.shape, -1) if self.leaf_width else None)
+
     @property
     def splits(self) -> Splits:
-        weight = self.parameters.split_weight[:, : self.frame.problem.n_features].astype(np.float64)
-        if self.frame.problem.l1 > 0:  # minibatch noise keeps lifting penalised weights just off zero
+        weight = self.parameters.split_weight[:, : self.problem.n_features].astype(np.float64)
+        if self.problem.l1 > 0:  # minibatch noise keeps lifting penalised weights just off zero
             weight[np.abs(weight) < 0.02 * np.abs(weight).max(axis=1, keepdims=True)] = 0
         return Splits(self.children, weight, -self.parameters.split_bias.astype(np.float64))
 
     def sparsify(self, split_features: int | None, leaf_features: int | None) -> None:
         """Replace each split and leaf by its best imitation on its own rows with so many columns, and keep to those."""
-        parameters, n_splits, width = self.parameters, len(self.children), self.frame.problem.n_features
-        sums = self._node_sums(self.splits.route(self.frame.problem.x), width, 0)
+        parameters, n_splits, width = self.parameters, len(self.children), self.problem.n_features
+        sums = self._node_sums(width, 0)
         means = sums[:, :1, 1:] / (sums[:, :1, :1] + 1e-9)
         grams = sums[:, 1:, 1:] - sums[:, 1:, :1] * means + 1e-3 * np.eye(width)
 
@@ -79,46 +99,72 @@ class Descent:
         if leaf_features is not None and self.leaf_width:
             self.leaf_mask = imitate(slice(n_splits, None), parameters.leaf_weight, parameters.leaf_bias, leaf_features)
 
-    def run(self, alpha: float, steps: int, batch_size: int = BATCH_SIZE) -> float:
-        """One stage, with a new optimiser and cosine cycle. Returns the mean soft loss of the rows' last visits."""
-        from ..kernels import descent, softmin
+    def _node_sums(self, squared: int, summed: int) -> np.ndarray:
+        """For each node, Σ weight · [1, a]ᵀ [1, a, b], where a and b are the first `squared` and `summed` features."""
+        from ..kernels.sums import leaf_sums
 
-        frame, problem, n_splits = self.frame, self.frame.problem, len(self.children)
-        leaf, batch_size = self.splits.route(problem.x), min(batch_size, len(problem))
-        sums = self._node_sums(leaf, 0, problem.n_features)[:, 0]
-        centers = sums[:, 1:] / (sums[:, :1] + 1e-9)
-        leaf_centers = centers[n_splits:, : self.leaf_width].repeat(problem.y.shape[1], axis=0)
-        optimizers = (
-            descent.Adam.around(centers[:n_splits], self.split_mask),
-            descent.Adam.around(leaf_centers, self.leaf_mask),
-        )
+        splits, n_leaves = self.splits, len(self.children) + 1
 
-        order = self._row_order(leaf, batch_size)
-        starts, order = np.arange(steps) * batch_size % len(order), np.concatenate([order, order[:batch_size]])
+        def sums(rows: Problem) -> np.ndarray:
+            return leaf_sums(rows.x, squared, rows.x[:, :summed], rows.weight, splits.route(rows.x), n_leaves)
+
+        return topology.sum_up(self.children, self.rows.total(sums))
+
+    def _optimizers(self, centers: np.ndarray) -> tuple[Any, Any]:
+        """For the splits and the leaves, given the centre of each node's rows."""
+        from ..kernels.descent import Adam
+
+        leaf_centers = centers[len(self.children) :, : self.leaf_width].repeat(self.problem.y.shape[1], axis=0)
+        return Adam.around(centers[: len(self.children)], self.split_mask), Adam.around(leaf_centers, self.leaf_mask)
+
+    def _rates(self, alpha: float, steps: int) -> np.ndarray:
+        """(steps, 2): of the splits and the leaves."""
         cycle = (1 + np.cos(np.pi * np.arange(steps) / steps)) / 2
         split_rate, leaf_factor = _BLENDED_RATES if self.blended else (_SPLIT_RATE / max(alpha, 1) ** 0.5, 1.0)
-        rates = cycle[:, None] * [split_rate, leaf_factor * (_LOGIT_RATE if problem.model.classify else _LEAF_RATE)]
-        objective, target = softmin.CROSS_ENTROPY if problem.model.classify else softmin.SQUARED_ERROR, frame.y32
-        if problem.model.classify and not (problem.model.linear or self.blended):
-            objective, target = softmin.INNER_PRODUCT, -target
+        return cycle[:, None] * [split_rate, leaf_factor * (_LOGIT_RATE if self.problem.model.classify else _LEAF_RATE)]
+
+    def _settings(self, alpha: float) -> Any:
+        from ..kernels import softmin
+
+        model = self.problem.model
+        objective = softmin.CROSS_ENTROPY if model.classify else softmin.SQUARED_ERROR
+        if model.classify and not (model.linear or self.blended):
+            objective = softmin.INNER_PRODUCT  # its target is minus the probabilities
         softmax = objective == softmin.CROSS_ENTROPY and not self.blended
-        settings = softmin.Settings(problem.n_features, float(alpha), _CUTOFF, objective, softmax, True, self.blended)
+        return softmin.Settings(self.problem.n_features, float(alpha), _CUTOFF, objective, softmax, True, self.blended)
+
+
+class FrameDescent(Descent):
+    """On rows in memory, in the coordinates of `frame`. Many steps run in one call of the kernel."""
+
+    def __init__(
+        self, frame: Frame, start: Splits, rng: np.random.Generator, check: Callable[[], None], blended: bool = False
+    ) -> None:
+        dense = replace(frame.problem, model=frame.problem.model._replace(max_features=None))
+        super().__init__(dense, frame.problem, start, rng, blended)
+        self.frame, self.check = frame, check
+
+    def run(self, alpha: float, steps: int, batch_size: int = BATCH_SIZE) -> float:
+        from ..kernels import descent, softmin
+
+        frame, problem, n_splits = self.frame, self.problem, len(self.children)
+        sums, batch_size = self._node_sums(0, problem.n_features)[:, 0], min(batch_size, len(problem))
+        if n_splits < 32 or len(problem) <= 2 * batch_size:
+            order = self.rng.permutation(len(problem))
+        else:
+            order = grouped_order(self.splits.route(problem.x), n_splits + 1, self.rng)
+        starts, order = np.arange(steps) * batch_size % len(order), np.concatenate([order, order[:batch_size]])
+        settings, rates = self._settings(alpha), self._rates(alpha, steps)
+        target = -frame.y32 if settings.objective == softmin.INNER_PRODUCT else frame.y32
         losses = np.full((len(problem), 1), np.nan, np.float32)
-        rest = (
-            problem.l1 * batch_size,
-            _BLENDED_DECAY if self.blended else (0.0, 0.0),
-            frame.x32,
-            target,
-            frame.weight32,
-            self.children,
-            self.parameters,
-            settings,
-        )
+        penalties = problem.l1 * batch_size, _BLENDED_DECAY if self.blended else (0.0, 0.0)
+        model = frame.x32, target, frame.weight32, self.children, self.parameters, settings
+        optimizers = self._optimizers(sums[:, 1:] / (sums[:, :1] + 1e-9))
         state = (losses, self.parameters.zeros(), *optimizers, softmin.scratch_for(self.parameters))
         chunk = max(1, int(_WORK_PER_CALL / (batch_size * sum(array.size for array in self.parameters))))
         for i in range(0, steps, chunk):
             self.check()
-            descent.descend(order, starts[i : i + chunk], batch_size, rates[i : i + chunk], *rest, *state)
+            descent.descend(order, starts[i : i + chunk], batch_size, rates[i : i + chunk], *penalties, *model, *state)
         seen = ~np.isnan(losses[:, 0])
         return (
             float(problem.weight[seen] @ losses[seen, 0] / max(problem.weight[seen].sum(), 1e-300)) * frame.y_variance
@@ -135,21 +181,13 @@ class Descent:
         softmin.sweep(*data, settings, out, parameters, rows[:0], softmin.scratch_for(parameters))
         return out
 
-    def _node_sums(self, leaf: np.ndarray, squared: int, summed: int) -> np.ndarray:
-        """For each node, Σ weight · [1, a]ᵀ [1, a, b], where a and b are the first `squared` and `summed` features."""
-        from ..kernels.sums import leaf_sums
 
-        x, weight = self.frame.problem.x, self.frame.problem.weight
-        return topology.sum_up(
-            self.children, leaf_sums(x, squared, x[:, :summed], weight, leaf, len(self.children) + 1)
-        )
+def grouped_order(leaf: np.ndarray, n_leaves: int, rng: np.random.Generator) -> np.ndarray:
+    """The rows, shuffled in groups from nearby leaves, which share the kernel's work."""
+    from ..kernels.hard import sorted_rows
+    from ..kernels.simd import LANES
 
-    def _row_order(self, leaf: np.ndarray, batch_size: int) -> np.ndarray:
-        """Shuffled; for a large tree in groups of rows from nearby leaves, which share the kernel's work."""
-        from ..kernels.simd import LANES
-
-        order = self.rng.permutation(len(leaf))
-        if len(self.children) < 32 or len(leaf) <= 2 * batch_size:
-            return order
-        order = order[np.argsort(leaf[order], kind="stable")]
-        return self.rng.permutation(np.resize(order, (-(-len(order) // LANES), LANES))).ravel()
+    order = rng.permutation(len(leaf))
+    order = order[sorted_rows(leaf[order], n_leaves)]
+    groups = np.resize(order, (-(-len(order) // LANES), LANES))
+    return groups[rng.permutation(len(groups))].ravel()

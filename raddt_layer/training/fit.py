@@ -1,22 +1,30 @@
 """fit_tree: from a table to a frozen tree."""
 
+import contextlib
 import os
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
 from typing import Any, Literal
 
 import numpy as np
+import torch
 
 from .. import checks
+from ..frozen import FrozenTree
 from ..leaf_fits import LeafModel
-from ..margin import widen
-from . import teaching
-from .nodes import Splits
+from ..ranks import Ranks
+from .checkpoint import Checkpoint
+from .memory_fit import MemoryFit
 from .problem import Problem
 from .result import FitResult
-from .runner import Runner
-from .search import Plan, Search
+from .runner import Runner, TimeIsUp
+from .screening import MAX_COLUMNS
+from .search import Plan
+from .shard import Shard
+from .streamed_fit import StreamedFit
 from .table import Table
+
+_LARGE_ROWS = 100_000
+_LARGE_CELLS = 10_000_000
 
 
 def fit_tree(
@@ -38,13 +46,19 @@ def fit_tree(
     starts: int = 6,
     alphas: Sequence[float] | None = None,
     margins: str | None = "midpoint",
+    init: FrozenTree | None = None,
+    max_seconds: float | None = None,
+    checkpoint: str | os.PathLike[str] | None = None,
     n_jobs: int = 1,
+    device: torch.device | str | None = None,
+    distributed: bool | None = None,
     progress: bool | None = None,
 ) -> FitResult:
     """Fit one hard oblique tree: by default, that of least training loss up to the given depth.
 
     Args:
-        X: (rows, features): an array, tensor or DataFrame of finite numbers, in any units.
+        X: (rows, features): an array, memory map, tensor or DataFrame of finite numbers, in any units. From
+            100,000 rows on it is read in blocks, and not copied.
         y: (rows,) or (rows, outputs). For classification: class indices, text labels, or probabilities.
         depth: at most 24; with `regularize`, also "auto". Leaves that no row reaches are removed.
         leaves: "constant" or "linear".
@@ -64,7 +78,13 @@ def fit_tree(
         alphas: α of each stage of a start. By default five values up to 128, for whitened features.
         margins: "midpoint", "svm" or None: how the splits of each start and of the result are moved away from the
             nearest rows. See `adjust_margins`. Sparse splits are not turned.
+        init: a tree to go on from, in place of the starts. Its leaves are fitted anew.
+        max_seconds: stop then, and return the best tree so far. Finishing that takes a few passes over the rows.
+        checkpoint: a path at which the best tree so far is kept, as tree JSON. The file is always whole.
         n_jobs: the number of threads, or -1 for one per core. The tree does not depend on it.
+        device: an accelerator, such as "cuda", for the gradients. All else runs on the CPU.
+        distributed: whether X and y are this rank's shard of a table. All ranks must then make the call, and all get
+            the same tree. By default so under `torchrun`, or if `torch.distributed` is initialised.
         progress: whether to show a bar. By default it appears once the fit has taken three seconds.
 
     Raises:
@@ -75,47 +95,84 @@ def fit_tree(
     >>> result.tree.predict([[1.0, 0.0], [0.0, 1.0]]).argmax(axis=1)
     array([1, 0])
     """
-    linear = checks.choice("leaves", leaves, checks.LEAF_KINDS) == "linear"
-    classify = checks.choice("task", task, checks.TASKS) == "classification"
-    auto = checks.choice("regularize", regularize, (True, False)) and isinstance(depth, str) and depth == "auto"
-    if isinstance(depth, str) and not auto:
-        raise ValueError(f"depth must be an integer, or 'auto' with regularize=True, got {depth!r}")
-    plan = Plan(
-        depth=0 if auto else checks.complete_depth(depth, 8),
-        max_leaves=_limit("max_leaf_nodes", max_leaf_nodes),
-        effort=checks.positive("effort", effort, or_zero=True),
-        starts=checks.integer("starts", starts, 1),
-        alphas=_alphas(alphas),
-        margins=checks.choice("margins", margins, ("midpoint", "svm", None)),
-    )
-    model = LeafModel(linear, classify, _limit("max_features_per_leaf", max_features_per_leaf) if linear else None)
-    sparsity = checks.positive("l1", l1, or_zero=True), _limit("max_features_per_split", max_features_per_split)
-    rng = np.random.default_rng(None if seed is None else checks.integer("seed", seed, 0))
-    n_jobs = (os.cpu_count() or 1) if n_jobs == -1 else checks.integer("n_jobs, unless it is -1,", n_jobs, 1)
-    checks.choice("progress", progress, (True, False, None))
-    table = Table(X, y, sample_weight, task, feature_names, regularize)
-    problem = Problem(table.x, table.y, table.weight, model, *sparsity)
+    accelerator = _accelerator(device)
+    ranks = Ranks.of_job(checks.choice("distributed", distributed, (True, False, None)), accelerator)
+    with ranks.failing_together():
+        linear = checks.choice("leaves", leaves, checks.LEAF_KINDS) == "linear"
+        classify = checks.choice("task", task, checks.TASKS) == "classification"
+        auto = checks.choice("regularize", regularize, (True, False)) and isinstance(depth, str) and depth == "auto"
+        if isinstance(depth, str) and not auto:
+            raise ValueError(f"depth must be an integer, or 'auto' with regularize=True, got {depth!r}")
+        plan = Plan(
+            depth=None if auto else checks.complete_depth(depth, 8),
+            max_leaves=_limit("max_leaf_nodes", max_leaf_nodes),
+            effort=checks.positive("effort", effort, or_zero=True),
+            starts=checks.integer("starts", starts, 1),
+            alphas=_alphas(alphas),
+            margins=checks.choice("margins", margins, ("midpoint", "svm", None)),
+            regularize=regularize,
+        )
+        model = LeafModel(linear, classify, _limit("max_features_per_leaf", max_features_per_leaf) if linear else None)
+        sparsity = checks.positive("l1", l1, or_zero=True), _limit("max_features_per_split", max_features_per_split)
+        entropy = np.random.SeedSequence(None if seed is None else checks.integer("seed", seed, 0)).entropy
+        n_jobs = (os.cpu_count() or 1) if n_jobs == -1 else checks.integer("n_jobs, unless it is -1,", n_jobs, 1)
+        seconds = np.inf if max_seconds is None else checks.positive("max_seconds", max_seconds)
+        checks.choice("progress", progress, (True, False, None))
+        saver = None if checkpoint is None else Checkpoint(checkpoint, ranks)
+        shard = Shard(X, y, sample_weight, classify, feature_names, ranks.count == 1)
+    ranks.agree("fit_tree's options", (plan, model, sparsity, init, saver is None))
+    rng = np.random.default_rng(ranks.gather(entropy)[0])
 
-    runner = Runner(n_jobs, progress)
-    search, lesson = Search(problem, plan, runner, rng), None
+    with Runner(n_jobs, progress if ranks.index == 0 else False, seconds) as runner:
+        table = Table(shard, classify, ranks, runner)
+        cells, factor = table.n_rows * (table.n_features + table.n_outputs), 2 if regularize else 1
+        large = table.n_rows >= factor * _LARGE_ROWS or (cells >= factor * _LARGE_CELLS and table.n_rows >= 20_000)
+        streamed = large or ranks.count > 1 or accelerator is not None
+        _check_memory(table, plan, linear or sparsity[1] is not None, streamed)
+        table.measure(regularize)
+        problem = Problem(*table.read(slice(0) if streamed else slice(None)), model, *sparsity)
+        if init is not None:
+            plan = plan._replace(init=table.start_from(init, plan.depth))
+            if not problem.allows(table.start_from(init, None)):
+                raise ValueError(f"init must keep to max_features_per_split={sparsity[1]}, got a split with more")
+        fit = StreamedFit(table, problem, plan, rng, accelerator) if streamed else MemoryFit(table, problem, plan, rng)
+        runner.on_improvement = None if saver is None else saver.watch(lambda: fit.result().tree)
+        try:
+            with contextlib.suppress(TimeIsUp):
+                fit.run()
+            if runner.time_is_up:
+                runner.settle()
+            runner.on_improvement, result = None, fit.result()
+        except KeyboardInterrupt as interrupt:
+            if ranks.count == 1:  # the other ranks may be anywhere
+                runner.settle()
+                interrupt.result = fit.result()  # type: ignore[attr-defined]
+            raise
+    if saver is not None:
+        saver.save(result.tree)
+    return result
+
+
+def _accelerator(device: Any) -> torch.device | None:
     try:
-        with runner:
-            if not regularize:
-                search.run()
-            elif len(problem) < teaching.MIN_ROWS:
-                # The smallest tree that can tell the classes apart, or high from low.
-                least = 0 if linear else max(problem.y.shape[1] * classify - 1, 1).bit_length()
-                search = Search(problem, plan._replace(depth=least if auto else min(least, plan.depth)), runner, rng)
-                search.run()
-            else:
-                taught = teaching.Lesson(problem, plan.effort, runner, rng)
-                plan = plan._replace(depth=taught.depth if auto else plan.depth)
-                search, lesson = Search(taught.problem, plan, runner, rng), taught
-                search.run_quickly(taught.negligible_loss)
-        return _result(table, problem, search, lesson, regularize)
-    except KeyboardInterrupt as interrupt:
-        interrupt.result = _result(table, problem, search, lesson, regularize)  # type: ignore[attr-defined]
-        raise
+        found = torch.device("cpu" if device is None else device)
+        torch.ones(1, device=found).item()
+    except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+        raise ValueError(
+            f"device must be one that torch can use here, such as 'cpu', got {device!r}: {error}"
+        ) from None
+    return None if found.type == "cpu" else found
+
+
+def _check_memory(table: Table, plan: Plan, squared: bool, streamed: bool) -> None:
+    """With `squared`, each node holds sums of products of the features."""
+    n_features = min(table.n_features, MAX_COLUMNS) if plan.regularize and not streamed else table.n_features
+    depth, width = 8 if plan.depth is None else plan.grown_depth, n_features * squared + 1
+    per_leaf = 8 * (8 * n_features + 6 * width * (width + table.n_outputs))
+    rows = 0 if streamed else 32 * table.n_rows * (table.n_features + table.n_outputs)
+    leaves = min(2**depth, table.n_rows // (1 if plan.depth else width) + 1)
+    what = f"a fit of depth={plan.depth or 'auto'} on {table.n_features:,} features and {table.n_outputs:,} outputs"
+    checks.fits_in_memory(what, leaves * per_leaf + 32 * n_features**2 + rows)
 
 
 def _limit(name: str, value: Any) -> int | None:
@@ -128,27 +185,3 @@ def _alphas(alphas: Any) -> list[float] | None:
     if not isinstance(alphas, Iterable) or not (values := [checks.alpha("each of alphas", value) for value in alphas]):
         raise ValueError(f"alphas must be a sequence of at least one positive number, got {alphas!r}")
     return values
-
-
-def _result(table: Table, real: Problem, search: Search, lesson: teaching.Lesson | None, regularize: bool) -> FitResult:
-    problem, splits, margins = search.problem, search.result(), search.plan.margins
-    if lesson is not None:
-        splits, fits = lesson.prune(splits)
-    elif regularize:
-        fits = problem.fit_nodes(splits, splits.route(problem.x), 1.0).take(slice(len(splits.children), None))
-    else:
-        fits = problem.fit_leaves(splits, splits.route(problem.x))
-    leaf, columns = splits.route(problem.x), np.arange(real.n_features) if lesson is None else lesson.columns
-    if margins is not None:
-        splits = Splits(splits.children, *widen(*splits, problem.x, leaf, "midpoint" if problem.sparse else margins))
-    bounded = regularize and problem.model.linear and not problem.model.classify
-    bounds = teaching.leaf_bounds(problem, leaf, len(fits.bias)) if bounded else None
-
-    x, leaf = problem.x[: len(real)], leaf[: len(real)]  # a lesson starts with the real rows
-    outputs = fits(x, leaf) if bounds is None else fits(x, leaf).clip(bounds[0, leaf], bounds[1, leaf])
-    history = tuple(
-        replace(c, soft_loss=table.scaled_back(c.soft_loss), exact_loss=table.scaled_back(c.exact_loss))
-        for c in search.history
-    )
-    loss = np.sum(real.row_losses(outputs)) / real.weight.sum() if table.classify else table.mean_squared_error(outputs)
-    return FitResult(table.freeze(splits, fits, bounds, columns, leaf), float(loss), history)

@@ -7,9 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import topology
 from ..margin import widen
-from .annealing import BATCH_SIZE, Descent
+from .annealing import BATCH_SIZE, FrameDescent
 from .frame import Frame
 from .nodes import Node, Splits
 from .polishing import polish
@@ -73,6 +72,20 @@ class Moves:
             alphas = np.geomspace(_FIRST_ALPHAS[index % len(_FIRST_ALPHAS)], _LAST_ALPHA, alphas).tolist()
         yield from self.anneal(frame, start, alphas, steps, rng)
 
+    def resumed(
+        self,
+        frame: Frame,
+        init: Splits,
+        depth: int,
+        steps: int,
+        rng: np.random.Generator,
+        alphas: Sequence[float] | None,
+    ) -> Iterator[Stage]:
+        """A given tree as it is, and the stages of annealing it again, grown on to `depth`."""
+        yield Stage(math.nan, math.nan, init)
+        start = _extended(init, frame, depth, rng, "greedy")
+        yield from self.anneal(frame, start, alphas or (8.0, 32.0, _LAST_ALPHA), steps, rng)
+
     def anneal(
         self,
         frame: Frame,
@@ -82,22 +95,14 @@ class Moves:
         rng: np.random.Generator,
         batch_size: int = BATCH_SIZE,
     ) -> Iterator[Stage]:
-        """Limits on the features are approached in steps: none in the first stage, and doubled in the second."""
-        descent, limits = (
-            Descent(frame, start, rng, self.check),
-            (frame.problem.split_features, frame.problem.model.max_features),
-        )
-        for stage, alpha in enumerate(alphas):
-            if limits != (None, None) and (stage > 0 or len(alphas) < 3):
-                slack = 2 if stage == 1 and len(alphas) > 3 else 1
-                descent.sparsify(*(limit and slack * limit for limit in limits))
-            soft_loss = descent.run(alpha, steps, batch_size)
+        descent = FrameDescent(frame, start, rng, self.check)
+        for alpha, soft_loss in descent.stages(alphas, steps, batch_size):
             yield Stage(alpha, soft_loss, frame.outward(descent.splits))
 
     def regrow(self, task: Task) -> Iterator[Splits]:
         """The subtree grown on to the horizon and annealed again; and a new one. Dead subtrees come back to life."""
         current, depth, rng = task.splits, min(task.depth, HORIZON), task.rng
-        if len(topology.levels(current.children)) > depth:
+        if current.depth > depth:
             return
         frame, steps = task.frame(), self._steps(task)
         if len(frame.problem) < _MIN_ROWS:
@@ -113,7 +118,7 @@ class Moves:
     def deepen(self, task: Task) -> Iterator[Splits]:
         """The cheap part of `regrow`: the subtree grown on to the horizon, and annealed briefly."""
         current, depth = task.splits, min(task.depth, HORIZON)
-        if len(topology.levels(current.children)) < depth and len(task.problem) >= 4 * _MIN_ROWS:
+        if current.depth < depth and len(task.problem) >= 4 * _MIN_ROWS:
             frame = task.frame()
             start = _extended(current, frame, depth, task.rng, "guided")
             *_, last = self.anneal(frame, start, (3.0, 12.0, 50.0), self._steps(task) // 2, task.rng)

@@ -14,6 +14,30 @@ class Splits(NamedTuple):
     weight: np.ndarray
     threshold: np.ndarray
 
+    @classmethod
+    def leaf(cls, n_features: int) -> "Splits":
+        return Node().flatten(n_features)
+
+    @property
+    def depth(self) -> int:
+        return len(topology.levels(self.children))
+
+    def leaf_depths(self) -> np.ndarray:
+        depths = np.zeros(2 * len(self.children) + 1, np.int64)
+        for depth, level in enumerate(topology.levels(self.children), start=1):
+            depths[self.children[level]] = depth
+        return depths[len(self.children) :]
+
+    def cut(self, leaves: np.ndarray, weight: np.ndarray, threshold: np.ndarray) -> "Splits":
+        """The marked leaves become splits, with two leaves each."""
+        n_old, n_new = len(self.children), len(self.children) + len(threshold)
+        numbers = np.arange(2 * n_old + 1)
+        numbers[n_old:][leaves], numbers[n_old:][~leaves] = np.arange(n_old, n_new), n_new + np.arange((~leaves).sum())
+        added = np.arange(n_new + (~leaves).sum(), 2 * n_new + 1).reshape(-1, 2)
+        children, old = topology.renumber(np.vstack([numbers[self.children], added]))
+        weight, threshold = np.vstack([self.weight, weight]), np.append(self.threshold, threshold)
+        return Splits(children, weight[old[:n_new]], threshold[old[:n_new]])
+
     def route(self, x: np.ndarray) -> np.ndarray:
         from ..kernels import hard
 

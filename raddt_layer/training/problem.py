@@ -1,20 +1,89 @@
 """Scaled rows, and the exact loss of a tree on them."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .. import checks, topology
-from ..leaf_fits import Fits, LeafModel, fit_separately, fit_toward_parents
+from .. import topology
+from ..leaf_fits import Fits, LeafModel, fit_nodes, fit_separately, fit_sums, fit_toward_parents
 from ..output_map import OutputMap
 from .nodes import Split, Splits
 
 LOG_SOFTMAX = OutputMap("log_softmax")
 
 
+class Rows(ABC):
+    """What follows from sums over the rows, wherever those are."""
+
+    @property
+    @abstractmethod
+    def leaf_model(self) -> LeafModel: ...
+
+    @property
+    @abstractmethod
+    def mass(self) -> float:
+        """The sum of the weights."""
+
+    @abstractmethod
+    def total(self, function: "Callable[[Problem], np.ndarray]") -> np.ndarray:
+        """The sum of `function` over blocks that together hold every row once."""
+
+    @abstractmethod
+    def lowest(self, function: "Callable[[Problem], np.ndarray]") -> np.ndarray:
+        """The same with the minimum."""
+
+    def fit_nodes(self, splits: Splits, shrinkage: float) -> Fits:
+        """From sums alone. So a classifier's linear leaves get no slopes."""
+        model, n_leaves = self.leaf_model, len(splits.children) + 1
+        sums = self.total(lambda rows: fit_sums(model, n_leaves, splits.route(rows.x), rows.x, rows.y, rows.weight))
+        fits = fit_nodes(model, splits.children, sums, shrinkage)
+        blank = model.linear and fits.weight is None
+        return Fits(fits.bias, np.zeros((*fits.bias.shape, splits.weight.shape[1]))) if blank else fits
+
+    def leaf_scores(
+        self, splits: Splits, leaves: Fits, bounds: np.ndarray | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The weight in each leaf; and the summed squared error of each output, or the cross-entropy."""
+
+        def scores(rows: Problem) -> np.ndarray:
+            leaf = splits.route(rows.x)
+            out = leaves(rows.x, leaf) if bounds is None else leaves(rows.x, leaf).clip(*bounds[:, leaf])
+            errors = rows.leaf_losses(out).sum() if rows.model.classify else rows.weight @ np.square(out - rows.y)
+            return np.append(np.bincount(leaf, rows.weight, len(leaves.bias)), errors)
+
+        mass, errors = np.split(self.total(scores), [len(leaves.bias)])
+        return mass, errors
+
+    def node_losses(self, splits: Splits, nodes: Fits) -> np.ndarray:
+        """For each node, the summed loss of its rows if it were a leaf."""
+        parents = topology.parents(splits.children)
+
+        def losses(rows: Problem) -> np.ndarray:
+            sums, node = np.zeros(len(parents)), splits.route(rows.x) + len(splits.children)
+            while (node >= 0).any():
+                sums += np.bincount(node + 1, rows.leaf_losses(nodes(rows.x, node)), len(sums) + 1)[1:]
+                node = np.where(node >= 0, parents[node], -1)
+            return sums
+
+        return self.total(losses)
+
+    def leaf_bounds(self, splits: Splits) -> np.ndarray:
+        """The range of the targets in each leaf, (2, leaves, outputs): beyond it, a linear leaf is guessing."""
+
+        def ends(rows: Problem) -> np.ndarray:
+            found = np.full((len(splits.children) + 1, 2, rows.y.shape[1]), np.inf)
+            np.minimum.at(found, splits.route(rows.x), np.stack([rows.y, -rows.y], axis=1))
+            return found
+
+        bounds = (self.lowest(ends) * [[1], [-1]]).swapaxes(0, 1)
+        return bounds + 0.1 * (bounds - bounds[::-1])
+
+
 @dataclass(frozen=True)
-class Problem:
-    """Rows to fit, and how. The rows that reach a subtree are a smaller problem of the same kind."""
+class Problem(Rows):
+    """Rows in memory, and how to fit them. The rows that reach a subtree are a smaller problem of the same kind."""
 
     x: np.ndarray
     y: np.ndarray  # (rows, outputs); for a classifier, probabilities
@@ -39,11 +108,18 @@ class Problem:
         limit = self.split_features
         return limit is None or bool((np.count_nonzero(splits.weight, axis=1) <= limit).all())
 
-    def check_memory(self, depth: int) -> None:
-        width = self.n_features * (self.model.linear or self.split_features is not None) + 1
-        per_leaf = 8 * (8 * self.n_features + 6 * width * (width + self.y.shape[1]))
-        what = f"a fit of depth={depth} on {self.n_features:,} features"
-        checks.fits_in_memory(what, min(2**depth, len(self)) * per_leaf + 32 * self.n_features**2)
+    @property
+    def leaf_model(self) -> LeafModel:
+        return self.model
+
+    @property
+    def mass(self) -> float:
+        return float(self.weight.sum())
+
+    def total(self, function: "Callable[[Problem], np.ndarray]") -> np.ndarray:
+        return function(self)
+
+    lowest = total
 
     def subset(self, rows: np.ndarray) -> "Problem":
         return replace(self, x=self.x[rows], y=self.y[rows], weight=self.weight[rows])
@@ -58,8 +134,9 @@ class Problem:
     def fit_leaves(self, splits: Splits, leaf: np.ndarray) -> Fits:
         return fit_separately(self.model, len(splits.children) + 1, leaf, self.x, self.y, self.weight)
 
-    def fit_nodes(self, splits: Splits, leaf: np.ndarray, shrinkage: float) -> Fits:
-        return fit_toward_parents(self.model, splits.children, leaf, self.x, self.y, self.weight, shrinkage)
+    def fit_nodes(self, splits: Splits, shrinkage: float) -> Fits:
+        rows = (splits.route(self.x), self.x, self.y, self.weight)
+        return fit_toward_parents(self.model, splits.children, *rows, shrinkage)
 
     def row_losses(self, outputs: np.ndarray) -> np.ndarray:
         """Weighted squared error, or cross-entropy of logits."""
@@ -68,23 +145,17 @@ class Problem:
         error = outputs - self.y
         return self.weight * np.einsum("ik,ik->i", error, error)
 
+    def leaf_losses(self, outputs: np.ndarray) -> np.ndarray:
+        """The same for the outputs of `Fits`, whose constant logits are log-probabilities already."""
+        if self.model.classify and not self.model.linear:
+            return -self.weight * np.einsum("ik,ik->i", self.y, outputs)
+        return self.row_losses(outputs)
+
     def loss(self, splits: Splits) -> float:
         """The exact loss, summed over the rows: hard routing, and leaves fitted to it."""
         leaf = splits.route(self.x)
-        fits = self.fit_leaves(splits, leaf)
-        if self.model.classify and not self.model.linear:  # the logits are log-probabilities already
-            return -float(self.weight @ np.einsum("ik,ik->i", self.y, fits(self.x, leaf)))
-        return float(self.row_losses(fits(self.x, leaf)).sum())
+        return float(self.leaf_losses(self.fit_leaves(splits, leaf)(self.x, leaf)).sum())
 
     def entropy(self) -> float:
         """The part of the summed loss that no tree can remove, which soft class labels have."""
         return -float(self.weight @ (self.y * np.log(self.y + 1e-300)).sum(axis=1)) if self.model.classify else 0.0
-
-    def node_losses(self, splits: Splits, nodes: Fits) -> np.ndarray:
-        """For each node, the summed loss of its rows if it were a leaf."""
-        parents, node = topology.parents(splits.children), splits.route(self.x) + len(splits.children)
-        losses = np.zeros(len(parents))
-        while (node >= 0).any():
-            losses += np.bincount(node + 1, self.row_losses(nodes(self.x, node)), len(losses) + 1)[1:]
-            node = np.where(node >= 0, parents[node], -1)
-        return losses

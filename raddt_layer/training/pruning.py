@@ -3,7 +3,33 @@
 import numpy as np
 
 from .. import topology
+from ..leaf_fits import Fits
 from .nodes import Splits
+from .problem import Rows
+
+_SHRINKAGES = (3.0, 1e-4)  # rows. Nearly collinear columns can carry a signal that any real ridge erases.
+
+
+def prune_on_held_out(splits: Splits, rows: Rows, held_out: Rows, tolerance: float) -> tuple[Splits, Fits]:
+    """The smallest of the optimally pruned trees whose mean held-out loss is within `tolerance` of their best."""
+    model = rows.leaf_model
+    fits = [rows.fit_nodes(splits, shrinkage) for shrinkage in _SHRINKAGES[: 1 + (model.linear and not model.classify)]]
+    scored = [(held_out.node_losses(splits, nodes) / held_out.mass, nodes) for nodes in fits]
+    held_out_losses, nodes = min(scored, key=lambda pair: pair[0][len(splits.children) :].sum())
+    losses = rows.node_losses(splits, nodes) / rows.mass
+    prices = tolerance * np.geomspace(1e-4, 10, 40)
+    path = [collapse(splits, stops_by_price(splits.children, losses, price)) for price in prices]
+    scores = np.array([held_out_losses[ends].sum() for _, ends in path])
+    pruned, ends = path[np.flatnonzero(scores <= scores.min() + tolerance)[-1]]
+    return pruned, nodes.take(ends)
+
+
+def limit_leaves(splits: Splits, rows: Rows, limit: int | None) -> Splits:
+    """The pruned tree of least loss with at most `limit` leaves."""
+    if limit is None or len(splits.children) < limit:
+        return splits
+    losses = rows.node_losses(splits, rows.fit_nodes(splits, 0.0))
+    return collapse(splits, stops_by_count(splits.children, losses, limit))[0]
 
 
 def collapse(splits: Splits, stops: np.ndarray) -> tuple[Splits, np.ndarray]:

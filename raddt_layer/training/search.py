@@ -15,7 +15,7 @@ import numpy as np
 from .moves import HORIZON, Moves, Task
 from .nodes import Node, Split, Splits
 from .problem import Problem
-from .pruning import collapse, stops_by_count
+from .pruning import limit_leaves
 from .result import Candidate
 from .runner import Runner
 
@@ -27,12 +27,22 @@ _WORTH_A_ROUND = 0.02  # two rounds in a row that gain less than this share of t
 
 
 class Plan(NamedTuple):
-    depth: int
+    depth: int | None  # None: chosen by the rows
     max_leaves: int | None
     effort: float
     starts: int
     alphas: Sequence[float] | None
     margins: str | None
+    regularize: bool
+    init: Splits | None = None
+    saved: bool = True  # False for a search that only proposes a start
+
+    @property
+    def grown_depth(self) -> int:
+        """Levels that pruning would only take away again are not grown."""
+        return min(
+            self.depth or 0, self.depth or 0 if self.max_leaves is None else (self.max_leaves - 1).bit_length() + 1
+        )
 
 
 class Search:
@@ -40,9 +50,7 @@ class Search:
 
     def __init__(self, problem: Problem, plan: Plan, runner: Runner, rng: np.random.Generator) -> None:
         self.problem, self.plan, self.runner = problem, plan, runner
-        # Levels that pruning would only take away again are not grown.
-        depth = plan.depth if plan.max_leaves is None else min(plan.depth, (plan.max_leaves - 1).bit_length() + 1)
-        self.root = Task(Node(), problem, depth, rng)
+        self.root = Task(Node() if plan.init is None else plan.init.nest(), problem, plan.grown_depth, rng)
         self.moves = Moves(plan.margins, plan.effort, runner.check)
         self.history: list[Candidate] = []
         self._negligible = 0.0
@@ -50,7 +58,6 @@ class Search:
 
     def run(self) -> None:
         effort, depth = self.plan.effort, self.root.depth
-        self.problem.check_memory(depth)
         if effort == 0:
             self.start(depth, self.plan.starts, 1000, share=1.0)
         else:
@@ -61,11 +68,11 @@ class Search:
             self._refine(math.floor(effort * rounds), share=0.5)
         self._limit_leaves()
 
-    def run_quickly(self, negligible_loss: float) -> None:
+    def run_quickly(self, negligible_loss: float, started: Callable[[], None]) -> None:
         """For a teacher's many smooth rows, on which local optima differ little: one pass, two levels at a time."""
         depth, self._negligible = self.root.depth, negligible_loss
-        self.problem.check_memory(depth)
         self.start(min(depth, HORIZON), -(-self.plan.starts // (3 if depth > HORIZON else 1)), 250, share=0.1)
+        started()
         if depth > HORIZON:
             self.sweep(lambda task: self.moves.deepen(task) if (depth - task.depth) % 2 == 0 else iter(()), share=0.3)
         elif self.plan.effort:
@@ -81,23 +88,22 @@ class Search:
 
     def result(self) -> Splits:
         """The best tree so far, within the limit on leaves."""
-        problem, limit = self.problem, self.plan.max_leaves
-        splits = self.root.splits.occupied(problem.x)
-        if limit is None or len(splits.children) < limit:
-            return splits
-        losses = problem.node_losses(splits, problem.fit_nodes(splits, splits.route(problem.x), 0.0))
-        return collapse(splits, stops_by_count(splits.children, losses, limit))[0]
+        return limit_leaves(self.root.splits.occupied(self.problem.x), self.problem, self.plan.max_leaves)
 
     def start(self, depth: int, starts: int, steps: int, share: float) -> None:
-        """The paper's algorithm: anneal from several starts, and keep the best stage of any."""
-        problem, frame = self.problem, self.root.frame()
+        """The paper's algorithm: anneal from several starts, or from `init`, and keep the best stage of any."""
+        problem, plan, frame = self.problem, self.plan, self.root.frame()
 
         def anneal(numbered: tuple[int, np.random.Generator]) -> None:
             index, rng = numbered
-            for alpha, soft_loss, splits in self.moves.fresh(frame, depth, index, steps, rng, self.plan.alphas or 5):
+            if plan.init is None:
+                stages = self.moves.fresh(frame, depth, index, steps, rng, plan.alphas or 5)
+            else:
+                stages = self.moves.resumed(frame, plan.init, depth, steps, rng, plan.alphas)
+            for alpha, soft_loss, splits in stages:
                 if not problem.allows(splits):
                     continue
-                loss = problem.loss(splits) / float(problem.weight.sum())
+                loss = problem.loss(splits) / problem.mass
                 step = "start" if math.isnan(alpha) else "anneal"
                 with self._lock:
                     self.history.append(Candidate(index, alpha, soft_loss, loss, step))
@@ -105,8 +111,14 @@ class Search:
                         self._best, self.root.node.split = (loss, index), splits.occupied(problem.x).nest().split
             self.runner.advance(share / starts)
 
+        starts = starts if plan.init is None else 1
         list(self.runner.map(anneal, list(enumerate(self.root.rng.spawn(starts)))))
         self.history.sort(key=lambda candidate: candidate.start)
+        self._improved()
+
+    def _improved(self) -> None:
+        if self.plan.saved:
+            self.runner.improved()
 
     def sweep(self, move: Move, share: float) -> None:
         """Offer the move's candidates to every subtree, level by level from the top."""
@@ -158,8 +170,9 @@ class Search:
             yield from self.moves.tune(trial, (16.0, 128.0))
 
     def _record(self, step: str) -> None:
-        loss = self.problem.loss(self.root.splits) / float(self.problem.weight.sum())
+        loss = self.problem.loss(self.root.splits) / self.problem.mass
         self.history.append(Candidate(self._best[1], math.nan, math.nan, loss, step))
+        self._improved()
 
 
 def _likely_roots(splits: Splits, problem: Problem) -> np.ndarray:

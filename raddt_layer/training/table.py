@@ -1,71 +1,158 @@
-"""From the user's table to a scaled problem, and from a tree on that problem back to the user's units."""
+"""From the user's table to scaled rows, and from a tree on those back to the user's units."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from .. import checks
-from ..frozen import FrozenTree
-from ..leaf_fits import Fits, moments
+from .. import checks, scaling
+from ..frozen import FrozenTree, check_frozen
+from ..leaf_fits import Fits
+from ..ranks import Ranks
 from .nodes import Splits
 from .problem import LOG_SOFTMAX
+from .runner import Runner
+from .shard import Shard
 
-_WILD = 100  # a cell is wild if it lies this many times its column's central range outside of that range
+_BLOCK_CELLS = 2**20
+_SAMPLE_CELLS = 2**19
+
+Rows = slice | np.ndarray
 
 
 class Table:
-    """Checked rows of positive weight, standardised, without the constant columns."""
+    """The shards of all ranks as one table. It holds none of its rows: `read` scales those that are asked for.
 
-    def __init__(
-        self, X: Any, y: Any, sample_weight: Any, task: str, feature_names: Sequence[str] | None, regularize: bool
-    ) -> None:
-        x = checks.floats("X", X)
-        if x.ndim != 2 or x.size == 0:
-            raise ValueError(f"X must have shape (rows, features), with at least one of each, got {x.shape}")
-        checks.integer("the number of features", x.shape[1], 1, checks.MAX_WIDTH)
-        names = checks.column_names(X) if feature_names is None else feature_names
-        self.feature_names = None if names is None else checks.names("feature_names", names, x.shape[1])
-        checks.finite("X", x, self.feature_names)
-        self.classify = task == "classification"
-        self.class_names = self.output_names = None
-        if self.classify and (labels := checks.to_numpy("y", y)).ndim == 1 and labels.dtype.kind in "OUST":
-            self.class_names, y = _encode(labels)
-        elif not self.classify:
-            name = getattr(y, "name", None) if getattr(y, "ndim", 0) == 1 else None
-            self.output_names = (name,) if isinstance(name, str) else checks.column_names(y)
-        target, weight = checks.targets(y, len(x), task), checks.sample_weight(sample_weight, len(x))
+    Attributes:
+        columns: those that are not constant, which are all that `read` gives.
+    """
 
-        x, target, self.weight = x[weight > 0].astype(np.float64), target[weight > 0], weight[weight > 0]
-        self.input_clip = _tame(x)
-        self.center, self.scale = moments(x, self.weight)
-        x = (x - self.center) / self.scale
-        varies = np.ptp(x, axis=0) > 1e-13
-        self.columns = np.flatnonzero(varies) if varies.any() else np.zeros(1, np.int64)
-        self.x = np.ascontiguousarray(x[:, self.columns] * varies[self.columns])
+    def __init__(self, shard: Shard, classify: bool, ranks: Ranks, runner: Runner) -> None:
+        self.shard, self.classify, self.ranks, self.runner = shard, classify, ranks, runner
+        peak = 1.0 if shard.weight is None else float(shard.weight.max(initial=0))
+        mine: dict[str, Any] = {"rows": len(shard.x), "peak": peak, "labels": shard.labels, "classes": shard.n_classes}
+        mine["shape"] = shard.x.shape[1], shard.y.shape[1], shard.feature_names, shard.labels is None
+        facts: list[Any] = [fact for fact in ranks.gather((mine, shard.output_names)) if fact[0]["rows"]]
+        if not facts:
+            raise ValueError(f"X must have shape (rows, features), with at least one of each, got {shard.x.shape}")
+        self.output_names, facts = facts[0][1], [fact for fact, _ in facts]
+        if len(shapes := {fact["shape"] for fact in facts}) > 1:
+            raise ValueError(f"X and y must have the same columns on all ranks, got {[s[:3] for s in shapes]}")
+        self.n_features, self.n_outputs, self.feature_names, numbered = shapes.pop()
+        self.n_rows, self._peak = sum(fact["rows"] for fact in facts), max(fact["peak"] for fact in facts)
+        if self._peak == 0:
+            raise ValueError("sample_weight must be positive for some row, got only zero weights")
 
-        self.y_center, self.y_scale = np.zeros(target.shape[1]), np.ones(target.shape[1])
+        self.class_names = None if numbered else tuple(sorted({name for fact in facts for name in fact["labels"]}))
+        self._classes = None  # from the shard's class indices to the table's
+        if self.class_names is not None:
+            if len(self.class_names) < 2:
+                raise ValueError(f"y must hold at least 2 classes, got only {self.class_names[0]!r}")
+            self.n_outputs = len(self.class_names)
+            self._classes = np.array([self.class_names.index(name) for name in shard.labels or ()], np.int64)
+        elif facts[0]["classes"]:
+            self._classes = np.arange(n_classes := max(fact["classes"] for fact in facts))
+            self.n_outputs = n_classes
+        self.block_rows = max(_BLOCK_CELLS // (self.n_features + self.n_outputs), 256)
+
+    def measure(self, regularize: bool) -> None:
+        """Find the scaling, in a few passes over the rows."""
+        masses = self.each(lambda rows: (self._raw_weight(rows).sum(), len(self._raw_weight(rows))))
+        self._mean_weight = sum(mass for mass, _ in masses) / sum(count for _, count in masses)
+        self.input_clip, (self.center, self.scale, varies) = self._column_statistics(
+            self.shard.x, self.n_features, True
+        )
+        self.columns, self._blank = (np.flatnonzero(varies), False) if varies.any() else (np.zeros(1, np.int64), True)
+        self.y_clip, self.y_center, self.y_scale = None, np.zeros(self.n_outputs), np.ones(self.n_outputs)
         if not self.classify:
-            if regularize:
-                _tame(target)
-            self.y_center, self.y_scale = moments(target, self.weight)
+            self.y_clip, (self.y_center, self.y_scale, varies) = self._column_statistics(
+                self.shard.y, self.n_outputs, regularize
+            )
             if not regularize:  # one scale for all outputs keeps the loss the mean squared error
-                self.y_scale[:] = max(self.y_scale[np.ptp(target, axis=0) > 0], default=1.0)
-        self.y = np.ascontiguousarray((target - self.y_center) / self.y_scale)
+                self.y_scale[:] = max(self.y_scale[varies], default=1.0)
+
+    def blocks(self) -> list[slice]:
+        return [slice(start, start + self.block_rows) for start in range(0, len(self.shard.x), self.block_rows)]
+
+    def counted(self, rows: Rows) -> Rows:
+        """Without those of weight 0."""
+        if self.shard.weight is None:
+            return rows
+        numbers = np.arange(*rows.indices(len(self.shard.x))) if isinstance(rows, slice) else rows
+        return numbers[self.shard.weight[rows] / self._peak > 0]
+
+    def each(self, function: Callable[[Rows], Any]) -> list[Any]:
+        """The results for all ranks' blocks that have counted rows."""
+
+        def visit(block: slice) -> list[Any]:
+            rows = self.counted(block)
+            return [function(rows)] if isinstance(rows, slice) or len(rows) else []
+
+        mine = [result for results in self.runner.map(visit, self.blocks()) for result in results]
+        return [result for results in self.ranks.gather(mine) for result in results]
+
+    def read(self, rows: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Standardised x, y (for a classifier, probabilities) and weights, in float64, of the counted `rows`."""
+        rows = self.counted(rows)
+        x = _values(self.shard.x, rows, self.input_clip, self.n_features)
+        x -= self.center
+        x /= np.inf if self._blank else self.scale
+        x = x if len(self.columns) == self.n_features else x.take(self.columns, axis=1)
+        if self._classes is not None:
+            y = checks.one_hot(self._classes[self.shard.y[rows, 0].astype(np.int64)], self.n_outputs)
+        else:
+            y = (_values(self.shard.y, rows, self.y_clip, self.n_outputs) - self.y_center) / self.y_scale
+        return x, y, self._raw_weight(rows) / self._mean_weight
+
+    def _raw_weight(self, rows: Rows) -> np.ndarray:
+        weight = self.shard.weight
+        return (np.ones(len(self.shard.y[rows])) if weight is None else weight[rows].astype(np.float64)) / self._peak
+
+    def _column_statistics(
+        self, array: np.ndarray, width: int, tame: bool
+    ) -> tuple[np.ndarray | None, tuple[np.ndarray, ...]]:
+        def blocks(function: Callable[[np.ndarray, np.ndarray], Any]) -> list[Any]:
+            return self.each(lambda rows: function(_values(array, rows, clip, width), self._raw_weight(rows)))
+
+        clip = None
+        if tame:
+            size = max(_SAMPLE_CELLS // width, 4000)
+            sample = np.random.default_rng(0).integers(len(array), size=size) if len(array) > size else slice(None)
+            values = _values(array, self.counted(sample), None, width)
+            found = [ends for ends in self.ranks.gather(len(values) and [scaling.central_range(values)]) if ends]
+            if found:
+                ends = np.concatenate(found).reshape(-1, width)
+                clip = scaling.taming_clip(blocks, np.stack([ends.min(axis=0), ends.max(axis=0)]))
+        return clip, scaling.moments(blocks)
 
     def scaled_back(self, mean_loss: float) -> float:
-        """A mean loss on the scaled problem, as the user's mean squared error or cross-entropy."""
+        """A mean loss on the scaled rows, as the user's mean squared error or cross-entropy."""
         scales = self.y_scale.tolist()
         return mean_loss if self.classify else mean_loss * sum(scale * scale for scale in scales) / len(scales) ** 2
 
-    def mean_squared_error(self, outputs: np.ndarray) -> float:
-        errors = (self.weight @ (outputs - self.y) ** 2 / self.weight.sum()).tolist()
-        return sum(e * scale * scale for e, scale in zip(errors, self.y_scale.tolist(), strict=True)) / len(errors)
+    def start_from(self, init: FrozenTree, depth: int | None) -> Splits:
+        """The splits of `init`, on the rows that `read` gives."""
+        tree = check_frozen(init, "init")
+        classifies = tree.output_map is not None and tree.output_map.kind == "log_softmax"
+        wanted = {
+            "number of features": (self.n_features, tree.n_features),
+            "task": tuple(checks.TASKS[classify] for classify in (self.classify, classifies)),
+            "number of outputs or classes": (self.n_outputs, tree.leaf_bias.shape[1]),
+            "feature_names": (self.feature_names or tree.feature_names, tree.feature_names or self.feature_names),
+            "class_names": (self.class_names or tree.class_names, tree.class_names or self.class_names),
+        }
+        for what, (ours, theirs) in wanted.items():
+            if ours != theirs:
+                raise ValueError(f"init must fit the data, whose {what} is {ours!r}, got a tree with {theirs!r}")
+        if depth is not None and tree.depth > depth:
+            raise ValueError(f"depth must be at least that of init, {tree.depth}, got {depth}")
+        weight = (tree.split_weight * self.scale).take(self.columns, axis=1)
+        return Splits(np.array(tree._children), weight, tree.split_threshold - tree.split_weight @ self.center)
 
     def freeze(
-        self, splits: Splits, leaves: Fits, bounds: np.ndarray | None, columns: np.ndarray, leaf: np.ndarray
+        self, splits: Splits, leaves: Fits, bounds: np.ndarray | None, columns: np.ndarray | slice, mass: np.ndarray
     ) -> FrozenTree:
-        """The tree on the given `columns` of `x`, which sends the rows to `leaf`, in the user's units."""
+        """In the user's units, the tree on these of the read `columns`, whose leaves hold rows of the weight `mass`."""
 
         def all_columns(weight: np.ndarray) -> np.ndarray:
             full = np.zeros((*weight.shape[:-1], len(self.center)))
@@ -73,7 +160,6 @@ class Table:
             return full
 
         norm = np.linalg.norm(splits.weight, axis=1).clip(1e-300)
-        share = np.bincount(leaf, self.weight, len(leaves.bias)) / self.weight.sum()
         standardised = FrozenTree.from_nodes(
             splits.children[:, 0],
             splits.children[:, 1],
@@ -84,36 +170,15 @@ class Table:
             feature_names=self.feature_names,
             output_names=self.output_names,
             class_names=self.class_names,
-            leaf_share=share,
+            leaf_share=mass / mass.sum(),
             leaf_bounds=None if bounds is None else bounds * self.y_scale + self.y_center,
             output_map=LOG_SOFTMAX if self.classify else None,
         )
         return standardised.fold_input_scaling(self.center, self.scale).replace(input_clip=self.input_clip)
 
 
-def _encode(labels: np.ndarray) -> tuple[tuple[str, ...], np.ndarray]:
-    """Text labels as their sorted names and indices."""
-    if odd := [label for label in labels if not isinstance(label, str | bytes)]:
-        raise ValueError(f"y must hold class indices of a numeric dtype, or text in every row, got {odd[0]!r}")
-    names, indices = np.unique(labels, return_inverse=True)
-    if len(names) < 2:
-        raise ValueError(f"y must hold at least 2 classes, got only {names[0]!r}")
-    return tuple(map(str, names)), indices
-
-
-def _tame(x: np.ndarray) -> np.ndarray | None:
-    """Clip wild cells, in place, to the range of the others in their column. Returns the clip, if any was needed.
-
-    One such cell would flatten the rest of its column under scaling, and ruin every least-squares fit that it enters.
-    """
-    trim = max(1, len(x) // 200)
-    if len(x) < 20:
-        return None
-    clip = np.array([[-np.inf], [np.inf]]).repeat(x.shape[1], axis=1)
-    for j, column in enumerate(x.T):
-        low, high = np.partition(column, (trim, -1 - trim))[[trim, -1 - trim]].tolist()
-        wild = (column < low - _WILD * (high - low)) | (column > high + _WILD * (high - low))
-        if high > low and wild.any():
-            clip[:, j] = column[~wild].min(), column[~wild].max()
-            column[:] = column.clip(*clip[:, j])
-    return clip if np.isfinite(clip).any() else None
+def _values(array: np.ndarray, rows: Rows, clip: np.ndarray | None, width: int) -> np.ndarray:
+    """A float64 copy. An empty shard need not have the others' width."""
+    chosen = array.take(rows, axis=0) if isinstance(rows, np.ndarray) and array.flags.c_contiguous else array[rows]
+    values = np.array(chosen, np.float64, order="C").reshape(-1, width)
+    return values if clip is None else values.clip(*clip, out=values)

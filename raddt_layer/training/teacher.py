@@ -11,7 +11,7 @@ from functools import partial
 import numpy as np
 
 from ..leaf_fits import LeafModel
-from .annealing import Descent
+from .annealing import FrameDescent
 from .boosting import Booster
 from .frame import Frame
 from .problem import LOG_SOFTMAX, Problem
@@ -40,7 +40,7 @@ class SoftTree:
         depth = min(5 + (n_outputs > 4) + (n_outputs > 16), max(len(train).bit_length() - 4, 1))
         self.frame = Frame(replace(train, model=LeafModel(linear, train.model.classify)), whiten)
         start = grow(self.frame.problem, depth, "guided", rng).flatten(self.frame.problem.n_features)
-        self.descent = Descent(self.frame, start, rng, check, blended=True)
+        self.descent = FrameDescent(self.frame, start, rng, check, blended=True)
         least, best, steps = np.inf, self.descent.parameters, 25
         affordable = _WORK_PER_ROW * len(train) / sum(array.size for array in best)
         while steps <= np.clip(affordable, 100, 1600) and least > 1e-5 * valid.weight.sum():

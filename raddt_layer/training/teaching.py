@@ -1,20 +1,16 @@
-"""A tree for new data: taught by a `Teacher` on many mixed rows, shrunk, and pruned on held-out ones."""
+"""A tree for new data is taught by a `Teacher`, on many mixed rows."""
 
 from dataclasses import replace
 
 import numpy as np
 
-from ..leaf_fits import Fits
 from .mixing import mix_rows
-from .nodes import Splits
 from .problem import Problem
-from .pruning import collapse, stops_by_price
 from .runner import Runner
 from .screening import best_teacher
 
 MIN_ROWS = 10  # fewer cannot be dealt into folds that say anything
 
-_SHRINKAGES = (3.0, 1e-4)  # rows. Nearly collinear columns can carry a signal that any real ridge erases.
 _MAX_CELLS = 4_000_000  # of the mixed rows, per unit of effort
 
 
@@ -57,25 +53,3 @@ class Lesson:
     def negligible_loss(self) -> float:
         """A subtree whose summed loss is below this would only be pruned again."""
         return self.tolerance / 100 * float(self.problem.weight.sum())
-
-    def prune(self, splits: Splits) -> tuple[Splits, Fits]:
-        """The smallest of the optimally pruned trees whose held-out loss is within the tolerance of their best."""
-        problem, held_out, leaf = self.problem, self.held_out, splits.route(self.problem.x)
-        shrinkages = _SHRINKAGES if problem.model.linear and not problem.model.classify else _SHRINKAGES[:1]
-        fits = [problem.fit_nodes(splits, leaf, shrinkage) for shrinkage in shrinkages]
-        scored = [(held_out.node_losses(splits, nodes) / held_out.weight.sum(), nodes) for nodes in fits]
-        held_out_losses, nodes = min(scored, key=lambda pair: pair[0][len(splits.children) :].sum())
-        losses = problem.node_losses(splits, nodes) / problem.weight.sum()
-        prices = self.tolerance * np.geomspace(1e-4, 10, 40)
-        path = [collapse(splits, stops_by_price(splits.children, losses, price)) for price in prices]
-        scores = np.array([held_out_losses[ends].sum() for _, ends in path])
-        pruned, ends = path[np.flatnonzero(scores <= scores.min() + self.tolerance)[-1]]
-        return pruned, nodes.take(ends)
-
-
-def leaf_bounds(problem: Problem, leaf: np.ndarray, n_leaves: int) -> np.ndarray:
-    """The range of the targets in each leaf, (2, leaves, outputs): beyond it, a linear leaf is guessing."""
-    bounds = np.stack([np.full((n_leaves, problem.y.shape[1]), limit) for limit in (np.inf, -np.inf)])
-    np.minimum.at(bounds[0], leaf, problem.y)
-    np.maximum.at(bounds[1], leaf, problem.y)
-    return bounds + 0.1 * (bounds - bounds[::-1])

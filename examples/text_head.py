@@ -1,0 +1,93 @@
+"""A tree as the head of a pretrained text encoder, under the Hugging Face Trainer, with early stopping and resume.
+
+It tells from a docstring which of Python's standard packages it belongs to. Needs `pip install transformers accelerate`.
+Run it again with the same folder to go on from the last checkpoint.
+"""
+
+import ast
+import random
+import sys
+import sysconfig
+from pathlib import Path
+
+import torch
+import transformers
+from torch import nn
+from transformers.trainer_utils import get_last_checkpoint
+
+from raddt_layer import AlphaScheduler, HardObliqueTree, agreement, parameter_groups
+
+PACKAGES = ["asyncio", "email", "importlib", "logging", "unittest", "xml"]
+
+
+def docstrings():
+    found = {}
+    for label, package in enumerate(PACKAGES):
+        for path in sorted(Path(sysconfig.get_path("stdlib"), package).rglob("*.py")):
+            nodes = [] if "test" in path.parent.parts[-2:] else ast.walk(ast.parse(path.read_bytes()))
+            texts = (ast.get_docstring(node) for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef))
+            found |= {text: label for text in texts if text}
+    return random.Random(0).sample(list(found.items()), len(found))
+
+
+class Classifier(nn.Module):
+    def __init__(self, encoder):
+        super().__init__()
+        self.encoder = transformers.AutoModel.from_pretrained(encoder)
+        self.tree = HardObliqueTree(self.encoder.config.hidden_size, len(PACKAGES), depth=4, task="classification")
+
+    def features(self, input_ids, attention_mask):
+        tokens, mask = self.encoder(input_ids, attention_mask).last_hidden_state, attention_mask.unsqueeze(-1)
+        return (tokens * mask).sum(dim=1) / mask.sum(dim=1)
+
+    def forward(self, input_ids, attention_mask, labels):
+        log_probabilities = self.tree(self.features(input_ids, attention_mask))
+        return {"loss": nn.functional.nll_loss(log_probabilities, labels), "logits": log_probabilities}
+
+
+def main(folder="text_head", encoder="sentence-transformers/all-MiniLM-L6-v2", steps=200):
+    transformers.set_seed(0)
+    tokenizer, model = transformers.AutoTokenizer.from_pretrained(encoder), Classifier(encoder)
+    options = {"truncation": True, "max_length": 24, "return_token_type_ids": False}
+    rows = [{**tokenizer(text, **options), "labels": label} for text, label in docstrings()]
+    train, valid, test = rows[500:], rows[:200], rows[200:500]
+
+    # The Trainer saves and restores a callback's state only on request. Taking the step from it needs no state.
+    class Anneal(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            alpha.load_state_dict(alpha.state_dict() | {"step": state.global_step})
+
+    alpha, collate = AlphaScheduler(model, total_steps=steps), transformers.DataCollatorWithPadding(tokenizer)
+    arguments = transformers.TrainingArguments(
+        folder,
+        max_steps=steps,
+        per_device_train_batch_size=32,
+        eval_strategy="steps",  # in eval(), so that early stopping sees the hard tree
+        eval_steps=steps // 5,
+        save_steps=steps // 5,
+        save_total_limit=1,
+        load_best_model_at_end=True,
+        metric_for_best_model="accuracy",
+        dataloader_pin_memory=False,
+        report_to="none",
+    )
+    trainer = transformers.Trainer(
+        model,
+        arguments,
+        data_collator=collate,
+        train_dataset=train,
+        eval_dataset=valid,
+        compute_metrics=lambda out: {"accuracy": (out.predictions.argmax(axis=1) == out.label_ids).mean()},
+        callbacks=[Anneal(), transformers.EarlyStoppingCallback(2)],
+        optimizers=(torch.optim.AdamW(parameter_groups(model), lr=5e-5), None),
+    )
+    trainer.train(resume_from_checkpoint=get_last_checkpoint(folder) if Path(folder).is_dir() else None)
+
+    batch = collate(test).to(trainer.args.device)
+    print(f"Hard test accuracy: {trainer.predict(test).metrics['test_accuracy']:.1%}")
+    with torch.no_grad():
+        print(agreement(model.tree, model.eval().features(batch["input_ids"], batch["attention_mask"])))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:3])

@@ -1,0 +1,23 @@
+site_name: raddt-layer
+strict: true
+theme: readthedocs
+validation:
+  anchors: warn
+  omitted_files: warn
+nav:
+  - index.md
+  - Guides: [layer.md, tables.md, large.md, rl.md, mpc.md, export.md, frozen.md]
+  - Reference: [api.md, formats.md, method.md, benchmarks.md, architecture.md]
+plugins:
+  - search
+  - mkdocstrings:
+      handlers:
+        python:
+          options:
+            show_root_heading: true
+            show_source: false
+            show_bases: false
+            show_if_no_docstring: true
+            merge_init_into_class: true
+            filters: ["!^_"]
+            docstring_options: { warnings: false }

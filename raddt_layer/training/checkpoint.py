@@ -1,0 +1,40 @@
+"""Keeping the best tree so far in a file."""
+
+import os
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+from ..frozen import FrozenTree
+from ..ranks import Ranks
+
+
+class Checkpoint:
+    """Rank 0 writes. A path that it cannot write to is refused at once."""
+
+    def __init__(self, path: str | os.PathLike[str], ranks: Ranks) -> None:
+        self.path, self.ranks, self._due = path, ranks, 0.0
+        try:
+            if Path(path).is_dir():
+                raise IsADirectoryError("it is a folder")
+            if ranks.index == 0:
+                tempfile.TemporaryFile(dir=Path(path).resolve().parent).close()
+        except (OSError, TypeError) as error:
+            raise ValueError(
+                f"checkpoint must be the path of a file that can be written, got {path!r}: {error}"
+            ) from None
+
+    def save(self, tree: FrozenTree) -> None:
+        if self.ranks.index == 0:
+            tree.save(self.path)
+
+    def watch(self, best: Callable[[], FrozenTree]) -> Callable[[], None]:
+        """What to call when the tree has improved. It takes at most a tenth of the time."""
+
+        def improved() -> None:
+            if self.ranks.gather((start := time.monotonic()) >= self._due)[0]:
+                self.save(best())
+                self._due = start + 10 * (time.monotonic() - start)
+
+        return improved
