@@ -34,7 +34,7 @@ LANDER_PPO = {
     "gae_lambda": 0.98,
     "learning_rate": LinearSchedule(1e-3, 5e-5, 1),
 }
-CALM_PPO = LANDER_PPO | {"policy_kwargs": {"log_std_init": -0.5}}  # with more noise a lander never comes to rest
+CALM_PPO = LANDER_PPO | {"policy_kwargs": {"log_std_init": -1.2}}  # with more noise a lander never comes to rest
 QUICK_DQN = {
     "learning_rate": LinearSchedule(1e-3, 0, 1),
     "batch_size": 128,
@@ -71,7 +71,7 @@ TASKS = {
         "BipedalWalker-v3",
         PPO,
         300_000,
-        CALM_PPO | {"gamma": 0.99, "gae_lambda": 0.95},
+        LANDER_PPO | {"gamma": 0.99, "gae_lambda": 0.95, "policy_kwargs": {"log_std_init": -0.7}},
         {"depth": 3},
         seeds=1,
         normalize=True,

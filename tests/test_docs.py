@@ -70,7 +70,9 @@ def test_text_head(tmp_path, capsys):
     words = Counter(word for text, _ in example["docstrings"]() for word in re.findall("[a-z]+", text.lower()))
     words = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *dict(words.most_common(500))]
     sizes = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "num_attention_heads": 1}
-    transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).save_pretrained(tmp_path / "encoder")
+    transformers.BertModel(transformers.BertConfig(vocab_size=len(words), **sizes)).save_pretrained(
+        tmp_path / "encoder"
+    )
     transformers.BertTokenizer(vocab={word: i for i, word in enumerate(words)}).save_pretrained(tmp_path / "encoder")
     results = []
     for _ in range(2):  # the second run finds the first one's checkpoint

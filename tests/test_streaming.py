@@ -105,7 +105,7 @@ def test_device_gradients_equal_the_kernels(leaves, task, device):
     problem = Problem(rng.normal(size=(64, 5)), rng.dirichlet([1, 1, 1], 64), rng.random(64), model)
     splits = Splits(np.array([[1, 2], [3, 4]]), rng.normal(size=(2, 5)), rng.normal(size=2))
     descent = type("Idle", (Descent,), {"run": None})(problem, problem, splits, rng)
-    arguments, found = (problem, 1, splits, descent._settings(2.0), rng), []
+    arguments, found = (problem, 1, descent, descent._settings(2.0), rng), []
     for batches in gradients.KernelBatches(*arguments), gradients.TorchBatches(*arguments, torch.device(device)):
         batches.add_gradient(0, descent.parameters, grads := softmin.Parameters.zeros(descent.parameters))
         found.append(np.concatenate([array.ravel() for array in (*grads, batches.loss_and_mass())]))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .. import topology
-from . import hard, softmin
+from . import ordering, softmin
 from .eligibility import is_plain
 from .jit import map_rows
 from .softmin import Parameters, Settings
@@ -36,19 +36,16 @@ def heap_children(n_splits: int) -> np.ndarray:
 class _Call:
     """The tensors (x, split_weight, split_threshold, leaf_bias, leaf_weight) in the kernel's layout."""
 
-    def __init__(self, tensors: Sequence[Any]) -> None:
+    def __init__(self, tensors: Sequence[Any], alpha: float) -> None:
         x, weight, threshold, bias, slopes = (None if t is None else t.numpy(force=True) for t in tensors)
         assert x is not None and weight is not None and threshold is not None and bias is not None  # noqa: PT018
         self.width, self.leaf_shape = x.shape[1], bias.shape
         self.x, self.children = softmin.pad(x), heap_children(len(threshold))
         slopes = np.empty((bias.size, 0), np.float32) if slopes is None else slopes.reshape(bias.size, -1)
         self.parameters = Parameters(softmin.pad(weight), -threshold, softmin.pad(slopes), bias.ravel())
-        n_leaves = len(bias)
-        if n_leaves >= 128 and len(x) >= 64:  # below this, sorting costs more than it saves
-            leaf = hard.leaf_index(self.x, self.children, self.parameters.split_weight, -self.parameters.split_bias)
-            self.order = hard.sorted_rows(leaf, n_leaves)
-        else:
-            self.order = np.arange(len(x))
+        self.order = np.arange(len(x))
+        if len(bias) >= 64 and len(x) >= 64 and alpha >= 4:  # below these, sorting costs more than it saves
+            self.order = ordering.by_leaf(self.x, self.children, *self.parameters[:2], self.order)
 
     def run(
         self, job: Job, target: np.ndarray, row_weight: np.ndarray, needed: Sequence[bool]
@@ -106,7 +103,7 @@ class Blend(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, job: Job, *tensors: Tensor | None) -> Tensor:
-        ctx.job, ctx.call = job, _Call(tensors)
+        ctx.job, ctx.call = job, _Call(tensors, job.alpha)
         ctx.save_for_backward(*tensors)
         return torch.from_numpy(ctx.call.run(job, _NOTHING, _UNIT_WEIGHTS, ())[0])
 
@@ -126,7 +123,7 @@ class WeightedLoss(torch.autograd.Function):
     def forward(ctx: Any, job: Job, target: Tensor, weight: Tensor, backward: bool, *tensors: Tensor | None) -> Tensor:
         needed = ctx.needs_input_grad[4:] if backward else ()
         row_weight = _array(weight)
-        losses, ctx.grads = _Call(tensors).run(job, _array(target), row_weight, needed)
+        losses, ctx.grads = _Call(tensors, job.alpha).run(job, _array(target), row_weight, needed)
         ctx.job = job
         ctx.save_for_backward(*tensors)
         return torch.from_numpy(np.asarray((losses[:, 0] * row_weight).sum()))

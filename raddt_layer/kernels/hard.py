@@ -79,22 +79,3 @@ def add_linear_terms(x: np.ndarray, leaf: np.ndarray, weight: np.ndarray, out: n
     for i in range(len(x)):
         for k in range(n_outputs if leaf[i] >= 0 else 0):
             out[i, k] += _dot(pointer(x, i * width), pointer(weight, (leaf[i] * n_outputs + k) * width), width)
-
-
-@kernel
-def _counting_sort(leaf: np.ndarray, counts: np.ndarray, order: np.ndarray) -> None:
-    """A stable counting sort, with -1 first. `counts` holds leaves + 2 zeros."""
-    for i in range(len(leaf)):
-        counts[leaf[i] + 2] += 1
-    for t in range(1, len(counts)):
-        counts[t] += counts[t - 1]
-    for i in range(len(leaf)):
-        order[counts[leaf[i] + 1]] = i
-        counts[leaf[i] + 1] += 1
-
-
-def sorted_rows(leaf: np.ndarray, n_leaves: int) -> np.ndarray:
-    """Row numbers, from the leftmost leaf to the rightmost."""
-    order = np.empty(len(leaf), np.int64)
-    _counting_sort(leaf, np.zeros(n_leaves + 2, np.int64), order)
-    return order

@@ -152,7 +152,7 @@ class FrameDescent(Descent):
         if n_splits < 32 or len(problem) <= 2 * batch_size:
             order = self.rng.permutation(len(problem))
         else:
-            order = grouped_order(self.splits.route(problem.x), n_splits + 1, self.rng)
+            order = grouped_order(frame.x32, self.children, self.parameters, self.rng)
         starts, order = np.arange(steps) * batch_size % len(order), np.concatenate([order, order[:batch_size]])
         settings, rates = self._settings(alpha), self._rates(alpha, steps)
         target = -frame.y32 if settings.objective == softmin.INNER_PRODUCT else frame.y32
@@ -182,12 +182,11 @@ class FrameDescent(Descent):
         return out
 
 
-def grouped_order(leaf: np.ndarray, n_leaves: int, rng: np.random.Generator) -> np.ndarray:
-    """The rows, shuffled in groups from nearby leaves, which share the kernel's work."""
-    from ..kernels.hard import sorted_rows
+def grouped_order(x: np.ndarray, children: np.ndarray, parameters: Any, rng: np.random.Generator) -> np.ndarray:
+    """The rows of the padded `x`, shuffled in groups from nearby leaves, which share the kernel's work."""
+    from ..kernels.ordering import by_leaf
     from ..kernels.simd import LANES
 
-    order = rng.permutation(len(leaf))
-    order = order[sorted_rows(leaf[order], n_leaves)]
+    order = by_leaf(x, children, parameters.split_weight, parameters.split_bias, rng.permutation(len(x)))
     groups = np.resize(order, (-(-len(order) // LANES), LANES))
     return groups[rng.permutation(len(groups))].ravel()

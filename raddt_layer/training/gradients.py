@@ -6,8 +6,7 @@ import numpy as np
 import torch
 
 from ..kernels import frontier
-from .annealing import grouped_order
-from .nodes import Splits
+from .annealing import Descent, grouped_order
 from .problem import Problem
 
 if TYPE_CHECKING:
@@ -15,20 +14,20 @@ if TYPE_CHECKING:
 
 
 class KernelBatches:
-    """`rows` dealt into `count` minibatches."""
+    """`rows` dealt into `count` minibatches for the tree of `descent`."""
 
     def __init__(
-        self, rows: Problem, count: int, splits: Splits, settings: "Settings", rng: np.random.Generator
+        self, rows: Problem, count: int, descent: Descent, settings: "Settings", rng: np.random.Generator
     ) -> None:
         from ..kernels import softmin
 
-        self.x, self.y, self.weight = softmin.pad(rows.x), np.float32(rows.y), np.float32(rows.weight)
+        self.x, self.y, self.weight = softmin.pad(rows.x), rows.y.astype(np.float32), rows.weight.astype(np.float32)
         self.y *= -1 if settings.objective == softmin.INNER_PRODUCT else 1
-        self.children, self.settings, self.losses = splits.children, settings, np.zeros((len(rows), 1), np.float32)
-        self.batches = np.array_split(self._order(rows, splits, rng), count)
+        self.children, self.settings, self.losses = descent.children, settings, np.zeros((len(rows), 1), np.float32)
+        self.batches = np.array_split(self._order(descent, rng), count)
 
-    def _order(self, rows: Problem, splits: Splits, rng: np.random.Generator) -> np.ndarray:
-        return grouped_order(splits.route(rows.x), len(splits.children) + 1, rng)
+    def _order(self, descent: Descent, rng: np.random.Generator) -> np.ndarray:
+        return grouped_order(self.x, self.children, descent.parameters, rng)
 
     def add_gradient(self, index: int, parameters: "Parameters", grads: "Parameters") -> None:
         from ..kernels import softmin
@@ -47,17 +46,17 @@ class TorchBatches(KernelBatches):
         self,
         rows: Problem,
         count: int,
-        splits: Splits,
+        descent: Descent,
         settings: "Settings",
         rng: np.random.Generator,
         device: torch.device,
     ) -> None:
-        super().__init__(rows, count, splits, settings, rng)
+        super().__init__(rows, count, descent, settings, rng)
         arrays = (self.x, self.y, self.weight, self.children, self.losses[:, 0])
         self.tensors = [torch.tensor(array, device=device) for array in arrays]
 
-    def _order(self, rows: Problem, splits: Splits, rng: np.random.Generator) -> np.ndarray:
-        return rng.permutation(len(rows))
+    def _order(self, descent: Descent, rng: np.random.Generator) -> np.ndarray:
+        return rng.permutation(len(self.x))
 
     @torch.inference_mode(False)
     @torch.enable_grad()

@@ -58,13 +58,12 @@ class StreamedDescent(Descent):
         width = self.problem.n_features + self.problem.y.shape[1]
         n_windows = -(-steps // int(np.clip(_WINDOW_CELLS // (width * min(batch_size, _ROWS_PER_THREAD)), 1, 64)))
 
+        def deal(count: int, rng: np.random.Generator) -> KernelBatches:
+            return kind(stream.draw(count * -(-mine // n_parts), rng), count, self, settings, rng)
+
         for window in np.array_split(rates, n_windows):
             stream.check()
-
-            def deal(rng: np.random.Generator, count: int = len(window), splits: Splits = self.splits) -> KernelBatches:
-                return kind(stream.draw(count * -(-mine // n_parts), rng), count, splits, settings, rng)
-
-            parts = list(stream.table.runner.map(deal, self.rng.spawn(n_parts)))
+            parts = list(stream.table.runner.map(partial(deal, len(window)), self.rng.spawn(n_parts)))
             for index, (split_rate, leaf_rate) in enumerate(window):
                 calls = [partial(part.add_gradient, index, shared, g) for part, g in zip(parts, grads, strict=False)]
                 stream.table.runner.call_all(calls)
