@@ -93,17 +93,22 @@ def fit_sums(
     return leaf_sums(x, x.shape[1] if model.linear and not model.classify else 0, y, weight, leaf, n_leaves)
 
 
+def center_sums(sums: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """From each node's Σ weight · [1, a]ᵀ [1, a, b]: its weight, the mean of [a, b], and the sums about that mean."""
+    count = sums[:, :1, :1]
+    mean = sums[:, :1, 1:] / np.maximum(count, 1e-300)
+    return count, mean, sums[:, 1:, 1:] - sums[:, 1:, :1] * mean
+
+
 def _ridge(
     sums: np.ndarray, bias: np.ndarray, slopes: np.ndarray, shrinkage: float, max_features: int | None
 ) -> tuple[np.ndarray, np.ndarray]:
     """Least squares from each node's Σ weight · [1, x]ᵀ [1, x, y], pulled toward the given fits."""
-    width, count = sums.shape[1] - 1, sums[:, :1, :1]
-    mean = sums[:, :1, 1:] / np.maximum(count, 1e-300)
+    width, (count, mean, centered) = sums.shape[1] - 1, center_sums(sums)
     centroid, level = mean[:, :, :width], mean[:, :, width:]
     prior = bias[:, None] + centroid @ slopes
     value = prior + (level - prior) * (count / np.maximum(count + shrinkage, 1e-300))
     if width:
-        centered = sums[:, 1:, 1:] - sums[:, 1:, :1] * mean
         ridge = shrinkage + _MIN_RIDGE * (1e-6 + np.trace(sums, axis1=1, axis2=2)[:, None, None] / (width + 1))
         gram, cross = centered[:, :, :width] + ridge * np.eye(width), centered[:, :, width:] + ridge * slopes
         slopes = solve_sparse(gram, cross, max_features)

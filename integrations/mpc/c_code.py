@@ -75,7 +75,7 @@ _TREE = """\
 """
 _GUARD = """\
     float level = 0;
-    for (uint32_t k = 0; k < {n_errors}u; ++k) {{
+    for (uint32_t k = 0; k < {n_errors}u && level <= 1; ++k) {{
         float sum = 0;
         for (uint32_t i = 0; i < {n}u; ++i)
             sum += @_guard_shape[k][i] * x[i];

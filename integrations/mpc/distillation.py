@@ -88,8 +88,10 @@ def distill_mpc(
             candidates += new
             best, latest = _choose(candidates, tolerance), _choose(new, tolerance)
             bar.set_postfix(rmse=f"{best.measures.rmse:.2%}", violating=f"{best.violating:.2%}")
-            content = best.violating <= number * tolerance.violating / 8  # more easily with each round
-            if number == _ROUNDS - 1 or (number > 0 and content and _miss(best, tolerance) <= _SAFE):
+            few_violate = best.violating <= number * tolerance.violating / 8  # each round is content with less
+            if number == _ROUNDS - 1 or (
+                number and few_violate and _miss(best, tolerance) <= _SAFE * min(number / 2, 1)
+            ):
                 break
             methods = [latest.method]
             if number >= _ROUNDS - 3 and latest.violating > tolerance.violating and problem._can_tighten:

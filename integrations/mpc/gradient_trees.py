@@ -6,6 +6,7 @@ from raddt_layer import fit_tree
 
 from .fitting import Node, Sheet
 
+_MAX_ROWS = 99_000  # for the splits: with more, fit_tree would stream, and search less
 _FAR = 0.15  # of the input range: a row that saturates by so much counts half
 
 
@@ -15,15 +16,16 @@ def grow(sheet: Sheet, max_leaves: int, rng: np.random.Generator) -> list[Node]:
     supported = len(sheet.u) / (2 * sheet.x.shape[1])
     depth, small = int(np.clip(np.ceil(np.log2(min(max_leaves, supported))), 1, 8)), len(sheet.u) < 10_000
     guess = sheet.leaf(np.zeros((1, sheet.x.shape[1]))).law
-    values, x = sheet.x @ guess, sheet.x[:, :-1]
+    sample = sheet.take(slice(_MAX_ROWS))
+    values, x = sample.x @ guess, sample.x[:, :-1]
     for _ in range(2 if small else 1):
-        target = np.where(sheet.hidden(values), values.clip(sheet.low - 1, sheet.high + 1), sheet.u)
+        target = np.where(sample.hidden(values), values.clip(sample.low - 1, sample.high + 1), sample.u)
         tree = fit_tree(
             x,
             target,
             depth=depth,
             leaves="linear",
-            sample_weight=1 / (1 + ((target - sheet.u) / _FAR) ** 2),
+            sample_weight=1 / (1 + ((target - sample.u) / _FAR) ** 2),
             effort=0.2,
             starts=2,
             seed=int(rng.integers(2**31)),

@@ -23,6 +23,14 @@ class Cell(NamedTuple):
     parts: Callable[[], Iterator["Cell"]] | None
     feasible_only: bool = False  # v must also be in the lifted set
 
+    def value(self, point: np.ndarray) -> float:
+        return float(self.objective @ np.append(point, 1))
+
+    def shrunk(self, margin: float) -> "Cell":
+        rows = self.rows.copy()
+        rows[:, -1] += margin * np.abs(rows[:, :-1]).max(axis=1, initial=0)
+        return self._replace(rows=rows)
+
 
 class Bound(NamedTuple):
     value: float  # infinite if an LP failed

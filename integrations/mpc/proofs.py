@@ -19,7 +19,8 @@ _NEGLIGIBLE = 1e-4
 
 
 class Claim(NamedTuple):
-    """
+    """One statement of a report about all states.
+
     Attributes:
         proved: False means that it is refuted, if there is a `state`, or else that it is not known.
         text: the claim, or why it is not proved.
@@ -35,20 +36,16 @@ class Claim(NamedTuple):
 
 def prove(controller: PiecewiseAffineController, problem: Problem) -> dict[str, Claim]:
     claims = {"input bounds": _input_bounds(controller._envelope, problem._model)}
-    if isinstance(problem, LinearMPC):
-        regions = Regions(controller, problem, problem._tightened(0.0, None))
-        claims["local stability"] = _stability(controller._envelope, problem._model)
-        if len(problem._model.rows.names):
-            guarded = claims["local stability"].proved or controller._envelope.guard is None
-            claims["state bounds"] = _state_bounds(controller, problem, regions, guarded)
-    else:
-        regions = Regions(controller, problem, None)
-        claims["local stability"] = claims["state bounds"] = Claim(
-            False, "a plant given as a function can only be sampled."
-        )
-    return claims | {
-        "largest jump": _jump(regions, "the feasible states" if isinstance(problem, LinearMPC) else "the domain")
-    }
+    if not isinstance(problem, LinearMPC):
+        sampled = Claim(False, "a plant given as a function can only be sampled.")
+        jump = _jump(Regions(controller, problem, None), "the domain")
+        return claims | {"local stability": sampled, "state bounds": sampled, "largest jump": jump}
+    regions = Regions(controller, problem, problem._tightened(0.0, None))
+    claims["local stability"] = _stability(controller._envelope, problem._model)
+    if len(problem._model.rows.names):
+        guarded = claims["local stability"].proved or controller._envelope.guard is None
+        claims["state bounds"] = _state_bounds(controller, problem, regions, guarded)
+    return claims | {"largest jump": _jump(regions, "the feasible part of the domain")}
 
 
 def _input_bounds(envelope: Envelope, model: Model) -> Claim:
@@ -114,16 +111,8 @@ def _state_bounds(controller: PiecewiseAffineController, problem: LinearMPC, reg
 
     def refuted(cells: list[Cell], points: np.ndarray) -> bool:
         """An LP's optimum is a corner, which may belong to another leaf. So final cells are solved just inside too."""
-        inner = [
-            cell._replace(
-                rows=cell.rows
-                + 1e-4
-                * np.abs(cell.rows[:, :-1]).max(axis=1, keepdims=True, initial=0)
-                * np.eye(len(cell.objective))[-1]
-            )
-            for cell, point in zip(cells, points, strict=True)
-            if cell.parts is None and cell.objective @ np.append(point, 1) > VIOLATION
-        ]
+        pairs = zip(cells, points, strict=True)
+        inner = [cell.shrunk(1e-4) for cell, v in pairs if cell.parts is None and cell.value(v) > VIOLATION]
         if inner and (solved := regions.space.maximize(inner[:10])) is not None:
             points = np.vstack([points, solved[1]])
         x = (points[:, : regions.n] * regions.units[: regions.n] * (1 - 1e-5)).astype(np.float32).astype(np.float64)
@@ -144,15 +133,11 @@ def _state_bounds(controller: PiecewiseAffineController, problem: LinearMPC, reg
     ).value
     if found:
         return found[0]
-    if bound > VIOLATION or not guarded:
-        reason = (
-            "an LP failed"
-            if bound == np.inf
-            else f"the LPs only show an excess below {bound:.1%}"
-            if guarded
-            else "the guard may pass one"
-        )
+    if bound > VIOLATION:
+        reason = "an LP failed" if bound == np.inf else f"the LPs only show an excess below {bound:.1%}"
         return Claim(False, f"{reason}, and no counterexample was found.")
+    if not guarded:
+        return Claim(False, "they hold for the trees, but the guard may pass one.")
     text = f"from any feasible state within bounds and domain, one step passes no bound by more than {_up(bound)}."
     return Claim(True, text, bound)
 

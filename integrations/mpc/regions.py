@@ -36,12 +36,9 @@ class Regions:
         reach = np.array([1.001 * (np.abs(laws) @ self.extent).max() for laws in self.laws])
         if (guard := self.envelope.guard) is not None:
             reach = np.maximum(reach, 1.001 * np.abs(guard.gain) @ self.extent[:-1])
-        inputs = self.envelope.u_bounds
-        inputs = np.where(
-            np.isfinite(inputs),
-            inputs,
-            np.stack([-reach, reach]) + inputs[::-1].clip(-1e300, 1e300) * np.isfinite(inputs[::-1]),
-        )
+        inputs = self.envelope.u_bounds  # where there is none, no law goes farther than this:
+        reach += np.where(np.isfinite(inputs), np.abs(inputs), 0).max(axis=0)
+        inputs = inputs.clip(-reach, reach)
         lifted = np.zeros((0, len(self.units)))
         if program is not None:
             matrix = np.hstack([program.D * self.units[: self.n], np.zeros((len(program.D), 2 * self.m)), program.M])

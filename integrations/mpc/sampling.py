@@ -47,16 +47,19 @@ class Sampler:
         self._hard = starts[failed[np.argsort(~outcome.diverged[failed], kind="stable")][: self.count // 100]]
         visits = (hard := self._run(law, self._hard)).visits
         decisive = ~visits.late | hard.diverged[visits.run] | (self.rng.random(len(visits.late)) < 0.1)
-        self._mine(law, self._inside(visits.x[decisive])[: self.count // 4], 1e-3, 6)
+        self._mine(law, self._inside(visits.x[decisive])[: self.count // 4], 1e-3, 6, only_worst=True)
 
         fresh = uniform(self.box, self.count // 4, self.rng)
         along = self.rng.permutation(self._inside(self._run(law, fresh[: runs // 2]).visits.x))[: self.count // 3]
-        self._mine(law, np.vstack([fresh, along]), 1e-5, 2)
+        self._mine(law, np.vstack([fresh, along]), 1e-5, 2, only_worst=False)
 
-    def _mine(self, law: Law, states: np.ndarray, least: float, neighbours: int) -> None:
+    def _mine(self, law: Law, states: np.ndarray, least: float, neighbours: int, only_worst: bool) -> None:
         tried = self.expert(states, False)
         tried = tried.take(tried.solved)
         errors = np.abs((law(tried.x) - tried.u) / self.problem._input_range).max(axis=1)
+        if not only_worst and np.count_nonzero(errors > 1e-3) > 0.3 * len(errors):  # no rare faults: all rows help
+            self._add(tried if self.labels.law is None else self.expert(tried.x, True))
+            return
         worst = tried.x[
             np.argsort(-errors)[: min(np.count_nonzero(errors > least), self.count // 6 // (1 + neighbours))]
         ]

@@ -54,12 +54,21 @@ _DENSE_DOT = """
         return sum;
     }}
 """
+_SHORT_DOT = """
+    static REAL @_{table}_dot(uint32_t row, const REAL *x)
+    {{
+        const REAL *w = @_{table}_weight + row * {width}u;
+        return {terms};
+    }}
+"""
+_MAX_SHORT = 8
 _WALK = """
     while (leaf < {n_splits}u) {{
+        const uint32_t left = @_child[2 * leaf], right = @_child[2 * leaf + 1];
         const REAL sum = @_split_dot(leaf, x);
         if (!@_is_finite(sum))
             return @_fail(y, 2);
-        leaf = @_child[2 * leaf + (sum > @_threshold[leaf] ? 1u : 0u)];
+        leaf = left ^ ((left ^ right) & (sum > @_threshold[leaf] ? ~0u : 0u)); /* a branch would be mispredicted */
     }}
     leaf -= {n_splits}u;
 """
@@ -180,6 +189,14 @@ def _fallback(tree: FrozenTree) -> np.ndarray:
     return zeros if tree.output_map is None else tree.output_map(zeros)
 
 
+def _pairwise(start: int, stop: int) -> str:
+    """A sum whose additions do not wait for each other. A compiler may not reorder them itself."""
+    middle = (start + stop) // 2
+    return (
+        f"w[{start}] * x[{start}]" if middle == start else f"({_pairwise(start, middle)} + {_pairwise(middle, stop)})"
+    )
+
+
 def _functions(tree: FrozenTree, real: Any, arrays: dict[str, np.ndarray]) -> str:
     single, kind, n_values = real is np.float32, kind_of(tree), tree.leaf_bias.shape[1]
     fields = {"width": tree.n_features, "n_splits": len(tree.left), "n_values": n_values, "f": "f" * single}
@@ -205,7 +222,8 @@ def _functions(tree: FrozenTree, real: Any, arrays: dict[str, np.ndarray]) -> st
     if kind == "sigmoid" or any(table.endswith("_low") for table in arrays):
         helpers.append(fill(_CLIP))
     used = [table for table in ("split", "leaf") if f"{table}_weight" in arrays]
-    helpers += [fill(_SPARSE_DOT if f"{table}_start" in arrays else _DENSE_DOT, table=table) for table in used]
+    dense, terms = (_SHORT_DOT, _pairwise(0, tree.n_features)) if tree.n_features <= _MAX_SHORT else (_DENSE_DOT, "")
+    helpers += [fill(_SPARSE_DOT if f"{table}_start" in arrays else dense, table=table, terms=terms) for table in used]
 
     body = [f"REAL value[{n_values}];", "uint32_t leaf = 0;"]
     body.append(each("i", tree.n_features, "if (!@_is_finite(x[i]))", "    return @_fail(y, 1);"))

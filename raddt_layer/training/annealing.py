@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from .. import topology
-from ..leaf_fits import Fits
+from ..leaf_fits import Fits, center_sums
 from ..selection import solve_sparse
 from .frame import Frame
 from .nodes import Splits
@@ -80,9 +80,8 @@ class Descent(ABC):
     def sparsify(self, split_features: int | None, leaf_features: int | None) -> None:
         """Replace each split and leaf by its best imitation on its own rows with so many columns, and keep to those."""
         parameters, n_splits, width = self.parameters, len(self.children), self.problem.n_features
-        sums = self._node_sums(width, 0)
-        means = sums[:, :1, 1:] / (sums[:, :1, :1] + 1e-9)
-        grams = sums[:, 1:, 1:] - sums[:, 1:, :1] * means + 1e-3 * np.eye(width)
+        _, means, grams = center_sums(self._node_sums(width, 0))
+        grams += 1e-3 * np.eye(width)
 
         def imitate(nodes: slice, weight: np.ndarray, bias: np.ndarray, size: int) -> np.ndarray:
             dense = weight[:, :width].reshape(len(grams[nodes]), -1, width).transpose(0, 2, 1)
@@ -148,7 +147,10 @@ class FrameDescent(Descent):
         from ..kernels import descent, softmin
 
         frame, problem, n_splits = self.frame, self.problem, len(self.children)
-        sums, batch_size = self._node_sums(0, problem.n_features)[:, 0], min(batch_size, len(problem))
+        centers, batch_size = (
+            center_sums(self._node_sums(0, problem.n_features))[1][:, 0],
+            min(batch_size, len(problem)),
+        )
         if n_splits < 32 or len(problem) <= 2 * batch_size:
             order = self.rng.permutation(len(problem))
         else:
@@ -159,7 +161,7 @@ class FrameDescent(Descent):
         losses = np.full((len(problem), 1), np.nan, np.float32)
         penalties = problem.l1 * batch_size, _BLENDED_DECAY if self.blended else (0.0, 0.0)
         model = frame.x32, target, frame.weight32, self.children, self.parameters, settings
-        optimizers = self._optimizers(sums[:, 1:] / (sums[:, :1] + 1e-9))
+        optimizers = self._optimizers(centers)
         state = (losses, self.parameters.zeros(), *optimizers, softmin.scratch_for(self.parameters))
         chunk = max(1, int(_WORK_PER_CALL / (batch_size * sum(array.size for array in self.parameters))))
         for i in range(0, steps, chunk):

@@ -13,7 +13,7 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..leaf_fits import Fits, LeafModel
+from ..leaf_fits import Fits, LeafModel, center_sums
 from .moves import HORIZON
 from .nodes import Splits
 from .problem import Problem
@@ -172,10 +172,8 @@ def _aims(rows: Stream, splits: Splits, mix: np.ndarray, whiten: bool) -> tuple[
         squared = both.shape[1] if whiten else k
         return leaf_sums(both, squared, both[:, squared:], block.weight, splits.route(block.x), n_leaves)
 
-    sums = rows.total(sums_of)
-    count = sums[:, :1, :1] + 1e-9
-    means = sums[:, :1, 1:] / count
-    spread = (sums[:, 1:, 1:] - sums[:, 1:, :1] * means) / count
+    count, means, centered = center_sums(rows.total(sums_of))
+    spread = centered / (count := count + 1e-9)
     slopes = cross = spread[:, :k, k:].mT
     if whiten:
         slopes = np.linalg.solve(spread[:, k:, k:] + (1e-3 + 3 / count) * np.eye(cross.shape[1]), cross)
