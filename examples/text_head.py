@@ -1,6 +1,6 @@
 """A tree as the head of a pretrained text encoder, under the Hugging Face Trainer, with early stopping and resume.
 
-It tells from a docstring which of Python's standard packages it belongs to. Needs `pip install transformers accelerate`.
+It tells from a docstring which of Python's standard packages it belongs to. Needs `transformers` and `accelerate`.
 Run it again with the same folder to go on from the last checkpoint.
 """
 

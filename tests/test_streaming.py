@@ -53,6 +53,17 @@ def test_streamed_fits_are_good_and_report_their_loss(streamed, leaves, task, re
     assert loss < (0.04 if task == "regression" else 0.15)
 
 
+def test_irrelevant_columns_of_a_wide_table_are_dropped(streamed):
+    X, y = rows()
+    wide = np.hstack([np.ones((len(X), 1)), np.random.default_rng(1).normal(size=(len(X), 60)), X])
+    result = fit_tree(wide, y, depth=6, **QUICK)
+    used = np.flatnonzero(result.tree.split_weight.any(axis=0))
+    assert {61, 62, 63} <= set(used)
+    assert len(used) < 10
+    assert result.loss == pytest.approx(np.mean((result.tree.predict(wide)[:, 0] - y) ** 2), rel=1e-6)
+    assert result.loss < 0.04
+
+
 def test_leaves_are_exact_weighted_means(streamed):
     (X, y), weight = rows(), np.random.default_rng(1).integers(3, size=3000)
     y[weight == 0] = 1e9

@@ -1,4 +1,4 @@
-"""Finding the relevant columns: the teacher is fitted again without those that do nothing for it."""
+"""Finding the relevant columns: a shortlist, and a teacher without those that do nothing for it."""
 
 from dataclasses import replace
 
@@ -11,38 +11,40 @@ from .runner import Runner
 from .teacher import Teacher, deal_folds
 
 MAX_COLUMNS = 1024  # of more, only a shortlist is used
+MANY_COLUMNS = 48  # of more, a shortlist is tried
+FEWER = 0.7  # keeping a larger share of the columns is not worth another fit
 
-_MANY_COLUMNS = 48
+_SAMPLE_ROWS = 5000
 _TEST_CELLS = 50_000  # rows × columns of the shuffling test
 
 
 def best_teacher(problem: Problem, runner: Runner, rng: np.random.Generator) -> Teacher:
     fold = deal_folds(problem, rng)
     too_wide = problem.n_features > MAX_COLUMNS
-    columns = _shortlist(problem, runner, rng) if too_wide else np.arange(problem.n_features)
+    columns = shortlist(problem.sample(_SAMPLE_ROWS, rng), runner, rng) if too_wide else np.arange(problem.n_features)
     teacher = Teacher(problem, columns, fold, runner, rng)
 
     def offer(columns: np.ndarray) -> bool:
         nonlocal teacher
-        if not 0 < len(columns) <= 0.7 * len(teacher.columns):  # dropping a few is not worth another fit
+        if not 0 < len(columns) <= FEWER * len(teacher.columns):
             return False
         rival = Teacher(problem, columns, fold, runner, rng)
         teacher = rival if rival.error <= 1.01 * teacher.error else teacher
         return teacher is rival
 
-    if not too_wide and problem.n_features > min(_MANY_COLUMNS, len(problem) / 5):
-        offer(_shortlist(problem, runner, rng))
-    while len(teacher.columns) <= 4 * _MANY_COLUMNS and offer(_useful(teacher, rng)):
+    if not too_wide and problem.n_features > min(MANY_COLUMNS, len(problem) / 5):
+        offer(shortlist(problem.sample(_SAMPLE_ROWS, rng), runner, rng))
+    while len(teacher.columns) <= 4 * MANY_COLUMNS and offer(_useful(teacher, rng)):
         pass
     return teacher
 
 
-def _shortlist(problem: Problem, runner: Runner, rng: np.random.Generator) -> np.ndarray:
+def shortlist(problem: Problem, runner: Runner, rng: np.random.Generator) -> np.ndarray:
     """The columns that boosting or a linear model prefers to every decoy, a copy of a column in shuffled order.
 
     Among very many irrelevant columns a soft tree learns nothing, so it cannot tell which they are.
     """
-    problem, width = problem.sample(5000, rng), problem.n_features
+    width = problem.n_features
     both = replace(problem, x=np.hstack([problem.x, rng.permutation(problem.x)]))
     held_out = deal_folds(both, rng) == 0
     gains = Booster(both.subset(~held_out), both.subset(held_out), rng, runner.check, ranking=True).gains

@@ -20,12 +20,14 @@ from .problem import Problem
 from .pruning import limit_leaves, prune_on_held_out
 from .result import Candidate, FitResult, make_result
 from .runner import TimeIsUp
+from .screening import FEWER, MANY_COLUMNS, shortlist
 from .search import Plan, Search
 from .stream import Stream
 from .streamed_descent import StreamedDescent, can_whiten
 from .table import Table
 
 _SAMPLE_CELLS = 400_000  # of the rows on which the top is searched
+_SCREENED_CELLS = 4_000_000  # of the rows on which the columns are ranked
 _STARTS = 3  # that are annealed on all rows
 _SKETCH = 8  # mixes of the outputs, by which new splits are aimed
 
@@ -56,19 +58,10 @@ class StreamedFit:
         self.best: _Tree | None = None
 
     def run(self) -> None:
-        plan, blank, runner = self.plan, self.stream.blank, self.table.runner
-        first = Splits.leaf(blank.n_features) if plan.init is None else plan.init
-        self._consider(0, first)
-        if plan.init is None:
-            proposals = [self._grown(first, min(self.depth, HORIZON)), *self._searched()]
-            sample = self.stream.sample(100_000, self.own_rng)
-            starts = sorted(proposals, key=lambda splits: self._fitted(sample, splits)[1])[:_STARTS]
-        else:
-            starts = [first]
-        for index, start in enumerate(starts):
-            self._consider(index, start)
-            if plan.init is None or start.depth >= self.depth:
-                self._anneal(index, start)
+        runner = self.table.runner
+        self._start()
+        if self.plan.init is None and self.stream.blank.n_features > MANY_COLUMNS:
+            self._try_fewer_columns()
         runner.advance(0.15)
         assert self.best is not None
         index, splits = self.best.start, self.best.splits
@@ -89,6 +82,44 @@ class StreamedFit:
         every = replace(stream, held_out=0)
         result = make_result(self.table, every, every, splits, leaves, slice(None), self.history, self.plan.regularize)
         return self.table.ranks.gather(result)[0]  # ranks on unlike processors may round differently
+
+    def _start(self) -> None:
+        plan = self.plan
+        first = Splits.leaf(self.stream.blank.n_features) if plan.init is None else plan.init
+        self._consider(0, first)
+        if plan.init is None:
+            proposals = [self._grown(first, min(self.depth, HORIZON)), *self._searched()]
+            sample = self.stream.sample(100_000, self.own_rng)
+            starts = sorted(proposals, key=lambda splits: self._fitted(sample, splits)[1])[:_STARTS]
+        else:
+            starts = [first]
+        for index, start in enumerate(starts):
+            self._consider(index, start)
+            if plan.init is None or start.depth >= self.depth:
+                self._anneal(index, start)
+
+    def _try_fewer_columns(self) -> None:
+        """Go on with the columns on any rank's shortlist, if the top of a tree does as well with them as with all."""
+        table, blank, found = self.table, self.stream.blank, np.zeros(0, np.int64)
+        size = min(max(_SCREENED_CELLS // (blank.n_features + table.n_outputs), 5000), len(table.shard.x))
+        if len(sample := self.stream.draw(size, self.own_rng)) >= 100:
+            with contextlib.suppress(TimeIsUp):
+                found = shortlist(
+                    replace(sample, weight=sample.weight / sample.weight.mean()), table.runner, self.own_rng
+                )
+        self.stream.check()
+        columns = np.unique(np.concatenate(table.ranks.gather(found)))
+        if not 0 < len(columns) <= FEWER * blank.n_features:
+            return
+        rival = StreamedFit(
+            table.narrowed(columns), replace(blank, x=blank.x[:, columns]), self.plan, self.rng, self.device
+        )
+        rival._start()
+        assert self.best is not None
+        assert rival.best is not None
+        if rival.best.loss <= self.best.loss:
+            self.table, self.stream, self.depth, self.best = rival.table, rival.stream, rival.depth, rival.best
+            self.history += rival.history
 
     def _searched(self) -> list[Splits]:
         """Each rank's best top for a sample of its own rows."""

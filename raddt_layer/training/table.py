@@ -1,5 +1,6 @@
 """From the user's table to scaled rows, and from a tree on those back to the user's units."""
 
+import copy
 from collections.abc import Callable
 from typing import Any
 
@@ -24,7 +25,7 @@ class Table:
     """The shards of all ranks as one table. It holds none of its rows: `read` scales those that are asked for.
 
     Attributes:
-        columns: those that are not constant, which are all that `read` gives.
+        columns: those that `read` gives: at first, all that are not constant.
     """
 
     def __init__(self, shard: Shard, classify: bool, ranks: Ranks, runner: Runner) -> None:
@@ -71,6 +72,12 @@ class Table:
             if not regularize:  # one scale for all outputs keeps the loss the mean squared error
                 self.y_scale[:] = max(self.y_scale[varies], default=1.0)
 
+    def narrowed(self, columns: np.ndarray) -> "Table":
+        """With just these of the read columns."""
+        table = copy.copy(self)
+        table.columns = self.columns[columns]
+        return table
+
     def blocks(self) -> list[slice]:
         return [slice(start, start + self.block_rows) for start in range(0, len(self.shard.x), self.block_rows)]
 
@@ -94,10 +101,9 @@ class Table:
     def read(self, rows: Rows) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Standardised x, y (for a classifier, probabilities) and weights, in float64, of the counted `rows`."""
         rows = self.counted(rows)
-        x = _values(self.shard.x, rows, self.input_clip, self.n_features)
-        x -= self.center
-        x /= np.inf if self._blank else self.scale
-        x = x if len(self.columns) == self.n_features else x.take(self.columns, axis=1)
+        x = _values(self.shard.x, rows, self.input_clip, self.n_features, self.columns)
+        x -= self.center[self.columns]
+        x /= np.inf if self._blank else self.scale[self.columns]
         if self._classes is not None:
             y = checks.one_hot(self._classes[self.shard.y[rows, 0].astype(np.int64)], self.n_outputs)
         else:
@@ -177,8 +183,13 @@ class Table:
         return standardised.fold_input_scaling(self.center, self.scale).replace(input_clip=self.input_clip)
 
 
-def _values(array: np.ndarray, rows: Rows, clip: np.ndarray | None, width: int) -> np.ndarray:
+def _values(
+    array: np.ndarray, rows: Rows, clip: np.ndarray | None, width: int, columns: np.ndarray | None = None
+) -> np.ndarray:
     """A float64 copy. An empty shard need not have the others' width."""
     chosen = array.take(rows, axis=0) if isinstance(rows, np.ndarray) and array.flags.c_contiguous else array[rows]
-    values = np.array(chosen, np.float64, order="C").reshape(-1, width)
+    chosen = chosen.reshape(-1, width)
+    if columns is not None and len(columns) < width:
+        chosen, clip = chosen.take(columns, axis=1), None if clip is None else clip[:, columns]
+    values = np.array(chosen, np.float64, order="C")
     return values if clip is None else values.clip(*clip, out=values)
