@@ -108,7 +108,7 @@ def _gradient_rows(parameters: "Parameters", count: int) -> tuple[np.ndarray, li
     """Gradients that are views of the rows of one array, which is summed and sent as a whole."""
     ends = np.cumsum([array.size for array in parameters])
     flat, shapes = np.zeros((count, ends[-1]), np.float32), [array.shape for array in parameters]
-    return flat, [parameters._make(map(np.reshape, np.split(row, ends[:-1]), shapes)) for row in flat]
+    return flat, [type(parameters)(*map(np.reshape, np.split(row, ends[:-1]), shapes)) for row in flat]
 
 
 def can_whiten(stream: Stream, n_nodes: int) -> bool:
