@@ -78,9 +78,9 @@ def remembered(key, measure):
     return json.loads(path.read_text())
 
 
-def timed(function, *arguments, **options):
-    start = time.perf_counter()
-    return function(*arguments, **options), time.perf_counter() - start
+def timed(function, *arguments, clock=time.perf_counter, **options):
+    start = clock()
+    return function(*arguments, **options), clock() - start
 
 
 def set_names(folder, task):

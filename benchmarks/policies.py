@@ -1,5 +1,6 @@
 """Tree policies in Stable-Baselines3, beside its MLP with the same settings and steps."""
 
+import time
 import warnings
 from functools import partial
 from typing import NamedTuple
@@ -36,7 +37,7 @@ LANDER_PPO = {
 }
 CALM_PPO = LANDER_PPO | {"policy_kwargs": {"log_std_init": -1.2}}  # with more noise a lander never comes to rest
 QUICK_DQN = {
-    "learning_rate": LinearSchedule(1e-3, 0, 1),
+    "learning_rate": 1e-3,
     "batch_size": 128,
     "target_update_interval": 250,
     "exploration_fraction": 0.2,
@@ -103,7 +104,7 @@ def train(task, policy, seed, tree=None, callback=None):
     model = task.algorithm(
         policy, VecNormalize(env, gamma=settings["gamma"]) if task.normalize else env, seed=seed, **settings
     )
-    seconds = timed(model.learn, task.steps, callback=callback)[1]
+    seconds = timed(model.learn, task.steps, callback=callback, clock=time.process_time)[1]
     episodes = list(zip(env.env_method("get_episode_lengths"), env.env_method("get_episode_rewards"), strict=True))
     ends = np.concatenate([np.cumsum(lengths) for lengths, _ in episodes]) * env.num_envs
     returns, period = np.concatenate([returns for _, returns in episodes]), np.minimum(ends * 20 // task.steps, 19)
@@ -154,9 +155,8 @@ def distilled(name, seed):
     task, path = TASKS[name], teacher_path(name, seed)
     env = environments(task, 8, seed)
     env = VecNormalize.load(path.with_suffix(".pkl"), env) if task.normalize else env
-    policy, seconds = timed(
-        sb3.distill_policy, task.algorithm.load(path), env, seed=seed, progress=False, **task.distilled
-    )
+    options = {"seed": seed, "progress": False, "clock": time.process_time}
+    policy, seconds = timed(sb3.distill_policy, task.algorithm.load(path), env, **options, **task.distilled)
     return {"seconds": seconds} | describe(policy, task)
 
 
@@ -176,7 +176,7 @@ def table_row(name, how, options):
         return f"{median(runs, 'return'):.1f}" + f" ({min(run['return'] for run in runs):.1f})" * (len(runs) > 1)
 
     method = f"{task.algorithm.__name__}, {task.steps:,} steps" if how is direct else "distilled"
-    time = f"{median(ours, 'seconds'):.0f}" + f" ({median(theirs, 'seconds'):.0f})" * (how is direct)
+    seconds = f"{median(ours, 'seconds'):.0f}" + f" ({median(theirs, 'seconds'):.0f})" * (how is direct)
     sizes = (f"{median(ours, key):.0f}" for key in ("leaves", "weights"))
     depth = f"{options['depth']}" + ", linear" * (options.get("leaves") == "linear")
     return [
@@ -186,7 +186,7 @@ def table_row(name, how, options):
         returns(ours),
         returns(theirs),
         *sizes,
-        time,
+        seconds,
         f"{median(ours, 'us'):.0f} ({median(theirs, 'us'):.0f})",
     ]
 

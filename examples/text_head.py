@@ -52,7 +52,7 @@ def main(folder="text_head", encoder="sentence-transformers/all-MiniLM-L6-v2", s
     rows = [{**tokenizer(text, **options), "labels": label} for text, label in docstrings()]
     train, valid, test = rows[500:], rows[:200], rows[200:500]
 
-    # The Trainer saves and restores a callback's state only on request. Taking the step from it needs no state.
+    # α follows the Trainer's own step count, so a resumed run needs no further state.
     class Anneal(transformers.TrainerCallback):
         def on_step_begin(self, args, state, control, **_):
             alpha.load_state_dict(alpha.state_dict() | {"step": state.global_step})
@@ -66,6 +66,7 @@ def main(folder="text_head", encoder="sentence-transformers/all-MiniLM-L6-v2", s
         eval_steps=steps // 5,
         save_steps=steps // 5,
         save_total_limit=1,
+        restore_callback_states_from_checkpoint=True,  # the patience of early stopping
         load_best_model_at_end=True,
         metric_for_best_model="accuracy",
         dataloader_pin_memory=False,

@@ -83,7 +83,7 @@ def complete_depth(depth: Any, bytes_per_leaf: int) -> int:
     if depth > MAX_COMPLETE_DEPTH:
         raise ValueError(
             f"depth must be at most {MAX_COMPLETE_DEPTH}, got {depth}: "
-            f"that is 2**{depth} leaves, with {bytes_per_leaf:,} bytes of memory each"
+            f"that is 2**{depth} leaves, with at least {bytes_per_leaf:,} bytes of memory each"
         )
     fits_in_memory(f"depth={depth}", 2**depth * bytes_per_leaf)
     return depth

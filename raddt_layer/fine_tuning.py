@@ -10,7 +10,7 @@ from .tree import HardObliqueTree, check_layer, trees_in
 
 
 class Agreement(NamedTuple):
-    """How close a soft tree is to its hard one. The first two should end near 1; if not, raise α further.
+    """How close a soft tree is to its hard one. `outputs` should end above about 0.98; if not, raise α further.
 
     Attributes:
         routing: the mean weight that the soft tree gives to the hard tree's leaf.
@@ -26,7 +26,10 @@ class Agreement(NamedTuple):
 
 @torch.no_grad()
 def agreement(tree: HardObliqueTree, x: Tensor) -> Agreement:
-    """Compare the soft and the hard tree on the tree's own inputs `x` (..., in_features), without changing it."""
+    """Compare the soft and the hard tree on the tree's own inputs `x` (..., in_features), without changing it.
+
+    Both use the stored input statistics, as `eval()` does.
+    """
     check_layer(tree)
     rows, parts = torch.tensor(tree._sample(x), device=tree.leaf_bias.device), []
     for chunk in rows.split(max(2**22 // tree.leaf_bias.numel(), 1)):

@@ -284,8 +284,8 @@ def _kernels() -> Any:
 def check_frozen(frozen: Any, name: str = "frozen") -> FrozenTree:
     if not isinstance(frozen, FrozenTree):
         raise TypeError(
-            f"{name} must be a FrozenTree, such as layer.freeze(), result.tree or estimator.tree_, "
-            f"got {type(frozen).__name__}"
+            f"{name} must be a FrozenTree, such as layer.freeze(), result.tree, estimator.tree_, policy.tree or "
+            f"FrozenTree.load(path), got {type(frozen).__name__}"
         )
     return frozen
 

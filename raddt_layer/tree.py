@@ -1,6 +1,7 @@
 """HardObliqueTree: the trainable tree, as a torch layer."""
 
 import math
+import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Literal
@@ -81,6 +82,12 @@ class HardObliqueTree(PreciseBuffers):
             )
         per_leaf = (self.in_features + 1) + self.out_features * (self.in_features * (leaves == "linear") + 1)
         self.depth = checks.complete_depth(depth, per_leaf * dtype.itemsize)
+        if self._classify and leaves == "constant" and 2**self.depth < out_features and device != "meta":
+            warnings.warn(
+                f"depth={depth} gives {2**self.depth} constant leaves, so the hard tree cannot predict all "
+                f"{out_features} classes: use a depth above {(out_features - 1).bit_length()}, or leaves='linear'",
+                stacklevel=2,
+            )
 
         def parameter(*shape: int) -> nn.Parameter:
             return nn.Parameter(torch.empty(shape, device=device, dtype=dtype))

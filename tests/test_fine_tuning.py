@@ -35,3 +35,8 @@ def test_a_wide_head_learns_at_a_fine_tuning_rate():
         nn.functional.nll_loss(model(x), labels).backward()
         optimizer.step()
     assert (model.eval()(x).argmax(dim=1) == labels).float().mean() > 0.95
+
+
+def test_too_few_leaves_for_the_classes_warn():
+    with pytest.warns(UserWarning, match="cannot predict all 12 classes: use a depth above 4"):
+        HardObliqueTree(4, 12, task="classification")

@@ -69,6 +69,19 @@ def test_a_miss_is_loud_and_has_a_true_counterexample():
     assert abs(after[1]) > 2.02 or after[0] > 6.05
 
 
+def test_a_narrow_constraint_is_measured_against_its_limit():
+    """Over the sample box x0 + x1 reaches 100 times its limit, so 1 % of that would excuse twice the limit."""
+    box = {"sample_min": [-10, -10], "sample_max": [10, 10], "u_min": -1, "u_max": 1}
+    mpc = LinearMPC([[0.9, 0], [0, 0.8]], [1, 1], 1, 1, 3, H_x=[[1, 1], [-1, -1]], h=0.2, **box)
+    with pytest.warns(UserWarning, match="MISSES"):
+        result = distill_mpc(mpc, 0, max_bytes=60, effort=0.02, progress=False)
+    claim = result.report.claims["state bounds"]
+    assert abs(mpc.step(claim.state, result.controller(claim.state)).sum()) == pytest.approx(0.2 * (1 + claim.bound))
+    assert result.report.controller.overshoot > 0.01 > result.report.exact.overshoot
+    assert "0.002 for row 0 of h" in " ".join(str(result.report).split())
+    assert "row 1 of h" in [axes.get_title() for axes in result.report.plot_trajectories().axes]
+
+
 @pytest.mark.parametrize("name", ["bounded", "polytope", "tracking"])
 def test_no_sampled_jump_exceeds_the_proved_one(name):
     result = distilled(name, 700)

@@ -148,3 +148,9 @@ def test_state_space_systems(make):
         LinearMPC.from_state_space(continuous, *costs)
     with pytest.raises(ValueError, match=r"discrete system's 0\.5, got 1"):
         LinearMPC.from_state_space(discrete, *costs, sample_time=1)
+
+
+def test_labels_of_a_state_space_system_are_kept():
+    system = control.ss([[-1]], [[1]], [[1]], 0, states=["level"], inputs=["pump"])
+    mpc = LinearMPC.from_state_space(system, 1, 1, 3, sample_time=0.1, input_names=["valve"])
+    assert (mpc.state_names, mpc.input_names) == (("level",), ("valve",))

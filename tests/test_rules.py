@@ -37,6 +37,22 @@ def test_nested_rules():
     ]
 
 
+@pytest.mark.parametrize(
+    ("name", "weight", "threshold", "center", "scale", "conditions"),
+    [
+        ("zone=city", 1, 0.5, 0.2, 0.4, ["zone is not city", "zone is city"]),
+        ("paid", -2, -1, 0.5, 0.5, ["paid is true", "paid is false"]),
+        ("share", 1, 0.5, 0.5, 0.3, ["share <= 0.5", "share > 0.5"]),
+        ("year", 1, 2023.682, 2022, 2, ["year <= 2023.682", "year > 2023.682"]),
+    ],
+)
+def test_a_split_on_one_feature_reads_plainly(name, weight, threshold, center, scale, conditions):
+    parts = {"feature_names": [name], "feature_center": [center], "feature_scale": [scale]}
+    tree = FrozenTree.from_arrays([[weight]], [threshold], [[0], [1]], **parts)
+    assert re.findall("IF (.*)", to_rules(tree, style="flat")) == conditions
+    assert f"# {name} = 1," in str(explain(tree, [1]))
+
+
 def run_flat_rules(text, row):
     """Reads the text as a person would."""
     variables, fired = {f"x{j}": value for j, value in enumerate(row)}, []

@@ -229,12 +229,33 @@ def test_equal_siblings_merge_and_names_reach_the_rules():
 
 def test_distilling_a_function_and_fine_tuning_it():
     env = environment()
-    frozen = distill_policy(lambda o: int(o[0] > 1030), env, 2, 0, rounds=3, max_features_per_split=1, progress=False)
+    frozen = distill_policy(
+        lambda o: int(o[0] > 1030),
+        env,
+        2,
+        0,
+        rounds=3,
+        max_features_per_split=1,
+        progress=False,
+        feature_names=["p", "q"],
+    )
     assert evaluate_policy(frozen, env, 20)[0] > -0.2
     assert np.count_nonzero(frozen.tree.split_weight) == 1
     model, raw = model_for(PPO, env, init=frozen), observations(env)
     assert_array_equal(model.predict(raw, deterministic=True)[0], frozen.predict(raw)[0])
     assert evaluate_policy(model.learn(256, AlphaCallback()), env, 20)[0] > -1
+    assert freeze_policy(model).tree.feature_names == ("p", "q")
+
+
+def test_training_on_without_the_normalisation_is_refused(tmp_path):
+    model_for(PPO, environment(normalize=True)).learn(64, AlphaCallback()).save(tmp_path / "model")
+    with pytest.raises(ValueError, match="now gives raw ones"):
+        PPO.load(tmp_path / "model", environment()).learn(64, AlphaCallback(), reset_num_timesteps=False)
+
+
+def test_wide_action_bounds_warn():
+    with pytest.warns(UserWarning, match="RescaleAction"):
+        model_for(PPO, environment(action_space=spaces.Box(0, 4000, (1,))))
 
 
 @pytest.mark.parametrize(
@@ -265,6 +286,8 @@ def test_a_zip_without_its_statistics_is_refused(tmp_path):
         (lambda: model_for(PPO, environment(spaces.Discrete(2, start=1))), "observation space must be"),
         (lambda: model_for(PPO, environment(), leaves="flat"), "leaves must be"),
         (lambda: model_for(PPO, environment(), init="tree.json"), "init must be"),
+        (lambda: AlphaCallback(60_000), "steps go in total_timesteps"),
+        (lambda: freeze_policy(model_for(PPO, environment()), action_names=[["a", "b"], ["c", "d"]]), "one per option"),
         (lambda: AlphaCallback(end=0), "end must be a positive"),
         (lambda: PPO("MlpPolicy", environment()).learn(1, AlphaCallback()), "needs a tree policy"),
         (lambda: freeze_policy(PPO("MlpPolicy", environment())), "distill_policy"),

@@ -157,7 +157,12 @@ def test_checkpoints_and_going_on(either, regularize, tmp_path, monkeypatch):
         == fit_tree(X, y, depth=3, regularize=regularize, **QUICK).tree
     )
     assert [path.name for path in tmp_path.iterdir()] == ["tree.json"]
-    assert fit_tree(X, y, depth=3, init=first.tree, **QUICK).loss <= first.loss * (1 + 1e-9)
+    with pytest.raises(FileExistsError, match="pass init="):
+        fit_tree(X, y, depth=3, checkpoint=tmp_path / "tree.json")
+    assert FrozenTree.load(tmp_path / "tree.json") == first.tree
+    assert fit_tree(X, y, depth=3, init=first.tree, checkpoint=tmp_path / "tree.json", **QUICK).loss <= first.loss * (
+        1 + 1e-9
+    )
     assert fit_tree(X, y, depth=6, init=first.tree, regularize=regularize, **QUICK).loss < first.loss / 2
 
 

@@ -28,11 +28,15 @@ class Runs(NamedTuple):
     """One entry for each initial state."""
 
     cost: np.ndarray
-    violated: np.ndarray
+    overshoot: np.ndarray  # the most by which a bound is passed, over its scale
     diverged: np.ndarray  # or the controller gave no answer
     unsettled: np.ndarray  # it did not diverge, but did not arrive either
     steps: int
     visits: Visits  # empty unless recorded
+
+    @property
+    def violated(self) -> np.ndarray:
+        return self.overshoot > VIOLATION
 
     @property
     def failed(self) -> np.ndarray:
@@ -46,8 +50,10 @@ class Measures(NamedTuple):
         runs: their number.
         rmse: of the first move against the exact controller's, over the input range.
         excess_cost: the summed cost over the exact controller's from the same states, less 1.
-        violating: the runs that pass a constraint by more than 1 % of its half-width over the sample box.
+        violating: the runs that pass a constraint by more than 1 % of its scale: its half-width over the sample box,
+            or its limit if that is less.
         violating_bound: with 95 % confidence the true share is below this.
+        overshoot: the most by which a run that does not diverge passes a constraint, over its scale.
         diverged: the runs that leave for good.
         unsettled: the other runs that never arrive: an offset, or a limit cycle.
     """
@@ -57,6 +63,7 @@ class Measures(NamedTuple):
     excess_cost: float
     violating: float
     violating_bound: float
+    overshoot: float
     diverged: float
     unsettled: float
 
@@ -66,10 +73,9 @@ def simulate(
 ) -> Runs:
     """A run ends where `problem._settled` says, and its cost is completed from there."""
     model, rows = problem._model, problem._model.rows
-    cost, violated, diverged = np.zeros(len(starts)), np.zeros(len(starts), bool), np.zeros(len(starts), bool)
+    cost, overshoot, diverged = np.zeros(len(starts)), np.zeros(len(starts)), np.zeros(len(starts), bool)
     ends, active, x = starts.copy(), np.arange(len(starts)), starts
-    visits, step = [Visits(active[:0], x[:0], np.empty((0, problem.n_inputs)), violated[:0])], 0
-    low, high = rows.bounds.T + np.array([[-VIOLATION], [VIOLATION]]) * problem._scales
+    visits, step = [Visits(active[:0], x[:0], np.empty((0, problem.n_inputs)), diverged[:0])], 0
     reach = _DIVERGED * np.maximum(problem._half_width, np.abs(model.sample_box).max(axis=0))
     while True:
         done = problem._settled(x, guard)
@@ -82,17 +88,17 @@ def simulate(
             diverged[active[~answered]] = True
             x, u, active = x[answered], u[answered], active[answered]
         after, both = problem.step(x, u), np.hstack([x, u])
-        visits += [Visits(active, x, u, violated[active])] if record else []
+        visits += [Visits(active, x, u, overshoot[active] > VIOLATION)] if record else []
         cost[active] += np.einsum("ij,ij->i", both @ model.stage, both)
         near = (np.abs(after) < reach).all(axis=1)
         values = x @ rows.now.T + u @ rows.input.T + np.nan_to_num(after, posinf=1e100, neginf=-1e100) @ rows.after.T
-        violated[active] |= ((values < low) | (values > high)).any(axis=1)
+        overshoot[active] = np.maximum(overshoot[active], problem._excess(values).max(axis=1, initial=0))
         diverged[active[~near]] = True
         x, active = after[near], active[near]
     ends[active] = x
     cost = np.where(diverged, np.inf, cost + problem._remaining_cost(ends, guard))
     unsettled = np.isin(np.arange(len(starts)), active)
-    return Runs(cost, violated, diverged, unsettled, step, Visits(*map(np.concatenate, zip(*visits, strict=True))))
+    return Runs(cost, overshoot, diverged, unsettled, step, Visits(*map(np.concatenate, zip(*visits, strict=True))))
 
 
 def feasible_starts(problem: Problem, count: int, rng: np.random.Generator) -> Labels:
@@ -140,7 +146,8 @@ class Trial:
         count, violating, compared = len(runs.cost), int(runs.violated.sum()), np.flatnonzero(~self.exact.diverged)
         ours, theirs = float(runs.cost[compared].sum()), float(self.exact.cost[compared].sum())
         bound = 1.0 if violating == count else float(betaincinv(violating + 1, count - violating, 0.95))
-        shares = violating / count, bound, float(runs.diverged.mean()), float(runs.unsettled.mean())
+        overshoot = float(runs.overshoot[~runs.diverged].max(initial=0))
+        shares = violating / count, bound, overshoot, float(runs.diverged.mean()), float(runs.unsettled.mean())
         return Measures(count, rmse, ours / theirs - 1 if theirs else 0.0, *shares)
 
     def avoidable(self, runs: Runs) -> tuple[float, float]:

@@ -89,7 +89,7 @@ class PiecewiseAffineController(nn.Module):
         return display.rules(self, digits)
 
     def plot_regions(
-        self, states: Sequence[int | str] = (0, 1), input: int = 0, *, at: Any = None, ax: "Axes | None" = None
+        self, states: Sequence[int | str] = (0, 1), input: int | str = 0, *, at: Any = None, ax: "Axes | None" = None
     ) -> "Axes":
         """Draw one input over two states, with the leaves' borders and the guard. `at` fixes the other states, at 0 by
         default."""

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from .problem import Problem
 
 _PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
+_MAX_ROWS = 12  # of h, that get a panel
 _STYLES = (("tab:blue", "-"), ("black", ":"))
 
 
@@ -46,10 +47,11 @@ def rules(controller: "PiecewiseAffineController", digits: int) -> str:
 
 
 def regions(
-    controller: "PiecewiseAffineController", states: Sequence[int | str], input: int, at: Any, ax: "Axes | None"
+    controller: "PiecewiseAffineController", states: Sequence[int | str], input: int | str, at: Any, ax: "Axes | None"
 ) -> "Axes":
     envelope, names = controller._envelope, controller.state_names
-    input = arguments.integer("input", input, 0, len(controller.trees) - 1)
+    input = controller.input_names.index(input) if input in controller.input_names else input
+    input = arguments.integer("input, unless it is an input's name,", input, 0, len(controller.trees) - 1)
     point = np.zeros(len(names)) if at is None else arguments.vector("at", at, len(names))
     pair: list[Any] = [names.index(state) if state in names else state for state in states]
     if len(pair) != 2 or pair[0] == pair[1] or not all(i in range(len(names)) for i in pair):
@@ -75,19 +77,21 @@ def trajectories(problem: "Problem", runs: dict[str, list[np.ndarray]]) -> "Figu
         import matplotlib.pyplot as plt
     except ImportError as error:
         raise ImportError("this needs matplotlib: install raddt-layer with the extra 'plot'") from error
-    model, names = problem._model, (*problem.state_names, *problem.input_names)
+    rows, names = problem._model.rows, [*problem.state_names, *problem.input_names]
+    bounds = [*(rows.bounds[rows.names == name].ravel() for name in problem.state_names), *problem._model.u_bounds.T]
+    mixed = rows.take(np.flatnonzero(~np.isin(rows.names, problem.state_names))[:_MAX_ROWS])
+    shown = np.vstack([np.eye(len(names)), np.hstack([mixed.now + mixed.after, mixed.input])])
+    names, bounds = [*names, *mixed.names], [*bounds, *mixed.bounds]
     n_rows = -(-len(names) // 3)
     figure, panels = plt.subplots(n_rows, 3, figsize=(10, 0.6 + 2 * n_rows), layout="constrained", squeeze=False)
     for i, (axes, name) in enumerate(zip(panels.flat, names, strict=False)):
         for (label, paths), (colour, style) in zip(runs.items(), _STYLES, strict=True):
             for k, path in enumerate(paths):
-                axes.plot(path[:, i], style, color=colour, linewidth=1.2, label=None if k else label)
-        j = i - problem.n_states
-        bounds = model.u_bounds[:, j] if j >= 0 else model.rows.bounds[model.rows.names == name].ravel()
-        for bound in bounds[np.isfinite(bounds)]:
+                axes.plot(path @ shown[i], style, color=colour, linewidth=1.2, label=None if k else label)
+        for bound in bounds[i][np.isfinite(bounds[i])]:
             axes.axhline(bound, color="tab:red", linewidth=0.8)
         axes.set_title(name, fontsize="medium", **_PLAIN)
-        axes.set_xlabel("step" if i >= len(names) - 3 else "")
+        axes.set_xlabel("step, until the guard" if i >= len(names) - 3 else "")
     for axes in panels.flat[len(names) :]:
         axes.remove()
     figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=2)

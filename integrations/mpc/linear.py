@@ -22,6 +22,7 @@ from .qp import Labels, Program
 
 _MAX_VARIABLES = 2000  # horizon × inputs: the QP is dense
 _RECOVERY = 1e3  # the cost of passing a bound by its half-width, over that of a corner of the sample box
+_TIME_KEYS = ("sample_time", "dt", "Ts")
 _NOTES = ("name", "source", "description", "comment")  # JSON keys that hold free text
 
 
@@ -136,6 +137,8 @@ class LinearMPC(Problem):
             for key in document.keys() - {*parameters, *_NOTES}:
                 close = difflib.get_close_matches(key, parameters, 1)
                 hint = f"did you mean {close[0]!r}?" if close else f"accepted are {', '.join(parameters)}"
+                if key in _TIME_KEYS:
+                    hint = "A and B are taken as discrete, so remove it; for a continuous plant use from_state_space"
                 raise ValueError(f"it has the unknown key {key!r}: {hint}")
             if missing := [key for key, p in parameters.items() if p.default is p.empty and key not in document]:
                 raise ValueError(f"it lacks the key {missing[0]!r}")
@@ -158,6 +161,9 @@ class LinearMPC(Problem):
             A, B = np.hsplit(expm(both * arguments.positive("sample_time", sample_time))[: len(A)], [len(A)])
         elif sample_time is not None and system.dt is not True and not np.isclose(sample_time, system.dt):
             raise ValueError(f"sample_time must be None or the discrete system's {system.dt}, got {sample_time}")
+        for kind, default in (("state", "x[0]"), ("input", "u[0]")):
+            if (labels := getattr(system, f"{kind}_labels", None)) and labels[0] != default:
+                options.setdefault(f"{kind}_names", labels)
         return cls(A, B, Q, R, horizon, **options)
 
     @property
@@ -249,7 +255,10 @@ def _plant(A: Any, B: Any) -> tuple[np.ndarray, np.ndarray]:
 def _polytope(H_x: Any, H_u: Any, h: Any, n: int, m: int) -> Rows:
     if (h is None) != (H_x is None and H_u is None):
         raise ValueError("h must come with H_x or H_u, and they with it, for the constraints H_x x + H_u u ≤ h")
-    count = 0 if h is None else arguments.numbers_in("h", h, np.inf).size
+    limits = np.zeros(0) if h is None else arguments.numbers_in("h", h, np.inf)
+    count = limits.size
+    if limits.ndim == 0:
+        count = len(arguments.matrix("H_u", H_u, None, m) if H_x is None else arguments.matrix("H_x", H_x, None, n))
     on_x = np.zeros((count, n)) if H_x is None else arguments.matrix("H_x", H_x, count, n)
     on_u = np.zeros((count, m)) if H_u is None else arguments.matrix("H_u", H_u, count, m)
     if len(blank := np.flatnonzero(~(on_x.any(axis=1) | on_u.any(axis=1)))):

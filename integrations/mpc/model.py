@@ -40,8 +40,11 @@ class Rows(NamedTuple):
         return self._replace(now=np.pad(self.now, padding), after=np.pad(self.after, padding))
 
     def scales(self, half_width: np.ndarray, input_half_width: np.ndarray) -> np.ndarray:
-        """Each row's half-width over the sample box: the unit in which a violation is measured."""
-        return np.abs(self.now + self.after) @ half_width + np.abs(self.input) @ input_half_width
+        """The units in which violations are measured: each row's half-width over the sample box, or its limit if that
+        is less. A row that mixes states, such as a torque, may range over the box far beyond what is allowed."""
+        swing = np.abs(self.now + self.after) @ half_width + np.abs(self.input) @ input_half_width
+        limit = np.abs(np.nan_to_num(self.bounds, posinf=0, neginf=0)).max(axis=1)
+        return np.where(limit > 1e-6 * swing, np.minimum(swing, limit), swing)
 
 
 @dataclass(frozen=True)
@@ -75,7 +78,7 @@ class Model:
         """The constraints that a controller keeps by clipping."""
         n, m = self.B.shape
         zeros = np.zeros((m, n))
-        rows = Rows(zeros, np.eye(m), zeros, self.u_bounds.T, np.full(m, "input", object))
+        rows = Rows(zeros, np.eye(m), zeros, self.u_bounds.T, np.array([f"input {j}" for j in range(m)], object))
         rates = np.full((m, 2), [-np.inf, np.inf]) if self.du_bounds is None else self.du_bounds.T
         return rows.join(rows._replace(now=-np.eye(m, n, self.previous), bounds=rates))
 

@@ -12,7 +12,7 @@ from .guard import Guard, cost_to_go
 from .model import Model, Rows
 from .qp import Labels
 
-VIOLATION = 0.01  # of a constraint's half-width over the sample box: passing a bound by less does not count
+VIOLATION = 0.01  # of a constraint's scale: passing a bound by less does not count
 
 Expert = Callable[[np.ndarray, bool], Labels]  # states, and whether to give the local laws too
 
@@ -77,6 +77,11 @@ class Problem(ABC):
             return np.zeros(len(x))
         error = x @ self._model.error_map.T
         return np.einsum("ij,ij->i", error @ cost_to_go(self._model, guard.gain), error)
+
+    def _excess(self, values: np.ndarray) -> np.ndarray:
+        """By how much of its scale each constraint's value passes a bound, (..., rows)."""
+        low, high = self._model.rows.bounds.T
+        return np.maximum(low - values, values - high) / self._scales
 
     def _check_distillable(self) -> None:
         model = self._model

@@ -24,7 +24,7 @@ class Claim(NamedTuple):
     Attributes:
         proved: False means that it is refuted, if there is a `state`, or else that it is not known.
         text: the claim, or why it is not proved.
-        bound: the number in it, if it has one.
+        bound: the number in it, if it has one. For a counterexample that is its own excess, not the worst.
         state: the counterexample; for the jump, where the bound is reached.
     """
 
@@ -93,16 +93,9 @@ def _stability(envelope: Envelope, model: Model) -> Claim:
     input_error = error * np.abs(gain) @ extent + (0 if envelope.du_bounds is None else sum_error(both))
     if room(limited, gain, square, input_error) < 1 + doubt:
         return Claim(False, "the guard reaches states at which its law may pass a constraint.")
-    end = (
-        f"to within {drift / (1 - rate):.1g} of the guard's size of the steady state"
-        if drift
-        else "to 0, with no offset"
-    )
-    return Claim(
-        True,
-        f"a state in the guard stays there, keeps every constraint, and converges {end}, by {rate:.4g} a step.",
-        rate,
-    )
+    offset = f"no offset but from rounding (at most {drift / (1 - rate):.1g} of its radius)" if drift else "no offset"
+    text = f"a state in the guard stays there, keeps every constraint, and converges with {offset}."
+    return Claim(True, f"{text} Each step leaves at most {rate:.4g} of the distance, in the guard's norm.", rate)
 
 
 def _state_bounds(controller: PiecewiseAffineController, problem: LinearMPC, regions: Regions, guarded: bool) -> Claim:
@@ -116,15 +109,17 @@ def _state_bounds(controller: PiecewiseAffineController, problem: LinearMPC, reg
         if inner and (solved := regions.space.maximize(inner[:10])) is not None:
             points = np.vstack([points, solved[1]])
         x = (points[:, : regions.n] * regions.units[: regions.n] * (1 - 1e-5)).astype(np.float32).astype(np.float64)
-        values = x @ on_x.T + controller(x) @ on_u.T
-        excess = np.maximum(rows.bounds[:, 0] - values, values - rows.bounds[:, 1]) / problem._scales
+        excess = problem._excess(x @ on_x.T + controller(x) @ on_u.T)
         kept, now = ~rows.on_states_alone, x @ rows.after.T
         kept = (kept | (now >= rows.bounds[:, 0]) & (now <= rows.bounds[:, 1])).all(axis=1)
         suspects = np.flatnonzero(kept & (excess.max(axis=1) > VIOLATION))
         if len(suspects := suspects[program.solve(x[suspects]).solved]):
             i = suspects[excess[suspects].max(axis=1).argmax()]
-            name, worst = rows.names[excess[i].argmax()], float(excess[i].max())
-            text = f"refuted. From {_listed(x[i])}, which is feasible, {name} passes a bound by {worst:.1%}."
+            row, worst = excess[i].argmax(), float(excess[i].max())
+            text = (
+                f"refuted. From {_listed(x[i])}, which is feasible, {rows.names[row]} passes a bound by "
+                f"{worst * problem._scales[row]:.3g} ({worst:.1%}). Other states may be worse."
+            )
             found.append(Claim(False, text, worst, x[i]))
         return bool(found)
 

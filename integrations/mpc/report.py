@@ -10,7 +10,7 @@ import torch
 from . import arguments, c_code, display, proofs
 from .closed_loop import Measures, Runs, Trial
 from .controller import PiecewiseAffineController
-from .problem import Problem, check_problem
+from .problem import VIOLATION, Problem, check_problem
 from .proofs import Claim
 
 if TYPE_CHECKING:
@@ -60,7 +60,7 @@ class Report:
         return not self.misses
 
     def plot_trajectories(self) -> "Figure":
-        """A few runs beside the exact controller's, failing ones first, with the bounds."""
+        """A few runs beside the exact controller's, failing ones first, with the bounds. They end at the guard."""
         return display.trajectories(self._problem, self._paths)
 
     def __repr__(self) -> str:
@@ -73,6 +73,7 @@ class Report:
             "excess cost",
             "violating runs",
             "  95 % upper bound",
+            "  largest overshoot",
             "diverged",
             "unsettled",
         )
@@ -82,6 +83,12 @@ class Report:
                 _percent(column[i]) if i else f"{column[i]:,}" for column in (self.controller, self.exact, self.lqr)
             )
             table.append("  {:<24}{:>12}{:>12}{:>13}".format(label, *cells))
+        if len(names := self._problem._model.rows.names):
+            allowed = (
+                f"{VIOLATION * scale:.3g} for {name}" for name, scale in zip(names, self._problem._scales, strict=True)
+            )
+            note = f"A run violates if it passes a bound by more than {_percent(VIOLATION)}: {', '.join(allowed)}."
+            table.append(fill(note, 100, initial_indent="  ", subsequent_indent="  ", max_lines=4))
         if self.tightening:
             table.append(
                 f"  The controller's RMSE is against the law with state bounds tightened by {self.tightening:.0%}."

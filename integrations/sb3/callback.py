@@ -14,6 +14,7 @@ from .base import TreePolicyBase
 from .rollouts import join
 
 _RISE = 0.8  # the share of training over which α rises; the rest trains the nearly hard tree
+_MAX_START = 1000
 _LOG_EVERY = 500  # environment steps
 
 
@@ -37,6 +38,8 @@ class AlphaCallback(BaseCallback):
         for name, value in {"start": start, "end": end, "total_timesteps": total_timesteps}.items():
             if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
                 raise ValueError(f"{name} must be a positive number, got {value!r}")
+        if start is not None and start > _MAX_START:
+            raise ValueError(f"start is the first α, at most {_MAX_START}, got {start}: steps go in total_timesteps=")
         self.start, self.end, self.total_timesteps = start, end, total_timesteps
 
     def _on_training_start(self) -> None:

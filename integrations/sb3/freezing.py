@@ -1,9 +1,10 @@
 """From a trained tree policy to a FrozenPolicy."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
+from gymnasium.spaces import Discrete
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 from stable_baselines3.common.vec_env import VecNormalize
 
@@ -16,7 +17,7 @@ from .rollouts import play, raw_env
 def freeze_policy(
     model: Any,
     *,
-    vec_normalize: VecNormalize | bool | None = None,
+    vec_normalize: VecNormalize | Literal[False] | None = None,
     feature_names: Sequence[str] | None = None,
     action_names: Sequence[str] | None = None,
     prune_on: Any = None,
@@ -30,15 +31,14 @@ def freeze_policy(
     Args:
         vec_normalize: by default that of the model, or the one that `AlphaCallback` stored in its zip. False for none.
         feature_names: one for each feature of the flattened observation.
-        action_names: the options of a Discrete space, or the entries of any other.
+        action_names: the options of a Discrete space, or the entries of any other. Both default to those of `init`.
         prune_on: an environment. Leaves that `n_episodes` episodes in it never visit are removed, and the others get
             their shares. The tree then differs from the model in states that those episodes did not reach.
     """
     policy = getattr(model, "policy", None)
     if not isinstance(policy, TreePolicyBase):
-        raise ValueError(
-            f"model must be an SB3 model with a tree policy, got {type(policy or model).__name__}: see distill_policy"
-        )
+        hint = "pass the algorithm, such as a PPO" if policy is None else "see distill_policy"
+        raise ValueError(f"model must be an SB3 model with a tree policy, got {type(policy or model).__name__}: {hint}")
     space, extractor = policy.observation_space, type(policy._tree_extractor())
     if extractor not in (FlattenExtractor, CombinedExtractor) or spaces.has_image(space):
         raise ValueError(
@@ -50,6 +50,10 @@ def freeze_policy(
     if (statistics := normalization.find(model, vec_normalize)) is not None:
         center, scale, clip = normalization.per_feature(statistics, space)
         tree = tree.replace(input_clip=[-clip, clip]).fold_input_scaling(center, scale)
+    if (init := policy._tree_options.get("init")) is not None:
+        feature_names = init.feature_names if feature_names is None else feature_names
+        own = init.class_names if isinstance(policy.action_space, Discrete) else init.output_names
+        action_names = own if action_names is None else action_names
     frozen = FrozenPolicy(
         named(tree, space, policy.action_space, feature_names, action_names), space, policy.action_space
     )

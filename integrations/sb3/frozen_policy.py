@@ -57,8 +57,9 @@ def named(
     """`action_names` name the options of a Discrete space, and the entries of any other."""
     discrete, count = isinstance(action_space, Discrete), tree.n_outputs
     expected = int(action_space.n) if discrete else count
-    if action_names is not None and (isinstance(action_names, str) or len(action_names) != expected):
-        raise ValueError(f"action_names must be a sequence of {expected} names, got {action_names!r}")
+    if action_names is not None and np.array(action_names, object).shape != (expected,):
+        what = "option" if discrete else "entry"
+        raise ValueError(f"action_names must be a sequence of {expected} names, one per {what}, got {action_names!r}")
     entries = ["action"] if count == 1 else [f"action[{k}]" for k in range(count)]
     return tree.replace(
         feature_names=spaces.feature_names(observation_space) if feature_names is None else feature_names,

@@ -22,7 +22,13 @@ def statistics_of(env: VecNormalize | None) -> Statistics | None:
 
 def remember(model: BaseAlgorithm) -> None:
     """Attach the live statistics to the model: each later `save` writes them as they are then."""
-    setattr(model, _ATTRIBUTE, statistics_of(model.get_vec_normalize_env()))
+    statistics = statistics_of(model.get_vec_normalize_env())
+    if statistics is None and getattr(model, _ATTRIBUTE, None) is not None:
+        raise ValueError(
+            "the model was trained on normalised observations, and its env now gives raw ones, which would ruin it: "
+            "load it with env=VecNormalize.load(path, env)"
+        )
+    setattr(model, _ATTRIBUTE, statistics)
 
 
 def find(

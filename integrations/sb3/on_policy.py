@@ -1,5 +1,6 @@
 """The tree policy for PPO and A2C."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -15,6 +16,8 @@ from .base import TreePolicyBase
 from .frozen_policy import FrozenPolicy
 from .head import Head
 from .mixture import LeafMixture
+
+_WIDE = 20  # action bounds beyond this get a warning
 
 
 class TreePolicy(TreePolicyBase, ActorCriticPolicy):
@@ -49,6 +52,12 @@ class TreePolicy(TreePolicyBase, ActorCriticPolicy):
         self._configure(observation_space, action_space, depth, leaves, tree_lr_scale, options)
         self._mapping = spaces.output_map(action_space)
         self._tree_options["init"] = init.tree if isinstance(init, FrozenPolicy) else init
+        if isinstance(action_space, Box) and _WIDE < np.abs([action_space.low, action_space.high]).max() < np.inf:
+            warnings.warn(
+                f"PPO and A2C explore around 0 in steps of about 1, which is little in {action_space}: use gymnasium's "
+                "RescaleAction, or SAC or TD3, which scale actions themselves",
+                stacklevel=2,
+            )
         sizes = options.get("net_arch")
         sizes = [64, 64] if sizes is None else sizes.get("vf", [64, 64]) if isinstance(sizes, dict) else sizes
         options["net_arch"] = {"pi": [], "vf": sizes}

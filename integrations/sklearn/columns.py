@@ -67,6 +67,9 @@ def find_categories(X: Any, counted: np.ndarray) -> Categories:
                 f"column {name!r} has {len(categories):,} categories, and at most {MAX_CATEGORIES:,} are accepted: "
                 "drop it if it is an identifier, convert it if it holds numbers, or merge the rare ones"
             )
+        if len(categories) > max(100, np.count_nonzero(counted) / 5):
+            message = f"column {name!r} has {len(categories)} categories, each of which becomes a feature"
+            warnings.warn(f"{message}: drop it if it is an identifier", stacklevel=4)
     return found
 
 
@@ -117,5 +120,5 @@ def _encode_column(name: str, column: Any, categories: list[Any] | None, warn: b
 def _missing(name: str, row: int, what: str) -> ValueError:
     return ValueError(
         f"X contains {what} in column {name!r}, first in row {row}; only finite values are accepted. "
-        "Drop these rows, or fill them in, for example with sklearn.impute.SimpleImputer in a Pipeline"
+        "Drop such rows or fill them in: X.isna().sum() counts them, and X.fillna({column: value}) takes any dtype"
     )

@@ -81,14 +81,17 @@ def explain(frozen: FrozenTree, row: Any, *, digits: int = 4) -> Explanation:
     share, unit = share_text(frozen, len(frozen.left) + leaf), "" if frozen.feature_scale is None else " sd"
     source = f"from leaf {leaf}" + (f" ({share})" if share else "") + (", because" if path else "")
     lines = [", ".join([*words.outcome(prediction), source])]
-    lines += [f"  {step.condition}  # {step.distance:.2g}{unit} from the split" for step in path]
+    for step in path:
+        used = np.flatnonzero(frozen.split_weight[step.split])
+        shown = [] if len(used) > 3 else [f"{words.features[j]} = {words.reading(j, x[j])}" for j in used]
+        lines.append(f"  {step.condition}  # {', '.join([*shown, f'{step.distance:.2g}{unit} from the split'])}")
     lines += [f"{words.features[j]} was clipped from {rows[0, j]:g} to {x[j]:g}" for j in np.flatnonzero(rows[0] != x)]
     for k in np.flatnonzero(weight.any(axis=1)):
         where = "at 0" if frozen.feature_center is None else "for the average row"
         lines.append(f"{words.values[k]} is {words.number(base[k])} {where}, and then")
         for j in sorted(np.flatnonzero(weight[k]), key=lambda j: -abs(contributions[k, j])):
             name = words.features[j] if words.origin[j] else words.variables[j]
-            lines.append(f"  {contributions[k, j]:+{digits + 6}.{digits}g}  for {name} = {words.number(x[j])}")
+            lines.append(f"  {contributions[k, j]:+{digits + 6}.{digits}g}  for {name} = {words.reading(j, x[j])}")
         total = base[k] + contributions[k].sum()
         if frozen.leaf_bounds is not None and total != np.clip(total, *(bounds := frozen.leaf_bounds[:, leaf, k])):
             lines.append(f"  and is kept within {words.interval(*bounds)}")

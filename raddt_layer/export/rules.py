@@ -103,7 +103,8 @@ def _rounding_note(words: Wording, x: Any) -> str:
     if exact and same.all() and error <= 1e-12 * np.abs(tree.leaf_bias).max():
         return ""
     which = f"{len(rows):,} rows" if x is not None else f"{len(rows):,} random rows of typical size"
+    outputs = f", and the others' outputs differ by at most {error:.2g}" if error else ""
     return (
         f"Rounding to {words.digits} significant digits can make these rules differ from the tree: of {which}, "
-        f"{np.count_nonzero(~same):,} reach another leaf, and the others' outputs differ by at most {error:.2g}."
+        f"{np.count_nonzero(~same):,} reach another leaf{outputs}."
     )

@@ -8,7 +8,7 @@ import numpy as np
 from .. import checks
 from ..frozen import FrozenTree, check_frozen
 
-_FAR_FROM_ZERO = 100  # spreads. Such a feature is printed relative to a round value, or its digits would say nothing.
+_FAR_FROM_ZERO = 30  # spreads. Such a feature is printed relative to a round value, or its digits would say nothing.
 
 
 def printable(text: str) -> str:
@@ -85,7 +85,11 @@ class Wording:
 
         self.scale = np.ones(tree.n_features) if tree.feature_scale is None else tree.feature_scale
         self.origin, self.variables = np.zeros(tree.n_features), list(map(_as_variable, self.features))
+        self.flags = np.zeros(tree.n_features, bool)
         if tree.feature_center is not None:
+            # A column of 0 and 1 shows in its statistics: with the mean m, its variance is m (1 - m).
+            mean = tree.feature_center.clip(0, 1)
+            self.flags = np.isclose(self.scale.clip(max=1) ** 2, mean * (1 - mean), rtol=1e-9, atol=0)
             for j in np.flatnonzero(np.abs(tree.feature_center) > _FAR_FROM_ZERO * self.scale):
                 self.origin[j] = round(float(tree.feature_center[j]), -int(np.floor(np.log10(self.scale[j]))) - 1)
                 self.variables[j] = (
@@ -112,9 +116,23 @@ class Wording:
     def condition(self, split: int) -> tuple[list[str], str, str]:
         """The terms of a split's left-hand side, and the rest of the condition for its left and its right child."""
         weight, threshold, swapped = self.plane(split)
-        limit = self.number(float(threshold))
         left, right = (">=", "<") if swapped else ("<=", ">")
-        return self.terms(weight, None), f"{left} {limit}", f"{right} {limit}"
+        if np.count_nonzero(weight) != 1:
+            terms, limit = self.terms(weight, None), self.number(float(threshold))
+        elif self.flags[j := int(weight.argmax())] and 0 < threshold < 1:
+            column, *value = self.features[j].split("=")
+            name, no, yes = (
+                (column, f"not {value[0]}", value[0]) if len(value) == 1 else (self.features[j], "false", "true")
+            )
+            return [_as_variable(name)], f"is {yes if swapped else no}", f"is {no if swapped else yes}"
+        else:
+            terms, limit = [_as_variable(self.features[j])], self.reading(j, threshold + self.origin[j])
+        return terms, f"{left} {limit}", f"{right} {limit}"
+
+    def reading(self, feature: int, value: float) -> str:
+        """A value of the feature itself. Its digits count from the feature's origin."""
+        origin = self.origin[feature]
+        return f"{origin + self.rounded(value - origin):.15g}" if origin else self.number(value)
 
     def terms(self, weight: np.ndarray, constant: float | None) -> list[str]:
         """Pieces that, joined by spaces, read `weight @ (x - origin) + constant`."""
@@ -150,8 +168,8 @@ class Wording:
                 f"{name} = {self.number(value)}" for name, value in zip(self.outputs, prediction.tolist(), strict=True)
             ]
         if mapping.offsets is None:
-            name = self.choices[0][prediction.argmax()]
-            return [f"{'class ' * name[:1].isdigit()}{name} (p = {np.exp(prediction.max()):.{min(self.digits, 3)}g})"]
+            name, probability = self.choices[0][prediction.argmax()], np.exp(prediction.max())
+            return [f"{'class ' * name[:1].isdigit()}{name} (probability {probability:.{min(self.digits, 3)}g})"]
         picks = zip(self.outputs, self.choices, prediction - mapping.offsets, strict=True)
         return [f"{name} = {options[int(pick)]}" for name, options, pick in picks]
 
@@ -163,8 +181,8 @@ class Wording:
         tree, mapping, lines = self.tree, self.tree.output_map, []
         if tree.input_clip is not None:
             for j in np.flatnonzero(np.isfinite(tree.input_clip).any(axis=0)):
-                interval = self.interval(*tree.input_clip[:, j] - self.origin[j])
-                lines.append(f"First keep {self.variables[j]} within {interval}.")
+                low, high = (self.reading(j, end) for end in tree.input_clip[:, j])
+                lines.append(f"A value of {self.features[j]} outside {low} to {high} counts as the nearer end.")
         if mapping is None or tree.leaf_weight is None:
             return lines
         if mapping.low is None or mapping.high is None:

@@ -11,9 +11,10 @@ from ..ranks import Ranks
 
 
 class Checkpoint:
-    """Rank 0 writes. A path that it cannot write to is refused at once."""
+    """Rank 0 writes. A path that it cannot write to is refused at once; so is an earlier fit's tree, unless this one
+    goes on from a tree, since a new fit begins by saving a single leaf."""
 
-    def __init__(self, path: str | os.PathLike[str], ranks: Ranks) -> None:
+    def __init__(self, path: str | os.PathLike[str], ranks: Ranks, resumes: bool) -> None:
         self.path, self.ranks, self._due = path, ranks, 0.0
         try:
             if Path(path).is_dir():
@@ -24,6 +25,11 @@ class Checkpoint:
             raise ValueError(
                 f"checkpoint must be the path of a file that can be written, got {path!r}: {error}"
             ) from None
+        if ranks.index == 0 and not resumes and Path(path).exists() and Path(path).stat().st_size:
+            raise FileExistsError(
+                f"checkpoint {os.fspath(path)!r} exists, and a new fit would replace it with a worse tree: pass "
+                "init=FrozenTree.load(checkpoint) to go on from it, or delete it"
+            )
 
     def save(self, tree: FrozenTree) -> None:
         if self.ranks.index == 0:

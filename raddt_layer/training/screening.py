@@ -12,16 +12,16 @@ from .teacher import Teacher, deal_folds
 
 MAX_COLUMNS = 1024  # of more, only a shortlist is used
 MANY_COLUMNS = 48  # of more, a shortlist is tried
+SAMPLE_ROWS = 5000  # on which it is drawn up
 FEWER = 0.7  # keeping a larger share of the columns is not worth another fit
 
-_SAMPLE_ROWS = 5000
 _TEST_CELLS = 50_000  # rows × columns of the shuffling test
 
 
 def best_teacher(problem: Problem, runner: Runner, rng: np.random.Generator) -> Teacher:
     fold = deal_folds(problem, rng)
     too_wide = problem.n_features > MAX_COLUMNS
-    columns = shortlist(problem.sample(_SAMPLE_ROWS, rng), runner, rng) if too_wide else np.arange(problem.n_features)
+    columns = shortlist(problem.sample(SAMPLE_ROWS, rng), runner, rng) if too_wide else np.arange(problem.n_features)
     teacher = Teacher(problem, columns, fold, runner, rng)
 
     def offer(columns: np.ndarray) -> bool:
@@ -33,7 +33,7 @@ def best_teacher(problem: Problem, runner: Runner, rng: np.random.Generator) -> 
         return teacher is rival
 
     if not too_wide and problem.n_features > min(MANY_COLUMNS, len(problem) / 5):
-        offer(shortlist(problem.sample(_SAMPLE_ROWS, rng), runner, rng))
+        offer(shortlist(problem.sample(SAMPLE_ROWS, rng), runner, rng))
     while len(teacher.columns) <= 4 * MANY_COLUMNS and offer(_useful(teacher, rng)):
         pass
     return teacher

@@ -20,14 +20,13 @@ from .problem import Problem
 from .pruning import limit_leaves, prune_on_held_out
 from .result import Candidate, FitResult, make_result
 from .runner import TimeIsUp
-from .screening import FEWER, MANY_COLUMNS, shortlist
+from .screening import FEWER, MANY_COLUMNS, SAMPLE_ROWS, shortlist
 from .search import Plan, Search
 from .stream import Stream
 from .streamed_descent import StreamedDescent, can_whiten
 from .table import Table
 
 _SAMPLE_CELLS = 400_000  # of the rows on which the top is searched
-_SCREENED_CELLS = 4_000_000  # of the rows on which the columns are ranked
 _STARTS = 3  # that are annealed on all rows
 _SKETCH = 8  # mixes of the outputs, by which new splits are aimed
 
@@ -101,8 +100,7 @@ class StreamedFit:
     def _try_fewer_columns(self) -> None:
         """Go on with the columns on any rank's shortlist, if the top of a tree does as well with them as with all."""
         table, blank, found = self.table, self.stream.blank, np.zeros(0, np.int64)
-        size = min(max(_SCREENED_CELLS // (blank.n_features + table.n_outputs), 5000), len(table.shard.x))
-        if len(sample := self.stream.draw(size, self.own_rng)) >= 100:
+        if len(sample := self.stream.draw(min(SAMPLE_ROWS, len(table.shard.x)), self.own_rng)) >= 100:
             with contextlib.suppress(TimeIsUp):
                 found = shortlist(
                     replace(sample, weight=sample.weight / sample.weight.mean()), table.runner, self.own_rng
@@ -117,7 +115,8 @@ class StreamedFit:
         rival._start()
         assert self.best is not None
         assert rival.best is not None
-        if rival.best.loss <= self.best.loss:
+        spare_weights = len(self.best.splits.children) * (blank.n_features - len(columns))
+        if rival.best.loss <= self.best.loss * (1 + spare_weights / table.n_rows):  # they gain that much from noise
             self.table, self.stream, self.depth, self.best = rival.table, rival.stream, rival.depth, rival.best
             self.history += rival.history
 
