@@ -34,7 +34,7 @@ class Classifier(nn.Module):
     def __init__(self, encoder):
         super().__init__()
         self.encoder = transformers.AutoModel.from_pretrained(encoder)
-        self.tree = HardObliqueTree(self.encoder.config.hidden_size, len(PACKAGES), depth=4, task="classification")
+        self.tree = HardObliqueTree(self.encoder.config.hidden_size, len(PACKAGES), depth=6, task="classification")
 
     def features(self, input_ids, attention_mask):
         tokens, mask = self.encoder(input_ids, attention_mask).last_hidden_state, attention_mask.unsqueeze(-1)
@@ -57,7 +57,8 @@ def main(folder="text_head", encoder="sentence-transformers/all-MiniLM-L6-v2", s
         def on_step_begin(self, args, state, control, **_):
             alpha.load_state_dict(alpha.state_dict() | {"step": state.global_step})
 
-    alpha, collate = AlphaScheduler(model, total_steps=steps), transformers.DataCollatorWithPadding(tokenizer)
+    alpha = AlphaScheduler(model, total_steps=steps, start=0.5, end=3)  # low: many features, few rows
+    collate = transformers.DataCollatorWithPadding(tokenizer)
     arguments = transformers.TrainingArguments(
         folder,
         max_steps=steps,
@@ -65,7 +66,7 @@ def main(folder="text_head", encoder="sentence-transformers/all-MiniLM-L6-v2", s
         eval_strategy="steps",  # in eval(), so that early stopping sees the hard tree
         eval_steps=steps // 5,
         save_steps=steps // 5,
-        save_total_limit=1,
+        save_total_limit=2,  # the best and the last
         restore_callback_states_from_checkpoint=True,  # the patience of early stopping
         load_best_model_at_end=True,
         metric_for_best_model="accuracy",

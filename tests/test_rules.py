@@ -79,7 +79,7 @@ def test_rounding_is_measured_on_the_given_rows():
 def test_timestamps_keep_their_digits():
     tree = FrozenTree.from_arrays([[1]], [0.5], [[0], [1]], [[[2]], [[0]]]).fold_input_scaling([1_700_000_123], [3600])
     text = to_rules(tree, style="flat")
-    assert "IF (x0 - 1700000000) <= 1923" in text
+    assert "IF x0 <= 1700001923\nTHEN y = 0.0005556*(x0 - 1700000000)" in text
     assert run_flat_rules(text, [1_700_001_023]) == pytest.approx([0.5], abs=1e-3)
 
 
@@ -92,7 +92,7 @@ def test_years_and_one_hot_names_cannot_be_misread():
 
 def test_classes_and_actions():
     tree = FrozenTree.from_arrays(np.empty((0, 1)), [], [np.log([0.1, 0.2, 0.7])], class_names=["p", "q", "r"])
-    assert to_rules(tree.replace(output_map=OutputMap("log_softmax"))) == "r (p = 0.7)"
+    assert to_rules(tree.replace(output_map=OutputMap("log_softmax"))) == "r (probability 0.7)"
     actions = tree.replace(output_map=OutputMap("argmax", groups=[2, 1], offsets=[-1, 5]))
     assert to_rules(actions) == "action0 = q\naction1 = r"
     assert to_rules(actions.replace(class_names=None), style="flat") == "ALWAYS action0 = 0\n     action1 = 5"
@@ -117,7 +117,7 @@ def test_explanation():
     explanation = explain(TREE, pd.Series({"a": 4.0, "b": 3.0}))
     assert [step.distance for step in explanation.path] == pytest.approx([0.4, 4 / 26**0.5])
     assert explanation.contributions.tolist() == [[6, 6]]
-    assert str(explanation).startswith("cost = 17, from leaf 1 (50% of rows), because\n  a > 1e-07  # 0.4 sd")
+    assert str(explanation).startswith("cost = 17, from leaf 1 (50% of rows), because\n  a > 1e-07  # a = 4, 0.4 sd")
 
 
 def test_names_stay_on_their_line():

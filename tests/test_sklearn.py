@@ -151,7 +151,7 @@ def test_dataframes(frame):
         assert not model.encode(table.assign(colour="new"))[:, 1:4].any()
     with pytest.raises(ValueError, match="same order"):
         model.predict(table.iloc[:, ::-1])
-    with pytest.raises(ValueError, match=r"NaN in column 'colour', first in row 5.*SimpleImputer"):
+    with pytest.raises(ValueError, match=r"NaN in column 'colour', first in row 5.*fillna"):
         model.fit(table.assign(colour=table["colour"].mask(table.index == 5), more=1), price)
     assert model.score(table, price) > 0.99  # the failed fit changed nothing
 

@@ -129,7 +129,7 @@ class Wording:
             terms, limit = [_as_variable(self.features[j])], self.reading(j, threshold + self.origin[j])
         return terms, f"{left} {limit}", f"{right} {limit}"
 
-    def reading(self, feature: int, value: float) -> str:
+    def reading(self, feature: int | np.integer, value: float) -> str:
         """A value of the feature itself. Its digits count from the feature's origin."""
         origin = self.origin[feature]
         return f"{origin + self.rounded(value - origin):.15g}" if origin else self.number(value)
@@ -181,8 +181,8 @@ class Wording:
         tree, mapping, lines = self.tree, self.tree.output_map, []
         if tree.input_clip is not None:
             for j in np.flatnonzero(np.isfinite(tree.input_clip).any(axis=0)):
-                low, high = (self.reading(j, end) for end in tree.input_clip[:, j])
-                lines.append(f"A value of {self.features[j]} outside {low} to {high} counts as the nearer end.")
+                span = " to ".join(self.reading(j, end) for end in tree.input_clip[:, j])
+                lines.append(f"A value of {self.features[j]} outside {span} counts as the nearer end.")
         if mapping is None or tree.leaf_weight is None:
             return lines
         if mapping.low is None or mapping.high is None:
