@@ -1,5 +1,6 @@
 """Tree policies in Stable-Baselines3, beside its MLP with the same settings and steps."""
 
+import tempfile
 import time
 import warnings
 from functools import partial
@@ -10,6 +11,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 from common import ROOT, markdown, median_seconds, parser, publish, remembered, timed, use_one_thread
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
+from stable_baselines3.common.callbacks import EvalCallback
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.utils import LinearSchedule
@@ -25,6 +27,7 @@ class Task(NamedTuple):
     seeds: int = 3
     distilled: dict | None = None
     normalize: bool = False
+    keep_best: bool = False  # by 10 validation episodes, 40 times in the run
 
 
 QUICK_PPO = {"n_steps": 128, "batch_size": 256}
@@ -36,11 +39,15 @@ LANDER_PPO = {
     "learning_rate": LinearSchedule(1e-3, 5e-5, 1),
 }
 CALM_PPO = LANDER_PPO | {"policy_kwargs": {"log_std_init": -1.2}}  # with more noise a lander never comes to rest
-QUICK_DQN = {
-    "learning_rate": 1e-3,
-    "batch_size": 128,
-    "target_update_interval": 250,
-    "exploration_fraction": 0.2,
+ZOO_DQN = {  # RL Baselines3 Zoo's for CartPole, with SB3's default network
+    "learning_rate": 2.3e-3,
+    "batch_size": 64,
+    "learning_starts": 1000,
+    "target_update_interval": 10,
+    "train_freq": 256,
+    "gradient_steps": 128,
+    "exploration_fraction": 0.16,
+    "exploration_final_eps": 0.04,
 }
 TASKS = {
     "cartpole": Task("CartPole-v1", PPO, 100_000, QUICK_PPO, {"depth": 2}),
@@ -58,8 +65,8 @@ TASKS = {
     "lander-continuous": Task(
         "LunarLanderContinuous-v3", PPO, 1_000_000, CALM_PPO, {"depth": 3}, distilled={"depth": 4}, normalize=True
     ),
-    "a2c": Task("CartPole-v1", A2C, 100_000, {}, {"depth": 2, "tree_lr_scale": 3}, seeds=1),
-    "dqn": Task("CartPole-v1", DQN, 40_000, QUICK_DQN, {"depth": 2}, seeds=1),
+    "a2c": Task("CartPole-v1", A2C, 100_000, {}, {"depth": 2, "tree_lr_scale": 3}),
+    "dqn": Task("CartPole-v1", DQN, 50_000, ZOO_DQN, {"depth": 2}, keep_best=True),
     "td3": Task(
         "Pendulum-v1",
         TD3,
@@ -98,13 +105,19 @@ def microseconds(policy, task):
     return 1e6 * median_seconds(partial(policy.predict, observation, deterministic=True), budget=0.1)
 
 
-def train(task, policy, seed, tree=None, callback=None):
+def train(task, policy, seed, tree=None, callbacks=()):
     env = environments(task, 16 if task.algorithm in (PPO, A2C) else 1, seed)
     settings = task.settings | {"policy_kwargs": task.settings.get("policy_kwargs", {}) | (tree or {})}
     model = task.algorithm(
         policy, VecNormalize(env, gamma=settings["gamma"]) if task.normalize else env, seed=seed, **settings
     )
-    seconds = timed(model.learn, task.steps, callback=callback, clock=time.process_time)[1]
+    with tempfile.TemporaryDirectory() as folder:
+        if task.keep_best:
+            options = {"n_eval_episodes": 10, "eval_freq": task.steps // 40, "best_model_save_path": folder}
+            callbacks = [*callbacks, EvalCallback(environments(task, 10, 5_000), verbose=0, **options)]
+        seconds = timed(model.learn, task.steps, callback=list(callbacks), clock=time.process_time)[1]
+        if task.keep_best:
+            model = task.algorithm.load(f"{folder}/best_model")
     episodes = list(zip(env.env_method("get_episode_lengths"), env.env_method("get_episode_rewards"), strict=True))
     ends = np.concatenate([np.cumsum(lengths) for lengths, _ in episodes]) * env.num_envs
     returns, period = np.concatenate([returns for _, returns in episodes]), np.minimum(ends * 20 // task.steps, 19)
@@ -145,7 +158,7 @@ def direct(name, seed):
     policy = {SAC: sb3.TreeSACPolicy, TD3: sb3.TreeTD3Policy, DQN: sb3.TreeDQNPolicy}.get(
         task.algorithm, sb3.TreePolicy
     )
-    model, result = train(task, policy, seed, task.tree, sb3.AlphaCallback())
+    model, result = train(task, policy, seed, task.tree, [sb3.AlphaCallback()])
     return result | describe(sb3.freeze_policy(model), task)
 
 
@@ -215,7 +228,7 @@ def main():
     warnings.filterwarnings("ignore", category=DeprecationWarning)
     header = ["task", "how", "depth", "frozen tree", "MLP", "leaves", "weights", "seconds (MLP)", "`predict`, µs (MLP)"]
     publish("policies", markdown(header, [table_row(*case) for case in chosen]))
-    if curves := [name for name, how, _ in chosen if how is direct and TASKS[name].seeds > 1]:
+    if curves := [name for name, how, _ in chosen if how is direct and TASKS[name].seeds > 1 and name not in ("a2c", "dqn")]:
         plot_curves(curves)
 
 
