@@ -65,7 +65,7 @@ TASKS = {
     "lander-continuous": Task(
         "LunarLanderContinuous-v3", PPO, 1_000_000, CALM_PPO, {"depth": 3}, distilled={"depth": 4}, normalize=True
     ),
-    "a2c": Task("CartPole-v1", A2C, 100_000, {}, {"depth": 2, "tree_lr_scale": 3}),
+    "a2c": Task("CartPole-v1", A2C, 100_000, {"gamma": 0.99}, {"depth": 2}, normalize=True),
     "dqn": Task("CartPole-v1", DQN, 50_000, ZOO_DQN, {"depth": 2}, keep_best=True),
     "td3": Task(
         "Pendulum-v1",
