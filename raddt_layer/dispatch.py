@@ -138,7 +138,8 @@ def _dense_blend(x: Tensor, weights: Weights, alpha: float | Tensor, classify: b
     violations = functional.violations(x, weights.split_weight, weights.split_threshold)
     if classify:
         return functional.log_blend(violations, alpha, leaf_outputs(x, weights.leaf_bias, weights.leaf_weight, True))
-    outputs = weights.leaf_bias if weights.leaf_weight is None else functional.leaf_outputs(x, *weights[2:])
+    bias, slopes = weights.leaf_bias, weights.leaf_weight  # torch 2.6 cannot compile a slice of a named tuple
+    outputs = bias if slopes is None else functional.leaf_outputs(x, bias, slopes)
     return functional.blend(functional.softmin(violations, alpha), outputs)
 
 

@@ -5,7 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from oracle import random_layer
-from sklearn.linear_model import LinearRegression, LogisticRegression
+from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.svm import SVC
 from torch.testing import assert_close
 
@@ -69,7 +69,7 @@ def test_least_squares_with_awkward_columns(normalize):
         rows = tree.leaf_index(x) == leaf
         assert_allclose(
             tree.eval()(x[rows]).detach(),
-            LinearRegression(tol=0).fit(x[rows, :3], y[rows]).predict(x[rows, :3]),
+            Ridge(0, solver="svd").fit(x[rows, :3], y[rows]).predict(x[rows, :3]),
             atol=1e-5,
         )
 
