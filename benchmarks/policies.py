@@ -228,7 +228,9 @@ def main():
     warnings.filterwarnings("ignore", category=DeprecationWarning)
     header = ["task", "how", "depth", "frozen tree", "MLP", "leaves", "weights", "seconds (MLP)", "`predict`, µs (MLP)"]
     publish("policies", markdown(header, [table_row(*case) for case in chosen]))
-    if curves := [name for name, how, _ in chosen if how is direct and TASKS[name].seeds > 1 and name not in ("a2c", "dqn")]:
+    if curves := [
+        name for name, how, _ in chosen if how is direct and TASKS[name].seeds > 1 and name not in ("a2c", "dqn")
+    ]:
         plot_curves(curves)
 
 

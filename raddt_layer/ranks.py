@@ -41,14 +41,21 @@ class Ranks:
         try:
             yield
         except Exception as error:
-            self.gather(f"rank {self.index}: {error}")
+            kind = type(error) if type(error) in (TypeError, FileExistsError, MemoryError) else ValueError
+            self.gather(kind(f"rank {self.index}: {error}"))
             raise
-        if errors := [message for message in self.gather(None) if message]:
-            raise ValueError(errors[0])
+        if errors := [refusal for refusal in self.gather(None) if refusal]:
+            raise errors[0]
 
-    def agree(self, name: str, value: Any) -> None:
-        if unlike := [other for other in self.gather(value) if other is not value and other != value]:
-            raise ValueError(f"{name} must be the same on all ranks, got {value} and {unlike[0]}")
+    def agree(self, options: dict[str, Any]) -> None:
+        first, *others = self.gather(options)
+        for rank, theirs in enumerate(others, 1):
+            for name, value in first.items():
+                if theirs[name] != value:
+                    raise ValueError(
+                        f"{name} must be the same on all ranks, but rank 0 has {value!r}, and rank {rank} has another: "
+                        f"{theirs[name]!r}"
+                    )
 
     def total(self, array: Any) -> np.ndarray:
         """The same bits on every rank."""

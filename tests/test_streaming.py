@@ -157,8 +157,9 @@ def test_checkpoints_and_going_on(either, regularize, tmp_path, monkeypatch):
         == fit_tree(X, y, depth=3, regularize=regularize, **QUICK).tree
     )
     assert [path.name for path in tmp_path.iterdir()] == ["tree.json"]
-    with pytest.raises(FileExistsError, match="pass init="):
-        fit_tree(X, y, depth=3, checkpoint=tmp_path / "tree.json")
+    for init in (None, first.tree.replace(split_threshold=first.tree.split_threshold + 1)):
+        with pytest.raises(FileExistsError, match="pass init="):
+            fit_tree(X, y, depth=3, init=init, checkpoint=tmp_path / "tree.json")
     assert FrozenTree.load(tmp_path / "tree.json") == first.tree
     assert fit_tree(X, y, depth=3, init=first.tree, checkpoint=tmp_path / "tree.json", **QUICK).loss <= first.loss * (
         1 + 1e-9
@@ -166,9 +167,18 @@ def test_checkpoints_and_going_on(either, regularize, tmp_path, monkeypatch):
     assert fit_tree(X, y, depth=6, init=first.tree, regularize=regularize, **QUICK).loss < first.loss / 2
 
 
+def test_a_checkpoint_does_not_lose_its_linear_leaves(tmp_path):
+    (X, y), path = rows(200), tmp_path / "tree.json"
+    tree = fit_tree(X, y, depth=1, leaves="linear", checkpoint=path, **QUICK).tree
+    with pytest.raises(FileExistsError, match="pass leaves='linear'"):
+        fit_tree(X, y, depth=1, init=tree, checkpoint=path)
+    assert FrozenTree.load(path) == tree
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
+        ({"y": ["a", "b"] * 25}, "for labels, pass task='classification'"),
         ({"X": np.zeros((50, 3))}, "init must fit the data, whose number of features is 3, got a tree with 4"),
         ({"y": np.zeros((50, 2))}, "number of outputs or classes is 2"),
         ({"task": "classification"}, "task is 'classification'"),

@@ -2,6 +2,7 @@
 
 import copy
 import os
+import tempfile
 import threading
 
 import numpy as np
@@ -44,8 +45,14 @@ def fits():
     fitted_together(Y, 300, depth=8, effort=1000, max_seconds=0.5 if RANK else None)
     with pytest.raises(ValueError, match="X must be finite"):
         fit_tree(own(X, 300) * (np.nan if RANK else 1), own(Y, 300), depth=1)
-    with pytest.raises(ValueError, match="must be the same on all ranks"):
+    with pytest.raises(ValueError, match="depth must be the same on all ranks, but rank 0 has 1"):
         fit_tree(own(X, 300), own(Y, 300), depth=1 + RANK)
+    with pytest.raises(ValueError, match="text labels on all ranks or on none"):
+        fit_tree(own(X, 300), own(labels if RANK else Y > 1, 300), depth=1, task="classification")
+    with tempfile.NamedTemporaryFile(buffering=0) as file:
+        file.write(b"an earlier tree")
+        with pytest.raises(FileExistsError):  # only rank 0 looks
+            fit_tree(own(X, 300), own(Y, 300), depth=1, checkpoint=file.name)
     with pytest.raises(ValueError, match="same columns on all ranks"):
         fit_tree(own(X, 300)[:, RANK:], own(Y, 300), depth=1)
 

@@ -12,9 +12,9 @@ from ..ranks import Ranks
 
 class Checkpoint:
     """Rank 0 writes. A path that it cannot write to is refused at once; so is an earlier fit's tree, unless this one
-    goes on from a tree, since a new fit begins by saving a single leaf."""
+    goes on from it, since a fit begins by saving its start."""
 
-    def __init__(self, path: str | os.PathLike[str], ranks: Ranks, resumes: bool) -> None:
+    def __init__(self, path: str | os.PathLike[str], ranks: Ranks, init: FrozenTree | None, linear: bool) -> None:
         self.path, self.ranks, self._due = path, ranks, 0.0
         try:
             if Path(path).is_dir():
@@ -25,11 +25,14 @@ class Checkpoint:
             raise ValueError(
                 f"checkpoint must be the path of a file that can be written, got {path!r}: {error}"
             ) from None
-        if ranks.index == 0 and not resumes and Path(path).exists() and Path(path).stat().st_size:
-            raise FileExistsError(
-                f"checkpoint {os.fspath(path)!r} exists, and a new fit would replace it with a worse tree: pass "
-                "init=FrozenTree.load(checkpoint) to go on from it, or delete it"
-            )
+        if ranks.index == 0 and Path(path).exists() and Path(path).stat().st_size:
+            refusal = f"checkpoint {os.fspath(path)!r} exists, and this fit would replace it with a worse tree"
+            if init is None or not _holds(path, init):
+                raise FileExistsError(
+                    f"{refusal}: pass init=FrozenTree.load(checkpoint) to go on from it, or delete it"
+                )
+            if init.leaf_weight is not None and not linear:
+                raise FileExistsError(f"{refusal}: it has linear leaves, so pass leaves='linear' or another path")
 
     def save(self, tree: FrozenTree) -> None:
         if self.ranks.index == 0:
@@ -44,3 +47,10 @@ class Checkpoint:
                 self._due = start + 10 * (time.monotonic() - start)
 
         return improved
+
+
+def _holds(path: str | os.PathLike[str], tree: FrozenTree) -> bool:
+    try:
+        return FrozenTree.load(path) == tree
+    except ValueError:
+        return False

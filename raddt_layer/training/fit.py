@@ -81,7 +81,7 @@ def fit_tree(
         init: a tree to go on from, in place of the starts. Its leaves are fitted anew.
         max_seconds: stop then, and return the best tree so far. Finishing that takes a few passes over the rows.
         checkpoint: a path at which the best tree so far is kept, as tree JSON. The file is always whole. One that
-            exists is replaced only with `init`.
+            exists is replaced only if it holds `init`.
         n_jobs: the number of threads, or -1 for one per core. The tree does not depend on it.
         device: an accelerator, such as "cuda", for the gradients. All else runs on the CPU.
         distributed: whether X and y are this rank's shard of a table. All ranks must then make the call, and all get
@@ -119,9 +119,14 @@ def fit_tree(
         n_jobs = (os.cpu_count() or 1) if n_jobs == -1 else checks.integer("n_jobs, unless it is -1,", n_jobs, 1)
         seconds = np.inf if max_seconds is None else checks.positive("max_seconds", max_seconds)
         checks.choice("progress", progress, (True, False, None))
-        saver = None if checkpoint is None else Checkpoint(checkpoint, ranks, init is not None)
+        saver = None if checkpoint is None else Checkpoint(checkpoint, ranks, init, linear)
         shard = Shard(X, y, sample_weight, classify, feature_names, ranks.count == 1)
-    ranks.agree("fit_tree's options", (plan, model, sparsity, init, saver is None))
+    ranks.agree(
+        {"depth": depth, "leaves": leaves, "task": task, "max_leaf_nodes": max_leaf_nodes, "l1": l1, "init": init}
+        | {name: getattr(plan, name) for name in ("effort", "starts", "alphas", "margins", "regularize")}
+        | {"max_features_per_split": max_features_per_split, "max_features_per_leaf": max_features_per_leaf}
+        | {"whether checkpoint is given": saver is not None}
+    )
     rng = np.random.default_rng(ranks.gather(entropy)[0])
 
     with Runner(n_jobs, progress if ranks.index == 0 else False, seconds) as runner:

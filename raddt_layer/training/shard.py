@@ -34,6 +34,8 @@ class Shard:
         if classify and (text := checks.to_numpy("y", y)).ndim == 1 and text.dtype.kind in "OUST":
             self.labels, y = _encode(text)
         elif not classify:
+            if checks.to_numpy("y", y).dtype.kind in "UST":
+                raise ValueError("y must hold real numbers, got text: for labels, pass task='classification'")
             name = getattr(y, "name", None) if getattr(y, "ndim", 0) == 1 else None
             self.output_names = (name,) if isinstance(name, str) else checks.column_names(y)
         self.y, self.n_classes = checks.targets(y, n_rows, classify)

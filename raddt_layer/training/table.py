@@ -32,14 +32,17 @@ class Table:
         self.shard, self.classify, self.ranks, self.runner = shard, classify, ranks, runner
         peak = 1.0 if shard.weight is None else float(shard.weight.max(initial=0))
         mine: dict[str, Any] = {"rows": len(shard.x), "peak": peak, "labels": shard.labels, "classes": shard.n_classes}
-        mine["shape"] = shard.x.shape[1], shard.y.shape[1], shard.feature_names, shard.labels is None
+        mine["shape"] = shard.x.shape[1], shard.y.shape[1], shard.feature_names
         facts: list[Any] = [fact for fact in ranks.gather((mine, shard.output_names)) if fact[0]["rows"]]
         if not facts:
             raise ValueError(f"X must have shape (rows, features), with at least one of each, got {shard.x.shape}")
         self.output_names, facts = facts[0][1], [fact for fact, _ in facts]
         if len(shapes := {fact["shape"] for fact in facts}) > 1:
-            raise ValueError(f"X and y must have the same columns on all ranks, got {[s[:3] for s in shapes]}")
-        self.n_features, self.n_outputs, self.feature_names, numbered = shapes.pop()
+            raise ValueError(f"X and y must have the same columns on all ranks, got {list(shapes)}")
+        self.n_features, self.n_outputs, self.feature_names = shapes.pop()
+        numbered = facts[0]["labels"] is None
+        if any((fact["labels"] is None) != numbered for fact in facts):
+            raise ValueError("y must hold text labels on all ranks or on none, got text on some and numbers on others")
         self.n_rows, self._peak = sum(fact["rows"] for fact in facts), max(fact["peak"] for fact in facts)
         if self._peak == 0:
             raise ValueError("sample_weight must be positive for some row, got only zero weights")
