@@ -65,7 +65,7 @@ def _max_margin(below: np.ndarray, above: np.ndarray, current: np.ndarray) -> np
     system = np.vstack([signed, np.where(is_above, 1e3, -1e3), np.ones(len(points))])
     try:
         direction = signed @ nnls(system, np.eye(len(system))[-1], maxiter=10 * sum(system.shape))[0]
-    except (RuntimeError, np.linalg.LinAlgError):  # no convergence; SciPy 1.13 also fails on repeated rows
+    except RuntimeError:  # no convergence
         return current
     length = np.linalg.norm(direction)
     return direction * (np.linalg.norm(current) / length) if length > 0 else current
