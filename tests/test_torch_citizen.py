@@ -169,6 +169,7 @@ import sys, random, numpy, torch
 def state():
     generators = torch.get_rng_state().tolist(), numpy.random.get_state()[1].tolist(), random.getstate()
     return generators, torch.get_num_threads(), torch.are_deterministic_algorithms_enabled(), numpy.geterr()
+torch.set_num_threads(3)
 before = state()
 import raddt_layer
 assert not {"numba", "scipy", "sklearn", "matplotlib", "onnx"} & set(sys.modules)
