@@ -100,11 +100,9 @@ class StreamedFit:
     def _try_fewer_columns(self) -> None:
         """Go on with the columns on any rank's shortlist, if the top of a tree does as well with them as with all."""
         table, blank, found = self.table, self.stream.blank, np.zeros(0, np.int64)
-        if len(sample := self.stream.draw(min(SAMPLE_ROWS, len(table.shard.x)), self.own_rng)) >= 100:
+        if len(sample := self._own_sample(SAMPLE_ROWS)) >= 100:
             with contextlib.suppress(TimeIsUp):
-                found = shortlist(
-                    replace(sample, weight=sample.weight / sample.weight.mean()), table.runner, self.own_rng
-                )
+                found = shortlist(sample, table.runner, self.own_rng)
         self.stream.check()
         columns = np.unique(np.concatenate(table.ranks.gather(found)))
         if not 0 < len(columns) <= FEWER * blank.n_features:
@@ -120,16 +118,18 @@ class StreamedFit:
             self.table, self.stream, self.depth, self.best = rival.table, rival.stream, rival.depth, rival.best
             self.history += rival.history
 
+    def _own_sample(self, size: int) -> Problem:
+        """At most so many of this rank's rows, in memory, with a mean weight of 1."""
+        sample = self.stream.draw(min(size, len(self.table.shard.x)), self.own_rng)
+        return replace(sample, weight=sample.weight / sample.weight.mean()) if len(sample) else sample
+
     def _searched(self) -> list[Splits]:
         """Each rank's best top for a sample of its own rows."""
         table, plan, found = self.table, self.plan, []
-        size = min(max(_SAMPLE_CELLS // (table.n_features + table.n_outputs), 4000), len(table.shard.x))
-        if len(sample := self.stream.draw(size, self.own_rng)) > 1:
+        if len(sample := self._own_sample(max(_SAMPLE_CELLS // (table.n_features + table.n_outputs), 4000))) > 1:
             sample = replace(sample, model=LeafModel(False, True)) if self.logistic else sample
             top = plan._replace(depth=min(self.depth, HORIZON), max_leaves=None, saved=False)
-            search = Search(
-                replace(sample, weight=sample.weight / sample.weight.mean()), top, table.runner, self.own_rng
-            )
+            search = Search(sample, top, table.runner, self.own_rng)
             with contextlib.suppress(TimeIsUp):  # all ranks stop together, at the next check
                 search.run() if self.depth <= HORIZON else search.start(HORIZON, plan.starts, 250, share=0.05)
             found.append(search.result())
