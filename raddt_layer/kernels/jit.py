@@ -2,8 +2,11 @@
 
 import hashlib
 import os
+import pickle
+import zlib
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor, wait
+from contextlib import suppress
 from functools import cache
 from itertools import pairwise
 from pathlib import Path
@@ -11,6 +14,7 @@ from typing import Any, TypeVar
 
 import numba
 import torch
+from numba.core import caching, serialize
 
 T = TypeVar("T")
 
@@ -19,14 +23,44 @@ _DIGEST = hashlib.sha256(_SOURCES).hexdigest()[:8]
 _MIN_WORK_PER_THREAD = 2_000_000  # multiply-adds: about what it costs to wake a thread
 
 
+class _Checksummed(caching.CompileResultCacheImpl):
+    """Damaged machine code would crash the process when it is loaded. zlib's checksum finds it first."""
+
+    def reduce(self, compiled: Any) -> bytes:
+        return zlib.compress(serialize.dumps(super().reduce(compiled)), level=1)
+
+    def rebuild(self, context: Any, payload: bytes) -> Any:
+        return super().rebuild(context, pickle.loads(zlib.decompress(payload)))
+
+
+class _Cache(caching.FunctionCache):
+    """A cache only saves time: what cannot be read is compiled again, and what cannot be written is not kept."""
+
+    _impl_class = _Checksummed
+
+    def load_overload(self, types: Any, context: Any) -> Any:
+        try:
+            compiled = super().load_overload(types, context)
+        except Exception:  # unpickling a damaged file can raise anything
+            with suppress(OSError):
+                self.flush()
+            return None
+        # numba writes the index first, so after a failed write it may point to the code for other types.
+        return compiled if compiled is not None and compiled.signature.args == types else None
+
+    def save_overload(self, types: Any, compiled: Any) -> None:
+        with suppress(Exception):  # this reads the index too
+            super().save_overload(types, compiled)
+
+
 def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile an entry point: serial, without the GIL, and cached on disk where there is a writable place."""
     # numba checks only a kernel's own file for changes, not those of its callees. It names cache files after this.
     function.__qualname__ += f"_{_DIGEST}"
-    try:
-        return numba.njit(nogil=True, error_model="numpy", cache=True)(function)
-    except RuntimeError:  # a read-only install with no writable home
-        return numba.njit(nogil=True, error_model="numpy")(function)
+    dispatcher = numba.njit(nogil=True, error_model="numpy")(function)
+    with suppress(RuntimeError):  # a read-only install with no writable home
+        dispatcher._cache = _Cache(function)
+    return dispatcher
 
 
 def subroutine(function: Callable[..., Any]) -> Callable[..., Any]:

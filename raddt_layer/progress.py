@@ -1,0 +1,87 @@
+"""A progress bar that cannot harm the work it shows: it has no lock and no thread, and ignores a broken stderr."""
+
+import math
+import os
+import shutil
+import sys
+import time
+from contextlib import suppress
+from typing import Self
+
+from . import checks
+
+__all__ = ["Progress"]
+
+_QUIET_SECONDS = 3  # shorter work gets no bar unless it is asked for
+_FRAME_SECONDS = 0.2
+_CELLS = 20
+
+
+class Progress:
+    """One line on stderr, which is wiped at the end of the `with` block.
+
+    Args:
+        description: the text before the bar.
+        show: True, False, or None for a bar on a terminal or in a notebook only, after three seconds.
+
+    >>> with Progress("training", None) as bar:
+    ...     bar.advance(0.5, note="round 1")
+    """
+
+    def __init__(self, description: str, show: bool | None) -> None:
+        checks.choice("progress", show, (True, False, None))
+        self._description = description
+        self._note = ""
+        self._done = 0.0
+        self._width = 0  # of the longest frame so far
+        self._began = time.monotonic()
+        self._due = math.inf  # when the next frame may be drawn
+        if show:
+            self._due = self._began
+        elif show is None and _is_watched():
+            self._due = self._began + _QUIET_SECONDS
+
+    def __enter__(self) -> Self:
+        self.advance(0.0)
+        return self
+
+    def __exit__(self, *_exception: object) -> None:
+        self._due = math.inf
+        if self._width:
+            _write(f"\r{' ' * self._width}\r")
+
+    @property
+    def done(self) -> float:
+        """The share of the work so far, from 0 to 1."""
+        return self._done
+
+    def advance(self, share: float, note: str | None = None) -> None:
+        """Add a share of the whole, which is 1. A note stays behind the bar until the next. Any thread may call."""
+        self._done = min(self._done + share, 1.0)
+        if note is not None:
+            self._note = note
+        now = time.monotonic()
+        if now < self._due:
+            return
+        self._due = now + _FRAME_SECONDS
+        minutes, seconds = divmod(int(now - self._began), 60)
+        bar = ("#" * int(self._done * _CELLS)).ljust(_CELLS)
+        frame = f"{self._description}: {self._done:4.0%}|{bar}| {minutes:02}:{seconds:02} {self._note}"
+        frame = frame[: shutil.get_terminal_size().columns - 1]  # a wrapped line cannot be drawn over
+        self._width = max(self._width, len(frame))
+        _write(f"\r{frame.ljust(self._width)}")
+
+
+def _is_watched() -> bool:
+    with suppress(Exception):  # stderr may be None, closed, or any object of the user's
+        return type(sys.stderr).__module__.startswith("ipykernel") or sys.stderr.isatty()
+    return False
+
+
+def _write(text: str) -> None:
+    with suppress(Exception):
+        if sys.stderr is sys.__stderr__:  # text stuck in its buffer would turn the program's exit status to 120
+            os.write(sys.stderr.fileno(), text.encode(errors="replace"))
+        else:
+            sys.stderr.write(text)
+            sys.stderr.flush()
