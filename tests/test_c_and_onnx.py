@@ -104,6 +104,16 @@ def test_timestamps_need_double(folder, knows_its_features):
 
 
 @pytest.mark.filterwarnings("error")
+def test_the_check_of_precision_can_be_left_out():
+    tree = STUMP.fold_input_scaling([1.7e9, 0], [3600, 1])
+    with pytest.warns(UserWarning, match="needs dtype='double'"):
+        assert "WARNING" in to_c(tree, "m")
+    assert "WARNING" not in to_c(tree, "m", check_precision=False)
+    with pytest.raises(TypeError, match="check_precision must be True or False, got 'no'"):
+        to_c(tree, "m", check_precision="no")
+
+
+@pytest.mark.filterwarnings("error")
 @pytest.mark.parametrize("leaves", ["constant", "linear"])
 def test_an_ordinary_tree_does_not_warn(leaves):
     assert "WARNING" not in to_c(random_layer(20, 2, 6, leaves=leaves).freeze(), "model")

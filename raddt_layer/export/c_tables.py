@@ -1,5 +1,6 @@
 """A tree as constant C arrays."""
 
+import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -7,7 +8,16 @@ import numpy as np
 from ..frozen import FrozenTree
 from .precision import narrow
 
-_C_TYPES = {"float32": "float", "float64": "double", "uint8": "uint8_t", "uint16": "uint16_t", "uint32": "uint32_t"}
+# The "least" types, since a chip whose char has 16 bits has no uint8_t.
+_C_TYPES = {
+    "float32": "float",
+    "float64": "double",
+    "uint8": "uint_least8_t",
+    "uint16": "uint_least16_t",
+    "uint32": "uint_least32_t",
+}
+# As avr-libc's pgm_read_* name them.
+_READ_KINDS = {"float32": "float", "float64": "double", "uint8": "byte", "uint16": "word", "uint32": "dword"}
 _PER_LINE = 8
 
 
@@ -47,28 +57,45 @@ def cost(tree: FrozenTree, arrays: dict[str, np.ndarray]) -> CCost:
     def terms(prefix: str, n_rows: int) -> np.ndarray:
         if f"{prefix}_start" in arrays:
             return np.diff(arrays[f"{prefix}_start"].astype(np.int64))
-        return np.full(n_rows, tree.n_features * (f"{prefix}_weight" in arrays))
+        return np.full(n_rows, tree.n_features if f"{prefix}_weight" in arrays else 0)
 
-    work = [
-        *terms("split", len(tree.left)).tolist(),
-        *terms("leaf", tree.leaf_bias.size).reshape(tree.n_leaves, -1).sum(axis=1).tolist(),
-    ]
+    # Multiply-adds by node: first its own, then with those of its dearer subtree.
+    split_work = terms("split", len(tree.left))
+    leaf_work = terms("leaf", tree.leaf_bias.size).reshape(tree.n_leaves, -1).sum(axis=1)
+    work = split_work.tolist() + leaf_work.tolist()
     for split, (left, right) in reversed(list(enumerate(tree._children.tolist()))):
         work[split] += max(work[left], work[right])
     return CCost(sum(array.nbytes for array in arrays.values()), work[0], tree.depth)
 
 
+def c_type(dtype: Any) -> str:
+    return _C_TYPES[np.dtype(dtype).name]
+
+
 def literal(value: float, dtype: Any) -> str:
     """Digits that read back to the same bits."""
-    text = f"{value:.9g}" if dtype == np.float32 else repr(float(value))
-    return (text if "." in text or "e" in text else text + ".0") + "f" * (dtype == np.float32)
+    digits = f"{value:.9g}" if dtype == np.float32 else repr(float(value))
+    if "." not in digits and "e" not in digits:
+        digits += ".0"
+    return f"{digits}f" if dtype == np.float32 else digits
 
 
-def definition(name: str, array: np.ndarray) -> str:
-    single = array.dtype.type
-    items = [str(v) if array.dtype.kind == "u" else literal(v, single) for v in array.tolist()]
-    lines = (", ".join(items[i : i + _PER_LINE]) for i in range(0, len(items), _PER_LINE))
-    return f"static const {_C_TYPES[array.dtype.name]} {name}[{len(items)}] = {{\n    " + ",\n    ".join(lines) + "\n};"
+def definition(table: str, array: np.ndarray) -> str:
+    """The array `@_table`, where @ stands for the model's name."""
+    items = [str(value) if array.dtype.kind == "u" else literal(value, array.dtype) for value in array.tolist()]
+    lines = [", ".join(items[i : i + _PER_LINE]) for i in range(0, len(items), _PER_LINE)]
+    body = ",\n    ".join(lines)
+    return f"static const {c_type(array.dtype)} @_{table}[{len(items)}] @_TABLE = {{\n    {body}\n}};"
+
+
+def with_reads(code: str, arrays: dict[str, np.ndarray]) -> str:
+    """The code with each `@_table[i]` as a use of the macro `@_READ`. An index may hold no brackets of its own."""
+
+    def read(match: re.Match[str]) -> str:
+        table, index = match.groups()
+        return f"@_READ({_READ_KINDS[arrays[table].dtype.name]}, @_{table}, {index})"
+
+    return re.sub(r"@_(\w+)\[([^][]+)\]", read, code)
 
 
 def _indices(values: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ from .samples import sample_rows, typical
 _DTYPES: dict[str, Any] = {"float": np.float32, "float32": np.float32, "double": np.float64, "float64": np.float64}
 _VALUE_TOLERANCE = 1e-5  # of the output's range
 _BAND_TOLERANCE = 1e-4  # of a margin's spread
+_ROUNDING = 2.0**-24  # float32's largest relative error
 
 
 def real_type(dtype: Any) -> type[np.floating[Any]]:
@@ -41,31 +42,44 @@ def warn_if_too_coarse(tree: FrozenTree, dtype: type[np.floating[Any]], x: Any) 
     rows = tree._rows(sample_rows(tree, x)[:5000])[0]
     if dtype is np.float64:
         return None
-
-    def error(weight: np.ndarray, constant: np.ndarray, size: np.ndarray) -> np.ndarray:
-        lost = np.abs(weight) * np.where(np.abs(weight) < np.finfo(np.float32).tiny, 1, 2.0**-24)
-        return (lost * size).sum(axis=-1) + 2.0**-24 * np.abs(constant)
-
-    spread = np.linalg.norm(tree.split_weight * (typical(tree)[1] if x is None else rows.std(axis=0)), axis=1)
-    band = error(tree.split_weight, tree.split_threshold, np.abs(rows).mean(axis=0))[spread > 0] / spread[spread > 0]
-    reason = None
-    if band.max(initial=0) > _BAND_TOLERANCE:
-        reason = f"moves a split by about {band.max():.2g} of its features' spread"
-    elif tree.leaf_weight is not None or tree.n_leaves > 1:
-        leaf = tree.leaf_index(rows)
-        if tree.leaf_weight is None:
-            values, errors = tree.leaf_bias, np.abs(narrow("leaf_bias", tree.leaf_bias, dtype) - tree.leaf_bias)
-        else:
-            values = tree.replace(output_map=None, output_names=None).predict(rows)
-            errors = error(tree.leaf_weight[leaf], tree.leaf_bias[leaf], np.abs(rows[:, None]))
-        ranges = np.ptp(values, axis=0)
-        relative = errors.max(axis=0)[ranges > 0] / ranges[ranges > 0]
-        if relative.max(initial=0) > _VALUE_TOLERANCE:
-            reason = f"changes a leaf's value by about {relative.max():.2g} of its range"
-    if reason is None:
+    split_error = _split_error(tree, rows, typical(tree)[1] if x is None else rows.std(axis=0))
+    if split_error > _BAND_TOLERANCE:
+        reason = f"moves a split by about {split_error:.2g} of its features' spread"
+    elif (value_error := _value_error(tree, rows)) > _VALUE_TOLERANCE:
+        reason = f"changes a leaf's value by about {value_error:.2g} of its range"
+    else:
         return None
     message = (
         f"This tree needs dtype='double': rounding to float32 {reason}. Change it for the caller and any header too."
     )
     warnings.warn(message, UserWarning, stacklevel=3)
     return message
+
+
+def _split_error(tree: FrozenTree, rows: np.ndarray, feature_spread: np.ndarray) -> float:
+    """The largest error of a split's margin, relative to that margin's spread."""
+    errors = _affine_error(tree.split_weight, tree.split_threshold, np.abs(rows).mean(axis=0))
+    return _largest_ratio(errors, np.linalg.norm(tree.split_weight * feature_spread, axis=1))
+
+
+def _value_error(tree: FrozenTree, rows: np.ndarray) -> float:
+    """The largest error of a leaf's value, relative to that output's range."""
+    if tree.leaf_weight is None:
+        values = tree.leaf_bias
+        errors = np.abs(narrow("leaf_bias", values, np.float32) - values)
+    else:
+        leaf = tree.leaf_index(rows)
+        values = tree.replace(output_map=None, output_names=None).predict(rows)
+        errors = _affine_error(tree.leaf_weight[leaf], tree.leaf_bias[leaf], np.abs(rows[:, None]))
+    return _largest_ratio(errors.max(axis=0), np.ptp(values, axis=0))
+
+
+def _affine_error(weight: np.ndarray, constant: np.ndarray, size: np.ndarray) -> np.ndarray:
+    """Of weight·x + constant in float32, for features of this size. A weight too small for float32 is lost whole."""
+    lost = np.abs(weight) * np.where(np.abs(weight) < np.finfo(np.float32).tiny, 1, _ROUNDING)
+    return (lost * size).sum(axis=-1) + _ROUNDING * np.abs(constant)
+
+
+def _largest_ratio(errors: np.ndarray, scales: np.ndarray) -> float:
+    varies = scales > 0
+    return float((errors[varies] / scales[varies]).max(initial=0))
