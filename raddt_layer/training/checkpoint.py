@@ -3,7 +3,9 @@
 import os
 import tempfile
 import time
+import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 
 from ..frozen import FrozenTree
@@ -16,10 +18,13 @@ class Checkpoint:
 
     def __init__(self, path: str | os.PathLike[str], ranks: Ranks, init: FrozenTree | None, linear: bool) -> None:
         self.path, self.ranks, self._due = path, ranks, 0.0
+        self.failure: str | None = None  # of the latest write
         try:
             if Path(path).is_dir():
                 raise IsADirectoryError("it is a folder")
             if ranks.index == 0:
+                if Path(path).exists() and not (Path(path).is_file() and os.access(path, os.W_OK)):
+                    raise PermissionError("it is write-protected, or not a plain file")
                 tempfile.TemporaryFile(dir=Path(path).resolve().parent).close()
         except (OSError, TypeError) as error:
             raise ValueError(
@@ -35,15 +40,25 @@ class Checkpoint:
                 raise FileExistsError(f"{refusal}: it has linear leaves, so pass leaves='linear' or another path")
 
     def save(self, tree: FrozenTree) -> None:
-        if self.ranks.index == 0:
+        """A write that fails does not end the fit, and the next one tries again."""
+        if self.ranks.index != 0:
+            return
+        try:
             tree.save(self.path)
+            self.failure = None
+        except (OSError, ValueError) as error:
+            is_news = self.failure is None
+            self.failure = f"checkpoint {os.fspath(self.path)!r} could not be written: {error}"
+            if is_news:
+                with suppress(Exception):  # warnings may be set to raise
+                    warnings.warn(self.failure, RuntimeWarning, stacklevel=1)
 
-    def watch(self, best: Callable[[], FrozenTree]) -> Callable[[], None]:
+    def watch(self, save_best: Callable[[], object]) -> Callable[[], None]:
         """What to call when the tree has improved. It takes at most a tenth of the time."""
 
         def improved() -> None:
             if self.ranks.gather((start := time.monotonic()) >= self._due)[0]:
-                self.save(best())
+                save_best()
                 self._due = start + 10 * (time.monotonic() - start)
 
         return improved

@@ -2,7 +2,10 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Sequence
+import reprlib
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import islice
 from typing import Any, Literal
 
 import numpy as np
@@ -25,8 +28,22 @@ from .table import Table
 
 _LARGE_ROWS = 100_000
 _LARGE_CELLS = 10_000_000
+_MAX_EFFORT = 1000
+_MAX_STARTS = 10_000
+_MAX_ALPHAS = 1000
+_MAX_THREADS_PER_CORE = 4  # more would only take memory, and delay a stop
 
 
+@contextlib.contextmanager
+def _interrupts_have_a_result() -> Iterator[None]:
+    try:
+        yield
+    except KeyboardInterrupt as interrupt:
+        vars(interrupt).setdefault("result", None)
+        raise
+
+
+@_interrupts_have_a_result()
 def fit_tree(
     X: Any,
     y: Any,
@@ -68,28 +85,30 @@ def fit_tree(
         feature_names: by default a DataFrame's column names.
         regularize: aim at new data. Irrelevant columns are dropped, an average of soft trees teaches the tree, and its
             size is chosen on held-out rows. The scikit-learn estimators do this.
-        effort: trades time for loss, roughly in proportion. 0 is the paper's algorithm, with no structure search.
+        effort: trades time for loss, roughly in proportion; at most 1,000. 0 is the paper's algorithm, with no
+            structure search.
         max_features_per_split, max_features_per_leaf: the most columns that a split, or a linear leaf, may use. The
             other weights are exactly 0.
         max_leaf_nodes: the most leaves that the tree may have.
         l1: a penalty on the absolute weights of the splits, which have unit norm on standardised columns, relative to
             the target's variance. Try 1e-2.
-        starts: the number of trees to start from. The first is grown greedily.
-        alphas: α of each stage of a start. By default five values up to 128, for whitened features.
+        starts: the number of trees to start from, at most 10,000. The first is grown greedily.
+        alphas: α of each stage of a start, at most 1,000. By default five values up to 128, for whitened features.
         margins: "midpoint", "svm" or None: how the splits of each start and of the result are moved away from the
             nearest rows. See `adjust_margins`. Sparse splits are not turned.
         init: a tree to go on from, in place of the starts. Its leaves are fitted anew.
         max_seconds: stop then, and return the best tree so far. Finishing that takes a few passes over the rows.
         checkpoint: a path at which the best tree so far is kept, as tree JSON. The file is always whole. One that
-            exists is replaced only if it holds `init`.
+            exists is replaced only if it holds `init`. If a write fails, the fit warns and goes on.
         n_jobs: the number of threads, or -1 for one per core. The tree does not depend on it.
         device: an accelerator, such as "cuda", for the gradients. All else runs on the CPU.
         distributed: whether X and y are this rank's shard of a table. All ranks must then make the call, and all get
             the same tree. By default so under `torchrun`, or if `torch.distributed` is initialised.
-        progress: whether to show a bar. By default it appears once the fit has taken three seconds.
+        progress: whether to show a bar. By default it appears on a terminal or in a notebook, after three seconds.
 
     Raises:
-        KeyboardInterrupt: on Ctrl-C, with the best `FitResult` so far as its attribute `result`.
+        KeyboardInterrupt: on Ctrl-C, with the best `FitResult` so far as its attribute `result`, and that tree in
+            the checkpoint. It is None before the first tree.
 
     >>> X = np.random.default_rng(0).normal(size=(200, 2))
     >>> result = fit_tree(X, X[:, 0] > X[:, 1], depth=1, task="classification", seed=0)
@@ -107,8 +126,8 @@ def fit_tree(
         plan = Plan(
             depth=None if auto else checks.complete_depth(depth, 8),
             max_leaves=_limit("max_leaf_nodes", max_leaf_nodes),
-            effort=checks.positive("effort", effort, or_zero=True),
-            starts=checks.integer("starts", starts, 1),
+            effort=_effort(effort),
+            starts=checks.integer("starts", starts, 1, _MAX_STARTS),
             alphas=_alphas(alphas),
             margins=checks.choice("margins", margins, ("midpoint", "svm", None)),
             regularize=regularize,
@@ -116,7 +135,9 @@ def fit_tree(
         model = LeafModel(linear, classify, _limit("max_features_per_leaf", max_features_per_leaf) if linear else None)
         sparsity = checks.positive("l1", l1, or_zero=True), _limit("max_features_per_split", max_features_per_split)
         entropy = np.random.SeedSequence(None if seed is None else checks.integer("seed", seed, 0)).entropy
-        n_jobs = (os.cpu_count() or 1) if n_jobs == -1 else checks.integer("n_jobs, unless it is -1,", n_jobs, 1)
+        n_cores = os.cpu_count() or 1
+        n_jobs = n_cores if n_jobs == -1 else checks.integer("n_jobs, unless it is -1,", n_jobs, 1)
+        n_jobs = min(n_jobs, _MAX_THREADS_PER_CORE * n_cores)
         seconds = np.inf if max_seconds is None else checks.positive("max_seconds", max_seconds)
         checks.choice("progress", progress, (True, False, None))
         saver = None if checkpoint is None else Checkpoint(checkpoint, ranks, init, linear)
@@ -142,20 +163,43 @@ def fit_tree(
             if not problem.allows(table.start_from(init, None)):
                 raise ValueError(f"init must keep to max_features_per_split={sparsity[1]}, got a split with more")
         fit = StreamedFit(table, problem, plan, rng, accelerator) if streamed else MemoryFit(table, problem, plan, rng)
-        runner.on_improvement = None if saver is None else saver.watch(lambda: fit.result().tree)
-        try:
-            with contextlib.suppress(TimeIsUp):
-                fit.run()
-            if runner.time_is_up:
-                runner.settle()
-            runner.on_improvement, result = None, fit.result()
-        except KeyboardInterrupt as interrupt:
-            if ranks.count == 1:  # the other ranks may be anywhere
-                runner.settle()
-                interrupt.result = fit.result()  # type: ignore[attr-defined]
-            raise
-    if saver is not None:
-        saver.save(result.tree)
+        return _run(fit, runner, ranks, saver)
+
+
+def _run(fit: MemoryFit | StreamedFit, runner: Runner, ranks: Ranks, saver: Checkpoint | None) -> FitResult:
+    """However the fit ends, the runner and the checkpoint hold the same tree."""
+
+    def keep() -> FitResult:
+        runner.result = fit.result()
+        if saver is not None:
+            saver.save(runner.result.tree)
+        return runner.result
+
+    runner.on_improvement = None if saver is None else saver.watch(keep)
+    runner.defer_interrupts()
+    try:
+        with contextlib.suppress(TimeIsUp):
+            fit.run()
+        runner.on_improvement = None
+        if runner.time_is_up:
+            runner.settle()
+        if runner.interrupted and not fit.has_tree:
+            raise KeyboardInterrupt
+        result = keep()
+    except KeyboardInterrupt:
+        # A user who insists does not wait for another result, and other ranks, which it needs, may be anywhere.
+        if fit.has_tree and not runner.interrupted and ranks.count == 1:
+            runner.settle()
+            keep()
+        elif saver is not None and runner.result is not None:
+            saver.save(runner.result.tree)
+        raise
+    if any(ranks.gather(runner.interrupted)):
+        runner.interrupted = True
+    if saver is not None and saver.failure is not None:
+        warning = RuntimeWarning(f"save the fit's tree yourself, as {saver.failure}")
+        warning.result = result  # type: ignore[attr-defined]  # for where warnings are set to raise
+        warnings.warn(warning, stacklevel=4)
     return result
 
 
@@ -185,9 +229,20 @@ def _limit(name: str, value: Any) -> int | None:
     return None if value is None else checks.integer(f"{name}, unless it is None,", value, 1)
 
 
+def _effort(effort: Any) -> float:
+    if checks.positive("effort", effort, or_zero=True) > _MAX_EFFORT:
+        raise ValueError(f"effort must be at most {_MAX_EFFORT:,}, got {effort!r}")
+    return float(effort)
+
+
 def _alphas(alphas: Any) -> list[float] | None:
     if alphas is None:
         return None
-    if not isinstance(alphas, Iterable) or not (values := [checks.alpha("each of alphas", value) for value in alphas]):
-        raise ValueError(f"alphas must be a sequence of at least one positive number, got {alphas!r}")
+    given = islice(alphas, _MAX_ALPHAS + 1) if isinstance(alphas, Iterable) else ()
+    values = [checks.alpha("each of alphas", value) for value in given]
+    if not 1 <= len(values) <= _MAX_ALPHAS:
+        raise ValueError(
+            f"alphas must be a sequence of at least one positive number, and at most {_MAX_ALPHAS:,}, "
+            f"got {reprlib.repr(alphas)}"
+        )
     return values

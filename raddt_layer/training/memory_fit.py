@@ -44,6 +44,10 @@ class MemoryFit:
 
         search.run_quickly(lesson.negligible_loss, adopt)
 
+    @property
+    def has_tree(self) -> bool:
+        return bool(self.search.history) or self.plan.init is not None
+
     def result(self) -> FitResult:
         real, lesson, problem, splits = self.real, self.lesson, self.search.problem, self.search.result()
         if lesson is not None:

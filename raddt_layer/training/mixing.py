@@ -1,12 +1,16 @@
 """New rows near the real ones, for a teacher to label."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 _BLOCK = 512
 _FEW_VALUES = 32
 
 
-def mix_rows(x: np.ndarray, n_rows: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+def mix_rows(
+    x: np.ndarray, n_rows: int, rng: np.random.Generator, check: Callable[[], None] = lambda: None
+) -> tuple[np.ndarray, np.ndarray]:
     """Rows moved toward or away from two near neighbours, and the row that each came from.
 
     Mixing whole rows keeps linear relations between columns. Columns stay in their range, and those with few distinct
@@ -14,6 +18,7 @@ def mix_rows(x: np.ndarray, n_rows: int, rng: np.random.Generator) -> tuple[np.n
     """
     size, sources, mixed = min(_BLOCK, max(len(x) // 4, 3)), [], []
     for _ in range(-(-n_rows // size)):
+        check()
         sources.append(rng.choice(len(x), size, replace=False))
         block = x[sources[-1]]
         rough = block.astype(np.float32)

@@ -1,47 +1,84 @@
 """Threads, progress and stopping, for the tasks of a fit."""
 
 import math
+import signal
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from typing import Self, TypeVar
+from contextlib import ExitStack
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from ..progress import Progress
+
+if TYPE_CHECKING:
+    from .result import FitResult
 
 T = TypeVar("T")
 R = TypeVar("R")
 
-_QUIET_SECONDS = 3
+_PATIENCE = 5.0  # seconds after a Ctrl-C in which more of them count as the same one
 
 
 class TimeIsUp(Exception):
-    """Ends a fit at `max_seconds`."""
+    """Ends a fit at `max_seconds`, or after Ctrl-C."""
 
 
 class Runner:
-    """Runs tasks on `n_jobs` threads. Tasks bring their own random numbers, so results do not depend on `n_jobs`."""
+    """Runs tasks on `n_jobs` threads. Tasks bring their own random numbers, so results do not depend on `n_jobs`.
+
+    Attributes:
+        interrupted: whether Ctrl-C was pressed. The `with` block then ends in a KeyboardInterrupt.
+        result: the latest that was made, which a KeyboardInterrupt takes along.
+    """
 
     def __init__(self, n_jobs: int, progress: bool | None, max_seconds: float = math.inf) -> None:
-        from tqdm import tqdm
-
+        self.interrupted = False
+        self.result: FitResult | None = None
         self.on_improvement: Callable[[], None] | None = None
         self._n_jobs, self._deadline = n_jobs, time.monotonic() + max_seconds
         self._pool = ThreadPoolExecutor(n_jobs, "raddt-fit") if n_jobs > 1 else None
-        self._stopped, self._lock, self._worker = threading.Event(), threading.Lock(), threading.local()
-        self._bar = tqdm(
-            desc="fit_tree",
-            total=1.0,
-            bar_format="{desc}: {percentage:3.0f}%|{bar}| {elapsed}",
-            delay=0 if progress else _QUIET_SECONDS,
-            disable=progress is False,
-            leave=False,
-        )
+        self._stopped = threading.Event()
+        self._worker = threading.local()
+        self._bar = Progress("fit_tree", progress)
+        self._patient_until = math.inf
+        self._exits = ExitStack()
 
     def __enter__(self) -> Self:
+        self._exits.push(self._hand_over)
+        self._exits.enter_context(self._bar)
         return self
 
-    def __exit__(self, *_exception: object) -> None:
-        self.settle()
-        self._bar.close()
+    def __exit__(self, *exception: Any) -> None:
+        self._exits.callback(self.settle)
+        self._exits.__exit__(*exception)
+
+    def _hand_over(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        if isinstance(error, KeyboardInterrupt):
+            error.result = self.result  # type: ignore[attr-defined]
+        elif self.interrupted:
+            interrupt = KeyboardInterrupt()
+            interrupt.result = self.result  # type: ignore[attr-defined]
+            raise interrupt
+
+    def defer_interrupts(self) -> None:
+        """From here on Ctrl-C stops the fit at its next check, as `max_seconds` does.
+
+        Raised just anywhere, it could be swallowed by the compiler, break an import or leave other ranks waiting. A
+        handler of the program's own stays in place.
+        """
+        on_main_thread = threading.current_thread() is threading.main_thread()
+        if on_main_thread and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+            self._exits.callback(signal.signal, signal.SIGINT, signal.default_int_handler)
+            signal.signal(signal.SIGINT, self._on_ctrl_c)
+
+    def _on_ctrl_c(self, _signal: int, _frame: object) -> None:
+        now = time.monotonic()
+        if now > self._patient_until:
+            raise KeyboardInterrupt
+        self._patient_until = min(self._patient_until, now + _PATIENCE)
+        self.interrupted = True
+        self._bar.advance(0.0, note="stopping")
 
     def map(self, function: Callable[[T], R], tasks: Sequence[T]) -> Iterator[R]:
         """Results in the order of the tasks. A task's own tasks run on its thread."""
@@ -75,7 +112,7 @@ class Runner:
 
     @property
     def time_is_up(self) -> bool:
-        return time.monotonic() > self._deadline
+        return self.interrupted or time.monotonic() > self._deadline
 
     @property
     def is_watched(self) -> bool:
@@ -96,5 +133,4 @@ class Runner:
 
     def advance(self, share: float) -> None:
         """Shares are estimates, so the bar slows down near its end and does not overrun."""
-        with self._lock:
-            self._bar.update(min(share, (1 - self._bar.n) / 2))
+        self._bar.advance(min(share, (1 - self._bar.done) / 2))

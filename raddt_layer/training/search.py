@@ -71,8 +71,11 @@ class Search:
     def run_quickly(self, negligible_loss: float, started: Callable[[], None]) -> None:
         """For a teacher's many smooth rows, on which local optima differ little: one pass, two levels at a time."""
         depth, self._negligible = self.root.depth, negligible_loss
-        self.start(min(depth, HORIZON), -(-self.plan.starts // (3 if depth > HORIZON else 1)), 250, share=0.1)
-        started()
+        try:
+            self.start(min(depth, HORIZON), -(-self.plan.starts // (3 if depth > HORIZON else 1)), 250, share=0.1)
+        finally:
+            if self.history:  # a fit that is stopped keeps the starts so far
+                started()
         if depth > HORIZON:
             self.sweep(lambda task: self.moves.deepen(task) if (depth - task.depth) % 2 == 0 else iter(()), share=0.3)
         elif self.plan.effort:
@@ -96,6 +99,8 @@ class Search:
 
         def anneal(numbered: tuple[int, np.random.Generator]) -> None:
             index, rng = numbered
+            if index > 0:  # the first start is grown however late it is, so that there is a tree
+                self.runner.check()
             if plan.init is None:
                 stages = self.moves.fresh(frame, depth, index, steps, rng, plan.alphas or 5)
             else:

@@ -68,6 +68,10 @@ class StreamedFit:
             splits = self._anneal(index, self._grown(splits, depth))
             runner.advance(0.5 * 2 ** ((depth - self.depth) * 0.6))
 
+    @property
+    def has_tree(self) -> bool:
+        return self.best is not None
+
     def result(self) -> FitResult:
         if self.best is None:
             self._consider(0, Splits.leaf(self.stream.blank.n_features))

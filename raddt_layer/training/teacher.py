@@ -69,6 +69,7 @@ class Teacher:
         self, problem: Problem, columns: np.ndarray, fold: np.ndarray, runner: Runner, rng: np.random.Generator
     ) -> None:
         self.columns, self.classify = columns, problem.model.classify
+        self._check = runner.check
         data = Problem(_view(problem.x[:, columns]), problem.y, problem.weight, problem.model)
         kinds: dict[str, Callable[..., Member]] = {"scaled": partial(SoftTree, whiten=False)}
         if data.y.shape[1] <= _MAX_BOOSTED_OUTPUTS:
@@ -108,6 +109,7 @@ class Teacher:
         return rows.weight * ((blend - rows.y) ** 2).sum(axis=1)
 
     def _output(self, member: Member, x: np.ndarray) -> np.ndarray:
+        self._check()
         return np.exp(LOG_SOFTMAX(member(x))) if self.classify else member(x)
 
     def _weigh(self) -> None:

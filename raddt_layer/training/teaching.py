@@ -27,8 +27,10 @@ class Lesson:
         self.columns = teacher.columns
         x = np.ascontiguousarray(real.x[:, self.columns])
         n_rows = min(max(30 * len(x), 3000), 60_000, _MAX_CELLS // (x.shape[1] + real.y.shape[1]) + 1000)
-        n_rows = int(n_rows * max(effort, 0.1))
-        mixed, source = mix_rows(x, n_rows + n_rows // 5, rng)
+        # Passes over the rows cannot be cut short, and the rows must fit in memory: so they stop growing with effort.
+        most_rows = 10 * min(60_000, _MAX_CELLS // (x.shape[1] + real.y.shape[1]) + 1000)
+        n_rows = min(int(n_rows * max(effort, 0.1)), most_rows)
+        mixed, source = mix_rows(x, n_rows + n_rows // 5, rng, runner.check)
         taught = replace(real, x=mixed, y=teacher(mixed), weight=real.weight[source])
         self.held_out = taught.subset(np.arange(n_rows, len(taught)))
         self.problem = replace(
