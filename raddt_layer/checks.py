@@ -11,6 +11,8 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+__all__ = ["choice", "column_order", "integer", "labels_present", "positive"]
+
 T = TypeVar("T")
 
 LEAF_KINDS = ("constant", "linear")
@@ -138,6 +140,49 @@ def column_names(table: Any) -> tuple[str, ...] | None:
     """A DataFrame's column names, if they are all text."""
     names = tuple(getattr(table, "columns", ()))
     return names if names and all(isinstance(name, str) for name in names) else None
+
+
+def column_labels(table: Any) -> tuple[str, ...] | None:
+    """A DataFrame's column labels as text, whatever their type; None if they are just the positions 0, 1, 2, …"""
+    labels = tuple(map(str, getattr(table, "columns", ()))) if hasattr(table, "iloc") else ()
+    return column_names(table) or (None if labels == _positions(len(labels)) else labels)
+
+
+def column_order(table: Any, names: Sequence[str]) -> None:
+    """Refuse a pandas table or row whose labels, of any type, show that its columns are not in the order of `names`.
+
+    The labels 0, 1, 2, … are positions, unless they are the names.
+    """
+    if not hasattr(table, "iloc"):
+        return
+    labels = tuple(map(str, table.axes[-1]))
+    positions = _positions(len(labels))
+    if labels == tuple(names):
+        return
+    known = set(names)
+    if labels == positions:
+        moved = known == set(labels)
+    else:
+        misplaced = (label in known and label != name for label, name in zip(labels, names, strict=False))
+        moved = set(labels) == set(positions) or any(misplaced)
+    if moved:
+        raise ValueError(
+            f"X must have the columns {list(names or positions)}, in this order, got {list(labels)}: "
+            "reorder them, or pass X.to_numpy() to take them as they come"
+        )
+
+
+def labels_present(y: Any) -> None:
+    """Refuse None, NaN, NaT and pandas' NA among class labels. NumPy would turn a list's NaN into the text "nan"."""
+    if np.asarray(y).dtype.kind not in "OUST":
+        return
+    for row, label in enumerate(np.asarray(y, object).flat):
+        if not isinstance(label, str) and str(label) in ("None", "nan", "NaN", "NaT", "<NA>"):
+            raise ValueError(f"y must have a label in every row, got the missing value {label} in row {row}")
+
+
+def _positions(count: int) -> tuple[str, ...]:
+    return tuple(map(str, range(count)))
 
 
 def names(name: str, value: Any, length: int) -> tuple[str, ...]:

@@ -15,6 +15,8 @@ from numpy.typing import ArrayLike
 from . import checks, storage, topology
 from .output_map import OutputMap
 
+Levels = tuple[tuple[str, str] | None, ...]
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class FrozenTree:
@@ -33,6 +35,8 @@ class FrozenTree:
         leaf_bias: (leaves, values).
         leaf_weight: (leaves, values, features), or None for constant leaves.
         feature_names: one per feature. This and all that follows may be None.
+        feature_levels: for each feature None, or the texts (column, level) if it is 1 where a categorical column
+            has that level, and else 0.
         output_names: one per column of `predict`.
         class_names: one per value of a leaf: the classes, or the discrete actions.
         leaf_share: (leaves,) each leaf's share of the training rows.
@@ -56,6 +60,7 @@ class FrozenTree:
     leaf_weight: np.ndarray | None = None
     _: KW_ONLY
     feature_names: tuple[str, ...] | None = None
+    feature_levels: Levels | None = None
     output_names: tuple[str, ...] | None = None
     class_names: tuple[str, ...] | None = None
     leaf_share: np.ndarray | None = None
@@ -133,6 +138,30 @@ class FrozenTree:
     def _children(self) -> np.ndarray:
         return _read_only(np.stack([self.left, self.right], axis=1))
 
+    @property
+    def _flags(self) -> np.ndarray:
+        """(features,) which hold just 0 and 1, as the statistics show: with the mean m, the variance is m (1 - m)."""
+        if self.feature_center is None:
+            return np.zeros(self.n_features, bool)
+        mean = self.feature_center.clip(0, 1)
+        scale = 1 if self.feature_scale is None else self.feature_scale.clip(max=1)
+        return np.isclose(scale**2, mean * (1 - mean), rtol=1e-9, atol=0)
+
+    @property
+    def _summed(self) -> np.ndarray:
+        """(features,) which are a term of an oblique split or a linear leaf, where a far value outweighs the rest."""
+        oblique = np.count_nonzero(self.split_weight, axis=1) > 1
+        in_splits = self.split_weight[oblique].any(axis=0)
+        return in_splits if self.leaf_weight is None else in_splits | self.leaf_weight.any(axis=(0, 1))
+
+    @property
+    def _is_fenced(self) -> bool:
+        """Whether this is a table's tree whose `input_clip` bounds all summed features, as a regularised fit's does."""
+        is_policy = self.output_map is not None and self.output_map.kind != "log_softmax"
+        if self.input_clip is None or self.leaf_share is None or is_policy:
+            return False
+        return bool(self._summed.any() and np.isfinite(self.input_clip[:, self._summed]).all())
+
     def leaf_index(self, X: ArrayLike) -> np.ndarray:
         """(..., features) → (...,) int64: each row's leaf, 0 for the leftmost; -1 for a row that is not finite."""
         rows, shape = self._rows(X)
@@ -170,6 +199,7 @@ class FrozenTree:
         checks.width("X", rows.shape, self.n_features)
         if self.feature_names and (names := checks.column_names(X)) and names != self.feature_names:
             raise ValueError(f"X must have the columns {list(self.feature_names)}, in this order, got {list(names)}")
+        checks.column_order(X, self.feature_names or ())
         flat = np.ascontiguousarray(rows if rows.ndim == 2 else rows.reshape(-1, rows.shape[-1]))
         return flat if self.input_clip is None else _kernels().clip(flat, self.input_clip), rows.shape[:-1]
 
@@ -177,8 +207,20 @@ class FrozenTree:
         return _kernels().leaf_index(rows, self._children, self.split_weight, self.split_threshold)
 
     def replace(self, **changes: Any) -> "FrozenTree":
-        """A copy with the given attributes changed, such as `feature_names`."""
-        return dataclasses.replace(self, **changes)
+        """A copy with the given attributes changed, such as `feature_names`.
+
+        A renamed feature loses its entry in `feature_levels`, which would hide the new name, unless that is given too.
+        """
+        tree = dataclasses.replace(self, **changes)
+        if self.feature_levels is None or "feature_levels" in changes or tree.feature_names == self.feature_names:
+            return tree
+        same_name = np.array(tree.feature_names, object) == np.array(self.feature_names, object)
+        return tree.replace(feature_levels=self._levels_where(same_name))
+
+    def _levels_where(self, kept: np.ndarray) -> Levels | None:
+        if self.feature_levels is None:
+            return None
+        return tuple(pair if keep else None for pair, keep in zip(self.feature_levels, kept, strict=True))
 
     def fold_input_scaling(self, center: ArrayLike, scale: ArrayLike) -> "FrozenTree":
         """The tree that gives for x what this one gives for `(x - center) / scale`."""
@@ -195,6 +237,7 @@ class FrozenTree:
             split_threshold=self.split_threshold + split_weight @ center,
             leaf_weight=leaf_weight,
             leaf_bias=self.leaf_bias if leaf_weight is None else self.leaf_bias - leaf_weight @ center,
+            feature_levels=self._levels_where((center == 0) & (scale == 1)),  # the others cease to be 0 or 1
             feature_center=center if self.feature_center is None else center + scale * self.feature_center,
             feature_scale=scale if self.feature_scale is None else scale * self.feature_scale,
             input_clip=None if self.input_clip is None else center + scale * self.input_clip,
@@ -222,11 +265,23 @@ class FrozenTree:
 
     def to_dict(self) -> dict[str, Any]:
         """The content of the JSON file, for storing a tree inside another document."""
-        return storage.encode(self._fields())
+        version = 1 if self.feature_levels == self._version_1_levels() else 2
+        return storage.encode(self._fields(), version)
 
     @classmethod
     def from_dict(cls, document: dict[str, Any]) -> "FrozenTree":
-        return cls(**storage.decode(document))
+        tree = cls(**storage.decode(document))
+        if document["version"] == 1 and (levels := tree._version_1_levels()):
+            return tree.replace(feature_levels=levels)
+        return tree
+
+    def _version_1_levels(self) -> Levels | None:
+        """Version 1 stores no levels. In it, a feature of 0 and 1 whose name has one "=" is `column=level`."""
+        if self.feature_names is None:
+            return None
+        pairs = zip(self.feature_names, self._flags, strict=True)
+        levels = [name.split("=") if flag and name.count("=") == 1 else None for name, flag in pairs]
+        return _levels(levels, self.n_features)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write versioned JSON, atomically: a failed save leaves what was at `path` as it was."""
@@ -317,9 +372,24 @@ def _array(name: str, value: Any, shape: tuple[int | str, ...], *, bounds: bool 
     return array if bounds else checks.finite(name, array)
 
 
+def _levels(value: Any, n_features: int) -> Levels | None:
+    """As tuples; None if no feature is a level."""
+
+    def is_pair(entry: Any) -> bool:
+        return isinstance(entry, list | tuple) and len(entry) == 2 and all(isinstance(text, str) for text in entry)
+
+    has_length = isinstance(value, list | tuple) and len(value) == n_features
+    if not (has_length and all(entry is None or is_pair(entry) for entry in value)):
+        raise ValueError(
+            f"feature_levels must be a list of {n_features} entries, each None or the two texts (column, level), "
+            f"got {reprlib.repr(value)}"
+        )
+    return tuple(None if pair is None else (str(pair[0]), str(pair[1])) for pair in value) if any(value) else None
+
+
 def _checked(fields: dict[str, Any]) -> dict[str, Any]:
     """The fields in their stored types. Kernels check no index, so nothing may pass that is not a sound tree."""
-    new = {"split_weight": _array("split_weight", fields["split_weight"], ("splits", "features"))}
+    new: dict[str, Any] = {"split_weight": _array("split_weight", fields["split_weight"], ("splits", "features"))}
     n_splits, n_features = new["split_weight"].shape
     new["leaf_bias"] = _array("leaf_bias", fields["leaf_bias"], (n_splits + 1, "values"))
     n_leaves, n_values = new["leaf_bias"].shape
@@ -345,6 +415,8 @@ def _checked(fields: dict[str, Any]) -> dict[str, Any]:
         raise ValueError(f"leaf_share must lie between 0 and 1, got {reprlib.repr(new['leaf_share'].tolist())}")
     if "feature_scale" in new and new["feature_scale"].min() <= 0:
         raise ValueError(f"feature_scale must be positive, got {new['feature_scale'].min()}")
+    if fields["feature_levels"] is not None:
+        new["feature_levels"] = _levels(fields["feature_levels"], n_features)
 
     output_map = fields["output_map"]
     if output_map is not None:

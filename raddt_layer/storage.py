@@ -1,10 +1,12 @@
-"""A frozen tree's JSON document (see docs/format.md), and atomic files."""
+"""A frozen tree's JSON document (see docs/formats.md), and atomic files."""
 
 import dataclasses
+import errno
 import json
 import os
 import reprlib
 import shutil
+import stat
 import uuid
 from pathlib import Path
 from typing import Any
@@ -17,7 +19,8 @@ from .output_map import OutputMap
 __all__ = ["read_json", "write_json"]
 
 FORMAT = "raddt-tree"
-VERSION = 1
+VERSION = 2  # which added feature_levels
+MAX_BYTES = 2**31  # a hundred million numbers. Parsing takes several times a file's size in memory.
 
 _REQUIRED = ("left", "right", "split_weight", "split_threshold", "leaf_bias")
 _ARRAYS = (*_REQUIRED, "leaf_weight", "leaf_share", "feature_center", "feature_scale")
@@ -25,13 +28,16 @@ _BOUNDS = ("input_clip", "leaf_bounds")
 _NAMES = ("feature_names", "output_names", "class_names")
 
 
-def encode(fields: dict[str, Any]) -> dict[str, Any]:
-    document = {"format": FORMAT, "version": VERSION, "n_features": fields["split_weight"].shape[1]}
+def encode(fields: dict[str, Any], version: int) -> dict[str, Any]:
+    document = {"format": FORMAT, "version": version, "n_features": fields["split_weight"].shape[1]}
     for name, value in fields.items():
         if value is None:
             continue
         if name in _BOUNDS:
             document[name] = {"low": _listed(value[0]), "high": _listed(value[1])}
+        elif name == "feature_levels":
+            if version > 1:
+                document[name] = [None if pair is None else list(pair) for pair in value]
         elif name == "output_map":
             arguments = dataclasses.asdict(value).items()
             document[name] = {
@@ -50,7 +56,8 @@ def decode(document: Any) -> dict[str, Any]:
     if version > VERSION:
         raise ValueError(f"its format version {version} is newer than this release's {VERSION}: upgrade raddt-layer")
     header = ("format", "version", "n_features")
-    _check_keys("the tree", document, (*header, *_REQUIRED), (*_ARRAYS, *_BOUNDS, *_NAMES, "output_map"))
+    added = ("feature_levels",) if version > 1 else ()
+    _check_keys("the tree", document, (*header, *_REQUIRED), (*_ARRAYS, *_BOUNDS, *_NAMES, "output_map", *added))
     n_features = checks.integer("n_features", _whole(document["n_features"]), 1, checks.MAX_WIDTH)
 
     fields: dict[str, Any] = {}
@@ -67,7 +74,7 @@ def decode(document: Any) -> dict[str, Any]:
             nulls = {"low": -np.inf, "high": np.inf}
             arguments: Any = {key: _numbers(name, v, nulls.get(key)) for key, v in value.items() if key != "kind"}
             fields[name] = OutputMap(value["kind"], **arguments)
-        elif isinstance(value, list) and all(isinstance(entry, str) for entry in value):
+        elif name in added or (isinstance(value, list) and all(isinstance(entry, str) for entry in value)):
             fields[name] = value
         else:
             raise ValueError(f"{name} must be a list of strings, got {reprlib.repr(value)}")
@@ -125,6 +132,10 @@ def read_json(path: str | os.PathLike[str]) -> Any:
             found[key] = value
         return found
 
+    status = Path(path).stat()
+    if _is_special(status):
+        raise ValueError("it must be a plain file, got a pipe, socket or device")
+    _check_size(status.st_size)
     try:
         return json.loads(Path(path).read_bytes(), object_pairs_hook=without_duplicates)
     except RecursionError:
@@ -136,10 +147,33 @@ def read_json(path: str | os.PathLike[str]) -> Any:
 def write_json(path: str | os.PathLike[str], document: dict[str, Any]) -> None:
     """One line per key. Floats are written so that they read back to the same bits."""
     lines = (f" {json.dumps(key)}: {json.dumps(value, allow_nan=False)}" for key, value in document.items())
-    write_atomically(path, ("{\n" + ",\n".join(lines) + "\n}\n").encode())
+    content = ("{\n" + ",\n".join(lines) + "\n}\n").encode()
+    _check_size(len(content))
+    write_atomically(path, content)
+
+
+def _check_size(n_bytes: int) -> None:
+    if n_bytes > MAX_BYTES:
+        raise ValueError(f"a JSON file must have at most {MAX_BYTES:,} bytes, got {n_bytes:,}")
+
+
+def _is_special(status: os.stat_result) -> bool:
+    return not (stat.S_ISREG(status.st_mode) or stat.S_ISDIR(status.st_mode))
+
+
+def check_replaceable(path: str | os.PathLike[str]) -> None:
+    """A rename asks only the folder's permission, so it would replace anything."""
+    if not Path(path).exists():
+        return
+    status = Path(path).stat()
+    if _is_special(status):
+        raise OSError(errno.EINVAL, "Not a plain file, but a pipe, socket or device", os.fspath(path))
+    if not (status.st_mode & stat.S_IWUSR and os.access(path, os.W_OK)):  # root has access whatever the mode
+        raise PermissionError(errno.EACCES, "The file is write-protected", os.fspath(path))
 
 
 def write_atomically(path: str | os.PathLike[str], content: bytes) -> None:
+    check_replaceable(path)
     target = Path(path).resolve()
     temporary = target.with_name(f".raddt-{uuid.uuid4().hex}.tmp")
     try:

@@ -8,7 +8,7 @@ from hypothesis import given
 from numpy.testing import assert_allclose, assert_array_equal
 from oracle import frozen_trees, rows_for, walk
 
-from raddt_layer import FrozenTree, OutputMap
+from raddt_layer import FrozenTree, OutputMap, fit_tree
 
 STUMP = FrozenTree.from_arrays([[1.0, 2.0]], [3.0], [[10.0], [20.0]])
 
@@ -55,6 +55,23 @@ def test_pruning_keeps_the_predictions_of_the_other_leaves(tree):
     if tree.leaf_share is not None:
         assert pruned.node_share[0] == pytest.approx(1)
         assert (pruned.leaf_share >= tree.leaf_share[::2] - 1e-12).all()
+
+
+@pytest.mark.parametrize("labels", [[2019, 2020, 2021], [0, 1, 2], [2, 0, 1], ["a", 1, 2.5], [("a", 1), ("a", 2), "b"]])
+def test_reordered_columns_are_refused_whatever_their_labels(labels):
+    x = np.random.default_rng(0).normal(size=(30, 3))
+    table = pd.DataFrame(x, columns=labels)
+    tree = fit_tree(table, x[:, 0], depth=0, leaves="linear", effort=0, seed=0).tree
+    assert_array_equal(tree.predict(table), tree.predict(x))
+    assert_array_equal(tree.predict(table.iloc[0]), tree.predict(x[0]))
+    for reordered in (table.iloc[:, [1, 2, 0]], table.iloc[0, [1, 2, 0]]):
+        with pytest.raises(ValueError, match="in this order"):
+            tree.predict(reordered)
+
+
+def test_labels_that_say_nothing_about_the_order_are_accepted():
+    assert STUMP.predict(pd.DataFrame([[0, 0]], columns=[1, 2])) == 10
+    assert STUMP.replace(feature_names=[1, 2]).predict(pd.DataFrame([[0, 0]])) == 10
 
 
 def test_it_is_immutable_and_so_are_its_copies():

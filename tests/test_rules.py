@@ -40,7 +40,8 @@ def test_nested_rules():
 @pytest.mark.parametrize(
     ("name", "weight", "threshold", "center", "scale", "conditions"),
     [
-        ("zone=city", 1, 0.5, 0.2, 0.4, ["zone is not city", "zone is city"]),
+        ("zone=city", 1, 0.5, 0.2, 0.4, ["[zone=city] is false", "[zone=city] is true"]),
+        ("sex!=male", 1, 0.5, 0.2, 0.4, ["[sex!=male] is false", "[sex!=male] is true"]),
         ("paid", -2, -1, 0.5, 0.5, ["paid is true", "paid is false"]),
         ("share", 1, 0.5, 0.5, 0.3, ["share <= 0.5", "share > 0.5"]),
         ("year", 1, 2023.682, 2022, 2, ["year <= 2023.682", "year > 2023.682"]),
@@ -51,6 +52,23 @@ def test_a_split_on_one_feature_reads_plainly(name, weight, threshold, center, s
     tree = FrozenTree.from_arrays([[weight]], [threshold], [[0], [1]], **parts)
     assert re.findall("IF (.*)", to_rules(tree, style="flat")) == conditions
     assert f"# {name} = 1," in str(explain(tree, [1]))
+
+
+def test_a_level_is_printed_while_it_describes_its_feature():
+    tree = FrozenTree.from_arrays(
+        [[1, 0]], [0.5], [[0], [1]], feature_names=["zone=city", "b"], feature_levels=[("zone", "city"), None]
+    )
+    for same in (tree.replace(feature_names=["zone=city", "c"]), tree.fold_input_scaling([0, 3], [1, 2])):
+        assert to_rules(same).startswith("IF zone is not city THEN")
+    assert tree.prune([0]).feature_levels == tree.feature_levels
+    assert to_rules(tree.replace(feature_names=["urban", "b"])).startswith("IF urban <= 0.5 THEN")
+    assert to_rules(tree.replace(feature_names=None)).startswith("IF x0 <= 0.5 THEN")
+    assert to_rules(tree.fold_input_scaling(0, 1.5)).startswith("IF [zone=city] <= 0.75 THEN")
+
+
+def test_the_ranges_of_a_fitted_tree_take_one_line():
+    first = to_rules(TREE.replace(input_clip=[[-1, -2], [3, 4]])).splitlines()[0]
+    assert first == "A value outside its range counts as the nearer end: a from -1 to 3; b from -2 to 4."
 
 
 def run_flat_rules(text, row):

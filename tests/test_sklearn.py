@@ -11,6 +11,9 @@ from sklearn.model_selection import GridSearchCV
 from sklearn.pipeline import make_pipeline
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
+from raddt_layer import fit_tree
+from raddt_layer.export import to_rules
+
 X, Y = make_friedman1(1500, 6, noise=1, random_state=0)
 TRAIN, TEST = slice(400), slice(400, None)
 EXPECTED_FAILURES = {
@@ -190,3 +193,55 @@ def test_pipeline_and_grid_search():
     pipeline = make_pipeline(SimpleImputer(), ObliqueTreeRegressor(random_state=0, effort=0.2, n_jobs=-1))
     search = GridSearchCV(pipeline, {"obliquetreeregressor__max_depth": np.array([0, 3])}, cv=2).fit(x, Y[TRAIN])
     assert search.best_params_ == {"obliquetreeregressor__max_depth": 3}
+
+
+def test_rules_take_a_columns_kind_from_the_data():
+    rng = np.random.default_rng(0)
+    table = pd.DataFrame({"sex!=male": rng.random(80) < 0.5, "a=b": rng.choice(["<=5", ">5"], 80)})
+    y = 2.0 * table["sex!=male"] + (table["a=b"] == ">5")
+    tree = fitted(table, y, leaves="constant", max_features_per_split=1, effort=0.1).tree_
+    assert tree.feature_levels == (None, ("a=b", "<=5"), ("a=b", ">5"))
+    assert tree.input_clip is None  # a split on one feature needs none
+    assert "[sex!=male] is true" in to_rules(tree, style="flat")
+    assert "[a=b] is not " in to_rules(tree, style="flat")
+
+
+@pytest.mark.parametrize("missing", [np.nan, np.float32("nan"), None, pd.NA, pd.NaT])
+@pytest.mark.parametrize("container", [list, tuple, pd.Series, lambda labels: np.array(labels, object)])
+def test_a_missing_label_is_refused(missing, container):
+    y = container(["a", "nan", missing] * 10)
+    with pytest.raises(ValueError, match=r"missing value .* in row 2"):
+        ObliqueTreeClassifier().fit(X[:30], y)
+    with pytest.raises(ValueError, match=r"missing value .* in row 2"):
+        fit_tree(X[:30], y, depth=1, task="classification")
+
+
+@pytest.mark.parametrize("labels", [[2019, 2020, 2021], [0, 1, 2], [2, 0, 1]])
+def test_reordered_columns_with_integer_labels_are_refused(labels):
+    table = pd.DataFrame(X[:9, :3], columns=labels)
+    model = fitted(table, Y[:9])
+    assert_array_equal(model.predict(table), model.predict(X[:9, :3]))
+    assert_array_equal(model.predict(table), model.tree_.predict(table)[:, 0])
+    for predict in (model.predict, model.tree_.predict):
+        with pytest.raises(ValueError, match="in this order"):
+            predict(table.iloc[:, [1, 2, 0]])
+
+
+@pytest.mark.parametrize("leaves", ["constant", "linear"])
+def test_a_drift_in_a_nearly_constant_irrelevant_column(leaves):
+    rng = np.random.default_rng(14)
+    x = rng.normal(size=(150, 4))
+    y = abs(x[:, 0]) + x[:, 1] + 0.3 * rng.normal(size=150)
+    x[:, 3] = 0.49 + 0.001 * x[:, 3]
+    model = fitted(x, y, leaves=leaves)
+    for drifted in (0.6, -1e6):
+        x[:, 3] = drifted
+        assert model.score(x, y) > 0.8
+
+
+def test_no_random_state_follows_numpys_seed():
+    def tree(seed):
+        np.random.seed(seed)  # noqa: NPY002
+        return ObliqueTreeRegressor(max_depth=1, leaves="constant", effort=0.1).fit(X[:40], Y[:40]).tree_
+
+    assert tree(0) == tree(0) != tree(1)

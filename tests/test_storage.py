@@ -1,5 +1,6 @@
 import json
 import os
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +12,8 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose
 from oracle import frozen_trees, rows_for, walk
 
-from raddt_layer import FrozenTree, HardObliqueTree
+from raddt_layer import FrozenTree, HardObliqueTree, storage
+from raddt_layer.export import to_rules
 
 SAMPLES = Path(__file__).parent / "samples"
 TEXT = (SAMPLES / "tree_v1.json").read_text(encoding="utf-8")
@@ -35,6 +37,32 @@ def test_a_version_1_tree_opens_whole():
     tree = FrozenTree.load(SAMPLES / "tree_v1.json")
     assert tree.to_dict() | {"version": 1} == json.loads(TEXT)
     assert_allclose(tree.predict([[0, 0], [4, 0], [40, 2]]), [[1, -1], [2.5, 0], [5, 3]])
+
+
+def test_a_version_2_tree_opens_whole(path):
+    tree = FrozenTree.load(SAMPLES / "tree_v2.json")
+    assert "IF income is not <=50K\nAND [sex!=male] is true\nTHEN y = 2" in to_rules(tree, style="flat")
+    tree.save(path)
+    assert json.loads(path.read_text()) == json.loads((SAMPLES / "tree_v2.json").read_text())
+
+
+@pytest.mark.parametrize(
+    ("name", "levels", "version", "read_as_version_1"),
+    [
+        ("zone=city", [("zone", "city")], 1, "zone is city"),
+        ("zone=city", None, 2, "zone is city"),
+        ("a=b=c", [("a=b", "c")], 2, "[a=b=c] is true"),
+        ("paid", None, 1, "paid is true"),
+    ],
+)
+def test_levels_are_stored_in_the_lowest_version_that_holds_them(name, levels, version, read_as_version_1):
+    parts = {"feature_names": [name], "feature_levels": levels, "feature_center": [0.5], "feature_scale": [0.5]}
+    tree = FrozenTree.from_arrays([[1]], [0.5], [[0], [1]], **parts)
+    document = tree.to_dict()
+    assert document["version"] == version
+    assert pickle.loads(pickle.dumps(tree)).feature_levels == tree.feature_levels
+    document.pop("feature_levels", None)
+    assert f"IF {read_as_version_1}\n" in to_rules(FrozenTree.from_dict(document | {"version": 1}), style="flat")
 
 
 def test_a_version_1_state_dict_opens_whole():
@@ -64,7 +92,9 @@ DAMAGED = [
     ("[" * 100_000, "nested too deeply"),
     (TEXT.replace('"version": 1', '"version": 1, "version": 1'), "appears twice"),
     (TEXT.replace('"left"', '"lift"'), "unknown key 'lift'"),
-    (changed(version=2), "version 2 is newer"),
+    (changed(version=3), "version 3 is newer"),
+    (changed(feature_levels=[None, None]), "unknown key 'feature_levels'"),
+    (changed(version=2, feature_levels=["ab", None]), "feature_levels must be a list of 2 entries"),
     (changed(n_features=10**12), "n_features must be"),
     (changed(n_features=3), "split_weight must have shape"),
     (changed(left=[2, 1], right=[3, 4]), "cycle"),
@@ -129,3 +159,37 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     with pytest.raises(OSError, match=r"No space.*tree\.json"):
         FrozenTree.from_dict(json.loads(TEXT)).save(path)
     assert [(file, file.read_text()) for file in tmp_path.iterdir()] == [(path, "old")]
+
+
+def test_a_write_protected_file_is_not_replaced(tmp_path):
+    path = tmp_path / "tree.json"
+    path.write_text("old")
+    path.chmod(0o444)
+    with pytest.raises(PermissionError, match=r"write-protected.*tree\.json"):
+        FrozenTree.from_dict(json.loads(TEXT)).save(path)
+    assert path.read_text() == "old"
+
+
+def test_a_pipe_is_neither_replaced_nor_waited_for(tmp_path):
+    pipe = tmp_path / "pipe"
+    os.mkfifo(pipe)
+    link = tmp_path / "link"
+    link.symlink_to(pipe)
+    for path in (pipe, link):
+        with pytest.raises(OSError, match="Not a plain file"):
+            FrozenTree.from_dict(json.loads(TEXT)).save(path)
+        with pytest.raises(ValueError, match="must be a plain file"):
+            FrozenTree.load(path)
+        assert path.is_fifo()
+
+
+def test_saving_and_loading_have_the_same_size_limit(path, monkeypatch):
+    tree = FrozenTree.from_dict(json.loads(TEXT))
+    tree.save(path)
+    monkeypatch.setattr(storage, "MAX_BYTES", path.stat().st_size)
+    tree.save(path)
+    assert FrozenTree.load(path) == tree
+    monkeypatch.setattr(storage, "MAX_BYTES", path.stat().st_size - 1)
+    for call in (tree.save, FrozenTree.load):
+        with pytest.raises(ValueError, match=r"at most \d+ bytes"):
+            call(path)

@@ -78,6 +78,13 @@ def feature_names(names: Sequence[str], categories: Categories) -> list[str]:
     return [f for name, values in pairs for f in ([name] if values is None else [f"{name}={v}" for v in values])]
 
 
+def feature_levels(names: Sequence[str], categories: Categories) -> list[tuple[str, str] | None]:
+    levels: list[tuple[str, str] | None] = []
+    for name, values in zip(names, categories, strict=True):
+        levels += [None] if values is None else [(name, f"{value}") for value in values]
+    return levels
+
+
 def sources(categories: Categories) -> np.ndarray:
     """For each feature, the column that it comes from."""
     return np.repeat(np.arange(len(categories)), [1 if values is None else len(values) for values in categories])

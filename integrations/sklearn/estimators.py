@@ -12,7 +12,7 @@ from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from raddt_layer import FrozenTree, fit_tree
+from raddt_layer import FrozenTree, checks, fit_tree
 
 from . import columns
 
@@ -20,6 +20,8 @@ _IMPORTANCE_ROWS = 2000
 
 
 class _ObliqueTree(BaseEstimator):
+    _labels: list[str] | None = None  # of the fitted DataFrame's columns. scikit-learn keeps only those that are text.
+
     def __init__(
         self,
         max_depth: int | str | None = "auto",
@@ -56,6 +58,8 @@ class _ObliqueTree(BaseEstimator):
         check_is_fitted(self)
         table = columns.as_table(X, self)
         validate_data(self, X if hasattr(X, "columns") else table, reset=False, skip_check_array=True)
+        if self._labels is not None:
+            checks.column_order(X, self._labels)
         return columns.encode(table, self._names(), self.categories_)
 
     def apply(self, X: Any) -> np.ndarray:
@@ -84,7 +88,9 @@ class _ObliqueTree(BaseEstimator):
         return self.tree_.n_leaves
 
     def _names(self) -> list[str]:
-        return list(getattr(self, "feature_names_in_", [f"x{j}" for j in range(self.n_features_in_)]))
+        positions = [str(j) for j in range(self.n_features_in_)]
+        unnamed = self._labels is None or self._labels == positions
+        return list(getattr(self, "feature_names_in_", [f"x{j}" for j in positions] if unnamed else self._labels or ()))
 
     def _check_target(self, y: Any) -> None:
         if y is None:
@@ -102,9 +108,10 @@ class _ObliqueTree(BaseEstimator):
         table, draft = columns.as_table(X, self), _ObliqueTree()
         check_consistent_length(table, y)
         validate_data(draft, X if hasattr(X, "columns") else table, skip_check_array=True)
+        draft._labels = [str(label) for label in table.columns] if columns.is_frame(table) else None
         categories = columns.find_categories(table, weight > 0)
         features = columns.encode(table, draft._names(), categories, warn=False)
-        seed = None if self.random_state is None else int(check_random_state(self.random_state).randint(2**31 - 1))
+        seed = int(check_random_state(self.random_state).randint(2**31 - 1))
         result = fit_tree(
             features,
             y,
@@ -129,7 +136,8 @@ class _ObliqueTree(BaseEstimator):
         )
         seen = {name: value for name, value in vars(draft).items() if name.endswith("_in_")}
         fitted = {"categories_": categories, "feature_importances_": importances, "history_": result.history}
-        return seen | fitted | {"tree_": result.tree.replace(**names)}
+        tree = result.tree.replace(feature_levels=columns.feature_levels(draft._names(), categories), **names)
+        return seen | fitted | {"tree_": tree, "_labels": draft._labels}
 
     def _adopt(self, **fitted: Any) -> Self:
         self.__dict__.pop("feature_names_in_", None)
@@ -146,6 +154,7 @@ class ObliqueTreeRegressor(MultiOutputMixin, RegressorMixin, _ObliqueTree):
         The most levels. The tree is pruned to what helps on held-out rows.
     leaves : "linear" or "constant"
     random_state : int, RandomState or None
+        None draws from NumPy's global generator, which `np.random.seed` sets.
     max_leaf_nodes : int or None
     max_features_per_split, max_features_per_leaf : int or None
         The most features that a split, or a linear leaf, may use. Each category is a feature.
@@ -156,7 +165,7 @@ class ObliqueTreeRegressor(MultiOutputMixin, RegressorMixin, _ObliqueTree):
     n_jobs : int or None
         Threads. The tree does not depend on it.
     progress : bool or None
-        Whether to show a bar. By default it appears once a fit has taken three seconds.
+        Whether to show a bar. By default it appears after three seconds, on a terminal or in a notebook.
 
     Attributes
     ----------
@@ -231,6 +240,7 @@ class ObliqueTreeClassifier(ClassifierMixin, _ObliqueTree):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         self._check_target(y)
         y = y.to_numpy() if hasattr(y, "iloc") else y  # keeps pandas' nullable integers and booleans what they are
+        checks.labels_present(y)
         labels = column_or_1d(check_array(y, ensure_2d=False, dtype=None, input_name="y"), warn=True)
         check_classification_targets(labels)
         classes, indices = np.unique(labels, return_inverse=True)

@@ -73,6 +73,11 @@ class Wording:
         suffix = {printable(str(name)): f" [{printable(str(unit))}]" for name, unit in (units or {}).items()}
         if unknown := suffix.keys() - {*self.features, *self.outputs}:
             raise ValueError(f"units must have keys from {self.features + self.outputs}, got {min(unknown)!r}")
+        self.levels = {
+            j: (printable(pair[0]), printable(pair[1]) + suffix.get(self.features[j], ""))
+            for j, pair in enumerate(tree.feature_levels or ())
+            if pair is not None
+        }
         self.features, self.outputs = (
             [name + suffix.get(name, "") for name in names] for names in (self.features, self.outputs)
         )
@@ -85,11 +90,9 @@ class Wording:
 
         self.scale = np.ones(tree.n_features) if tree.feature_scale is None else tree.feature_scale
         self.origin, self.variables = np.zeros(tree.n_features), list(map(_as_variable, self.features))
-        self.flags = np.zeros(tree.n_features, bool)
+        self.flags = tree._flags
+        self.flags[list(self.levels)] = True
         if tree.feature_center is not None:
-            # A column of 0 and 1 shows in its statistics: with the mean m, its variance is m (1 - m).
-            mean = tree.feature_center.clip(0, 1)
-            self.flags = np.isclose(self.scale.clip(max=1) ** 2, mean * (1 - mean), rtol=1e-9, atol=0)
             for j in np.flatnonzero(np.abs(tree.feature_center) > _FAR_FROM_ZERO * self.scale):
                 self.origin[j] = round(float(tree.feature_center[j]), -int(np.floor(np.log10(self.scale[j]))) - 1)
                 self.variables[j] = (
@@ -120,10 +123,8 @@ class Wording:
         if np.count_nonzero(weight) != 1:
             terms, limit = self.terms(weight, None), self.number(float(threshold))
         elif self.flags[j := int(weight.argmax())] and 0 < threshold < 1:
-            column, *value = self.features[j].split("=")
-            name, no, yes = (
-                (column, f"not {value[0]}", value[0]) if len(value) == 1 else (self.features[j], "false", "true")
-            )
+            name, yes = self.levels.get(j, (self.features[j], "true"))
+            no = f"not {yes}" if j in self.levels else "false"
             return [_as_variable(name)], f"is {yes if swapped else no}", f"is {no if swapped else yes}"
         else:
             terms, limit = [_as_variable(self.features[j])], self.reading(j, threshold + self.origin[j])
@@ -178,11 +179,7 @@ class Wording:
 
     def steps_around(self) -> list[str]:
         """Sentences on what happens before the splits and after a linear leaf."""
-        tree, mapping, lines = self.tree, self.tree.output_map, []
-        if tree.input_clip is not None:
-            for j in np.flatnonzero(np.isfinite(tree.input_clip).any(axis=0)):
-                span = " to ".join(self.reading(j, end) for end in tree.input_clip[:, j])
-                lines.append(f"A value of {self.features[j]} outside {span} counts as the nearer end.")
+        tree, mapping, lines = self.tree, self.tree.output_map, self._clip_sentences()
         if mapping is None or tree.leaf_weight is None:
             return lines
         if mapping.low is None or mapping.high is None:
@@ -196,6 +193,20 @@ class Wording:
             how = "is kept within" if mapping.kind == "clip" else "goes through tanh, scaled to"
             lines.append(f"The result of a formula for {name} {how} {self.interval(low, high)}.")
         return lines
+
+    def _clip_sentences(self) -> list[str]:
+        if (clip := self.tree.input_clip) is None:
+            return []
+        clipped = np.isfinite(clip).any(axis=0)
+        if fenced := self.tree._is_fenced:
+            clipped &= ~(self.flags & (clip[0] <= 0) & (clip[1] >= 1))  # neither 0 nor 1 is outside
+        spans = [
+            (self.features[j], " to ".join(self.reading(j, end) for end in clip[:, j])) for j in np.flatnonzero(clipped)
+        ]
+        if fenced and len(spans) > 1:
+            ranges = "; ".join(f"{name} from {span}" for name, span in spans)
+            return [f"A value outside its range counts as the nearer end: {ranges}."]
+        return [f"A value of {name} outside {span} counts as the nearer end." for name, span in spans]
 
     def as_printed(self) -> FrozenTree:
         """The tree that the text describes."""

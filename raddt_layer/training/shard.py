@@ -26,12 +26,13 @@ class Shard:
             raise ValueError(f"X must have shape (rows, features), with at least one of each, got {self.x.shape}")
         n_rows, width = self.x.shape
         checks.limited("X", width, "features", checks.MAX_WIDTH, 32 * width**2)
-        names = checks.column_names(X) if feature_names is None else feature_names
+        names = checks.column_labels(X) if feature_names is None else feature_names
         self.feature_names = None if names is None else checks.names("feature_names", names, width)
         checks.finite("X", self.x, self.feature_names)
 
         self.labels = self.output_names = None
         if classify and (text := checks.to_numpy("y", y)).ndim == 1 and text.dtype.kind in "OUST":
+            checks.labels_present(y)
             self.labels, y = _encode(text)
         elif not classify:
             if checks.to_numpy("y", y).dtype.kind in "UST":

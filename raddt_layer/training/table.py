@@ -67,6 +67,7 @@ class Table:
             self.shard.x, self.n_features, True
         )
         self.columns, self._blank = (np.flatnonzero(varies), False) if varies.any() else (np.zeros(1, np.int64), True)
+        self._ends = self._column_ends() if regularize else None
         self.y_clip, self.y_center, self.y_scale = None, np.zeros(self.n_outputs), np.ones(self.n_outputs)
         if not self.classify:
             self.y_clip, (self.y_center, self.y_scale, varies) = self._column_statistics(
@@ -74,6 +75,16 @@ class Table:
             )
             if not regularize:  # one scale for all outputs keeps the loss the mean squared error
                 self.y_scale[:] = max(self.y_scale[varies], default=1.0)
+
+    def _column_ends(self) -> np.ndarray:
+        """(2, features): the lowest and highest value of each."""
+
+        def ends(rows: Rows) -> list[np.ndarray]:
+            block = self.shard.x[rows]
+            return [block.min(axis=0), block.max(axis=0)]
+
+        found = np.concatenate(self.each(ends), dtype=np.float64)
+        return np.stack([found.min(axis=0), found.max(axis=0)])
 
     def narrowed(self, columns: np.ndarray) -> "Table":
         """With just these of the read columns."""
@@ -183,7 +194,39 @@ class Table:
             leaf_bounds=None if bounds is None else bounds * self.y_scale + self.y_center,
             output_map=LOG_SOFTMAX if self.classify else None,
         )
-        return standardised.fold_input_scaling(self.center, self.scale).replace(input_clip=self.input_clip)
+        return standardised.fold_input_scaling(self.center, self.scale).replace(input_clip=self._fence(standardised))
+
+    def _fence(self, standardised: FrozenTree) -> np.ndarray | None:
+        """The input clip: for wild cells, and with `regularize` also against drift.
+
+        Chance gives even an irrelevant column a small weight per spread, and a drift of many spreads multiplies it. So
+        the tree follows a column past its training range only as far as it relies on it: at most by that range again.
+        """
+        if self._ends is None or not standardised._summed.any():
+            return self.input_clip
+        low, high = self._ends
+        margin = np.where(standardised._summed, _reliance(standardised) * (high - low), np.inf)
+        fence = np.stack([low - margin, high + margin])
+        return fence if self.input_clip is None else np.where(np.isfinite(self.input_clip), self.input_clip, fence)
+
+
+def _reliance(standardised: FrozenTree) -> np.ndarray:
+    """(features,) from 0 to 1: the mean squared weight over the rows, relative to the largest feature's.
+
+    It is taken in the splits, and in each output's leaves; the highest counts.
+    """
+    share = standardised.node_share
+    assert share is not None
+    n_splits = len(standardised.left)
+    groups = [(share[:n_splits], standardised.split_weight)]
+    if standardised.leaf_weight is not None:
+        groups += [(share[n_splits:], weight) for weight in standardised.leaf_weight.swapaxes(0, 1)]
+    reliance = np.zeros(standardised.n_features)
+    for node_share, weight in groups:
+        if weight.any():
+            squares = node_share @ np.square(weight / np.abs(weight).max())
+            reliance = np.maximum(reliance, squares / max(squares.max(), 1e-300))
+    return reliance
 
 
 def _values(
