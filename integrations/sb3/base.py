@@ -4,16 +4,31 @@ import warnings
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium import spaces as gym_spaces
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
 from torch import Tensor, nn
 
-from raddt_layer import HardObliqueTree, OutputMap
+from raddt_layer import HardObliqueTree, OutputMap, checks
 
 from . import spaces
-from .head import Head, leaf_parameters
+from .head import Head, TreeRates, leaf_parameters
+
+
+def uncompiled(policy: Any) -> Any:
+    """The module that `torch.compile` wrapped, or the policy itself."""
+    return getattr(policy, "_orig_mod", policy)
+
+
+def _plain(value: Any) -> Any:
+    """With Python's numbers for NumPy's, which SB3 saves in an optimiser's state but refuses to load."""
+    if isinstance(value, dict):
+        return {key: _plain(entry) for key, entry in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(map(_plain, value))
+    return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
 
 
 class TreePolicyBase(BasePolicy):
@@ -35,20 +50,21 @@ class TreePolicyBase(BasePolicy):
         """Check the arguments, and fill in SB3's `options`. Call it before SB3's constructor."""
         if options.get("use_sde"):
             raise ValueError("use_sde=True is not supported by tree policies: pass use_sde=False")
-        if (
-            isinstance(tree_lr_scale, bool)
-            or not isinstance(tree_lr_scale, int | float)
-            or not 0 < tree_lr_scale < float("inf")
-        ):
-            raise ValueError(f"tree_lr_scale must be a positive number, got {tree_lr_scale!r}")
+        tree_lr_scale = checks.positive("tree_lr_scale", tree_lr_scale)
+        options.update(_plain(options))
         extractor = NatureCNN if spaces.has_image(observation_space) else FlattenExtractor
         options.setdefault(
             "features_extractor_class",
             CombinedExtractor if isinstance(observation_space, gym_spaces.Dict) else extractor,
         )
         leaves = spaces.default_leaves(action_space) if leaves is None else leaves
-        self._tree_options: dict[str, Any] = {"depth": depth, "leaves": leaves, "tree_lr_scale": tree_lr_scale}
+        self._tree_options: dict[str, Any] = _plain({"depth": depth, "leaves": leaves, "tree_lr_scale": tree_lr_scale})
         self._warned = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        if not hasattr(head := self._head(), "rates"):  # a pickle of the first release
+            head.rates = TreeRates(getattr(self, "actor", self).optimizer, head.tree)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return super()._get_constructor_parameters() | self._tree_options
@@ -93,10 +109,7 @@ class TreePolicyBase(BasePolicy):
     def _tree_optimizer(
         self, parameters: Iterable[nn.Parameter], rate: float, per_leaf: Iterable[nn.Parameter] = ()
     ) -> Any:
-        """A tree has few parameters that must travel far, so they need larger steps than an MLP's.
-
-        SB3 overwrites the rate of every group before each update, so the factors are applied around each step.
-        """
+        """A tree has few parameters that must travel far, so they need larger steps than an MLP's."""
         tree, scale = self.tree, self._tree_options["tree_lr_scale"]
         groups = [[tree.split_weight, tree.split_threshold], [tree.leaf_bias, *per_leaf], leaf_parameters(tree)[1:]]
         rest = [p for p in parameters if not any(p is own for group in groups for own in group)]
@@ -104,19 +117,7 @@ class TreePolicyBase(BasePolicy):
             {"params": group, "tree_factor": scale * factor} for group, factor in zip(groups, self._rates, strict=True)
         ]
         fused = self.optimizer_class is torch.optim.Adam and "foreach" not in self.optimizer_kwargs
-        options: dict[str, Any] = ({"fused": True} if fused else {}) | self.optimizer_kwargs | {"lr": rate}
+        options: dict[str, Any] = ({"fused": True} if fused else {}) | self.optimizer_kwargs | {"lr": float(rate)}
         optimizer: Any = self.optimizer_class([{"params": rest}, *specs], **options)
-        plain: list[float] = []
-
-        def before(optimizer: Any, *_: Any) -> None:
-            plain[:], slowing = [group["lr"] for group in optimizer.param_groups], max(tree.alpha, 1) ** -0.5
-            for group in optimizer.param_groups[1:]:
-                group["lr"] *= group["tree_factor"] * slowing
-
-        def after(optimizer: Any, *_: Any) -> None:
-            for group, rate in zip(optimizer.param_groups, plain, strict=True):
-                group["lr"] = rate
-
-        optimizer.register_step_pre_hook(before)
-        optimizer.register_step_post_hook(after)
+        self._head().rates = TreeRates(optimizer, tree)
         return optimizer

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
 
-from raddt_layer import AlphaScheduler, agreement
+from raddt_layer import AlphaScheduler, agreement, checks
 
 from . import normalization
-from .base import TreePolicyBase
+from .base import TreePolicyBase, uncompiled
 from .rollouts import join
 
 _RISE = 0.8  # the share of training over which α rises; the rest trains the nearly hard tree
@@ -35,15 +35,16 @@ class AlphaCallback(BaseCallback):
         self, start: float | None = None, end: float | None = None, *, total_timesteps: int | None = None
     ) -> None:
         super().__init__()
-        for name, value in {"start": start, "end": end, "total_timesteps": total_timesteps}.items():
-            if value is not None and not (isinstance(value, int | float) and 0 < value < math.inf):
-                raise ValueError(f"{name} must be a positive number, got {value!r}")
+        start = None if start is None else checks.positive("start", start)
+        end = None if end is None else checks.positive("end", end)
+        if total_timesteps is not None:
+            total_timesteps = math.ceil(checks.positive("total_timesteps", total_timesteps))
         if start is not None and start > _MAX_START:
             raise ValueError(f"start is the first α, at most {_MAX_START}, got {start}: steps go in total_timesteps=")
         self.start, self.end, self.total_timesteps = start, end, total_timesteps
 
     def _on_training_start(self) -> None:
-        policy, done = self.model.policy, self.model.num_timesteps
+        policy, done = uncompiled(self.model.policy), self.model.num_timesteps
         if not isinstance(policy, TreePolicyBase):
             raise ValueError(f"AlphaCallback needs a tree policy, such as TreePolicy, got {type(policy).__name__}")
         normalized = normalization.statistics_of(self.model.get_vec_normalize_env()) is not None
@@ -80,3 +81,4 @@ class AlphaCallback(BaseCallback):
     def _on_training_end(self) -> None:
         self._on_rollout_start()
         self._policy._annealing = False
+        normalization.note_end(self.model)

@@ -1,23 +1,35 @@
 """DAgger: the student drives, the teacher labels the states that it reaches, and a tree is fitted to all of them."""
 
+import math
+import warnings
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
-from tqdm import tqdm
 
-from raddt_layer import FrozenTree, OutputMap, fit_tree
+from raddt_layer import FrozenTree, OutputMap, checks, fit_tree
+from raddt_layer.progress import Progress
 
 from . import normalization, spaces
 from .frozen_policy import FrozenPolicy, merge_equal_leaves, named
-from .rollouts import play, raw_env, take
-from .teachers import Teacher
+from .rollouts import raw_env, take
+from .teachers import Run, Teacher
 
 _STATES_PER_ROUND = 4000
 _FINALISTS = 3
 _LOGIT_SCALE = 6.0  # discrete choices are fitted as one-hot rows of this height, which can then serve as logits
+
+
+class _Score(NamedTuple):
+    """Keeping to the masks comes first, since the teacher steps in for a forbidden action and earns its reward."""
+
+    allowed: float  # the share of actions, in whole per cent
+    mean_return: float
+
+
+_UNSCORED = _Score(-math.inf, -math.inf)
 
 
 def distill_policy(
@@ -33,7 +45,7 @@ def distill_policy(
     vec_normalize: VecNormalize | bool | None = None,
     feature_names: Sequence[str] | None = None,
     action_names: Sequence[str] | None = None,
-    progress: bool = True,
+    progress: bool | None = None,
 ) -> FrozenPolicy:
     """A tree that imitates `teacher`, most closely where its choice matters most.
 
@@ -46,65 +58,93 @@ def distill_policy(
         leaves: "constant" or "linear". By default constant for discrete actions, and linear for continuous ones.
         vec_normalize: what the teacher was trained with. By default the model's own, or `env` if that is one.
         feature_names, action_names: as in `freeze_policy`.
+        progress: whether to show a bar. By default only on a terminal or in a notebook.
+
+    Raises:
+        KeyboardInterrupt: on Ctrl-C, with the best `FrozenPolicy` so far as `result`, or None before the first.
     """
-    for name, value in (("rounds", rounds), ("n_episodes", n_episodes)):
-        if not isinstance(value, int) or value < 1:
-            raise ValueError(f"{name} must be an integer of at least 1, got {value!r}")
-    games, rng = raw_env(env), np.random.default_rng(seed)
-    observation_space, action_space, statistics = games.observation_space, games.action_space, None
-    if isinstance(teacher, BaseAlgorithm):
-        if teacher.action_space != action_space:
-            raise ValueError(f"env must have the teacher's action space {teacher.action_space}, got {action_space}")
-        statistics = normalization.find(teacher, vec_normalize, env if isinstance(env, VecNormalize) else None)
-    expert, mapping, parts = (
-        Teacher(teacher, action_space, statistics),
-        spaces.output_map(action_space),
-        spaces.parts(observation_space),
-    )
-    options: dict[str, Any] = {
-        "depth": depth,
-        "max_features_per_split": max_features_per_split,
-        "effort": 0.15,
-        "progress": False,
-        "distributed": False,
-    }
-    options["leaves"] = spaces.default_leaves(action_space) if leaves is None else leaves
-
-    def fit(x: np.ndarray, y: np.ndarray, weight: np.ndarray) -> FrozenPolicy:
-        tree = fit_tree(x, y, sample_weight=weight, seed=int(rng.integers(2**31)), **options).tree.replace(
-            output_map=mapping
+    students: list[tuple[_Score, FrozenPolicy]] = []
+    try:
+        rounds = checks.integer("rounds", rounds, 1)
+        n_episodes = checks.integer("n_episodes", n_episodes, 1)
+        games, rng = raw_env(env), np.random.default_rng(seed)
+        observation_space, action_space, statistics = games.observation_space, games.action_space, None
+        if isinstance(teacher, BaseAlgorithm):
+            if teacher.action_space != action_space:
+                raise ValueError(f"env must have the teacher's action space {teacher.action_space}, got {action_space}")
+            statistics = normalization.find(teacher, vec_normalize, env if isinstance(env, VecNormalize) else None)
+        expert, mapping, parts = (
+            Teacher(teacher, games, statistics),
+            spaces.output_map(action_space),
+            spaces.parts(observation_space),
         )
-        tree = named(merge_equal_leaves(tree), observation_space, action_space, feature_names, action_names)
-        return FrozenPolicy(tree, observation_space, action_space)
+        options: dict[str, Any] = {
+            "depth": depth,
+            "max_features_per_split": max_features_per_split,
+            "effort": 0.15,
+            "progress": False,
+            "distributed": False,
+        }
+        options["leaves"] = spaces.default_leaves(action_space) if leaves is None else leaves
 
-    def run(policy: FrozenPolicy, count: int, seed: int) -> tuple[np.ndarray, Any]:
-        return play(lambda batch: policy.predict(batch)[0], games, count, seed)
-
-    n_features = len(spaces.feature_names(observation_space))
-    fit(np.zeros((1, n_features)), np.zeros((1, spaces.n_values(mapping))), np.ones(1))  # bad options fail at once
-    returns, observations = play(expert.act, games, n_episodes, int(rng.integers(2**31)))
-    teachers_return, data, students = returns.mean(), [], list[tuple[float, FrozenPolicy]]()
-    with tqdm(range(rounds), "distill_policy", unit="round", disable=not progress) as bar:
-        for _ in bar:
-            features = spaces.flatten(parts, observations)[0]
-            rows = rng.permutation(len(features))[:_STATES_PER_ROUND]
-            actions = expert.act(observations := take(observations, rows))
-            data.append((features[rows], actions.reshape(len(rows), -1), expert.stakes(observations, actions)))
-            x, actions, stakes = map(np.concatenate, zip(*data, strict=True))
-            stakes = np.minimum(stakes, np.quantile(stakes, 0.95))
-            student = fit(
-                x,
-                _targets(mapping, actions, x, students[-1][1].tree if students else None),
-                stakes + 0.1 * stakes.mean() + 1e-12,
+        def fit(x: np.ndarray, y: np.ndarray, weight: np.ndarray) -> FrozenPolicy:
+            tree = fit_tree(x, y, sample_weight=weight, seed=int(rng.integers(2**31)), **options).tree.replace(
+                output_map=mapping
             )
-            returns, observations = run(student, n_episodes, int(rng.integers(2**31)))
-            students.append((float(returns.mean()), student))
-            bar.set_postfix(best=f"{max(score for score, _ in students):.1f}", teacher=f"{teachers_return:.1f}")
-    finalists = sorted(students, key=lambda pair: pair[0])[::-1][:_FINALISTS]
-    final_seed = int(rng.integers(2**31))
-    return max(
-        (student for _, student in finalists), key=lambda student: run(student, 3 * n_episodes, final_seed)[0].mean()
-    )
+            tree = named(merge_equal_leaves(tree), observation_space, action_space, feature_names, action_names)
+            if feature_names is None:
+                tree = tree.replace(feature_levels=spaces.feature_levels(observation_space))
+            return FrozenPolicy(tree, observation_space, action_space)
+
+        n_features = len(spaces.feature_names(observation_space))
+        fit(np.zeros((1, n_features)), np.zeros((1, spaces.n_values(mapping))), np.ones(1))  # bad options fail at once
+        with Progress("distill_policy", progress) as bar:
+            run = expert.run(None, n_episodes, int(rng.integers(2**31)))
+            teachers_return = run.mean_return
+            data = []
+            for _ in range(rounds):
+                features = spaces.flatten(parts, run.observations)[0]
+                rows = rng.permutation(len(features))[:_STATES_PER_ROUND]
+                asked = take(run.observations, rows), take(run.context, rows)
+                actions = expert.act(*asked)
+                data.append((features[rows], actions.reshape(len(rows), -1), expert.stakes(*asked, actions)))
+                x, actions, stakes = map(np.concatenate, zip(*data, strict=True))
+                stakes = np.minimum(stakes, np.quantile(stakes, 0.95))
+                student = fit(
+                    x,
+                    _targets(mapping, actions, x, students[-1][1].tree if students else None),
+                    stakes + 0.1 * stakes.mean() + 1e-12,
+                )
+                students.append((_UNSCORED, student))
+                run = expert.run(student, n_episodes, int(rng.integers(2**31)))
+                students[-1] = (_score(run), student)
+                best = max(score for score, _ in students)
+                bar.advance(1 / rounds, note=f"best {best.mean_return:.1f}, teacher {teachers_return:.1f}")
+            final_seed = int(rng.integers(2**31))
+            finals = [
+                (_score(expert.run(student, 3 * n_episodes, final_seed)), student)
+                for student in _ranked(students)[:_FINALISTS]
+            ]
+        score, winner = max(finals, key=lambda pair: pair[0])
+        if score.allowed < 1:
+            warnings.warn(
+                f"the tree takes no masks, and {1 - score.allowed:.0%} of its actions were forbidden: check each "
+                "action before you take it, or try a deeper tree",
+                stacklevel=2,
+            )
+        return winner
+    except KeyboardInterrupt as interrupt:
+        interrupt.result = _ranked(students)[0] if students else None  # type: ignore[attr-defined]
+        raise
+
+
+def _score(run: Run) -> _Score:
+    return _Score(round(1 - run.forbidden, 2), run.mean_return)
+
+
+def _ranked(students: list[tuple[_Score, FrozenPolicy]]) -> list[FrozenPolicy]:
+    """The best first, and of equals the latest."""
+    return [student for _, student in sorted(students, key=lambda pair: pair[0])[::-1]]
 
 
 def _targets(mapping: OutputMap, actions: np.ndarray, x: np.ndarray, previous: FrozenTree | None) -> np.ndarray:

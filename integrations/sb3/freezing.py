@@ -8,8 +8,10 @@ from gymnasium.spaces import Discrete
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 from stable_baselines3.common.vec_env import VecNormalize
 
+from raddt_layer import checks
+
 from . import normalization, spaces
-from .base import TreePolicyBase
+from .base import TreePolicyBase, uncompiled
 from .frozen_policy import FrozenPolicy, merge_equal_leaves, named
 from .rollouts import play, raw_env
 
@@ -29,13 +31,13 @@ def freeze_policy(
     Normalisation, its clip, squashing and the action bounds are folded in. Sibling leaves with one action are merged.
 
     Args:
-        vec_normalize: by default that of the model, or the one that `AlphaCallback` stored in its zip. False for none.
+        vec_normalize: by default the model's live one, else what `AlphaCallback` stored in its zip. False for none.
         feature_names: one for each feature of the flattened observation.
         action_names: the options of a Discrete space, or the entries of any other. Both default to those of `init`.
         prune_on: an environment. Leaves that `n_episodes` episodes in it never visit are removed, and the others get
             their shares. The tree then differs from the model in states that those episodes did not reach.
     """
-    policy = getattr(model, "policy", None)
+    policy = uncompiled(getattr(model, "policy", None))
     if not isinstance(policy, TreePolicyBase):
         hint = "pass the algorithm, such as a PPO" if policy is None else "see distill_policy"
         raise ValueError(f"model must be an SB3 model with a tree policy, got {type(policy or model).__name__}: {hint}")
@@ -59,8 +61,7 @@ def freeze_policy(
     )
     tree = frozen.tree
     if prune_on is not None:
-        if not isinstance(n_episodes, int) or n_episodes < 1:
-            raise ValueError(f"n_episodes must be an integer of at least 1, got {n_episodes!r}")
+        n_episodes = checks.integer("n_episodes", n_episodes, 1)
         observations = play(lambda batch: frozen.predict(batch)[0], raw_env(prune_on), n_episodes, seed)[1]
         visits = np.bincount(tree.leaf_index(frozen.features(observations)), minlength=tree.n_leaves)
         tree = tree.replace(leaf_share=visits / visits.sum()).prune(np.flatnonzero(visits == 0))

@@ -10,18 +10,22 @@ from raddt_layer import FrozenTree
 
 from . import spaces
 
+_ARRAYS_BY_FEATURE = ("split_weight", "leaf_weight", "feature_center", "feature_scale", "input_clip")
+
 
 class FrozenPolicy:
     """`tree` maps raw observations to the environment's actions. Rules, plots, JSON, C and ONNX take it as any other.
 
     Its features are the observation flattened: a Dict's entries in the space's order, and discrete entries one-hot. To
-    restore a policy, pass `FrozenTree.load(path)` and the environment's spaces.
+    restore a policy, pass `FrozenTree.load(path)` and the environment's spaces. If the features have their default
+    names, a Dict's keys are put in their order.
     """
 
     def __init__(self, tree: FrozenTree, observation_space: Any, action_space: Any) -> None:
         sizes = len(spaces.feature_names(observation_space)), int(np.prod(action_space.shape))
         if not isinstance(tree, FrozenTree) or (tree.n_features, tree.n_outputs) != sizes:
             raise ValueError(f"tree must be a FrozenTree with {sizes[0]} features and {sizes[1]} outputs, got {tree!r}")
+        observation_space = spaces.in_order_of(tree.feature_names, observation_space)
         self.tree, self.observation_space, self.action_space = tree, observation_space, action_space
         self._parts = spaces.parts(observation_space)
 
@@ -61,11 +65,34 @@ def named(
         what = "option" if discrete else "entry"
         raise ValueError(f"action_names must be a sequence of {expected} names, one per {what}, got {action_names!r}")
     entries = ["action"] if count == 1 else [f"action[{k}]" for k in range(count)]
-    return tree.replace(
+    tree = tree.replace(
         feature_names=spaces.feature_names(observation_space) if feature_names is None else feature_names,
         output_names=entries if discrete or action_names is None else action_names,
         class_names=action_names if discrete else None,
     )
+    if spaces.is_reordered(observation_space, tree.feature_names):
+        order = spaces.feature_names(observation_space)
+        raise ValueError(f"feature_names must be in the order of the observation space, {order}, got {feature_names}")
+    return tree
+
+
+def tree_for(space: Any, source: Any) -> Any:
+    """A tree, or that of a FrozenPolicy, with its features in the order of this space's keys."""
+    if isinstance(source, FrozenPolicy):
+        tree, names = source.tree, spaces.feature_names(source.observation_space)
+    else:
+        tree, names = source, list(getattr(source, "feature_names", None) or ())
+    if not spaces.is_reordered(space, names):
+        return tree
+    columns = [names.index(name) for name in spaces.feature_names(space)]
+    changes = {}
+    for field in _ARRAYS_BY_FEATURE:
+        if (array := getattr(tree, field)) is not None:
+            changes[field] = array[..., columns]
+    for field in ("feature_names", "feature_levels"):
+        if (entries := getattr(tree, field)) is not None:
+            changes[field] = [entries[column] for column in columns]
+    return tree.replace(**changes)
 
 
 def merge_equal_leaves(tree: FrozenTree) -> FrozenTree:

@@ -10,12 +10,37 @@ from raddt_layer import HardObliqueTree, functional
 _SAMPLE_EVERY = 16  # training batches
 
 
+class TreeRates:
+    """Multiplies the rates of the tree's groups around each step, since SB3 overwrites them before each update."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, tree: HardObliqueTree) -> None:
+        self._optimizer = optimizer
+        self._tree = tree
+        optimizer.register_step_pre_hook(self._multiply)
+        optimizer.register_step_post_hook(self._restore)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copied or pickled optimiser loses its hooks, so a copy of this object registers them anew."""
+        return TreeRates, (self._optimizer, self._tree)
+
+    def _multiply(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        self._plain = [group["lr"] for group in optimizer.param_groups]
+        slowing = max(self._tree.alpha, 1) ** -0.5
+        for group in optimizer.param_groups[1:]:
+            group["lr"] *= group["tree_factor"] * slowing
+
+    def _restore(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        for group, rate in zip(optimizer.param_groups, self._plain, strict=True):
+            group["lr"] = rate
+
+
 class Head(nn.Module):
     """A tree whose soft and hard outputs do not depend on `train()` or `eval()`: SB3 collects in one, and updates in
     the other. Its leaves start equal, so that the first policy ignores the observation, whatever its scale."""
 
     mean: Tensor  # copies of the tree's statistics
     scale: Tensor
+    rates: TreeRates  # set with the optimiser; a target network has none
 
     def __init__(self, tree: HardObliqueTree) -> None:
         super().__init__()

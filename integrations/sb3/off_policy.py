@@ -67,6 +67,10 @@ class _SACActor(sac.Actor):
         del self.mu, self.log_std
         self.head, self.leaf_log_std = head, nn.Parameter(torch.zeros_like(head.tree.leaf_bias))
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Without the last batch's distribution, whose tensors are part of a graph and cannot be copied."""
+        return super().__getstate__() | {"action_dist": type(self.action_dist)(self.leaf_log_std.shape[1])}
+
     def get_action_dist_params(self, obs: Any) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         log_shares, values = self.head(self.extract_features(obs, self.features_extractor))
         log_std = (log_shares.exp() @ self.leaf_log_std).clamp(sac.LOG_STD_MIN, sac.LOG_STD_MAX)

@@ -13,7 +13,7 @@ from raddt_layer import FrozenTree, HardObliqueTree
 
 from . import spaces
 from .base import TreePolicyBase
-from .frozen_policy import FrozenPolicy
+from .frozen_policy import FrozenPolicy, tree_for
 from .head import Head
 from .mixture import LeafMixture
 
@@ -51,7 +51,7 @@ class TreePolicy(TreePolicyBase, ActorCriticPolicy):
     ) -> None:
         self._configure(observation_space, action_space, depth, leaves, tree_lr_scale, options)
         self._mapping = spaces.output_map(action_space)
-        self._tree_options["init"] = init.tree if isinstance(init, FrozenPolicy) else init
+        self._tree_options["init"] = tree_for(observation_space, init)
         if isinstance(action_space, Box) and _WIDE < np.abs([action_space.low, action_space.high]).max() < np.inf:
             warnings.warn(
                 f"PPO and A2C explore around 0 in steps of about 1, which is little in {action_space}: use gymnasium's "

@@ -37,20 +37,29 @@ def take(observations: Any, rows: Any) -> Any:
     )
 
 
-def play(act: Callable[[Any], np.ndarray], env: VecEnv, n_episodes: int, seed: int) -> tuple[np.ndarray, Any]:
+def play(
+    act: Callable[[Any], np.ndarray],
+    env: VecEnv,
+    n_episodes: int,
+    seed: int,
+    after_step: Callable[[np.ndarray, np.ndarray], None] | None = None,
+) -> tuple[np.ndarray, Any]:
     """The returns of at least `n_episodes` episodes, and their observations.
 
     Each environment plays equally many, or short episodes would count too often. A run whose episodes do not end is
-    stopped after MAX_EPISODE_STEPS for each, and gives the returns so far.
+    stopped after MAX_EPISODE_STEPS for each, and gives the returns so far. `after_step` is told which environments'
+    observations were kept, and whose episodes ended.
     """
     quota = -(-n_episodes // env.num_envs)
-    env.seed(seed)
+    env.seed(int(seed) if isinstance(seed, np.integer) else seed)  # gymnasium refuses NumPy's
     seen: list[Any] = []
     observation = env.reset()
     returns, played, each = np.zeros((env.num_envs, quota + 1)), np.zeros(env.num_envs, int), np.arange(env.num_envs)
     while (playing := played < quota).any() and len(seen) < quota * MAX_EPISODE_STEPS:
         seen.append(take(observation, playing))
         observation, rewards, dones, _ = env.step(act(observation))
+        if after_step is not None:
+            after_step(playing, dones)
         returns[each, played] += rewards
         played += dones & playing
     return returns[:, :quota][np.arange(quota) <= played[:, None]], join(seen)

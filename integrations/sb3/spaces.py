@@ -1,5 +1,6 @@
 """Observations as a tree's features, and a tree's values as actions."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -43,6 +44,31 @@ def feature_names(space: spaces.Space[Any]) -> list[str]:
             ]
         names += entries
     return names
+
+
+def feature_levels(space: spaces.Space[Any]) -> list[list[str] | None]:
+    """For each one-hot feature its entry and option, and None for any other."""
+    owners = [part for part in parts(space).values() for _ in feature_names(part)]
+    return [
+        name.rsplit("=", 1) if isinstance(part, spaces.Discrete | spaces.MultiDiscrete) else None
+        for name, part in zip(feature_names(space), owners, strict=True)
+    ]
+
+
+def is_reordered(space: spaces.Space[Any], names: Sequence[str] | None) -> bool:
+    """Whether these are the names of a Dict's features in another order. Dicts that differ only so compare equal."""
+    own = feature_names(space)
+    return isinstance(space, spaces.Dict) and names is not None and list(names) != own and sorted(names) == sorted(own)
+
+
+def in_order_of(names: Sequence[str] | None, space: Any) -> Any:
+    """The space, with its keys in the order that a tree's feature names show, if they show one."""
+    if names is None or not is_reordered(space, names):
+        return space
+    entries = sorted(space.items(), key=lambda entry: names.index(feature_names(spaces.Dict([entry]))[0]))
+    if is_reordered(ordered := spaces.Dict(entries), names):
+        raise ValueError(f"tree must have each entry's features in order, as in {feature_names(ordered)}, got {names}")
+    return ordered
 
 
 def flatten(space_parts: dict[str | None, Any], observation: Any) -> tuple[np.ndarray, bool]:
