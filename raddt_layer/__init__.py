@@ -1,6 +1,6 @@
 """Hard oblique decision trees that train by gradient descent."""
 
-from . import functional, storage
+from . import checks, functional, progress, storage
 from .fine_tuning import Agreement, agreement, parameter_groups
 from .frozen import FrozenTree
 from .leaves import refit_leaves
@@ -22,9 +22,11 @@ __all__ = [
     "OutputMap",
     "adjust_margins",
     "agreement",
+    "checks",
     "fit_tree",
     "functional",
     "parameter_groups",
+    "progress",
     "refit_leaves",
     "storage",
 ]

@@ -9,10 +9,10 @@ from pathlib import Path
 
 ROOT = Path(__file__).parent.parent
 LISTED = ROOT / "tests/samples/public_api.txt"
-PUBLIC = ["raddt_layer", *(f"raddt_layer.{name}" for name in ("export", "functional", "storage"))]
+PUBLIC = ["raddt_layer", *(f"raddt_layer.{name}" for name in ("checks", "export", "functional", "progress", "storage"))]
 PUBLIC += [f"raddt_integrations.{name}" for name in ("mpc", "sb3", "sklearn")]
 LAYERS = [
-    "checks topology functional scaling selection ranks",
+    "checks progress topology functional scaling selection ranks",
     "kernels",
     "frozen output_map storage leaf_fits",
     "tree dispatch normalization initialization targets padding",

@@ -6,6 +6,7 @@ import json
 import pickle
 import subprocess
 from pathlib import Path
+from unittest import mock
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -294,3 +295,43 @@ def test_callables_that_are_refused():
             pendulum(law)
     with pytest.raises(TypeError, match="ControlLaw"):
         distill_mpc(remembers)
+
+
+def test_runs_that_exact_mpc_does_not_finish_either_are_not_blamed():
+    slow = LinearMPC([[0.9999, 0], [0, 0.5]], [0, 1], 1, 1, 2, u_min=0, u_max=1, sample_min=-1, sample_max=[1, 0])
+    slow._budget = slow._budget._replace(steps=40)
+    report = distill_mpc(slow, 0, effort=0.02).report
+    assert report.controller.unsettled > 0.9
+    assert report.meets_tolerance
+
+
+def test_an_offset_on_another_plant_is_not_called_rounding():
+    leaky = LinearMPC(**CASES["tracking"] | {"A": [[0.99999, 0.5], [0, 1]]})
+    claim = check_controller(distilled("tracking").controller, leaky, 0, effort=0.01).claims["local stability"]
+    assert not claim.proved
+    assert "there is an offset" in claim.text
+
+
+def test_the_jump_is_not_printed_as_a_guarantee():
+    before, proved = str(distilled("bounded").report).split("\nPROVED")
+    assert "largest jump" in before
+    assert "largest jump" not in proved
+
+
+def test_trainable_is_saved_with_its_optimiser(tmp_path):
+    law, x = distilled("polytope", 700).controller.trainable(), torch.ones(1, 2)
+    torch.save((law, torch.optim.SGD(law.parameters(), 0.1)), tmp_path / "law.pt")
+    twin, optimizer = torch.load(tmp_path / "law.pt", weights_only=False)
+    assert torch.equal(twin(x), law(x))
+    assert set(optimizer.param_groups[0]["params"]) == set(twin.parameters())
+    assert not set(copy.deepcopy(law).parameters()) & set(law.parameters())
+
+
+@pytest.mark.parametrize(("where", "found"), [("Sampler", False), ("make_report", True)])
+def test_ctrl_c_keeps_the_best_controller(where, found):
+    with (
+        mock.patch(f"{distill_mpc.__module__}.{where}", side_effect=KeyboardInterrupt),
+        pytest.raises(KeyboardInterrupt) as stop,
+    ):
+        distill_mpc(problem("unconstrained"), 0, effort=0.01)
+    assert isinstance(stop.value.result, PiecewiseAffineController if found else type(None))

@@ -73,7 +73,9 @@ def test_equal_bounds_fix_an_input():
 
 def test_json_as_engineers_write_it(tmp_path):
     loose = BOUNDED | {"R": 0.1, "Q": [1, 0.1], "B": [0.125, 0.5], "u_min": -1, "x_min": [-np.inf, -2], "horizon": 6.0}
-    (tmp_path / "p.json").write_text(json.dumps(loose | {"comment": "a mass", "P": None}), encoding="utf-8-sig")
+    (tmp_path / "p.json").write_text(
+        json.dumps(loose | {"comment": "a mass", "P": None, "H_x": [], "input_names": "force"}), encoding="utf-8-sig"
+    )
     states = np.random.default_rng(0).normal(size=(50, 2)) * 2
     assert_allclose(LinearMPC.from_json(tmp_path / "p.json").solve(states).u, problem("bounded").solve(states).u)
 
@@ -115,6 +117,7 @@ def test_bad_problems(change, message, tmp_path):
         ({"x_min": [1, -2], "sample_min": 1}, {}, "the equilibrium must keep every constraint"),
         ({"P": 0, "horizon": 1}, {}, "P and horizon must let the MPC stabilise"),
         ({}, {"max_bytes": 10}, "max_bytes must be at least 60"),
+        ({}, {"effort": 1e9}, "effort must be at most 100"),
         ({}, {"max_violating": 5}, "max_violating must be a share"),
     ],
 )

@@ -27,4 +27,5 @@ __all__ = [
 
 # Pickles name a class by its module. Naming the package leaves its files free to move.
 for _name in __all__:
-    globals()[_name].__module__ = __name__
+    if isinstance(globals()[_name], type):
+        globals()[_name].__module__ = __name__

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 _NO_BOUND = 1e20  # solvers write infinity as 1e20 or 1e30
+_LARGEST = 1e100  # of an entry of a matrix, so that products do not overflow
 
 
 def _is_real(value: Any) -> bool:
@@ -29,10 +30,11 @@ def numbers_in(name: str, value: Any, missing: float | None = None) -> np.ndarra
     for cell in flat:
         if not _is_real(cell):
             raise ValueError(f"{name} must be a rectangular array of real numbers, got the entry {reprlib.repr(cell)}")
-        if cell != cell or (missing is None and abs(cell) >= _NO_BOUND):
+        if cell != cell or (missing is None and abs(cell) > _LARGEST):
             raise ValueError(f"{name} must hold finite numbers{', or None for no bound' * bool(missing)}, got {cell}")
-    array = [cell if abs(cell) < _NO_BOUND else math.inf if cell > 0 else -math.inf for cell in flat]
-    return np.array(array, np.float64).reshape(cells.shape)
+    if missing is not None:
+        flat = [cell if abs(cell) < _NO_BOUND else math.inf if cell > 0 else -math.inf for cell in flat]
+    return np.array(flat, np.float64).reshape(cells.shape)
 
 
 def positive(name: str, value: Any) -> float:
@@ -96,6 +98,8 @@ def box(stem: str, pair: np.ndarray) -> np.ndarray:
 def names(name: str, value: Any, size: int, letter: str) -> tuple[str, ...]:
     if value is None:
         return tuple(f"{letter}{i}" for i in range(size))
+    if isinstance(value, str) and size == 1:
+        return (value,)
     if not (isinstance(value, list | tuple | np.ndarray) and len(value) == size == len(set(map(str, value)))):
         raise ValueError(f"{name} must be a list of {size} different names, got {reprlib.repr(value)}")
     return tuple(map(str, value))

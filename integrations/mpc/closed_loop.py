@@ -13,6 +13,7 @@ from .qp import Labels
 Law = Callable[[np.ndarray], np.ndarray]
 
 _DIVERGED = 100  # half-widths of the sample box
+_FEWEST_COMPARED = 6  # failed runs that are compared with the exact controller's at a time
 
 
 class Visits(NamedTuple):
@@ -127,9 +128,12 @@ class Trial:
         if self.exact.diverged.all():
             raise ValueError("the exact controller must bring the plant to 0, but all of its runs diverged or failed")
         self.steps = min(2 * self.exact.steps + 20, budget.steps)
-        self._excused = dict(
-            enumerate(zip(self.exact.violated, self.exact.diverged | self.exact.unsettled, strict=True))
-        )
+        # What is known of the exact controller's run from each start: whether it was made, and how it failed.
+        self._compared = np.zeros(len(self.starts.x), bool)
+        self._exact_violated = self._compared.copy()
+        self._exact_diverged = self._compared.copy()
+        self._exact_unsettled = self._compared.copy()
+        self._note(np.arange(len(self.exact.cost)), self.exact)
         self._targets = {0.0: self.starts}
 
     def run(self, law: Law, count: int | None = None, record: bool = False) -> Runs:
@@ -150,15 +154,48 @@ class Trial:
         shares = violating / count, bound, overshoot, float(runs.diverged.mean()), float(runs.unsettled.mean())
         return Measures(count, rmse, ours / theirs - 1 if theirs else 0.0, *shares)
 
-    def avoidable(self, runs: Runs) -> tuple[float, float]:
-        """The shares of runs that violate, and that do not arrive, where the exact controller's do not fail so."""
-        unknown = [i for i in np.flatnonzero(runs.failed).tolist() if i not in self._excused]
-        # Those are looked into only if the exact controller is known to fail at times, or if they are few.
-        if self.exact.failed.any() or len(unknown) <= self.budget.exact_runs // 10:
-            unknown = unknown[: max(5 * self.budget.exact_runs - len(self._excused), 0)]
-            more = simulate(self.problem, self.exact_law, self.starts.x[unknown], self.guard, self.steps)
-            self._excused |= zip(unknown, zip(more.violated, more.diverged | more.unsettled, strict=True), strict=True)
-        excused = np.zeros((len(runs.cost), 2), bool)
-        excused[list(self._excused)] = list(self._excused.values())
-        violating, lost = (np.column_stack([runs.violated, runs.diverged | runs.unsettled]) & ~excused).mean(axis=0)
-        return float(violating), float(lost)
+    def avoidable(self, law: Law, runs: Runs, max_violating: float | None = None) -> tuple[float, float]:
+        """The shares of runs that violate, and that do not arrive, where the exact controller's do not fail so.
+
+        A run is blamed only once it has been compared. For a verdict, pass `max_violating`: failed runs are then
+        compared until none is left or a miss is certain. Without it the shares are estimated from a sample.
+        """
+
+        def violates_alone(which: np.ndarray) -> np.ndarray:
+            return ~self._exact_violated[which]
+
+        def is_lost_alone(which: np.ndarray) -> np.ndarray:
+            lost = ~self._exact_diverged[which] & (runs.diverged[which] | ~self._exact_unsettled[which])
+            slow = lost & runs.unsettled[which]  # the exact controller may have arrived in its last steps
+            again = simulate(self.problem, law, self.starts.x[which[slow]], self.guard, 2 * self.steps)
+            lost[slow] = again.unsettled | again.diverged
+            return lost
+
+        thorough = max_violating is not None
+        allowed = int((max_violating or 0) * len(runs.cost))
+        violating = self._blamed_share(runs.violated, violates_alone, allowed, thorough)
+        lost = self._blamed_share(runs.diverged | runs.unsettled, is_lost_alone, 0, thorough)
+        return violating, lost
+
+    def _blamed_share(
+        self, failed: np.ndarray, is_blamed: Callable[[np.ndarray], np.ndarray], allowed: int, thorough: bool
+    ) -> float:
+        """The share of all runs that have `failed` and are blamed for it. Those not compared count as the others."""
+        suspects = np.flatnonzero(failed)
+        batch = max(self.budget.exact_runs // 10, _FEWEST_COMPARED)
+        compared = blamed = 0
+        while compared < len(suspects) and blamed < max(allowed + 1, batch // 2):
+            if not thorough and compared >= self.budget.exact_runs:
+                break
+            which = suspects[compared : 2 * compared + batch]
+            new = which[~self._compared[which]]
+            self._note(new, simulate(self.problem, self.exact_law, self.starts.x[new], self.guard, self.steps))
+            compared += len(which)
+            blamed += np.count_nonzero(is_blamed(which))
+        return blamed / max(compared, 1) * len(suspects) / len(failed)
+
+    def _note(self, which: np.ndarray, exact: Runs) -> None:
+        self._compared[which] = True
+        self._exact_violated[which] = exact.violated
+        self._exact_diverged[which] = exact.diverged
+        self._exact_unsettled[which] = exact.unsettled

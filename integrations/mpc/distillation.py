@@ -7,7 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 import torch
-from tqdm import tqdm
+
+from raddt_layer.progress import Progress
 
 from . import arguments, gradient_trees, law_trees
 from .closed_loop import Measures, Trial
@@ -50,7 +51,7 @@ def distill_mpc(
     max_excess_cost: float = 0.005,
     max_violating: float = 0.01,
     effort: float = 1.0,
-    progress: bool = True,
+    progress: bool | None = None,
 ) -> Distillation:
     """A small piecewise-affine controller that behaves like the exact one in closed loop, and a report on it.
 
@@ -62,46 +63,65 @@ def distill_mpc(
         max_bytes: of the C's tables; by default 32,000. A smaller controller wins if it is nearly as good.
         max_excess_cost, max_violating: the tolerance, as shares of 1: of the exact controller's cost, and of the runs
             that pass a constraint which it keeps. No run may diverge or stall where its run arrives.
-        effort: multiplies the numbers of labelled states and of runs.
-        progress: whether to show a bar.
-    """
-    check_problem(problem)
-    tolerance, budget = Tolerance.checked(max_excess_cost, max_violating), problem._budget.scaled(effort)
-    limit = _DEFAULT_BYTES if max_bytes is None else arguments.integer("max_bytes", max_bytes, 1)
-    rng = arguments.generator(seed)
-    guard = problem._guard(rng)
-    _max_leaves(problem, Envelope.around(problem._model, guard, problem._model.sample_box), limit)  # fails at once
+        effort: multiplies the numbers of labelled states and of runs. At most 100.
+        progress: whether to show a bar. By default it appears after three seconds, on a terminal or in a notebook.
 
-    with tqdm(desc="distill_mpc", total=_ROUNDS + 2, unit="stage", disable=not progress, leave=False) as bar:
-        trial = Trial(problem, guard, budget, rng)
-        sampler = Sampler(trial, rng)
-        envelope, candidates = Envelope.around(problem._model, guard, sampler.domain), list[_Candidate]()
-        methods, tightenings = ["gradient"] + ["laws"] * (sampler.labels.law is not None), iter(_TIGHTENINGS)
-        tightening = next(tightenings)
-        for number in range(_ROUNDS):
-            bar.update()
-            new = [
-                _validated(controller, method, tightening, trial)
-                for method in methods
-                for controller in _controllers(sampler, envelope, method, limit, rng)
-            ]
-            candidates += new
-            best, latest = _choose(candidates, tolerance), _choose(new, tolerance)
-            bar.set_postfix(rmse=f"{best.measures.rmse:.2%}", violating=f"{best.violating:.2%}")
-            few_violate = best.violating <= number * tolerance.violating / 8  # each round is content with less
-            if number == _ROUNDS - 1 or (
-                number and few_violate and _miss(best, tolerance) <= _SAFE * min(number / 2, 1)
-            ):
-                break
-            methods = [latest.method]
-            if number >= _ROUNDS - 3 and latest.violating > tolerance.violating and problem._can_tighten:
-                sampler.tighten(tightening := next(tightenings, tightening))
-            sampler.refine(latest.controller)
-        bar.update(_ROUNDS + 1 - bar.n)
-        report = make_report(best.controller, Trial(problem, guard, budget, rng), tolerance, best.tightening)
+    Raises:
+        KeyboardInterrupt: on Ctrl-C. Its attribute `result` is the best controller so far, which has no report yet
+            (see `check_controller`), or None before the first.
+    """
+    best: _Candidate | None = None
+    try:
+        check_problem(problem)
+        tolerance = Tolerance.checked(max_excess_cost, max_violating)
+        budget = problem._budget.scaled(effort)
+        limit = _DEFAULT_BYTES if max_bytes is None else arguments.integer("max_bytes", max_bytes, 1)
+        rng = arguments.generator(seed)
+        guard = problem._guard(rng)
+        _max_leaves(problem, Envelope.around(problem._model, guard, problem._model.sample_box), limit)  # fails at once
+        with Progress("distill_mpc", progress) as bar:
+            for best in _best_of_each_round(Trial(problem, guard, budget, rng), tolerance, limit, rng):
+                bar.advance(1 / (_ROUNDS + 1), note=f"RMSE {best.measures.rmse:.2%}, violating {best.violating:.2%}")
+            assert best is not None
+            report = make_report(best.controller, Trial(problem, guard, budget, rng), tolerance, best.tightening)
+    except KeyboardInterrupt as interrupt:
+        interrupt.result = None if best is None else best.controller  # type: ignore[attr-defined]
+        raise
     if not report.meets_tolerance:
         warnings.warn(f"The controller MISSES ITS TOLERANCE: {'; '.join(report.misses)}", UserWarning, stacklevel=2)
     return Distillation(best.controller, report)
+
+
+def _best_of_each_round(
+    trial: Trial, tolerance: Tolerance, limit: int, rng: np.random.Generator
+) -> Iterator[_Candidate]:
+    """Fit trees to the labels so far, and label the states at which they fail, until they are good enough."""
+    problem = trial.problem
+    sampler = Sampler(trial, rng)
+    envelope = Envelope.around(problem._model, trial.guard, sampler.domain)
+    methods = ["gradient"] if sampler.labels.law is None else ["gradient", "laws"]
+    tightenings = iter(_TIGHTENINGS)
+    tightening = next(tightenings)
+    candidates: list[_Candidate] = []
+    for number in range(_ROUNDS):
+        new = [
+            _validated(controller, method, tightening, trial)
+            for method in methods
+            for controller in _controllers(sampler, envelope, method, limit, rng)
+        ]
+        candidates += new
+        best = _choose(candidates, tolerance)
+        yield best
+        few_violate = best.violating <= number * tolerance.violating / 8  # each round is content with less
+        good_enough = number > 0 and few_violate and _miss(best, tolerance) <= _SAFE * min(number / 2, 1)
+        if good_enough or number == _ROUNDS - 1:
+            return
+        latest = _choose(new, tolerance)
+        methods = [latest.method]
+        if number >= _ROUNDS - 3 and latest.violating > tolerance.violating and problem._can_tighten:
+            tightening = next(tightenings, tightening)
+            sampler.tighten(tightening)
+        sampler.refine(latest.controller)
 
 
 def _max_leaves(problem: Problem, envelope: Envelope, limit: int) -> int:
@@ -149,7 +169,7 @@ def _controllers(
 def _validated(controller: PiecewiseAffineController, method: str, tightening: float, trial: Trial) -> _Candidate:
     runs = trial.run(controller)
     measures = trial.measures(runs, trial.rmse(controller, tightening))
-    return _Candidate(controller, method, tightening, measures, *trial.avoidable(runs))
+    return _Candidate(controller, method, tightening, measures, *trial.avoidable(controller, runs))
 
 
 def _miss(candidate: _Candidate, tolerance: Tolerance) -> float:

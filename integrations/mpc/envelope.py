@@ -27,11 +27,11 @@ class Envelope:
 
     @classmethod
     def around(cls, model: Model, guard: Guard | None, domain: np.ndarray) -> "Envelope":
-        du_bounds = model.du_bounds
+        du_bounds, previous = model.du_bounds, None
         if du_bounds is not None:  # previous + du is rounded too, so the limits give way by that much
-            du_bounds = _inward(du_bounds + np.array([[1], [-1]]) * sum_error(model.u_bounds))
+            previous = model.previous
+            du_bounds = _inward(du_bounds + np.array([[1], [-1]]) * rate_error(model, domain))
         gain, shape = (None, None) if guard is None else map(single, guard)
-        previous = None if du_bounds is None else model.previous
         outward = _inward(domain + np.array([[-1], [1]]) * sum_error(domain))
         return cls(_inward(model.u_bounds), outward, du_bounds, previous, gain, shape)
 
@@ -95,6 +95,13 @@ def single(array: np.ndarray) -> np.ndarray:
 def sum_error(bounds: np.ndarray) -> np.ndarray:
     """The most by which float32 rounds a result that lies within these bounds, twice."""
     return 2.0**-23 * np.abs(bounds).max(axis=0)
+
+
+def rate_error(model: Model, domain: np.ndarray) -> np.ndarray:
+    """(2, inputs): `sum_error` of each side of the rate limits, for a previous input within bounds and domain."""
+    assert model.du_bounds is not None
+    previous = domain[:, model.previous : model.previous + model.B.shape[1]]
+    return np.stack([sum_error((previous + step).clip(*model.u_bounds)) for step in model.du_bounds])
 
 
 def _inward(bounds: np.ndarray) -> np.ndarray:

@@ -19,11 +19,18 @@ class Guard(NamedTuple):
     def holds(self, x: Any) -> Any:
         return ((x @ self.shape.T) ** 2).sum(-1) <= 1
 
+    def is_close(self, other: "Guard | None", half_width: np.ndarray) -> bool:
+        """Whether the two differ by no more than rounding to float32, on states of about this size."""
+        if other is None or other.shape.shape != self.shape.shape:
+            return False
+        ours, theirs = np.vstack(self), np.vstack(other)
+        return bool((np.abs(ours - theirs) @ half_width <= 1e-5 * np.abs(ours) @ half_width).all())
+
 
 def cost_to_go(model: Model, gain: np.ndarray, regularization: float = 0.0) -> np.ndarray:
     """The matrix of the summed cost under u = gain @ x, on the distance from the equilibrium."""
     n, both = model.n_errors, np.vstack([np.eye(len(model.A)), gain])
-    scale = np.abs(model.sample_box).max(axis=0)[:n]
+    scale = model.extent[:n]
     stage = (both.T @ model.stage @ both)[:n, :n] * scale * scale[:, None]
     closed = (model.A + model.B @ gain)[:n, :n] * scale / scale[:, None]
     summed = solve_discrete_lyapunov(closed.T, stage + regularization * (np.trace(stage) / n or 1) * np.eye(n))
@@ -37,7 +44,7 @@ def room(model: Model, gain: np.ndarray, shape: np.ndarray, input_error: np.ndar
     rows = rows.join(Rows(rows.after, 0 * rows.input, rows.now * 0, rows.bounds, rows.names).take(rows.on_states_alone))
     on_x, on_u = model.on_step(rows)
     slack = model.slack_at_rest(rows, gain) - np.abs(on_u) @ input_error
-    reach = np.linalg.norm(np.linalg.solve(shape[:, :n].T, (on_x + on_u @ gain)[:, :n].T), axis=0)
+    reach = np.linalg.norm((on_x + on_u @ gain)[:, :n] @ np.linalg.inv(shape[:, :n]), axis=1)
     return float((slack / reach.clip(1e-100)).min(initial=np.inf))
 
 

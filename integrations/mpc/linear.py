@@ -16,12 +16,14 @@ from raddt_layer import storage
 
 from . import arguments
 from .guard import Guard, largest_guard
-from .model import Model, Rows, riccati, spectral_radius, with_rate_limits, with_tracking
-from .problem import Budget, Expert, Problem, sample_box, state_rows
-from .qp import Labels, Program
+from .model import Model, Rows, riccati, with_rate_limits, with_sampled_previous_input, with_tracking
+from .problem import Budget, Expert, Problem, sample_box, state_rows, uniform
+from .qp import Labels, Program, SolverError, has_solution
+from .units import spectral_radius
 
 _MAX_VARIABLES = 2000  # horizon × inputs: the QP is dense
 _RECOVERY = 1e3  # the cost of passing a bound by its half-width, over that of a corner of the sample box
+_PROBES = 200  # states at which the size of the moves is looked at
 _TIME_KEYS = ("sample_time", "dt", "Ts")
 _NOTES = ("name", "source", "description", "comment")  # JSON keys that hold free text
 
@@ -124,7 +126,8 @@ class LinearMPC(Problem):
             model = with_tracking(model, outputs, arguments.box("reference", references))
         elif reference_min is not None or reference_max is not None:
             raise ValueError("reference_min and reference_max need track, the outputs that follow them, got None")
-        self._model, self._can_tighten = model, soft_weight is None and len(model.rows.names) > 0
+        self._model = with_sampled_previous_input(model)
+        self._can_tighten = soft_weight is None and len(model.rows.names) > 0
         self._check_some_state_is_feasible()
 
     @classmethod
@@ -134,6 +137,7 @@ class LinearMPC(Problem):
         try:
             if not isinstance(document := storage.read_json(path), dict):
                 raise ValueError(f"expected a JSON object, got {type(document).__name__}")
+            document = {key: None if value == [] else value for key, value in document.items()}  # as MATLAB has it
             for key in document.keys() - {*parameters, *_NOTES}:
                 close = difflib.get_close_matches(key, parameters, 1)
                 hint = f"did you mean {close[0]!r}?" if close else f"accepted are {', '.join(parameters)}"
@@ -183,11 +187,16 @@ class LinearMPC(Problem):
         return x @ self._model.A.T + u @ self._model.B.T
 
     def solve(self, x: Any) -> Solution:
-        """Exact MPC at the states (..., states). Raises `SolverError` if DAQP fails."""
+        """Exact MPC at the states (..., states). Raises `SolverError` if it cannot be computed."""
         states = arguments.states(x, self.state_names)
         if not np.isfinite(states).all():
             raise ValueError(f"x must be finite, got {states[~np.isfinite(states)][0]}")
         labels, shape = self._program.solve(states.reshape(-1, self.n_states), laws=True), states.shape[:-1]
+        if len(lost := labels.x[~labels.solved & self._program.surely_feasible(labels.x)]):
+            raise SolverError(
+                f"the state {lost[0].tolist()} is feasible, but from there the plant runs away so far over the horizon "
+                f"of {self.horizon} steps that rounding hides the best move: shorten the horizon"
+            )
         law = np.where(labels.solved[:, None, None], np.asarray(labels.law), np.nan)
         law = law.reshape(*shape, self.n_inputs, self.n_states + 1)
         return Solution(labels.u.reshape(law.shape[:-1]), labels.solved.reshape(shape), law[..., :-1], law[..., -1])
@@ -199,18 +208,23 @@ class LinearMPC(Problem):
     def _program(self) -> Program:
         return self._tightened(0.0, self._soft_weight)
 
-    def _tightened(self, share: float, soft_weight: float | None, peak_weight: float | None = None) -> Program:
-        rows, sampled = self._model.rows, np.isfinite(self._model.sample_box).all()
+    def _tightened(self, share: float, soft_weight: float | None, peak_weights: np.ndarray | None = None) -> Program:
+        rows = self._model.rows
         model = replace(self._model, rows=rows._replace(bounds=rows.bounds * (1 - share)))
-        scales = self._scales if sampled else np.linalg.norm(np.hstack(rows[:3]), axis=1)
-        return Program(model, self.horizon, scales, soft_weight, peak_weight)
+        return Program(model, self.horizon, soft_weight, peak_weights)
+
+    def _largest_moves(self) -> np.ndarray:
+        """State bounds may call for more than the LQR does."""
+        moves = self._program.solve(uniform(self._model.sample_box, _PROBES, np.random.default_rng(0))).u
+        return np.maximum(np.abs(self._model.lqr) @ self._half_width, np.nan_to_num(np.abs(moves)).max(axis=0))
 
     def _expert(self, tightening: float = 0.0, recover: bool = False) -> Expert:
         program = self._tightened(tightening, self._soft_weight)
         if not recover or self._soft_weight is not None:
             return program.solve
         typical_cost = self._model.terminal.diagonal() + self._model.stage.diagonal()[: self.n_states]
-        softened = self._tightened(tightening, None, _RECOVERY * (typical_cost @ self._half_width**2 or 1))
+        corner_cost = typical_cost @ self._half_width**2 or 1
+        softened = self._tightened(tightening, None, _RECOVERY * corner_cost / self._scales**2)
 
         def solve(x: np.ndarray, laws: bool) -> Labels:
             labels = program.solve(x, laws)
@@ -235,16 +249,16 @@ class LinearMPC(Problem):
         return largest_guard(model, gain)
 
     def _check_some_state_is_feasible(self) -> None:
-        from scipy.optimize import linprog
-
         program = self._program
-        rows, limits = np.hstack([program.D, program.M]), np.append(program.high, -program.low)
-        if limits.min(initial=0) < 0:
-            rows, limits = np.vstack([rows, -rows])[np.isfinite(limits)], limits[np.isfinite(limits)]
-            if linprog(np.zeros(rows.shape[1]), rows, limits, bounds=(None, None)).status == 2:
-                raise ValueError(
-                    "the feasible set is empty: from no state can the constraints be kept over the horizon"
-                )
+        excess = np.maximum(program.low, -program.high).max(initial=0)
+        if excess == 0:  # the state 0 is feasible
+            return
+        matrix = np.hstack([program.D * self._model.units.state, program.M])
+        lengths = np.linalg.norm(matrix, axis=1).clip(1e-100)
+        low, high = program.low / lengths, program.high / lengths
+        excess = np.maximum(low, -high).max()
+        if not has_solution(matrix / lengths[:, None], low / excess, high / excess):
+            raise ValueError("the feasible set is empty: from no state can the constraints be kept over the horizon")
 
 
 def _plant(A: Any, B: Any) -> tuple[np.ndarray, np.ndarray]:

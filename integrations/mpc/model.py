@@ -7,7 +7,11 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import block_diag, solve_discrete_are
+from scipy.linalg import block_diag, null_space, solve_discrete_are
+
+from .units import Units, spectral_radius
+
+FAR = 4  # a bound beyond this many times the largest value that is expected stands for no bound, as 1e6 often does
 
 
 class Rows(NamedTuple):
@@ -39,11 +43,17 @@ class Rows(NamedTuple):
         padding = ((0, 0), (0, n_states - self.now.shape[1]))
         return self._replace(now=np.pad(self.now, padding), after=np.pad(self.after, padding))
 
-    def scales(self, half_width: np.ndarray, input_half_width: np.ndarray) -> np.ndarray:
+    def scales(self, extent: np.ndarray, half_width: np.ndarray, input_half_width: np.ndarray) -> np.ndarray:
         """The units in which violations are measured: each row's half-width over the sample box, or its limit if that
-        is less. A row that mixes states, such as a torque, may range over the box far beyond what is allowed."""
-        swing = np.abs(self.now + self.after) @ half_width + np.abs(self.input) @ input_half_width
-        limit = np.abs(np.nan_to_num(self.bounds, posinf=0, neginf=0)).max(axis=1)
+        is less. A row that mixes states, such as a torque, may range over the box far beyond what is allowed.
+
+        `extent` is each state's largest size in the box.
+        """
+        on_states = np.abs(self.now + self.after)
+        from_inputs = np.abs(self.input) @ input_half_width
+        swing = on_states @ half_width + from_inputs
+        within_reach = np.abs(self.bounds) <= FAR * (on_states @ extent + from_inputs)[:, None]
+        limit = np.where(within_reach, np.abs(self.bounds), 0).max(axis=1)
         return np.where(limit > 1e-6 * swing, np.minimum(swing, limit), swing)
 
 
@@ -74,6 +84,27 @@ class Model:
         """From a state to its distance from the equilibrium, (errors, states)."""
         return np.hstack([np.eye(self.n_errors), -self.steady[: self.n_errors]])
 
+    @property
+    def units(self) -> Units:
+        n = len(self.A)
+        return Units.of(self.A, self.B, self.stage[:n, :n], self.stage[n:, n:])
+
+    @property
+    def half_width(self) -> np.ndarray:
+        """Of the sample box. For a state that always starts at one value it is that value's size, or for 0 as much as
+        costs the same as the others' half-widths."""
+        low, high = self.sample_box
+        half = np.where(high > low, (high - low) / 2, np.abs(low))
+        if half.all():
+            return half
+        unit = self.units.state
+        return np.where(half > 0, half, unit * (half / unit).max())
+
+    @property
+    def extent(self) -> np.ndarray:
+        """Each state's largest size in the sample box."""
+        return np.maximum(np.abs(self.sample_box).max(axis=0), self.half_width)
+
     def input_rows(self) -> Rows:
         """The constraints that a controller keeps by clipping."""
         n, m = self.B.shape
@@ -96,6 +127,13 @@ class Model:
 
 def riccati(A: np.ndarray, B: np.ndarray, Q: np.ndarray, R: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The LQR's cost matrix and gain."""
+    units = Units.of(A, B, Q, R)
+    state_squares = np.outer(units.state, units.state)
+    P, gain = _scaled_riccati(*units.plant(A, B), Q * state_squares, R * np.outer(units.input, units.input))
+    return P / state_squares, gain * units.input[:, None] / units.state
+
+
+def _scaled_riccati(A: np.ndarray, B: np.ndarray, Q: np.ndarray, R: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     try:
         P = solve_discrete_are(A, B, Q, R)
         gain = -np.linalg.solve(R + B.T @ P @ B, B.T @ P @ A)
@@ -111,10 +149,6 @@ def riccati(A: np.ndarray, B: np.ndarray, Q: np.ndarray, R: np.ndarray) -> tuple
                 "the plant cannot be stabilised. A must be in discrete time"
             )
     raise ValueError("Q must weigh every mode of A on the unit circle, or no LQR stabilises the plant: add weights")
-
-
-def spectral_radius(matrix: np.ndarray) -> float:
-    return float(np.abs(np.linalg.eigvals(matrix)).max())
 
 
 def with_rate_limits(model: Model, du_bounds: np.ndarray, input_names: tuple[str, ...]) -> Model:
@@ -140,14 +174,40 @@ def with_rate_limits(model: Model, du_bounds: np.ndarray, input_names: tuple[str
     )
 
 
-def with_tracking(model: Model, outputs: np.ndarray, reference_box: np.ndarray) -> Model:
-    """Costs are then on the distance from the steady state in which `outputs @ x` equals the reference."""
-    (n, m), p = model.B.shape, len(outputs)
-    system = np.block([[model.A - np.eye(n), model.B], [outputs, np.zeros((p, n + m - outputs.shape[1]))]])
-    wanted = np.eye(n + p, p, -n)
+def _cheapest_steady_states(model: Model, outputs: np.ndarray) -> np.ndarray:
+    """(states + inputs, references): for each unit reference, the [x, u] of least cost that holds the outputs at it."""
+    n, m = model.B.shape
+    units = model.units
+    unit = np.append(units.state, units.input)
+    A, B = units.plant(model.A, model.B)
+    on_outputs = np.pad(outputs, ((0, 0), (0, n + m - outputs.shape[1]))) * unit
+    output_unit = np.abs(on_outputs).max(axis=1).clip(1e-300)
+    system = np.vstack([np.hstack([A - np.eye(n), B]), on_outputs / output_unit[:, None]])
+    wanted = np.eye(len(system), len(outputs), -n)
     steady = np.linalg.lstsq(system, wanted)[0]
     if np.abs(system @ steady - wanted).max() > 1e-7:
         raise ValueError(f"track must give outputs that the {m} inputs can hold at any value, got {outputs.tolist()}")
+    spare = null_space(system)  # with more inputs than outputs
+    cost = spare.T @ (model.stage * np.outer(unit, unit))
+    steady -= spare @ np.linalg.lstsq(cost @ spare, cost @ steady)[0]
+    return steady * unit[:, None] / output_unit
+
+
+def with_sampled_previous_input(model: Model) -> Model:
+    """The previous input is sampled between its bounds, but not far beyond all that the LQR asks for."""
+    if model.du_bounds is None or not np.isfinite(model.sample_box).all():
+        return model
+    largest = FAR * np.abs(model.lqr) @ model.extent
+    largest[largest == 0] = np.inf
+    box = model.sample_box.copy()
+    box[:, model.previous : model.previous + len(largest)] = np.clip([-largest, largest], *model.u_bounds)
+    return replace(model, sample_box=box)
+
+
+def with_tracking(model: Model, outputs: np.ndarray, reference_box: np.ndarray) -> Model:
+    """Costs are then on the distance from the steady state in which `outputs @ x` equals the reference."""
+    (n, m), p = model.B.shape, len(outputs)
+    steady = _cheapest_steady_states(model, outputs)
     deviation = np.insert(np.eye(n + m), [n] * p, -steady, axis=1)  # from [x, r, u] to [x - x_r, u - u_r]
     error = deviation[:n, : n + p]
     return replace(

@@ -10,9 +10,10 @@ from scipy.linalg import block_diag
 
 from . import arguments
 from .guard import Guard, largest_guard
-from .model import Model, riccati, spectral_radius
+from .model import Model, riccati
 from .problem import Budget, Expert, Problem, sample_box, state_rows, uniform
 from .qp import Labels
+from .units import spectral_radius
 
 _PROBES = 8
 _SAME = 1e-3  # of the input range: an iterative solver may differ by so much between calls
@@ -99,6 +100,10 @@ class ControlLaw(Problem):
 
     def _expert(self, tightening: float = 0.0, recover: bool = False) -> Expert:
         return self._label
+
+    def _largest_moves(self) -> np.ndarray:
+        x = uniform(self._model.sample_box, 4 * _PROBES, np.random.default_rng(0))
+        return np.nan_to_num(np.abs(self._label(x).u)).max(axis=0)
 
     def _guard(self, rng: np.random.Generator) -> Guard | None:
         """The law's linearisation, as far out as it stays close to the law and draws the true plant inward."""

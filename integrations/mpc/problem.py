@@ -9,10 +9,11 @@ import numpy as np
 
 from . import arguments
 from .guard import Guard, cost_to_go
-from .model import Model, Rows
+from .model import FAR, Model, Rows
 from .qp import Labels
 
 VIOLATION = 0.01  # of a constraint's scale: passing a bound by less does not count
+MAX_EFFORT = 100  # 6 million labelled states
 
 Expert = Callable[[np.ndarray, bool], Labels]  # states, and whether to give the local laws too
 
@@ -26,7 +27,10 @@ class Budget(NamedTuple):
     steps: int  # of one run
 
     def scaled(self, effort: float) -> "Budget":
-        labels, runs, exact_runs = (max(round(count * arguments.positive("effort", effort)), 5) for count in self[:3])
+        effort = arguments.positive("effort", effort)
+        if effort > MAX_EFFORT:
+            raise ValueError(f"effort must be at most {MAX_EFFORT}, got {effort:g}")
+        labels, runs, exact_runs = (max(round(count * effort), 5) for count in self[:3])
         return Budget(max(labels, 100), runs, exact_runs, self.steps)
 
 
@@ -40,6 +44,12 @@ class Problem(ABC):
     _model: Model
     _budget: Budget
     _can_tighten = False
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """What was only cached is computed anew, since another release may have computed it otherwise."""
+        for name, value in state.items():
+            if not isinstance(getattr(type(self), name, None), cached_property):
+                setattr(self, name, value)
 
     @property
     def state_names(self) -> tuple[str, ...]:
@@ -63,6 +73,10 @@ class Problem(ABC):
 
         With `recover` it also answers where those bounds cannot be kept, if it can: by passing them the least.
         """
+
+    @abstractmethod
+    def _largest_moves(self) -> np.ndarray:
+        """For each input, about the most that the exact controller asks for in the sample box."""
 
     @abstractmethod
     def _guard(self, rng: np.random.Generator) -> Guard | None: ...
@@ -89,7 +103,8 @@ class Problem(ABC):
         if not np.ptp(model.sample_box, axis=0).any():
             raise ValueError(f"sample_min must be below sample_max for some state, got {model.sample_box.tolist()}")
         rows = model.input_rows().join(model.rows)
-        if (slack := model.slack_at_rest(rows, model.lqr)).min(initial=0) < -1e-12:
+        scales = rows.scales(model.extent, model.half_width, model.units.input)
+        if (slack := model.slack_at_rest(rows, model.lqr) / scales).min(initial=0) < -1e-9:
             raise ValueError(
                 f"the equilibrium must keep every constraint{', at every reference' * bool(model.steady.size)}, but it "
                 f"breaks the bounds {rows.bounds[slack.argmin()].tolist()} of {rows.names[slack.argmin()]!r}. "
@@ -98,20 +113,21 @@ class Problem(ABC):
 
     @cached_property
     def _half_width(self) -> np.ndarray:
-        """Of the sample box; for a state that always starts at one value, that value's size, or else the others'."""
-        box = self._model.sample_box
-        half = np.where(box[1] > box[0], np.ptp(box, axis=0) / 2, np.abs(box[0]))
-        return np.where(half > 0, half, half.max())
+        return self._model.half_width
 
     @cached_property
     def _input_range(self) -> np.ndarray:
-        """Between the bounds; for an input without two distinct ones, what the LQR uses over the sample box."""
-        span, used = np.ptp(self._model.u_bounds, axis=0), 2 * np.abs(self._model.lqr) @ self._half_width
-        return np.where(np.isfinite(span) & (span > 0), span, np.where(used > 0, used, 1))
+        """Between the bounds. For an input without two distinct ones within its reach, the range that it uses."""
+        bounds = self._model.u_bounds
+        span = np.ptp(bounds, axis=0)
+        largest = self._largest_moves()
+        bounded = np.isfinite(span) & (span > 0)
+        within_reach = (np.abs(bounds) <= FAR * largest).all(axis=0) | (largest == 0)
+        return np.where(bounded & within_reach, span, np.where(largest > 0, 2 * largest, self._model.units.input))
 
     @cached_property
     def _scales(self) -> np.ndarray:
-        return self._model.rows.scales(self._half_width, self._input_range / 2)
+        return self._model.rows.scales(self._model.extent, self._half_width, self._input_range / 2)
 
 
 def uniform(box: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .controller import PiecewiseAffineController
-from .envelope import Envelope, sum_error
+from .envelope import Envelope, rate_error, sum_error
 from .guard import room
 from .linear import LinearMPC
 from .model import Model
@@ -16,6 +16,7 @@ from .regions import Regions, rounding
 
 _BUDGET = 500_000  # rows of all the LPs of one claim
 _NEGLIGIBLE = 1e-4
+_FLOAT64_DRIFT = 1e-10  # of the guard's radius: what the proof's own arithmetic may leave
 
 
 class Claim(NamedTuple):
@@ -50,28 +51,25 @@ def prove(controller: PiecewiseAffineController, problem: Problem) -> dict[str, 
 
 def _input_bounds(envelope: Envelope, model: Model) -> Claim:
     def within(inner: np.ndarray, outer: np.ndarray, margin: np.ndarray | float = 0.0) -> bool:
-        return bool((inner[0] - margin >= outer[0]).all() and (inner[1] + margin <= outer[1]).all())
+        low, high = inner + np.array([[-1], [1]]) * margin
+        return bool((low >= outer[0]).all() and (high <= outer[1]).all())
 
     if not within(envelope.u_bounds, model.u_bounds):
         return Claim(False, f"the controller clips to {envelope.u_bounds.tolist()}, which is wider than the bounds.")
     if model.du_bounds is None:
         return Claim(True, "every input is clipped to its bounds, for any state.")
-    kept = envelope.du_bounds is not None and within(envelope.du_bounds, model.du_bounds, sum_error(model.u_bounds) / 2)
+    margin = rate_error(model, envelope.domain) / 2
+    kept = envelope.du_bounds is not None and within(envelope.du_bounds, model.du_bounds, margin)
     if not kept or envelope.previous_input != model.previous:
         return Claim(False, "the controller does not clip to the problem's rate limits.")
-    return Claim(
-        True, "every input is clipped to its bounds, and to its rate limits if the previous one was in bounds."
-    )
+    text = "every input is clipped to its bounds, and to its rate limits if the previous one was in bounds and domain."
+    return Claim(True, text)
 
 
 def _stability(envelope: Envelope, model: Model) -> Claim:
     """In z = shape @ (distance from the equilibrium), the guard is |z| ≤ 1 ± doubt, and |z⁺| ≤ rate |z| + drift."""
     n, guard = model.n_errors, envelope.guard
-    if (
-        guard is None
-        or len(guard.shape) != n
-        or np.linalg.matrix_rank(guard.shape[:, :n] * envelope.domain[1, :n].clip(1e-30)) < n
-    ):
+    if guard is None or len(guard.shape) != n or np.linalg.matrix_rank(guard.shape[:, :n] * model.half_width[:n]) < n:
         return Claim(False, "there is no LQR guard, as the equilibrium lies on a constraint. An offset is possible.")
     (gain, shape), error = guard, rounding(len(model.A))
     square, references = shape[:, :n], np.abs(model.sample_box[:, n:]).max(axis=0)
@@ -83,14 +81,20 @@ def _stability(envelope: Envelope, model: Model) -> Claim:
     to_z = square @ model.error_map
     closed, noise = to_z @ (model.A + model.B @ gain), error * np.abs(to_z @ model.B) @ np.abs(gain)
     rate = float(np.linalg.norm(closed @ spread, 2) + np.linalg.norm(noise @ np.abs(spread), 2))
-    drift = float(np.linalg.norm(np.abs(closed @ model.steady) @ references + noise @ at_rest))
+    rounding_drift = float(np.linalg.norm(noise @ at_rest))
+    plant_drift = float(np.linalg.norm(np.abs(closed @ model.steady) @ references))
+    if plant_drift > rounding_drift + _FLOAT64_DRIFT:  # more than the rounding of the stored gain explains
+        return Claim(False, "the guard's law does not hold this plant at the references, so there is an offset.")
+    drift = plant_drift + rounding_drift
     if not (doubt < 0.1 and rate * (1 + doubt) + drift < 1 - doubt):
         return Claim(False, f"the guard's law may not draw the state inward: its rate is {rate:.6g} a step.")
     both = np.stack(
         [np.maximum(model.u_bounds[0], envelope.u_bounds[0]), np.minimum(model.u_bounds[1], envelope.u_bounds[1])]
     )
     limited = replace(model, u_bounds=both, du_bounds=envelope.du_bounds)
-    input_error = error * np.abs(gain) @ extent + (0 if envelope.du_bounds is None else sum_error(both))
+    largest = np.abs(gain) @ extent
+    moves = both.clip(-largest, largest)
+    input_error = error * np.abs(gain) @ extent + (0 if envelope.du_bounds is None else sum_error(moves))
     if room(limited, gain, square, input_error) < 1 + doubt:
         return Claim(False, "the guard reaches states at which its law may pass a constraint.")
     offset = f"no offset but from rounding (at most {drift / (1 - rate):.1g} of its radius)" if drift else "no offset"

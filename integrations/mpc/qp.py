@@ -6,18 +6,30 @@ leaves the least-distance problem
     minimise |w|²  subject to  low ≤ M w + D x ≤ high,    u = gain @ x + E w,
 
 in which w = 0 is the unconstrained optimum, so that states at which this is feasible need no solver.
+
+The solver's tolerances are absolute, so it must never see the user's units. |w|² is a cost, whatever the units of
+states and inputs. Each constraint is divided by how far a unit of w can move it, which makes it the root of a cost too.
+And each state's problem is divided by the size of the terms that it has to correct. The bounds play no part in this,
+so one that is never reached changes nothing.
 """
 
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg import solve_triangular
 
 from .model import Model
+from .runaway import Runaway
+from .units import spectral_radius
 
 _INFEASIBLE = -1  # DAQP's exit flag
-_TOLERANCE = 1e-8  # of a constraint's scale
-_BLOCK = 4096
+_DAQP_INFINITY = 1e30
+_TOLERANCE = 1e-8  # of the size of a constraint's terms: passing a bound by less is rounding
+_CHECKED_TOLERANCE = 1e-5  # likewise: an answer of the solver that passes a bound by more is not believed
+_UNSTEERED = 1e-10  # of the most that inputs can move a constraint at any step
+_SAFE_GROWTH = 1e3  # of an unstable mode over the horizon, up to which DAQP's "infeasible" can be believed
+_BLOCK = 4096  # states that are solved at a time
 
 
 class SolverError(RuntimeError):
@@ -47,68 +59,94 @@ class Labels(NamedTuple):
 class Program:
     """
     Args:
-        scales: the unit of each row of `model.rows`.
         soft_weight: the cost of each squared violation of a constraint on states alone.
-        peak_weight: the cost of the square of the largest of these, in units of `scales`. Without either they are hard.
+        peak_weights: for each row of `model.rows`, the cost of its squared violation, where only the dearest of all
+            violations is charged. Without either argument the constraints are hard.
     """
 
     def __init__(
-        self,
-        model: Model,
-        horizon: int,
-        scales: np.ndarray,
-        soft_weight: float | None,
-        peak_weight: float | None = None,
+        self, model: Model, horizon: int, soft_weight: float | None = None, peak_weights: np.ndarray | None = None
     ) -> None:
-        (n, m), rows = model.B.shape, model.input_rows().join(model.rows)
-        self.u_bounds, size = model.u_bounds, n + m * horizon
-        state, cost, constraints = np.eye(n, size), np.zeros((size, size)), []
-        for k in range(horizon):  # each of these is a linear function of [x, v]
-            both = np.vstack([state, model.lqr @ state + np.eye(m, size, n + k * m)])
-            cost += both.T @ model.stage @ both
-            constraints.append(np.hstack(model.on_step(rows)) @ both)
-            state = np.hstack([model.A, model.B]) @ both
-        cost += state.T @ model.terminal @ state
-
-        root = solve_triangular(np.linalg.cholesky(cost[n:, n:]), np.eye(size - n), lower=True).T
-        free, stacked = -root @ root.T @ cost[n:, :n], np.vstack(constraints)
-        M, D = stacked[:, n:] @ root, stacked[:, :n] + stacked[:, n:] @ free
-        sizes = np.abs(np.where(np.isfinite(rows.bounds), rows.bounds, 0)).max(axis=1)[: len(rows.now) - len(scales)]
-        scale = np.tile(np.append(np.where(sizes > 0, sizes, 1), scales), horizon)[:, None]
-        M, D, bounds = M / scale, D / scale, np.tile(rows.bounds, (horizon, 1)) / scale
-        soft = np.tile(rows.on_states_alone, horizon)
+        self.model, self.horizon = model, horizon
+        rows = model.input_rows().join(model.rows)
+        self.gain, E, M, D = _least_distance_form(model, horizon, np.hstack(model.on_step(rows)))
+        bounds = np.tile(rows.bounds, (horizon, 1))
+        constraint = np.tile(np.arange(len(rows.names)), horizon)  # the one of `rows` that each row of M repeats
+        soft = rows.on_states_alone[constraint]
         if soft_weight is not None:  # a slack of either sign for each row
-            M = np.hstack([M, np.eye(len(M))[:, soft] / scale / soft_weight**0.5])
-        elif peak_weight is not None:  # one slack for all, so each side needs a row of its own
-            slack = soft[:, None] / peak_weight**0.5
-            M, D = np.block([[M, -slack], [M[soft], slack[soft]]]), np.vstack([D, D[soft]])
-            bounds = np.vstack([np.where(soft[:, None] & [True, False], -np.inf, bounds), bounds[soft]])
-            bounds[len(soft) :, 1] = np.inf
-        self.M, self.D, (self.low, self.high) = M, D, bounds.T
-        self.gain, self.E = model.lqr + free[:m], np.pad(root[:m], ((0, 0), (0, M.shape[1] - len(root))))
+            M = np.hstack([M, np.eye(len(M))[:, soft] / soft_weight**0.5])
+        elif peak_weights is not None:  # one slack for all, so each side needs a row of its own
+            slack = np.zeros((len(M), 1))
+            slack[soft, 0] = np.tile(peak_weights[model.rows.on_states_alone] ** -0.5, horizon)
+            lower_sides = bounds[soft]
+            lower_sides[:, 1] = np.inf
+            bounds[soft, 0] = -np.inf
+            M = np.block([[M, -slack], [M[soft], slack[soft]]])
+            D = np.vstack([D, D[soft]])
+            bounds = np.vstack([bounds, lower_sides])
+            constraint = np.append(constraint, constraint[soft])
+        self.E = np.pad(E, ((0, 0), (0, M.shape[1] - E.shape[1])))
+        self._has_hard_rows = bool((~model.rows.on_states_alone).any() or (soft_weight is None and soft.any()))
+        self._is_softened = peak_weights is not None
+
+        lengths = np.linalg.norm(M, axis=1)
+        leverage = _largest_over_steps(lengths, constraint)
         # A constraint that no input can influence yet, such as a position one step ahead, is checked and not solved.
-        self._steered = np.linalg.norm(self.M, axis=1) > 1e-10 * np.linalg.norm(self.M, axis=1).max(initial=0)
+        self._steered = lengths > _UNSTEERED * leverage
+        unit = np.where(leverage > 0, leverage, 1)[:, None]
+        self.M, self.D = M / unit, D / unit
+        self.low, self.high = (bounds / unit).T
+        self._term_sizes = _largest_over_steps(np.abs(self.D), constraint)
 
     def solve(self, x: np.ndarray, laws: bool = False) -> Labels:
         """Finite states (rows, states)."""
         return Labels.join([self._solve(x[i : i + _BLOCK], laws) for i in range(0, max(len(x), 1), _BLOCK)])
 
+    def surely_feasible(self, x: np.ndarray) -> np.ndarray:
+        """The states at which only the input is constrained, and some first move is allowed."""
+        rows = self.model.input_rows()
+        shift = x @ rows.now.T
+        ends = rows.bounds.T[:, None] - shift  # (2, states, rows): what each row allows of its input
+        concerns = rows.input.T[:, None] != 0  # (inputs, 1, rows)
+        lowest = np.where(concerns, ends[0], -np.inf).max(axis=2, initial=-np.inf)
+        highest = np.where(concerns, ends[1], np.inf).min(axis=2, initial=np.inf)
+        return (lowest <= highest).all(axis=0) & (not self._has_hard_rows)
+
     def _solve(self, x: np.ndarray, laws: bool) -> Labels:
         shift = x @ self.D.T
         low, high = self.low - shift, self.high - shift
-        broken = (low > _TOLERANCE) | (high < -_TOLERANCE)
+        excess = np.maximum(low, -high)  # of the unconstrained optimum
+        sizes = np.maximum(np.abs(x) @ self._term_sizes.T, excess)
+        broken = excess > _TOLERANCE * sizes
         solved = ~broken[:, ~self._steered].any(axis=1)
         rows = np.flatnonzero(solved & broken.any(axis=1))
         u = x @ self.gain.T
         law = np.tile(np.pad(self.gain, ((0, 0), (0, 1))), (len(x), 1, 1)) if laws else None
         if len(rows):
-            w, duals, solved[rows] = self._least_distance(x[rows], low[rows], high[rows])
-            u[rows] += w @ self.E.T
+            size = (sizes[rows] * broken[rows]).max(axis=1, keepdims=True)
+            w, duals, solved[rows] = self._least_distance(x[rows], low[rows] / size, high[rows] / size)
+            u[rows] += size * w @ self.E.T
             if law is not None:
                 law[rows] += self._corrections(duals)
-        u = u.clip(*self.u_bounds)
+        if self._runaway is not None:
+            rows = rows[~solved[rows]]
+            for row, plan in zip(rows, self._runaway.plans(x[rows]), strict=True):
+                if plan is not None and plan.keeps_constraints:
+                    solved[row] = True
+                    u[row] = plan.law @ np.append(x[row], 1)
+                    if law is not None:
+                        law[row] = plan.law
+        u = u.clip(*self.model.u_bounds)
         u[~solved] = np.nan
         return Labels(x, u, law)
+
+    @cached_property
+    def _runaway(self) -> Runaway | None:
+        """The solver for a second opinion, if the plant is so unstable that DAQP may need one."""
+        safe_radius = _SAFE_GROWTH ** (1 / self.horizon)
+        if self._is_softened or spectral_radius(self.model.A) <= safe_radius:
+            return None
+        return Runaway(self.model, self.horizon)
 
     def _least_distance(self, x: np.ndarray, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, ...]:
         """w, the duals and feasibility. Every solve starts cold, so that none depends on the one before."""
@@ -117,22 +155,30 @@ class Program:
         except ImportError as error:
             raise ImportError("solving a LinearMPC needs DAQP: install raddt-layer with the extra 'mpc'") from error
 
-        M = np.ascontiguousarray(self.M[self._steered])
-        low, high = (np.ascontiguousarray(side[:, self._steered]).clip(-1e30, 1e30) for side in (low, high))
-        w, duals, flags = np.zeros((len(x), M.shape[1])), np.zeros(low.shape), np.zeros(len(x), int)
-        cold, solver = np.zeros(len(M), np.intc), daqp.Model()
-        solver.setup(np.eye(M.shape[1]), w[0].copy(), M, np.ones(len(M)), -np.ones(len(M)), cold.copy())
+        M, low, high = self.M[self._steered], low[:, self._steered], high[:, self._steered]
+        lengths = np.linalg.norm(M, axis=1)  # DAQP takes a short row for a row of zeros
+        lower = np.ascontiguousarray(low / lengths).clip(-_DAQP_INFINITY, _DAQP_INFINITY)
+        upper = np.ascontiguousarray(high / lengths).clip(-_DAQP_INFINITY, _DAQP_INFINITY)
+        w = np.zeros((len(x), M.shape[1]))
+        duals = np.zeros(low.shape)
+        flags = np.zeros(len(x), int)
+        cold = np.zeros(len(M), np.intc)
+        solver = daqp.Model()
+        solver.setup(np.eye(M.shape[1]), w[0].copy(), M / lengths[:, None], lengths, -lengths, cold.copy())
         solver.settings = {"primal_tol": _TOLERANCE}
         for i in range(len(x)):
-            solver.update(bupper=high[i], blower=low[i], sense=cold)
+            solver.update(bupper=upper[i], blower=lower[i], sense=cold)
             w[i], _, flags[i], info = solver.solve()
             duals[i] = info["lam"]
         values = w @ M.T
-        solved = (flags > 0) & (np.maximum(low - values, values - high).max(axis=1) < 1e-5)
+        solved = (flags > 0) & (np.maximum(low - values, values - high).max(axis=1) < _CHECKED_TOLERANCE)
         for i in np.flatnonzero(~solved & (flags != _INFEASIBLE)).tolist():
-            if _has_room(M, low[i], high[i]):
+            # At the very edge of the feasible set DAQP may cycle, which is no fault. Nor is it on a runaway.
+            if self._runaway is None and has_solution(M, low[i] + _CHECKED_TOLERANCE, high[i] - _CHECKED_TOLERANCE):
                 raise SolverError(f"DAQP failed at the feasible state {x[i].tolist()}, with the exit flag {flags[i]}")
-        return w * solved[:, None], duals * solved[:, None], solved
+        w[~solved] = 0
+        duals[~solved] = 0
+        return w, duals, solved
 
     def _corrections(self, duals: np.ndarray) -> np.ndarray:
         """E w as an affine function of x: the active constraints hold as equalities, and w has the least norm."""
@@ -147,11 +193,37 @@ class Program:
         return result
 
 
-def _has_room(M: np.ndarray, low: np.ndarray, high: np.ndarray) -> bool:
-    """A second opinion where DAQP has none. At the very edge of the feasible set it may cycle, which is no fault."""
+def has_solution(matrix: np.ndarray, low: np.ndarray, high: np.ndarray) -> bool:
+    """Whether low ≤ matrix @ v ≤ high for some v, by an LP. The numbers must be of a size near 1."""
     from scipy.optimize import linprog
 
-    rows, limits = np.vstack([M, -M]), np.append(high, -low) - 1e-5
-    return bool(
-        linprog(np.zeros(M.shape[1]), rows[limits < 1e20], limits[limits < 1e20], bounds=(None, None)).status != 2
-    )
+    rows = np.vstack([matrix, -matrix])
+    limits = np.append(high, -low)
+    bounded = np.isfinite(limits)
+    infeasible = 2  # linprog's status
+    return linprog(np.zeros(matrix.shape[1]), rows[bounded], limits[bounded], bounds=(None, None)).status != infeasible
+
+
+def _least_distance_form(model: Model, horizon: int, on_step: np.ndarray) -> tuple[np.ndarray, ...]:
+    """gain, E, M and D, for the constraints `on_step` @ [x, u] at every step."""
+    n, m = model.B.shape
+    size = n + m * horizon
+    state = np.eye(n, size)  # this and each of `steps` is a linear function of [x, v]
+    steps = np.empty((horizon, n + m, size))
+    for k in range(horizon):
+        steps[k] = np.vstack([state, model.lqr @ state + np.eye(m, size, n + k * m)])
+        state = np.hstack([model.A, model.B]) @ steps[k]
+    cost = steps.reshape(-1, size).T @ (model.stage @ steps).reshape(-1, size) + state.T @ model.terminal @ state
+    on_x, on_v = np.hsplit((on_step @ steps).reshape(-1, size), [n])
+
+    # v = free @ x + root @ w, where the first term is the unconstrained optimum.
+    root = solve_triangular(np.linalg.cholesky(cost[n:, n:]), np.eye(size - n), lower=True).T
+    free = -root @ (root.T @ cost[n:, :n])
+    return model.lqr + free[:m], root[:m], on_v @ root, on_x + on_v @ free
+
+
+def _largest_over_steps(values: np.ndarray, constraint: np.ndarray) -> np.ndarray:
+    """Each row's values, replaced by the largest among the rows of the same constraint."""
+    largest = np.zeros_like(values)
+    np.maximum.at(largest, constraint, values)
+    return largest[constraint]

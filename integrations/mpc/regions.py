@@ -36,17 +36,21 @@ class Regions:
         reach = np.array([1.001 * (np.abs(laws) @ self.extent).max() for laws in self.laws])
         if (guard := self.envelope.guard) is not None:
             reach = np.maximum(reach, 1.001 * np.abs(guard.gain) @ self.extent[:-1])
-        inputs = self.envelope.u_bounds  # where there is none, no law goes farther than this:
-        reach += np.where(np.isfinite(inputs), np.abs(inputs), 0).max(axis=0)
-        inputs = inputs.clip(-reach, reach)
+        if (previous := self.envelope.previous_input) is not None:  # a rate limit keeps the input near that
+            reach = np.maximum(reach, 1.001 * self.extent[previous : previous + self.m])
+        inputs = np.clip([-reach, reach], *self.envelope.u_bounds)
         lifted = np.zeros((0, len(self.units)))
         if program is not None:
-            matrix = np.hstack([program.D * self.units[: self.n], np.zeros((len(program.D), 2 * self.m)), program.M])
+            on_x = program.D * self.units[: self.n]
+            steered = program.M.any(axis=1)
+            w_unit = np.median(np.abs(on_x[steered]).sum(axis=1)) if steered.any() else 1.0  # the root of a cost
+            matrix = np.hstack([on_x, np.zeros((len(on_x), 2 * self.m)), program.M * (w_unit or 1.0)])
             lifted = np.vstack([np.column_stack([matrix, -program.high]), np.column_stack([-matrix, program.low])])
             kept = model.rows.take(model.rows.on_states_alone)  # the state itself is within its bounds
             now = np.pad(kept.after * self.units[: self.n], ((0, 0), (0, matrix.shape[1] - self.n)))
             now = np.vstack([np.column_stack([now, -kept.bounds[:, 1]]), np.column_stack([-now, kept.bounds[:, 0]])])
-            lifted = np.vstack([lifted, now / np.abs(now[:, :-1]).max(axis=1, keepdims=True, initial=0)])
+            lifted = np.vstack([lifted, now])
+            lifted /= np.abs(lifted[:, :-1]).max(axis=1, keepdims=True, initial=1e-100)
         box = np.hstack([self.envelope.domain, inputs, inputs]) / self.units[:-1]
         self.space = Space(box, lifted[np.isfinite(lifted[:, -1])])
 

@@ -17,6 +17,10 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _SHOWN_RUNS = 5
+_MEASURED = "MEASURED, over all states"
+_PROVED = "PROVED, for the float32 tables on the model"
+_NOT_PROVED = "NOT PROVED"
+_SIZES = ("largest jump",)  # claims that say how large something is, and guarantee nothing
 
 
 class Tolerance(NamedTuple):
@@ -94,10 +98,11 @@ class Report:
                 f"  The controller's RMSE is against the law with state bounds tightened by {self.tightening:.0%}."
             )
         parts = [fill(verdict, 100), "\n".join(table)]
-        for title, proved in (("PROVED, for the float32 tables on the model", True), ("NOT PROVED", False)):
-            claims = [f"{name}: {claim.text}" for name, claim in self.claims.items() if claim.proved == proved]
-            lines = [fill(claim, 100, initial_indent="  ", subsequent_indent="    ") for claim in claims]
-            parts += ["\n".join([title, *lines])] if lines else []
+        sections: dict[str, list[str]] = {_MEASURED: [], _PROVED: [], _NOT_PROVED: []}
+        for name, claim in self.claims.items():
+            title = _MEASURED if name in _SIZES else _PROVED if claim.proved else _NOT_PROVED
+            sections[title].append(fill(f"{name}: {claim.text}", 100, initial_indent="  ", subsequent_indent="    "))
+        parts += ["\n".join([title, *lines]) for title, lines in sections.items() if lines]
         return "\n\n".join(
             [*parts, f"{self.nbytes:,} bytes of tables; at most {self.multiply_adds} multiply-adds a call."]
         )
@@ -121,13 +126,11 @@ def check_controller(
     if (sizes := (len(controller.state_names), len(controller.trees))) != (problem.n_states, problem.n_inputs):
         raise ValueError(f"controller must have {problem.n_states} states and {problem.n_inputs} inputs, got {sizes}")
     tolerance, rng = Tolerance.checked(max_excess_cost, max_violating), arguments.generator(seed)
-    guard, own = problem._guard(rng), controller._envelope.guard
-    same = guard is not None and own is not None and guard.shape.shape == own.shape.shape
+    guard = problem._guard(rng)
     # A run may end in the guard only if the controller has this very one. That of another plant proves nothing here.
-    same = same and all(np.allclose(a, b, 1e-5, 1e-6 * np.abs(b).max()) for a, b in zip(own, guard, strict=True))  # type: ignore[arg-type]
-    return make_report(
-        controller, Trial(problem, guard if same else None, problem._budget.scaled(effort), rng), tolerance
-    )
+    if guard is not None and not guard.is_close(controller._envelope.guard, problem._half_width):
+        guard = None
+    return make_report(controller, Trial(problem, guard, problem._budget.scaled(effort), rng), tolerance)
 
 
 def make_report(
@@ -139,7 +142,8 @@ def make_report(
         )
 
     runs = trial.run(controller)
-    measures, (violating, lost) = trial.measures(runs, trial.rmse(controller, tightening)), trial.avoidable(runs)
+    measures = trial.measures(runs, trial.rmse(controller, tightening))
+    violating, lost = trial.avoidable(controller, runs, tolerance.violating)
     misses = {
         f"excess cost {_percent(measures.excess_cost)}, above {_percent(tolerance.excess_cost)}": measures.excess_cost
         > tolerance.excess_cost + 1e-6,

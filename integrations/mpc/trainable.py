@@ -1,5 +1,7 @@
 """A controller's differentiable form."""
 
+from typing import Any
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -35,6 +37,18 @@ class TrainableController(nn.Module):
         with parametrize.cached():
             values = torch.cat([tree(x) for tree in self.trees], dim=-1)
         return self._envelope(x, values.to(x.dtype))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """torch cannot pickle the parametrisation that ties a leaf's copies, so it is built anew."""
+        controller = PiecewiseAffineController(self._originals, self._envelope)
+        return type(self), (controller,), {"tensors": self.state_dict(keep_vars=True), "training": self.training}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The stored parameters themselves are taken, so that an optimiser that was saved with them still has them."""
+        for name, parameter in self.named_parameters():
+            parameter.requires_grad_(state["tensors"][name].requires_grad)
+        self.load_state_dict(state["tensors"], assign=True)
+        self.train(state["training"])
 
     def freeze(self) -> PiecewiseAffineController:
         """The tuned law, with trees of the shapes that they had."""
