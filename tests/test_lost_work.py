@@ -130,7 +130,7 @@ def test_the_checkpoint_is_written_once_there_is_room_again(tmp_path):
 @pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="needs named pipes")
 def test_a_pipe_is_no_checkpoint(tmp_path):
     os.mkfifo(tmp_path / "pipe")
-    with pytest.raises(ValueError, match="not a plain file"):
+    with pytest.raises(ValueError, match=r"checkpoint must be .* but a pipe"):
         fit_tree(X, Y, checkpoint=tmp_path / "pipe", **QUICK)
 
 

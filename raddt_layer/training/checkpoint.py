@@ -10,6 +10,7 @@ from pathlib import Path
 
 from ..frozen import FrozenTree
 from ..ranks import Ranks
+from ..storage import check_replaceable
 
 
 class Checkpoint:
@@ -23,8 +24,7 @@ class Checkpoint:
             if Path(path).is_dir():
                 raise IsADirectoryError("it is a folder")
             if ranks.index == 0:
-                if Path(path).exists() and not (Path(path).is_file() and os.access(path, os.W_OK)):
-                    raise PermissionError("it is write-protected, or not a plain file")
+                check_replaceable(path)
                 tempfile.TemporaryFile(dir=Path(path).resolve().parent).close()
         except (OSError, TypeError) as error:
             raise ValueError(
