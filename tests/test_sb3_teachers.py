@@ -167,13 +167,15 @@ def test_the_stakes_of_a_state_are_its_own_also_when_compiled(algorithm, action_
     assert distill_policy(model, env, **QUICK).tree == expected
 
 
-def test_a_compiled_policy_anneals_and_freezes():
+def test_a_compiled_policy_anneals_freezes_and_loads_again(tmp_path):
     model = model_for(DQN, environment())
     model.policy = torch.compile(model.policy, backend="eager")
     model.learn(64, AlphaCallback(end=7))
     raw = observations(environment())
     assert model.policy.tree.alpha == 7
     assert_array_equal(freeze_policy(model).predict(raw)[0], model.predict(raw, deterministic=True)[0])
+    model.save(tmp_path / "model")
+    assert freeze_policy(DQN.load(tmp_path / "model")).tree == freeze_policy(model).tree
 
 
 @pytest.mark.parametrize(("algorithm", "action_space"), [(PPO, CHOICE), (SAC, BOX)])
