@@ -6,7 +6,7 @@ import shutil
 import sys
 import time
 from contextlib import suppress
-from typing import Self
+from typing import Any, Self
 
 from . import checks
 
@@ -79,9 +79,10 @@ def _is_watched() -> bool:
 
 
 def _write(text: str) -> None:
+    stream: Any = sys.stderr
     with suppress(Exception):
-        if sys.stderr is sys.__stderr__:  # text stuck in its buffer would turn the program's exit status to 120
+        if stream is sys.__stderr__:  # text stuck in its buffer would turn the program's exit status to 120
             os.write(sys.stderr.fileno(), text.encode(errors="replace"))
         else:
-            sys.stderr.write(text)
-            sys.stderr.flush()
+            stream.write(text)
+            stream.flush()
