@@ -191,7 +191,7 @@ class Trial:
             new = which[~self._compared[which]]
             self._note(new, simulate(self.problem, self.exact_law, self.starts.x[new], self.guard, self.steps))
             compared += len(which)
-            blamed += np.count_nonzero(is_blamed(which))
+            blamed += int(is_blamed(which).sum())
         return blamed / max(compared, 1) * len(suspects) / len(failed)
 
     def _note(self, which: np.ndarray, exact: Runs) -> None:

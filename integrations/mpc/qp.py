@@ -13,6 +13,7 @@ And each state's problem is divided by the size of the terms that it has to corr
 so one that is never reached changes nothing.
 """
 
+import math
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -87,6 +88,7 @@ class Program:
             constraint = np.append(constraint, constraint[soft])
         self.E = np.pad(E, ((0, 0), (0, M.shape[1] - E.shape[1])))
         self._has_hard_rows = bool((~model.rows.on_states_alone).any() or (soft_weight is None and soft.any()))
+        self._soft_weight = soft_weight
         self._is_softened = peak_weights is not None
 
         lengths = np.linalg.norm(M, axis=1)
@@ -130,6 +132,8 @@ class Program:
                 law[rows] += self._corrections(duals)
         if self._runaway is not None:
             rows = rows[~solved[rows]]
+            if self._shortened is not None:  # what cannot be kept for a few steps cannot be kept for all
+                rows = rows[self._shortened.solve(x[rows]).solved]
             for row, plan in zip(rows, self._runaway.plans(x[rows]), strict=True):
                 if plan is not None and plan.keeps_constraints:
                     solved[row] = True
@@ -143,10 +147,19 @@ class Program:
     @cached_property
     def _runaway(self) -> Runaway | None:
         """The solver for a second opinion, if the plant is so unstable that DAQP may need one."""
-        safe_radius = _SAFE_GROWTH ** (1 / self.horizon)
-        if self._is_softened or spectral_radius(self.model.A) <= safe_radius:
+        if self._is_softened or self.horizon <= self._safe_horizon:
             return None
         return Runaway(self.model, self.horizon)
+
+    @cached_property
+    def _shortened(self) -> "Program | None":
+        """The same hard constraints, over a horizon on which DAQP can be believed."""
+        return Program(self.model, self._safe_horizon, self._soft_weight) if self._has_hard_rows else None
+
+    @cached_property
+    def _safe_horizon(self) -> int:
+        radius = spectral_radius(self.model.A)
+        return max(int(math.log(_SAFE_GROWTH, radius)), 1) if radius > 1 else self.horizon
 
     def _least_distance(self, x: np.ndarray, low: np.ndarray, high: np.ndarray) -> tuple[np.ndarray, ...]:
         """w, the duals and feasibility. Every solve starts cold, so that none depends on the one before."""

@@ -78,10 +78,11 @@ class Runaway:
             noise = _ROUNDING * np.abs(self.residual) @ np.abs(point)
             slope = residual @ on_inputs
             has_room = np.where(slope > 0, inputs > self.low, inputs < self.high)
-            gains = ~free & has_room & (np.abs(slope) > noise @ np.abs(on_inputs))
+            unclear = ~free & (np.abs(slope) < noise @ np.abs(on_inputs))
+            gains = ~free & has_room & ~unclear & (slope != 0)
             if gains.any():
                 free[gains.argmax()] = True
-            elif noise.max() <= _TRUSTED * np.abs(residual).max():
+            elif not unclear.any() and noise.max() <= _TRUSTED * np.abs(residual).max():
                 return Plan(law[: self.model.B.shape[1]], self._keeps_constraints(point))
             else:
                 break
