@@ -105,6 +105,15 @@ def expected_loss(
     return (_in_chunks(dense, weights, x, target) * row_weight).sum()
 
 
+def nan_unless_finite(result: Tensor, weights: Weights) -> Tensor:
+    """NaN, with NaN gradients, if any parameter is not finite: a pruned path may not have met the one that is not."""
+    tensors = [tensor.detach() for tensor in weights if tensor is not None]
+    if is_plain(*tensors) and math.isfinite(sum(tensor.sum().item() for tensor in tensors)):  # the quick, usual case
+        return result
+    finite = torch.stack([tensor.isfinite().all() for tensor in tensors]).all()
+    return result * torch.where(finite, 1.0, math.nan).to(result.dtype)
+
+
 def standard_loss(outputs: Tensor, target: Tensor, classify: bool) -> Tensor:
     labels = target.unsqueeze(-2)
     return -(outputs * labels).sum(dim=-1) if classify else (outputs - labels).square().sum(dim=-1)

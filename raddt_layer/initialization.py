@@ -1,7 +1,10 @@
 """Starting values for the layer's parameters. docs/method.md says why they look like this."""
 
+import traceback
+from collections.abc import Callable
+
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn.functional import normalize, one_hot
 
 
@@ -27,3 +30,24 @@ def initialize(
         leaf_bias.copy_(torch.special.ndtri((leaf + 0.5) / n_leaves).unsqueeze(1))
     if leaf_weight is not None:
         leaf_weight.normal_(std=0.1 / leaf_weight.shape[-1] ** 0.5)
+
+
+def in_from_pretrained() -> bool:
+    """Whether transformers is starting what a checkpoint lacks. It also visits new models, with trained trees."""
+    return any(frame.f_code.co_name == "_initialize_missing_keys" for frame, _ in traceback.walk_stack(None))
+
+
+@torch.no_grad()
+def initialize_missing(tree: nn.Module, reset: Callable[[], None]) -> bool:
+    """Start the tensors that `from_pretrained` left empty, and keep the rest. Returns whether all were loaded."""
+    tensors: dict[str, Tensor] = {**dict(tree.named_parameters()), **dict(tree.named_buffers())}
+    loaded = {name: tensor.clone() for name, tensor in tensors.items() if getattr(tensor, "_is_hf_initialized", False)}
+    if len(loaded) == len(tensors):
+        return True
+    for name, tensor in tensors.items():  # `reset` does not reach what lies behind a pruned or parametrised tensor
+        if name.startswith(("split_", "leaf_", "parametrizations.")):
+            tensor.copy_(torch.randn_like(tensor) if isinstance(tensor, nn.Parameter) else torch.ones_like(tensor))
+    reset()
+    for name, value in loaded.items():
+        tensors[name].copy_(value)
+    return False

@@ -1,5 +1,6 @@
 """Exact refits of a layer's leaves."""
 
+import warnings
 from typing import Any
 
 import numpy as np
@@ -11,10 +12,15 @@ from .tree import HardObliqueTree, check_layer
 
 
 def refit_leaves(tree: HardObliqueTree, x: Any, y: Any, sample_weight: Any = None, *, shrinkage: float = 0.0) -> None:
-    """Fit the leaves of `tree` to the rows that `eval()` sends to them, in place. The splits stay as they are.
+    """Fit the leaves of `tree` by squared error, or cross-entropy for a classifier, whatever loss it was trained with.
 
+    Do not call it after a quantile, absolute or other loss of your own: it would replace that fit by means. It warns if
+    the layer was trained, uncompiled, by `expected_loss(loss=...)`; a loss on the layer's output it cannot see.
+
+    Each leaf is fitted, in place, to the rows that `eval()` sends to it. The splits stay as they are.
     Constant leaves get means, or smoothed class frequencies; linear ones penalised least squares, or penalised logistic
-    regression. A leaf without rows takes the fit of its nearest ancestor that has some.
+    regression. A leaf without rows takes the fit of its nearest ancestor that has some. If a pruned or parametrised
+    tensor cannot take its new values, this raises ValueError and changes nothing.
 
     Args:
         x: (..., in_features).
@@ -41,6 +47,13 @@ def refit_leaves(tree: HardObliqueTree, x: Any, y: Any, sample_weight: Any = Non
             raise ValueError("sample_weight must be positive for some row, got only zero weights")
         weight /= weight.max()
         weight /= weight[weight > 0].mean()
+    if tree._trained_with_custom_loss:
+        fitted = "class frequencies (cross-entropy)" if tree.task == "classification" else "means (squared error)"
+        warnings.warn(
+            f"refit_leaves fits {fitted}, but this tree was trained with expected_loss(loss=...). "
+            "To keep what that loss fitted, such as quantiles, do not call refit_leaves",
+            stacklevel=2,
+        )
     center, scale, _ = moments(lambda function: [function(inputs[weight > 0], weight[weight > 0])])
     model, children = LeafModel(tree.leaves == "linear", tree.task == "classification"), topology.heap(tree.depth)
     nodes = fit_toward_parents(model, children, leaf, (inputs - center) / scale, target, weight, shrinkage)

@@ -14,7 +14,8 @@ def adjust_margins(tree: HardObliqueTree, x: Any, method: str = "midpoint") -> N
 
     "midpoint" puts each threshold midway between the nearest row on each side. "svm" also turns the split, to the
     plane of maximum margin; the norm of its weights is kept. A split that is zero, has rows on one side only, or
-    would end within rounding of a row stays as it is.
+    would end within rounding of a row stays as it is. If a pruned or parametrised tensor cannot take its new values,
+    this raises ValueError and changes nothing.
     """
     checks.choice("method", method, ("midpoint", "svm"))
     check_layer(tree)
@@ -22,7 +23,7 @@ def adjust_margins(tree: HardObliqueTree, x: Any, method: str = "midpoint") -> N
     weight, threshold = (checks.floats("a parameter", p) for p in (tree.split_weight, tree.split_threshold))
     precision = torch.finfo(tree.split_weight.dtype).eps
     weight, threshold = widen(topology.heap(tree.depth), weight, threshold, inputs, leaf, method, precision)
-    tree._assign(split_weight=weight, split_threshold=threshold)
+    tree._assign(split_weight=weight if method == "svm" else None, split_threshold=threshold)
 
 
 def widen(

@@ -1,7 +1,9 @@
 """Standardisation of the layer's input, and buffers that keep their precision."""
 
+from collections import deque
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -12,6 +14,19 @@ MAX_MAGNITUDE = 1e15  # a row beyond this could overflow a float32 variance, so 
 
 _MEMORY = 1152  # rows. With batches of 128 this is BatchNorm's momentum of 0.1.
 _MIN_BATCH = 8  # standardising fewer rows by their own statistics erases the signal
+_REMEMBERED_BATCHES = 64  # calls of one layer that may wait for their backward pass under activation checkpointing
+
+
+class _Batch(NamedTuple):
+    """What it takes to standardise a batch again as it was the first time."""
+
+    column_sums: Tensor  # by which it is recognised
+    group: Any
+    stored: tuple[Tensor, Tensor] | None  # the running mean and variance, if the batch may be too small for its own
+
+
+# Kept outside the modules, as a process group can be neither copied nor pickled.
+_recent_batches: WeakKeyDictionary[nn.Module, deque[_Batch]] = WeakKeyDictionary()
 
 
 class PreciseBuffers(nn.Module):
@@ -71,29 +86,38 @@ class Standardizer(PreciseBuffers):
 
         Inside DistributedDataParallel the batch is that of all ranks.
         """
-        count, mean, var = self.update(x, counted, data_parallel_group())
-        if isinstance(count, Tensor):
+        if (earlier := self._first_pass(x)) is not None:
+            count, mean, var = _moments(x, counted, earlier.group)
+            stored = earlier.stored
+        else:
+            group = data_parallel_group()
+            count, mean, var = self.update(x, counted, group)
+            may_be_small = isinstance(count, Tensor) or count < _MIN_BATCH
+            stored = (self.running_mean.clone(), self.running_var.clone()) if may_be_small else None
+            if not torch.compiler.is_compiling():
+                recent = _recent_batches.setdefault(self, deque(maxlen=_REMEMBERED_BATCHES))
+                recent.appendleft(_Batch(x.detach().sum(dim=0), group, stored))
+        if stored is not None and isinstance(count, Tensor):
             enough = count >= _MIN_BATCH
-            mean, var = torch.where(enough, mean, self.running_mean), torch.where(enough, var, self.running_var)
-        elif count < _MIN_BATCH:
-            return self(x)
+            mean, var = torch.where(enough, mean, stored[0]), torch.where(enough, var, stored[1])
+        elif stored is not None and count < _MIN_BATCH:
+            mean, var = (statistic.to(x.dtype) for statistic in stored)
         return (x - mean) / _scale(var)
+
+    def _first_pass(self, x: Tensor) -> _Batch | None:
+        """The call that this one repeats, if it comes in a backward pass, as those of activation checkpointing do.
+
+        By then DistributedDataParallel's forward pass is over, and the running statistics have the batch already.
+        """
+        if torch.compiler.is_compiling() or torch._C._current_graph_task_id() == -1 or self not in _recent_batches:
+            return None
+        recent, sums = _recent_batches[self], x.detach().sum(dim=0)
+        matches = (batch for batch in recent if torch.equal(batch.column_sums.to(sums), sums))
+        return next(matches, recent[0])  # the latest, if the encoder does not give the same bits twice
 
     def update(self, x: Tensor, counted: Tensor | None, group: Any = None) -> tuple[Tensor | int, Tensor, Tensor]:
         """Add the `counted` rows (None: all, at least one) to the stored statistics. Returns the rows' own."""
-        count: Tensor | int
-        if counted is None and group is None:
-            count, mean = len(x), x.mean(dim=0)
-            var = (x - mean).square().mean(dim=0)
-        else:
-
-            def total(tensor: Tensor) -> Tensor:
-                return tensor.sum(dim=0) if group is None else SumOverRanks.apply(tensor.sum(dim=0), group)
-
-            counted = x.new_ones(len(x), dtype=torch.bool) if counted is None else counted
-            count, counted = total(counted), counted.unsqueeze(-1)
-            mean = total(torch.where(counted, x, 0)) / count.clamp(min=1)
-            var = total(torch.where(counted, x - mean, 0).square()) / count.clamp(min=1)
+        count, mean, var = _moments(x, counted, group)
         with torch.no_grad():
             seen = self.rows_seen + count
             rate, shift = count / seen.clamp(min=1).to(self.running_mean.dtype), mean - self.running_mean
@@ -101,6 +125,21 @@ class Standardizer(PreciseBuffers):
             self.running_mean.add_(rate * shift)
             self.rows_seen.copy_(seen.clamp(max=_MEMORY) if self.forgets else seen)
         return count, mean, var
+
+
+def _moments(x: Tensor, counted: Tensor | None, group: Any) -> tuple[Tensor | int, Tensor, Tensor]:
+    """The number, mean and variance of the `counted` rows of all ranks in `group`."""
+    if counted is None and group is None:
+        mean = x.mean(dim=0)
+        return len(x), mean, (x - mean).square().mean(dim=0)
+
+    def total(tensor: Tensor) -> Tensor:
+        return tensor.sum(dim=0) if group is None else SumOverRanks.apply(tensor.sum(dim=0), group)
+
+    counted = x.new_ones(len(x), dtype=torch.bool) if counted is None else counted
+    count, counted = total(counted), counted.unsqueeze(-1)
+    mean = total(torch.where(counted, x, 0)) / count.clamp(min=1)
+    return count, mean, total(torch.where(counted, x - mean, 0).square()) / count.clamp(min=1)
 
 
 def _scale(var: Tensor) -> Tensor:

@@ -31,8 +31,8 @@ class Ranks:
         if distributed and not ready:
             raise ValueError("distributed=True needs torchrun, or torch.distributed.init_process_group() before it")
         ranks = cls(ready and distributed is not False)
-        if ranks.count > 1 and "nccl" in str(dist.get_backend()):
-            ranks.device = accelerator or torch.device("cuda")
+        if ranks.count > 1:
+            ranks.device = _device_of_sums(dist.get_backend_config(), accelerator)
         return ranks
 
     @contextmanager
@@ -73,6 +73,14 @@ class Ranks:
             with _naming_the_dead():
                 dist.all_gather_object(values, value)
         return values
+
+
+def _device_of_sums(config: str, accelerator: torch.device | None) -> torch.device:
+    """A device that the group can sum on. `config` reads like "cpu:gloo,cuda:nccl"."""
+    backends = dict(pair.split(":") for pair in config.split(","))
+    if accelerator is not None and backends.get(accelerator.type, "gloo") != "gloo":  # gloo would copy to the CPU
+        return accelerator
+    return torch.device("cpu" if "cpu" in backends else next(iter(backends)))
 
 
 @contextmanager

@@ -4,27 +4,35 @@ import math
 import warnings
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from typing import Any, Literal
+from functools import cached_property
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from . import checks, dispatch, functional, padding, targets
 from .frozen import FrozenTree
-from .initialization import initialize
+from .initialization import in_from_pretrained, initialize, initialize_missing
 from .kernels.eligibility import in_torch_func, is_readable
 from .normalization import MAX_MAGNITUDE, PreciseBuffers, Standardizer, widest_float
 from .output_map import OutputMap
 
 DEFAULT_ALPHA = 5.0
 
+_ROUND_TRIP = 4  # roundings by which a value may change on its way through a parametrisation's inverse and back
+
 
 class HardObliqueTree(PreciseBuffers):
     """A complete oblique decision tree: Softmin-weighted in `train()`, one exact leaf in `eval()`.
 
-    Maps (..., in_features) to (..., out_features). A row that is not finite gives NaN.
+    Maps (..., in_features) to (..., out_features). A row that is not finite gives NaN, and in `train()` so does
+    any parameter that is not.
 
     Args:
         in_features: the width of a row.
@@ -49,6 +57,7 @@ class HardObliqueTree(PreciseBuffers):
 
     softmin_alpha: Tensor
     leaf_weight: nn.Parameter | None
+    _trained_with_custom_loss = False
 
     def __init__(
         self,
@@ -107,9 +116,28 @@ class HardObliqueTree(PreciseBuffers):
     def reset_parameters(self) -> None:
         """Draw new parameters, and reset α and the input statistics."""
         initialize(self.split_weight, self.split_threshold, self.leaf_bias, self.leaf_weight, self._classify)
+        self._reset_state()
+
+    def _reset_state(self) -> None:
         self.alpha = self._initial_alpha
+        self._trained_with_custom_loss = False
         if self.standardizer is not None:
             self.standardizer.reset_parameters()
+
+    @cached_property
+    def _is_hf_initialized(self) -> bool:
+        """transformers reads this before a model's `_init_weights`, which seldom knows trees, and sets it after."""
+        return in_from_pretrained() and initialize_missing(self, self.reset_parameters)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """`to_empty` from the meta device leaves NaN, and not stray numbers on which the layer would run."""
+        was_meta = all(tensor.is_meta for tensor in (*self.parameters(), *self.buffers()))
+        super()._apply(fn, recurse)
+        if was_meta and not self.softmin_alpha.is_meta:
+            self._reset_state()
+            for parameter in self.parameters(recurse):
+                parameter.detach().fill_(math.nan)
+        return self
 
     @property
     def alpha(self) -> float:
@@ -135,7 +163,9 @@ class HardObliqueTree(PreciseBuffers):
         with _full_precision(x):
             if self.training:
                 inputs, finite = self._training_inputs(rows, targets.row_mask(mask, x.shape[:-1]))
-                out = dispatch.blend(inputs, self._weights(), self.softmin_alpha.clone(), self._classify, self._backend)
+                parameters = self._weights()
+                out = dispatch.blend(inputs, parameters, self.softmin_alpha.clone(), self._classify, self._backend)
+                out = dispatch.nan_unless_finite(out, parameters)
             else:
                 inputs = self._routing_inputs(rows)
                 leaf = dispatch.leaf_index(inputs, self.split_weight, self.split_threshold, self._backend)
@@ -164,20 +194,25 @@ class HardObliqueTree(PreciseBuffers):
             weights: (...,) for a weighted mean. Rows of weight 0 count for nothing, in the batch statistics too.
             loss: replaces squared error or cross-entropy. Called as `loss(outputs, targets)` on one row for each pair
                 of a row and a leaf, and must not reduce: `partial(F.l1_loss, reduction="none")`. Takes the dense path.
+                `refit_leaves` does not know this loss, and would undo its fit.
         """
         rows, shape = self._rows(x), x.shape[:-1]
         with _full_precision(x):
             row_weight, counted = targets.row_weights(weights, shape, self.leaf_bias.new_empty(0, dtype=self._dtype))
             y = targets.rows(y, shape, self.out_features, self._classify, counted, custom=loss is not None)
             inputs, finite = self._training_inputs(rows, counted)
-            rest = (self._weights(), self.softmin_alpha.clone(), self._classify, self._backend)
+            parameters = self._weights()
+            rest = (parameters, self.softmin_alpha.clone(), self._classify, self._backend)
             if loss is not None:
+                if torch.is_grad_enabled() and not torch.compiler.is_compiling():  # a compiled checkpoint forbids it
+                    self._trained_with_custom_loss = True
                 y = y.to(self._dtype) if y.dtype == torch.bool else y
                 total = dispatch.expected_loss(inputs, y, row_weight, *rest, targets.per_leaf(loss))
             else:
                 y = targets.dense(y, self.out_features, self._dtype)
                 row_weight = row_weight if self._classify else row_weight / self.out_features
                 total = dispatch.expected_loss(inputs, y, row_weight, *rest)
+        total = dispatch.nan_unless_finite(total, parameters)
         if finite is None and len(rows) > 0:
             return total
         defined = row_weight.sum() > 0 if finite is None else (finite | (row_weight == 0)).all() & (len(rows) > 0)
@@ -220,6 +255,7 @@ class HardObliqueTree(PreciseBuffers):
 
     def freeze(self) -> FrozenTree:
         """What `eval()` computes, as a `FrozenTree` on the layer's raw input."""
+        self._refresh()
         tensors = (self.split_weight, self.split_threshold, self.leaf_bias, self.leaf_weight)
         arrays: list[Any] = [None if tensor is None else checks.floats("a parameter", tensor) for tensor in tensors]
         frozen = FrozenTree.from_arrays(*arrays, output_map=OutputMap("log_softmax") if self._classify else None)
@@ -254,9 +290,7 @@ class HardObliqueTree(PreciseBuffers):
             device="meta",  # draws no random numbers
             dtype=dtype,
         ).to_empty(device=torch.get_default_device())
-        tree.alpha = alpha
         if tree.standardizer is not None:
-            tree.standardizer.reset_parameters()
             tree.update_statistics(torch.tensor(tree._sample(x), device=tree.leaf_bias.device))
             mean, scale = (
                 t.numpy(force=True) for t in tree.standardizer.statistics(widest_float(tree.leaf_bias.device))
@@ -292,7 +326,17 @@ class HardObliqueTree(PreciseBuffers):
             weight, threshold = weight / norm.unsqueeze(1), threshold / norm
         return dispatch.Weights(weight, threshold, *self._leaves())
 
+    def _refresh(self) -> None:
+        """Recompute the tensors that pruning and torch's older norms keep current only when the module is called."""
+        for hook in self._forward_pre_hooks.values():
+            if isinstance(hook, (BasePruningMethod, WeightNorm)):
+                hook(self, ())
+            elif isinstance(hook, SpectralNorm):
+                setattr(self, hook.name, hook.compute_weight(self, do_power_iteration=False))
+
     def _rows(self, x: Tensor) -> Tensor:
+        """`x` as (rows, features). Every computation starts here."""
+        self._refresh()
         if not isinstance(x, Tensor) or x.is_complex():
             raise TypeError(f"x must be a tensor of real numbers, got {x.dtype if isinstance(x, Tensor) else type(x)}")
         checks.width("x", x.shape, self.in_features)
@@ -343,23 +387,49 @@ class HardObliqueTree(PreciseBuffers):
     @torch.no_grad()
     def _route_sample(self, x: Any) -> tuple[np.ndarray, np.ndarray]:
         """The float64 rows that the parameters act on in `eval()`, and their leaves."""
-        for name, parameter in self.named_parameters():
-            if name.startswith("split"):
-                checks.finite(name, checks.floats(name, parameter))
+        self._refresh()
+        for name in ("split_weight", "split_threshold"):
+            checks.finite(name, checks.floats(name, getattr(self, name)))
         rows = torch.tensor(self._sample(x), device=self.leaf_bias.device, dtype=widest_float(self.leaf_bias.device))
         inputs = self._routing_inputs(rows).numpy(force=True).astype(np.float64)
         return inputs, self.leaf_index(rows).numpy(force=True)
 
     @torch.no_grad()
     def _assign(self, **arrays: np.ndarray | None) -> None:
-        """Overwrite parameters: all of those given, or none if one does not fit the dtype."""
+        """Overwrite parameters: all of those given, or none if one cannot take its values."""
         dtype = self.leaf_bias.dtype
         tensors = {name: torch.tensor(array, dtype=dtype) for name, array in arrays.items() if array is not None}
         for name, tensor in tensors.items():
             if not tensor.isfinite().all():
                 raise ValueError(f"{name} overflows {dtype}: rescale the data, or use dtype=torch.float64")
+        before = {name: tensor.clone() for name, tensor in self.state_dict().items()}
         for name, tensor in tensors.items():
-            getattr(self, name).copy_(tensor)
+            if not self._store(name, tensor.to(self.leaf_bias.device)):
+                self.load_state_dict(before)
+                self._refresh()
+                raise ValueError(
+                    f"{name} is pruned or parametrised so that it cannot take the fitted values. Make it a plain "
+                    "parameter first, with prune.remove, parametrize.remove_parametrizations or remove_weight_norm"
+                )
+
+    def _store(self, name: str, value: Tensor) -> bool:
+        """Write to the tensors from which `name` is computed. Returns whether it then has that value."""
+        if name in self._parameters or name in self._buffers:
+            getattr(self, name).copy_(value)
+            return True
+        if parametrize.is_parametrized(self, name):
+            try:
+                setattr(self, name, value.clone())
+            except (RuntimeError, ValueError):  # it has no right_inverse, or none for this value
+                return False
+        elif f"{name}_orig" in self._parameters:  # pruned
+            getattr(self, f"{name}_orig").copy_(value)
+        else:
+            return False
+        self._refresh()
+        tolerance = _ROUND_TRIP * torch.finfo(value.dtype).eps
+        typical = float(value.abs().median().nan_to_num())  # a tree of depth 0 has no splits
+        return torch.allclose(getattr(self, name), value, rtol=tolerance, atol=tolerance * typical)
 
 
 def check_layer(tree: object) -> None:

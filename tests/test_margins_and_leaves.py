@@ -1,3 +1,7 @@
+import copy
+import warnings
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +11,7 @@ from numpy.testing import assert_allclose
 from oracle import random_layer
 from sklearn.linear_model import LogisticRegression, Ridge
 from sklearn.svm import SVC
+from torch.nn.utils import parametrizations, parametrize, prune
 from torch.testing import assert_close
 
 from raddt_layer import FrozenTree, HardObliqueTree, adjust_margins, refit_leaves
@@ -105,3 +110,51 @@ def test_bad_input_changes_nothing(call, message):
     with pytest.raises(ValueError, match=message):
         call(tree)
     assert tree.freeze() == before
+
+
+WRAPPERS = {
+    "full mask": prune.identity,
+    "weight norm": parametrizations.weight_norm,
+    "pruned": partial(prune.l1_unstructured, amount=0.5),
+    "no inverse": lambda tree, name: parametrize.register_parametrization(tree, name, torch.nn.Tanh()),
+    "hooked weight norm": torch.nn.utils.weight_norm,
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm:FutureWarning")
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize("name", ["split_weight", "split_threshold", "leaf_bias", "leaf_weight"])
+@pytest.mark.parametrize(
+    ("call", "written"),
+    [
+        (lambda tree, x: refit_leaves(tree, x, x[:, :3].square()), "leaf_"),
+        (adjust_margins, "split_threshold"),
+        (partial(adjust_margins, method="svm"), "split_"),
+    ],
+)
+def test_pruned_and_parametrised_layers_are_fitted_as_plain_ones_or_refused(wrapper, name, call, written):
+    tree, x = random_layer(depth=2, leaves="linear", normalize=False), 3 * torch.randn(200, 5)
+    WRAPPERS[wrapper](tree, name)
+    for parameter in tree.parameters():  # as an optimiser's step does, after the last forward pass
+        parameter.data += 0.1 * torch.randn_like(parameter)
+    if name.startswith(written) and wrapper not in ("full mask", "weight norm"):
+        before = copy.deepcopy(tree.state_dict())
+        with pytest.raises(ValueError, match=f"{name} is pruned or parametrised"):
+            call(tree, x)
+        assert_close(tree.state_dict(), before, atol=0, rtol=0)
+        return
+    plain = HardObliqueTree.from_frozen(tree.freeze())
+    call(plain, x)
+    call(tree, x)
+    assert_close(tree(x), plain(x), atol=1e-3, rtol=1e-3)
+
+
+def test_a_refit_after_a_custom_loss_says_what_it_fits():
+    tree, x = HardObliqueTree(2), torch.randn(50, 2)
+    absolute_error = partial(torch.nn.functional.l1_loss, reduction="none")
+    with warnings.catch_warnings(action="error"), torch.no_grad():  # a score is not training
+        tree.expected_loss(x, x[:, 0], loss=absolute_error)
+        refit_leaves(tree, x, x[:, 0])
+    tree.expected_loss(x, x[:, 0], loss=absolute_error).backward()
+    with pytest.warns(UserWarning, match=r"fits means \(squared error\)"):
+        refit_leaves(tree, x, x[:, 0])

@@ -11,7 +11,9 @@ import safetensors.torch
 import torch
 from oracle import VARIANTS, random_layer
 from torch.autograd import forward_ad
+from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
+from torch.utils.checkpoint import checkpoint
 
 from raddt_layer import HardObliqueTree
 from raddt_layer.kernels import jit
@@ -125,11 +127,98 @@ def test_meta_device():
     tree = HardObliqueTree(5, 3, device="meta", alpha=2)
     assert "depth=3" in repr(tree)
     assert tree(torch.empty(9, 5, device="meta")).shape == tree.eval()(torch.empty(9, 5, device="meta")).shape == (9, 3)
-    tree.to_empty(device="cpu")
+    assert tree.to_empty(device="cpu").train()(torch.randn(9, 5)).isnan().all()
     torch.manual_seed(1)
     tree.reset_parameters()
     torch.manual_seed(1)
     assert_close(tree.state_dict(), HardObliqueTree(5, 3, alpha=2).state_dict())
+
+
+@pytest.mark.parametrize("normalize", [True, False, "manual"])
+def test_from_pretrained_starts_what_the_checkpoint_lacks_and_keeps_the_rest(tmp_path, normalize):
+    transformers = pytest.importorskip("transformers")
+
+    def new_head(n_outputs=3):
+        return HardObliqueTree(5, n_outputs, leaves="linear", alpha=2, normalize=normalize)
+
+    class Model(transformers.PreTrainedModel):
+        config_class = transformers.PretrainedConfig
+
+        def __init__(self, config, make_head):
+            super().__init__(config)
+            self.encoder, self.head = torch.nn.Linear(5, 5), make_head()
+            self.post_init()
+
+    class Aware(Model):
+        def _init_weights(self, module):
+            if isinstance(module, HardObliqueTree):
+                module.leaf_bias.data.fill_(7)
+
+    def load(kind=Model, make_head=new_head):
+        torch.manual_seed(0)
+        return kind.from_pretrained(tmp_path, make_head, ignore_mismatched_sizes=True).head
+
+    Model(Model.config_class(), lambda: None).save_pretrained(tmp_path)
+    found, fresh = load().state_dict(), new_head().state_dict()
+    assert_close(found, load().state_dict())
+    assert_close(found.pop("split_weight").norm(dim=1), torch.ones(7))
+    assert 0.02 < found.pop("leaf_weight").std() < 0.08
+    assert_close(found, {name: fresh[name] for name in found})
+    assert (load(Aware).leaf_bias == 7).all()
+    normed = load(make_head=lambda: parametrizations.weight_norm(new_head(), "split_weight"))
+    assert 0.1 < normed.split_weight.abs().max() < 10
+
+    trained = random_layer(leaves="linear", alpha=9, normalize=normalize)
+    trained(torch.randn(20, 5))
+    expected = copy.deepcopy(trained.state_dict())
+    Model(Model.config_class(), lambda: trained).save_pretrained(tmp_path)
+    for kind in (Model, Aware):
+        assert_close(load(kind).state_dict(), expected, atol=0, rtol=0)
+    wider = load(make_head=lambda: new_head(4))
+    assert_close(wider.split_weight, expected["split_weight"])
+    assert_close(wider.leaf_bias, new_head(4).leaf_bias)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+@pytest.mark.parametrize("n_rows", [4, 20])
+def test_activation_checkpointing_changes_neither_gradients_nor_statistics(reentrant, n_rows):
+    plain, batches = random_layer(), torch.randn(3, n_rows, 5, requires_grad=True)
+    recomputed = copy.deepcopy(plain)
+    sum(plain(x).square().sum() for x in batches).backward()
+    sum(checkpoint(recomputed, x, use_reentrant=reentrant).square().sum() for x in batches).backward()
+    assert_close(recomputed.split_weight.grad, plain.split_weight.grad, **LOOSE)
+    assert_close(recomputed.state_dict(), plain.state_dict())
+
+
+def test_pruned_parameters_are_current_outside_forward():
+    tree, x, y = random_layer(normalize=False), torch.randn(50, 5), torch.randn(50, 3)
+    prune.l1_unstructured(tree, "split_weight", 0.5)
+    optimizer = torch.optim.Adam(tree.parameters(), lr=0.3)
+    for _ in range(2):
+        tree.expected_loss(x, y).backward()
+        optimizer.step()
+    assert_close(torch.tensor(tree.freeze().predict(x)).float(), tree.eval()(x))
+
+
+@pytest.mark.parametrize("backend", ["auto", "dense", "frontier"])
+@pytest.mark.parametrize("bad", [torch.nan, torch.inf, -torch.inf])
+def test_a_parameter_that_is_not_finite_gives_nan_even_where_no_row_goes(tree, backend, bad):
+    x, y = torch.randn(20, 5), torch.rand(20, 3).softmax(dim=1)
+    tree.backend = backend
+    tree.split_threshold.data[0] = 1e3  # every row goes left
+    for name, _ in tree.named_parameters():
+        broken = copy.deepcopy(tree)
+        getattr(broken, name).data.view(-1)[-1] = bad
+        assert broken(x).isnan().all()
+        assert broken.expected_loss(x, y).isnan()
+
+
+@pytest.mark.parametrize("backend", ["auto", "dense", "frontier"])
+def test_nan_statistics_give_nan(backend):
+    tree, x = random_layer(normalize="manual", backend=backend), torch.randn(20, 5)
+    tree.standardizer.running_mean[0] = torch.nan
+    assert tree(x).isnan().all()
+    assert tree.expected_loss(x, x[:, :3]).isnan()
 
 
 def test_non_contiguous_inputs_and_gradients(tree):

@@ -4,12 +4,14 @@ import copy
 import os
 import tempfile
 import threading
+from itertools import product
 
 import numpy as np
 import pytest
 import torch
 import torch.distributed as dist
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from raddt_layer import HardObliqueTree, fit_tree
 
@@ -74,6 +76,32 @@ def layer():
             shared(x).sum().backward()
 
 
+class Checkpointed(nn.Module):
+    def __init__(self, reentrant):
+        super().__init__()
+        torch.manual_seed(0)
+        self.reentrant, self.encoder, self.tree = reentrant, nn.Linear(3, 4), HardObliqueTree(4, 2, 3)
+
+    def forward(self, x):
+        if self.reentrant is None:
+            return self.tree(self.encoder(x))
+        return checkpoint(self.tree, self.encoder(x), use_reentrant=self.reentrant)
+
+
+def checkpointed_layer():
+    """Recomputing changes neither gradients nor statistics, though the tree was since called outside the wrapper."""
+    for reentrant, (rows, cut) in product((True, False), [(32, 16), (32, 0), (5, 2)]):
+        plain, recomputed = (nn.parallel.DistributedDataParallel(Checkpointed(kind)) for kind in (None, reentrant))
+        x = torch.randn(rows, 3) + torch.arange(rows)[:, None] / 8
+        for model in (plain, recomputed):
+            loss = model(own(x, cut)).square().sum()
+            model.module.tree(torch.arange(40.0).reshape(10, 4))
+            loss.backward()
+        torch.testing.assert_close(*([p.grad for p in model.parameters()] for model in (plain, recomputed)))
+        torch.testing.assert_close(plain.state_dict(), recomputed.state_dict())
+        copy.deepcopy(recomputed.module)  # holds no process group
+
+
 def death():
     if RANK:
         threading.Timer(0.5, os._exit, [0]).start()
@@ -84,6 +112,7 @@ def death():
 if __name__ == "__main__":
     fits()  # the first fit starts the process group
     layer()
+    checkpointed_layer()
     dist.barrier()
     print(f"rank {RANK} passed", flush=True)
     death()

@@ -66,6 +66,7 @@ def walk(x: Tensor, children: Tensor, weight: Tensor, threshold: Tensor, alpha: 
             ended.append((row[at_leaf], node[at_leaf], violation[at_leaf]))
             row, node, violation = row[~at_leaf], node[~at_leaf], violation[~at_leaf]
         margin = affine(x, weight, bias, row, node)[:, 0]
+        violation = torch.where(margin.isnan(), torch.nan, violation)  # or the row would just go left
         right = margin > 0
         far = (violation.detach() + margin.detach().abs() <= cutoff / alpha).nonzero()[:, 0]
         cost = torch.where(right, margin, -margin) + violation
