@@ -10,7 +10,7 @@ def check_reproducible(frozen: FrozenTree) -> bool:
     """Raise unless a layer can predict as `frozen` does. Returns whether it is a classifier."""
     check_frozen(frozen)
     classify = frozen.output_map is not None and frozen.output_map.kind == "log_softmax"
-    parts = ["input_clip", "leaf_bounds"] + ([] if classify else ["output_map"])
+    parts = ([] if frozen._is_fenced else ["input_clip"]) + ["leaf_bounds"] + ([] if classify else ["output_map"])
     if present := [part for part in parts if getattr(frozen, part) is not None]:
         raise ValueError(
             f"a layer cannot reproduce the tree's {' and '.join(present)}: "
