@@ -1,16 +1,16 @@
 """Hard oblique decision trees that train by gradient descent."""
 
 from . import checks, functional, progress, storage
-from .fine_tuning import Agreement, agreement, parameter_groups
-from .frozen import FrozenTree
-from .leaves import refit_leaves
-from .margin import adjust_margins
-from .normalization import Standardizer as _Standardizer
-from .output_map import OutputMap
-from .schedule import AlphaScheduler
+from .frozen.output_map import OutputMap
+from .frozen.tree import FrozenTree
+from .layer.fine_tuning import Agreement, agreement, parameter_groups
+from .layer.margins import adjust_margins
+from .layer.refit import refit_leaves
+from .layer.schedule import AlphaScheduler
+from .layer.standardizer import Standardizer as _Standardizer  # noqa: F401  (its name in released pickles)
+from .layer.tree import HardObliqueTree
 from .training.fit import fit_tree
 from .training.result import Candidate, FitResult
-from .tree import HardObliqueTree
 
 __all__ = [
     "Agreement",
@@ -30,8 +30,3 @@ __all__ = [
     "refit_leaves",
     "storage",
 ]
-
-# Pickles name a class by its module. Naming the package leaves its files free to move.
-_Standardizer.__name__ = _Standardizer.__qualname__ = "_Standardizer"
-for _class in (Agreement, AlphaScheduler, Candidate, FitResult, FrozenTree, HardObliqueTree, OutputMap, _Standardizer):
-    _class.__module__ = __name__

@@ -14,7 +14,7 @@ from typing import Any
 import numpy as np
 
 from . import checks
-from .output_map import OutputMap
+from .frozen.output_map import OutputMap
 
 __all__ = ["read_json", "write_json"]
 

@@ -1,14 +1,15 @@
 """From an MPC problem to a checked piecewise-affine controller."""
 
-from .closed_loop import Measures
-from .controller import PiecewiseAffineController
-from .distillation import Distillation, distill_mpc
-from .linear import LinearMPC, Solution
-from .nonlinear import ControlLaw
-from .proofs import Claim
-from .qp import SolverError
-from .report import Report, check_controller
-from .trainable import TrainableController
+from . import former_names
+from .controller.controller import PiecewiseAffineController
+from .controller.trainable import TrainableController
+from .distill.distillation import Distillation, distill_mpc
+from .problem.linear import LinearMPC, Solution
+from .problem.nonlinear import ControlLaw
+from .problem.qp import SolverError
+from .verify.closed_loop import Measures
+from .verify.proofs import Claim
+from .verify.report import Report, check_controller
 
 __all__ = [
     "Claim",
@@ -25,7 +26,4 @@ __all__ = [
     "distill_mpc",
 ]
 
-# Pickles name a class by its module. Naming the package leaves its files free to move.
-for _name in __all__:
-    if isinstance(globals()[_name], type):
-        globals()[_name].__module__ = __name__
+former_names.register()

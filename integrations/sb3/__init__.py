@@ -22,7 +22,3 @@ __all__ = [
     "distill_policy",
     "freeze_policy",
 ]
-
-# SB3's zips name a class by its module. Naming the package leaves its files free to move.
-for _class in (AlphaCallback, FrozenPolicy, TreeDQNPolicy, TreePolicy, TreeSACPolicy, TreeTD3Policy):
-    _class.__module__ = __name__

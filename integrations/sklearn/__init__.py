@@ -8,6 +8,3 @@ if find_spec("sklearn") is None:
 from .estimators import ObliqueTreeClassifier, ObliqueTreeRegressor
 
 __all__ = ["ObliqueTreeClassifier", "ObliqueTreeRegressor"]
-
-# Pickles name a class by its module. Naming the package leaves its files free to move.
-ObliqueTreeClassifier.__module__ = ObliqueTreeRegressor.__module__ = __name__

@@ -22,6 +22,3 @@ __all__ = [
     "to_onnx",
     "to_rules",
 ]
-
-for _class in (CCost, Explanation, Step):
-    _class.__module__ = __name__

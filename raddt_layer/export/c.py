@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..frozen import FrozenTree, check_frozen
+from ..frozen.tree import FrozenTree, check_frozen
 from . import c_chips, c_functions, c_tables
 from .c_tables import CCost, c_type
 from .precision import band_factor, real_type, warn_if_too_coarse

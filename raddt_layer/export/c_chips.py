@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from ..frozen import FrozenTree
+from ..frozen.tree import FrozenTree
 from .c_tables import c_type
 
 # AVR's ptrdiff_t has 16 bits, so no array there can be larger.

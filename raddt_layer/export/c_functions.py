@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ..frozen import FrozenTree
+from ..frozen.tree import FrozenTree
 from . import c_tables
 from .wording import kind_of
 

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..frozen import FrozenTree
+from ..frozen.tree import FrozenTree
 from .precision import narrow
 
 # The "least" types, since a chip whose char has 16 bits has no uint8_t.

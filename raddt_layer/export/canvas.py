@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from .. import checks
-from ..frozen import FrozenTree
+from ..frozen.tree import FrozenTree
 from .wording import choice_names
 
 PLAIN_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from .. import checks, storage
-from ..frozen import FrozenTree, check_frozen
-from ..output_map import OutputMap
+from ..frozen.output_map import OutputMap
+from ..frozen.tree import FrozenTree, check_frozen
 from .precision import narrow, real_type, warn_if_too_coarse
 
 _OPSET, _IR_VERSION = 17, 8  # old enough for any runtime since 2022

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..frozen import FrozenTree
+from ..frozen.tree import FrozenTree
 from .samples import sample_rows, typical
 
 _DTYPES: dict[str, Any] = {"float": np.float32, "float32": np.float32, "double": np.float64, "float64": np.float64}

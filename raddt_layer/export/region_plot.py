@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from .. import checks
-from ..frozen import FrozenTree, check_frozen
+from ..frozen.tree import FrozenTree, check_frozen
 from . import canvas
 from .samples import sample_rows, typical
 from .wording import choice_names, feature_names, kind_of, output_names

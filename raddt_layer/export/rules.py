@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .. import checks, topology
-from ..frozen import FrozenTree
+from ..frozen.tree import FrozenTree
 from .samples import sample_rows
 from .wording import Wording, share_text
 

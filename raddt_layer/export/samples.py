@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from .. import checks
-from ..frozen import FrozenTree
+from ..frozen.tree import FrozenTree
 
 
 def typical(tree: FrozenTree) -> tuple[np.ndarray, np.ndarray]:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from .. import checks, topology
-from ..frozen import FrozenTree
+from ..frozen.tree import FrozenTree
 from . import canvas
 from .wording import Wording, kind_of, share_text
 

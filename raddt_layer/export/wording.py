@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from .. import checks
-from ..frozen import FrozenTree, check_frozen
+from ..frozen.tree import FrozenTree, check_frozen
 
 _FAR_FROM_ZERO = 30  # spreads. Such a feature is printed relative to a round value, or its digits would say nothing.
 

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..losses import BLEND, CROSS_ENTROPY, INNER_PRODUCT, SQUARED_ERROR
 from .affine import Group, Maps, apply, backpropagate
 from .jit import kernel, subroutine
 from .simd import (
@@ -35,12 +36,6 @@ from .simd import (
     total,
     transpose,
 )
-
-# What `sweep` computes for each row. All but the first are Σ_t S_t · cost(target, leaf_t), and have a gradient.
-BLEND = 0  # Σ_t S_t · leaf_t
-INNER_PRODUCT = 1  # with the gradient of BLEND as the target, this is its backward pass
-SQUARED_ERROR = 2
-CROSS_ENTROPY = 3
 
 _VALUES_PER_PASS = 64  # leaves are evaluated in passes that stay in the first-level cache
 _local = threading.local()

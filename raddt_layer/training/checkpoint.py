@@ -8,7 +8,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
-from ..frozen import FrozenTree
+from ..frozen.tree import FrozenTree
 from ..ranks import Ranks
 from ..storage import check_replaceable
 

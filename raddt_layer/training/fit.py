@@ -11,20 +11,20 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from .. import checks
-from ..frozen import FrozenTree
-from ..leaf_fits import LeafModel
+from .. import checks, losses
+from ..frozen.tree import FrozenTree
 from ..ranks import Ranks
+from ..trees.leaf_fits import LeafModel
 from .checkpoint import Checkpoint
+from .data.problem import Problem
+from .data.shard import Shard
+from .data.table import Table
 from .memory_fit import MemoryFit
-from .problem import Problem
 from .result import FitResult
 from .runner import Runner, TimeIsUp
-from .screening import MAX_COLUMNS
-from .search import Plan
-from .shard import Shard
+from .search.search import Plan
 from .streamed_fit import StreamedFit
-from .table import Table
+from .teacher.screening import MAX_COLUMNS
 
 _LARGE_ROWS = 100_000
 _LARGE_CELLS = 10_000_000
@@ -132,7 +132,9 @@ def fit_tree(
             margins=checks.choice("margins", margins, ("midpoint", "svm", None)),
             regularize=regularize,
         )
-        model = LeafModel(linear, classify, _limit("max_features_per_leaf", max_features_per_leaf) if linear else None)
+        model = LeafModel(
+            losses.for_task(task), linear, _limit("max_features_per_leaf", max_features_per_leaf) if linear else None
+        )
         sparsity = checks.positive("l1", l1, or_zero=True), _limit("max_features_per_split", max_features_per_split)
         entropy = np.random.SeedSequence(None if seed is None else checks.integer("seed", seed, 0)).entropy
         n_cores = os.cpu_count() or 1

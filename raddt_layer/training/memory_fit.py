@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from ..margin import widen
-from . import teaching
-from .nodes import Splits
-from .problem import Problem
-from .pruning import prune_on_held_out
+from ..trees.widening import widen
+from .data.problem import Problem
+from .data.splits import Splits
+from .data.table import Table
 from .result import FitResult, make_result
-from .search import Plan, Search
-from .table import Table
+from .search.pruning import prune_on_held_out
+from .search.search import Plan, Search
+from .teacher import taught_rows as teaching
 
 
 class MemoryFit:
@@ -19,7 +19,7 @@ class MemoryFit:
         least = 0 if real.model.linear else max(real.y.shape[1] * real.model.classify - 1, 1).bit_length()
         least = max(least if plan.depth is None else min(least, plan.depth), plan.init.depth if plan.init else 0)
         self.search = Search(real, plan._replace(depth=least) if plan.regularize else plan, table.runner, rng)
-        self.lesson: teaching.Lesson | None = None
+        self.lesson: teaching.TaughtRows | None = None
 
     def run(self) -> None:
         plan, runner = self.plan, self.table.runner
@@ -34,7 +34,7 @@ class MemoryFit:
             )
             self.search = Search(self.real, plan._replace(depth=depth), runner, np.random.default_rng(0))
             self.search.start(self.search.root.depth, 1, 100, share=0.0)
-        lesson = teaching.Lesson(self.real, plan.effort, runner, self.rng)
+        lesson = teaching.TaughtRows(self.real, plan.effort, runner, self.rng)
         init = plan.init and plan.init._replace(weight=plan.init.weight.take(lesson.columns, axis=1))
         depth = plan.depth if plan.depth is not None else max(lesson.depth, init.depth if init else 0)
         search = Search(lesson.problem, plan._replace(depth=depth, init=init), runner, self.rng)

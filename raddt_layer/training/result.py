@@ -5,11 +5,11 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from ..frozen import FrozenTree
-from ..leaf_fits import Fits
-from .nodes import Splits
-from .problem import Rows
-from .table import Table
+from ..frozen.tree import FrozenTree
+from ..trees.leaf_fits import LeafFits
+from .data.problem import RowSource
+from .data.splits import Splits
+from .data.table import Table
 
 
 @dataclass(frozen=True)
@@ -50,10 +50,10 @@ class FitResult:
 
 def make_result(
     table: Table,
-    real: Rows,
-    fitted: Rows,
+    real: RowSource,
+    fitted: RowSource,
     splits: Splits,
-    leaves: Fits,
+    leaves: LeafFits,
     columns: np.ndarray | slice,
     history: Sequence[Candidate],
     regularize: bool,

@@ -13,18 +13,18 @@ from typing import NamedTuple
 import numpy as np
 import torch
 
-from ..leaf_fits import Fits, LeafModel, center_sums
-from .moves import HORIZON
-from .nodes import Splits
-from .problem import Problem
-from .pruning import limit_leaves, prune_on_held_out
+from ..trees.leaf_fits import LeafFits, LeafModel, center_sums
+from .data.problem import Problem
+from .data.splits import Splits
+from .data.stream import Stream
+from .data.table import Table
+from .descent.streamed import StreamedDescent, can_whiten
 from .result import Candidate, FitResult, make_result
 from .runner import TimeIsUp
-from .screening import FEWER, MANY_COLUMNS, SAMPLE_ROWS, shortlist
-from .search import Plan, Search
-from .stream import Stream
-from .streamed_descent import StreamedDescent, can_whiten
-from .table import Table
+from .search.moves import HORIZON
+from .search.pruning import limit_leaves, prune_on_held_out
+from .search.search import Plan, Search
+from .teacher.screening import FEWER, MANY_COLUMNS, SAMPLE_ROWS, shortlist
 
 _SAMPLE_CELLS = 400_000  # of the rows on which the top is searched
 _STARTS = 3  # that are annealed on all rows
@@ -35,7 +35,7 @@ class _Tree(NamedTuple):
     loss: float
     start: int
     splits: Splits
-    leaves: Fits
+    leaves: LeafFits
 
 
 class StreamedFit:
@@ -131,7 +131,7 @@ class StreamedFit:
         """Each rank's best top for a sample of its own rows."""
         table, plan, found = self.table, self.plan, []
         if len(sample := self._own_sample(max(_SAMPLE_CELLS // (table.n_features + table.n_outputs), 4000))) > 1:
-            sample = replace(sample, model=LeafModel(False, True)) if self.logistic else sample
+            sample = replace(sample, model=LeafModel(sample.model.loss, linear=False)) if self.logistic else sample
             top = plan._replace(depth=min(self.depth, HORIZON), max_leaves=None, saved=False)
             search = Search(sample, top, table.runner, self.own_rng)
             with contextlib.suppress(TimeIsUp):  # all ranks stop together, at the next check
@@ -173,7 +173,7 @@ class StreamedFit:
         splits: Splits,
         alpha: float = math.nan,
         soft_loss: float = math.nan,
-        leaves: Fits | None = None,
+        leaves: LeafFits | None = None,
     ) -> Splits:
         """Keep the tree if its exact loss is the least so far. Returns it without its empty leaves."""
         if not self.stream.blank.allows(splits):
@@ -186,7 +186,9 @@ class StreamedFit:
             self.table.runner.improved()
         return splits
 
-    def _fitted(self, rows: Stream, splits: Splits, leaves: Fits | None = None) -> tuple[Fits, float, np.ndarray]:
+    def _fitted(
+        self, rows: Stream, splits: Splits, leaves: LeafFits | None = None
+    ) -> tuple[LeafFits, float, np.ndarray]:
         """The leaves, their mean loss, and which have rows."""
         if leaves is None:
             shrinkage = 3.0 if self.plan.regularize else 0.0

@@ -1,0 +1,1 @@
+"""What ships: the law, its C and its file."""

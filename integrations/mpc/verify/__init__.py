@@ -1,0 +1,1 @@
+"""Closed-loop runs, proofs and the report."""

@@ -1,0 +1,1 @@
+"""The finished tree: its fields, its output map and its JSON."""

@@ -1,0 +1,431 @@
+"""FrozenTree: the finished tree, which everything that predicts, explains, saves or exports reads."""
+
+import dataclasses
+import os
+import reprlib
+from collections.abc import Iterable
+from dataclasses import KW_ONLY, dataclass
+from functools import cache, cached_property
+from importlib.util import find_spec
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .. import checks, storage, topology
+from .output_map import OutputMap
+
+Levels = tuple[tuple[str, str] | None, ...]
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class FrozenTree:
+    """An immutable oblique tree of any shape: read-only float64 arrays, in the user's own units.
+
+    A prediction clips the row to `input_clip`, goes left at split j if `split_weight[j] @ x <= split_threshold[j]`,
+    takes `leaf_bias[t] + leaf_weight[t] @ x` at leaf t, clips that to `leaf_bounds`, and applies `output_map`.
+
+    With S splits, the nodes 0 … S - 1 are the splits, level by level from the root, and node S + t is leaf t, counted
+    from the left. Build one with `from_arrays`, `from_nodes` or `load`.
+
+    Attributes:
+        left, right: (splits,) each split's children, as node numbers.
+        split_weight: (splits, features).
+        split_threshold: (splits,).
+        leaf_bias: (leaves, values).
+        leaf_weight: (leaves, values, features), or None for constant leaves.
+        feature_names: one per feature. This and all that follows may be None.
+        feature_levels: for each feature None, or the texts (column, level) if it is 1 where a categorical column
+            has that level, and else 0.
+        output_names: one per column of `predict`.
+        class_names: one per value of a leaf: the classes, or the discrete actions.
+        leaf_share: (leaves,) each leaf's share of the training rows.
+        feature_center, feature_scale: (features,) a typical value and spread of each feature. They take no part in
+            a prediction; they say which terms are large.
+        input_clip: (2, features) low and high; may be infinite.
+        leaf_bounds: (2, leaves, values) low and high; may be infinite.
+        output_map: an `OutputMap`.
+
+    >>> stump = FrozenTree.from_arrays([[1.0, -1.0]], [0.0], [[10.0], [20.0]])
+    >>> stump.predict([[1.0, 2.0], [2.0, 1.0]])
+    array([[10.],
+           [20.]])
+    """
+
+    left: np.ndarray
+    right: np.ndarray
+    split_weight: np.ndarray
+    split_threshold: np.ndarray
+    leaf_bias: np.ndarray
+    leaf_weight: np.ndarray | None = None
+    _: KW_ONLY
+    feature_names: tuple[str, ...] | None = None
+    feature_levels: Levels | None = None
+    output_names: tuple[str, ...] | None = None
+    class_names: tuple[str, ...] | None = None
+    leaf_share: np.ndarray | None = None
+    feature_center: np.ndarray | None = None
+    feature_scale: np.ndarray | None = None
+    input_clip: np.ndarray | None = None
+    leaf_bounds: np.ndarray | None = None
+    output_map: OutputMap | None = None
+
+    def __post_init__(self) -> None:
+        fields = _checked(self._fields())
+        children, old = topology.renumber(np.stack([fields["left"], fields["right"]], axis=1))
+        for name, value in (fields | _select(fields, children, old)).items():
+            object.__setattr__(self, name, _read_only(value) if isinstance(value, np.ndarray) else value)
+
+    @classmethod
+    def from_nodes(
+        cls,
+        left: ArrayLike,
+        right: ArrayLike,
+        split_weight: ArrayLike,
+        split_threshold: ArrayLike,
+        leaf_bias: ArrayLike,
+        leaf_weight: ArrayLike | None = None,
+        **parts: Any,
+    ) -> "FrozenTree":
+        """A tree of any shape. `parts` are the optional attributes.
+
+        Node 0 is the root and node S + t is the leaf in row t of `leaf_bias`. Splits and leaves may otherwise come in
+        any order: the result has them in the standard one. A single leaf has a `split_weight` of shape (0, features).
+        """
+        arrays: tuple[Any, ...] = (left, right, split_weight, split_threshold, leaf_bias, leaf_weight)
+        return cls(*arrays, **parts)
+
+    @classmethod
+    def from_arrays(
+        cls,
+        split_weight: ArrayLike,
+        split_threshold: ArrayLike,
+        leaf_bias: ArrayLike,
+        leaf_weight: ArrayLike | None = None,
+        **parts: Any,
+    ) -> "FrozenTree":
+        """A complete tree, with its splits in heap order."""
+        n_splits = checks.floats("split_threshold", split_threshold).size
+        if n_splits & (n_splits + 1):
+            raise ValueError(f"split_threshold must have 2**depth - 1 entries, got {n_splits}: see from_nodes")
+        left, right = topology.heap(n_splits.bit_length()).T
+        return cls.from_nodes(left, right, split_weight, split_threshold, leaf_bias, leaf_weight, **parts)
+
+    @property
+    def n_features(self) -> int:
+        return self.split_weight.shape[1]
+
+    @property
+    def n_outputs(self) -> int:
+        """The number of columns of `predict`."""
+        return _n_outputs(self.output_map, self.leaf_bias.shape[1])
+
+    @property
+    def n_leaves(self) -> int:
+        return len(self.leaf_bias)
+
+    @cached_property
+    def depth(self) -> int:
+        """The number of splits on the longest path."""
+        return len(topology.levels(self._children))
+
+    @cached_property
+    def node_share(self) -> np.ndarray | None:
+        """(nodes,) each node's share of the training rows, if `leaf_share` is known."""
+        return None if self.leaf_share is None else _read_only(topology.sum_up(self._children, self.leaf_share))
+
+    @cached_property
+    def _children(self) -> np.ndarray:
+        return _read_only(np.stack([self.left, self.right], axis=1))
+
+    @property
+    def _flags(self) -> np.ndarray:
+        """(features,) which hold just 0 and 1, as the statistics show: with the mean m, the variance is m (1 - m)."""
+        if self.feature_center is None:
+            return np.zeros(self.n_features, bool)
+        mean = self.feature_center.clip(0, 1)
+        scale = 1 if self.feature_scale is None else self.feature_scale.clip(max=1)
+        return np.isclose(scale**2, mean * (1 - mean), rtol=1e-9, atol=0)
+
+    @property
+    def _summed(self) -> np.ndarray:
+        """(features,) which are a term of an oblique split or a linear leaf, where a far value outweighs the rest."""
+        oblique = np.count_nonzero(self.split_weight, axis=1) > 1
+        in_splits = self.split_weight[oblique].any(axis=0)
+        return in_splits if self.leaf_weight is None else in_splits | self.leaf_weight.any(axis=(0, 1))
+
+    @property
+    def _is_fenced(self) -> bool:
+        """Whether this is a table's tree whose `input_clip` bounds all summed features, as a regularised fit's does."""
+        is_policy = self.output_map is not None and self.output_map.kind != "log_softmax"
+        if self.input_clip is None or self.leaf_share is None or is_policy:
+            return False
+        return bool(self._summed.any() and np.isfinite(self.input_clip[:, self._summed]).all())
+
+    def leaf_index(self, X: ArrayLike) -> np.ndarray:
+        """(..., features) → (...,) int64: each row's leaf, 0 for the leftmost; -1 for a row that is not finite."""
+        rows, shape = self._rows(X)
+        return self._route(rows).reshape(shape)
+
+    def predict(self, X: ArrayLike) -> np.ndarray:
+        """(..., features) → (..., outputs) float64. A classifier gives log-probabilities, a non-finite row NaN."""
+        rows, shape = self._rows(X)
+        leaf = self._route(rows)
+        if self.leaf_weight is None:
+            out = self._constant_outputs.take(leaf, axis=0)
+        else:
+            values = self._bias.take(leaf, axis=0)
+            _kernels().add_linear_terms(rows, leaf, self.leaf_weight, values)
+            out = self._finish(values, leaf)
+        return out if len(shape) == 1 else out.reshape(*shape, self.n_outputs)
+
+    @cached_property
+    def _constant_outputs(self) -> np.ndarray:
+        return self._finish(self._bias, np.append(np.arange(self.n_leaves), -1))
+
+    @cached_property
+    def _bias(self) -> np.ndarray:
+        """With a last row of NaN, for the leaf -1."""
+        return np.vstack([self.leaf_bias, np.full_like(self.leaf_bias[:1], np.nan)])
+
+    def _finish(self, values: np.ndarray, leaf: np.ndarray) -> np.ndarray:
+        """From the values of these leaves to predictions."""
+        if self.leaf_bounds is not None:
+            values = np.minimum(np.maximum(values, self.leaf_bounds[0, leaf]), self.leaf_bounds[1, leaf])
+        return values if self.output_map is None else self.output_map(values)
+
+    def _rows(self, X: Any) -> tuple[np.ndarray, tuple[int, ...]]:
+        rows = checks.floats("X", X)
+        checks.width("X", rows.shape, self.n_features)
+        if self.feature_names and (names := checks.column_names(X)) and names != self.feature_names:
+            raise ValueError(f"X must have the columns {list(self.feature_names)}, in this order, got {list(names)}")
+        checks.column_order(X, self.feature_names or ())
+        flat = np.ascontiguousarray(rows if rows.ndim == 2 else rows.reshape(-1, rows.shape[-1]))
+        return flat if self.input_clip is None else _kernels().clip(flat, self.input_clip), rows.shape[:-1]
+
+    def _route(self, rows: np.ndarray) -> np.ndarray:
+        return _kernels().leaf_index(rows, self._children, self.split_weight, self.split_threshold)
+
+    def replace(self, **changes: Any) -> "FrozenTree":
+        """A copy with the given attributes changed, such as `feature_names`.
+
+        A renamed feature loses its entry in `feature_levels`, which would hide the new name, unless that is given too.
+        """
+        tree = dataclasses.replace(self, **changes)
+        if self.feature_levels is None or "feature_levels" in changes or tree.feature_names == self.feature_names:
+            return tree
+        same_name = np.array(tree.feature_names, object) == np.array(self.feature_names, object)
+        return tree.replace(feature_levels=self._levels_where(same_name))
+
+    def _levels_where(self, kept: np.ndarray) -> Levels | None:
+        if self.feature_levels is None:
+            return None
+        return tuple(pair if keep else None for pair, keep in zip(self.feature_levels, kept, strict=True))
+
+    def fold_input_scaling(self, center: ArrayLike, scale: ArrayLike) -> "FrozenTree":
+        """The tree that gives for x what this one gives for `(x - center) / scale`."""
+        center, scale = (
+            _array(name, [value] * self.n_features if np.isscalar(value) else value, (self.n_features,))
+            for name, value in (("center", center), ("scale", scale))
+        )
+        if scale.min() <= 0:
+            raise ValueError(f"scale must be positive, got {scale.min()} for feature {scale.argmin()}")
+        split_weight = self.split_weight / scale
+        leaf_weight = None if self.leaf_weight is None else self.leaf_weight / scale
+        return self.replace(
+            split_weight=split_weight,
+            split_threshold=self.split_threshold + split_weight @ center,
+            leaf_weight=leaf_weight,
+            leaf_bias=self.leaf_bias if leaf_weight is None else self.leaf_bias - leaf_weight @ center,
+            feature_levels=self._levels_where((center == 0) & (scale == 1)),  # the others cease to be 0 or 1
+            feature_center=center if self.feature_center is None else center + scale * self.feature_center,
+            feature_scale=scale if self.feature_scale is None else scale * self.feature_scale,
+            input_clip=None if self.input_clip is None else center + scale * self.input_clip,
+        )
+
+    def prune(self, leaves: Iterable[int]) -> "FrozenTree":
+        """A copy without these leaves. A split that loses one side is replaced by the other, which takes its rows.
+
+        Rows of the other leaves keep their predictions. A lost side's share is spread over the other in proportion.
+        """
+        keep = np.ones(self.n_leaves, bool)
+        for leaf in leaves.tolist() if hasattr(leaves, "tolist") else leaves:
+            keep[checks.integer("each of leaves", leaf, 0, self.n_leaves - 1)] = False
+        if not keep.any():
+            raise ValueError(f"leaves must spare at least one leaf, got all {self.n_leaves}")
+        fields = self._fields()
+        if self.node_share is not None:
+            alive, share = topology.sum_up(self._children, keep), self.node_share.copy()
+            for splits in topology.levels(self._children):
+                sides = self._children[splits]
+                parts = (share[sides] + 1e-100) * alive[sides] + 1e-200
+                share[sides] = share[splits, None] * parts / parts.sum(axis=1, keepdims=True)
+            fields["leaf_share"] = np.where(share < 1e-50, 0, share)[len(self.left) :]
+        return self.replace(**_select(fields, *topology.renumber(self._children, keep)))
+
+    def to_dict(self) -> dict[str, Any]:
+        """The content of the JSON file, for storing a tree inside another document."""
+        version = 1 if self.feature_levels == self._version_1_levels() else 2
+        return storage.encode(self._fields(), version)
+
+    @classmethod
+    def from_dict(cls, document: dict[str, Any]) -> "FrozenTree":
+        tree = cls(**storage.decode(document))
+        if document["version"] == 1 and (levels := tree._version_1_levels()):
+            return tree.replace(feature_levels=levels)
+        return tree
+
+    def _version_1_levels(self) -> Levels | None:
+        """Version 1 stores no levels. In it, a feature of 0 and 1 whose name has one "=" is `column=level`."""
+        if self.feature_names is None:
+            return None
+        pairs = zip(self.feature_names, self._flags, strict=True)
+        levels = [name.split("=") if flag and name.count("=") == 1 else None for name, flag in pairs]
+        return _levels(levels, self.n_features)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write versioned JSON, atomically: a failed save leaves what was at `path` as it was."""
+        storage.write_json(path, self.to_dict())
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> "FrozenTree":
+        """Read a file written by `save`. Raises ValueError, with the cause, if it is damaged or of a newer format."""
+        try:
+            return cls.from_dict(storage.read_json(path))
+        except ValueError as error:
+            raise ValueError(f"cannot load a tree from {os.fspath(path)!r}: {error}") from None
+
+    def _fields(self) -> dict[str, Any]:
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return type(self).from_dict, (self.to_dict(),)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, FrozenTree) and self.to_dict() == other.to_dict()
+
+    def __hash__(self) -> int:
+        return hash((self.left.tobytes(), self.leaf_bias.shape, self.n_features))
+
+    def __repr__(self) -> str:
+        kind = "constant" if self.leaf_weight is None else "linear"
+        return (
+            f"FrozenTree(n_features={self.n_features}, n_outputs={self.n_outputs}, depth={self.depth}, "
+            f"n_leaves={self.n_leaves}, leaves={kind!r})"
+        )
+
+    def __str__(self) -> str:
+        from ..export.rules import summary
+
+        return summary(self)
+
+    def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
+        printer.text(str(self))
+
+    def _repr_png_(self) -> bytes | None:
+        from ..export.tree_plot import tree_png
+
+        return tree_png(self) if find_spec("matplotlib") else None
+
+
+@cache
+def _kernels() -> Any:
+    """Imported on first use, as it imports numba; and cached, as a single row would feel an import statement."""
+    from ..kernels import hard
+
+    return hard
+
+
+def check_frozen(frozen: Any, name: str = "frozen") -> FrozenTree:
+    if not isinstance(frozen, FrozenTree):
+        raise TypeError(
+            f"{name} must be a FrozenTree, such as layer.freeze(), result.tree, estimator.tree_, policy.tree or "
+            f"FrozenTree.load(path), got {type(frozen).__name__}"
+        )
+    return frozen
+
+
+def _read_only(array: np.ndarray) -> np.ndarray:
+    return np.frombuffer(array.tobytes(), array.dtype).reshape(array.shape)
+
+
+def _n_outputs(output_map: OutputMap | None, n_values: int) -> int:
+    return len(output_map.groups) if output_map is not None and output_map.groups else n_values
+
+
+def _select(fields: dict[str, Any], children: np.ndarray, old: np.ndarray) -> dict[str, Any]:
+    """The per-node fields of the tree `children`, whose nodes had the numbers `old`."""
+    splits, leaves = old[: len(children)], old[len(children) :] - len(fields["left"])
+    selected = {name: fields[name][splits] for name in ("split_weight", "split_threshold")}
+    for name, axis in (("leaf_bias", 0), ("leaf_weight", 0), ("leaf_share", 0), ("leaf_bounds", 1)):
+        selected[name] = None if fields[name] is None else fields[name].take(leaves, axis=axis)
+    return selected | {"left": children[:, 0], "right": children[:, 1]}
+
+
+def _array(name: str, value: Any, shape: tuple[int | str, ...], *, bounds: bool = False) -> np.ndarray:
+    """A float64 array of this shape, in which a word stands for any size."""
+    array = checks.floats(name, value).astype(np.float64)
+    if array.ndim != len(shape) or any(isinstance(n, int) and n != m for n, m in zip(shape, array.shape, strict=True)):
+        raise ValueError(f"{name} must have shape {str(shape).replace(chr(39), '')}, got {array.shape}")
+    if bounds:
+        checks.interval(name, *array)
+    return array if bounds else checks.finite(name, array)
+
+
+def _levels(value: Any, n_features: int) -> Levels | None:
+    """As tuples; None if no feature is a level."""
+
+    def is_pair(entry: Any) -> bool:
+        return isinstance(entry, list | tuple) and len(entry) == 2 and all(isinstance(text, str) for text in entry)
+
+    has_length = isinstance(value, list | tuple) and len(value) == n_features
+    if not (has_length and all(entry is None or is_pair(entry) for entry in value)):
+        raise ValueError(
+            f"feature_levels must be a list of {n_features} entries, each None or the two texts (column, level), "
+            f"got {reprlib.repr(value)}"
+        )
+    return tuple(None if pair is None else (str(pair[0]), str(pair[1])) for pair in value) if any(value) else None
+
+
+def _checked(fields: dict[str, Any]) -> dict[str, Any]:
+    """The fields in their stored types. Kernels check no index, so nothing may pass that is not a sound tree."""
+    new: dict[str, Any] = {"split_weight": _array("split_weight", fields["split_weight"], ("splits", "features"))}
+    n_splits, n_features = new["split_weight"].shape
+    new["leaf_bias"] = _array("leaf_bias", fields["leaf_bias"], (n_splits + 1, "values"))
+    n_leaves, n_values = new["leaf_bias"].shape
+    checks.integer("the number of features", n_features, 1, checks.MAX_WIDTH)
+    checks.integer("the number of values per leaf", n_values, 1, checks.MAX_WIDTH)
+    for name in ("split_threshold", "left", "right"):
+        new[name] = _array(name, fields[name], (n_splits,))
+    topology.check(np.stack([new["left"], new["right"]], axis=1))
+    new["left"], new["right"] = new["left"].astype(np.int64), new["right"].astype(np.int64)
+
+    optional = {
+        "leaf_weight": (n_leaves, n_values, n_features),
+        "leaf_share": (n_leaves,),
+        "feature_center": (n_features,),
+        "feature_scale": (n_features,),
+        "input_clip": (2, n_features),
+        "leaf_bounds": (2, n_leaves, n_values),
+    }
+    for name, shape in optional.items():
+        if fields[name] is not None:
+            new[name] = _array(name, fields[name], shape, bounds=name in ("input_clip", "leaf_bounds"))
+    if "leaf_share" in new and not (0 <= new["leaf_share"].min() <= new["leaf_share"].max() <= 1 + 1e-6):
+        raise ValueError(f"leaf_share must lie between 0 and 1, got {reprlib.repr(new['leaf_share'].tolist())}")
+    if "feature_scale" in new and new["feature_scale"].min() <= 0:
+        raise ValueError(f"feature_scale must be positive, got {new['feature_scale'].min()}")
+    if fields["feature_levels"] is not None:
+        new["feature_levels"] = _levels(fields["feature_levels"], n_features)
+
+    output_map = fields["output_map"]
+    if output_map is not None:
+        if not isinstance(output_map, OutputMap):
+            raise ValueError(f"output_map must be an OutputMap or None, got {reprlib.repr(output_map)}")
+        output_map._check_values(n_values)
+    lengths = {"feature_names": n_features, "output_names": _n_outputs(output_map, n_values), "class_names": n_values}
+    return (
+        fields
+        | new
+        | {name: checks.names(name, fields[name], n) for name, n in lengths.items() if fields[name] is not None}
+    )

@@ -1,0 +1,71 @@
+"""Training a tree as the head of a larger model."""
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from .. import checks, functional
+from .tree import HardObliqueTree, check_layer, trees_in
+
+
+class Agreement(NamedTuple):
+    """How close a soft tree is to its hard one. `outputs` should end above about 0.98; if not, raise α further.
+
+    Attributes:
+        routing: the mean weight that the soft tree gives to the hard tree's leaf.
+        outputs: for a classifier, the share of rows with the same most likely class. Else the share of the soft
+            output's variance that the hard one explains.
+        leaves_in_use: the number of leaves that a row reaches.
+    """
+
+    routing: float
+    outputs: float
+    leaves_in_use: int
+
+
+@torch.no_grad()
+def agreement(tree: HardObliqueTree, x: Tensor) -> Agreement:
+    """Compare the soft and the hard tree on the tree's own inputs `x` (..., in_features), without changing it.
+
+    Both use the stored input statistics, as `eval()` does.
+    """
+    check_layer(tree)
+    rows, parts = torch.tensor(tree._sample(x), device=tree.leaf_bias.device), []
+    for chunk in rows.split(max(2**22 // tree.leaf_bias.numel(), 1)):
+        weights, outputs, leaf = (
+            tree.routing_weights(chunk).float(),
+            tree.leaf_outputs(chunk).float(),
+            tree.leaf_index(chunk),
+        )
+        outputs, own = outputs.exp() if tree.task == "classification" else outputs, (torch.arange(len(leaf)), leaf)
+        parts.append((weights[own], functional.blend(weights, outputs), outputs[own], leaf))
+    routing, soft, hard, leaf = map(torch.cat, zip(*parts, strict=True))
+    if tree.task == "classification":
+        alike = (soft.argmax(dim=1) == hard.argmax(dim=1)).float().mean()
+    else:
+        alike = 1 - (soft - hard).square().sum() / (soft - soft.mean(dim=0)).square().sum().clamp(min=1e-12)
+    return Agreement(float(routing.mean()), float(alike), len(leaf.unique()))
+
+
+def parameter_groups(model: nn.Module, tree_lr: float = 0.05) -> list[dict[str, Any]]:
+    """Groups for Adam or AdamW that give every tree in `model` rates of its own, and no weight decay.
+
+    A tree has few parameters that must travel far: at an encoder's fine-tuning rate it does not learn. The first group
+    has all other parameters, and takes the optimiser's own settings.
+
+    Args:
+        tree_lr: the rate of thresholds and leaf values. That of weights is lower by the root of their number per row.
+
+    Examples:
+        >>> model = nn.Sequential(nn.Linear(8, 100), HardObliqueTree(100))
+        >>> [group["lr"] for group in torch.optim.AdamW(parameter_groups(model), lr=2e-5).param_groups]
+        [2e-05, 0.05, 0.005]
+    """
+    tree_lr, groups, taken = checks.positive("tree_lr", tree_lr), [], set[int]()
+    for tree in trees_in(model):
+        for is_weight, rate in ((False, tree_lr), (True, tree_lr / tree.in_features**0.5)):
+            own = [p for name, p in tree.named_parameters() if ("weight" in name) == is_weight and id(p) not in taken]
+            taken.update(map(id, own))
+            groups.append({"params": own, "lr": rate, "weight_decay": 0.0})
+    return [{"params": [p for p in model.parameters() if id(p) not in taken]}, *groups]

@@ -1,0 +1,147 @@
+"""Standardisation of the layer's input, and buffers that keep their precision."""
+
+from collections import deque
+from collections.abc import Callable
+from typing import Any, NamedTuple, Self
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor, nn
+
+from ..ranks import SumOverRanks, data_parallel_group
+
+MAX_MAGNITUDE = 1e15  # a row beyond this could overflow a float32 variance, so it is left out of the statistics
+
+_MEMORY = 1152  # rows. With batches of 128 this is BatchNorm's momentum of 0.1.
+_MIN_BATCH = 8  # standardising fewer rows by their own statistics erases the signal
+_REMEMBERED_BATCHES = 64  # calls of one layer that may wait for their backward pass under activation checkpointing
+
+
+class _Batch(NamedTuple):
+    """What it takes to standardise a batch again as it was the first time."""
+
+    column_sums: Tensor  # by which it is recognised
+    group: Any
+    stored: tuple[Tensor, Tensor] | None  # the running mean and variance, if the batch may be too small for its own
+
+
+# Kept outside the modules, as a process group can be neither copied nor pickled.
+_recent_batches: WeakKeyDictionary[nn.Module, deque[_Batch]] = WeakKeyDictionary()
+
+
+class PreciseBuffers(nn.Module):
+    """A module whose own buffers follow it between devices, but are not rounded by `.half()` or `.bfloat16()`."""
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        buffers = list(self.buffers(recurse=False))
+
+        def convert(tensor: Tensor) -> Tensor:
+            if not (tensor.is_floating_point() and any(tensor is buffer for buffer in buffers)):
+                return fn(tensor)
+            probe = fn(torch.empty(0, device=tensor.device, dtype=torch.float32))
+            if probe.device.type == "mps":  # has no float64
+                return tensor.to(torch.float32).to(probe.device)
+            converted = fn(tensor)
+            if converted.dtype.itemsize >= tensor.dtype.itemsize:
+                return converted
+            return tensor.to(probe.device, torch.float64 if tensor.ndim == 0 else torch.float32)
+
+        return super()._apply(convert, recurse)
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+class Standardizer(PreciseBuffers):
+    """(x - mean) / scale per feature, without learned terms. With `forgets`, the statistics follow recent rows."""
+
+    running_mean: Tensor
+    running_var: Tensor
+    rows_seen: Tensor  # not "running_": SB3 averages such buffers into target networks, which fails for integers
+
+    def __init__(self, n_features: int, forgets: bool, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.forgets = forgets
+        dtype = torch.promote_types(dtype, torch.float32)
+        self.register_buffer("running_mean", torch.zeros(n_features, device=device, dtype=dtype))
+        self.register_buffer("running_var", torch.ones(n_features, device=device, dtype=dtype))
+        self.register_buffer("rows_seen", torch.zeros((), device=device, dtype=torch.int64))
+
+    def reset_parameters(self) -> None:
+        self.running_mean.zero_()
+        self.running_var.fill_(1)
+        self.rows_seen.zero_()
+
+    def statistics(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """The stored mean and scale."""
+        return self.running_mean.to(dtype), _scale(self.running_var.to(dtype))
+
+    def forward(self, x: Tensor) -> Tensor:
+        mean, scale = self.statistics(x.dtype)
+        return (x - mean) / scale
+
+    def by_batch(self, x: Tensor, counted: Tensor | None) -> Tensor:
+        """Standardise (rows, features) by the statistics of the `counted` rows, and add those to the stored ones.
+
+        Inside DistributedDataParallel the batch is that of all ranks.
+        """
+        if (earlier := self._first_pass(x)) is not None:
+            count, mean, var = _moments(x, counted, earlier.group)
+            stored = earlier.stored
+        else:
+            group = data_parallel_group()
+            count, mean, var = self.update(x, counted, group)
+            may_be_small = isinstance(count, Tensor) or count < _MIN_BATCH
+            stored = (self.running_mean.clone(), self.running_var.clone()) if may_be_small else None
+            if not torch.compiler.is_compiling():
+                recent = _recent_batches.setdefault(self, deque(maxlen=_REMEMBERED_BATCHES))
+                recent.appendleft(_Batch(x.detach().sum(dim=0), group, stored))
+        if stored is not None and isinstance(count, Tensor):
+            enough = count >= _MIN_BATCH
+            mean, var = torch.where(enough, mean, stored[0]), torch.where(enough, var, stored[1])
+        elif stored is not None and count < _MIN_BATCH:
+            mean, var = (statistic.to(x.dtype) for statistic in stored)
+        return (x - mean) / _scale(var)
+
+    def _first_pass(self, x: Tensor) -> _Batch | None:
+        """The call that this one repeats, if it comes in a backward pass, as those of activation checkpointing do.
+
+        By then DistributedDataParallel's forward pass is over, and the running statistics have the batch already.
+        """
+        if torch.compiler.is_compiling() or torch._C._current_graph_task_id() == -1 or self not in _recent_batches:
+            return None
+        recent, sums = _recent_batches[self], x.detach().sum(dim=0)
+        matches = (batch for batch in recent if torch.equal(batch.column_sums.to(sums), sums))
+        return next(matches, recent[0])  # the latest, if the encoder does not give the same bits twice
+
+    def update(self, x: Tensor, counted: Tensor | None, group: Any = None) -> tuple[Tensor | int, Tensor, Tensor]:
+        """Add the `counted` rows (None: all, at least one) to the stored statistics. Returns the rows' own."""
+        count, mean, var = _moments(x, counted, group)
+        with torch.no_grad():
+            seen = self.rows_seen + count
+            rate, shift = count / seen.clamp(min=1).to(self.running_mean.dtype), mean - self.running_mean
+            self.running_var.mul_(1 - rate).add_(rate * (var + (1 - rate) * shift.square()))
+            self.running_mean.add_(rate * shift)
+            self.rows_seen.copy_(seen.clamp(max=_MEMORY) if self.forgets else seen)
+        return count, mean, var
+
+
+def _moments(x: Tensor, counted: Tensor | None, group: Any) -> tuple[Tensor | int, Tensor, Tensor]:
+    """The number, mean and variance of the `counted` rows of all ranks in `group`."""
+    if counted is None and group is None:
+        mean = x.mean(dim=0)
+        return len(x), mean, (x - mean).square().mean(dim=0)
+
+    def total(tensor: Tensor) -> Tensor:
+        return tensor.sum(dim=0) if group is None else SumOverRanks.apply(tensor.sum(dim=0), group)
+
+    counted = x.new_ones(len(x), dtype=torch.bool) if counted is None else counted
+    count, counted = total(counted), counted.unsqueeze(-1)
+    mean = total(torch.where(counted, x, 0)) / count.clamp(min=1)
+    return count, mean, total(torch.where(counted, x - mean, 0).square()) / count.clamp(min=1)
+
+
+def _scale(var: Tensor) -> Tensor:
+    # The floor keeps a dead feature from being amplified without limit. It shrinks with inputs that are all small.
+    return (var + 1e-5 * var.detach().mean().clamp(1e-10, 1.0)).sqrt()

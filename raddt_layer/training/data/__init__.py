@@ -1,0 +1,1 @@
+"""The rows that a fit reads, and the splits that route them."""

@@ -1,0 +1,1 @@
+"""The ensemble that teaches a tree for new data."""

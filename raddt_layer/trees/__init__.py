@@ -1,0 +1,1 @@
+"""NumPy tools that the layer, the trainer and the integrations share."""

@@ -1,0 +1,143 @@
+"""Exact fits of leaves, given each row's leaf.
+
+Most follow from each leaf's *sums*, Σ weight · [1, x]ᵀ [1, x, y] over its rows, which `kernels.sums` takes. They hold
+the first `LeafModel.summed_features` features. Where the loss has no such fit, the rows themselves are needed too.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .. import topology
+from ..losses import Loss
+from .selection import forward_selection, solve_sparse
+
+_MIN_RIDGE = 1e-10  # relative to a node's sums of squares: settles collinear columns, and leaves with few rows
+_MIN_ITERATIVE_RIDGE = 0.1  # a leaf whose classes can be separated has no finite fit without one
+_TINY = 1e-300  # in place of a divisor of 0
+
+
+class LeafModel(NamedTuple):
+    """What a leaf holds, and what it is fitted to minimise."""
+
+    loss: Loss
+    linear: bool
+    max_features: int | None = None  # of a linear leaf
+
+    @property
+    def fits_by_sums(self) -> bool:
+        return self.loss.fits_by_sums(self.linear)
+
+    def summed_features(self, n_features: int) -> int:
+        return n_features if self.linear and self.fits_by_sums else 0
+
+    @property
+    def classify(self) -> bool:  # TEMPORARY
+        return self.loss.has_classes
+
+
+class LeafFits(NamedTuple):
+    """The raw values of leaves, or of all nodes as if they were leaves."""
+
+    bias: np.ndarray  # (nodes, outputs)
+    weight: np.ndarray | None  # (nodes, outputs, features); None for constant leaves
+
+    def take(self, nodes: np.ndarray | slice) -> "LeafFits":
+        return LeafFits(self.bias[nodes], None if self.weight is None else self.weight[nodes])
+
+
+def fit_separately(model: LeafModel, sums: np.ndarray) -> LeafFits:
+    """Each leaf by itself, so that losses add up over subtrees."""
+    bias, slopes = _ridge(sums, *_zero_fits(sums), 0.0, model.max_features)
+    return _as_values(model, sums, bias, slopes)
+
+
+def fit_toward_parents(model: LeafModel, children: np.ndarray, leaf_sums: np.ndarray, shrinkage: float) -> LeafFits:
+    """Every node, from the root down, pulled toward its parent with the weight of `shrinkage` rows.
+
+    A node without rows so takes the fit of its nearest ancestor that has some.
+    """
+    sums = topology.sum_up(children, leaf_sums)
+    bias, slopes = _zero_fits(sums)
+    bias[0] = sums[0, 0, sums.shape[1] :] / max(sums[0, 0, 0], _TINY)  # the root is pulled toward the mean target
+    root = np.zeros(1, np.int64)
+    generations = [(root, root)]
+    generations += [(children[splits].ravel(), splits.repeat(2)) for splits in topology.levels(children)]
+    for nodes, parents in generations:
+        bias[nodes], slopes[nodes] = _ridge(sums[nodes], bias[parents], slopes[parents], shrinkage, model.max_features)
+    return _as_values(model, sums, bias, slopes)
+
+
+def refine_on_rows(
+    model: LeafModel,
+    constants: LeafFits,
+    node_rows: Sequence[np.ndarray],
+    x: np.ndarray,
+    y: np.ndarray,
+    weight: np.ndarray,
+    shrinkage: float,
+) -> LeafFits:
+    """The fits that no sums can give, starting from the `constants` that they do give. `x` is standardised."""
+    bias = constants.bias.copy()
+    slopes = np.zeros((*bias.shape, x.shape[1]))
+    ridge = max(shrinkage, _MIN_ITERATIVE_RIDGE)
+    for node, rows in enumerate(node_rows):
+        if model.loss.is_settled(y[rows], weight[rows]):
+            continue
+        centroid = weight[rows] @ x[rows] / weight[rows].sum()
+        centered = x[rows] - centroid
+        used = _features_to_use(model, centered, y[rows], weight[rows])
+        design = np.column_stack([np.ones(len(rows)), centered[:, used]])
+        coefficients = model.loss.fit_leaf(design, y[rows], weight[rows], constants.bias[node], ridge)
+        slopes[node][:, used] = coefficients[1:].T
+        bias[node] += coefficients[0] - slopes[node] @ centroid
+    return LeafFits(bias, slopes if model.linear else None)
+
+
+def center_sums(sums: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """From each node's Σ weight · [1, a]ᵀ [1, a, b]: its weight, the mean of [a, b], and the sums about that mean."""
+    mass = sums[:, :1, :1]
+    mean = sums[:, :1, 1:] / np.maximum(mass, _TINY)
+    return mass, mean, sums[:, 1:, 1:] - sums[:, 1:, :1] * mean
+
+
+def _features_to_use(model: LeafModel, centered: np.ndarray, y: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    """A mask. Within a limit, they are chosen by least squares."""
+    n_features = centered.shape[1]
+    if not model.linear or model.max_features is None or model.max_features >= n_features:
+        return np.full(n_features, model.linear)
+    weighted = centered.T * weight
+    return forward_selection((weighted @ centered)[None], (weighted @ y)[None], model.max_features)[0] > 0
+
+
+def _zero_fits(sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """A bias (nodes, outputs) and slopes (nodes, summed features, outputs)."""
+    n_nodes, n_features, n_outputs = len(sums), sums.shape[1] - 1, sums.shape[2] - sums.shape[1]
+    return np.zeros((n_nodes, n_outputs)), np.zeros((n_nodes, n_features, n_outputs))
+
+
+def _ridge(
+    sums: np.ndarray, bias: np.ndarray, slopes: np.ndarray, shrinkage: float, max_features: int | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """Least squares from each node's sums, pulled toward the given bias and slopes."""
+    n_features = sums.shape[1] - 1
+    mass, mean, centered = center_sums(sums)
+    centroid = mean[:, :, :n_features]
+    mean_target = mean[:, :, n_features:]
+    prior = bias[:, None] + centroid @ slopes
+    at_centroid = prior + (mean_target - prior) * (mass / np.maximum(mass + shrinkage, _TINY))
+    if n_features:
+        mean_square = np.trace(sums, axis1=1, axis2=2)[:, None, None] / (n_features + 1)
+        ridge = shrinkage + _MIN_RIDGE * (1e-6 + mean_square)  # not 0 for a node without rows either
+        gram = centered[:, :, :n_features] + ridge * np.eye(n_features)
+        cross = centered[:, :, n_features:] + ridge * slopes
+        slopes = solve_sparse(gram, cross, max_features)
+    return (at_centroid - centroid @ slopes)[:, 0], slopes
+
+
+def _as_values(model: LeafModel, sums: np.ndarray, bias: np.ndarray, slopes: np.ndarray) -> LeafFits:
+    """From least-squares fits of the target to the raw values that the loss takes."""
+    if model.linear and model.fits_by_sums:
+        return LeafFits(bias, np.ascontiguousarray(slopes.transpose(0, 2, 1)))
+    return LeafFits(model.loss.best_constant(bias, sums[:, 0, :1]), None)
