@@ -16,7 +16,6 @@ __all__ = ["choice", "column_order", "integer", "labels_present", "positive"]
 T = TypeVar("T")
 
 LEAF_KINDS = ("constant", "linear")
-TASKS = ("regression", "classification")
 MAX_COMPLETE_DEPTH = 24
 MAX_WIDTH = 1_000_000  # features, and outputs
 
@@ -201,13 +200,13 @@ def sample_weight(value: Any, n_rows: int) -> np.ndarray:
     return weight
 
 
-def targets(y: Any, n_rows: int, classify: bool, n_outputs: int | None = None) -> tuple[np.ndarray, int | None]:
+def targets(y: Any, n_rows: int, has_classes: bool, n_outputs: int | None = None) -> tuple[np.ndarray, int | None]:
     """Values or probabilities (rows, outputs), and None; or class indices (rows, 1), and the number of classes."""
     array = finite("y", numeric("y", y))
     if array.ndim not in (1, 2) or len(array) != n_rows or 0 in array.shape[1:]:
         raise ValueError(f"y must have shape ({n_rows},) or ({n_rows}, outputs), to match the rows, got {array.shape}")
     array = array if array.ndim == 2 else array[:, None]
-    if classify and array.shape[1] == 1:
+    if has_classes and array.shape[1] == 1:
         labels, limit = np.unique(array).astype(np.float64), n_outputs or MAX_WIDTH
         if len(bad := labels[(labels < 0) | (labels >= limit) | (labels % 1 != 0)]):
             accepted = f"from 0 to {limit - 1}" if n_outputs else "0, 1, 2, … (or text: pass y.astype(str))"
@@ -218,7 +217,7 @@ def targets(y: Any, n_rows: int, classify: bool, n_outputs: int | None = None) -
         return array, n_classes
     if n_outputs is not None and array.shape[1] != n_outputs:
         raise ValueError(f"y must have shape ({n_rows}, {n_outputs}), one column per output, got {array.shape}")
-    if classify and (array.min(initial=0) < 0 or not np.allclose(array.sum(axis=1), 1, atol=1e-2)):
+    if has_classes and (array.min(initial=0) < 0 or not np.allclose(array.sum(axis=1), 1, atol=1e-2)):
         raise ValueError(f"y of shape {array.shape} must hold class probabilities: rows of values ≥ 0 that sum to 1")
     return array, None
 

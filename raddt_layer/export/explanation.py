@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .. import topology
-from ..frozen.tree import FrozenTree
+from ..frozen.tree import FrozenTree, children_of, clipped_rows
 from .samples import sample_rows
 from .wording import Wording, share_text
 
@@ -60,11 +60,11 @@ def explain(frozen: FrozenTree, row: Any, *, digits: int = 4) -> Explanation:
     rows = sample_rows(frozen, row.to_frame().T if hasattr(row, "to_frame") else np.nan if row is None else row)
     if len(rows) != 1:
         raise ValueError(f"row must be one row of {frozen.n_features} features, got {len(rows)} rows")
-    x, leaf, prediction = frozen._rows(rows)[0][0], int(frozen.leaf_index(rows[0])), frozen.predict(rows[0])
+    x, leaf, prediction = clipped_rows(frozen, rows)[0], int(frozen.leaf_index(rows[0])), frozen.predict(rows[0])
     if leaf < 0:
         raise ValueError(f"row must not overflow a split's sum, got {rows[0]}")
     path: list[Step] = []
-    parents, node = topology.parents(frozen._children), len(frozen.left) + leaf
+    parents, node = topology.parents(children_of(frozen)), len(frozen.left) + leaf
     while (split := int(parents[node])) >= 0:
         right, (terms, *sides) = bool(frozen.right[split] == node), words.condition(split)
         margin = float(frozen.split_weight[split] @ x - frozen.split_threshold[split])

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from ..frozen.tree import FrozenTree
+from ..frozen.tree import FrozenTree, clipped_rows
 from .samples import sample_rows, typical
 
 _DTYPES: dict[str, Any] = {"float": np.float32, "float32": np.float32, "double": np.float64, "float64": np.float64}
@@ -39,7 +39,7 @@ def band_factor(tree: FrozenTree, dtype: type[np.floating[Any]]) -> float:
 
 def warn_if_too_coarse(tree: FrozenTree, dtype: type[np.floating[Any]], x: Any) -> str | None:
     """Estimate float32's errors on the rows `x`, or on typical ones, the rounding of the rows themselves included."""
-    rows = tree._rows(sample_rows(tree, x)[:5000])[0]
+    rows = clipped_rows(tree, sample_rows(tree, x)[:5000])
     if dtype is np.float64:
         return None
     split_error = _split_error(tree, rows, typical(tree)[1] if x is None else rows.std(axis=0))

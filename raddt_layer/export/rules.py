@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .. import checks, topology
-from ..frozen.tree import FrozenTree
+from ..frozen.tree import FrozenTree, children_of
 from .samples import sample_rows
 from .wording import Wording, share_text
 
@@ -63,7 +63,7 @@ def _comment(words: Wording, node: int) -> str:
 
 def _nested(words: Wording, max_depth: int | None) -> Iterator[str]:
     tree, pending = words.tree, [(0, 0)]
-    first, last = topology.leaf_ranges(tree._children)
+    first, last = topology.leaf_ranges(children_of(tree))
     while pending:
         node, depth = pending.pop()
         indent = "    " * depth

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from .. import checks
-from ..frozen.tree import FrozenTree
+from ..frozen.tree import FrozenTree, clipped_rows
 
 
 def typical(tree: FrozenTree) -> tuple[np.ndarray, np.ndarray]:
@@ -24,7 +24,7 @@ def sample_rows(tree: FrozenTree, x: Any) -> np.ndarray:
         center, scale = typical(tree)
         return np.random.default_rng(0).normal(center, scale, (max(min(2000, 10**7 // len(center)), 10), len(center)))
     try:
-        tree._rows(x)  # checks the width and the column names
+        clipped_rows(tree, x)  # checks the width and the column names
     except ValueError as error:
         raise ValueError(
             f"the rows do not fit the tree (an estimator's tree takes estimator.encode(X)): {error}"

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from .. import checks, topology
-from ..frozen.tree import FrozenTree
+from ..frozen.tree import FrozenTree, children_of, leaf_outputs
 from . import canvas
 from .wording import Wording, kind_of, share_text
 
@@ -75,11 +75,11 @@ def _wrap(pieces: list[str], width: int) -> list[str]:
 
 def _layout(words: Wording, max_depth: int) -> tuple[dict[int, _Box], float, float]:
     """Each box gets a band of its own within its column, so that none overlap."""
-    tree, (first, last) = words.tree, topology.leaf_ranges(words.tree._children)
-    shown = topology.levels(tree._children)[:max_depth]
+    tree, (first, last) = words.tree, topology.leaf_ranges(children_of(words.tree))
+    shown = topology.levels(children_of(tree))[:max_depth]
     if 2 * sum(map(len, shown)) + 1 > _MAX_BOXES:
         raise ValueError(f"max_depth={max_depth} would draw more than {_MAX_BOXES} boxes: lower it, or use to_rules")
-    columns = [[0], *(tree._children[splits].ravel().tolist() for splits in shown)]
+    columns = [[0], *(children_of(tree)[splits].ravel().tolist() for splits in shown)]
     opened = {split for splits in shown for split in splits.tolist()}
 
     def text(node: int) -> str:
@@ -133,7 +133,7 @@ def _leaf_colours(words: Wording, leaves: np.ndarray) -> np.ndarray:
     tree = words.tree
     if tree.leaf_weight is not None:
         return np.tile([0.88, 0.93, 0.99, 1.0], (len(leaves), 1))
-    predictions = tree._finish(tree.leaf_bias[leaves], leaves)
+    predictions = leaf_outputs(tree, tree.leaf_bias[leaves], leaves)
     shade = canvas.shade(tree, predictions, 0)
     if words.choices is not None:
         sureness = np.exp(predictions.max(axis=1, keepdims=True)) if kind_of(tree) == "log_softmax" else 1
@@ -168,7 +168,7 @@ def _draw(words: Wording, boxes: dict[int, _Box], width: float, height: float, a
             bbox=style,
             **canvas.PLAIN_TEXT,
         )
-        for child, answer, side in zip(tree._children[node], ("yes", "no"), (-1, 1), strict=True) if is_open else ():
+        for child, answer, side in zip(children_of(tree)[node], ("yes", "no"), (-1, 1), strict=True) if is_open else ():
             end, start = boxes[child], box.left + box.width / 2
             turn = end.left - _COLUMN_GAP + 2
             xs = [start, *(turn + bend * (_COLUMN_GAP - 22)), end.left + 2]

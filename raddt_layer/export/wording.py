@@ -6,7 +6,7 @@ from collections.abc import Mapping
 import numpy as np
 
 from .. import checks
-from ..frozen.tree import FrozenTree, check_frozen
+from ..frozen.tree import FrozenTree, binary_features, check_frozen, has_drift_clip, leaf_outputs
 
 _FAR_FROM_ZERO = 30  # spreads. Such a feature is printed relative to a round value, or its digits would say nothing.
 
@@ -90,7 +90,7 @@ class Wording:
 
         self.scale = np.ones(tree.n_features) if tree.feature_scale is None else tree.feature_scale
         self.origin, self.variables = np.zeros(tree.n_features), list(map(_as_variable, self.features))
-        self.flags = tree._flags
+        self.flags = binary_features(tree)
         self.flags[list(self.levels)] = True
         if tree.feature_center is not None:
             for j in np.flatnonzero(np.abs(tree.feature_center) > _FAR_FROM_ZERO * self.scale):
@@ -152,7 +152,7 @@ class Wording:
         """One statement per output, each in pieces."""
         tree = self.tree
         if tree.leaf_weight is None or not tree.leaf_weight[leaf].any():
-            return [[text] for text in self.outcome(tree._finish(tree.leaf_bias[[leaf]], np.array([leaf]))[0])]
+            return [[text] for text in self.outcome(leaf_outputs(tree, tree.leaf_bias[[leaf]], np.array([leaf]))[0])]
         statements = []
         for k, (name, weight) in enumerate(zip(self.values, tree.leaf_weight[leaf], strict=True)):
             first, *rest = self.terms(weight, float(tree.leaf_bias[leaf, k] + weight @ self.origin))
@@ -198,7 +198,7 @@ class Wording:
         if (clip := self.tree.input_clip) is None:
             return []
         clipped = np.isfinite(clip).any(axis=0)
-        if fenced := self.tree._is_fenced:
+        if fenced := has_drift_clip(self.tree):
             clipped &= ~(self.flags & (clip[0] <= 0) & (clip[1] >= 1))  # neither 0 nor 1 is outside
         spans = [
             (self.features[j], " to ".join(self.reading(j, end) for end in clip[:, j])) for j in np.flatnonzero(clipped)

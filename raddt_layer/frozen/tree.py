@@ -138,30 +138,6 @@ class FrozenTree:
     def _children(self) -> np.ndarray:
         return _read_only(np.stack([self.left, self.right], axis=1))
 
-    @property
-    def _flags(self) -> np.ndarray:
-        """(features,) which hold just 0 and 1, as the statistics show: with the mean m, the variance is m (1 - m)."""
-        if self.feature_center is None:
-            return np.zeros(self.n_features, bool)
-        mean = self.feature_center.clip(0, 1)
-        scale = 1 if self.feature_scale is None else self.feature_scale.clip(max=1)
-        return np.isclose(scale**2, mean * (1 - mean), rtol=1e-9, atol=0)
-
-    @property
-    def _summed(self) -> np.ndarray:
-        """(features,) which are a term of an oblique split or a linear leaf, where a far value outweighs the rest."""
-        oblique = np.count_nonzero(self.split_weight, axis=1) > 1
-        in_splits = self.split_weight[oblique].any(axis=0)
-        return in_splits if self.leaf_weight is None else in_splits | self.leaf_weight.any(axis=(0, 1))
-
-    @property
-    def _is_fenced(self) -> bool:
-        """Whether this is a table's tree whose `input_clip` bounds all summed features, as a regularised fit's does."""
-        is_policy = self.output_map is not None and self.output_map.kind != "log_softmax"
-        if self.input_clip is None or self.leaf_share is None or is_policy:
-            return False
-        return bool(self._summed.any() and np.isfinite(self.input_clip[:, self._summed]).all())
-
     def leaf_index(self, X: ArrayLike) -> np.ndarray:
         """(..., features) → (...,) int64: each row's leaf, 0 for the leftmost; -1 for a row that is not finite."""
         rows, shape = self._rows(X)
@@ -176,23 +152,17 @@ class FrozenTree:
         else:
             values = self._bias.take(leaf, axis=0)
             _kernels().add_linear_terms(rows, leaf, self.leaf_weight, values)
-            out = self._finish(values, leaf)
+            out = leaf_outputs(self, values, leaf)
         return out if len(shape) == 1 else out.reshape(*shape, self.n_outputs)
 
     @cached_property
     def _constant_outputs(self) -> np.ndarray:
-        return self._finish(self._bias, np.append(np.arange(self.n_leaves), -1))
+        return leaf_outputs(self, self._bias, np.append(np.arange(self.n_leaves), -1))
 
     @cached_property
     def _bias(self) -> np.ndarray:
         """With a last row of NaN, for the leaf -1."""
         return np.vstack([self.leaf_bias, np.full_like(self.leaf_bias[:1], np.nan)])
-
-    def _finish(self, values: np.ndarray, leaf: np.ndarray) -> np.ndarray:
-        """From the values of these leaves to predictions."""
-        if self.leaf_bounds is not None:
-            values = np.minimum(np.maximum(values, self.leaf_bounds[0, leaf]), self.leaf_bounds[1, leaf])
-        return values if self.output_map is None else self.output_map(values)
 
     def _rows(self, X: Any) -> tuple[np.ndarray, tuple[int, ...]]:
         rows = checks.floats("X", X)
@@ -279,7 +249,7 @@ class FrozenTree:
         """Version 1 stores no levels. In it, a feature of 0 and 1 whose name has one "=" is `column=level`."""
         if self.feature_names is None:
             return None
-        pairs = zip(self.feature_names, self._flags, strict=True)
+        pairs = zip(self.feature_names, binary_features(self), strict=True)
         levels = [name.split("=") if flag and name.count("=") == 1 else None for name, flag in pairs]
         return _levels(levels, self.n_features)
 
@@ -343,6 +313,52 @@ def check_frozen(frozen: Any, name: str = "frozen") -> FrozenTree:
             f"FrozenTree.load(path), got {type(frozen).__name__}"
         )
     return frozen
+
+
+def children_of(tree: FrozenTree) -> np.ndarray:
+    """(splits, 2) each split's left and right node, as `topology` takes them. Read-only."""
+    return tree._children
+
+
+def clipped_rows(tree: FrozenTree, X: ArrayLike) -> np.ndarray:
+    """(rows, features) what the splits and leaves see: X, with its columns checked, clipped to `input_clip`."""
+    return tree._rows(X)[0]
+
+
+def leaf_outputs(tree: FrozenTree, values: np.ndarray, leaf: np.ndarray) -> np.ndarray:
+    """The last steps of a prediction: the `values` (rows, values) of the leaves `leaf` (rows,), bounded and mapped."""
+    if tree.leaf_bounds is not None:
+        values = np.minimum(np.maximum(values, tree.leaf_bounds[0, leaf]), tree.leaf_bounds[1, leaf])
+    return values if tree.output_map is None else tree.output_map(values)
+
+
+def binary_features(tree: FrozenTree) -> np.ndarray:
+    """(features,) which hold just 0 and 1, as the statistics show: with the mean m, the variance is m (1 - m)."""
+    if tree.feature_center is None:
+        return np.zeros(tree.n_features, bool)
+    mean = tree.feature_center.clip(0, 1)
+    scale = 1 if tree.feature_scale is None else tree.feature_scale.clip(max=1)
+    return np.isclose(scale**2, mean * (1 - mean), rtol=1e-9, atol=0)
+
+
+def summed_features(tree: FrozenTree) -> np.ndarray:
+    """(features,) which are a term of an oblique split or a linear leaf, where a far value outweighs the rest."""
+    oblique = np.count_nonzero(tree.split_weight, axis=1) > 1
+    in_splits = tree.split_weight[oblique].any(axis=0)
+    return in_splits if tree.leaf_weight is None else in_splits | tree.leaf_weight.any(axis=(0, 1))
+
+
+def has_drift_clip(tree: FrozenTree) -> bool:
+    """Whether `input_clip` looks like the one that a regularised fit to a table adds.
+
+    That clip bounds every summed feature, at or beyond the ends of the training rows. It changes no training row: it
+    only keeps a value that drifts later from swamping a sum. A policy's clip, in contrast, is part of what it computes.
+    """
+    is_policy = tree.output_map is not None and tree.output_map.kind != "log_softmax"
+    if tree.input_clip is None or tree.leaf_share is None or is_policy:
+        return False
+    summed = summed_features(tree)
+    return bool(summed.any() and np.isfinite(tree.input_clip[:, summed]).all())
 
 
 def _read_only(array: np.ndarray) -> np.ndarray:

@@ -3,14 +3,14 @@
 import numpy as np
 
 from .. import checks
-from ..frozen.tree import FrozenTree, check_frozen
+from ..frozen.tree import FrozenTree, check_frozen, children_of, has_drift_clip
 
 
 def check_reproducible(frozen: FrozenTree) -> bool:
     """Raise unless a layer can predict as `frozen` does. Returns whether it is a classifier."""
     check_frozen(frozen)
     classify = frozen.output_map is not None and frozen.output_map.kind == "log_softmax"
-    parts = ([] if frozen._is_fenced else ["input_clip"]) + ["leaf_bounds"] + ([] if classify else ["output_map"])
+    parts = ([] if has_drift_clip(frozen) else ["input_clip"]) + ["leaf_bounds"] + ([] if classify else ["output_map"])
     if present := [part for part in parts if getattr(frozen, part) is not None]:
         raise ValueError(
             f"a layer cannot reproduce the tree's {' and '.join(present)}: "
@@ -33,7 +33,7 @@ def complete(frozen: FrozenTree, unit_norm: bool) -> dict[str, np.ndarray | None
     for _ in range(frozen.depth):
         sources.append(nodes)
         children, is_split = np.stack([nodes, nodes], axis=1), nodes < n_splits
-        children[is_split] = frozen._children[nodes[is_split]]
+        children[is_split] = children_of(frozen)[nodes[is_split]]
         nodes = children.ravel()
     source, leaf = np.concatenate(sources), nodes - n_splits
     added = source >= n_splits

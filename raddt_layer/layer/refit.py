@@ -38,7 +38,9 @@ def refit_leaves(tree: HardObliqueTree, x: Any, y: Any, sample_weight: Any = Non
         matches = array.shape[: len(batch_shape)] == batch_shape
         return array.reshape(len(inputs), *array.shape[len(batch_shape) :]) if matches else array
 
-    target, n_classes = checks.targets(flat("y", y), len(inputs), tree.task == "classification", tree.out_features)
+    target, n_classes = checks.targets(
+        flat("y", y), len(inputs), losses.for_task(tree.task).has_classes, tree.out_features
+    )
     target = target.astype(np.float64) if n_classes is None else checks.one_hot(target[:, 0], n_classes)
     weight = np.ones(len(inputs))
     if sample_weight is not None:

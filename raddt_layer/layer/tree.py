@@ -16,7 +16,7 @@ from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
-from .. import checks, functional
+from .. import checks, functional, losses
 from ..frozen.output_map import OutputMap
 from ..frozen.tree import FrozenTree
 from ..kernels.eligibility import in_torch_func, is_readable
@@ -78,7 +78,7 @@ class HardObliqueTree(PreciseBuffers):
         self.in_features = checks.integer("in_features", in_features, 1, checks.MAX_WIDTH)
         self.out_features = checks.integer("out_features", out_features, 1, checks.MAX_WIDTH)
         self.leaves = checks.choice("leaves", leaves, checks.LEAF_KINDS)
-        self.task = checks.choice("task", task, checks.TASKS)
+        self.task = losses.for_task(task).task
         self.normalize = checks.choice("normalize", normalize, (True, False, "manual"))
         self.backend = backend
         self._initial_alpha = checks.alpha("alpha", alpha)

@@ -119,7 +119,7 @@ def fit_tree(
     ranks = Ranks.of_job(checks.choice("distributed", distributed, (True, False, None)), accelerator)
     with ranks.failing_together():
         linear = checks.choice("leaves", leaves, checks.LEAF_KINDS) == "linear"
-        classify = checks.choice("task", task, checks.TASKS) == "classification"
+        classify = losses.for_task(task).has_classes
         auto = checks.choice("regularize", regularize, (True, False)) and isinstance(depth, str) and depth == "auto"
         if isinstance(depth, str) and not auto:
             raise ValueError(f"depth must be an integer, or 'auto' with regularize=True, got {depth!r}")

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from ... import checks
-from ...frozen.tree import FrozenTree, check_frozen
+from ...frozen.tree import FrozenTree, check_frozen, children_of, summed_features
 from ...ranks import Ranks
 from ...trees import scaling
 from ...trees.leaf_fits import LeafFits
@@ -157,7 +157,7 @@ class Table:
         classifies = tree.output_map is not None and tree.output_map.kind == "log_softmax"
         wanted = {
             "number of features": (self.n_features, tree.n_features),
-            "task": tuple(checks.TASKS[classify] for classify in (self.classify, classifies)),
+            "task": tuple("classification" if classify else "regression" for classify in (self.classify, classifies)),
             "number of outputs or classes": (self.n_outputs, tree.leaf_bias.shape[1]),
             "feature_names": (self.feature_names or tree.feature_names, tree.feature_names or self.feature_names),
             "class_names": (self.class_names or tree.class_names, tree.class_names or self.class_names),
@@ -168,7 +168,7 @@ class Table:
         if depth is not None and tree.depth > depth:
             raise ValueError(f"depth must be at least that of init, {tree.depth}, got {depth}")
         weight = (tree.split_weight * self.scale).take(self.columns, axis=1)
-        return Splits(np.array(tree._children), weight, tree.split_threshold - tree.split_weight @ self.center)
+        return Splits(np.array(children_of(tree)), weight, tree.split_threshold - tree.split_weight @ self.center)
 
     def freeze(
         self, splits: Splits, leaves: LeafFits, bounds: np.ndarray | None, columns: np.ndarray | slice, mass: np.ndarray
@@ -203,10 +203,10 @@ class Table:
         Chance gives even an irrelevant column a small weight per spread, and a drift of many spreads multiplies it. So
         the tree follows a column past its training range only as far as it relies on it: at most by that range again.
         """
-        if self._ends is None or not standardised._summed.any():
+        if self._ends is None or not summed_features(standardised).any():
             return self.input_clip
         low, high = self._ends
-        margin = np.where(standardised._summed, _reliance(standardised) * (high - low), np.inf)
+        margin = np.where(summed_features(standardised), _reliance(standardised) * (high - low), np.inf)
         fence = np.stack([low - margin, high + margin])
         return fence if self.input_clip is None else np.where(np.isfinite(self.input_clip), self.input_clip, fence)
 
