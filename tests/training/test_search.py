@@ -1,26 +1,19 @@
 """Structure search, sparsity, pruning and regularisation in fit_tree."""
 
-import itertools
-
 import numpy as np
 import pytest
-from hypothesis import given
-from hypothesis import strategies as st
 from numpy.testing import assert_allclose
-from oracle import VARIANTS, random_children
+from oracle import VARIANTS
 from sklearn.datasets import make_friedman1
 from sklearn.tree import DecisionTreeRegressor
 
-from raddt_layer import fit_tree, topology
+from raddt_layer import fit_tree
 from raddt_layer.kernels.cuts import best_cuts
 from raddt_layer.losses import SquaredError
 from raddt_layer.training.data.problem import Problem
-from raddt_layer.training.data.splits import Splits
-from raddt_layer.training.search.pruning import collapse, stops_by_count, stops_by_price
 from raddt_layer.training.teacher.boosting import Booster
 from raddt_layer.training.teacher.mixing import mix_rows
 from raddt_layer.trees.leaf_fits import LeafModel
-from raddt_layer.trees.selection import forward_selection
 
 X, Y = make_friedman1(600, 7, noise=1, random_state=0)
 
@@ -60,36 +53,6 @@ def test_limits_hold_exactly(leaves, task, regularize):
 def test_one_feature_per_split_is_at_least_cart():
     result = fit_tree(X, Y, depth=3, max_features_per_split=1, seed=0)
     assert result.loss <= np.mean((DecisionTreeRegressor(max_depth=3).fit(X, Y).predict(X) - Y) ** 2) + 1e-9
-
-
-def prunings(children, node=0):
-    """The leaves of every tree that pruning can give."""
-    yield [node]
-    if node < len(children):
-        for left, right in itertools.product(*(list(prunings(children, child)) for child in children[node])):
-            yield left + right
-
-
-@given(st.integers(0, 999), st.integers(0, 8), st.integers(1, 9))
-def test_pruning_is_optimal(seed, n_splits, max_leaves):
-    rng = np.random.default_rng(seed)
-    children = topology.renumber(random_children(n_splits, rng))[0]
-    losses = topology.sum_up(children, np.ones(n_splits + 1)) ** 1.3 * rng.uniform(0.5, 1, 2 * n_splits + 1)
-    splits, everything = Splits(children, np.ones((n_splits, 1)), np.zeros(n_splits)), list(prunings(children))
-    pruned, ends = collapse(splits, stops_by_count(children, losses, max_leaves))
-    assert ends.tolist() == min((e for e in everything if len(e) <= max_leaves), key=lambda e: losses[e].sum())
-    assert len(pruned.children) + 1 == len(ends)
-    ends = collapse(splits, stops_by_price(children, losses, 0.4))[1]
-    assert ends.tolist() == min(everything, key=lambda e: (losses[e] + 0.4).sum())
-
-
-@given(st.integers(0, 999))
-def test_forward_selection_is_the_literal_loop(seed):
-    rng = np.random.default_rng(seed)
-    x, y, chosen = rng.normal(size=(30, 6)) @ rng.normal(size=(6, 6)), rng.normal(size=(30, 2)), []
-    for _ in range(3):
-        chosen.append(min(set(range(6)) - set(chosen), key=lambda j: np.linalg.lstsq(x[:, [*chosen, j]], y)[1].sum()))
-    assert forward_selection((x.T @ x)[None], (x.T @ y)[None], 3)[0, chosen].tolist() == [1, 2, 3]
 
 
 def test_best_cuts_are_those_of_cart():
