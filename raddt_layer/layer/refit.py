@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from .. import checks, losses, topology
+from ..trees.column_statistics import moments
 from ..trees.leaf_fits import LeafModel, fit_toward_parents, refine_on_rows
-from ..trees.scaling import moments
 from .tree import HardObliqueTree, check_layer
 
 

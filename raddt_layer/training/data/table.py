@@ -9,7 +9,7 @@ import numpy as np
 from ... import checks
 from ...frozen.tree import FrozenTree, check_frozen, children_of, summed_features
 from ...ranks import Ranks
-from ...trees import scaling
+from ...trees import column_statistics as scaling
 from ...trees.leaf_fits import LeafFits
 from ..runner import Runner
 from .problem import LOG_SOFTMAX
