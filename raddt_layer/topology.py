@@ -7,22 +7,24 @@ tree this is heap order.
 
 import numpy as np
 
-MAX_DEPTH = 200
+MAX_DEPTH = 200  # levels. Many functions here take a step of Python for each.
 
 
 def heap(depth: int) -> np.ndarray:
+    """The `children` of the complete tree: split i has the nodes 2i + 1 and 2i + 2."""
     return np.arange(1, 2 ** (depth + 1) - 1, dtype=np.int64).reshape(-1, 2)
 
 
 def levels(children: np.ndarray, root: int = 0) -> list[np.ndarray]:
     """The splits of each level, from the root down and from left to right."""
     found: list[np.ndarray] = []
-    nodes = np.full(1, root, np.int64)
-    while len(splits := nodes[nodes < len(children)]):
+    splits = np.array([root] if root < len(children) else [], np.int64)
+    while len(splits):
         if len(found) == MAX_DEPTH:
             raise ValueError(f"the tree is deeper than the limit of {MAX_DEPTH} levels")
         found.append(splits)
         nodes = children[splits].ravel()
+        splits = nodes[nodes < len(children)]
     return found
 
 
@@ -35,7 +37,8 @@ def parents(children: np.ndarray) -> np.ndarray:
 
 def sum_up(children: np.ndarray, per_leaf: np.ndarray) -> np.ndarray:
     """For each node, the sum of `per_leaf` over the leaves under it."""
-    sums = np.concatenate([np.empty_like(per_leaf[1:]), per_leaf])
+    per_split = np.empty_like(per_leaf[1:])  # there is one split fewer than there are leaves
+    sums = np.concatenate([per_split, per_leaf])
     for splits in reversed(levels(children)):
         sums[splits] = sums[children[splits, 0]] + sums[children[splits, 1]]
     return sums
@@ -47,7 +50,8 @@ def leaf_ranges(children: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     first = np.zeros_like(sizes)
     for splits in levels(children):
         left, right = children[splits].T
-        first[left], first[right] = first[splits], first[splits] + sizes[left]
+        first[left] = first[splits]
+        first[right] = first[splits] + sizes[left]
     return first, first + sizes
 
 
@@ -57,18 +61,30 @@ def renumber(children: np.ndarray, keep: np.ndarray | None = None) -> tuple[np.n
     A split that is left with one side is replaced by that side. Returns the new `children`, and each new node's old
     number.
     """
-    keep = np.ones(len(children) + 1, bool) if keep is None else keep
-    alive = sum_up(children, keep)
-    heir = np.arange(len(alive))
+    if keep is None:
+        keep = np.ones(len(children) + 1, bool)
+    stand_in = _stand_ins(children, keep)
+    linked = stand_in[children]
+
+    leftmost, _ = leaf_ranges(children)
+    leaves = len(children) + np.flatnonzero(keep)
+    leaves = leaves[np.argsort(leftmost[leaves])]
+    old_number = np.concatenate([*levels(linked, root=stand_in[0]), leaves])
+    new_number = np.empty_like(stand_in)
+    new_number[old_number] = np.arange(len(old_number))
+    splits = old_number[: len(leaves) - 1]
+    return new_number[linked[splits]], old_number
+
+
+def _stand_ins(children: np.ndarray, keep: np.ndarray) -> np.ndarray:
+    """For each node, the one that takes its place when only the leaves in `keep` remain. That may be itself."""
+    has_leaves = sum_up(children, keep) > 0
+    stand_in = np.arange(len(has_leaves))
     for splits in reversed(levels(children)):
         left, right = children[splits].T
-        heir[splits] = np.where(alive[left], np.where(alive[right], splits, heir[left]), heir[right])
-    linked = heir[children]
-    leaves = len(children) + np.flatnonzero(keep)
-    old = np.concatenate([*levels(linked, heir[0]), leaves[np.argsort(leaf_ranges(children)[0][leaves])]])
-    new = np.empty_like(heir)
-    new[old] = np.arange(len(old))
-    return new[linked[old[: len(old) // 2]]], old
+        only_side = np.where(has_leaves[left], left, right)
+        stand_in[splits] = np.where(has_leaves[left] & has_leaves[right], splits, stand_in[only_side])
+    return stand_in
 
 
 def rows_by_node(children: np.ndarray, leaf: np.ndarray) -> list[np.ndarray]:
@@ -88,5 +104,6 @@ def check(children: np.ndarray) -> None:
     counts = np.bincount(children.ravel(), minlength=n_nodes)
     if counts.max() > 1:
         raise ValueError(f"left and right must name each node once, got node {counts.argmax()} {counts.max()} times")
-    if sum(map(len, levels(children))) < len(children):
+    n_reached = sum(len(splits) for splits in levels(children))
+    if n_reached < len(children):
         raise ValueError("left and right must form a tree, got a cycle that the root does not reach")

@@ -1,34 +1,52 @@
-"""Which few columns to use in a least-squares fit."""
+"""Which few columns to use in a least-squares fit. Both functions solve many problems at once.
+
+A problem is given by `gram`, XᵀX (problems, features, features), and `cross`, XᵀY (problems, features, outputs).
+"""
 
 import numpy as np
 
+_SPENT = 1e-9  # a column with this share of its variance left is a combination of the chosen ones, up to rounding
+_TINY = 1e-200  # keeps a column of zeros from dividing by 0
+
 
 def forward_selection(gram: np.ndarray, cross: np.ndarray, size: int) -> np.ndarray:
-    """For each of many problems, add the column that lowers the squared error most, `size` times.
+    """Add the column that lowers the squared error most, `size` times.
 
-    Takes XᵀX (problems, features, features) and XᵀY (problems, features, outputs). Returns (problems, features):
-    the step at which each column was chosen, counted from 1, or 0.
+    Returns (problems, features): the step at which each column was chosen, counted from 1, or 0 if it never was.
     """
-    problems, chosen = np.arange(len(gram)), np.zeros(gram.shape[:2], np.int64)
-    variance, cross = gram.diagonal(axis1=1, axis2=2).copy(), cross.copy()
-    floor, factors = 1e-9 * variance + 1e-200, np.zeros((*gram.shape[:2], size))
+    n_problems, n_features, _ = gram.shape
+    problems = np.arange(n_problems)
+    chosen_at = np.zeros((n_problems, n_features), np.int64)
+    cholesky = np.zeros((n_problems, n_features, size))
+    # These two describe what is left of each column once the chosen ones are projected out.
+    variance = gram.diagonal(axis1=1, axis2=2).copy()
+    cross = cross.copy()
+    least_variance = _SPENT * variance + _TINY
+
     for step in range(size):
-        usable = (chosen == 0) & (variance > floor)
-        best = np.where(usable, (cross**2).sum(axis=2) / np.maximum(variance, floor), -1).argmax(axis=1)
+        usable = (chosen_at == 0) & (variance > least_variance)
+        safe_variance = np.maximum(variance, least_variance)
+        gain = (cross**2).sum(axis=2) / safe_variance
+        best = np.where(usable, gain, -1).argmax(axis=1)
         found = usable[problems, best]
-        chosen[problems, best] += found * (step + 1)
+        chosen_at[problems[found], best[found]] = step + 1
+
         # One step of a Cholesky factorisation takes the chosen column out of the others and out of the target.
-        inverse = (found / np.sqrt(np.maximum(variance, floor)[problems, best]))[:, None]
-        column = (gram[problems, best] - (factors @ factors[problems, best, :, None])[:, :, 0]) * inverse
-        cross -= column[:, :, None] * (cross[problems, best] * inverse)[:, None, :]
-        variance -= column**2
-        factors[:, :, step] = column
-    return chosen
+        inverse_norm = np.where(found, 1 / np.sqrt(safe_variance[problems, best]), 0)[:, None]
+        explained = (cholesky @ cholesky[problems, best, :, None])[:, :, 0]
+        factor = (gram[problems, best] - explained) * inverse_norm
+        cross -= factor[:, :, None] * (cross[problems, best] * inverse_norm)[:, None, :]
+        variance -= factor**2
+        cholesky[:, :, step] = factor
+    return chosen_at
 
 
 def solve_sparse(gram: np.ndarray, cross: np.ndarray, size: int | None) -> np.ndarray:
-    """Solve gram @ result = cross with at most `size` rows of each result not zero, by `forward_selection`."""
-    if size is None or size >= gram.shape[1]:
+    """Coefficients (problems, features, outputs) for the `size` columns of `forward_selection`, and 0 for the rest."""
+    n_features = gram.shape[1]
+    if size is None or size >= n_features:
         return np.linalg.solve(gram, cross)
     chosen = forward_selection(gram, cross, size)[:, :, None] > 0
-    return np.linalg.solve(np.where(chosen & chosen.transpose(0, 2, 1), gram, np.eye(gram.shape[1])), cross * chosen)
+    # The equation of any other column becomes 1 · coefficient = 0.
+    both_chosen = chosen & chosen.transpose(0, 2, 1)
+    return np.linalg.solve(np.where(both_chosen, gram, np.eye(n_features)), np.where(chosen, cross, 0))

@@ -4,6 +4,11 @@ import numpy as np
 
 from .. import topology
 
+_ROUNDINGS_PER_GAP = 4  # each half of a gap must hold the rounding of a row's projection and that of the threshold
+_NEAREST_ROWS = 2000  # on each side. The others seldom bound the margin, and the result is checked on all rows.
+_BALANCE = 1e3  # the weight that makes a least-squares equation hold almost exactly
+_SOLVER_PASSES = 10  # iterations, for each row and column of the system
+
 
 def widen(
     children: np.ndarray,
@@ -14,38 +19,62 @@ def widen(
     method: str = "midpoint",
     precision: float = 1e-12,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """New float64 weights and thresholds, which keep each row's `leaf` even if rounded to the relative `precision`."""
-    weight, threshold = weight.astype(np.float64), threshold.astype(np.float64)
-    rows, extent = topology.rows_by_node(children, leaf), np.abs(x).max(axis=0)
+    """New float64 weights (splits, features) and thresholds (splits,), with each split midway between its two sides.
+
+    The method "svm" also turns each split to the direction with the widest gap. A split moves only if every row of `x`
+    then keeps its `leaf` (rows,), even when the numbers are rounded to the relative `precision`.
+    """
+    weight = weight.astype(np.float64)
+    threshold = threshold.astype(np.float64)
+    rows = topology.rows_by_node(children, leaf)
+    largest_x = np.abs(x).max(axis=0)
     for split, (left, right) in enumerate(children.tolist()):
         if len(rows[left]) == 0 or len(rows[right]) == 0:
             continue
-        below, above = x[rows[left]], x[rows[right]]
-        planes = [weight[split]] + ([_max_margin(below, above, weight[split])] if method == "svm" else [])
-        edges = [((below @ plane).max(), (above @ plane).min()) for plane in planes]
-        (low, high), plane = max(zip(edges, planes, strict=True), key=lambda pair: pair[0][1] - pair[0][0])
-        if high - low > 4 * precision * (np.abs(plane) @ extent):
-            weight[split], threshold[split] = plane, (low + high) / 2
+        below = x[rows[left]]
+        above = x[rows[right]]
+        direction = weight[split]
+        low, high = _gap(below, above, direction)
+        if method == "svm":
+            turned = _max_margin(below, above, direction)
+            turned_low, turned_high = _gap(below, above, turned)
+            if turned_high - turned_low > high - low:
+                direction = turned
+                low = turned_low
+                high = turned_high
+        rounding = precision * (np.abs(direction) @ largest_x)
+        if high - low > _ROUNDINGS_PER_GAP * rounding:
+            weight[split] = direction
+            threshold[split] = (low + high) / 2
     return weight, threshold
+
+
+def _gap(below: np.ndarray, above: np.ndarray, direction: np.ndarray) -> tuple[float, float]:
+    """Where, along the direction, the rows below end and the rows above begin."""
+    return (below @ direction).max(), (above @ direction).min()
 
 
 def _max_margin(below: np.ndarray, above: np.ndarray, current: np.ndarray) -> np.ndarray:
     """The direction between the nearest points of the two sides' convex hulls, with the norm of `current`."""
     from scipy.optimize import nnls
 
-    # The other rows are seldom among the nearest, and the caller checks the result on all of them.
-    below, above = below[np.argsort(-below @ current)[:2000]], above[np.argsort(above @ current)[:2000]]
+    below = below[np.argsort(-below @ current)[:_NEAREST_ROWS]]
+    above = above[np.argsort(above @ current)[:_NEAREST_ROWS]]
     points = np.concatenate([below, above])
     points = points - points.mean(axis=0)
     points /= np.abs(points).max()
-    is_above = np.arange(len(points)) >= len(below)
-    signed = np.where(is_above, 1, -1) * points.T
-    # The two last rows ask that each side's coefficients sum to 1. The first is weighted to make the sums equal; the
-    # second only fixes their scale, which does not change the direction.
-    system = np.vstack([signed, np.where(is_above, 1e3, -1e3), np.ones(len(points))])
+    sign = np.repeat([-1, 1], [len(below), len(above)])
+    signed_points = sign * points.T
+
+    # We want non-negative coefficients that make `signed_points @ coefficients` short and sum to 1 on each side. One
+    # more equation makes the two sums equal. The last only fixes their scale, which does not change the direction.
+    system = np.vstack([signed_points, _BALANCE * sign, np.ones(len(points))])
+    wanted = np.zeros(len(system))
+    wanted[-1] = 1
     try:
-        direction = signed @ nnls(system, np.eye(len(system))[-1], maxiter=10 * sum(system.shape))[0]
+        coefficients, _ = nnls(system, wanted, maxiter=_SOLVER_PASSES * sum(system.shape))
     except RuntimeError:  # no convergence
         return current
+    direction = signed_points @ coefficients
     length = np.linalg.norm(direction)
     return direction * (np.linalg.norm(current) / length) if length > 0 else current

@@ -1,4 +1,8 @@
-"""Gradient boosting. It ranks the columns, and covers what soft oblique trees fit badly: steps along axes."""
+"""Gradient boosting. It ranks the columns, and covers what soft oblique trees fit badly: steps along axes.
+
+Each round adds a small axis-aligned tree that corrects the ones before. All nodes of a level share one *cut*: a column,
+and the last of its bins that goes left.
+"""
 
 from collections.abc import Callable
 
@@ -6,88 +10,153 @@ import numpy as np
 
 from ..data.problem import Problem
 
-_MAX_ROUNDS = 400
-_RANKING_ROUNDS = 50
-_MAX_COLUMNS = 32  # for one tree
-_RATE = 0.2
-_RIDGE = 3.0  # rows
+_RATE = 0.2  # the share of each tree's correction that is taken: a high one, so that few rounds are needed
 _SAMPLED = 0.7  # the share of rows, and of columns, on which a tree's cuts are chosen
+_MAX_COLUMNS = 32  # for one tree, which bounds its time on a wide table
+_BINNING_ROWS = 20_000
+
+_ROWS_PER_LEAF = 16
+_DEPTHS = (2, 7)  # the kernels hold a leaf's number in a byte
+_ROWS_PER_ROUND = 4
+_ROUNDS = (100, 400)
+_RANKING_ROUNDS = 50  # the relevant columns show in the first trees
+
+# Added to a leaf's curvature, to shrink the leaves with few rows.
+_RIDGE = 3.0  # rows
+_LOGIT_RIDGE = 1.0  # a row adds at most 1/4 to the curvature of a logit
+_LEAST_PROBABILITY = 1e-3  # keeps the first logits finite
+
+# Boosting stops when this many rounds, and a tenth of the useful ones, have not lowered the held-out loss.
+_PATIENCE = 25
+_PATIENCE_FACTOR = 1.1
+_LEAST_GAIN = 1e-5  # for each row
+
+
+def column_gains(train: Problem, held_out: Problem, rng: np.random.Generator, check: Callable[[], None]) -> np.ndarray:
+    """(columns,): how much the cuts on each column lower the error, in a few trees that see most of the columns."""
+    return Booster(train, held_out, rng, check, rounds=_RANKING_ROUNDS, most_columns=train.n_features).gains
 
 
 class Booster:
-    """Fitted to `train` until the loss on `valid` stops falling. Calling it gives values, or logits.
+    """Fitted to `train` until the loss on `held_out` stops falling. Calling it gives values (rows, outputs).
 
-    With `ranking`, only its `gains` are wanted: it looks at most of the columns for each tree, and grows few.
+    `check` is called before each round, and raises to stop the fit. By default `rounds` grows with the rows.
     """
 
     def __init__(
-        self, train: Problem, valid: Problem, rng: np.random.Generator, check: Callable[[], None], ranking: bool = False
+        self,
+        train: Problem,
+        held_out: Problem,
+        rng: np.random.Generator,
+        check: Callable[[], None],
+        *,
+        rounds: int | None = None,
+        most_columns: int = _MAX_COLUMNS,
     ) -> None:
-        from scipy.special import softmax
+        from ...kernels.boosting import BINS
 
-        from ...kernels import boosting
-        from ...kernels.sums import leaf_sums
-
-        self.edges = [_edges(column, boosting.BINS) for column in train.sample(20_000, rng).x.T]
-        rounds = _RANKING_ROUNDS if ranking else int(np.clip(len(train) / 4, 100, _MAX_ROUNDS))
-        column_share = _SAMPLED if ranking else min(_SAMPLED, _MAX_COLUMNS / train.n_features)
-        n_bins, classify = np.array([len(edges) + 1 for edges in self.edges]), train.model.classify
+        if rounds is None:
+            rounds = int(np.clip(len(train) / _ROWS_PER_ROUND, *_ROUNDS))
+        depth = int(np.clip(np.log2(len(train) / _ROWS_PER_LEAF), *_DEPTHS))
         mean = train.weight @ train.y / train.weight.sum()
-        self.offset = np.log(mean + 1e-3) if classify else mean
-        depth = int(np.clip(np.log2(len(train)) - 4, 2, 7))
-        self.cuts, self.values = np.zeros((rounds, depth, 2), np.int64), np.zeros((rounds, 2**depth, len(mean)))
-        self.gains = np.zeros(train.n_features)
-        bins, valid_bins = self._bin(train.x), self._bin(valid.x)
-        out, valid_out = np.tile(self.offset, (len(train), 1)), np.tile(self.offset, (len(valid), 1))
-        cell, best = np.empty(len(train), np.uint8), (valid.row_losses(valid_out).sum(), 0)
-        for index in range(rounds):
-            check()
-            p = softmax(np.asfortranarray(out), axis=1) if classify else out
-            residual = train.y - p
-            weight = train.weight * (rng.random(len(train)) < _SAMPLED)
-            # Many outputs choose their cuts by one random mix of them.
-            sketch = residual[:, 0] if len(mean) == 1 else residual @ rng.normal(size=len(mean))
-            used = n_bins * (rng.random(len(n_bins)) < column_share)
-            boosting.choose_cuts(
-                bins, used, np.float32(sketch * weight), np.float32(weight), _RIDGE, self.cuts[index], self.gains
-            )
-            boosting.find_cells(bins, self.cuts[index], cell)
-            leaf = cell.astype(np.int64)
-            sums = leaf_sums(train.x, 0, residual, train.weight, leaf, 2**depth)[:, 0]
-            curvature = (
-                leaf_sums(train.x, 0, p * (1 - p), train.weight, leaf, 2**depth)[:, 0, 1:] if classify else sums[:, :1]
-            )
-            self.values[index] = _RATE * sums[:, 1:] / (curvature + (1.0 if classify else _RIDGE))
-            tree = self.cuts[index : index + 1], self.values[index : index + 1]
-            boosting.add_trees(bins, *tree, out)
-            boosting.add_trees(valid_bins, *tree, valid_out)
-            if (loss := valid.row_losses(valid_out).sum()) < best[0] - 1e-5 * valid.weight.sum():
-                best = loss, index + 1
-            if index > best[1] * 1.1 + 25:
-                break
-        self.cuts, self.values = self.cuts[: best[1]], self.values[: best[1]]
 
-    def _bin(self, x: np.ndarray) -> np.ndarray:
-        return np.array(
-            [np.searchsorted(edges, column) for edges, column in zip(self.edges, x.T, strict=True)], np.uint8
-        )
+        self.gains = np.zeros(train.n_features)
+        self._edges = [_bin_edges(column, BINS) for column in train.sample(_BINNING_ROWS, rng).x.T]
+        self._n_bins = np.array([len(edges) + 1 for edges in self._edges])
+        self._column_share = min(_SAMPLED, most_columns / train.n_features)
+        self._offset = np.log(mean + _LEAST_PROBABILITY) if train.model.loss.has_classes else mean
+        self._cuts = np.zeros((rounds, depth, 2), np.int64)
+        self._leaf_values = np.zeros((rounds, 2**depth, len(mean)))
+
+        n_useful = self._boost(train, held_out, rng, check)
+        self._cuts = self._cuts[:n_useful]
+        self._leaf_values = self._leaf_values[:n_useful]
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
-        from ...kernels import boosting
+        from ...kernels.boosting import add_trees
 
-        out = np.tile(self.offset, (len(x), 1))
-        boosting.add_trees(self._bin(x), self.cuts, self.values, out)
-        return out
+        values = np.tile(self._offset, (len(x), 1))
+        add_trees(self._bin(x), self._cuts, self._leaf_values, values)
+        return values
+
+    def _bin(self, x: np.ndarray) -> np.ndarray:
+        """(columns, rows): each entry's bin, as a byte."""
+        bins = [np.searchsorted(edges, column) for edges, column in zip(self._edges, x.T, strict=True)]
+        return np.array(bins, np.uint8)
+
+    def _boost(self, train: Problem, held_out: Problem, rng: np.random.Generator, check: Callable[[], None]) -> int:
+        """Fill in one tree after another. Returns how many of them give the least held-out loss."""
+        from ...kernels.boosting import add_trees
+
+        bins = self._bin(train.x)
+        values = np.tile(self._offset, (len(train), 1))
+        held_out_bins = self._bin(held_out.x)
+        held_out_values = np.tile(self._offset, (len(held_out), 1))
+        least_loss = held_out.row_losses(held_out_values).sum()
+        n_useful = 0
+        for tree in range(len(self._cuts)):
+            check()
+            prediction = train.model.loss.mean(np.asfortranarray(values))  # sums over outputs are quick in this order
+            self._choose_cuts(tree, train, bins, train.y - prediction, rng)
+            self._leaf_values[tree] = _leaf_steps(train, bins, self._cuts[tree], prediction)
+
+            newest = slice(tree, tree + 1)
+            add_trees(bins, self._cuts[newest], self._leaf_values[newest], values)
+            add_trees(held_out_bins, self._cuts[newest], self._leaf_values[newest], held_out_values)
+            loss = held_out.row_losses(held_out_values).sum()
+            if loss < least_loss - _LEAST_GAIN * held_out.weight.sum():
+                least_loss = loss
+                n_useful = tree + 1
+            if tree > n_useful * _PATIENCE_FACTOR + _PATIENCE:
+                break
+        return n_useful
+
+    def _choose_cuts(
+        self, tree: int, train: Problem, bins: np.ndarray, residuals: np.ndarray, rng: np.random.Generator
+    ) -> None:
+        """Set the tree's cuts to fit `residuals` (rows, outputs) on a random part of the rows and columns."""
+        from ...kernels.boosting import choose_cuts
+
+        weight = np.where(rng.random(len(train)) < _SAMPLED, train.weight, 0)
+        # Many outputs choose their cuts by one random mix of them.
+        n_outputs = residuals.shape[1]
+        residual = residuals[:, 0] if n_outputs == 1 else residuals @ rng.normal(size=n_outputs)
+        n_bins = np.where(rng.random(train.n_features) < self._column_share, self._n_bins, 0)  # 0 skips a column
+        weighted_residual = (residual * weight).astype(np.float32)
+        choose_cuts(bins, n_bins, weighted_residual, weight.astype(np.float32), _RIDGE, self._cuts[tree], self.gains)
 
 
-def _edges(column: np.ndarray, n_bins: int) -> np.ndarray:
-    """Midpoints between distinct values: all of them if they are few, else half at quantiles of the rows and half at
-    quantiles of the distinct values, which keeps the tails apart."""
+def _leaf_steps(train: Problem, bins: np.ndarray, cuts: np.ndarray, prediction: np.ndarray) -> np.ndarray:
+    """(leaves, outputs): for each leaf of one tree, a shrunken Newton step from the `prediction` (rows, outputs)."""
+    from ...kernels.boosting import find_cells
+    from ...kernels.sums import leaf_sums
+
+    leaf = np.empty(len(train), np.uint8)
+    find_cells(bins, cuts, leaf)
+
+    def sum_by_leaf(terms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The leaves' weights (leaves, 1), and their weighted sums (leaves, outputs) of the terms."""
+        sums = leaf_sums(train.x, 0, terms, train.weight, leaf.astype(np.int64), 2 ** len(cuts))[:, 0]
+        return sums[:, :1], sums[:, 1:]
+
+    mass, residual_sums = sum_by_leaf(train.y - prediction)
+    if not train.model.loss.has_classes:
+        return _RATE * residual_sums / (mass + _RIDGE)
+    _, curvature = sum_by_leaf(prediction * (1 - prediction))
+    return _RATE * residual_sums / (curvature + _LOGIT_RIDGE)
+
+
+def _bin_edges(column: np.ndarray, n_bins: int) -> np.ndarray:
+    """Midpoints between distinct values: all of them, if they are few.
+
+    Else half lie at quantiles of the rows, and half at quantiles of the distinct values, which keeps the tails apart.
+    """
     values = np.unique(column)
-    below = np.arange(len(values) - 1)
+    gaps = np.arange(len(values) - 1)  # gap i lies between the values i and i + 1
     if len(values) > n_bins:
-        shares = (np.arange(n_bins // 2) + 0.5) / (n_bins // 2)
-        by_rows = np.searchsorted(values, np.quantile(column, shares, method="lower"))
-        by_values = (np.linspace(0, 1, n_bins // 2 + 1)[1:-1] * len(below)).astype(int)
-        below = np.union1d(by_rows, by_values).clip(max=len(values) - 2)
-    return (values[below] + values[below + 1]) / 2
+        half = n_bins // 2
+        quantiles = np.quantile(column, (np.arange(half) + 0.5) / half, method="lower")
+        by_rows = np.searchsorted(values, quantiles)
+        by_values = (np.linspace(0, 1, half + 1)[1:-1] * len(gaps)).astype(int)
+        gaps = np.union1d(by_rows, by_values).clip(max=gaps[-1])
+    return (values[gaps] + values[gaps + 1]) / 2

@@ -1,157 +1,146 @@
-"""An average of soft trees, and of boosted ones where they help: the model that teaches one hard tree.
+"""The teacher: an average of models that predicts better than one hard tree can, and labels rows for that tree.
 
+Its *members* are of up to three *kinds*: soft trees on scaled features, soft trees on whitened ones, and boosted trees.
 Each member leaves out one fold of the rows, on which it stops early. So every choice is made on held-out rows, and yet
 the average has seen them all.
 """
 
+import math
 from collections.abc import Callable
-from dataclasses import replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from ...trees.leaf_fits import LeafModel
 from ..data.problem import Problem
-from ..descent.annealing import MemoryDescent
-from ..descent.coordinates import Coordinates
 from ..runner import Runner
-from ..search.starts import grow
 from .boosting import Booster
+from .folds import FOLDS
+from .soft_tree import SoftTree
 
-FOLDS = 5
-
-_ALPHA = 1.2
 _TAIL = 3.0  # standard deviations, beyond which the teacher sees a feature on a log scale
-_MIN_SHARE = 0.1
 _MAX_BOOSTED_OUTPUTS = 8  # with more, boosting is slow and adds little
-_WORK_PER_ROW = 500  # steps of the longest cycle × parameters: a small table is fitted quickly, however wide
+_WHITENING_ROWS = 10  # for each column. With fewer, the covariance is mostly noise.
+_ROWS_TO_JUDGE_KINDS = 400  # held-out rows, which are enough to tell which kinds are not worth more members
+_MIN_SHARE = 0.1  # a kind with less of the blend is not worth its time
 
-Member = Callable[[np.ndarray], np.ndarray]
+# These limits trade a little accuracy for time on large tables.
+_MOST_TRAINING_ROWS = 50_000  # of one member
+_MOST_HELD_OUT_ROWS = 10_000  # of one fold
+_LARGE_TABLE = 10_000  # rows
+_FOLDS_OF_LARGE_TABLE = 3  # that get members
+
+_PROGRESS_PER_MEMBER = 0.025  # as a share of the whole fit
+
+Member = Callable[[np.ndarray], np.ndarray]  # from features (rows, columns) to values (rows, outputs)
 
 
-class SoftTree:
-    """One tree trained on the loss of its blended output, in cycles of doubling length, until `valid` stops gaining."""
+class _Task(NamedTuple):
+    """A member to fit. It has a generator of its own, so that the result does not depend on the number of threads."""
 
-    def __init__(
-        self, train: Problem, valid: Problem, rng: np.random.Generator, check: Callable[[], None], whiten: bool
-    ) -> None:
-        n_outputs = train.y.shape[1]
-        linear = train.n_features * n_outputs <= 64
-        depth = min(5 + (n_outputs > 4) + (n_outputs > 16), max(len(train).bit_length() - 4, 1))
-        self.frame = Coordinates(replace(train, model=LeafModel(train.model.loss, linear)), whiten)
-        start = grow(self.frame.problem, depth, "guided", rng).flatten(self.frame.problem.n_features)
-        self.descent = MemoryDescent(self.frame, start, rng, check, blended=True)
-        least, best, steps = np.inf, self.descent.parameters, 25
-        affordable = _WORK_PER_ROW * len(train) / sum(array.size for array in best)
-        while steps <= np.clip(affordable, 100, 1600) and least > 1e-5 * valid.weight.sum():
-            self.descent.run(_ALPHA, steps)
-            loss = valid.row_losses(self(valid.x)).sum()
-            if loss < least:
-                least, best = loss, self.descent.parameters.copy()
-            elif loss > 1.03 * least:
-                break
-            steps *= 2
-        self.descent.parameters = best
-
-    def __call__(self, x: np.ndarray) -> np.ndarray:
-        frame = self.frame
-        return self.descent.blend((x - frame.center) @ frame.basis, _ALPHA) * frame.y_variance**0.5 + frame.y_center
+    kind: str
+    fold: int
+    rng: np.random.Generator
 
 
 class Teacher:
     """Fitted to the given `columns` of a problem. Calling it on rows of those gives values, or probabilities.
 
     Attributes:
-        error: the mean squared error of its members' blend on their held-out rows.
+        held_out: for each fold that has members, its rows as the members see them.
+        error: the mean squared error of the members' blend on their held-out rows.
     """
 
     def __init__(
-        self, problem: Problem, columns: np.ndarray, fold: np.ndarray, runner: Runner, rng: np.random.Generator
+        self, problem: Problem, columns: np.ndarray, fold_of_row: np.ndarray, runner: Runner, rng: np.random.Generator
     ) -> None:
-        self.columns, self.loss = columns, problem.model.loss
-        self._check = runner.check
-        data = Problem(_view(problem.x[:, columns]), problem.y, problem.weight, problem.model)
-        kinds: dict[str, Callable[..., Member]] = {"scaled": partial(SoftTree, whiten=False)}
-        if data.y.shape[1] <= _MAX_BOOSTED_OUTPUTS:
-            kinds["boosted"] = Booster
-        if len(data) >= 10 * len(columns) > 10:
-            kinds["whitened"] = partial(SoftTree, whiten=True)
-        self.members: dict[str, list[Member]] = {kind: [] for kind in kinds}
+        self.columns = columns
         self.held_out: list[Problem] = []
+        self._loss = problem.model.loss
+        self._runner = runner
+        rows = Problem(_compress_tails(problem.x[:, columns]), problem.y, problem.weight, problem.model)
+        self._kinds = _suitable_kinds(rows)
+        self._members: dict[str, list[Member]] = {kind: [] for kind in self._kinds}  # one for each fold
 
-        def fit(task: tuple[str, int, np.random.Generator]) -> Member:
-            kind, k, rng = task
-            return kinds[kind](data.subset(fold != k).sample(50_000, rng), self.held_out[k], rng, runner.check)
-
-        # Some hundred held-out rows are enough to tell which kinds are not worth more members.
-        n_first = min(-(-400 * FOLDS // len(data)), FOLDS)
-        for folds in (range(n_first), range(n_first, FOLDS if len(data) < 10_000 else 3)):
-            self.held_out += [data.subset(fold == k).sample(10_000, rng) for k in folds]
-            tasks = [(kind, k, rng.spawn(1)[0]) for kind in self.members for k in folds]
-            for (kind, _, _), member in zip(tasks, runner.map(fit, tasks), strict=True):
-                self.members[kind].append(member)
-                runner.advance(0.025)
-            self._weigh()
+        n_trial_folds = min(math.ceil(_ROWS_TO_JUDGE_KINDS * FOLDS / len(rows)), FOLDS)
+        n_folds = FOLDS if len(rows) < _LARGE_TABLE else _FOLDS_OF_LARGE_TABLE
+        for folds in (range(n_trial_folds), range(n_trial_folds, n_folds)):
+            self._add_members(rows, fold_of_row, folds, rng)
+            self._weigh_kinds()
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
-        x = _view(x)
-        parts = (
-            self.shares[kind] / len(members) * self._output(m, x)
-            for kind, members in self.members.items()
-            for m in members
-        )
-        return sum(parts, np.zeros(1))
+        x = _compress_tails(x)
+        blend = np.zeros(1)
+        for kind, members in self._members.items():
+            for member in members:
+                blend = blend + self._shares[kind] / len(members) * self._predict(member, x)
+        return blend
 
-    def row_errors(self, k: int, x: np.ndarray) -> np.ndarray:
-        """The weighted squared errors of fold k's members on its first held-out rows, with these features."""
-        rows = self.held_out[k].subset(np.arange(len(x)))
-        blend = sum(self.shares[kind] * self._output(members[k], x) for kind, members in self.members.items())
+    def row_errors(self, fold: int, x: np.ndarray) -> np.ndarray:
+        """(rows,): the weighted squared errors on the fold's first held-out rows, if their features were `x`."""
+        rows = self.held_out[fold].subset(np.arange(len(x)))
+        blend = sum(self._shares[kind] * self._predict(members[fold], x) for kind, members in self._members.items())
         return rows.weight * ((blend - rows.y) ** 2).sum(axis=1)
 
-    def _output(self, member: Member, x: np.ndarray) -> np.ndarray:
-        self._check()
-        return self.loss.mean(member(x))
+    def _predict(self, member: Member, x: np.ndarray) -> np.ndarray:
+        self._runner.check()
+        return self._loss.mean(member(x))
 
-    def _weigh(self) -> None:
-        """Give each kind its share in the convex blend of least held-out error, and drop those with hardly any."""
-        from scipy.optimize import nnls
+    def _add_members(self, rows: Problem, fold_of_row: np.ndarray, folds: range, rng: np.random.Generator) -> None:
+        """Fit a member of each remaining kind for each of these folds."""
 
-        def errors(members: list[Member]) -> np.ndarray:
-            pairs = zip(members, self.held_out, strict=True)
-            return np.concatenate(
-                [((self._output(m, rows.x) - rows.y) * rows.weight[:, None] ** 0.5).ravel() for m, rows in pairs]
-            )
+        def fit(task: _Task) -> Member:
+            train = rows.subset(fold_of_row != task.fold).sample(_MOST_TRAINING_ROWS, task.rng)
+            return self._kinds[task.kind](train, self.held_out[task.fold], task.rng, self._runner.check)
 
-        matrix = np.column_stack([errors(members) for members in self.members.values()])
-        matrix /= (scale := max(float(np.linalg.norm(matrix)), 1e-100))
-        shares = nnls(np.vstack([matrix, np.ones(len(self.members))]), np.append(np.zeros(len(matrix)), 1))[0]
-        shares *= shares >= _MIN_SHARE * shares.sum()
-        shares /= shares.sum()
-        self.error = float(np.sum((scale * matrix @ shares) ** 2) / sum(rows.weight.sum() for rows in self.held_out))
-        self.shares = {kind: share for kind, share in zip(self.members, shares, strict=True) if share > 0}
-        self.members = {kind: self.members[kind] for kind in self.shares}
+        self.held_out += [rows.subset(fold_of_row == fold).sample(_MOST_HELD_OUT_ROWS, rng) for fold in folds]
+        tasks = [_Task(kind, fold, rng.spawn(1)[0]) for kind in self._members for fold in folds]
+        for task, member in zip(tasks, self._runner.map(fit, tasks), strict=True):
+            self._members[task.kind].append(member)
+            self._runner.advance(_PROGRESS_PER_MEMBER)
+
+    def _weigh_kinds(self) -> None:
+        """Give each kind its share in the blend of least held-out error, and drop those with hardly any."""
+        residuals = np.column_stack([self._held_out_residuals(members) for members in self._members.values()])
+        shares = _convex_shares(residuals)
+        held_out_weight = sum(rows.weight.sum() for rows in self.held_out)
+        self.error = float(np.sum((residuals @ shares) ** 2) / held_out_weight)
+        self._shares = {kind: share for kind, share in zip(self._members, shares, strict=True) if share > 0}
+        self._members = {kind: self._members[kind] for kind in self._shares}
+
+    def _held_out_residuals(self, members: list[Member]) -> np.ndarray:
+        """One flat array, scaled so that its sum of squares is the members' weighted error on their own folds."""
+        residuals = []
+        for member, rows in zip(members, self.held_out, strict=True):
+            weighted = (self._predict(member, rows.x) - rows.y) * rows.weight[:, None] ** 0.5
+            residuals.append(weighted.ravel())
+        return np.concatenate(residuals)
 
 
-def _view(x: np.ndarray) -> np.ndarray:
-    view, far = np.array(x, order="C"), np.abs(x) > _TAIL
-    view[far] = np.sign(x[far]) * (_TAIL + np.log1p(np.abs(x[far]) - _TAIL))
-    return view
+def _suitable_kinds(rows: Problem) -> dict[str, Callable[..., Member]]:
+    kinds: dict[str, Callable[..., Member]] = {"scaled": partial(SoftTree, whiten=False)}
+    if rows.y.shape[1] <= _MAX_BOOSTED_OUTPUTS:
+        kinds["boosted"] = Booster
+    if rows.n_features > 1 and len(rows) >= _WHITENING_ROWS * rows.n_features:
+        kinds["whitened"] = partial(SoftTree, whiten=True)
+    return kinds
 
 
-def deal_folds(problem: Problem, rng: np.random.Generator) -> np.ndarray:
-    """Each row's fold. Rows are dealt in the order of their targets, so that each class is spread evenly.
+def _convex_shares(residuals: np.ndarray) -> np.ndarray:
+    """(kinds,): shares that sum to 1 and make `residuals @ shares` small. None lies between 0 and `_MIN_SHARE`."""
+    from scipy.optimize import nnls
 
-    Copies of a row share a fold, or memorising would look like learning. But where the columns allow few distinct rows,
-    new data repeats them too, and they are dealt like any others.
-    """
-    fingerprint = (problem.x * rng.normal(size=problem.n_features)).sum(axis=1)
-    fingerprint += (problem.y * rng.normal(size=problem.y.shape[1])).sum(axis=1)
-    _, first, group = np.unique(fingerprint, return_index=True, return_inverse=True)
-    counts = [len(np.unique(column)) for column in problem.x[first[:2000]].T]
-    if len(first) < 2 * FOLDS or sum(np.log(count) for count in counts if count > 2) < np.log(100 * len(first)):
-        first = group = np.arange(len(problem))
-    order = rng.permutation(len(first))
-    key = problem.y[first].argmax(axis=1) if problem.model.classify else problem.y[first, 0]
-    fold = np.empty(len(first), np.int64)
-    fold[order[np.argsort(key[order], kind="stable")]] = np.arange(len(first)) % FOLDS
-    return fold[group]
+    # The last equation asks for a sum of 1. It is met only up to a factor, which leaves the proportions optimal.
+    scale = max(float(np.linalg.norm(residuals)), 1e-100)
+    system = np.vstack([residuals / scale, np.ones(residuals.shape[1])])
+    shares, _ = nnls(system, np.append(np.zeros(len(residuals)), 1))
+    shares[shares < _MIN_SHARE * shares.sum()] = 0
+    return shares / shares.sum()
+
+
+def _compress_tails(x: np.ndarray) -> np.ndarray:
+    """A copy of standardised features in which outliers cannot dominate a split or a slope."""
+    compressed = np.array(x, order="C")
+    far = np.abs(x) > _TAIL
+    compressed[far] = np.sign(x[far]) * (_TAIL + np.log1p(np.abs(x[far]) - _TAIL))
+    return compressed

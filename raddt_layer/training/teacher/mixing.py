@@ -1,37 +1,60 @@
 """New rows near the real ones, for a teacher to label."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 
-_BLOCK = 512
-_FEW_VALUES = 32
+_NEIGHBOURS = 2
+# Neighbours are sought in a random block of rows. That is cheap, and gives a row other neighbours each time.
+_MOST_BLOCK_ROWS = 512
+_LEAST_BLOCKS = 4  # a block has at most one in this many of the rows
+
+# A row moves by a normally distributed share of the way to a neighbour. Negative shares reach past the real rows.
+_STEP_MEAN = 0.1
+_STEP_SPREAD = 0.5
+
+_FEW_VALUES = 32  # a column with no more is taken to be discrete
 
 
 def mix_rows(
     x: np.ndarray, n_rows: int, rng: np.random.Generator, check: Callable[[], None] = lambda: None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Rows moved toward or away from two near neighbours, and the row that each came from.
+    """Rows (n_rows, features) moved toward or away from near neighbours, and the row of `x` that each came from.
 
     Mixing whole rows keeps linear relations between columns. Columns stay in their range, and those with few distinct
-    values keep to these.
+    values keep to these. `check` is called before each block, and raises to stop the work.
     """
-    size, sources, mixed = min(_BLOCK, max(len(x) // 4, 3)), [], []
-    for _ in range(-(-n_rows // size)):
+    block_rows = min(_MOST_BLOCK_ROWS, max(len(x) // _LEAST_BLOCKS, _NEIGHBOURS + 1))
+    sources = []
+    blocks = []
+    for _ in range(math.ceil(n_rows / block_rows)):
         check()
-        sources.append(rng.choice(len(x), size, replace=False))
-        block = x[sources[-1]]
-        rough = block.astype(np.float32)
-        distances = (rough**2).sum(axis=1) - 2 * rough @ rough.T
-        np.fill_diagonal(distances, np.inf)
-        rows = block.copy()
-        for _ in range(2):
-            nearest = distances.argmin(axis=1)
-            distances[np.arange(size), nearest] = np.inf
-            rows += rng.normal(0.1, 0.5, (size, 1)) * (block[nearest] - block)
-        mixed.append(rows)
-    result = np.concatenate(mixed)[:n_rows].clip(x.min(axis=0), x.max(axis=0))
-    for column, real in zip(result.T, x.T, strict=True):
-        if len(values := np.unique(real)) <= _FEW_VALUES:
-            column[:] = values[np.searchsorted((values[1:] + values[:-1]) / 2, column)]
-    return result, np.concatenate(sources)[:n_rows]
+        source = rng.choice(len(x), block_rows, replace=False)
+        sources.append(source)
+        blocks.append(_mix_block(x[source], rng))
+    mixed = np.concatenate(blocks)[:n_rows].clip(x.min(axis=0), x.max(axis=0))
+    _round_discrete_columns(mixed, x)
+    return mixed, np.concatenate(sources)[:n_rows]
+
+
+def _mix_block(block: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    # Squared distances, less each row's own squared length, which does not change its nearest.
+    points = block.astype(np.float32)
+    distances = (points**2).sum(axis=1) - 2 * points @ points.T
+    np.fill_diagonal(distances, np.inf)
+    mixed = block.copy()
+    for _ in range(_NEIGHBOURS):
+        nearest = distances.argmin(axis=1)
+        distances[np.arange(len(block)), nearest] = np.inf
+        mixed += rng.normal(_STEP_MEAN, _STEP_SPREAD, (len(block), 1)) * (block[nearest] - block)
+    return mixed
+
+
+def _round_discrete_columns(mixed: np.ndarray, real: np.ndarray) -> None:
+    """In place, move each entry of a discrete column to the nearest value that the real rows have."""
+    for mixed_column, real_column in zip(mixed.T, real.T, strict=True):
+        values = np.unique(real_column)
+        if len(values) <= _FEW_VALUES:
+            midpoints = (values[1:] + values[:-1]) / 2
+            mixed_column[:] = values[np.searchsorted(midpoints, mixed_column)]

@@ -7,67 +7,117 @@ import numpy as np
 from ...trees.selection import forward_selection
 from ..data.problem import Problem
 from ..runner import Runner
-from .boosting import Booster
-from .ensemble import Teacher, deal_folds
+from .boosting import column_gains
+from .ensemble import Teacher
+from .folds import deal_folds
 
 MAX_COLUMNS = 1024  # of more, only a shortlist is used
 MANY_COLUMNS = 48  # of more, a shortlist is tried
 SAMPLE_ROWS = 5000  # on which it is drawn up
 FEWER = 0.7  # keeping a larger share of the columns is not worth another fit
 
-_TEST_CELLS = 50_000  # rows × columns of the shuffling test
+_FEW_ROWS_PER_COLUMN = 5  # with fewer, a shortlist is tried however narrow the table is
+_ALLOWED_ERROR = 1.01  # a teacher on fewer columns wins with up to this many times the error
+
+# Forward selection stops here, to bound its time and to stay far from an exact fit.
+_MOST_LINEAR_COLUMNS = 100
+_ROWS_PER_LINEAR_COLUMN = 4
+
+# The shuffling test predicts all its rows once for each column, so its size is bounded.
+_MOST_TESTED_COLUMNS = 4 * MANY_COLUMNS
+_MOST_TESTED_CELLS = 50_000  # rows × columns
+_MOST_TESTED_ROWS = 2500
+
+# How much shuffling a useful column raises the error. Lower bars keep more weak columns, and more noise.
+_STANDARD_ERRORS = 1.5
+_SHARE_OF_ERROR = 1e-3
+_SHARE_OF_LARGEST_RISE = 0.05
 
 
 def best_teacher(problem: Problem, runner: Runner, rng: np.random.Generator) -> Teacher:
-    fold = deal_folds(problem, rng)
-    too_wide = problem.n_features > MAX_COLUMNS
-    columns = shortlist(problem.sample(SAMPLE_ROWS, rng), runner, rng) if too_wide else np.arange(problem.n_features)
-    teacher = Teacher(problem, columns, fold, runner, rng)
+    """A teacher on as few columns as predict about as well as all of them."""
+    fold_of_row = deal_folds(problem, rng)
 
-    def offer(columns: np.ndarray) -> bool:
-        nonlocal teacher
+    def new_shortlist() -> np.ndarray:
+        return shortlist(problem.sample(SAMPLE_ROWS, rng), runner, rng)
+
+    def narrow(teacher: Teacher, columns: np.ndarray) -> Teacher:
+        """A teacher on these columns if they are far fewer and do as well; else the given one."""
         if not 0 < len(columns) <= FEWER * len(teacher.columns):
-            return False
-        rival = Teacher(problem, columns, fold, runner, rng)
-        teacher = rival if rival.error <= 1.01 * teacher.error else teacher
-        return teacher is rival
+            return teacher
+        rival = Teacher(problem, columns, fold_of_row, runner, rng)
+        return rival if rival.error <= _ALLOWED_ERROR * teacher.error else teacher
 
-    if not too_wide and problem.n_features > min(MANY_COLUMNS, len(problem) / 5):
-        offer(shortlist(problem.sample(SAMPLE_ROWS, rng), runner, rng))
-    while len(teacher.columns) <= 4 * MANY_COLUMNS and offer(_useful(teacher, rng)):
-        pass
+    if problem.n_features > MAX_COLUMNS:
+        teacher = Teacher(problem, new_shortlist(), fold_of_row, runner, rng)
+    else:
+        teacher = Teacher(problem, np.arange(problem.n_features), fold_of_row, runner, rng)
+        if problem.n_features > min(MANY_COLUMNS, len(problem) / _FEW_ROWS_PER_COLUMN):
+            teacher = narrow(teacher, new_shortlist())
+
+    while len(teacher.columns) <= _MOST_TESTED_COLUMNS:
+        narrower = narrow(teacher, _useful_columns(teacher, rng))
+        if narrower is teacher:
+            break
+        teacher = narrower
     return teacher
 
 
 def shortlist(problem: Problem, runner: Runner, rng: np.random.Generator) -> np.ndarray:
-    """The columns that boosting or a linear model prefers to every decoy, a copy of a column in shuffled order.
+    """The columns that boosting or a linear model prefers to every *decoy*, a copy of a column in shuffled order.
 
     Among very many irrelevant columns a soft tree learns nothing, so it cannot tell which they are.
     """
-    width = problem.n_features
-    both = replace(problem, x=np.hstack([problem.x, rng.permutation(problem.x)]))
-    held_out = deal_folds(both, rng) == 0
-    gains = Booster(both.subset(~held_out), both.subset(held_out), rng, runner.check, ranking=True).gains
+    n_real = problem.n_features  # the columns from here on are the decoys
+    with_decoys = replace(problem, x=np.hstack([problem.x, rng.permutation(problem.x)]))
 
-    x = (both.x - both.weight @ both.x / both.weight.sum()) * both.weight[:, None] ** 0.5
-    cross = x.T @ (both.y * both.weight[:, None] ** 0.5)
-    top = np.argsort(-(cross**2).sum(axis=1))[:MAX_COLUMNS]
-    steps = forward_selection((x[:, top].T @ x[:, top])[None], cross[top][None], min(len(x) // 4, 100))[0]
-    first_decoy = steps[(top >= width) & (steps > 0)].min(initial=len(top) + 1)
-    linear = top[(steps > 0) & (steps < first_decoy)]
-    found = np.union1d(linear, np.flatnonzero(gains > gains[width:].max()))
-    return found[:MAX_COLUMNS] if len(found) else top[top < width][:1]
+    held_out = deal_folds(with_decoys, rng) == 0
+    gains = column_gains(with_decoys.subset(~held_out), with_decoys.subset(held_out), rng, runner.check)
+    by_boosting = np.flatnonzero(gains > gains[n_real:].max())
+
+    candidates, steps = _select_linearly(with_decoys)
+    is_decoy = candidates >= n_real
+    first_decoy_step = steps[is_decoy & (steps > 0)].min(initial=len(candidates) + 1)
+    by_linear_model = candidates[(steps > 0) & (steps < first_decoy_step)]
+
+    found = np.union1d(by_linear_model, by_boosting)
+    if len(found) == 0:  # a tree needs at least one column
+        return candidates[~is_decoy][:1]
+    return found[:MAX_COLUMNS]
 
 
-def _useful(teacher: Teacher, rng: np.random.Generator) -> np.ndarray:
-    """The columns whose shuffling raises the held-out error, by more than chance and by more than a trifle."""
-    rises = []
-    for k, rows in enumerate(teacher.held_out):
-        x = rows.x[: min(_TEST_CELLS // rows.n_features, 2500) // len(teacher.held_out)]
-        base, shuffled = teacher.row_errors(k, x), rng.permutation(x)
-        rises.append(
-            [teacher.row_errors(k, np.where(column, shuffled, x)) - base for column in np.eye(x.shape[1], dtype=bool)]
-        )
-    rise = np.concatenate(rises, axis=1)
-    mean, spread = rise.mean(axis=1), rise.std(axis=1) / rise.shape[1] ** 0.5
-    return teacher.columns[(mean > 1.5 * spread) & (mean > 1e-3 * teacher.error) | (mean > 0.05 * mean.max())]
+def _select_linearly(problem: Problem) -> tuple[np.ndarray, np.ndarray]:
+    """The columns that covary most with the target, best first, and the step of `forward_selection` for each."""
+    root_weight = problem.weight[:, None] ** 0.5
+    x = (problem.x - problem.weight @ problem.x / problem.weight.sum()) * root_weight
+    cross = x.T @ (problem.y * root_weight)
+    candidates = np.argsort(-(cross**2).sum(axis=1))[:MAX_COLUMNS]
+    gram = x[:, candidates].T @ x[:, candidates]
+    size = min(len(x) // _ROWS_PER_LINEAR_COLUMN, _MOST_LINEAR_COLUMNS)
+    return candidates, forward_selection(gram[None], cross[candidates][None], size)[0]
+
+
+def _useful_columns(teacher: Teacher, rng: np.random.Generator) -> np.ndarray:
+    """The columns whose shuffling raises the held-out error: clearly, or by much beside the other columns."""
+    folds = range(len(teacher.held_out))
+    rises = np.concatenate([_rises_in_error(teacher, fold, rng) for fold in folds], axis=1)
+    mean_rise = rises.mean(axis=1)
+    standard_error = rises.std(axis=1) / rises.shape[1] ** 0.5
+    clear = (mean_rise > _STANDARD_ERRORS * standard_error) & (mean_rise > _SHARE_OF_ERROR * teacher.error)
+    large = mean_rise > _SHARE_OF_LARGEST_RISE * mean_rise.max()
+    return teacher.columns[clear | large]
+
+
+def _rises_in_error(teacher: Teacher, fold: int, rng: np.random.Generator) -> np.ndarray:
+    """(columns, rows): how much the error on some of the fold's rows rises when one column is shuffled."""
+    n_columns = len(teacher.columns)
+    n_rows = min(_MOST_TESTED_CELLS // n_columns, _MOST_TESTED_ROWS) // len(teacher.held_out)
+    x = teacher.held_out[fold].x[:n_rows]
+    errors = teacher.row_errors(fold, x)
+    shuffled = rng.permutation(x)
+    rises = np.empty((n_columns, len(x)))
+    for column in range(n_columns):
+        changed = x.copy()
+        changed[:, column] = shuffled[:, column]
+        rises[column] = teacher.row_errors(fold, changed) - errors
+    return rises

@@ -1,4 +1,4 @@
-"""A tree for new data is taught by a `Teacher`, on many mixed rows."""
+"""The rows from which a tree learns to predict new data: the real ones, and many more that a teacher labels."""
 
 from dataclasses import replace
 
@@ -11,47 +11,87 @@ from .screening import best_teacher
 
 MIN_ROWS = 10  # fewer cannot be dealt into folds that say anything
 
-_MAX_CELLS = 4_000_000  # of the mixed rows, per unit of effort
+# The number of mixed rows at an effort of 1. More of them bring the tree nearer to its teacher, and take longer.
+_MIXED_PER_REAL_ROW = 30
+_LEAST_MIXED_ROWS = 3000
+_MOST_MIXED_ROWS = 60_000
+_MOST_MIXED_CELLS = 4_000_000  # rows × (columns + outputs)
+_ROWS_BEYOND_CELLS = 1000  # which even the widest table gets
+_LEAST_EFFORT = 0.1
+_MOST_GROWTH = 10  # of those limits with effort: passes over the rows cannot be cut short, and they must fit in memory
+_TRAINING_PER_HELD_OUT_ROW = 5
+
+# The parts of the tolerance. A larger one trades accuracy for a smaller tree.
+_SHARE_OF_TEACHERS_ERROR = 0.02
+_TOLERANCE_PER_OUTPUT = 2e-4  # of the variance of a standardised target
+_TOLERANCE_WITH_CLASSES = 4e-3  # nats for each row
+_TOTAL_TOLERANCE_WITH_CLASSES = 5  # nats for all real rows together, which matters when they are few
+_NEGLIGIBLE_PARTS = 100  # this many negligible losses add up to the tolerance
+
+# What bounds the depth. Linear leaves need fewer levels, and logistic ones are slow to fit.
+_ROWS_PER_CONSTANT_LEAF = 15
+_ROWS_PER_COEFFICIENT = 5
+_CONSTANT_DEPTHS = (2, 12)
+_LINEAR_DEPTHS = (1, 8)
+_LOGISTIC_DEPTHS = (1, 4)
 
 
 class TaughtRows:
-    """The rows that a student tree is fitted to: the real ones, and mixed ones labelled by the teacher.
+    """Fits a `Teacher` to the `real` rows, mixes new rows from them, and lets it label those.
 
     Attributes:
         columns: the columns of the real problem that are relevant. `problem` and `held_out` have only these.
+        problem: the real rows, followed by mixed ones.
+        held_out: further mixed rows, on which to prune.
         tolerance: a rise in the mean loss that is too small to matter, given the teacher's own error.
     """
 
     def __init__(self, real: Problem, effort: float, runner: Runner, rng: np.random.Generator) -> None:
         teacher = best_teacher(real, runner, rng)
         self.columns = teacher.columns
+        self.tolerance = _SHARE_OF_TEACHERS_ERROR * teacher.error + _least_tolerance(real)
+
         x = np.ascontiguousarray(real.x[:, self.columns])
-        n_rows = min(max(30 * len(x), 3000), 60_000, _MAX_CELLS // (x.shape[1] + real.y.shape[1]) + 1000)
-        # Passes over the rows cannot be cut short, and the rows must fit in memory: so they stop growing with effort.
-        most_rows = 10 * min(60_000, _MAX_CELLS // (x.shape[1] + real.y.shape[1]) + 1000)
-        n_rows = min(int(n_rows * max(effort, 0.1)), most_rows)
-        mixed, source = mix_rows(x, n_rows + n_rows // 5, rng, runner.check)
-        taught = replace(real, x=mixed, y=teacher(mixed), weight=real.weight[source])
-        self.held_out = taught.subset(np.arange(n_rows, len(taught)))
+        n_train = _n_mixed_rows(len(x), x.shape[1] + real.y.shape[1], effort)
+        n_held_out = n_train // _TRAINING_PER_HELD_OUT_ROW
+        mixed_x, source = mix_rows(x, n_train + n_held_out, rng, runner.check)
+        mixed = replace(real, x=mixed_x, y=teacher(mixed_x), weight=real.weight[source])
+
+        self.held_out = mixed.subset(np.arange(n_train, len(mixed)))
         self.problem = replace(
             real,
-            x=np.concatenate([x, mixed[:n_rows]]),
-            y=np.concatenate([real.y, taught.y[:n_rows]]),
-            weight=np.concatenate([real.weight, taught.weight[:n_rows]]),
-        )
-        self.tolerance = 0.02 * teacher.error + (
-            4e-3 + 5 / len(real) if real.model.classify else 2e-4 * real.y.shape[1]
+            x=np.concatenate([x, mixed.x[:n_train]]),
+            y=np.concatenate([real.y, mixed.y[:n_train]]),
+            weight=np.concatenate([real.weight, mixed.weight[:n_train]]),
         )
 
     @property
     def depth(self) -> int:
         """As deep as the rows can support."""
         problem = self.problem
-        if not problem.model.linear:
-            return int(np.clip(np.log2(len(problem) / 15), 2, 12))
-        return int(np.clip(np.log2(len(problem) / 5 / (problem.n_features + 1)), 1, 4 if problem.model.classify else 8))
+        if problem.model.linear:
+            n_leaves = len(problem) / _ROWS_PER_COEFFICIENT / (problem.n_features + 1)
+            depths = _LINEAR_DEPTHS if problem.model.loss.fits_by_sums(linear=True) else _LOGISTIC_DEPTHS
+        else:
+            n_leaves = len(problem) / _ROWS_PER_CONSTANT_LEAF
+            depths = _CONSTANT_DEPTHS
+        return int(np.clip(np.log2(n_leaves), *depths))
 
     @property
     def negligible_loss(self) -> float:
         """A subtree whose summed loss is below this would only be pruned again."""
-        return self.tolerance / 100 * float(self.problem.weight.sum())
+        return self.tolerance / _NEGLIGIBLE_PARTS * float(self.problem.weight.sum())
+
+
+def _n_mixed_rows(n_real_rows: int, cells_per_row: int, effort: float) -> int:
+    wanted = max(_MIXED_PER_REAL_ROW * n_real_rows, _LEAST_MIXED_ROWS)
+    limit = min(_MOST_MIXED_ROWS, _MOST_MIXED_CELLS // cells_per_row + _ROWS_BEYOND_CELLS)
+    at_this_effort = int(min(wanted, limit) * max(effort, _LEAST_EFFORT))
+    return min(at_this_effort, _MOST_GROWTH * limit)
+
+
+def _least_tolerance(real: Problem) -> float:
+    """The tolerance under a perfect teacher."""
+    if real.model.loss.has_classes:
+        return _TOLERANCE_WITH_CLASSES + _TOTAL_TOLERANCE_WITH_CLASSES / len(real)
+    return _TOLERANCE_PER_OUTPUT * real.y.shape[1]

@@ -1,0 +1,75 @@
+"""A soft tree as a member of the teacher. It predicts the blend of its leaves, and is trained on that blend's loss."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from ...trees.leaf_fits import LeafModel
+from ..data.problem import Problem
+from ..descent.annealing import MemoryDescent
+from ..descent.coordinates import Coordinates
+from ..search.starts import grow
+
+_ALPHA = 1.2  # never raised: the tree is not going to be hardened, and a soft one is smoother
+_MOST_SLOPES = 64  # of a leaf, features × outputs. Beyond that the leaves are constant, which is much cheaper.
+
+# Training comes in cycles, each with twice the steps of the one before.
+_FIRST_CYCLE = 25
+_LONGEST_CYCLE = (100, 1600)  # the least and the most that the limit below may come to
+_WORK_PER_ROW = 500  # steps of the longest cycle × parameters: a small table is fitted quickly, however wide
+_OVERFITTED = 1.03  # a held-out loss this many times the least is taken for overfitting, not noise
+_NEGLIGIBLE_LOSS = 1e-5  # for each row
+
+
+class SoftTree:
+    """Trained on `train` until the loss on `held_out` stops falling. Calling it gives values (rows, outputs).
+
+    `check` is called often, and raises to stop the fit. With `whiten`, the tree is trained on decorrelated features.
+    """
+
+    def __init__(
+        self, train: Problem, held_out: Problem, rng: np.random.Generator, check: Callable[[], None], whiten: bool
+    ) -> None:
+        linear = train.n_features * train.y.shape[1] <= _MOST_SLOPES
+        self._coordinates = Coordinates(replace(train, model=LeafModel(train.model.loss, linear)), whiten)
+        problem = self._coordinates.problem
+        start = grow(problem, _depth(train), "guided", rng).flatten(problem.n_features)
+        self._descent = MemoryDescent(self._coordinates, start, rng, check, blended=True)
+        self._train(len(train), held_out)
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        coordinates = self._coordinates
+        values = self._descent.blend((x - coordinates.center) @ coordinates.basis, _ALPHA)
+        return values * coordinates.y_variance**0.5 + coordinates.y_center
+
+    def _train(self, n_rows: int, held_out: Problem) -> None:
+        """Run ever longer cycles, and keep the parameters with the least held-out loss."""
+        best_parameters = self._descent.parameters
+        least_loss = np.inf
+        n_parameters = sum(array.size for array in best_parameters)
+        most_steps = np.clip(_WORK_PER_ROW * n_rows / n_parameters, *_LONGEST_CYCLE)
+        steps = _FIRST_CYCLE
+        while steps <= most_steps and least_loss > _NEGLIGIBLE_LOSS * held_out.weight.sum():
+            self._descent.run(_ALPHA, steps)
+            loss = held_out.row_losses(self(held_out.x)).sum()
+            if loss < least_loss:
+                least_loss = loss
+                best_parameters = self._descent.parameters.copy()
+            elif loss > _OVERFITTED * least_loss:
+                break
+            steps *= 2
+        self._descent.parameters = best_parameters
+
+
+def _depth(train: Problem) -> int:
+    """More outputs, such as classes, need more leaves. But there are at least 8 rows for each leaf."""
+    n_outputs = train.y.shape[1]
+    if n_outputs <= 4:
+        wanted = 5
+    elif n_outputs <= 16:
+        wanted = 6
+    else:
+        wanted = 7
+    supported = int(np.log2(len(train) / 8))
+    return min(wanted, max(supported, 1))
