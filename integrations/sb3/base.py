@@ -1,8 +1,11 @@
-"""What all tree policies share: their options, optimiser and statistics."""
+"""What all tree policies share: their options, their optimiser and the statistics of their features.
+
+A policy's members with an underscore are for its subclasses. Other modules use the functions below the class.
+"""
 
 import warnings
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,32 +14,30 @@ from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
 from torch import Tensor, nn
 
-from raddt_layer import HardObliqueTree, OutputMap, checks
+from raddt_layer import FrozenTree, HardObliqueTree, OutputMap, checks
 
 from . import spaces
 from .head import Head, TreeRates, leaf_parameters
 
 
-def uncompiled(policy: Any) -> Any:
-    """The module that `torch.compile` wrapped, or the policy itself."""
-    return getattr(policy, "_orig_mod", policy)
+class RateFactors(NamedTuple):
+    """The learning rates of a tree's parameters at α = 1, as multiples of the algorithm's.
 
+    A tree has few parameters that must travel far, so they need larger steps than an MLP's. Each policy's factors were
+    found by trial: smaller ones learn slowly, and larger ones unsteadily.
+    """
 
-def _plain(value: Any) -> Any:
-    """With Python's numbers for NumPy's, which SB3 saves in an optimiser's state but refuses to load."""
-    if isinstance(value, dict):
-        return {key: _plain(entry) for key, entry in value.items()}
-    if type(value) in (list, tuple):
-        return type(value)(map(_plain, value))
-    return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
+    splits: float
+    leaf_constants: float
+    leaf_slopes: float
 
 
 class TreePolicyBase(BasePolicy):
     """Comes before an SB3 policy among the bases of each tree policy."""
 
-    _rates: tuple[float, float, float]  # of splits, leaves' constants and slopes, over the algorithm's, at α = 1
-    _annealing = False  # set by AlphaCallback
-    _alpha_range = (1.0, 30.0)  # AlphaCallback's defaults
+    _rates: RateFactors
+    _annealing = False  # whether an AlphaCallback is raising α
+    _alpha_range = (1.0, 30.0)  # AlphaCallback's default start and end
 
     def _configure(
         self,
@@ -51,20 +52,20 @@ class TreePolicyBase(BasePolicy):
         if options.get("use_sde"):
             raise ValueError("use_sde=True is not supported by tree policies: pass use_sde=False")
         tree_lr_scale = checks.positive("tree_lr_scale", tree_lr_scale)
-        options.update(_plain(options))
-        extractor = NatureCNN if spaces.has_image(observation_space) else FlattenExtractor
-        options.setdefault(
-            "features_extractor_class",
-            CombinedExtractor if isinstance(observation_space, gym_spaces.Dict) else extractor,
-        )
-        leaves = spaces.default_leaves(action_space) if leaves is None else leaves
-        self._tree_options: dict[str, Any] = _plain({"depth": depth, "leaves": leaves, "tree_lr_scale": tree_lr_scale})
+        options.update(_without_numpy(options))
+        options.setdefault("features_extractor_class", _default_extractor(observation_space))
+        if leaves is None:
+            leaves = spaces.default_leaves(action_space)
+        tree_options = {"depth": depth, "leaves": leaves, "tree_lr_scale": tree_lr_scale}
+        self._tree_options: dict[str, Any] = _without_numpy(tree_options)
         self._warned = False
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if not hasattr(head := self._head(), "rates"):  # a pickle of the first release
-            head.rates = TreeRates(getattr(self, "actor", self).optimizer, head.tree)
+        head = self._head()
+        if not hasattr(head, "rates"):  # a pickle of the first release
+            owner = getattr(self, "actor", self)  # SAC and TD3 keep the optimiser in their actor
+            head.rates = TreeRates(owner.optimizer, head.tree)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return super()._get_constructor_parameters() | self._tree_options
@@ -85,39 +86,109 @@ class TreePolicyBase(BasePolicy):
 
     def set_training_mode(self, mode: bool) -> None:
         """Statistics move only here, after an update, so that a rollout and its update see the same policy."""
-        if mode and not (self._annealing or self._warned):
+        if mode and not self._annealing and not self._warned:
             self._warned = True
-            message = f"α stays at {self.tree.alpha:g}, so the hard tree may differ from the soft one that is trained"
-            warnings.warn(f"{message}: pass callback=AlphaCallback() to learn()", stacklevel=4)
-        if not mode and self.training and (sample := self._head().sample):
-            features = torch.cat(sample)
-            for head in (self._head(), *self._head().followers):
-                head.restandardize(features)
-                head.sample.clear()
+            warnings.warn(
+                f"α stays at {self.tree.alpha:g}, so the hard tree may differ from the soft one that is trained: "
+                "pass callback=AlphaCallback() to learn()",
+                stacklevel=4,
+            )
+        if self.training and not mode:
+            self._update_statistics()
         super().set_training_mode(mode)
 
+    def _update_statistics(self) -> None:
+        """Add the features sampled during the update to the statistics of the tree and of its target networks."""
+        actor = self._head()
+        if not actor.sample:
+            return
+        features = torch.cat(actor.sample)
+        for head in (actor, *actor.followers):
+            head.restandardize(features)
+            head.sample.clear()
+
     def _head(self) -> Head:
+        """The module that holds the acting tree, wherever SB3's policy keeps its actor."""
         raise NotImplementedError
 
     def _tree_extractor(self) -> Any:
+        """The features extractor in front of that tree."""
         raise NotImplementedError
 
     def _new_head(self, n_features: int) -> Head:
-        options = self._tree_options
-        return Head.fresh(n_features, spaces.n_values(self.output_map), options["depth"], options["leaves"])
+        n_values = spaces.n_values(self.output_map)
+        return Head.fresh(n_features, n_values, self._tree_options["depth"], self._tree_options["leaves"])
 
     def _tree_optimizer(
         self, parameters: Iterable[nn.Parameter], rate: float, per_leaf: Iterable[nn.Parameter] = ()
     ) -> Any:
-        """A tree has few parameters that must travel far, so they need larger steps than an MLP's."""
-        tree, scale = self.tree, self._tree_options["tree_lr_scale"]
-        groups = [[tree.split_weight, tree.split_threshold], [tree.leaf_bias, *per_leaf], leaf_parameters(tree)[1:]]
-        rest = [p for p in parameters if not any(p is own for group in groups for own in group)]
-        specs = [
-            {"params": group, "tree_factor": scale * factor} for group, factor in zip(groups, self._rates, strict=True)
+        """An optimiser of `parameters`. Its first group is all but the tree's; `TreeRates` speeds up the other three.
+
+        Parameters in `per_leaf` learn at the rate of the leaves' constants.
+        """
+        tree = self.tree
+        scale = self._tree_options["tree_lr_scale"]
+        constants, *slopes = leaf_parameters(tree)
+        tree_groups = [
+            {"params": [tree.split_weight, tree.split_threshold], "tree_factor": scale * self._rates.splits},
+            {"params": [constants, *per_leaf], "tree_factor": scale * self._rates.leaf_constants},
+            {"params": slopes, "tree_factor": scale * self._rates.leaf_slopes},
         ]
-        fused = self.optimizer_class is torch.optim.Adam and "foreach" not in self.optimizer_kwargs
-        options: dict[str, Any] = ({"fused": True} if fused else {}) | self.optimizer_kwargs | {"lr": float(rate)}
-        optimizer: Any = self.optimizer_class([{"params": rest}, *specs], **options)
+        in_tree = {parameter for group in tree_groups for parameter in group["params"]}
+        others = [parameter for parameter in parameters if parameter not in in_tree]
+
+        options = self.optimizer_kwargs | {"lr": float(rate)}
+        if self.optimizer_class is torch.optim.Adam and "foreach" not in options:
+            options.setdefault("fused", True)  # on tensors this small, the number of calls decides the time
+        groups: list[dict[str, Any]] = [{"params": others}, *tree_groups]
+        optimizer = self.optimizer_class(groups, **options)
         self._head().rates = TreeRates(optimizer, tree)
         return optimizer
+
+
+def tree_extractor(policy: TreePolicyBase) -> nn.Module:
+    """The features extractor in front of the policy's tree."""
+    return policy._tree_extractor()
+
+
+def initial_tree(policy: TreePolicyBase) -> FrozenTree | None:
+    """The tree that was given as `init`, if any."""
+    return policy._tree_options.get("init")
+
+
+def default_alpha_range(policy: TreePolicyBase) -> tuple[float, float]:
+    """The first and the last α that suit this policy."""
+    return policy._alpha_range
+
+
+def set_annealing(policy: TreePolicyBase, annealing: bool) -> None:
+    """Tell the policy whether its α is being raised. It warns once if it is trained without that."""
+    policy._annealing = annealing
+
+
+def uncompiled(policy: Any) -> Any:
+    """The module that `torch.compile` wrapped, or the policy itself."""
+    return getattr(policy, "_orig_mod", policy)
+
+
+def has_parameters(module: nn.Module) -> bool:
+    return next(module.parameters(), None) is not None
+
+
+def _default_extractor(observation_space: Any) -> type:
+    """As SB3's MultiInputPolicy, CnnPolicy or MlpPolicy would choose."""
+    has_image = spaces.has_image(observation_space)  # also refuses the spaces that a tree cannot take
+    if isinstance(observation_space, gym_spaces.Dict):
+        return CombinedExtractor
+    return NatureCNN if has_image else FlattenExtractor
+
+
+def _without_numpy(value: Any) -> Any:
+    """With Python's numbers for NumPy's, which SB3 saves in an optimiser's state but refuses to load."""
+    if isinstance(value, dict):
+        return {key: _without_numpy(entry) for key, entry in value.items()}
+    if type(value) in (list, tuple):
+        return type(value)(_without_numpy(entry) for entry in value)
+    if isinstance(value, np.generic | np.ndarray):
+        return value.tolist()
+    return value

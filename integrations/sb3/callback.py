@@ -10,11 +10,11 @@ from stable_baselines3.common.callbacks import BaseCallback
 from raddt_layer import AlphaScheduler, agreement, checks
 
 from . import normalization
-from .base import TreePolicyBase, uncompiled
+from .base import TreePolicyBase, default_alpha_range, initial_tree, set_annealing, uncompiled
 from .rollouts import join
 
 _RISE = 0.8  # the share of training over which α rises; the rest trains the nearly hard tree
-_MAX_START = 1000
+_MAX_START = 1000  # a larger first argument is surely meant as a number of steps
 _LOG_EVERY = 500  # environment steps
 
 
@@ -41,28 +41,47 @@ class AlphaCallback(BaseCallback):
             total_timesteps = math.ceil(checks.positive("total_timesteps", total_timesteps))
         if start is not None and start > _MAX_START:
             raise ValueError(f"start is the first α, at most {_MAX_START}, got {start}: steps go in total_timesteps=")
-        self.start, self.end, self.total_timesteps = start, end, total_timesteps
+        self.start = start
+        self.end = end
+        self.total_timesteps = total_timesteps
 
     def _on_training_start(self) -> None:
-        policy, done = uncompiled(self.model.policy), self.model.num_timesteps
+        self._policy = self._checked_policy()
+        normalization.remember(self.model)
+        set_annealing(self._policy, True)
+
+        # The schedule counts from this step of the model. SB3's own total includes the steps that came before.
+        self._origin = self.model.num_timesteps if self.total_timesteps is None else 0
+        steps = (self.total_timesteps or self.locals["total_timesteps"]) - self._origin
+        start, end = self._alpha_range()
+        self._scheduler = AlphaScheduler(self._policy, max(int(_RISE * steps), 1), start=start, end=end)
+
+        self._observations: deque[Any] = deque(maxlen=math.ceil(_LOG_EVERY / self.training_env.num_envs))
+        self._logged = -math.inf  # the step at which the agreement was last measured
+
+    def _checked_policy(self) -> TreePolicyBase:
+        policy = uncompiled(self.model.policy)
         if not isinstance(policy, TreePolicyBase):
             raise ValueError(f"AlphaCallback needs a tree policy, such as TreePolicy, got {type(policy).__name__}")
         normalized = normalization.statistics_of(self.model.get_vec_normalize_env()) is not None
-        if normalized and policy._tree_options.get("init") is not None:
+        if normalized and initial_tree(policy) is not None:
             raise ValueError("a policy with init takes raw observations: use VecNormalize(env, norm_obs=False)")
-        normalization.remember(self.model)
-        self._policy, policy._annealing = policy, True
-        self._origin = done if self.total_timesteps is None else 0
-        steps = (self.total_timesteps or self.locals["total_timesteps"]) - self._origin
-        end = self.end or max(policy._alpha_range[1], self.start or 0)
-        start = policy.tree.alpha if self._origin else self.start or min(policy._alpha_range[0], end)
-        self._scheduler = AlphaScheduler(policy, max(int(_RISE * steps), 1), start=start, end=end)
-        self._observations: deque[Any] = deque(maxlen=-(-_LOG_EVERY // self.training_env.num_envs))
-        self._logged = -math.inf
+        return policy
 
-    def _on_rollout_start(self) -> None:
+    def _alpha_range(self) -> tuple[float, float]:
+        """The first and the last α. A default gives way to the other bound, so that it never makes α fall."""
+        default_start, default_end = default_alpha_range(self._policy)
+        end = self.end or max(default_end, self.start or 0)
+        if self._origin > 0:  # training goes on
+            return self._policy.tree.alpha, end
+        return self.start or min(default_start, end), end
+
+    def _update_alpha(self) -> None:
         step = self.model.num_timesteps - self._origin
         self._scheduler.load_state_dict(self._scheduler.state_dict() | {"step": step})
+
+    def _on_rollout_start(self) -> None:
+        self._update_alpha()
 
     def _on_step(self) -> bool:
         self._observations.append(self.locals["new_obs"])
@@ -70,15 +89,16 @@ class AlphaCallback(BaseCallback):
 
     @torch.no_grad()
     def _on_rollout_end(self) -> None:
-        tree = self._policy.tree
+        policy = self._policy
         if self.num_timesteps >= self._logged + _LOG_EVERY and self._observations:
-            features = self._policy.tree_features(self._policy.obs_to_tensor(join(list(self._observations)))[0])
-            self._agreement, _, self._leaves = agreement(tree, features)
+            observations, _ = policy.obs_to_tensor(join(list(self._observations)))
+            self._agreement, _, self._leaves = agreement(policy.tree, policy.tree_features(observations))
             self._logged = self.num_timesteps
-        for name, value in (("alpha", tree.alpha), ("leaves_in_use", self._leaves), ("agreement", self._agreement)):
-            self.logger.record(f"tree/{name}", value)
+        self.logger.record("tree/alpha", policy.tree.alpha)
+        self.logger.record("tree/leaves_in_use", self._leaves)
+        self.logger.record("tree/agreement", self._agreement)
 
     def _on_training_end(self) -> None:
-        self._on_rollout_start()
-        self._policy._annealing = False
+        self._update_alpha()
+        set_annealing(self._policy, False)
         normalization.note_end(self.model)

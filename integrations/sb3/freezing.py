@@ -8,10 +8,10 @@ from gymnasium.spaces import Discrete
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 from stable_baselines3.common.vec_env import VecNormalize
 
-from raddt_layer import checks
+from raddt_layer import FrozenTree, checks
 
 from . import normalization, spaces
-from .base import TreePolicyBase, uncompiled
+from .base import TreePolicyBase, initial_tree, tree_extractor, uncompiled
 from .frozen_policy import FrozenPolicy, merge_equal_leaves, named
 from .rollouts import play, raw_env
 
@@ -37,32 +37,50 @@ def freeze_policy(
         prune_on: an environment. Leaves that `n_episodes` episodes in it never visit are removed, and the others get
             their shares. The tree then differs from the model in states that those episodes did not reach.
     """
+    policy = _freezable_policy(model)
+    observation_space = policy.observation_space
+    action_space = policy.action_space
+
+    tree = policy.tree.freeze().replace(output_map=policy.output_map)
+    statistics = normalization.find(model, vec_normalize)
+    if statistics is not None:
+        center, scale, clip = normalization.per_feature(statistics, observation_space)
+        tree = tree.replace(input_clip=[-clip, clip]).fold_input_scaling(center, scale)
+
+    init = initial_tree(policy)
+    if init is not None and feature_names is None:
+        feature_names = init.feature_names
+    if init is not None and action_names is None:
+        action_names = init.class_names if isinstance(action_space, Discrete) else init.output_names
+    tree = named(tree, observation_space, action_space, feature_names, action_names)
+
+    if prune_on is not None:
+        tree = _without_unvisited_leaves(
+            FrozenPolicy(tree, observation_space, action_space), prune_on, n_episodes, seed
+        )
+    return FrozenPolicy(merge_equal_leaves(tree), observation_space, action_space)
+
+
+def _freezable_policy(model: Any) -> TreePolicyBase:
+    """The model's policy. Raises unless that is a tree on the flattened observation."""
     policy = uncompiled(getattr(model, "policy", None))
     if not isinstance(policy, TreePolicyBase):
         hint = "pass the algorithm, such as a PPO" if policy is None else "see distill_policy"
         raise ValueError(f"model must be an SB3 model with a tree policy, got {type(policy or model).__name__}: {hint}")
-    space, extractor = policy.observation_space, type(policy._tree_extractor())
-    if extractor not in (FlattenExtractor, CombinedExtractor) or spaces.has_image(space):
+    extractor = type(tree_extractor(policy))
+    if extractor not in (FlattenExtractor, CombinedExtractor) or spaces.has_image(policy.observation_space):
         raise ValueError(
             f"the tree comes after a {extractor.__name__} or an image, so it is no tree on raw observations. The tree "
             "alone can be frozen: model.policy.tree.freeze().replace(output_map=model.policy.output_map) takes "
             "model.policy.tree_features(observation). For one on raw observations, use distill_policy"
         )
-    tree = policy.tree.freeze().replace(output_map=policy.output_map)
-    if (statistics := normalization.find(model, vec_normalize)) is not None:
-        center, scale, clip = normalization.per_feature(statistics, space)
-        tree = tree.replace(input_clip=[-clip, clip]).fold_input_scaling(center, scale)
-    if (init := policy._tree_options.get("init")) is not None:
-        feature_names = init.feature_names if feature_names is None else feature_names
-        own = init.class_names if isinstance(policy.action_space, Discrete) else init.output_names
-        action_names = own if action_names is None else action_names
-    frozen = FrozenPolicy(
-        named(tree, space, policy.action_space, feature_names, action_names), space, policy.action_space
-    )
-    tree = frozen.tree
-    if prune_on is not None:
-        n_episodes = checks.integer("n_episodes", n_episodes, 1)
-        observations = play(lambda batch: frozen.predict(batch)[0], raw_env(prune_on), n_episodes, seed)[1]
-        visits = np.bincount(tree.leaf_index(frozen.features(observations)), minlength=tree.n_leaves)
-        tree = tree.replace(leaf_share=visits / visits.sum()).prune(np.flatnonzero(visits == 0))
-    return FrozenPolicy(merge_equal_leaves(tree), space, policy.action_space)
+    return policy
+
+
+def _without_unvisited_leaves(policy: FrozenPolicy, env: Any, n_episodes: int, seed: int) -> FrozenTree:
+    """The policy's tree with only the leaves that it reaches in these episodes, and with their shares of the visits."""
+    n_episodes = checks.integer("n_episodes", n_episodes, 1)
+    _, observations = play(lambda batch: policy.predict(batch)[0], raw_env(env), n_episodes, seed)
+    tree = policy.tree
+    visits = np.bincount(tree.leaf_index(policy.features(observations)), minlength=tree.n_leaves)
+    return tree.replace(leaf_share=visits / visits.sum()).prune(np.flatnonzero(visits == 0))

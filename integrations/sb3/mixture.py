@@ -10,34 +10,49 @@ from torch import Tensor
 
 from raddt_layer import OutputMap
 
+_HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+
 
 class LeafMixture(Distribution):
-    """Leaves give the means of a Gaussian with `log_std`, or logits for each group of `mapping`.
+    """An action is drawn by drawing a leaf, and then from that leaf's distribution. The mode is the hard tree's action.
 
-    Its mode is the action of the hard tree, whose values `hard()` gives.
+    Args:
+        log_shares: (rows, leaves), log S.
+        values: (rows or 1, leaves, values). For continuous actions they are the means of a Gaussian. For discrete ones
+            they are logits, in one group for each entry of the action.
+        log_std: (values,), of the Gaussian; or None for discrete actions.
+        mapping: gives each group's size, and the action of its first option.
+        hard: gives the hard tree's values (rows, values). Only the mode needs them.
     """
 
     def __init__(
         self, log_shares: Tensor, values: Tensor, log_std: Tensor | None, mapping: OutputMap, hard: Callable[[], Tensor]
     ) -> None:
         super().__init__()
-        self.log_shares, self.values, self.log_std, self.hard = log_shares, values, log_std, hard
-        self.groups, self.offsets = (
-            list(mapping.groups or ()),
-            values.new_tensor(mapping.offsets or (), dtype=torch.int64),
-        )
+        self.log_shares = log_shares
+        self.values = values
+        self.log_std = log_std
+        self.hard = hard
+        self.groups = list(mapping.groups or ())
+        self.offsets = values.new_tensor(mapping.offsets or (), dtype=torch.int64)
 
     def log_prob(self, actions: Tensor) -> Tensor:
-        actions = actions.reshape(len(self.log_shares), 1, -1)
-        if self.log_std is not None:
-            standard = (actions - self.values) * (-self.log_std).exp()
-            per_leaf = -0.5 * standard.square().sum(dim=-1) - (self.log_std + 0.5 * math.log(2 * math.pi)).sum()
-            return torch.logsumexp(self.log_shares + per_leaf, dim=1)
-        total, picks = self.log_shares, (actions.long() - self.offsets).expand(-1, self.log_shares.shape[1], -1)
+        actions = actions.reshape(len(self.log_shares), 1, -1)  # the middle axis is for the leaves
+        if self.log_std is None:
+            return torch.logsumexp(self._discrete_log_joint(actions), dim=1)
+        deviations = (actions - self.values) * (-self.log_std).exp()
+        log_densities = -0.5 * deviations.square().sum(dim=-1) - (self.log_std + _HALF_LOG_TWO_PI).sum()
+        return torch.logsumexp(self.log_shares + log_densities, dim=1)
+
+    def _discrete_log_joint(self, actions: Tensor) -> Tensor:
+        """(rows, leaves): the log-probability of drawing a leaf and then these actions."""
+        n_rows, n_leaves = self.log_shares.shape
+        chosen = (actions.long() - self.offsets).expand(-1, n_leaves, -1)
+        log_joint = self.log_shares
         for group, logits in enumerate(self.values.split(self.groups, dim=-1)):
-            log_p = logits.log_softmax(dim=-1).expand(len(total), -1, -1)
-            total = total + log_p.gather(-1, picks[..., group : group + 1]).squeeze(-1)
-        return torch.logsumexp(total, dim=1)
+            log_p = logits.log_softmax(dim=-1).expand(n_rows, -1, -1)
+            log_joint = log_joint + log_p.gather(-1, chosen[..., group : group + 1]).squeeze(-1)
+        return log_joint
 
     def entropy(self) -> Tensor | None:
         """None where there is no closed form; SB3 then estimates it from the log-probabilities."""
@@ -49,25 +64,27 @@ class LeafMixture(Distribution):
     def sample(self) -> Tensor:
         leaf = _draw(self.log_shares)
         values = self.values.expand(len(leaf), -1, -1)[torch.arange(len(leaf)), leaf]
-        if self.log_std is not None:
-            return values + self.log_std.exp() * torch.randn_like(values)
-        return self._per_group(_draw, values)
+        if self.log_std is None:
+            return self._choose_in_each_group(_draw, values)
+        return values + self.log_std.exp() * torch.randn_like(values)
 
     def mode(self) -> Tensor:
-        return (
-            self.hard()
-            if self.log_std is not None
-            else self._per_group(lambda logits: logits.argmax(dim=-1), self.hard())
-        )
+        if self.log_std is None:
+            return self._choose_in_each_group(lambda logits: logits.argmax(dim=-1), self.hard())
+        return self.hard()
 
-    def _per_group(self, pick: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
-        return torch.stack([pick(logits) for logits in values.split(self.groups, dim=-1)], dim=1) + self.offsets
+    def _choose_in_each_group(self, choose: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
+        """Actions (rows, groups) from logits (rows, values)."""
+        options = [choose(logits) for logits in values.split(self.groups, dim=-1)]
+        return torch.stack(options, dim=1) + self.offsets
 
     def _has_its_parameters(self, *_: Any, **__: Any) -> Any:
         raise TypeError("a LeafMixture is made by its policy, with all of its parameters")
 
+    # SB3 declares these abstract, but calls them only from the policy methods that TreePolicy replaces.
     proba_distribution_net = proba_distribution = actions_from_params = log_prob_from_params = _has_its_parameters
 
 
 def _draw(logits: Tensor) -> Tensor:
+    """(rows,): one option for each row of the logits."""
     return torch.multinomial(logits.softmax(dim=-1), 1).squeeze(-1)

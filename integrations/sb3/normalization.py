@@ -1,6 +1,9 @@
-"""VecNormalize's statistics, which an SB3 zip does not hold by itself."""
+"""VecNormalize's statistics, which an SB3 zip does not hold by itself.
 
-from typing import Any
+AlphaCallback *stores* them in an attribute of the model, which `save` writes. An environment's own are called *live*.
+"""
+
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.spaces import Dict
@@ -10,13 +13,23 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from . import spaces
 
-_ATTRIBUTE = "raddt_normalization"  # of the model, so that `save` writes it
+# The names of two attributes of the model.
+_STORED = "raddt_normalization"
 _END = "raddt_normalization_end"  # the model's steps and the statistics' count when AlphaCallback last ended
 
-Statistics = dict[str, Any]
+Statistics = dict[str, Any]  # a plain dict, so that a zip needs no class of ours to hold it
+
+
+class FeatureScaling(NamedTuple):
+    """Each is (features,). A feature is normalised to (x - center) / scale, and then held within ±clip."""
+
+    center: np.ndarray
+    scale: np.ndarray
+    clip: np.ndarray
 
 
 def statistics_of(env: VecNormalize | None) -> Statistics | None:
+    """The live statistics, not a copy; or None if the environment does not normalise observations."""
     if env is None or not env.norm_obs:
         return None
     return {"obs_rms": env.obs_rms, "epsilon": env.epsilon, "clip": env.clip_obs}
@@ -25,12 +38,12 @@ def statistics_of(env: VecNormalize | None) -> Statistics | None:
 def remember(model: BaseAlgorithm) -> None:
     """Attach the live statistics to the model: each later `save` writes them as they are then."""
     statistics = statistics_of(model.get_vec_normalize_env())
-    if statistics is None and getattr(model, _ATTRIBUTE, None) is not None:
+    if statistics is None and getattr(model, _STORED, None) is not None:
         raise ValueError(
             "the model was trained on normalised observations, and its env now gives raw ones, which would ruin it: "
             "load it with env=VecNormalize.load(path, env)"
         )
-    setattr(model, _ATTRIBUTE, statistics)
+    setattr(model, _STORED, statistics)
     setattr(model, _END, None)
 
 
@@ -44,50 +57,71 @@ def note_end(model: BaseAlgorithm) -> None:
 def find(
     model: BaseAlgorithm, given: VecNormalize | bool | None, fallback: VecNormalize | None = None
 ) -> Statistics | None:
-    """The statistics that the model's observations were normalised with, or None if they were raw."""
-    statistics = _choose(model, given, fallback)
-    space = model.observation_space
-    shapes = {key: part.shape for key, part in space.items()} if isinstance(space, Dict) else {None: space.shape}
-    normalized = {key: rms.mean.shape for key, rms in _moments(statistics).items()}
-    if not normalized.items() <= shapes.items():
-        raise ValueError(
-            f"VecNormalize must normalise the model's observations, {space}, got statistics of shape "
-            f"{list(normalized.values())}: train with it outside VecFrameStack and any wrapper that changes them"
-        )
+    """The statistics that the model's observations were normalised with, or None if they were raw.
+
+    `given` is the user's argument `vec_normalize`. `fallback` is an environment that may stand in for the model's own.
+    """
+    if given is None:
+        statistics = _infer(model, fallback)
+    elif given is False:
+        statistics = None
+    elif isinstance(given, VecNormalize):
+        statistics = statistics_of(given)
+    else:
+        raise ValueError(f"vec_normalize must be a VecNormalize, False or None, got {given!r}")
+    _check_shapes(statistics, model.observation_space)
     return statistics
 
 
-def _choose(
-    model: BaseAlgorithm, given: VecNormalize | bool | None, fallback: VecNormalize | None
-) -> Statistics | None:
-    if given is False or isinstance(given, VecNormalize):
-        return statistics_of(given or None)
-    if given is not None:
-        raise ValueError(f"vec_normalize must be a VecNormalize, False or None, got {given!r}")
-    own = model.get_vec_normalize_env()
-    live = [env for env in (own, fallback) if env is not None and not (model.num_timesteps and _is_fresh(env))]
-    if own in live and model._last_obs is not None:  # it has learnt there: `load` and `set_env` clear that observation
-        return statistics_of(own)
-    if hasattr(model, _ATTRIBUTE):
-        stored = getattr(model, _ATTRIBUTE)
-        for env in live:
-            if stored is not None and _count(statistics_of(env)) >= _count(stored):
-                return statistics_of(env)
-        steps, count = getattr(model, _END, None) or (None, None)
-        if steps == model.num_timesteps or count != _count(stored):
-            return stored
+def _check_shapes(statistics: Statistics | None, space: Any) -> None:
+    expected = {key: part.shape for key, part in space.items()} if isinstance(space, Dict) else {None: space.shape}
+    shapes = {key: moments.mean.shape for key, moments in _moments(statistics).items()}
+    if any(shape != expected.get(key) for key, shape in shapes.items()):
         raise ValueError(
-            "the model has learnt on without AlphaCallback, so the statistics in its zip are out of date: pass "
-            "vec_normalize=VecNormalize.load(path, env)"
+            f"VecNormalize must normalise the model's observations, {space}, got statistics of shape "
+            f"{list(shapes.values())}: train with it outside VecFrameStack and any wrapper that changes them"
         )
+
+
+def _infer(model: BaseAlgorithm, fallback: VecNormalize | None) -> Statistics | None:
+    """The most recent statistics that the model can have been trained with."""
+    own = model.get_vec_normalize_env()
+    envs = [env for env in (own, fallback) if env is not None]
+    if model.num_timesteps > 0:
+        envs = [env for env in envs if not _is_fresh(env)]
+    live = [statistics_of(env) for env in envs]
+
+    # SB3 clears the last observation in `load` and `set_env`, so a model that has one has learnt in its own env.
+    if own in envs and model._last_obs is not None:
+        return statistics_of(own)
+    if hasattr(model, _STORED):
+        return _stored_or_newer(model, live)
     if live:
-        return statistics_of(live[0])
+        return live[0]
+    # An on-policy algorithm keeps the observation before normalisation only under a VecNormalize.
     if not isinstance(model, OffPolicyAlgorithm) and model._last_original_obs is not None:
         raise ValueError(
             "the model was trained with VecNormalize, and its zip does not hold the statistics: pass "
             "vec_normalize=VecNormalize.load(path, env), or vec_normalize=False if only rewards were normalised"
         )
     return None
+
+
+def _stored_or_newer(model: BaseAlgorithm, live: list[Statistics | None]) -> Statistics | None:
+    """The first live statistics that have seen as much as the stored ones; else those, unless they are out of date."""
+    stored = getattr(model, _STORED)
+    for statistics in live:
+        if stored is not None and _count(statistics) >= _count(stored):
+            return statistics
+    end = getattr(model, _END, None)
+    if end is not None:
+        steps, count = end
+        if model.num_timesteps != steps and _count(stored) == count:
+            raise ValueError(
+                "the model has learnt on without AlphaCallback, so the statistics in its zip are out of date: pass "
+                "vec_normalize=VecNormalize.load(path, env)"
+            )
+    return stored
 
 
 def _moments(statistics: Statistics | None) -> dict[str | None, Any]:
@@ -97,7 +131,8 @@ def _moments(statistics: Statistics | None) -> dict[str | None, Any]:
 
 
 def _count(statistics: Statistics | None) -> float:
-    return min((rms.count for rms in _moments(statistics).values()), default=0)
+    """How many observations they have seen."""
+    return min((moments.count for moments in _moments(statistics).values()), default=0)
 
 
 def _is_fresh(env: VecNormalize) -> bool:
@@ -105,26 +140,36 @@ def _is_fresh(env: VecNormalize) -> bool:
     return env.norm_obs and _count(statistics_of(env)) < env.num_envs + 1
 
 
+def _scale(statistics: Statistics, moments: Any) -> np.ndarray:
+    return np.sqrt(moments.var + statistics["epsilon"])
+
+
 def apply(statistics: Statistics | None, observation: Any) -> Any:
+    """An observation or a batch, normalised as VecNormalize does it."""
     if statistics is None:
         return observation
 
-    def normalize(values: np.ndarray, rms: Any) -> np.ndarray:
-        standard = (values - rms.mean) / np.sqrt(rms.var + statistics["epsilon"])
+    def normalize(values: np.ndarray, moments: Any) -> np.ndarray:
+        standard = (values - moments.mean) / _scale(statistics, moments)
         return standard.clip(-statistics["clip"], statistics["clip"]).astype(np.float32)
 
-    if not isinstance(moments := statistics["obs_rms"], dict):
-        return normalize(observation, moments)
-    return observation | {key: normalize(observation[key], rms) for key, rms in moments.items()}
+    by_key = _moments(statistics)
+    if None in by_key:
+        return normalize(observation, by_key[None])
+    return observation | {key: normalize(observation[key], moments) for key, moments in by_key.items()}
 
 
-def per_feature(statistics: Statistics, space: Any) -> np.ndarray:
-    """(3, features): each feature's centre, scale, and clip after scaling."""
-    columns, moments = [], _moments(statistics)
+def per_feature(statistics: Statistics, space: Any) -> FeatureScaling:
+    """The same normalisation for the flattened observation. It leaves an entry without statistics as it is."""
+    by_key = _moments(statistics)
+    n_features = len(spaces.feature_names(space))
+    scaling = FeatureScaling(np.zeros(n_features), np.ones(n_features), np.full(n_features, np.inf))
+    start = 0
     for key, part in spaces.parts(space).items():
-        if (rms := moments.get(key)) is None:
-            columns.append(np.tile([[0], [1], [np.inf]], len(spaces.feature_names(part))))
-        else:
-            scale = np.sqrt(rms.var + statistics["epsilon"]).ravel()
-            columns.append(np.array([rms.mean.ravel(), scale, np.full_like(scale, statistics["clip"])]))
-    return np.concatenate(columns, axis=1)
+        stop = start + len(spaces.feature_names(part))
+        if key in by_key:
+            scaling.center[start:stop] = by_key[key].mean.ravel()
+            scaling.scale[start:stop] = _scale(statistics, by_key[key]).ravel()
+            scaling.clip[start:stop] = statistics["clip"]
+        start = stop
+    return scaling

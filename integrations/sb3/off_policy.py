@@ -14,11 +14,19 @@ from stable_baselines3.sac import policies as sac
 from stable_baselines3.td3 import policies as td3
 from torch import Tensor, nn
 
-from .base import TreePolicyBase
+from .base import RateFactors, TreePolicyBase, has_parameters
 from .head import Head, blend
 
 
+def _soft_values(head: Head, features: Tensor) -> Tensor:
+    """(rows, values): the blend of the leaves."""
+    log_shares, values = head(features)
+    return blend(log_shares, values)
+
+
 class _OffPolicy(TreePolicyBase):
+    """Takes the tree's options out of the arguments, and leaves the rest to SB3's policy."""
+
     def __init__(
         self,
         observation_space: Any,
@@ -35,6 +43,8 @@ class _OffPolicy(TreePolicyBase):
 
 
 class _WithCritics(_OffPolicy):
+    """What SAC and TD3 share: a tree as the actor, and MLPs that value a state and an action."""
+
     actor: Any
     actor_kwargs: dict[str, Any]
     critic: ContinuousCritic
@@ -46,30 +56,41 @@ class _WithCritics(_OffPolicy):
     def _tree_extractor(self) -> Any:
         return self.actor.features_extractor
 
-    def _actor(self, kind: type, features_extractor: Any) -> Any:
+    def _actor(self, actor_class: type, features_extractor: Any) -> Any:
+        """An actor with a new tree and no hidden layers."""
         options = self._update_features_extractor(self.actor_kwargs | {"net_arch": []}, features_extractor)
-        return kind(self._new_head(options["features_dim"]), **options).to(self.device)
+        head = self._new_head(options["features_dim"])
+        return actor_class(head, **options).to(self.device)
 
     def _standardize_for_critics(self) -> None:
+        """Give the critics the tree's standardised features, unless they learn features of their own."""
         for critic in (self.critic, self.critic_target):
-            if not any(True for _ in critic.features_extractor.parameters()):
+            if not has_parameters(critic.features_extractor):
                 for network in critic.q_networks:
                     network.register_forward_pre_hook(self._critic_input)
 
     def _critic_input(self, _module: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-        width = self.tree.in_features
-        return torch.cat([self._head().standardize(inputs[0][:, :width]), inputs[0][:, width:]], dim=1)
+        """A hook. A critic's input is the features, followed by the action."""
+        n_features = self.tree.in_features
+        features = inputs[0][:, :n_features]
+        actions = inputs[0][:, n_features:]
+        return torch.cat([self._head().standardize(features), actions], dim=1)
 
 
 class _SACActor(sac.Actor):
+    """A squashed Gaussian whose mean and log standard deviation are both blended over the leaves."""
+
     def __init__(self, head: Head, **options: Any) -> None:
         super().__init__(**options)
-        del self.mu, self.log_std
-        self.head, self.leaf_log_std = head, nn.Parameter(torch.zeros_like(head.tree.leaf_bias))
+        del self.mu, self.log_std  # SB3's output layers
+        self.head = head
+        self.leaf_log_std = nn.Parameter(torch.zeros_like(head.tree.leaf_bias))
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the last batch's distribution, whose tensors are part of a graph and cannot be copied."""
-        return super().__getstate__() | {"action_dist": type(self.action_dist)(self.leaf_log_std.shape[1])}
+        n_actions = self.leaf_log_std.shape[1]
+        unused_distribution = type(self.action_dist)(n_actions)
+        return super().__getstate__() | {"action_dist": unused_distribution}
 
     def get_action_dist_params(self, obs: Any) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         log_shares, values = self.head(self.extract_features(obs, self.features_extractor))
@@ -85,7 +106,7 @@ class _SACActor(sac.Actor):
 class TreeSACPolicy(_WithCritics, sac.SACPolicy):
     """A tree as the actor of SAC. Takes `depth`, `leaves` and `tree_lr_scale` as `TreePolicy` does."""
 
-    _rates = (10.0, 10.0, 10.0)
+    _rates = RateFactors(splits=10.0, leaf_constants=10.0, leaf_slopes=10.0)
 
     def make_actor(self, features_extractor: Any = None) -> Any:
         return self._actor(_SACActor, features_extractor)
@@ -97,13 +118,16 @@ class TreeSACPolicy(_WithCritics, sac.SACPolicy):
 
 
 class _TD3Actor(td3.Actor):
+    """Trains and explores with the blend of the leaves. A deterministic prediction is the hard tree's."""
+
     def __init__(self, head: Head, **options: Any) -> None:
         super().__init__(**options)
-        del self.mu
+        del self.mu  # SB3's network
         self.head = head
 
     def forward(self, obs: Tensor) -> Tensor:
-        return blend(*self.head(self.extract_features(obs, self.features_extractor))).tanh()
+        features = self.extract_features(obs, self.features_extractor)
+        return _soft_values(self.head, features).tanh()
 
     def _predict(self, observation: Any, deterministic: bool = False) -> Tensor:
         if deterministic:
@@ -114,7 +138,7 @@ class _TD3Actor(td3.Actor):
 class TreeTD3Policy(_WithCritics, td3.TD3Policy):
     """A tree as the actor of TD3 or DDPG. Takes `depth`, `leaves` and `tree_lr_scale` as `TreePolicy` does."""
 
-    _rates = (10.0, 5.0, 5.0)
+    _rates = RateFactors(splits=10.0, leaf_constants=5.0, leaf_slopes=5.0)
 
     def make_actor(self, features_extractor: Any = None) -> Any:
         return self._actor(_TD3Actor, features_extractor)
@@ -126,6 +150,7 @@ class TreeTD3Policy(_WithCritics, td3.TD3Policy):
         self._standardize_for_critics()
 
     def _predict(self, observation: Any, deterministic: bool = False) -> Tensor:
+        """SB3's own drops `deterministic`, which here chooses the hard tree."""
         return self.actor._predict(observation, deterministic)
 
 
@@ -134,20 +159,19 @@ class _QNetwork(QNetwork):
 
     def __init__(self, head: Head, **options: Any) -> None:
         super().__init__(**options)
-        self.head, self.q_net = (
-            head,
-            nn.Sequential(*create_mlp(self.features_dim, 2, self.net_arch, self.activation_fn)),
-        )
+        self.head = head
+        self.q_net = nn.Sequential(*create_mlp(self.features_dim, 2, self.net_arch, self.activation_fn))  # V and scale
 
     def forward(self, obs: Any) -> Tensor:
         features = self.extract_features(obs, self.features_extractor)
-        advantage = blend(*self.head(features))
+        advantage = _soft_values(self.head, features)
         value, scale = self.q_net(self.head.standardize(features)).split(1, dim=1)
         return value + nn.functional.softplus(scale) * (advantage - advantage.mean(dim=1, keepdim=True))
 
     def _predict(self, observation: Any, deterministic: bool = True) -> Tensor:
         features = self.extract_features(observation, self.features_extractor)
-        return (self.head.hard(features) if deterministic else blend(*self.head(features))).argmax(dim=1)
+        advantage = self.head.hard(features) if deterministic else _soft_values(self.head, features)
+        return advantage.argmax(dim=1)
 
 
 class TreeDQNPolicy(_OffPolicy, DQNPolicy):
@@ -156,7 +180,7 @@ class TreeDQNPolicy(_OffPolicy, DQNPolicy):
     Takes `depth`, `leaves` and `tree_lr_scale` as `TreePolicy` does.
     """
 
-    _rates = (10.0, 10.0, 5.0)
+    _rates = RateFactors(splits=10.0, leaf_constants=10.0, leaf_slopes=5.0)
     q_net: Any
     q_net_target: Any
 

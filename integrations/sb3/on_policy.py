@@ -12,12 +12,17 @@ from torch import Tensor, nn
 from raddt_layer import FrozenTree, HardObliqueTree
 
 from . import spaces
-from .base import TreePolicyBase
+from .base import RateFactors, TreePolicyBase, has_parameters
 from .frozen_policy import FrozenPolicy, tree_for
 from .head import Head
 from .mixture import LeafMixture
 
 _WIDE = 20  # action bounds beyond this get a warning
+_CRITIC_LAYERS = (64, 64)  # SB3's default
+_HIDDEN_GAIN = 2**0.5  # of SB3's orthogonal initialisation
+
+_ALPHA_RANGE_WITH_INIT = (10.0, 30.0)  # a softer tree would not be the one that was given
+_INIT_PAIRS = 2000  # of rows, as which the statistics of `init` count, so that the first rollouts move them little
 
 
 class TreePolicy(TreePolicyBase, ActorCriticPolicy):
@@ -35,7 +40,7 @@ class TreePolicy(TreePolicyBase, ActorCriticPolicy):
 
     action_net: Head
     _alpha_range = (1.0, 10.0)  # a mixture nears its hard tree sooner than a blend, and sharper splits stop learning
-    _rates = (10.0, 30.0, 10.0)
+    _rates = RateFactors(splits=10.0, leaf_constants=30.0, leaf_slopes=10.0)
 
     def __init__(
         self,
@@ -52,29 +57,28 @@ class TreePolicy(TreePolicyBase, ActorCriticPolicy):
         self._configure(observation_space, action_space, depth, leaves, tree_lr_scale, options)
         self._mapping = spaces.output_map(action_space)
         self._tree_options["init"] = tree_for(observation_space, init)
-        if isinstance(action_space, Box) and _WIDE < np.abs([action_space.low, action_space.high]).max() < np.inf:
-            warnings.warn(
-                f"PPO and A2C explore around 0 in steps of about 1, which is little in {action_space}: use gymnasium's "
-                "RescaleAction, or SAC or TD3, which scale actions themselves",
-                stacklevel=2,
-            )
-        sizes = options.get("net_arch")
-        sizes = [64, 64] if sizes is None else sizes.get("vf", [64, 64]) if isinstance(sizes, dict) else sizes
-        options["net_arch"] = {"pi": [], "vf": sizes}
+        if isinstance(action_space, Box):
+            _warn_of_wide_bounds(action_space)
+        options["net_arch"] = {"pi": [], "vf": _critic_layers(options.get("net_arch"))}
         super().__init__(observation_space, action_space, lr_schedule, **options)
 
     def _build(self, lr_schedule: Any) -> None:
+        """As SB3's, with a tree for the action's layer."""
         self._build_mlp_extractor()
         init = self._tree_options["init"]
-        self.action_net = self._new_head(self.features_dim) if init is None else self._head_from(init)
+        if init is None:
+            self.action_net = self._new_head(self.features_dim)
+        else:
+            self._alpha_range = _ALPHA_RANGE_WITH_INIT
+            self.action_net = self._head_from(init)
         self.value_net = nn.Linear(self.mlp_extractor.latent_dim_vf, 1)
         if isinstance(self.action_space, Box):
             self.log_std = nn.Parameter(torch.full((spaces.n_values(self._mapping),), float(self.log_std_init)))
         if self.ortho_init:
             for module in (self.pi_features_extractor, self.vf_features_extractor, self.mlp_extractor):
-                module.apply(lambda layer: self.init_weights(layer, gain=2**0.5))
+                module.apply(lambda layer: self.init_weights(layer, gain=_HIDDEN_GAIN))
             self.init_weights(self.value_net)
-        self._learned_features = any(True for _ in self.features_extractor.parameters())
+        self._learned_features = has_parameters(self.features_extractor)
         self.optimizer = self._tree_optimizer(self.parameters(), lr_schedule(1))
 
     def _head_from(self, init: Any) -> Head:
@@ -85,13 +89,10 @@ class TreePolicy(TreePolicyBase, ActorCriticPolicy):
             )
         center = np.zeros(init.n_features) if init.feature_center is None else init.feature_center
         scale = 1 if init.feature_scale is None else init.feature_scale
+        rows = np.tile([center - scale, center + scale], (_INIT_PAIRS, 1))  # they have that mean and that spread
         bare = init.replace(output_map=None, output_names=None, input_clip=None, leaf_bounds=None)
-        self._alpha_range = (10.0, 30.0)  # a softer tree would not be the one that was given
-        return Head(
-            HardObliqueTree.from_frozen(
-                bare, self._alpha_range[0], x=np.tile([center - scale, center + scale], (2000, 1))
-            )
-        )
+        first_alpha, _ = self._alpha_range
+        return Head(HardObliqueTree.from_frozen(bare, first_alpha, x=rows))
 
     def _head(self) -> Head:
         return self.action_net
@@ -104,9 +105,32 @@ class TreePolicy(TreePolicyBase, ActorCriticPolicy):
         self.mlp_extractor.value_net.register_forward_pre_hook(self._critic_input)
 
     def _critic_input(self, _module: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-        return inputs[0] if self._learned_features else self.action_net.temper(inputs[0])
+        """A hook, which brings raw features of extreme size into a range that the critic can learn from."""
+        (features,) = inputs
+        return features if self._learned_features else self.action_net.temper(features)
 
     def _get_action_dist_from_latent(self, latent_pi: Tensor) -> LeafMixture:
-        head, log_std = self.action_net, self.log_std if isinstance(self.action_space, Box) else None
+        """The actor has no hidden layers, so `latent_pi` is the features."""
+        head = self.action_net
         log_shares, values = head(latent_pi)
+        log_std = self.log_std if isinstance(self.action_space, Box) else None
         return LeafMixture(log_shares, values, log_std, self._mapping, lambda: head.hard(latent_pi))
+
+
+def _warn_of_wide_bounds(action_space: Box) -> None:
+    widest = np.abs([action_space.low, action_space.high]).max()
+    if _WIDE < widest < np.inf:
+        warnings.warn(
+            f"PPO and A2C explore around 0 in steps of about 1, which is little in {action_space}: use gymnasium's "
+            "RescaleAction, or SAC or TD3, which scale actions themselves",
+            stacklevel=3,
+        )
+
+
+def _critic_layers(net_arch: Any) -> Any:
+    """The widths of the critic's hidden layers, from any form of SB3's `net_arch`."""
+    if net_arch is None:
+        return list(_CRITIC_LAYERS)
+    if isinstance(net_arch, dict):
+        return net_arch.get("vf", list(_CRITIC_LAYERS))
+    return net_arch

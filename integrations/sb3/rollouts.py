@@ -1,5 +1,6 @@
 """Running a policy for whole episodes."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -7,7 +8,7 @@ import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize, unwrap_vec_normalize
 
-MAX_EPISODE_STEPS = 10_000
+MAX_EPISODE_STEPS = 10_000  # for environments without a time limit
 
 
 def raw_env(env: Any) -> VecEnv:
@@ -24,17 +25,16 @@ def raw_env(env: Any) -> VecEnv:
 
 
 def join(batches: list[Any]) -> Any:
+    """One batch from several. A batch is an array with its rows first, or a dict of such arrays."""
     if isinstance(batches[0], dict):
         return {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
     return np.concatenate(batches)
 
 
-def take(observations: Any, rows: Any) -> Any:
-    return (
-        {key: values[rows] for key, values in observations.items()}
-        if isinstance(observations, dict)
-        else observations[rows]
-    )
+def take(batch: Any, rows: Any) -> Any:
+    if isinstance(batch, dict):
+        return {key: values[rows] for key, values in batch.items()}
+    return batch[rows]
 
 
 def play(
@@ -50,16 +50,22 @@ def play(
     stopped after MAX_EPISODE_STEPS for each, and gives the returns so far. `after_step` is told which environments'
     observations were kept, and whose episodes ended.
     """
-    quota = -(-n_episodes // env.num_envs)
+    quota = math.ceil(n_episodes / env.num_envs)
     env.seed(int(seed) if isinstance(seed, np.integer) else seed)  # gymnasium refuses NumPy's
-    seen: list[Any] = []
     observation = env.reset()
-    returns, played, each = np.zeros((env.num_envs, quota + 1)), np.zeros(env.num_envs, int), np.arange(env.num_envs)
-    while (playing := played < quota).any() and len(seen) < quota * MAX_EPISODE_STEPS:
-        seen.append(take(observation, playing))
-        observation, rewards, dones, _ = env.step(act(observation))
+    observations: list[Any] = []
+    envs = np.arange(env.num_envs)
+    n_finished = np.zeros(env.num_envs, int)
+    returns = np.zeros((env.num_envs, quota + 1))  # the last column takes the rewards of those that wait for the rest
+    for _ in range(quota * MAX_EPISODE_STEPS):
+        playing = n_finished < quota
+        if not playing.any():
+            break
+        observations.append(take(observation, playing))
+        observation, rewards, ended, _infos = env.step(act(observation))
         if after_step is not None:
-            after_step(playing, dones)
-        returns[each, played] += rewards
-        played += dones & playing
-    return returns[:, :quota][np.arange(quota) <= played[:, None]], join(seen)
+            after_step(playing, ended)
+        returns[envs, n_finished] += rewards
+        n_finished += ended & playing
+    begun = np.arange(quota) <= n_finished[:, None]
+    return returns[:, :quota][begun], join(observations)
