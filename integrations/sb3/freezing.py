@@ -55,9 +55,8 @@ def freeze_policy(
     tree = named(tree, observation_space, action_space, feature_names, action_names)
 
     if prune_on is not None:
-        tree = _without_unvisited_leaves(
-            FrozenPolicy(tree, observation_space, action_space), prune_on, n_episodes, seed
-        )
+        unpruned = FrozenPolicy(tree, observation_space, action_space)
+        tree = _without_unvisited_leaves(unpruned, prune_on, n_episodes, seed)
     return FrozenPolicy(merge_equal_leaves(tree), observation_space, action_space)
 
 

@@ -86,6 +86,8 @@ class Booster:
 
     def _boost(self, train: Problem, held_out: Problem, rng: np.random.Generator, check: Callable[[], None]) -> int:
         """Fill in one tree after another. Returns how many of them give the least held-out loss."""
+        from scipy.special import softmax
+
         from ...kernels.boosting import add_trees
 
         bins = self._bin(train.x)
@@ -96,7 +98,9 @@ class Booster:
         n_useful = 0
         for tree in range(len(self._cuts)):
             check()
-            prediction = train.model.loss.mean(np.asfortranarray(values))  # sums over outputs are quick in this order
+            prediction = values
+            if train.model.loss.has_classes:
+                prediction = softmax(np.asfortranarray(values), axis=1)  # sums over outputs are quick in this order
             self._choose_cuts(tree, train, bins, train.y - prediction, rng)
             self._leaf_values[tree] = _leaf_steps(train, bins, self._cuts[tree], prediction)
 
