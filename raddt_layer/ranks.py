@@ -1,4 +1,4 @@
-"""Sums over the processes of a `torch.distributed` job."""
+"""Sums over the processes of a `torch.distributed` job. Each process is a *rank*."""
 
 import atexit
 from collections.abc import Iterator
@@ -11,68 +11,88 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.nn.parallel import DistributedDataParallel
 
+_ERRORS_PASSED_ON = (TypeError, FileExistsError, MemoryError)  # any other reaches the other ranks as a ValueError
+
 
 class Ranks:
-    """The processes that fit one tree: all of the default group, or this one alone. All must make the same calls."""
+    """The processes that fit one tree: all of the default group, or this one alone. All must make the same calls.
 
-    device = torch.device("cpu")  # on which sums are taken
+    Attributes:
+        index: this process's place among them, from 0.
+        device: where sums are taken.
+    """
 
     def __init__(self, together: bool = False) -> None:
-        self.count, self.index = (dist.get_world_size(), dist.get_rank()) if together else (1, 0)
+        self.count = dist.get_world_size() if together else 1
+        self.index = dist.get_rank() if together else 0
+        self.device = torch.device("cpu")
 
     @classmethod
     def of_job(cls, distributed: bool | None, accelerator: torch.device | None) -> "Ranks":
-        """Under torchrun this starts the default group, if the script has not."""
-        ready = dist.is_available() and dist.is_initialized()
-        if distributed is not False and not ready and dist.is_available() and dist.is_torchelastic_launched():
-            dist.init_process_group("cpu:gloo,cuda:nccl" if accelerator and accelerator.type == "cuda" else "gloo")
-            atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-            ready = True
-        if distributed and not ready:
+        """The ranks that `fit_tree`'s arguments ask for. Under torchrun this starts the group if the script has not."""
+        if distributed is False:
+            return cls()
+        if dist.is_available() and not dist.is_initialized() and dist.is_torchelastic_launched():
+            _start_default_group(accelerator)
+        has_group = dist.is_available() and dist.is_initialized()
+        if distributed and not has_group:
             raise ValueError("distributed=True needs torchrun, or torch.distributed.init_process_group() before it")
-        ranks = cls(ready and distributed is not False)
+        ranks = cls(together=has_group)
         if ranks.count > 1:
             ranks.device = _device_of_sums(dist.get_backend_config(), accelerator)
         return ranks
 
     @contextmanager
     def failing_together(self) -> Iterator[None]:
-        """If one rank refuses its input, all do, and none is left waiting."""
+        """If the block raises on one rank, it raises on all, and none is left waiting."""
         try:
             yield
         except Exception as error:
-            kind = type(error) if type(error) in (TypeError, FileExistsError, MemoryError) else ValueError
+            kind = type(error) if type(error) in _ERRORS_PASSED_ON else ValueError
             self.gather(kind(f"rank {self.index}: {error}"))
             raise
-        if errors := [refusal for refusal in self.gather(None) if refusal]:
-            raise errors[0]
+        for error_elsewhere in self.gather(None):
+            if error_elsewhere is not None:
+                raise error_elsewhere
 
     def agree(self, options: dict[str, Any]) -> None:
+        """Raise on all ranks unless all have the same value under each name."""
         first, *others = self.gather(options)
-        for rank, theirs in enumerate(others, 1):
+        for rank, other in enumerate(others, start=1):
             for name, value in first.items():
-                if theirs[name] != value:
+                if other[name] != value:
                     raise ValueError(
                         f"{name} must be the same on all ranks, but rank 0 has {value!r}, and rank {rank} has another: "
-                        f"{theirs[name]!r}"
+                        f"{other[name]!r}"
                     )
 
     def total(self, array: Any) -> np.ndarray:
-        """The same bits on every rank."""
+        """The sum of all ranks' arrays, with the same bits on every rank."""
         if self.count == 1:
             return np.asarray(array)
         tensor = torch.tensor(np.asarray(array), device=self.device)
-        with _naming_the_dead():
+        with _explaining_a_lost_rank():
             dist.all_reduce(tensor)
         return tensor.numpy(force=True)
 
     def gather(self, value: Any) -> list[Any]:
-        """Each rank's small Python value."""
+        """Each rank's value, in the order of the ranks. Values are pickled, so they should be small."""
         values = [value] * self.count
         if self.count > 1:
-            with _naming_the_dead():
+            with _explaining_a_lost_rank():
                 dist.all_gather_object(values, value)
         return values
+
+
+def _start_default_group(accelerator: torch.device | None) -> None:
+    on_cuda = accelerator is not None and accelerator.type == "cuda"
+    dist.init_process_group("cpu:gloo,cuda:nccl" if on_cuda else "gloo")
+    atexit.register(_end_default_group)
+
+
+def _end_default_group() -> None:
+    if dist.is_initialized():  # the script may have ended it
+        dist.destroy_process_group()
 
 
 def _device_of_sums(config: str, accelerator: torch.device | None) -> torch.device:
@@ -84,7 +104,7 @@ def _device_of_sums(config: str, accelerator: torch.device | None) -> torch.devi
 
 
 @contextmanager
-def _naming_the_dead() -> Iterator[None]:
+def _explaining_a_lost_rank() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
@@ -93,9 +113,12 @@ def _naming_the_dead() -> Iterator[None]:
 
 def data_parallel_group() -> Any:
     """The process group of the DistributedDataParallel whose forward pass is running, if all its ranks take part."""
-    if torch.compiler.is_compiling() or (wrapper := DistributedDataParallel._get_active_ddp_module()) is None:
+    if torch.compiler.is_compiling():
         return None
-    return None if wrapper._join_config.enable else wrapper.process_group  # under join(), a rank may have left
+    wrapper = DistributedDataParallel._get_active_ddp_module()  # torch has no public way to ask
+    if wrapper is None or wrapper._join_config.enable:  # under join(), a rank may have left
+        return None
+    return wrapper.process_group
 
 
 class SumOverRanks(torch.autograd.Function):
@@ -103,7 +126,8 @@ class SumOverRanks(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, tensor: Tensor, group: Any) -> Tensor:
-        ctx.group, total = group, tensor.clone(memory_format=torch.contiguous_format)
+        ctx.group = group
+        total = tensor.clone(memory_format=torch.contiguous_format)
         dist.all_reduce(total, group=group)
         return total
 

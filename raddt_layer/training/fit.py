@@ -1,41 +1,41 @@
-"""fit_tree: from a table to a frozen tree."""
+"""`fit_tree`: from a table to a frozen tree."""
 
 import contextlib
 import os
-import reprlib
 import warnings
-from collections.abc import Iterable, Iterator, Sequence
-from itertools import islice
+from collections.abc import Iterator, Sequence
 from typing import Any, Literal
 
 import numpy as np
 import torch
 
-from .. import checks, losses
+from .. import checks
 from ..frozen.tree import FrozenTree
 from ..ranks import Ranks
-from ..trees.leaf_fits import LeafModel
 from .checkpoint import Checkpoint
 from .data.problem import Problem
-from .data.shard import Shard
+from .data.shard import Layout, Shard, shared_layout
 from .data.table import Table
 from .memory_fit import MemoryFit
+from .options import FitOptions
 from .result import FitResult
 from .runner import Runner, TimeIsUp
-from .search.search import Plan
 from .streamed_fit import StreamedFit
 from .teacher.screening import MAX_COLUMNS
+from .units import check_init, scaled_splits
 
+# From so many rows or cells on, a search of each subtree takes too long, and the table is streamed.
 _LARGE_ROWS = 100_000
 _LARGE_CELLS = 10_000_000
-_MAX_EFFORT = 1000
-_MAX_STARTS = 10_000
-_MAX_ALPHAS = 1000
-_MAX_THREADS_PER_CORE = 4  # more would only take memory, and delay a stop
+_MIN_STREAMED_ROWS = 20_000  # a table with fewer stays in memory, however wide it is
+_TEACHER_ALLOWANCE = 2  # only a fit in memory has a teacher, so with `regularize` a table may be this much larger
+
+_ASSUMED_AUTO_DEPTH = 8  # for the estimate of memory
 
 
 @contextlib.contextmanager
 def _interrupts_have_a_result() -> Iterator[None]:
+    """A Ctrl-C that comes before the `Runner` exists gets its attribute `result` here."""
     try:
         yield
     except KeyboardInterrupt as interrupt:
@@ -118,94 +118,40 @@ def fit_tree(
     accelerator = _accelerator(device)
     ranks = Ranks.of_job(checks.choice("distributed", distributed, (True, False, None)), accelerator)
     with ranks.failing_together():
-        linear = checks.choice("leaves", leaves, checks.LEAF_KINDS) == "linear"
-        classify = losses.for_task(task).has_classes
-        auto = checks.choice("regularize", regularize, (True, False)) and isinstance(depth, str) and depth == "auto"
-        if isinstance(depth, str) and not auto:
-            raise ValueError(f"depth must be an integer, or 'auto' with regularize=True, got {depth!r}")
-        plan = Plan(
-            depth=None if auto else checks.complete_depth(depth, 8),
-            max_leaves=_limit("max_leaf_nodes", max_leaf_nodes),
-            effort=_effort(effort),
-            starts=checks.integer("starts", starts, 1, _MAX_STARTS),
-            alphas=_alphas(alphas),
-            margins=checks.choice("margins", margins, ("midpoint", "svm", None)),
+        options = FitOptions(
+            depth=depth,
+            leaves=leaves,
+            task=task,
+            max_leaf_nodes=max_leaf_nodes,
+            l1=l1,
+            init=init,
+            effort=effort,
+            starts=starts,
+            alphas=alphas,
+            margins=margins,
             regularize=regularize,
+            max_features_per_split=max_features_per_split,
+            max_features_per_leaf=max_features_per_leaf,
+            seed=seed,
+            n_jobs=n_jobs,
+            max_seconds=max_seconds,
+            progress=progress,
+            checkpoint=checkpoint,
         )
-        model = LeafModel(
-            losses.for_task(task), linear, _limit("max_features_per_leaf", max_features_per_leaf) if linear else None
-        )
-        sparsity = checks.positive("l1", l1, or_zero=True), _limit("max_features_per_split", max_features_per_split)
-        entropy = np.random.SeedSequence(None if seed is None else checks.integer("seed", seed, 0)).entropy
-        n_cores = os.cpu_count() or 1
-        n_jobs = n_cores if n_jobs == -1 else checks.integer("n_jobs, unless it is -1,", n_jobs, 1)
-        n_jobs = min(n_jobs, _MAX_THREADS_PER_CORE * n_cores)
-        seconds = np.inf if max_seconds is None else checks.positive("max_seconds", max_seconds)
-        checks.choice("progress", progress, (True, False, None))
-        saver = None if checkpoint is None else Checkpoint(checkpoint, ranks, init, linear)
-        shard = Shard(X, y, sample_weight, classify, feature_names, ranks.count == 1)
-    ranks.agree(
-        {"depth": depth, "leaves": leaves, "task": task, "max_leaf_nodes": max_leaf_nodes, "l1": l1, "init": init}
-        | {name: getattr(plan, name) for name in ("effort", "starts", "alphas", "margins", "regularize")}
-        | {"max_features_per_split": max_features_per_split, "max_features_per_leaf": max_features_per_leaf}
-        | {"whether checkpoint is given": saver is not None}
-    )
-    rng = np.random.default_rng(ranks.gather(entropy)[0])
+        saver = None if checkpoint is None else Checkpoint(checkpoint, ranks, options.init, options.linear)
+        shard = Shard(X, y, sample_weight, options.loss, feature_names, alone=ranks.count == 1)
+    ranks.agree(options.shared())
 
-    with Runner(n_jobs, progress if ranks.index == 0 else False, seconds) as runner:
-        table = Table(shard, classify, ranks, runner)
-        cells, factor = table.n_rows * (table.n_features + table.n_outputs), 2 if regularize else 1
-        large = table.n_rows >= factor * _LARGE_ROWS or (cells >= factor * _LARGE_CELLS and table.n_rows >= 20_000)
-        streamed = large or ranks.count > 1 or accelerator is not None
-        _check_memory(table, plan, linear or sparsity[1] is not None, streamed)
-        table.measure(regularize)
-        problem = Problem(*table.read(slice(0) if streamed else slice(None)), model, *sparsity)
-        if init is not None:
-            plan = plan._replace(init=table.start_from(init, plan.depth))
-            if not problem.allows(table.start_from(init, None)):
-                raise ValueError(f"init must keep to max_features_per_split={sparsity[1]}, got a split with more")
-        fit = StreamedFit(table, problem, plan, rng, accelerator) if streamed else MemoryFit(table, problem, plan, rng)
-        return _run(fit, runner, ranks, saver)
-
-
-def _run(fit: MemoryFit | StreamedFit, runner: Runner, ranks: Ranks, saver: Checkpoint | None) -> FitResult:
-    """However the fit ends, the runner and the checkpoint hold the same tree."""
-
-    def keep() -> FitResult:
-        runner.result = fit.result()
-        if saver is not None:
-            saver.save(runner.result.tree)
-        return runner.result
-
-    runner.on_improvement = None if saver is None else saver.watch(keep)
-    runner.defer_interrupts()
-    try:
-        with contextlib.suppress(TimeIsUp):
-            fit.run()
-        runner.on_improvement = None
-        if runner.time_is_up:
-            runner.settle()
-        if runner.interrupted and not fit.has_tree:
-            raise KeyboardInterrupt
-        result = keep()
-    except KeyboardInterrupt:
-        # A user who insists does not wait for another result, and other ranks, which it needs, may be anywhere.
-        if fit.has_tree and not runner.interrupted and ranks.count == 1:
-            runner.settle()
-            keep()
-        elif saver is not None and runner.result is not None:
-            saver.save(runner.result.tree)
-        raise
-    if any(ranks.gather(runner.interrupted)):
-        runner.interrupted = True
-    if saver is not None and saver.failure is not None:
-        warning = RuntimeWarning(f"save the fit's tree yourself, as {saver.failure}")
-        warning.result = result  # type: ignore[attr-defined]  # for where warnings are set to raise
-        warnings.warn(warning, stacklevel=4)
-    return result
+    with Runner(options.n_jobs, options.progress if ranks.index == 0 else False, options.max_seconds) as runner:
+        fit = _prepare(shard, options, ranks, runner, accelerator)
+        result = _run(fit, ranks, runner, saver)
+        if saver is not None and saver.failure is not None:
+            _warn_unsaved(result, saver.failure)
+        return result
 
 
 def _accelerator(device: Any) -> torch.device | None:
+    """None for the CPU."""
     try:
         found = torch.device("cpu" if device is None else device)
         torch.ones(1, device=found).item()
@@ -216,35 +162,104 @@ def _accelerator(device: Any) -> torch.device | None:
     return None if found.type == "cpu" else found
 
 
-def _check_memory(table: Table, plan: Plan, squared: bool, streamed: bool) -> None:
-    """With `squared`, each node holds sums of products of the features."""
-    n_features = min(table.n_features, MAX_COLUMNS) if plan.regularize and not streamed else table.n_features
-    depth, width = 8 if plan.depth is None else plan.grown_depth, n_features * squared + 1
-    per_leaf = 8 * (8 * n_features + 6 * width * (width + table.n_outputs))
-    rows = 0 if streamed else 32 * table.n_rows * (table.n_features + table.n_outputs)
-    leaves = min(2**depth, table.n_rows // (1 if plan.depth else width) + 1)
-    what = f"a fit of depth={plan.depth or 'auto'} on {table.n_features:,} features and {table.n_outputs:,} outputs"
-    checks.fits_in_memory(what, leaves * per_leaf + 32 * n_features**2 + rows)
+def _prepare(
+    shard: Shard, options: FitOptions, ranks: Ranks, runner: Runner, accelerator: torch.device | None
+) -> MemoryFit | StreamedFit:
+    """Measure the table, and set up the kind of fit that suits it."""
+    rng = _shared_rng(options.seed, ranks)
+    layout = shared_layout(shard, ranks)
+    streamed = _is_large(layout, options.regularize) or ranks.count > 1 or accelerator is not None
+    _check_memory(layout, options, streamed)
+    table = Table(shard, layout, options.loss, ranks, runner, regularize=options.regularize)
+
+    x, y, weight = table.read(slice(0) if streamed else slice(None))  # a stream's problem has no rows
+    problem = Problem(x, y, weight, options.leaf_model(), options.l1, options.max_features_per_split)
+    plan = options.plan()
+    if options.init is not None:
+        check_init(table, options.init, plan.depth)
+        init = scaled_splits(table, options.init)
+        if not problem.allows(init):
+            limit = options.max_features_per_split
+            raise ValueError(f"init must keep to max_features_per_split={limit}, got a split with more")
+        plan = plan._replace(init=init)
+
+    if streamed:
+        return StreamedFit(table, problem, plan, rng, accelerator)
+    return MemoryFit(table, problem, plan, rng)
 
 
-def _limit(name: str, value: Any) -> int | None:
-    return None if value is None else checks.integer(f"{name}, unless it is None,", value, 1)
+def _shared_rng(seed: int | None, ranks: Ranks) -> np.random.Generator:
+    """A generator that gives the same numbers on all ranks, even without a seed."""
+    entropy = np.random.SeedSequence(seed).entropy
+    return np.random.default_rng(ranks.gather(entropy)[0])
 
 
-def _effort(effort: Any) -> float:
-    if checks.positive("effort", effort, or_zero=True) > _MAX_EFFORT:
-        raise ValueError(f"effort must be at most {_MAX_EFFORT:,}, got {effort!r}")
-    return float(effort)
+def _is_large(layout: Layout, regularize: bool) -> bool:
+    allowance = _TEACHER_ALLOWANCE if regularize else 1
+    if layout.n_rows >= allowance * _LARGE_ROWS:
+        return True
+    return layout.n_rows >= _MIN_STREAMED_ROWS and layout.n_rows * layout.cells_per_row >= allowance * _LARGE_CELLS
 
 
-def _alphas(alphas: Any) -> list[float] | None:
-    if alphas is None:
-        return None
-    given = islice(alphas, _MAX_ALPHAS + 1) if isinstance(alphas, Iterable) else ()
-    values = [checks.alpha("each of alphas", value) for value in given]
-    if not 1 <= len(values) <= _MAX_ALPHAS:
-        raise ValueError(
-            f"alphas must be a sequence of at least one positive number, and at most {_MAX_ALPHAS:,}, "
-            f"got {reprlib.repr(alphas)}"
-        )
-    return values
+def _check_memory(layout: Layout, options: FitOptions, streamed: bool) -> None:
+    """Refuse a fit whose largest arrays cannot fit. The numbers of their copies are rough."""
+    n_features = layout.n_features
+    if options.regularize and not streamed:
+        n_features = min(n_features, MAX_COLUMNS)  # the teacher drops the others
+
+    # A node's sums are (width, width + outputs). Linear leaves and sparse splits need the features' products in them.
+    needs_products = options.linear or options.max_features_per_split is not None
+    width = n_features + 1 if needs_products else 1
+    if options.depth == "auto":
+        n_leaves = min(2**_ASSUMED_AUTO_DEPTH, layout.n_rows // width + 1)
+    else:
+        n_leaves = min(2 ** options.plan().grown_depth, layout.n_rows + 1)
+
+    split_cells = 8 * n_leaves * n_features  # weights, gradients, the optimiser's state and candidates
+    sum_cells = 6 * n_leaves * width * (width + layout.n_outputs)
+    whitening_cells = 4 * n_features**2
+    row_cells = 0 if streamed else 4 * layout.n_rows * layout.cells_per_row
+    n_bytes = np.dtype(np.float64).itemsize * (split_cells + sum_cells + whitening_cells + row_cells)
+    what = f"a fit of depth={options.depth} on {layout.n_features:,} features and {layout.n_outputs:,} outputs"
+    checks.fits_in_memory(what, n_bytes)
+
+
+def _run(fit: MemoryFit | StreamedFit, ranks: Ranks, runner: Runner, saver: Checkpoint | None) -> FitResult:
+    """Run the fit until it is done or stopped. However it ends, the runner and the checkpoint hold the same tree."""
+
+    def publish() -> FitResult:
+        runner.result = fit.result()
+        if saver is not None:
+            saver.save(runner.result.tree)
+        return runner.result
+
+    if saver is not None:
+        runner.on_improvement = saver.throttled(publish)
+    runner.defer_interrupts()
+    try:
+        with contextlib.suppress(TimeIsUp):
+            fit.run()
+        runner.on_improvement = None
+        if runner.time_is_up:
+            runner.settle()
+        if runner.interrupted and not fit.has_tree:
+            raise KeyboardInterrupt
+        result = publish()
+    except KeyboardInterrupt:
+        # An interrupt that was not deferred. The tree is still finished, unless the user has asked to stop before and
+        # now insists, or finishing needs other ranks, which may be anywhere.
+        if fit.has_tree and not runner.interrupted and ranks.count == 1:
+            runner.settle()
+            publish()
+        elif saver is not None and runner.result is not None:
+            saver.save(runner.result.tree)
+        raise
+    if any(ranks.gather(runner.interrupted)):  # Ctrl-C on one rank raises on all
+        runner.interrupted = True
+    return result
+
+
+def _warn_unsaved(result: FitResult, failure: str) -> None:
+    warning = RuntimeWarning(f"save the fit's tree yourself, as {failure}")
+    warning.result = result  # type: ignore[attr-defined]  # for where warnings are set to raise
+    warnings.warn(warning, stacklevel=4)  # past `fit_tree` and its decorator

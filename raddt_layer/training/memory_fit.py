@@ -2,65 +2,120 @@
 
 import numpy as np
 
+from ..trees.leaf_fits import LeafFits
 from ..trees.widening import widen
 from .data.problem import Problem
 from .data.splits import Splits
 from .data.table import Table
-from .result import FitResult, make_result
+from .result import FitResult
 from .search.pruning import prune_on_held_out
 from .search.search import Plan, Search
-from .teacher import taught_rows as teaching
+from .teacher.taught_rows import MIN_ROWS, TaughtRows
+from .units import ScaledTree, bounds_for_new_data, make_result
+
+# The stopgap is the tree that a fit returns if it is stopped while its teacher learns. It must be quick, and small
+# enough not to overfit: it gets a level for every so many doublings of the rows.
+_STOPGAP_MAX_DEPTH = 4
+_STOPGAP_STEPS = 100
+_DOUBLINGS_PER_LEVEL = 2
+_DOUBLINGS_PER_LINEAR_LEVEL = 5
+
+_UNTAUGHT_SHRINKAGE = 1.0  # rows: the pull toward its parent on each leaf of a tree for new data that has no teacher
 
 
 class MemoryFit:
+    """A search on the user's rows or, with `regularize`, on those and many more that a teacher labels.
+
+    Attributes:
+        real: the user's rows.
+        search: the one that holds the best tree so far.
+        taught: the rows of that search, if they come from a teacher.
+    """
+
     def __init__(self, table: Table, real: Problem, plan: Plan, rng: np.random.Generator) -> None:
-        self.table, self.real, self.plan, self.rng = table, real, plan, rng
-        # The smallest tree that can tell the classes apart, or high from low: all that a few rows can support.
-        least = 0 if real.model.linear else max(real.y.shape[1] * real.model.classify - 1, 1).bit_length()
-        least = max(least if plan.depth is None else min(least, plan.depth), plan.init.depth if plan.init else 0)
-        self.search = Search(real, plan._replace(depth=least) if plan.regularize else plan, table.runner, rng)
-        self.lesson: teaching.TaughtRows | None = None
-
-    def run(self) -> None:
-        plan, runner = self.plan, self.table.runner
-        if not plan.regularize or len(self.real) < teaching.MIN_ROWS:
-            self.search.run()
-            return
-        if runner.is_watched and plan.init is None:  # the teacher takes a while, so have a modest tree at hand
-            depth = min(
-                len(self.real).bit_length() // (5 if self.real.model.linear else 2),
-                4,
-                4 if plan.depth is None else plan.depth,
-            )
-            self.search = Search(self.real, plan._replace(depth=depth), runner, np.random.default_rng(0))
-            self.search.start(self.search.root.depth, 1, 100, share=0.0)
-        lesson = teaching.TaughtRows(self.real, plan.effort, runner, self.rng)
-        init = plan.init and plan.init._replace(weight=plan.init.weight.take(lesson.columns, axis=1))
-        depth = plan.depth if plan.depth is not None else max(lesson.depth, init.depth if init else 0)
-        search = Search(lesson.problem, plan._replace(depth=depth, init=init), runner, self.rng)
-
-        def adopt() -> None:
-            self.search, self.lesson = search, lesson
-
-        search.run_quickly(lesson.negligible_loss, adopt)
+        self.table = table
+        self.real = real
+        self.plan = plan
+        self.rng = rng
+        self._init_depth = 0 if plan.init is None else plan.init.depth
+        untaught_plan = plan._replace(depth=self._least_depth()) if plan.regularize else plan
+        self.search = Search(real, untaught_plan, table.runner, rng)
+        self.taught: TaughtRows | None = None
 
     @property
     def has_tree(self) -> bool:
         return bool(self.search.history) or self.plan.init is not None
 
+    def run(self) -> None:
+        if not self.plan.regularize or len(self.real) < MIN_ROWS:
+            self.search.run()
+            return
+        if self.table.runner.is_watched and self.plan.init is None:
+            self._fit_stopgap()
+        self._learn_from_teacher()
+
     def result(self) -> FitResult:
-        real, lesson, problem, splits = self.real, self.lesson, self.search.problem, self.search.result()
-        if lesson is not None:
-            splits, leaves = prune_on_held_out(splits, problem, lesson.held_out, lesson.tolerance)
-            real = problem.subset(np.arange(len(real)))  # a lesson starts with the real rows
-        elif self.plan.regularize:
-            leaves = problem.fit_nodes(splits, 1.0).take(slice(len(splits.children), None))
-        else:
-            leaves = problem.fit_leaves(splits, splits.route(problem.x))
-        if (margins := self.plan.margins) is not None:
-            widened = widen(*splits, problem.x, splits.route(problem.x), "midpoint" if problem.sparse else margins)
-            splits = Splits(splits.children, *widened)
-        columns = slice(None) if lesson is None else lesson.columns
-        return make_result(
-            self.table, real, problem, splits, leaves, columns, self.search.history, self.plan.regularize
-        )
+        """The best tree so far, finished. The search is left as it is, and may go on."""
+        rows = self.search.problem
+        splits, leaves = self._final_leaves(self.search.result())
+        splits = self._widened(splits)
+        bounds = bounds_for_new_data(rows, splits) if self.plan.regularize else None
+        tree = ScaledTree(splits, leaves, bounds)
+        if self.taught is None:
+            return make_result(self.table, self.real, tree, self.search.history)
+        real = rows.subset(np.arange(len(self.real)))  # the taught rows start with the real ones
+        return make_result(self.table.narrowed(self.taught.columns), real, tree, self.search.history)
+
+    def _least_depth(self) -> int:
+        """That of the smallest tree that can tell the classes apart, or high from low: all that few rows support."""
+        model = self.real.model
+        n_groups = max(self.real.y.shape[1], 2) if model.loss.has_classes else 2
+        depth = 0 if model.linear else (n_groups - 1).bit_length()
+        if self.plan.depth is not None:
+            depth = min(depth, self.plan.depth)
+        return max(depth, self._init_depth)
+
+    def _fit_stopgap(self) -> None:
+        doublings_per_level = _DOUBLINGS_PER_LINEAR_LEVEL if self.real.model.linear else _DOUBLINGS_PER_LEVEL
+        depth = min(len(self.real).bit_length() // doublings_per_level, _STOPGAP_MAX_DEPTH)
+        if self.plan.depth is not None:
+            depth = min(depth, self.plan.depth)
+        plan = self.plan._replace(depth=depth)
+        rng = np.random.default_rng(0)  # not the fit's own, so that the final tree is the same with or without this
+        self.search = Search(self.real, plan, self.table.runner, rng)
+        self.search.start(plan.grown_depth, starts=1, steps=_STOPGAP_STEPS, share=0.0)
+
+    def _learn_from_teacher(self) -> None:
+        plan = self.plan
+        taught = TaughtRows(self.real, plan.effort, self.table.runner, self.rng)
+        if plan.init is not None:
+            plan = plan._replace(init=plan.init._replace(weight=plan.init.weight.take(taught.columns, axis=1)))
+        if plan.depth is None:
+            plan = plan._replace(depth=max(taught.depth, self._init_depth))
+        search = Search(taught.problem, plan, self.table.runner, self.rng)
+
+        def adopt() -> None:
+            """Called once the new search has a tree."""
+            self.search = search
+            self.taught = taught
+
+        search.run_quickly(taught.negligible_loss, adopt)
+
+    def _final_leaves(self, splits: Splits) -> tuple[Splits, LeafFits]:
+        """The splits, which are pruned if they were taught, and their leaves."""
+        rows = self.search.problem
+        if self.taught is not None:
+            return prune_on_held_out(splits, rows, self.taught.held_out, self.taught.tolerance)
+        if self.plan.regularize:
+            return splits, rows.fit_shrunk_leaves(splits, _UNTAUGHT_SHRINKAGE)
+        return splits, rows.fit_leaves(splits, splits.route(rows.x))
+
+    def _widened(self, splits: Splits) -> Splits:
+        """The splits moved away from the nearest rows. Every row stays in its leaf."""
+        if self.plan.margins is None:
+            return splits
+        rows = self.search.problem
+        method = "midpoint" if rows.sparse else self.plan.margins  # turning a split would fill in its zeros
+        leaf = splits.route(rows.x)
+        weight, threshold = widen(splits.children, splits.weight, splits.threshold, rows.x, leaf, method)
+        return Splits(splits.children, weight, threshold)

@@ -1,15 +1,8 @@
 """What `fit_tree` returns."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-
-import numpy as np
+from dataclasses import dataclass, field
 
 from ..frozen.tree import FrozenTree
-from ..trees.leaf_fits import LeafFits
-from .data.problem import RowSource
-from .data.splits import Splits
-from .data.table import Table
 
 
 @dataclass(frozen=True)
@@ -46,26 +39,3 @@ class FitResult:
     tree: FrozenTree
     loss: float
     history: tuple[Candidate, ...] = field(repr=False)
-
-
-def make_result(
-    table: Table,
-    real: RowSource,
-    fitted: RowSource,
-    splits: Splits,
-    leaves: LeafFits,
-    columns: np.ndarray | slice,
-    history: Sequence[Candidate],
-    regularize: bool,
-) -> FitResult:
-    """In the user's units. `fitted` are the rows that the tree was fitted to, and `real` the user's."""
-    bounded = regularize and leaves.weight is not None and not table.classify
-    bounds = fitted.leaf_bounds(splits) if bounded else None
-    mass, errors = real.leaf_scores(splits, leaves, bounds)
-    pairs = zip((errors / mass.sum()).tolist(), table.y_scale.tolist(), strict=False)
-    candidates = (
-        replace(c, soft_loss=table.scaled_back(c.soft_loss), exact_loss=table.scaled_back(c.exact_loss))
-        for c in history
-    )
-    loss = sum(error * scale * scale for error, scale in pairs) / len(errors)
-    return FitResult(table.freeze(splits, leaves, bounds, columns, mass), loss, tuple(candidates))

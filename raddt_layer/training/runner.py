@@ -7,12 +7,10 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import ExitStack
-from typing import TYPE_CHECKING, Any, Self, TypeVar
+from typing import Any, Self, TypeVar
 
 from ..progress import Progress
-
-if TYPE_CHECKING:
-    from .result import FitResult
+from .result import FitResult
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -30,22 +28,25 @@ class Runner:
     Attributes:
         interrupted: whether Ctrl-C was pressed. The `with` block then ends in a KeyboardInterrupt.
         result: the latest that was made, which a KeyboardInterrupt takes along.
+        on_improvement: what `improved` calls, if anything.
     """
 
-    def __init__(self, n_jobs: int, progress: bool | None, max_seconds: float = math.inf) -> None:
+    def __init__(self, n_jobs: int, progress: bool | None, max_seconds: float | None = None) -> None:
         self.interrupted = False
         self.result: FitResult | None = None
         self.on_improvement: Callable[[], None] | None = None
-        self._n_jobs, self._deadline = n_jobs, time.monotonic() + max_seconds
+        self._n_jobs = n_jobs
+        self._deadline = math.inf if max_seconds is None else time.monotonic() + max_seconds
         self._pool = ThreadPoolExecutor(n_jobs, "raddt-fit") if n_jobs > 1 else None
         self._stopped = threading.Event()
-        self._worker = threading.local()
+        self._this_thread = threading.local()  # `is_worker` is set on the pool's threads
         self._bar = Progress("fit_tree", progress)
-        self._patient_until = math.inf
+        self._patient_until = math.inf  # a Ctrl-C after this time is raised at once
         self._exits = ExitStack()
 
     def __enter__(self) -> Self:
-        self._exits.push(self._hand_over)
+        """On exit, in this order: the tasks end, Ctrl-C is given back, the bar closes, and an interrupt is raised."""
+        self._exits.push(self._raise_with_result)
         self._exits.enter_context(self._bar)
         return self
 
@@ -53,7 +54,8 @@ class Runner:
         self._exits.callback(self.settle)
         self._exits.__exit__(*exception)
 
-    def _hand_over(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+    def _raise_with_result(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
+        """Attach the result to a KeyboardInterrupt that is under way, or raise the one that was deferred."""
         if isinstance(error, KeyboardInterrupt):
             error.result = self.result  # type: ignore[attr-defined]
         elif self.interrupted:
@@ -81,12 +83,12 @@ class Runner:
         self._bar.advance(0.0, note="stopping")
 
     def map(self, function: Callable[[T], R], tasks: Sequence[T]) -> Iterator[R]:
-        """Results in the order of the tasks. A task's own tasks run on its thread."""
-        if self._pool is None or len(tasks) < 2 or getattr(self._worker, "busy", False):
+        """Results in the order of the tasks. A task's own tasks run on its thread, as the pool may be full."""
+        if self._pool is None or len(tasks) < 2 or getattr(self._this_thread, "is_worker", False):
             return map(function, tasks)
 
         def run(task: T) -> R:
-            self._worker.busy = True
+            self._this_thread.is_worker = True
             return function(task)
 
         return self._pool.map(run, tasks)
@@ -94,13 +96,16 @@ class Runner:
     def call_all(self, calls: Sequence[Callable[[], None]]) -> None:
         """For calls of a millisecond, where `map` costs too much: one hand-over per thread, and this one works too."""
 
-        def share(first: int) -> None:
+        def call_share(first: int) -> None:
             for call in calls[first :: self._n_jobs]:
                 call()
 
-        others = [self._pool.submit(share, i) for i in range(1, min(self._n_jobs, len(calls)))] if self._pool else []
-        share(0)
-        for future in others:
+        futures = []
+        if self._pool is not None:
+            n_shares = min(self._n_jobs, len(calls))
+            futures = [self._pool.submit(call_share, first) for first in range(1, n_shares)]
+        call_share(0)
+        for future in futures:
             future.result()
 
     def settle(self) -> None:
@@ -108,7 +113,9 @@ class Runner:
         self._stopped.set()
         if self._pool is not None:
             self._pool.shutdown(cancel_futures=True)
-        self._pool, self._n_jobs, self._deadline = None, 1, math.inf
+        self._pool = None
+        self._n_jobs = 1
+        self._deadline = math.inf
 
     @property
     def time_is_up(self) -> bool:
@@ -120,11 +127,12 @@ class Runner:
         return self.on_improvement is not None or self._deadline < math.inf
 
     def improved(self) -> None:
+        """A fit calls this when its best tree may have changed."""
         if self.on_improvement is not None:
             self.on_improvement()
 
     def check(self) -> None:
-        """End a worker's task if the fit was stopped, and keep the bar's clock running."""
+        """Tasks call this often. It raises if the fit must stop, and keeps the bar's clock running."""
         if self._stopped.is_set():
             raise CancelledError
         if self.time_is_up:
@@ -132,5 +140,5 @@ class Runner:
         self.advance(0.0)
 
     def advance(self, share: float) -> None:
-        """Shares are estimates, so the bar slows down near its end and does not overrun."""
+        """Move the bar by this share of the fit. Shares are estimates, so it goes at most half the way that is left."""
         self._bar.advance(min(share, (1 - self._bar.done) / 2))

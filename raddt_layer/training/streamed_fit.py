@@ -3,216 +3,301 @@
 The top of the tree comes from the usual search on a sample. From there the whole tree grows two levels at a time, and
 is annealed and refitted by sums over all rows. Subtrees are not searched one by one, and margins are not adjusted:
 neither is a sum.
+
+Leaves that have no fit by sums, such as a classifier's linear ones, are those that gradient descent ends with. Pruning
+would have to refit them. So they are not pruned, and their tree is grown no larger than it may stay.
 """
 
 import contextlib
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 import torch
 
-from ..trees.leaf_fits import LeafFits, LeafModel, center_sums
+from ..trees.leaf_fits import LeafFits, LeafModel
 from .data.problem import Problem
 from .data.splits import Splits
 from .data.stream import Stream
 from .data.table import Table
-from .descent.streamed import StreamedDescent, can_whiten
-from .result import Candidate, FitResult, make_result
+from .descent.streamed import StreamedDescent
+from .result import Candidate, FitResult
 from .runner import TimeIsUp
 from .search.moves import HORIZON
 from .search.pruning import limit_leaves, prune_on_held_out
 from .search.search import Plan, Search
+from .streamed_growth import grow
 from .teacher.screening import FEWER, MANY_COLUMNS, SAMPLE_ROWS, shortlist
+from .units import ScaledTree, bounds_for_new_data, make_result
 
-_SAMPLE_CELLS = 400_000  # of the rows on which the top is searched
-_STARTS = 3  # that are annealed on all rows
-_SKETCH = 8  # mixes of the outputs, by which new splits are aimed
+# The top of the tree. Each of these trades time for loss.
+_SEARCH_CELLS = 400_000  # of the sample on which it is searched
+_MIN_SEARCH_ROWS = 4000
+_SEARCH_STEPS = 250  # of each start there, if more levels will follow
+_RANKING_ROWS = 100_000  # on which the proposed tops are compared
+_N_STARTS = 3  # the best of them, which are annealed on all rows
+_MIN_SHORTLIST_ROWS = 100  # fewer say too little about which columns matter
+
+# Annealing. A tree that will grow further is only roughed out, and stays soft so that its splits can still move.
+_LEVELS_PER_ROUND = 2
+_INTERIM_ALPHAS = (4.0, 12.0)
+_FINAL_SHALLOW_ALPHAS = (4.0, 16.0, 64.0)
+_FINAL_DEEP_ALPHAS = (8.0, 25.0)  # its upper levels were annealed before, and a low α keeps many leaves live
+_INTERIM_STEPS = 150  # of each stage, at effort 1
+_FINAL_STEPS = 350
+_MIN_EFFORT = 0.1  # so that effort=0 takes some steps too
+_MIN_BATCH_ROWS = 256  # a smaller step is mostly overhead
+_MAX_BATCH_ROWS = 32_768  # bounds the time of a step
+
+# With `regularize`.
+_ROWS_PER_CONSTANT_LEAF = 100  # depth="auto" leaves about so many, and pruning then takes out what they cannot support
+_ROWS_PER_LEAF_COEFFICIENT = 30
+_MAX_AUTO_DEPTH = 14
+_HOLD_OUT_ONE_IN = 10
+_ENOUGH_HELD_OUT_ROWS = 100_000  # a larger table holds out a smaller share
+_MIN_ROWS_TO_HOLD_OUT = 100
+_SHRINKAGE = 3.0  # rows: the pull on each leaf toward its parent
+_PRUNING_SHARE = 0.002  # pruning may raise the held-out loss by this share of the training loss
+_PRUNING_FLOOR = 1e-5  # and by this much more, so that a loss near 0 allows some too
+
+_ROUNDING = 1e-9  # a loss must fall by more than this share to count as better
+_TINY = 1e-300  # in place of a divisor of 0
 
 
-class _Tree(NamedTuple):
-    loss: float
-    start: int
+class _Score(NamedTuple):
+    leaves: LeafFits
+    loss: float  # the mean over the rows
+    occupied: np.ndarray  # (leaves,): which have rows
+
+
+class _Best(NamedTuple):
     splits: Splits
     leaves: LeafFits
+    loss: float
+    start: int  # the number of the start that it comes from
 
 
 class StreamedFit:
+    """All ranks run the same steps on the same sums, and so hold the same tree.
+
+    Attributes:
+        stream: the rows that the tree is trained on.
+        depth: the depth to grow to.
+        shared_rng: gives the same numbers on all ranks.
+        own_rng: this rank's, by which it samples its rows.
+    """
+
     def __init__(
         self, table: Table, blank: Problem, plan: Plan, rng: np.random.Generator, device: torch.device | None
     ) -> None:
-        self.table, self.plan, self.device, self.history = table, plan, device, list[Candidate]()
-        self.rng, self.own_rng = rng, rng.spawn(table.ranks.count)[table.ranks.index]
-        self.logistic = blank.model.linear and blank.model.classify  # these leaves have no fit by sums
-        held_out = max(table.n_rows // 100_000, 10) if plan.regularize and table.n_rows >= 100 else 0
-        self.stream = Stream(table, blank, held_out)
-        per_leaf = 30 * (blank.n_features + 1) if blank.model.linear else 100
-        auto = int(np.clip(np.log2(table.n_rows / per_leaf), 1, HORIZON if self.logistic else 14))
-        auto = max(auto, plan.init.depth if plan.init else 0)
-        self.depth = (plan if plan.depth is not None else plan._replace(depth=auto)).grown_depth
-        if self.logistic and plan.max_leaves:  # pruning would lose their slopes
-            self.depth = min(self.depth, plan.max_leaves.bit_length() - 1)
-        self.batch_size = int(np.clip(min(table.n_rows / 122, 8.192 * table.n_rows**0.5), 256, 32_768))
-        self.best: _Tree | None = None
-
-    def run(self) -> None:
-        runner = self.table.runner
-        self._start()
-        if self.plan.init is None and self.stream.blank.n_features > MANY_COLUMNS:
-            self._try_fewer_columns()
-        runner.advance(0.15)
-        assert self.best is not None
-        index, splits = self.best.start, self.best.splits
-        for depth in range(self.depth, splits.depth, -2)[::-1]:
-            splits = self._anneal(index, self._grown(splits, depth))
-            runner.advance(0.5 * 2 ** ((depth - self.depth) * 0.6))
+        self.model = blank.model
+        self.plan = plan
+        self.device = device
+        self.ranks = table.ranks
+        self.runner = table.runner
+        self.shared_rng = rng
+        self.own_rng = rng.spawn(table.ranks.count)[table.ranks.index]
+        self.stream = _training_rows(table, blank, plan.regularize)
+        self.depth = _depth_to_grow(plan, blank, table.layout.n_rows)
+        self.history: list[Candidate] = []
+        self._best: _Best | None = None
 
     @property
     def has_tree(self) -> bool:
-        return self.best is not None
+        return self._best is not None
+
+    def run(self) -> None:
+        self._fit_top()
+        if self.plan.init is None and self.stream.blank.n_features > MANY_COLUMNS:
+            self._try_fewer_columns()
+        self.runner.advance(0.15)
+
+        top = self._best_so_far()
+        splits = top.splits
+        for depth in reversed(range(self.depth, splits.depth, -_LEVELS_PER_ROUND)):
+            splits = self._anneal(top.start, self._grown(splits, depth))
+            # For the bar: the last round takes about half the time, and one a level higher two thirds of that.
+            self.runner.advance(0.5 * 2 ** ((depth - self.depth) * 0.6))
 
     def result(self) -> FitResult:
-        if self.best is None:
+        """The best tree so far, finished. The fit may go on."""
+        splits, leaves = self._pruned(self._best_so_far())
+        all_rows = replace(self.stream, part="all")
+        bounds = bounds_for_new_data(all_rows, splits) if self.plan.regularize else None
+        result = make_result(all_rows.table, all_rows, ScaledTree(splits, leaves, bounds), self.history)
+        return self.ranks.gather(result)[0]  # ranks on unlike processors may round differently
+
+    def _best_so_far(self) -> _Best:
+        """A single leaf, if there has been no other tree."""
+        if self._best is None:
             self._consider(0, Splits.leaf(self.stream.blank.n_features))
-        assert self.best is not None
-        stream, (loss, _, splits, leaves), limit = self.stream, self.best, self.plan.max_leaves
-        if limit is not None and len(splits.children) >= limit:
-            splits = limit_leaves(splits, stream, limit)
-            leaves = self._fitted(stream, splits)[0]
-        if stream.held_out and not self.logistic and (aside := replace(stream, held_out=-stream.held_out)).mass:
-            splits, leaves = prune_on_held_out(splits, stream, aside, 0.002 * loss + 1e-5)
-        every = replace(stream, held_out=0)
-        result = make_result(self.table, every, every, splits, leaves, slice(None), self.history, self.plan.regularize)
-        return self.table.ranks.gather(result)[0]  # ranks on unlike processors may round differently
+        assert self._best is not None
+        return self._best
 
-    def _start(self) -> None:
-        plan = self.plan
-        first = Splits.leaf(self.stream.blank.n_features) if plan.init is None else plan.init
-        self._consider(0, first)
-        if plan.init is None:
-            proposals = [self._grown(first, min(self.depth, HORIZON)), *self._searched()]
-            sample = self.stream.sample(100_000, self.own_rng)
-            starts = sorted(proposals, key=lambda splits: self._fitted(sample, splits)[1])[:_STARTS]
-        else:
-            starts = [first]
-        for index, start in enumerate(starts):
-            self._consider(index, start)
-            if plan.init is None or start.depth >= self.depth:
-                self._anneal(index, start)
+    def _pruned(self, best: _Best) -> tuple[Splits, LeafFits]:
+        """Cut down to `max_leaf_nodes`, and then to what the held-out rows support."""
+        splits = best.splits
+        leaves = best.leaves
+        if self.plan.max_leaves is not None and splits.n_leaves > self.plan.max_leaves:
+            splits = limit_leaves(splits, self.stream, self.plan.max_leaves)
+            leaves = self._fit_leaves(self.stream, splits)
+        if self.stream.part == "training" and self.model.fits_by_sums:
+            held_out = replace(self.stream, part="held out")
+            if held_out.mass > 0:
+                tolerance = _PRUNING_SHARE * best.loss + _PRUNING_FLOOR
+                return prune_on_held_out(splits, self.stream, held_out, tolerance)
+        return splits, leaves
 
-    def _try_fewer_columns(self) -> None:
-        """Go on with the columns on any rank's shortlist, if the top of a tree does as well with them as with all."""
-        table, blank, found = self.table, self.stream.blank, np.zeros(0, np.int64)
-        if len(sample := self._own_sample(SAMPLE_ROWS)) >= 100:
-            with contextlib.suppress(TimeIsUp):
-                found = shortlist(sample, table.runner, self.own_rng)
-        self.stream.check()
-        columns = np.unique(np.concatenate(table.ranks.gather(found)))
-        if not 0 < len(columns) <= FEWER * blank.n_features:
+    def _fit_top(self) -> None:
+        """Find the first levels, or take those of `init`."""
+        init = self.plan.init
+        if init is not None:
+            self._consider(0, init)
+            if init.depth >= self.depth:  # else it is annealed once it has grown
+                self._anneal(0, init)
             return
-        rival = StreamedFit(
-            table.narrowed(columns), replace(blank, x=blank.x[:, columns]), self.plan, self.rng, self.device
-        )
-        rival._start()
-        assert self.best is not None
-        assert rival.best is not None
-        spare_weights = len(self.best.splits.children) * (blank.n_features - len(columns))
-        if rival.best.loss <= self.best.loss * (1 + spare_weights / table.n_rows):  # they gain that much from noise
-            self.table, self.stream, self.depth, self.best = rival.table, rival.stream, rival.depth, rival.best
-            self.history += rival.history
+        leaf = Splits.leaf(self.stream.blank.n_features)
+        self._consider(0, leaf)
+        proposals = [self._grown(leaf, min(self.depth, HORIZON)), *self._searched_tops()]
+        sample = self.stream.sample(_RANKING_ROWS, self.own_rng)
+        proposals.sort(key=lambda splits: self._score(sample, splits).loss)
+        for start, splits in enumerate(proposals[:_N_STARTS]):
+            self._consider(start, splits)
+            self._anneal(start, splits)
+
+    def _searched_tops(self) -> list[Splits]:
+        """Each rank's best top for a sample of its own rows."""
+        sample = self._own_sample(max(_SEARCH_CELLS // self.stream.table.layout.cells_per_row, _MIN_SEARCH_ROWS))
+        own_top = self._search_top(sample) if len(sample) > 1 else None
+        return [top for top in self.ranks.gather(own_top) if top is not None]
+
+    def _search_top(self, sample: Problem) -> Splits:
+        if not self.model.fits_by_sums:  # the search would fit such leaves by iteration, for every candidate
+            sample = replace(sample, model=LeafModel(self.model.loss, linear=False))
+        plan = self.plan._replace(depth=min(self.depth, HORIZON), max_leaves=None, saved=False)
+        search = Search(sample, plan, self.runner, self.own_rng)
+        with contextlib.suppress(TimeIsUp):  # all ranks stop together, at the stream's next check
+            if self.depth <= HORIZON:
+                search.run()
+            else:
+                search.start(HORIZON, plan.starts, _SEARCH_STEPS, share=0.05)
+        return search.result()
 
     def _own_sample(self, size: int) -> Problem:
         """At most so many of this rank's rows, in memory, with a mean weight of 1."""
-        sample = self.stream.draw(min(size, len(self.table.shard.x)), self.own_rng)
-        return replace(sample, weight=sample.weight / sample.weight.mean()) if len(sample) else sample
+        sample = self.stream.draw(min(size, len(self.stream.table.shard.x)), self.own_rng)
+        if len(sample) == 0:
+            return sample
+        return replace(sample, weight=sample.weight / sample.weight.mean())
 
-    def _searched(self) -> list[Splits]:
-        """Each rank's best top for a sample of its own rows."""
-        table, plan, found = self.table, self.plan, []
-        if len(sample := self._own_sample(max(_SAMPLE_CELLS // (table.n_features + table.n_outputs), 4000))) > 1:
-            sample = replace(sample, model=LeafModel(sample.model.loss, linear=False)) if self.logistic else sample
-            top = plan._replace(depth=min(self.depth, HORIZON), max_leaves=None, saved=False)
-            search = Search(sample, top, table.runner, self.own_rng)
-            with contextlib.suppress(TimeIsUp):  # all ranks stop together, at the next check
-                search.run() if self.depth <= HORIZON else search.start(HORIZON, plan.starts, 250, share=0.05)
-            found.append(search.result())
-        return [splits for proposals in table.ranks.gather(found) for splits in proposals]
+    def _try_fewer_columns(self) -> None:
+        """Go on with the shortlisted columns, if the top of a tree does as well with them as with all."""
+        blank = self.stream.blank
+        columns = self._shortlisted_columns()
+        if not 0 < len(columns) <= FEWER * blank.n_features:
+            return
+        narrow_blank = replace(blank, x=blank.x[:, columns])
+        narrow_fit = StreamedFit(
+            self.stream.table.narrowed(columns), narrow_blank, self.plan, self.shared_rng, self.device
+        )
+        narrow_fit._fit_top()
+        narrow = narrow_fit._best_so_far()
+        wide = self._best_so_far()
+
+        # By fitting noise alone, each further weight lowers the training loss by about one row's share.
+        further_weights = wide.splits.n_splits * (blank.n_features - len(columns))
+        if narrow.loss <= wide.loss * (1 + further_weights / len(self.stream)):
+            self.stream = narrow_fit.stream
+            self.depth = narrow_fit.depth
+            self._best = narrow
+            self.history += narrow_fit.history
+
+    def _shortlisted_columns(self) -> np.ndarray:
+        """Those that seem to matter on a sample of any rank's rows."""
+        own_columns = np.zeros(0, np.int64)
+        sample = self._own_sample(SAMPLE_ROWS)
+        if len(sample) >= _MIN_SHORTLIST_ROWS:
+            with contextlib.suppress(TimeIsUp):  # all ranks stop together, at the check below
+                own_columns = shortlist(sample, self.runner, self.own_rng)
+        self.stream.check()
+        return np.unique(np.concatenate(self.ranks.gather(own_columns)))
 
     def _grown(self, splits: Splits, depth: int) -> Splits:
-        """Each leaf above `depth` is cut through its centre, across the direction in which its target changes most."""
-        blank = self.stream.blank
-        width, n_outputs = blank.n_features, blank.y.shape[1]
-        mix = np.eye(n_outputs) if n_outputs <= _SKETCH else self.rng.normal(size=(n_outputs, _SKETCH))
-        for _ in range(depth):
-            if not (shallow := splits.leaf_depths() < depth).any():
-                break
-            sample = self.stream.sample(max(200 * len(shallow), 20_000), self.own_rng)
-            counts, centers, directions, varied = _aims(sample, splits, mix, can_whiten(sample, len(shallow)))
-            if not (cut := shallow & varied & (counts > 1)).any():
-                break
-            # Noise parts the rows where the target has no slope; a linear leaf has taken that out already.
-            noise = self.rng.normal(size=directions.shape) / width**0.5
-            directions = directions + (0.3 if blank.model.linear or depth <= HORIZON else 1e-3) * noise
-            splits = splits.cut(cut, directions[cut], np.einsum("ij,ij->i", directions, centers)[cut])
-        return splits
+        return grow(self.stream, splits, depth, self.shared_rng, self.own_rng)
 
-    def _anneal(self, index: int, start: Splits) -> Splits:
-        last, effort = start.depth >= self.depth, max(self.plan.effort, 0.1)
-        alphas = self.plan.alphas or (
-            (8.0, 25.0) if last and start.depth > HORIZON else (4.0, 16.0, 64.0) if last else (4.0, 12.0)
-        )
-        steps = math.ceil(effort * (350 if last else 150))
-        descent = StreamedDescent(self.stream, start, self.own_rng, self.device)
-        *_, (alpha, soft_loss) = descent.stages(alphas, steps, self.batch_size)
-        return self._consider(index, descent.splits, alpha, soft_loss, descent.leaves if self.logistic else None)
+    def _anneal(self, start: int, splits: Splits) -> Splits:
+        """Train all splits together, and consider the tree that the last stage ends with."""
+        alphas, steps = self._schedule(splits.depth)
+        descent = StreamedDescent(self.stream, splits, self.own_rng, self.device)
+        stages = list(descent.stages(alphas, steps, _batch_size(len(self.stream))))
+        alpha, soft_loss = stages[-1]
+        leaves = None if self.model.fits_by_sums else descent.leaves
+        return self._consider(start, descent.splits, leaves, alpha, soft_loss)
+
+    def _schedule(self, depth: int) -> tuple[Sequence[float], int]:
+        """The α of each stage, and the number of steps in a stage, for a tree of this depth."""
+        effort = max(self.plan.effort, _MIN_EFFORT)
+        if depth < self.depth:
+            return self.plan.alphas or _INTERIM_ALPHAS, math.ceil(effort * _INTERIM_STEPS)
+        final_alphas = _FINAL_DEEP_ALPHAS if depth > HORIZON else _FINAL_SHALLOW_ALPHAS
+        return self.plan.alphas or final_alphas, math.ceil(effort * _FINAL_STEPS)
 
     def _consider(
         self,
         start: int,
         splits: Splits,
+        leaves: LeafFits | None = None,
         alpha: float = math.nan,
         soft_loss: float = math.nan,
-        leaves: LeafFits | None = None,
     ) -> Splits:
-        """Keep the tree if its exact loss is the least so far. Returns it without its empty leaves."""
+        """Record the tree, and keep it if its exact loss is the least so far. Returns it without its empty leaves."""
         if not self.stream.blank.allows(splits):
             return splits
-        leaves, loss, occupied = self._fitted(self.stream, splits, leaves)
-        splits, leaves = splits.keep(occupied), leaves.take(np.flatnonzero(occupied))
-        self.history.append(Candidate(start, alpha, soft_loss, loss, "start" if math.isnan(alpha) else "anneal"))
-        if self.best is None or loss < self.best.loss * (1 - 1e-9):
-            self.best = _Tree(loss, start, splits, leaves)
-            self.table.runner.improved()
+        scored = self._score(self.stream, splits, leaves)
+        splits = splits.keep(scored.occupied)
+        step = "start" if math.isnan(alpha) else "anneal"
+        self.history.append(Candidate(start, alpha, soft_loss, scored.loss, step))
+        if self._best is None or scored.loss < self._best.loss * (1 - _ROUNDING):
+            self._best = _Best(splits, scored.leaves.take(np.flatnonzero(scored.occupied)), scored.loss, start)
+            self.runner.improved()
         return splits
 
-    def _fitted(
-        self, rows: Stream, splits: Splits, leaves: LeafFits | None = None
-    ) -> tuple[LeafFits, float, np.ndarray]:
-        """The leaves, their mean loss, and which have rows."""
+    def _score(self, rows: Stream, splits: Splits, leaves: LeafFits | None = None) -> _Score:
+        """The leaves are fitted to the rows, unless they are given."""
         if leaves is None:
-            shrinkage = 3.0 if self.plan.regularize else 0.0
-            leaves = rows.fit_nodes(splits, shrinkage).take(slice(len(splits.children), None))
-        mass, errors = rows.leaf_scores(splits, leaves)
-        return leaves, float(errors.sum() / max(mass.sum(), 1e-300)), mass > 0
+            leaves = self._fit_leaves(rows, splits)
+        leaf_mass, summed_loss = rows.leaf_scores(splits, leaves)
+        return _Score(leaves, float(summed_loss / max(leaf_mass.sum(), _TINY)), occupied=leaf_mass > 0)
+
+    def _fit_leaves(self, rows: Stream, splits: Splits) -> LeafFits:
+        return rows.fit_shrunk_leaves(splits, _SHRINKAGE if self.plan.regularize else 0.0)
 
 
-def _aims(rows: Stream, splits: Splits, mix: np.ndarray, whiten: bool) -> tuple[np.ndarray, ...]:
-    """For each leaf: its rows' weight, their centre, the unit direction of its cut, and whether its targets differ."""
-    from ..kernels.sums import leaf_sums
+def _training_rows(table: Table, blank: Problem, regularize: bool) -> Stream:
+    """All the rows; with `regularize`, all but those on which the tree will be pruned."""
+    n_rows = table.layout.n_rows
+    if not regularize or n_rows < _MIN_ROWS_TO_HOLD_OUT:
+        return Stream(table, blank)
+    one_in = max(n_rows // _ENOUGH_HELD_OUT_ROWS, _HOLD_OUT_ONE_IN)
+    return Stream(table, blank, part="training", hold_out_one_in=one_in)
 
-    n_leaves, k = len(splits.children) + 1, mix.shape[1]
 
-    def sums_of(block: Problem) -> np.ndarray:
-        both = np.hstack([block.y @ mix, block.x])
-        squared = both.shape[1] if whiten else k
-        return leaf_sums(both, squared, both[:, squared:], block.weight, splits.route(block.x), n_leaves)
+def _depth_to_grow(plan: Plan, blank: Problem, n_rows: int) -> int:
+    can_prune = blank.model.fits_by_sums
+    if plan.depth is None:
+        rows_per_leaf = _ROWS_PER_CONSTANT_LEAF
+        if blank.model.linear:
+            rows_per_leaf = _ROWS_PER_LEAF_COEFFICIENT * (blank.n_features + 1)
+        supported = int(np.clip(np.log2(n_rows / rows_per_leaf), 1, _MAX_AUTO_DEPTH if can_prune else HORIZON))
+        plan = plan._replace(depth=max(supported, plan.init.depth if plan.init else 0))
+    if can_prune or plan.max_leaves is None:
+        return plan.grown_depth
+    deepest_within_limit = plan.max_leaves.bit_length() - 1
+    return min(plan.grown_depth, deepest_within_limit)
 
-    count, means, centered = center_sums(rows.total(sums_of))
-    spread = centered / (count := count + 1e-9)
-    slopes = cross = spread[:, :k, k:].mT
-    if whiten:
-        slopes = np.linalg.solve(spread[:, k:, k:] + (1e-3 + 3 / count) * np.eye(cross.shape[1]), cross)
-    directions = (slopes @ np.linalg.eigh(cross.mT @ slopes)[1][:, :, -1:])[..., 0]
-    directions /= np.linalg.norm(directions, axis=1, keepdims=True).clip(1e-300)
-    return count[:, 0, 0], means[:, 0, k:], directions, np.trace(spread[:, :k, :k], axis1=1, axis2=2) > 1e-9
+
+def _batch_size(n_rows: int) -> int:
+    """Rows in a step: 8,192 at a million. It follows the table's size up to there, and its square root beyond."""
+    return int(np.clip(min(n_rows / 122, 8.192 * n_rows**0.5), _MIN_BATCH_ROWS, _MAX_BATCH_ROWS))

@@ -17,7 +17,7 @@ import pytest
 from raddt_layer import FrozenTree, fit_tree, progress
 from raddt_layer.kernels.jit import kernel
 from raddt_layer.progress import Progress
-from raddt_layer.training import fit, runner
+from raddt_layer.training import fit, runner, units
 from raddt_layer.training.data.table import Table
 from raddt_layer.training.descent.annealing import MemoryDescent
 from raddt_layer.training.descent.streamed import StreamedDescent
@@ -57,7 +57,7 @@ def interrupted_result(**options):
     return caught.value.result
 
 
-@pytest.mark.parametrize(("owner", "name"), [(fit, "_accelerator"), (fit, "Shard"), (Table, "measure")])
+@pytest.mark.parametrize(("owner", "name"), [(fit, "_accelerator"), (fit, "Shard"), (Table, "_measure_scaling")])
 def test_ctrl_c_before_the_first_tree(owner, name, monkeypatch, tmp_path):
     press_ctrl_c_in(monkeypatch, owner, name)
     assert interrupted_result(checkpoint=tmp_path / "tree.json") is None
@@ -94,7 +94,7 @@ def test_ctrl_c_leaves_one_tree_in_the_result_and_the_checkpoint(owner, name, op
 def test_ctrl_c_twice_while_finishing_loses_nothing(monkeypatch):
     whole = fit_tree(X, Y, **QUICK)
     press_ctrl_c_in(monkeypatch, MemoryFit, "result")
-    press_ctrl_c_in(monkeypatch, Table, "freeze")
+    press_ctrl_c_in(monkeypatch, units, "freeze")
     assert interrupted_result().tree == whole.tree
 
 

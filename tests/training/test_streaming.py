@@ -1,6 +1,6 @@
 """Large tables, which small ones stand in for here; and stopping, saving and going on."""
 
-import time
+import itertools
 import tracemalloc
 
 import numpy as np
@@ -13,7 +13,7 @@ from raddt_integrations.sklearn import ObliqueTreeClassifier, ObliqueTreeRegress
 from raddt_layer import FrozenTree, fit_tree
 from raddt_layer.kernels import softmin
 from raddt_layer.losses import for_task
-from raddt_layer.training import fit
+from raddt_layer.training import fit, runner
 from raddt_layer.training.data import table
 from raddt_layer.training.data.problem import Problem
 from raddt_layer.training.data.splits import Splits
@@ -136,17 +136,34 @@ def test_a_fit_on_a_device(device, monkeypatch):
     assert result.loss < 0.04
 
 
+class TickingClock:
+    """A second passes at each reading. A fit that goes on reading it past the limit fails."""
+
+    def __init__(self, limit):
+        self.limit = limit
+        self.seconds = itertools.count()
+
+    def monotonic(self):
+        now = next(self.seconds)
+        assert now < self.limit, "the fit went on after max_seconds"
+        return now
+
+
 @pytest.mark.parametrize("regularize", [False, True])
-def test_max_seconds(either, regularize):
-    X, y = rows(20_000)
-    fit_tree(X[:300], y[:300], depth=5, regularize=regularize, **QUICK)
-    start = time.monotonic()
-    result = fit_tree(
-        X, y, depth=10, regularize=regularize, effort=20, starts=2, max_seconds=1, n_jobs=2, progress=False
-    )
-    assert time.monotonic() - start < 20  # it would take minutes
+def test_max_seconds(either, regularize, monkeypatch):
+    X, y = rows()
+    options = {"depth": 10, "regularize": regularize, "effort": 20, "starts": 2, "seed": 0, "n_jobs": 2}
+
+    clock = TickingClock(limit=60)
+    monkeypatch.setattr(runner, "time", clock)
+    result = fit_tree(X, y, max_seconds=40, **options)
+    assert clock.monotonic() > 40  # so the limit ended the fit
     assert result.loss == pytest.approx(np.mean((result.tree.predict(X)[:, 0] - y) ** 2))
-    assert fit_tree(X, y, depth=3, regularize=regularize, max_seconds=1e-9).tree.n_leaves >= 1
+
+    monkeypatch.setattr(runner, "time", TickingClock(limit=20))
+    untrained = fit_tree(X, y, max_seconds=0.5, **options)
+    assert {candidate.step for candidate in untrained.history} == {"start"}
+    assert untrained.loss < np.var(y) / 2
 
 
 @pytest.mark.parametrize("regularize", [False, True])

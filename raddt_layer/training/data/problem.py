@@ -1,4 +1,4 @@
-"""Scaled rows, and the exact loss of a tree on them."""
+"""Scaled rows, and the exact loss of a tree on them: with hard routing, and leaves fitted to it."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -7,15 +7,14 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from ... import topology
-from ...frozen.output_map import OutputMap
 from ...trees.leaf_fits import LeafFits, LeafModel, fit_separately, fit_toward_parents, refine_on_rows
 from .splits import Split, Splits
 
-LOG_SOFTMAX = OutputMap("log_softmax")
+_BOUND_MARGIN = 0.1  # of the range of a leaf's targets, on each side: new rows reach a little past those seen
 
 
 class RowSource(ABC):
-    """What follows from sums over the rows, wherever those are."""
+    """Rows in memory (a `Problem`) or in blocks (a `Stream`). What follows from sums over them is written here."""
 
     @property
     @abstractmethod
@@ -32,64 +31,86 @@ class RowSource(ABC):
 
     @abstractmethod
     def lowest(self, function: "Callable[[Problem], np.ndarray]") -> np.ndarray:
-        """The same with the minimum."""
+        """The elementwise minimum of `function` over those blocks."""
 
     def fit_nodes(self, splits: Splits, shrinkage: float) -> LeafFits:
-        """From sums alone. So a classifier's linear leaves get no slopes."""
-        model, n_leaves = self.leaf_model, len(splits.children) + 1
-        sums = self.total(lambda rows: rows.leaf_sums(splits.route(rows.x), n_leaves))
-        fits = fit_toward_parents(model, splits.children, sums, shrinkage)
-        blank = model.linear and fits.weight is None
-        return LeafFits(fits.bias, np.zeros((*fits.bias.shape, splits.weight.shape[1]))) if blank else fits
+        """Every node as if it were a leaf, pulled toward its parent with the weight of `shrinkage` rows.
+
+        This takes sums alone. So linear leaves that have no fit by sums get slopes of 0.
+        """
+        sums = self.total(lambda block: block.leaf_sums(splits.route(block.x), splits.n_leaves))
+        fits = fit_toward_parents(self.leaf_model, splits.children, sums, shrinkage)
+        if self.leaf_model.linear and fits.weight is None:
+            return LeafFits(fits.bias, np.zeros((*fits.bias.shape, splits.weight.shape[1])))
+        return fits
+
+    def fit_shrunk_leaves(self, splits: Splits, shrinkage: float) -> LeafFits:
+        """The leaves' part of `fit_nodes`."""
+        return self.fit_nodes(splits, shrinkage).take(slice(splits.n_splits, None))
 
     def leaf_scores(
-        self, splits: Splits, leaves: LeafFits, bounds: np.ndarray | None = None
-    ) -> tuple[np.ndarray, np.ndarray]:
-        """The weight in each leaf; and the summed squared error of each output, or the cross-entropy."""
+        self, splits: Splits, leaves: LeafFits, bounds: np.ndarray | None = None, y_scale: np.ndarray | None = None
+    ) -> tuple[np.ndarray, float]:
+        """The weight in each leaf (leaves,), and the summed loss.
 
-        def scores(rows: Problem) -> np.ndarray:
-            leaf = splits.route(rows.x)
-            out = rows.values(leaves, leaf) if bounds is None else rows.values(leaves, leaf).clip(*bounds[:, leaf])
-            errors = rows.leaf_losses(out).sum() if rows.model.classify else rows.weight @ np.square(out - rows.y)
-            return np.append(np.bincount(leaf, rows.weight, len(leaves.bias)), errors)
+        Values are first clipped to the `leaf_bounds`, if given. With `y_scale` (outputs,), the loss is that of values
+        and targets multiplied by it.
+        """
 
-        mass, errors = np.split(self.total(scores), [len(leaves.bias)])
-        return mass, errors
+        def masses_and_loss(block: Problem) -> np.ndarray:
+            leaf = splits.route(block.x)
+            values = block.values(leaves, leaf)
+            if bounds is not None:
+                values = values.clip(bounds[0, leaf], bounds[1, leaf])
+            if y_scale is not None:
+                values = values * y_scale
+                block = replace(block, y=block.y * y_scale)
+            return np.append(np.bincount(leaf, block.weight, splits.n_leaves), block.leaf_losses(values).sum())
+
+        totals = self.total(masses_and_loss)
+        return totals[:-1], float(totals[-1])
 
     def node_losses(self, splits: Splits, nodes: LeafFits) -> np.ndarray:
-        """For each node, the summed loss of its rows if it were a leaf."""
+        """(nodes,): the summed loss of each node's rows if it were a leaf."""
         parents = topology.parents(splits.children)
 
-        def losses(rows: Problem) -> np.ndarray:
-            sums, node = np.zeros(len(parents)), splits.route(rows.x) + len(splits.children)
+        def block_losses(block: Problem) -> np.ndarray:
+            # Each row climbs from its leaf. Past the root it is at node -1, whose bin is dropped.
+            sums = np.zeros(len(parents))
+            node = splits.route(block.x) + splits.n_splits
             while (node >= 0).any():
-                sums += np.bincount(node + 1, rows.leaf_losses(rows.values(nodes, node)), len(sums) + 1)[1:]
+                row_losses = block.leaf_losses(block.values(nodes, node))
+                sums += np.bincount(node + 1, row_losses, len(sums) + 1)[1:]
                 node = np.where(node >= 0, parents[node], -1)
             return sums
 
-        return self.total(losses)
+        return self.total(block_losses)
 
     def leaf_bounds(self, splits: Splits) -> np.ndarray:
-        """The range of the targets in each leaf, (2, leaves, outputs): beyond it, a linear leaf is guessing."""
+        """(2, leaves, outputs): the range of each leaf's targets, with a margin. Beyond it a linear leaf guesses."""
 
-        def ends(rows: Problem) -> np.ndarray:
-            found = np.full((len(splits.children) + 1, 2, rows.y.shape[1]), np.inf)
-            np.minimum.at(found, splits.route(rows.x), np.stack([rows.y, -rows.y], axis=1))
+        def minima(block: Problem) -> np.ndarray:
+            """Of y and of -y, so that one pass finds both ends."""
+            found = np.full((splits.n_leaves, 2, block.y.shape[1]), np.inf)
+            np.minimum.at(found, splits.route(block.x), np.stack([block.y, -block.y], axis=1))
             return found
 
-        bounds = (self.lowest(ends) * [[1], [-1]]).swapaxes(0, 1)
-        return bounds + 0.1 * (bounds - bounds[::-1])
+        lowest = self.lowest(minima)
+        low = lowest[:, 0]
+        high = -lowest[:, 1]
+        margin = _BOUND_MARGIN * (high - low)
+        return np.stack([low - margin, high + margin])
 
 
 @dataclass(frozen=True)
 class Problem(RowSource):
     """Rows in memory, and how to fit them. The rows that reach a subtree are a smaller problem of the same kind."""
 
-    x: np.ndarray
+    x: np.ndarray  # (rows, features), standardised
     y: np.ndarray  # (rows, outputs); for a classifier, probabilities
-    weight: np.ndarray
+    weight: np.ndarray  # (rows,)
     model: LeafModel
-    l1: float = 0.0
+    l1: float = 0.0  # the penalty on the splits' weights
     split_features: int | None = None  # the most that a split may use
 
     def __len__(self) -> int:
@@ -105,8 +126,10 @@ class Problem(RowSource):
         return self.l1 > 0 or self.split_features is not None or self.model.max_features is not None
 
     def allows(self, splits: Splits) -> bool:
-        limit = self.split_features
-        return limit is None or bool((np.count_nonzero(splits.weight, axis=1) <= limit).all())
+        """Whether every split keeps to `split_features`."""
+        if self.split_features is None:
+            return True
+        return bool((np.count_nonzero(splits.weight, axis=1) <= self.split_features).all())
 
     @property
     def leaf_model(self) -> LeafModel:
@@ -119,26 +142,32 @@ class Problem(RowSource):
     def total(self, function: "Callable[[Problem], np.ndarray]") -> np.ndarray:
         return function(self)
 
-    lowest = total
+    def lowest(self, function: "Callable[[Problem], np.ndarray]") -> np.ndarray:
+        return function(self)
 
     def subset(self, rows: np.ndarray) -> "Problem":
+        """`rows` are indices or a mask."""
         return replace(self, x=self.x[rows], y=self.y[rows], weight=self.weight[rows])
 
     def sample(self, size: int, rng: np.random.Generator) -> "Problem":
-        return self if len(self) <= size else self.subset(rng.choice(len(self), size, replace=False))
+        """At most so many rows, drawn without replacement."""
+        if len(self) <= size:
+            return self
+        return self.subset(rng.choice(len(self), size, replace=False))
 
     def sides(self, split: Split) -> tuple["Problem", "Problem"]:
-        right = self.x @ split.weight > split.threshold
-        return self.subset(np.flatnonzero(~right)), self.subset(np.flatnonzero(right))
+        """The rows that go left, and those that go right."""
+        goes_right = self.x @ split.weight > split.threshold
+        return self.subset(np.flatnonzero(~goes_right)), self.subset(np.flatnonzero(goes_right))
 
     def leaf_sums(self, leaf: np.ndarray, n_leaves: int) -> np.ndarray:
-        """What `trees.leaf_fits` takes, given each row's leaf."""
+        """The sums that `trees.leaf_fits` takes, given each row's leaf."""
         from ...kernels.sums import leaf_sums
 
         return leaf_sums(self.x, self.model.summed_features(self.n_features), self.y, self.weight, leaf, n_leaves)
 
     def values(self, fits: LeafFits, node: np.ndarray) -> np.ndarray:
-        """What each row's `node` gives for it."""
+        """(rows, outputs): what entry `node[i]` of the fits gives for row i."""
         from ...kernels import hard
 
         values = fits.bias.take(node, axis=0)
@@ -147,36 +176,37 @@ class Problem(RowSource):
         return values
 
     def fit_leaves(self, splits: Splits, leaf: np.ndarray) -> LeafFits:
-        n_splits = len(splits.children)
-        fits = fit_separately(self.model, self.leaf_sums(leaf, n_splits + 1))
+        """The best leaves, each by itself, given each row's leaf."""
+        fits = fit_separately(self.model, self.leaf_sums(leaf, splits.n_leaves))
         if self.model.fits_by_sums:
             return fits
-        leaf_rows = topology.rows_by_node(splits.children, leaf)[n_splits:]
-        return refine_on_rows(self.model, fits, leaf_rows, self.x, self.y, self.weight, 0.0)
+        leaf_rows = topology.rows_by_node(splits.children, leaf)[splits.n_splits :]
+        return refine_on_rows(self.model, fits, leaf_rows, self.x, self.y, self.weight, shrinkage=0.0)
 
     def fit_nodes(self, splits: Splits, shrinkage: float) -> LeafFits:
+        """With the rows at hand, this also finds the fits that sums cannot give."""
         leaf = splits.route(self.x)
-        sums = self.leaf_sums(leaf, len(splits.children) + 1)
-        fits = fit_toward_parents(self.model, splits.children, sums, shrinkage)
+        fits = fit_toward_parents(self.model, splits.children, self.leaf_sums(leaf, splits.n_leaves), shrinkage)
         if self.model.fits_by_sums:
             return fits
         node_rows = topology.rows_by_node(splits.children, leaf)
         return refine_on_rows(self.model, fits, node_rows, self.x, self.y, self.weight, shrinkage)
 
     def row_losses(self, values: np.ndarray) -> np.ndarray:
-        """Each row's weighted loss."""
+        """(rows,): each row's weighted loss."""
         return self.weight * self.model.loss.value(values, self.y)
 
     def leaf_losses(self, values: np.ndarray) -> np.ndarray:
-        """The same for the values of fitted leaves, for which there may be a shortcut."""
+        """`row_losses` for the values of fitted leaves, for which the loss may have a shortcut."""
         if self.model.linear:
             return self.row_losses(values)
         return self.weight * self.model.loss.value_of_constants(values, self.y)
 
     def loss(self, splits: Splits) -> float:
-        """The exact loss, summed over the rows: hard routing, and leaves fitted to it."""
+        """The exact loss, summed over the rows."""
         leaf = splits.route(self.x)
-        return float(self.leaf_losses(self.values(self.fit_leaves(splits, leaf), leaf)).sum())
+        values = self.values(self.fit_leaves(splits, leaf), leaf)
+        return float(self.leaf_losses(values).sum())
 
     def entropy(self) -> float:
         """The part of the summed loss that no tree can remove, which soft class labels have."""

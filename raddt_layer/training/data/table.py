@@ -1,242 +1,201 @@
-"""From the user's table to scaled rows, and from a tree on those back to the user's units."""
+"""Reading the user's rows in the units of a fit: standardised, in float64, and with a mean weight of 1."""
 
 import copy
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ... import checks
-from ...frozen.tree import FrozenTree, check_frozen, children_of, summed_features
+from ...losses import Loss
 from ...ranks import Ranks
-from ...trees import column_statistics as scaling
-from ...trees.leaf_fits import LeafFits
+from ...trees.column_statistics import Blocks, central_range, moments, outlier_clip
 from ..runner import Runner
-from .problem import LOG_SOFTMAX
-from .shard import Shard
-from .splits import Splits
+from .shard import Layout, Shard
 
-_BLOCK_CELLS = 2**20
-_SAMPLE_CELLS = 2**19
+_BLOCK_CELLS = 2**20  # 8 MiB in float64, which is what a thread holds of the table at a time
+_MIN_BLOCK_ROWS = 256
+_SAMPLE_CELLS = 2**19  # of the sample from which the central range of each column is taken
+_MIN_SAMPLE_ROWS = 4000  # leaves 20 rows in each of that range's tails
 
-RowNumbers = slice | np.ndarray
+RowNumbers = slice | np.ndarray  # within this rank's shard
+
+
+class Scaling(NamedTuple):
+    """A fit sees (value - center) / scale, after the value was clipped. Arrays have one entry for each column."""
+
+    center: np.ndarray
+    scale: np.ndarray
+    varies: np.ndarray
+    clip: np.ndarray | None  # (2, columns), against outliers
+
+
+class ScaledRows(NamedTuple):
+    x: np.ndarray  # (rows, columns that are read)
+    y: np.ndarray  # (rows, outputs); for a classifier, probabilities
+    weight: np.ndarray  # (rows,)
 
 
 class Table:
-    """The shards of all ranks as one table. It holds none of its rows: `read` scales those that are asked for.
+    """The shards of all ranks as one table. It copies none of their rows: `read` scales those that are asked for.
+
+    Making it takes a few passes over the rows, on all ranks together. Rows of weight 0 are left out everywhere.
 
     Attributes:
-        columns: those that `read` gives: at first, all that are not constant.
+        columns: the features that `read` gives: at first, all that are not constant.
+        x_range: (2, features), the lowest and highest value of each. It is measured only with `regularize`.
     """
 
-    def __init__(self, shard: Shard, classify: bool, ranks: Ranks, runner: Runner) -> None:
-        self.shard, self.classify, self.ranks, self.runner = shard, classify, ranks, runner
-        peak = 1.0 if shard.weight is None else float(shard.weight.max(initial=0))
-        mine: dict[str, Any] = {"rows": len(shard.x), "peak": peak, "labels": shard.labels, "classes": shard.n_classes}
-        mine["shape"] = shard.x.shape[1], shard.y.shape[1], shard.feature_names
-        facts: list[Any] = [fact for fact in ranks.gather((mine, shard.output_names)) if fact[0]["rows"]]
-        if not facts:
-            raise ValueError(f"X must have shape (rows, features), with at least one of each, got {shard.x.shape}")
-        self.output_names, facts = facts[0][1], [fact for fact, _ in facts]
-        if len(shapes := {fact["shape"] for fact in facts}) > 1:
-            raise ValueError(f"X and y must have the same columns on all ranks, got {list(shapes)}")
-        self.n_features, self.n_outputs, self.feature_names = shapes.pop()
-        numbered = facts[0]["labels"] is None
-        if any((fact["labels"] is None) != numbered for fact in facts):
-            raise ValueError("y must hold text labels on all ranks or on none, got text on some and numbers on others")
-        self.n_rows, self._peak = sum(fact["rows"] for fact in facts), max(fact["peak"] for fact in facts)
-        if self._peak == 0:
-            raise ValueError("sample_weight must be positive for some row, got only zero weights")
+    def __init__(
+        self, shard: Shard, layout: Layout, loss: Loss, ranks: Ranks, runner: Runner, *, regularize: bool
+    ) -> None:
+        self.shard = shard
+        self.layout = layout
+        self.loss = loss
+        self.ranks = ranks
+        self.runner = runner
+        self.block_rows = max(_BLOCK_CELLS // layout.cells_per_row, _MIN_BLOCK_ROWS)
+        self._class_numbers = _class_numbers(shard, layout)
+        self._mean_weight = self._measure_mean_weight()
+        self.x_scaling = self._measure_scaling(shard.x, layout.n_features, clip_outliers=True)
+        self.x_range = self._measure_x_range() if regularize else None
+        self.y_scaling = self._measure_y_scaling(regularize)
 
-        self.class_names = None if numbered else tuple(sorted({name for fact in facts for name in fact["labels"]}))
-        self._classes = None  # from the shard's class indices to the table's
-        if self.class_names is not None:
-            if len(self.class_names) < 2:
-                raise ValueError(f"y must hold at least 2 classes, got only {self.class_names[0]!r}")
-            self.n_outputs = len(self.class_names)
-            self._classes = np.array([self.class_names.index(name) for name in shard.labels or ()], np.int64)
-        elif facts[0]["classes"]:
-            self._classes = np.arange(n_classes := max(fact["classes"] for fact in facts))
-            self.n_outputs = n_classes
-        self.block_rows = max(_BLOCK_CELLS // (self.n_features + self.n_outputs), 256)
-
-    def measure(self, regularize: bool) -> None:
-        """Find the scaling, in a few passes over the rows."""
-        masses = self.each(lambda rows: (self._raw_weight(rows).sum(), len(self._raw_weight(rows))))
-        self._mean_weight = sum(mass for mass, _ in masses) / sum(count for _, count in masses)
-        self.input_clip, (self.center, self.scale, varies) = self._column_statistics(
-            self.shard.x, self.n_features, True
-        )
-        self.columns, self._blank = (np.flatnonzero(varies), False) if varies.any() else (np.zeros(1, np.int64), True)
-        self._ends = self._column_ends() if regularize else None
-        self.y_clip, self.y_center, self.y_scale = None, np.zeros(self.n_outputs), np.ones(self.n_outputs)
-        if not self.classify:
-            self.y_clip, (self.y_center, self.y_scale, varies) = self._column_statistics(
-                self.shard.y, self.n_outputs, regularize
-            )
-            if not regularize:  # one scale for all outputs keeps the loss the mean squared error
-                self.y_scale[:] = max(self.y_scale[varies], default=1.0)
-
-    def _column_ends(self) -> np.ndarray:
-        """(2, features): the lowest and highest value of each."""
-
-        def ends(rows: RowNumbers) -> list[np.ndarray]:
-            block = self.shard.x[rows]
-            return [block.min(axis=0), block.max(axis=0)]
-
-        found = np.concatenate(self.each(ends), dtype=np.float64)
-        return np.stack([found.min(axis=0), found.max(axis=0)])
+        # A fit needs a column. If all are constant it gets the first, as zeros.
+        self._all_constant = not self.x_scaling.varies.any()
+        self.columns = np.zeros(1, np.int64) if self._all_constant else np.flatnonzero(self.x_scaling.varies)
 
     def narrowed(self, columns: np.ndarray) -> "Table":
-        """With just these of the read columns."""
+        """A table that reads only these of the columns that this one reads."""
         table = copy.copy(self)
         table.columns = self.columns[columns]
         return table
 
     def blocks(self) -> list[slice]:
+        """Runs of rows that together make up this rank's shard."""
         return [slice(start, start + self.block_rows) for start in range(0, len(self.shard.x), self.block_rows)]
 
-    def counted(self, rows: RowNumbers) -> RowNumbers:
-        """Without those of weight 0."""
+    def row_indices(self, rows: RowNumbers) -> np.ndarray:
+        return np.arange(*rows.indices(len(self.shard.x))) if isinstance(rows, slice) else rows
+
+    def read(self, rows: RowNumbers) -> ScaledRows:
+        rows = self._with_weight(rows)
+        return ScaledRows(self._read_x(rows), self._read_y(rows), self._relative_weight(rows) / self._mean_weight)
+
+    def _read_x(self, rows: RowNumbers) -> np.ndarray:
+        scaling = self.x_scaling
+        x = _copy_rows(self.shard.x, rows, self.layout.n_features, scaling.clip, self.columns)
+        if self._all_constant:
+            return np.zeros_like(x)
+        x -= scaling.center[self.columns]
+        x /= scaling.scale[self.columns]
+        return x
+
+    def _read_y(self, rows: RowNumbers) -> np.ndarray:
+        n_outputs = self.layout.n_outputs
+        if self.layout.has_class_indices:
+            classes = self._class_numbers[self.shard.y[rows, 0].astype(np.int64)]
+            return checks.one_hot(classes, n_outputs)
+        scaling = self.y_scaling
+        return (_copy_rows(self.shard.y, rows, n_outputs, scaling.clip) - scaling.center) / scaling.scale
+
+    def _relative_weight(self, rows: RowNumbers) -> np.ndarray:
+        """From 0 to 1, so that no sum of weights overflows."""
+        if self.shard.weight is None:
+            return np.ones(len(self.shard.y[rows])) / self.layout.largest_weight
+        return self.shard.weight[rows].astype(np.float64) / self.layout.largest_weight
+
+    def _with_weight(self, rows: RowNumbers) -> RowNumbers:
+        """Without the rows of weight 0."""
         if self.shard.weight is None:
             return rows
-        numbers = np.arange(*rows.indices(len(self.shard.x))) if isinstance(rows, slice) else rows
-        return numbers[self.shard.weight[rows] / self._peak > 0]
+        return self.row_indices(rows)[self.shard.weight[rows] / self.layout.largest_weight > 0]
 
-    def each(self, function: Callable[[RowNumbers], Any]) -> list[Any]:
-        """The results for all ranks' blocks that have counted rows."""
+    def _map_blocks(self, function: Callable[[RowNumbers], Any]) -> list[Any]:
+        """The results of `function` for every block of every rank that has a row with weight."""
 
         def visit(block: slice) -> list[Any]:
-            rows = self.counted(block)
+            rows = self._with_weight(block)
             return [function(rows)] if isinstance(rows, slice) or len(rows) else []
 
-        mine = [result for results in self.runner.map(visit, self.blocks()) for result in results]
-        return [result for results in self.ranks.gather(mine) for result in results]
+        own_results = [result for results in self.runner.map(visit, self.blocks()) for result in results]
+        return [result for results in self.ranks.gather(own_results) for result in results]
 
-    def read(self, rows: RowNumbers) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Standardised x, y (for a classifier, probabilities) and weights, in float64, of the counted `rows`."""
-        rows = self.counted(rows)
-        x = _values(self.shard.x, rows, self.input_clip, self.n_features, self.columns)
-        x -= self.center[self.columns]
-        x /= np.inf if self._blank else self.scale[self.columns]
-        if self._classes is not None:
-            y = checks.one_hot(self._classes[self.shard.y[rows, 0].astype(np.int64)], self.n_outputs)
-        else:
-            y = (_values(self.shard.y, rows, self.y_clip, self.n_outputs) - self.y_center) / self.y_scale
-        return x, y, self._raw_weight(rows) / self._mean_weight
+    def _measure_mean_weight(self) -> float:
+        def mass_and_count(rows: RowNumbers) -> tuple[float, int]:
+            weight = self._relative_weight(rows)
+            return weight.sum(), len(weight)
 
-    def _raw_weight(self, rows: RowNumbers) -> np.ndarray:
-        weight = self.shard.weight
-        return (np.ones(len(self.shard.y[rows])) if weight is None else weight[rows].astype(np.float64)) / self._peak
+        masses, counts = zip(*self._map_blocks(mass_and_count), strict=True)
+        return sum(masses) / sum(counts)
 
-    def _column_statistics(
-        self, array: np.ndarray, width: int, tame: bool
-    ) -> tuple[np.ndarray | None, tuple[np.ndarray, ...]]:
-        def blocks(function: Callable[[np.ndarray, np.ndarray], Any]) -> list[Any]:
-            return self.each(lambda rows: function(_values(array, rows, clip, width), self._raw_weight(rows)))
+    def _measure_x_range(self) -> np.ndarray:
+        def block_range(rows: RowNumbers) -> np.ndarray:
+            return _column_range(self.shard.x[rows])
 
-        clip = None
-        if tame:
-            size = max(_SAMPLE_CELLS // width, 4000)
-            sample = np.random.default_rng(0).integers(len(array), size=size) if len(array) > size else slice(None)
-            values = _values(array, self.counted(sample), None, width)
-            found = [ends for ends in self.ranks.gather(len(values) and [scaling.central_range(values)]) if ends]
-            if found:
-                ends = np.concatenate(found).reshape(-1, width)
-                clip = scaling.taming_clip(blocks, np.stack([ends.min(axis=0), ends.max(axis=0)]))
-        return clip, scaling.moments(blocks)
+        return _column_range(np.concatenate(self._map_blocks(block_range), dtype=np.float64))
 
-    def scaled_back(self, mean_loss: float) -> float:
-        """A mean loss on the scaled rows, as the user's mean squared error or cross-entropy."""
-        scales = self.y_scale.tolist()
-        return mean_loss if self.classify else mean_loss * sum(scale * scale for scale in scales) / len(scales) ** 2
+    def _measure_y_scaling(self, regularize: bool) -> Scaling:
+        n_outputs = self.layout.n_outputs
+        if self.loss.has_classes:
+            return Scaling(np.zeros(n_outputs), np.ones(n_outputs), np.ones(n_outputs, bool), clip=None)
+        scaling = self._measure_scaling(self.shard.y, n_outputs, clip_outliers=regularize)
+        if regularize:
+            return scaling
+        # With one scale for all outputs, the tree of least scaled loss is that of least loss in the user's units.
+        largest = max(scaling.scale[scaling.varies], default=1.0)
+        return scaling._replace(scale=np.full(n_outputs, largest))
 
-    def start_from(self, init: FrozenTree, depth: int | None) -> Splits:
-        """The splits of `init`, on the rows that `read` gives."""
-        tree = check_frozen(init, "init")
-        classifies = tree.output_map is not None and tree.output_map.kind == "log_softmax"
-        wanted = {
-            "number of features": (self.n_features, tree.n_features),
-            "task": tuple("classification" if classify else "regression" for classify in (self.classify, classifies)),
-            "number of outputs or classes": (self.n_outputs, tree.leaf_bias.shape[1]),
-            "feature_names": (self.feature_names or tree.feature_names, tree.feature_names or self.feature_names),
-            "class_names": (self.class_names or tree.class_names, tree.class_names or self.class_names),
-        }
-        for what, (ours, theirs) in wanted.items():
-            if ours != theirs:
-                raise ValueError(f"init must fit the data, whose {what} is {ours!r}, got a tree with {theirs!r}")
-        if depth is not None and tree.depth > depth:
-            raise ValueError(f"depth must be at least that of init, {tree.depth}, got {depth}")
-        weight = (tree.split_weight * self.scale).take(self.columns, axis=1)
-        return Splits(np.array(children_of(tree)), weight, tree.split_threshold - tree.split_weight @ self.center)
+    def _measure_scaling(self, array: np.ndarray, width: int, clip_outliers: bool) -> Scaling:
+        central = self._measure_central_range(array, width) if clip_outliers else None
+        clip = None if central is None else outlier_clip(self._value_blocks(array, width, clip=None), central)
+        center, scale, varies = moments(self._value_blocks(array, width, clip))
+        return Scaling(center, scale, varies, clip)
 
-    def freeze(
-        self, splits: Splits, leaves: LeafFits, bounds: np.ndarray | None, columns: np.ndarray | slice, mass: np.ndarray
-    ) -> FrozenTree:
-        """In the user's units, the tree on these of the read `columns`, whose leaves hold rows of the weight `mass`."""
+    def _value_blocks(self, array: np.ndarray, width: int, clip: np.ndarray | None) -> Blocks:
+        """The shard's x or y, in the form that `column_statistics` takes."""
 
-        def all_columns(weight: np.ndarray) -> np.ndarray:
-            full = np.zeros((*weight.shape[:-1], len(self.center)))
-            full[..., self.columns[columns]] = weight
-            return full
+        def one_pass(function: Callable[[np.ndarray, np.ndarray], Any]) -> list[Any]:
+            return self._map_blocks(
+                lambda rows: function(_copy_rows(array, rows, width, clip), self._relative_weight(rows))
+            )
 
-        norm = np.linalg.norm(splits.weight, axis=1).clip(1e-300)
-        standardised = FrozenTree.from_nodes(
-            splits.children[:, 0],
-            splits.children[:, 1],
-            all_columns(splits.weight / norm[:, None]),
-            splits.threshold / norm,
-            leaves.bias * self.y_scale + self.y_center,
-            None if leaves.weight is None else all_columns(leaves.weight * self.y_scale[:, None]),
-            feature_names=self.feature_names,
-            output_names=self.output_names,
-            class_names=self.class_names,
-            leaf_share=mass / mass.sum(),
-            leaf_bounds=None if bounds is None else bounds * self.y_scale + self.y_center,
-            output_map=LOG_SOFTMAX if self.classify else None,
-        )
-        return standardised.fold_input_scaling(self.center, self.scale).replace(input_clip=self._fence(standardised))
+        return one_pass
 
-    def _fence(self, standardised: FrozenTree) -> np.ndarray | None:
-        """The input clip: for wild cells, and with `regularize` also against drift.
-
-        Chance gives even an irrelevant column a small weight per spread, and a drift of many spreads multiplies it. So
-        the tree follows a column past its training range only as far as it relies on it: at most by that range again.
-        """
-        if self._ends is None or not summed_features(standardised).any():
-            return self.input_clip
-        low, high = self._ends
-        margin = np.where(summed_features(standardised), _reliance(standardised) * (high - low), np.inf)
-        fence = np.stack([low - margin, high + margin])
-        return fence if self.input_clip is None else np.where(np.isfinite(self.input_clip), self.input_clip, fence)
+    def _measure_central_range(self, array: np.ndarray, width: int) -> np.ndarray | None:
+        """(2, columns), spanning the central ranges of a sample of each shard. None if no sampled row has weight."""
+        size = max(_SAMPLE_CELLS // width, _MIN_SAMPLE_ROWS)
+        rng = np.random.default_rng(0)  # the scaling does not depend on the fit's seed
+        rows = rng.integers(len(array), size=size) if len(array) > size else slice(None)
+        sample = _copy_rows(array, self._with_weight(rows), width, clip=None)
+        own_range = central_range(sample) if len(sample) else None
+        ranges = [found for found in self.ranks.gather(own_range) if found is not None]
+        return _column_range(np.concatenate(ranges)) if ranges else None
 
 
-def _reliance(standardised: FrozenTree) -> np.ndarray:
-    """(features,) from 0 to 1: the mean squared weight over the rows, relative to the largest feature's.
-
-    It is taken in the splits, and in each output's leaves; the highest counts.
-    """
-    share = standardised.node_share
-    assert share is not None
-    n_splits = len(standardised.left)
-    groups = [(share[:n_splits], standardised.split_weight)]
-    if standardised.leaf_weight is not None:
-        groups += [(share[n_splits:], weight) for weight in standardised.leaf_weight.swapaxes(0, 1)]
-    reliance = np.zeros(standardised.n_features)
-    for node_share, weight in groups:
-        if weight.any():
-            squares = node_share @ np.square(weight / np.abs(weight).max())
-            reliance = np.maximum(reliance, squares / max(squares.max(), 1e-300))
-    return reliance
+def _class_numbers(shard: Shard, layout: Layout) -> np.ndarray:
+    """For each class index of the shard, that of the table. They differ if the shard lacks one of the text labels."""
+    if layout.class_names is None:
+        return np.arange(layout.n_outputs)
+    return np.array([layout.class_names.index(name) for name in shard.labels or ()], np.int64)
 
 
-def _values(
-    array: np.ndarray, rows: RowNumbers, clip: np.ndarray | None, width: int, columns: np.ndarray | None = None
+def _column_range(values: np.ndarray) -> np.ndarray:
+    return np.stack([values.min(axis=0), values.max(axis=0)])
+
+
+def _copy_rows(
+    array: np.ndarray, rows: RowNumbers, width: int, clip: np.ndarray | None, columns: np.ndarray | None = None
 ) -> np.ndarray:
-    """A float64 copy. An empty shard need not have the others' width."""
-    chosen = array.take(rows, axis=0) if isinstance(rows, np.ndarray) and array.flags.c_contiguous else array[rows]
-    chosen = chosen.reshape(-1, width)
+    """A clipped float64 copy of these rows and columns of an array that has `width` columns."""
+    # `take` is quicker than indexing, but it first copies the whole of an array that is not in C order.
+    can_take = array.flags.c_contiguous
+    chosen = array.take(rows, axis=0) if can_take and isinstance(rows, np.ndarray) else array[rows]
+    chosen = chosen.reshape(-1, width)  # an empty shard need not have the others' width
     if columns is not None and len(columns) < width:
-        chosen, clip = chosen.take(columns, axis=1), None if clip is None else clip[:, columns]
+        chosen = chosen.take(columns, axis=1)
+        clip = None if clip is None else clip[:, columns]
     values = np.array(chosen, np.float64, order="C")
-    return values if clip is None else values.clip(*clip, out=values)
+    if clip is not None:
+        values.clip(clip[0], clip[1], out=values)
+    return values

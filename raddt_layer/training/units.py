@@ -1,0 +1,162 @@
+"""Between the user's units and those of a fit, which sees a `Table`'s standardised rows.
+
+`scaled_splits` takes a tree in, and `make_result` brings one out.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ..frozen.output_map import OutputMap
+from ..frozen.tree import FrozenTree, children_of, summed_features
+from ..losses import CrossEntropy, Loss
+from ..trees.leaf_fits import LeafFits
+from .data.problem import RowSource
+from .data.splits import Splits
+from .data.table import Table
+from .result import Candidate, FitResult
+
+_TINY = 1e-300  # in place of a divisor of 0
+
+
+class ScaledTree(NamedTuple):
+    """A finished tree in the units of its fit."""
+
+    splits: Splits
+    leaves: LeafFits
+    bounds: np.ndarray | None  # (2, leaves, outputs), to which the leaves' values are clipped
+
+
+def check_init(table: Table, init: FrozenTree, depth: int | None) -> None:
+    """Refuse a tree that was made for other data, or is deeper than the fit may be."""
+    layout = table.layout
+    classifies = init.output_map is not None and init.output_map.kind == CrossEntropy.link
+    comparisons = [
+        ("number of features", layout.n_features, init.n_features),
+        ("task", table.loss.task, CrossEntropy.task if classifies else Loss.task),
+        ("number of outputs or classes", layout.n_outputs, init.leaf_bias.shape[1]),
+        ("feature_names", layout.feature_names, init.feature_names),
+        ("class_names", layout.class_names, init.class_names),
+    ]
+    for what, of_data, of_tree in comparisons:
+        if of_data is not None and of_tree is not None and of_data != of_tree:
+            raise ValueError(f"init must fit the data, whose {what} is {of_data!r}, got a tree with {of_tree!r}")
+    if depth is not None and init.depth > depth:
+        raise ValueError(f"depth must be at least that of init, {init.depth}, got {depth}")
+
+
+def scaled_splits(table: Table, tree: FrozenTree) -> Splits:
+    """The tree's splits, for the rows that `table.read` gives."""
+    weight = (tree.split_weight * table.x_scaling.scale).take(table.columns, axis=1)
+    threshold = tree.split_threshold - tree.split_weight @ table.x_scaling.center
+    return Splits(np.array(children_of(tree)), weight, threshold)
+
+
+def bounds_for_new_data(rows: RowSource, splits: Splits) -> np.ndarray | None:
+    """The `leaf_bounds`, where they make sense: for linear leaves whose values are in the targets' units."""
+    model = rows.leaf_model
+    return rows.leaf_bounds(splits) if model.linear and model.loss.link is None else None
+
+
+def make_result(table: Table, rows: RowSource, tree: ScaledTree, history: Sequence[Candidate]) -> FitResult:
+    """All in the user's units. `rows` are the user's own; they and the tree have the columns that the table reads."""
+    with np.errstate(over="ignore"):  # the loss on huge targets may be infinite, though the tree is sound
+        leaf_mass, summed_loss = rows.leaf_scores(tree.splits, tree.leaves, tree.bounds, table.y_scaling.scale)
+        growth = _loss_growth(table)
+    n_averaged = 1 if table.loss.has_classes else table.layout.n_outputs  # a regressor reports its outputs' mean
+    mean_loss = summed_loss / float(leaf_mass.sum()) / n_averaged
+    factor = growth / n_averaged
+    candidates = tuple(
+        replace(candidate, soft_loss=candidate.soft_loss * factor, exact_loss=candidate.exact_loss * factor)
+        for candidate in history
+    )
+    return FitResult(freeze(table, tree, leaf_mass), mean_loss, candidates)
+
+
+def _loss_growth(table: Table) -> float:
+    """By what factor the loss of a miss of 1 in every scaled output grows in the user's units.
+
+    That holds for every miss if the outputs share one scale and the loss is a power of the miss.
+    """
+    if table.loss.has_classes:
+        return 1.0
+    scale = table.y_scaling.scale
+    misses = np.stack([scale, np.ones_like(scale)])
+    in_user_units, scaled = table.loss.value(misses, np.zeros_like(misses))
+    return float(in_user_units / scaled)
+
+
+def freeze(table: Table, tree: ScaledTree, leaf_mass: np.ndarray) -> FrozenTree:
+    """The tree for raw rows. `leaf_mass` (leaves,) is the weight of the training rows in each leaf."""
+    standardised = _with_raw_outputs(table, tree, leaf_mass)
+    raw = standardised.fold_input_scaling(table.x_scaling.center, table.x_scaling.scale)
+    return raw.replace(input_clip=_input_clip(table, standardised))
+
+
+def _with_raw_outputs(table: Table, tree: ScaledTree, leaf_mass: np.ndarray) -> FrozenTree:
+    """The tree that takes all the features, still standardised, and gives outputs in the user's units."""
+    splits, leaves, bounds = tree
+    layout = table.layout
+    center = table.y_scaling.center
+    scale = table.y_scaling.scale
+
+    def on_all_features(weight: np.ndarray) -> np.ndarray:
+        full = np.zeros((*weight.shape[:-1], layout.n_features))
+        full[..., table.columns] = weight
+        return full
+
+    norm = np.linalg.norm(splits.weight, axis=1).clip(_TINY)
+    return FrozenTree.from_nodes(
+        splits.children[:, 0],
+        splits.children[:, 1],
+        on_all_features(splits.weight / norm[:, None]),
+        splits.threshold / norm,
+        leaves.bias * scale + center,
+        None if leaves.weight is None else on_all_features(leaves.weight * scale[:, None]),
+        feature_names=layout.feature_names,
+        output_names=layout.output_names,
+        class_names=layout.class_names,
+        leaf_share=leaf_mass / leaf_mass.sum(),
+        leaf_bounds=None if bounds is None else bounds * scale + center,
+        output_map=None if table.loss.link is None else OutputMap(table.loss.link),
+    )
+
+
+def _input_clip(table: Table, standardised: FrozenTree) -> np.ndarray | None:
+    """(2, features): the clip against outliers that the fit used, and with `regularize` also one against drift.
+
+    Chance gives even an irrelevant column a small weight per standard deviation, and a drift of many of those
+    multiplies it. So the tree follows a column past its training range only as far as it relies on it: at most by that
+    range again. This concerns only the features that the tree adds to others.
+    """
+    outlier_clip = table.x_scaling.clip
+    summed = summed_features(standardised)
+    if table.x_range is None or not summed.any():
+        return outlier_clip
+    low, high = table.x_range
+    margin = np.where(summed, _reliance(standardised) * (high - low), np.inf)
+    drift_clip = np.stack([low - margin, high + margin])
+    if outlier_clip is None:
+        return drift_clip
+    return np.where(np.isfinite(outlier_clip), outlier_clip, drift_clip)
+
+
+def _reliance(standardised: FrozenTree) -> np.ndarray:
+    """(features,) from 0 to 1: each feature's mean squared weight over the rows, relative to the largest feature's.
+
+    It is taken in the splits, and in each output's leaves; the highest counts.
+    """
+    share = standardised.node_share
+    assert share is not None
+    n_splits = len(standardised.left)
+    groups = [(share[:n_splits], standardised.split_weight)]
+    if standardised.leaf_weight is not None:
+        groups += [(share[n_splits:], weight) for weight in standardised.leaf_weight.swapaxes(0, 1)]
+    reliance = np.zeros(standardised.n_features)
+    for node_share, weight in groups:
+        if weight.any():
+            squares = node_share @ np.square(weight / np.abs(weight).max())
+            reliance = np.maximum(reliance, squares / max(squares.max(), _TINY))
+    return reliance
