@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-__all__ = ["choice", "column_order", "integer", "labels_present", "positive"]
+__all__ = ["choice", "column_order", "integer", "labels_present", "positive", "sample_weight"]
 
 T = TypeVar("T")
 
@@ -19,8 +19,12 @@ LEAF_KINDS = ("constant", "linear")
 MAX_COMPLETE_DEPTH = 24
 MAX_WIDTH = 1_000_000  # features, and outputs
 
+_MISSING_LABELS = ("None", "nan", "NaN", "NaT", "<NA>")  # how Python, NumPy and pandas print a missing value
+_PROBABILITY_TOLERANCE = 1e-2  # of a row's sum, which lets probabilities in half precision pass
+
 
 def import_extra(module: str, extra: str) -> Any:
+    """Import an optional dependency, or say which extra installs it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -42,8 +46,8 @@ def integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
 
 def positive(name: str, value: Any, *, or_zero: bool = False) -> float:
     number = value.item() if isinstance(value, torch.Tensor | np.ndarray) and value.ndim == 0 else value
-    is_number = isinstance(number, numbers.Real) and not isinstance(number, bool)
-    if not (is_number and math.isfinite(number) and (number > 0 or (or_zero and number == 0))):
+    is_finite = isinstance(number, numbers.Real) and not isinstance(number, bool) and math.isfinite(number)
+    if not (is_finite and (number > 0 or (or_zero and number == 0))):
         accepted = "a finite number of at least 0" if or_zero else "a positive, finite number"
         raise ValueError(f"{name} must be {accepted}, got {reprlib.repr(value)}")
     return float(number)
@@ -72,6 +76,7 @@ def fits_in_memory(what: str, n_bytes: float) -> None:
 
 
 def limited(name: str, count: int, what: str, limit: int, n_bytes: float) -> None:
+    """Refuse more than `limit` of `what`, such as classes. `n_bytes` is the memory that they would need."""
     if count > limit:
         raise ValueError(
             f"{name} must have at most {limit:,} {what}, got {count:,}: a fit would need {n_bytes / 2**30:,.1f} GiB"
@@ -91,6 +96,7 @@ def complete_depth(depth: Any, bytes_per_leaf: int) -> int:
 
 
 def to_numpy(name: str, value: Any) -> np.ndarray:
+    """A tensor, table or nested list as an array of any dtype. Sparse and masked arrays are refused."""
     if isinstance(value, torch.Tensor):
         return (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
     if hasattr(value, "toarray"):
@@ -119,20 +125,26 @@ def floats(name: str, value: Any) -> np.ndarray:
     try:
         return array.astype(np.float64)
     except (TypeError, ValueError, OverflowError) as error:
-        for column in column_names(value) or ():
-            floats(f"column {column!r} of {name}", value[column].to_numpy() if hasattr(value, "iloc") else 0)
+        if hasattr(value, "iloc"):
+            for column in column_names(value) or ():  # the column at fault raises, with its name
+                floats(f"column {column!r} of {name}", value[column].to_numpy())
         raise ValueError(f"{name} must hold real numbers only: {error}") from None
 
 
 def finite(name: str, array: np.ndarray, columns: Sequence[str] | None = None) -> np.ndarray:
-    if array.size and not (np.isfinite(array.min()) and np.isfinite(array.max())):
-        where = np.argwhere(~np.isfinite(np.atleast_1d(array)))[0].tolist()
-        value = np.atleast_1d(array)[tuple(where)]
-        place = f"row {where[0]}" if len(where) < 3 else f"index {tuple(where)}"
-        if len(where) == 2:
-            place += f", column {where[1] if columns is None else columns[where[1]]!r}"
-        raise ValueError(f"{name} must be finite, got {'NaN' if np.isnan(value) else 'infinity'} in {place}")
-    return array
+    """Refuse NaN and infinity, and say where the first is: with its column's name, if `columns` are given."""
+    if array.size == 0 or (np.isfinite(array.min()) and np.isfinite(array.max())):  # needs no array of flags
+        return array
+    array = np.atleast_1d(array)
+    index = tuple(np.argwhere(~np.isfinite(array))[0].tolist())
+    if array.ndim == 1:
+        place = f"row {index[0]}"
+    elif array.ndim == 2:
+        row, column = index
+        place = f"row {row}, column {column if columns is None else columns[column]!r}"
+    else:
+        place = f"index {index}"
+    raise ValueError(f"{name} must be finite, got {'NaN' if np.isnan(array[index]) else 'infinity'} in {place}")
 
 
 def column_names(table: Any) -> tuple[str, ...] | None:
@@ -155,9 +167,9 @@ def column_order(table: Any, names: Sequence[str]) -> None:
     if not hasattr(table, "iloc"):
         return
     labels = tuple(map(str, table.axes[-1]))
-    positions = _positions(len(labels))
     if labels == tuple(names):
         return
+    positions = _positions(len(labels))
     known = set(names)
     if labels == positions:
         moved = known == set(labels)
@@ -176,7 +188,7 @@ def labels_present(y: Any) -> None:
     if np.asarray(y).dtype.kind not in "OUST":
         return
     for row, label in enumerate(np.asarray(y, object).flat):
-        if not isinstance(label, str) and str(label) in ("None", "nan", "NaN", "NaT", "<NA>"):
+        if not isinstance(label, str) and str(label) in _MISSING_LABELS:
             raise ValueError(f"y must have a label in every row, got the missing value {label} in row {row}")
 
 
@@ -192,6 +204,7 @@ def names(name: str, value: Any, length: int) -> tuple[str, ...]:
 
 
 def sample_weight(value: Any, n_rows: int) -> np.ndarray:
+    """(rows,) finite weights of at least 0."""
     weight = finite("sample_weight", numeric("sample_weight", value))
     if weight.shape != (n_rows,):
         raise ValueError(f"sample_weight must have shape ({n_rows},), one entry per row, got {weight.shape}")
@@ -205,21 +218,35 @@ def targets(y: Any, n_rows: int, has_classes: bool, n_outputs: int | None = None
     array = finite("y", numeric("y", y))
     if array.ndim not in (1, 2) or len(array) != n_rows or 0 in array.shape[1:]:
         raise ValueError(f"y must have shape ({n_rows},) or ({n_rows}, outputs), to match the rows, got {array.shape}")
-    array = array if array.ndim == 2 else array[:, None]
+    if array.ndim == 1:
+        array = array[:, None]
     if has_classes and array.shape[1] == 1:
-        labels, limit = np.unique(array).astype(np.float64), n_outputs or MAX_WIDTH
-        if len(bad := labels[(labels < 0) | (labels >= limit) | (labels % 1 != 0)]):
-            accepted = f"from 0 to {limit - 1}" if n_outputs else "0, 1, 2, … (or text: pass y.astype(str))"
-            raise ValueError(f"y must hold class indices {accepted}, got {bad[0]:g}")
-        n_classes = n_outputs or int(labels.max(initial=1)) + 1
-        if n_outputs is None and n_classes > 1000 + 10 * len(labels):
-            raise ValueError(f"y must hold class indices 0, 1, 2, … (or text: pass y.astype(str)), got {n_classes - 1}")
-        return array, n_classes
+        return array, _count_classes(array, n_outputs)
     if n_outputs is not None and array.shape[1] != n_outputs:
         raise ValueError(f"y must have shape ({n_rows}, {n_outputs}), one column per output, got {array.shape}")
-    if has_classes and (array.min(initial=0) < 0 or not np.allclose(array.sum(axis=1), 1, atol=1e-2)):
+    if has_classes and not _are_probabilities(array):
         raise ValueError(f"y of shape {array.shape} must hold class probabilities: rows of values ≥ 0 that sum to 1")
     return array, None
+
+
+def _count_classes(indices: np.ndarray, n_classes: int | None) -> int:
+    """Check class indices against `n_classes`. If that is not known, it is the largest index plus 1, and at least 2."""
+    seen = np.unique(indices).astype(np.float64)
+    accepted = f"from 0 to {n_classes - 1}" if n_classes else "0, 1, 2, … (or text: pass y.astype(str))"
+    bad = seen[(seen < 0) | (seen >= (n_classes or MAX_WIDTH)) | (seen % 1 != 0)]
+    if len(bad):
+        raise ValueError(f"y must hold class indices {accepted}, got {bad[0]:g}")
+    if n_classes:
+        return n_classes
+    largest = int(seen.max(initial=1))
+    plausible = 1000 + 10 * len(seen)  # beyond this, most classes have no row: the labels are codes, not indices
+    if largest >= plausible:
+        raise ValueError(f"y must hold class indices {accepted}, got {largest}")
+    return largest + 1
+
+
+def _are_probabilities(rows: np.ndarray) -> bool:
+    return rows.min(initial=0) >= 0 and np.allclose(rows.sum(axis=1), 1, atol=_PROBABILITY_TOLERANCE)
 
 
 def one_hot(indices: np.ndarray, n_classes: int) -> np.ndarray:
@@ -229,5 +256,7 @@ def one_hot(indices: np.ndarray, n_classes: int) -> np.ndarray:
 
 
 def interval(name: str, low: np.ndarray, high: np.ndarray) -> None:
-    if (bad := ~((low <= high) & (low < np.inf) & (high > -np.inf))).any():
+    """Refuse bounds between which no finite number lies. NaN fails every comparison, so it is refused too."""
+    bad = ~((low <= high) & (low < np.inf) & (high > -np.inf))
+    if bad.any():
         raise ValueError(f"{name} must have low ≤ high around a finite value, got {low[bad][0]} and {high[bad][0]}")

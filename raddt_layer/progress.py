@@ -13,8 +13,8 @@ from . import checks
 __all__ = ["Progress"]
 
 _QUIET_SECONDS = 3  # shorter work gets no bar unless it is asked for
-_FRAME_SECONDS = 0.2
-_CELLS = 20
+_REDRAW_SECONDS = 0.2
+_BAR_CHARACTERS = 20
 
 
 class Progress:
@@ -33,9 +33,9 @@ class Progress:
         self._description = description
         self._note = ""
         self._done = 0.0
-        self._width = 0  # of the longest frame so far
+        self._width = 0  # of the longest line so far
         self._began = time.monotonic()
-        self._due = math.inf  # when the next frame may be drawn
+        self._due = math.inf  # when the line may next be drawn
         if show:
             self._due = self._began
         elif show is None and _is_watched():
@@ -61,18 +61,21 @@ class Progress:
         if note is not None:
             self._note = note
         now = time.monotonic()
-        if now < self._due:
-            return
-        self._due = now + _FRAME_SECONDS
-        minutes, seconds = divmod(int(now - self._began), 60)
-        bar = ("#" * int(self._done * _CELLS)).ljust(_CELLS)
-        frame = f"{self._description}: {self._done:4.0%}|{bar}| {minutes:02}:{seconds:02} {self._note}"
-        frame = frame[: shutil.get_terminal_size().columns - 1]  # a wrapped line cannot be drawn over
-        self._width = max(self._width, len(frame))
-        _write(f"\r{frame.ljust(self._width)}")
+        if now >= self._due:
+            self._due = now + _REDRAW_SECONDS
+            self._draw(int(now - self._began))
+
+    def _draw(self, elapsed_seconds: int) -> None:
+        minutes, seconds = divmod(elapsed_seconds, 60)
+        bar = ("#" * int(self._done * _BAR_CHARACTERS)).ljust(_BAR_CHARACTERS)
+        line = f"{self._description}: {self._done:4.0%}|{bar}| {minutes:02}:{seconds:02} {self._note}"
+        line = line[: shutil.get_terminal_size().columns - 1]  # a wrapped line cannot be drawn over
+        self._width = max(self._width, len(line))
+        _write(f"\r{line.ljust(self._width)}")
 
 
 def _is_watched() -> bool:
+    """Whether stderr is a terminal or a notebook."""
     with suppress(Exception):  # stderr may be None, closed, or any object of the user's
         return type(sys.stderr).__module__.startswith("ipykernel") or sys.stderr.isatty()
     return False

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .. import checks
+from .. import checks, losses
 
 _ARGUMENTS = {
     "log_softmax": (),
@@ -44,51 +44,71 @@ class OutputMap:
             object.__setattr__(self, "offsets", np.zeros_like(checks.floats("groups", self.groups)))
         for name in ("low", "high", "groups", "offsets"):
             value = getattr(self, name)
-            if (value is None) == (name in needed):
+            is_given = value is not None
+            if is_given != (name in needed):
                 raise ValueError(f"output_map {self.kind!r} takes {needed or 'no arguments'}, got {name}={value!r}")
-            if value is not None:
-                object.__setattr__(self, name, _entries(name, value, may_be_infinite=self.kind == "clip"))
-        if needed and len(getattr(self, needed[0])) != len(getattr(self, needed[1])):
+            if is_given:
+                object.__setattr__(self, name, _checked_argument(name, value, may_be_infinite=self.kind == "clip"))
+        if len({len(getattr(self, name)) for name in needed}) > 1:
             raise ValueError(f"output_map's {needed[0]} and {needed[1]} must have the same length, got {self}")
         if self.low is not None:
             checks.interval("output_map", np.array(self.low), np.array(self.high))
 
-    def _check_values(self, n_values: int) -> None:
-        expected = sum(self.groups) if self.groups else len(self.low) if self.low else n_values
-        if expected != n_values:
-            raise ValueError(f"output_map is for {expected} values per leaf, but the leaves have {n_values}")
-        if self.kind == "log_softmax" and n_values < 2:
-            raise ValueError("output_map 'log_softmax' needs at least 2 values per leaf, got 1: use 'sigmoid'")
-
     def __call__(self, values: np.ndarray) -> np.ndarray:
         """(..., values) → (..., outputs). NaN stays NaN."""
         if self.kind == "log_softmax":
-            shifted = values - values.max(axis=-1, keepdims=True)
-            return shifted - np.log(np.exp(shifted).sum(axis=-1, keepdims=True))
+            return losses.log_softmax(values)
         if self.kind == "sigmoid":
-            small = np.exp(-np.abs(values))
-            return np.where(values >= 0, 1, small) / (1 + small)
+            odds = np.exp(-np.abs(values))  # of the less likely side, so that it cannot overflow
+            return np.where(values >= 0, 1, odds) / (1 + odds)
         if self.groups and self.offsets:
-            out, start = np.empty((*values.shape[:-1], len(self.groups))), 0
-            for index, (size, offset) in enumerate(zip(self.groups, self.offsets, strict=True)):
-                out[..., index] = values[..., start : start + size].argmax(axis=-1) + offset
-                start += size
-            if np.count_nonzero(missing := np.isnan(values)):
-                out[missing.any(axis=-1)] = np.nan
-            return out
-        low, high = np.array(self.low), np.array(self.high)
+            return _argmax_by_group(values, self.groups, self.offsets)
+        low = np.array(self.low)
+        high = np.array(self.high)
         if self.kind == "tanh":
             values = low + (np.tanh(values) + 1) / 2 * (high - low)
         return np.minimum(np.maximum(values, low), high)
 
 
-def _entries(name: str, value: object, may_be_infinite: bool) -> tuple[float, ...]:
+def count_outputs(output_map: OutputMap | None, n_values: int) -> int:
+    """The number of outputs that come of leaves with so many values."""
+    return len(output_map.groups) if output_map is not None and output_map.groups else n_values
+
+
+def check_fits_leaves(output_map: OutputMap, n_values: int) -> None:
+    expected = n_values
+    if output_map.groups:
+        expected = sum(output_map.groups)
+    elif output_map.low:
+        expected = len(output_map.low)
+    if expected != n_values:
+        raise ValueError(f"output_map is for {expected} values per leaf, but the leaves have {n_values}")
+    if output_map.kind == "log_softmax" and n_values < 2:
+        raise ValueError("output_map 'log_softmax' needs at least 2 values per leaf, got 1: use 'sigmoid'")
+
+
+def _argmax_by_group(values: np.ndarray, groups: tuple[int, ...], offsets: tuple[int, ...]) -> np.ndarray:
+    outputs = np.empty((*values.shape[:-1], len(groups)))
+    start = 0
+    for index, (size, offset) in enumerate(zip(groups, offsets, strict=True)):
+        outputs[..., index] = values[..., start : start + size].argmax(axis=-1) + offset
+        start += size
+    missing = np.isnan(values)
+    if np.count_nonzero(missing):
+        outputs[missing.any(axis=-1)] = np.nan
+    return outputs
+
+
+def _checked_argument(name: str, value: object, may_be_infinite: bool) -> tuple[float, ...]:
+    """A tuple of floats for `low` and `high`, and of integers for `groups` and `offsets`."""
     label = f"output_map's {name}"
     array = np.atleast_1d(checks.floats(label, value))
     if array.ndim != 1 or len(array) == 0:
         raise ValueError(f"{label} must be a sequence of numbers, got shape {array.shape}")
-    entries = (array if may_be_infinite else checks.finite(label, array)).tolist()
+    if not may_be_infinite:
+        checks.finite(label, array)
     if name in ("low", "high"):
-        return tuple(entries)
+        return tuple(array.tolist())
     least = 1 if name == "groups" else -checks.MAX_WIDTH
-    return tuple(checks.integer(label, int(v) if v % 1 == 0 else v, least, checks.MAX_WIDTH) for v in entries)
+    entries = [int(entry) if entry.is_integer() else entry for entry in array.tolist()]
+    return tuple(checks.integer(label, entry, least, checks.MAX_WIDTH) for entry in entries)

@@ -1,8 +1,6 @@
 """FrozenTree: the finished tree, which everything that predicts, explains, saves or exports reads."""
 
-import dataclasses
 import os
-import reprlib
 from collections.abc import Iterable
 from dataclasses import KW_ONLY, dataclass
 from functools import cache, cached_property
@@ -13,9 +11,10 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .. import checks, storage, topology
-from .output_map import OutputMap
-
-Levels = tuple[tuple[str, str] | None, ...]
+from . import fields
+from .document import decode, encode, implied_levels
+from .fields import FIELDS, Levels, Values
+from .output_map import OutputMap, count_outputs
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -71,10 +70,11 @@ class FrozenTree:
     output_map: OutputMap | None = None
 
     def __post_init__(self) -> None:
-        fields = _checked(self._fields())
-        children, old = topology.renumber(np.stack([fields["left"], fields["right"]], axis=1))
-        for name, value in (fields | _select(fields, children, old)).items():
+        for name, value in fields.checked(self._values()).items():
             object.__setattr__(self, name, _read_only(value) if isinstance(value, np.ndarray) else value)
+
+    def _values(self) -> Values:
+        return {field.name: getattr(self, field.name) for field in FIELDS}
 
     @classmethod
     def from_nodes(
@@ -106,9 +106,10 @@ class FrozenTree:
     ) -> "FrozenTree":
         """A complete tree, with its splits in heap order."""
         n_splits = checks.floats("split_threshold", split_threshold).size
-        if n_splits & (n_splits + 1):
+        depth = n_splits.bit_length()
+        if n_splits != 2**depth - 1:
             raise ValueError(f"split_threshold must have 2**depth - 1 entries, got {n_splits}: see from_nodes")
-        left, right = topology.heap(n_splits.bit_length()).T
+        left, right = topology.heap(depth).T
         return cls.from_nodes(left, right, split_weight, split_threshold, leaf_bias, leaf_weight, **parts)
 
     @property
@@ -118,7 +119,7 @@ class FrozenTree:
     @property
     def n_outputs(self) -> int:
         """The number of columns of `predict`."""
-        return _n_outputs(self.output_map, self.leaf_bias.shape[1])
+        return count_outputs(self.output_map, self.leaf_bias.shape[1])
 
     @property
     def n_leaves(self) -> int:
@@ -140,38 +141,46 @@ class FrozenTree:
 
     def leaf_index(self, X: ArrayLike) -> np.ndarray:
         """(..., features) → (...,) int64: each row's leaf, 0 for the leftmost; -1 for a row that is not finite."""
-        rows, shape = self._rows(X)
-        return self._route(rows).reshape(shape)
+        rows, batch_shape = self._rows(X)
+        return self._route(rows).reshape(batch_shape)
 
     def predict(self, X: ArrayLike) -> np.ndarray:
         """(..., features) → (..., outputs) float64. A classifier gives log-probabilities, a non-finite row NaN."""
-        rows, shape = self._rows(X)
+        rows, batch_shape = self._rows(X)
         leaf = self._route(rows)
         if self.leaf_weight is None:
-            out = self._constant_outputs.take(leaf, axis=0)
+            outputs = self._constant_outputs.take(leaf, axis=0)
         else:
-            values = self._bias.take(leaf, axis=0)
+            values = self._padded_bias.take(leaf, axis=0)
             _kernels().add_linear_terms(rows, leaf, self.leaf_weight, values)
-            out = leaf_outputs(self, values, leaf)
-        return out if len(shape) == 1 else out.reshape(*shape, self.n_outputs)
+            outputs = leaf_outputs(self, values, leaf)
+        return outputs if len(batch_shape) == 1 else outputs.reshape(*batch_shape, self.n_outputs)
+
+    @cached_property
+    def _padded_bias(self) -> np.ndarray:
+        """(leaves + 1, values) with a last row of NaN, which the leaf index -1 picks."""
+        return np.vstack([self.leaf_bias, np.full_like(self.leaf_bias[:1], np.nan)])
 
     @cached_property
     def _constant_outputs(self) -> np.ndarray:
-        return leaf_outputs(self, self._bias, np.append(np.arange(self.n_leaves), -1))
-
-    @cached_property
-    def _bias(self) -> np.ndarray:
-        """With a last row of NaN, for the leaf -1."""
-        return np.vstack([self.leaf_bias, np.full_like(self.leaf_bias[:1], np.nan)])
+        """(leaves + 1, outputs) the prediction of each constant leaf, padded in the same way."""
+        return leaf_outputs(self, self._padded_bias, np.append(np.arange(self.n_leaves), -1))
 
     def _rows(self, X: Any) -> tuple[np.ndarray, tuple[int, ...]]:
-        rows = checks.floats("X", X)
-        checks.width("X", rows.shape, self.n_features)
-        if self.feature_names and (names := checks.column_names(X)) and names != self.feature_names:
-            raise ValueError(f"X must have the columns {list(self.feature_names)}, in this order, got {list(names)}")
+        """X checked, flattened to (rows, features) and clipped; and the shape of its leading axes."""
+        array = checks.floats("X", X)
+        checks.width("X", array.shape, self.n_features)
+        if self.feature_names:
+            names = checks.column_names(X)
+            if names and names != self.feature_names:
+                raise ValueError(
+                    f"X must have the columns {list(self.feature_names)}, in this order, got {list(names)}"
+                )
         checks.column_order(X, self.feature_names or ())
-        flat = np.ascontiguousarray(rows if rows.ndim == 2 else rows.reshape(-1, rows.shape[-1]))
-        return flat if self.input_clip is None else _kernels().clip(flat, self.input_clip), rows.shape[:-1]
+        rows = np.ascontiguousarray(array if array.ndim == 2 else array.reshape(-1, array.shape[-1]))
+        if self.input_clip is not None:
+            rows = _kernels().clip(rows, self.input_clip)
+        return rows, array.shape[:-1]
 
     def _route(self, rows: np.ndarray) -> np.ndarray:
         return _kernels().leaf_index(rows, self._children, self.split_weight, self.split_threshold)
@@ -181,23 +190,21 @@ class FrozenTree:
 
         A renamed feature loses its entry in `feature_levels`, which would hide the new name, unless that is given too.
         """
-        tree = dataclasses.replace(self, **changes)
+        tree = type(self)(**(self._values() | changes))
         if self.feature_levels is None or "feature_levels" in changes or tree.feature_names == self.feature_names:
             return tree
         same_name = np.array(tree.feature_names, object) == np.array(self.feature_names, object)
         return tree.replace(feature_levels=self._levels_where(same_name))
 
-    def _levels_where(self, kept: np.ndarray) -> Levels | None:
+    def _levels_where(self, still_holds: np.ndarray) -> Levels | None:
         if self.feature_levels is None:
             return None
-        return tuple(pair if keep else None for pair, keep in zip(self.feature_levels, kept, strict=True))
+        return tuple(pair if holds else None for pair, holds in zip(self.feature_levels, still_holds, strict=True))
 
     def fold_input_scaling(self, center: ArrayLike, scale: ArrayLike) -> "FrozenTree":
         """The tree that gives for x what this one gives for `(x - center) / scale`."""
-        center, scale = (
-            _array(name, [value] * self.n_features if np.isscalar(value) else value, (self.n_features,))
-            for name, value in (("center", center), ("scale", scale))
-        )
+        center = self._per_feature("center", center)
+        scale = self._per_feature("scale", scale)
         if scale.min() <= 0:
             raise ValueError(f"scale must be positive, got {scale.min()} for feature {scale.argmin()}")
         split_weight = self.split_weight / scale
@@ -213,6 +220,10 @@ class FrozenTree:
             input_clip=None if self.input_clip is None else center + scale * self.input_clip,
         )
 
+    def _per_feature(self, name: str, value: ArrayLike) -> np.ndarray:
+        entries = [value] * self.n_features if np.isscalar(value) else value
+        return fields.finite_array(name, entries, (self.n_features,))
+
     def prune(self, leaves: Iterable[int]) -> "FrozenTree":
         """A copy without these leaves. A split that loses one side is replaced by the other, which takes its rows.
 
@@ -223,35 +234,24 @@ class FrozenTree:
             keep[checks.integer("each of leaves", leaf, 0, self.n_leaves - 1)] = False
         if not keep.any():
             raise ValueError(f"leaves must spare at least one leaf, got all {self.n_leaves}")
-        fields = self._fields()
+        values = self._values()
         if self.node_share is not None:
-            alive, share = topology.sum_up(self._children, keep), self.node_share.copy()
-            for splits in topology.levels(self._children):
-                sides = self._children[splits]
-                parts = (share[sides] + 1e-100) * alive[sides] + 1e-200
-                share[sides] = share[splits, None] * parts / parts.sum(axis=1, keepdims=True)
-            fields["leaf_share"] = np.where(share < 1e-50, 0, share)[len(self.left) :]
-        return self.replace(**_select(fields, *topology.renumber(self._children, keep)))
+            values["leaf_share"] = _shares_after_pruning(self._children, self.node_share, keep)
+        return self.replace(**fields.select_nodes(values, keep))
 
     def to_dict(self) -> dict[str, Any]:
         """The content of the JSON file, for storing a tree inside another document."""
-        version = 1 if self.feature_levels == self._version_1_levels() else 2
-        return storage.encode(self._fields(), version)
+        return encode(self._values(), self._version_1_levels())
 
     @classmethod
     def from_dict(cls, document: dict[str, Any]) -> "FrozenTree":
-        tree = cls(**storage.decode(document))
-        if document["version"] == 1 and (levels := tree._version_1_levels()):
-            return tree.replace(feature_levels=levels)
-        return tree
+        """The inverse of `to_dict`. Pickles call it too."""
+        tree = cls(**decode(document))
+        levels = tree._version_1_levels() if document["version"] == 1 else None
+        return tree if levels is None else tree.replace(feature_levels=levels)
 
     def _version_1_levels(self) -> Levels | None:
-        """Version 1 stores no levels. In it, a feature of 0 and 1 whose name has one "=" is `column=level`."""
-        if self.feature_names is None:
-            return None
-        pairs = zip(self.feature_names, binary_features(self), strict=True)
-        levels = [name.split("=") if flag and name.count("=") == 1 else None for name, flag in pairs]
-        return _levels(levels, self.n_features)
+        return None if self.feature_names is None else implied_levels(self.feature_names, binary_features(self))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write versioned JSON, atomically: a failed save leaves what was at `path` as it was."""
@@ -264,9 +264,6 @@ class FrozenTree:
             return cls.from_dict(storage.read_json(path))
         except ValueError as error:
             raise ValueError(f"cannot load a tree from {os.fspath(path)!r}: {error}") from None
-
-    def _fields(self) -> dict[str, Any]:
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self).from_dict, (self.to_dict(),)
@@ -283,6 +280,8 @@ class FrozenTree:
             f"FrozenTree(n_features={self.n_features}, n_outputs={self.n_outputs}, depth={self.depth}, "
             f"n_leaves={self.n_leaves}, leaves={kind!r})"
         )
+
+    # The display hooks. They import `export` when called, since it imports this module.
 
     def __str__(self) -> str:
         from ..export.rules import summary
@@ -361,87 +360,20 @@ def has_drift_clip(tree: FrozenTree) -> bool:
     return bool(summed.any() and np.isfinite(tree.input_clip[:, summed]).all())
 
 
+def _shares_after_pruning(children: np.ndarray, node_share: np.ndarray, keep: np.ndarray) -> np.ndarray:
+    """(leaves,) from the root down, each split's share is divided among its surviving sides, in proportion."""
+    survivor_floor = 1e-100  # a surviving side takes the rows of a lost one even if it had none itself
+    lost_floor = 1e-200  # far smaller still: it only avoids 0 / 0 where both sides are lost
+    negligible = 1e-50  # far above both floors, and far below any real share
+    survives = topology.sum_up(children, keep)
+    share = node_share.copy()
+    for splits in topology.levels(children):
+        sides = children[splits]
+        parts = (share[sides] + survivor_floor) * survives[sides] + lost_floor
+        share[sides] = share[splits, None] * parts / parts.sum(axis=1, keepdims=True)
+    return np.where(share < negligible, 0, share)[len(children) :]
+
+
 def _read_only(array: np.ndarray) -> np.ndarray:
+    """A copy that lives in `bytes`, so that not even `setflags` can make it writable."""
     return np.frombuffer(array.tobytes(), array.dtype).reshape(array.shape)
-
-
-def _n_outputs(output_map: OutputMap | None, n_values: int) -> int:
-    return len(output_map.groups) if output_map is not None and output_map.groups else n_values
-
-
-def _select(fields: dict[str, Any], children: np.ndarray, old: np.ndarray) -> dict[str, Any]:
-    """The per-node fields of the tree `children`, whose nodes had the numbers `old`."""
-    splits, leaves = old[: len(children)], old[len(children) :] - len(fields["left"])
-    selected = {name: fields[name][splits] for name in ("split_weight", "split_threshold")}
-    for name, axis in (("leaf_bias", 0), ("leaf_weight", 0), ("leaf_share", 0), ("leaf_bounds", 1)):
-        selected[name] = None if fields[name] is None else fields[name].take(leaves, axis=axis)
-    return selected | {"left": children[:, 0], "right": children[:, 1]}
-
-
-def _array(name: str, value: Any, shape: tuple[int | str, ...], *, bounds: bool = False) -> np.ndarray:
-    """A float64 array of this shape, in which a word stands for any size."""
-    array = checks.floats(name, value).astype(np.float64)
-    if array.ndim != len(shape) or any(isinstance(n, int) and n != m for n, m in zip(shape, array.shape, strict=True)):
-        raise ValueError(f"{name} must have shape {str(shape).replace(chr(39), '')}, got {array.shape}")
-    if bounds:
-        checks.interval(name, *array)
-    return array if bounds else checks.finite(name, array)
-
-
-def _levels(value: Any, n_features: int) -> Levels | None:
-    """As tuples; None if no feature is a level."""
-
-    def is_pair(entry: Any) -> bool:
-        return isinstance(entry, list | tuple) and len(entry) == 2 and all(isinstance(text, str) for text in entry)
-
-    has_length = isinstance(value, list | tuple) and len(value) == n_features
-    if not (has_length and all(entry is None or is_pair(entry) for entry in value)):
-        raise ValueError(
-            f"feature_levels must be a list of {n_features} entries, each None or the two texts (column, level), "
-            f"got {reprlib.repr(value)}"
-        )
-    return tuple(None if pair is None else (str(pair[0]), str(pair[1])) for pair in value) if any(value) else None
-
-
-def _checked(fields: dict[str, Any]) -> dict[str, Any]:
-    """The fields in their stored types. Kernels check no index, so nothing may pass that is not a sound tree."""
-    new: dict[str, Any] = {"split_weight": _array("split_weight", fields["split_weight"], ("splits", "features"))}
-    n_splits, n_features = new["split_weight"].shape
-    new["leaf_bias"] = _array("leaf_bias", fields["leaf_bias"], (n_splits + 1, "values"))
-    n_leaves, n_values = new["leaf_bias"].shape
-    checks.integer("the number of features", n_features, 1, checks.MAX_WIDTH)
-    checks.integer("the number of values per leaf", n_values, 1, checks.MAX_WIDTH)
-    for name in ("split_threshold", "left", "right"):
-        new[name] = _array(name, fields[name], (n_splits,))
-    topology.check(np.stack([new["left"], new["right"]], axis=1))
-    new["left"], new["right"] = new["left"].astype(np.int64), new["right"].astype(np.int64)
-
-    optional = {
-        "leaf_weight": (n_leaves, n_values, n_features),
-        "leaf_share": (n_leaves,),
-        "feature_center": (n_features,),
-        "feature_scale": (n_features,),
-        "input_clip": (2, n_features),
-        "leaf_bounds": (2, n_leaves, n_values),
-    }
-    for name, shape in optional.items():
-        if fields[name] is not None:
-            new[name] = _array(name, fields[name], shape, bounds=name in ("input_clip", "leaf_bounds"))
-    if "leaf_share" in new and not (0 <= new["leaf_share"].min() <= new["leaf_share"].max() <= 1 + 1e-6):
-        raise ValueError(f"leaf_share must lie between 0 and 1, got {reprlib.repr(new['leaf_share'].tolist())}")
-    if "feature_scale" in new and new["feature_scale"].min() <= 0:
-        raise ValueError(f"feature_scale must be positive, got {new['feature_scale'].min()}")
-    if fields["feature_levels"] is not None:
-        new["feature_levels"] = _levels(fields["feature_levels"], n_features)
-
-    output_map = fields["output_map"]
-    if output_map is not None:
-        if not isinstance(output_map, OutputMap):
-            raise ValueError(f"output_map must be an OutputMap or None, got {reprlib.repr(output_map)}")
-        output_map._check_values(n_values)
-    lengths = {"feature_names": n_features, "output_names": _n_outputs(output_map, n_values), "class_names": n_values}
-    return (
-        fields
-        | new
-        | {name: checks.names(name, fields[name], n) for name, n in lengths.items() if fields[name] is not None}
-    )

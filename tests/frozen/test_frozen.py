@@ -1,4 +1,5 @@
 import copy
+import dataclasses
 import pickle
 
 import numpy as np
@@ -9,6 +10,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from oracle import frozen_trees, rows_for, walk
 
 from raddt_layer import FrozenTree, OutputMap, fit_tree
+from raddt_layer.frozen.fields import FIELDS
 
 STUMP = FrozenTree.from_arrays([[1.0, 2.0]], [3.0], [[10.0], [20.0]])
 
@@ -109,3 +111,8 @@ def test_it_is_immutable_and_so_are_its_copies():
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_the_table_of_fields_matches_the_attributes():
+    attributes = [(field.name, field.default is dataclasses.MISSING) for field in dataclasses.fields(FrozenTree)]
+    assert [(field.name, field.required) for field in FIELDS] == attributes
