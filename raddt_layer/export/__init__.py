@@ -1,4 +1,23 @@
-"""Read a `FrozenTree`, see it, and run it without Python."""
+"""Read a `FrozenTree`, see it, and run it without Python.
+
+Each format is a module with one public function, which takes the tree first and reads nothing else:
+
+    text      rules.py, explanation.py
+    plots     tree_plot.py, region_plot.py; history_plot.py, which draws a fit and not a tree
+    programs  c.py, with its parts c_*.py; onnx_graph.py
+
+They share:
+
+    names.py      what features, outputs and classes are called
+    wording.py    splits and leaves as rounded text
+    samples.py    the user's sample rows, or typical ones
+    precision.py  the tree's numbers in float32, and whether that is enough
+    canvas.py     axes and colours
+
+To add a format, write a module with its `to_<format>(frozen, ...)`, and list that function below. A program must take
+every step of a prediction that `FrozenTree`'s docstring lists; `_predict` in onnx_graph.py is a short model. Load an
+optional package with `checks.import_extra`, and write files with `storage.write_atomically`.
+"""
 
 from .c import CCost, c_cost, to_c, to_c_header
 from .explanation import Explanation, Step, explain

@@ -8,8 +8,8 @@ import numpy as np
 from ..frozen.tree import FrozenTree, check_frozen
 from . import c_chips, c_functions, c_tables
 from .c_tables import CCost, c_type
+from .names import choice_names, feature_names, kind_of, output_names
 from .precision import band_factor, real_type, warn_if_too_coarse
-from .wording import choice_names, feature_names, kind_of, output_names
 
 _KEYWORDS = frozenset(
     "auto break case char const continue default do double else enum extern float for goto if inline int long register "  # noqa: SIM905

@@ -11,7 +11,7 @@ import numpy as np
 
 from ..frozen.tree import FrozenTree
 from . import c_tables
-from .wording import kind_of
+from .names import kind_of
 
 _MAX_UNROLLED = 8  # features; a dense row of up to so many is summed without a loop
 

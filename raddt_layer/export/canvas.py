@@ -6,33 +6,43 @@ import numpy as np
 
 from .. import checks
 from ..frozen.tree import FrozenTree
-from .wording import choice_names
 
 PLAIN_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 
 
 def new_axes(**figure_options: Any) -> Any:
-    return checks.import_extra("matplotlib.pyplot", "plot").subplots(**figure_options)[1]
+    _, axes = checks.import_extra("matplotlib.pyplot", "plot").subplots(**figure_options)
+    return axes
+
+
+def new_figure(**options: Any) -> Any:
+    """A figure that pyplot does not know of, and so never shows."""
+    return checks.import_extra("matplotlib.figure", "plot").Figure(**options)
+
+
+def colour_map(name: str) -> Any:
+    return checks.import_extra("matplotlib", "plot").colormaps[name]
 
 
 def option_colours(count: int) -> np.ndarray:
     """(count, 4) distinct colours for classes or actions."""
-    maps = checks.import_extra("matplotlib", "plot").colormaps
-    return (
-        maps["tab10" if count <= 10 else "tab20"](np.arange(count))
-        if count <= 20
-        else maps["turbo"](np.linspace(0, 1, count))
-    )
+    if count <= 10:
+        return colour_map("tab10")(np.arange(count))
+    if count <= 20:
+        return colour_map("tab20")(np.arange(count))
+    return colour_map("turbo")(np.linspace(0, 1, count))
 
 
 def lighter(colours: np.ndarray, strength: Any = 0.4) -> np.ndarray:
+    """Mixed with white: a strength of 1 leaves them as they are, and 0 gives white."""
     return 1 - (1 - colours) * strength
 
 
-def shade(tree: FrozenTree, predictions: np.ndarray, output: int) -> np.ndarray:
-    """What colours a row of predictions: the index of its class or action, or its value."""
-    if tree.output_map is None or choice_names(tree) is None:
-        return predictions[:, output]
-    if tree.output_map.offsets is None:
+def shades(tree: FrozenTree, predictions: np.ndarray, output: int) -> np.ndarray:
+    """(rows,) each prediction's *shade*, the number that picks its colour: its value, or its option's index."""
+    output_map = tree.output_map
+    if output_map is not None and output_map.kind == "log_softmax":
         return predictions.argmax(axis=1)
-    return predictions[:, output].astype(int) - tree.output_map.offsets[output]
+    if output_map is not None and output_map.offsets is not None:
+        return predictions[:, output].astype(int) - output_map.offsets[output]
+    return predictions[:, output]

@@ -10,6 +10,8 @@ from ..frozen.tree import FrozenTree, children_of, clipped_rows
 from .samples import sample_rows
 from .wording import Wording, share_text
 
+_MAX_VALUES_SHOWN = 3  # a split of more features is shown without the row's values, which would crowd its line
+
 
 @dataclass(frozen=True)
 class Step:
@@ -57,42 +59,95 @@ class Explanation:
 def explain(frozen: FrozenTree, row: Any, *, digits: int = 4) -> Explanation:
     """The path of one `row`, how far it lies from each split, and each feature's part in a linear leaf's value."""
     words = Wording(frozen, digits)
-    rows = sample_rows(frozen, row.to_frame().T if hasattr(row, "to_frame") else np.nan if row is None else row)
-    if len(rows) != 1:
-        raise ValueError(f"row must be one row of {frozen.n_features} features, got {len(rows)} rows")
-    x, leaf, prediction = clipped_rows(frozen, rows)[0], int(frozen.leaf_index(rows[0])), frozen.predict(rows[0])
+    given = _one_row(frozen, row)
+    leaf = int(frozen.leaf_index(given))
     if leaf < 0:
-        raise ValueError(f"row must not overflow a split's sum, got {rows[0]}")
-    path: list[Step] = []
-    parents, node = topology.parents(children_of(frozen)), len(frozen.left) + leaf
-    while (split := int(parents[node])) >= 0:
-        right, (terms, *sides) = bool(frozen.right[split] == node), words.condition(split)
-        margin = float(frozen.split_weight[split] @ x - frozen.split_threshold[split])
-        norm = float(np.linalg.norm(frozen.split_weight[split] * words.scale))
-        path.insert(
-            0, Step(split, right, margin, abs(margin) / norm if norm else np.inf, " ".join([*terms, sides[right]]))
-        )
-        node = split
+        raise ValueError(f"row must not overflow a split's sum, got {given}")
+    x = clipped_rows(frozen, given)[0]
+    prediction = frozen.predict(given)
+    path = _path(words, x, leaf)
 
     center = np.zeros(frozen.n_features) if frozen.feature_center is None else frozen.feature_center
-    weight = np.zeros((frozen.leaf_bias.shape[1], len(x))) if frozen.leaf_weight is None else frozen.leaf_weight[leaf]
-    base, contributions = frozen.leaf_bias[leaf] + weight @ center, weight * (x - center)
+    n_values = frozen.leaf_bias.shape[1]
+    weight = np.zeros((n_values, frozen.n_features)) if frozen.leaf_weight is None else frozen.leaf_weight[leaf]
+    base = frozen.leaf_bias[leaf] + weight @ center
+    contributions = weight * (x - center)
 
-    share, unit = share_text(frozen, len(frozen.left) + leaf), "" if frozen.feature_scale is None else " sd"
-    source = f"from leaf {leaf}" + (f" ({share})" if share else "") + (", because" if path else "")
-    lines = [", ".join([*words.outcome(prediction), source])]
-    for step in path:
-        used = np.flatnonzero(frozen.split_weight[step.split])
-        shown = [] if len(used) > 3 else [f"{words.features[j]} = {words.reading(j, x[j])}" for j in used]
-        lines.append(f"  {step.condition}  # {', '.join([*shown, f'{step.distance:.2g}{unit} from the split'])}")
-    lines += [f"{words.features[j]} was clipped from {rows[0, j]:g} to {x[j]:g}" for j in np.flatnonzero(rows[0] != x)]
-    for k in np.flatnonzero(weight.any(axis=1)):
-        where = "at 0" if frozen.feature_center is None else "for the average row"
-        lines.append(f"{words.values[k]} is {words.number(base[k])} {where}, and then")
-        for j in sorted(np.flatnonzero(weight[k]), key=lambda j: -abs(contributions[k, j])):
-            name = words.features[j] if words.origin[j] else words.variables[j]
-            lines.append(f"  {contributions[k, j]:+{digits + 6}.{digits}g}  for {name} = {words.reading(j, x[j])}")
-        total = base[k] + contributions[k].sum()
-        if frozen.leaf_bounds is not None and total != np.clip(total, *(bounds := frozen.leaf_bounds[:, leaf, k])):
-            lines.append(f"  and is kept within {words.interval(*bounds)}")
-    return Explanation(prediction, leaf, tuple(path), base, contributions, "\n".join(lines))
+    lines = [_headline(words, prediction, leaf)]
+    lines += [_step_line(words, step, x) for step in path]
+    for feature in np.flatnonzero(given != x):
+        lines.append(f"{words.features[feature]} was clipped from {given[feature]:g} to {x[feature]:g}")
+    where = "at 0" if frozen.feature_center is None else "for the average row"
+    for value in np.flatnonzero(weight.any(axis=1)):
+        lines.append(f"{words.values[value]} is {words.number(base[value])} {where}, and then")
+        lines += _contribution_lines(words, x, contributions[value], np.flatnonzero(weight[value]))
+        if frozen.leaf_bounds is not None:
+            low, high = frozen.leaf_bounds[:, leaf, value]
+            if not low <= base[value] + contributions[value].sum() <= high:
+                lines.append(f"  and is kept within {words.interval(low, high)}")
+    return Explanation(prediction, leaf, path, base, contributions, "\n".join(lines))
+
+
+def _one_row(tree: FrozenTree, row: Any) -> np.ndarray:
+    if hasattr(row, "to_frame"):  # a pandas row: as a table, it has its labels checked
+        row = row.to_frame().T
+    elif row is None:  # must be refused, but `sample_rows` would make up rows
+        row = np.nan
+    rows = sample_rows(tree, row)
+    if len(rows) != 1:
+        raise ValueError(f"row must be one row of {tree.n_features} features, got {len(rows)} rows")
+    return rows[0]
+
+
+def _path(words: Wording, x: np.ndarray, leaf: int) -> tuple[Step, ...]:
+    """The steps from the root. They are found by climbing from the leaf, so they agree with `leaf_index` on a tie."""
+    tree = words.tree
+    parents = topology.parents(children_of(tree))
+    steps = []
+    node = len(tree.left) + leaf
+    while node != 0:
+        split = int(parents[node])
+        steps.append(_step(words, x, split, went_right=bool(tree.right[split] == node)))
+        node = split
+    return tuple(reversed(steps))
+
+
+def _step(words: Wording, x: np.ndarray, split: int, went_right: bool) -> Step:
+    weight = words.tree.split_weight[split]
+    margin = float(weight @ x - words.tree.split_threshold[split])
+    norm = float(np.linalg.norm(weight * words.scale))
+    distance = abs(margin) / norm if norm else np.inf
+    condition = words.condition(split)
+    side = condition.right if went_right else condition.left
+    return Step(split, went_right, margin, distance, " ".join([*condition.pieces, side]))
+
+
+def _headline(words: Wording, prediction: np.ndarray, leaf: int) -> str:
+    n_splits = len(words.tree.left)
+    share = share_text(words.tree, n_splits + leaf)
+    parts = words.outcome(prediction)
+    parts.append(f"from leaf {leaf} ({share})" if share else f"from leaf {leaf}")
+    if n_splits:
+        parts.append("because")
+    return ", ".join(parts)
+
+
+def _step_line(words: Wording, step: Step, x: np.ndarray) -> str:
+    used = np.flatnonzero(words.tree.split_weight[step.split])
+    notes = []
+    if len(used) <= _MAX_VALUES_SHOWN:
+        notes = [f"{words.features[feature]} = {words.feature_value(feature, x[feature])}" for feature in used]
+    unit = "" if words.tree.feature_scale is None else " sd"
+    notes.append(f"{step.distance:.2g}{unit} from the split")
+    return f"  {step.condition}  # {', '.join(notes)}"
+
+
+def _contribution_lines(words: Wording, x: np.ndarray, contributions: np.ndarray, used: np.ndarray) -> list[str]:
+    """One line for each of the `used` features, the largest of `contributions` (features,) first."""
+    width = words.digits + 6  # room for a sign, a point and an exponent such as e-05
+    lines = []
+    for feature in used[np.argsort(-np.abs(contributions[used]), kind="stable")]:
+        name = words.features[feature] if words.origin[feature] else words.variables[feature]
+        amount = f"{contributions[feature]:+{width}.{words.digits}g}"
+        lines.append(f"  {amount}  for {name} = {words.feature_value(feature, x[feature])}")
+    return lines

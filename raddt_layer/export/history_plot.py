@@ -1,5 +1,6 @@
 """The course of a fit."""
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from . import canvas
@@ -14,25 +15,40 @@ def plot_history(history: Any, *, ax: "Axes | None" = None) -> "Axes":
     Args:
         history: a `FitResult`, its `history`, or a fitted estimator.
     """
-    candidates = getattr(history, "history", getattr(history, "history_", history))
-    if not isinstance(candidates, list | tuple) or not (
-        stages := [c for c in candidates if getattr(c, "step", "") == "anneal"]
-    ):
+    candidates = _candidates(history)
+    stages = [candidate for candidate in candidates if getattr(candidate, "step", None) == "anneal"]
+    if not stages:
         raise ValueError(f"history must be a FitResult or its history, with a stage of annealing, got {history!r:.80}")
-    ax = canvas.new_axes(layout="constrained") if ax is None else ax
-    best = min(stages, key=lambda stage: stage.exact_loss).start
+    if ax is None:
+        ax = canvas.new_axes(layout="constrained")
+    best_start = min(stages, key=lambda stage: stage.exact_loss).start
     for start in sorted({stage.start for stage in stages}):
-        own = [stage for stage in stages if stage.start == start]
-        alphas, style = [stage.alpha for stage in own], {"marker": "o"} if start == best else {"alpha": 0.25}
-        for label, colour, line, losses in (
-            ("soft (expected) loss", "tab:orange", "--", [stage.soft_loss for stage in own]),
-            ("hard (exact) loss", "tab:blue", "-", [stage.exact_loss for stage in own]),
-        ):
-            ax.plot(
-                alphas, losses, line, color=colour, label=f"{label}, best start" if start == best else None, **style
-            )
+        _draw_start(ax, [stage for stage in stages if stage.start == start], is_best=start == best_start)
     if candidates[-1].step != "anneal":
         ax.axhline(candidates[-1].exact_loss, color="tab:green", linestyle=":", label="after the structure search")
     ax.set(xscale="log", xlabel="α, the sharpness of the soft tree", ylabel="training loss")
     ax.legend()
     return ax
+
+
+def _candidates(history: Any) -> Sequence[Any]:
+    """The `Candidate`s of any accepted argument; none of anything else."""
+    if hasattr(history, "history"):
+        history = history.history
+    elif hasattr(history, "history_"):
+        history = history.history_
+    return history if isinstance(history, list | tuple) else ()
+
+
+def _draw_start(ax: "Axes", stages: list[Any], is_best: bool) -> None:
+    """One start's two curves. Only the best start is in the legend; the others are faint."""
+    alphas = [stage.alpha for stage in stages]
+
+    def draw(losses: list[float], line: str, colour: str, name: str) -> None:
+        if is_best:
+            ax.plot(alphas, losses, line, color=colour, marker="o", label=f"{name}, best start")
+        else:
+            ax.plot(alphas, losses, line, color=colour, alpha=0.25)
+
+    draw([stage.soft_loss for stage in stages], "--", "tab:orange", "soft (expected) loss")
+    draw([stage.exact_loss for stage in stages], "-", "tab:blue", "hard (exact) loss")

@@ -1,22 +1,55 @@
 """The leaves' regions in a plane through two features."""
 
-from collections.abc import Iterator, Sequence
-from itertools import pairwise, product
-from typing import TYPE_CHECKING, Any
+import math
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from .. import checks
 from ..frozen.tree import FrozenTree, check_frozen
 from . import canvas
+from .names import choice_names, feature_names, kind_of, output_names
+from .polygons import regions
 from .samples import sample_rows, typical
-from .wording import choice_names, feature_names, kind_of, output_names
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_PIXELS = 400
+_PIXELS = 400  # along each side of the image of linear leaves
 _MAX_POINTS = 5000
+_MAX_LEGEND_ENTRIES = 20
+_SPREADS_SHOWN = 3  # on each side of the centre, if there are no rows
+_MARGIN = 0.04  # of the range, on each side
+
+
+class _Colouring(NamedTuple):
+    """Functions from shades (see `canvas.shades`) to colours."""
+
+    of_regions: Callable[[np.ndarray], np.ndarray]
+    of_rows: Callable[[np.ndarray], np.ndarray]
+
+
+class _View(NamedTuple):
+    """One output of the tree, where the features `pair` vary within `limits` and the rest are `point`'s."""
+
+    tree: FrozenTree
+    output: int
+    pair: list[int]
+    point: np.ndarray
+    limits: np.ndarray
+
+    def shades_at(self, positions: np.ndarray) -> np.ndarray:
+        """(positions, 2) → (positions,)."""
+        rows = np.tile(self.point, (len(positions), 1))
+        rows[:, self.pair] = positions
+        return canvas.shades(self.tree, self.tree.predict(rows), self.output)
+
+    def pixel_shades(self) -> np.ndarray:
+        """(pixels, pixels), with the bottom line first."""
+        centres = (np.arange(_PIXELS) + 0.5) / _PIXELS
+        xs, ys = (low + centres * (high - low) for low, high in self.limits)
+        return np.array([self.shades_at(np.column_stack([xs, np.full(_PIXELS, y)])) for y in ys])
 
 
 def plot_regions(
@@ -39,143 +72,123 @@ def plot_regions(
         limits: ((left, right), (bottom, top)). By default those of `x`, or three spreads around the centre.
         output: the output that gives the colour. A classifier shows the most likely class.
     """
-    pair = _pair(check_frozen(frozen), features)
-    output = checks.integer("output", output, 0, frozen.n_outputs - 1) * (kind_of(frozen) != "log_softmax")
-    rows, (center, scale) = None if x is None else sample_rows(frozen, x), typical(frozen)
-    point = sample_rows(frozen, at)[0] if at is not None else center if rows is None else _middle_row(rows)
+    pair = _feature_pair(check_frozen(frozen), features)
+    output = checks.integer("output", output, 0, frozen.n_outputs - 1)
+    if kind_of(frozen) == "log_softmax":  # its outputs together make one choice
+        output = 0
+    rows = None if x is None else sample_rows(frozen, x)
+    point = _default_point(frozen, rows) if at is None else sample_rows(frozen, at)[0]
     if limits is None:
-        low, high = (center - 3 * scale, center + 3 * scale) if rows is None else (rows.min(axis=0), rows.max(axis=0))
-        margin = np.where(high > low, 0.04 * (high - low), scale)
-        limits = np.column_stack([low - margin, high + margin])[pair]
-    limits = checks.finite("limits", checks.floats("limits", limits))
-    if limits.shape != (2, 2) or (limits[:, 0] >= limits[:, 1]).any():
-        raise ValueError(f"limits must be ((left, right), (bottom, top)), each rising, got {limits.tolist()}")
-    options = None if (choices := choice_names(frozen)) is None else choices[output]
-    targets = None if y is None or rows is None else _targets(frozen, y, len(rows), options, output)
+        limits = _default_limits(frozen, rows)[pair]
+    view = _View(frozen, output, pair, point, _checked_limits(limits))
+    targets = None if y is None or rows is None else _target_shades(frozen, output, y, len(rows))
 
-    def shade(points: np.ndarray) -> np.ndarray:
-        whole = np.tile(point, (len(points), 1))
-        whole[:, pair] = points
-        return canvas.shade(frozen, frozen.predict(whole), output)
-
-    ax = canvas.new_axes(layout="constrained") if ax is None else ax
-    polygons, cuts = regions(frozen, pair, point, limits)
-    if frozen.leaf_weight is None:
-        shades = shade(np.array([polygon.mean(axis=0) for polygon in polygons]))
-    else:
-        across, up = (low + (np.arange(_PIXELS) + 0.5) / _PIXELS * (high - low) for low, high in limits)
-        shades = np.array([shade(np.column_stack([across, np.full(_PIXELS, height)])) for height in up])
-    collections = checks.import_extra("matplotlib.collections", "plot")
-    pale, strong = _colours(frozen, options, output, np.append(shades, [] if targets is None else targets), ax)
-    if frozen.leaf_weight is None:
-        ax.add_collection(
-            collections.PolyCollection(polygons, facecolors=pale(shades), edgecolors="face", linewidths=0.3)
-        )
-    else:
-        ax.imshow(pale(shades), extent=tuple(limits.ravel()), origin="lower", aspect="auto")
-    ax.add_collection(collections.LineCollection(cuts, colors="0.15", linewidths=1.0 if len(cuts) < 100 else 0.3))
+    if ax is None:
+        ax = canvas.new_axes(layout="constrained")
+    colouring = _draw_regions(ax, view, targets)
     if rows is not None:
-        every = slice(None, None, -(-len(rows) // _MAX_POINTS))
-        colour = "0.2" if targets is None else strong(targets[every])
-        ax.scatter(
-            rows[every, pair[0]],
-            rows[every, pair[1]],
-            color=colour,
-            s=18 if len(rows) < 1000 else 6,
-            edgecolors="white",
-            linewidths=0.3,
-            zorder=3,
-        )
-    ax.set(xlim=limits[0], ylim=limits[1])
-    ax.set_xlabel(feature_names(frozen)[pair[0]], **canvas.PLAIN_TEXT)
-    ax.set_ylabel(feature_names(frozen)[pair[1]], **canvas.PLAIN_TEXT)
+        _draw_rows(ax, rows[:, pair], targets, colouring)
+    names = feature_names(frozen)
+    ax.set(xlim=view.limits[0], ylim=view.limits[1])
+    ax.set_xlabel(names[pair[0]], **canvas.PLAIN_TEXT)
+    ax.set_ylabel(names[pair[1]], **canvas.PLAIN_TEXT)
     return ax
 
 
-def regions(
-    tree: FrozenTree, pair: list[int], point: np.ndarray, limits: np.ndarray
-) -> tuple[list[np.ndarray], list[np.ndarray]]:
-    """Convex polygons that tile `limits`, each within one leaf, and the segments along which splits part them."""
-    clip = np.array([[-np.inf], [np.inf]]).repeat(len(point), axis=1) if tree.input_clip is None else tree.input_clip
-    others = point.clip(*clip)
-    others[pair] = 0
-    polygons, cuts = [], []
-    pending = [(0, cell) for cell in _cells(limits, clip[:, pair])]
-    while pending:
-        node, polygon = pending.pop()
-        if node >= len(tree.left):
-            polygons.append(polygon)
-            continue
-        weight = tree.split_weight[node]
-        margins = polygon.clip(*clip[:, pair]) @ weight[pair] + weight @ others - tree.split_threshold[node]
-        if margins.max() <= 0 or margins.min() >= 0:
-            pending.append((tree.left[node] if margins.max() <= 0 else tree.right[node], polygon))
-            continue
-        left: list[np.ndarray] = []
-        right: list[np.ndarray] = []
-        cut: list[np.ndarray] = []
-        for start, end, a, b in zip(polygon, np.roll(polygon, -1, axis=0), margins, np.roll(margins, -1), strict=True):
-            for side in (left, right, cut) if a == 0 else (left,) if a < 0 else (right,):
-                side.append(start)
-            if min(a, b) < 0 < max(a, b):
-                for side in (left, right, cut):
-                    side.append(start + (end - start) * a / (a - b))
-        cuts.append(np.array(cut))
-        pending += [(tree.left[node], np.array(left)), (tree.right[node], np.array(right))]
-    return polygons, cuts
-
-
-def _middle_row(rows: np.ndarray) -> np.ndarray:
-    """A real row near the medians. Those themselves may be no possible row: of one-hot columns they can all be 0."""
-    spread = rows.std(axis=0)
-    return rows[(np.abs(rows - np.median(rows, axis=0)) / np.where(spread > 0, spread, 1)).sum(axis=1).argmin()]
-
-
-def _cells(limits: np.ndarray, clip: np.ndarray) -> Iterator[np.ndarray]:
-    """Rectangles in each of which the input clip is affine."""
-    edges = (np.unique([*span, *bounds.clip(*span)]) for span, bounds in zip(limits, clip.T, strict=True))
-    for (left, right), (bottom, top) in product(*map(pairwise, edges)):
-        yield np.array([[left, bottom], [right, bottom], [right, top], [left, top]])
-
-
-def _pair(tree: FrozenTree, features: Sequence[int | str]) -> list[int]:
+def _feature_pair(tree: FrozenTree, features: Sequence[int | str]) -> list[int]:
     names = list(tree.feature_names or feature_names(tree))
     if len(names) < 2:
         raise ValueError("frozen must have at least 2 features for a plane, got 1: use plot_tree")
-    pair: list[Any] = [names.index(f) if f in names else f for f in features]
-    if len(pair) != 2 or pair[0] == pair[1] or not all(j in range(len(names)) for j in pair):
+    pair: list[Any] = [names.index(feature) if feature in names else feature for feature in features]
+    if len(pair) != 2 or pair[0] == pair[1] or not all(index in range(len(names)) for index in pair):
         raise ValueError(f"features must be two different indices or names from {names}, got {features!r}")
-    return [int(j) for j in pair]
+    return [int(index) for index in pair]
 
 
-def _targets(tree: FrozenTree, y: Any, n_rows: int, options: list[str] | None, output: int) -> np.ndarray:
-    """The targets as shades. Classes and actions may be given by name or by number."""
-    array = checks.to_numpy("y", y)
-    if array.shape[:1] != (n_rows,):
-        raise ValueError(f"y must have one entry for each of the {n_rows} rows of x, got shape {array.shape}")
-    array = array if array.ndim == 1 else array[:, output]
-    if options is None:
-        return checks.finite("y", checks.floats("y", array))
-    offset = tree.output_map.offsets[output] if tree.output_map and tree.output_map.offsets else 0
-    labels, inverse = np.unique(array, return_inverse=True)
+def _default_point(tree: FrozenTree, rows: np.ndarray | None) -> np.ndarray:
+    """A real row near the medians. Those themselves may be no possible row: of one-hot columns they can all be 0."""
+    if rows is None:
+        return typical(tree)[0]
+    spread = rows.std(axis=0)
+    deviations = np.abs(rows - np.median(rows, axis=0)) / np.where(spread > 0, spread, 1)
+    return rows[deviations.sum(axis=1).argmin()]
+
+
+def _default_limits(tree: FrozenTree, rows: np.ndarray | None) -> np.ndarray:
+    """(features, 2)."""
+    center, scale = typical(tree)
+    low = center - _SPREADS_SHOWN * scale if rows is None else rows.min(axis=0)
+    high = center + _SPREADS_SHOWN * scale if rows is None else rows.max(axis=0)
+    margin = np.where(high > low, _MARGIN * (high - low), scale)
+    return np.column_stack([low - margin, high + margin])
+
+
+def _checked_limits(limits: Any) -> np.ndarray:
+    array = checks.finite("limits", checks.floats("limits", limits))
+    if array.shape != (2, 2) or (array[:, 0] >= array[:, 1]).any():
+        raise ValueError(f"limits must be ((left, right), (bottom, top)), each rising, got {array.tolist()}")
+    return array
+
+
+def _target_shades(tree: FrozenTree, output: int, y: Any, n_rows: int) -> np.ndarray:
+    """(rows,). Classes and actions may be given by name or by number."""
+    targets = checks.to_numpy("y", y)
+    if targets.shape[:1] != (n_rows,):
+        raise ValueError(f"y must have one entry for each of the {n_rows} rows of x, got shape {targets.shape}")
+    if targets.ndim > 1:
+        targets = targets[:, output]
+    choices = choice_names(tree)
+    if choices is None:
+        return checks.finite("y", checks.floats("y", targets))
+    options = choices[output]
+    labels, label_of_row = np.unique(targets, return_inverse=True)
     if all(str(label) in options for label in labels):
-        return np.array([options.index(str(label)) for label in labels])[inverse]
+        return np.array([options.index(str(label)) for label in labels])[label_of_row]
+    offset = tree.output_map.offsets[output] if tree.output_map and tree.output_map.offsets else 0
     if not all(label in range(offset, offset + len(options)) for label in labels.tolist()):
         raise ValueError(f"y must hold names from {options} or their numbers, got {labels.tolist()[:10]}")
-    return array.astype(int) - offset
+    return targets.astype(int) - offset
 
 
-def _colours(tree: FrozenTree, options: list[str] | None, output: int, shades: np.ndarray, ax: Any) -> tuple[Any, Any]:
-    """Adds a legend or a colour bar. Returns the functions from shades to the colours of regions and of rows."""
-    matplotlib = checks.import_extra("matplotlib.pyplot", "plot")
-    if options is None:
-        scale = matplotlib.cm.ScalarMappable(matplotlib.Normalize(shades.min(), shades.max()), "viridis")
-        ax.figure.colorbar(scale, ax=ax).set_label(output_names(tree)[output], **canvas.PLAIN_TEXT)
-        return scale.to_rgba, scale.to_rgba
-    colours, seen = canvas.option_colours(len(options)), np.unique(shades).astype(int)[:20]
-    legend = ax.legend(
-        [matplotlib.Rectangle((0, 0), 1, 1, color=colours[k]) for k in seen], ["-"] * len(seen), fontsize="small"
-    )
-    for text, k in zip(legend.get_texts(), seen, strict=True):  # given as a label, a name with a leading _ would vanish
-        text.set(text=options[k], **canvas.PLAIN_TEXT)
-    return lambda shade: canvas.lighter(colours[shade]), lambda shade: colours[shade]
+def _draw_regions(ax: Any, view: _View, targets: np.ndarray | None) -> _Colouring:
+    """Constant leaves are filled polygons, and linear leaves an image. The key to the colours covers `targets` too."""
+    collections = checks.import_extra("matplotlib.collections", "plot")
+    polygons, cuts = regions(view.tree, view.pair, view.point, view.limits)
+    if view.tree.leaf_weight is None:
+        shades = view.shades_at(np.array([polygon.mean(axis=0) for polygon in polygons]))
+        colouring = _add_key(ax, view, shades, targets)
+        colours = colouring.of_regions(shades)
+        ax.add_collection(collections.PolyCollection(polygons, facecolors=colours, edgecolors="face", linewidths=0.3))
+    else:
+        shades = view.pixel_shades()
+        colouring = _add_key(ax, view, shades, targets)
+        ax.imshow(colouring.of_regions(shades), extent=tuple(view.limits.ravel()), origin="lower", aspect="auto")
+    ax.add_collection(collections.LineCollection(cuts, colors="0.15", linewidths=1.0 if len(cuts) < 100 else 0.3))
+    return colouring
+
+
+def _add_key(ax: Any, view: _View, shades: np.ndarray, targets: np.ndarray | None) -> _Colouring:
+    """A colour bar for values, or a legend for classes and actions."""
+    pyplot = checks.import_extra("matplotlib.pyplot", "plot")
+    shades = np.append(shades, [] if targets is None else targets)
+    choices = choice_names(view.tree)
+    if choices is None:
+        scale = pyplot.cm.ScalarMappable(pyplot.Normalize(shades.min(), shades.max()), "viridis")
+        ax.figure.colorbar(scale, ax=ax).set_label(output_names(view.tree)[view.output], **canvas.PLAIN_TEXT)
+        return _Colouring(of_regions=scale.to_rgba, of_rows=scale.to_rgba)
+    options = choices[view.output]
+    colours = canvas.option_colours(len(options))
+    listed = np.unique(shades).astype(int)[:_MAX_LEGEND_ENTRIES]
+    patches = [pyplot.Rectangle((0, 0), 1, 1, color=colours[option]) for option in listed]
+    legend = ax.legend(patches, ["-"] * len(listed), fontsize="small")
+    for text, option in zip(legend.get_texts(), listed, strict=True):
+        text.set(text=options[option], **canvas.PLAIN_TEXT)  # given as a label, a name with a leading _ would vanish
+    return _Colouring(of_regions=lambda shade: canvas.lighter(colours[shade]), of_rows=lambda shade: colours[shade])
+
+
+def _draw_rows(ax: Any, positions: np.ndarray, targets: np.ndarray | None, colouring: _Colouring) -> None:
+    step = math.ceil(len(positions) / _MAX_POINTS)
+    xs, ys = positions[::step].T
+    colour = "0.2" if targets is None else colouring.of_rows(targets[::step])
+    size = 18 if len(positions) < 1000 else 6
+    ax.scatter(xs, ys, color=colour, s=size, edgecolors="white", linewidths=0.3, zorder=3)

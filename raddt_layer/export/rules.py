@@ -1,14 +1,30 @@
 """A tree as IF-THEN rules."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 
 from .. import checks, topology
-from ..frozen.tree import FrozenTree, children_of
+from ..frozen.tree import FrozenTree, children_of, has_drift_clip
 from .samples import sample_rows
 from .wording import Wording, share_text
+
+_INDENT = "    "
+
+# What `print` shows should fit on a screen.
+_SUMMARY_DEPTH = 3
+_SUMMARY_DIGITS = 3
+_SUMMARY_TERMS = 4
+_SUMMARY_LINES_PER_LEAF = 5
+
+_SAME = 1e-12  # a relative difference below this comes of float64's arithmetic, and not of the printed digits
+
+_AFTER_A_FORMULA = {
+    "log_softmax": "The highest score wins; the probabilities are the softmax of the scores.",
+    "argmax": "The action with the highest score wins.",
+    "sigmoid": "A formula gives a logit; the output is its sigmoid.",
+}
 
 
 def to_rules(
@@ -36,75 +52,157 @@ def to_rules(
     THEN y = 20
     """
     words = Wording(frozen, digits, units)
-    body = _nested(words, None) if checks.choice("style", style, ("nested", "flat")) == "nested" else _flat(words)
-    paragraphs = ("\n".join(words.steps_around()), "\n".join(body).rstrip(), _rounding_note(words, x))
-    return "\n\n".join(filter(None, paragraphs))
+    checks.choice("style", style, ("nested", "flat"))
+    preamble = _clip_sentences(words) + _output_map_sentences(words)
+    rules = _nested(words) if style == "nested" else _flat(words)
+    paragraphs = ["\n".join(preamble), "\n".join(rules).rstrip(), _rounding_note(words, x)]
+    return "\n\n".join(paragraph for paragraph in paragraphs if paragraph)
 
 
-def summary(frozen: FrozenTree, max_depth: int = 3) -> str:
+def summary(frozen: FrozenTree) -> str:
     """What `print` shows: the size, and the top of the tree in short."""
-    words = Wording(frozen, 3, max_terms=4)
-    clipped = [part for part in ("input_clip", "leaf_bounds") if getattr(frozen, part) is not None]
-    left_out = f" and without its {' and '.join(clipped)}" if clipped else ""
-    last = words.steps_around()[-1:] if frozen.output_map is not None and frozen.leaf_weight is not None else []
-    return "\n".join([f"{frozen!r}, rounded{left_out}:", *_nested(words, max_depth), *last])
+    words = Wording(frozen, _SUMMARY_DIGITS, max_terms=_SUMMARY_TERMS)
+    clips = [part for part in ("input_clip", "leaf_bounds") if getattr(frozen, part) is not None]
+    left_out = f" and without its {' and '.join(clips)}" if clips else ""
+    title = f"{frozen!r}, rounded{left_out}:"
+    return "\n".join([title, *_nested(words, in_short=True), *_output_map_sentences(words)[-1:]])
 
 
-def _conclusion(words: Wording, node: int) -> list[str]:
-    lines = [" ".join(pieces) for pieces in words.leaf(node - len(words.tree.left), bounds=words.max_terms is None)]
-    if words.max_terms is not None and len(lines) > 5:
-        lines[4:] = [f"... {len(lines) - 4} more"]
-    return [*lines[:-1], lines[-1] + _comment(words, node)]
-
-
-def _comment(words: Wording, node: int) -> str:
-    return f"  # {share}" if (share := share_text(words.tree, node)) else ""
-
-
-def _nested(words: Wording, max_depth: int | None) -> Iterator[str]:
-    tree, pending = words.tree, [(0, 0)]
-    first, last = topology.leaf_ranges(children_of(tree))
-    while pending:
-        node, depth = pending.pop()
-        indent = "    " * depth
-        if node < 0:
-            yield f"{indent}ELSE"
-        elif node >= len(tree.left):
-            yield from (indent + line for line in _conclusion(words, node))
-        elif depth == max_depth:
-            yield f"{indent}... {last[node] - first[node]} leaves{_comment(words, node)}"
-        else:
-            terms, left, _ = words.condition(node)
-            yield f"{indent}IF {' '.join(terms)} {left} THEN"
-            pending += [(tree.right[node], depth + 1), (-1, depth), (tree.left[node], depth + 1)]
-
-
-def _flat(words: Wording) -> Iterator[str]:
+def _nested(words: Wording, in_short: bool = False) -> list[str]:
     tree = words.tree
-    pending: list[tuple[int, list[str]]] = [(0, [])]
-    while pending:
-        node, path = pending.pop()
-        if node < len(tree.left):
-            terms, left, right = words.condition(node)
-            start = f"{'AND' if path else 'IF'} {' '.join(terms)}"
-            pending += [(tree.right[node], [*path, f"{start} {right}"]), (tree.left[node], [*path, f"{start} {left}"])]
+    first_leaf, end_leaf = topology.leaf_ranges(children_of(tree))
+    lines: list[str] = []
+
+    def write(node: int, depth: int) -> None:
+        indent = _INDENT * depth
+        if node >= len(tree.left):
+            lines.extend(indent + line for line in _conclusion(words, node, in_short))
+        elif in_short and depth == _SUMMARY_DEPTH:
+            lines.append(f"{indent}... {end_leaf[node] - first_leaf[node]} leaves{_share_comment(tree, node)}")
         else:
-            first, *rest = _conclusion(words, node)
-            yield from (*path, f"{'THEN' if path else 'ALWAYS'} {first}", *(f"     {line}" for line in rest), "")
+            condition = words.condition(node)
+            lines.append(f"{indent}IF {' '.join(condition.pieces)} {condition.left} THEN")
+            write(tree.left[node], depth + 1)
+            lines.append(f"{indent}ELSE")
+            write(tree.right[node], depth + 1)
+
+    write(0, 0)
+    return lines
+
+
+def _flat(words: Wording) -> list[str]:
+    tree = words.tree
+    lines: list[str] = []
+
+    def write(node: int, path: list[str]) -> None:
+        if node >= len(tree.left):
+            first, *others = _conclusion(words, node)
+            lines.extend(path)
+            lines.append(f"THEN {first}" if path else f"ALWAYS {first}")
+            lines.extend(f"     {line}" for line in others)
+            lines.append("")
+        else:
+            condition = words.condition(node)
+            start = f"{'AND' if path else 'IF'} {' '.join(condition.pieces)}"
+            write(tree.left[node], [*path, f"{start} {condition.left}"])
+            write(tree.right[node], [*path, f"{start} {condition.right}"])
+
+    write(0, [])
+    return lines
+
+
+def _conclusion(words: Wording, node: int, in_short: bool = False) -> list[str]:
+    """The lines of the leaf that is this node."""
+    statements = words.leaf(node - len(words.tree.left), with_bounds=not in_short)
+    lines = [" ".join(pieces) for pieces in statements]
+    if in_short and len(lines) > _SUMMARY_LINES_PER_LEAF:
+        n_shown = _SUMMARY_LINES_PER_LEAF - 1
+        lines[n_shown:] = [f"... {len(lines) - n_shown} more"]
+    lines[-1] += _share_comment(words.tree, node)
+    return lines
+
+
+def _share_comment(tree: FrozenTree, node: int) -> str:
+    share = share_text(tree, node)
+    return f"  # {share}" if share else ""
+
+
+def _clip_sentences(words: Wording) -> list[str]:
+    """What happens to a row before the splits. A clip against drift covers many features, so it gets one sentence."""
+    if words.tree.input_clip is None:
+        return []
+    low, high = words.tree.input_clip
+    is_clipped = np.isfinite(low) | np.isfinite(high)
+    against_drift = has_drift_clip(words.tree)
+    if against_drift:
+        never_outside = words.is_binary & (low <= 0) & (high >= 1)
+        is_clipped &= ~never_outside
+    spans = []
+    for feature in np.flatnonzero(is_clipped):
+        span = f"{words.feature_value(feature, low[feature])} to {words.feature_value(feature, high[feature])}"
+        spans.append((words.features[feature], span))
+    if against_drift and len(spans) > 1:
+        ranges = "; ".join(f"{name} from {span}" for name, span in spans)
+        return [f"A value outside its range counts as the nearer end: {ranges}."]
+    return [f"A value of {name} outside {span} counts as the nearer end." for name, span in spans]
+
+
+def _output_map_sentences(words: Wording) -> list[str]:
+    """What happens after a linear leaf's formula. A constant leaf is printed with that step already taken."""
+    output_map = words.tree.output_map
+    if output_map is None or words.tree.leaf_weight is None:
+        return []
+    if output_map.low is None or output_map.high is None:
+        return [_AFTER_A_FORMULA[output_map.kind]]
+    how = "is kept within" if output_map.kind == "clip" else "goes through tanh, scaled to"
+    limits = zip(words.outputs, output_map.low, output_map.high, strict=True)
+    return [f"The result of a formula for {name} {how} {words.interval(low, high)}." for name, low, high in limits]
 
 
 def _rounding_note(words: Wording, x: Any) -> str:
-    tree, printed = words.tree, words.as_printed()
+    """How far the printed rules differ from the tree on the rows `x`; empty if rounding changed nothing."""
+    tree = words.tree
+    printed = _tree_as_printed(words)
     rows = sample_rows(tree, x)
-    same = tree.leaf_index(rows) == printed.leaf_index(rows)
-    error = np.abs(tree.predict(rows[same]) - printed.predict(rows[same])).max(initial=0)
-    planes = zip(words.plane(slice(None))[:2], Wording(printed, words.digits).plane(slice(None))[:2], strict=True)
-    exact = all(np.allclose(ours, theirs, rtol=1e-12, atol=0) for ours, theirs in planes)
-    if exact and same.all() and error <= 1e-12 * np.abs(tree.leaf_bias).max():
+    same_leaf = tree.leaf_index(rows) == printed.leaf_index(rows)
+    error = np.abs(tree.predict(rows[same_leaf]) - printed.predict(rows[same_leaf])).max(initial=0)
+    same_outputs = error <= _SAME * np.abs(tree.leaf_bias).max()
+    if same_leaf.all() and same_outputs and _same_splits(words, Wording(printed, words.digits)):
         return ""
     which = f"{len(rows):,} rows" if x is not None else f"{len(rows):,} random rows of typical size"
     outputs = f", and the others' outputs differ by at most {error:.2g}" if error else ""
     return (
         f"Rounding to {words.digits} significant digits can make these rules differ from the tree: of {which}, "
-        f"{np.count_nonzero(~same):,} reach another leaf{outputs}."
+        f"{np.count_nonzero(~same_leaf):,} reach another leaf{outputs}."
     )
+
+
+def _same_splits(words: Wording, other: Wording) -> bool:
+    plane = words.plane()
+    other_plane = other.plane()
+    same_weights = np.allclose(plane.weight, other_plane.weight, rtol=_SAME, atol=0)
+    return same_weights and np.allclose(plane.threshold, other_plane.threshold, rtol=_SAME, atol=0)
+
+
+def _tree_as_printed(words: Wording) -> FrozenTree:
+    """The tree that the text describes. Its numbers are rounded as they stand there, counted from `words.origin`."""
+    tree = words.tree
+    origin = words.origin
+    rounded = np.vectorize(words.rounded, otypes=[float])
+    plane = words.plane()
+    weight = rounded(plane.weight)
+    sign = np.where(plane.swapped, -1, 1)
+    changes = {
+        "split_weight": sign[:, None] * weight,
+        "split_threshold": sign * (rounded(plane.threshold) + weight @ origin),
+    }
+    if tree.leaf_weight is not None:
+        changes["leaf_weight"] = rounded(tree.leaf_weight)
+        changes["leaf_bias"] = rounded(tree.leaf_bias + tree.leaf_weight @ origin) - changes["leaf_weight"] @ origin
+    elif tree.output_map is None:
+        changes["leaf_bias"] = rounded(tree.leaf_bias)
+    if tree.leaf_bounds is not None:
+        changes["leaf_bounds"] = rounded(tree.leaf_bounds)
+    if tree.input_clip is not None:
+        changes["input_clip"] = rounded(tree.input_clip - origin) + origin
+    return tree.replace(**changes)

@@ -7,22 +7,35 @@ import numpy as np
 from .. import checks
 from ..frozen.tree import FrozenTree, clipped_rows
 
+# These bound the time and memory that a very large or very wide tree takes.
+_MAX_SPLITS_FOR_CENTER = 1000
+_MAX_RANDOM_NUMBERS = 10**7
+_MIN_RANDOM_ROWS = 10
+_MAX_RANDOM_ROWS = 2000
+
 
 def typical(tree: FrozenTree) -> tuple[np.ndarray, np.ndarray]:
     """Each feature's centre and spread. If the tree does not say: the point nearest to its splits, and 1."""
-    center = tree.feature_center
-    if center is None:
-        weight, threshold = tree.split_weight[:1000], tree.split_threshold[:1000]
-        size = np.abs(weight).max(axis=1)
-        center = np.linalg.lstsq(weight[size > 0] / size[size > 0, None], threshold[size > 0] / size[size > 0])[0]
-    return center, np.ones(tree.n_features) if tree.feature_scale is None else tree.feature_scale
+    center = _nearest_to_splits(tree) if tree.feature_center is None else tree.feature_center
+    scale = np.ones(tree.n_features) if tree.feature_scale is None else tree.feature_scale
+    return center, scale
+
+
+def _nearest_to_splits(tree: FrozenTree) -> np.ndarray:
+    """Least squares on the top splits' equations, each scaled so that its largest weight is 1."""
+    weight = tree.split_weight[:_MAX_SPLITS_FOR_CENTER]
+    threshold = tree.split_threshold[:_MAX_SPLITS_FOR_CENTER]
+    size = np.abs(weight).max(axis=1)
+    is_plane = size > 0
+    return np.linalg.lstsq(weight[is_plane] / size[is_plane, None], threshold[is_plane] / size[is_plane])[0]
 
 
 def sample_rows(tree: FrozenTree, x: Any) -> np.ndarray:
-    """The rows `x`, checked; without them, normal rows of typical size."""
+    """(rows, features) float64: the rows `x`, checked; without them, normal rows of typical size, always the same."""
     if x is None:
         center, scale = typical(tree)
-        return np.random.default_rng(0).normal(center, scale, (max(min(2000, 10**7 // len(center)), 10), len(center)))
+        n_rows = np.clip(_MAX_RANDOM_NUMBERS // tree.n_features, _MIN_RANDOM_ROWS, _MAX_RANDOM_ROWS)
+        return np.random.default_rng(0).normal(center, scale, (n_rows, tree.n_features))
     try:
         clipped_rows(tree, x)  # checks the width and the column names
     except ValueError as error:

@@ -2,37 +2,35 @@
 
 import io
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from .. import checks, topology
-from ..frozen.tree import FrozenTree, children_of, leaf_outputs
+from .. import checks
+from ..frozen.tree import FrozenTree, leaf_outputs
 from . import canvas
-from .wording import Wording, kind_of, share_text
+from .names import kind_of
+from .tree_layout import COLUMN_GAP, FONT_SIZE, PADDING, POINTS_PER_INCH, Box, Layout, lay_out
+from .wording import Wording
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-_FONT = 9.0  # all lengths are in points at this font size
-_PAD, _ROW_GAP, _COLUMN_GAP = 4.0, 6.0, 44.0
-_SPLIT_WIDTH, _LEAF_WIDTH, _MAX_STATEMENTS = 26, 60, 4  # characters, and outputs shown
-_MAX_BOXES = 255
+_MAX_DEPTH = 4
+_MAX_TERMS = 3
+_DIGITS = 3
 
-
-class _Box(NamedTuple):
-    text: str
-    left: float
-    middle: float
-    width: float
+_MAX_ZOOM = 1.5  # in large axes, a small tree's text grows no further
+_LINEAR_LEAF_COLOUR = (0.88, 0.93, 0.99, 1.0)  # a linear leaf has no one value to be coloured by
+_BEND_POINTS = 24
 
 
 def plot_tree(
     frozen: FrozenTree,
     *,
-    max_depth: int = 4,
-    max_terms: int = 3,
-    digits: int = 3,
+    max_depth: int = _MAX_DEPTH,
+    max_terms: int = _MAX_TERMS,
+    digits: int = _DIGITS,
     units: Mapping[str, str] | None = None,
     ax: "Axes | None" = None,
 ) -> "Axes":
@@ -45,142 +43,94 @@ def plot_tree(
         ax: axes to fit the drawing into. By default a new figure is made as large as it needs.
     """
     words = Wording(frozen, digits, units, max_terms)
-    boxes, width, height = _layout(words, checks.integer("max_depth", max_depth, 0))
+    layout = lay_out(words, checks.integer("max_depth", max_depth, 0))
     if ax is None:
-        ax = canvas.new_axes(figsize=(width / 72, height / 72))
+        ax = canvas.new_axes(figsize=layout.inches)
         ax.set_position((0, 0, 1, 1))
-    _draw(words, boxes, width, height, ax)
+    _draw(words, layout, ax)
     return ax
 
 
 def tree_png(frozen: FrozenTree) -> bytes:
     """The default drawing, without pyplot's global state."""
-    words, file = Wording(frozen, 3, None, 3), io.BytesIO()
-    boxes, width, height = _layout(words, 4)
-    figure = checks.import_extra("matplotlib.figure", "plot").Figure(figsize=(width / 72, height / 72))
-    _draw(words, boxes, width, height, figure.add_axes((0, 0, 1, 1)))
+    words = Wording(frozen, _DIGITS, max_terms=_MAX_TERMS)
+    layout = lay_out(words, _MAX_DEPTH)
+    figure = canvas.new_figure(figsize=layout.inches)
+    _draw(words, layout, figure.add_axes((0, 0, 1, 1)))
+    file = io.BytesIO()
     figure.savefig(file, format="png", dpi=100)
     return file.getvalue()
 
 
-def _wrap(pieces: list[str], width: int) -> list[str]:
-    lines: list[str] = []
-    for piece in (piece if len(piece) <= 70 else piece[:69] + "…" for piece in pieces):
-        if lines and len(lines[-1]) + len(piece) < width:
-            lines[-1] += f" {piece}"
-        else:
-            lines.append(piece)
-    return lines
-
-
-def _layout(words: Wording, max_depth: int) -> tuple[dict[int, _Box], float, float]:
-    """Each box gets a band of its own within its column, so that none overlap."""
-    tree, (first, last) = words.tree, topology.leaf_ranges(children_of(words.tree))
-    shown = topology.levels(children_of(tree))[:max_depth]
-    if 2 * sum(map(len, shown)) + 1 > _MAX_BOXES:
-        raise ValueError(f"max_depth={max_depth} would draw more than {_MAX_BOXES} boxes: lower it, or use to_rules")
-    columns = [[0], *(children_of(tree)[splits].ravel().tolist() for splits in shown)]
-    opened = {split for splits in shown for split in splits.tolist()}
-
-    def text(node: int) -> str:
-        if node in opened:
-            terms, left, _ = words.condition(node)
-            lines = _wrap([*terms, left.replace("<=", "≤").replace(">=", "≥")], _SPLIT_WIDTH)
-            return "\n".join(["(inputs are clipped first)"] * (node == 0 and tree.input_clip is not None) + lines)
-        statements = (
-            words.leaf(node - len(tree.left), False)
-            if node >= len(tree.left)
-            else [[f"… {last[node] - first[node]} leaves"]]
-        )
-        if len(statements) > _MAX_STATEMENTS:
-            statements[_MAX_STATEMENTS - 1 :] = [[f"… {len(statements) - _MAX_STATEMENTS + 1} more"]]
-        lines = [line for pieces in statements for line in _wrap(pieces, _LEAF_WIDTH)]
-        bounded = node >= len(tree.left) and tree.leaf_weight is not None and tree.leaf_bounds is not None
-        notes = [share_text(tree, node), "bounded" * bounded]
-        return "\n".join([*lines, *filter(None, [", ".join(filter(None, notes))])])
-
-    texts = {node: text(node) for column in columns for node in column}
-    ruler = checks.import_extra("matplotlib.figure", "plot").Figure(dpi=288)
-    extents = {
-        node: ruler.text(0, 0, text, size=_FONT, **canvas.PLAIN_TEXT).get_window_extent()
-        for node, text in texts.items()
-    }
-    sizes = {
-        node: extent.size / 4 * 1.06 + 2 * _PAD for node, extent in extents.items()
-    }  # hinting varies with the size
-    widths = (max((sizes[node][0] for node in column if node in opened), default=0) for column in columns)
-    lefts = np.cumsum([_ROW_GAP, *(width + _COLUMN_GAP for width in widths)])  # nothing lies to the right of a leaf
-    boxes: dict[int, _Box] = {}
-
-    def place(node: int, depth: int, top: float) -> float:
-        """Returns the height of the subtree's band."""
-        height = own = float(sizes[node][1]) + _ROW_GAP
-        middle = top + own / 2
-        if node in opened:
-            upper = place(tree.left[node], depth + 1, top)
-            height = max(own, upper + place(tree.right[node], depth + 1, top + upper))
-            between = (boxes[tree.left[node]].middle + boxes[tree.right[node]].middle) / 2
-            middle = min(max(between, middle), top + height - own / 2)
-        boxes[node] = _Box(texts[node], lefts[depth], middle, sizes[node][0])
-        return height
-
-    height = place(0, 0, _ROW_GAP / 2) + _ROW_GAP
-    return boxes, max(box.left + box.width for box in boxes.values()) + _ROW_GAP, height
-
-
-def _leaf_colours(words: Wording, leaves: np.ndarray) -> np.ndarray:
-    """By class or action, paler where a class is less sure; else by value. A linear leaf has no one value."""
+def _draw(words: Wording, layout: Layout, ax: Any) -> None:
     tree = words.tree
-    if tree.leaf_weight is not None:
-        return np.tile([0.88, 0.93, 0.99, 1.0], (len(leaves), 1))
-    predictions = leaf_outputs(tree, tree.leaf_bias[leaves], leaves)
-    shade = canvas.shade(tree, predictions, 0)
-    if words.choices is not None:
-        sureness = np.exp(predictions.max(axis=1, keepdims=True)) if kind_of(tree) == "log_softmax" else 1
-        return canvas.lighter(canvas.option_colours(len(words.choices[0]))[shade], 0.5 * sureness)
-    viridis = checks.import_extra("matplotlib", "plot").colormaps["viridis"]
-    return canvas.lighter(viridis((shade - shade.min()) / (np.ptp(shade) or 1)))
+    zoom = _fit_into(ax, layout)
+    leaf_colours = _leaf_colours(words, [node for node in layout.boxes if node >= len(tree.left)])
+    for node, box in layout.boxes.items():
+        if node in leaf_colours:
+            _draw_box(ax, box, zoom, leaf_colours[node])
+        elif node in layout.open_splits:
+            _draw_box(ax, box, zoom, "white")
+            for child, answer in ((tree.left[node], "yes"), (tree.right[node], "no")):
+                thickness = 1.2 if tree.node_share is None else 0.6 + 7 * tree.node_share[child]
+                _draw_branch(ax, box, layout.boxes[child], thickness, zoom)
+                _draw_answer(ax, layout.boxes[child], answer, thickness, zoom)
+        else:  # a folded subtree
+            _draw_box(ax, box, zoom, "0.93", linestyle="--")
 
 
-def _draw(words: Wording, boxes: dict[int, _Box], width: float, height: float, ax: Any) -> None:
-    tree, n_splits = words.tree, len(words.tree.left)
-    room = ax.get_window_extent().size * 72 / ax.figure.dpi
-    zoom = min(room[0] / width, room[1] / height, 1.5)
-    ax.set(xlim=(0, room[0] / zoom), ylim=((height + room[1] / zoom) / 2, (height - room[1] / zoom) / 2))
+def _fit_into(ax: Any, layout: Layout) -> float:
+    """Give the axes the layout's coordinates, with the tree at the left and half way up. Returns the zoom."""
+    width, height = ax.get_window_extent().size * POINTS_PER_INCH / ax.figure.dpi
+    zoom = min(width / layout.width, height / layout.height, _MAX_ZOOM)
+    top = (layout.height - height / zoom) / 2
+    bottom = (layout.height + height / zoom) / 2
+    ax.set(xlim=(0, width / zoom), ylim=(bottom, top))
     ax.set_axis_off()
-    leaves = np.array([node - n_splits for node in boxes if node >= n_splits], np.int64)
-    colours = dict(zip((leaves + n_splits).tolist(), _leaf_colours(words, leaves), strict=True)) if len(leaves) else {}
-    bend = np.linspace(0, 1, 24)
-    for node, box in boxes.items():
-        is_open = node < n_splits and tree.left[node] in boxes
-        style = {"boxstyle": f"round,pad={_PAD / _FONT}", "edgecolor": "0.45", "linewidth": 0.7 * zoom}
-        style |= {
-            "facecolor": colours.get(node, "white" if is_open else "0.93"),
-            "linestyle": "-" if is_open or node in colours else "--",
-        }
-        ax.text(
-            box.left + _PAD,
-            box.middle,
-            box.text,
-            size=_FONT * zoom,
-            va="center",
-            color="black",
-            bbox=style,
-            **canvas.PLAIN_TEXT,
-        )
-        for child, answer, side in zip(children_of(tree)[node], ("yes", "no"), (-1, 1), strict=True) if is_open else ():
-            end, start = boxes[child], box.left + box.width / 2
-            turn = end.left - _COLUMN_GAP + 2
-            xs = [start, *(turn + bend * (_COLUMN_GAP - 22)), end.left + 2]
-            ys = [box.middle, *(box.middle + (end.middle - box.middle) * bend**2 * (3 - 2 * bend)), end.middle]
-            thickness = 1.2 if tree.node_share is None else 0.6 + 7 * tree.node_share[child]
-            ax.plot(xs, ys, color="0.68", linewidth=thickness * zoom, solid_capstyle="butt", zorder=1)
-            ax.text(
-                end.left - 3,
-                end.middle + side * (5 + thickness / 2),
-                answer,
-                size=0.8 * _FONT * zoom,
-                ha="right",
-                va="center",
-                color="0.3",
-            )
+    return zoom
+
+
+def _leaf_colours(words: Wording, nodes: list[int]) -> dict[int, Any]:
+    """The colour of each of these leaf nodes: by class or action, paler where a class is less sure; else by value."""
+    tree = words.tree
+    if tree.leaf_weight is not None or not nodes:
+        return dict.fromkeys(nodes, _LINEAR_LEAF_COLOUR)
+    leaves = np.array(nodes) - len(tree.left)
+    predictions = leaf_outputs(tree, tree.leaf_bias[leaves], leaves)
+    shades = canvas.shades(tree, predictions, output=0)
+    if words.choices is None:
+        from_0_to_1 = (shades - shades.min()) / (np.ptp(shades) or 1)
+        colours = canvas.lighter(canvas.colour_map("viridis")(from_0_to_1))
+    else:
+        probability = np.exp(predictions.max(axis=1, keepdims=True)) if kind_of(tree) == "log_softmax" else 1
+        colours = canvas.lighter(canvas.option_colours(len(words.choices[0]))[shades], 0.5 * probability)
+    return dict(zip(nodes, colours, strict=True))
+
+
+def _draw_box(ax: Any, box: Box, zoom: float, colour: Any, linestyle: str = "-") -> None:
+    outline = {
+        "boxstyle": f"round,pad={PADDING / FONT_SIZE}",
+        "edgecolor": "0.45",
+        "facecolor": colour,
+        "linewidth": 0.7 * zoom,
+        "linestyle": linestyle,
+    }
+    style = {"size": FONT_SIZE * zoom, "va": "center", "color": "black", "bbox": outline}
+    ax.text(box.left + PADDING, box.middle, box.text, **style, **canvas.PLAIN_TEXT)
+
+
+def _draw_branch(ax: Any, parent: Box, child: Box, thickness: float, zoom: float) -> None:
+    """A level line that bends in the first half of the gap between the columns. Both its ends lie under the boxes."""
+    along = np.linspace(0, 1, _BEND_POINTS)
+    bend_x = child.left - COLUMN_GAP + 2 + along * (COLUMN_GAP / 2)
+    bend_y = parent.middle + (child.middle - parent.middle) * along**2 * (3 - 2 * along)  # level at both ends
+    xs = [parent.left + parent.width / 2, *bend_x, child.left + 2]
+    ys = [parent.middle, *bend_y, child.middle]
+    ax.plot(xs, ys, color="0.68", linewidth=thickness * zoom, solid_capstyle="butt", zorder=1)
+
+
+def _draw_answer(ax: Any, child: Box, answer: str, thickness: float, zoom: float) -> None:
+    """At the end of a branch: "yes" above it, or "no" below."""
+    distance = 5 + thickness / 2
+    y = child.middle - distance if answer == "yes" else child.middle + distance
+    ax.text(child.left - 3, y, answer, size=0.8 * FONT_SIZE * zoom, ha="right", va="center", color="0.3")

@@ -9,7 +9,7 @@ from oracle import HOSTILE_NAMES, frozen_trees, random_layer, rows_for
 
 from raddt_layer import FrozenTree, OutputMap, fit_tree
 from raddt_layer.export import plot_history, plot_regions, plot_tree
-from raddt_layer.export.region_plot import regions
+from raddt_layer.export.polygons import regions
 
 plt.switch_backend("agg")
 pytestmark = pytest.mark.filterwarnings("ignore:Glyph")
