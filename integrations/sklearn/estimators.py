@@ -12,14 +12,18 @@ from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from raddt_layer import FrozenTree, checks, fit_tree
+from raddt_layer import checks, fit_tree
 
 from . import columns
+from .importances import permutation_importances
 
-_IMPORTANCE_ROWS = 2000
+_MAX_DEPTH = 24  # the limit of `fit_tree`
+_SEED_LIMIT = 2**31 - 1  # what `RandomState.randint` takes on every platform
 
 
 class _ObliqueTree(BaseEstimator):
+    """What the regressor and the classifier share."""
+
     _labels: list[str] | None = None  # of the fitted DataFrame's columns. scikit-learn keeps only those that are text.
 
     def __init__(
@@ -60,7 +64,7 @@ class _ObliqueTree(BaseEstimator):
         validate_data(self, X if hasattr(X, "columns") else table, reset=False, skip_check_array=True)
         if self._labels is not None:
             checks.column_order(X, self._labels)
-        return columns.encode(table, self._names(), self.categories_)
+        return columns.encode(table, self._column_names(), self.categories_)
 
     def apply(self, X: Any) -> np.ndarray:
         """Each row's leaf, as a node number of `tree_`: `tree_.leaf_index` plus the number of splits."""
@@ -69,15 +73,21 @@ class _ObliqueTree(BaseEstimator):
 
     def decision_path(self, X: Any) -> sparse.csr_matrix:
         """(rows, nodes): 1 for each node of `tree_` that the row passes. Node 0 is the root."""
-        node, tree = self.apply(X), self.tree_
+        node = self.apply(X)
+        tree = self.tree_
+        n_rows = len(node)
         parent = np.full(2 * tree.n_leaves - 1, -1)
-        parent[tree.left] = parent[tree.right] = np.arange(len(tree.left))
-        shape, row, passed = (len(node), len(parent)), np.arange(len(node)), []
-        while len(row):
-            passed.append([row, node])
-            row, node = row[node > 0], parent[node[node > 0]]
-        rows, nodes = np.concatenate(passed, axis=1)
-        return sparse.csr_matrix((np.ones(len(rows), np.int64), (rows, nodes)), shape)
+        parent[tree.left] = np.arange(len(tree.left))
+        parent[tree.right] = np.arange(len(tree.right))
+        row = np.arange(n_rows)
+        visits = []
+        while len(row):  # all rows climb one level at a time, and drop out at the root
+            visits.append([row, node])
+            below_root = node > 0
+            row = row[below_root]
+            node = parent[node[below_root]]
+        rows, nodes = np.concatenate(visits, axis=1)
+        return sparse.csr_matrix((np.ones(len(rows), np.int64), (rows, nodes)), (n_rows, len(parent)))
 
     def get_depth(self) -> int:
         check_is_fitted(self)
@@ -87,62 +97,78 @@ class _ObliqueTree(BaseEstimator):
         check_is_fitted(self)
         return self.tree_.n_leaves
 
-    def _names(self) -> list[str]:
-        positions = [str(j) for j in range(self.n_features_in_)]
-        unnamed = self._labels is None or self._labels == positions
-        return list(getattr(self, "feature_names_in_", [f"x{j}" for j in positions] if unnamed else self._labels or ()))
+    def _column_names(self) -> list[str]:
+        """The fitted table's labels as text, or x0, x1, … if it had none but the positions."""
+        if hasattr(self, "feature_names_in_"):
+            return list(self.feature_names_in_)
+        positions = [str(position) for position in range(self.n_features_in_)]
+        if self._labels is None or self._labels == positions:
+            return [f"x{position}" for position in positions]
+        return list(self._labels)
 
-    def _check_target(self, y: Any) -> None:
+    def _require_target(self, y: Any) -> None:
         if y is None:
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None")
 
-    def _fit(self, X: Any, y: np.ndarray, weight: np.ndarray, task: str, **names: Any) -> dict[str, Any]:
-        """The fitted attributes. They are set only at the end, so that a failed fit leaves the last one whole."""
+    def _fit(self, X: Any, y: np.ndarray, weight: np.ndarray, task: str, **target_names: Any) -> None:
+        """Fit, and set the attributes that both estimators have. `target_names` go to the tree.
+
+        Nothing is set before the end, so that a failed fit leaves the last one whole. As `validate_data` records the
+        columns on the estimator that it is given, it gets a blank one.
+        """
+        options = self._options()
+        table = columns.as_table(X, self)
+        check_consistent_length(table, y)
+        blank = _ObliqueTree()
+        validate_data(blank, X if hasattr(X, "columns") else table, skip_check_array=True)
+        blank._labels = [str(label) for label in table.columns] if columns.is_frame(table) else None
+        names = blank._column_names()
+        categories = columns.find_categories(table, counted=weight > 0)
+        features = columns.encode(table, names, categories, warn=False)
+
+        seed = int(check_random_state(self.random_state).randint(_SEED_LIMIT))
+        feature_names = columns.feature_names(names, categories)
+        result = fit_tree(
+            features, y, task=task, seed=seed, sample_weight=weight, feature_names=feature_names, **options
+        )
+        tree = result.tree.replace(feature_levels=columns.feature_levels(names, categories), **target_names)
+        rng = np.random.default_rng(seed)
+        importances = permutation_importances(result.tree, features, weight, columns.sources(categories), rng)
+
+        self._take_columns_of(blank)
+        self.categories_ = categories
+        self.feature_importances_ = importances
+        self.history_ = result.history
+        self.tree_ = tree
+
+    def _options(self) -> dict[str, Any]:
+        """The parameters as arguments of `fit_tree`, which checks those that it takes unchanged."""
         depth = "auto" if self.max_depth is None else self.max_depth
-        if depth != "auto" and (
-            isinstance(depth, bool) or not isinstance(depth, numbers.Integral) or not 0 <= int(depth) <= 24
-        ):
-            raise ValueError(f"max_depth must be 'auto' or an integer from 0 to 24, got {depth!r}")
+        if depth != "auto":
+            depth = checks.integer("max_depth, unless it is 'auto',", depth, 0, _MAX_DEPTH)
         if self.n_jobs is not None and not (isinstance(self.n_jobs, numbers.Integral) and self.n_jobs != 0):
             raise ValueError(f"n_jobs must be None or an integer other than 0, got {self.n_jobs!r}")
-        table, draft = columns.as_table(X, self), _ObliqueTree()
-        check_consistent_length(table, y)
-        validate_data(draft, X if hasattr(X, "columns") else table, skip_check_array=True)
-        draft._labels = [str(label) for label in table.columns] if columns.is_frame(table) else None
-        categories = columns.find_categories(table, weight > 0)
-        features = columns.encode(table, draft._names(), categories, warn=False)
-        seed = int(check_random_state(self.random_state).randint(2**31 - 1))
-        result = fit_tree(
-            features,
-            y,
-            depth="auto" if depth == "auto" else int(depth),
-            leaves=self.leaves,
-            task=task,
-            seed=seed,
-            sample_weight=weight,
-            feature_names=columns.feature_names(draft._names(), categories),
-            regularize=True,
-            effort=self.effort,
-            max_features_per_split=self.max_features_per_split,
-            max_features_per_leaf=self.max_features_per_leaf,
-            max_leaf_nodes=self.max_leaf_nodes,
-            n_jobs=effective_n_jobs(self.n_jobs),
-            max_seconds=self.max_seconds,
-            distributed=False,
-            progress=self.progress,
-        )
-        importances = _importances(
-            result.tree, features, weight, columns.sources(categories), np.random.default_rng(seed)
-        )
-        seen = {name: value for name, value in vars(draft).items() if name.endswith("_in_")}
-        fitted = {"categories_": categories, "feature_importances_": importances, "history_": result.history}
-        tree = result.tree.replace(feature_levels=columns.feature_levels(draft._names(), categories), **names)
-        return seen | fitted | {"tree_": tree, "_labels": draft._labels}
+        return {
+            "depth": depth,
+            "leaves": self.leaves,
+            "regularize": True,
+            "effort": self.effort,
+            "max_features_per_split": self.max_features_per_split,
+            "max_features_per_leaf": self.max_features_per_leaf,
+            "max_leaf_nodes": self.max_leaf_nodes,
+            "n_jobs": effective_n_jobs(self.n_jobs),
+            "max_seconds": self.max_seconds,
+            "distributed": False,
+            "progress": self.progress,
+        }
 
-    def _adopt(self, **fitted: Any) -> Self:
-        self.__dict__.pop("feature_names_in_", None)
-        self.__dict__.update(fitted)
-        return self
+    def _take_columns_of(self, other: "_ObliqueTree") -> None:
+        self._labels = other._labels
+        self.n_features_in_: int = other.n_features_in_
+        if hasattr(other, "feature_names_in_"):
+            self.feature_names_in_: np.ndarray = other.feature_names_in_
+        elif hasattr(self, "feature_names_in_"):  # of an earlier fit
+            del self.feature_names_in_
 
 
 class ObliqueTreeRegressor(MultiOutputMixin, RegressorMixin, _ObliqueTree):
@@ -179,12 +205,13 @@ class ObliqueTreeRegressor(MultiOutputMixin, RegressorMixin, _ObliqueTree):
     """
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        self._check_target(y)
+        self._require_target(y)
         target = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
-        names = list(y.columns) if hasattr(y, "columns") else [getattr(y, "name", None)]
-        names_or_none = names if all(isinstance(name, str) for name in names) and len(names) == target[0].size else None
-        fitted = self._fit(X, target, _weights(sample_weight, len(target)), "regression", output_names=names_or_none)
-        return self._adopt(**fitted, n_outputs_=target[0].size)
+        n_outputs = target[0].size
+        weight = _row_weights(sample_weight, len(target))
+        self._fit(X, target, weight, "regression", output_names=_output_names(y, n_outputs))
+        self.n_outputs_ = n_outputs
+        return self
 
     def predict(self, X: Any) -> np.ndarray:
         features = self.encode(X)
@@ -238,24 +265,31 @@ class ObliqueTreeClassifier(ClassifierMixin, _ObliqueTree):
         self.class_weight = class_weight
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        self._check_target(y)
-        y = y.to_numpy() if hasattr(y, "iloc") else y  # keeps pandas' nullable integers and booleans what they are
+        self._require_target(y)
+        if hasattr(y, "iloc"):
+            y = y.to_numpy()  # keeps pandas' nullable integers and booleans what they are
         checks.labels_present(y)
         labels = column_or_1d(check_array(y, ensure_2d=False, dtype=None, input_name="y"), warn=True)
         check_classification_targets(labels)
         classes, indices = np.unique(labels, return_inverse=True)
         if len(classes) < 2:
             raise ValueError(f"y must hold at least 2 classes, got 1 class: {classes.tolist()[0]!r}")
-        weight = _weights(sample_weight, len(labels))
+        weight = self._with_class_weight(_row_weights(sample_weight, len(labels)), classes, indices)
+        self._fit(X, indices, weight, "classification", class_names=classes)
+        self.classes_ = classes
+        return self
+
+    def _with_class_weight(self, weight: np.ndarray, classes: np.ndarray, indices: np.ndarray) -> np.ndarray:
+        """The rows' weights times their classes'. `indices` (rows,) are places in `classes`."""
+        if self.class_weight is None:
+            return weight
         if isinstance(self.class_weight, str) and self.class_weight == "balanced":
             totals = np.bincount(indices, weight)
-            weight = weight / np.where(totals > 0, totals, 1)[indices]
-        elif self.class_weight is not None:
-            factors = compute_class_weight(self.class_weight, classes=classes, y=labels)
-            if not (np.isfinite(factors).all() and factors.min() >= 0):
-                raise ValueError(f"class_weight must hold finite weights of at least 0, got {self.class_weight!r}")
-            weight = weight * factors[indices]
-        return self._adopt(**self._fit(X, indices, weight, "classification", class_names=classes), classes_=classes)
+            return weight / np.where(totals > 0, totals, 1)[indices]
+        factors = compute_class_weight(self.class_weight, classes=classes, y=classes[indices])
+        if not (np.isfinite(factors).all() and factors.min() >= 0):
+            raise ValueError(f"class_weight must hold finite weights of at least 0, got {self.class_weight!r}")
+        return weight * factors[indices]
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
         features = self.encode(X)
@@ -269,31 +303,15 @@ class ObliqueTreeClassifier(ClassifierMixin, _ObliqueTree):
         return self.classes_[most_likely]
 
 
-def _weights(sample_weight: Any, n_rows: int) -> np.ndarray:
+def _row_weights(sample_weight: Any, n_rows: int) -> np.ndarray:
     if sample_weight is None:
         return np.ones(n_rows)
     weight = check_array(sample_weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
-    if weight.shape != (n_rows,):
-        raise ValueError(f"sample_weight must have shape ({n_rows},), one entry per row, got {weight.shape}")
-    return weight
+    return checks.sample_weight(weight, n_rows)
 
 
-def _importances(
-    tree: FrozenTree, features: np.ndarray, weight: np.ndarray, sources: np.ndarray, rng: np.random.Generator
-) -> np.ndarray:
-    """Weights alone would mislead: those of correlated columns can be large and cancel."""
-
-    def predict(rows: np.ndarray) -> np.ndarray:
-        return tree.predict(rows) if tree.output_map is None else np.exp(tree.predict(rows))
-
-    counted = weight > 0
-    rows, others = features[
-        rng.choice(np.flatnonzero(counted), (2, _IMPORTANCE_ROWS), p=weight[counted] / weight.sum())
-    ]
-    used = tree.split_weight.any(axis=0) | (tree.leaf_weight is not None and tree.leaf_weight.any(axis=(0, 1)))
-    base, changes = predict(rows), np.zeros(sources[-1] + 1)
-    spread = np.ptp(base, axis=0) if tree.output_map is None else np.ones(1)
-    for column in np.unique(sources[used]):
-        change = predict(np.where(sources == column, others, rows)) - base
-        changes[column] = np.mean((change / np.where(spread > 0, spread, 1)) ** 2)
-    return changes / changes.sum() if changes.any() else changes
+def _output_names(y: Any, n_outputs: int) -> list[str] | None:
+    """A DataFrame's columns or a Series' name, if they are text."""
+    names = list(y.columns) if hasattr(y, "columns") else [getattr(y, "name", None)]
+    are_usable = len(names) == n_outputs and all(isinstance(name, str) for name in names)
+    return names if are_usable else None

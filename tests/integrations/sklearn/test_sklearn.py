@@ -245,3 +245,26 @@ def test_no_random_state_follows_numpys_seed():
         return ObliqueTreeRegressor(max_depth=1, leaves="constant", effort=0.1).fit(X[:40], Y[:40]).tree_
 
     assert tree(0) == tree(0) != tree(1)
+
+
+@pytest.mark.parametrize(
+    ("parameters", "weight", "message"),
+    [
+        ({"max_depth": 25}, None, "max_depth, unless it is 'auto', must be an integer from 0 to 24, got 25"),
+        ({"max_depth": True}, None, "max_depth.* got True"),
+        ({"n_jobs": 0}, None, "n_jobs must be None or an integer other than 0, got 0"),
+        ({}, [1, -1, 1], "sample_weight must not be negative, got -1.0 in row 1"),
+    ],
+)
+def test_bad_parameters_are_named(parameters, weight, message):
+    with pytest.raises(ValueError, match=message):
+        ObliqueTreeRegressor(**parameters).fit(X[:3], Y[:3], weight)
+
+
+def test_warnings_about_columns_point_at_the_callers_line():
+    table = pd.DataFrame({"code": [str(row) for row in range(30)]})
+    with pytest.warns(UserWarning, match="numbers as text") as in_fit:
+        model = ObliqueTreeRegressor(0, effort=0.1).fit(table, Y[:30])
+    with pytest.warns(UserWarning, match="did not see") as in_predict:
+        model.predict(pd.DataFrame({"code": ["new"]}))
+    assert in_fit[0].filename == in_predict[0].filename == __file__
