@@ -312,6 +312,6 @@ def _row_weights(sample_weight: Any, n_rows: int) -> np.ndarray:
 
 def _output_names(y: Any, n_outputs: int) -> list[str] | None:
     """A DataFrame's columns or a Series' name, if they are text."""
-    names = list(y.columns) if hasattr(y, "columns") else [getattr(y, "name", None)]
+    names: list[Any] = list(y.columns) if hasattr(y, "columns") else [getattr(y, "name", None)]
     are_usable = len(names) == n_outputs and all(isinstance(name, str) for name in names)
     return names if are_usable else None

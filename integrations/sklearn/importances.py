@@ -45,5 +45,5 @@ def _output_units(tree: FrozenTree, predictions: np.ndarray) -> np.ndarray:
 
 
 def _used_features(tree: FrozenTree) -> np.ndarray:
-    in_splits = tree.split_weight.any(axis=0)
+    in_splits = np.asarray(tree.split_weight.any(axis=0))
     return in_splits if tree.leaf_weight is None else in_splits | tree.leaf_weight.any(axis=(0, 1))
