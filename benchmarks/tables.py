@@ -14,7 +14,7 @@ from raddt_integrations.sklearn import ObliqueTreeClassifier, ObliqueTreeRegress
 from sklearn.metrics import f1_score
 
 from raddt_layer import fit_tree
-from raddt_layer.training.descent import coordinates as frame
+from raddt_layer.training.descent import coordinates
 from raddt_layer.training.search import moves, search
 from raddt_layer.training.teacher import ensemble as teacher
 
@@ -162,7 +162,7 @@ class Suites:
         publish("compactness", f"{text} median of {middle:.0f} times fewer parameters (from {low:.1f} to {high:.0f}).")
 
     def ablations(self):
-        plain, whitening = partial(self._fit_tree, depth=4, effort=0), frame.Coordinates.__init__
+        plain, whitening = partial(self._fit_tree, depth=4, effort=0), coordinates.Coordinates.__init__
         quick = partial(self._fit_tree, depth=4, effort=1 / 3)  # two rounds
         cases = {
             "`effort=0`: the paper's algorithm, 6 starts": plain(),
@@ -174,7 +174,7 @@ class Suites:
             "with no margin adjustment": plain(margins=None),
             'with `margins="svm"`': plain(margins="svm"),
             "without whitening": plain(
-                "scaled", patch.object(frame.Coordinates, "__init__", lambda s, p: whitening(s, p, False))
+                "scaled", patch.object(coordinates.Coordinates, "__init__", lambda s, p: whitening(s, p, False))
             ),
             "`effort=1/3`: with the structure search": quick(),
             "without regrowing": quick("no regrow", without(moves.Moves, "regrow")),

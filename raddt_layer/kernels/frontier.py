@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-_CELLS = {"cpu": 2**17}  # gathered at a time: what stays in the cache, or else enough to fill an accelerator
+# How many weights are gathered at a time: what stays in a processor's cache, or enough to fill an accelerator.
+_CPU_CELLS = 2**17
+_ACCELERATOR_CELLS = 2**26
 
 
 class Frontier(NamedTuple):
@@ -31,23 +33,30 @@ class _PairProducts(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, row: Tensor, node: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight, row, node)
-        blocks = zip(row.split(size := _block(weight)), node.split(size), strict=True)
-        return torch.cat([weight.index_select(0, j).mul_(x.index_select(0, i)[:, None]).sum(-1) for i, j in blocks])
+        size = _pairs_per_block(weight)
+        products = []
+        for rows, nodes in zip(row.split(size), node.split(size), strict=True):
+            terms = weight.index_select(0, nodes).mul_(x.index_select(0, rows)[:, None])  # (pairs, outputs, features)
+            products.append(terms.sum(dim=-1))
+        return torch.cat(products)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, row, node = ctx.saved_tensors
-        grad_x, grad_weight, size = torch.zeros_like(x), torch.zeros_like(weight), _block(weight)
-        for i, j, g in zip(row.split(size), node.split(size), grad.unsqueeze(-1).split(size), strict=True):
+        grad_x = torch.zeros_like(x)
+        grad_weight = torch.zeros_like(weight)
+        size = _pairs_per_block(weight)
+        for rows, nodes, grads in zip(row.split(size), node.split(size), grad.unsqueeze(-1).split(size), strict=True):
             if ctx.needs_input_grad[0]:
-                terms = g * weight.index_select(0, j)
-                grad_x.index_add_(0, i, terms[:, 0] if terms.shape[1] == 1 else terms.sum(dim=1))
-            grad_weight.index_add_(0, j, g * x.index_select(0, i)[:, None])
+                terms = grads * weight.index_select(0, nodes)
+                grad_x.index_add_(0, rows, terms[:, 0] if terms.shape[1] == 1 else terms.sum(dim=1))
+            grad_weight.index_add_(0, nodes, grads * x.index_select(0, rows)[:, None])
         return grad_x, grad_weight, None, None
 
 
-def _block(weight: Tensor) -> int:
-    return max(_CELLS.get(weight.device.type, 2**26) // (weight.shape[1] * weight.shape[2]), 1)
+def _pairs_per_block(weight: Tensor) -> int:
+    cells = _CPU_CELLS if weight.is_cpu else _ACCELERATOR_CELLS
+    return max(cells // (weight.shape[1] * weight.shape[2]), 1)
 
 
 def affine(x: Tensor, weight: Tensor | None, bias: Tensor, row: Tensor, node: Tensor) -> Tensor:
@@ -56,24 +65,52 @@ def affine(x: Tensor, weight: Tensor | None, bias: Tensor, row: Tensor, node: Te
     return values if weight is None else values + _PairProducts.apply(x, weight, row, node)
 
 
+class _Pairs(NamedTuple):
+    """Rows on their way down, each at a node. A row may be at several."""
+
+    row: Tensor
+    node: Tensor
+    violation: Tensor  # U so far
+
+    def select(self, mask: Tensor) -> "_Pairs":
+        return _Pairs(self.row[mask], self.node[mask], self.violation[mask])
+
+
 def walk(x: Tensor, children: Tensor, weight: Tensor, threshold: Tensor, alpha: float, cutoff: float) -> Frontier:
     """The leaves with α U ≤ `cutoff`. A row's own leaf has U = 0, so it is always among them."""
-    n_splits, row = len(children), torch.arange(len(x), device=x.device)
-    node, violation, ended = torch.zeros_like(row), x.new_zeros(len(x)), []
-    weight, bias = weight.unsqueeze(1), -threshold.unsqueeze(1)
-    while not (at_leaf := node >= n_splits).all():
+    n_splits = len(children)
+    weight = weight.unsqueeze(1)
+    bias = -threshold.unsqueeze(1)
+    rows = torch.arange(len(x), device=x.device)
+    pairs = _Pairs(rows, node=torch.zeros_like(rows), violation=x.new_zeros(len(x)))
+    at_shallow_leaves = []
+    while True:
+        at_leaf = pairs.node >= n_splits
+        if at_leaf.all():
+            break
         if at_leaf.any():
-            ended.append((row[at_leaf], node[at_leaf], violation[at_leaf]))
-            row, node, violation = row[~at_leaf], node[~at_leaf], violation[~at_leaf]
-        margin = affine(x, weight, bias, row, node)[:, 0]
-        violation = torch.where(margin.isnan(), torch.nan, violation)  # or the row would just go left
-        right = margin > 0
-        far = (violation.detach() + margin.detach().abs() <= cutoff / alpha).nonzero()[:, 0]
-        cost = torch.where(right, margin, -margin) + violation
-        near = 2 * node + right
-        node = children.reshape(-1).index_select(0, torch.cat([near, near.index_select(0, far) ^ 1]))
-        row, violation = torch.cat([row, row.index_select(0, far)]), torch.cat([violation, cost.index_select(0, far)])
-    if ended:
-        row, node, violation = map(torch.cat, zip(*ended, (row, node, violation), strict=True))
-    weights = (-alpha * violation).exp()
-    return Frontier(row, node - n_splits, weights / x.new_zeros(len(x)).index_add(0, row, weights).index_select(0, row))
+            at_shallow_leaves.append(pairs.select(at_leaf))
+            pairs = pairs.select(~at_leaf)
+        margin = affine(x, weight, bias, pairs.row, pairs.node)[:, 0]
+        pairs = _next_level(pairs, margin, children, cutoff / alpha)
+    if at_shallow_leaves:
+        pairs = _Pairs(*map(torch.cat, zip(*at_shallow_leaves, pairs, strict=True)))
+
+    weights = (-alpha * pairs.violation).exp()
+    row_sums = x.new_zeros(len(x)).index_add(0, pairs.row, weights)
+    return Frontier(pairs.row, pairs.node - n_splits, weights / row_sums.index_select(0, pairs.row))
+
+
+def _next_level(pairs: _Pairs, margin: Tensor, children: Tensor, max_violation: float) -> _Pairs:
+    """Every pair goes on to its split's near child, and also to the far one if its violation there is small enough."""
+    violation = torch.where(margin.isnan(), torch.nan, pairs.violation)  # or the row would just go left
+    goes_right = margin > 0
+    forks = (violation.detach() + margin.detach().abs() <= max_violation).nonzero()[:, 0]
+    far_violation = torch.where(goes_right, margin, -margin) + violation
+    near_edge = 2 * pairs.node + goes_right  # an index into the flat `children`
+    far_edge = near_edge.index_select(0, forks) ^ 1
+    return _Pairs(
+        row=torch.cat([pairs.row, pairs.row.index_select(0, forks)]),
+        node=children.reshape(-1).index_select(0, torch.cat([near_edge, far_edge])),
+        violation=torch.cat([violation, far_violation.index_select(0, forks)]),
+    )

@@ -7,10 +7,15 @@ from .simd import Pointer, fma, load_double, pointer, splat_double, total
 
 _BLOCK = 16  # rows that go down together, so that their memory loads overlap
 
+# Rough costs in float32 multiply-adds, which only decide how many threads are used.
+_WORK_PER_FEATURE = 4
+_WORK_PER_LEVEL = 64
+
 
 @subroutine
 def _dot(a: Pointer, b: Pointer, width: int) -> float:
-    sums, whole = splat_double(0.0), width & ~3
+    whole = width & ~3  # rounded down to whole vectors of four
+    sums = splat_double(0.0)
     for f in range(0, whole, 4):
         sums = fma(load_double(a, f), load_double(b, f), sums)
     result = total(sums)
@@ -21,15 +26,18 @@ def _dot(a: Pointer, b: Pointer, width: int) -> float:
 
 @kernel
 def _descend(x: np.ndarray, children: np.ndarray, weight: np.ndarray, threshold: np.ndarray, out: np.ndarray) -> None:
+    """Write each row's leaf, or -1, to `out`. On the way down it holds the row's node."""
     n_splits, width = weight.shape
-    child, limit, nodes = pointer(children, 0), pointer(threshold, 0), pointer(out, 0)
-    invalid = 2 * n_splits + 1
+    child = pointer(children, 0)
+    limit = pointer(threshold, 0)
+    nodes = pointer(out, 0)
+    invalid = 2 * n_splits + 1  # one past the last node
     for start in range(0, len(x), _BLOCK):
         stop = min(start + _BLOCK, len(x))
         for i in range(start, stop):
             row = pointer(x, i * width)
             nodes[i] = 0
-            if not _dot(row, row, width) < np.inf:
+            if not _dot(row, row, width) < np.inf:  # a quick test, which huge finite rows fail too
                 for f in range(width):
                     if not abs(row[f]) < np.inf:
                         nodes[i] = invalid
@@ -40,7 +48,7 @@ def _descend(x: np.ndarray, children: np.ndarray, weight: np.ndarray, threshold:
                 node = nodes[i]
                 if node < n_splits:
                     margin = _dot(pointer(x, i * width), pointer(weight, node * width), width) - limit[node]
-                    node = child[2 * node + (margin > 0)] if margin == margin else invalid
+                    node = invalid if np.isnan(margin) else child[2 * node + (margin > 0)]
                     nodes[i] = node
                     moving |= node < n_splits
         for i in range(start, stop):
@@ -53,8 +61,12 @@ def leaf_index(x: np.ndarray, children: np.ndarray, weight: np.ndarray, threshol
     if len(x) <= _BLOCK:
         _descend(x, children, weight, threshold, out)
         return out
-    work = 4 * len(children).bit_length() * (x.shape[1] + 16)
-    map_rows(lambda start, stop: _descend(x[start:stop], children, weight, threshold, out[start:stop]), len(x), work)
+
+    def route(start: int, stop: int) -> None:
+        _descend(x[start:stop], children, weight, threshold, out[start:stop])
+
+    depth = len(children).bit_length()
+    map_rows(route, len(x), depth * (_WORK_PER_FEATURE * x.shape[1] + _WORK_PER_LEVEL))
     return out
 
 
@@ -77,5 +89,7 @@ def add_linear_terms(x: np.ndarray, leaf: np.ndarray, weight: np.ndarray, out: n
     """out[i] += weight[leaf[i]] @ x[i], where leaf[i] is not -1."""
     _, n_outputs, width = weight.shape
     for i in range(len(x)):
-        for k in range(n_outputs if leaf[i] >= 0 else 0):
+        if leaf[i] < 0:
+            continue
+        for k in range(n_outputs):
             out[i, k] += _dot(pointer(x, i * width), pointer(weight, (leaf[i] * n_outputs + k) * width), width)

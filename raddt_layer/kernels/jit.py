@@ -83,9 +83,10 @@ def map_rows(function: Callable[[int, int], T], n_rows: int, work_per_row: float
     n_shares = min(torch.get_num_threads(), n_rows, int(n_rows * work_per_row) // _MIN_WORK_PER_THREAD)
     if n_shares <= 1:
         return [function(0, n_rows)]
-    own, *others = pairwise(n_rows * share // n_shares for share in range(n_shares + 1))
-    futures = [_pool().submit(function, *bounds) for bounds in others]
+    bounds = [n_rows * share // n_shares for share in range(n_shares + 1)]
+    futures = [_pool().submit(function, start, stop) for start, stop in pairwise(bounds[1:])]
     try:
-        return [function(*own), *(future.result() for future in futures)]
+        first = function(0, bounds[1])  # on the calling thread
+        return [first, *(future.result() for future in futures)]
     finally:
         wait(futures)

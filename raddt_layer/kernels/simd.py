@@ -16,9 +16,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, models, overload, register_model
 
 from .jit import subroutine
-
-LANES = 16  # data rows that are computed on together
-CHUNK = 8  # consecutive features of one row; rows are padded to a multiple of this
+from .layout import CHUNK, LANES
 
 Vec = Any
 Pointer = Any
@@ -42,6 +40,7 @@ _CHUNK = _VectorType(types.float32, ir.FloatType(), CHUNK)
 _DOUBLE = _VectorType(types.float64, ir.DoubleType(), 4)
 _INT = ir.IntType(32)
 _INTS = ir.VectorType(_INT, LANES)
+_MANTISSA_BITS = 23  # of a float32
 
 
 def _instruction(typer: Callable[..., Any]) -> Callable[..., Any]:
@@ -129,6 +128,7 @@ def store(base: Any, _offset: Any, vector: Any) -> Any:
 
 @_instruction
 def splat(_value: Any) -> Any:
+    """The value in each of LANES lanes."""
     return _SINGLE(types.float32), lambda b, value: _fill(b, value, _SINGLE)
 
 
@@ -180,7 +180,8 @@ def total(a: Any) -> Any:
     """The sum of the lanes, always in the same order."""
 
     def emit(builder: Any, vector: Any) -> Any:
-        while (half := vector.type.count // 2) >= 1:
+        while vector.type.count > 1:
+            half = vector.type.count // 2
             halves = (_shuffle(builder, vector, vector, range(start, start + half)) for start in (0, half))
             vector = builder.fadd(*halves)
         return builder.extract_element(vector, _INT(0))
@@ -191,6 +192,7 @@ def total(a: Any) -> Any:
 @_instruction
 def transpose(base: Any, *_rest: Any) -> Any:
     """transpose(source, offset, stride, target, offset, stride): one block of 8 × 8 float32 values."""
+    # Each stage interleaves pairs of rows: the lanes of the first result, those of the second, and the pairs.
     stages = [
         ([0, 8, 1, 9, 4, 12, 5, 13], [2, 10, 3, 11, 6, 14, 7, 15], [(0, 1), (2, 3), (4, 5), (6, 7)]),
         ([0, 1, 8, 9, 4, 5, 12, 13], [2, 3, 10, 11, 6, 7, 14, 15], [(0, 2), (1, 3), (4, 6), (5, 7)]),
@@ -213,7 +215,8 @@ def transpose(base: Any, *_rest: Any) -> Any:
 
 @_instruction
 def _low_bits_as_exponent(a: Any) -> Any:
-    shift = ir.Constant(_INTS, [23] * LANES)
+    """2**(n - 127), for the integer n in the low bits of each lane."""
+    shift = ir.Constant(_INTS, [_MANTISSA_BITS] * LANES)
     return a(a), lambda b, vector: b.bitcast(b.shl(b.bitcast(vector, _INTS), shift), a.llvm)
 
 
@@ -233,7 +236,7 @@ _define_operator(operator.sub, "fsub")
 _define_operator(operator.mul, "fmul")
 _define_operator(operator.truediv, "fdiv")
 
-_ROUNDER = 1.5 * 2**23 + 127  # adding this leaves round(x) + 127, a float32's biased exponent, in the low bits
+_ROUNDER = 1.5 * 2**_MANTISSA_BITS + 127  # adding this leaves round(x) + 127, a biased exponent, in the low bits
 _LN2 = float(np.log(2))
 
 
@@ -241,6 +244,7 @@ _LN2 = float(np.log(2))
 def exp(x: Vec) -> Vec:
     """e**x for x ≤ 0, within 3e-7 + 6e-8 |x| (relative). Stops at e**-87, short of the slow denormal range."""
     x = if_greater(splat(-87.0), x, splat(-87.0), x)
+    # e**x = 2**n · e**rest for n = round(x / ln 2). The rest is small enough for a Taylor series of degree 6.
     rounded = fma(x, splat(1 / _LN2), splat(_ROUNDER))
     rest = fma(rounded - splat(_ROUNDER), splat(-_LN2), x)
     square = rest * rest

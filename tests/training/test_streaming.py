@@ -11,7 +11,6 @@ from oracle import NEEDS_CUDA, VARIANTS
 from raddt_integrations.sklearn import ObliqueTreeClassifier, ObliqueTreeRegressor
 
 from raddt_layer import FrozenTree, fit_tree
-from raddt_layer.kernels import softmin
 from raddt_layer.losses import for_task
 from raddt_layer.training import fit, runner
 from raddt_layer.training.data import table
@@ -19,7 +18,7 @@ from raddt_layer.training.data.problem import Problem
 from raddt_layer.training.data.splits import Splits
 from raddt_layer.training.descent import gradients
 from raddt_layer.training.descent import streamed as streamed_descent
-from raddt_layer.training.descent.annealing import Descent
+from raddt_layer.training.descent.base import Descent
 from raddt_layer.trees.leaf_fits import LeafModel
 
 QUICK = {"seed": 0, "effort": 0.2, "starts": 2, "progress": False}
@@ -120,9 +119,9 @@ def test_device_gradients_equal_the_kernels(leaves, task, device):
     problem = Problem(rng.normal(size=(64, 5)), rng.dirichlet([1, 1, 1], 64), rng.random(64), model)
     splits = Splits(np.array([[1, 2], [3, 4]]), rng.normal(size=(2, 5)), rng.normal(size=2))
     descent = type("Idle", (Descent,), {"run": None})(problem, problem, splits, rng)
-    arguments, found = (problem, 1, descent, descent._settings(2.0), rng), []
+    arguments, found = (problem, 1, descent, descent.settings(2.0), rng), []
     for batches in gradients.KernelBatches(*arguments), gradients.TorchBatches(*arguments, torch.device(device)):
-        batches.add_gradient(0, descent.parameters, grads := softmin.Parameters.zeros(descent.parameters))
+        batches.add_gradient(0, descent.parameters, grads := descent.parameters.zeros())
         found.append(np.concatenate([array.ravel() for array in (*grads, batches.loss_and_mass())]))
     assert_allclose(*found, rtol=1e-4, atol=1e-4)
 

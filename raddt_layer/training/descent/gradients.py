@@ -1,87 +1,102 @@
 """The gradient of the expected loss on one thread's or device's minibatches."""
 
-from typing import TYPE_CHECKING
+from typing import Protocol
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from ...kernels import frontier
+from ...kernels.layout import Parameters, Settings, SweepInputs, SweepOutputs, pad
+from ...losses import INNER_PRODUCT
 from ..data.problem import Problem
-from .annealing import Descent, grouped_order
+from .base import Descent, kernel_target
 
-if TYPE_CHECKING:
-    from ...kernels.softmin import Parameters, Settings
+
+class Batches(Protocol):
+    """Rows that are dealt into minibatches."""
+
+    def add_gradient(self, index: int, parameters: Parameters, grads: Parameters) -> None:
+        """Add to `grads` the gradient of the weighted loss, summed over minibatch number `index`."""
+
+    def loss_and_mass(self) -> np.ndarray:
+        """The sum of the weighted losses that `add_gradient` met, and that of the rows' weights."""
 
 
 class KernelBatches:
-    """`rows` dealt into `count` minibatches for the tree of `descent`."""
+    """`rows` dealt into `count` minibatches for the tree of `descent`, on the CPU."""
 
     def __init__(
-        self, rows: Problem, count: int, descent: Descent, settings: "Settings", rng: np.random.Generator
+        self, rows: Problem, count: int, descent: Descent, settings: Settings, rng: np.random.Generator
     ) -> None:
-        from ...kernels import softmin
+        target = kernel_target(rows.y.astype(np.float32), settings)
+        self._inputs = SweepInputs(pad(rows.x), target, rows.weight.astype(np.float32))
+        self._children = descent.children
+        self._settings = settings
+        self._losses = np.zeros((len(rows), 1), np.float32)
+        self._batches = np.array_split(descent.grouped_order(self._inputs.x, rng), count)
 
-        self.x, self.y, self.weight = softmin.pad(rows.x), rows.y.astype(np.float32), rows.weight.astype(np.float32)
-        self.y *= -1 if settings.objective == softmin.INNER_PRODUCT else 1
-        self.children, self.settings, self.losses = descent.children, settings, np.zeros((len(rows), 1), np.float32)
-        self.batches = np.array_split(self._order(descent, rng), count)
+    def add_gradient(self, index: int, parameters: Parameters, grads: Parameters) -> None:
+        from ...kernels.softmin import sweep
+        from ...kernels.walk import scratch_for
 
-    def _order(self, descent: Descent, rng: np.random.Generator) -> np.ndarray:
-        return grouped_order(self.x, self.children, descent.parameters, rng)
-
-    def add_gradient(self, index: int, parameters: "Parameters", grads: "Parameters") -> None:
-        from ...kernels import softmin
-
-        rows = (self.batches[index], self.x, self.y, self.weight, self.children)
-        softmin.sweep(*rows, parameters, self.settings, self.losses, grads, self.x[:0], softmin.scratch_for(parameters))
+        outputs = SweepOutputs(self._losses, grads)
+        scratch = scratch_for(parameters)
+        sweep(self._batches[index], self._inputs, self._children, parameters, self._settings, outputs, scratch)
 
     def loss_and_mass(self) -> np.ndarray:
-        return np.array([self.weight @ self.losses[:, 0], self.weight.sum()], np.float64)
+        return _loss_and_mass(self._losses[:, 0], self._inputs.row_weight)
 
 
-class TorchBatches(KernelBatches):
-    """The same on any device, by the pruned frontier."""
+class TorchBatches:
+    """The same on any device, by the pruned frontier. The parameters and their gradients stay on the CPU."""
 
     def __init__(
         self,
         rows: Problem,
         count: int,
         descent: Descent,
-        settings: "Settings",
+        settings: Settings,
         rng: np.random.Generator,
         device: torch.device,
     ) -> None:
-        super().__init__(rows, count, descent, settings, rng)
-        arrays = (self.x, self.y, self.weight, self.children, self.losses[:, 0])
-        self.tensors = [torch.tensor(array, device=device) for array in arrays]
-
-    def _order(self, descent: Descent, rng: np.random.Generator) -> np.ndarray:
-        return rng.permutation(len(self.x))
+        self._x = torch.tensor(pad(rows.x), device=device)
+        self._y = torch.tensor(rows.y.astype(np.float32), device=device)
+        self._weight = torch.tensor(rows.weight.astype(np.float32), device=device)
+        self._children = torch.tensor(descent.children, device=device)
+        self._loss = rows.model.loss
+        self._settings = settings
+        self._losses = torch.zeros_like(self._weight)
+        self._batches = np.array_split(rng.permutation(len(rows)), count)
 
     @torch.inference_mode(False)
     @torch.enable_grad()
-    def add_gradient(self, index: int, parameters: "Parameters", grads: "Parameters") -> None:
-        from ...kernels import softmin
-
-        (*per_row, children, losses), settings = self.tensors, self.settings
-        batch = torch.tensor(self.batches[index], device=losses.device)
-        x, y, weight = (tensor[batch] for tensor in per_row)
-        tensors = [torch.tensor(array, device=x.device, requires_grad=True) for array in parameters]
-        split_weight, split_bias, slopes, bias = tensors
-        live = frontier.walk(x, children, split_weight, -split_bias, settings.alpha, settings.cutoff)
-        bias = bias.reshape(-1, y.shape[1])
-        values = frontier.affine(
-            x, slopes.reshape(*bias.shape, -1) if slopes.numel() else None, bias, live.row, live.leaf
-        )
-        values = -values.log_softmax(dim=1) if settings.softmax else values
-        costs = (values - y[live.row]).square() if settings.objective == softmin.SQUARED_ERROR else values * y[live.row]
-        row_losses = live.total(costs.sum(dim=1), len(x))
-        for total, part in zip(
-            grads, torch.autograd.grad(row_losses @ weight, tensors, allow_unused=True), strict=True
-        ):
-            total += 0 if part is None else part.numpy(force=True)
-        losses[batch] = row_losses.detach()
+    def add_gradient(self, index: int, parameters: Parameters, grads: Parameters) -> None:
+        device = self._x.device
+        batch = torch.tensor(self._batches[index], device=device)
+        tensors = [torch.tensor(array, device=device, requires_grad=True) for array in parameters]
+        row_losses = self._row_losses(self._x[batch], self._y[batch], tensors)
+        found = torch.autograd.grad(row_losses @ self._weight[batch], tensors, allow_unused=True)
+        for total, gradient in zip(grads, found, strict=True):
+            if gradient is not None:
+                total += gradient.numpy(force=True)
+        self._losses[batch] = row_losses.detach()
 
     def loss_and_mass(self) -> np.ndarray:
-        self.losses[:, 0] = self.tensors[-1].numpy(force=True)
-        return super().loss_and_mass()
+        return _loss_and_mass(self._losses.numpy(force=True), self._weight.numpy(force=True))
+
+    def _row_losses(self, x: Tensor, y: Tensor, parameters: list[Tensor]) -> Tensor:
+        """Each row's expected loss. `parameters` are in the order and the layout of `Parameters`."""
+        split_weight, split_bias, leaf_weight, leaf_bias = parameters
+        settings = self._settings
+        live = frontier.walk(x, self._children, split_weight, -split_bias, settings.alpha, settings.cutoff)
+        bias = leaf_bias.reshape(-1, y.shape[1])
+        slopes = leaf_weight.reshape(*bias.shape, -1) if leaf_weight.numel() else None
+        values = frontier.affine(x, slopes, bias, live.row, live.leaf)
+        # For INNER_PRODUCT the leaves are stored with their link applied, and the optimiser's step sees to it.
+        outputs = values if settings.objective == INNER_PRODUCT else self._loss.tensor_link(values)
+        return live.total(self._loss.tensor_value(outputs, y[live.row]), len(x))
+
+
+def _loss_and_mass(losses: np.ndarray, weight: np.ndarray) -> np.ndarray:
+    return np.array([weight @ losses, weight.sum()], np.float64)

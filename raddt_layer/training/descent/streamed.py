@@ -1,116 +1,158 @@
-"""`Descent` on a stream: the gradient of each step is a sum over threads and ranks."""
+"""`Descent` on a stream.
+
+Each rank takes a share of every minibatch, and divides it into *parts* for its threads. A step's gradient is the sum
+over all parts of all ranks, so the ranks' trees stay equal. Rows are drawn for a *window* of several steps at a time.
+"""
 
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 
+from ...kernels.layout import Parameters, Settings
 from ...trees.leaf_fits import center_sums
 from ..data.splits import Splits
 from ..data.stream import Stream
-from .annealing import Descent
-from .gradients import KernelBatches, TorchBatches
-
-if TYPE_CHECKING:
-    from ...kernels.softmin import Parameters
+from .base import Descent
+from .gradients import Batches, KernelBatches, TorchBatches
+from .whitening import SplitWhitening
 
 _ROWS_PER_THREAD = 2048  # of a step. The parts do not depend on `n_jobs`, so neither does their sum.
 _WINDOW_CELLS = 2**21  # of the rows that a thread holds at a time
-_MAX_WHITENED = (128, 2**24)  # features, and splits × features²
+_MAX_WINDOW_STEPS = 64  # a fit can be stopped only between windows
+
+# The leaves start from a fit to a sample. A larger one would give a better start, and take longer to read.
+_START_ROWS_PER_SPLIT = 60
+_MIN_START_ROWS = 20_000
+
+# Whitening costs features² for each row that is summed, and keeps a few matrices of that size for each split.
+_MAX_WHITENED_FEATURES = 128
+_MAX_WHITENED_CELLS = 2**24
+
+# See `_rate_factors`. Both were found by trial: lower rates give less noise, and slower progress.
+_FEW_ROWS_PER_SPLIT = 4
+_LEAF_RATE_EXPONENT = -0.4
+
+
+def can_whiten(stream: Stream, n_nodes: int) -> bool:
+    """Whether so many nodes can each have whitened coordinates. Sparse splits need the original columns."""
+    width = stream.blank.n_features
+    affordable = width <= _MAX_WHITENED_FEATURES and n_nodes * width**2 <= _MAX_WHITENED_CELLS
+    return affordable and not stream.blank.sparse
 
 
 class StreamedDescent(Descent):
     """Deep nodes hold thin slices of the rows. So each split is trained in coordinates that whiten its own rows, in
-    which α has the same meaning at every depth."""
+    which α has the same meaning at every depth. With a `device`, the gradients are taken there."""
 
     def __init__(self, stream: Stream, start: Splits, rng: np.random.Generator, device: torch.device | None) -> None:
-        self.stream, self.device = stream, device
-        sample = stream.sample(max(60 * len(start.children), 20_000), rng)
+        self.stream = stream
+        self.device = device
+        sample = stream.sample(max(_START_ROWS_PER_SPLIT * len(start.children), _MIN_START_ROWS), rng)
         super().__init__(sample, stream.blank, start, rng)
 
     def run(self, alpha: float, steps: int, batch_size: int) -> float:
-        from ...kernels import descent
+        from ...kernels.descent import step
 
-        stream, problem, n_splits = self.stream, self.problem, len(self.children)
-        whiten = n_splits > 0 and can_whiten(stream, n_splits)
-        widths = (problem.n_features, 0) if whiten else (0, problem.n_features)
-        count, means, centered = center_sums(self._node_sums(*widths))
-        whitening = (
-            _Whitening(self.parameters, count[:n_splits], means[:n_splits], centered[:n_splits]) if whiten else None
-        )
-        settings, optimizers, rates = self._settings(alpha), self._optimizers(means[:, 0]), self._rates(alpha, steps)
-        # A step sees few rows of each node, and neighbouring leaves are the closer the finer the tree.
-        rates *= [(1 + 4 * n_splits / batch_size) ** -0.5, 1 if problem.model.classify else (n_splits + 1) ** -0.4]
+        whitening, centers = self._whitening_and_centers()
+        optimizer = self._optimizer(centers, batch_size)
+        settings = self.settings(alpha)
+        rates = self._rates(alpha, steps) * self._rate_factors(batch_size)
+        n_parts, part_rows = self._divide(batch_size)
+        summed = _SummedGradient(self.parameters, n_parts, self.stream)
 
-        mine, runner, ranks = stream.own_share(batch_size), stream.table.runner, stream.table.ranks
-        n_parts = min(-(-mine // _ROWS_PER_THREAD), 1 if self.device else mine)
-        flat, grads = _gradient_rows(self.parameters, max(n_parts, 1))
-        kind = KernelBatches if self.device is None else partial(TorchBatches, device=self.device)
-        cells = (problem.n_features + problem.y.shape[1]) * min(batch_size, _ROWS_PER_THREAD)
-
-        def deal(count: int, rng: np.random.Generator) -> KernelBatches:
-            return kind(stream.draw(count * -(-mine // n_parts), rng), count, self, settings, rng)
-
-        for window in np.array_split(rates, -(-steps // int(np.clip(_WINDOW_CELLS // cells, 1, 64)))):
-            stream.check()
-            parts = list(runner.map(partial(deal, len(window)), self.rng.spawn(n_parts)))
+        for window in np.array_split(rates, self._count_windows(steps, batch_size)):
+            self.stream.check()
+            draw = partial(self._draw, len(window), part_rows, settings)
+            parts = list(self.stream.table.runner.map(draw, self.rng.spawn(n_parts)))
             for index, (split_rate, leaf_rate) in enumerate(window):
-                pairs = zip(parts, grads, strict=False)
-                runner.call_all([partial(part.add_gradient, index, self.parameters, own) for part, own in pairs])
-                descent.collect(flat)
-                if ranks.count > 1:
-                    flat[0] = ranks.total(flat[0])
-                trained = (self.parameters, grads[0]) if whitening is None else whitening.inward(grads[0])
-                descent.step(
-                    *trained, settings, split_rate, leaf_rate, problem.l1 * batch_size, (0.0, 0.0), *optimizers
-                )
-                flat[0] = 0
-                if whitening is not None:
-                    whitening.outward()
-        loss, mass = ranks.total(sum((part.loss_and_mass() for part in parts), np.zeros(2)))
+                grads = summed.compute(parts, index)
+                if whitening is None:
+                    step(self.parameters, grads, settings.objective, optimizer, split_rate, leaf_rate)
+                else:
+                    grads = whitening.whiten_gradients(grads)
+                    step(whitening.whitened, grads, settings.objective, optimizer, split_rate, leaf_rate)
+                    whitening.update_original()
+        return self._mean_loss(parts)
+
+    def _whitening_and_centers(self) -> tuple[SplitWhitening | None, np.ndarray]:
+        """The whitening, if any, and the centre of each node's rows in the coordinates in which it is trained."""
+        whiten = self.n_splits > 0 and can_whiten(self.stream, self.n_splits)
+        mass, means, grams = center_sums(self._node_sums(squares=whiten))
+        if not whiten:
+            return None, means[:, 0]
+        splits = slice(self.n_splits)
+        whitening = SplitWhitening(self.parameters, mass[splits], grams[splits])
+        means[splits] = whitening.whiten_points(means[splits])
+        return whitening, means[:, 0]
+
+    def _rate_factors(self, batch_size: int) -> list[float]:
+        """The factors by which a large tree slows down its splits and its leaves.
+
+        The more splits, the fewer rows of a step reach each, and the noisier its gradient. And the finer a regression
+        tree, the closer the values of neighbouring leaves. That is not so for logits.
+        """
+        split_factor = (1 + _FEW_ROWS_PER_SPLIT * self.n_splits / batch_size) ** -0.5
+        leaf_factor = 1.0 if self.problem.model.loss.has_classes else (self.n_splits + 1) ** _LEAF_RATE_EXPONENT
+        return [split_factor, leaf_factor]
+
+    def _divide(self, batch_size: int) -> tuple[int, int]:
+        """This rank's number of parts, and the rows of each in one step. A device takes all rows as one part."""
+        own_rows = self.stream.own_share(batch_size)
+        if own_rows == 0:
+            return 0, 0
+        n_parts = _divide_up(own_rows, _ROWS_PER_THREAD) if self.device is None else 1
+        return n_parts, _divide_up(own_rows, n_parts)
+
+    def _count_windows(self, steps: int, batch_size: int) -> int:
+        """It does not depend on this rank's share of the rows, for all ranks meet between two windows."""
+        cells_per_step = (self.problem.n_features + self.problem.y.shape[1]) * min(batch_size, _ROWS_PER_THREAD)
+        window_steps = int(np.clip(_WINDOW_CELLS // cells_per_step, 1, _MAX_WINDOW_STEPS))
+        return _divide_up(steps, window_steps)
+
+    def _draw(self, steps: int, part_rows: int, settings: Settings, rng: np.random.Generator) -> Batches:
+        """One part's rows for a window of so many steps."""
+        rows = self.stream.draw(steps * part_rows, rng)
+        if self.device is None:
+            return KernelBatches(rows, steps, self, settings, rng)
+        return TorchBatches(rows, steps, self, settings, rng, self.device)
+
+    def _mean_loss(self, parts: list[Batches]) -> float:
+        """Over one window's rows on all ranks."""
+        own = sum((part.loss_and_mass() for part in parts), np.zeros(2))
+        loss, mass = self.stream.table.ranks.total(own)
         return float(loss / max(mass, 1e-300))
 
 
-class _Whitening:
-    """Each split's weights in the coordinates of its own rows, with unit norm there. It moves `means` into them too."""
+class _SummedGradient:
+    """The parts' gradients are views of the rows of one array, so that they are added up and sent as a whole."""
 
-    def __init__(self, parameters: "Parameters", count: np.ndarray, means: np.ndarray, centered: np.ndarray) -> None:
-        from ...kernels.softmin import pad
+    def __init__(self, parameters: Parameters, n_parts: int, stream: Stream) -> None:
+        self._parameters = parameters
+        self._runner = stream.table.runner
+        self._ranks = stream.table.ranks
+        self._flat = np.zeros((max(n_parts, 1), parameters.size), np.float32)  # a rank without rows needs the sum too
+        self._grads = [_shaped_like(parameters, row) for row in self._flat]
 
-        n_splits, width, _ = centered.shape
-        roots = np.linalg.cholesky(centered / (count + 1e-9) + (1e-3 + 1 / (count + 1)) * np.eye(width))
-        basis = np.linalg.inv(roots)
-        means[:] = means @ basis.mT
-        weight = (parameters.split_weight[:, None, :width] @ roots)[:, 0]
-        norm = np.linalg.norm(weight, axis=1).clip(1e-30)
-        parameters.split_bias[:] /= norm
-        self.outer, self.inner = parameters, parameters._replace(split_weight=pad(weight / norm[:, None]))
-        self.gradient = np.zeros_like(self.inner.split_weight)
-        self.basis, self.transposed = (
-            pad(b.reshape(-1, width)).reshape(n_splits, width, -1) for b in (basis, basis.mT)
-        )
-        self.outward()
+    def compute(self, parts: list[Batches], index: int) -> Parameters:
+        """The gradient on minibatch `index` of all parts of all ranks. It is valid until the next call."""
+        from ...kernels.descent import collect
 
-    def inward(self, grads: "Parameters") -> tuple["Parameters", "Parameters"]:
-        from ...kernels.descent import turn
-
-        turn(self.transposed, grads.split_weight, self.gradient)
-        return self.inner, grads._replace(split_weight=self.gradient)
-
-    def outward(self) -> None:
-        from ...kernels.descent import turn
-
-        turn(self.basis, self.inner.split_weight, self.outer.split_weight)
+        self._flat[0] = 0  # `collect` has cleared the other rows
+        pairs = zip(parts, self._grads, strict=False)
+        self._runner.call_all([partial(part.add_gradient, index, self._parameters, grads) for part, grads in pairs])
+        collect(self._flat)
+        if self._ranks.count > 1:
+            self._flat[0] = self._ranks.total(self._flat[0])
+        return self._grads[0]
 
 
-def _gradient_rows(parameters: "Parameters", count: int) -> tuple[np.ndarray, list["Parameters"]]:
-    """Gradients that are views of the rows of one array, which is summed and sent as a whole."""
+def _shaped_like(parameters: Parameters, flat: np.ndarray) -> Parameters:
+    """Views of consecutive pieces of `flat`."""
     ends = np.cumsum([array.size for array in parameters])
-    flat, shapes = np.zeros((count, ends[-1]), np.float32), [array.shape for array in parameters]
-    return flat, [type(parameters)(*map(np.reshape, np.split(row, ends[:-1]), shapes)) for row in flat]
+    pieces = np.split(flat, ends[:-1])
+    return Parameters(*(piece.reshape(array.shape) for piece, array in zip(pieces, parameters, strict=True)))
 
 
-def can_whiten(stream: Stream, n_nodes: int) -> bool:
-    width = stream.blank.n_features
-    return not stream.blank.sparse and width <= _MAX_WHITENED[0] and n_nodes * width**2 <= _MAX_WHITENED[1]
+def _divide_up(total: int, size: int) -> int:
+    return -(-total // size)

@@ -1,0 +1,70 @@
+"""The arrays that the Softmin kernel reads and writes. This module does not import numba.
+
+The kernel reads a row in whole *chunks*, so rows are padded with zeros. Their padded length is the *stride*.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+LANES = 16  # data rows that are computed on together: a *group*
+CHUNK = 8  # consecutive features of one row
+
+# An array that is not wanted is empty, and not None, so that one compiled kernel serves all callers.
+NO_ROWS = np.empty((0, 0), np.float32)
+UNIT_WEIGHTS = np.empty(0, np.float32)
+
+
+class Parameters(NamedTuple):
+    """A tree's float32 parameters, or their gradients."""
+
+    split_weight: np.ndarray  # (splits, stride)
+    split_bias: np.ndarray  # (splits,): minus the threshold
+    leaf_weight: np.ndarray  # (leaves * outputs, stride), or (leaves * outputs, 0) for constant leaves
+    leaf_bias: np.ndarray  # (leaves * outputs,)
+
+    @property
+    def size(self) -> int:
+        return sum(array.size for array in self)
+
+    def copy(self) -> "Parameters":
+        return Parameters(*(array.copy() for array in self))
+
+    def zeros(self) -> "Parameters":
+        return Parameters(*(np.zeros(array.shape, np.float32) for array in self))
+
+
+class Settings(NamedTuple):
+    width: int  # features, without the padding
+    alpha: float
+    cutoff: float  # τ: a leaf is dropped where α U > τ
+    objective: int  # one of the numbers in `losses`
+    softmax: bool  # whether each leaf's values are logits, to be turned into probabilities
+    backward: bool  # whether to take gradients
+    blended: bool = False  # take the loss of the blended values, not the expected loss. `softmax` must be False.
+
+
+class SweepInputs(NamedTuple):
+    x: np.ndarray  # (rows, stride)
+    target: np.ndarray  # (rows, outputs). BLEND reads none.
+    row_weight: np.ndarray  # (rows,), or UNIT_WEIGHTS
+
+
+class SweepOutputs(NamedTuple):
+    """The gradients are those of Σ row_weight · result."""
+
+    results: np.ndarray  # (rows, outputs) for BLEND, else (rows, 1)
+    grads: Parameters  # added to. Without `Settings.backward` it is not touched.
+    grad_x: np.ndarray = NO_ROWS  # (rows, stride)
+
+
+def pad(rows: np.ndarray) -> np.ndarray:
+    """A 2-d array as writable, contiguous float32, with its width rounded up to whole chunks."""
+    n_rows, width = rows.shape
+    padding = -width % CHUNK
+    if padding == 0:
+        array = np.ascontiguousarray(rows, np.float32)
+        return array if array.flags.writeable else array.copy()
+    padded = np.zeros((n_rows, width + padding), np.float32)
+    padded[:, :width] = rows
+    return padded

@@ -1,0 +1,162 @@
+"""One group's way down a tree, which gives the Softmin weights, and back up, which gives the margins' gradients.
+
+exp(-α U) is a product along a path, in which the near side of each split has the factor 1. The walk goes down level by
+level with one vector of these weights per node, and sets those below a floor to 0. A node is *live* if its weight is
+not 0 for some row of the group, and only live nodes are visited. So a row's result does not depend on its group, which
+only decides how much work is shared. At small α this is a dense pass, vectorised across rows. At large α it pays to put
+rows of nearby leaves into one group.
+
+Trees may have any shape: see `raddt_layer.topology` for `children`.
+"""
+
+import threading
+from typing import NamedTuple
+
+import numpy as np
+
+from .affine import MAPS_AT_ONCE, Group, Maps, apply
+from .jit import subroutine
+from .layout import LANES, Parameters
+from .simd import Pointer, Vec, absolute, any_nonzero, exp, if_greater, load, pointer, short_loops, splat, store
+
+VALUES_PER_PASS = 64  # leaves are evaluated in passes that stay in the first-level cache
+
+_local = threading.local()
+
+
+class Walk(NamedTuple):
+    """Buffers for the live part of the tree. The first six hold integers, and the others vectors of LANES values.
+
+    Each visited node has a *slot*. The root's is 0, and the children of the i-th live split have 2i + 1 and 2i + 2.
+    """
+
+    split_ids: Pointer  # for each live split, its number in the tree
+    split_slots: Pointer
+    leaf_ids: Pointer  # the same for each live leaf
+    leaf_slots: Pointer
+    value_ids: Pointer  # for each of `values`, its row in the leaves' parameters
+    short_group: Pointer  # the row numbers of a last group of fewer than LANES, filled up
+    slots: Pointer  # going down, a node's weight; going up, the sum of weight · (cost - mean cost) over its leaves
+    margins: Pointer  # for each live split; going up, their gradients
+    shares: Pointer  # for each live leaf, the factor on its cost: S_t · row weight
+    costs: Pointer  # for each live leaf
+    values: Pointer  # for each output of each leaf of one pass; then their gradients
+    targets: Pointer  # for each output; in the end, the group's results
+
+
+class Scratch(NamedTuple):
+    """The memory behind a `Walk` and a `Group`, with a row for each buffer."""
+
+    integers: np.ndarray
+    vectors: np.ndarray  # the slots take two rows
+    group: np.ndarray
+
+
+def scratch_for(parameters: Parameters) -> Scratch:
+    """The calling thread's working memory. Its size does not depend on the number of rows."""
+    n_splits, stride = parameters.split_weight.shape
+    n_leaves = n_splits + 1
+    n_outputs = len(parameters.leaf_bias) // n_leaves
+    length = max(n_leaves, n_outputs, VALUES_PER_PASS) + MAPS_AT_ONCE
+    if getattr(_local, "size", None) != (length, stride):
+        _local.scratch = Scratch(
+            integers=np.empty((6, length), np.int64),
+            vectors=_aligned(7, length * LANES),
+            group=_aligned(3, stride * LANES),
+        )
+        _local.size = length, stride
+    return _local.scratch
+
+
+def _aligned(n_rows: int, length: int) -> np.ndarray:
+    """An empty float32 array whose address is a multiple of a vector's size."""
+    block = np.empty(n_rows * length + LANES, np.float32)
+    start = -block.ctypes.data // block.itemsize % LANES
+    return block[start : start + n_rows * length].reshape(n_rows, length)
+
+
+@subroutine
+def walk_in(integers: np.ndarray, vectors: np.ndarray) -> Walk:
+    """Lay the buffers out in the arrays of a `Scratch`."""
+    integer_row = integers.shape[1]
+    vector_row = vectors.shape[1]
+    return Walk(
+        split_ids=pointer(integers, 0),
+        split_slots=pointer(integers, integer_row),
+        leaf_ids=pointer(integers, 2 * integer_row),
+        leaf_slots=pointer(integers, 3 * integer_row),
+        value_ids=pointer(integers, 4 * integer_row),
+        short_group=pointer(integers, 5 * integer_row),
+        slots=pointer(vectors, 0),
+        margins=pointer(vectors, 2 * vector_row),
+        shares=pointer(vectors, 3 * vector_row),
+        costs=pointer(vectors, 4 * vector_row),
+        values=pointer(vectors, 5 * vector_row),
+        targets=pointer(vectors, 6 * vector_row),
+    )
+
+
+@subroutine
+def _enter(node: int, slot: int, n_splits: int, live_splits: int, live_leaves: int, walk: Walk) -> tuple[int, int]:
+    """Append a node to the live splits or leaves if it is live. Returns the new lengths of both lists."""
+    live = any_nonzero(load(walk.slots, slot * LANES))  # counted, not branched on: it cannot be predicted
+    if node < n_splits:
+        walk.split_ids[live_splits] = node
+        walk.split_slots[live_splits] = slot
+        return live_splits + live, live_leaves
+    walk.leaf_ids[live_leaves] = node - n_splits
+    walk.leaf_slots[live_leaves] = slot
+    return live_splits, live_leaves + live
+
+
+@subroutine
+def go_down(
+    splits: Maps, group: Group, children: Pointer, n_splits: int, alpha: float, floor: Vec, walk: Walk
+) -> tuple[int, int]:
+    """List the live splits and leaves with their weights, and return how many there are of each."""
+    short_loops()
+    zero = splat(0.0)
+    slope = splat(-alpha)
+
+    # The root is the first live split or, in a tree without splits, the first live leaf.
+    walk.split_ids[0] = walk.split_slots[0] = walk.leaf_ids[0] = walk.leaf_slots[0] = 0
+    store(walk.slots, 0, splat(1.0))
+    live_splits = min(n_splits, 1)
+    live_leaves = 1 - live_splits
+
+    level_start = 0
+    while level_start < live_splits:
+        level_end = live_splits
+        apply(splits, group, walk.split_ids, level_start, level_end, walk.margins)
+        for i in range(level_start, level_end):
+            margin = load(walk.margins, i * LANES)
+            near = load(walk.slots, walk.split_slots[i] * LANES)
+            far = near * exp(slope * absolute(margin))
+            far = if_greater(floor, far, zero, far)
+            store(walk.slots, (2 * i + 1) * LANES, if_greater(margin, zero, far, near))
+            store(walk.slots, (2 * i + 2) * LANES, if_greater(margin, zero, near, far))
+        for i in range(level_start, level_end):
+            first = 2 * walk.split_ids[i]
+            live_splits, live_leaves = _enter(children[first], 2 * i + 1, n_splits, live_splits, live_leaves, walk)
+            live_splits, live_leaves = _enter(children[first + 1], 2 * i + 2, n_splits, live_splits, live_leaves, walk)
+        level_start = level_end
+    return live_splits, live_leaves
+
+
+@subroutine
+def go_up(live_splits: int, live_leaves: int, mean_cost: Vec, scale: Vec, walk: Walk) -> None:
+    """Replace the margins by their gradients, given the leaves' costs. `scale` is α · row weight / Σ leaf weights.
+
+    A margin is part of U for every leaf on the split's far side, so its gradient is a sum over those leaves.
+    """
+    short_loops()
+    zero = splat(0.0)
+    for t in range(live_leaves):
+        at = walk.leaf_slots[t] * LANES
+        store(walk.slots, at, load(walk.slots, at) * (load(walk.costs, t * LANES) - mean_cost))
+    for i in range(live_splits - 1, -1, -1):
+        left = load(walk.slots, (2 * i + 1) * LANES)
+        right = load(walk.slots, (2 * i + 2) * LANES)
+        store(walk.slots, walk.split_slots[i] * LANES, left + right)
+        margin = load(walk.margins, i * LANES)
+        store(walk.margins, i * LANES, scale * if_greater(margin, zero, zero - left, right))
