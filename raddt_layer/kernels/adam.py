@@ -56,7 +56,7 @@ def _shrink(weight: Pointer, bias: Pointer, center: Pointer, stride: int, amount
     largest = np.float32(0)
     for f in range(stride):
         largest = max(largest, abs(weight[f]))
-    cut = min(amount, largest / 2)
+    cut = min(amount, float(largest / 2))
     for f in range(stride):
         shrink = max(-cut, min(cut, weight[f]))
         weight[f] -= shrink
