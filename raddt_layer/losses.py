@@ -195,7 +195,14 @@ _BY_TASK = {loss.task: loss for loss in (SquaredError(), CrossEntropy())}
 
 
 def for_task(task: str) -> Loss:
-    return _BY_TASK[checks.choice("task", task, list(_BY_TASK))]
+    if not (isinstance(task, str) and task in _BY_TASK):  # the layer asks in every step, so this comes first
+        checks.choice("task", task, list(_BY_TASK))
+    return _BY_TASK[task]
+
+
+def for_link(link: str | None) -> Loss | None:
+    """The loss of the trees that have this kind of output map, if there is one."""
+    return next((loss for loss in _BY_TASK.values() if loss.link == link), None)
 
 
 def log_softmax(values: np.ndarray) -> np.ndarray:

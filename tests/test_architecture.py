@@ -4,28 +4,32 @@ import ast
 import importlib
 import inspect
 from functools import cached_property
+from graphlib import TopologicalSorter
 from importlib.util import resolve_name
 from pathlib import Path
 
+import pytest
+
 ROOT = Path(__file__).parent.parent
 LISTED = ROOT / "tests/samples/public_api.txt"
-PUBLIC = ["raddt_layer", *(f"raddt_layer.{name}" for name in ("checks", "export", "functional", "progress", "storage"))]
+PUBLIC = ["raddt_layer", *(f"raddt_layer.{name}" for name in ("checks", "export", "functional", "progress", "storage", "trees"))]
 PUBLIC += [f"raddt_integrations.{name}" for name in ("mpc", "sb3", "sklearn")]
-LAYERS = [
-    "checks progress topology functional scaling selection ranks",
-    "kernels",
-    "frozen output_map storage leaf_fits",
-    "tree dispatch normalization initialization targets padding",
-    "schedule margin leaves fine_tuning",
-    "training export",
-]
+FOLDERS = {"raddt_layer": "raddt_layer", "raddt_integrations": "integrations"}
+CORE_ROOMS = ["trees", "kernels", "frozen", "layer", "export", "training"]  # each imports only those before it
+MPC_ROOMS = ["problem", "controller", "verify", "distill"]
 
 
-def imports(folder, package):
-    """(importing module, imported name), both in full."""
-    for path in (ROOT / folder).rglob("*.py"):
-        module = ".".join([package, *path.relative_to(ROOT / folder).with_suffix("").parts])
-        for node in ast.walk(ast.parse(path.read_bytes())):
+def sources():
+    """Each module's full name, and its syntax tree."""
+    for package, folder in FOLDERS.items():
+        for path in (ROOT / folder).rglob("*.py"):
+            yield ".".join([package, *path.relative_to(ROOT / folder).with_suffix("").parts]), ast.parse(path.read_bytes())
+
+
+def imports(package=""):
+    """(importing module, imported name), both in full. Imports inside functions and for type checks count too."""
+    for module, tree in sources():
+        for node in ast.walk(tree) if module.startswith(package) else ():
             if isinstance(node, ast.Import):
                 yield from ((module, alias.name) for alias in node.names)
             elif isinstance(node, ast.ImportFrom):
@@ -33,18 +37,57 @@ def imports(folder, package):
                 yield from ((module, f"{source}.{alias.name}") for alias in node.names)
 
 
-def test_the_core_imports_one_way():
-    height = {name: i for i, names in enumerate(LAYERS) for name in names.split()} | {"__init__": len(LAYERS)}
-    for module, name in imports("raddt_layer", "raddt_layer"):
-        assert not name.startswith("raddt_integrations"), module
-        if name.startswith("raddt_layer."):
-            pair = module.split(".")[1], name.split(".")[1]
-            assert height[pair[0]] >= height[pair[1]] or pair == ("frozen", "export"), (module, name)
-            assert set(pair) != {"training", "export"}, (module, name)
+def is_display_hook(module, name):
+    return module == "raddt_layer.frozen.tree" and name.startswith("raddt_layer.export")
+
+
+@pytest.mark.parametrize(("package", "rooms"), [("raddt_layer", CORE_ROOMS), ("raddt_integrations.mpc", MPC_ROOMS)])
+def test_folders_import_one_way(package, rooms):
+    def height(name):
+        room = name.removeprefix(f"{package}.").split(".")[0]
+        return rooms.index(room) if room in rooms else len(rooms) if room in ("__init__", "former_names") else -1
+
+    for module, name in imports(package):
+        if name.startswith(f"{package}.") and not is_display_hook(module, name):
+            assert height(module) >= height(name), (module, name)
+
+
+def test_the_core_imports_no_integration():
+    assert not [pair for pair in imports("raddt_layer") if pair[1].startswith("raddt_integrations")]
+
+
+def test_modules_import_in_no_circle():
+    needs = {module: set() for module, _ in sources()}
+    for module, name in imports():
+        if not is_display_hook(module, name):
+            needs[module] |= {name, name.rpartition(".")[0]} & needs.keys()
+    assert len(list(TopologicalSorter(needs).static_order())) == len(needs)  # a circle raises CycleError
+
+
+def test_no_module_reaches_into_the_private_names_of_another():
+    def private_attributes(tree):
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Attribute) and node.attr.startswith("_") and not node.attr.startswith("__"):
+                yield node
+
+    def is_own(node):
+        return ast.unparse(node.value) in ("self", "cls", "super()")
+
+    def defined(tree):
+        names = {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
+        names |= {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
+        return names | {node.attr for node in private_attributes(tree) if is_own(node)}
+
+    ours = set().union(*(defined(tree) for _, tree in sources()))
+    for module, tree in sources():
+        foreign = ours - defined(tree)
+        assert not [ast.unparse(node) for node in private_attributes(tree) if node.attr in foreign and not is_own(node)], module
+    for module, name in imports():
+        assert not (name.startswith("raddt") and name.rpartition(".")[2].startswith("_")), (module, name)
 
 
 def test_integrations_use_public_names_and_not_each_other():
-    for module, name in imports("integrations", "raddt_integrations"):
+    for module, name in imports("raddt_integrations"):
         source, _, last = name.rpartition(".")
         if name.startswith("raddt_layer"):
             assert source in PUBLIC, (module, name)
@@ -90,10 +133,10 @@ def test_the_public_surface_is_the_listed_one():
     assert not found - listed, "run this file, to list the new public names"
 
 
-def test_public_classes_name_their_package():
+def test_the_source_of_every_public_class_can_be_shown():
     for module in map(importlib.import_module, PUBLIC):
         for thing in (getattr(module, name) for name in module.__all__):
-            assert not inspect.isclass(thing) or thing.__module__ == module.__name__
+            assert not inspect.isclass(thing) or f"class {thing.__name__}" in inspect.getsource(thing)
 
 
 if __name__ == "__main__":

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from raddt_layer import HardObliqueTree, functional
 
-_SAMPLE_EVERY = 16  # training batches
+_SAMPLE_EVERY = 16  # training batches, of which one is kept for the statistics: more would only cost time
+_CRITIC_SPREAD = (1, 5)
 
 
 class TreeRates:
@@ -75,33 +76,17 @@ class Head(nn.Module):
             elif self._batches % _SAMPLE_EVERY == 0:
                 self.sample.append(features.detach())
             self._batches += 1
-        # As the tree's own methods, less their checks: on batches as small as RL's those cost more than the maths.
-        tree, x = self.tree, self.standardize(features)
-        sharpness = tree.alpha / tree.split_weight.norm(dim=1).clamp(min=1e-20)
-        violations = functional.violations(
-            x, tree.split_weight * sharpness.unsqueeze(1), tree.split_threshold * sharpness
-        )
-        values = (
-            tree.leaf_bias.unsqueeze(0)
-            if tree.leaf_weight is None
-            else functional.leaf_outputs(x, tree.leaf_bias, tree.leaf_weight)
-        )
-        return torch.log_softmax(-violations, dim=-1), values
+        tree = self.tree
+        rows = self.standardize(features)
+        log_shares = tree.route_standardized(rows)
+        if tree.leaf_weight is None:
+            return log_shares, tree.leaf_bias.unsqueeze(0)
+        return log_shares, functional.leaf_outputs(rows, tree.leaf_bias, tree.leaf_weight)
 
-    @torch.no_grad()
     def restandardize(self, features: Tensor) -> None:
         """Add rows to the statistics, and change the parameters so that the hard tree stays the same."""
-        tree, old_mean, old_scale = self.tree, self.mean, self.scale
-        tree.update_statistics(features)
+        self.tree.update_statistics(features, keep_tree=True)
         self._read_statistics()
-        shift, stretch = (self.mean - old_mean) / old_scale, self.scale / old_scale
-        tree.split_threshold.sub_(tree.split_weight @ shift)
-        norm = tree.split_weight.mul_(stretch).norm(dim=1).clamp(min=1e-20)
-        tree.split_weight.div_(norm.unsqueeze(1))
-        tree.split_threshold.div_(norm)
-        if tree.leaf_weight is not None:
-            tree.leaf_bias.add_(tree.leaf_weight @ shift)
-            tree.leaf_weight.mul_(stretch)
 
     def is_blank(self) -> bool:
         return not any(parameter.any() for parameter in leaf_parameters(self.tree))
@@ -118,12 +103,13 @@ class Head(nn.Module):
         return (features - self.mean) / self.scale
 
     def temper(self, features: Tensor) -> Tensor:
-        """The features, changed only as far as their units are extreme.
+        """The features, changed only as far as their units are extreme: each gets a spread from 1 to 5, and a mean
+        within ±1.
 
         For an on-policy critic. It then overrates the large, rare states, which draws the policy to explore them;
         standardised, it often leaves a sparse reward unfound.
         """
-        unit = self.scale / self.scale.clamp(1, 5)
+        unit = self.scale / self.scale.clamp(*_CRITIC_SPREAD)
         return (features - self.mean) / unit + (self.mean / unit).clamp(-1, 1)
 
     def _read_statistics(self, *_: Any) -> None:

@@ -5,8 +5,11 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from .. import checks, functional
+from .. import checks, functional, losses
+from .router import sample_rows
 from .tree import HardObliqueTree, check_layer, trees_in
+
+_CELLS = 2**22  # rows × leaves × outputs, at a time
 
 
 class Agreement(NamedTuple):
@@ -31,21 +34,24 @@ def agreement(tree: HardObliqueTree, x: Tensor) -> Agreement:
     Both use the stored input statistics, as `eval()` does.
     """
     check_layer(tree)
-    rows, parts = torch.tensor(tree._sample(x), device=tree.leaf_bias.device), []
-    for chunk in rows.split(max(2**22 // tree.leaf_bias.numel(), 1)):
-        weights, outputs, leaf = (
-            tree.routing_weights(chunk).float(),
-            tree.leaf_outputs(chunk).float(),
-            tree.leaf_index(chunk),
-        )
-        outputs, own = outputs.exp() if tree.task == "classification" else outputs, (torch.arange(len(leaf)), leaf)
-        parts.append((weights[own], functional.blend(weights, outputs), outputs[own], leaf))
-    routing, soft, hard, leaf = map(torch.cat, zip(*parts, strict=True))
-    if tree.task == "classification":
+    has_classes = losses.for_task(tree.task).has_classes
+    rows = torch.tensor(sample_rows(tree, x), device=tree.leaf_bias.device)
+    parts = []
+    for chunk in rows.split(max(_CELLS // tree.leaf_bias.numel(), 1)):
+        shares = tree.routing_weights(chunk).float()
+        outputs = tree.leaf_outputs(chunk).float()
+        if has_classes:
+            outputs = outputs.exp()
+        leaf = tree.leaf_index(chunk)
+        own = torch.arange(len(leaf)), leaf
+        parts.append((shares[own], functional.blend(shares, outputs), outputs[own], leaf))
+    own_share, soft, hard, leaf = map(torch.cat, zip(*parts, strict=True))
+    if has_classes:
         alike = (soft.argmax(dim=1) == hard.argmax(dim=1)).float().mean()
     else:
-        alike = 1 - (soft - hard).square().sum() / (soft - soft.mean(dim=0)).square().sum().clamp(min=1e-12)
-    return Agreement(float(routing.mean()), float(alike), len(leaf.unique()))
+        variance = (soft - soft.mean(dim=0)).square().sum()
+        alike = 1 - (soft - hard).square().sum() / variance.clamp(min=1e-12)
+    return Agreement(float(own_share.mean()), float(alike), len(leaf.unique()))
 
 
 def parameter_groups(model: nn.Module, tree_lr: float = 0.05) -> list[dict[str, Any]]:
@@ -62,7 +68,9 @@ def parameter_groups(model: nn.Module, tree_lr: float = 0.05) -> list[dict[str, 
         >>> [group["lr"] for group in torch.optim.AdamW(parameter_groups(model), lr=2e-5).param_groups]
         [2e-05, 0.05, 0.005]
     """
-    tree_lr, groups, taken = checks.positive("tree_lr", tree_lr), [], set[int]()
+    tree_lr = checks.positive("tree_lr", tree_lr)
+    groups = []
+    taken: set[int] = set()  # a parameter may be shared, and must be in one group only
     for tree in trees_in(model):
         for is_weight, rate in ((False, tree_lr), (True, tree_lr / tree.in_features**0.5)):
             own = [p for name, p in tree.named_parameters() if ("weight" in name) == is_weight and id(p) not in taken]

@@ -1,53 +1,46 @@
-"""Starting values for the layer's parameters. docs/method.md says why they look like this."""
+"""Starting values for the layer's parameters, for standardised inputs. docs/method.md says why they look like this.
 
-import traceback
-from collections.abc import Callable
+All are written in place, and drawn from torch's global generator.
+"""
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
+_CLASS_LOGIT = 3.0  # a leaf's lead for its class: clear, and yet soft enough to be changed
+_FAN = 0.1  # how far a regressor's splits differ from their common direction
+_SLOPE = 0.1  # the spread that a linear leaf's slopes add to its value
+
 
 @torch.no_grad()
-def initialize(
-    split_weight: Tensor, split_threshold: Tensor, leaf_bias: Tensor, leaf_weight: Tensor | None, classify: bool
-) -> None:
-    """Fill the parameters in place, for standardised inputs, from torch's global generator."""
-    (n_leaves, n_outputs), device = leaf_bias.shape, leaf_bias.device
-    directions = normalize(torch.randn(split_weight.shape, device=device), dim=1)
+def start_classifier(split_weight: Tensor, split_threshold: Tensor, leaf_bias: Tensor) -> None:
+    """Random splits through the centre, and leaves that take the classes in turn."""
+    n_leaves, n_classes = leaf_bias.shape
+    split_weight.copy_(_random_directions(split_weight))
+    split_threshold.zero_()
+    leaf = torch.arange(n_leaves, device=leaf_bias.device)
+    leaf_bias.copy_(_CLASS_LOGIT * one_hot(leaf % n_classes, n_classes))
+
+
+@torch.no_grad()
+def start_regressor(split_weight: Tensor, split_threshold: Tensor, leaf_bias: Tensor) -> None:
+    """Nearly parallel splits cut a normal input into equal slices, whose values rise from left to right."""
+    n_leaves, device = len(leaf_bias), leaf_bias.device
+    directions = _random_directions(split_weight)
+    common = normalize(torch.randn(split_weight.shape[1], device=device), dim=0)
+    split_weight.copy_(normalize(common + _FAN * directions, dim=1))
+
+    node = torch.arange(1, n_leaves, device=device)  # counted from 1, so that a level starts at a power of 2
+    level_size = 2 ** node.log2().floor()
+    split_threshold.copy_(torch.special.ndtri((node - level_size + 0.5) / level_size))
     leaf = torch.arange(n_leaves, device=device)
-    if classify:  # the leaves take the classes in turn
-        split_weight.copy_(directions)
-        split_threshold.zero_()
-        leaf_bias.copy_(3.0 * one_hot(leaf % n_outputs, n_outputs))
-    else:  # nearly parallel splits cut a normal input into equal slices, whose values rise from left to right
-        node = torch.arange(1, n_leaves, device=device)
-        level_size = 2 ** node.log2().floor()
-        quantile = (node - level_size + 0.5) / level_size
-        common = normalize(torch.randn(split_weight.shape[1], device=device), dim=0)
-        split_weight.copy_(normalize(common + 0.1 * directions, dim=1))
-        split_threshold.copy_(torch.special.ndtri(quantile))
-        leaf_bias.copy_(torch.special.ndtri((leaf + 0.5) / n_leaves).unsqueeze(1))
-    if leaf_weight is not None:
-        leaf_weight.normal_(std=0.1 / leaf_weight.shape[-1] ** 0.5)
-
-
-def in_from_pretrained() -> bool:
-    """Whether transformers is starting what a checkpoint lacks. It also visits new models, with trained trees."""
-    return any(frame.f_code.co_name == "_initialize_missing_keys" for frame, _ in traceback.walk_stack(None))
+    leaf_bias.copy_(torch.special.ndtri((leaf + 0.5) / n_leaves).unsqueeze(1))
 
 
 @torch.no_grad()
-def initialize_missing(tree: nn.Module, reset: Callable[[], None]) -> bool:
-    """Start the tensors that `from_pretrained` left empty, and keep the rest. Returns whether all were loaded."""
-    tensors: dict[str, Tensor] = {**dict(tree.named_parameters()), **dict(tree.named_buffers())}
-    loaded = {name: tensor.clone() for name, tensor in tensors.items() if getattr(tensor, "_is_hf_initialized", False)}
-    if len(loaded) == len(tensors):
-        return True
-    for name, tensor in tensors.items():  # `reset` does not reach what lies behind a pruned or parametrised tensor
-        if name.startswith(("split_", "leaf_", "parametrizations.")):
-            tensor.copy_(torch.randn_like(tensor) if isinstance(tensor, nn.Parameter) else torch.ones_like(tensor))
-    reset()
-    for name, value in loaded.items():
-        tensors[name].copy_(value)
-    return False
+def start_slopes(leaf_weight: Tensor) -> None:
+    leaf_weight.normal_(std=_SLOPE / leaf_weight.shape[-1] ** 0.5)
+
+
+def _random_directions(split_weight: Tensor) -> Tensor:
+    return normalize(torch.randn(split_weight.shape, device=split_weight.device), dim=1)

@@ -6,6 +6,8 @@ import torch
 
 from .. import checks, topology
 from ..trees.widening import widen
+from . import parameters
+from .router import route_sample
 from .tree import HardObliqueTree, check_layer
 
 
@@ -19,8 +21,9 @@ def adjust_margins(tree: HardObliqueTree, x: Any, method: str = "midpoint") -> N
     """
     checks.choice("method", method, ("midpoint", "svm"))
     check_layer(tree)
-    inputs, leaf = tree._route_sample(x)
-    weight, threshold = (checks.floats("a parameter", p) for p in (tree.split_weight, tree.split_threshold))
+    inputs, leaf = route_sample(tree, x)
+    weight = checks.floats("split_weight", tree.split_weight)
+    threshold = checks.floats("split_threshold", tree.split_threshold)
     precision = torch.finfo(tree.split_weight.dtype).eps
     weight, threshold = widen(topology.heap(tree.depth), weight, threshold, inputs, leaf, method, precision)
-    tree._assign(split_weight=weight if method == "svm" else None, split_threshold=threshold)
+    parameters.assign(tree, split_weight=weight if method == "svm" else None, split_threshold=threshold)

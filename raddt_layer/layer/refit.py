@@ -1,14 +1,18 @@
 """Exact refits of a layer's leaves."""
 
+import math
 import warnings
 from typing import Any
 
 import numpy as np
 
 from .. import checks, losses, topology
+from ..losses import Loss
+from ..trees.leaf_fits import LeafFits, LeafModel, fit_toward_parents, refine_on_rows
 from ..trees.column_statistics import moments
-from ..trees.leaf_fits import LeafModel, fit_toward_parents, refine_on_rows
-from .tree import HardObliqueTree, check_layer
+from . import parameters
+from .router import route_sample
+from .tree import HardObliqueTree, check_layer, trained_with_custom_loss
 
 
 def refit_leaves(tree: HardObliqueTree, x: Any, y: Any, sample_weight: Any = None, *, shrinkage: float = 0.0) -> None:
@@ -30,44 +34,63 @@ def refit_leaves(tree: HardObliqueTree, x: Any, y: Any, sample_weight: Any = Non
     """
     shrinkage = checks.positive("shrinkage", shrinkage, or_zero=True)
     check_layer(tree)
-    inputs, leaf = tree._route_sample(x)
+    model = LeafModel(losses.for_task(tree.task), linear=tree.leaf_weight is not None)
+    inputs, leaf = route_sample(tree, x)
     batch_shape = checks.to_numpy("x", x).shape[:-1]
-
-    def flat(name: str, value: Any) -> np.ndarray:
-        array = checks.to_numpy(name, value)
-        matches = array.shape[: len(batch_shape)] == batch_shape
-        return array.reshape(len(inputs), *array.shape[len(batch_shape) :]) if matches else array
-
-    target, n_classes = checks.targets(
-        flat("y", y), len(inputs), losses.for_task(tree.task).has_classes, tree.out_features
-    )
-    target = target.astype(np.float64) if n_classes is None else checks.one_hot(target[:, 0], n_classes)
+    target = _targets(_flat("y", y, batch_shape), len(inputs), model.loss, tree.out_features)
     weight = np.ones(len(inputs))
     if sample_weight is not None:
-        weight *= checks.sample_weight(flat("sample_weight", sample_weight), len(inputs))
-        if not weight.any():
-            raise ValueError("sample_weight must be positive for some row, got only zero weights")
-        weight /= weight.max()
-        weight /= weight[weight > 0].mean()
-    if tree._trained_with_custom_loss:
-        fitted = "class frequencies (cross-entropy)" if tree.task == "classification" else "means (squared error)"
+        weight = _weights(_flat("sample_weight", sample_weight, batch_shape), len(inputs))
+    if trained_with_custom_loss(tree):
+        fitted = "class frequencies (cross-entropy)" if model.loss.has_classes else "means (squared error)"
         warnings.warn(
             f"refit_leaves fits {fitted}, but this tree was trained with expected_loss(loss=...). "
             "To keep what that loss fitted, such as quantiles, do not call refit_leaves",
             stacklevel=2,
         )
+
+    # The penalties are meant for standardised rows, and a layer's inputs need not be.
     center, scale, _ = moments(lambda function: [function(inputs[weight > 0], weight[weight > 0])])
+    bias, slopes = _fitted_leaves(model, tree.depth, leaf, (inputs - center) / scale, target, weight, shrinkage)
+    if slopes is not None:
+        slopes = slopes / scale
+        bias = bias - slopes @ center
+    parameters.assign(tree, leaf_bias=bias, leaf_weight=slopes)
+
+
+def _fitted_leaves(
+    model: LeafModel, depth: int, leaf: np.ndarray, x: np.ndarray, y: np.ndarray, weight: np.ndarray, shrinkage: float
+) -> LeafFits:
     from ..kernels.sums import leaf_sums
 
-    model = LeafModel(losses.for_task(tree.task), tree.leaves == "linear")
-    children = topology.heap(tree.depth)
-    rows = (inputs - center) / scale
-    sums = leaf_sums(rows, model.summed_features(tree.in_features), target, weight, leaf, len(children) + 1)
+    children = topology.heap(depth)
+    sums = leaf_sums(x, model.summed_features(x.shape[1]), y, weight, leaf, 2**depth)
     nodes = fit_toward_parents(model, children, sums, shrinkage)
-    if not model.fits_by_sums:
-        nodes = refine_on_rows(model, nodes, topology.rows_by_node(children, leaf), rows, target, weight, shrinkage)
-    bias, slopes = nodes.take(slice(len(children), None))
-    if slopes is None:
-        tree._assign(leaf_bias=bias)
-    else:
-        tree._assign(leaf_bias=bias - (slopes / scale) @ center, leaf_weight=slopes / scale)
+    leaves = nodes.take(slice(len(children), None))
+    if model.fits_by_sums:
+        return leaves
+    return refine_on_rows(
+        model, leaves, topology.rows_by_node(children, leaf)[len(children) :], x, y, weight, shrinkage
+    )
+
+
+def _flat(name: str, value: Any, batch_shape: tuple[int, ...]) -> np.ndarray:
+    """With the batch's axes joined into one. An array of another shape is left for the checks to name."""
+    array = checks.to_numpy(name, value)
+    if array.shape[: len(batch_shape)] != batch_shape:
+        return array
+    return array.reshape(math.prod(batch_shape), *array.shape[len(batch_shape) :])
+
+
+def _targets(y: np.ndarray, n_rows: int, loss: Loss, n_outputs: int) -> np.ndarray:
+    target, n_classes = checks.targets(y, n_rows, loss.has_classes, n_outputs)
+    return target.astype(np.float64) if n_classes is None else checks.one_hot(target[:, 0], n_classes)
+
+
+def _weights(sample_weight: np.ndarray, n_rows: int) -> np.ndarray:
+    """Scaled so that the rows that count have a mean weight of 1, which `shrinkage` is measured in."""
+    weight = checks.sample_weight(sample_weight, n_rows).astype(np.float64)
+    if not weight.any():
+        raise ValueError("sample_weight must be positive for some row, got only zero weights")
+    weight /= weight.max()  # so that the mean does not overflow
+    return weight / weight[weight > 0].mean()

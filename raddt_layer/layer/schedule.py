@@ -4,8 +4,12 @@ from typing import Any
 
 from torch import nn
 
-from .. import checks
+from .. import checks, losses
 from .tree import trees_in
+
+# A loss on the blend ignores how much a regressor's leaves disagree, so it needs sharper splits in the end.
+_CLASSIFIER_RANGE = (3.0, 10.0)
+_REGRESSOR_RANGE = (1.0, 30.0)
 
 
 def log_spaced(start: float, end: float, progress: float) -> float:
@@ -42,7 +46,8 @@ class AlphaScheduler:
         stages: int | None = None,
     ) -> None:
         self._trees = trees_in(model)
-        low, high = (3.0, 10.0) if all(tree.task == "classification" for tree in self._trees) else (1.0, 30.0)
+        all_classify = all(losses.for_task(tree.task).has_classes for tree in self._trees)
+        low, high = _CLASSIFIER_RANGE if all_classify else _REGRESSOR_RANGE
         if start is None:  # a default never makes the schedule fall
             start = low if end is None else min(low, checks.alpha("end", end))
         if end is None:
@@ -52,7 +57,9 @@ class AlphaScheduler:
     @property
     def alpha(self) -> float:
         """The value for the current step."""
-        step, total, stages = self._state["step"], self._state["total_steps"], self._state["stages"]
+        step = self._state["step"]
+        total = self._state["total_steps"]
+        stages = self._state["stages"]
         progress = step / total if stages is None else (step * stages // total) / (stages - 1)
         return log_spaced(self._state["start"], self._state["end"], progress)
 

@@ -13,6 +13,7 @@ from ..ranks import SumOverRanks, data_parallel_group
 MAX_MAGNITUDE = 1e15  # a row beyond this could overflow a float32 variance, so it is left out of the statistics
 
 _MEMORY = 1152  # rows. With batches of 128 this is BatchNorm's momentum of 0.1.
+_VARIANCE_FLOOR = 1e-5  # BatchNorm's epsilon
 _MIN_BATCH = 8  # standardising fewer rows by their own statistics erases the signal
 _REMEMBERED_BATCHES = 64  # calls of one layer that may wait for their backward pass under activation checkpointing
 
@@ -20,7 +21,7 @@ _REMEMBERED_BATCHES = 64  # calls of one layer that may wait for their backward 
 class _Batch(NamedTuple):
     """What it takes to standardise a batch again as it was the first time."""
 
-    column_sums: Tensor  # by which it is recognised
+    column_sums: Tensor | None  # by which it is recognised; None for a batch that needs nothing but its own rows
     group: Any
     stored: tuple[Tensor, Tensor] | None  # the running mean and variance, if the batch may be too small for its own
 
@@ -86,45 +87,60 @@ class Standardizer(PreciseBuffers):
 
         Inside DistributedDataParallel the batch is that of all ranks.
         """
-        if (earlier := self._first_pass(x)) is not None:
-            count, mean, var = _moments(x, counted, earlier.group)
-            stored = earlier.stored
-        else:
+        batch = self._first_pass(x)
+        if batch is None:
             group = data_parallel_group()
             count, mean, var = self.update(x, counted, group)
-            may_be_small = isinstance(count, Tensor) or count < _MIN_BATCH
-            stored = (self.running_mean.clone(), self.running_var.clone()) if may_be_small else None
-            if not torch.compiler.is_compiling():
-                recent = _recent_batches.setdefault(self, deque(maxlen=_REMEMBERED_BATCHES))
-                recent.appendleft(_Batch(x.detach().sum(dim=0), group, stored))
-        if stored is not None and isinstance(count, Tensor):
-            enough = count >= _MIN_BATCH
-            mean, var = torch.where(enough, mean, stored[0]), torch.where(enough, var, stored[1])
-        elif stored is not None and count < _MIN_BATCH:
-            mean, var = (statistic.to(x.dtype) for statistic in stored)
+            batch = self._remember(x, group, may_be_small=isinstance(count, Tensor) or count < _MIN_BATCH)
+        else:
+            count, mean, var = _moments(x, counted, batch.group)
+        if batch.stored is not None:
+            stored_mean, stored_var = batch.stored
+            enough = torch.as_tensor(count >= _MIN_BATCH, device=x.device)
+            mean = torch.where(enough, mean, stored_mean)
+            var = torch.where(enough, var, stored_var)
         return (x - mean) / _scale(var)
-
-    def _first_pass(self, x: Tensor) -> _Batch | None:
-        """The call that this one repeats, if it comes in a backward pass, as those of activation checkpointing do.
-
-        By then DistributedDataParallel's forward pass is over, and the running statistics have the batch already.
-        """
-        if torch.compiler.is_compiling() or torch._C._current_graph_task_id() == -1 or self not in _recent_batches:
-            return None
-        recent, sums = _recent_batches[self], x.detach().sum(dim=0)
-        matches = (batch for batch in recent if torch.equal(batch.column_sums.to(sums), sums))
-        return next(matches, recent[0])  # the latest, if the encoder does not give the same bits twice
 
     def update(self, x: Tensor, counted: Tensor | None, group: Any = None) -> tuple[Tensor | int, Tensor, Tensor]:
         """Add the `counted` rows (None: all, at least one) to the stored statistics. Returns the rows' own."""
         count, mean, var = _moments(x, counted, group)
         with torch.no_grad():
             seen = self.rows_seen + count
-            rate, shift = count / seen.clamp(min=1).to(self.running_mean.dtype), mean - self.running_mean
-            self.running_var.mul_(1 - rate).add_(rate * (var + (1 - rate) * shift.square()))
+            rate = count / seen.clamp(min=1).to(self.running_mean.dtype)
+            old_share = 1 - rate
+            shift = mean - self.running_mean
+            self.running_var.mul_(old_share).add_(rate * (var + old_share * shift.square()))
             self.running_mean.add_(rate * shift)
             self.rows_seen.copy_(seen.clamp(max=_MEMORY) if self.forgets else seen)
         return count, mean, var
+
+    def _remember(self, x: Tensor, group: Any, may_be_small: bool) -> _Batch:
+        batch = _Batch(None, group, None)
+        if may_be_small:  # so is any batch of several ranks, whose size Python does not know
+            batch = _Batch(x.detach().sum(dim=0), group, (self.running_mean.clone(), self.running_var.clone()))
+        if not torch.compiler.is_compiling():
+            if self not in _recent_batches:
+                _recent_batches[self] = deque(maxlen=_REMEMBERED_BATCHES)
+            _recent_batches[self].appendleft(batch)
+        return batch
+
+    def _first_pass(self, x: Tensor) -> _Batch | None:
+        """The call that this one repeats, if it comes in a backward pass, as those of activation checkpointing do.
+
+        By then DistributedDataParallel's forward pass is over, and the running statistics have the batch already.
+        """
+        if not in_backward_pass() or self not in _recent_batches:
+            return None
+        recent = _recent_batches[self]
+        sums = x.detach().sum(dim=0)
+        for batch in recent:
+            if batch.column_sums is not None and torch.equal(batch.column_sums.to(sums), sums):
+                return batch
+        return recent[0]  # a plain batch, or an encoder that does not give the same bits twice
+
+
+def in_backward_pass() -> bool:
+    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
 
 
 def _moments(x: Tensor, counted: Tensor | None, group: Any) -> tuple[Tensor | int, Tensor, Tensor]:
@@ -137,11 +153,12 @@ def _moments(x: Tensor, counted: Tensor | None, group: Any) -> tuple[Tensor | in
         return tensor.sum(dim=0) if group is None else SumOverRanks.apply(tensor.sum(dim=0), group)
 
     counted = x.new_ones(len(x), dtype=torch.bool) if counted is None else counted
-    count, counted = total(counted), counted.unsqueeze(-1)
+    count = total(counted)
+    counted = counted.unsqueeze(-1)
     mean = total(torch.where(counted, x, 0)) / count.clamp(min=1)
     return count, mean, total(torch.where(counted, x - mean, 0).square()) / count.clamp(min=1)
 
 
 def _scale(var: Tensor) -> Tensor:
-    # The floor keeps a dead feature from being amplified without limit. It shrinks with inputs that are all small.
-    return (var + 1e-5 * var.detach().mean().clamp(1e-10, 1.0)).sqrt()
+    """The floor keeps a dead feature from being amplified without limit. It shrinks with inputs that are all small."""
+    return (var + _VARIANCE_FLOOR * var.detach().mean().clamp(1e-10, 1.0)).sqrt()

@@ -1,4 +1,7 @@
-"""The targets, weights and masks of a batch, checked and flattened to one entry per row."""
+"""The targets, weights and masks of a batch, checked and flattened to one entry per row.
+
+`shape` is that of the batch: x's, without its last axis. Values are checked only where Python may read them.
+"""
 
 from collections.abc import Callable
 
@@ -6,13 +9,7 @@ import torch
 from torch import Tensor
 
 from ..kernels.eligibility import is_readable
-
-
-def _flat(name: str, tensor: Tensor, shape: torch.Size) -> Tensor:
-    if not isinstance(tensor, Tensor) or tensor.shape != shape:
-        got = tuple(tensor.shape) if isinstance(tensor, Tensor) else type(tensor)
-        raise ValueError(f"{name} must be a tensor of shape {tuple(shape)}, one entry per row of x, got {got}")
-    return tensor.reshape(-1)
+from ..losses import Loss
 
 
 def row_mask(mask: Tensor | None, shape: torch.Size) -> Tensor | None:
@@ -25,39 +22,37 @@ def row_weights(weights: Tensor | None, shape: torch.Size, like: Tensor) -> tupl
         ones = like.new_ones(shape).reshape(-1)
         return ones / ones.shape[0], None
     weights = _flat("weights", weights, shape).to(like.dtype)
-    if is_readable(weights) and len(bad := weights[~(weights.isfinite() & (weights >= 0))]):
-        raise ValueError(f"weights must be finite and not negative, got {bad[0].item()}")
+    if is_readable(weights):
+        _refuse(weights[~(weights.isfinite() & (weights >= 0))], "weights must be finite and not negative, got {}")
     return weights / weights.sum().clamp(min=torch.finfo(like.dtype).tiny), weights > 0
 
 
-def rows(y: Tensor, shape: torch.Size, n_outputs: int, classify: bool, counted: Tensor | None, custom: bool) -> Tensor:
-    """Class indices (rows,) or values (rows, outputs), with zeros in the rows that do not count.
-
-    A custom loss may have targets of any shape per row.
-    """
-    if not isinstance(y, Tensor):
-        raise TypeError(f"y must be a tensor, got {type(y)}")
-    per_row = y.shape[len(shape) :]
-    indices = classify and not y.is_floating_point() and per_row == ()
-    one_output = n_outputs == 1 and per_row == ()
-    if y.shape[: len(shape)] != shape or not (custom or indices or one_output or per_row == (n_outputs,)):
-        other = f" or integer class indices {tuple(shape)}" if classify else ""
-        raise ValueError(f"y must have shape {(*shape, n_outputs)}{other}, got {tuple(y.shape)} of {y.dtype}")
-    y = y.reshape(-1, *((1,) if one_output else per_row))
-    if counted is not None:
-        y = torch.where(counted.reshape(-1, *[1] * (y.ndim - 1)), y, torch.zeros_like(y))
-    if indices and not custom and is_readable(y) and len(bad := y[(y < 0) | (y >= n_outputs)]):
-        raise ValueError(
-            f"y must hold class indices from 0 to {n_outputs - 1}, got {bad[0].item()}: weight 0 ignores a row"
-        )
-    if classify and not (indices or custom) and is_readable(y) and len(bad := y[y < 0]):
-        raise ValueError(f"y of shape {(*shape, n_outputs)} must hold class probabilities, got {bad[0].item()}")
+def for_own_loss(y: Tensor, shape: torch.Size, n_outputs: int, loss: Loss, counted: Tensor | None) -> Tensor:
+    """(rows, outputs), with class indices made one-hot."""
+    per_row = _shape_per_row(y, shape)
+    is_indices = loss.has_classes and not y.is_floating_point() and per_row == ()
+    is_one_output = n_outputs == 1 and per_row == ()
+    if not (is_indices or is_one_output or per_row == (n_outputs,)):
+        raise _wrong_shape(y, shape, n_outputs, loss)
+    y = _counted_only(y.reshape(-1) if is_indices else y.reshape(-1, n_outputs), counted)
+    if is_indices:
+        if is_readable(y):
+            message = f"y must hold class indices from 0 to {n_outputs - 1}, got {{}}: weight 0 ignores a row"
+            _refuse(y[(y < 0) | (y >= n_outputs)], message)
+        return y.unsqueeze(-1) == torch.arange(n_outputs, device=y.device)
+    if loss.has_classes and is_readable(y):
+        _refuse(y[y < 0], f"y of shape {(*shape, n_outputs)} must hold class probabilities, got {{}}")
     return y
 
 
-def dense(y: Tensor, n_outputs: int, dtype: torch.dtype) -> Tensor:
-    """(rows, outputs), with class indices made one-hot."""
-    return (y.unsqueeze(-1) == torch.arange(n_outputs, device=y.device) if y.ndim == 1 else y).to(dtype)
+def for_custom_loss(y: Tensor, shape: torch.Size, n_outputs: int, loss: Loss, counted: Tensor | None) -> Tensor:
+    """(rows, ...): a user's loss may take a target of any shape for each row."""
+    per_row = _shape_per_row(y, shape)
+    if per_row is None:
+        raise _wrong_shape(y, shape, n_outputs, loss)
+    if n_outputs == 1 and per_row == ():
+        per_row = (1,)
+    return _counted_only(y.reshape(-1, *per_row), counted)
 
 
 def per_leaf(loss: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tensor], Tensor]:
@@ -71,6 +66,39 @@ def per_leaf(loss: Callable[[Tensor, Tensor], Tensor]) -> Callable[[Tensor, Tens
                 f"loss must return one result for each of its {n_rows * n_leaves} rows, "
                 f"as with reduction='none', got shape {tuple(result.shape)}"
             )
-        return (result.flatten(1).mean(dim=1) if result.ndim > 1 else result).reshape(n_rows, n_leaves)
+        if result.ndim > 1:
+            result = result.flatten(1).mean(dim=1)
+        return result.reshape(n_rows, n_leaves)
 
     return losses
+
+
+def _flat(name: str, tensor: Tensor, shape: torch.Size) -> Tensor:
+    if not isinstance(tensor, Tensor) or tensor.shape != shape:
+        got = tuple(tensor.shape) if isinstance(tensor, Tensor) else type(tensor)
+        raise ValueError(f"{name} must be a tensor of shape {tuple(shape)}, one entry per row of x, got {got}")
+    return tensor.reshape(-1)
+
+
+def _shape_per_row(y: Tensor, shape: torch.Size) -> tuple[int, ...] | None:
+    """None if `y` does not have one target for each row."""
+    if not isinstance(y, Tensor):
+        raise TypeError(f"y must be a tensor, got {type(y)}")
+    return tuple(y.shape[len(shape) :]) if y.shape[: len(shape)] == shape else None
+
+
+def _wrong_shape(y: Tensor, shape: torch.Size, n_outputs: int, loss: Loss) -> ValueError:
+    other = f" or integer class indices {tuple(shape)}" if loss.has_classes else ""
+    return ValueError(f"y must have shape {(*shape, n_outputs)}{other}, got {tuple(y.shape)} of {y.dtype}")
+
+
+def _counted_only(y: Tensor, counted: Tensor | None) -> Tensor:
+    """With zeros in the rows that do not count, which may hold anything."""
+    if counted is None:
+        return y
+    return torch.where(counted.reshape(-1, *[1] * (y.ndim - 1)), y, torch.zeros_like(y))
+
+
+def _refuse(bad_values: Tensor, message: str) -> None:
+    if len(bad_values):
+        raise ValueError(message.format(bad_values[0].item()))

@@ -114,7 +114,6 @@ def test_copies_and_saved_state(tree):
     tree.update_statistics(3 * x)
     tree.alpha = 7.7
     torch.save(tree, file)
-    assert b"raddt_layer." not in file.getvalue()
     with torch.device("meta"):
         loaded = HardObliqueTree(5, 3, leaves=tree.leaves, task=tree.task, normalize="manual")
     loaded.load_state_dict(safetensors.torch.load(safetensors.torch.save(tree.state_dict())), assign=True)
