@@ -156,6 +156,12 @@ def initial_tree(policy: TreePolicyBase) -> FrozenTree | None:
     return policy._tree_options.get("init")
 
 
+def refuse_init(policy: TreePolicyBase) -> None:
+    """For a policy whose observations are normalised."""
+    if initial_tree(policy) is not None:
+        raise ValueError("a policy with init takes raw observations: use VecNormalize(env, norm_obs=False)")
+
+
 def default_alpha_range(policy: TreePolicyBase) -> tuple[float, float]:
     """The first and the last α that suit this policy."""
     return policy._alpha_range

@@ -10,7 +10,7 @@ from stable_baselines3.common.callbacks import BaseCallback
 from raddt_layer import AlphaScheduler, agreement, checks
 
 from . import normalization
-from .base import TreePolicyBase, default_alpha_range, initial_tree, set_annealing, uncompiled
+from .base import TreePolicyBase, default_alpha_range, refuse_init, set_annealing, uncompiled
 from .rollouts import join
 
 _RISE = 0.8  # the share of training over which α rises; the rest trains the nearly hard tree
@@ -64,8 +64,8 @@ class AlphaCallback(BaseCallback):
         if not isinstance(policy, TreePolicyBase):
             raise ValueError(f"AlphaCallback needs a tree policy, such as TreePolicy, got {type(policy).__name__}")
         normalized = normalization.statistics_of(self.model.get_vec_normalize_env()) is not None
-        if normalized and initial_tree(policy) is not None:
-            raise ValueError("a policy with init takes raw observations: use VecNormalize(env, norm_obs=False)")
+        if normalized:
+            refuse_init(policy)
         return policy
 
     def _alpha_range(self) -> tuple[float, float]:

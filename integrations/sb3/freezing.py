@@ -11,7 +11,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from raddt_layer import FrozenTree, checks
 
 from . import normalization, spaces
-from .base import TreePolicyBase, initial_tree, tree_extractor, uncompiled
+from .base import TreePolicyBase, initial_tree, refuse_init, tree_extractor, uncompiled
 from .frozen_policy import FrozenPolicy, merge_equal_leaves, named
 from .rollouts import play, raw_env
 
@@ -44,6 +44,7 @@ def freeze_policy(
     tree = policy.tree.freeze().replace(output_map=policy.output_map)
     statistics = normalization.find(model, vec_normalize)
     if statistics is not None:
+        refuse_init(policy)
         center, scale, clip = normalization.per_feature(statistics, observation_space)
         tree = tree.replace(input_clip=[-clip, clip]).fold_input_scaling(center, scale)
 

@@ -46,6 +46,15 @@ def as_table(X: Any, estimator: Any) -> Any:
     return check_array(X, dtype="numeric", ensure_all_finite=False, estimator=estimator, input_name="X")
 
 
+def warn_if_relabelled(X: Any, labels: list[str]) -> None:
+    """scikit-learn compares labels that are text. Others, such as years, it would take by position in silence."""
+    if not is_frame(X) or all(isinstance(label, str) for label in X.columns):
+        return
+    given = [str(label) for label in X.columns]
+    if given != labels:
+        warnings.warn(f"X has the columns {given}, which are taken for the {labels} that fit saw", stacklevel=4)
+
+
 def find_categories(X: Any, counted: np.ndarray) -> Categories:
     """The categories that occur in the rows marked in `counted`. Text columns are categorical too."""
     if not is_frame(X):

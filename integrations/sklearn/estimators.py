@@ -64,6 +64,7 @@ class _ObliqueTree(BaseEstimator):
         validate_data(self, X if hasattr(X, "columns") else table, reset=False, skip_check_array=True)
         if self._labels is not None:
             checks.column_order(X, self._labels)
+            columns.warn_if_relabelled(X, self._labels)
         return columns.encode(table, self._column_names(), self.categories_)
 
     def apply(self, X: Any) -> np.ndarray:

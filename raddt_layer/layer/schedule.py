@@ -29,6 +29,7 @@ class AlphaScheduler:
             unit-norm splits, which is what `normalize` gives.
         stages: None for a smooth rise, or the number of equally long steps of a staircase. The paper has 5.
 
+    >>> from raddt_layer import HardObliqueTree
     >>> tree = HardObliqueTree(4)
     >>> scheduler = AlphaScheduler(tree, total_steps=2, start=1, end=100)
     >>> scheduler.step()

@@ -8,6 +8,7 @@ from .data.problem import Problem
 from .data.splits import Splits
 from .data.table import Table
 from .result import FitResult
+from .runner import TimeIsUp
 from .search.pruning import prune_on_held_out
 from .search.search import Plan, Search
 from .teacher.taught_rows import MIN_ROWS, TaughtRows
@@ -52,7 +53,12 @@ class MemoryFit:
             return
         if self.table.runner.is_watched and self.plan.init is None:
             self._fit_stopgap()
-        self._learn_from_teacher()
+        try:
+            self._learn_from_teacher()
+        except TimeIsUp:
+            if not self.has_tree:  # nothing foretells a Ctrl-C. This late, the stopgap is only grown, and not trained
+                self._fit_stopgap()
+            raise
 
     def result(self) -> FitResult:
         """The best tree so far, finished. The search is left as it is, and may go on."""

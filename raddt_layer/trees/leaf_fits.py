@@ -32,10 +32,6 @@ class LeafModel(NamedTuple):
     def summed_features(self, n_features: int) -> int:
         return n_features if self.linear and self.fits_by_sums else 0
 
-    @property
-    def classify(self) -> bool:  # TEMPORARY
-        return self.loss.has_classes
-
 
 class LeafFits(NamedTuple):
     """The raw values of leaves, or of all nodes as if they were leaves."""

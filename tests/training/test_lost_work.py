@@ -66,7 +66,7 @@ def test_ctrl_c_before_the_first_tree(owner, name, monkeypatch, tmp_path):
 
 def test_ctrl_c_while_the_teacher_learns(monkeypatch):
     press_ctrl_c_in(monkeypatch, teaching, "best_teacher")
-    assert interrupted_result(regularize=True) is None
+    assert interrupted_result(regularize=True).tree.n_leaves > 1
 
 
 @pytest.mark.parametrize(
