@@ -4,7 +4,8 @@ import casadi
 import numpy as np
 from raddt_integrations.mpc import ControlLaw, distill_mpc
 
-HORIZON, SAMPLE_TIME = 10, 0.2
+HORIZON = 10
+SAMPLE_TIME = 0.2
 
 
 def step(x, u):
@@ -18,8 +19,10 @@ def step(x, u):
 
 
 def make_law():
-    start, moves = casadi.SX.sym("x", 2), casadi.SX.sym("u", HORIZON)
-    x, cost = start, 0
+    start = casadi.SX.sym("x", 2)
+    moves = casadi.SX.sym("u", HORIZON)
+    x = start
+    cost = 0
     for k in range(HORIZON):
         x = step(x, [moves[k]])
         cost += x[0] ** 2 + x[1] ** 2 + 0.5 * moves[k] ** 2

@@ -40,7 +40,8 @@ def main(folder=".", effort=1.0):
     setpoints = np.repeat([[1.5, 1.0], [-1.0, 0.5], [0.0, -1.5]], 60, axis=0)
     figure, (levels, pumps) = plt.subplots(2, sharex=True, figsize=(7, 4), layout="constrained")
     for law, style in ((result.controller, "-"), (lambda x: problem.solve(x).u, "k:")):
-        x, path = np.zeros(problem.n_states), []
+        x = np.zeros(problem.n_states)
+        path = []
         for setpoint in setpoints:
             x[-2:] = setpoint
             x = problem.step(x, law(x))

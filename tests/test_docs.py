@@ -1,4 +1,4 @@
-"""Every Python snippet of the manual, and every example, runs."""
+"""Every Python snippet of the manual, and every example, runs, and each controller in them meets its tolerance."""
 
 import re
 import runpy
@@ -6,6 +6,8 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+
+pytestmark = pytest.mark.filterwarnings("error:The controller MISSES")
 
 ROOT = Path(__file__).parent.parent
 SNIPPETS = {
@@ -43,14 +45,12 @@ def test_cartpole_rules(capsys):
     assert float(re.search(r"(\d+) of 500", out)[1]) > 50  # random play gets 22
 
 
-@pytest.mark.filterwarnings("ignore:The controller MISSES")
 def test_tank_tracking(tmp_path, capsys):
     runpy.run_path(str(ROOT / "examples/tank_tracking.py"))["main"](tmp_path, effort=0.02)
     assert "previous pump 1" in capsys.readouterr().out
     assert "int tank_predict" in (tmp_path / "tank.c").read_text()
 
 
-@pytest.mark.filterwarnings("ignore:The controller MISSES")
 def test_nonlinear_mpc(capsys):
     runpy.run_path(str(ROOT / "examples/nonlinear_mpc.py"))["main"](effort=0.03)
     assert re.search(r"diverged +0 %", capsys.readouterr().out)

@@ -1,12 +1,11 @@
 """From an MPC problem to a checked piecewise-affine controller."""
 
 from . import former_names
-from .controller.controller import PiecewiseAffineController
-from .controller.trainable import TrainableController
+from .controller.controller import PiecewiseAffineController, TrainableController
 from .distill.distillation import Distillation, distill_mpc
 from .problem.linear import LinearMPC, Solution
 from .problem.nonlinear import ControlLaw
-from .problem.qp import SolverError
+from .problem.solvers import SolverError
 from .verify.closed_loop import Measures
 from .verify.proofs import Claim
 from .verify.report import Report, check_controller

@@ -1,28 +1,28 @@
-"""PiecewiseAffineController: finished trees with linear leaves, inside their guard and limits."""
+"""The two torch modules that users hold: a finished controller, and the same law with gradients.
+
+Each leads to the other. Both only wrap a `Law`, and leave the work to the other modules of this folder.
+"""
 
 import json
 import os
-import reprlib
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import parametrize
 
 from raddt_layer import FrozenTree, storage
-from raddt_layer.export import c_cost
 
 from ..problem import arguments
-from . import c_code, display
-from .safeguards import Safeguards, single
+from . import c_code, display, json_format
+from .law import Law
+from .safeguards import Safeguards, round_to_float32
+from .trainable import from_layers, to_layers
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-
-    from .trainable import TrainableController
-
-_FORMAT, _VERSION = "raddt-controller", 1
 
 
 class PiecewiseAffineController(nn.Module):
@@ -36,41 +36,41 @@ class PiecewiseAffineController(nn.Module):
         trees: one `FrozenTree` for each input, before guard and clipping. Their numbers are those of the C.
     """
 
-    def __init__(self, trees: Sequence[FrozenTree], envelope: Safeguards) -> None:
+    def __init__(self, trees: Sequence[FrozenTree], safeguards: Safeguards) -> None:
         super().__init__()
-        self.trees, self._envelope = tuple(map(_rounded, trees)), envelope
+        self.trees = tuple(_with_float32_numbers(tree) for tree in trees)
+        self._safeguards = safeguards
 
     def forward(self, x: Any) -> Any:
-        states = arguments.states(x, self.state_names)
-        values = np.concatenate([tree.predict(states) for tree in self.trees], axis=-1)
-        u = self._envelope(torch.from_numpy(states.copy()), torch.from_numpy(values))
+        law = law_of(self)
+        u = law(arguments.states(x, law.state_names))
         if isinstance(x, Tensor):
-            return u.to(x.device, torch.float64 if x.dtype == torch.float64 else torch.float32)
-        return u.numpy().astype(np.float32 if getattr(x, "dtype", None) == np.float32 else np.float64, copy=False)
+            dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
+            return torch.from_numpy(u).to(x.device, dtype)
+        if getattr(x, "dtype", None) == np.float32:
+            return u.astype(np.float32)
+        return u
 
     @property
     def state_names(self) -> tuple[str, ...]:
-        return tuple(self.trees[0].feature_names or ())
+        return law_of(self).state_names
 
     @property
     def input_names(self) -> tuple[str, ...]:
-        return tuple(name for tree in self.trees for name in tree.output_names or ())
+        return law_of(self).input_names
 
     @property
     def domain(self) -> np.ndarray:
         """(2, states): the lowest and highest states that it was trained for. Outside, the C returns the status 3."""
-        return self._envelope.domain.copy()
+        return self._safeguards.domain.copy()
 
     @property
     def nbytes(self) -> int:
-        """Of all the tables in `to_c`'s file."""
-        tables = self._envelope.tables().values()
-        return sum(c_cost(tree).table_bytes for tree in self.trees) + sum(table.nbytes for table in tables)
+        """The size of all the tables in `to_c`'s file."""
+        return law_of(self).nbytes
 
     def trainable(self) -> "TrainableController":
         """The same law on `HardObliqueTree`s, through which gradients pass. Its `freeze()` leads back."""
-        from .trainable import TrainableController
-
         return TrainableController(self)
 
     def to_c(self, name: str) -> str:
@@ -79,22 +79,24 @@ class PiecewiseAffineController(nn.Module):
         The status is 0; 1 for a state that is not finite and 2 for an overflow, where u is the allowed input nearest
         to 0; or 3 for a state outside `domain`, where u is the law's. In every case u is within its bounds.
         """
-        return c_code.source(self, name)
+        return c_code.source(law_of(self), name)
 
     def to_c_header(self, name: str) -> str:
         """The header for `to_c`'s file, with `NAME_N_STATES` and `NAME_N_INPUTS`."""
-        return c_code.header(self, name)
+        return c_code.header(law_of(self), name)
 
     def to_rules(self, digits: int = 4) -> str:
         """The whole law as text."""
-        return display.rules(self, digits)
+        return display.rules(law_of(self), digits)
 
     def plot_regions(
         self, states: Sequence[int | str] = (0, 1), input: int | str = 0, *, at: Any = None, ax: "Axes | None" = None
     ) -> "Axes":
-        """Draw one input over two states, with the leaves' borders and the guard. `at` fixes the other states, at 0 by
-        default."""
-        return display.regions(self, states, input, at, ax)
+        """Draw one input over two states, with the leaves' borders and the guard.
+
+        `at` fixes the other states, at 0 by default.
+        """
+        return display.regions(law_of(self), states, input, at, ax)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write versioned JSON, atomically."""
@@ -110,45 +112,76 @@ class PiecewiseAffineController(nn.Module):
 
     def get_extra_state(self) -> Tensor:
         """`state_dict` holds the JSON, as bytes."""
-        return torch.frombuffer(bytearray(json.dumps(self._to_dict()).encode()), dtype=torch.uint8)
+        text = json.dumps(self._to_dict())
+        return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
 
     def set_extra_state(self, state: Tensor) -> None:
-        other = self._from_dict(json.loads(state.numpy(force=True).tobytes()))
-        self.trees, self._envelope = other.trees, other._envelope
+        document = json.loads(state.numpy(force=True).tobytes())
+        self.trees, self._safeguards = law_of(self._from_dict(document))
 
     def extra_repr(self) -> str:
-        leaves = dict(zip(self.input_names, (tree.n_leaves for tree in self.trees), strict=True))
+        leaves = {name: tree.n_leaves for name, tree in zip(self.input_names, self.trees, strict=True)}
         return f"states={list(self.state_names)}, leaves={leaves}, nbytes={self.nbytes}"
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self)._from_dict, (self._to_dict(),)
 
     def _to_dict(self) -> dict[str, Any]:
-        trees = [tree.to_dict() for tree in self.trees]
-        return {"format": _FORMAT, "version": _VERSION, **self._envelope.to_dict(), "trees": trees}
+        return json_format.to_dict(law_of(self))
 
     @classmethod
     def _from_dict(cls, document: Any) -> "PiecewiseAffineController":
-        if not isinstance(document, dict) or document.get("format") != _FORMAT:
-            raise ValueError(f'expected a JSON object with "format": "{_FORMAT}", got {reprlib.repr(document)}')
-        if (version := arguments.integer("version", document.get("version"), 1)) > _VERSION:
-            raise ValueError(
-                f"its format version {version} is newer than this release's {_VERSION}: upgrade raddt-layer"
-            )
-        if not (isinstance(stored := document.get("trees"), list) and stored):
-            raise ValueError(f"trees must be a list of one tree for each input, got {reprlib.repr(stored)}")
-        trees = [FrozenTree.from_dict(tree) for tree in stored]
-        for tree in trees:
-            named = tree.feature_names == trees[0].feature_names and tree.feature_names and tree.output_names
-            plain = tree.input_clip is None and tree.leaf_bounds is None and tree.output_map is None
-            if not (named and plain and tree.n_outputs == 1 and tree.leaf_weight is not None):
-                raise ValueError(
-                    f"trees must name the same states and one input, with plain linear leaves, got {tree!r}"
-                )
-        rest = {key: value for key, value in document.items() if key not in ("format", "version", "trees")}
-        return cls(trees, Safeguards.from_dict(rest, trees[0].n_features, len(trees)))
+        """Stored pickles call this by its name."""
+        law = json_format.from_dict(document)
+        return cls(law.trees, law.safeguards)
 
 
-def _rounded(tree: FrozenTree) -> FrozenTree:
+class TrainableController(nn.Module):
+    """What `PiecewiseAffineController.trainable()` returns: the same law, for tensors.
+
+    It starts in `eval()`, where the law is exact and gradients reach the states and the leaves. In `train()` the splits
+    are soft, and learn too. Guard and limits stay as they are.
+
+    Attributes:
+        trees: one `HardObliqueTree` for each input, on standardised states. A leaf above the last level is padded with
+            copies, which share its parameters.
+    """
+
+    def __init__(self, controller: PiecewiseAffineController) -> None:
+        super().__init__()
+        self._original = law_of(controller)
+        self.trees = nn.ModuleList(to_layers(self._original))
+        self.eval()
+
+    def forward(self, x: Tensor) -> Tensor:
+        with parametrize.cached():  # the shared leaves are then copied out once in a call
+            values = torch.cat([tree(x) for tree in self.trees], dim=-1)
+        return self._original.safeguards(x, values.to(x.dtype))
+
+    def freeze(self) -> PiecewiseAffineController:
+        """The tuned law, with trees of the shapes that they had."""
+        law = from_layers(self.trees, self._original)
+        return PiecewiseAffineController(law.trees, law.safeguards)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """torch cannot pickle the parametrisation that ties a leaf's copies, so it is built anew."""
+        controller = PiecewiseAffineController(self._original.trees, self._original.safeguards)
+        state = {"tensors": self.state_dict(keep_vars=True), "training": self.training}
+        return type(self), (controller,), state
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """The stored parameters themselves are taken, so that an optimiser that was saved with them still has them."""
+        for name, parameter in self.named_parameters():
+            parameter.requires_grad_(state["tensors"][name].requires_grad)
+        self.load_state_dict(state["tensors"], assign=True)
+        self.train(state["training"])
+
+
+def law_of(controller: PiecewiseAffineController) -> Law:
+    """The controller's plain data. Nothing is copied."""
+    return Law(controller.trees, controller._safeguards)
+
+
+def _with_float32_numbers(tree: FrozenTree) -> FrozenTree:
     names = ("split_weight", "split_threshold", "leaf_weight", "leaf_bias")
-    return tree.replace(**{name: single(getattr(tree, name)) for name in names})
+    return tree.replace(**{name: round_to_float32(getattr(tree, name)) for name in names})

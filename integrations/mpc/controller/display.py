@@ -1,4 +1,4 @@
-"""A controller as text and as a picture, and its runs."""
+"""A law as text and as a picture."""
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
@@ -6,93 +6,112 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import torch
 
-from raddt_layer import OutputMap
+from raddt_layer import OutputMap, checks
 from raddt_layer.export import plot_regions, to_rules
 
 from ..problem import arguments
+from ..problem.guard import Guard
+from .law import Law
+from .safeguards import Safeguards
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
-    from matplotlib.figure import Figure
 
-    from ..problem.formulation import Problem
-    from .controller import PiecewiseAffineController
-
-_PLAIN: dict[str, Any] = {"parse_math": False, "usetex": False}
-_MAX_ROWS = 12  # of h, that get a panel
-_STYLES = (("tab:blue", "-"), ("black", ":"))
+_OUTLINE_POINTS = 200  # enough for the guard's ellipse to look smooth
 
 
-def rules(controller: "PiecewiseAffineController", digits: int) -> str:
-    envelope, states = controller._envelope, [repr(name)[1:-1] for name in controller.state_names]
-    inputs = [repr(name)[1:-1] for name in controller.input_names]
-    trees = [to_rules(tree, digits=digits) for tree in controller.trees]
-
-    def linear(weights: np.ndarray) -> str:
-        terms = [f"{w:.{digits}g}*{name}" for w, name in zip(weights, states, strict=True) if w]
-        return " + ".join(terms).replace("+ -", "- ") or "0"
-
-    first = []
-    if (guard := envelope.guard) is not None:
-        level = "\n + ".join(f"({linear(row)})^2" for row in guard.shape)
-        laws = (f"    {name} = {linear(row)}" for name, row in zip(inputs, guard.gain, strict=True))
-        first = ["\n".join([f"IF {level} <= 1 THEN  # near the equilibrium", *laws, "OTHERWISE by the rules below."])]
-    last = []
-    for j, name in enumerate(inputs):
-        if envelope.du_bounds is not None:
-            down, up = envelope.du_bounds[:, j]
-            last.append(f"Limit the change of {name} in a step to [{down:.{digits}g}, {up:.{digits}g}].")
-        last.append("Clip {} to [{:.{d}g}, {:.{d}g}].".format(name, *envelope.u_bounds[:, j], d=digits))
-    return "\n\n".join([*first, *trees, "\n".join(last)])
+def rules(law: Law, digits: int) -> str:
+    """The guard, the trees and the limits, in the order in which they apply."""
+    state_names = [_escaped(name) for name in law.state_names]
+    input_names = [_escaped(name) for name in law.input_names]
+    paragraphs = [to_rules(tree, digits=digits) for tree in law.trees]  # first, since it checks `digits`
+    if law.safeguards.guard is not None:
+        paragraphs.insert(0, _guard_rule(law.safeguards.guard, state_names, input_names, digits))
+    paragraphs.append(_limit_rules(law.safeguards, input_names, digits))
+    return "\n\n".join(paragraphs)
 
 
-def regions(
-    controller: "PiecewiseAffineController", states: Sequence[int | str], input: int | str, at: Any, ax: "Axes | None"
-) -> "Axes":
-    envelope, names = controller._envelope, controller.state_names
-    input = controller.input_names.index(input) if input in controller.input_names else input
-    input = arguments.integer("input, unless it is an input's name,", input, 0, len(controller.trees) - 1)
-    point = np.zeros(len(names)) if at is None else arguments.vector("at", at, len(names))
-    pair: list[Any] = [names.index(state) if state in names else state for state in states]
-    if len(pair) != 2 or pair[0] == pair[1] or not all(i in range(len(names)) for i in pair):
-        raise ValueError(f"states must be two different indices or names from {list(names)}, got {states!r}")
-    low, high = (side[input].item() for side in envelope.limits(torch.from_numpy(point)))
-    tree = controller.trees[input].replace(output_map=OutputMap("clip", (low,), (high,)))
-    ax = plot_regions(tree, features=pair, at=point, limits=envelope.domain.T[pair], ax=ax)
-    if (guard := envelope.guard) is not None:
-        point[pair] = 0
-        plane, rest = guard.shape[:, pair], guard.shape @ point
-        center = np.linalg.lstsq(plane, -rest)[0]
-        if (spare := 1 - np.sum((plane @ center + rest) ** 2)) > 0:
-            angles, root = np.linspace(0, 2 * np.pi, 200), np.linalg.pinv(np.linalg.qr(plane, mode="r"))
-            rim = center[:, None] + spare**0.5 * root @ np.stack([np.cos(angles), np.sin(angles)])[: root.shape[1]]
-            ax.plot(*rim, color="white", linewidth=2, label="LQR guard", scalex=False, scaley=False)
-            ax.legend(facecolor="0.75", loc="upper right")
+def _escaped(name: str) -> str:
+    """With line breaks and other unprintable characters spelt out."""
+    return repr(name)[1:-1]
+
+
+def _guard_rule(guard: Guard, state_names: list[str], input_names: list[str], digits: int) -> str:
+    squares = [f"({_weighted_sum(row, state_names, digits)})^2" for row in guard.shape]
+    level = "\n + ".join(squares)
+    lines = [f"IF {level} <= 1 THEN  # near the equilibrium"]
+    for name, row in zip(input_names, guard.gain, strict=True):
+        lines.append(f"    {name} = {_weighted_sum(row, state_names, digits)}")
+    lines.append("OTHERWISE by the rules below.")
+    return "\n".join(lines)
+
+
+def _limit_rules(safeguards: Safeguards, input_names: list[str], digits: int) -> str:
+    lines = []
+    for j, name in enumerate(input_names):
+        if safeguards.du_bounds is not None:
+            lines.append(f"Limit the change of {name} in a step to {_interval(safeguards.du_bounds[:, j], digits)}.")
+        lines.append(f"Clip {name} to {_interval(safeguards.u_bounds[:, j], digits)}.")
+    return "\n".join(lines)
+
+
+def _weighted_sum(weights: np.ndarray, names: list[str], digits: int) -> str:
+    terms = [f"{weight:.{digits}g}*{name}" for weight, name in zip(weights, names, strict=True) if weight]
+    return " + ".join(terms).replace("+ -", "- ") or "0"
+
+
+def _interval(bounds: np.ndarray, digits: int) -> str:
+    low, high = bounds
+    return f"[{low:.{digits}g}, {high:.{digits}g}]"
+
+
+def regions(law: Law, states: Sequence[int | str], input: int | str, at: Any, ax: "Axes | None") -> "Axes":
+    """Draw one input over the plane of two states that passes through the point `at`."""
+    n_states = len(law.state_names)
+    j = _input_index(input, law.input_names)
+    point = np.zeros(n_states) if at is None else arguments.vector("at", at, n_states)
+    shown = _state_indices(states, law.state_names)
+
+    low, high = law.safeguards.limits(torch.from_numpy(point))
+    clipped = law.trees[j].replace(output_map=OutputMap("clip", (low[j].item(),), (high[j].item(),)))
+    ax = plot_regions(clipped, features=shown, at=point, limits=law.safeguards.domain.T[shown], ax=ax)
+
+    guard = law.safeguards.guard
+    outline = None if guard is None else _guard_outline(guard, shown, point)
+    if outline is not None:
+        ax.plot(outline[0], outline[1], color="white", linewidth=2, label="LQR guard", scalex=False, scaley=False)
+        ax.legend(facecolor="0.75", loc="upper right")
     return ax
 
 
-def trajectories(problem: "Problem", runs: dict[str, list[np.ndarray]]) -> "Figure":
-    """Each run is (steps, states + inputs)."""
-    try:
-        import matplotlib.pyplot as plt
-    except ImportError as error:
-        raise ImportError("this needs matplotlib: install raddt-layer with the extra 'plot'") from error
-    rows, names = problem._model.rows, [*problem.state_names, *problem.input_names]
-    bounds = [*(rows.bounds[rows.names == name].ravel() for name in problem.state_names), *problem._model.u_bounds.T]
-    mixed = rows.take(np.flatnonzero(~np.isin(rows.names, problem.state_names))[:_MAX_ROWS])
-    shown = np.vstack([np.eye(len(names)), np.hstack([mixed.now + mixed.after, mixed.input])])
-    names, bounds = [*names, *mixed.names], [*bounds, *mixed.bounds]
-    n_rows = -(-len(names) // 3)
-    figure, panels = plt.subplots(n_rows, 3, figsize=(10, 0.6 + 2 * n_rows), layout="constrained", squeeze=False)
-    for i, (axes, name) in enumerate(zip(panels.flat, names, strict=False)):
-        for (label, paths), (colour, style) in zip(runs.items(), _STYLES, strict=True):
-            for k, path in enumerate(paths):
-                axes.plot(path @ shown[i], style, color=colour, linewidth=1.2, label=None if k else label)
-        for bound in bounds[i][np.isfinite(bounds[i])]:
-            axes.axhline(bound, color="tab:red", linewidth=0.8)
-        axes.set_title(name, fontsize="medium", **_PLAIN)
-        axes.set_xlabel("step, until the guard" if i >= len(names) - 3 else "")
-    for axes in panels.flat[len(names) :]:
-        axes.remove()
-    figure.legend(*panels[0, 0].get_legend_handles_labels(), loc="outside upper center", ncols=2)
-    return figure
+def _input_index(input: int | str, names: tuple[str, ...]) -> int:
+    if input in names:
+        return names.index(input)
+    return checks.integer("input, unless it is an input's name,", arguments.whole(input), 0, len(names) - 1)
+
+
+def _state_indices(states: Sequence[int | str], names: tuple[str, ...]) -> list[int]:
+    pair: list[Any] = [names.index(state) if state in names else state for state in states]
+    if len(pair) != 2 or pair[0] == pair[1] or not all(index in range(len(names)) for index in pair):
+        raise ValueError(f"states must be two different indices or names from {list(names)}, got {states!r}")
+    return pair
+
+
+def _guard_outline(guard: Guard, shown: list[int], point: np.ndarray) -> np.ndarray | None:
+    """(2, points): the ellipse in which the plane of the `shown` states cuts the guard; None if it misses the guard.
+
+    At the position p in that plane, shape @ x is slopes @ p + offset, and the guard ends where that has the length 1.
+    """
+    origin = point.copy()
+    origin[shown] = 0
+    slopes = guard.shape[:, shown]
+    offset = guard.shape @ origin
+    center = np.linalg.lstsq(slopes, -offset)[0]
+    squared_radius = 1 - np.sum((slopes @ center + offset) ** 2)
+    if squared_radius <= 0:
+        return None
+    # With slopes = QR, the ellipse is |R (p - center)| = radius. R has one row if the guard bounds one direction only.
+    from_circle = np.linalg.pinv(np.linalg.qr(slopes, mode="r"))
+    angles = np.linspace(0, 2 * np.pi, _OUTLINE_POINTS)
+    circle = np.stack([np.cos(angles), np.sin(angles)])[: from_circle.shape[1]]
+    return center[:, None] + squared_radius**0.5 * from_circle @ circle

@@ -1,112 +1,117 @@
-"""What a controller puts around its trees: the LQR guard, the limits of the input, and the trained domain."""
+"""What a controller puts around its trees: the LQR guard, the limits of the input, and the trained domain.
 
-from dataclasses import dataclass, fields
-from typing import Any
+The C computes in float32, so every number here is rounded to float32, in the direction that keeps its promise.
+"""
+
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..problem import arguments
 from ..problem.guard import Guard
 from ..problem.model import Model
 
 _LARGEST = float(np.finfo(np.float32).max)
+_SMALLEST = float(np.finfo(np.float32).smallest_normal)
+_EPSILON = float(np.finfo(np.float32).eps)  # twice the largest relative error of one rounding
+_OUTWARD = np.array([[-1], [1]])  # the direction in which bounds (2, size) grow
 
 
 @dataclass(frozen=True)
 class Safeguards:
-    """All arrays hold values that float32 holds exactly. Bounds are (2, size): low and high."""
+    """All arrays hold values that float32 holds exactly. Bounds are (2, size): low and high.
+
+    Attributes:
+        u_bounds: the bounds of the inputs.
+        domain: the box of states that the trees were trained on.
+        du_bounds: the rate limits, which bound each input's change in one step.
+        previous_input: with rate limits, the index of the first of the states that hold the previous step's input.
+        guard_gain, guard_shape: the two matrices of the `Guard`, the ellipsoid in which the LQR replaces the trees.
+    """
 
     u_bounds: np.ndarray
     domain: np.ndarray
     du_bounds: np.ndarray | None = None
-    previous_input: int | None = None  # the first of the states that hold it
+    previous_input: int | None = None
     guard_gain: np.ndarray | None = None
     guard_shape: np.ndarray | None = None
 
     @classmethod
     def around(cls, model: Model, guard: Guard | None, domain: np.ndarray) -> "Safeguards":
-        du_bounds, previous = model.du_bounds, None
-        if du_bounds is not None:  # previous + du is rounded too, so the limits give way by that much
-            previous = model.previous
-            du_bounds = _inward(du_bounds + np.array([[1], [-1]]) * rate_error(model, domain))
-        gain, shape = (None, None) if guard is None else map(single, guard)
-        outward = _inward(domain + np.array([[-1], [1]]) * sum_error(domain))
-        return cls(_inward(model.u_bounds), outward, du_bounds, previous, gain, shape)
+        """The model's limits, rounded so that they still hold, and the domain, rounded so that it loses no state."""
+        du_bounds = None
+        if model.du_bounds is not None:
+            # The C rounds previous + du too, so the rate limits shrink by that error.
+            du_bounds = round_inward(model.du_bounds - _OUTWARD * rate_error(model, domain))
+        return cls(
+            u_bounds=round_inward(model.u_bounds),
+            domain=round_inward(domain + _OUTWARD * sum_error(domain)),
+            du_bounds=du_bounds,
+            previous_input=None if du_bounds is None else model.previous,
+            guard_gain=None if guard is None else round_to_float32(guard.gain),
+            guard_shape=None if guard is None else round_to_float32(guard.shape),
+        )
 
     @property
     def guard(self) -> Guard | None:
-        return None if self.guard_gain is None or self.guard_shape is None else Guard(self.guard_gain, self.guard_shape)
+        if self.guard_gain is None or self.guard_shape is None:
+            return None
+        return Guard(self.guard_gain, self.guard_shape)
 
     def limits(self, x: Tensor) -> tuple[Tensor, Tensor]:
-        """The lowest and highest inputs at these states. The bounds win over a rate limit."""
+        """The lowest and highest inputs (..., inputs) at the states (..., states). The bounds win over a rate limit."""
         low, high = x.new_tensor(self.u_bounds)
         if self.du_bounds is None or self.previous_input is None:
             return low.expand(*x.shape[:-1], -1), high.expand(*x.shape[:-1], -1)
-        previous, (down, up) = x[..., self.previous_input :][..., : len(low)], x.new_tensor(self.du_bounds)
+        previous = x[..., self.previous_input : self.previous_input + len(low)]
+        down, up = x.new_tensor(self.du_bounds)
         return (previous + down).clamp(low, high), (previous + up).clamp(low, high)
 
-    def __call__(self, x: Tensor, u: Tensor) -> Tensor:
-        """From the trees' values to the inputs."""
-        if (guard := self.guard) is not None:
-            gain, shape = map(x.new_tensor, guard)
-            u = torch.where(Guard(gain, shape).holds(x).unsqueeze(-1), x @ gain.T, u)
-        return u.clamp(*self.limits(x))
+    def __call__(self, x: Tensor, values: Tensor) -> Tensor:
+        """The inputs, given the trees' `values` (..., inputs): inside the guard the LQR's instead, and then clipped."""
+        if self.guard is not None:
+            guard = Guard(x.new_tensor(self.guard_gain), x.new_tensor(self.guard_shape))
+            values = torch.where(guard.holds(x).unsqueeze(-1), x @ guard.gain.T, values)
+        low, high = self.limits(x)
+        return values.clamp(low, high)
 
     def tables(self) -> dict[str, np.ndarray]:
-        """As the C has them: float32, with its largest number for no bound."""
+        """The arrays by name, as the C has them: in float32, with its largest number for no bound."""
         arrays = {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
         return {name: array.clip(-_LARGEST, _LARGEST).astype(np.float32) for name, array in arrays.items()}
 
-    def to_dict(self) -> dict[str, Any]:
-        cells = {name: np.array(value, object) for name, value in vars(self).items() if value is not None}
-        return {name: np.where(abs(array) == np.inf, None, array).tolist() for name, array in cells.items()}  # type: ignore[call-overload]
-
-    @classmethod
-    def from_dict(cls, document: dict[str, Any], n: int, m: int) -> "Safeguards":
-        accepted = [field.name for field in fields(cls)]
-        if unknown := [key for key in document if key not in accepted]:
-            raise ValueError(f"it has the unknown key {unknown[0]!r}; accepted are trees, {', '.join(accepted)}")
-        for group in (accepted[:2], accepted[2:4], accepted[4:]):
-            missing = [key for key in group if document.get(key) is None]
-            if missing and (len(missing) == 1 or group == accepted[:2]):
-                raise ValueError(f"it lacks the key {missing[0]!r}")
-        found: dict[str, Any] = {}
-        for key, size in (("u_bounds", m), ("domain", n), ("du_bounds", m)):
-            if (pair := document.get(key)) is not None:
-                if not (isinstance(pair, list) and len(pair) == 2):
-                    raise ValueError(f"{key} must be [low, high], got {pair!r}")
-                found[key] = _inward(arguments.bounds(key, pair[0], pair[1], size))
-        arguments.box("domain", found["domain"])
-        if "du_bounds" in found:
-            found["previous_input"] = arguments.integer("previous_input", document["previous_input"], 0, n - m)
-        if document.get("guard_gain") is not None:
-            found["guard_gain"] = single(arguments.matrix("guard_gain", document["guard_gain"], m, n))
-            found["guard_shape"] = single(arguments.matrix("guard_shape", document["guard_shape"], None, n))
-        return cls(**found)
+    @property
+    def nbytes(self) -> int:
+        return sum(table.nbytes for table in self.tables().values())
 
 
-def single(array: np.ndarray) -> np.ndarray:
-    """Rounded to float32, with 0 for what is too small for it."""
-    return np.where(np.abs(array) < 2.0**-126, 0, array).astype(np.float32).astype(np.float64)
+def round_to_float32(array: np.ndarray) -> np.ndarray:
+    """The nearest float32 values, held in float64. Subnormal numbers become 0, as some chips make them anyway."""
+    normal = np.where(np.abs(array) < _SMALLEST, 0, array)
+    return normal.astype(np.float32).astype(np.float64)
 
 
-def sum_error(bounds: np.ndarray) -> np.ndarray:
-    """The most by which float32 rounds a result that lies within these bounds, twice."""
-    return 2.0**-23 * np.abs(bounds).max(axis=0)
-
-
-def rate_error(model: Model, domain: np.ndarray) -> np.ndarray:
-    """(2, inputs): `sum_error` of each side of the rate limits, for a previous input within bounds and domain."""
-    assert model.du_bounds is not None
-    previous = domain[:, model.previous : model.previous + model.B.shape[1]]
-    return np.stack([sum_error((previous + step).clip(*model.u_bounds)) for step in model.du_bounds])
-
-
-def _inward(bounds: np.ndarray) -> np.ndarray:
-    """Rounded to float32 without growing. Equal bounds that it cannot hold go to the nearest."""
-    low, high = nearest = bounds.astype(np.float32)
+def round_inward(bounds: np.ndarray) -> np.ndarray:
+    """Bounds (2, size) rounded to float32 without growing. A pair with no float32 between goes to the nearest."""
+    nearest = bounds.astype(np.float32)
+    low, high = nearest
     low = np.where(low < bounds[0], np.nextafter(low, np.float32(np.inf)), low)
     high = np.where(high > bounds[1], np.nextafter(high, np.float32(-np.inf)), high)
     return np.where(low <= high, [low, high], nearest).astype(np.float64)
+
+
+def sum_error(bounds: np.ndarray) -> np.ndarray:
+    """(size,): twice the most by which float32 rounds a result that lies within the bounds (2, size)."""
+    return _EPSILON * np.abs(bounds).max(axis=0)
+
+
+def rate_error(model: Model, domain: np.ndarray) -> np.ndarray:
+    """(2, inputs): the `sum_error` of previous input + rate limit, for the lower and for the upper limit.
+
+    The previous input lies in the domain, and a sum beyond the input's bounds is clipped, so its error is lost.
+    """
+    assert model.du_bounds is not None
+    n_inputs = model.u_bounds.shape[1]
+    previous = domain[:, model.previous : model.previous + n_inputs]
+    return np.stack([sum_error((previous + limit).clip(*model.u_bounds)) for limit in model.du_bounds])

@@ -1,6 +1,10 @@
-"""A controller's differentiable form."""
+"""A law's trees as layers through which gradients pass, and back.
 
-from typing import Any
+A layer is a complete tree, so a leaf above the last level is padded: it becomes a subtree of copies of itself. The
+copies share their parameters, which lets the tuned tree be cut back to the shape, and so the bytes, that it had.
+"""
+
+from collections.abc import Iterable
 
 import numpy as np
 import torch
@@ -9,83 +13,64 @@ from torch.nn.utils import parametrize
 
 from raddt_layer import FrozenTree, HardObliqueTree
 
-from .controller import PiecewiseAffineController
+from .law import Law
 
-_ALPHA = 100.0
-
-
-class TrainableController(nn.Module):
-    """What `PiecewiseAffineController.trainable()` returns: the same law, for tensors.
-
-    It starts in `eval()`, where the law is exact and gradients reach the states and the leaves. In `train()` the splits
-    are soft, and learn too. Guard and limits stay as they are.
-
-    Attributes:
-        trees: one `HardObliqueTree` for each input, on standardised states. A leaf above the last level is padded with
-            copies, which share its parameters.
-    """
-
-    def __init__(self, controller: PiecewiseAffineController) -> None:
-        super().__init__()
-        self._envelope, self._originals = controller._envelope, controller.trees
-        low, high = controller.domain
-        sample = np.stack([0.75 * low + 0.25 * high, 0.25 * low + 0.75 * high])
-        self.trees = nn.ModuleList(_layer(tree, sample) for tree in controller.trees)
-        self.eval()
-
-    def forward(self, x: Tensor) -> Tensor:
-        with parametrize.cached():
-            values = torch.cat([tree(x) for tree in self.trees], dim=-1)
-        return self._envelope(x, values.to(x.dtype))
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """torch cannot pickle the parametrisation that ties a leaf's copies, so it is built anew."""
-        controller = PiecewiseAffineController(self._originals, self._envelope)
-        return type(self), (controller,), {"tensors": self.state_dict(keep_vars=True), "training": self.training}
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """The stored parameters themselves are taken, so that an optimiser that was saved with them still has them."""
-        for name, parameter in self.named_parameters():
-            parameter.requires_grad_(state["tensors"][name].requires_grad)
-        self.load_state_dict(state["tensors"], assign=True)
-        self.train(state["training"])
-
-    def freeze(self) -> PiecewiseAffineController:
-        """The tuned law, with trees of the shapes that they had."""
-        trees = []
-        for layer, original in zip(self.trees, self._originals, strict=True):
-            copies = np.flatnonzero(np.diff(_owners(original), prepend=-1) == 0)
-            tree = layer.freeze().prune(copies)  # type: ignore[operator]
-            trees.append(tree.replace(feature_names=original.feature_names, output_names=original.output_names))
-        return PiecewiseAffineController(trees, self._envelope)
+_ALPHA = 100.0  # the splits' sharpness in train(): high, so that the soft law stays near the one that was checked
 
 
-class _Copies(nn.Module):
-    """From one row for each true leaf to one for each leaf of the complete tree."""
-
-    owners: Tensor
-
-    def __init__(self, owners: np.ndarray) -> None:
-        super().__init__()
-        self.register_buffer("owners", torch.from_numpy(owners), persistent=False)
-
-    def forward(self, rows: Tensor) -> Tensor:
-        return rows.index_select(0, self.owners)
-
-    def right_inverse(self, rows: Tensor) -> Tensor:
-        return rows[self.owners.diff(prepend=self.owners.new_tensor([-1])) > 0]
+def to_layers(law: Law) -> list[HardObliqueTree]:
+    """One float64 layer for each input, on states that are standardised over the law's domain."""
+    low, high = law.safeguards.domain
+    quartiles = np.stack([0.75 * low + 0.25 * high, 0.25 * low + 0.75 * high])
+    return [_to_layer(tree, quartiles) for tree in law.trees]
 
 
-def _layer(tree: FrozenTree, sample: np.ndarray) -> HardObliqueTree:
+def from_layers(layers: Iterable[nn.Module], original: Law) -> Law:
+    """The law of layers that `to_layers` made of `original`, as they are after tuning."""
+    trees = []
+    for layer, tree in zip(layers, original.trees, strict=True):
+        assert isinstance(layer, HardObliqueTree)
+        repeats = np.flatnonzero(~_is_first_copy(_original_leaves(tree)))
+        tuned = layer.freeze().prune(repeats)
+        trees.append(tuned.replace(feature_names=tree.feature_names, output_names=tree.output_names))
+    return Law(tuple(trees), original.safeguards)
+
+
+def _to_layer(tree: FrozenTree, sample: np.ndarray) -> HardObliqueTree:
     layer = HardObliqueTree.from_frozen(tree, _ALPHA, torch.float64, x=sample)
     for name in ("leaf_bias", "leaf_weight"):
-        parametrize.register_parametrization(layer, name, _Copies(_owners(tree)))
+        parametrize.register_parametrization(layer, name, _SharedLeaves(_original_leaves(tree)))
     return layer
 
 
-def _owners(tree: FrozenTree) -> np.ndarray:
-    """For each leaf of the padded tree, the leaf that it is a copy of."""
-    depths = np.zeros(2 * tree.n_leaves - 1, np.int64)
-    for split, children in enumerate(zip(tree.left, tree.right, strict=True)):
-        depths[list(children)] = depths[split] + 1
-    return np.arange(tree.n_leaves).repeat(2 ** (tree.depth - depths[tree.n_leaves - 1 :]))
+class _SharedLeaves(nn.Module):
+    """A torch parametrisation: from one row for each original leaf to one for each leaf of the complete tree."""
+
+    original_leaves: Tensor
+
+    def __init__(self, original_leaves: np.ndarray) -> None:
+        super().__init__()
+        self.register_buffer("original_leaves", torch.from_numpy(original_leaves), persistent=False)
+
+    def forward(self, rows: Tensor) -> Tensor:
+        return rows.index_select(0, self.original_leaves)
+
+    def right_inverse(self, rows: Tensor) -> Tensor:
+        """torch calls this to find the shared rows from which `forward` gives these."""
+        is_first = _is_first_copy(self.original_leaves.numpy(force=True))
+        return rows[torch.from_numpy(is_first)]
+
+
+def _original_leaves(tree: FrozenTree) -> np.ndarray:
+    """(2 ** depth,): for each leaf of the complete tree, the leaf of `tree` that it is a copy of."""
+    n_splits = tree.n_leaves - 1
+    depths = np.zeros(n_splits + tree.n_leaves, np.int64)
+    for split in range(n_splits):  # parents come before their children
+        depths[tree.left[split]] = depths[split] + 1
+        depths[tree.right[split]] = depths[split] + 1
+    n_copies = 2 ** (tree.depth - depths[n_splits:])
+    return np.arange(tree.n_leaves).repeat(n_copies)
+
+
+def _is_first_copy(original_leaves: np.ndarray) -> np.ndarray:
+    return np.diff(original_leaves, prepend=-1) > 0

@@ -1,30 +1,38 @@
-"""distill_mpc: from a control problem to a checked controller."""
+"""distill_mpc: from a control problem to a checked controller.
+
+It works in rounds. Each builds controllers from the labelled states so far (`building`), runs them in closed loop and
+chooses one (`selection`), and labels more states where that one fails (`sampling`).
+"""
 
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import numpy as np
-import torch
 
+from raddt_layer import checks
 from raddt_layer.progress import Progress
 
 from ..controller.controller import PiecewiseAffineController
 from ..controller.safeguards import Safeguards
 from ..problem import arguments
-from ..problem.formulation import Problem, check_problem
-from ..verify.closed_loop import Measures, Trial
+from ..problem.formulation import Formulation, Problem, formulation_of
+from ..problem.guard import Guard
+from ..verify.closed_loop import Trial
 from ..verify.report import Report, Tolerance, make_report
-from . import gradient_trees, law_trees
-from .fitting import Node, Sheet, pruned
+from .building import Builder, leaves_within, methods_for
 from .sampling import Sampler
+from .selection import SAFE_MISS, Candidate, choose, evaluate, miss
 
 _DEFAULT_BYTES = 32_000
-_ROUNDS = 6
-_TIGHTENINGS = (0.0, 0.01, 0.04)
-_SAFE = 0.7  # of the tolerance, so that fresh states will be within it too
-_WORTH_THE_BYTES = 1.3  # a larger controller must divide the RMSE by this
+_ROUNDS = 6  # at most. They are numbered from 0
+# If too many runs still violate, the labels' state bounds are tightened by these shares, one after the other. That
+# costs optimality, so more labels are tried first.
+_TIGHTENINGS = (0.01, 0.04)
+_FIRST_TIGHTENING_ROUND = _ROUNDS - 1 - len(_TIGHTENINGS)  # the latest that leaves a round for each
+# Stopping early saves time, and going on may find a better controller. So each round is content with less.
+_VIOLATING_PER_ROUND = 1 / 8  # of the tolerance
+_MISS_PER_ROUND = 1 / 2  # of the safe miss
 
 
 @dataclass(frozen=True)
@@ -33,15 +41,6 @@ class Distillation:
 
     controller: PiecewiseAffineController
     report: Report
-
-
-class _Candidate(NamedTuple):
-    controller: PiecewiseAffineController
-    method: str
-    tightening: float
-    measures: Measures
-    violating: float  # these two count only the failures that the exact controller avoids
-    lost: float
 
 
 def distill_mpc(
@@ -71,22 +70,24 @@ def distill_mpc(
         KeyboardInterrupt: on Ctrl-C. Its attribute `result` is the best controller so far, which has no report yet
             (see `check_controller`), or None before the first.
     """
-    best: _Candidate | None = None
+    best: Candidate | None = None
     try:
-        check_problem(problem)
+        formulation = formulation_of(problem)
         tolerance = Tolerance.checked(max_excess_cost, max_violating)
-        budget = problem._budget.scaled(effort)
-        limit = _DEFAULT_BYTES if max_bytes is None else arguments.integer("max_bytes", max_bytes, 1)
+        budget = formulation.budget.scaled(effort)
+        max_bytes = _DEFAULT_BYTES if max_bytes is None else checks.integer("max_bytes", arguments.whole(max_bytes), 1)
         rng = arguments.generator(seed)
-        guard = problem._guard(rng)
-        _max_leaves(
-            problem, Safeguards.around(problem._model, guard, problem._model.sample_box), limit
-        )  # fails at once
+        guard = formulation.guard(rng)
+        _check_room(max_bytes, formulation, guard)
+
         with Progress("distill_mpc", progress) as bar:
-            for best in _best_of_each_round(Trial(problem, guard, budget, rng), tolerance, limit, rng):
-                bar.advance(1 / (_ROUNDS + 1), note=f"RMSE {best.measures.rmse:.2%}, violating {best.violating:.2%}")
+            trial = Trial(formulation, guard, budget, rng)
+            for best in _best_after_each_round(trial, tolerance, max_bytes, rng):
+                note = f"RMSE {best.measures.rmse:.2%}, violating {best.violating:.2%}"
+                bar.advance(1 / (_ROUNDS + 1), note=note)  # the report counts as one more round
             assert best is not None
-            report = make_report(best.controller, Trial(problem, guard, budget, rng), tolerance, best.tightening)
+            fresh_trial = Trial(formulation, guard, budget, rng)  # the winner was chosen on the other's states
+            report = make_report(best.controller, problem, fresh_trial, tolerance, best.tightening)
     except KeyboardInterrupt as interrupt:
         interrupt.result = None if best is None else best.controller  # type: ignore[attr-defined]
         raise
@@ -95,101 +96,48 @@ def distill_mpc(
     return Distillation(best.controller, report)
 
 
-def _best_of_each_round(
-    trial: Trial, tolerance: Tolerance, limit: int, rng: np.random.Generator
-) -> Iterator[_Candidate]:
+def _check_room(max_bytes: int, formulation: Formulation, guard: Guard | None) -> None:
+    """Refuse too few bytes before any state is labelled. The sample box takes the same bytes as the domain will."""
+    model = formulation.model
+    leaves_within(max_bytes, formulation, Safeguards.around(model, guard, model.sample_box))
+
+
+def _best_after_each_round(
+    trial: Trial, tolerance: Tolerance, max_bytes: int, rng: np.random.Generator
+) -> Iterator[Candidate]:
     """Fit trees to the labels so far, and label the states at which they fail, until they are good enough."""
-    problem = trial.problem
+    formulation = trial.formulation
     sampler = Sampler(trial, rng)
-    envelope = Safeguards.around(problem._model, trial.guard, sampler.domain)
-    methods = ["gradient"] if sampler.labels.law is None else ["gradient", "laws"]
+    safeguards = Safeguards.around(formulation.model, trial.guard, sampler.domain)
+    builder = Builder(formulation, safeguards, max_bytes, rng)
+    methods = methods_for(sampler.labels)
     tightenings = iter(_TIGHTENINGS)
-    tightening = next(tightenings)
-    candidates: list[_Candidate] = []
-    for number in range(_ROUNDS):
-        new = [
-            _validated(controller, method, tightening, trial)
+    tightening = 0.0
+    candidates: list[Candidate] = []
+    for round_number in range(_ROUNDS):
+        new_candidates = [
+            evaluate(controller, method, tightening, trial)
             for method in methods
-            for controller in _controllers(sampler, envelope, method, limit, rng)
+            for controller in builder.controllers(sampler.labels, method)
         ]
-        candidates += new
-        best = _choose(candidates, tolerance)
+        candidates += new_candidates
+        best = choose(candidates, tolerance)
         yield best
-        few_violate = best.violating <= number * tolerance.violating / 8  # each round is content with less
-        good_enough = number > 0 and few_violate and _miss(best, tolerance) <= _SAFE * min(number / 2, 1)
-        if good_enough or number == _ROUNDS - 1:
+        if round_number == _ROUNDS - 1 or _is_good_enough(best, tolerance, round_number):
             return
-        latest = _choose(new, tolerance)
-        methods = [latest.method]
-        if number >= _ROUNDS - 3 and latest.violating > tolerance.violating and problem._can_tighten:
-            tightening = next(tightenings, tightening)
+
+        latest = choose(new_candidates, tolerance)
+        methods = [latest.method]  # only the first round tries them all
+        may_tighten = formulation.can_tighten and round_number >= _FIRST_TIGHTENING_ROUND
+        if may_tighten and latest.violating > tolerance.violating:
+            tightening = next(tightenings)
             sampler.tighten(tightening)
         sampler.refine(latest.controller)
 
 
-def _max_leaves(problem: Problem, envelope: Safeguards, limit: int) -> int:
-    """For each tree."""
-    row, fixed = 4 * (problem.n_states + 1), sum(table.nbytes for table in envelope.tables().values())
-    if (per_tree := (limit - fixed) // problem.n_inputs) < row:
-        least = fixed + row * problem.n_inputs
-        raise ValueError(f"max_bytes must be at least {least} for this problem, with one leaf per input, got {limit}")
-    leaves = (per_tree - row) // (2 * row + 4) + 1
-    return leaves if leaves <= 2**15 else (per_tree - row) // (2 * row + 8) + 1  # wider child numbers
-
-
-def _controllers(
-    sampler: Sampler, envelope: Safeguards, method: str, limit: int, rng: np.random.Generator
-) -> Iterator[PiecewiseAffineController]:
-    """Trees for the labels so far, pruned to the limit, to half of it, and so on."""
-    problem, labels, most = sampler.problem, sampler.labels, _max_leaves(sampler.problem, envelope, limit)
-    half_width, spans = problem._half_width, problem._input_range
-    x = np.column_stack([labels.x / half_width, np.ones(len(labels.x))])
-    low, high = (side.numpy() / spans for side in envelope.limits(torch.from_numpy(labels.x)))
-    grown: list[list[Node]] = []
-    for j, span in enumerate(spans):
-        sheet = Sheet(x, labels.u[:, j] / span, low[:, j].copy(), high[:, j].copy())
-        if method == "laws" and labels.law is not None:
-            grown.append(law_trees.grow(sheet, labels.law[:, j] * np.append(half_width, 1) / span, most + most // 8))
-        else:
-            grown.append(gradient_trees.grow(sheet, most, rng))
-    sizes = None
-    for share in (1, 2, 4, 16):
-        trees = [pruned(nodes, max(most // share, 1)) for nodes in grown]
-        if sizes != (sizes := [tree.n_leaves for tree in trees]):
-            scaled = [
-                tree.fold_input_scaling(0, half_width).replace(feature_names=problem.state_names, output_names=[name])
-                for tree, name in zip(trees, problem.input_names, strict=True)
-            ]
-            yield PiecewiseAffineController(
-                [
-                    tree.replace(leaf_bias=tree.leaf_bias * span, leaf_weight=tree.leaf_weight * span)
-                    for tree, span in zip(scaled, spans, strict=True)
-                ],
-                envelope,
-            )
-
-
-def _validated(controller: PiecewiseAffineController, method: str, tightening: float, trial: Trial) -> _Candidate:
-    runs = trial.run(controller)
-    measures = trial.measures(runs, trial.rmse(controller, tightening))
-    return _Candidate(controller, method, tightening, measures, *trial.avoidable(controller, runs))
-
-
-def _miss(candidate: _Candidate, tolerance: Tolerance) -> float:
-    """1 is just at the tolerance. Any lost run is beyond it."""
-    cost = min(candidate.measures.excess_cost / max(tolerance.excess_cost, 1e-6), 1e6)
-    violating = candidate.violating / max(tolerance.violating, 0.5 / candidate.measures.runs)
-    return max(cost, violating) + (candidate.lost > 0) + 1000 * candidate.lost
-
-
-def _choose(candidates: list[_Candidate], tolerance: Tolerance) -> _Candidate:
-    """Of those that behave about as well as the best in closed loop, and then imitate about as well, the smallest."""
-    least = min(_miss(candidate, tolerance) for candidate in candidates)
-    good = [c for c in candidates if _miss(c, tolerance) <= max(1.1 * least, _SAFE)]
-    fewest = min(candidate.violating for candidate in good)
-    good = [c for c in good if c.violating <= 2 * fewest]
-    closest = min(candidate.measures.rmse for candidate in good)
-    good = [c for c in good if c.measures.rmse <= _WORTH_THE_BYTES * closest + 1e-6]
-    smallest = min(candidate.controller.nbytes for candidate in good)
-    good = [c for c in good if c.controller.nbytes <= 1.4 * smallest]
-    return min(good[::-1], key=lambda c: max(c.measures.rmse, 1e-6))  # of exact ones, the last has seen the most
+def _is_good_enough(candidate: Candidate, tolerance: Tolerance, round_number: int) -> bool:
+    if round_number == 0:  # no state has been labelled yet where a controller fails
+        return False
+    accepted_violating = round_number * tolerance.violating * _VIOLATING_PER_ROUND
+    accepted_miss = SAFE_MISS * min(round_number * _MISS_PER_ROUND, 1)
+    return candidate.violating <= accepted_violating and miss(candidate, tolerance) <= accepted_miss

@@ -1,84 +1,158 @@
-"""Trees whose splits are differences of exact laws.
+"""Trees whose splits are differences of the exact law's pieces.
 
-The MPC's law is continuous, so two neighbouring affine pieces meet where their difference is 0. The tree grows at the
-leaf of largest error, by the difference that best parts the pieces among its rows.
+A linear MPC's law is continuous and made of affine pieces, so two neighbouring pieces meet where their difference is 0.
+The tree grows at the leaf of largest error, by the difference that best parts the pieces among that leaf's rows.
 """
 
 import heapq
+from typing import NamedTuple
 
 import numpy as np
 from scipy.special import xlogy
 
-from .fitting import EXACT, Node, Sheet
+from .fitting import EXACT, Examples, Node, fit_leaf, fit_subsets
 
-MAX_DEPTH = 16  # bounds the worst-case time, and the padding of `trainable()`
+_MAX_DEPTH = 16  # bounds the worst-case time, and the padding of `trainable()`
+_DECIMALS = 7  # pieces that agree this far are the same piece
+_ALIKE = 0.1  # a piece stands for a row if it errs by less than this share of the leaf's RMSE
 
-_ROWS = 600  # on which a split is chosen
-_PIECES = 12  # whose differences are tried
-_FINALISTS = 6
-_ALIKE = 0.1  # a law stands for a row if it errs by less than this share of the leaf's RMSE
+# These bound the work at each node. Larger numbers would search more widely, and take longer.
+_COUNTED_ROWS = 3000  # among which the commonest pieces are found
+_LEAF_GUESSES = 16  # commonest pieces, from which a leaf's fit starts
+_RANDOM_ROWS = 600  # on which a split is chosen, with
+_WORST_ROWS = 60  # those of largest error, since a random sample may miss all rows of a thin piece
+_COMMON_CANDIDATES = 48  # commonest pieces that may stand for those rows, with
+_WORST_CANDIDATES = 8  # the pieces of the worst rows
+_MAX_COVER = 32  # candidates that are chosen to stand for rows
+_COVER_PAIRED = 12  # of those, whose differences are tried as planes, with
+_WORST_PAIRED = 2  # the pieces of the worst rows
+_FINALISTS = 6  # planes whose two sides are fitted
 
 
-def grow(sheet: Sheet, laws: np.ndarray, max_leaves: int) -> list[Node]:
-    """`laws` (rows, states + 1) are the exact ones. The rows must be in random order."""
-    fingerprints = (laws @ np.sqrt(np.arange(2, laws.shape[1] + 2) + np.pi)).round(7)
-    _, first, piece = np.unique(fingerprints, return_index=True, return_inverse=True)
-    table, nodes = laws[first], list[Node]()
-    pending: list[tuple[float, int, int, np.ndarray]] = []
+class _OpenLeaf(NamedTuple):
+    """A leaf that may yet be split. In a heap, that of largest error comes first."""
 
-    def add(rows: np.ndarray, depth: int) -> int:
-        nodes.append(sheet.take(rows).leaf(table[_commonest(piece[rows], 16)]))
-        if nodes[-1].error > EXACT**2 * len(rows) and depth < MAX_DEPTH:
-            heapq.heappush(pending, (-nodes[-1].error, len(nodes) - 1, depth, rows))
-        return len(nodes) - 1
+    negative_error: float
+    node: int
+    depth: int
+    rows: np.ndarray
 
-    add(np.arange(len(piece)), 0)
-    while pending and len(nodes) < 2 * max_leaves - 1:
-        _, index, depth, rows = heapq.heappop(pending)
-        node, own = nodes[index], sheet.take(rows)
-        if (plane := _best_plane(own, node, table, piece[rows])) is not None:
-            right = own.x @ plane > 0
-            if 0 < right.sum() < len(rows):
-                node.plane, node.children = plane, (add(rows[~right], depth + 1), add(rows[right], depth + 1))
+
+def grow(examples: Examples, exact_pieces: np.ndarray, max_leaves: int) -> list[Node]:
+    """The nodes of a tree, given the exact law's piece at each row, (rows, states + 1).
+
+    The rows must be in random order: the first ones serve as a sample.
+    """
+    pieces, piece_of_row = _distinct(exact_pieces)
+    nodes: list[Node] = []
+    open_leaves: list[_OpenLeaf] = []
+
+    def add_leaf(rows: np.ndarray, depth: int) -> int:
+        index = len(nodes)
+        node = fit_leaf(examples.take(rows), pieces[_commonest(piece_of_row[rows], _LEAF_GUESSES)])
+        nodes.append(node)
+        if node.error > EXACT**2 * len(rows) and depth < _MAX_DEPTH:
+            heapq.heappush(open_leaves, _OpenLeaf(-node.error, index, depth, rows))
+        return index
+
+    add_leaf(np.arange(len(piece_of_row)), depth=0)
+    while open_leaves and len(nodes) < 2 * max_leaves - 1:
+        leaf = heapq.heappop(open_leaves)
+        node = nodes[leaf.node]
+        own = examples.take(leaf.rows)
+        plane = _best_plane(own, node, pieces, piece_of_row[leaf.rows])
+        if plane is None:
+            continue
+        goes_right = own.x @ plane > 0
+        if goes_right.any() and not goes_right.all():
+            left = add_leaf(leaf.rows[~goes_right], leaf.depth + 1)
+            right = add_leaf(leaf.rows[goes_right], leaf.depth + 1)
+            node.plane = plane
+            node.children = (left, right)
     return nodes
 
 
-def _commonest(piece: np.ndarray, count: int) -> np.ndarray:
-    found, counts = np.unique(piece[:3000], return_counts=True)
+def _distinct(exact_pieces: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The different pieces (pieces, states + 1), and the index of each row's among them (rows,)."""
+    # One number for each piece sorts far faster than whole rows. With irrational weights, two pieces hardly share one.
+    weights = np.sqrt(np.arange(2, exact_pieces.shape[1] + 2) + np.pi)
+    fingerprints = (exact_pieces @ weights).round(_DECIMALS)
+    _, first_rows, piece_of_row = np.unique(fingerprints, return_index=True, return_inverse=True)
+    return exact_pieces[first_rows], piece_of_row
+
+
+def _commonest(piece_of_row: np.ndarray, count: int) -> np.ndarray:
+    found, counts = np.unique(piece_of_row[:_COUNTED_ROWS], return_counts=True)
     return found[np.argsort(-counts, kind="stable")[:count]]
 
 
-def _best_plane(sheet: Sheet, node: Node, table: np.ndarray, piece: np.ndarray) -> np.ndarray | None:
-    """Of the planes that leave the least entropy of pieces, the one that leaves the least error."""
-    worst = np.argsort(-np.abs(sheet.errors(node.law)))[: _ROWS // 10]
-    rows = np.union1d(np.arange(min(len(piece), _ROWS)), worst)  # a sample may miss all rows of a thin piece
-    sample, weight = sheet.take(rows), np.where(rows < _ROWS, 1, _ROWS / len(piece))
-    rivals = table[np.union1d(_commonest(piece[rows], 48), piece[worst[:8]])]
-    tolerance = max(_ALIKE * (node.error / len(piece)) ** 0.5, EXACT)
-    cover, groups = _cover(np.abs(sample.errors(rivals)) < tolerance, weight)
+def _best_plane(examples: Examples, leaf: Node, pieces: np.ndarray, piece_of_row: np.ndarray) -> np.ndarray | None:
+    """The plane (states + 1,) by which to split a leaf, given its rows; None if no difference of pieces parts them."""
+    n_rows = len(piece_of_row)
+    worst = np.argsort(-np.abs(examples.errors(leaf.piece)))[:_WORST_ROWS]
+    rows = np.union1d(np.arange(min(n_rows, _RANDOM_ROWS)), worst)
+    sample = examples.take(rows)
+    weight = np.where(rows < _RANDOM_ROWS, 1, _RANDOM_ROWS / n_rows)  # a worst row stands for itself alone
 
-    laws = np.vstack([rivals[cover[:_PIECES]], table[piece[worst[:2]]]])
-    first, second = np.triu_indices(len(laws), 1)
-    planes = laws[first] - laws[second]
-    sides = planes @ sample.x.T > 0
-    usable = sides.any(axis=1) & ~sides.all(axis=1) & (np.abs(planes).max(axis=1) > EXACT)
-    planes, sides = planes[usable], sides[usable]
-    members = (np.eye(len(cover) + 1)[groups] * weight[:, None]).astype(np.float32)
-    right = sides.astype(np.float32) @ members
-    entropy = sum(xlogy(c.sum(1), c.sum(1)) - xlogy(c, c).sum(1) for c in (right, (members.sum(0) - right).clip(0)))
-    if len(finalists := np.argsort(entropy, kind="stable")[:_FINALISTS]) == 0:
+    # Group the rows by a few pieces that fit them.
+    common = _commonest(piece_of_row[rows], _COMMON_CANDIDATES)
+    candidates = pieces[np.union1d(common, piece_of_row[worst[:_WORST_CANDIDATES]])]
+    tolerance = max(_ALIKE * (leaf.error / n_rows) ** 0.5, EXACT)
+    cover, groups = _cover(np.abs(sample.errors(candidates)) < tolerance, weight)
+
+    # Of the planes that part those groups best, take the one that leaves the least error.
+    paired = np.vstack([candidates[cover[:_COVER_PAIRED]], pieces[piece_of_row[worst[:_WORST_PAIRED]]]])
+    planes, goes_right = _differences(paired, sample.x)
+    if len(planes) == 0:
         return None
-    errors = sample.fit(laws, np.vstack([sides[finalists], ~sides[finalists]]))[0]
-    return planes[finalists[errors.reshape(2, -1).sum(axis=0).argmin()]]
+    memberships = np.eye(len(cover) + 1)[groups] * weight[:, None]  # the last column is for the group -1
+    finalists = np.argsort(_entropy_after_split(goes_right, memberships), kind="stable")[:_FINALISTS]
+    errors, _ = fit_subsets(sample, paired, np.vstack([goes_right[finalists], ~goes_right[finalists]]))
+    right_errors, left_errors = errors.reshape(2, -1)
+    return planes[finalists[np.argmin(right_errors + left_errors)]]
 
 
 def _cover(fits: np.ndarray, weight: np.ndarray) -> tuple[list[int], np.ndarray]:
-    """Few laws that stand for many rows, given which fits which (laws, rows), and the one that each row is given to.
+    """Choose, greedily, few pieces that stand for many rows, given which piece fits which row, (pieces, rows).
 
-    A saturated row is fitted by every law that passes the limit there, so it seldom needs a piece of its own.
+    A saturated row is fitted by every piece that passes the limit there, so it seldom needs a piece of its own.
+
+    Returns:
+        The chosen pieces, best first, and each row's group (rows,): the place of its piece among them, or -1 for none.
     """
-    cover, groups, table = list[int](), np.full(len(weight), -1), fits.astype(np.float64)
-    while len(cover) < 32 and (gains := table @ (weight * (groups < 0))).max() > 0:
-        groups[(groups < 0) & fits[gains.argmax()]] = len(cover)
-        cover.append(int(gains.argmax()))
+    cover: list[int] = []
+    groups = np.full(len(weight), -1)
+    fits_as_numbers = fits.astype(np.float64)
+    for group in range(_MAX_COVER):
+        uncovered = groups < 0
+        gains = fits_as_numbers @ (weight * uncovered)
+        best = int(gains.argmax())
+        if gains[best] <= 0:
+            break
+        groups[uncovered & fits[best]] = group
+        cover.append(best)
     return cover, groups
+
+
+def _differences(pieces: np.ndarray, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The differences of two pieces that part the rows, (planes, states + 1), and who goes right, (planes, rows)."""
+    first, second = np.triu_indices(len(pieces), 1)
+    planes = pieces[first] - pieces[second]
+    goes_right = planes @ x.T > 0
+    parts_rows = goes_right.any(axis=1) & ~goes_right.all(axis=1)
+    usable = parts_rows & (np.abs(planes).max(axis=1) > EXACT)
+    return planes[usable], goes_right[usable]
+
+
+def _entropy_after_split(goes_right: np.ndarray, memberships: np.ndarray) -> np.ndarray:
+    """(planes,): how mixed the groups are on the two sides, given each row's weight in each group, (rows, groups)."""
+    memberships = memberships.astype(np.float32)  # enough for a ranking, and faster
+    right = goes_right.astype(np.float32) @ memberships
+    left = (memberships.sum(axis=0) - right).clip(0)
+    return _weighted_entropy(right) + _weighted_entropy(left)
+
+
+def _weighted_entropy(counts: np.ndarray) -> np.ndarray:
+    """The entropy of each row of `counts`, times the row's total."""
+    totals = counts.sum(axis=1)
+    return xlogy(totals, totals) - xlogy(counts, counts).sum(axis=1)

@@ -1,98 +1,180 @@
-"""The labelled states that trees are fitted to."""
+"""The labelled states that trees are fitted to: a first sample, and then more where a controller does badly.
+
+To *label* a state is to ask the exact controller, the *expert*, for its input there.
+"""
+
+from fractions import Fraction
 
 import numpy as np
 
 from ..problem.formulation import uniform
 from ..problem.qp import Labels
-from ..verify.closed_loop import Law, Runs, Trial, simulate
+from ..verify.closed_loop import Feedback, Runs, Trial, simulate
 
-_NOISE = 0.03  # of the input range, on the moves of sampled runs
-_JITTER = 0.02  # of the half-widths
+_NOISE = 0.03  # of the input range, on the moves of sampled runs: an inexact controller strays from the exact runs
+_JITTER = 0.02  # of the half-widths: how far from a state its neighbours lie, give or take
+_JITTER_DECADES = (-1, 0.5)  # so many powers of 10, since a law has pieces of many sizes
 _MARGIN = 0.05  # of the domain, around the states that runs visit
+
+# Shares of the budget of labels, which trade the time of solving against what the trees get to see.
+# The first sample spends the whole budget:
+_FROM_SAMPLE_BOX = Fraction(1, 2)
+_FROM_NOISY_RUNS = Fraction(2, 5)
+_FROM_DOMAIN = Fraction(1, 10)
+# Each refinement spends at most:
+_FAILED_STARTS = Fraction(1, 10)  # checked for feasibility, of which
+_HARD_STARTS = Fraction(1, 100)  # are run again, on which
+_HARD_VISITS = Fraction(1, 4)  # are compared with the expert
+_FRESH_STATES = Fraction(1, 4)  # compared with the expert, with
+_FRESH_VISITS = Fraction(1, 3)  # from runs that start at them
+_WORST_WITH_NEIGHBOURS = Fraction(1, 6)  # added to the labels, after each of the two comparisons
+
+_SEARCH_RUNS = 3  # for each run of a trial: failures too rare for the trial should still be found
+_LATE_VISITS = 0.1  # the share of states that are used after a run has passed a bound: the fault was made before
+
+# Errors, as shares of the input range.
+_LARGE_ERROR = 1e-3
+_SMALL_ERROR = 1e-5  # still well above the rounding of float32
+_WIDESPREAD = 0.3  # if more than this share of states have a large error, the faults are not rare
+# A badly fitted state is added with this many neighbours, to show the extent of its piece.
+_HARD_NEIGHBOURS = 6
+_FRESH_NEIGHBOURS = 2
 
 
 class Sampler:
-    """Holds the labels so far, in random order. No state without an answer is among them."""
+    """Collects labels.
+
+    Attributes:
+        labels: those so far, in random order. No state at which the expert has no answer is among them.
+        domain: (2, states), the box around the states that closed-loop runs visit. All labelled states lie in it.
+    """
 
     def __init__(self, trial: Trial, rng: np.random.Generator) -> None:
-        self.trial, self.problem, self.rng = trial, trial.problem, rng
-        self.count, self.expert = trial.budget.labels, trial.problem._expert(recover=True)
-        self.box, self._hard = self.problem._model.sample_box, trial.starts.x[:0]
-        labels = self.expert(uniform(self.box, self.count // 2, self.rng), True)
-        self.labels = labels.take(labels.solved)
-        visited = self._visits(self._noisy(trial.exact_law), self.labels.x[: trial.budget.exact_runs], trial.steps // 2)
+        self._trial = trial
+        self._formulation = trial.formulation
+        self._rng = rng
+        self._expert = self._formulation.expert(recover=True)
+        self._sample_box = self._formulation.model.sample_box
+        self._hard_starts = np.empty((0, self._formulation.n_states))  # from which the last controller failed
+
+        self.labels = self._label(uniform(self._sample_box, self._count(_FROM_SAMPLE_BOX), rng))
+        visited = self._noisy_visits(self.labels.x[: trial.budget.exact_runs])
         self.domain = self._box_around(np.vstack([visited, trial.exact.visits.x]))
-        self._add(
-            self.expert(
-                self._moved(np.resize(self.rng.permutation(visited), (self.count * 2 // 5, visited.shape[1]))), True
-            )
-        )
-        self._add(self.expert(uniform(self.domain, self.count // 10, self.rng), True))
+        repeated = np.resize(rng.permutation(visited), (self._count(_FROM_NOISY_RUNS), visited.shape[1]))
+        self._add(self._label(self._neighbours(repeated)))
+        self._add(self._label(uniform(self.domain, self._count(_FROM_DOMAIN), rng)))
 
     def tighten(self, share: float) -> None:
-        self.expert = self.problem._expert(share, recover=True)
-        labels = self.expert(self.labels.x, True)
-        self.labels = labels.take(labels.solved)
+        """Label all states anew, and all later ones, with the state bounds moved toward 0 by this share."""
+        self._expert = self._formulation.expert(share, recover=True)
+        self.labels = self._label(self.labels.x)
 
-    def refine(self, law: Law) -> None:
-        """Add the states at which `law` errs most, on runs that fail and among fresh ones, and their neighbours."""
-        runs = self.trial.budget.runs
-        again = (
-            self._moved(self._hard[self.rng.integers(len(self._hard), size=runs)]) if len(self._hard) else self._hard
-        )
-        starts = np.vstack([uniform(self.box, 3 * runs, self.rng), again.clip(*self.box)])
-        outcome = self._run(law, starts, record=False)
-        failed = self.rng.permutation(np.flatnonzero(outcome.failed))[: self.count // 10]
-        failed = failed[self.problem._expert()(starts[failed], False).solved]
-        self._hard = starts[failed[np.argsort(~outcome.diverged[failed], kind="stable")][: self.count // 100]]
-        visits = (hard := self._run(law, self._hard)).visits
-        decisive = ~visits.late | hard.diverged[visits.run] | (self.rng.random(len(visits.late)) < 0.1)
-        self._mine(law, self._inside(visits.x[decisive])[: self.count // 4], 1e-3, 6, only_worst=True)
+    def refine(self, controller: Feedback) -> None:
+        """Add the states at which `controller` errs most, on runs that fail and among fresh states."""
+        self._hard_starts = self._find_hard_starts(controller)
+        self._refine_on_hard_runs(controller)
+        self._refine_on_fresh_states(controller)
 
-        fresh = uniform(self.box, self.count // 4, self.rng)
-        along = self.rng.permutation(self._inside(self._run(law, fresh[: runs // 2]).visits.x))[: self.count // 3]
-        self._mine(law, np.vstack([fresh, along]), 1e-5, 2, only_worst=False)
+    def _noisy_visits(self, starts: np.ndarray) -> np.ndarray:
+        """The states (rows, states) that the expert visits from these starts if its moves are disturbed."""
+        trial = self._trial
+        spread = _NOISE * self._formulation.input_range
+        low, high = self._formulation.model.u_bounds
 
-    def _mine(self, law: Law, states: np.ndarray, least: float, neighbours: int, only_worst: bool) -> None:
-        tried = self.expert(states, False)
-        tried = tried.take(tried.solved)
-        errors = np.abs((law(tried.x) - tried.u) / self.problem._input_range).max(axis=1)
-        if not only_worst and np.count_nonzero(errors > 1e-3) > 0.3 * len(errors):  # no rare faults: all rows help
-            self._add(tried if self.labels.law is None else self.expert(tried.x, True))
-            return
-        worst = tried.x[
-            np.argsort(-errors)[: min(np.count_nonzero(errors > least), self.count // 6 // (1 + neighbours))]
-        ]
-        self._add(self.expert(np.vstack([worst, self._moved(worst.repeat(neighbours, axis=0))]), True))
+        def noisy_expert(x: np.ndarray) -> np.ndarray:
+            u = trial.exact_law(x)
+            return (u + spread * self._rng.normal(size=u.shape)).clip(low, high)
 
-    def _run(self, law: Law, starts: np.ndarray, record: bool = True) -> Runs:
-        return simulate(self.problem, law, starts, self.trial.guard, self.trial.steps, record)
-
-    def _inside(self, states: np.ndarray) -> np.ndarray:
-        return states[((states >= self.domain[0]) & (states <= self.domain[1])).all(axis=1)]
-
-    def _add(self, labels: Labels) -> None:
-        labels = Labels.join([self.labels, labels.take(labels.solved)])
-        self.labels = labels.take(self.rng.permutation(len(labels.x)))
-
-    def _moved(self, states: np.ndarray) -> np.ndarray:
-        """By distances of many sizes, as the pieces of a law have."""
-        distance = _JITTER * 10 ** self.rng.uniform(-1, 0.5, (len(states), 1))
-        return (states + distance * self.problem._half_width * self.rng.normal(size=states.shape)).clip(*self.domain)
-
-    def _noisy(self, law: Law) -> Law:
-        spread, bounds = _NOISE * self.problem._input_range, self.problem._model.u_bounds
-        return lambda x: (law(x) + spread * self.rng.normal(size=(len(x), len(spread)))).clip(*bounds)
-
-    def _visits(self, law: Law, starts: np.ndarray, steps: int) -> np.ndarray:
-        """The states of the runs that stay near the constraints: noise can topple an unstable plant."""
-        runs = simulate(self.problem, law, starts, self.trial.guard, steps, record=True)
-        return runs.visits.x[~(runs.diverged[runs.visits.run] | runs.visits.late & ~self.trial.exact.violated.any())]
+        # Noise may keep a run from ever settling. Half of a trial's steps are about what an exact run takes.
+        runs = simulate(self._formulation, noisy_expert, starts, trial.guard, trial.steps // 2, record=True)
+        strayed = runs.diverged[runs.visits.run]  # noise can topple an unstable plant
+        if not trial.exact.violated.any():  # then states beyond the bounds are the noise's doing too
+            strayed |= runs.visits.late
+        return runs.visits.x[~strayed]
 
     def _box_around(self, states: np.ndarray) -> np.ndarray:
-        model = self.problem._model
-        states = np.vstack([states, model.sample_box, np.zeros(self.problem.n_states)])
-        margin = _MARGIN * np.maximum(np.ptp(states, axis=0), self.problem._half_width)
-        added = model.n_errors if model.du_bounds is None else model.previous
-        margin[added:] = 0  # previous inputs and references have ranges of their own
+        """(2, states): holds these states, the sample box and the equilibrium, with a margin."""
+        model = self._formulation.model
+        states = np.vstack([states, self._sample_box, np.zeros(self._formulation.n_states)])
+        margin = _MARGIN * np.maximum(np.ptp(states, axis=0), self._formulation.half_width)
+        n_plant_states = model.n_errors if model.du_bounds is None else model.previous
+        margin[n_plant_states:] = 0  # previous inputs and references have ranges of their own
         return np.stack([states.min(axis=0) - margin, states.max(axis=0) + margin])
+
+    def _find_hard_starts(self, controller: Feedback) -> np.ndarray:
+        """Feasible states from which the controller fails, sought at random and near the last controller's."""
+        n_runs = self._trial.budget.runs
+        near_earlier = self._hard_starts
+        if len(self._hard_starts):
+            drawn = self._rng.integers(len(self._hard_starts), size=n_runs)
+            near_earlier = self._neighbours(self._hard_starts[drawn]).clip(*self._sample_box)
+        starts = np.vstack([uniform(self._sample_box, _SEARCH_RUNS * n_runs, self._rng), near_earlier])
+
+        runs = self._run(controller, starts, record=False)
+        failed = self._rng.permutation(np.flatnonzero(runs.failed))[: self._count(_FAILED_STARTS)]
+        strict_expert = self._formulation.expert()
+        feasible = failed[strict_expert(starts[failed], False).solved]
+        diverged_first = feasible[np.argsort(~runs.diverged[feasible], kind="stable")]
+        return starts[diverged_first[: self._count(_HARD_STARTS)]]
+
+    def _refine_on_hard_runs(self, controller: Feedback) -> None:
+        runs = self._run(controller, self._hard_starts, record=True)
+        visits = runs.visits
+        drawn = self._rng.random(len(visits.late)) < _LATE_VISITS
+        decisive = ~visits.late | runs.diverged[visits.run] | drawn
+        states = self._within_domain(visits.x[decisive])[: self._count(_HARD_VISITS)]
+        compared, errors = self._compare(controller, states)
+        self._add_worst(compared.x, errors, _LARGE_ERROR, _HARD_NEIGHBOURS)
+
+    def _refine_on_fresh_states(self, controller: Feedback) -> None:
+        fresh = uniform(self._sample_box, self._count(_FRESH_STATES), self._rng)
+        runs = self._run(controller, fresh[: self._trial.budget.runs // 2], record=True)
+        visited = self._rng.permutation(self._within_domain(runs.visits.x))[: self._count(_FRESH_VISITS)]
+        compared, errors = self._compare(controller, np.vstack([fresh, visited]))
+        faults_are_rare = np.count_nonzero(errors > _LARGE_ERROR) <= _WIDESPREAD * len(errors)
+        if faults_are_rare:
+            self._add_worst(compared.x, errors, _SMALL_ERROR, _FRESH_NEIGHBOURS)
+        elif self.labels.law is None:  # every state helps, and its label is already whole
+            self._add(compared)
+        else:
+            self._add(self._label(compared.x))
+
+    def _compare(self, controller: Feedback, states: np.ndarray) -> tuple[Labels, np.ndarray]:
+        """The expert's answers, without their pieces, and the controller's largest error (rows,) at each."""
+        labels = self._label(states, with_pieces=False)
+        errors = np.abs((controller(labels.x) - labels.u) / self._formulation.input_range)
+        return labels, errors.max(axis=1)
+
+    def _add_worst(self, states: np.ndarray, errors: np.ndarray, least_error: float, n_neighbours: int) -> None:
+        """Add the states of largest error, each with neighbours."""
+        affordable = self._count(_WORST_WITH_NEIGHBOURS) // (1 + n_neighbours)
+        n_worst = min(np.count_nonzero(errors > least_error), affordable)
+        worst = states[np.argsort(-errors)[:n_worst]]
+        neighbours = self._neighbours(worst.repeat(n_neighbours, axis=0))
+        self._add(self._label(np.vstack([worst, neighbours])))
+
+    def _label(self, states: np.ndarray, with_pieces: bool = True) -> Labels:
+        """The expert's answers, at those of the states where it has one."""
+        labels = self._expert(states, with_pieces)
+        return labels.take(labels.solved)
+
+    def _add(self, labels: Labels) -> None:
+        joined = Labels.join([self.labels, labels])
+        self.labels = joined.take(self._rng.permutation(len(joined.x)))
+
+    def _neighbours(self, states: np.ndarray) -> np.ndarray:
+        """One random state near each of these, within the domain."""
+        nearest, farthest = _JITTER_DECADES
+        distance = _JITTER * 10 ** self._rng.uniform(nearest, farthest, (len(states), 1))
+        moves = distance * self._formulation.half_width * self._rng.normal(size=states.shape)
+        return (states + moves).clip(*self.domain)
+
+    def _within_domain(self, states: np.ndarray) -> np.ndarray:
+        low, high = self.domain
+        return states[((states >= low) & (states <= high)).all(axis=1)]
+
+    def _run(self, controller: Feedback, starts: np.ndarray, record: bool) -> Runs:
+        return simulate(self._formulation, controller, starts, self._trial.guard, self._trial.steps, record)
+
+    def _count(self, share: Fraction) -> int:
+        return int(share * self._trial.budget.labels)

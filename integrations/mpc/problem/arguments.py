@@ -1,4 +1,7 @@
-"""Matrices and bounds as engineers write them, checked and brought to one shape."""
+"""Matrices and bounds as engineers write them, checked and brought to one shape.
+
+Each function takes the argument's `name`, for its error message, and its `value`.
+"""
 
 import math
 import numbers
@@ -7,106 +10,137 @@ from typing import Any
 
 import numpy as np
 
+from raddt_layer import checks
+
 _NO_BOUND = 1e20  # solvers write infinity as 1e20 or 1e30
 _LARGEST = 1e100  # of an entry of a matrix, so that products do not overflow
 
-
-def _is_real(value: Any) -> bool:
-    return isinstance(value, numbers.Real) and not isinstance(value, bool)
-
-
-def integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
-    whole = _is_real(value) and value % 1 == 0
-    if not (whole and low <= value <= high):
-        accepted = f"of at least {low}" if high == math.inf else f"from {low} to {high:,}"
-        raise ValueError(f"{name} must be an integer {accepted}, got {reprlib.repr(value)}")
-    return int(value)
+# These three apply to a weight that is scaled to a diagonal of 1.
+_ASYMMETRY = 1e-6  # allowed, since a matrix may have been printed with few digits
+_DEFINITE = 1e-12  # an eigenvalue below this cannot be told from 0
+_SEMIDEFINITE = -1e-9  # an eigenvalue of 0 may come out this far below it
 
 
-def numbers_in(name: str, value: Any, missing: float | None = None) -> np.ndarray:
-    """A float64 copy. With `missing`, None stands for it and infinities are allowed."""
-    cells = np.array(value.tolist() if hasattr(value, "tolist") else value, dtype=object)
-    flat: list[Any] = [missing if cell is None else cell for cell in cells.ravel()]
-    for cell in flat:
-        if not _is_real(cell):
-            raise ValueError(f"{name} must be a rectangular array of real numbers, got the entry {reprlib.repr(cell)}")
-        if cell != cell or (missing is None and abs(cell) > _LARGEST):
-            raise ValueError(f"{name} must hold finite numbers{', or None for no bound' * bool(missing)}, got {cell}")
-    if missing is not None:
-        flat = [cell if abs(cell) < _NO_BOUND else math.inf if cell > 0 else -math.inf for cell in flat]
-    return np.array(flat, np.float64).reshape(cells.shape)
+def whole(value: Any) -> Any:
+    """A whole number of any type as an int, such as the 6.0 of a JSON file. Anything else stays as it is."""
+    if _is_real(value) and value % 1 == 0:
+        return int(value)
+    return value
 
 
-def positive(name: str, value: Any) -> float:
-    if (array := numbers_in(name, value)).ndim or array <= 0:
-        raise ValueError(f"{name} must be a positive number, got {reprlib.repr(value)}")
+def share(name: str, value: Any, high: float) -> float:
+    """One number from 0 to `high`."""
+    array = numbers_in(name, value)
+    if array.ndim > 0 or not 0 <= array <= high:
+        raise ValueError(f"{name} must be a share from 0 to {high}, such as 0.01 for 1 %, got {reprlib.repr(value)}")
     return float(array)
 
 
+def generator(seed: Any) -> np.random.Generator:
+    """The random numbers for the argument `seed`, which may be None."""
+    if seed is None:
+        return np.random.default_rng()
+    return np.random.default_rng(checks.integer("seed", whole(seed), 0))
+
+
+def numbers_in(name: str, value: Any, missing: float | None = None) -> np.ndarray:
+    """A float64 copy of any shape, with finite entries.
+
+    For bounds, give the infinity that None stands for as `missing`. Entries may then be infinite, and huge ones are.
+    """
+    cells = np.array(value.tolist() if hasattr(value, "tolist") else value, dtype=object)
+    if missing is None:
+        entries = [_finite_entry(name, cell) for cell in cells.ravel()]
+    else:
+        entries = [missing if cell is None else _bound_entry(name, cell) for cell in cells.ravel()]
+    return np.array(entries, np.float64).reshape(cells.shape)
+
+
 def matrix(name: str, value: Any, rows: int | None, columns: int | None) -> np.ndarray:
-    """None is any size. A flat list is one row or one column, whichever the known size allows."""
+    """(rows, columns), where None is any size. A flat list is one row or one column, as the known size allows."""
     given = numbers_in(name, value)
-    array = given if given.ndim > 1 else given.reshape(-1, 1) if columns in (None, 1) else given.reshape(1, -1)
-    array = array.T if given.ndim < 2 and rows == 1 and columns is None else array
-    if array.ndim != 2 or array.size == 0 or rows not in (None, len(array)) or columns not in (None, array.shape[1]):
+    if given.ndim > 1:
+        array = given
+    elif columns == 1 or (columns is None and rows != 1):
+        array = given.reshape(-1, 1)
+    else:
+        array = given.reshape(1, -1)
+
+    is_matrix = array.ndim == 2 and array.size > 0
+    if not (is_matrix and rows in (None, array.shape[0]) and columns in (None, array.shape[1])):
         raise ValueError(f"{name} must have shape ({rows or 'any'}, {columns or 'any'}), got {given.shape}")
     return array
 
 
+def plant(A: Any, B: Any) -> tuple[np.ndarray, np.ndarray]:
+    """A as (states, states) and B as (states, inputs)."""
+    n_states = len(np.atleast_1d(numbers_in("A", A)))
+    return matrix("A", A, n_states, n_states), matrix("B", B, n_states, None)
+
+
 def vector(name: str, value: Any, size: int, missing: float | None = None) -> np.ndarray:
-    """One number stands for all entries."""
+    """(size,), from a list, a row or a column. One number stands for all entries."""
     array = numbers_in(name, value, missing)
-    if array.ndim and array.shape not in ((size,), (size, 1), (1, size)):
+    if array.shape not in ((), (size,), (size, 1), (1, size)):
         raise ValueError(f"{name} must be one number or a list of {size}, got shape {array.shape}")
     return np.broadcast_to(array.ravel(), size).copy()
 
 
 def weight(name: str, value: Any, size: int, *, definite: bool = False) -> np.ndarray:
-    """A symmetric cost matrix, from a number, a diagonal or the whole."""
+    """A symmetric, positive semidefinite cost matrix (size, size), from a number, a diagonal or the whole."""
     array = numbers_in(name, value)
     if array.shape not in ((), (size,), (size, size)):
         raise ValueError(f"{name} must be a number, a diagonal of {size} or {size} × {size}, got shape {array.shape}")
-    array = array if array.ndim == 2 else np.eye(size) * array
-    scale = np.sqrt(np.where(array.diagonal() != 0, np.abs(array.diagonal()), np.abs(array).max() or 1))
-    balanced = array / scale / scale[:, None]  # so that the units of the states do not matter
-    if np.abs(balanced - balanced.T).max() > 1e-6:
-        i, j = np.unravel_index(np.abs(balanced - balanced.T).argmax(), array.shape)
+    if array.ndim < 2:
+        array = np.eye(size) * array
+
+    balanced = _with_unit_diagonal(array)
+    asymmetry = np.abs(balanced - balanced.T)
+    if asymmetry.max() > _ASYMMETRY:
+        i, j = np.unravel_index(asymmetry.argmax(), array.shape)
         raise ValueError(f"{name} must be symmetric, got {array[i, j]} at [{i}, {j}] and {array[j, i]} at [{j}, {i}]")
-    if np.linalg.eigvalsh(balanced)[0] < (1e-12 if definite else -1e-9):
+    least_allowed = _DEFINITE if definite else _SEMIDEFINITE
+    if np.linalg.eigvalsh(balanced)[0] < least_allowed:
         kind = "definite" if definite else "semidefinite"
         raise ValueError(f"{name} must be positive {kind}, got the eigenvalue {np.linalg.eigvalsh(array)[0]:.3g}")
     return (array + array.T) / 2
 
 
 def bounds(stem: str, low: Any, high: Any, size: int) -> np.ndarray:
-    """(2, size) from `stem`_min and `stem`_max."""
-    pair = np.stack([vector(f"{stem}_min", low, size, -math.inf), vector(f"{stem}_max", high, size, math.inf)])
-    if len(crossed := np.flatnonzero((pair[0] > pair[1]) | (pair[0] == math.inf) | (pair[1] == -math.inf))):
-        i = crossed[0]
+    """(2, size): lower and upper bounds, from the arguments `stem`_min and `stem`_max."""
+    low = vector(f"{stem}_min", low, size, -math.inf)
+    high = vector(f"{stem}_max", high, size, math.inf)
+    pair = np.stack([low, high])
+    crossed = (low > high) | (low == math.inf) | (high == -math.inf)
+    if crossed.any():
+        i = crossed.argmax()
         raise ValueError(f"{stem}_min must be at most {stem}_max, got crossed bounds {pair[:, i].tolist()} at [{i}]")
     return pair
 
 
 def box(stem: str, pair: np.ndarray) -> np.ndarray:
-    """Bounds that can be sampled from."""
-    if len(unbounded := np.flatnonzero(~np.isfinite(pair).all(axis=0))):
-        i = unbounded[0]
+    """The bounds `pair`, if they are all finite, so that one can sample between them."""
+    unbounded = ~np.isfinite(pair).all(axis=0)
+    if unbounded.any():
+        i = unbounded.argmax()
         raise ValueError(f"{stem}_min and {stem}_max must be given and finite, got {pair[:, i].tolist()} at [{i}]")
     return pair
 
 
 def names(name: str, value: Any, size: int, letter: str) -> tuple[str, ...]:
+    """`size` different names. By default they are `letter` and a number."""
     if value is None:
         return tuple(f"{letter}{i}" for i in range(size))
     if isinstance(value, str) and size == 1:
         return (value,)
-    if not (isinstance(value, list | tuple | np.ndarray) and len(value) == size == len(set(map(str, value)))):
+    is_list = isinstance(value, list | tuple | np.ndarray)
+    if not (is_list and len(value) == size and len(set(map(str, value))) == size):
         raise ValueError(f"{name} must be a list of {size} different names, got {reprlib.repr(value)}")
     return tuple(map(str, value))
 
 
 def states(x: Any, state_names: tuple[str, ...]) -> np.ndarray:
-    """(..., states) as float64."""
+    """The argument `x`, an array or a tensor (..., states), as a float64 array."""
     array = np.asarray(x.detach().cpu().double() if hasattr(x, "detach") else x)
     if array.dtype.kind not in "iuf" or array.shape[-1:] != (len(state_names),):
         raise ValueError(
@@ -116,11 +150,34 @@ def states(x: Any, state_names: tuple[str, ...]) -> np.ndarray:
     return array.astype(np.float64, copy=False)
 
 
-def share(name: str, value: Any, high: float) -> float:
-    if (array := numbers_in(name, value)).ndim or not 0 <= array <= high:
-        raise ValueError(f"{name} must be a share from 0 to {high}, such as 0.01 for 1 %, got {reprlib.repr(value)}")
-    return float(array)
+def _is_real(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
 
 
-def generator(seed: Any) -> np.random.Generator:
-    return np.random.default_rng(None if seed is None else integer("seed", seed, 0))
+def _check_real(name: str, cell: Any) -> None:
+    if not _is_real(cell):
+        raise ValueError(f"{name} must be a rectangular array of real numbers, got the entry {reprlib.repr(cell)}")
+
+
+def _finite_entry(name: str, cell: Any) -> float:
+    _check_real(name, cell)
+    if abs(cell) > _LARGEST or math.isnan(cell):
+        raise ValueError(f"{name} must hold finite numbers, got {cell}")
+    return float(cell)
+
+
+def _bound_entry(name: str, cell: Any) -> float:
+    _check_real(name, cell)
+    if abs(cell) >= _NO_BOUND:
+        return math.inf if cell > 0 else -math.inf
+    if math.isnan(cell):
+        raise ValueError(f"{name} must hold finite numbers, or None for no bound, got {cell}")
+    return float(cell)
+
+
+def _with_unit_diagonal(weight: np.ndarray) -> np.ndarray:
+    """The weight in units that make its diagonal ±1 or 0, so that the user's units do not decide a check."""
+    diagonal = np.abs(weight.diagonal())
+    largest = np.abs(weight).max() or 1
+    scale = np.sqrt(np.where(diagonal != 0, diagonal, largest))
+    return weight / scale / scale[:, None]

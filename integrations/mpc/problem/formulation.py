@@ -1,4 +1,7 @@
-"""What the distillation needs of a control problem, whether it is a linear MPC or a callable."""
+"""What distillation and verification need of a control problem, whether it is a linear MPC or a function.
+
+A `Problem` is the user's object, and holds what was stated. Its `Formulation` holds all that is derived from that.
+"""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -7,31 +10,156 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from raddt_layer import checks
+
 from . import arguments
 from .guard import Guard, cost_to_go
-from .model import FAR, Constraints, Model
-from .qp import Labels
+from .model import FAR, Model
+from .qp import Labels, Program
 
 VIOLATION = 0.01  # of a constraint's scale: passing a bound by less does not count
 MAX_EFFORT = 100  # 6 million labelled states
 
-Expert = Callable[[np.ndarray, bool], Labels]  # states, and whether to give the local laws too
+_FEWEST_LABELS = 100  # however low the effort, a fit needs some rows
+_FEWEST_RUNS = 5  # and a report some runs
+_SETTLED = 0.005  # of a state's half-width: a run whose errors are all smaller has arrived
+_ROUNDING = 1e-9  # of a constraint's scale: an equilibrium that lies on a bound may pass it by this
+
+# Attributes that a pickle of a problem may hold, but which are computed anew: another version may differ in them.
+_DERIVED = {"_formulation", "_half_width", "_input_range", "_scales", "_program", "_can_tighten", "_rest"}
+
+Expert = Callable[[np.ndarray, bool], Labels]  # the exact controller: states, and whether to give the local laws too
+Step = Callable[[Any, Any], Any]  # the plant: from states (..., states) and inputs (..., inputs) to the next states
 
 
 class Budget(NamedTuple):
     """How much of the exact controller and of the plant a distillation may use."""
 
-    labels: int
-    runs: int
-    exact_runs: int
+    labels: int  # states at which the exact controller is asked for its move
+    runs: int  # closed-loop runs of a distilled controller
+    exact_runs: int  # closed-loop runs of the exact controller
     steps: int  # of one run
 
     def scaled(self, effort: float) -> "Budget":
-        effort = arguments.positive("effort", effort)
+        """For the user's argument `effort`. Runs become more or fewer, but keep their length."""
+        effort = checks.positive("effort", effort)
         if effort > MAX_EFFORT:
             raise ValueError(f"effort must be at most {MAX_EFFORT}, got {effort:g}")
-        labels, runs, exact_runs = (max(round(count * effort), 5) for count in self[:3])
-        return Budget(max(labels, 100), runs, exact_runs, self.steps)
+        return Budget(
+            labels=max(round(self.labels * effort), _FEWEST_LABELS),
+            runs=max(round(self.runs * effort), _FEWEST_RUNS),
+            exact_runs=max(round(self.exact_runs * effort), _FEWEST_RUNS),
+            steps=self.steps,
+        )
+
+
+class Formulation(ABC):
+    """A plant, its exact controller, and the scales by which another controller is judged against that.
+
+    Attributes:
+        model: costs and constraints. Its A and B are the plant, or the plant's linearisation.
+        step: the plant itself.
+        budget: for an effort of 1.
+        can_tighten: whether `expert` heeds its `tightening`.
+    """
+
+    budget: Budget
+    can_tighten = False
+
+    def __init__(self, model: Model, input_names: tuple[str, ...], step: Step) -> None:
+        self.model = model
+        self.input_names = input_names
+        self.step = step
+
+    @abstractmethod
+    def expert(self, tightening: float = 0.0, recover: bool = False) -> Expert:
+        """The exact controller, with the bounds of `model.rows` moved toward 0 by the share `tightening`.
+
+        With `recover` it also answers where the state bounds cannot be kept, if it can: by passing them the least.
+        """
+
+    @abstractmethod
+    def largest_moves(self) -> np.ndarray:
+        """(inputs,): about the most that the exact controller asks for in the sample box."""
+
+    @abstractmethod
+    def guard(self, rng: np.random.Generator) -> Guard | None:
+        """The region around the equilibrium in which a linear law can stand for the exact controller, if any."""
+
+    @abstractmethod
+    def hard_program(self) -> Program | None:
+        """The QP with all constraints hard, whose feasible states the proofs are about. None if there is no QP."""
+
+    @property
+    def state_names(self) -> tuple[str, ...]:
+        return self.model.state_names
+
+    @property
+    def n_states(self) -> int:
+        return len(self.state_names)
+
+    @property
+    def n_inputs(self) -> int:
+        return len(self.input_names)
+
+    @cached_property
+    def half_width(self) -> np.ndarray:
+        """(states,): the scale of each state, `Model.half_width`."""
+        return self.model.half_width
+
+    @cached_property
+    def input_range(self) -> np.ndarray:
+        """(inputs,): the scale of each input, which is the distance between its bounds.
+
+        For an input without two distinct bounds within its reach, it is the range that the exact controller uses.
+        """
+        bounds = self.model.u_bounds
+        span = np.ptp(bounds, axis=0)
+        largest = self.largest_moves()
+        bounded = np.isfinite(span) & (span > 0)
+        within_reach = (np.abs(bounds) <= FAR * largest).all(axis=0) | (largest == 0)
+        used_range = np.where(largest > 0, 2 * largest, self.model.units.input)
+        return np.where(bounded & within_reach, span, used_range)
+
+    @cached_property
+    def scales(self) -> np.ndarray:
+        """(constraints,): the scale of each of `model.rows`, in which its violations are measured."""
+        return self.model.rows.scales(self.model.extent, self.half_width, self.input_range / 2)
+
+    def excess(self, values: np.ndarray) -> np.ndarray:
+        """By how much of its scale each of the values (..., constraints) of `model.rows` passes a bound."""
+        low, high = self.model.rows.bounds.T
+        return np.maximum(low - values, values - high) / self.scales
+
+    def settled(self, x: np.ndarray, guard: Guard | None) -> np.ndarray:
+        """(rows,): at which of the states (rows, states) a run may end."""
+        error = x @ self.model.error_map.T
+        return (np.abs(error) < _SETTLED * self.half_width[: self.model.n_errors]).all(axis=1)
+
+    def remaining_cost(self, x: np.ndarray, guard: Guard | None) -> np.ndarray:
+        """(rows,): what runs that end at the states (rows, states) would still cost under the guard's linear law."""
+        if guard is None:
+            return np.zeros(len(x))
+        error = x @ self.model.error_map.T
+        return np.einsum("ij,ij->i", error @ cost_to_go(self.model, guard.gain), error)
+
+    def check_distillable(self) -> None:
+        """There must be a box to draw states from, and an equilibrium that keeps the constraints."""
+        model = self.model
+        arguments.box("sample", model.sample_box)
+        if not np.ptp(model.sample_box, axis=0).any():
+            raise ValueError(f"sample_min must be below sample_max for some state, got {model.sample_box.tolist()}")
+
+        rows = model.all_rows()
+        slack = model.slack_at_rest(rows, model.lqr) / rows.scales(model.extent, model.half_width, model.units.input)
+        if slack.min(initial=0) < -_ROUNDING:
+            worst = slack.argmin()
+            where = ", at every reference" if model.steady.size else ""
+            raise ValueError(
+                f"the equilibrium must keep every constraint{where}, but it breaks the bounds "
+                f"{rows.bounds[worst].tolist()} of {rows.names[worst]!r}. "
+                "States and inputs are deviations from the operating point"
+            )
 
 
 class Problem(ABC):
@@ -42,14 +170,6 @@ class Problem(ABC):
 
     input_names: tuple[str, ...]
     _model: Model
-    _budget: Budget
-    _can_tighten = False
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        """What was only cached is computed anew, since another release may have computed it otherwise."""
-        for name, value in state.items():
-            if not isinstance(getattr(type(self), name, None), cached_property):
-                setattr(self, name, value)
 
     @property
     def state_names(self) -> tuple[str, ...]:
@@ -67,88 +187,37 @@ class Problem(ABC):
     def step(self, x: Any, u: Any) -> Any:
         """The next states, for states (..., states) and inputs (..., inputs)."""
 
-    @abstractmethod
-    def _expert(self, tightening: float = 0.0, recover: bool = False) -> Expert:
-        """The exact controller, with its state bounds moved toward 0 by this share.
-
-        With `recover` it also answers where those bounds cannot be kept, if it can: by passing them the least.
-        """
-
-    @abstractmethod
-    def _largest_moves(self) -> np.ndarray:
-        """For each input, about the most that the exact controller asks for in the sample box."""
-
-    @abstractmethod
-    def _guard(self, rng: np.random.Generator) -> Guard | None: ...
-
-    def _settled(self, x: np.ndarray, guard: Guard | None) -> np.ndarray:
-        """Where a run may end."""
-        return (np.abs(x @ self._model.error_map.T) < 0.005 * self._half_width[: self._model.n_errors]).all(axis=1)
-
-    def _remaining_cost(self, x: np.ndarray, guard: Guard | None) -> np.ndarray:
-        """From the end of a run on, as the linear law near the equilibrium has it."""
-        if guard is None:
-            return np.zeros(len(x))
-        error = x @ self._model.error_map.T
-        return np.einsum("ij,ij->i", error @ cost_to_go(self._model, guard.gain), error)
-
-    def _excess(self, values: np.ndarray) -> np.ndarray:
-        """By how much of its scale each constraint's value passes a bound, (..., rows)."""
-        low, high = self._model.rows.bounds.T
-        return np.maximum(low - values, values - high) / self._scales
-
-    def _check_distillable(self) -> None:
-        model = self._model
-        arguments.box("sample", model.sample_box)
-        if not np.ptp(model.sample_box, axis=0).any():
-            raise ValueError(f"sample_min must be below sample_max for some state, got {model.sample_box.tolist()}")
-        rows = model.input_rows().join(model.rows)
-        scales = rows.scales(model.extent, model.half_width, model.units.input)
-        if (slack := model.slack_at_rest(rows, model.lqr) / scales).min(initial=0) < -1e-9:
-            raise ValueError(
-                f"the equilibrium must keep every constraint{', at every reference' * bool(model.steady.size)}, but it "
-                f"breaks the bounds {rows.bounds[slack.argmin()].tolist()} of {rows.names[slack.argmin()]!r}. "
-                "States and inputs are deviations from the operating point"
-            )
-
     @cached_property
-    def _half_width(self) -> np.ndarray:
-        return self._model.half_width
+    @abstractmethod
+    def _formulation(self) -> Formulation: ...
 
-    @cached_property
-    def _input_range(self) -> np.ndarray:
-        """Between the bounds. For an input without two distinct ones within its reach, the range that it uses."""
-        bounds = self._model.u_bounds
-        span = np.ptp(bounds, axis=0)
-        largest = self._largest_moves()
-        bounded = np.isfinite(span) & (span > 0)
-        within_reach = (np.abs(bounds) <= FAR * largest).all(axis=0) | (largest == 0)
-        return np.where(bounded & within_reach, span, np.where(largest > 0, 2 * largest, self._model.units.input))
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        if name in ("horizon", "input_names"):  # the formulation was derived from their old values
+            vars(self).pop("_formulation", None)
 
-    @cached_property
-    def _scales(self) -> np.ndarray:
-        return self._model.rows.scales(self._model.extent, self._half_width, self._input_range / 2)
+    def __getstate__(self) -> dict[str, Any]:
+        return _without_derived(vars(self))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(_without_derived(state))
 
 
-def uniform(box: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
-    return rng.uniform(box[0], box[1], (count, box.shape[1]))
-
-
-def sample_box(sample_min: Any, sample_max: Any, x_bounds: np.ndarray) -> np.ndarray:
-    """By default the state bounds."""
-    given = arguments.bounds("sample", sample_min, sample_max, x_bounds.shape[1])
-    low, high = np.where(np.isfinite(given), given, x_bounds)
-    return arguments.bounds("sample", low, high, len(low))
-
-
-def state_rows(x_bounds: np.ndarray, n_inputs: int, state_names: tuple[str, ...]) -> Constraints:
-    rows = Constraints.on_states(np.eye(len(state_names)), n_inputs, x_bounds, list(state_names))
-    return rows.take(np.isfinite(x_bounds).any(axis=0))
-
-
-def check_problem(problem: Any) -> None:
+def formulation_of(problem: Any) -> Formulation:
+    """For the user's argument `problem`, which must be a LinearMPC or a ControlLaw that can be distilled."""
     if not isinstance(problem, Problem):
         raise TypeError(
             f"problem must be a LinearMPC, or for a function ControlLaw(law, step, ...), got {type(problem).__name__}"
         )
-    problem._check_distillable()
+    formulation = problem._formulation
+    formulation.check_distillable()
+    return formulation
+
+
+def uniform(box: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """(count, states): drawn uniformly between the bounds `box`, (2, states)."""
+    return rng.uniform(box[0], box[1], (count, box.shape[1]))
+
+
+def _without_derived(attributes: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in attributes.items() if name not in _DERIVED}

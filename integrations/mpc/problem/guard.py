@@ -1,4 +1,8 @@
-"""The region around the equilibrium in which a controller is the LQR."""
+"""The guard: an ellipsoid around the equilibrium in which a controller is a linear law, such as the LQR.
+
+It is a level set of a cost that falls with every step under that law, so the plant never leaves it. And it is small
+enough for every constraint to hold inside.
+"""
 
 from typing import Any, NamedTuple
 
@@ -8,55 +12,88 @@ from scipy.linalg import solve_discrete_lyapunov
 from .model import Constraints, Model
 
 _MARGIN = 0.995  # of the largest admissible radius: room for float32
+_FLOAT32_ERROR = 1e-5  # relative; well above the 6e-8 by which one number is rounded
+_SMALLEST_RADIUS = 1e-6  # of the radius that holds the whole sample box: less counts as no room at all
+
+# A little weight on every state, also on those that cost nothing, makes the ellipsoid bounded. More of it makes the
+# ellipsoid rounder. Which fits the constraints best depends on the problem, so each of these is tried.
+_REGULARIZATIONS = (1e-3, 0.1, 10.0)
 
 
 class Guard(NamedTuple):
-    """u = gain @ x wherever |shape @ x| ≤ 1."""
+    """u = gain @ x wherever |shape @ x| ≤ 1. Both are arrays, or both tensors."""
 
-    gain: Any  # (inputs, states), as an array or a tensor
+    gain: Any  # (inputs, states)
     shape: Any  # (states that are not references, states)
 
     def holds(self, x: Any) -> Any:
+        """(...,): which of the states (..., states) are inside."""
         return ((x @ self.shape.T) ** 2).sum(-1) <= 1
 
     def is_close(self, other: "Guard | None", half_width: np.ndarray) -> bool:
         """Whether the two differ by no more than rounding to float32, on states of about this size."""
         if other is None or other.shape.shape != self.shape.shape:
             return False
-        ours, theirs = np.vstack(self), np.vstack(other)
-        return bool((np.abs(ours - theirs) @ half_width <= 1e-5 * np.abs(ours) @ half_width).all())
+        rows = np.vstack([self.gain, self.shape])
+        other_rows = np.vstack([other.gain, other.shape])
+        difference = np.abs(rows - other_rows) @ half_width
+        return bool((difference <= _FLOAT32_ERROR * np.abs(rows) @ half_width).all())
+
+
+def largest_guard(model: Model, gain: np.ndarray) -> Guard | None:
+    """The guard of a stabilising gain, as large as the constraints allow; None if they leave no room."""
+    candidates = [_largest_shape(model, gain, regularization) for regularization in _REGULARIZATIONS]
+    shapes = [shape for shape in candidates if shape is not None]
+    if not shapes:
+        return None
+    return Guard(gain, max(shapes, key=_log_volume))
 
 
 def cost_to_go(model: Model, gain: np.ndarray, regularization: float = 0.0) -> np.ndarray:
-    """The matrix of the summed cost under u = gain @ x, on the distance from the equilibrium."""
-    n, both = model.n_errors, np.vstack([np.eye(len(model.A)), gain])
-    scale = model.extent[:n]
-    stage = (both.T @ model.stage @ both)[:n, :n] * scale * scale[:, None]
-    closed = (model.A + model.B @ gain)[:n, :n] * scale / scale[:, None]
-    summed = solve_discrete_lyapunov(closed.T, stage + regularization * (np.trace(stage) / n or 1) * np.eye(n))
+    """(errors, errors): the matrix S for which u = gain @ x costs eᵀSe in all, from a state with the error e on.
+
+    `regularization` adds this share of the states' mean weight to the weight of each.
+    """
+    n = model.n_errors
+    state_and_input = np.vstack([np.eye(len(model.A)), gain])
+    scale = model.extent[:n]  # the equation is solved in units in which the sample box has the size 1
+    stage = (state_and_input.T @ model.stage @ state_and_input)[:n, :n] * scale * scale[:, None]
+    closed_loop = (model.A + model.B @ gain)[:n, :n] * scale / scale[:, None]
+    mean_weight = np.trace(stage) / n or 1
+    summed = solve_discrete_lyapunov(closed_loop.T, stage + regularization * mean_weight * np.eye(n))
     return (summed + summed.T) / 2 / scale / scale[:, None]
 
 
 def room(model: Model, gain: np.ndarray, shape: np.ndarray, input_error: np.ndarray) -> float:
-    """The largest |shape @ x| up to which u = gain @ x keeps every constraint, for every reference in the box,
-    even if u is off by `input_error`."""
-    n, rows = model.n_errors, model.input_rows().join(model.rows)
-    rows = rows.join(
-        Constraints(rows.after, 0 * rows.input, rows.now * 0, rows.bounds, rows.names).take(rows.on_states_alone)
-    )
+    """The largest |shape @ x| up to which u = gain @ x keeps every constraint.
+
+    That holds for every reference in the sample box, and even if u is off by `input_error`, (inputs,).
+    """
+    n = model.n_errors
+    rows = model.all_rows()
+    rows = rows.join(_on_the_present_state(rows))
     on_x, on_u = model.on_step(rows)
     slack = model.slack_at_rest(rows, gain) - np.abs(on_u) @ input_error
-    reach = np.linalg.norm((on_x + on_u @ gain)[:, :n] @ np.linalg.inv(shape[:, :n]), axis=1)
-    return float((slack / reach.clip(1e-100)).min(initial=np.inf))
+    on_error = (on_x + on_u @ gain)[:, :n]
+    change_per_radius = np.linalg.norm(on_error @ np.linalg.inv(shape[:, :n]), axis=1)
+    return float((slack / change_per_radius.clip(1e-100)).min(initial=np.inf))
 
 
-def largest_guard(model: Model, gain: np.ndarray) -> Guard | None:
-    """An invariant ellipsoid of a stabilising gain, as large as the constraints allow; None if they leave no room."""
-    # A little weight on every state, also on those that cost nothing, makes the ellipsoid bounded.
-    shapes = (np.linalg.cholesky(cost_to_go(model, gain, share)).T @ model.error_map for share in (1e-3, 0.1, 10.0))
-    scaled = []
-    for shape in shapes:
-        whole_box = np.linalg.norm(np.abs(shape) @ np.abs(model.sample_box).max(axis=0))
-        if (radius := min(_MARGIN * room(model, gain, shape, np.zeros(len(gain))), whole_box)) > 1e-6 * whole_box:
-            scaled.append(shape / radius)
-    return Guard(gain, min(scaled, key=lambda shape: np.log(shape.diagonal()).sum())) if scaled else None
+def _on_the_present_state(rows: Constraints) -> Constraints:
+    """The constraints on states alone, put on x in place of x⁺."""
+    on_states = rows.take(rows.on_states_alone)
+    return on_states._replace(now=on_states.after, after=np.zeros_like(on_states.after))
+
+
+def _largest_shape(model: Model, gain: np.ndarray, regularization: float) -> np.ndarray | None:
+    """The shape of the largest level set of this cost to go that keeps the constraints, up to the sample box."""
+    shape = np.linalg.cholesky(cost_to_go(model, gain, regularization)).T @ model.error_map
+    whole_box = np.linalg.norm(np.abs(shape) @ np.abs(model.sample_box).max(axis=0))
+    admissible = room(model, gain, shape, input_error=np.zeros(len(gain)))
+    radius = min(_MARGIN * admissible, whole_box)
+    return shape / radius if radius > _SMALLEST_RADIUS * whole_box else None
+
+
+def _log_volume(shape: np.ndarray) -> float:
+    """Up to a constant. A shape is triangular, so its determinant is the product of its diagonal."""
+    return -float(np.log(shape.diagonal()).sum())

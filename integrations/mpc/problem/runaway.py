@@ -3,6 +3,8 @@
 There nearly all inputs sit on a bound, and the cost grows exponentially with the horizon. DAQP, a dual method,
 factorises the active constraints, which are then too close to dependent, and calls the state infeasible. A primal
 method factorises the few free inputs instead. This one knows only input bounds: it is bounded-variable least squares.
+
+Here `inputs` are those of all steps in one vector. Each is either *fixed* on one of its bounds, or *free*.
 """
 
 from typing import NamedTuple
@@ -14,99 +16,142 @@ from .model import Model
 _LARGEST_GROWTH = 1e100  # the prediction ends here, so that its squares do not overflow
 _ROUNDING = 1e-13  # of a sum, relative to the sizes of its terms
 _TRUSTED = 1e-5  # the most of the residual that may be rounding
+_TURNS_PER_INPUT = 10  # each turn frees an input or fixes some; more turns than this are taken for a cycle
 
 
 class Plan(NamedTuple):
     """The best inputs over the horizon that keep their bounds."""
 
-    law: np.ndarray  # (inputs, states + 1): the first move is law @ [x, 1]
+    law: np.ndarray  # (inputs of one step, states + 1): the first move is law @ [x, 1]
     keeps_constraints: bool  # whether it keeps the others too, and so solves the whole problem
 
 
+class _Slopes(NamedTuple):
+    """What the slopes of the cost say about the fixed inputs."""
+
+    worth_freeing: np.ndarray  # (inputs,) of bool: the cost clearly falls if this input leaves its bound
+    are_clear: bool  # whether rounding leaves no doubt about any of them
+
+
 class Runaway:
-    """Minimise |residual @ [x, inputs]|² within the input bounds, where `inputs` are those of all steps."""
+    """Minimise the MPC's cost, written as |residual @ [x, inputs]|², within the input bounds."""
 
     def __init__(self, model: Model, horizon: int) -> None:
         self.model = model
+        steps, final_state = _predictions(model, horizon)
+        self.steps = len(steps)
         n, m = model.B.shape
-        rows = model.input_rows().join(model.rows)
-        stage_root, on_step = _root(model.stage), np.hstack(model.on_step(rows))
-        state = np.eye(n, n + m * horizon)
-        residuals, constraints = [], []
-        for step in range(horizon):
-            state_and_input = np.vstack([state, np.eye(m, state.shape[1], n + step * m)])
-            residuals.append(stage_root @ state_and_input)
-            constraints.append(on_step @ state_and_input)
-            state = np.hstack([model.A, model.B]) @ state_and_input
-            if np.abs(state).max() > _LARGEST_GROWTH:
-                break
-        self.steps = len(constraints)
-        width = n + m * self.steps
-        self.residual = np.vstack([*residuals, _root(model.terminal) @ state])[:, :width]
-        self.constraints = np.vstack(constraints)[:, :width]
-        self.constraint_bounds = np.tile(rows.bounds, (self.steps, 1)).T
+        n_variables = n + m * self.steps
+
+        stage_root = _square_root(model.stage)
+        stage_residuals = [stage_root @ step for step in steps]
+        terminal_residual = _square_root(model.terminal) @ final_state
+        self.residual = np.vstack([*stage_residuals, terminal_residual])[:, :n_variables]
         self.low, self.high = np.tile(model.u_bounds, self.steps)
 
+        rows = model.all_rows()
+        on_step = np.hstack(model.on_step(rows))
+        self.constraints = np.vstack([on_step @ step for step in steps])[:, :n_variables]
+        self.constraint_bounds = np.tile(rows.bounds, (self.steps, 1)).T
+
     def plans(self, x: np.ndarray) -> list[Plan | None]:
-        """For each state. None where rounding leaves the answer in doubt."""
+        """One for each of the states (rows, states). None where rounding leaves the answer in doubt."""
         return [self._plan(state, start) for state, start in zip(x, self._clipped_lqr(x), strict=True)]
 
     def _clipped_lqr(self, x: np.ndarray) -> np.ndarray:
-        """A start that has most inputs on the right bound already."""
-        model, moves = self.model, []
+        """(rows, inputs): a start that has most inputs on the right bound already."""
+        model = self.model
+        moves = []
         for _ in range(self.steps):
-            moves.append((x @ model.lqr.T).clip(*model.u_bounds))
-            x = x @ model.A.T + moves[-1] @ model.B.T
+            u = (x @ model.lqr.T).clip(*model.u_bounds)
+            moves.append(u)
+            x = x @ model.A.T + u @ model.B.T
         return np.hstack(moves)
 
     def _plan(self, x: np.ndarray, inputs: np.ndarray) -> Plan | None:
-        on_inputs = self.residual[:, len(x) :]
+        """Improve `inputs` until the free ones are at their best, and no fixed one is worth freeing."""
         free = (inputs > self.low) & (inputs < self.high)
-        for _ in range(10 * len(inputs)):  # each turn frees an input or fixes some; more turns mean a cycle
+        for _ in range(_TURNS_PER_INPUT * len(inputs)):
             law = self._best_for_free(free, inputs)
-            wanted = law @ np.append(x, 1)
-            allowed = wanted.clip(self.low, self.high)
-            if (blocked := allowed != wanted).any():  # go only as far as the first bound on the way
-                shares = np.where(blocked, (allowed - inputs) / np.where(blocked, wanted - inputs, 1), np.inf)
-                first = shares == shares.min()
-                inputs = np.where(first, allowed, inputs + shares.min() * (wanted - inputs))
-                free &= ~first
+            target = law @ np.append(x, 1)
+            if (target.clip(self.low, self.high) != target).any():
+                inputs, on_bound = self._advance_to_first_bound(inputs, target)
+                free &= ~on_bound
                 continue
-            inputs = wanted
-            point = np.append(x, inputs)
-            residual = self.residual @ point
-            noise = _ROUNDING * np.abs(self.residual) @ np.abs(point)
-            slope = residual @ on_inputs
-            has_room = np.where(slope > 0, inputs > self.low, inputs < self.high)
-            unclear = ~free & (np.abs(slope) < noise @ np.abs(on_inputs))
-            gains = ~free & has_room & ~unclear & (slope != 0)
-            if gains.any():
-                free[gains.argmax()] = True
-            elif not unclear.any() and noise.max() <= _TRUSTED * np.abs(residual).max():
-                return Plan(law[: self.model.B.shape[1]], self._keeps_constraints(point))
-            else:
-                break
+
+            inputs = target
+            slopes = self._slopes(x, inputs, free)
+            if slopes.worth_freeing.any():
+                free[slopes.worth_freeing.argmax()] = True
+                continue
+            if not slopes.are_clear:
+                return None
+            return Plan(law[: self.model.B.shape[1]], self._keeps_constraints(x, inputs))
         return None
 
     def _best_for_free(self, free: np.ndarray, inputs: np.ndarray) -> np.ndarray:
-        """(inputs of all steps, states + 1): the free ones as affine functions of x, and the others as they are."""
+        """(inputs, states + 1): the best free inputs as affine functions of x, and the fixed ones as they are."""
         on_x, on_inputs = np.hsplit(self.residual, [len(self.model.A)])
         law = np.zeros((len(inputs), on_x.shape[1] + 1))
         law[~free, -1] = inputs[~free]
-        sizes = np.linalg.norm(on_inputs[:, free], axis=0)
-        given = np.column_stack([on_x, on_inputs @ law[:, -1]])
-        law[free] = np.linalg.lstsq(on_inputs[:, free] / sizes, -given)[0] / sizes[:, None]
+        without_free = np.column_stack([on_x, on_inputs @ law[:, -1]])  # the residual, as a function of [x, 1]
+        on_free = on_inputs[:, free]
+        sizes = np.linalg.norm(on_free, axis=0)  # early inputs have far larger effects than late ones
+        law[free] = np.linalg.lstsq(on_free / sizes, -without_free)[0] / sizes[:, None]
         return law
 
-    def _keeps_constraints(self, point: np.ndarray) -> bool:
+    def _advance_to_first_bound(self, inputs: np.ndarray, target: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Go straight toward `target` until a bound is met. Returns the inputs there, and which of them met it."""
+        allowed = target.clip(self.low, self.high)
+        blocked = allowed != target
+        share_of_way = np.full(len(inputs), np.inf)
+        share_of_way[blocked] = (allowed - inputs)[blocked] / (target - inputs)[blocked]
+        on_bound = share_of_way == share_of_way.min()
+        advanced = inputs + share_of_way.min() * (target - inputs)
+        return np.where(on_bound, allowed, advanced), on_bound
+
+    def _slopes(self, x: np.ndarray, inputs: np.ndarray, free: np.ndarray) -> _Slopes:
+        point = np.append(x, inputs)
+        on_inputs = self.residual[:, len(x) :]
+        residual = self.residual @ point
+        rounding = _ROUNDING * np.abs(self.residual) @ np.abs(point)
+        slope = residual @ on_inputs
+
+        unclear = ~free & (np.abs(slope) < rounding @ np.abs(on_inputs))
+        can_go_downhill = np.where(slope > 0, inputs > self.low, inputs < self.high) & (slope != 0)
+        residual_is_trusted = rounding.max() <= _TRUSTED * np.abs(residual).max()
+        return _Slopes(~free & can_go_downhill & ~unclear, are_clear=not unclear.any() and residual_is_trusted)
+
+    def _keeps_constraints(self, x: np.ndarray, inputs: np.ndarray) -> bool:
+        point = np.append(x, inputs)
         values = self.constraints @ point
-        noise = _ROUNDING * np.abs(self.constraints) @ np.abs(point)
+        rounding = _ROUNDING * np.abs(self.constraints) @ np.abs(point)
         low, high = self.constraint_bounds
-        return bool(((values >= low - noise) & (values <= high + noise)).all())
+        return bool(((values >= low - rounding) & (values <= high + rounding)).all())
 
 
-def _root(weight: np.ndarray) -> np.ndarray:
+def _predictions(model: Model, horizon: int) -> tuple[list[np.ndarray], np.ndarray]:
+    """Each step's [state, input], and the final state, as linear functions of [x, inputs].
+
+    No feedback holds the plant back here, so there may be fewer steps than `horizon`.
+    """
+    n, m = model.B.shape
+    n_variables = n + m * horizon
+    plant = np.hstack([model.A, model.B])
+    state = np.eye(n, n_variables)
+    steps = []
+    for step in range(horizon):
+        steps.append(np.vstack([state, np.eye(m, n_variables, n + step * m)]))
+        state = plant @ steps[-1]
+        if np.abs(state).max() > _LARGEST_GROWTH:
+            break
+    return steps, state
+
+
+def _square_root(weight: np.ndarray) -> np.ndarray:
     """A matrix whose square, rootᵀ root, is the positive semidefinite `weight`."""
-    sizes = np.sqrt(np.where(weight.diagonal() > 0, weight.diagonal(), 1))
+    has_cost = weight.diagonal() > 0
+    sizes = np.sqrt(np.where(has_cost, weight.diagonal(), 1))  # so that units do not matter to the eigensolver
     values, vectors = np.linalg.eigh(weight / sizes / sizes[:, None])
-    return (vectors * np.sqrt(values.clip(0))).T * sizes * (weight.diagonal() > 0)
+    root = (vectors * np.sqrt(values.clip(0))).T * sizes
+    return np.where(has_cost, root, 0)  # exactly 0, since a state that costs nothing may grow huge

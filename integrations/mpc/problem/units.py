@@ -11,19 +11,26 @@ import numpy as np
 class Units(NamedTuple):
     """How much of each state and of each input costs about 1."""
 
-    state: np.ndarray
-    input: np.ndarray
+    state: np.ndarray  # (states,)
+    input: np.ndarray  # (inputs,)
 
     @classmethod
     def of(cls, A: np.ndarray, B: np.ndarray, Q: np.ndarray, R: np.ndarray) -> "Units":
-        """A state or an input may cost only through the states that it moves, so costs are summed over some steps."""
-        damped = A / max(spectral_radius(A), 1)
+        """For the plant x⁺ = A x + B u at the cost xᵀQx + uᵀRu.
+
+        A state or an input may cost only through the states that it moves. So costs are summed over as many steps as
+        there are states, by when each has reached all that it ever will.
+        """
+        damped = A / max(spectral_radius(A), 1)  # or the growth of an unstable plant would decide the sum
         powers = [np.linalg.matrix_power(damped, steps) for steps in range(len(A))]
         state_cost = np.sum([power.T @ Q @ power for power in powers], axis=0)
-        input_unit = _unit((R + B.T @ state_cost @ B).diagonal(), otherwise=np.ones(B.shape[1]))
+        input_cost = R + B.T @ state_cost @ B
+        input_unit = _amount_that_costs_1(input_cost.diagonal(), if_free=np.ones(B.shape[1]))
+
         # A state that never costs is measured by how far the inputs move it.
-        moved = np.linalg.norm(np.hstack([power @ B * input_unit for power in powers]), axis=1)
-        state_unit = _unit(state_cost.diagonal(), otherwise=np.where(moved > 0, moved, 1))
+        responses = np.hstack([power @ B * input_unit for power in powers])
+        moved = np.linalg.norm(responses, axis=1)
+        state_unit = _amount_that_costs_1(state_cost.diagonal(), if_free=np.where(moved > 0, moved, 1))
         return cls(state_unit, input_unit)
 
     def plant(self, A: np.ndarray, B: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -32,9 +39,11 @@ class Units(NamedTuple):
 
 
 def spectral_radius(matrix: np.ndarray) -> float:
+    """The largest size of an eigenvalue. Below 1, x⁺ = matrix @ x is stable."""
     return float(np.abs(np.linalg.eigvals(matrix)).max())
 
 
-def _unit(cost: np.ndarray, otherwise: np.ndarray) -> np.ndarray:
-    costs = cost > 0
-    return np.where(costs, np.where(costs, cost, 1) ** -0.5, otherwise)
+def _amount_that_costs_1(weight: np.ndarray, if_free: np.ndarray) -> np.ndarray:
+    """For the costs weight · amount²."""
+    has_cost = weight > 0
+    return np.where(has_cost, np.where(has_cost, weight, 1) ** -0.5, if_free)

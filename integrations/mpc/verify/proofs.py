@@ -1,22 +1,34 @@
-"""What holds for every state, not only for sampled ones. It is proved on the float32 tables, with their rounding."""
+"""What holds for every state, not only for sampled ones. It is proved on the float32 tables, with their rounding.
 
-from dataclasses import replace
+Each claim has a function here, which gives the argument. The bounds that it uses come from `contraction.py`, or from a
+search (`polytopes.py`) through the cells of `worst_cases.py`.
+"""
+
 from typing import NamedTuple
 
 import numpy as np
 
-from ..controller.controller import PiecewiseAffineController
-from ..controller.safeguards import Safeguards, rate_error, sum_error
-from ..problem.formulation import VIOLATION, Problem
-from ..problem.guard import room
-from ..problem.linear import LinearMPC
+from ..controller.controller import PiecewiseAffineController, law_of
+from ..controller.safeguards import Safeguards, rate_error
+from ..problem.formulation import VIOLATION, Formulation
 from ..problem.model import Model
-from .polytopes import Cell
-from .regions import Regions, rounding
+from ..problem.qp import Program
+from .closed_loop import Feedback
+from .contraction import contraction_of, is_ellipsoid, keeps_constraints
+from .polytopes import Cell, search
+from .regions import Regions
+from .worst_cases import excess_cells, jump_cells
 
-_BUDGET = 500_000  # rows of all the LPs of one claim
-_NEGLIGIBLE = 1e-4
+# The rows of all the LPs of one claim. More finishes the proof for larger trees, and makes every unfinished one slower.
+_STATE_BOUNDS_BUDGET = 500_000
+_JUMP_BUDGET = 1_000_000
+_NEGLIGIBLE = 1e-4  # a bound is printed in steps of 0.01 %, so a search need not go below that
 _FLOAT64_DRIFT = 1e-10  # of the guard's radius: what the proof's own arithmetic may leave
+
+# An LP's optimum lies on the border of its cell. A counterexample must lie inside, even when rounded to float32.
+_INSIDE_CELL = 1e-4  # of the half-widths
+_TOWARD_ZERO = 1 - 1e-5  # draws a state off the border of the feasible set
+_MAX_SOLVED_INSIDE = 10  # cells at a time: one counterexample is enough
 
 
 class Claim(NamedTuple):
@@ -35,126 +47,176 @@ class Claim(NamedTuple):
     state: np.ndarray | None = None
 
 
-def prove(controller: PiecewiseAffineController, problem: Problem) -> dict[str, Claim]:
-    claims = {"input bounds": _input_bounds(controller._envelope, problem._model)}
-    if not isinstance(problem, LinearMPC):
-        sampled = Claim(False, "a plant given as a function can only be sampled.")
-        jump = _jump(Regions(controller, problem, None), "the domain")
-        return claims | {"local stability": sampled, "state bounds": sampled, "largest jump": jump}
-    regions = Regions(controller, problem, problem._tightened(0.0, None))
-    claims["local stability"] = _stability(controller._envelope, problem._model)
-    if len(problem._model.rows.names):
-        guarded = claims["local stability"].proved or controller._envelope.guard is None
-        claims["state bounds"] = _state_bounds(controller, problem, regions, guarded)
-    return claims | {"largest jump": _jump(regions, "the feasible part of the domain")}
+def prove(controller: PiecewiseAffineController, formulation: Formulation) -> dict[str, Claim]:
+    """The claims of a report, by name."""
+    law = law_of(controller)
+    model = formulation.model
+    program = formulation.hard_program()
+    regions = Regions(law, formulation, program)
+
+    claims = {"input bounds": _input_bounds(law.safeguards, model)}
+    if program is None:
+        only_sampled = Claim(False, "a plant given as a function can only be sampled.")
+        claims["local stability"] = only_sampled
+        claims["state bounds"] = only_sampled
+        claims["largest jump"] = _largest_jump(regions, "the domain")
+        return claims
+
+    claims["local stability"] = _local_stability(law.safeguards, model)
+    if len(model.rows.names):
+        guard_is_safe = law.safeguards.guard is None or claims["local stability"].proved
+        refuter = _Refuter(controller, formulation, program, regions)
+        claims["state bounds"] = _state_bounds(regions, formulation, refuter, guard_is_safe)
+    claims["largest jump"] = _largest_jump(regions, "the feasible part of the domain")
+    return claims
 
 
-def _input_bounds(envelope: Safeguards, model: Model) -> Claim:
-    def within(inner: np.ndarray, outer: np.ndarray, margin: np.ndarray | float = 0.0) -> bool:
-        low, high = inner + np.array([[-1], [1]]) * margin
-        return bool((low >= outer[0]).all() and (high <= outer[1]).all())
-
-    if not within(envelope.u_bounds, model.u_bounds):
-        return Claim(False, f"the controller clips to {envelope.u_bounds.tolist()}, which is wider than the bounds.")
+def _input_bounds(safeguards: Safeguards, model: Model) -> Claim:
+    """The controller's last step is to clip, so it is enough that its limits lie within the problem's."""
+    if not _lies_within(safeguards.u_bounds, model.u_bounds):
+        return Claim(False, f"the controller clips to {safeguards.u_bounds.tolist()}, which is wider than the bounds.")
     if model.du_bounds is None:
         return Claim(True, "every input is clipped to its bounds, for any state.")
-    margin = rate_error(model, envelope.domain) / 2
-    kept = envelope.du_bounds is not None and within(envelope.du_bounds, model.du_bounds, margin)
-    if not kept or envelope.previous_input != model.previous:
-        return Claim(False, "the controller does not clip to the problem's rate limits.")
+
+    not_limited = Claim(False, "the controller does not clip to the problem's rate limits.")
+    if safeguards.du_bounds is None or safeguards.previous_input != model.previous:
+        return not_limited
+    # The C clips to the rounded sum of the previous input and a limit. `rate_error` is for two roundings.
+    down, up = safeguards.du_bounds
+    down_error, up_error = rate_error(model, safeguards.domain) / 2
+    if not _lies_within(np.stack([down - down_error, up + up_error]), model.du_bounds):
+        return not_limited
     text = "every input is clipped to its bounds, and to its rate limits if the previous one was in bounds and domain."
     return Claim(True, text)
 
 
-def _stability(envelope: Safeguards, model: Model) -> Claim:
-    """In z = shape @ (distance from the equilibrium), the guard is |z| ≤ 1 ± doubt, and |z⁺| ≤ rate |z| + drift."""
-    n, guard = model.n_errors, envelope.guard
-    if guard is None or len(guard.shape) != n or np.linalg.matrix_rank(guard.shape[:, :n] * model.half_width[:n]) < n:
+def _lies_within(inner: np.ndarray, outer: np.ndarray) -> bool:
+    """Both are (2, size): low and high."""
+    return bool((inner[0] >= outer[0]).all() and (inner[1] <= outer[1]).all())
+
+
+def _local_stability(safeguards: Safeguards, model: Model) -> Claim:
+    """By induction: in the guard the input is the linear law's, unclipped, and that law leads into the guard again,
+    nearer to the equilibrium."""
+    guard = safeguards.guard
+    if guard is None or not is_ellipsoid(guard, model):
         return Claim(False, "there is no LQR guard, as the equilibrium lies on a constraint. An offset is possible.")
-    (gain, shape), error = guard, rounding(len(model.A))
-    square, references = shape[:, :n], np.abs(model.sample_box[:, n:]).max(axis=0)
-    spread = np.vstack([np.linalg.inv(square), np.zeros((len(references), n))])  # from z to x
-    at_rest = np.abs(model.steady) @ references
-    extent = 2 * np.linalg.norm(spread, axis=1) + at_rest
-    doubt = np.linalg.norm(np.abs(shape @ model.steady) @ references + error * np.abs(shape) @ extent) + error
-
-    to_z = square @ model.error_map
-    closed, noise = to_z @ (model.A + model.B @ gain), error * np.abs(to_z @ model.B) @ np.abs(gain)
-    rate = float(np.linalg.norm(closed @ spread, 2) + np.linalg.norm(noise @ np.abs(spread), 2))
-    rounding_drift = float(np.linalg.norm(noise @ at_rest))
-    plant_drift = float(np.linalg.norm(np.abs(closed @ model.steady) @ references))
-    if plant_drift > rounding_drift + _FLOAT64_DRIFT:  # more than the rounding of the stored gain explains
+    step = contraction_of(guard, model)
+    if step.plant_drift > step.rounding_drift + _FLOAT64_DRIFT:  # more than the rounding of the stored gain explains
         return Claim(False, "the guard's law does not hold this plant at the references, so there is an offset.")
-    drift = plant_drift + rounding_drift
-    if not (doubt < 0.1 and rate * (1 + doubt) + drift < 1 - doubt):
-        return Claim(False, f"the guard's law may not draw the state inward: its rate is {rate:.6g} a step.")
-    both = np.stack(
-        [np.maximum(model.u_bounds[0], envelope.u_bounds[0]), np.minimum(model.u_bounds[1], envelope.u_bounds[1])]
-    )
-    limited = replace(model, u_bounds=both, du_bounds=envelope.du_bounds)
-    largest = np.abs(gain) @ extent
-    moves = both.clip(-largest, largest)
-    input_error = error * np.abs(gain) @ extent + (0 if envelope.du_bounds is None else sum_error(moves))
-    if room(limited, gain, square, input_error) < 1 + doubt:
+    if not step.stays_inside:
+        return Claim(False, f"the guard's law may not draw the state inward: its rate is {step.rate:.6g} a step.")
+    if not keeps_constraints(guard, step, safeguards, model):
         return Claim(False, "the guard reaches states at which its law may pass a constraint.")
-    offset = f"no offset but from rounding (at most {drift / (1 - rate):.1g} of its radius)" if drift else "no offset"
-    text = f"a state in the guard stays there, keeps every constraint, and converges with {offset}."
-    return Claim(True, f"{text} Each step leaves at most {rate:.4g} of the distance, in the guard's norm.", rate)
+
+    offset = "no offset"
+    if step.drift:
+        offset += f" but from rounding (at most {step.offset:.1g} of its radius)"
+    text = (
+        f"a state in the guard stays there, keeps every constraint, and converges with {offset}. "
+        f"Each step leaves at most {step.rate:.4g} of the distance, in the guard's norm."
+    )
+    return Claim(True, text, step.rate)
 
 
-def _state_bounds(controller: PiecewiseAffineController, problem: LinearMPC, regions: Regions, guarded: bool) -> Claim:
-    model, rows, program = problem._model, problem._model.rows, problem._tightened(0.0, None)
-    (on_x, on_u), found = model.on_step(rows), list[Claim]()
+class _Refuter:
+    """Looks among the LPs' points for a counterexample to the state bounds.
 
-    def refuted(cells: list[Cell], points: np.ndarray) -> bool:
+    The cells are wider than the truth, so a point proves nothing by itself. It counts only once the controller itself
+    has passed a bound from there, and the MPC's own solver has found the state feasible.
+    """
+
+    def __init__(self, controller: Feedback, formulation: Formulation, program: Program, regions: Regions) -> None:
+        self.refutation: Claim | None = None
+        self._controller = controller
+        self._formulation = formulation
+        self._program = program
+        self._regions = regions
+
+    def examine(self, cells: list[Cell], points: np.ndarray) -> bool:
+        """Whether the claim is refuted."""
+        constraints = self._formulation.model.rows
+        on_states, on_inputs = self._formulation.model.on_step(constraints)
+        x = self._states_to_try(cells, points)
+        excess = self._formulation.excess(x @ on_states.T + self._controller(x) @ on_inputs.T)  # (states, constraints)
+        worst = excess.max(axis=1)
+
+        suspects = np.flatnonzero(self._within_bounds(x) & (worst > VIOLATION))
+        confirmed = suspects[self._program.solve(x[suspects]).solved]
+        if len(confirmed):
+            i = confirmed[worst[confirmed].argmax()]
+            self.refutation = self._claim(x[i], excess[i])
+        return self.refutation is not None
+
+    def _states_to_try(self, cells: list[Cell], points: np.ndarray) -> np.ndarray:
         """An LP's optimum is a corner, which may belong to another leaf. So final cells are solved just inside too."""
-        pairs = zip(cells, points, strict=True)
-        inner = [cell.shrunk(1e-4) for cell, v in pairs if cell.parts is None and cell.value(v) > VIOLATION]
-        if inner and (solved := regions.space.maximize(inner[:10])) is not None:
-            points = np.vstack([points, solved[1]])
-        x = (points[:, : regions.n] * regions.units[: regions.n] * (1 - 1e-5)).astype(np.float32).astype(np.float64)
-        excess = problem._excess(x @ on_x.T + controller(x) @ on_u.T)
-        kept, now = ~rows.on_states_alone, x @ rows.after.T
-        kept = (kept | (now >= rows.bounds[:, 0]) & (now <= rows.bounds[:, 1])).all(axis=1)
-        suspects = np.flatnonzero(kept & (excess.max(axis=1) > VIOLATION))
-        if len(suspects := suspects[program.solve(x[suspects]).solved]):
-            i = suspects[excess[suspects].max(axis=1).argmax()]
-            row, worst = excess[i].argmax(), float(excess[i].max())
-            text = (
-                f"refuted. From {_listed(x[i])}, which is feasible, {rows.names[row]} passes a bound by "
-                f"{worst * problem._scales[row]:.3g} ({worst:.1%}). Other states may be worse."
-            )
-            found.append(Claim(False, text, worst, x[i]))
-        return bool(found)
+        promising = [
+            cell.shrunk(_INSIDE_CELL)
+            for cell, point in zip(cells, points, strict=True)
+            if cell.parts is None and cell.value(point) > VIOLATION
+        ]
+        if promising:
+            inside = self._regions.space.maximize(promising[:_MAX_SOLVED_INSIDE])
+            if inside is not None:
+                points = np.vstack([points, inside.points])
+        states = self._regions.states(points) * _TOWARD_ZERO
+        return states.astype(np.float32).astype(np.float64)
 
-    bound = regions.space.search(
-        list(regions.next_step(rows, on_x, on_u, problem._scales)), _NEGLIGIBLE, _BUDGET, refuted
-    ).value
-    if found:
-        return found[0]
+    def _within_bounds(self, x: np.ndarray) -> np.ndarray:
+        constraints = self._formulation.model.rows
+        low, high = constraints.bounds.T
+        values = x @ constraints.after.T
+        holds = (values >= low) & (values <= high)
+        return np.asarray(holds[:, constraints.on_states_alone].all(axis=1))
+
+    def _claim(self, state: np.ndarray, excess: np.ndarray) -> Claim:
+        worst = excess.argmax()
+        share = float(excess[worst])
+        name = self._formulation.model.rows.names[worst]
+        text = (
+            f"refuted. From {_listed(state)}, which is feasible, {name} passes a bound by "
+            f"{share * self._formulation.scales[worst]:.3g} ({share:.1%}). Other states may be worse."
+        )
+        return Claim(False, text, share, state)
+
+
+def _state_bounds(regions: Regions, formulation: Formulation, refuter: _Refuter, guard_is_safe: bool) -> Claim:
+    """An input comes from the trees or from the guard. The search covers the trees, and local stability the guard."""
+    cells = list(excess_cells(regions, formulation))
+    bound = search(regions.space, cells, _NEGLIGIBLE, _STATE_BOUNDS_BUDGET, refuter.examine).value
+    if refuter.refutation is not None:
+        return refuter.refutation
     if bound > VIOLATION:
         reason = "an LP failed" if bound == np.inf else f"the LPs only show an excess below {bound:.1%}"
         return Claim(False, f"{reason}, and no counterexample was found.")
-    if not guarded:
+    if not guard_is_safe:
         return Claim(False, "they hold for the trees, but the guard may pass one.")
-    text = f"from any feasible state within bounds and domain, one step passes no bound by more than {_up(bound)}."
+    most = _percent_rounded_up(bound)
+    text = f"from any feasible state within bounds and domain, one step passes no bound by more than {most}."
     return Claim(True, text, bound)
 
 
-def _jump(regions: Regions, where: str) -> Claim:
-    bound, point = regions.space.search(list(regions.jumps()), _NEGLIGIBLE, 2 * _BUDGET)
+def _largest_jump(regions: Regions, where: str) -> Claim:
+    """The size counts as found only if the search came to its end: a bound from before is often the whole range."""
+    bound, point = search(regions.space, list(jump_cells(regions)), _NEGLIGIBLE, _JUMP_BUDGET)
+    if bound == np.inf:
+        return Claim(False, "an LP failed.")
     if point is None and bound > _NEGLIGIBLE:
-        return Claim(False, "an LP failed." if bound == np.inf else "there are too many boundaries to check them all.")
-    bound = min(bound, np.ptp(regions.space.box[:, regions.n :], axis=0).max())
-    state = None if point is None else point[: regions.n] * regions.units[: regions.n]
-    near = "" if state is None else f", near {_listed(state)}"
-    return Claim(
-        True, f"at a boundary within {where}, an input jumps by at most {_up(bound)} of its range{near}.", bound, state
-    )
+        return Claim(False, "there are too many boundaries to check them all.")
+
+    whole_range = np.ptp(regions.space.box[:, regions.n_states :], axis=0).max()
+    bound = min(bound, whole_range)  # the solver's slack must not make it more than that
+    text = f"at a boundary within {where}, an input jumps by at most {_percent_rounded_up(bound)} of its range"
+    if point is None:
+        return Claim(True, f"{text}.", bound)
+    state = regions.states(point)
+    return Claim(True, f"{text}, near {_listed(state)}.", bound, state)
 
 
-def _up(share: float) -> str:
-    return f"{np.ceil(share * 1e4 - 1e-9) / 100:g} %"
+def _percent_rounded_up(share: float) -> str:
+    """To the next 0.01 %, so that the printed bound holds too."""
+    hundredths = np.ceil(share * 1e4 - 1e-9)  # a whole number stays, whatever float64 adds to it
+    return f"{hundredths / 100:g} %"
 
 
 def _listed(state: np.ndarray) -> str:

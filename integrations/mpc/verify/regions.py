@@ -1,19 +1,24 @@
 """A controller's float32 tables as linear inequalities, widened by all that rounding can do.
 
-The variables are v = [x, u, u'], in units of the half-widths and the input ranges; u' is a second input at the same
-state, for comparing two laws. A row r means r @ [v, 1] ≤ 0.
+The variables are v = [x, u, u'], where u' is a second input at the same state, for comparing two laws. The LPs have
+them in units of the half-widths and the input ranges, so the user's units play no part. A *row* r stands for
+r @ [v, 1] ≤ 0. An *affine function* f, (states + 1,), stands for f @ [x, 1] in the user's units.
+
+The proofs rest on one property: whatever the C computes at a state of the domain keeps the rows of the path that it
+took. The rows also admit points that the C never reaches, which can only loosen a bound.
 """
 
-from collections.abc import Iterator
-from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
-from ..controller.controller import PiecewiseAffineController
-from ..problem.formulation import Problem
+from ..controller.law import Law
+from ..problem.formulation import Formulation
 from ..problem.model import Constraints
 from ..problem.qp import Program
-from .polytopes import Cell, Space
+from .polytopes import Space
+
+_ROOM = 1.001  # widens a bound that need not be tight, by far more than float32 rounds
 
 
 def rounding(terms: int) -> float:
@@ -22,121 +27,176 @@ def rounding(terms: int) -> float:
     return (terms + 3) * 2.0**-24
 
 
+class Branch(NamedTuple):
+    """A child of a split, and the row of the states that may go there."""
+
+    node: int
+    row: np.ndarray
+
+
 class Regions:
-    """With `program`, the lifted set of `space` is that MPC's feasible set within the state bounds; else the domain."""
+    """The rows that describe a law. Input j has tree j, whose nodes are numbered with the splits before the leaves.
 
-    def __init__(self, controller: PiecewiseAffineController, problem: Problem, program: Program | None) -> None:
-        model = problem._model
-        self.envelope, self.trees = controller._envelope, controller.trees
-        self.n, self.m, self.spans = problem.n_states, problem.n_inputs, problem._input_range
-        self.units = np.concatenate([problem._half_width, self.spans, self.spans, [1]])
-        self.extent = np.append(np.abs(self.envelope.domain).max(axis=0), 1)
-        self.planes = [np.column_stack([tree.split_weight, -tree.split_threshold]) for tree in self.trees]
-        self.laws = [np.column_stack([np.asarray(tree.leaf_weight)[:, 0], tree.leaf_bias]) for tree in self.trees]
-        reach = np.array([1.001 * (np.abs(laws) @ self.extent).max() for laws in self.laws])
-        if (guard := self.envelope.guard) is not None:
-            reach = np.maximum(reach, 1.001 * np.abs(guard.gain) @ self.extent[:-1])
-        if (previous := self.envelope.previous_input) is not None:  # a rate limit keeps the input near that
-            reach = np.maximum(reach, 1.001 * self.extent[previous : previous + self.m])
-        inputs = np.clip([-reach, reach], *self.envelope.u_bounds)
-        lifted = np.zeros((0, len(self.units)))
-        if program is not None:
-            on_x = program.D * self.units[: self.n]
-            steered = program.M.any(axis=1)
-            w_unit = np.median(np.abs(on_x[steered]).sum(axis=1)) if steered.any() else 1.0  # the root of a cost
-            matrix = np.hstack([on_x, np.zeros((len(on_x), 2 * self.m)), program.M * (w_unit or 1.0)])
-            lifted = np.vstack([np.column_stack([matrix, -program.high]), np.column_stack([-matrix, program.low])])
-            kept = model.rows.take(model.rows.on_states_alone)  # the state itself is within its bounds
-            now = np.pad(kept.after * self.units[: self.n], ((0, 0), (0, matrix.shape[1] - self.n)))
-            now = np.vstack([np.column_stack([now, -kept.bounds[:, 1]]), np.column_stack([-now, kept.bounds[:, 0]])])
-            lifted = np.vstack([lifted, now])
-            lifted /= np.abs(lifted[:, :-1]).max(axis=1, keepdims=True, initial=1e-100)
-        box = np.hstack([self.envelope.domain, inputs, inputs]) / self.units[:-1]
-        self.space = Space(box, lifted[np.isfinite(lifted[:, -1])])
+    A `sign` picks a side: 1 is upward and -1 downward.
 
-    def row(self, on_state: np.ndarray, input: int = 0, sign: float = 0.0) -> np.ndarray:
-        """on_state @ [x, 1] + sign * u[input] ≤ its rounding error. Inputs from m on are those of u'."""
+    Attributes:
+        units: of each entry of [v, 1], in the user's units.
+        space: its box holds the domain, and every input that the law gives there. Its lifted polytope holds the states
+            that are within their bounds and feasible for `program`; without a program it holds all.
+    """
+
+    def __init__(self, law: Law, formulation: Formulation, program: Program | None) -> None:
+        self.n_states = formulation.n_states
+        self.n_inputs = formulation.n_inputs
+        self.units = np.concatenate([formulation.half_width, formulation.input_range, formulation.input_range, [1]])
+        self._trees = law.trees
+        self._safeguards = law.safeguards
+        self._extent = np.append(np.abs(law.safeguards.domain).max(axis=0), 1)  # the largest |[x, 1]|
+
+        # For each tree, an affine function for each split, which is positive on the right, and one for each leaf.
+        self._planes = [np.column_stack([tree.split_weight, -tree.split_threshold]) for tree in law.trees]
+        self._leaf_laws = [np.column_stack([np.asarray(tree.leaf_weight)[:, 0], tree.leaf_bias]) for tree in law.trees]
+
+        inputs = self._input_box()
+        box = np.hstack([law.safeguards.domain, inputs, inputs]) / self.units[:-1]
+        if program is None:
+            self.space = Space(box, self.no_rows())
+        else:
+            self.space = Space(box, _feasible_polytope(formulation, program))
+
+    def no_rows(self) -> np.ndarray:
+        return np.zeros((0, len(self.units)))
+
+    def states(self, points: np.ndarray) -> np.ndarray:
+        """From an LP's points (..., variables) to their states, in the user's units."""
+        return points[..., : self.n_states] * self.units[: self.n_states]
+
+    def column(self, j: int, second: bool = False) -> int:
+        """The place of u[j] in v, or that of u'[j]."""
+        return self.n_states + j + (self.n_inputs if second else 0)
+
+    def n_splits(self, j: int) -> int:
+        return len(self._planes[j])
+
+    def branches(self, j: int, split: int) -> tuple[Branch, Branch]:
+        """Left and right. They overlap in a thin slab around the plane, in which rounding decides."""
+        tree = self._trees[j]
+        plane = self._planes[j][split]
+        return Branch(tree.left[split], self._row(plane)), Branch(tree.right[split], self._row(-plane))
+
+    def leaf_law(self, j: int, node: int) -> np.ndarray:
+        """The affine function that gives input j at this leaf, before it is clipped."""
+        return self._leaf_laws[j][node - self.n_splits(j)]
+
+    def guard_law(self, j: int) -> np.ndarray | None:
+        """The affine function that gives input j in the guard, if there is one."""
+        guard = self._safeguards.guard
+        return None if guard is None else np.append(guard.gain[j], 0)
+
+    def around_guard(self) -> np.ndarray:
+        """The rows of a box that holds the guard and its rim: where |shape @ x| ≤ 1, so is each of its entries."""
+        guard = self._safeguards.guard
+        assert guard is not None
+        return np.array([self._row(np.append(sign * axis, -_ROOM)) for axis in guard.shape for sign in (1, -1)])
+
+    def limits(self, j: int, sign: float) -> list[np.ndarray]:
+        """The affine functions at which clipping stops input j on this side: its bound, and any rate limit."""
+        column = self.column(j)
+        bound = self.space.box[int(sign > 0), column] * self.units[column]
+        return [np.append(np.zeros(self.n_states), bound), *self._rate_limits(j, sign)]
+
+    def within_rate_limit(self, j: int, sign: float, second: bool = False) -> np.ndarray:
+        """The row, if there is one, that keeps u[j] or u'[j] from passing its rate limit on this side.
+
+        A bound wins over a rate limit, so this holds where the previous input is within its bounds.
+        """
+        rows = [self._not_beyond(limit, self.column(j, second), sign) for limit in self._rate_limits(j, sign)]
+        return np.vstack([self.no_rows(), *rows])
+
+    def at_most(self, function: np.ndarray, j: int, sign: float, second: bool = False) -> np.ndarray:
+        """The rows that keep u[j] or u'[j] from passing an affine function, or its rate limit, on this side."""
+        row = self._not_beyond(function, self.column(j, second), sign)
+        return np.vstack([row, self.within_rate_limit(j, sign, second)])
+
+    def _rate_limits(self, j: int, sign: float) -> list[np.ndarray]:
+        """The previous input plus its largest change on this side, as an affine function; or none."""
+        changes = self._safeguards.du_bounds
+        previous = self._safeguards.previous_input
+        if changes is None or previous is None:
+            return []
+        change = changes[int(sign > 0), j]
+        if not np.isfinite(change):
+            return []
+        return [np.append(np.eye(self.n_states)[previous + j], change)]
+
+    def _row(self, function: np.ndarray) -> np.ndarray:
+        """The row that holds wherever float32 may find an affine function to be at most 0."""
+        largest_error = rounding(self.n_states) * np.abs(function) @ self._extent
         row = np.zeros(len(self.units))
-        row[: self.n], row[self.n + input] = on_state[:-1], sign
-        row[-1] = on_state[-1] - rounding(self.n) * np.abs(on_state) @ self.extent
+        row[: self.n_states] = function[:-1]
+        row[-1] = function[-1] - largest_error
         return row * self.units
 
-    def sides(self, j: int, split: int) -> Iterator[tuple[int, np.ndarray]]:
-        """Each child, and the row of the states that may go there."""
-        yield self.trees[j].left[split], self.row(self.planes[j][split])
-        yield self.trees[j].right[split], self.row(-self.planes[j][split])
+    def _not_beyond(self, function: np.ndarray, column: int, sign: float) -> np.ndarray:
+        """The row for sign * (the input in this column - the function as float32 may compute it) ≤ 0."""
+        row = self._row(-sign * function)
+        row[column] = sign * self.units[column]
+        return row
 
-    def rate_limit(self, j: int, sign: float) -> list[np.ndarray]:
-        """As a law, the highest input that the rate limit allows for sign 1, and the lowest for -1; if there is one."""
-        rates, previous = self.envelope.du_bounds, self.envelope.previous_input
-        if rates is None or previous is None or not np.isfinite(step := rates[int(sign > 0), j]):
-            return []
-        return [np.append(np.eye(self.n)[previous + j], step)]
+    def _input_box(self) -> np.ndarray:
+        """(2, inputs): finite bounds on every input that the law gives in the domain, as the LPs need them.
 
-    def at_most(self, law: np.ndarray, input: int, sign: float) -> np.ndarray:
-        """The rows that keep sign * u[input] from passing sign * law, and the rate limit on that side."""
-        return np.array([self.row(-sign * cap, input, sign) for cap in [law, *self.rate_limit(input % self.m, sign)]])
+        Before it is clipped to its bounds, an input is a leaf's value or the guard's, which a rate limit may move
+        toward the previous input. So it is no larger than the largest of those three.
+        """
+        largest = np.array([_ROOM * (np.abs(laws) @ self._extent).max() for laws in self._leaf_laws])
+        guard = self._safeguards.guard
+        if guard is not None:
+            largest = np.maximum(largest, _ROOM * np.abs(guard.gain) @ self._extent[:-1])
+        previous = self._safeguards.previous_input
+        if previous is not None:
+            largest = np.maximum(largest, _ROOM * self._extent[previous : previous + self.n_inputs])
+        low, high = self._safeguards.u_bounds
+        return np.clip([-largest, largest], low, high)
 
-    def next_step(self, rows: Constraints, on_x: np.ndarray, on_u: np.ndarray, scales: np.ndarray) -> Iterator[Cell]:
-        """Cells for the most by which each constraint can be passed in one step, in units of its scale."""
-        for i, side in zip(*np.nonzero(np.isfinite(rows.bounds)), strict=True):
-            objective = np.concatenate([on_x[i], on_u[i], np.zeros(self.m), [-rows.bounds[i, side]]]) * self.units
-            objective *= (2 * side - 1) / scales[i]
-            slopes = objective[self.n : self.n + self.m]
-            inputs = [j for j in np.argsort(-np.abs(slopes)).tolist() if slopes[j]]
-            rates = [
-                self.row(-np.sign(slopes[j]) * cap, j, np.sign(slopes[j]))
-                for j in inputs
-                for cap in self.rate_limit(j, np.sign(slopes[j]))
-            ]
-            yield self._descend(objective, np.reshape(rates, (-1, len(self.units))), inputs, 0)
 
-    def _descend(self, objective: np.ndarray, rows: np.ndarray, inputs: list[int], node: int) -> Cell:
-        """Go down the tree of each of the `inputs` in turn. Those still to come may be anywhere in their limits."""
+def _feasible_polytope(formulation: Formulation, program: Program) -> np.ndarray:
+    """The rows, in [v, w, 1], of the states that are within their bounds and from which the MPC has a plan w.
 
-        def parts() -> Iterator[Cell]:
-            j, sign = inputs[0], np.sign(objective[self.n + inputs[0]])
-            if node < len(self.planes[j]):
-                for child, row in self.sides(j, node):
-                    yield self._descend(objective, np.vstack([rows, row]), inputs, child)
-                return
-            # Clipping lifts the law to the limits on the other side, so the input is at most the largest of these.
-            far = np.append(np.zeros(self.n), self.space.box[int(sign < 0), self.n + j] * self.spans[j])
-            for law in (self.laws[j][node - len(self.planes[j])], far, *self.rate_limit(j, -sign)):
-                yield self._descend(objective, np.vstack([rows, self.at_most(law, j, sign)]), inputs[1:], 0)
+    The feasible set itself may have very many faces. With the plan as further variables, it needs only the QP's rows.
+    """
+    has_plan = _plan_rows(program, formulation)
+    in_bounds = _state_bound_rows(formulation.model.rows, formulation.half_width, n_variables=has_plan.shape[1] - 1)
+    rows = np.vstack([has_plan, in_bounds])
+    rows /= np.abs(rows[:, :-1]).max(axis=1, keepdims=True, initial=1e-100)
+    return rows[np.isfinite(rows[:, -1])]  # a side without a bound has an infinite constant
 
-        return Cell(objective, rows, parts if inputs else None, feasible_only=True)
 
-    def jumps(self) -> Iterator[Cell]:
-        """Cells for the largest difference between two laws that meet, in units of the input's range."""
-        for j, planes in enumerate(self.planes):
-            anything = np.append(np.zeros(len(self.units) - 1), np.ptp(self.space.box[:, self.n + j]))
-            paths = {0: np.zeros((0, len(self.units)))}
-            for split in range(len(planes)):
-                (left, below), (right, above) = self.sides(j, split)
-                paths[left], paths[right] = np.vstack([paths[split], below]), np.vstack([paths[split], above])
-                yield self._pair(j, anything, np.vstack([paths[split], below, above]), left, right)
-            if (guard := self.envelope.guard) is not None:  # its rim lies within this box
-                around = [self.row(np.append(sign * row, -1.001)) for row in guard.shape for sign in (1, -1)]
-                yield self._pair(j, anything, np.array(around), 0, 2 * len(planes) + 1)
+def _plan_rows(program: Program, formulation: Formulation) -> np.ndarray:
+    """The QP's constraints, low ≤ D x + M w ≤ high. They leave u and u' free."""
+    on_states = program.D * formulation.half_width
+    on_inputs = np.zeros((len(on_states), 2 * formulation.n_inputs))
+    on_plan = program.M * _plan_unit(program, on_states)
+    return _between(program.low, np.hstack([on_states, on_inputs, on_plan]), program.high)
 
-    def _pair(self, j: int, anything: np.ndarray, rows: np.ndarray, first: int, second: int) -> Cell:
-        """Two nodes whose regions may touch. The node after the last leaf is the guard."""
-        first, second, n_splits = min(first, second), max(first, second), len(self.planes[j])
 
-        def parts() -> Iterator[Cell]:
-            if first < n_splits:
-                for child, row in self.sides(j, first):
-                    yield self._pair(j, anything, np.vstack([rows, row]), child, second)
-                return
-            gain = np.zeros(self.n) if self.envelope.guard_gain is None else self.envelope.guard_gain[j]
-            laws = [
-                self.laws[j][t] if t <= n_splits else np.append(gain, 0) for t in (first - n_splits, second - n_splits)
-            ]
-            unit = np.eye(len(self.units))
-            for high, low in (laws, laws[::-1]):
-                both = np.vstack([rows, self.at_most(high, j, 1), self.at_most(low, self.m + j, -1)])
-                final = Cell(unit[self.n + j] - unit[self.n + self.m + j], both, None, feasible_only=True)
-                yield final._replace(parts=partial(iter, [final]), feasible_only=False)  # a cheap bound first
+def _plan_unit(program: Program, on_states: np.ndarray) -> float:
+    """A unit for w, the root of a cost, in which it moves a typical constraint about as much as the states do."""
+    steered = program.M.any(axis=1)
+    if not steered.any():
+        return 1.0
+    return float(np.median(np.abs(on_states[steered]).sum(axis=1))) or 1.0
 
-        return Cell(anything, rows, parts)
+
+def _state_bound_rows(constraints: Constraints, half_width: np.ndarray, n_variables: int) -> np.ndarray:
+    """The constraints on states alone, at the present state. The QP has them only from the next one on."""
+    constraints = constraints.take(constraints.on_states_alone)
+    matrix = np.zeros((len(constraints.names), n_variables))
+    matrix[:, : len(half_width)] = constraints.after * half_width
+    low, high = constraints.bounds.T
+    return _between(low, matrix, high)
+
+
+def _between(low: np.ndarray, matrix: np.ndarray, high: np.ndarray) -> np.ndarray:
+    """The rows for low ≤ matrix @ variables ≤ high."""
+    return np.vstack([np.column_stack([matrix, -high]), np.column_stack([-matrix, low])])

@@ -1,6 +1,7 @@
 """LinearMPC against a literal optimisation, and what it accepts."""
 
 import json
+import pickle
 
 import control
 import daqp
@@ -9,6 +10,7 @@ import pytest
 from mpc_cases import BOUNDED, CASES, MASS, problem
 from numpy.testing import assert_allclose
 from raddt_integrations.mpc import LinearMPC, SolverError, distill_mpc
+from raddt_integrations.mpc.problem.formulation import formulation_of
 from scipy import optimize, signal
 from scipy.linalg import solve_discrete_are
 
@@ -51,7 +53,7 @@ def literal_move(case, state):
 @pytest.mark.parametrize("name", CASES)
 def test_solution_and_local_law(name):
     mpc, rng = problem(name), np.random.default_rng(0)
-    states = rng.uniform(*mpc._model.sample_box, (12, mpc.n_states)) * np.linspace(0.1, 1.1, 12)[:, None]
+    states = rng.uniform(*formulation_of(mpc).model.sample_box, (12, mpc.n_states)) * np.linspace(0.1, 1.1, 12)[:, None]
     solution = mpc.solve(states)
     for state, u, feasible, gain, offset in zip(states, *solution, strict=True):
         expected = literal_move(CASES[name], state)
@@ -69,6 +71,23 @@ def test_unstable_plant_with_a_long_horizon():
 def test_equal_bounds_fix_an_input():
     mpc = LinearMPC(**CASES["polytope"] | {"u_min": [0, -1], "u_max": [0, 1]})
     assert_allclose(mpc.solve([[0.5, 0.2], [-1, 0.5]]).u[:, 0], 0)
+
+
+def test_a_changed_horizon_is_heeded():
+    mpc = LinearMPC(**BOUNDED)
+    states = np.random.default_rng(0).normal(size=(50, 2)) * 3
+    before = mpc.solve(states).feasible
+    mpc.horizon = 1
+    assert_allclose(mpc.solve(states).u, LinearMPC(**BOUNDED | {"horizon": 1}).solve(states).u)
+    assert mpc.solve(states).feasible.sum() > before.sum()
+
+
+def test_a_pickle_holds_only_what_was_stated():
+    stored = pickle.dumps(problem("tracking"))
+    assert b"Formulation" not in stored
+    assert b"Program" not in stored
+    state = [1.0, 0.5, 0.1, 0.3]
+    assert_allclose(pickle.loads(stored).solve(state).u, problem("tracking").solve(state).u)
 
 
 def test_json_as_engineers_write_it(tmp_path):

@@ -1,0 +1,88 @@
+"""The formulation of a `LinearMPC`, whose exact controller is a quadratic program."""
+
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+
+from .formulation import Budget, Expert, Formulation, Step, uniform
+from .guard import Guard, largest_guard
+from .model import Model
+from .qp import Labels, Program
+from .units import spectral_radius
+
+_RECOVERY = 1e3  # the cost of passing a bound by its scale, over that of a corner of the sample box
+_PROBES = 200  # states at which the size of the moves is looked at
+
+
+class LinearFormulation(Formulation):
+    budget = Budget(labels=60_000, runs=10_000, exact_runs=1000, steps=2000)
+
+    def __init__(
+        self, model: Model, input_names: tuple[str, ...], step: Step, horizon: int, soft_weight: float | None
+    ) -> None:
+        super().__init__(model, input_names, step)
+        self.horizon = horizon
+        self.soft_weight = soft_weight
+        self.can_tighten = soft_weight is None and len(model.rows.names) > 0
+
+    @cached_property
+    def program(self) -> Program:
+        """The MPC as the user stated it."""
+        return Program(self.model, self.horizon, self.soft_weight)
+
+    def hard_program(self) -> Program:
+        return Program(self.model, self.horizon)
+
+    def expert(self, tightening: float = 0.0, recover: bool = False) -> Expert:
+        rows = self.model.rows
+        model = replace(self.model, rows=rows._replace(bounds=rows.bounds * (1 - tightening)))
+        program = Program(model, self.horizon, self.soft_weight)
+        if not recover or self.soft_weight is not None:  # soft bounds need no recovery
+            return program.solve
+        return _with_fallback(program, Program(model, self.horizon, peak_weights=self._recovery_weights()))
+
+    def largest_moves(self) -> np.ndarray:
+        """The LQR's, or the MPC's at some states if those are larger, since state bounds may call for more."""
+        probes = uniform(self.model.sample_box, _PROBES, np.random.default_rng(0))
+        of_mpc = np.nan_to_num(np.abs(self.program.solve(probes).u)).max(axis=0)
+        of_lqr = np.abs(self.model.lqr) @ self.half_width
+        return np.maximum(of_lqr, of_mpc)
+
+    def guard(self, rng: np.random.Generator) -> Guard | None:
+        """Where no constraint is active the MPC is a linear law: the LQR, unless P was given."""
+        model = self.model
+        gain = self.program.gain
+        closed_loop = (model.A + model.B @ gain)[: model.n_errors, : model.n_errors]
+        radius = spectral_radius(closed_loop)
+        if radius >= 1:
+            raise ValueError(
+                f"P and horizon must let the MPC stabilise the plant, got the spectral radius {radius:.4g}: "
+                "leave P out, or lengthen the horizon"
+            )
+        return largest_guard(model, gain)
+
+    def settled(self, x: np.ndarray, guard: Guard | None) -> np.ndarray:
+        """Anywhere in the guard, since for a linear plant the cost from there on is known exactly."""
+        return super().settled(x, guard) if guard is None else guard.holds(x)
+
+    def _recovery_weights(self) -> np.ndarray:
+        """(constraints,): costs of squared violations, so high that keeping close to the bounds comes first."""
+        state_weights = self.model.terminal.diagonal() + self.model.stage.diagonal()[: self.n_states]
+        corner_cost = state_weights @ self.half_width**2 or 1
+        return _RECOVERY * corner_cost / self.scales**2
+
+
+def _with_fallback(program: Program, fallback: Program) -> Expert:
+    """The expert that asks `fallback` at the states where `program` has no solution."""
+
+    def solve(x: np.ndarray, laws: bool) -> Labels:
+        labels = program.solve(x, laws)
+        unsolved = ~labels.solved
+        recovered = fallback.solve(x[unsolved], laws)
+        labels.u[unsolved] = recovered.u
+        if labels.law is not None:
+            labels.law[unsolved] = recovered.law
+        return labels
+
+    return solve

@@ -1,0 +1,96 @@
+"""What is claimed for all states: a true claim is proved, and a false one is not."""
+
+import json
+
+import numpy as np
+import pytest
+from mpc_cases import CASES, distilled, problem
+from raddt_integrations.mpc import LinearMPC, PiecewiseAffineController, check_controller
+from raddt_integrations.mpc.problem.formulation import formulation_of
+from raddt_integrations.mpc.verify.polytopes import Cell, Space, search
+from scipy import optimize
+
+
+def changed(controller, tmp_path, change):
+    controller.save(tmp_path / "c.json")
+    document = json.loads((tmp_path / "c.json").read_text())
+    change(document)
+    (tmp_path / "c.json").write_text(json.dumps(document))
+    return PiecewiseAffineController.load(tmp_path / "c.json")
+
+
+@pytest.mark.parametrize("name", ["bounded", "polytope", "tracking"])
+def test_no_sampled_jump_exceeds_the_proved_one(name):
+    result = distilled(name, 700)
+    controller = result.controller
+    claim = result.report.claims["largest jump"]
+    formulation = formulation_of(problem(name))
+    a, b = np.random.default_rng(1).uniform(*controller.domain, (2, 10_000, formulation.n_states))
+    for _ in range(40):  # each segment is halved toward its larger change
+        middle = (a + b) / 2
+        first = (np.abs(controller(middle) - controller(a)) > np.abs(controller(middle) - controller(b)))[:, :1]
+        a, b = np.where(first, a, middle), np.where(first, middle, b)
+    rows = formulation.model.rows
+    inside = ((a @ rows.after.T >= rows.bounds[:, 0]) & (a @ rows.after.T <= rows.bounds[:, 1])).all(axis=1)
+    jumps = np.abs(controller(a) - controller(b))[inside & problem(name).solve(a).feasible] / formulation.input_range
+    assert claim.proved
+    assert claim.bound / 20 - 1e-4 < jumps.max() <= claim.bound
+
+
+def test_a_thin_fault_is_found_by_the_proof(tmp_path):
+    """A slice of width 1e-3 pushes on at full speed. Sampling would hardly meet it."""
+
+    def add_slice(document):
+        tree = document["trees"][0]
+        shift = [[node + 2 for node in tree[side]] for side in ("left", "right")]
+        end = 2 * len(tree["left"]) + 3
+        tree |= {"left": [1, end, *shift[0]], "right": [2, end + 1, *shift[1]]}
+        tree["split_weight"][:0], tree["split_threshold"][:0] = [[1, 0], [1, 0]], [document["domain"][0][0] + 1e-3, -99]
+        tree["leaf_bias"] += [[0], [0.7]]
+        tree["leaf_weight"] += [[[0, 0]], [[0, 0]]]
+
+    faulty = changed(distilled("bounded").controller, tmp_path, add_slice)
+    claims = check_controller(faulty, problem("bounded"), 0, effort=0.01).claims
+    assert not claims["state bounds"].proved
+    assert claims["state bounds"].state[0] < faulty.domain[0, 0] + 1.1e-3
+    assert claims["largest jump"].bound == pytest.approx(0.7 / 1.7, abs=1e-3)
+
+
+@pytest.mark.parametrize(
+    ("key", "factor", "claim"),
+    [
+        ("guard_gain", -1, "local stability"),
+        ("guard_shape", 0.9, "local stability"),
+        ("u_bounds", 1.01, "input bounds"),
+    ],
+)
+def test_a_changed_controller_loses_its_claim(key, factor, claim, tmp_path):
+    other = changed(
+        distilled("bounded").controller, tmp_path, lambda d: d.update({key: (factor * np.array(d[key])).tolist()})
+    )
+    assert not check_controller(other, problem("bounded"), 0, effort=0.01).claims[claim].proved
+
+
+def test_a_failed_lp_proves_nothing(monkeypatch):
+    controller = distilled("bounded").controller
+    monkeypatch.setattr(optimize, "linprog", lambda *_, **__: optimize.OptimizeResult(status=4))
+    claims = check_controller(controller, problem("bounded"), 0, effort=0.01).claims
+    assert [name for name, claim in claims.items() if not claim.proved] == ["state bounds", "largest jump"]
+
+
+def test_an_offset_on_another_plant_is_not_called_rounding():
+    leaky = LinearMPC(**CASES["tracking"] | {"A": [[0.99999, 0.5], [0, 1]]})
+    claim = check_controller(distilled("tracking").controller, leaky, 0, effort=0.01).claims["local stability"]
+    assert not claim.proved
+    assert "there is an offset" in claim.text
+
+
+@pytest.mark.parametrize(("budget", "expected", "is_tight"), [(0, 1.0, False), (100, 0.25, True)])
+def test_a_search_that_stops_early_still_gives_a_bound(budget, expected, is_tight):
+    """The largest v in [-1, 1], over the parts v ≤ -0.5, v ≤ 0.25 and the empty v ≥ 2."""
+    objective = np.array([1.0, 0.0])
+    parts = [Cell(objective, np.array([row]), None) for row in ([1.0, 0.5], [1.0, -0.25], [-1.0, 2.0])]
+    root = Cell(objective, np.zeros((0, 2)), lambda: iter(parts))
+    bound = search(Space(np.array([[-1.0], [1.0]]), np.zeros((0, 2))), [root], floor=0, budget=budget)
+    assert expected <= bound.value < expected + 1e-5
+    assert (bound.point is not None) == is_tight
