@@ -1,9 +1,11 @@
 """Small problems, and their controllers, which the MPC tests share."""
 
+import json
 import warnings
 from functools import cache
 
-from raddt_integrations.mpc import LinearMPC, distill_mpc
+import numpy as np
+from raddt_integrations.mpc import LinearMPC, PiecewiseAffineController, distill_mpc
 
 MASS = {"A": [[1, 0.5], [0, 1]], "B": [[0.125], [0.5]], "Q": [[1, 0], [0, 0.1]], "R": [[0.1]], "horizon": 6}
 BOUNDED = MASS | {"u_min": [-1], "u_max": [0.7], "x_min": [None, -2], "x_max": [6, 2], "sample_min": [-5, -2]}
@@ -29,3 +31,15 @@ def distilled(name, max_bytes=4000):
         warnings.filterwarnings("ignore", "The controller MISSES")
         effort = 0.2 if name == "bounded" else 0.03
         return distill_mpc(problem(name), seed=0, effort=effort, max_bytes=max_bytes, progress=False)
+
+
+def states_for(controller, count=2000):
+    return np.random.default_rng(1).uniform(*controller.domain, (count, len(controller.state_names)))
+
+
+def changed(controller, tmp_path, change):
+    controller.save(tmp_path / "c.json")
+    document = json.loads((tmp_path / "c.json").read_text())
+    change(document)
+    (tmp_path / "c.json").write_text(json.dumps(document))
+    return PiecewiseAffineController.load(tmp_path / "c.json")

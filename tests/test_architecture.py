@@ -12,7 +12,10 @@ import pytest
 
 ROOT = Path(__file__).parent.parent
 LISTED = ROOT / "tests/samples/public_api.txt"
-PUBLIC = ["raddt_layer", *(f"raddt_layer.{name}" for name in ("checks", "export", "functional", "progress", "storage", "trees"))]
+PUBLIC = [
+    "raddt_layer",
+    *(f"raddt_layer.{name}" for name in ("checks", "export", "functional", "progress", "storage", "trees")),
+]
 PUBLIC += [f"raddt_integrations.{name}" for name in ("mpc", "sb3", "sklearn")]
 FOLDERS = {"raddt_layer": "raddt_layer", "raddt_integrations": "integrations"}
 CORE_ROOMS = ["trees", "kernels", "frozen", "layer", "export", "training"]  # each imports only those before it
@@ -23,7 +26,10 @@ def sources():
     """Each module's full name, and its syntax tree."""
     for package, folder in FOLDERS.items():
         for path in (ROOT / folder).rglob("*.py"):
-            yield ".".join([package, *path.relative_to(ROOT / folder).with_suffix("").parts]), ast.parse(path.read_bytes())
+            yield (
+                ".".join([package, *path.relative_to(ROOT / folder).with_suffix("").parts]),
+                ast.parse(path.read_bytes()),
+            )
 
 
 def imports(package=""):
@@ -81,7 +87,9 @@ def test_no_module_reaches_into_the_private_names_of_another():
     ours = set().union(*(defined(tree) for _, tree in sources()))
     for module, tree in sources():
         foreign = ours - defined(tree)
-        assert not [ast.unparse(node) for node in private_attributes(tree) if node.attr in foreign and not is_own(node)], module
+        assert not [
+            ast.unparse(node) for node in private_attributes(tree) if node.attr in foreign and not is_own(node)
+        ], module
     for module, name in imports():
         assert not (name.startswith("raddt") and name.rpartition(".")[2].startswith("_")), (module, name)
 

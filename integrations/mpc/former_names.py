@@ -6,7 +6,7 @@ from types import ModuleType
 from .problem.model import Constraints, Model
 from .problem.qp import Program
 
-_FORMER_MODULES = {
+_FORMER_MODULES: dict[str, dict[str, type]] = {
     "model": {"Model": Model, "Rows": Constraints},
     "qp": {"Program": Program},
 }

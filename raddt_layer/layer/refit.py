@@ -8,8 +8,8 @@ import numpy as np
 
 from .. import checks, losses, topology
 from ..losses import Loss
-from ..trees.leaf_fits import LeafFits, LeafModel, fit_toward_parents, refine_on_rows
 from ..trees.column_statistics import moments
+from ..trees.leaf_fits import LeafFits, LeafModel, fit_toward_parents, refine_on_rows
 from . import parameters
 from .router import route_sample
 from .tree import HardObliqueTree, check_layer, trained_with_custom_loss

@@ -11,24 +11,12 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import torch
-from mpc_cases import BOUNDED, CASES, distilled, problem
+from mpc_cases import BOUNDED, CASES, changed, distilled, problem, states_for
 from numpy.testing import assert_allclose
 from oracle import HOSTILE_NAMES, STRICT_C
 from raddt_integrations.mpc import LinearMPC, PiecewiseAffineController, distill_mpc
 
 SAMPLES = Path(__file__).parents[3] / "samples"
-
-
-def states_for(controller, count=2000):
-    return np.random.default_rng(1).uniform(*controller.domain, (count, len(controller.state_names)))
-
-
-def changed(controller, tmp_path, change):
-    controller.save(tmp_path / "c.json")
-    document = json.loads((tmp_path / "c.json").read_text())
-    change(document)
-    (tmp_path / "c.json").write_text(json.dumps(document))
-    return PiecewiseAffineController.load(tmp_path / "c.json")
 
 
 @pytest.mark.parametrize("optimise", ["-O2", "-Ofast"])

@@ -4,14 +4,10 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from mpc_cases import CASES, distilled, problem
+from mpc_cases import CASES, distilled, problem, states_for
 from numpy.testing import assert_allclose, assert_array_equal
 from raddt_integrations.mpc import ControlLaw, PiecewiseAffineController, distill_mpc
 from raddt_integrations.mpc.problem.formulation import formulation_of
-
-
-def states_for(controller, count=2000):
-    return np.random.default_rng(1).uniform(*controller.domain, (count, len(controller.state_names)))
 
 
 def test_a_small_problem_is_exact_and_proved():

@@ -1,22 +1,12 @@
 """What is claimed for all states: a true claim is proved, and a false one is not."""
 
-import json
-
 import numpy as np
 import pytest
-from mpc_cases import CASES, distilled, problem
-from raddt_integrations.mpc import LinearMPC, PiecewiseAffineController, check_controller
+from mpc_cases import CASES, changed, distilled, problem
+from raddt_integrations.mpc import LinearMPC, check_controller
 from raddt_integrations.mpc.problem.formulation import formulation_of
 from raddt_integrations.mpc.verify.polytopes import Cell, Space, search
 from scipy import optimize
-
-
-def changed(controller, tmp_path, change):
-    controller.save(tmp_path / "c.json")
-    document = json.loads((tmp_path / "c.json").read_text())
-    change(document)
-    (tmp_path / "c.json").write_text(json.dumps(document))
-    return PiecewiseAffineController.load(tmp_path / "c.json")
 
 
 @pytest.mark.parametrize("name", ["bounded", "polytope", "tracking"])
