@@ -137,7 +137,7 @@ class TreePolicyBase(BasePolicy):
         in_tree = {parameter for group in tree_groups for parameter in group["params"]}
         others = [parameter for parameter in parameters if parameter not in in_tree]
 
-        options = self.optimizer_kwargs | {"lr": float(rate)}
+        options: dict[str, Any] = self.optimizer_kwargs | {"lr": float(rate)}
         if self.optimizer_class is torch.optim.Adam and "foreach" not in options:
             options.setdefault("fused", True)  # on tensors this small, the number of calls decides the time
         groups: list[dict[str, Any]] = [{"params": others}, *tree_groups]

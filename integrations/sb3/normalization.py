@@ -74,6 +74,7 @@ def find(
 
 
 def _check_shapes(statistics: Statistics | None, space: Any) -> None:
+    expected: dict[Any, Any]
     expected = {key: part.shape for key, part in space.items()} if isinstance(space, Dict) else {None: space.shape}
     shapes = {key: moments.mean.shape for key, moments in _moments(statistics).items()}
     if any(shape != expected.get(key) for key, shape in shapes.items()):

@@ -20,6 +20,11 @@ def refresh(layer: nn.Module) -> None:
             setattr(layer, hook.name, hook.compute_weight(layer, do_power_iteration=False))
 
 
+def read(layer: nn.Module, name: str) -> Tensor:
+    """The parameter as the layer computes with it."""
+    return getattr(layer, name)
+
+
 @torch.no_grad()
 def assign(layer: nn.Module, **arrays: np.ndarray | None) -> None:
     """Overwrite the parameters for which an array is given: all of them, or none if one cannot take its values."""

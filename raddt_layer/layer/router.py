@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .. import checks, functional
 from ..kernels.eligibility import in_torch_func, is_readable
-from . import dispatch, parameters, pretrained
+from . import dispatch, hard_path, parameters, pretrained
 from .standardizer import MAX_MAGNITUDE, PreciseBuffers, Standardizer, widest_float
 
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
@@ -98,7 +98,7 @@ class Router(PreciseBuffers):
 
     def leaf_index(self, x: Tensor) -> Tensor:
         """Each row's leaf, (...,) int64: 0 is the leftmost, ties go left, and a row that is not finite gives -1."""
-        return self._leaf_index(self._exact_inputs(self._rows(x))).reshape(x.shape[:-1])
+        return self._route(self._rows(x))[0].reshape(x.shape[:-1])
 
     @torch.no_grad()
     def update_statistics(self, x: Tensor, *, keep_tree: bool = False) -> None:
@@ -172,7 +172,7 @@ class Router(PreciseBuffers):
 
     def _splits(self) -> tuple[Tensor, Tensor]:
         """The weights and thresholds that Softmin sees."""
-        weight = at_least_single(self.split_weight)
+        weight = at_least_single(parameters.read(self, "split_weight"))
         threshold = at_least_single(self.split_threshold)
         if self.standardizer is None:
             return weight, threshold
@@ -182,8 +182,10 @@ class Router(PreciseBuffers):
     def _violations(self, rows: Tensor) -> Tensor:
         return functional.violations(rows, *self._splits())
 
-    def _leaf_index(self, rows: Tensor) -> Tensor:
-        return dispatch.leaf_index(rows, self.split_weight, self.split_threshold, self._backend)
+    def _route(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """As `hard_path.route`."""
+        weight = parameters.read(self, "split_weight")
+        return hard_path.route(rows, self.standardizer, weight, self.split_threshold, self._backend)
 
     def _rows(self, x: Tensor) -> Tensor:
         """`x` as (rows, features). Every computation starts here."""
@@ -192,11 +194,6 @@ class Router(PreciseBuffers):
             raise TypeError(f"x must be a tensor of real numbers, got {x.dtype if isinstance(x, Tensor) else type(x)}")
         checks.width("x", x.shape, self.in_features)
         return x if x.ndim == 2 else x.reshape(-1, self.in_features)
-
-    def _exact_inputs(self, rows: Tensor) -> Tensor:
-        """Standardised rows, in float64 where that is cheap, so that they take the leaf that `freeze()` gives them."""
-        rows = rows.to(widest_float(rows.device) if is_readable(rows) else self._dtype)
-        return rows if self.standardizer is None else self.standardizer(rows)
 
     def _soft_inputs(self, rows: Tensor, counted: Tensor | None, by_batch: bool = True) -> Inputs:
         """For Softmin. `by_batch` lets a tree in training use the statistics of the `counted` rows (None: all)."""
@@ -251,8 +248,9 @@ def route_sample(tree: Router, x: Any) -> tuple[np.ndarray, np.ndarray]:
     for name in ("split_weight", "split_threshold"):
         checks.finite(name, checks.floats(name, getattr(tree, name)))
     device = tree.split_weight.device
-    inputs = tree._exact_inputs(torch.tensor(sample_rows(tree, x), device=device, dtype=widest_float(device)))
-    return inputs.numpy(force=True).astype(np.float64), tree._leaf_index(inputs).numpy(force=True)
+    rows = torch.tensor(sample_rows(tree, x), device=device, dtype=widest_float(device))
+    inputs = rows if tree.standardizer is None else tree.standardizer(rows)
+    return inputs.numpy(force=True).astype(np.float64), tree.leaf_index(rows).numpy(force=True)
 
 
 def at_least_single(parameter: Tensor) -> Tensor:

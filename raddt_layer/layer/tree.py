@@ -14,7 +14,7 @@ from .. import checks, losses
 from ..frozen.output_map import OutputMap
 from ..frozen.tree import FrozenTree
 from ..losses import Loss
-from . import conversion, dispatch, initialization, parameters, targets
+from . import conversion, dispatch, hard_path, initialization, parameters, targets
 from .router import Inputs, Router, at_least_single, full_precision, sample_rows
 from .standardizer import widest_float
 
@@ -255,12 +255,9 @@ class HardObliqueTree(Router):
 
     def _hard_outputs(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:
         """The outputs, and which rows were finite."""
-        rows = self._exact_inputs(rows)
-        leaf = self._leaf_index(rows)
-        finite = leaf >= 0
-        if self.leaf_weight is not None:
-            rows = torch.where(finite.unsqueeze(-1), rows, 0).to(self._dtype)
-        return dispatch.leaf_outputs(rows, *self._leaves(), self._loss, leaf.clamp(min=0)), finite
+        leaf, rows = self._route(rows)
+        values = hard_path.leaf_values(rows, leaf.clamp(min=0), *self._leaves())
+        return self._loss.tensor_link(values), leaf >= 0
 
 
 def check_layer(tree: object) -> None:
