@@ -10,6 +10,9 @@ from torch.nn.utils.weight_norm import WeightNorm
 
 _ROUND_TRIP = 4  # roundings by which a value may change on its way through a parametrisation's inverse and back
 
+# The buffer that says which features a weight may use. It broadcasts to the weight, and only a sparsified layer has it.
+MASKS = {"split_weight": "split_mask", "leaf_weight": "leaf_mask"}
+
 
 def refresh(layer: nn.Module) -> None:
     """Recompute the tensors that pruning and torch's older norms keep current only when the module is called."""
@@ -22,7 +25,18 @@ def refresh(layer: nn.Module) -> None:
 
 def read(layer: nn.Module, name: str) -> Tensor:
     """The parameter as the layer computes with it."""
-    return getattr(layer, name)
+    return masked(layer, name, getattr(layer, name))
+
+
+def masked(layer: nn.Module, name: str, tensor: Tensor) -> Tensor:
+    """`tensor`, which has the shape of the weight `name`, with zeros for the features that this may not use."""
+    allowed = mask(layer, name)
+    return tensor if allowed is None else torch.where(allowed, tensor, 0)
+
+
+def mask(layer: nn.Module, name: str) -> Tensor | None:
+    """Which features the weight `name` may use: (splits, features) or (leaves, 1, features). None if all."""
+    return layer._buffers.get(MASKS[name]) if name in MASKS else None
 
 
 @torch.no_grad()
