@@ -4,7 +4,7 @@ import casadi
 import numpy as np
 from raddt_integrations.mpc import ControlLaw, distill_mpc
 
-HORIZON = 10
+JOINT_LEVELS = 10
 SAMPLE_TIME = 0.2
 
 
@@ -20,17 +20,17 @@ def step(x, u):
 
 def make_law():
     start = casadi.SX.sym("x", 2)
-    moves = casadi.SX.sym("u", HORIZON)
+    moves = casadi.SX.sym("u", JOINT_LEVELS)
     x = start
     cost = 0
-    for k in range(HORIZON):
+    for k in range(JOINT_LEVELS):
         x = step(x, [moves[k]])
         cost += x[0] ** 2 + x[1] ** 2 + 0.5 * moves[k] ** 2
     options = {"print_time": False, "ipopt": {"print_level": 0, "sb": "yes", "tol": 1e-6}}
     solver = casadi.nlpsol("mpc", "ipopt", {"x": moves, "p": start, "f": cost + 5 * (x[0] ** 2 + x[1] ** 2)}, options)
 
     def law(x):
-        solution = solver(x0=np.zeros(HORIZON), p=x, lbx=-1, ubx=1)  # the same guess in every call
+        solution = solver(x0=np.zeros(JOINT_LEVELS), p=x, lbx=-1, ubx=1)  # the same guess in every call
         return float(solution["x"][0]) if solver.stats()["success"] else None
 
     return law

@@ -1,9 +1,20 @@
-"""What a tree is fitted to minimise. Everything that depends on the loss is a member of its `Loss`.
+"""What a tree is fitted to minimise.
 
 A leaf gives raw *values*, and the loss's link turns them into the tree's outputs. Arrays are (rows, outputs).
 
-To add a loss, subclass `Loss`, give it a new objective number, and add that number's branch to `_costs` in
-`kernels/softmin.py`.
+To add a loss:
+
+1. Subclass `Loss`, with a new objective number, and add that number's branch to `_costs` in `kernels/softmin.py`.
+2. Let users choose it. Today they choose a `task`, which `for_task` turns into a loss, so a second loss for one task
+   needs an argument of `fit_tree` and a field of `FitOptions`, whose `loss` the whole trainer reads.
+
+Three things to know:
+
+- The trainer standardises the target, and does so again for each subtree. A parameter such as Huber's δ is therefore in
+  standard deviations of the rows at hand, and the kernel has it only as a constant.
+- Unless `fits_by_sums`, leaves are fitted iteratively. A streamed fit cannot do that: it keeps the leaves of gradient
+  descent, and does not prune.
+- The teacher's booster has its own Newton steps, for squared error and cross-entropy.
 """
 
 from abc import ABC, abstractmethod
@@ -191,7 +202,7 @@ class CrossEntropy(Loss):
         return total, odds * (weight / norm)[:, None] - weighted_y
 
 
-_BY_TASK = {loss.task: loss for loss in (SquaredError(), CrossEntropy())}
+_BY_TASK: dict[str, Loss] = {"regression": SquaredError(), "classification": CrossEntropy()}
 
 
 def for_task(task: str) -> Loss:

@@ -1,6 +1,6 @@
 """Read a `FrozenTree`, see it, and run it without Python.
 
-Each format is a module with one public function, which takes the tree first and reads nothing else:
+Each format is a module whose public functions take a `FrozenTree` first:
 
     text      rules.py, explanation.py
     plots     tree_plot.py, region_plot.py; history_plot.py, which draws a fit and not a tree
@@ -15,7 +15,8 @@ They share:
     canvas.py     axes and colours
 
 To add a format, write a module with its `to_<format>(frozen, ...)`, and list that function below. A program must take
-every step of a prediction that `FrozenTree`'s docstring lists; `_predict` in onnx_graph.py is a short model. Load an
+every step of a prediction that `FrozenTree`'s docstring lists, and answer a row that is not finite;
+`_predict` in onnx_graph.py is a short model. Load an
 optional package with `checks.import_extra`, and write files with `storage.write_atomically`.
 """
 

@@ -74,8 +74,8 @@ def fit_tree(
     """Fit one hard oblique tree: by default, that of least training loss up to the given depth.
 
     Args:
-        X: (rows, features): an array, memory map, tensor or DataFrame of finite numbers, in any units. From
-            100,000 rows on it is read in blocks, and not copied.
+        X: (rows, features): an array, memory map, tensor or DataFrame of finite numbers, in any units. A large one
+            is read in blocks, and not copied.
         y: (rows,) or (rows, outputs). For classification: class indices, text labels, or probabilities.
         depth: at most 24; with `regularize`, also "auto". Leaves that no row reaches are removed.
         leaves: "constant" or "linear".

@@ -25,7 +25,7 @@ from .data.table import Table
 from .descent.streamed import StreamedDescent
 from .result import Candidate, FitResult
 from .runner import TimeIsUp
-from .search.moves import HORIZON
+from .search.moves import JOINT_LEVELS
 from .search.pruning import limit_leaves, prune_on_held_out
 from .search.search import Plan, Search
 from .streamed_growth import grow
@@ -160,7 +160,7 @@ class StreamedFit:
             return
         leaf = Splits.leaf(self.stream.blank.n_features)
         self._consider(0, leaf)
-        proposals = [self._grown(leaf, min(self.depth, HORIZON)), *self._searched_tops()]
+        proposals = [self._grown(leaf, min(self.depth, JOINT_LEVELS)), *self._searched_tops()]
         sample = self.stream.sample(_RANKING_ROWS, self.own_rng)
         proposals.sort(key=lambda splits: self._score(sample, splits).loss)
         for start, splits in enumerate(proposals[:_N_STARTS]):
@@ -176,13 +176,13 @@ class StreamedFit:
     def _search_top(self, sample: Problem) -> Splits:
         if not self.model.fits_by_sums:  # the search would fit such leaves by iteration, for every candidate
             sample = replace(sample, model=LeafModel(self.model.loss, linear=False))
-        plan = self.plan._replace(depth=min(self.depth, HORIZON), max_leaves=None, saved=False)
+        plan = self.plan._replace(depth=min(self.depth, JOINT_LEVELS), max_leaves=None, saved=False)
         search = Search(sample, plan, self.runner, self.own_rng)
         with contextlib.suppress(TimeIsUp):  # all ranks stop together, at the stream's next check
-            if self.depth <= HORIZON:
+            if self.depth <= JOINT_LEVELS:
                 search.run()
             else:
-                search.start(HORIZON, plan.starts, _SEARCH_STEPS, share=0.05)
+                search.start(JOINT_LEVELS, plan.starts, _SEARCH_STEPS, share=0.05)
         return search.result()
 
     def _own_sample(self, size: int) -> Problem:
@@ -241,7 +241,7 @@ class StreamedFit:
         effort = max(self.plan.effort, _MIN_EFFORT)
         if depth < self.depth:
             return self.plan.alphas or _INTERIM_ALPHAS, math.ceil(effort * _INTERIM_STEPS)
-        final_alphas = _FINAL_DEEP_ALPHAS if depth > HORIZON else _FINAL_SHALLOW_ALPHAS
+        final_alphas = _FINAL_DEEP_ALPHAS if depth > JOINT_LEVELS else _FINAL_SHALLOW_ALPHAS
         return self.plan.alphas or final_alphas, math.ceil(effort * _FINAL_STEPS)
 
     def _consider(
@@ -290,7 +290,7 @@ def _depth_to_grow(plan: Plan, blank: Problem, n_rows: int) -> int:
         rows_per_leaf = _ROWS_PER_CONSTANT_LEAF
         if blank.model.linear:
             rows_per_leaf = _ROWS_PER_LEAF_COEFFICIENT * (blank.n_features + 1)
-        supported = int(np.clip(np.log2(n_rows / rows_per_leaf), 1, _MAX_AUTO_DEPTH if can_prune else HORIZON))
+        supported = int(np.clip(np.log2(n_rows / rows_per_leaf), 1, _MAX_AUTO_DEPTH if can_prune else JOINT_LEVELS))
         plan = plan._replace(depth=max(supported, plan.init.depth if plan.init else 0))
     if can_prune or plan.max_leaves is None:
         return plan.grown_depth

@@ -9,7 +9,7 @@ from .data.problem import Problem
 from .data.splits import Splits
 from .data.stream import Stream
 from .descent.streamed import can_whiten
-from .search.moves import HORIZON
+from .search.moves import JOINT_LEVELS
 
 _MAX_TARGETS = 8  # more outputs are mixed at random into so many, which bounds the size of each leaf's sums
 _SAMPLE_ROWS_PER_LEAF = 200  # a rough direction will do, since annealing follows
@@ -42,7 +42,7 @@ def grow(
     n_features = stream.blank.n_features
     n_outputs = stream.blank.y.shape[1]
     mix = np.eye(n_outputs) if n_outputs <= _MAX_TARGETS else shared_rng.normal(size=(n_outputs, _MAX_TARGETS))
-    noise_size = _MUCH_NOISE if stream.leaf_model.linear or depth <= HORIZON else _LITTLE_NOISE
+    noise_size = _MUCH_NOISE if stream.leaf_model.linear or depth <= JOINT_LEVELS else _LITTLE_NOISE
     for _ in range(depth):
         shallow = splits.leaf_depths() < depth
         if not shallow.any():

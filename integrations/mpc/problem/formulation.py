@@ -73,7 +73,7 @@ class Formulation(ABC):
 
     @abstractmethod
     def expert(self, tightening: float = 0.0, recover: bool = False) -> Expert:
-        """The exact controller, with the bounds of `model.rows` moved toward 0 by the share `tightening`.
+        """The exact controller, with each bound of `model.rows` moved inward by the share `tightening` of its size.
 
         With `recover` it also answers where the state bounds cannot be kept, if it can: by passing them the least.
         """

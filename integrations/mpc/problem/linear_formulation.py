@@ -36,7 +36,8 @@ class LinearFormulation(Formulation):
 
     def expert(self, tightening: float = 0.0, recover: bool = False) -> Expert:
         rows = self.model.rows
-        model = replace(self.model, rows=rows._replace(bounds=rows.bounds * (1 - tightening)))
+        inward = np.sign(rows.bounds) * [1, -1]  # 1 where a bound gets tighter by growing in size
+        model = replace(self.model, rows=rows._replace(bounds=rows.bounds * (1 + inward * tightening)))
         program = Program(model, self.horizon, self.soft_weight)
         if not recover or self.soft_weight is not None:  # soft bounds need no recovery
             return program.solve

@@ -1,12 +1,16 @@
-"""From what the user states to a `Model`, in one step for each feature.
+"""From what the user states to a `Model`, in one step for each part of a problem.
 
-A step takes the model so far and its feature's arguments as the user gave them. It checks these, and returns the model
-with the feature added, or unchanged if the user does not ask for it.
+A step takes the model so far and its part's arguments as the user gave them. It checks these, and returns the model
+with the part added, or unchanged if the user does not ask for it.
 
 To add a kind of constraint, write a step that joins its `Constraints` to `model.rows`, as `with_polytope` does, and
 call it in the constructor of `LinearMPC`. The solver, the guard, the closed-loop runs and the proofs all read those
 rows. A step that lengthens the state goes after those that constrain the plant's own states, and before
 `with_tracking`, since the references come last.
+
+A row is linear and holds at every step of the horizon, so a terminal set would need work in `least_distance.py`.
+The trees only learn to keep a row. A limit that the controller must keep exactly, as it does rate limits, also needs a
+place in `Safeguards`, with its C, its JSON and its proof.
 """
 
 from dataclasses import replace

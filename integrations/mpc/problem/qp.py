@@ -8,7 +8,7 @@ A state then takes up to three steps:
 
 1. If w = 0 keeps the constraints, it is the optimum, and no solver is needed.
 2. Otherwise DAQP finds w, or says that there is none.
-3. For a very unstable plant that "none" may be due to rounding, so `Runaway` gives a second opinion.
+3. For a very unstable plant that "none" may be due to rounding, so `RunawaySolver` gives a second opinion.
 
 The solver's tolerances are absolute, so it must never see the user's units. |w|² is a cost, whatever the units of
 states and inputs. Each constraint is divided by how far a unit of w can move it, which makes it the root of a cost too.
@@ -24,7 +24,7 @@ import numpy as np
 
 from . import least_distance, solvers
 from .model import Model
-from .runaway import Runaway
+from .runaway import RunawaySolver
 from .units import spectral_radius
 
 _UNSTEERED = 1e-10  # of the most that inputs can move a constraint at any step: less is rounding
@@ -203,7 +203,7 @@ class Program:
         return corrections
 
     def _ask_second_opinion(self, labels: Labels, unsolved: np.ndarray) -> None:
-        """Fill in the labels at those of the indices `unsolved` at which `Runaway` finds a solution after all."""
+        """Fill in the labels at those of the indices `unsolved` at which `RunawaySolver` finds a solution after all."""
         if self._runaway is None:
             return
         if self._shortened is not None:  # what cannot be kept for a few steps cannot be kept for all
@@ -224,11 +224,11 @@ class Program:
         return not rows.on_states_alone.all()
 
     @cached_property
-    def _runaway(self) -> Runaway | None:
+    def _runaway(self) -> RunawaySolver | None:
         """The solver for a second opinion, if the plant is so unstable that DAQP may need one."""
         if self._charges_peak or self.horizon <= self._safe_horizon:
             return None
-        return Runaway(self.model, self.horizon)
+        return RunawaySolver(self.model, self.horizon)
 
     @cached_property
     def _shortened(self) -> "Program | None":

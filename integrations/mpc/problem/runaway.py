@@ -33,7 +33,7 @@ class _Slopes(NamedTuple):
     are_clear: bool  # whether rounding leaves no doubt about any of them
 
 
-class Runaway:
+class RunawaySolver:
     """Minimise the MPC's cost, written as |residual @ [x, inputs]|², within the input bounds."""
 
     def __init__(self, model: Model, horizon: int) -> None:
@@ -72,7 +72,7 @@ class Runaway:
         """Improve `inputs` until the free ones are at their best, and no fixed one is worth freeing."""
         free = (inputs > self.low) & (inputs < self.high)
         for _ in range(_TURNS_PER_INPUT * len(inputs)):
-            law = self._best_for_free(free, inputs)
+            law = self._solve_free_inputs(free, inputs)
             target = law @ np.append(x, 1)
             if (target.clip(self.low, self.high) != target).any():
                 inputs, on_bound = self._advance_to_first_bound(inputs, target)
@@ -89,7 +89,7 @@ class Runaway:
             return Plan(law[: self.model.B.shape[1]], self._keeps_constraints(x, inputs))
         return None
 
-    def _best_for_free(self, free: np.ndarray, inputs: np.ndarray) -> np.ndarray:
+    def _solve_free_inputs(self, free: np.ndarray, inputs: np.ndarray) -> np.ndarray:
         """(inputs, states + 1): the best free inputs as affine functions of x, and the fixed ones as they are."""
         on_x, on_inputs = np.hsplit(self.residual, [len(self.model.A)])
         law = np.zeros((len(inputs), on_x.shape[1] + 1))

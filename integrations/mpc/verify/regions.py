@@ -105,7 +105,7 @@ class Regions:
         bound = self.space.box[int(sign > 0), column] * self.units[column]
         return [np.append(np.zeros(self.n_states), bound), *self._rate_limits(j, sign)]
 
-    def within_rate_limit(self, j: int, sign: float, second: bool = False) -> np.ndarray:
+    def rate_limit_rows(self, j: int, sign: float, second: bool = False) -> np.ndarray:
         """The row, if there is one, that keeps u[j] or u'[j] from passing its rate limit on this side.
 
         A bound wins over a rate limit, so this holds where the previous input is within its bounds.
@@ -116,7 +116,7 @@ class Regions:
     def at_most(self, function: np.ndarray, j: int, sign: float, second: bool = False) -> np.ndarray:
         """The rows that keep u[j] or u'[j] from passing an affine function, or its rate limit, on this side."""
         row = self._not_beyond(function, self.column(j, second), sign)
-        return np.vstack([row, self.within_rate_limit(j, sign, second)])
+        return np.vstack([row, self.rate_limit_rows(j, sign, second)])
 
     def _rate_limits(self, j: int, sign: float) -> list[np.ndarray]:
         """The previous input plus its largest change on this side, as an affine function; or none."""

@@ -31,7 +31,7 @@ def excess_cells(regions: Regions, formulation: Formulation) -> Iterator[Cell]:
         # The tree of the input that matters most comes first, as it lowers the bound the most.
         slopes = objective[regions.column(0) : regions.column(0, second=True)]
         inputs = [j for j in np.argsort(-np.abs(slopes)).tolist() if slopes[j] != 0]
-        rate_limits = [regions.within_rate_limit(j, np.sign(slopes[j])) for j in inputs]
+        rate_limits = [regions.rate_limit_rows(j, np.sign(slopes[j])) for j in inputs]
         yield _excess_cell(regions, objective, np.vstack([regions.no_rows(), *rate_limits]), inputs, _ROOT)
 
 

@@ -19,7 +19,7 @@ from ..descent.coordinates import Coordinates
 from .polishing import polish
 from .starts import extend, grow
 
-HORIZON = 4  # the most levels that are trained together from scratch; deeper trees grow one level at a time
+JOINT_LEVELS = 4  # the most levels that are trained together from scratch; deeper trees grow one level at a time
 
 # Starts are numbered. Number 0 is greedy, and the others take these kinds in turn.
 _KINDS = ("guided", "random")
@@ -120,9 +120,9 @@ class Moves:
         yield from self._anneal(coordinates, start, schedule, rng)
 
     def regrow(self, subtree: Subtree) -> Iterator[Splits]:
-        """The subtree grown on to the horizon and annealed again; and new ones. Dead subtrees come back to life."""
+        """The subtree grown on to `JOINT_LEVELS` and annealed again; and new ones. Dead subtrees come back to life."""
         current = subtree.splits
-        depth = min(subtree.depth, HORIZON)
+        depth = min(subtree.depth, JOINT_LEVELS)
         if current.depth > depth:
             return
         rng = subtree.rng
@@ -144,9 +144,9 @@ class Moves:
             yield from _last_two(self.fresh(coordinates, depth, index, schedule, rng))
 
     def deepen(self, subtree: Subtree) -> Iterator[Splits]:
-        """The cheap part of `regrow`: the subtree grown on to the horizon, and annealed briefly."""
+        """The cheap part of `regrow`: the subtree grown on to `JOINT_LEVELS`, and annealed briefly."""
         current = subtree.splits
-        depth = min(subtree.depth, HORIZON)
+        depth = min(subtree.depth, JOINT_LEVELS)
         if current.depth >= depth or len(subtree.problem) < _MIN_ROWS_TO_DEEPEN:
             return
         coordinates = subtree.coordinates()

@@ -17,7 +17,7 @@ from ..data.problem import Problem
 from ..data.splits import Node, Split, Splits
 from ..result import Candidate
 from ..runner import Runner
-from .moves import HORIZON, RESUME_ALPHAS, Moves, Schedule, Stage, Subtree, usual_alphas
+from .moves import JOINT_LEVELS, RESUME_ALPHAS, Moves, Schedule, Stage, Subtree, usual_alphas
 from .pruning import limit_leaves
 from .starts import has_one_target
 
@@ -28,13 +28,13 @@ _START_STAGES = 5
 _STEPS_WITHOUT_SEARCH = 1000
 _STEPS_BEFORE_SEARCH = 500
 _QUICK_STEPS = 250
-_QUICK_START_DIVISOR = 3  # a quick search of a tree beyond the horizon takes only one in so many starts
+_QUICK_START_DIVISOR = 3  # a quick search of a tree beyond JOINT_LEVELS takes only one in so many starts
 
 # Rounds for each unit of effort. A round costs more with linear leaves, and gains less the deeper the tree.
 _ROUNDS = 6
 _LINEAR_ROUNDS = 2
-_DEEP_ROUNDS = 1  # beyond the horizon
-_VERY_DEEP_ROUNDS = 0.5  # beyond twice the horizon
+_DEEP_ROUNDS = 1  # beyond JOINT_LEVELS
+_VERY_DEEP_ROUNDS = 0.5  # beyond twice that
 _WORTH_A_ROUND = 0.02  # a round that gains less than this share of the loss is idle
 _IDLE_ROUNDS = 2  # so many in a row end the search; more at an effort above 1
 
@@ -92,7 +92,7 @@ class Search:
         if self.plan.effort == 0:
             self.start(self.root.depth, self.plan.starts, _STEPS_WITHOUT_SEARCH, share=1.0)
         else:
-            self.start(min(self.root.depth, HORIZON), self.plan.starts, _STEPS_BEFORE_SEARCH, share=0.1)
+            self.start(min(self.root.depth, JOINT_LEVELS), self.plan.starts, _STEPS_BEFORE_SEARCH, share=0.1)
             self._sweep(self.moves.regrow, share=0.4)
             self._refine(share=0.5)
         self._limit_leaves()
@@ -103,10 +103,10 @@ class Search:
         A subtree that could gain less than `negligible_loss` is left alone. `started` is called once there is a tree.
         """
         self._negligible_loss = negligible_loss
-        is_deep = self.root.depth > HORIZON
+        is_deep = self.root.depth > JOINT_LEVELS
         starts = math.ceil(self.plan.starts / _QUICK_START_DIVISOR) if is_deep else self.plan.starts
         try:
-            self.start(min(self.root.depth, HORIZON), starts, _QUICK_STEPS, share=0.1)
+            self.start(min(self.root.depth, JOINT_LEVELS), starts, _QUICK_STEPS, share=0.1)
         finally:
             if self.history:  # a fit that is stopped keeps the starts so far
                 started()
@@ -174,9 +174,9 @@ class Search:
                 return
 
     def _rounds_per_effort(self) -> float:
-        if self.root.depth > 2 * HORIZON:
+        if self.root.depth > 2 * JOINT_LEVELS:
             return _VERY_DEEP_ROUNDS
-        if self.root.depth > HORIZON:
+        if self.root.depth > JOINT_LEVELS:
             return _DEEP_ROUNDS
         return _LINEAR_ROUNDS if self.problem.model.linear else _ROUNDS
 
@@ -229,7 +229,7 @@ class Search:
         problem = subtree.problem
         current = subtree.splits
         is_small = len(problem) < len(self.problem) / _REROOTED_ROWS_DIVISOR
-        if is_small or subtree.depth > HORIZON or len(current.children) < 2:
+        if is_small or subtree.depth > JOINT_LEVELS or len(current.children) < 2:
             return
         likeliest, *others = _likely_roots(current, problem)
         runners_up = subtree.rng.permutation(others[:_RUNNERS_UP])

@@ -16,7 +16,7 @@ def deal_folds(problem: Problem, rng: np.random.Generator) -> np.ndarray:
     Copies of a row share a fold, or memorising would look like learning. But where the columns allow few distinct rows,
     new data repeats them too, and they are dealt like any others.
     """
-    originals, original_of_row = _find_copies(problem, rng)
+    originals, original_of_row = _group_copies(problem, rng)
     if len(originals) < 2 * FOLDS or _repeats_by_chance(problem.x, originals):
         originals = original_of_row = np.arange(len(problem))
 
@@ -29,7 +29,7 @@ def deal_folds(problem: Problem, rng: np.random.Generator) -> np.ndarray:
     return fold[original_of_row]
 
 
-def _find_copies(problem: Problem, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+def _group_copies(problem: Problem, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
     """The first of each set of equal rows, and each row's place in that list. A random projection tells rows apart."""
     fingerprint = (problem.x * rng.normal(size=problem.n_features)).sum(axis=1)
     fingerprint += (problem.y * rng.normal(size=problem.y.shape[1])).sum(axis=1)

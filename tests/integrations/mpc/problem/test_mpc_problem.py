@@ -176,3 +176,9 @@ def test_labels_of_a_state_space_system_are_kept():
     system = control.ss([[-1]], [[1]], [[1]], 0, states=["level"], inputs=["pump"])
     mpc = LinearMPC.from_state_space(system, 1, 1, 3, sample_time=0.1, input_names=["valve"])
     assert (mpc.state_names, mpc.input_names) == (("level",), ("valve",))
+
+
+def test_tightening_moves_a_positive_lower_bound_up():
+    mpc = LinearMPC(0.5, 1, 1, 100, 3, x_min=1, x_max=5, track=1, reference_min=2, reference_max=4)
+    x = np.array([[-20.0, 2.0]])
+    assert mpc.step(x, formulation_of(mpc).expert(tightening=0.04)(x, False).u)[0, 0] == pytest.approx(1.04)
