@@ -56,6 +56,7 @@ class TreePolicyBase(BasePolicy):
         options.setdefault("features_extractor_class", _default_extractor(observation_space))
         if leaves is None:
             leaves = spaces.default_leaves(action_space)
+        checks.choice("leaves", leaves, ("constant", "linear"))
         tree_options = {"depth": depth, "leaves": leaves, "tree_lr_scale": tree_lr_scale}
         self._tree_options: dict[str, Any] = _without_numpy(tree_options)
         self._warned = False

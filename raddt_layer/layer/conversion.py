@@ -3,7 +3,7 @@
 import numpy as np
 
 from .. import checks, losses
-from ..frozen.tree import FrozenTree, check_frozen, children_of, has_drift_clip
+from ..frozen.tree import FrozenTree, check_frozen, children_of
 from ..losses import Loss
 
 
@@ -11,17 +11,9 @@ def loss_to_reproduce(frozen: FrozenTree) -> Loss:
     """The loss of the layer that predicts as `frozen` does. Raises if there is no such layer."""
     check_frozen(frozen)
     loss = losses.for_link(None if frozen.output_map is None else frozen.output_map.kind)
-    is_unsupported = {
-        "input_clip": frozen.input_clip is not None and not has_drift_clip(frozen),
-        "leaf_bounds": frozen.leaf_bounds is not None,
-        "output_map": loss is None,
-    }
-    parts = [part for part, unsupported in is_unsupported.items() if unsupported]
-    if parts or loss is None:
-        raise ValueError(
-            f"a layer cannot reproduce the tree's {' and '.join(parts)}: "
-            f"to do without, pass frozen.replace({', '.join(f'{part}=None' for part in parts)})"
-        )
+    if loss is None or (loss.has_classes and frozen.leaf_bounds is not None):
+        part = "output_map" if loss is None else "leaf_bounds"
+        raise ValueError(f"a layer cannot reproduce the tree's {part}: to do without, pass frozen.replace({part}=None)")
     if frozen.depth > checks.MAX_COMPLETE_DEPTH:
         raise ValueError(
             f"frozen must have a depth of at most {checks.MAX_COMPLETE_DEPTH} to be padded, got {frozen.depth}"
@@ -30,8 +22,9 @@ def loss_to_reproduce(frozen: FrozenTree) -> Loss:
 
 
 def padded(frozen: FrozenTree) -> FrozenTree:
-    """The complete tree that predicts the same: a leaf above the last level becomes a subtree of its copies.
+    """The complete tree that predicts the same, apart from its input clip and its output map.
 
+    A leaf above the last level becomes a subtree of its copies.
     The new splits are random planes through the centre of the data and not zeros: the copies then see different rows,
     so that training can tell them apart.
     """
@@ -46,8 +39,17 @@ def padded(frozen: FrozenTree) -> FrozenTree:
     weight[is_added] = planes if frozen.feature_scale is None else planes / frozen.feature_scale
     threshold[is_added] = 0 if frozen.feature_center is None else weight[is_added] @ frozen.feature_center
     leaf = leaf_source - n_splits
-    slopes = None if frozen.leaf_weight is None else frozen.leaf_weight[leaf]
-    return FrozenTree.from_arrays(weight, threshold, frozen.leaf_bias[leaf], slopes)
+    bias = frozen.leaf_bias[leaf]
+    bounds = None if frozen.leaf_bounds is None else frozen.leaf_bounds[:, leaf]
+    if frozen.leaf_weight is None:
+        return FrozenTree.from_arrays(weight, threshold, bias if bounds is None else bias.clip(*bounds))
+    return FrozenTree.from_arrays(weight, threshold, bias, frozen.leaf_weight[leaf], leaf_bounds=bounds)
+
+
+def with_shares(frozen: FrozenTree, rows: np.ndarray) -> FrozenTree:
+    """With each leaf's share of the `rows`, and without the leaves that none of them reaches."""
+    counts = np.bincount(frozen.leaf_index(rows), minlength=frozen.n_leaves)
+    return frozen.replace(leaf_share=counts / counts.sum()).prune(np.flatnonzero(counts == 0))
 
 
 def with_unit_splits(frozen: FrozenTree) -> FrozenTree:

@@ -38,6 +38,15 @@ def start_regressor(split_weight: Tensor, split_threshold: Tensor, leaf_bias: Te
 
 
 @torch.no_grad()
+def start_shared(split_weight: Tensor, split_threshold: Tensor, shared_weight: Tensor, shared_bias: Tensor) -> None:
+    """Random splits through the centre, and a small linear map."""
+    split_weight.copy_(_random_directions(split_weight))
+    split_threshold.zero_()
+    start_slopes(shared_weight)
+    shared_bias.zero_()
+
+
+@torch.no_grad()
 def start_slopes(leaf_weight: Tensor) -> None:
     leaf_weight.normal_(std=_SLOPE / leaf_weight.shape[-1] ** 0.5)
 

@@ -27,6 +27,16 @@ def row_weights(weights: Tensor | None, shape: torch.Size, like: Tensor) -> tupl
     return weights / weights.sum().clamp(min=torch.finfo(like.dtype).tiny), weights > 0
 
 
+def without_ignored(weights: Tensor | None, y: Tensor, shape: torch.Size, ignore_index: int) -> Tensor | None:
+    """The weights, with 0 for each row whose class index is `ignore_index`."""
+    if _shape_per_row(y, shape) != () or y.is_floating_point():
+        return weights
+    ignored = y.long() == ignore_index
+    if is_readable(ignored) and not ignored.any():
+        return weights
+    return ~ignored if weights is None else _flat("weights", weights, shape).reshape(shape).masked_fill(ignored, 0)
+
+
 def for_own_loss(y: Tensor, shape: torch.Size, n_outputs: int, loss: Loss, counted: Tensor | None) -> Tensor:
     """(rows, outputs), with class indices made one-hot."""
     per_row = _shape_per_row(y, shape)
@@ -37,7 +47,7 @@ def for_own_loss(y: Tensor, shape: torch.Size, n_outputs: int, loss: Loss, count
     y = _counted_only(y.reshape(-1) if is_indices else y.reshape(-1, n_outputs), counted)
     if is_indices:
         if is_readable(y):
-            message = f"y must hold class indices from 0 to {n_outputs - 1}, got {{}}: weight 0 ignores a row"
+            message = f"y must hold class indices from 0 to {n_outputs - 1}, got {{}}: see ignore_index"
             _refuse(y[(y < 0) | (y >= n_outputs)], message)
         return y.unsqueeze(-1) == torch.arange(n_outputs, device=y.device)
     if loss.has_classes and is_readable(y):

@@ -3,14 +3,14 @@
 import math
 import warnings
 from collections.abc import Callable
-from typing import Literal
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from .. import checks, losses
+from .. import checks, functional, losses
 from ..frozen.output_map import OutputMap
 from ..frozen.tree import FrozenTree
 from ..losses import Loss
@@ -19,6 +19,11 @@ from .router import Inputs, Router, at_least_single, full_precision, sample_rows
 from .standardizer import widest_float
 
 DEFAULT_ALPHA = 5.0
+IGNORE_INDEX = -100  # as in torch's own losses
+
+_LEAF_KINDS = (*checks.LEAF_KINDS, "shared")
+_CORRECTION = 0.1  # what a shared leaf's own parameters are multiplied by: under Adam they learn this much slower
+_LIMITS = ("input_clip", "slope_limits")  # buffers that only `from_frozen` makes
 
 
 class HardObliqueTree(Router):
@@ -31,7 +36,8 @@ class HardObliqueTree(Router):
         in_features: the width of a row.
         out_features: the number of outputs, or of classes.
         depth: the tree has 2**depth leaves. At most 24.
-        leaves: "constant", or "linear" for an affine function of the row in each leaf.
+        leaves: "constant"; "linear", for an affine function of the row in each leaf; or "shared", for one affine
+            function that all leaves share, plus a small correction in each.
         task: "regression", or "classification", whose outputs are log-probabilities.
         alpha: the sharpness of Softmin. Raise it during training with an `AlphaScheduler`.
         normalize: True standardises the input as BatchNorm does and gives the splits unit norm, which keeps the tree
@@ -49,6 +55,8 @@ class HardObliqueTree(Router):
     """
 
     leaf_weight: nn.Parameter | None
+    shared_weight: nn.Parameter
+    shared_bias: nn.Parameter
     _trained_with_custom_loss = False
 
     def __init__(
@@ -67,7 +75,7 @@ class HardObliqueTree(Router):
     ) -> None:
         n_features = checks.integer("in_features", in_features, 1, checks.MAX_WIDTH)
         n_outputs = checks.integer("out_features", out_features, 1, checks.MAX_WIDTH)
-        linear = checks.choice("leaves", leaves, checks.LEAF_KINDS) == "linear"
+        linear = checks.choice("leaves", leaves, _LEAF_KINDS) != "constant"
         numbers_per_leaf = n_outputs * (n_features + 1) if linear else n_outputs
         super().__init__(n_features, depth, alpha, normalize, backend, device, dtype, numbers_per_leaf)
         self.out_features = n_outputs
@@ -81,6 +89,9 @@ class HardObliqueTree(Router):
 
         self.leaf_bias = parameter(n_outputs)
         self.register_parameter("leaf_weight", parameter(n_outputs, n_features) if linear else None)
+        if leaves == "shared":
+            self.shared_weight = nn.Parameter(self.split_weight.new_empty(n_outputs, n_features))
+            self.shared_bias = nn.Parameter(self.split_weight.new_empty(n_outputs))
         self.reset_parameters()
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -100,6 +111,7 @@ class HardObliqueTree(Router):
         weights: Tensor | None = None,
         *,
         loss: Callable[[Tensor, Tensor], Tensor] | None = None,
+        ignore_index: int = IGNORE_INDEX,
     ) -> Tensor:
         """The paper's objective Σ_t S_t · loss(leaf_t(x), y), averaged over rows and outputs, in either mode.
 
@@ -113,9 +125,12 @@ class HardObliqueTree(Router):
             loss: replaces squared error or cross-entropy. Called as `loss(outputs, targets)` on one row for each pair
                 of a row and a leaf, and must not reduce: `partial(F.l1_loss, reduction="none")`. Takes the dense path.
                 `refit_leaves` does not know this loss, and would undo its fit.
+            ignore_index: for classification, a class index that gives its row the weight 0.
         """
         rows = self._rows(x)
         shape = x.shape[:-1]
+        if self._loss.has_classes:
+            weights = targets.without_ignored(weights, y, shape, ignore_index)
         with full_precision(x):
             row_weight, counted = targets.row_weights(weights, shape, self.leaf_bias.new_empty(0, dtype=self._dtype))
             if loss is None:
@@ -130,25 +145,43 @@ class HardObliqueTree(Router):
             inputs = self._soft_inputs(rows, counted)
             tree = self._soft_tree()
             custom = None if loss is None else targets.per_leaf(loss)
-            total = dispatch.expected_loss(inputs.rows, y, row_weight, tree, custom)
+            if self._limit("slope_limits") is None:
+                total = dispatch.expected_loss(inputs.rows, y, row_weight, tree, custom)
+            else:
+                outputs = self._all_outputs(inputs.rows)
+                leaf_losses = (
+                    self._loss.tensor_value(outputs, y.unsqueeze(-2)) if custom is None else custom(outputs, y)
+                )
+                total = functional.expected_loss(self._shares(inputs.rows), leaf_losses) @ row_weight
         return _nan_unless_defined(dispatch.nan_unless_finite(total, *tree.parameters), inputs, row_weight)
 
     def leaf_outputs(self, x: Tensor) -> Tensor:
         """Every leaf's output, (..., leaves, out_features)."""
-        return self._for_each_row(x, lambda rows: dispatch.leaf_outputs(rows, *self._leaves(), self._loss))
+        return self._for_each_row(x, self._all_outputs)
 
-    def freeze(self) -> FrozenTree:
-        """What `eval()` computes, as a `FrozenTree` on the layer's raw input."""
+    @torch.no_grad()
+    def freeze(self, x: ArrayLike | None = None) -> FrozenTree:
+        """What `eval()` computes, as a `FrozenTree` on the layer's raw input.
+
+        Given rows `x` (..., in_features), it has each leaf's share of them, and only the leaves that they reach.
+        """
         parameters.refresh(self)
+        bias, slopes = self._leaves()
+        limits = self._limit("slope_limits")
         link = self._loss.link
         frozen = FrozenTree.from_arrays(
-            checks.floats("split_weight", self.split_weight),
+            checks.floats("split_weight", parameters.read(self, "split_weight")),
             checks.floats("split_threshold", self.split_threshold),
-            checks.floats("leaf_bias", self.leaf_bias),
-            None if self.leaf_weight is None else checks.floats("leaf_weight", self.leaf_weight),
+            checks.floats("leaf_bias", bias),
+            None if slopes is None else checks.floats("leaf_weight", slopes),
+            leaf_bounds=None if limits is None else checks.floats("leaf_bounds", bias + limits),
             output_map=None if link is None else OutputMap(link),
         )
-        return frozen if self.standardizer is None else frozen.fold_input_scaling(*self._exact_statistics())
+        if self.standardizer is not None:
+            frozen = frozen.fold_input_scaling(*self._exact_statistics())
+        if self._limit("input_clip") is not None:
+            frozen = frozen.replace(input_clip=self._limit("input_clip"))
+        return frozen if x is None else conversion.with_shares(frozen, sample_rows(self, x))
 
     @classmethod
     def from_frozen(
@@ -163,6 +196,7 @@ class HardObliqueTree(Router):
 
         The layer has `normalize=False` and the arrays as they are, so α depends on their units. Given sample rows `x`,
         it has `normalize="manual"` with their statistics instead, and α has its usual meaning: use that to fine-tune.
+        The tree's input clip stays as it is, and the bounds of a linear leaf move with its bias.
         """
         loss = conversion.loss_to_reproduce(frozen)
         tree = cls(
@@ -176,6 +210,7 @@ class HardObliqueTree(Router):
             device="meta",  # draws no random numbers
             dtype=dtype,
         ).to_empty(device=torch.get_default_device())
+        tree._set_limit("input_clip", frozen.input_clip)
         if x is None:
             complete = conversion.padded(frozen)
         else:
@@ -190,6 +225,8 @@ class HardObliqueTree(Router):
             leaf_bias=complete.leaf_bias,
             leaf_weight=complete.leaf_weight,
         )
+        if complete.leaf_bounds is not None:
+            tree._set_limit("slope_limits", complete.leaf_bounds - complete.leaf_bias)
         return tree
 
     def extra_repr(self) -> str:
@@ -219,6 +256,12 @@ class HardObliqueTree(Router):
             )
 
     def _draw_parameters(self) -> None:
+        if self.leaves == "shared":
+            assert self.leaf_weight is not None
+            initialization.start_shared(self.split_weight, self.split_threshold, self.shared_weight, self.shared_bias)
+            nn.init.zeros_(self.leaf_bias)
+            nn.init.zeros_(self.leaf_weight)
+            return
         start = initialization.start_classifier if self._loss.has_classes else initialization.start_regressor
         start(self.split_weight, self.split_threshold, self.leaf_bias)
         if self.leaf_weight is not None:
@@ -227,12 +270,46 @@ class HardObliqueTree(Router):
     def _reset_state(self) -> None:
         super()._reset_state()
         self._trained_with_custom_loss = False
+        for name in _LIMITS:
+            self._set_limit(name, None)
 
     def _follow_inputs(self, shift: Tensor, stretch: Tensor) -> None:
         super()._follow_inputs(shift, stretch)
-        if self.leaf_weight is not None:
-            self.leaf_bias.add_(self.leaf_weight @ shift)
-            self.leaf_weight.mul_(stretch)
+        _, slopes = self._leaves()
+        if slopes is None:
+            return
+        moved = slopes @ shift
+        limits = self._limit("slope_limits")
+        if limits is not None:
+            limits.sub_(moved)
+        assert self.leaf_weight is not None
+        self.leaf_bias.add_(moved / _CORRECTION if self.leaves == "shared" else moved)
+        self.leaf_weight.mul_(stretch)
+        if self.leaves == "shared":
+            self.shared_weight.mul_(stretch)
+
+    def _limit(self, name: str) -> Tensor | None:
+        """`input_clip`, (2, features), bounds the raw rows; `slope_limits`, (2, leaves, outputs), bounds what a linear
+        leaf adds to its bias. A layer without them has no such keys in its `state_dict`."""
+        return self._buffers.get(name)
+
+    def _set_limit(self, name: str, bounds: Any) -> None:
+        if bounds is None:
+            self._buffers.pop(name, None)
+            return
+        device = self.leaf_bias.device
+        self.register_buffer(name, torch.asarray(bounds, dtype=widest_float(device), device=device, copy=True))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        if prefix + "split_threshold" in state_dict:  # a whole layer's state says which limits there are
+            for name in _LIMITS:
+                self._set_limit(name, state_dict.get(prefix + name))
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+
+    def _rows(self, x: Tensor) -> Tensor:
+        rows = super()._rows(x)
+        clip = self._limit("input_clip")
+        return rows if clip is None else torch.where(rows.isfinite(), rows.to(clip.dtype).clamp(clip[0], clip[1]), rows)
 
     def _exact_statistics(self) -> tuple[np.ndarray, np.ndarray]:
         """`input_statistics`, in the precision in which `eval()` routes."""
@@ -241,8 +318,26 @@ class HardObliqueTree(Router):
         return mean.numpy(force=True), scale.numpy(force=True)
 
     def _leaves(self) -> tuple[Tensor, Tensor | None]:
+        """Each leaf's whole bias and slopes."""
+        bias = at_least_single(self.leaf_bias)
         slopes = self.leaf_weight
-        return at_least_single(self.leaf_bias), None if slopes is None else at_least_single(slopes)
+        if slopes is None:
+            return bias, None
+        slopes = at_least_single(slopes)
+        if self.leaves == "shared":
+            bias = torch.add(self.shared_bias, bias, alpha=_CORRECTION)
+            slopes = torch.add(self.shared_weight, slopes, alpha=_CORRECTION)
+        return bias, parameters.masked(self, "leaf_weight", slopes)
+
+    def _shares(self, rows: Tensor) -> Tensor:
+        return functional.softmin(self._violations(rows), self._fixed_alpha())
+
+    def _all_outputs(self, rows: Tensor) -> Tensor:
+        """(rows, leaves, outputs), for standardised rows."""
+        bias, slopes = self._leaves()
+        outputs = dispatch.leaf_outputs(rows, bias, slopes, self._loss)
+        limits = self._limit("slope_limits")
+        return outputs if limits is None else outputs.clamp(*(bias + limits).to(outputs.dtype))
 
     def _soft_tree(self) -> dispatch.SoftTree:
         return dispatch.SoftTree(*self._splits(), *self._leaves(), self._fixed_alpha(), self._loss, self._backend)
@@ -251,13 +346,42 @@ class HardObliqueTree(Router):
         """The outputs, and which rows were finite."""
         inputs = self._soft_inputs(rows, counted)
         tree = self._soft_tree()
-        return dispatch.nan_unless_finite(dispatch.blend(inputs.rows, tree), *tree.parameters), inputs.finite
+        if self._limit("slope_limits") is None:
+            outputs = dispatch.blend(inputs.rows, tree)
+        else:  # the fast paths know no limits
+            outputs = functional.blend(self._shares(inputs.rows), self._all_outputs(inputs.rows))
+        return dispatch.nan_unless_finite(outputs, *tree.parameters), inputs.finite
 
     def _hard_outputs(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:
         """The outputs, and which rows were finite."""
         leaf, rows = self._route(rows)
-        values = hard_path.leaf_values(rows, leaf.clamp(min=0), *self._leaves())
-        return self._loss.tensor_link(values), leaf >= 0
+        finite = leaf >= 0
+        leaf = leaf.clamp(min=0)
+        bias, slopes = self._leaves()
+        values = hard_path.leaf_values(rows, leaf, bias, slopes)
+        limits = self._limit("slope_limits")
+        if limits is not None:
+            low, high = (bias + limits).to(values.dtype).index_select(1, leaf)
+            values = values.clamp(low, high)
+        return self._loss.tensor_link(values), finite
+
+
+@torch.no_grad()
+def whole_leaves(tree: HardObliqueTree) -> tuple[Tensor, Tensor | None]:
+    """The bias and the slopes with which each leaf acts on standardised rows, whatever parameters they are made of."""
+    parameters.refresh(tree)
+    return tree._leaves()
+
+
+def assign_leaves(tree: HardObliqueTree, bias: Any, weight: Any) -> None:
+    """Make `whole_leaves` give these. Shared leaves keep their common map. The old leaves' bounds are dropped."""
+    bias = checks.floats("leaf_bias", bias)
+    weight = None if weight is None else checks.floats("leaf_weight", weight)
+    if tree.leaves == "shared":
+        bias = (bias - checks.floats("shared_bias", tree.shared_bias)) / _CORRECTION
+        weight = (weight - checks.floats("shared_weight", tree.shared_weight)) / _CORRECTION
+    parameters.assign(tree, leaf_bias=bias, leaf_weight=weight)
+    tree._set_limit("slope_limits", None)
 
 
 def check_layer(tree: object) -> None:

@@ -14,7 +14,12 @@ from raddt_layer import AlphaScheduler, FrozenTree, HardObliqueTree, OutputMap
 
 
 @pytest.fixture(
-    params=[(*variant, normalize) for variant in VARIANTS for normalize in (True, False, "manual")], ids=str
+    params=[
+        (*variant, normalize)
+        for variant in [*VARIANTS, ("shared", "classification")]
+        for normalize in (True, False, "manual")
+    ],
+    ids=str,
 )
 def tree(request):
     leaves, task, normalize = request.param
@@ -170,7 +175,10 @@ X = torch.zeros(4, 3)
         (lambda: HardObliqueTree(3, depth=2.0), "depth must be an integer"),
         (lambda: HardObliqueTree(3, depth=10**9), "depth must be at most 24"),
         (lambda: HardObliqueTree(10**6, depth=24), "GiB of memory"),
-        (lambda: HardObliqueTree(3, leaves="lineal"), "leaves must be one of 'constant', 'linear', got 'lineal'"),
+        (
+            lambda: HardObliqueTree(3, leaves="lineal"),
+            "leaves must be one of 'constant', 'linear', 'shared', got 'lineal'",
+        ),
         (lambda: HardObliqueTree(3, normalize=1), "normalize must be one of"),
         (lambda: HardObliqueTree(3, backend="fast"), "backend must be one of"),
         (lambda: HardObliqueTree(3, task="classification"), "binary_cross_entropy_with_logits"),
@@ -184,7 +192,6 @@ X = torch.zeros(4, 3)
         (lambda: HardObliqueTree(3).expected_loss(X, X[:, 0], loss=F.l1_loss), "reduction='none'"),
         (lambda: HardObliqueTree(3, 3, task="classification").expected_loss(X, X - 1), "class probabilities"),
         (lambda: HardObliqueTree(3, normalize=False).update_statistics(X), "needs normalize"),
-        (lambda: HardObliqueTree.from_frozen(STUMP.replace(input_clip=[[0], [1]])), "input_clip"),
         (lambda: HardObliqueTree.from_frozen(STUMP.replace(output_map=OutputMap("sigmoid"))), "output_map"),
         (lambda: HardObliqueTree.from_frozen(STUMP.replace(split_threshold=[1e300])), "split_threshold overflows"),
     ],

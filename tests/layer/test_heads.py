@@ -1,0 +1,90 @@
+"""Shared leaves, ignored labels, and the way between a layer and the estimators' trees."""
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from oracle import frozen_trees, random_layer, rows_for
+from torch.nn import functional as F
+from torch.testing import assert_close
+
+from raddt_layer import FrozenTree, HardObliqueTree, fit_tree
+
+
+def test_shared_leaves_start_as_one_linear_map():
+    tree, x = HardObliqueTree(5, 3, leaves="shared", task="classification", normalize=False), torch.randn(40, 5)
+    expected = F.linear(x, tree.shared_weight, tree.shared_bias).log_softmax(dim=1)
+    assert_close(tree(x), expected, atol=1e-5, rtol=1e-5)
+    assert_close(tree.eval()(x), expected)
+
+
+@pytest.mark.parametrize("task", ["regression", "classification"])
+def test_shared_leaves_are_linear_ones(task):
+    tree, x = random_layer(leaves="shared", task=task, normalize=False), torch.randn(40, 5, requires_grad=True)
+    twin = HardObliqueTree.from_frozen(tree.freeze())
+    assert twin.leaves == "linear"
+    for layer in (tree, twin):
+        layer(x).square().sum().backward()
+    assert_close(tree(x), twin(x))
+    assert_close(tree.shared_weight.grad, twin.leaf_weight.grad.sum(dim=0))
+
+
+@pytest.mark.parametrize("leaves", ["linear", "shared"])
+def test_new_statistics_can_keep_the_tree(leaves):
+    tree, x = random_layer(leaves=leaves, normalize="manual").eval(), 3 * torch.randn(200, 5) + 1
+    before = tree(x)
+    tree.update_statistics(x, keep_tree=True)
+    assert_close(tree.input_statistics()[0], x.mean(dim=0))
+    assert_close(tree(x), before, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("options", [{}, {"loss": torch.nn.NLLLoss(reduction="none")}, {"ignore_index": 7}])
+def test_ignored_labels_count_for_nothing(options):
+    tree, x, y = random_layer(task="classification"), torch.randn(4, 10, 5), torch.randint(3, (4, 10))
+    y[:, 6:], x[:, 6:] = options.get("ignore_index", -100), 1e4
+    weights = torch.rand(4, 10)
+    assert_close(tree.expected_loss(x, y, **options), tree.expected_loss(x[:, :6], y[:, :6]))
+    assert_close(tree.expected_loss(x, y, weights, **options), tree.expected_loss(x[:, :6], y[:, :6], weights[:, :6]))
+
+
+def test_freezing_on_rows_keeps_the_leaves_that_they_reach():
+    tree, x = random_layer(depth=6).eval(), torch.randn(3, 10, 5)
+    frozen, (_, counts) = tree.freeze(x), tree.leaf_index(x).unique(return_counts=True)
+    assert frozen.leaf_share.tolist() == pytest.approx((counts / 30).tolist())
+    assert_close(torch.tensor(frozen.predict(x)).float(), tree(x))
+
+
+@given(frozen_trees())
+def test_a_layer_takes_a_tree_with_a_clip_and_bounds(frozen):
+    frozen = frozen.replace(output_map=None)
+    x = 2 * torch.tensor(rows_for(frozen))
+    for sample in (None, x + 1):
+        tree = HardObliqueTree.from_frozen(frozen, 1e9, torch.float64, x=sample)
+        options = {"leaves": tree.leaves, "normalize": tree.normalize, "dtype": torch.float64}
+        loaded = HardObliqueTree(tree.in_features, tree.out_features, tree.depth, **options)
+        loaded.load_state_dict(tree.state_dict())
+        assert_close(loaded.eval()(x), torch.tensor(frozen.predict(x)))
+        assert np.allclose(tree.freeze().predict(x), frozen.predict(x))
+
+
+def test_bounds_hold_in_training_too():
+    frozen = FrozenTree.from_arrays(
+        [[1.0]], [0.0], [[0.0], [1.0]], [[[1.0]], [[1.0]]], leaf_bounds=[[[-1], [0]], [[0], [2]]]
+    )
+    tree, x = HardObliqueTree.from_frozen(frozen, alpha=100), torch.tensor([[-5.0], [-0.5], [5.0]])
+    assert_close(tree(x), torch.tensor([[-1.0], [-0.5], [2.0]]))
+    assert_close(tree.expected_loss(x, torch.zeros(3)), torch.tensor(5.25 / 3))
+
+
+def test_a_fitted_tree_is_fine_tuned_past_its_bounds():
+    x = torch.randn(300, 2)
+    y = x[:, :1].abs()
+    frozen = fit_tree(x, y, depth=1, leaves="linear", regularize=True, effort=0.1, seed=0).tree
+    assert frozen.leaf_bounds is not None
+    tree = HardObliqueTree.from_frozen(frozen, x=x)
+    optimizer = torch.optim.Adam(tree.parameters(), lr=0.05)
+    for _ in range(200):
+        optimizer.zero_grad()
+        tree.expected_loss(x, y + 3).backward()
+        optimizer.step()
+    assert F.mse_loss(tree.eval()(x), y + 3) < 0.1
