@@ -1,6 +1,6 @@
 """A tree as the head of a pretrained text encoder, under the Hugging Face Trainer, with early stopping and resume.
 
-It tells from a docstring which of Python's standard packages it belongs to. Needs `transformers` and `accelerate`.
+It tells from a docstring which of Python's standard packages it belongs to. Needs the extra `huggingface`.
 Run it again with the same folder to go on from the last checkpoint.
 """
 
@@ -12,10 +12,11 @@ from pathlib import Path
 
 import torch
 import transformers
+from raddt_integrations.huggingface import AlphaCallback
 from torch import nn
 from transformers.trainer_utils import get_last_checkpoint
 
-from raddt_layer import AlphaScheduler, HardObliqueTree, agreement, parameter_groups
+from raddt_layer import HardObliqueTree, agreement, parameter_groups
 
 PACKAGES = ["asyncio", "email", "importlib", "logging", "unittest", "xml"]
 
@@ -34,7 +35,8 @@ class Classifier(nn.Module):
     def __init__(self, encoder):
         super().__init__()
         self.encoder = transformers.AutoModel.from_pretrained(encoder)
-        self.tree = HardObliqueTree(self.encoder.config.hidden_size, len(PACKAGES), depth=6, task="classification")
+        width = self.encoder.config.hidden_size
+        self.tree = HardObliqueTree(width, len(PACKAGES), depth=4, leaves="shared", task="classification")
 
     def features(self, input_ids, attention_mask):
         tokens, mask = self.encoder(input_ids, attention_mask).last_hidden_state, attention_mask.unsqueeze(-1)
@@ -52,12 +54,6 @@ def main(folder="text_head", encoder="sentence-transformers/all-MiniLM-L6-v2", s
     rows = [{**tokenizer(text, **options), "labels": label} for text, label in docstrings()]
     train, valid, test = rows[500:], rows[:200], rows[200:500]
 
-    # α follows the Trainer's own step count, so a resumed run needs no further state.
-    class Anneal(transformers.TrainerCallback):
-        def on_step_begin(self, args, state, control, **_):
-            alpha.load_state_dict(alpha.state_dict() | {"step": state.global_step})
-
-    alpha = AlphaScheduler(model, total_steps=steps, start=0.5, end=3)  # low: many features, few rows
     collate = transformers.DataCollatorWithPadding(tokenizer)
     arguments = transformers.TrainingArguments(
         folder,
@@ -80,7 +76,7 @@ def main(folder="text_head", encoder="sentence-transformers/all-MiniLM-L6-v2", s
         train_dataset=train,
         eval_dataset=valid,
         compute_metrics=lambda out: {"accuracy": (out.predictions.argmax(axis=1) == out.label_ids).mean()},
-        callbacks=[Anneal(), transformers.EarlyStoppingCallback(2)],
+        callbacks=[AlphaCallback(), transformers.EarlyStoppingCallback(2)],
         optimizers=(torch.optim.AdamW(parameter_groups(model), lr=5e-5), None),
     )
     trainer.train(resume_from_checkpoint=get_last_checkpoint(folder) if Path(folder).is_dir() else None)
