@@ -7,6 +7,7 @@ from .layer.fine_tuning import Agreement, agreement, parameter_groups
 from .layer.margins import adjust_margins
 from .layer.refit import refit_leaves
 from .layer.schedule import AlphaScheduler
+from .layer.sparsity import sparsify
 from .layer.standardizer import Standardizer as _Standardizer  # noqa: F401  (its name in released pickles)
 from .layer.tree import HardObliqueTree
 from .training.fit import fit_tree
@@ -28,5 +29,6 @@ __all__ = [
     "parameter_groups",
     "progress",
     "refit_leaves",
+    "sparsify",
     "storage",
 ]

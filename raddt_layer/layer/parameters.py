@@ -1,4 +1,8 @@
-"""Reading and writing a layer's parameters, which its user may have pruned or parametrised with torch's tools."""
+"""Reading and writing the parameters of a layer, which may be masked by `sparsify`, pruned or parametrised."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 import torch
@@ -7,6 +11,8 @@ from torch.nn.utils import parametrize
 from torch.nn.utils.prune import BasePruningMethod
 from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
+
+from ..kernels.eligibility import is_readable
 
 _ROUND_TRIP = 4  # roundings by which a value may change on its way through a parametrisation's inverse and back
 
@@ -21,6 +27,7 @@ def refresh(layer: nn.Module) -> None:
             hook(layer, ())
         elif isinstance(hook, SpectralNorm):
             setattr(layer, hook.name, hook.compute_weight(layer, do_power_iteration=False))
+    clear_masked(layer)
 
 
 def read(layer: nn.Module, name: str) -> Tensor:
@@ -39,6 +46,56 @@ def mask(layer: nn.Module, name: str) -> Tensor | None:
     return layer._buffers.get(MASKS[name]) if name in MASKS else None
 
 
+def allowed_features(layer: nn.Module, name: str) -> np.ndarray | None:
+    """`mask` as an array (splits or leaves, features)."""
+    allowed = mask(layer, name)
+    return None if allowed is None else allowed.flatten(1).numpy(force=True)
+
+
+def set_mask(layer: nn.Module, name: str, allowed: np.ndarray | None = None) -> None:
+    """Hold the weight `name` to the `allowed` features (splits or leaves, features); by default to all."""
+    weight = getattr(layer, name)
+    shape = (len(weight), *[1] * (weight.ndim - 2), weight.shape[-1])
+    values = torch.ones(shape, dtype=torch.bool, device=weight.device)
+    if allowed is not None:
+        values.copy_(torch.tensor(allowed).reshape(shape))
+    layer.register_buffer(MASKS[name], values)
+
+
+def remove_mask(layer: nn.Module, name: str) -> None:
+    layer._buffers.pop(MASKS[name], None)
+
+
+def maskable(layer: nn.Module) -> list[str]:
+    """The names of the layer's weights that can have a mask."""
+    return [name for name in MASKS if getattr(layer, name, None) is not None]
+
+
+def match_masks(layer: nn.Module, state_dict: Mapping[str, Any], prefix: str) -> None:
+    """Before `state_dict` is loaded: make room for its masks, and remove the mask of a weight that it has dense."""
+    for name in maskable(layer):
+        weight_keys = (prefix + name, f"{prefix}parametrizations.{name}")  # also `_orig`, and the older norms' parts
+        if prefix + MASKS[name] in state_dict:
+            if mask(layer, name) is None:
+                set_mask(layer, name)
+        elif mask(layer, name) is not None and any(key.startswith(weight_keys) for key in state_dict):
+            remove_mask(layer, name)
+
+
+def clear_masked(layer: nn.Module) -> None:
+    """Zero the masked entries of the raw weights, which an optimiser's momentum from before the mask still moves.
+
+    This is for whoever looks at them. No computation reads those entries, so autograd need not hear of the change.
+    """
+    for name in MASKS:
+        allowed = mask(layer, name)
+        if allowed is None:
+            continue
+        weight = layer._parameters.get(name)
+        if isinstance(weight, nn.Parameter) and is_readable(weight) and not weight.is_inference():
+            weight.data.masked_fill_(~allowed, 0)
+
+
 @torch.no_grad()
 def assign(layer: nn.Module, **arrays: np.ndarray | None) -> None:
     """Overwrite the parameters for which an array is given: all of them, or none if one cannot take its values."""
@@ -46,15 +103,25 @@ def assign(layer: nn.Module, **arrays: np.ndarray | None) -> None:
     for name, tensor in tensors.items():
         if not tensor.isfinite().all():
             raise ValueError(f"{name} overflows {tensor.dtype}: rescale the data, or use dtype=torch.float64")
+    with all_or_nothing(layer):
+        for name, tensor in tensors.items():
+            if not _store(layer, name, tensor):
+                raise ValueError(
+                    f"{name} is pruned or parametrised so that it cannot take the fitted values. Make it a plain "
+                    "parameter first, with prune.remove, parametrize.remove_parametrizations or remove_weight_norm"
+                )
+
+
+@contextmanager
+def all_or_nothing(layer: nn.Module) -> Iterator[None]:
+    """Put the layer's state back if the block fails or is interrupted."""
     before = {name: tensor.clone() for name, tensor in layer.state_dict().items()}
-    for name, tensor in tensors.items():
-        if not _store(layer, name, tensor):
-            layer.load_state_dict(before)
-            refresh(layer)
-            raise ValueError(
-                f"{name} is pruned or parametrised so that it cannot take the fitted values. Make it a plain "
-                "parameter first, with prune.remove, parametrize.remove_parametrizations or remove_weight_norm"
-            )
+    try:
+        yield
+    except BaseException:
+        layer.load_state_dict(before)
+        refresh(layer)
+        raise
 
 
 def _store(layer: nn.Module, name: str, value: Tensor) -> bool:

@@ -4,15 +4,37 @@ That function builds the model without memory, loads what the checkpoint has, an
 """
 
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 import torch
 from torch import Tensor, nn
+
+from . import parameters
 
 
 def is_loading() -> bool:
     """Whether transformers is starting what a checkpoint lacks. It also visits new models, whose trees are ready."""
     return any(frame.f_code.co_name == "_initialize_missing_keys" for frame, _ in traceback.walk_stack(None))
+
+
+def expect_masks(tree: nn.Module, prefix: str) -> None:
+    """Make room for the masks that the checkpoint has for this tree, if `from_pretrained` is about to load one.
+
+    It does not call `load_state_dict`, and loads only the keys that it finds in the empty model's `state_dict`.
+    """
+    stored = _checkpoint_keys()
+    for name in parameters.maskable(tree):
+        own = f".{prefix}{parameters.MASKS[name]}"
+        # Either key may lack the base model's prefix.
+        if any(own.endswith(f".{key}") or f".{key}".endswith(own) for key in stored):
+            parameters.set_mask(tree, name)
+
+
+def _checkpoint_keys() -> Collection[str]:
+    for frame, _ in traceback.walk_stack(None):
+        if frame.f_code.co_name == "convert_and_load_state_dict_in_model":
+            return dict(frame.f_locals.get("state_dict", {})).keys()
+    return ()
 
 
 @torch.no_grad()
@@ -28,4 +50,7 @@ def initialize_missing(tree: nn.Module, reset: Callable[[], None]) -> bool:
     reset()
     for name, value in loaded.items():
         tensors[name].copy_(value)
+    for name, mask in parameters.MASKS.items():  # `reset` removed them. A weight that starts anew stays dense.
+        if name in loaded and mask in loaded:
+            tree.register_buffer(mask, tensors[mask])
     return False

@@ -12,7 +12,7 @@ from ..trees.column_statistics import moments
 from ..trees.leaf_fits import LeafFits, LeafModel, fit_toward_parents, refine_on_rows
 from . import parameters
 from .router import route_sample
-from .tree import HardObliqueTree, check_layer, trained_with_custom_loss
+from .tree import HardObliqueTree, assign_leaves, check_layer, trained_with_custom_loss
 
 
 def refit_leaves(tree: HardObliqueTree, x: Any, y: Any, sample_weight: Any = None, *, shrinkage: float = 0.0) -> None:
@@ -23,8 +23,9 @@ def refit_leaves(tree: HardObliqueTree, x: Any, y: Any, sample_weight: Any = Non
 
     Each leaf is fitted, in place, to the rows that `eval()` sends to it. The splits stay as they are.
     Constant leaves get means, or smoothed class frequencies; linear ones penalised least squares, or penalised logistic
-    regression. A leaf without rows takes the fit of its nearest ancestor that has some. If a pruned or parametrised
-    tensor cannot take its new values, this raises ValueError and changes nothing.
+    regression. A leaf without rows takes the fit of its nearest ancestor that has some. The leaves of a sparsified
+    tree are fitted within their features. If a pruned or parametrised tensor
+    cannot take its new values, this raises ValueError and changes nothing.
 
     Args:
         x: (..., in_features).
@@ -51,27 +52,35 @@ def refit_leaves(tree: HardObliqueTree, x: Any, y: Any, sample_weight: Any = Non
 
     # The penalties are meant for standardised rows, and a layer's inputs need not be.
     center, scale, _ = moments(lambda function: [function(inputs[weight > 0], weight[weight > 0])])
-    bias, slopes = _fitted_leaves(model, tree.depth, leaf, (inputs - center) / scale, target, weight, shrinkage)
+    allowed = parameters.allowed_features(tree, "leaf_weight")
+    standardized = (inputs - center) / scale
+    bias, slopes = _fitted_leaves(model, tree.depth, leaf, standardized, target, weight, shrinkage, allowed)
     if slopes is not None:
         slopes = slopes / scale
         bias = bias - slopes @ center
-    parameters.assign(tree, leaf_bias=bias, leaf_weight=slopes)
+    assign_leaves(tree, bias, slopes)
 
 
 def _fitted_leaves(
-    model: LeafModel, depth: int, leaf: np.ndarray, x: np.ndarray, y: np.ndarray, weight: np.ndarray, shrinkage: float
+    model: LeafModel,
+    depth: int,
+    leaf: np.ndarray,
+    x: np.ndarray,
+    y: np.ndarray,
+    weight: np.ndarray,
+    shrinkage: float,
+    allowed: np.ndarray | None,
 ) -> LeafFits:
     from ..kernels.sums import leaf_sums
 
     children = topology.heap(depth)
     sums = leaf_sums(x, model.summed_features(x.shape[1]), y, weight, leaf, 2**depth)
-    nodes = fit_toward_parents(model, children, sums, shrinkage)
+    nodes = fit_toward_parents(model, children, sums, shrinkage, allowed)
     leaves = nodes.take(slice(len(children), None))
     if model.fits_by_sums:
         return leaves
-    return refine_on_rows(
-        model, leaves, topology.rows_by_node(children, leaf)[len(children) :], x, y, weight, shrinkage
-    )
+    leaf_rows = topology.rows_by_node(children, leaf)[len(children) :]
+    return refine_on_rows(model, leaves, leaf_rows, x, y, weight, shrinkage, allowed)
 
 
 def _flat(name: str, value: Any, batch_shape: tuple[int, ...]) -> np.ndarray:

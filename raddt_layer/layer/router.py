@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from .. import checks, functional
 from ..kernels.eligibility import in_torch_func, is_readable
 from . import dispatch, hard_path, parameters, pretrained
+from .recent_rows import RecentRows
 from .standardizer import MAX_MAGNITUDE, PreciseBuffers, Standardizer, widest_float
 
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
@@ -57,9 +58,13 @@ class Router(PreciseBuffers):
         self.standardizer = Standardizer(self.in_features, normalize is True, device, dtype) if normalize else None
 
     def reset_parameters(self) -> None:
-        """Draw new parameters, and reset α and the input statistics."""
+        """Draw new parameters, and reset α, the input statistics and what `sparsify` did."""
         self._draw_parameters()
         self._reset_state()
+
+    def train(self, mode: bool = True) -> Self:
+        parameters.clear_masked(self)
+        return super().train(mode)
 
     @property
     def alpha(self) -> float:
@@ -92,8 +97,9 @@ class Router(PreciseBuffers):
 
         It checks nothing, which makes it the quickest way to mix leaves of your own on small batches.
         """
-        sharpness = self.alpha / self._split_norms(self.split_weight)
-        weight = self.split_weight * sharpness.unsqueeze(1)
+        weight = parameters.read(self, "split_weight")
+        sharpness = self.alpha / self._split_norms(weight)
+        weight = weight * sharpness.unsqueeze(1)
         return torch.log_softmax(-functional.violations(rows, weight, self.split_threshold * sharpness), dim=-1)
 
     def leaf_index(self, x: Tensor) -> Tensor:
@@ -128,16 +134,33 @@ class Router(PreciseBuffers):
     def _reset_state(self) -> None:
         """All that is not a parameter."""
         self.alpha = self._initial_alpha
+        self._recent_rows.clear()
+        for name in parameters.MASKS:
+            parameters.remove_mask(self, name)
         if self.standardizer is not None:
             self.standardizer.reset_parameters()
 
     def _follow_inputs(self, shift: Tensor, stretch: Tensor) -> None:
         """Make the parameters give for an input x what they gave for `shift + stretch * x`."""
-        self.split_threshold.sub_(self.split_weight @ shift)
+        self.split_threshold.sub_(parameters.read(self, "split_weight") @ shift)
         self.split_weight.mul_(stretch)
-        norm = self._split_norms(self.split_weight)
+        norm = self._split_norms(parameters.read(self, "split_weight"))
         self.split_weight.div_(norm.unsqueeze(1))
         self.split_threshold.div_(norm)
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        if self.split_threshold.is_meta:
+            pretrained.expect_masks(self, prefix)
+        parameters.clear_masked(self)
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        parameters.match_masks(self, state_dict, prefix)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    @cached_property
+    def _recent_rows(self) -> RecentRows:
+        return RecentRows()
 
     @cached_property
     def _is_hf_initialized(self) -> bool:
@@ -198,6 +221,8 @@ class Router(PreciseBuffers):
     def _soft_inputs(self, rows: Tensor, counted: Tensor | None, by_batch: bool = True) -> Inputs:
         """For Softmin. `by_batch` lets a tree in training use the statistics of the `counted` rows (None: all)."""
         rows, finite, counted = self._screened(rows, counted)
+        if by_batch and self.training and is_readable(rows):
+            self._recent_rows.add(rows, counted)
         if self.standardizer is None:
             return Inputs(rows, finite)
         if not (by_batch and self.training and self.normalize is True):
@@ -241,14 +266,19 @@ def sample_rows(tree: Router, x: Any) -> np.ndarray:
     return np.ascontiguousarray(checks.finite("x", array.reshape(-1, tree.in_features)))
 
 
+def recent_rows(tree: Router) -> Tensor | None:
+    """A sample (rows, features) of what the tree was last trained on, or None if it has none."""
+    return tree._recent_rows.rows()
+
+
 @torch.no_grad()
 def route_sample(tree: Router, x: Any) -> tuple[np.ndarray, np.ndarray]:
     """The float64 rows that the parameters act on in `eval()`, and their leaves."""
     parameters.refresh(tree)
     for name in ("split_weight", "split_threshold"):
-        checks.finite(name, checks.floats(name, getattr(tree, name)))
+        checks.finite(name, checks.floats(name, parameters.read(tree, name)))
     device = tree.split_weight.device
-    rows = torch.tensor(sample_rows(tree, x), device=device, dtype=widest_float(device))
+    rows = tree._rows(torch.tensor(sample_rows(tree, x), device=device, dtype=widest_float(device)))
     inputs = rows if tree.standardizer is None else tree.standardizer(rows)
     return inputs.numpy(force=True).astype(np.float64), tree.leaf_index(rows).numpy(force=True)
 

@@ -11,7 +11,7 @@ import numpy as np
 
 from .. import topology
 from ..losses import Loss
-from .selection import forward_selection, solve_sparse
+from .selection import forward_selection, solve_sparse, solve_within
 
 _MIN_RIDGE = 1e-10  # relative to a node's sums of squares: settles collinear columns, and leaves with few rows
 _MIN_ITERATIVE_RIDGE = 0.1  # a leaf whose classes can be separated has no finite fit without one
@@ -49,10 +49,13 @@ def fit_separately(model: LeafModel, sums: np.ndarray) -> LeafFits:
     return _as_values(model, sums, bias, slopes)
 
 
-def fit_toward_parents(model: LeafModel, children: np.ndarray, leaf_sums: np.ndarray, shrinkage: float) -> LeafFits:
+def fit_toward_parents(
+    model: LeafModel, children: np.ndarray, leaf_sums: np.ndarray, shrinkage: float, allowed: np.ndarray | None = None
+) -> LeafFits:
     """Every node, from the root down, pulled toward its parent with the weight of `shrinkage` rows.
 
-    A node without rows so takes the fit of its nearest ancestor that has some.
+    A node without rows so takes the fit of its nearest ancestor that has some. `allowed` (leaves, features) holds each
+    leaf to the marked features, in place of the model's limit on their number.
     """
     sums = topology.sum_up(children, leaf_sums)
     bias, slopes = _zero_fits(sums)
@@ -60,8 +63,11 @@ def fit_toward_parents(model: LeafModel, children: np.ndarray, leaf_sums: np.nda
     root = np.zeros(1, np.int64)
     generations = [(root, root)]
     generations += [(children[splits].ravel(), splits.repeat(2)) for splits in topology.levels(children)]
+    if allowed is not None:
+        allowed = np.concatenate([np.ones_like(allowed[1:]), allowed])  # the splits, then the leaves
     for nodes, parents in generations:
-        bias[nodes], slopes[nodes] = _ridge(sums[nodes], bias[parents], slopes[parents], shrinkage, model.max_features)
+        features = model.max_features if allowed is None else allowed[nodes]
+        bias[nodes], slopes[nodes] = _ridge(sums[nodes], bias[parents], slopes[parents], shrinkage, features)
     return _as_values(model, sums, bias, slopes)
 
 
@@ -73,8 +79,12 @@ def refine_on_rows(
     y: np.ndarray,
     weight: np.ndarray,
     shrinkage: float,
+    allowed: np.ndarray | None = None,
 ) -> LeafFits:
-    """The fits that no sums can give, starting from the `constants` that they do give. `x` is standardised."""
+    """The fits that no sums can give, starting from the `constants` that they do give. `x` is standardised.
+
+    `allowed` is as in `fit_toward_parents`, with a row for each of the nodes.
+    """
     bias = constants.bias.copy()
     slopes = np.zeros((*bias.shape, x.shape[1]))
     ridge = max(shrinkage, _MIN_ITERATIVE_RIDGE)
@@ -83,7 +93,7 @@ def refine_on_rows(
             continue
         centroid = weight[rows] @ x[rows] / weight[rows].sum()
         centered = x[rows] - centroid
-        used = _features_to_use(model, centered, y[rows], weight[rows])
+        used = _features_to_use(model, centered, y[rows], weight[rows]) if allowed is None else allowed[node]
         design = np.column_stack([np.ones(len(rows)), centered[:, used]])
         coefficients = model.loss.fit_leaf(design, y[rows], weight[rows], constants.bias[node], ridge)
         slopes[node][:, used] = coefficients[1:].T
@@ -114,9 +124,12 @@ def _zero_fits(sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _ridge(
-    sums: np.ndarray, bias: np.ndarray, slopes: np.ndarray, shrinkage: float, max_features: int | None
+    sums: np.ndarray, bias: np.ndarray, slopes: np.ndarray, shrinkage: float, features: np.ndarray | int | None
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Least squares from each node's sums, pulled toward the given bias and slopes."""
+    """Least squares from each node's sums, pulled toward the given bias and slopes.
+
+    `features` is the most that a node may use, or a mask (nodes, features) of those that it may.
+    """
     n_features = sums.shape[1] - 1
     mass, mean, centered = center_sums(sums)
     centroid = mean[:, :, :n_features]
@@ -128,7 +141,10 @@ def _ridge(
         ridge = shrinkage + _MIN_RIDGE * (1e-6 + mean_square)  # not 0 for a node without rows either
         gram = centered[:, :, :n_features] + ridge * np.eye(n_features)
         cross = centered[:, :, n_features:] + ridge * slopes
-        slopes = solve_sparse(gram, cross, max_features)
+        if isinstance(features, np.ndarray):
+            slopes = solve_within(gram, cross, features)
+        else:
+            slopes = solve_sparse(gram, cross, features)
     return (at_centroid - centroid @ slopes)[:, 0], slopes
 
 

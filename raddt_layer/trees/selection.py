@@ -1,4 +1,4 @@
-"""Which few columns to use in a least-squares fit. Both functions solve many problems at once.
+"""Which few columns to use in a least-squares fit. The functions solve many problems at once.
 
 A problem is given by `gram`, XᵀX (problems, features, features), and `cross`, XᵀY (problems, features, outputs).
 """
@@ -46,7 +46,13 @@ def solve_sparse(gram: np.ndarray, cross: np.ndarray, size: int | None) -> np.nd
     n_features = gram.shape[1]
     if size is None or size >= n_features:
         return np.linalg.solve(gram, cross)
-    chosen = forward_selection(gram, cross, size)[:, :, None] > 0
+    return solve_within(gram, cross, forward_selection(gram, cross, size) > 0)
+
+
+def solve_within(gram: np.ndarray, cross: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Coefficients (problems, features, outputs) for the marked `columns` (problems, features), and 0 for the rest."""
+    n_features = gram.shape[1]
+    chosen = columns[:, :, None]
     # The equation of any other column becomes 1 · coefficient = 0.
     both_chosen = chosen & chosen.transpose(0, 2, 1)
     return np.linalg.solve(np.where(both_chosen, gram, np.eye(n_features)), np.where(chosen, cross, 0))

@@ -18,11 +18,13 @@ def widen(
     leaf: np.ndarray,
     method: str = "midpoint",
     precision: float = 1e-12,
+    allowed: np.ndarray | None = None,
 ) -> tuple[np.ndarray, np.ndarray]:
     """New float64 weights (splits, features) and thresholds (splits,), with each split midway between its two sides.
 
     The method "svm" also turns each split to the direction with the widest gap. A split moves only if every row of `x`
-    then keeps its `leaf` (rows,), even when the numbers are rounded to the relative `precision`.
+    then keeps its `leaf` (rows,), even when the numbers are rounded to the relative `precision`. It turns only
+    within the features that `allowed` (splits, features) marks.
     """
     weight = weight.astype(np.float64)
     threshold = threshold.astype(np.float64)
@@ -36,7 +38,9 @@ def widen(
         direction = weight[split]
         low, high = _gap(below, above, direction)
         if method == "svm":
-            turned = _max_margin(below, above, direction)
+            columns = slice(None) if allowed is None else allowed[split]
+            turned = np.zeros_like(direction)
+            turned[columns] = _max_margin(below[:, columns], above[:, columns], direction[columns])
             turned_low, turned_high = _gap(below, above, turned)
             if turned_high - turned_low > high - low:
                 direction = turned
