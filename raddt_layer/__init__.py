@@ -3,6 +3,7 @@
 from . import checks, functional, progress, storage
 from .frozen.output_map import OutputMap
 from .frozen.tree import FrozenTree
+from .layer.experts import TreeExperts, TreeFeedForward
 from .layer.fine_tuning import Agreement, agreement, parameter_groups
 from .layer.margins import adjust_margins
 from .layer.refit import refit_leaves
@@ -10,6 +11,7 @@ from .layer.schedule import AlphaScheduler
 from .layer.sparsity import sparsify
 from .layer.standardizer import Standardizer as _Standardizer  # noqa: F401  (its name in released pickles)
 from .layer.tree import HardObliqueTree
+from .layer.tree_router import TreeRouter
 from .training.fit import fit_tree
 from .training.result import Candidate, FitResult
 
@@ -21,6 +23,9 @@ __all__ = [
     "FrozenTree",
     "HardObliqueTree",
     "OutputMap",
+    "TreeExperts",
+    "TreeFeedForward",
+    "TreeRouter",
     "adjust_margins",
     "agreement",
     "checks",

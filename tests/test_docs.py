@@ -79,3 +79,9 @@ def test_text_head(tmp_path, capsys):
         example["main"](str(tmp_path / "run"), tmp_path / "encoder", steps=20)
         results.append(re.search(r"Hard test accuracy.*\nAgreement.*", capsys.readouterr().out)[0])
     assert results[0] == results[1]
+
+
+def test_language_model(tmp_path, capsys):
+    runpy.run_path(str(ROOT / "examples/language_model.py"))["main"](tmp_path, steps=30)
+    assert float(re.search(r"Test loss: (\S+)", capsys.readouterr().out)[1]) < 3.5  # a uniform guess has 4.85
+    assert (tmp_path / "experts.png").stat().st_size > 10_000

@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from ..ranks import SumOverRanks, data_parallel_group
 
 MAX_MAGNITUDE = 1e15  # a row beyond this could overflow a float32 variance, so it is left out of the statistics
+REMEMBERED_BATCHES = 64  # calls of one layer that may wait for their backward pass under activation checkpointing
 
 _MEMORY = 1152  # rows. With batches of 128 this is BatchNorm's momentum of 0.1.
 _VARIANCE_FLOOR = 1e-5  # BatchNorm's epsilon
 _MIN_BATCH = 8  # standardising fewer rows by their own statistics erases the signal
-_REMEMBERED_BATCHES = 64  # calls of one layer that may wait for their backward pass under activation checkpointing
 
 
 class _Batch(NamedTuple):
@@ -120,7 +120,7 @@ class Standardizer(PreciseBuffers):
             batch = _Batch(x.detach().sum(dim=0), group, (self.running_mean.clone(), self.running_var.clone()))
         if not torch.compiler.is_compiling():
             if self not in _recent_batches:
-                _recent_batches[self] = deque(maxlen=_REMEMBERED_BATCHES)
+                _recent_batches[self] = deque(maxlen=REMEMBERED_BATCHES)
             _recent_batches[self].appendleft(batch)
         return batch
 
@@ -140,7 +140,12 @@ class Standardizer(PreciseBuffers):
 
 
 def in_backward_pass() -> bool:
-    return not torch.compiler.is_compiling() and torch._C._current_graph_task_id() != -1
+    return not torch.compiler.is_compiling() and backward_pass_number() != -1
+
+
+def backward_pass_number() -> int:
+    """Each call of `backward` has its own. It is -1 outside one."""
+    return torch._C._current_graph_task_id()
 
 
 def _moments(x: Tensor, counted: Tensor | None, group: Any) -> tuple[Tensor | int, Tensor, Tensor]:

@@ -1,0 +1,219 @@
+"""Mixtures of experts whose routing is a hard tree."""
+
+import math
+from collections.abc import Iterable
+from functools import cached_property
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import gelu
+
+from .. import checks
+from ..kernels.eligibility import is_readable
+from . import pretrained, targets
+from .grouped import Groups
+from .standardizer import MAX_MAGNITUDE
+from .tree_router import DEFAULT_ALPHA, TreeRouter
+
+
+class _Mixture(nn.Module):
+    """Gives each row the output of its own leaf. A subclass says what the leaves compute."""
+
+    router: TreeRouter
+
+    def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
+        """Rows where the boolean `mask` (...,) is False, such as padding, do not change the router's state."""
+        n_choices = 2 if self.training and self.router.depth > 0 else 1
+        leaves, weights = self.router(x, k=n_choices, mask=mask)
+        rows = x.reshape(-1, self.router.in_features)
+        leaves = leaves.reshape(-1, n_choices)
+
+        finite = leaves[:, 0] >= 0
+        all_finite = is_readable(finite) and bool(finite.all())
+        if not all_finite:  # zeros stand in, so that no gradient is NaN
+            rows = torch.where(finite.unsqueeze(1), rows, 0)
+        if self.training and mask is not None:
+            rows = _without_huge_padding(rows, targets.row_mask(mask, x.shape[:-1]))
+
+        outputs = self._run(rows, leaves[:, 0])
+        if n_choices == 2:
+            with torch.no_grad():
+                gain = self._run(rows, leaves[:, 1]) - outputs
+            outputs = _straight_through(outputs, gain, share=weights.reshape(-1, 2)[:, 1])
+        if not all_finite:
+            outputs = torch.where(_for_each_output(finite, outputs), outputs, math.nan)
+        return outputs.reshape((*x.shape[:-1], *outputs.shape[1:]))
+
+    def _run(self, rows: Tensor, leaf: Tensor) -> Tensor:
+        """What each row's `leaf` gives for it, (rows, ...). Any finite output will do where the leaf is -1."""
+        raise NotImplementedError
+
+
+class TreeExperts(_Mixture):
+    """Sends each row to one of `experts`, which a `TreeRouter` chooses: the output is `experts[leaf](row)`.
+
+    Maps (..., in_features) to (..., *the shape of an expert's output for a row*). A row that is not finite gives NaN.
+    In `train()` the output is the same, but each row also runs its runner-up leaf, without gradient, so that the
+    splits learn which of the two serves it better.
+
+    Args:
+        in_features: the width of a row.
+        experts: 2**depth modules that map (rows, in_features) to one shape, (rows, ...). They must take a batch of no
+            rows, as torch's own layers do.
+        alpha: as in `TreeRouter`.
+        device, dtype: those of the router.
+
+    >>> layer = TreeExperts(8, [nn.Linear(8, 3) for _ in range(4)])
+    >>> layer(torch.randn(10, 8)).shape
+    torch.Size([10, 3])
+    """
+
+    def __init__(
+        self,
+        in_features: int,
+        experts: Iterable[nn.Module],
+        *,
+        alpha: float = DEFAULT_ALPHA,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        modules = _checked_experts(experts)
+        depth = len(modules).bit_length() - 1
+        self.router = TreeRouter(in_features, depth, alpha=alpha, device=device, dtype=dtype)
+        self.experts = nn.ModuleList(modules)
+
+    def _run(self, rows: Tensor, leaf: Tensor) -> Tensor:
+        n_leaves = len(self.experts)
+        groups = Groups(torch.where(leaf < 0, n_leaves, leaf), n_leaves + 1)  # the last group goes to no expert
+        *parts, left_out = groups.split(groups.sort(rows))
+
+        # In training an expert without rows runs too: it gets a gradient of zero, for which other ranks may wait.
+        called = list(range(n_leaves))
+        if not self.training and is_readable(rows):
+            called = [index for index in called if len(parts[index]) > 0] or [0]
+        outputs = {index: self.experts[index](parts[index]) for index in called}
+        _check_outputs(outputs, parts)
+
+        results = list(outputs.values())
+        filler = results[0].new_zeros((left_out.shape[0], *results[0].shape[1:]))
+        return groups.unsort(torch.cat([*results, filler]))
+
+
+class TreeFeedForward(_Mixture):
+    """In place of `Linear(width, hidden)`, `GELU`, `Linear(hidden, width)`: one such block in each leaf of a tree.
+
+    It computes what `TreeExperts` would with those blocks, but holds their weights stacked, which is quicker. Maps
+    (..., width) to (..., width).
+
+    Args:
+        width: the width of a row, and of its output.
+        hidden: the number of hidden units in each leaf.
+        depth: the tree has 2**depth leaves.
+        alpha: as in `TreeRouter`.
+
+    >>> block = TreeFeedForward(32, 16, depth=3)
+    >>> block(torch.randn(4, 10, 32)).shape
+    torch.Size([4, 10, 32])
+    """
+
+    def __init__(
+        self,
+        width: int,
+        hidden: int,
+        depth: int,
+        *,
+        alpha: float = DEFAULT_ALPHA,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.width = checks.integer("width", width, 1, checks.MAX_WIDTH)
+        self.hidden = checks.integer("hidden", hidden, 1, checks.MAX_WIDTH)
+        numbers_per_leaf = 2 * self.width * self.hidden + self.width + self.hidden
+        self.depth = checks.complete_depth(depth, numbers_per_leaf * torch.float32.itemsize)
+        self.router = TreeRouter(self.width, self.depth, alpha=alpha, device=device, dtype=dtype)
+
+        def parameter(*shape: int) -> nn.Parameter:
+            return nn.Parameter(self.router.split_weight.new_empty(2**self.depth, *shape))
+
+        self.hidden_weight = parameter(self.hidden, self.width)
+        self.hidden_bias = parameter(self.hidden)
+        self.output_weight = parameter(self.width, self.hidden)
+        self.output_bias = parameter(self.width)
+        self._draw_leaves()
+
+    def reset_parameters(self) -> None:
+        """Draw new parameters, and reset the router."""
+        self.router.reset_parameters()
+        self._draw_leaves()
+
+    def extra_repr(self) -> str:
+        return f"width={self.width}, hidden={self.hidden}, depth={self.depth}"
+
+    @cached_property
+    def _is_hf_initialized(self) -> bool:
+        """As in `Router`."""
+        return pretrained.is_loading() and pretrained.initialize_missing(self, self.reset_parameters)
+
+    @torch.no_grad()
+    def _draw_leaves(self) -> None:
+        """As `nn.Linear` does."""
+        for weight, bias in ((self.hidden_weight, self.hidden_bias), (self.output_weight, self.output_bias)):
+            bound = weight.shape[-1] ** -0.5
+            weight.uniform_(-bound, bound)
+            bias.uniform_(-bound, bound)
+
+    def _run(self, rows: Tensor, leaf: Tensor) -> Tensor:
+        groups = Groups(leaf.clamp(min=0), 2**self.depth)
+        hidden = gelu(groups.linear(groups.sort(rows), self.hidden_weight, self.hidden_bias))
+        return groups.unsort(groups.linear(hidden, self.output_weight, self.output_bias))
+
+
+def _straight_through(outputs: Tensor, gain: Tensor, share: Tensor) -> Tensor:
+    """`outputs`, with the gradient for `share` (rows,) that `outputs + share * gain` has."""
+    zero = (share - share.detach()).to(outputs.dtype)
+    return outputs + _for_each_output(zero, outputs) * gain
+
+
+def _for_each_output(per_row: Tensor, outputs: Tensor) -> Tensor:
+    return per_row.reshape(-1, *[1] * (outputs.ndim - 1))
+
+
+def _without_huge_padding(rows: Tensor, counted: Tensor | None) -> Tensor:
+    """Zeros for the rows that do not count and might overflow in a leaf, which would make its gradient NaN."""
+    assert counted is not None
+    harmless = counted | (rows.detach().abs().amax(dim=1) < MAX_MAGNITUDE)
+    return torch.where(harmless.unsqueeze(1), rows, 0)
+
+
+def _checked_experts(experts: Iterable[nn.Module]) -> list[nn.Module]:
+    if not isinstance(experts, Iterable):
+        raise TypeError(f"experts must be a list of modules, one for each leaf, got {type(experts).__name__}")
+    modules = list(experts)
+    for index, module in enumerate(modules):
+        if not isinstance(module, nn.Module):
+            raise TypeError(f"experts must all be modules, got {type(module).__name__} at index {index}")
+    if len(modules).bit_count() != 1:
+        raise ValueError(
+            f"experts must have one module for each leaf, so a power of two (1, 2, 4, 8, …), got {len(modules)}"
+        )
+    return modules
+
+
+def _check_outputs(outputs: dict[int, Tensor], parts: list[Tensor]) -> None:
+    """`outputs` has what the experts with those indices gave for their `parts` of the rows."""
+    first = next(iter(outputs))
+    for index, output in outputs.items():
+        if not isinstance(output, Tensor):
+            raise TypeError(f"experts must each return one tensor, got {type(output).__name__} from expert {index}")
+        if is_readable(output) and output.shape[:1] != parts[index].shape[:1]:
+            raise ValueError(
+                f"experts must give one output for each row, got shape {tuple(output.shape)} "
+                f"for the {len(parts[index])} rows of expert {index}"
+            )
+        if output.shape[1:] != outputs[first].shape[1:]:
+            raise ValueError(
+                f"experts must all have the same output shape, got {tuple(outputs[first].shape[1:])} for a row "
+                f"from expert {first} and {tuple(output.shape[1:])} from expert {index}"
+            )

@@ -1,0 +1,173 @@
+"""TreeRouter: a hard tree without leaf values, which tells each row where to go."""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn.functional import normalize, softshrink
+
+from .. import checks, functional
+from ..kernels.eligibility import in_torch_func, is_readable
+from ..ranks import SumOverRanks, data_parallel_group
+from . import beam, dispatch, replay, targets
+from .router import Router, full_precision
+from .standardizer import Standardizer, in_backward_pass
+
+DEFAULT_ALPHA = 3.0
+
+_TOLERATED_IMBALANCE = 0.1  # (right - left) / (right + left): a split may send 55 % of its rows one way
+_BALANCING_ROWS = 256  # a split moves by half of its estimated error after a batch in which so many rows reach it
+_MAX_DISTANCE = 4.0  # standard deviations. A row further from a split counts as this far, so an outlier moves it little
+
+
+class _State(NamedTuple):
+    """All that a call in `train()` changes, as it was before."""
+
+    mean: Tensor
+    scale: Tensor
+    offset: Tensor
+
+
+class TreeRouter(Router):
+    """A complete oblique tree that gives each row its own leaf, and the leaves that it misses most narrowly.
+
+    The splits act on inputs that are standardised by running statistics. In `train()`, each call adds its rows to
+    those, and moves every lopsided split toward the median of its rows, which keeps the leaves in use with no term in
+    the loss. Both happen after the call's result is fixed, so that a row's result depends on no other row of its batch.
+
+    Args:
+        in_features: the width of a row.
+        depth: the tree has 2**depth leaves. At most 24.
+        alpha: the sharpness of Softmin. It needs no schedule.
+
+    >>> router = TreeRouter(8, depth=3)
+    >>> leaves, weights = router(torch.randn(4, 10, 8), k=2)
+    >>> leaves.shape, weights.shape
+    (torch.Size([4, 10, 2]), torch.Size([4, 10, 2]))
+    """
+
+    standardizer: Standardizer
+    balance_offset: Tensor  # (splits,): what balancing has added to the thresholds of the unit-norm splits
+
+    def __init__(
+        self,
+        in_features: int,
+        depth: int,
+        *,
+        alpha: float = DEFAULT_ALPHA,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__(in_features, depth, alpha, normalize=True, backend="auto", device=device, dtype=dtype)
+        self.register_buffer("balance_offset", torch.empty_like(self.split_threshold, dtype=self._dtype))
+        self.reset_parameters()
+
+    def forward(self, x: Tensor, k: int = 2, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """The `k` leaves of least violation, with the row's own first, and Softmin over them. Each is (..., k).
+
+        A row that is not finite gives the leaves -1 and the weights NaN. It is left out of the statistics and the
+        balancing, and so are rows where the boolean `mask` (...,) is False, such as padding.
+        """
+        k = checks.integer(f"k, in a tree of {2**self.depth} leaves,", k, 1, 2**self.depth)
+        rows = self._rows(x)
+        counted = targets.row_mask(mask, x.shape[:-1])
+        with full_precision(x):
+            if self.depth == 0 or (k == 1 and not self.training):
+                own_leaf = self._route(rows)[0]
+                leaves = own_leaf.unsqueeze(1)
+                weights = torch.ones_like(leaves, dtype=self._dtype)
+            else:
+                own_leaf, leaves, weights = self._search(rows, k, counted)
+        finite = own_leaf >= 0
+        leaves = torch.where(finite.unsqueeze(1), leaves, -1)
+        return leaves.reshape((*x.shape[:-1], k)), self._shaped_like(x, weights, finite)
+
+    def route_standardized(self, rows: Tensor) -> Tensor:
+        """log S, (..., leaves), for finite `rows` that are standardised by `input_statistics()` already."""
+        return torch.log_softmax(-self._fixed_alpha() * self._violations(rows), dim=-1)
+
+    def extra_repr(self) -> str:
+        alpha = "" if self.softmin_alpha.is_meta else f", alpha={self.alpha:.3g}"
+        return f"in_features={self.in_features}, depth={self.depth}{alpha}"
+
+    @torch.no_grad()
+    def _draw_parameters(self) -> None:
+        self.split_weight.copy_(normalize(torch.randn_like(self.split_weight, dtype=self._dtype), dim=1))
+        self.split_threshold.zero_()
+
+    def _reset_state(self) -> None:
+        super()._reset_state()
+        self.balance_offset.zero_()
+
+    def _follow_inputs(self, shift: Tensor, stretch: Tensor) -> None:
+        self.split_threshold.add_(self.balance_offset * self._split_norms(self.split_weight))
+        self.balance_offset.zero_()
+        super()._follow_inputs(shift, stretch)
+
+    def _state(self) -> _State:
+        """A copy, which a later call does not change."""
+        return _State(*self.input_statistics(), self.balance_offset.clone())
+
+    def _splits(self, state: _State | None = None) -> tuple[Tensor, Tensor]:
+        weight, threshold = super()._splits()
+        return weight, threshold + (self.balance_offset if state is None else state.offset)
+
+    def _route(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+        """Each row's leaf, and the rows as they are: nothing here needs them standardised."""
+        return self._own_leaf(rows, *self._splits(), self._state()), rows
+
+    def _own_leaf(self, rows: Tensor, weight: Tensor, threshold: Tensor, state: _State) -> Tensor:
+        """The statistics are folded into the splits, which spares several passes over the rows."""
+        raw_weight = weight.detach() / state.scale
+        raw_threshold = threshold.detach() + raw_weight @ state.mean
+        return dispatch.leaf_index(rows.to(self._dtype), raw_weight, raw_threshold, self._backend)
+
+    def _search(self, raw_rows: Tensor, k: int, counted: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
+        """Each row's own leaf or -1, its `k` leaves, and their weights."""
+        rows, _, counted = self._screened(raw_rows, counted)
+        is_repeated = self.training and in_backward_pass()
+        state = (replay.recall(self, rows) if is_repeated else None) or self._state()
+
+        weight, threshold = self._splits(state)
+        own_leaf = self._own_leaf(raw_rows, weight, threshold, state)
+        found = beam.search((rows - state.mean) / state.scale, weight, threshold, own_leaf.clamp(min=0), k)
+        weights = functional.softmin(found.violations, self._fixed_alpha())
+
+        if self.training and not is_repeated:
+            if in_torch_func():
+                raise RuntimeError("torch.func cannot update a router's statistics: call eval() on the TreeRouter")
+            if is_readable(rows):
+                replay.remember(self, rows, state)
+            self._adapt(rows.detach(), found.path, counted)
+        return own_leaf, found.leaves, weights
+
+    @torch.no_grad()
+    def _adapt(self, rows: Tensor, path: beam.Path, counted: Tensor | None) -> None:
+        """Balance the splits and update the statistics, by the `counted` rows (None: all) of all ranks."""
+        group = data_parallel_group()
+        tally = _tally(path, counted, n_splits=self.balance_offset.shape[0])
+        if group is not None:
+            tally = SumOverRanks.apply(tally, group)
+        had_statistics = self.standardizer.rows_seen > 0  # without them, the margins say nothing about the next batch
+        self.balance_offset.add_(torch.where(had_statistics, _balancing_step(tally), 0))
+        self.standardizer.update(rows, counted, group)
+
+
+def _tally(path: beam.Path, counted: Tensor | None, n_splits: int) -> Tensor:
+    """(3, splits): how many rows reach each split, how many of them go right, and their total distance from it."""
+    distances = path.margins.abs().nan_to_num().clamp(max=_MAX_DISTANCE)
+    terms = torch.stack([torch.ones_like(distances), path.sides.to(distances.dtype), distances])
+    if counted is not None:
+        terms = terms * counted.unsqueeze(1)
+    return terms.new_zeros(3, n_splits).scatter_add(1, path.splits.reshape(1, -1).expand(3, -1), terms.flatten(1))
+
+
+def _balancing_step(tally: Tensor) -> Tensor:
+    """(splits,): how far to move each threshold.
+
+    The imbalance times the rows' mean distance estimates the way to their median, at any scale: it is exact for a
+    tight cluster on one side, and about two thirds of the way for normal margins that are nearly balanced.
+    """
+    n_rows, n_right, total_distance = tally
+    imbalance = (2 * n_right - n_rows) / n_rows.clamp(min=1)
+    return softshrink(imbalance, _TOLERATED_IMBALANCE) * total_distance / (n_rows + _BALANCING_ROWS)
