@@ -6,6 +6,7 @@ from .jit import kernel, map_rows, subroutine
 from .simd import Pointer, fma, load_double, pointer, splat_double, total
 
 _BLOCK = 16  # rows that go down together, so that their memory loads overlap
+_WIDE_BLOCK = 8  # the same for rows that are standardised first: at 384 features they fill a first-level cache
 
 # Rough costs in float32 multiply-adds, which only decide how many threads are used.
 _WORK_PER_FEATURE = 4
@@ -15,8 +16,17 @@ _WORK_PER_LEVEL = 64
 @subroutine
 def _dot(a: Pointer, b: Pointer, width: int) -> float:
     whole = width & ~3  # rounded down to whole vectors of four
+    unrolled = width & ~15
     sums = splat_double(0.0)
-    for f in range(0, whole, 4):
+    if unrolled:  # four sums at once, since each multiply-add waits for the one before it
+        second = third = fourth = sums
+        for f in range(0, unrolled, 16):
+            sums = fma(load_double(a, f), load_double(b, f), sums)
+            second = fma(load_double(a, f + 4), load_double(b, f + 4), second)
+            third = fma(load_double(a, f + 8), load_double(b, f + 8), third)
+            fourth = fma(load_double(a, f + 12), load_double(b, f + 12), fourth)
+        sums = (sums + second) + (third + fourth)
+    for f in range(unrolled, whole, 4):
         sums = fma(load_double(a, f), load_double(b, f), sums)
     result = total(sums)
     for f in range(whole, width):
@@ -65,9 +75,60 @@ def leaf_index(x: np.ndarray, children: np.ndarray, weight: np.ndarray, threshol
     def route(start: int, stop: int) -> None:
         _descend(x[start:stop], children, weight, threshold, out[start:stop])
 
-    depth = len(children).bit_length()
-    map_rows(route, len(x), depth * (_WORK_PER_FEATURE * x.shape[1] + _WORK_PER_LEVEL))
+    map_rows(route, len(x), _routing_work(children, x.shape[1]))
     return out
+
+
+def _routing_work(children: np.ndarray, width: int) -> int:
+    return len(children).bit_length() * (_WORK_PER_FEATURE * width + _WORK_PER_LEVEL)
+
+
+@kernel
+def _standardize_and_descend(
+    x: np.ndarray,
+    mean: np.ndarray,
+    scale: np.ndarray,
+    children: np.ndarray,
+    weight: np.ndarray,
+    threshold: np.ndarray,
+    leaf: np.ndarray,
+    rows: np.ndarray,
+) -> None:
+    """A few rows at a time are standardised in float64 and sent down, so that they never leave the cache."""
+    width = x.shape[1]
+    block = np.empty((_WIDE_BLOCK, width))
+    inverse = 1 / scale
+    for start in range(0, len(x), _WIDE_BLOCK):
+        count = min(_WIDE_BLOCK, len(x) - start)
+        for i in range(count):
+            for f in range(width):
+                block[i, f] = (x[start + i, f] - mean[f]) * inverse[f]
+        _descend(block[:count], children, weight, threshold, leaf[start : start + count])
+        if len(rows):
+            for i in range(count):
+                has_leaf = leaf[start + i] >= 0
+                for f in range(width):
+                    rows[start + i, f] = block[i, f] if has_leaf else 0.0
+
+
+def route(
+    x: np.ndarray,
+    mean: np.ndarray,
+    scale: np.ndarray,
+    children: np.ndarray,
+    weight: np.ndarray,
+    threshold: np.ndarray,
+    rows: np.ndarray,
+) -> np.ndarray:
+    """`leaf_index` of `(x - mean) / scale`. Unless `rows` is empty, those are written to it, or zeros for leaf -1."""
+    leaf = np.empty(len(x), np.int64)
+
+    def route_share(start: int, stop: int) -> None:
+        share = slice(start, stop)
+        _standardize_and_descend(x[share], mean, scale, children, weight, threshold, leaf[share], rows[share])
+
+    map_rows(route_share, len(x), _routing_work(children, x.shape[1]))
+    return leaf
 
 
 @kernel

@@ -2,7 +2,7 @@
 
 | path | when |
 |---|---|
-| the kernel | float32 on the CPU |
+| the kernel | float32 on the CPU, unless the leaves are wide and many matter for a row |
 | the frontier | elsewhere, for a deep tree in which few leaves matter for a row |
 | dense: `functional`, in chunks | any other case |
 
@@ -23,6 +23,7 @@ from .. import functional, losses
 from ..kernels import frontier
 from ..kernels.eligibility import is_ordinary, is_plain
 from ..losses import Loss
+from . import grouped
 
 LeafLosses = Callable[[Tensor, Tensor], Tensor]  # from outputs (rows, leaves, outputs) and targets to (rows, leaves)
 
@@ -34,6 +35,8 @@ _DENSE_CELLS = 2**24  # rows × leaves × outputs, at a time
 _FRONTIER_LEAVES = 256  # a tree with fewer is cheap on the dense path
 _FRONTIER_SHARE = 0.08  # of live leaves, up to which the frontier is the faster on a CPU
 _PROBED_ROWS = 16  # on which that share is estimated
+_WIDE_CONSTANT_LEAF = 128  # outputs. The kernel is level with matrix products at 26, and takes 3 times as long at 260
+_WIDE_LINEAR_LEAF = 2**14  # outputs × features. It is level at 15 × 384, and takes nearly twice as long at 200 × 384
 _NO_LINK = losses.SquaredError()  # stands in where a tree's leaves have been through their link already
 
 
@@ -92,11 +95,14 @@ def blend(x: Tensor, tree: SoftTree) -> Tensor:
     spread = _log_spread(x, tree) if tree.loss.has_classes else 0.0
     if spread <= _MAX_LOG_SPREAD:
         tau = cutoff(len(tree.leaf_bias), float(tree.alpha)) + spread
-        if _takes_kernel(x, tree):
+        if _takes_kernel(x, tree, tau):
             return _kernel_blend(x, tree, tau)
         if _takes_frontier(x, tree, tau):
             return _frontier_blend(x, tree, tau)
-    return _in_chunks(partial(_dense_blend, tree=tree), tree, x)
+        if tree.loss.has_classes:
+            cells = len(tree.leaf_bias) if tree.leaf_weight is None else tree.leaf_bias.numel()
+            return _in_chunks(partial(_probability_blend, tree=tree, tau=tau), cells, x)
+    return _in_chunks(partial(_dense_blend, tree=tree), tree.leaf_bias.numel(), x)
 
 
 def expected_loss(
@@ -108,12 +114,13 @@ def expected_loss(
         return (dense(x, target) * row_weight).sum()
     if custom is None:
         tau = cutoff(len(tree.leaf_bias), float(tree.alpha))
-        if _takes_kernel(x, tree) and not (target.requires_grad or row_weight.requires_grad):
+        if _takes_kernel(x, tree, tau) and not (target.requires_grad or row_weight.requires_grad):
             return _kernel_loss(x, target, row_weight, tree, tau)
         if _takes_frontier(x, tree, tau):
             live, outputs = _live_outputs(x, tree, tau)
             return live.total(tree.loss.tensor_value(outputs, target[live.row]), len(x)) @ row_weight
-    return (_in_chunks(dense, tree, x, target) * row_weight).sum()
+    cells = len(tree.leaf_bias) if custom is None and _is_inner_product(tree) else tree.leaf_bias.numel()
+    return (_in_chunks(dense, cells, x, target) * row_weight).sum()
 
 
 def nan_unless_finite(result: Tensor, *parameters: Tensor | None) -> Tensor:
@@ -132,16 +139,29 @@ def _may_prune(x: Tensor, tree: SoftTree) -> bool:
     return len(x) > 0 and not tree.alpha.requires_grad
 
 
-def _takes_kernel(x: Tensor, tree: SoftTree) -> bool:
-    return tree.backend == "auto" and x.is_cpu and x.dtype == torch.float32
+def _takes_kernel(x: Tensor, tree: SoftTree, tau: float) -> bool:
+    if not (tree.backend == "auto" and x.is_cpu and x.dtype == torch.float32):
+        return False
+    return not _has_wide_leaves(tree) or _has_few_live_leaves(x, tree, tau)
+
+
+def _has_wide_leaves(tree: SoftTree) -> bool:
+    """Whether matrix products over all leaves beat the kernel, unless it can skip nearly all of them."""
+    n_outputs = tree.leaf_bias.shape[1]
+    if tree.leaf_weight is None:
+        return n_outputs >= _WIDE_CONSTANT_LEAF
+    return n_outputs * tree.leaf_weight.shape[2] >= _WIDE_LINEAR_LEAF
+
+
+def _takes_frontier(x: Tensor, tree: SoftTree, tau: float) -> bool:
+    if tree.backend == "frontier":
+        return len(tree.leaf_bias) > 1
+    return _has_few_live_leaves(x, tree, tau)
 
 
 @torch.no_grad()
-def _takes_frontier(x: Tensor, tree: SoftTree, tau: float) -> bool:
-    n_leaves = len(tree.leaf_bias)
-    if tree.backend == "frontier":
-        return n_leaves > 1
-    if n_leaves < _FRONTIER_LEAVES:
+def _has_few_live_leaves(x: Tensor, tree: SoftTree, tau: float) -> bool:
+    if len(tree.leaf_bias) < _FRONTIER_LEAVES:
         return False
     probed = x[:: math.ceil(len(x) / _PROBED_ROWS)]
     live = float(tree.alpha) * functional.violations(probed, tree.split_weight, tree.split_threshold) <= tau
@@ -154,7 +174,7 @@ def _log_spread(x: Tensor, tree: SoftTree) -> float:
     if tree.leaf_weight is None:
         return -float(tree.loss.tensor_link(tree.leaf_bias).min())
     own = leaf_index(x, tree.split_weight, tree.split_threshold, tree.backend).clamp(min=0)
-    return -float(leaf_outputs(x, tree.leaf_bias, tree.leaf_weight, tree.loss, own).min())
+    return -float(tree.loss.tensor_link(grouped.own_leaf_values(x, own, tree.leaf_bias, tree.leaf_weight)).min())
 
 
 def _dense_blend(x: Tensor, tree: SoftTree) -> Tensor:
@@ -169,17 +189,35 @@ def _dense_blend(x: Tensor, tree: SoftTree) -> Tensor:
     return functional.blend(functional.softmin(violations, tree.alpha), values)
 
 
+def _probability_blend(x: Tensor, tree: SoftTree, tau: float) -> Tensor:
+    """`_dense_blend` for a classifier whose probabilities do not underflow. Constant leaves take one matrix product."""
+    shares = functional.softmin(functional.violations(x, tree.split_weight, tree.split_threshold), tree.alpha)
+    negligible = math.exp(-tau) / len(tree.leaf_bias)  # dropped, since products of denormal numbers are slow
+    shares = torch.nn.functional.threshold(shares, negligible, 0.0)
+    logits = tree.leaf_bias
+    if tree.leaf_weight is not None:
+        logits = functional.leaf_outputs(x, tree.leaf_bias, tree.leaf_weight)
+    return functional.blend(shares, logits.softmax(dim=-1)).log()
+
+
 def _dense_losses(x: Tensor, y: Tensor, tree: SoftTree, custom: LeafLosses | None = None) -> Tensor:
     """(rows,): each row's expected loss."""
     shares = functional.softmin(functional.violations(x, tree.split_weight, tree.split_threshold), tree.alpha)
+    if custom is None and _is_inner_product(tree):  # one matrix product, and no rows × leaves × classes
+        return functional.expected_loss(shares, -y @ tree.loss.tensor_link(tree.leaf_bias).T)
     outputs = leaf_outputs(x, tree.leaf_bias, tree.leaf_weight, tree.loss)
     leaf_losses = tree.loss.tensor_value(outputs, y.unsqueeze(-2)) if custom is None else custom(outputs, y)
     return functional.expected_loss(shares, leaf_losses)
 
 
-def _in_chunks(function: Callable[..., Tensor], tree: SoftTree, *per_row: Tensor) -> Tensor:
+def _is_inner_product(tree: SoftTree) -> bool:
+    """Whether a leaf's loss is minus the inner product of the target and an output that is the same for every row."""
+    return tree.loss.objective(linear=tree.leaf_weight is not None) == losses.INNER_PRODUCT
+
+
+def _in_chunks(function: Callable[..., Tensor], cells_per_row: int, *per_row: Tensor) -> Tensor:
     """Each chunk is computed again in the backward pass, so that only one is in memory at a time."""
-    size = max(_DENSE_CELLS // tree.leaf_bias.numel(), 1)
+    size = max(_DENSE_CELLS // cells_per_row, 1)
     if len(per_row[0]) <= size:
         return function(*per_row)
     chunks = zip(*(tensor.split(size) for tensor in per_row), strict=True)

@@ -6,7 +6,45 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..kernels.eligibility import is_ordinary
+from .. import functional
+from ..kernels.eligibility import is_ordinary, is_plain
+from ..kernels.layout import LANES
+
+# Gathering a copy of its leaf's matrix for each row is quickest while the copies are small. In copied numbers:
+_NARROW_CELLS = 4  # for each of a row's inputs and outputs; a matrix with no more is narrow
+_CELLS_PER_PRODUCT = 2**13  # what it costs to start one leaf's matrix product
+_SORTING_CELLS = 2**16  # what it costs to set up the groups
+_MAX_GATHERED_CELLS = 2**20  # of matrices that are not narrow
+
+
+def own_leaf_values(x: Tensor, leaf: Tensor, leaf_bias: Tensor, leaf_weight: Tensor | None) -> Tensor:
+    """`functional.leaf_outputs` for each row's `leaf`, in memory that does not grow with rows × inputs × outputs."""
+    if leaf_weight is None or _is_cheap_to_gather(x, leaf_weight):
+        return functional.leaf_outputs(x, leaf_bias, leaf_weight, leaf)
+    if _takes_kernel(x, leaf_weight, leaf_bias):
+        return _LinearByKernel.apply(x, leaf_weight, leaf_bias, leaf)
+    groups = Groups(leaf, leaf_weight.shape[0])
+    return groups.unsort(groups.linear(groups.sort(x), leaf_weight, leaf_bias))
+
+
+def _takes_kernel(x: Tensor, leaf_weight: Tensor, leaf_bias: Tensor) -> bool:
+    """Its sums fit only in AVX-512's registers, and it reads rows in whole vectors."""
+    if not (is_plain(x, leaf_weight, leaf_bias) and x.dtype == leaf_weight.dtype == leaf_bias.dtype == torch.float32):
+        return False
+    return x.shape[1] % LANES == 0 and torch.backends.cpu.get_cpu_capability() == "AVX512"
+
+
+def _is_cheap_to_gather(x: Tensor, leaf_weight: Tensor) -> bool:
+    n_leaves, n_outputs, n_inputs = map(int, leaf_weight.shape)
+    cells = n_outputs * n_inputs
+    is_narrow = cells <= _NARROW_CELLS * (n_inputs + n_outputs)
+    if not is_ordinary(x):  # a graph serves any number of rows
+        return is_narrow
+    gathered = len(x) * cells
+    if gathered > _MAX_GATHERED_CELLS and not is_narrow:
+        return False
+    sorted_cells = len(x) * (n_inputs + n_outputs)
+    return gathered <= _SORTING_CELLS + sorted_cells + _CELLS_PER_PRODUCT * min(n_leaves, len(x))
 
 
 class _Runs(NamedTuple):
@@ -126,30 +164,57 @@ class _LinearByLeaf(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        runs = ctx.runs
-        if runs.leaves and (torch.is_grad_enabled() or not is_ordinary(grad)):
-            return *_composable_gradients(grad, x, weight, runs), None
-        needs_x, needs_weight, needs_bias, _ = ctx.needs_input_grad
-        grads = _parts(grad.contiguous(), runs)
-        allocate = weight.new_empty if len(runs.leaves) == len(weight) else weight.new_zeros
-        grad_x = grad_weight = grad_bias = None
-        if needs_x:
-            grad_x = x.new_empty(x.shape)
-            for leaf, part, out in zip(runs.leaves, grads, _parts(grad_x, runs), strict=True):
-                torch.mm(part, weight[leaf], out=out)
-        if needs_weight:
-            grad_weight = allocate(weight.shape)
-            for leaf, part, rows in zip(runs.leaves, grads, _parts(x, runs), strict=True):
-                torch.mm(part.t(), rows, out=grad_weight[leaf])
-        if needs_bias:
-            grad_bias = allocate(weight.shape[:2])
-            for leaf, part in zip(runs.leaves, grads, strict=True):
-                torch.sum(part, dim=0, out=grad_bias[leaf])
-        return grad_x, grad_weight, grad_bias, None
+        return *_gradients(grad, x, weight, ctx.runs, ctx.needs_input_grad), None
+
+
+class _LinearByKernel(torch.autograd.Function):
+    """Sorting, `_LinearByLeaf` and unsorting in one kernel, which copies neither the rows nor the weights."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, leaf: Tensor) -> Tensor:
+        from ..kernels import wide
+
+        ctx.save_for_backward(x, weight, leaf)
+        result = x.new_empty(len(x), weight.shape[1])
+        arrays = (tensor.contiguous().numpy(force=True) for tensor in (x, leaf, weight, bias))
+        wide.linear_leaves(*arrays, out=result.numpy())
+        return result
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, weight, leaf = ctx.saved_tensors
+        groups = Groups(leaf, len(weight))
+        grad_x, *others = _gradients(groups.sort(grad), groups.sort(x), weight, groups._runs, ctx.needs_input_grad)
+        return None if grad_x is None else groups.unsort(grad_x), *others, None
+
+
+def _gradients(
+    grad: Tensor, x: Tensor, weight: Tensor, runs: _Runs, needed: tuple[bool, ...]
+) -> tuple[Tensor | None, ...]:
+    """Those of the sorted rows, the weight and the bias."""
+    if runs.leaves and (torch.is_grad_enabled() or not is_ordinary(grad)):
+        return _composable_gradients(grad, x, weight, runs)
+    needs_x, needs_weight, needs_bias = needed[:3]
+    grads = _parts(grad.contiguous(), runs)
+    allocate = weight.new_empty if len(runs.leaves) == len(weight) else weight.new_zeros
+    grad_x = grad_weight = grad_bias = None
+    if needs_x:
+        grad_x = x.new_empty(x.shape)
+        for leaf, part, out in zip(runs.leaves, grads, _parts(grad_x, runs), strict=True):
+            torch.mm(part, weight[leaf], out=out)
+    if needs_weight:
+        grad_weight = allocate(weight.shape)
+        for leaf, part, rows in zip(runs.leaves, grads, _parts(x, runs), strict=True):
+            torch.mm(part.t(), rows, out=grad_weight[leaf])
+    if needs_bias:
+        grad_bias = allocate(weight.shape[:2])
+        for leaf, part in zip(runs.leaves, grads, strict=True):
+            torch.sum(part, dim=0, out=grad_bias[leaf])
+    return grad_x, grad_weight, grad_bias
 
 
 def _composable_gradients(grad: Tensor, x: Tensor, weight: Tensor, runs: _Runs) -> tuple[Tensor, Tensor, Tensor]:
-    """Those of `_LinearByLeaf`, in operations that can be differentiated again, or batched."""
+    """`_gradients`, in operations that can be differentiated again, or batched."""
     leaves = torch.tensor(runs.leaves, device=weight.device)
     grads = _parts(grad, runs)
     grad_x = torch.cat([part @ matrix for part, matrix in zip(grads, weight[leaves].unbind(), strict=True)])

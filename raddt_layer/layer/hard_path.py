@@ -3,27 +3,66 @@
 import torch
 from torch import Tensor
 
-from .. import functional
-from ..kernels.eligibility import is_readable
-from . import dispatch
+from ..kernels.eligibility import is_plain, is_readable
+from . import dispatch, grouped
 from .standardizer import Standardizer, widest_float
 
 
 def route(
-    rows: Tensor, standardizer: Standardizer | None, weight: Tensor, threshold: Tensor, backend: str
+    rows: Tensor,
+    standardizer: Standardizer | None,
+    weight: Tensor,
+    threshold: Tensor,
+    backend: str,
+    *,
+    needs_rows: bool = True,
 ) -> tuple[Tensor, Tensor]:
     """Each raw row's leaf, or -1 if it is not finite; and the standardised rows, with zeros for those.
 
     Routing is in float64 where that is cheap, so that a row takes the leaf that `freeze()` gives it.
+    A caller that reads only the leaves says `needs_rows=False`, and gets the raw rows back.
     """
     dtype = torch.promote_types(weight.dtype, torch.float32)
-    rows = rows.to(widest_float(rows.device) if is_readable(rows) else dtype)
-    if standardizer is not None:
-        rows = standardizer(rows)
-    leaf = dispatch.leaf_index(rows, weight, threshold, backend)
-    return leaf, torch.where((leaf >= 0).unsqueeze(-1), rows, 0).to(dtype)
+    if backend == "auto" and is_plain(rows, weight, threshold):
+        needs_gradient = rows.requires_grad and torch.is_grad_enabled()
+        kernel_writes_rows = needs_rows and not needs_gradient
+        standardized = torch.empty(len(rows) if kernel_writes_rows else 0, rows.shape[1], dtype=dtype, device="cpu")
+        leaf = _route_by_kernel(rows, standardizer, weight, threshold, standardized)
+        if kernel_writes_rows:
+            return leaf, standardized
+        if not needs_rows:
+            return leaf, rows
+        standardized = _standardize(rows, standardizer, dtype)
+    else:
+        standardized = _standardize(rows, standardizer, dtype)
+        leaf = dispatch.leaf_index(standardized, weight, threshold, backend)
+    return leaf, torch.where((leaf >= 0).unsqueeze(-1), standardized, 0).to(dtype) if needs_rows else rows
 
 
 def leaf_values(rows: Tensor, leaf: Tensor, leaf_bias: Tensor, leaf_weight: Tensor | None) -> Tensor:
     """(rows, outputs): what each standardised row's `leaf` gives, before the link."""
-    return functional.leaf_outputs(rows, leaf_bias, leaf_weight, leaf)
+    return grouped.own_leaf_values(rows, leaf, leaf_bias, leaf_weight)
+
+
+def _standardize(rows: Tensor, standardizer: Standardizer | None, dtype: torch.dtype) -> Tensor:
+    rows = rows.to(widest_float(rows.device) if is_readable(rows) else dtype)
+    return rows if standardizer is None else standardizer(rows)
+
+
+def _route_by_kernel(
+    rows: Tensor, standardizer: Standardizer | None, weight: Tensor, threshold: Tensor, standardized: Tensor
+) -> Tensor:
+    """Each row's leaf. The same pass over the rows fills `standardized`, unless that is empty."""
+    from ..kernels import autograd, hard
+
+    if standardizer is None:
+        mean = rows.new_zeros(rows.shape[1], dtype=torch.float64)
+        scale = torch.ones_like(mean)
+    else:
+        mean, scale = standardizer.statistics(torch.float64)
+    if rows.dtype != torch.float32:
+        rows = rows.to(torch.float64)
+    children = autograd.heap_children(len(threshold))
+    splits = (tensor.to(standardized.dtype).contiguous().numpy(force=True) for tensor in (weight, threshold))
+    x = rows.contiguous().numpy(force=True)
+    return torch.from_numpy(hard.route(x, mean.numpy(), scale.numpy(), children, *splits, standardized.numpy()))

@@ -6,6 +6,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
+from raddt_layer import HardObliqueTree
 from raddt_layer.layer.grouped import Groups
 
 N_LEAVES = 5
@@ -118,3 +119,75 @@ def test_an_export_keeps_neither_the_batch_size_nor_the_counts(kind, product, tm
     for leaves in LEAVES.values():
         leaf, x, *_ = batch(leaves)
         assert_close(run(leaf, x.detach()), literal(leaf, x, model.weight, model.bias))
+
+
+def wide_layer(width, depth=2, **options):
+    torch.manual_seed(0)
+    tree = HardObliqueTree(width, 70, depth, leaves="linear", **options)
+    x = 3 * torch.randn(101, width) + 1
+    tree.update_statistics(x)
+    nn.init.normal_(tree.split_weight)
+    nn.init.normal_(tree.leaf_weight, std=0.1)
+    return tree.eval(), x
+
+
+@pytest.mark.parametrize("width", [48, 50], ids=["whole vectors", "any width"])
+def test_wide_leaves_in_eval_are_those_of_a_loop_and_of_freeze(width):
+    tree, x = wide_layer(width)
+    leaf = tree.leaf_index(x)
+    assert leaf.tolist() == tree.freeze().leaf_index(x.numpy()).tolist()
+    assert leaf.tolist() == [int(tree.leaf_index(row)) for row in x]
+    mean, scale = tree.input_statistics()
+    inputs = [x.requires_grad_(), tree.leaf_weight, tree.leaf_bias]
+
+    def derivatives(outputs):
+        first = torch.autograd.grad(outputs.sin().sum(), inputs, retain_graph=True)
+        (slope,) = torch.autograd.grad(outputs.sin().sum(), x, create_graph=True)
+        return outputs, first, torch.autograd.grad(slope.square().mean(), inputs)
+
+    expected = literal(leaf, (x - mean) / scale, tree.leaf_weight, tree.leaf_bias)
+    assert_close(derivatives(tree(x)), derivatives(expected), atol=1e-4, rtol=1e-4)
+    assert_close(torch.vmap(tree)(x[:5]), expected[:5])
+
+    spoilt = x.detach().clone()
+    spoilt[3, 0] = torch.inf
+    expected = expected.detach().index_fill(0, torch.tensor(3), torch.nan)
+    assert_close(tree(spoilt), expected, equal_nan=True)
+
+
+def largest_allocation(function):
+    """In float32 numbers."""
+    with torch.profiler.profile(profile_memory=True) as profile:
+        function()
+    return max(event.self_cpu_memory_usage for event in profile.events()) / 4
+
+
+@pytest.mark.parametrize("mode", ["eval", "train", "traced"])
+@pytest.mark.filterwarnings("ignore")  # the tracer's own
+def test_no_tensor_holds_a_matrix_for_each_row(mode):
+    tree, x = wide_layer(256, task="classification")
+    run = torch.jit.trace(tree, x[:3]) if mode == "traced" else tree.train(mode == "train")
+    assert largest_allocation(lambda: run(x).sum().backward()) < len(x) * tree.leaf_weight[0].numel() / 10
+
+
+def test_many_classes_in_constant_leaves_blend_by_one_matrix_product():
+    torch.manual_seed(0)
+    tree = HardObliqueTree(6, 128, depth=7, task="classification", alpha=2)
+    x = torch.randn(40, 6)
+    y = torch.randint(128, (40,))
+
+    def step():
+        outputs = tree(x)
+        loss = nn.functional.nll_loss(outputs, y) + tree.expected_loss(x, y)
+        return outputs, loss, torch.autograd.grad(loss, list(tree.parameters()))
+
+    assert largest_allocation(step) < len(x) * tree.leaf_bias.numel() / 10
+    actual = step()
+
+    tree.standardizer.reset_parameters()
+    tree.update_statistics(x)  # the stored statistics are then the batch's
+    shares = tree.routing_weights(x).unsqueeze(-1)
+    log_probabilities = tree.leaf_outputs(x)
+    outputs = (shares * log_probabilities.exp()).sum(dim=1).log()
+    loss = nn.functional.nll_loss(outputs + (shares * log_probabilities).sum(dim=1), y)
+    assert_close(actual, (outputs, loss, torch.autograd.grad(loss, list(tree.parameters()))), atol=1e-4, rtol=1e-4)
