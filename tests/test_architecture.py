@@ -84,7 +84,7 @@ def test_no_module_reaches_into_the_private_names_of_another():
         names |= {node.id for node in ast.walk(tree) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store)}
         return names | {node.attr for node in private_attributes(tree) if is_own(node)}
 
-    ours = set().union(*(defined(tree) for _, tree in sources()))
+    ours = set().union(*(defined(tree) for _, tree in sources())) - {"_replace"}  # a named tuple's is public
     for module, tree in sources():
         foreign = ours - defined(tree)
         assert not [

@@ -3,13 +3,37 @@
 All are written in place, and drawn from torch's global generator.
 """
 
+import math
+
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
-_CLASS_LOGIT = 3.0  # a leaf's lead for its class: clear, and yet soft enough to be changed
+_CLASS_LOGIT = 3.0  # a leaf's least lead for its class: clear, and yet soft enough to be changed
+_LOGIT_PER_LOG_CLASSES = 1.6  # the lead must outweigh all other classes together, which takes more than their logarithm
+_HIDDEN_OUTPUTS = 32  # a regressor with so many outputs is taken for a hidden layer
 _FAN = 0.1  # how far a regressor's splits differ from their common direction
 _SLOPE = 0.1  # the spread that a linear leaf's slopes add to its value
+
+_REGRESSOR_ALPHAS = (1.0, 30.0)
+_CLASSIFIER_END = 10.0  # on up to _NARROW features
+_NARROW = 16
+_WIDTH_EXPONENT = 0.8  # found by trial on 16 to 384 features
+_LEAST_END = 1.6  # below this the hard tree parts from the soft one
+_CLASSIFIER_START = 0.3  # of the end
+
+
+def alpha_range(n_features: int, has_classes: bool) -> tuple[float, float]:
+    """The first and the last α of training, for standardised inputs and splits of unit norm.
+
+    A loss on the blend ignores how much a regressor's leaves disagree, so it needs sharp splits in the end. For a
+    classifier, a low α is what keeps a split on many features from learning its rows by heart.
+    """
+    if not has_classes:
+        return _REGRESSOR_ALPHAS
+    narrowness = min(_NARROW / n_features, 1)
+    end = max(_CLASSIFIER_END * narrowness**_WIDTH_EXPONENT, _LEAST_END)
+    return _CLASSIFIER_START * end, end
 
 
 @torch.no_grad()
@@ -19,22 +43,33 @@ def start_classifier(split_weight: Tensor, split_threshold: Tensor, leaf_bias: T
     split_weight.copy_(_random_directions(split_weight))
     split_threshold.zero_()
     leaf = torch.arange(n_leaves, device=leaf_bias.device)
-    leaf_bias.copy_(_CLASS_LOGIT * one_hot(leaf % n_classes, n_classes))
+    lead = max(_CLASS_LOGIT, _LOGIT_PER_LOG_CLASSES * math.log(n_classes))
+    leaf_bias.copy_(lead * one_hot(leaf % n_classes, n_classes))
 
 
 @torch.no_grad()
 def start_regressor(split_weight: Tensor, split_threshold: Tensor, leaf_bias: Tensor) -> None:
-    """Nearly parallel splits cut a normal input into equal slices, whose values rise from left to right."""
-    n_leaves, device = len(leaf_bias), leaf_bias.device
+    """Nearly parallel splits cut a normal input into equal slices, whose values rise from left to right.
+
+    That suits a head. But it gives every output the same value, and a hidden layer should start at full rank. So the
+    more outputs there are, the more of both splits and leaves is random.
+    """
+    n_leaves, n_outputs = leaf_bias.shape
+    device = leaf_bias.device
+    random_share = min((n_outputs - 1) / (_HIDDEN_OUTPUTS - 1), 1)
+    ordered_share = 1 - random_share
+
     directions = _random_directions(split_weight)
     common = normalize(torch.randn(split_weight.shape[1], device=device), dim=0)
-    split_weight.copy_(normalize(common + _FAN * directions, dim=1))
+    split_weight.copy_(normalize(ordered_share * common + max(_FAN, random_share) * directions, dim=1))
 
     node = torch.arange(1, n_leaves, device=device)  # counted from 1, so that a level starts at a power of 2
     level_size = 2 ** node.log2().floor()
-    split_threshold.copy_(torch.special.ndtri((node - level_size + 0.5) / level_size))
+    split_threshold.copy_(ordered_share * torch.special.ndtri((node - level_size + 0.5) / level_size))
     leaf = torch.arange(n_leaves, device=device)
-    leaf_bias.copy_(torch.special.ndtri((leaf + 0.5) / n_leaves).unsqueeze(1))
+    leaf_bias.copy_(ordered_share * torch.special.ndtri((leaf + 0.5) / n_leaves).unsqueeze(1))
+    if random_share:
+        leaf_bias.add_(random_share**0.5 * torch.randn(leaf_bias.shape, device=device))
 
 
 @torch.no_grad()

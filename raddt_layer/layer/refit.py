@@ -12,7 +12,7 @@ from ..trees.column_statistics import moments
 from ..trees.leaf_fits import LeafFits, LeafModel, fit_toward_parents, refine_on_rows
 from . import parameters
 from .router import route_sample
-from .tree import HardObliqueTree, assign_leaves, check_layer, trained_with_custom_loss
+from .tree import IGNORE_INDEX, HardObliqueTree, assign_leaves, check_layer, trained_with_custom_loss
 
 
 def refit_leaves(tree: HardObliqueTree, x: Any, y: Any, sample_weight: Any = None, *, shrinkage: float = 0.0) -> None:
@@ -29,7 +29,8 @@ def refit_leaves(tree: HardObliqueTree, x: Any, y: Any, sample_weight: Any = Non
 
     Args:
         x: (..., in_features).
-        y: (..., out_features), or (...,) for one output. For classification, class indices or probabilities.
+        y: (..., out_features), or (...,) for one output. For classification, class indices, of which -100
+            is ignored, or probabilities.
         sample_weight: (...,). Only the ratios matter.
         shrinkage: pulls each node's fit toward its parent's, with the weight of this many rows.
     """
@@ -38,10 +39,15 @@ def refit_leaves(tree: HardObliqueTree, x: Any, y: Any, sample_weight: Any = Non
     model = LeafModel(losses.for_task(tree.task), linear=tree.leaf_weight is not None)
     inputs, leaf = route_sample(tree, x)
     batch_shape = checks.to_numpy("x", x).shape[:-1]
-    target = _targets(_flat("y", y, batch_shape), len(inputs), model.loss, tree.out_features)
+    y = _flat("y", y, batch_shape)
     weight = np.ones(len(inputs))
     if sample_weight is not None:
-        weight = _weights(_flat("sample_weight", sample_weight, batch_shape), len(inputs))
+        weight *= checks.sample_weight(_flat("sample_weight", sample_weight, batch_shape), len(inputs))
+    if model.loss.has_classes and y.shape == weight.shape:
+        weight[y == IGNORE_INDEX] = 0
+        y = np.where(y == IGNORE_INDEX, 0, y)
+    target = _targets(y, len(inputs), model.loss, tree.out_features)
+    weight = _relative(weight)
     if trained_with_custom_loss(tree):
         fitted = "class frequencies (cross-entropy)" if model.loss.has_classes else "means (squared error)"
         warnings.warn(
@@ -96,10 +102,9 @@ def _targets(y: np.ndarray, n_rows: int, loss: Loss, n_outputs: int) -> np.ndarr
     return target.astype(np.float64) if n_classes is None else checks.one_hot(target[:, 0], n_classes)
 
 
-def _weights(sample_weight: np.ndarray, n_rows: int) -> np.ndarray:
+def _relative(weight: np.ndarray) -> np.ndarray:
     """Scaled so that the rows that count have a mean weight of 1, which `shrinkage` is measured in."""
-    weight = checks.sample_weight(sample_weight, n_rows).astype(np.float64)
     if not weight.any():
-        raise ValueError("sample_weight must be positive for some row, got only zero weights")
+        raise ValueError("sample_weight must be positive for some row that is not ignored, got only zero weights")
     weight /= weight.max()  # so that the mean does not overflow
     return weight / weight[weight > 0].mean()

@@ -5,11 +5,9 @@ from typing import Any
 from torch import nn
 
 from .. import checks, losses
-from .tree import trees_in
-
-# A loss on the blend ignores how much a regressor's leaves disagree, so it needs sharper splits in the end.
-_CLASSIFIER_RANGE = (3.0, 10.0)
-_REGRESSOR_RANGE = (1.0, 30.0)
+from .initialization import alpha_range
+from .router import Router
+from .tree import HardObliqueTree, trees_in
 
 
 def log_spaced(start: float, end: float, progress: float) -> float:
@@ -17,16 +15,26 @@ def log_spaced(start: float, end: float, progress: float) -> float:
     return end if progress >= 1 else start * (end / start) ** progress
 
 
+def _default_range(trees: list[Router]) -> tuple[float, float]:
+    """One range must serve all: a regressor's, or else the widest classifier's. Routers alone stay where they are."""
+    layers = [tree for tree in trees if isinstance(tree, HardObliqueTree)]
+    if not layers:
+        return trees[0].alpha, trees[0].alpha
+    all_classify = all(losses.for_task(layer.task).has_classes for layer in layers)
+    return alpha_range(max(layer.in_features if layer.normalize else 1 for layer in layers), all_classify)
+
+
 class AlphaScheduler:
-    """Raises α from `start` to `end`, log-spaced, in every `HardObliqueTree` inside `model`.
+    """Raises α from `start` to `end`, log-spaced, in the trees inside `model`.
 
     Sets α to `start` at once. Call `step()` after each optimiser step; past `total_steps`, α stays at `end`.
 
     Args:
         model: a tree, or a module that contains trees.
         total_steps: the number of calls of `step` that it takes to reach `end`.
-        start, end: by default 3 and 10 if all the trees classify, else 1 and 30. That suits standardised inputs and
-            unit-norm splits, which is what `normalize` gives.
+        start, end: by default 1 and 30 if a tree regresses. For classifiers they fall with the number of features, from
+            3 and 10 up to 16 features, to 0.5 and 1.6 from about 160. That suits standardised inputs and unit-norm
+            splits, which is what `normalize` gives. A `TreeRouter` keeps its α unless one of the two is given.
         stages: None for a smooth rise, or the number of equally long steps of a staircase. The paper has 5.
 
     >>> from raddt_layer import HardObliqueTree
@@ -47,8 +55,10 @@ class AlphaScheduler:
         stages: int | None = None,
     ) -> None:
         self._trees = trees_in(model)
-        all_classify = all(losses.for_task(tree.task).has_classes for tree in self._trees)
-        low, high = _CLASSIFIER_RANGE if all_classify else _REGRESSOR_RANGE
+        low, high = _default_range(self._trees)
+        layers: list[Router] = [tree for tree in self._trees if isinstance(tree, HardObliqueTree)]
+        if layers and start is None and end is None:  # a router's α needs no schedule, least of all a head's
+            self._trees = layers
         if start is None:  # a default never makes the schedule fall
             start = low if end is None else min(low, checks.alpha("end", end))
         if end is None:

@@ -14,9 +14,9 @@ from .. import checks, functional, losses
 from ..frozen.output_map import OutputMap
 from ..frozen.tree import FrozenTree
 from ..losses import Loss
-from . import conversion, dispatch, hard_path, initialization, parameters, targets
+from . import confidence, conversion, dispatch, hard_path, initialization, parameters, targets
 from .router import Inputs, Router, at_least_single, full_precision, sample_rows
-from .standardizer import widest_float
+from .standardizer import in_backward_pass, widest_float
 
 DEFAULT_ALPHA = 5.0
 IGNORE_INDEX = -100  # as in torch's own losses
@@ -39,7 +39,8 @@ class HardObliqueTree(Router):
         leaves: "constant"; "linear", for an affine function of the row in each leaf; or "shared", for one affine
             function that all leaves share, plus a small correction in each.
         task: "regression", or "classification", whose outputs are log-probabilities.
-        alpha: the sharpness of Softmin. Raise it during training with an `AlphaScheduler`.
+        alpha: the sharpness of Softmin. By default 5, and less for a classifier on many features. Raise it during
+            training with an `AlphaScheduler`.
         normalize: True standardises the input as BatchNorm does and gives the splits unit norm, which keeps the tree
             from collapsing behind an encoder. "manual" does so with statistics that move only in `update_statistics`.
             False is the paper's plain layer.
@@ -67,7 +68,7 @@ class HardObliqueTree(Router):
         *,
         leaves: str = "constant",
         task: str = "regression",
-        alpha: float = DEFAULT_ALPHA,
+        alpha: float | None = None,
         normalize: bool | Literal["manual"] = True,
         backend: str = "auto",
         device: torch.device | str | None = None,
@@ -77,11 +78,15 @@ class HardObliqueTree(Router):
         n_outputs = checks.integer("out_features", out_features, 1, checks.MAX_WIDTH)
         linear = checks.choice("leaves", leaves, _LEAF_KINDS) != "constant"
         numbers_per_leaf = n_outputs * (n_features + 1) if linear else n_outputs
+        has_classes = losses.for_task(task).has_classes
+        if alpha is None:
+            _, last_alpha = initialization.alpha_range(n_features if normalize else 1, has_classes)
+            alpha = min(DEFAULT_ALPHA, last_alpha)
         super().__init__(n_features, depth, alpha, normalize, backend, device, dtype, numbers_per_leaf)
         self.out_features = n_outputs
         self.leaves = leaves
         self.task = task
-        if self._loss.has_classes:
+        if has_classes:
             self._check_classes(warn=device != "meta")
 
         def parameter(*shape: int) -> nn.Parameter:
@@ -92,6 +97,8 @@ class HardObliqueTree(Router):
         if leaves == "shared":
             self.shared_weight = nn.Parameter(self.split_weight.new_empty(n_outputs, n_features))
             self.shared_bias = nn.Parameter(self.split_weight.new_empty(n_outputs))
+        if has_classes and not linear and normalize is True and n_features > confidence.WIDE:
+            self.register_buffer("leaf_confidence", self.leaf_bias.new_empty(2**self.depth, dtype=self._dtype))
         self.reset_parameters()
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -166,7 +173,7 @@ class HardObliqueTree(Router):
         Given rows `x` (..., in_features), it has each leaf's share of them, and only the leaves that they reach.
         """
         parameters.refresh(self)
-        bias, slopes = self._leaves()
+        bias, slopes = self._hard_leaves()
         limits = self._limit("slope_limits")
         link = self._loss.link
         frozen = FrozenTree.from_arrays(
@@ -240,6 +247,11 @@ class HardObliqueTree(Router):
     def _loss(self) -> Loss:
         return losses.for_task(self.task)
 
+    @property
+    def _confidence(self) -> Tensor | None:
+        """(leaves,): see `confidence.py`. Only a wide classifier with constant leaves has it."""
+        return self._buffers.get("leaf_confidence")
+
     def _check_classes(self, warn: bool) -> None:
         if self.out_features == 1:
             raise ValueError(
@@ -270,8 +282,14 @@ class HardObliqueTree(Router):
     def _reset_state(self) -> None:
         super()._reset_state()
         self._trained_with_custom_loss = False
-        for name in _LIMITS:
-            self._set_limit(name, None)
+        self._set_limit("input_clip", None)
+        self._forget_leaves()
+
+    def _forget_leaves(self) -> None:
+        """Drop what held for the leaves' old values."""
+        self._set_limit("slope_limits", None)
+        if self._confidence is not None:
+            self._confidence.fill_(1)
 
     def _follow_inputs(self, shift: Tensor, stretch: Tensor) -> None:
         super()._follow_inputs(shift, stretch)
@@ -304,6 +322,9 @@ class HardObliqueTree(Router):
         if prefix + "split_threshold" in state_dict:  # a whole layer's state says which limits there are
             for name in _LIMITS:
                 self._set_limit(name, state_dict.get(prefix + name))
+            if self._confidence is not None:  # a state that has none was trained without
+                ones = torch.ones_like(self._confidence, device=state_dict[prefix + "split_threshold"].device)
+                state_dict.setdefault(prefix + "leaf_confidence", ones)
         super()._load_from_state_dict(state_dict, prefix, *rest)
 
     def _rows(self, x: Tensor) -> Tensor:
@@ -329,12 +350,17 @@ class HardObliqueTree(Router):
             slopes = torch.add(self.shared_weight, slopes, alpha=_CORRECTION)
         return bias, parameters.masked(self, "leaf_weight", slopes)
 
+    def _hard_leaves(self) -> tuple[Tensor, Tensor | None]:
+        """The same as `eval()` has them."""
+        bias, slopes = self._leaves()
+        return bias if self._confidence is None else confidence.limited(bias, self._confidence), slopes
+
     def _shares(self, rows: Tensor) -> Tensor:
         return functional.softmin(self._violations(rows), self._fixed_alpha())
 
     def _all_outputs(self, rows: Tensor) -> Tensor:
         """(rows, leaves, outputs), for standardised rows."""
-        bias, slopes = self._leaves()
+        bias, slopes = self._hard_leaves()
         outputs = dispatch.leaf_outputs(rows, bias, slopes, self._loss)
         limits = self._limit("slope_limits")
         return outputs if limits is None else outputs.clamp(*(bias + limits).to(outputs.dtype))
@@ -350,6 +376,9 @@ class HardObliqueTree(Router):
             outputs = dispatch.blend(inputs.rows, tree)
         else:  # the fast paths know no limits
             outputs = functional.blend(self._shares(inputs.rows), self._all_outputs(inputs.rows))
+        if self._confidence is not None and not in_backward_pass():
+            leaf = dispatch.leaf_index(inputs.rows, tree.split_weight, tree.split_threshold, self._backend).clamp(min=0)
+            confidence.record(self._confidence, tree.leaf_bias, leaf, outputs, [counted, inputs.finite])
         return dispatch.nan_unless_finite(outputs, *tree.parameters), inputs.finite
 
     def _hard_outputs(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -359,6 +388,8 @@ class HardObliqueTree(Router):
         leaf = leaf.clamp(min=0)
         bias, slopes = self._leaves()
         values = hard_path.leaf_values(rows, leaf, bias, slopes)
+        if self._confidence is not None:
+            values = confidence.limited(values, self._confidence.index_select(0, leaf))
         limits = self._limit("slope_limits")
         if limits is not None:
             low, high = (bias + limits).to(values.dtype).index_select(1, leaf)
@@ -381,7 +412,7 @@ def assign_leaves(tree: HardObliqueTree, bias: Any, weight: Any) -> None:
         bias = (bias - checks.floats("shared_bias", tree.shared_bias)) / _CORRECTION
         weight = (weight - checks.floats("shared_weight", tree.shared_weight)) / _CORRECTION
     parameters.assign(tree, leaf_bias=bias, leaf_weight=weight)
-    tree._set_limit("slope_limits", None)
+    tree._forget_leaves()
 
 
 def check_layer(tree: object) -> None:
@@ -389,9 +420,9 @@ def check_layer(tree: object) -> None:
         raise TypeError(f"tree must be a HardObliqueTree itself, not a model around it, got {type(tree).__name__}")
 
 
-def trees_in(model: nn.Module) -> list[HardObliqueTree]:
+def trees_in(model: nn.Module) -> list[Router]:
     modules = model.modules() if isinstance(model, nn.Module) else ()
-    trees = [module for module in modules if isinstance(module, HardObliqueTree)]
+    trees = [module for module in modules if isinstance(module, Router)]
     if not trees:
         raise ValueError(f"model must be a module that contains a HardObliqueTree, got {type(model).__name__}")
     return trees

@@ -1,5 +1,7 @@
 """Shared leaves, ignored labels, and the way between a layer and the estimators' trees."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -8,7 +10,15 @@ from oracle import frozen_trees, random_layer, rows_for
 from torch.nn import functional as F
 from torch.testing import assert_close
 
-from raddt_layer import FrozenTree, HardObliqueTree, fit_tree
+from raddt_layer import (
+    AlphaScheduler,
+    FrozenTree,
+    HardObliqueTree,
+    TreeRouter,
+    fit_tree,
+    parameter_groups,
+    refit_leaves,
+)
 
 
 def test_shared_leaves_start_as_one_linear_map():
@@ -88,3 +98,60 @@ def test_a_fitted_tree_is_fine_tuned_past_its_bounds():
         tree.expected_loss(x, y + 3).backward()
         optimizer.step()
     assert F.mse_loss(tree.eval()(x), y + 3) < 0.1
+
+
+def test_refitting_ignores_the_same_label():
+    tree, x, y = random_layer(task="classification", normalize=False), torch.randn(60, 5), torch.randint(3, (60,))
+    twin = copy.deepcopy(tree)
+    refit_leaves(tree, x, y.where(torch.arange(60) < 40, -100))
+    refit_leaves(twin, x[:40], y[:40])
+    assert_close(tree.leaf_bias, twin.leaf_bias)
+
+
+@pytest.mark.parametrize(("n_outputs", "depth"), [(2, 3), (8, 5), (64, 5), (32, 7)])
+def test_leaves_start_at_full_rank(n_outputs, depth):
+    singular_values = torch.linalg.svdvals(HardObliqueTree(16, n_outputs, depth).leaf_bias.detach())
+    assert singular_values[-1] > 0.05 * singular_values[0]
+
+
+@pytest.fixture(scope="module")
+def wide_head():
+    """Trained on few noisy rows, which it can learn by heart; with fresh rows and their labels."""
+    torch.manual_seed(0)
+    y = torch.arange(2600) % 6
+    x = torch.randn(2600, 200) + 0.17 * torch.randn(6, 200)[y]
+    tree = HardObliqueTree(200, 6, 5, task="classification")
+    optimizer, scheduler = torch.optim.AdamW(parameter_groups(tree)), AlphaScheduler(tree, 150)
+    for _ in range(150):
+        batch = torch.randint(600, (128,))
+        optimizer.zero_grad()
+        F.cross_entropy(tree(x[batch]), y[batch]).backward()
+        optimizer.step()
+        scheduler.step()
+    return tree.eval(), x[600:], y[600:]
+
+
+def test_a_wide_head_is_about_as_sure_as_it_is_right(wide_head):
+    tree, x, y = wide_head
+    probability, predicted = tree(x).exp().max(dim=1)
+    accuracy = (predicted == y).float().mean()
+    assert accuracy > 0.5
+    assert abs(probability.mean() - accuracy) < 0.15
+    assert torch.equal(predicted, tree.leaf_bias.argmax(dim=1)[tree.leaf_index(x)])
+    assert_close(torch.tensor(tree.freeze().predict(x)).float(), tree(x))
+    assert_close(tree.leaf_outputs(x)[torch.arange(len(x)), tree.leaf_index(x)], tree(x))
+
+
+def test_a_state_without_confidences_predicts_by_its_leaves_alone(wide_head):
+    tree, x, _ = copy.deepcopy(wide_head)
+    tree.load_state_dict({key: value for key, value in tree.state_dict().items() if key != "leaf_confidence"})
+    assert torch.equal(tree(x), tree.leaf_bias.log_softmax(dim=1)[tree.leaf_index(x)])
+
+
+def test_a_routers_alpha_follows_only_a_range_that_is_given():
+    router = TreeRouter(4, 2)
+    model, before = torch.nn.ModuleList([router, HardObliqueTree(4)]), router.alpha
+    AlphaScheduler(model, 1).step()
+    assert (router.alpha, model[1].alpha) == (before, 30)
+    AlphaScheduler(model, 1, end=7).step()
+    assert router.alpha == 7

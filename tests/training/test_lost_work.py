@@ -157,7 +157,7 @@ def test_mixing_rows_can_be_stopped():
 @pytest.mark.parametrize(("show", "terminal"), list(itertools.product([True, False, None], [True, False])))
 def test_a_log_gets_frames_only_if_asked(show, terminal, monkeypatch):
     monkeypatch.setattr(progress, "_QUIET_SECONDS", 0)
-    monkeypatch.setattr(progress, "_FRAME_SECONDS", 0)
+    monkeypatch.setattr(progress, "_REDRAW_SECONDS", 0)
     monkeypatch.setattr(sys, "stderr", mock.Mock(wraps=io.StringIO(), isatty=lambda: terminal))
     with Progress("work", show) as bar:
         bar.advance(0.5, note="half")

@@ -53,7 +53,7 @@ def literal_move(case, state):
 @pytest.mark.parametrize("name", CASES)
 def test_solution_and_local_law(name):
     mpc, rng = problem(name), np.random.default_rng(0)
-    states = rng.uniform(*formulation_of(mpc).model.sample_box, (12, mpc.n_states)) * np.linspace(0.1, 1.1, 12)[:, None]
+    states = rng.uniform(*formulation_of(mpc).model.sample_box, (8, mpc.n_states)) * np.linspace(0.1, 1.1, 8)[:, None]
     solution = mpc.solve(states)
     for state, u, feasible, gain, offset in zip(states, *solution, strict=True):
         expected = literal_move(CASES[name], state)

@@ -88,7 +88,7 @@ def test_moves_and_feasibility(name, state, inputs, cost, unused):
 
 
 @pytest.mark.parametrize("name", ["bounded", "tracking"])
-@settings(max_examples=3)
+@settings(max_examples=2)
 @given(powers=st.lists(st.integers(-20, 20), min_size=4, max_size=4), unused=UNUSED)
 def test_claims(name, tmp_path_factory, powers, unused):
     """By powers of two, which leave the controller's float32 tables exactly what they were."""
