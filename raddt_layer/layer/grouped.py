@@ -13,7 +13,7 @@ from ..kernels.layout import LANES
 # Gathering a copy of its leaf's matrix for each row is quickest while the copies are small. In copied numbers:
 _NARROW_CELLS = 4  # for each of a row's inputs and outputs; a matrix with no more is narrow
 _CELLS_PER_PRODUCT = 2**13  # what it costs to start one leaf's matrix product
-_SORTING_CELLS = 2**16  # what it costs to set up the groups
+_SORTING_CELLS = 2**17  # what it costs to set up the groups
 _MAX_GATHERED_CELLS = 2**20  # of matrices that are not narrow
 
 
@@ -40,11 +40,12 @@ def _is_cheap_to_gather(x: Tensor, leaf_weight: Tensor) -> bool:
     is_narrow = cells <= _NARROW_CELLS * (n_inputs + n_outputs)
     if not is_ordinary(x):  # a graph serves any number of rows
         return is_narrow
-    gathered = len(x) * cells
+    n_rows = x.shape[0]
+    gathered = n_rows * cells
     if gathered > _MAX_GATHERED_CELLS and not is_narrow:
         return False
-    sorted_cells = len(x) * (n_inputs + n_outputs)
-    return gathered <= _SORTING_CELLS + sorted_cells + _CELLS_PER_PRODUCT * min(n_leaves, len(x))
+    sorted_cells = n_rows * (n_inputs + n_outputs)
+    return gathered <= _SORTING_CELLS + sorted_cells + _CELLS_PER_PRODUCT * min(n_leaves, n_rows)
 
 
 class _Runs(NamedTuple):
@@ -176,8 +177,8 @@ class _LinearByKernel(torch.autograd.Function):
 
         ctx.save_for_backward(x, weight, leaf)
         result = x.new_empty(len(x), weight.shape[1])
-        arrays = (tensor.contiguous().numpy(force=True) for tensor in (x, leaf, weight, bias))
-        wide.linear_leaves(*arrays, out=result.numpy())
+        arrays = (tensor.contiguous().numpy(force=True) for tensor in (x, leaf, weight, bias, result))
+        wide.linear_leaves(*arrays)
         return result
 
     @staticmethod

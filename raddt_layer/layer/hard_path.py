@@ -1,5 +1,6 @@
 """What `eval()` computes: each row's one leaf, and that leaf's value."""
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -26,7 +27,7 @@ def route(
     if backend == "auto" and is_plain(rows, weight, threshold):
         needs_gradient = rows.requires_grad and torch.is_grad_enabled()
         kernel_writes_rows = needs_rows and not needs_gradient
-        standardized = torch.empty(len(rows) if kernel_writes_rows else 0, rows.shape[1], dtype=dtype, device="cpu")
+        standardized = torch.empty(rows.shape[0] if kernel_writes_rows else 0, rows.shape[1], dtype=dtype, device="cpu")
         leaf = _route_by_kernel(rows, standardizer, weight, threshold, standardized)
         if kernel_writes_rows:
             return leaf, standardized
@@ -36,7 +37,9 @@ def route(
     else:
         standardized = _standardize(rows, standardizer, dtype)
         leaf = dispatch.leaf_index(standardized, weight, threshold, backend)
-    return leaf, torch.where((leaf >= 0).unsqueeze(-1), standardized, 0).to(dtype) if needs_rows else rows
+    if not needs_rows:
+        return leaf, rows
+    return leaf, torch.where((leaf >= 0).unsqueeze(-1), standardized, 0).to(dtype)
 
 
 def leaf_values(rows: Tensor, leaf: Tensor, leaf_bias: Tensor, leaf_weight: Tensor | None) -> Tensor:
@@ -56,13 +59,15 @@ def _route_by_kernel(
     from ..kernels import autograd, hard
 
     if standardizer is None:
-        mean = rows.new_zeros(rows.shape[1], dtype=torch.float64)
-        scale = torch.ones_like(mean)
+        mean = np.zeros(rows.shape[1])
+        scale = np.ones(rows.shape[1])
     else:
-        mean, scale = standardizer.statistics(torch.float64)
-    if rows.dtype != torch.float32:
-        rows = rows.to(torch.float64)
-    children = autograd.heap_children(len(threshold))
-    splits = (tensor.to(standardized.dtype).contiguous().numpy(force=True) for tensor in (weight, threshold))
-    x = rows.contiguous().numpy(force=True)
-    return torch.from_numpy(hard.route(x, mean.numpy(), scale.numpy(), children, *splits, standardized.numpy()))
+        mean, scale = (tensor.numpy() for tensor in standardizer.statistics(torch.float64))
+    x = _array(rows, torch.float32 if rows.dtype == torch.float32 else torch.float64)
+    children = autograd.heap_children(threshold.shape[0])
+    splits = (_array(weight, standardized.dtype), _array(threshold, standardized.dtype))
+    return torch.from_numpy(hard.route(x, mean, scale, children, *splits, standardized.numpy()))
+
+
+def _array(tensor: Tensor, dtype: torch.dtype) -> np.ndarray:
+    return np.ascontiguousarray((tensor if tensor.dtype == dtype else tensor.to(dtype)).numpy(force=True))
