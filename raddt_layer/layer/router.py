@@ -220,9 +220,7 @@ class Router(PreciseBuffers):
 
     def _soft_inputs(self, rows: Tensor, counted: Tensor | None, by_batch: bool = True) -> Inputs:
         """For Softmin. `by_batch` lets a tree in training use the statistics of the `counted` rows (None: all)."""
-        rows, finite, counted = self._screened(rows, counted)
-        if by_batch and self.training and is_readable(rows):
-            self._recent_rows.add(rows, counted)
+        rows, finite, counted = self._screened(rows, counted, is_batch=by_batch)
         if self.standardizer is None:
             return Inputs(rows, finite)
         if not (by_batch and self.training and self.normalize is True):
@@ -231,7 +229,16 @@ class Router(PreciseBuffers):
             raise RuntimeError("torch.func cannot update running statistics: use eval(), or normalize='manual'")
         return Inputs(self.standardizer.by_batch(rows, counted), finite)
 
-    def _screened(self, rows: Tensor, counted: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor | None]:
+    def _screened(
+        self, rows: Tensor, counted: Tensor | None, is_batch: bool = True
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """As `_harmless`. The sample of recent rows takes some of a batch that the tree trains on."""
+        rows, finite, counted = self._harmless(rows, counted)
+        if is_batch and self.training and is_readable(rows):
+            self._recent_rows.add(rows, counted)
+        return rows, finite, counted
+
+    def _harmless(self, rows: Tensor, counted: Tensor | None) -> tuple[Tensor, Tensor | None, Tensor | None]:
         """The rows with zeros for those that would do harm; which were finite; and which may enter the statistics."""
         rows = rows.to(self._dtype)
         if is_readable(rows) and len(rows) > 0 and _all_moderate(rows):
@@ -264,6 +271,13 @@ def sample_rows(tree: Router, x: Any) -> np.ndarray:
     if array.size == 0:
         raise ValueError(f"x must have at least one row, got shape {array.shape}")
     return np.ascontiguousarray(checks.finite("x", array.reshape(-1, tree.in_features)))
+
+
+@torch.no_grad()
+def fold_offsets(tree: Router) -> None:
+    """Move what a subclass adds to the thresholds, such as a router's balance, into them. No split moves."""
+    mean, scale = tree.input_statistics()
+    tree._follow_inputs(shift=torch.zeros_like(mean), stretch=torch.ones_like(scale))
 
 
 def recent_rows(tree: Router) -> Tensor | None:

@@ -11,7 +11,7 @@ from ..trees.imitation import imitate
 from ..trees.leaf_fits import LeafFits
 from ..trees.sparse_splits import Split, closest_map
 from . import parameters
-from .router import Router, recent_rows, route_sample, sample_rows
+from .router import Router, fold_offsets, recent_rows, route_sample, sample_rows
 from .tree import HardObliqueTree, assign_leaves, whole_leaves
 
 
@@ -39,7 +39,7 @@ def sparsify(
     that are left. `reset_parameters`, or loading a dense `state_dict`, frees them all.
 
     Args:
-        tree: a `HardObliqueTree`, or another tree layer for a limit on its splits.
+        tree: a `HardObliqueTree`, or a `TreeRouter`, such as a block's `router`, whose rows are to keep their leaves.
         max_features_per_split: None for no limit.
         max_features_per_leaf: counted over all of a leaf's outputs. A constant leaf uses none.
         x: (..., in_features), a few thousand rows on which to fit. By default, a sample of the last rows that the
@@ -52,7 +52,9 @@ def sparsify(
     array([2, 2, 2])
     """
     if not isinstance(tree, Router):
-        raise TypeError(f"tree must be a tree layer itself, not a model around it, got {type(tree).__name__}")
+        raise TypeError(
+            f"tree must be a HardObliqueTree or a TreeRouter itself, not a model around it, got {type(tree).__name__}"
+        )
     split_limit = _limit("max_features_per_split", max_features_per_split)
     leaf_limit = _limit("max_features_per_leaf", max_features_per_leaf)
     if leaf_limit is not None and not isinstance(tree, HardObliqueTree):
@@ -75,6 +77,8 @@ def _limit(name: str, value: Any) -> int | None:
 
 
 def _limit_splits(tree: Router, x: Any, limit: int) -> None:
+    if not isinstance(tree, HardObliqueTree):
+        fold_offsets(tree)
     weight = _array("split_weight", parameters.read(tree, "split_weight"))
     threshold = _array("split_threshold", tree.split_threshold)
     if (np.count_nonzero(weight, axis=1) > limit).any():
@@ -109,7 +113,7 @@ def _limit_leaves(tree: HardObliqueTree, x: Any, limit: int) -> None:
     if len(too_wide):
         slopes /= sample.scale
         assign_leaves(tree, bias - slopes @ sample.center, slopes)
-    parameters.set_mask(tree, "leaf_weight", slopes.any(axis=1))
+    parameters.set_mask(tree, "leaf_weight", np.count_nonzero(slopes, axis=1) > 0)
 
 
 def _sample(tree: Router, x: Any) -> tuple[_Sample, np.ndarray]:

@@ -10,7 +10,7 @@ import torch
 from torch.nn.utils import parametrizations
 from torch.testing import assert_close
 
-from raddt_layer import HardObliqueTree, adjust_margins, refit_leaves, sparsify
+from raddt_layer import HardObliqueTree, TreeRouter, adjust_margins, refit_leaves, sparsify
 from raddt_layer.layer.router import recent_rows
 
 WIDTH = 6
@@ -207,6 +207,20 @@ def test_features_are_chosen_on_the_rows_last_trained_on_or_on_those_given():
     assert used(blind)[0].nonzero()[0].tolist() == [0, 1]
 
 
+def test_a_routers_rows_keep_their_leaves_whatever_its_balance_added():
+    router = TreeRouter(WIDTH, 1)
+    router.split_weight.data = torch.tensor([[5.0, -5.0, 1.0, 1.0, 0.0, 0.01]])
+    _, x = tree_with_cancelling_weights()
+    router(x)
+    router.balance_offset.fill_(0.1)
+    leaf = router.leaf_index(x)
+    sparsify(router, 2)
+    assert router.split_mask[0].nonzero().flatten().tolist() == [2, 3]
+    assert (router.leaf_index(x) == leaf).float().mean() > 0.98
+    with pytest.raises(ValueError, match="max_features_per_leaf must be None"):
+        sparsify(router, 2, 2)
+
+
 def test_unused_leaves_take_over_what_a_split_cannot_say():
     """x0 + x1 > 0 is best told by a staircase of single features, and the dense tree uses only its root."""
     tree = HardObliqueTree(2, 1, depth=3, normalize=False).eval()
@@ -260,6 +274,6 @@ def test_a_call_that_fails_changes_nothing():
         sparsify(tree, 2, 2)
     with pytest.raises(ValueError, match="x must"):
         sparsify(tree, 2, x=torch.zeros(5, WIDTH + 1))
-    with pytest.raises(TypeError, match="tree must be a tree layer"):
+    with pytest.raises(TypeError, match="tree must be a HardObliqueTree or a TreeRouter"):
         sparsify(torch.nn.Sequential(tree), 2)
     assert_close(tree.state_dict(), before)
