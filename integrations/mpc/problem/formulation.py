@@ -15,6 +15,7 @@ from raddt_layer import checks
 from . import arguments
 from .guard import Guard, cost_to_go
 from .model import FAR, Model
+from .plant import Plant
 from .qp import Labels, Program
 
 VIOLATION = 0.01  # of a constraint's scale: passing a bound by less does not count
@@ -59,12 +60,14 @@ class Formulation(ABC):
     Attributes:
         model: costs and constraints. Its A and B are the plant, or the plant's linearisation.
         step: the plant itself.
+        plant: what is measured and tracked, and how disturbances enter. None if the plant is a function.
         budget: for an effort of 1.
         can_tighten: whether `expert` heeds its `tightening`.
     """
 
     budget: Budget
     can_tighten = False
+    plant: Plant | None = None
 
     def __init__(self, model: Model, input_names: tuple[str, ...], step: Step) -> None:
         self.model = model

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -13,6 +14,7 @@ from raddt_layer import checks
 from . import arguments, lowering, state_space
 from .formulation import Problem
 from .linear_formulation import LinearFormulation
+from .plant import Plant
 from .problem_file import load_problem
 from .solvers import SolverError
 
@@ -58,6 +60,8 @@ class LinearMPC(Problem):
     >>> problem.solve([5.0, 0.0]).u.round(6)
     array([-1.])
     """
+
+    _plant: Plant | None = None  # a released pickle has none
 
     def __init__(
         self,
@@ -165,4 +169,6 @@ class LinearMPC(Problem):
 
     @cached_property
     def _formulation(self) -> LinearFormulation:
-        return LinearFormulation(self._model, self.input_names, self.step, self.horizon, self._soft_weight)
+        plant = self._plant or Plant.of_model(self._model, self.input_names)
+        plant = replace(plant, input_names=self.input_names)
+        return LinearFormulation(self._model, plant, self.step, self.horizon, self._soft_weight)

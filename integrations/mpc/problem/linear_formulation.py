@@ -8,6 +8,7 @@ import numpy as np
 from .formulation import Budget, Expert, Formulation, Step, uniform
 from .guard import Guard, largest_guard
 from .model import Model
+from .plant import Plant
 from .qp import Labels, Program
 from .units import spectral_radius
 
@@ -18,10 +19,11 @@ _PROBES = 200  # states at which the size of the moves is looked at
 class LinearFormulation(Formulation):
     budget = Budget(labels=60_000, runs=10_000, exact_runs=1000, steps=2000)
 
-    def __init__(
-        self, model: Model, input_names: tuple[str, ...], step: Step, horizon: int, soft_weight: float | None
-    ) -> None:
-        super().__init__(model, input_names, step)
+    plant: Plant
+
+    def __init__(self, model: Model, plant: Plant, step: Step, horizon: int, soft_weight: float | None) -> None:
+        super().__init__(model, plant.input_names, step)
+        self.plant = plant
         self.horizon = horizon
         self.soft_weight = soft_weight
         self.can_tighten = soft_weight is None and len(model.rows.names) > 0

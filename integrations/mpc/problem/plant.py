@@ -1,0 +1,89 @@
+"""The plant as the loop around a controller sees it: what drives it, what is measured, and what follows a setpoint."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from .model import Model
+
+
+@dataclass(frozen=True)
+class Plant:
+    """x⁺ = A x + B u + B_measured v + B_unmeasured w, in discrete time and in deviations from the operating point.
+
+    The controller's model has B_estimated d in place of the last term, for a constant d that the loop estimates. The
+    controller sees the *longer state* [x, previous u, v, d, references], which has only the parts that are needed.
+    Boxes are (2, size): low and high, as deviations.
+
+    Attributes:
+        C: (outputs, states).
+        sensors: (sensors, states), the rows of C that are measured.
+        tracked: (references, states), the outputs that follow a reference.
+        B_estimated: it has columns only if `offset_free`.
+        x_op, u_op, measured_op: the operating point, in absolute units.
+        sample_time: None if it was not given.
+    """
+
+    A: np.ndarray
+    B: np.ndarray
+    B_measured: np.ndarray
+    B_unmeasured: np.ndarray
+    B_estimated: np.ndarray
+    C: np.ndarray
+    sensors: np.ndarray
+    tracked: np.ndarray
+    x_op: np.ndarray
+    u_op: np.ndarray
+    measured_op: np.ndarray
+    reference_box: np.ndarray
+    measured_box: np.ndarray
+    unmeasured_box: np.ndarray
+    estimated_box: np.ndarray
+    has_previous_input: bool
+    offset_free: bool
+    sample_time: float | None
+    state_names: tuple[str, ...]
+    input_names: tuple[str, ...]
+    output_names: tuple[str, ...]
+    sensor_names: tuple[str, ...]
+    tracked_names: tuple[str, ...]
+    measured_names: tuple[str, ...]
+
+    @classmethod
+    def of_model(cls, model: Model, input_names: tuple[str, ...]) -> "Plant":
+        """For a problem of which only the model is known, as in a released pickle. All its states are measured.
+
+        The model does not hold the tracked outputs, so these are the shortest that meet each reference at rest.
+        """
+        n = model.n_errors if model.du_bounds is None else model.previous
+        m = len(input_names)
+        no_columns = np.zeros((n, 0))
+        no_box = np.zeros((2, 0))
+        names = model.state_names[:n]
+        tracked = np.linalg.pinv(model.steady[:n])
+        return cls(
+            A=model.A[:n, :n],
+            B=model.B[:n],
+            B_measured=no_columns,
+            B_unmeasured=no_columns,
+            B_estimated=no_columns,
+            C=np.eye(n),
+            sensors=np.eye(n),
+            tracked=tracked,
+            x_op=np.zeros(n),
+            u_op=np.zeros(m),
+            measured_op=np.zeros(0),
+            reference_box=model.sample_box[:, model.n_errors :],
+            measured_box=no_box,
+            unmeasured_box=no_box,
+            estimated_box=no_box,
+            has_previous_input=model.du_bounds is not None,
+            offset_free=False,
+            sample_time=None,
+            state_names=names,
+            input_names=input_names,
+            output_names=names,
+            sensor_names=names,
+            tracked_names=tuple(f"output {i}" for i in range(len(tracked))),
+            measured_names=(),
+        )
