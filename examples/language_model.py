@@ -1,6 +1,6 @@
 """A small GPT-2 whose feed-forward blocks are swapped for trees, and a picture of which characters reach which leaf.
 
-It learns Python from the standard library, one character at a time, in about a minute. Needs `transformers` and
+It learns Python from the standard library, one character at a time, in under a minute. Needs `transformers` and
 `matplotlib`, and downloads nothing.
 """
 
@@ -89,7 +89,7 @@ def draw(counts, path):
     figure.savefig(path, dpi=100)
 
 
-def main(folder=".", steps=1500):
+def main(folder=".", steps=800):
     torch.manual_seed(0)
     training, test = passages()
     model = new_model()

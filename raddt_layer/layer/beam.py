@@ -10,6 +10,8 @@ from torch.nn.functional import linear
 # A margin costs about this many times more when its split is fetched for one row than in a product with all splits.
 _COST_OF_FETCHING = 32
 
+_Margins = Callable[[Tensor], Tensor]  # from splits (rows, n) to each row's margins at them
+
 
 class Path(NamedTuple):
     """The way of each row to its own leaf. Each field is (rows, depth)."""
@@ -30,36 +32,62 @@ class Beam(NamedTuple):
 def search(rows: Tensor, weight: Tensor, threshold: Tensor, own_leaf: Tensor, k: int) -> Beam:
     """The `k` leaves of least violation for each of the `rows` (rows, features), in a tree with at least one split.
 
-    It goes down level by level and keeps the k nodes of least violation. That is exact: under every node lies a leaf
-    with the node's own violation, and none with less. `own_leaf` (rows,) comes first, whatever rounding or ties say.
+    `own_leaf` (rows,) comes first, whatever rounding or ties say. The search is exact because under every node lies a
+    leaf with the node's own violation, and none with less.
     """
     depth = int(threshold.shape[0]).bit_length()
     margins_at = _margins_of(rows, weight, threshold, visits=k * depth)
-    own_splits, own_sides = _steps_to(own_leaf, depth)
-    own_margins = []
+    splits, sides = _steps_to(own_leaf, depth)
+    path = Path(splits, sides, margins_at(splits))
 
-    nodes = own_splits[:, :1]
+    leaves = own_leaf.unsqueeze(1)
     violations = torch.zeros_like(rows[:, :1])
-    for level in range(depth):
+    if k > 1:
+        nodes, missed_by = _best_other(path, margins_at) if k == 2 else _best_others(path, margins_at, k - 1)
+        leaves = torch.cat([leaves, nodes - (2**depth - 1)], dim=1)
+        violations = torch.cat([violations, missed_by], dim=1)
+    return Beam(leaves, violations, path)
+
+
+def _best_others(path: Path, margins_at: _Margins, count: int) -> tuple[Tensor, Tensor]:
+    """The nodes of the best `count` leaves off the `path`, and their violations. It keeps so many nodes a level."""
+    turn_offs, distances = _other_side(*path)
+    nodes = turn_offs[:, :1]
+    violations = distances[:, :1]
+    for level in range(1, path.splits.shape[1]):
         margins = margins_at(nodes)
-        own_margins.append(margins[:, :1].detach())
-        sides = torch.cat([own_sides[:, level : level + 1], (margins[:, 1:] > 0).long()], dim=1)
-        distances = (margins * (2 * sides - 1)).clamp(min=0)  # unlike abs, this has a slope at 0
-
-        # The child on the row's side adds no violation, and the other adds the row's distance from the split.
-        left_children = 2 * nodes + 1
-        nodes = torch.cat([left_children + sides, left_children + 1 - sides], dim=1)
-        violations = torch.cat([violations, violations + distances], dim=1)
-        kept = _first_and_least(violations.detach(), min(k, 2 ** (level + 1)))
+        sides = (margins > 0).long()
+        far_children, added = _other_side(nodes, sides, margins)
+        here = slice(level, level + 1)
+        nodes = torch.cat([2 * nodes + 1 + sides, far_children, turn_offs[:, here]], dim=1)
+        violations = torch.cat([violations, violations + added, distances[:, here]], dim=1)
+        violations, kept = violations.topk(min(count, nodes.shape[1]), dim=1, largest=False)
         nodes = nodes.gather(1, kept)
-        violations = violations.gather(1, kept)
-
-    path = Path(own_splits, own_sides, torch.cat(own_margins, dim=1))
-    return Beam(nodes - (2**depth - 1), violations, path)
+    return nodes, violations
 
 
-def _margins_of(rows: Tensor, weight: Tensor, threshold: Tensor, visits: int) -> Callable[[Tensor], Tensor]:
-    """A function from splits (rows, n) to their margins, the cheaper way for so many `visits` by each row."""
+def _best_other(path: Path, margins_at: _Margins) -> tuple[Tensor, Tensor]:
+    """`_best_others` for one leaf, in far fewer operations: cross the nearest split, and follow the tree from there."""
+    depth = path.splits.shape[1]
+    turn_offs, distances = _other_side(*path)
+    violation, level = distances.min(dim=1, keepdim=True)
+    node = turn_offs.gather(1, level)
+    with torch.no_grad():
+        for _ in range(depth - 1):
+            split = node.clamp(max=2**depth - 2)
+            child = 2 * split + 1 + (margins_at(split) > 0)
+            node = torch.where(node == split, child, node)
+    return node, violation
+
+
+def _other_side(splits: Tensor, sides: Tensor, margins: Tensor) -> tuple[Tensor, Tensor]:
+    """The children that the rows do not take, and the violation of taking them."""
+    distances = torch.where(sides == 1, margins, -margins).clamp(min=0)  # unlike abs, this has a slope at 0
+    return 2 * splits + 2 - sides, distances
+
+
+def _margins_of(rows: Tensor, weight: Tensor, threshold: Tensor, visits: int) -> _Margins:
+    """The cheaper way to find margins, for so many `visits` by each row."""
     if threshold.shape[0] <= _COST_OF_FETCHING * visits:
         table = linear(rows, weight, -threshold)
         return lambda splits: table.gather(1, splits)
@@ -71,13 +99,3 @@ def _steps_to(leaf: Tensor, depth: int) -> tuple[Tensor, Tensor]:
     leaves_below = leaf.new_tensor([2**height for height in range(depth, -1, -1)])
     numbers = (leaf.unsqueeze(1) + 2**depth) // leaves_below
     return numbers[:, :-1] - 1, numbers[:, 1:] - 2 * numbers[:, :-1]
-
-
-def _first_and_least(violations: Tensor, count: int) -> Tensor:
-    """(rows, count): column 0, then the other columns of least violation."""
-    first = torch.zeros_like(violations[:, :1], dtype=torch.int64)
-    if count == 1:
-        return first
-    others = violations[:, 1:]
-    least = others.min(dim=1, keepdim=True) if count == 2 else others.topk(count - 1, dim=1, largest=False)
-    return torch.cat([first, least.indices + 1], dim=1)

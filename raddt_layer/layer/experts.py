@@ -15,6 +15,10 @@ from .grouped import Groups
 from .standardizer import MAX_MAGNITUDE
 from .tree_router import DEFAULT_ALPHA, TreeRouter
 
+# Leaves that start alike add little noise while the routing is random. Were they equal, no split would get a gradient.
+_OWN_SHARE = 0.1
+_HIDDEN_SCALE = 0.5  # of nn.Linear's starting weights: a leaf has few rows with which to unlearn its random start
+
 
 class _Mixture(nn.Module):
     """Gives each row the output of its own leaf. A subclass says what the leaves compute."""
@@ -32,8 +36,9 @@ class _Mixture(nn.Module):
         all_finite = is_readable(finite) and bool(finite.all())
         if not all_finite:  # zeros stand in, so that no gradient is NaN
             rows = torch.where(finite.unsqueeze(1), rows, 0)
-        if self.training and mask is not None:
-            rows = _without_huge_padding(rows, targets.row_mask(mask, x.shape[:-1]))
+        counted = targets.row_mask(mask, x.shape[:-1])
+        if self.training and counted is not None:
+            rows = _without_huge_padding(rows, counted)
 
         outputs = self._run(rows, leaves[:, 0])
         if n_choices == 2:
@@ -158,16 +163,21 @@ class TreeFeedForward(_Mixture):
 
     @torch.no_grad()
     def _draw_leaves(self) -> None:
-        """As `nn.Linear` does."""
-        for weight, bias in ((self.hidden_weight, self.hidden_bias), (self.output_weight, self.output_bias)):
-            bound = weight.shape[-1] ** -0.5
-            weight.uniform_(-bound, bound)
-            bias.uniform_(-bound, bound)
+        _draw_alike(self.hidden_weight, _HIDDEN_SCALE / math.sqrt(self.width))
+        _draw_alike(self.hidden_bias, 1 / math.sqrt(self.width))
+        _draw_alike(self.output_weight, 1 / math.sqrt(self.hidden))
+        _draw_alike(self.output_bias, 1 / math.sqrt(self.hidden))
 
     def _run(self, rows: Tensor, leaf: Tensor) -> Tensor:
         groups = Groups(leaf.clamp(min=0), 2**self.depth)
         hidden = gelu(groups.linear(groups.sort(rows), self.hidden_weight, self.hidden_bias))
         return groups.unsort(groups.linear(hidden, self.output_weight, self.output_bias))
+
+
+def _draw_alike(stacked: Tensor, bound: float) -> None:
+    """Give all leaves one uniform draw within ± `bound`, and each a small one of its own on top."""
+    common = torch.empty_like(stacked[0]).uniform_(-bound, bound)
+    stacked.uniform_(-_OWN_SHARE * bound, _OWN_SHARE * bound).add_(common)
 
 
 def _straight_through(outputs: Tensor, gain: Tensor, share: Tensor) -> Tensor:
@@ -180,9 +190,8 @@ def _for_each_output(per_row: Tensor, outputs: Tensor) -> Tensor:
     return per_row.reshape(-1, *[1] * (outputs.ndim - 1))
 
 
-def _without_huge_padding(rows: Tensor, counted: Tensor | None) -> Tensor:
+def _without_huge_padding(rows: Tensor, counted: Tensor) -> Tensor:
     """Zeros for the rows that do not count and might overflow in a leaf, which would make its gradient NaN."""
-    assert counted is not None
     harmless = counted | (rows.detach().abs().amax(dim=1) < MAX_MAGNITUDE)
     return torch.where(harmless.unsqueeze(1), rows, 0)
 

@@ -13,9 +13,10 @@ from . import beam, dispatch, replay, targets
 from .router import Router, full_precision
 from .standardizer import Standardizer, in_backward_pass
 
-DEFAULT_ALPHA = 3.0
+DEFAULT_ALPHA = 1.5
 
-_TOLERATED_IMBALANCE = 0.1  # (right - left) / (right + left): a split may send 55 % of its rows one way
+_STARTING_NORM = 0.3  # only a split's direction counts, and a short one turns sooner at the rest of the model's rate
+_TOLERATED_IMBALANCE = 0.3  # (right - left) / (right + left): a split may send 65 % of its rows one way
 _BALANCING_ROWS = 256  # a split moves by half of its estimated error after a batch in which so many rows reach it
 _MAX_DISTANCE = 4.0  # standard deviations. A row further from a split counts as this far, so an outlier moves it little
 
@@ -92,7 +93,8 @@ class TreeRouter(Router):
 
     @torch.no_grad()
     def _draw_parameters(self) -> None:
-        self.split_weight.copy_(normalize(torch.randn_like(self.split_weight, dtype=self._dtype), dim=1))
+        directions = normalize(torch.randn_like(self.split_weight, dtype=self._dtype), dim=1)
+        self.split_weight.copy_(_STARTING_NORM * directions)
         self.split_threshold.zero_()
 
     def _reset_state(self) -> None:
@@ -155,7 +157,7 @@ class TreeRouter(Router):
 
 def _tally(path: beam.Path, counted: Tensor | None, n_splits: int) -> Tensor:
     """(3, splits): how many rows reach each split, how many of them go right, and their total distance from it."""
-    distances = path.margins.abs().nan_to_num().clamp(max=_MAX_DISTANCE)
+    distances = path.margins.detach().abs().nan_to_num().clamp(max=_MAX_DISTANCE)
     terms = torch.stack([torch.ones_like(distances), path.sides.to(distances.dtype), distances])
     if counted is not None:
         terms = terms * counted.unsqueeze(1)
