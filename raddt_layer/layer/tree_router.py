@@ -9,7 +9,7 @@ from torch.nn.functional import normalize, softshrink
 from .. import checks, functional
 from ..kernels.eligibility import in_torch_func, is_readable
 from ..ranks import SumOverRanks, data_parallel_group
-from . import beam, dispatch, replay, targets
+from . import beam, dispatch, parameters, replay, targets
 from .router import Router, full_precision
 from .standardizer import Standardizer, in_backward_pass
 
@@ -102,13 +102,16 @@ class TreeRouter(Router):
         self.balance_offset.zero_()
 
     def _follow_inputs(self, shift: Tensor, stretch: Tensor) -> None:
-        self.split_threshold.add_(self.balance_offset * self._split_norms(self.split_weight))
+        self.split_threshold.add_(self.balance_offset * self._split_norms(parameters.read(self, "split_weight")))
         self.balance_offset.zero_()
         super()._follow_inputs(shift, stretch)
 
     def _state(self) -> _State:
         """A copy, which a later call does not change."""
-        return _State(*self.input_statistics(), self.balance_offset.clone())
+        state = _State(*self.input_statistics(), self.balance_offset.clone())
+        if self.training and torch.compiler.is_compiling():
+            return _State(*(_opaque_copy(tensor) for tensor in state))
+        return state
 
     def _splits(self, state: _State | None = None) -> tuple[Tensor, Tensor]:
         weight, threshold = super()._splits()
@@ -153,6 +156,15 @@ class TreeRouter(Router):
         had_statistics = self.standardizer.rows_seen > 0  # without them, the margins say nothing about the next batch
         self.balance_offset.add_(torch.where(had_statistics, _balancing_step(tally), 0))
         self.standardizer.update(rows, counted, group)
+
+
+@torch.library.custom_op("raddt_layer::opaque_copy", mutates_args=())
+def _opaque_copy(tensor: Tensor) -> Tensor:
+    """A copy that the compiler keeps for the backward pass. It would redo a plain one, from buffers that changed."""
+    return tensor.clone()
+
+
+_opaque_copy.register_fake(lambda tensor: torch.empty_like(tensor))
 
 
 def _tally(path: beam.Path, counted: Tensor | None, n_splits: int) -> Tensor:

@@ -231,13 +231,13 @@ def test_onnx_takes_any_rows(both, dynamo):
         model = program.model_proto.SerializeToString()
     else:
         file = io.BytesIO()
-        torch.onnx.export(both.eval(), example, file, input_names=["x"], dynamic_axes={"x": [0]}, dynamo=False)
+        torch.onnx.export(both.eval(), example, file, input_names=["input"], dynamic_axes={"input": [0]}, dynamo=False)
         model = file.getvalue()
     session = onnxruntime.InferenceSession(model)
     for n_rows in (1, 50):
         x = torch.randn(n_rows, WIDTH)
         x[5:6] = torch.nan
-        assert_close(torch.tensor(session.run(None, {"x": x.numpy()})[0]), both(x), equal_nan=True)
+        assert_close(torch.tensor(session.run(None, {"input": x.numpy()})[0]), both(x), equal_nan=True)
 
 
 def train_on_one_rank(rank, folder):
