@@ -14,6 +14,7 @@ from raddt_layer import checks
 
 from . import arguments
 from .guard import Guard, cost_to_go
+from .loop_design import LoopDesign
 from .model import FAR, Model
 from .plant import Plant
 from .qp import Labels, Program
@@ -128,6 +129,12 @@ class Formulation(ABC):
     def scales(self) -> np.ndarray:
         """(constraints,): the scale of each of `model.rows`, in which its violations are measured."""
         return self.model.rows.scales(self.model.extent, self.half_width, self.input_range / 2)
+
+    @cached_property
+    def loop_design(self) -> LoopDesign:
+        """The loop around any controller of this problem. Of a plant that is a function, all states are measured."""
+        no_references = np.zeros((2, 0))
+        return LoopDesign.plain(self.state_names, self.input_names, self.model.u_bounds, None, no_references)
 
     def excess(self, values: np.ndarray) -> np.ndarray:
         """By how much of its scale each of the values (..., constraints) of `model.rows` passes a bound."""

@@ -14,6 +14,7 @@ from raddt_layer import checks
 from . import arguments, lowering, state_space
 from .formulation import Problem
 from .linear_formulation import LinearFormulation
+from .loop import Loop
 from .plant import Plant
 from .problem_file import load_problem
 from .solvers import SolverError
@@ -163,6 +164,14 @@ class LinearMPC(Problem):
             gain=law[..., :-1],
             offset=law[..., -1],
         )
+
+    def start(self, x0: Any = None, u0: Any = None) -> Loop:
+        """The loop that a controller's `start` gives, around exact MPC.
+
+        The plant is at the state `x0` and its last input was `u0`, by default those of the operating point. Where the
+        MPC is not feasible the status is 4, and the input is the one that passes the bounds the least.
+        """
+        return self._formulation.start(x0, u0)
 
     def __repr__(self) -> str:
         return f"LinearMPC(states={list(self.state_names)}, inputs={list(self.input_names)}, horizon={self.horizon})"

@@ -2,11 +2,14 @@
 
 from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
 from .formulation import Budget, Expert, Formulation, Step, uniform
 from .guard import Guard, largest_guard
+from .loop import NO_SAFE_MOVE, Loop
+from .loop_design import LoopDesign, design_loop
 from .model import Model
 from .plant import Plant
 from .qp import Labels, Program
@@ -68,6 +71,37 @@ class LinearFormulation(Formulation):
     def settled(self, x: np.ndarray, guard: Guard | None) -> np.ndarray:
         """Anywhere in the guard, since for a linear plant the cost from there on is known exactly."""
         return super().settled(x, guard) if guard is None else guard.holds(x)
+
+    @cached_property
+    def loop_design(self) -> LoopDesign:
+        scaled = self._with_finite_box
+        return design_loop(scaled.model, self.plant, scaled.input_range / 2)
+
+    def start(self, x0: Any, u0: Any) -> Loop:
+        """The loop around exact MPC, which recovers where it is not feasible."""
+        solve = self._with_finite_box.expert(recover=True)
+        return Loop(
+            self.loop_design,
+            law=lambda x: solve(x, False).u,
+            status_of=lambda x: np.where(self.program.solve(x).solved, 0, NO_SAFE_MOVE),
+            x0=x0,
+            u0=u0,
+        )
+
+    @property
+    def _with_finite_box(self) -> "LinearFormulation":
+        """The loop takes its scales from the sample box, which a problem that is never distilled need not state.
+
+        A missing bound is put as far out as costs the same as the dearest of those that are given.
+        """
+        box = self.model.sample_box
+        is_given = np.isfinite(box)
+        if is_given.all():
+            return self
+        unit = self.model.units.state
+        size = unit * ((np.abs(box) / unit).max(where=is_given, initial=0) or 1)
+        model = replace(self.model, sample_box=np.where(is_given, box, [-size, size]))
+        return LinearFormulation(model, self.plant, self.step, self.horizon, self.soft_weight)
 
     def _recovery_weights(self) -> np.ndarray:
         """(constraints,): costs of squared violations, so high that keeping close to the bounds comes first."""

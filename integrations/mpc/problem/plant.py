@@ -22,6 +22,7 @@ class Plant:
         B_estimated: it has columns only if `offset_free`.
         x_op, u_op, measured_op: the operating point, in absolute units.
         sample_time: None if it was not given.
+        sensor_noise: (sensors,), their standard deviations, if they were given.
     """
 
     A: np.ndarray
@@ -48,6 +49,7 @@ class Plant:
     sensor_names: tuple[str, ...]
     tracked_names: tuple[str, ...]
     measured_names: tuple[str, ...]
+    sensor_noise: np.ndarray | None = None
 
     @classmethod
     def of_model(cls, model: Model, input_names: tuple[str, ...]) -> "Plant":

@@ -1,0 +1,101 @@
+"""The estimator: from measurements to the plant's states and the constant disturbances of its model.
+
+It is a steady-state Kalman filter. The noises that it is designed for are shares of the problem's own ranges, so the
+user's units do not matter. Only their ratios do: they trust a sensor about as much as one step of the model.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from scipy.linalg import block_diag, solve_discrete_are
+
+from .plant import Plant
+from .units import spectral_radius
+
+# Standard deviations, each as a share of half the signal's range.
+_SENSOR_NOISE = 0.002
+_STATE_NOISE = 0.001  # on every state, so that the filter corrects even those that no input reaches
+_INPUT_NOISE = 0.02  # stands for a wrong gain, the commonest error of a model
+_UNMEASURED_NOISE = 0.1
+_DISTURBANCE_DRIFT = 0.05  # in each step, of a disturbance that the model takes for constant
+
+
+class Estimator(NamedTuple):
+    """The *estimate* is [plant states, estimated disturbances]. Everything is a deviation from the operating point.
+
+    A step corrects the prediction by `gain @ (y - sensors @ predicted states)`. Once the input is known,
+    `transition @ [estimate, measured disturbances, input]` predicts the next states. The disturbances stay.
+    """
+
+    sensors: np.ndarray  # (sensors, states)
+    gain: np.ndarray  # (states + estimated disturbances, sensors)
+    transition: np.ndarray  # (states, states + estimated disturbances + measured disturbances + inputs)
+
+    def correct(self, prediction: np.ndarray, y: np.ndarray) -> np.ndarray:
+        """The estimates (runs, estimate), from their predictions and the measurements (runs, sensors)."""
+        states = prediction[:, : len(self.transition)]
+        return prediction + (y - states @ self.sensors.T) @ self.gain.T
+
+    def predict(self, estimate: np.ndarray, measured: np.ndarray, u: np.ndarray) -> np.ndarray:
+        """(runs, estimate): what the next step's estimates should be, if the plant gets the inputs `u`."""
+        states = np.hstack([estimate, measured, u]) @ self.transition.T
+        return np.hstack([states, estimate[:, len(self.transition) :]])
+
+
+def design_estimator(plant: Plant, state_scale: np.ndarray, input_scale: np.ndarray) -> Estimator | None:
+    """None where the measurement is the state. The scales are half the ranges of the states and of the inputs."""
+    n = len(plant.A)
+    transition = np.hstack([plant.A, plant.B_estimated, plant.B_measured, plant.B])
+    needs_filter = plant.B_estimated.size > 0 or plant.sensor_noise is not None
+    if not needs_filter and np.array_equal(plant.sensors, np.eye(n)):
+        return None
+
+    sensor_scale = np.abs(plant.sensors) @ state_scale
+    sensor_scale[sensor_scale == 0] = 1  # a sensor that sees nothing
+    sensors = plant.sensors * state_scale / sensor_scale[:, None]
+    if not needs_filter and np.linalg.matrix_rank(sensors) == n:
+        # The measurements give the state at once, so nothing is predicted.
+        gain = state_scale[:, None] * np.linalg.pinv(sensors) / sensor_scale
+        return Estimator(plant.sensors, gain, np.zeros_like(transition))
+
+    sensor_noise = _SENSOR_NOISE * sensor_scale if plant.sensor_noise is None else plant.sensor_noise
+    return Estimator(plant.sensors, _kalman_gain(plant, state_scale, input_scale, sensor_noise), transition)
+
+
+def _kalman_gain(
+    plant: Plant, state_scale: np.ndarray, input_scale: np.ndarray, sensor_noise: np.ndarray
+) -> np.ndarray:
+    n, n_disturbances = plant.B_estimated.shape
+    disturbance_scale = np.abs(plant.estimated_box).max(axis=0)
+    scale = np.append(state_scale, disturbance_scale)
+
+    # Each column is the effect of one independent noise on the estimate.
+    on_states = [
+        _STATE_NOISE * np.diag(state_scale),
+        _INPUT_NOISE * plant.B * input_scale,
+        _UNMEASURED_NOISE * plant.B_unmeasured * np.abs(plant.unmeasured_box).max(axis=0),
+    ]
+    noise = block_diag(np.hstack(on_states), _DISTURBANCE_DRIFT * np.diag(disturbance_scale))
+    A = np.block([[plant.A, plant.B_estimated], [np.zeros((n_disturbances, n)), np.eye(n_disturbances)]])
+    C = np.pad(plant.sensors, ((0, 0), (0, n_disturbances)))
+
+    # From here on the estimate is in units of its scale, and each sensor in units of its noise.
+    noise = noise / scale[:, None]
+    A = A * scale / scale[:, None]
+    C = C * scale / sensor_noise[:, None]
+    identity = np.eye(len(C))
+    try:
+        covariance = solve_discrete_are(A.T, C.T, noise @ noise.T, identity)
+    except np.linalg.LinAlgError:
+        raise _undetectable(plant) from None
+    gain = np.linalg.solve(C @ covariance @ C.T + identity, C @ covariance).T
+    if spectral_radius(A - gain @ C @ A) >= 1:
+        raise _undetectable(plant)
+    return scale[:, None] * gain / sensor_noise
+
+
+def _undetectable(plant: Plant) -> ValueError:
+    return ValueError(
+        f"measured_outputs must show every motion of the plant that does not die out by itself, but with "
+        f"{list(plant.sensor_names)} it is not detectable: measure another output"
+    )

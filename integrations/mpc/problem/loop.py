@@ -1,0 +1,214 @@
+"""The loop around a law: from measurements, setpoints and measured disturbances to the input, step after step.
+
+`controller/loop_templates.py` has the same steps in C.
+"""
+
+import reprlib
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from .loop_design import LoopDesign
+
+__all__ = ["BatchLoop", "Loop", "LoopDesign"]
+
+# The statuses, which are those of the C.
+NOT_FINITE = 1
+OVERFLOW = 2
+OUTSIDE_DOMAIN = 3
+NO_SAFE_MOVE = 4
+
+# Of a signal's absolute size. A value on the end of its range may pass it by this, once the operating point is taken
+# off in float32.
+RANGE_SLACK = 2 * float(np.finfo(np.float32).eps)
+_LARGEST = float(np.finfo(np.float32).max)
+
+OnStates = Callable[[np.ndarray], np.ndarray]  # a function of longer states (rows, states)
+
+
+class BatchLoop:
+    """Many loops that step together. Arguments are absolute, and arrays (runs, size) or one row for all runs.
+
+    Args:
+        law: gives the inputs (rows, inputs), as deviations, or NaN where it has none.
+        x0, u0: the plant's states at the first step, and the inputs before it. By default the operating point.
+        status_of: gives the law's own statuses (rows,).
+
+    Attributes:
+        status: (runs,), of the last step.
+        state: (runs, longer states), what the law was last given.
+    """
+
+    def __init__(
+        self,
+        design: LoopDesign,
+        law: OnStates,
+        n_runs: int,
+        x0: Any = None,
+        u0: Any = None,
+        status_of: OnStates | None = None,
+    ) -> None:
+        self.design = design
+        self.status = np.zeros(n_runs, int)
+        self._law = law
+        self._status_of = status_of
+        self._u_bounds = design.u_bounds - design.u_op
+
+        states = self._deviations(design.x_op if x0 is None else x0, design.x_op)
+        self._prediction = np.pad(states, ((0, 0), (0, design.n_estimated)))
+        self._input = self._deviations(design.u_op if u0 is None else u0, design.u_op).clip(*self._u_bounds)
+        self._reference = np.zeros((n_runs, len(design.tracked_names)))
+        self._measured = np.zeros((n_runs, len(design.measured_names)))
+        self._has_failed = np.zeros(n_runs, bool)
+        self.state = self._longer_state(self._prediction)
+
+    def step(self, y: Any, reference: Any = None, measured: Any = None) -> np.ndarray:
+        """(runs, inputs). A `reference` or a `measured` that is None stays as it was."""
+        design = self.design
+        y = self._deviations(y, design.y_op)
+        is_finite = np.isfinite(y).all(axis=1)
+        if reference is not None:
+            is_finite &= self._store(self._reference, reference, design.reference_op, design.reference_box)
+        if measured is not None:
+            is_finite &= self._store(self._measured, measured, design.measured_op, design.measured_box)
+
+        with np.errstate(over="ignore", invalid="ignore"):  # the status tells of these
+            estimate = y if design.estimator is None else design.estimator.correct(self._prediction, y)
+        fits_float32 = (np.abs(np.hstack([estimate, self._measured, self._reference])) <= _LARGEST).all(axis=1)
+        usable = is_finite & fits_float32
+        self.status = np.where(is_finite, OVERFLOW, NOT_FINITE)
+
+        u = np.full_like(self._input, np.nan)
+        if usable.any():
+            self.state = self.state.copy()  # the caller may have kept the last one
+            self.state[usable] = self._longer_state(estimate, usable)
+            u[usable] = self._law(self.state[usable])
+            self.status[usable] = self._statuses(self.state[usable], self._reference[usable])
+        failed = ~np.isfinite(u).all(axis=1)
+        self.status[failed & np.isin(self.status, (0, OUTSIDE_DOMAIN))] = OVERFLOW
+
+        self._input = np.where(failed[:, None], self._safe_input(), u).clip(*self._u_bounds)
+        self._has_failed = failed
+        if design.estimator is not None:
+            applied = self._input[usable]
+            self._prediction[usable] = design.estimator.predict(estimate[usable], self._measured[usable], applied)
+        return np.asarray((self._input + design.u_op).clip(*design.u_bounds))
+
+    def _deviations(self, values: Any, operating_point: np.ndarray) -> np.ndarray:
+        shape = (len(self.status), len(operating_point))
+        return np.asarray(np.broadcast_to(values, shape) - operating_point)
+
+    def _store(self, stored: np.ndarray, values: Any, operating_point: np.ndarray, box: np.ndarray) -> np.ndarray:
+        """Replace the rows of `stored` for which `values` are finite, and return which those are."""
+        deviations = self._deviations(values, operating_point)
+        is_finite = np.isfinite(deviations).all(axis=1)
+        in_box = deviations.clip(*box)
+        slack = RANGE_SLACK * (np.abs(operating_point) + np.abs(in_box))
+        deviations = np.where(np.abs(deviations - in_box) <= slack, in_box, deviations)
+        stored[is_finite] = deviations[is_finite]
+        return np.asarray(is_finite)
+
+    def _longer_state(self, estimate: np.ndarray, runs: np.ndarray | slice = slice(None)) -> np.ndarray:
+        design = self.design
+        states, estimated = np.hsplit(estimate[runs], [len(design.state_names)])
+        disturbances = np.hstack([self._measured[runs], estimated])
+        references = self._reference[runs]
+        if design.target is not None:
+            references = design.target.nearest(references, disturbances, design.reference_box)
+        if design.has_previous_input:
+            return np.hstack([states, self._input[runs], disturbances, references])
+        return np.hstack([states, disturbances, references])
+
+    def _statuses(self, states: np.ndarray, references: np.ndarray) -> np.ndarray:
+        low, high = self.design.reference_box
+        beyond_range = ((references < low) | (references > high)).any(axis=1)
+        of_law = 0 if self._status_of is None else self._status_of(states)
+        return np.where(beyond_range & (of_law == 0), OUTSIDE_DOMAIN, of_law)
+
+    def _safe_input(self) -> np.ndarray:
+        """The last input, which rides out one bad sample. After that, the way back to the operating point."""
+        change = -self._input
+        if self.design.du_bounds is not None:
+            change = change.clip(*self.design.du_bounds)
+        return np.where(self._has_failed[:, None], self._input + change, self._input)
+
+
+class Loop:
+    """A running controller, as `start()` gives it. Call `step` once in each sample. All is in the plant's own units.
+
+    It holds the previous input and the estimator, and gives the law the nearest setpoint that the plant can hold.
+    """
+
+    def __init__(self, design: LoopDesign, law: OnStates, status_of: OnStates, x0: Any, u0: Any) -> None:
+        x0 = _initial("x0", x0, design.state_names)
+        u0 = _initial("u0", u0, design.input_names)
+        self._batch = BatchLoop(design, law, 1, x0, u0, status_of)
+
+    def step(self, y: Any, reference: Any = None, measured: Any = None) -> np.ndarray:
+        """The input (inputs,) to apply until the next sample. It is always within its bounds and rate limits.
+
+        If a value is NaN or infinite, the estimator stays as it was and the status is 1. The last input is then held
+        for one step. If the next steps fail too, it goes back to the operating point.
+
+        Args:
+            y: the measured outputs.
+            reference: the setpoints of the tracked outputs. None keeps the last ones, at first the operating point.
+            measured: the measured disturbances. None keeps the last ones, at first the operating point.
+        """
+        design = self._batch.design
+        y = _signals("y", y, design.sensor_names)
+        if reference is not None:
+            reference = _signals("reference", reference, design.tracked_names)
+        if measured is not None:
+            measured = _signals("measured", measured, design.measured_names)
+        return np.asarray(self._batch.step(y, reference, measured)[0])
+
+    @property
+    def status(self) -> int:
+        """Of the last step, as in C.
+
+        It is 0 if all is well; 1 if a value was not finite; 2 for an overflow; 3 if the state is outside the trained
+        domain, or the setpoint outside its stated range; 4 if no input is known to keep the bounds from this state.
+        """
+        return int(self._batch.status[0])
+
+    @property
+    def estimate(self) -> np.ndarray:
+        """(states,): the plant's states, as the last good step estimated them."""
+        x_op = self._batch.design.x_op
+        return np.asarray(self._batch.state[0, : len(x_op)] + x_op)
+
+    @property
+    def target(self) -> np.ndarray:
+        """(references,): the setpoints that the last good step steered to. They differ from unreachable ones."""
+        design = self._batch.design
+        first = design.n_longer_states - len(design.tracked_names)
+        return np.asarray(self._batch.state[0, first:] + design.reference_op)
+
+    def __repr__(self) -> str:
+        design = self._batch.design
+        return (
+            f"Loop(y={list(design.sensor_names)}, reference={list(design.tracked_names)}, "
+            f"measured={list(design.measured_names)}, u={list(design.input_names)}, status={self.status})"
+        )
+
+
+def _signals(name: str, value: Any, signal_names: tuple[str, ...]) -> np.ndarray:
+    """(signals,) in float64, from a list, a row, a column or a tensor. It may hold NaN."""
+    size = len(signal_names)
+    cells = np.array(value.tolist() if hasattr(value, "tolist") else value, dtype=object)
+    is_vector = cells.size == size and cells.squeeze().ndim <= 1
+    if not (is_vector and all(isinstance(cell, int | float | np.number) for cell in cells.flat)):
+        accepted = f"hold one number for each of {list(signal_names)}" if size else "be None, as the plant has none"
+        raise ValueError(f"{name} must {accepted}, got {reprlib.repr(value)}")
+    return cells.astype(np.float64).ravel()
+
+
+def _initial(name: str, value: Any, signal_names: tuple[str, ...]) -> np.ndarray | None:
+    if value is None:
+        return None
+    array = _signals(name, value, signal_names)
+    if not (np.abs(array) <= _LARGEST).all():
+        raise ValueError(f"{name} must be finite, got {array.tolist()}")
+    return array
