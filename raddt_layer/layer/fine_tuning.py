@@ -10,6 +10,7 @@ from .router import sample_rows
 from .tree import HardObliqueTree, check_layer, trees_in
 
 _CELLS = 2**22  # rows × leaves × outputs, at a time
+_CORRECTION_DECAY = 0.5  # AdamW's, on shared leaves' own slopes: it keeps them small in long runs. More costs accuracy
 
 
 class Agreement(NamedTuple):
@@ -55,10 +56,11 @@ def agreement(tree: HardObliqueTree, x: Tensor) -> Agreement:
 
 
 def parameter_groups(model: nn.Module, tree_lr: float = 0.05) -> list[dict[str, Any]]:
-    """Groups for Adam or AdamW that give every tree in `model` rates of its own, and no weight decay.
+    """Groups for Adam or AdamW that give every tree in `model` rates of its own.
 
     A tree has few parameters that must travel far: at an encoder's fine-tuning rate it does not learn. The first group
-    has all other parameters, and takes the optimiser's own settings.
+    has all other parameters, and takes the optimiser's own settings. Of a tree, only the corrections of shared leaves
+    decay; use AdamW for those, since Adam's weight decay is another thing.
 
     Args:
         tree_lr: the rate of thresholds and leaf values. That of weights is lower by the root of their number per row.
@@ -72,8 +74,14 @@ def parameter_groups(model: nn.Module, tree_lr: float = 0.05) -> list[dict[str, 
     groups = []
     taken: set[int] = set()  # a parameter may be shared, and must be in one group only
     for tree in trees_in(model):
-        for is_weight, rate in ((False, tree_lr), (True, tree_lr / tree.in_features**0.5)):
-            own = [p for name, p in tree.named_parameters() if ("weight" in name) == is_weight and id(p) not in taken]
-            taken.update(map(id, own))
-            groups.append({"params": own, "lr": rate, "weight_decay": 0.0})
+        own = {name: parameter for name, parameter in tree.named_parameters() if id(parameter) not in taken}
+        taken.update(map(id, own.values()))
+        weight_lr = tree_lr / tree.in_features**0.5
+        corrections = own.pop("leaf_weight", None) if getattr(tree, "leaves", None) == "shared" else None
+        constants = [parameter for name, parameter in own.items() if "weight" not in name]
+        weights = [parameter for name, parameter in own.items() if "weight" in name]
+        groups.append({"params": constants, "lr": tree_lr, "weight_decay": 0.0})
+        groups.append({"params": weights, "lr": weight_lr, "weight_decay": 0.0})
+        if corrections is not None:
+            groups.append({"params": [corrections], "lr": weight_lr, "weight_decay": _CORRECTION_DECAY})
     return [{"params": [p for p in model.parameters() if id(p) not in taken]}, *groups]

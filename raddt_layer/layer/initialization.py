@@ -20,10 +20,11 @@ _CLASSIFIER_END = 10.0  # on up to _NARROW features
 _NARROW = 16
 _WIDTH_EXPONENT = 0.8  # found by trial on 16 to 384 features
 _LEAST_END = 1.6  # below this the hard tree parts from the soft one
+_SHARED_SOFTNESS = 0.5
 _CLASSIFIER_START = 0.3  # of the end
 
 
-def alpha_range(n_features: int, has_classes: bool) -> tuple[float, float]:
+def alpha_range(n_features: int, has_classes: bool, leaves: str) -> tuple[float, float]:
     """The first and the last α of training, for standardised inputs and splits of unit norm.
 
     A loss on the blend ignores how much a regressor's leaves disagree, so it needs sharp splits in the end. For a
@@ -33,6 +34,8 @@ def alpha_range(n_features: int, has_classes: bool) -> tuple[float, float]:
         return _REGRESSOR_ALPHAS
     narrowness = min(_NARROW / n_features, 1)
     end = max(_CLASSIFIER_END * narrowness**_WIDTH_EXPONENT, _LEAST_END)
+    if leaves == "shared":  # neighbouring leaves then learn from the same rows, which keeps their corrections small
+        end *= _SHARED_SOFTNESS
     return _CLASSIFIER_START * end, end
 
 

@@ -22,12 +22,14 @@ def expect_masks(tree: nn.Module, prefix: str) -> None:
 
     It does not call `load_state_dict`, and loads only the keys that it finds in the empty model's `state_dict`.
     """
-    stored = _checkpoint_keys()
     for name in parameters.maskable(tree):
-        own = f".{prefix}{parameters.MASKS[name]}"
-        # Either key may lack the base model's prefix.
-        if any(own.endswith(f".{key}") or f".{key}".endswith(own) for key in stored):
+        if checkpoint_has(prefix + parameters.MASKS[name]):
             parameters.set_mask(tree, name)
+
+
+def checkpoint_has(key: str) -> bool:
+    """Whether `from_pretrained` is about to load this key. Either side may lack the base model's prefix."""
+    return any(f".{key}".endswith(f".{stored}") or f".{stored}".endswith(f".{key}") for stored in _checkpoint_keys())
 
 
 def _checkpoint_keys() -> Collection[str]:

@@ -11,6 +11,7 @@ from ..ranks import data_parallel_group
 _MAX_ROWS = 4096
 _MAX_NUMBERS = 2**20  # 4 MB in float32, however wide the rows are
 _MIN_BATCHES = 16  # a large batch fills only this part of the sample, which keeps a step's copy small
+_EVERY = 3  # after those first batches only one in so many is sampled, so that the sample costs a step little
 
 
 class _Batch(NamedTuple):
@@ -28,19 +29,21 @@ class RecentRows:
         self._batches: deque[_Batch] = deque()
         self._n_rows = 0
         self._n_calls = 0
+        self._n_taken = 0
 
     def add(self, rows: Tensor, counted: Tensor | None) -> None:
         """Keep evenly spaced `rows` (rows, features) in place of the oldest. No random number is drawn."""
         if data_parallel_group() is not None:  # each rank would choose other features, and their trees would differ
             self.clear()
             return
-        if len(rows) == 0:
+        self._n_calls += 1
+        if len(rows) == 0 or (self._n_calls > _MIN_BATCHES and self._n_calls % _EVERY):
             return
         capacity = max(min(_MAX_ROWS, _MAX_NUMBERS // rows.shape[1]), _MIN_BATCHES)
         stride = -(-len(rows) // (capacity // _MIN_BATCHES))
-        taken = slice(self._n_calls % stride, None, stride)  # the start moves, for a batch that is always the same
+        taken = slice(self._n_taken % stride, None, stride)  # the start moves, for a batch that is always the same
         batch = _Batch(rows.detach()[taken].clone(), None if counted is None else counted[taken].clone())
-        self._n_calls += 1
+        self._n_taken += 1
         self._batches.append(batch)
         self._n_rows += len(batch.rows)
         while self._n_rows > capacity:
@@ -56,6 +59,7 @@ class RecentRows:
         copy._batches = self._batches.copy()  # a batch is never written to
         copy._n_rows = self._n_rows
         copy._n_calls = self._n_calls
+        copy._n_taken = self._n_taken
         return copy
 
     def __reduce__(self) -> tuple[type, tuple[()]]:

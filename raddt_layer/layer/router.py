@@ -104,7 +104,7 @@ class Router(PreciseBuffers):
 
     def leaf_index(self, x: Tensor) -> Tensor:
         """Each row's leaf, (...,) int64: 0 is the leftmost, ties go left, and a row that is not finite gives -1."""
-        return self._route(self._rows(x))[0].reshape(x.shape[:-1])
+        return self._route(self._rows(x), needs_rows=False)[0].reshape(x.shape[:-1])
 
     @torch.no_grad()
     def update_statistics(self, x: Tensor, *, keep_tree: bool = False) -> None:
@@ -205,10 +205,12 @@ class Router(PreciseBuffers):
     def _violations(self, rows: Tensor) -> Tensor:
         return functional.violations(rows, *self._splits())
 
-    def _route(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+    def _route(self, rows: Tensor, needs_rows: bool = True) -> tuple[Tensor, Tensor]:
         """As `hard_path.route`."""
         weight = parameters.read(self, "split_weight")
-        return hard_path.route(rows, self.standardizer, weight, self.split_threshold, self._backend)
+        return hard_path.route(
+            rows, self.standardizer, weight, self.split_threshold, self._backend, needs_rows=needs_rows
+        )
 
     def _rows(self, x: Tensor) -> Tensor:
         """`x` as (rows, features). Every computation starts here."""

@@ -16,12 +16,12 @@ def log_spaced(start: float, end: float, progress: float) -> float:
 
 
 def _default_range(trees: list[Router]) -> tuple[float, float]:
-    """One range must serve all: a regressor's, or else the widest classifier's. Routers alone stay where they are."""
+    """One range must serve all: a regressor's, or else the softest classifier's. Routers alone stay where they are."""
     layers = [tree for tree in trees if isinstance(tree, HardObliqueTree)]
     if not layers:
         return trees[0].alpha, trees[0].alpha
     all_classify = all(losses.for_task(layer.task).has_classes for layer in layers)
-    return alpha_range(max(layer.in_features if layer.normalize else 1 for layer in layers), all_classify)
+    return min(alpha_range(layer.in_features if layer.normalize else 1, all_classify, layer.leaves) for layer in layers)
 
 
 class AlphaScheduler:
@@ -33,8 +33,9 @@ class AlphaScheduler:
         model: a tree, or a module that contains trees.
         total_steps: the number of calls of `step` that it takes to reach `end`.
         start, end: by default 1 and 30 if a tree regresses. For classifiers they fall with the number of features, from
-            3 and 10 up to 16 features, to 0.5 and 1.6 from about 160. That suits standardised inputs and unit-norm
-            splits, which is what `normalize` gives. A `TreeRouter` keeps its α unless one of the two is given.
+            3 and 10 up to 16 features, to 0.5 and 1.6 from about 160; shared leaves have half of that. That suits
+            standardised inputs and unit-norm splits, which is what `normalize` gives. A `TreeRouter` keeps its α
+            unless one of the two is given.
         stages: None for a smooth rise, or the number of equally long steps of a staircase. The paper has 5.
 
     >>> from raddt_layer import HardObliqueTree

@@ -13,8 +13,9 @@ from torch import Tensor, nn
 from .. import checks, functional, losses
 from ..frozen.output_map import OutputMap
 from ..frozen.tree import FrozenTree
+from ..kernels.eligibility import is_readable
 from ..losses import Loss
-from . import confidence, conversion, dispatch, hard_path, initialization, parameters, targets
+from . import confidence, conversion, dispatch, hard_path, initialization, parameters, pretrained, targets
 from .router import Inputs, Router, at_least_single, full_precision, sample_rows
 from .standardizer import in_backward_pass, widest_float
 
@@ -22,7 +23,10 @@ DEFAULT_ALPHA = 5.0
 IGNORE_INDEX = -100  # as in torch's own losses
 
 _LEAF_KINDS = (*checks.LEAF_KINDS, "shared")
-_CORRECTION = 0.1  # what a shared leaf's own parameters are multiplied by: under Adam they learn this much slower
+# Shared leaves multiply their parameters by these, so that under Adam they learn so much slower than the splits. At the
+# splits' rate the slopes are too noisy, and the leaves' own biases too sure.
+_SLOPE_SCALE = 0.3
+_BIAS_CORRECTION = 0.1
 _LIMITS = ("input_clip", "slope_limits")  # buffers that only `from_frozen` makes
 
 
@@ -80,7 +84,7 @@ class HardObliqueTree(Router):
         numbers_per_leaf = n_outputs * (n_features + 1) if linear else n_outputs
         has_classes = losses.for_task(task).has_classes
         if alpha is None:
-            _, last_alpha = initialization.alpha_range(n_features if normalize else 1, has_classes)
+            _, last_alpha = initialization.alpha_range(n_features if normalize else 1, has_classes, leaves)
             alpha = min(DEFAULT_ALPHA, last_alpha)
         super().__init__(n_features, depth, alpha, normalize, backend, device, dtype, numbers_per_leaf)
         self.out_features = n_outputs
@@ -301,7 +305,7 @@ class HardObliqueTree(Router):
         if limits is not None:
             limits.sub_(moved)
         assert self.leaf_weight is not None
-        self.leaf_bias.add_(moved / _CORRECTION if self.leaves == "shared" else moved)
+        self.leaf_bias.add_(moved / _BIAS_CORRECTION if self.leaves == "shared" else moved)
         self.leaf_weight.mul_(stretch)
         if self.leaves == "shared":
             self.shared_weight.mul_(stretch)
@@ -318,14 +322,22 @@ class HardObliqueTree(Router):
         device = self.leaf_bias.device
         self.register_buffer(name, torch.asarray(bounds, dtype=widest_float(device), device=device, copy=True))
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        if self.split_threshold.is_meta:  # `from_pretrained` loads only the keys that the empty model has
+            shapes = (2, self.in_features), (2, 2**self.depth, self.out_features)
+            for name, shape in zip(_LIMITS, shapes, strict=True):
+                if pretrained.checkpoint_has(prefix + name):
+                    self._set_limit(name, torch.empty(shape))
+        super()._save_to_state_dict(destination, prefix, keep_vars)
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
         if prefix + "split_threshold" in state_dict:  # a whole layer's state says which limits there are
             for name in _LIMITS:
                 self._set_limit(name, state_dict.get(prefix + name))
             if self._confidence is not None:  # a state that has none was trained without
                 ones = torch.ones_like(self._confidence, device=state_dict[prefix + "split_threshold"].device)
                 state_dict.setdefault(prefix + "leaf_confidence", ones)
-        super()._load_from_state_dict(state_dict, prefix, *rest)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _rows(self, x: Tensor) -> Tensor:
         rows = super()._rows(x)
@@ -341,13 +353,12 @@ class HardObliqueTree(Router):
     def _leaves(self) -> tuple[Tensor, Tensor | None]:
         """Each leaf's whole bias and slopes."""
         bias = at_least_single(self.leaf_bias)
-        slopes = self.leaf_weight
-        if slopes is None:
+        if self.leaf_weight is None:
             return bias, None
-        slopes = at_least_single(slopes)
+        slopes = at_least_single(self.leaf_weight)
         if self.leaves == "shared":
-            bias = torch.add(self.shared_bias, bias, alpha=_CORRECTION)
-            slopes = torch.add(self.shared_weight, slopes, alpha=_CORRECTION)
+            bias = self.shared_bias + _BIAS_CORRECTION * bias
+            slopes = _SLOPE_SCALE * (self.shared_weight + slopes)
         return bias, parameters.masked(self, "leaf_weight", slopes)
 
     def _hard_leaves(self) -> tuple[Tensor, Tensor | None]:
@@ -383,18 +394,30 @@ class HardObliqueTree(Router):
 
     def _hard_outputs(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:
         """The outputs, and which rows were finite."""
-        leaf, rows = self._route(rows)
+        leaf, rows = self._route(rows, needs_rows=self.leaves != "constant")
         finite = leaf >= 0
-        leaf = leaf.clamp(min=0)
+        values = self._own_values(rows, leaf.clamp(min=0))
+        return self._loss.tensor_link(values), None if is_readable(finite) and finite.all() else finite
+
+    def _own_values(self, rows: Tensor, leaf: Tensor) -> Tensor:
+        """(rows, outputs): what each standardised row's leaf gives, before the link."""
+        limits = self._limit("slope_limits")
+        is_plain_sum = self.leaves == "shared" and limits is None and parameters.mask(self, "leaf_weight") is None
+        if (
+            is_plain_sum and self.leaf_weight is not None
+        ):  # adding up the outputs is less work than adding up all leaves
+            rows = _SLOPE_SCALE * rows
+            bias = self.shared_bias + _BIAS_CORRECTION * at_least_single(self.leaf_bias)
+            corrections = hard_path.leaf_values(rows, leaf, bias, at_least_single(self.leaf_weight))
+            return corrections + rows @ at_least_single(self.shared_weight).T
         bias, slopes = self._leaves()
         values = hard_path.leaf_values(rows, leaf, bias, slopes)
         if self._confidence is not None:
             values = confidence.limited(values, self._confidence.index_select(0, leaf))
-        limits = self._limit("slope_limits")
         if limits is not None:
             low, high = (bias + limits).to(values.dtype).index_select(1, leaf)
             values = values.clamp(low, high)
-        return self._loss.tensor_link(values), finite
+        return values
 
 
 @torch.no_grad()
@@ -409,8 +432,8 @@ def assign_leaves(tree: HardObliqueTree, bias: Any, weight: Any) -> None:
     bias = checks.floats("leaf_bias", bias)
     weight = None if weight is None else checks.floats("leaf_weight", weight)
     if tree.leaves == "shared":
-        bias = (bias - checks.floats("shared_bias", tree.shared_bias)) / _CORRECTION
-        weight = (weight - checks.floats("shared_weight", tree.shared_weight)) / _CORRECTION
+        bias = (bias - checks.floats("shared_bias", tree.shared_bias)) / _BIAS_CORRECTION
+        weight = weight / _SLOPE_SCALE - checks.floats("shared_weight", tree.shared_weight)
     parameters.assign(tree, leaf_bias=bias, leaf_weight=weight)
     tree._forget_leaves()
 

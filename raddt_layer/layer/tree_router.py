@@ -117,7 +117,7 @@ class TreeRouter(Router):
         weight, threshold = super()._splits()
         return weight, threshold + (self.balance_offset if state is None else state.offset)
 
-    def _route(self, rows: Tensor) -> tuple[Tensor, Tensor]:
+    def _route(self, rows: Tensor, needs_rows: bool = True) -> tuple[Tensor, Tensor]:
         """Each row's leaf, and the rows as they are: nothing here needs them standardised."""
         return self._own_leaf(rows, *self._splits(), self._state()), rows
 

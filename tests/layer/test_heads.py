@@ -23,7 +23,9 @@ from raddt_layer import (
 
 def test_shared_leaves_start_as_one_linear_map():
     tree, x = HardObliqueTree(5, 3, leaves="shared", task="classification", normalize=False), torch.randn(40, 5)
-    expected = F.linear(x, tree.shared_weight, tree.shared_bias).log_softmax(dim=1)
+    frozen = tree.freeze()
+    expected = F.linear(x, *(torch.tensor(part[0]).float() for part in (frozen.leaf_weight, frozen.leaf_bias)))
+    expected = expected.log_softmax(dim=1)
     assert_close(tree(x), expected, atol=1e-5, rtol=1e-5)
     assert_close(tree.eval()(x), expected)
 
@@ -36,7 +38,9 @@ def test_shared_leaves_are_linear_ones(task):
     for layer in (tree, twin):
         layer(x).square().sum().backward()
     assert_close(tree(x), twin(x))
-    assert_close(tree.shared_weight.grad, twin.leaf_weight.grad.sum(dim=0))
+    assert_close(tree.shared_weight.grad, tree.leaf_weight.grad.sum(dim=0))
+    assert_close(tree.split_weight.grad, twin.split_weight.grad)
+    assert_close(tree.eval()(x), twin.eval()(x))
 
 
 @pytest.mark.parametrize("leaves", ["linear", "shared"])

@@ -162,6 +162,7 @@ def test_from_pretrained_starts_what_the_checkpoint_lacks_and_keeps_the_rest(tmp
     assert_close(found, load().state_dict())
     assert_close(found.pop("split_weight").norm(dim=1), torch.ones(7))
     assert 0.02 < found.pop("leaf_weight").std() < 0.08
+    assert 0.3 < found.pop("leaf_bias").std() < 2
     assert_close(found, {name: fresh[name] for name in found})
     assert (load(Aware).leaf_bias == 7).all()
     normed = load(make_head=lambda: parametrizations.weight_norm(new_head(), "split_weight"))
@@ -175,7 +176,12 @@ def test_from_pretrained_starts_what_the_checkpoint_lacks_and_keeps_the_rest(tmp
         assert_close(load(kind).state_dict(), expected, atol=0, rtol=0)
     wider = load(make_head=lambda: new_head(4))
     assert_close(wider.split_weight, expected["split_weight"])
-    assert_close(wider.leaf_bias, new_head(4).leaf_bias)
+    assert 0.3 < wider.leaf_bias.std() < 2
+
+    frozen = trained.freeze().replace(input_clip=[[-1] * 5, [1] * 5], leaf_bounds=torch.arange(48).reshape(2, 8, 3))
+    limited = HardObliqueTree.from_frozen(frozen, x=torch.randn(9, 5) if normalize else None)
+    Model(Model.config_class(), lambda: limited).save_pretrained(tmp_path)
+    assert_close(load().state_dict(), limited.state_dict(), check_dtype=False)
 
 
 @pytest.mark.parametrize("reentrant", [True, False])
