@@ -28,6 +28,20 @@ def whole(value: Any) -> Any:
     return value
 
 
+def flag(name: str, value: Any) -> bool:
+    """True or False. A file from MATLAB may hold 1 or 0, and None is False."""
+    if value is None or (isinstance(value, numbers.Real | np.bool_) and value in (0, 1)):
+        return bool(value)
+    raise ValueError(f"{name} must be True or False, got {reprlib.repr(value)}")
+
+
+def refuse_without(missing: str, **dependent: Any) -> None:
+    """The arguments `dependent` mean nothing without another, which is `missing`."""
+    for name, value in dependent.items():
+        if value is not None:
+            raise ValueError(f"{name} needs {missing}, got None")
+
+
 def share(name: str, value: Any, high: float) -> float:
     """One number from 0 to `high`."""
     array = numbers_in(name, value)
@@ -86,7 +100,7 @@ def vector(name: str, value: Any, size: int, missing: float | None = None) -> np
     return np.broadcast_to(array.ravel(), size).copy()
 
 
-def weight(name: str, value: Any, size: int, *, definite: bool = False) -> np.ndarray:
+def weight(name: str, value: Any, size: int) -> np.ndarray:
     """A symmetric, positive semidefinite cost matrix (size, size), from a number, a diagonal or the whole."""
     array = numbers_in(name, value)
     if array.shape not in ((), (size,), (size, size)):
@@ -99,11 +113,19 @@ def weight(name: str, value: Any, size: int, *, definite: bool = False) -> np.nd
     if asymmetry.max() > _ASYMMETRY:
         i, j = np.unravel_index(asymmetry.argmax(), array.shape)
         raise ValueError(f"{name} must be symmetric, got {array[i, j]} at [{i}, {j}] and {array[j, i]} at [{j}, {i}]")
-    least_allowed = _DEFINITE if definite else _SEMIDEFINITE
-    if np.linalg.eigvalsh(balanced)[0] < least_allowed:
-        kind = "definite" if definite else "semidefinite"
-        raise ValueError(f"{name} must be positive {kind}, got the eigenvalue {np.linalg.eigvalsh(array)[0]:.3g}")
+    if np.linalg.eigvalsh(balanced)[0] < _SEMIDEFINITE:
+        raise ValueError(f"{name} must be positive semidefinite, got the eigenvalue {np.linalg.eigvalsh(array)[0]:.3g}")
     return (array + array.T) / 2
+
+
+def optional_weight(name: str, value: Any, size: int) -> np.ndarray:
+    """As `weight`. One that is left out is 0."""
+    return weight(name, 0 if value is None else value, size)
+
+
+def is_definite(weight: np.ndarray) -> bool:
+    """Whether this weight charges for every direction."""
+    return bool(np.linalg.eigvalsh(_with_unit_diagonal(weight))[0] >= _DEFINITE)
 
 
 def bounds(stem: str, low: Any, high: Any, size: int) -> np.ndarray:
@@ -125,6 +147,35 @@ def box(stem: str, pair: np.ndarray) -> np.ndarray:
         i = unbounded.argmax()
         raise ValueError(f"{stem}_min and {stem}_max must be given and finite, got {pair[:, i].tolist()} at [{i}]")
     return pair
+
+
+def range_of(stem: str, low: Any, high: Any, size: int) -> np.ndarray:
+    """(2, size): finite bounds, from the arguments `stem`_min and `stem`_max."""
+    return box(stem, bounds(stem, low, high, size))
+
+
+def check_operating_point(name: str, point: np.ndarray, stem: str, pair: np.ndarray, labels: tuple[str, ...]) -> None:
+    """`point` must lie within the bounds `pair`, which the arguments `stem`_min and `stem`_max gave."""
+    outside = (point < pair[0]) | (point > pair[1])
+    if outside.any():
+        i = outside.argmax()
+        raise ValueError(
+            f"the operating point must lie within its bounds, but {name} has {point[i]:g} for {labels[i]!r}, outside "
+            f"{stem}_min and {stem}_max, {pair[:, i].tolist()}: give both in absolute units, not as deviations"
+        )
+
+
+def choice(name: str, value: Any, labels: tuple[str, ...]) -> list[int]:
+    """The indices of some different outputs, each given by its index or its name. One needs no list."""
+    entries = [whole(entry) for entry in np.array(value, dtype=object).ravel()]
+    indices = [labels.index(entry) if isinstance(entry, str) and entry in labels else entry for entry in entries]
+    are_known = all(type(index) is int and 0 <= index < len(labels) for index in indices)
+    if not (indices and are_known and len(set(indices)) == len(indices)):
+        raise ValueError(
+            f"{name} must list different rows of C, counted from 0 to {len(labels) - 1}, or their names "
+            f"{reprlib.repr(list(labels))}, got {reprlib.repr(value)}"
+        )
+    return indices
 
 
 def names(name: str, value: Any, size: int, letter: str) -> tuple[str, ...]:

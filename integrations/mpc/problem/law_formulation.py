@@ -78,11 +78,12 @@ class LawFormulation(Formulation):
         n, m = self.model.B.shape
         A = _jacobian(lambda x: self.step(x, np.zeros((len(x), m))), _PLANT_STEP * self.half_width)
         B = _jacobian(lambda u: self.step(np.zeros((len(u), n)), u), _PLANT_STEP * self.input_range)
+        stage = block_diag(Q, R)
         try:
-            gain = solve_lqr(A, B, Q, R).gain
+            gain = solve_lqr(A, B, stage).gain
         except ValueError:  # the linearisation says nothing; the report's LQR is then no control at all
             gain = np.zeros((m, n))
-        self.model = replace(self.model, A=A, B=B, stage=block_diag(Q, R), lqr=gain)
+        self.model = replace(self.model, A=A, B=B, stage=stage, lqr=gain)
 
     def check_law_is_memoryless(self) -> None:
         """Ask for the same states in two orders. Half are near the equilibrium, where saturation hides nothing."""

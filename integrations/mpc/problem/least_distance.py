@@ -1,10 +1,12 @@
 """The MPC's quadratic program, written as the search for the shortest vector that keeps some linear constraints.
 
 The inputs of each step are written as u = lqr @ x + v, so that the predictions stay bounded even for an unstable plant.
-The cost is then a quadratic in the initial state x and in the v of all steps. Completing the square, with a Cholesky
-factor of the Hessian, leaves the *least-distance problem*
+The cost is then a quadratic in the initial state x and in the v of all steps. Completing the square, with a
+triangular factor of the Hessian, leaves the *least-distance problem*
 
     minimise |w|²  subject to  low ≤ M w + D x ≤ high,    with the first move u = gain @ x + E w.
+
+Beyond a control horizon the input is held instead, so those steps have no v.
 
 w = 0 is the optimum without constraints, and |w|² is what keeping them adds to the cost. A soft constraint adds a
 *slack* to w: an entry that moves the constraint's value back within its bounds, at the cost of its square.
@@ -16,6 +18,7 @@ import numpy as np
 from scipy.linalg import solve_triangular
 
 from .model import Model
+from .units import square_root
 
 
 class LeastDistance(NamedTuple):
@@ -37,30 +40,35 @@ class LeastDistance(NamedTuple):
 
 
 def with_hard_constraints(model: Model, horizon: int) -> LeastDistance:
-    """The MPC of this model, in which w has one entry for each input and step."""
+    """The MPC of this model, in which w has one entry for each input and planned move."""
     n, m = model.B.shape
     steps, final_state = _predictions(model, horizon)
     n_variables = final_state.shape[1]
 
-    # The cost is [x, v]ᵀ cost [x, v].
-    stage_costs = steps.reshape(-1, n_variables).T @ (model.stage @ steps).reshape(-1, n_variables)
-    cost = stage_costs + final_state.T @ model.terminal @ final_state
+    # The cost is |on_x x + on_v v|². Its Hessian is never formed, since that would square the growth of an unstable
+    # plant under a held input.
+    stage_residuals = (square_root(model.stage) @ steps).reshape(-1, n_variables)
+    on_x, on_v = np.hsplit(np.vstack([stage_residuals, square_root(model.terminal) @ final_state]), [n])
+    n_planned = on_v.shape[1]
+    factor, coupling = np.hsplit(np.linalg.qr(np.hstack([on_v, on_x]), mode="r")[:n_planned], [n_planned])
 
     # Substitute v = optimum @ x + from_w @ w, which makes the cost |w|² plus a term in x alone.
-    from_w = solve_triangular(np.linalg.cholesky(cost[n:, n:]), np.eye(m * horizon), lower=True).T
-    optimum = -from_w @ (from_w.T @ cost[n:, :n])
+    from_w = solve_triangular(factor, np.eye(n_planned))
+    optimum = -from_w @ coupling
 
     rows = model.all_rows()
-    values = (np.hstack(model.on_step(rows)) @ steps).reshape(-1, n_variables)
-    on_x, on_v = np.hsplit(values, [n])
+    needed = np.ones((horizon, len(rows.names)), bool)
+    needed[model.planned_moves(horizon) :, : len(model.input_rows().names)] = False  # a held input keeps its limits
+    constraint = np.nonzero(needed)[1]
+    on_x, on_v = np.hsplit((np.hstack(model.on_step(rows)) @ steps)[needed], [n])
     return LeastDistance(
         gain=model.lqr + optimum[:m],
         E=from_w[:m],
         M=on_v @ from_w,
         D=on_x + on_v @ optimum,
-        bounds=np.tile(rows.bounds, (horizon, 1)),
-        constraint=np.tile(np.arange(len(rows.names)), horizon),
-        on_states_alone=np.tile(rows.on_states_alone, horizon),
+        bounds=rows.bounds[constraint],
+        constraint=constraint,
+        on_states_alone=rows.on_states_alone[constraint],
     )
 
 
@@ -105,13 +113,15 @@ def _predictions(model: Model, horizon: int) -> tuple[np.ndarray, np.ndarray]:
     (states, variables).
     """
     n, m = model.B.shape
-    n_variables = n + m * horizon
+    n_moves = model.planned_moves(horizon)
+    n_variables = n + m * n_moves
     plant = np.hstack([model.A, model.B])
     state = np.eye(n, n_variables)
     steps = np.empty((horizon, n + m, n_variables))
     for step in range(horizon):
-        v = np.eye(m, n_variables, n + step * m)
-        steps[step] = np.vstack([state, model.lqr @ state + v])
+        if step < n_moves:
+            move = model.lqr @ state + np.eye(m, n_variables, n + step * m)
+        steps[step] = np.vstack([state, move])
         state = plant @ steps[step]
     return steps, state
 

@@ -1,12 +1,13 @@
 """From what the user states to a `Model`, in one step for each part of a problem.
 
 A step takes the model so far and its part's arguments as the user gave them. It checks these, and returns the model
-with the part added, or unchanged if the user does not ask for it.
+with the part added, or unchanged if the user does not ask for it. The user's bounds are absolute and the model's are
+deviations, so a step that takes bounds takes the operating point too.
 
 To add a kind of constraint, write a step that joins its `Constraints` to `model.rows`, as `with_polytope` does, and
 call it in the constructor of `LinearMPC`. The solver, the guard, the closed-loop runs and the proofs all read those
 rows. A step that lengthens the state goes after those that constrain the plant's own states, and before
-`with_tracking`, since the references come last.
+`with_lqr`. `with_references` follows that, since the references come last.
 
 A row is linear and holds at every step of the horizon, so a terminal set would need work in `least_distance.py`.
 The trees only learn to keep a row. A limit that the controller must keep exactly, as it does rate limits, also needs a
@@ -19,11 +20,17 @@ from typing import Any
 import numpy as np
 from scipy.linalg import block_diag, null_space
 
+from raddt_layer import checks
+
 from . import arguments
 from .lqr import solve_lqr
 from .model import FAR, Constraints, Model
+from .plant import Plant
+from .units import spectral_radius
 
 _STEADY_STATE_ERROR = 1e-7  # in units near 1: a larger residual means that the equations have no solution
+_ROUNDING = 1e-12  # relative: an operating point that lies on a bound may pass it by this
+_HELD_GROWTH = 1e10  # of an unstable plant while its input is held: beyond this, rounding decides the move
 
 
 def blank_model(state_names: tuple[str, ...], n_inputs: int) -> Model:
@@ -43,38 +50,45 @@ def blank_model(state_names: tuple[str, ...], n_inputs: int) -> Model:
     )
 
 
-def with_plant_and_costs(model: Model, A: np.ndarray, B: np.ndarray, Q: Any, R: Any, P: Any) -> Model:
-    """x⁺ = A x + B u costs xᵀQx + uᵀRu, and xᵀPx at the horizon. By default that is what the LQR costs from there."""
-    n, m = B.shape
-    Q = arguments.weight("Q", Q, n)
-    R = arguments.weight("R", R, m, definite=True)
-    lqr = solve_lqr(A, B, Q, R)
-    terminal = lqr.cost if P is None else arguments.weight("P", P, n)
-    return replace(model, A=A, B=B, stage=block_diag(Q, R), terminal=terminal, lqr=lqr.gain)
+def with_plant_and_costs(model: Model, plant: Plant, Q: Any, Q_y: Any, R: Any) -> Model:
+    """x⁺ = A x + B u costs xᵀQx + yᵀQ_y y + uᵀRu, with y = C x."""
+    n, m = plant.B.shape
+    on_states = arguments.optional_weight("Q", Q, n)
+    on_outputs = arguments.optional_weight("Q_y", Q_y, len(plant.C))
+    on_inputs = arguments.optional_weight("R", R, m)
+    stage = block_diag(on_states + plant.C.T @ on_outputs @ plant.C, on_inputs)
+    return replace(model, A=plant.A, B=plant.B, stage=stage)
 
 
-def with_input_bounds(model: Model, u_min: Any, u_max: Any) -> Model:
+def with_input_bounds(model: Model, u_min: Any, u_max: Any, u_op: np.ndarray | float = 0.0) -> Model:
     """u_min ≤ u ≤ u_max."""
-    return replace(model, u_bounds=arguments.bounds("u", u_min, u_max, model.B.shape[1]))
+    return replace(model, u_bounds=arguments.bounds("u", u_min, u_max, model.B.shape[1]) - u_op)
 
 
-def with_state_bounds(model: Model, x_min: Any, x_max: Any) -> Model:
+def with_state_bounds(model: Model, x_min: Any, x_max: Any, x_op: np.ndarray | float = 0.0) -> Model:
     """x_min ≤ x⁺ ≤ x_max. These bounds are the sample box too, until `with_sample_box` gives others."""
     n, m = model.B.shape
-    bounds = arguments.bounds("x", x_min, x_max, n)
+    bounds = arguments.bounds("x", x_min, x_max, n) - x_op
     rows = Constraints.on_states(np.eye(n), m, bounds, list(model.state_names))
     return replace(model, rows=model.rows.join(rows), sample_box=bounds)
 
 
-def with_sample_box(model: Model, sample_min: Any, sample_max: Any) -> Model:
+def with_output_bounds(model: Model, plant: Plant, y_min: Any, y_max: Any) -> Model:
+    """y_min ≤ C x⁺ ≤ y_max."""
+    bounds = arguments.bounds("y", y_min, y_max, len(plant.C)) - plant.C @ plant.x_op
+    rows = Constraints.on_states(plant.C, model.B.shape[1], bounds, list(plant.output_names))
+    return replace(model, rows=model.rows.join(rows))
+
+
+def with_sample_box(model: Model, sample_min: Any, sample_max: Any, x_op: np.ndarray | float = 0.0) -> Model:
     """Each bound that is given replaces that of the model's sample box."""
     n = len(model.A)
     given = arguments.bounds("sample", sample_min, sample_max, n)
-    low, high = np.where(np.isfinite(given), given, model.sample_box)
-    return replace(model, sample_box=arguments.bounds("sample", low, high, n))
+    low, high = np.where(np.isfinite(given), given, model.sample_box + x_op)
+    return replace(model, sample_box=arguments.bounds("sample", low, high, n) - x_op)
 
 
-def with_polytope(model: Model, H_x: Any, H_u: Any, h: Any) -> Model:
+def with_polytope(model: Model, plant: Plant, H_x: Any, H_u: Any, h: Any) -> Model:
     """H_x x + H_u u ≤ h. A row without inputs is put on the next state, as a state bound is."""
     if (h is None) != (H_x is None and H_u is None):
         raise ValueError("h must come with H_x or H_u, and they with it, for the constraints H_x x + H_u u ≤ h")
@@ -100,18 +114,36 @@ def with_polytope(model: Model, H_x: Any, H_u: Any, h: Any) -> Model:
         now=np.where(has_inputs, on_x, 0),
         input=on_u,
         after=np.where(has_inputs, 0, on_x),
-        bounds=arguments.bounds("h", None, h, count).T,
+        bounds=(arguments.bounds("h", None, h, count) - on_x @ plant.x_op - on_u @ plant.u_op).T,
         names=np.array([f"row {i} of h" for i in range(count)], object),
     )
     return replace(model, rows=model.rows.join(rows))
 
 
+def check_operating_point(model: Model, plant: Plant) -> None:
+    """An operating point that is not 0 must keep the constraints so far, which are on the plant's own states."""
+    if not plant.has_operating_point:
+        return
+    arguments.check_operating_point("u_op", plant.u_op, "u", model.u_bounds + plant.u_op, plant.input_names)
+    rows = model.rows
+    value = (rows.now + rows.after) @ plant.x_op + rows.input @ plant.u_op
+    low, high = rows.bounds.T
+    outside = np.maximum(low, -high) > _ROUNDING * np.abs(value)
+    if outside.any():
+        i = outside.argmax()
+        raise ValueError(
+            f"the operating point must lie within its bounds, but x_op and u_op give {value[i]:g} for "
+            f"{rows.names[i]!r}, outside [{low[i] + value[i]:g}, {high[i] + value[i]:g}]: "
+            "give them and the bounds in absolute units, not as deviations"
+        )
+
+
 def with_rate_limits(model: Model, du_min: Any, du_max: Any, input_names: tuple[str, ...]) -> Model:
-    """du_min ≤ u - previous u ≤ du_max. The previous input is appended to the state, and costs nothing."""
+    """du_min ≤ u - previous u ≤ du_max."""
     if du_min is None and du_max is None:
         return model
 
-    n, m = model.B.shape
+    m = len(input_names)
     if du_min is None:
         du_min = -arguments.vector("du_max", du_max, m, np.inf)
     du_bounds = arguments.bounds("du", du_min, du_max, m)
@@ -119,55 +151,95 @@ def with_rate_limits(model: Model, du_min: Any, du_max: Any, input_names: tuple[
         raise ValueError(f"du_min and du_max need finite u_min and u_max, got {model.u_bounds.tolist()}")
     if not ((du_bounds[0] < 0) & (du_bounds[1] > 0)).all():
         raise ValueError(f"du_min must be negative and du_max positive, got {du_bounds.tolist()}")
-
-    zeros = np.zeros((m, m))
-    return replace(
-        model,
-        A=block_diag(model.A, zeros),
-        B=np.vstack([model.B, np.eye(m)]),
-        stage=block_diag(model.stage[:n, :n], zeros, model.stage[n:, n:]),
-        terminal=block_diag(model.terminal, zeros),
-        lqr=np.hstack([model.lqr, np.zeros((m, m))]),
-        rows=model.rows.widened(n + m),
-        sample_box=np.hstack([model.sample_box, model.u_bounds]),
-        state_names=(*model.state_names, *(f"previous {name}" for name in input_names)),
-        steady=np.zeros((n + m, 0)),
-        du_bounds=du_bounds,
-        previous=n,
-    )
+    return replace(_with_previous_input(model, input_names), du_bounds=du_bounds)
 
 
-def with_tracking(model: Model, track: Any, reference_min: Any, reference_max: Any, n_plant_states: int) -> Model:
-    """The outputs `track @ x` of the plant's own states follow references r, which are appended to the state.
-
-    The references stay constant. Costs are on the distance from the steady state x_r, u_r that they ask for.
-    """
-    if track is None:
-        if reference_min is not None or reference_max is not None:
-            raise ValueError("reference_min and reference_max need track, the outputs that follow them, got None")
+def with_cost_of_changes(model: Model, R_du: Any, input_names: tuple[str, ...]) -> Model:
+    """Δu = u - previous u costs ΔuᵀR_duΔu."""
+    m = len(input_names)
+    weight = arguments.optional_weight("R_du", R_du, m)
+    if not weight.any():
         return model
 
-    n, m = model.B.shape
-    outputs = arguments.matrix("track", track, None, n_plant_states)
-    p = len(outputs)
-    reference_box = arguments.box("reference", arguments.bounds("reference", reference_min, reference_max, p))
+    model = _with_previous_input(model, input_names)
+    change = np.hstack([-np.eye(m, len(model.A), model.previous), np.eye(m)])  # from [x, u] to Δu
+    return replace(model, stage=model.stage + change.T @ weight @ change)
 
-    steady = _cheapest_steady_states(model, outputs)
+
+def with_lqr(model: Model, P: Any) -> Model:
+    """The LQR of the costs so far, and the cost xᵀPx at the horizon. By default that is the LQR's from there on."""
+    n = len(model.A)
+    on_inputs = model.stage[n:, n:]
+    if not arguments.is_definite(on_inputs):
+        raise ValueError(
+            "the cost is ill posed: R must be positive definite, alone or together with R_du, got the eigenvalue "
+            f"{np.linalg.eigvalsh(on_inputs)[0]:.3g}. Give every input a weight in one of them"
+        )
+    lqr = solve_lqr(model.A, model.B, model.stage)
+    if P is None:
+        return replace(model, terminal=lqr.cost, lqr=lqr.gain)
+
+    own = model.n_plant_states
+    if isinstance(P, str) and P != "stage":
+        raise ValueError(f"P must be a weight, 'stage', or None for the solution of the Riccati equation, got {P!r}")
+    weight = model.stage[:own, :own] if isinstance(P, str) else arguments.weight("P", P, own)
+    return replace(model, terminal=np.pad(weight, (0, n - own)), lqr=lqr.gain)
+
+
+def with_control_horizon(model: Model, control_horizon: Any, horizon: int) -> Model:
+    """The input is held after this many moves."""
+    if control_horizon is None:
+        return model
+    n_moves = checks.integer("control_horizon", arguments.whole(control_horizon), 1, horizon)
+    growth_per_step = max(spectral_radius(model.A), 1)
+    if (horizon - n_moves) * np.log(growth_per_step) > np.log(_HELD_GROWTH):
+        raise ValueError(
+            f"control_horizon must be nearer to the horizon of {horizon}, got {n_moves}: under a held input this "
+            "unstable plant runs away so far that rounding hides the best move. Raise it, or shorten the horizon"
+        )
+    return replace(model, control_horizon=n_moves)
+
+
+def with_references(model: Model, plant: Plant, by_track: bool) -> Model:
+    """Append the constants c: the measured disturbances, the estimated ones, and the setpoints of the tracked outputs.
+
+    Costs are on the distance from the steady state x_c, u_c that meets the setpoints despite the disturbances.
+    `by_track` says that the argument `track` gave the outputs, which promises that every setpoint can be held.
+    """
+    n, m = model.B.shape
+    added_states = n - len(plant.A)
+    disturbances = np.pad(np.hstack([plant.B_measured, plant.B_estimated]), ((0, added_states), (0, 0)))
+    n_setpoints = len(plant.tracked)
+    p = disturbances.shape[1] + n_setpoints
+    if p == 0:
+        return model
+
+    steady = _cheapest_steady_states(model, disturbances, plant.tracked)
+    if steady is None:
+        raise ValueError(
+            f"{'track' if by_track else 'tracked_outputs'} must give outputs that the {m} inputs can hold at any "
+            f"value, got {plant.tracked.tolist()}: track others, which are independent of each other at rest"
+        )
     identity = np.eye(n + m)
-    deviation = np.hstack([identity[:, :n], -steady, identity[:, n:]])  # from [x, r, u] to [x - x_r, u - u_r]
-    state_error = deviation[:n, : n + p]  # from [x, r] to x - x_r
-    steady_input = -deviation[n:, : n + p]  # from [x, r] to u_r
+    deviation = np.hstack([identity[:, :n], -steady, identity[:, n:]])  # from [x, c, u] to [x - x_c, u - u_c]
+    state_error = deviation[:n, : n + p]  # from [x, c] to x - x_c
+    steady_input = -deviation[n:, : n + p]  # from [x, c] to u_c
+    pushes = np.pad(disturbances, ((0, 0), (0, n_setpoints)))
+
+    estimated_names = [f"estimated disturbance {i}" for i in range(plant.B_estimated.shape[1])]
+    setpoint_names = [f"reference {label}" for label in (range(n_setpoints) if by_track else plant.tracked_names)]
     return replace(
         model,
-        A=block_diag(model.A, np.eye(p)),
+        A=np.block([[model.A, pushes], [np.zeros((p, n)), np.eye(p)]]),
         B=np.vstack([model.B, np.zeros((p, m))]),
         stage=deviation.T @ model.stage @ deviation,
         terminal=state_error.T @ model.terminal @ state_error,
         lqr=model.lqr @ state_error + steady_input,
         rows=model.rows.widened(n + p),
-        sample_box=np.hstack([model.sample_box, reference_box]),
-        state_names=(*model.state_names, *(f"reference {i}" for i in range(p))),
+        sample_box=np.hstack([model.sample_box, plant.measured_box, plant.estimated_box, plant.reference_box]),
+        state_names=(*model.state_names, *plant.measured_names, *estimated_names, *setpoint_names),
         steady=np.vstack([steady[:n], np.eye(p)]),
+        rests_at_every_reference=by_track and p == n_setpoints,
     )
 
 
@@ -176,12 +248,16 @@ def with_previous_input_in_reach(model: Model) -> Model:
 
     This is the last step, since what the LQR asks for depends on the references too.
     """
-    if model.du_bounds is None or not np.isfinite(model.sample_box).all():
-        return model
-    reach = FAR * np.abs(model.lqr) @ model.extent
-    reach[reach == 0] = np.inf  # the LQR says nothing about an input that it does not use
+    previous_input = slice(model.previous, model.n_errors)
     box = model.sample_box.copy()
-    previous_input = slice(model.previous, model.previous + len(reach))
+    box[:, previous_input] = 0
+    if not model.has_previous_input or not np.isfinite(box).all():
+        return model
+
+    reach = FAR * model.lqr_peak(np.abs(box).max(axis=0))
+    # The LQR says nothing about an input that it does not use.
+    unused_reach = np.where(np.isfinite(model.u_bounds).all(axis=0), np.inf, model.units.input)
+    reach = np.where(reach > 0, reach, unused_reach)
     box[:, previous_input] = np.clip([-reach, reach], *model.u_bounds)
     return replace(model, sample_box=box)
 
@@ -190,24 +266,50 @@ def _no_bounds(size: int) -> np.ndarray:
     return np.full((2, size), [[-np.inf], [np.inf]])
 
 
-def _cheapest_steady_states(model: Model, outputs: np.ndarray) -> np.ndarray:
-    """(states + inputs, references): for each unit reference, the [x, u] of least cost that holds the outputs at it."""
+def _with_previous_input(model: Model, input_names: tuple[str, ...]) -> Model:
+    """Append the previous input to the state, at no cost, unless it is there already."""
+    if model.has_previous_input:
+        return model
+    n, m = model.B.shape
+    zeros = np.zeros((m, m))
+    return replace(
+        model,
+        A=block_diag(model.A, zeros),
+        B=np.vstack([model.B, np.eye(m)]),
+        stage=block_diag(model.stage[:n, :n], zeros, model.stage[n:, n:]),
+        rows=model.rows.widened(n + m),
+        sample_box=np.hstack([model.sample_box, model.u_bounds]),
+        state_names=(*model.state_names, *(f"previous {name}" for name in input_names)),
+        steady=np.zeros((n + m, 0)),
+        previous=n,
+    )
+
+
+def _cheapest_steady_states(model: Model, disturbances: np.ndarray, outputs: np.ndarray) -> np.ndarray | None:
+    """(states + inputs, disturbances + setpoints): for a unit of each, the [x, u] of least cost that rests under it.
+
+    None if the outputs cannot be held at every setpoint.
+    """
     n, m = model.B.shape
     units = model.units
     unit = np.append(units.state, units.input)
     A, B = units.plant(model.A, model.B)
+    pushes = disturbances / units.state[:, None]
+    push_unit = np.abs(pushes).max(axis=0).clip(1e-300)
     on_outputs = np.pad(outputs, ((0, 0), (0, n + m - outputs.shape[1]))) * unit
     output_unit = np.abs(on_outputs).max(axis=1).clip(1e-300)
 
-    # The first n equations say that x⁺ = x, and the others that the outputs equal the reference.
+    # The first n equations say that x⁺ = x, and the others that the outputs equal their setpoints.
     equations = np.vstack([np.hstack([A - np.eye(n), B]), on_outputs / output_unit[:, None]])
-    right_sides = np.eye(len(equations), len(outputs), -n)
+    right_sides = np.zeros((len(equations), len(push_unit) + len(outputs)))
+    right_sides[:n, : len(push_unit)] = -pushes / push_unit
+    right_sides[n:, len(push_unit) :] = np.eye(len(outputs))
     steady = np.linalg.lstsq(equations, right_sides)[0]
     if np.abs(equations @ steady - right_sides).max() > _STEADY_STATE_ERROR:
-        raise ValueError(f"track must give outputs that the {m} inputs can hold at any value, got {outputs.tolist()}")
+        return None
 
     # More inputs than outputs leave spare directions. Move along those until the cost has no slope in them.
     spare = null_space(equations)
     slope = spare.T @ (model.stage * np.outer(unit, unit))
     steady -= spare @ np.linalg.lstsq(slope @ spare, slope @ steady)[0]
-    return steady * unit[:, None] / output_unit
+    return steady * unit[:, None] * np.append(push_unit, 1 / output_unit)

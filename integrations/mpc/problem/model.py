@@ -1,7 +1,8 @@
 """A linear plant with its costs and constraints, in the one form that solver, guard and proofs read.
 
 `lowering.py` brings each feature that a user can state to this form. Some add states: the plant's own come first, then
-the previous input if there are rate limits, and last the references if outputs are tracked.
+the previous input if its changes are limited or cost, and last the *references*: all that stays constant and decides
+where the plant is to rest. Those are the measured disturbances, the estimated ones, and the setpoints.
 """
 
 from dataclasses import dataclass
@@ -12,6 +13,7 @@ import numpy as np
 from .units import Units
 
 FAR = 4  # a bound beyond this many times the largest value that is expected stands for no bound, as 1e6 often does
+_PEAK_STEPS = 100  # an input whose changes cost takes some steps to reach its peak
 _ZERO_BOUND = 1e-6  # of a constraint's half-width: a bound so close to 0, as in x ≥ 0, cannot serve as a scale
 
 
@@ -94,7 +96,18 @@ class Model:
     state_names: tuple[str, ...]
     steady: np.ndarray  # (states, references): the equilibrium for each unit reference
     du_bounds: np.ndarray | None = None  # (2, inputs): the rate limits
-    previous: int = 0  # with rate limits, the first of the states that hold the previous input
+    previous: int = 0  # the first of the states that hold the previous input; 0 if none does
+    control_horizon: int | None = None  # the MPC plans this many moves, and holds the last
+    rests_at_every_reference: bool = True  # if not, the equilibria of some in the sample box may pass a constraint
+
+    @property
+    def has_previous_input(self) -> bool:
+        return self.previous > 0
+
+    @property
+    def n_plant_states(self) -> int:
+        """The number of the plant's own states."""
+        return self.previous if self.has_previous_input else self.n_errors
 
     @property
     def n_errors(self) -> int:
@@ -130,6 +143,20 @@ class Model:
     def extent(self) -> np.ndarray:
         """(states,): each state's largest size in the sample box, and at least its half-width."""
         return np.maximum(np.abs(self.sample_box).max(axis=0), self.half_width)
+
+    def planned_moves(self, horizon: int) -> int:
+        """How many of these steps have an input of their own."""
+        return min(self.control_horizon or horizon, horizon)
+
+    def lqr_peak(self, sizes: np.ndarray) -> np.ndarray:
+        """(inputs,): the most that the LQR asks for on its way from states of at most these sizes, (states,)."""
+        closed_loop = self.A + self.B @ self.lqr
+        later_gain = self.lqr
+        peak = np.zeros(len(later_gain))
+        for _ in range(_PEAK_STEPS):
+            peak = np.maximum(peak, np.abs(later_gain) @ sizes)
+            later_gain = later_gain @ closed_loop
+        return peak
 
     def input_rows(self) -> Constraints:
         """The constraints that a controller keeps by clipping: input bounds, and then rate limits."""

@@ -1,6 +1,6 @@
 """The plant as the loop around a controller sees it: what drives it, what is measured, and what follows a setpoint."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -52,40 +52,55 @@ class Plant:
     sensor_noise: np.ndarray | None = None
 
     @classmethod
-    def of_model(cls, model: Model, input_names: tuple[str, ...]) -> "Plant":
-        """For a problem of which only the model is known, as in a released pickle. All its states are measured.
-
-        The model does not hold the tracked outputs, so these are the shortest that meet each reference at rest.
-        """
-        n = model.n_errors if model.du_bounds is None else model.previous
-        m = len(input_names)
+    def bare(cls, A: np.ndarray, B: np.ndarray, state_names: tuple[str, ...], input_names: tuple[str, ...]) -> "Plant":
+        """With every state measured, and no disturbance, reference or operating point."""
+        n, m = B.shape
         no_columns = np.zeros((n, 0))
         no_box = np.zeros((2, 0))
-        names = model.state_names[:n]
-        tracked = np.linalg.pinv(model.steady[:n])
         return cls(
-            A=model.A[:n, :n],
-            B=model.B[:n],
+            A=A,
+            B=B,
             B_measured=no_columns,
             B_unmeasured=no_columns,
             B_estimated=no_columns,
             C=np.eye(n),
             sensors=np.eye(n),
-            tracked=tracked,
+            tracked=np.zeros((0, n)),
             x_op=np.zeros(n),
             u_op=np.zeros(m),
             measured_op=np.zeros(0),
-            reference_box=model.sample_box[:, model.n_errors :],
+            reference_box=no_box,
             measured_box=no_box,
             unmeasured_box=no_box,
             estimated_box=no_box,
-            has_previous_input=model.du_bounds is not None,
+            has_previous_input=False,
             offset_free=False,
             sample_time=None,
-            state_names=names,
+            state_names=state_names,
             input_names=input_names,
-            output_names=names,
-            sensor_names=names,
-            tracked_names=tuple(f"output {i}" for i in range(len(tracked))),
+            output_names=state_names,
+            sensor_names=state_names,
+            tracked_names=(),
             measured_names=(),
         )
+
+    @classmethod
+    def of_model(cls, model: Model, input_names: tuple[str, ...]) -> "Plant":
+        """For a problem of which only the model is known, as in a released pickle. All its states are measured.
+
+        The model does not hold the tracked outputs, so these are the shortest that meet each reference at rest.
+        """
+        n = model.n_plant_states
+        tracked = np.linalg.pinv(model.steady[:n])
+        return replace(
+            cls.bare(model.A[:n, :n], model.B[:n], model.state_names[:n], input_names),
+            tracked=tracked,
+            tracked_names=tuple(f"output {i}" for i in range(len(tracked))),
+            reference_box=model.sample_box[:, model.n_errors :],
+            has_previous_input=model.has_previous_input,
+        )
+
+    @property
+    def has_operating_point(self) -> bool:
+        """Whether absolute states or inputs differ from their deviations."""
+        return bool(self.x_op.any() or self.u_op.any())

@@ -11,7 +11,7 @@ from raddt_layer import storage
 T = TypeVar("T")
 
 _NOTES = ("name", "source", "description", "comment")  # keys that hold free text
-_TIME_KEYS = ("sample_time", "dt", "Ts")
+_TIME_KEYS = ("dt", "Ts")
 
 
 def load_problem(path: str | os.PathLike[str], constructor: Callable[..., T]) -> T:
@@ -38,7 +38,7 @@ def _keywords(document: Any, signature: inspect.Signature) -> dict[str, Any]:
 
 def _hint(unknown_key: str, accepted: Collection[str]) -> str:
     if unknown_key in _TIME_KEYS:
-        return "A and B are taken as discrete, so remove it; for a continuous plant use from_state_space"
+        return "call it 'sample_time', and add \"continuous\": true if A and B are in continuous time"
     similar = difflib.get_close_matches(unknown_key, accepted, 1)
     if similar:
         return f"did you mean {similar[0]!r}?"

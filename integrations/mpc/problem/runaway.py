@@ -4,7 +4,7 @@ There nearly all inputs sit on a bound, and the cost grows exponentially with th
 factorises the active constraints, which are then too close to dependent, and calls the state infeasible. A primal
 method factorises the few free inputs instead. This one knows only input bounds: it is bounded-variable least squares.
 
-Here `inputs` are those of all steps in one vector. Each is either *fixed* on one of its bounds, or *free*.
+Here `inputs` are those of all planned moves in one vector. Each is either *fixed* on one of its bounds, or *free*.
 """
 
 from typing import NamedTuple
@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .model import Model
+from .units import square_root
 
 _LARGEST_GROWTH = 1e100  # the prediction ends here, so that its squares do not overflow
 _ROUNDING = 1e-13  # of a sum, relative to the sizes of its terms
@@ -39,20 +40,20 @@ class RunawaySolver:
     def __init__(self, model: Model, horizon: int) -> None:
         self.model = model
         steps, final_state = _predictions(model, horizon)
-        self.steps = len(steps)
+        self.n_moves = model.planned_moves(len(steps))
         n, m = model.B.shape
-        n_variables = n + m * self.steps
+        n_variables = n + m * self.n_moves
 
-        stage_root = _square_root(model.stage)
+        stage_root = square_root(model.stage)
         stage_residuals = [stage_root @ step for step in steps]
-        terminal_residual = _square_root(model.terminal) @ final_state
+        terminal_residual = square_root(model.terminal) @ final_state
         self.residual = np.vstack([*stage_residuals, terminal_residual])[:, :n_variables]
-        self.low, self.high = np.tile(model.u_bounds, self.steps)
+        self.low, self.high = np.tile(model.u_bounds, self.n_moves)
 
         rows = model.all_rows()
         on_step = np.hstack(model.on_step(rows))
         self.constraints = np.vstack([on_step @ step for step in steps])[:, :n_variables]
-        self.constraint_bounds = np.tile(rows.bounds, (self.steps, 1)).T
+        self.constraint_bounds = np.tile(rows.bounds, (len(steps), 1)).T
 
     def plans(self, x: np.ndarray) -> list[Plan | None]:
         """One for each of the states (rows, states). None where rounding leaves the answer in doubt."""
@@ -62,7 +63,7 @@ class RunawaySolver:
         """(rows, inputs): a start that has most inputs on the right bound already."""
         model = self.model
         moves = []
-        for _ in range(self.steps):
+        for _ in range(self.n_moves):
             u = (x @ model.lqr.T).clip(*model.u_bounds)
             moves.append(u)
             x = x @ model.A.T + u @ model.B.T
@@ -136,22 +137,15 @@ def _predictions(model: Model, horizon: int) -> tuple[list[np.ndarray], np.ndarr
     No feedback holds the plant back here, so there may be fewer steps than `horizon`.
     """
     n, m = model.B.shape
-    n_variables = n + m * horizon
+    n_moves = model.planned_moves(horizon)
+    n_variables = n + m * n_moves
     plant = np.hstack([model.A, model.B])
     state = np.eye(n, n_variables)
     steps = []
     for step in range(horizon):
-        steps.append(np.vstack([state, np.eye(m, n_variables, n + step * m)]))
+        move = min(step, n_moves - 1)  # the last is held
+        steps.append(np.vstack([state, np.eye(m, n_variables, n + move * m)]))
         state = plant @ steps[-1]
         if np.abs(state).max() > _LARGEST_GROWTH:
             break
     return steps, state
-
-
-def _square_root(weight: np.ndarray) -> np.ndarray:
-    """A matrix whose square, rootᵀ root, is the positive semidefinite `weight`."""
-    has_cost = weight.diagonal() > 0
-    sizes = np.sqrt(np.where(has_cost, weight.diagonal(), 1))  # so that units do not matter to the eigensolver
-    values, vectors = np.linalg.eigh(weight / sizes / sizes[:, None])
-    root = (vectors * np.sqrt(values.clip(0))).T * sizes
-    return np.where(has_cost, root, 0)  # exactly 0, since a state that costs nothing may grow huge

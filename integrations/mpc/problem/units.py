@@ -43,6 +43,15 @@ def spectral_radius(matrix: np.ndarray) -> float:
     return float(np.abs(np.linalg.eigvals(matrix)).max())
 
 
+def square_root(weight: np.ndarray) -> np.ndarray:
+    """A matrix whose square, rootᵀ root, is the positive semidefinite `weight`."""
+    has_cost = weight.diagonal() > 0
+    sizes = np.sqrt(np.where(has_cost, weight.diagonal(), 1))  # so that units do not matter to the eigensolver
+    values, vectors = np.linalg.eigh(weight / sizes / sizes[:, None])
+    root = (vectors * np.sqrt(values.clip(0))).T * sizes
+    return np.where(has_cost, root, 0)  # exactly 0, since a state that costs nothing may grow huge
+
+
 def _amount_that_costs_1(weight: np.ndarray, if_free: np.ndarray) -> np.ndarray:
     """For the costs weight · amount²."""
     has_cost = weight > 0
