@@ -97,8 +97,7 @@ class Sampler:
         model = self._formulation.model
         states = np.vstack([states, self._sample_box, np.zeros(self._formulation.n_states)])
         margin = _MARGIN * np.maximum(np.ptp(states, axis=0), self._formulation.half_width)
-        n_plant_states = model.n_errors if model.du_bounds is None else model.previous
-        margin[n_plant_states:] = 0  # previous inputs and references have ranges of their own
+        margin[model.n_plant_states :] = 0  # previous inputs and references have ranges of their own
         return np.stack([states.min(axis=0) - margin, states.max(axis=0) + margin])
 
     def _find_hard_starts(self, controller: Feedback) -> np.ndarray:
