@@ -1,18 +1,16 @@
 """A law as one C99 file: its trees' own C, and around that the guard, the limits and a self-test."""
 
-from textwrap import fill
-
 import numpy as np
 
 from raddt_layer.export import to_c, to_c_header
 
 from . import c_templates as templates
+from . import loop_code
+from .c_tables import FLOAT_BYTES, table_text
 from .law import Law
 
-_FLOAT_BYTES = 4
 # Return addresses, saved registers and float routines, from the self-test down to a tree, on an ATmega with -Os.
 _CALL_BYTES = 256
-_LINE_LENGTH = 120
 
 _TEST_STATES = 24  # more would try more leaves, and take more flash
 _TEST_NEIGHBOURS = 64  # slightly moved copies of each test state
@@ -23,13 +21,14 @@ _TEST_TOLERANCE = 1e-5  # of the spread of each input: room for the rounding of 
 def source(law: Law, name: str) -> str:
     _check_name(law, name)
     sizes = _sizes(law)
-    opening = [templates.COMMENT.format(**sizes), templates.PROTOTYPES.format()]
+    opening = [templates.COMMENT.format(**sizes), templates.PROTOTYPES.format(), loop_code.declarations(law)]
     # The trees hold float32 already, and the report's proofs allow for its rounding.
     trees = [to_c(tree, f"{name}_tree{j}", check_precision=False) for j, tree in enumerate(law.trees)]
     closing = [
         templates.CHIP_CHECKS.format(**sizes, ram_bytes=_ram_bytes(law)),
-        _tables(law.safeguards.tables()) + "\n",
+        table_text(law.safeguards.tables()) + "\n",
         _predict_function(law, sizes),
+        loop_code.functions(law, _ram_bytes(law)),
         _self_test_function(law, sizes),
     ]
     # An @ in a tree's comment is the user's text, and stays.
@@ -40,7 +39,8 @@ def header(law: Law, name: str) -> str:
     _check_name(law, name)
     sizes = _sizes(law)
     comment = templates.COMMENT.format(**sizes)
-    text = templates.HEADER.format(**sizes, comment=comment, prototypes=templates.PROTOTYPES.format())
+    prototypes = [templates.PROTOTYPES.format(), loop_code.size_macros(law), loop_code.declarations(law)]
+    text = templates.HEADER.format(**sizes, comment=comment, prototypes="\n".join(prototypes))
     return _named([text], name)
 
 
@@ -69,7 +69,7 @@ def _ram_bytes(law: Law) -> int:
     n_inputs = len(law.trees)
     clips_states = any(tree.input_clip is not None for tree in law.trees)
     in_tree = 1 + n_states if clips_states else 1
-    return (n_states + 2 * n_inputs + in_tree) * _FLOAT_BYTES + _CALL_BYTES
+    return (n_states + 2 * n_inputs + in_tree) * FLOAT_BYTES + _CALL_BYTES
 
 
 def _predict_function(law: Law, sizes: dict[str, int]) -> str:
@@ -88,9 +88,12 @@ def _self_test_function(law: Law, sizes: dict[str, int]) -> str:
     rng = np.random.default_rng(0)  # the same law always gives the same file
     x = _test_states(law.safeguards.domain, rng)
     low, high = _accepted_inputs(law, x, rng)
-    flash_bytes = sizes["nbytes"] + _FLOAT_BYTES * (x.size + low.size + high.size)
-    tables = _tables({"test_x": x, "test_low": low, "test_high": high})
-    return templates.SELF_TEST.format(**sizes, tables=tables, count=len(x), flash_bytes=flash_bytes)
+    loop_test, loop_test_bytes = loop_code.self_test(law)
+    flash_bytes = sizes["nbytes"] + loop_test_bytes + FLOAT_BYTES * (x.size + low.size + high.size)
+    tables = table_text({"test_x": x, "test_low": low, "test_high": high})
+    return templates.SELF_TEST.format(
+        **sizes, tables=tables, count=len(x), flash_bytes=flash_bytes, loop_test=loop_test
+    )
 
 
 def _test_states(domain: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -111,19 +114,3 @@ def _accepted_inputs(law: Law, x: np.ndarray, rng: np.random.Generator) -> tuple
     u = law(x + _TEST_MOVE * np.abs(x) * signs)
     tolerance = _TEST_TOLERANCE * np.ptp(u, axis=(0, 1))
     return u.min(axis=0) - tolerance, u.max(axis=0) + tolerance
-
-
-def _tables(matrices: dict[str, np.ndarray]) -> str:
-    return "\n\n".join(_table(name, matrix) for name, matrix in matrices.items())
-
-
-def _table(name: str, matrix: np.ndarray) -> str:
-    """A flat array, in which each row of the matrix starts a line."""
-    lines = []
-    for row in matrix.astype(np.float32).tolist():
-        text = ", ".join(f"{value:.8e}f" for value in row)  # nine digits give back any float32
-        lines.append(
-            fill(text, _LINE_LENGTH, initial_indent=" " * 4, subsequent_indent=" " * 8, break_on_hyphens=False)
-        )
-    body = ",\n".join(lines)
-    return f"static const float @_{name}[{matrix.size}] @_TABLE = {{\n{body}\n}};"

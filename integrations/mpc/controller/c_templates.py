@@ -120,11 +120,12 @@ SELF_TEST = """\
 
 {tables}
 
+{loop_test}
 int @_self_test(void)
 {{
     const uint32_t not_a_number = 0x7fc00000u;
     float x[{n_states}] = {{0}}, u[{n_inputs}];
-    int failures = 0;
+    int failures = @_loop_self_test();
     for (uint32_t k = 0; k < {count}u; ++k) {{
         for (uint32_t i = 0; i < {n_states}u; ++i)
             x[i] = @_READ(@_test_x, k * {n_states}u + i);

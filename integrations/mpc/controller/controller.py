@@ -16,6 +16,8 @@ from torch.nn.utils import parametrize
 from raddt_layer import FrozenTree, storage
 
 from ..problem import arguments
+from ..problem.loop import Loop
+from ..problem.loop_design import LoopDesign
 from . import c_code, display, json_format
 from .law import Law
 from .safeguards import Safeguards, round_to_float32
@@ -32,14 +34,17 @@ class PiecewiseAffineController(nn.Module):
     It takes and gives tensors or arrays, float32 or float64, and passes no gradient: see `trainable`. A state that is
     not finite gives NaN. Get one from `distill_mpc` or `load`.
 
+    Called like this it has no memory, and works on deviations. To run a plant from its sensors, use `start`.
+
     Attributes:
         trees: one `FrozenTree` for each input, before guard and clipping. Their numbers are those of the C.
     """
 
-    def __init__(self, trees: Sequence[FrozenTree], safeguards: Safeguards) -> None:
+    def __init__(self, trees: Sequence[FrozenTree], safeguards: Safeguards, loop: LoopDesign | None = None) -> None:
         super().__init__()
         self.trees = tuple(_with_float32_numbers(tree) for tree in trees)
         self._safeguards = safeguards
+        self._loop = loop
 
     def forward(self, x: Any) -> Any:
         law = law_of(self)
@@ -69,6 +74,15 @@ class PiecewiseAffineController(nn.Module):
         """The size of all the tables in `to_c`'s file."""
         return law_of(self).nbytes
 
+    def start(self, x0: Any = None, u0: Any = None) -> Loop:
+        """A loop whose `step(y, reference, measured)` gives each sample's input, all in the plant's own units.
+
+        The plant is at the state `x0` and its last input was `u0`, by default those of the operating point. Each call
+        gives a loop of its own, and leaves the controller as it is.
+        """
+        law = law_of(self)
+        return Loop(law.loop_design, law, law.status, x0, u0)
+
     def trainable(self) -> "TrainableController":
         """The same law on `HardObliqueTree`s, through which gradients pass. Its `freeze()` leads back."""
         return TrainableController(self)
@@ -78,11 +92,14 @@ class PiecewiseAffineController(nn.Module):
 
         The status is 0; 1 for a state that is not finite and 2 for an overflow, where u is the allowed input nearest
         to 0; or 3 for a state outside `domain`, where u is the law's. In every case u is within its bounds.
+
+        The file also has the loop of `start`: the type `NAME_loop`, `NAME_init(&loop)` or
+        `NAME_init_at(&loop, x0, u0)`, and `int NAME_step(&loop, y, reference, measured, u)`.
         """
         return c_code.source(law_of(self), name)
 
     def to_c_header(self, name: str) -> str:
-        """The header for `to_c`'s file, with `NAME_N_STATES` and `NAME_N_INPUTS`."""
+        """The header for `to_c`'s file, with the sizes of its arrays as `NAME_N_STATES`, `NAME_N_SENSORS` and so on."""
         return c_code.header(law_of(self), name)
 
     def to_rules(self, digits: int = 4) -> str:
@@ -117,7 +134,7 @@ class PiecewiseAffineController(nn.Module):
 
     def set_extra_state(self, state: Tensor) -> None:
         document = json.loads(state.numpy(force=True).tobytes())
-        self.trees, self._safeguards = law_of(self._from_dict(document))
+        self.trees, self._safeguards, self._loop = law_of(self._from_dict(document))
 
     def extra_repr(self) -> str:
         leaves = {name: tree.n_leaves for name, tree in zip(self.input_names, self.trees, strict=True)}
@@ -132,8 +149,7 @@ class PiecewiseAffineController(nn.Module):
     @classmethod
     def _from_dict(cls, document: Any) -> "PiecewiseAffineController":
         """Stored pickles call this by its name."""
-        law = json_format.from_dict(document)
-        return cls(law.trees, law.safeguards)
+        return cls(*json_format.from_dict(document))
 
 
 class TrainableController(nn.Module):
@@ -160,12 +176,11 @@ class TrainableController(nn.Module):
 
     def freeze(self) -> PiecewiseAffineController:
         """The tuned law, with trees of the shapes that they had."""
-        law = from_layers(self.trees, self._original)
-        return PiecewiseAffineController(law.trees, law.safeguards)
+        return PiecewiseAffineController(*from_layers(self.trees, self._original))
 
     def __reduce__(self) -> tuple[Any, ...]:
         """torch cannot pickle the parametrisation that ties a leaf's copies, so it is built anew."""
-        controller = PiecewiseAffineController(self._original.trees, self._original.safeguards)
+        controller = PiecewiseAffineController(*self._original)
         state = {"tensors": self.state_dict(keep_vars=True), "training": self.training}
         return type(self), (controller,), state
 
@@ -179,7 +194,7 @@ class TrainableController(nn.Module):
 
 def law_of(controller: PiecewiseAffineController) -> Law:
     """The controller's plain data. Nothing is copied."""
-    return Law(controller.trees, controller._safeguards)
+    return Law(controller.trees, controller._safeguards, controller._loop)
 
 
 def _with_float32_numbers(tree: FrozenTree) -> FrozenTree:

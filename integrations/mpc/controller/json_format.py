@@ -1,4 +1,4 @@
-"""A law as a JSON object: the format's name and version, the fields of `Safeguards`, and the trees."""
+"""A law as a JSON object: the format's name and version, the fields of `Safeguards`, the loop and the trees."""
 
 import reprlib
 from dataclasses import fields
@@ -9,24 +9,30 @@ import numpy as np
 from raddt_layer import FrozenTree, checks
 
 from ..problem import arguments
+from . import loop_json
 from .law import Law
 from .safeguards import Safeguards, round_inward, round_to_float32
 
 _FORMAT = "raddt-controller"
-_VERSION = 1
+_VERSION = 2
+_KEYS_OF_VERSION_2 = ("loop",)  # a law that has none of these is written as version 1
 
 _SAFEGUARD_KEYS = tuple(field.name for field in fields(Safeguards))
-_ALL_KEYS = ("format", "version", "trees", *_SAFEGUARD_KEYS)
+_ALL_KEYS = ("format", "version", "trees", "loop", *_SAFEGUARD_KEYS)
 _REQUIRED_KEYS = ("u_bounds", "domain")
 _OPTIONAL_PAIRS = (("du_bounds", "previous_input"), ("guard_gain", "guard_shape"))  # both keys, or neither
 
 
 def to_dict(law: Law) -> dict[str, Any]:
-    document: dict[str, Any] = {"format": _FORMAT, "version": _VERSION}
+    document: dict[str, Any] = {"format": _FORMAT, "version": 1}
     for key in _SAFEGUARD_KEYS:
         value = getattr(law.safeguards, key)
         if value is not None:
             document[key] = _as_json(value)
+    if law.loop is not None:
+        document["loop"] = loop_json.to_dict(law.loop)
+    if any(key in document for key in _KEYS_OF_VERSION_2):
+        document["version"] = 2
     document["trees"] = [tree.to_dict() for tree in law.trees]
     return document
 
@@ -36,7 +42,11 @@ def from_dict(document: Any) -> Law:
     _check_format(document)
     trees = _read_trees(document.get("trees"))
     _check_keys(document)
-    return Law(trees, _read_safeguards(document, n_states=trees[0].n_features, n_inputs=len(trees)))
+    n_states = trees[0].n_features
+    law = Law(trees, _read_safeguards(document, n_states, n_inputs=len(trees)))
+    if document.get("loop") is None:
+        return law
+    return law._replace(loop=loop_json.from_dict(document["loop"], n_states, law.input_names, law.safeguards.du_bounds))
 
 
 def _as_json(value: np.ndarray | int) -> Any:
@@ -57,7 +67,7 @@ def _check_format(document: Any) -> None:
 def _check_keys(document: dict[str, Any]) -> None:
     for key in document:
         if key not in _ALL_KEYS:
-            raise ValueError(f"it has the unknown key {key!r}; accepted are trees, {', '.join(_SAFEGUARD_KEYS)}")
+            raise ValueError(f"it has the unknown key {key!r}; accepted are trees, loop, {', '.join(_SAFEGUARD_KEYS)}")
     needed = list(_REQUIRED_KEYS)
     for pair in _OPTIONAL_PAIRS:
         if any(document.get(key) is not None for key in pair):

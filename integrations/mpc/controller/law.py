@@ -8,20 +8,36 @@ import torch
 from raddt_layer import FrozenTree
 from raddt_layer.export import c_cost
 
+from ..problem.loop import OUTSIDE_DOMAIN
+from ..problem.loop_design import LoopDesign
+from . import loop_tables
 from .safeguards import Safeguards
 
 
 class Law(NamedTuple):
-    """One tree with linear leaves for each input, and the safeguards that turn the trees' values into inputs."""
+    """One tree with linear leaves for each input, and the safeguards that turn the trees' values into inputs.
+
+    `loop` is what goes around the law. It is None where the law implies it: see `loop_design`.
+    """
 
     trees: tuple[FrozenTree, ...]
     safeguards: Safeguards
+    loop: LoopDesign | None = None
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         """The inputs (..., inputs) at the states (..., states), both in float64."""
         values = np.concatenate([tree.predict(x) for tree in self.trees], axis=-1)
         states = torch.from_numpy(x.copy())  # torch takes neither read-only nor reversed arrays
         return self.safeguards(states, torch.from_numpy(values)).numpy()
+
+    def status(self, x: np.ndarray) -> np.ndarray:
+        """(rows,): the C's status at the finite states (rows, states)."""
+        low, high = self.safeguards.domain
+        return np.where(((x < low) | (x > high)).any(axis=1), OUTSIDE_DOMAIN, 0)
+
+    @property
+    def loop_design(self) -> LoopDesign:
+        return self.loop or loop_tables.implied_loop(self.state_names, self.input_names, self.safeguards)
 
     @property
     def state_names(self) -> tuple[str, ...]:
@@ -34,7 +50,8 @@ class Law(NamedTuple):
     @property
     def nbytes(self) -> int:
         """The size of all the tables in the law's C."""
-        return self.safeguards.nbytes + sum(c_cost(tree).table_bytes for tree in self.trees)
+        in_trees = sum(c_cost(tree).table_bytes for tree in self.trees)
+        return in_trees + self.safeguards.nbytes + loop_tables.nbytes(self.loop)
 
     @property
     def multiply_adds(self) -> int:

@@ -33,7 +33,7 @@ def from_layers(layers: Iterable[nn.Module], original: Law) -> Law:
         repeats = np.flatnonzero(~_is_first_copy(_original_leaves(tree)))
         tuned = layer.freeze().prune(repeats)
         trees.append(tuned.replace(feature_names=tree.feature_names, output_names=tree.output_names))
-    return Law(tuple(trees), original.safeguards)
+    return original._replace(trees=tuple(trees))
 
 
 def _to_layer(tree: FrozenTree, sample: np.ndarray) -> HardObliqueTree:

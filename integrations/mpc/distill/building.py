@@ -8,6 +8,7 @@ import torch
 
 from raddt_layer import FrozenTree
 
+from ..controller import loop_tables
 from ..controller.controller import PiecewiseAffineController
 from ..controller.safeguards import Safeguards
 from ..problem.formulation import Formulation
@@ -41,7 +42,8 @@ def methods_for(labels: Labels) -> list[Method]:
 def leaves_within(max_bytes: int, formulation: Formulation, safeguards: Safeguards) -> int:
     """The most leaves that each input's tree may have. Raises ValueError if there is no room for one."""
     row_bytes = _FLOAT_BYTES * (formulation.n_states + 1)  # of a plane, or of a piece
-    least_bytes = safeguards.nbytes + formulation.n_inputs * row_bytes
+    loop = loop_tables.loop_to_store(formulation.loop_design, formulation.state_names, safeguards)
+    least_bytes = safeguards.nbytes + loop_tables.nbytes(loop) + formulation.n_inputs * row_bytes
     if max_bytes < least_bytes:
         raise ValueError(
             f"max_bytes must be at least {least_bytes} for this problem, with one leaf per input, got {max_bytes}"
@@ -62,6 +64,7 @@ class Builder:
     ) -> None:
         self.formulation = formulation
         self.safeguards = safeguards
+        self.loop = loop_tables.loop_to_store(formulation.loop_design, formulation.state_names, safeguards)
         self.max_leaves = leaves_within(max_bytes, formulation, safeguards)
         self.rng = rng
 
@@ -74,7 +77,7 @@ class Builder:
             sizes = [tree.n_leaves for tree in trees]
             if sizes != previous_sizes:
                 trees = [self._in_problem_units(tree, j) for j, tree in enumerate(trees)]
-                yield PiecewiseAffineController(trees, self.safeguards)
+                yield PiecewiseAffineController(trees, self.safeguards, self.loop)
             previous_sizes = sizes
 
     def _grow(self, labels: Labels, j: int, method: Method) -> list[Node]:

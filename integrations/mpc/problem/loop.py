@@ -22,7 +22,8 @@ NO_SAFE_MOVE = 4
 # Of a signal's absolute size. A value on the end of its range may pass it by this, once the operating point is taken
 # off in float32.
 RANGE_SLACK = 2 * float(np.finfo(np.float32).eps)
-_LARGEST = float(np.finfo(np.float32).max)
+# A larger signal counts as an overflow. So the estimator, which is stable, can never overflow and stay stuck there.
+LARGEST_SIGNAL = 1e20
 
 OnStates = Callable[[np.ndarray], np.ndarray]  # a function of longer states (rows, states)
 
@@ -67,32 +68,31 @@ class BatchLoop:
         """(runs, inputs). A `reference` or a `measured` that is None stays as it was."""
         design = self.design
         y = self._deviations(y, design.y_op)
-        is_finite = np.isfinite(y).all(axis=1)
+        signals = [y]
         if reference is not None:
-            is_finite &= self._store(self._reference, reference, design.reference_op, design.reference_box)
+            signals.append(self._store(self._reference, reference, design.reference_op, design.reference_box))
         if measured is not None:
-            is_finite &= self._store(self._measured, measured, design.measured_op, design.measured_box)
+            signals.append(self._store(self._measured, measured, design.measured_op, design.measured_box))
+        self.status = _signal_status(np.hstack(signals))
+        usable = self.status == 0
 
-        with np.errstate(over="ignore", invalid="ignore"):  # the status tells of these
-            estimate = y if design.estimator is None else design.estimator.correct(self._prediction, y)
-        fits_float32 = (np.abs(np.hstack([estimate, self._measured, self._reference])) <= _LARGEST).all(axis=1)
-        usable = is_finite & fits_float32
-        self.status = np.where(is_finite, OVERFLOW, NOT_FINITE)
-
+        estimate = y[usable]
+        if design.estimator is not None:
+            estimate = design.estimator.correct(self._prediction[usable], y[usable])
         u = np.full_like(self._input, np.nan)
         if usable.any():
+            states = self._longer_state(estimate, usable)
+            u[usable] = self._law(states)
+            self.status[usable] = self._law_status(states, self._reference[usable])
             self.state = self.state.copy()  # the caller may have kept the last one
-            self.state[usable] = self._longer_state(estimate, usable)
-            u[usable] = self._law(self.state[usable])
-            self.status[usable] = self._statuses(self.state[usable], self._reference[usable])
-        failed = ~np.isfinite(u).all(axis=1)
+            self.state[usable] = states
+        failed = ~np.isfinite(u).all(axis=1) | np.isin(self.status, (NOT_FINITE, OVERFLOW))
         self.status[failed & np.isin(self.status, (0, OUTSIDE_DOMAIN))] = OVERFLOW
 
         self._input = np.where(failed[:, None], self._safe_input(), u).clip(*self._u_bounds)
         self._has_failed = failed
         if design.estimator is not None:
-            applied = self._input[usable]
-            self._prediction[usable] = design.estimator.predict(estimate[usable], self._measured[usable], applied)
+            self._prediction[usable] = design.estimator.predict(estimate, self._measured[usable], self._input[usable])
         return np.asarray((self._input + design.u_op).clip(*design.u_bounds))
 
     def _deviations(self, values: Any, operating_point: np.ndarray) -> np.ndarray:
@@ -100,18 +100,18 @@ class BatchLoop:
         return np.asarray(np.broadcast_to(values, shape) - operating_point)
 
     def _store(self, stored: np.ndarray, values: Any, operating_point: np.ndarray, box: np.ndarray) -> np.ndarray:
-        """Replace the rows of `stored` for which `values` are finite, and return which those are."""
+        """Return the values as deviations, and put the rows that are usable into `stored`."""
         deviations = self._deviations(values, operating_point)
-        is_finite = np.isfinite(deviations).all(axis=1)
         in_box = deviations.clip(*box)
         slack = RANGE_SLACK * (np.abs(operating_point) + np.abs(in_box))
         deviations = np.where(np.abs(deviations - in_box) <= slack, in_box, deviations)
-        stored[is_finite] = deviations[is_finite]
-        return np.asarray(is_finite)
+        usable = _signal_status(deviations) == 0
+        stored[usable] = deviations[usable]
+        return deviations
 
     def _longer_state(self, estimate: np.ndarray, runs: np.ndarray | slice = slice(None)) -> np.ndarray:
         design = self.design
-        states, estimated = np.hsplit(estimate[runs], [len(design.state_names)])
+        states, estimated = np.hsplit(estimate, [len(design.state_names)])
         disturbances = np.hstack([self._measured[runs], estimated])
         references = self._reference[runs]
         if design.target is not None:
@@ -120,7 +120,7 @@ class BatchLoop:
             return np.hstack([states, self._input[runs], disturbances, references])
         return np.hstack([states, disturbances, references])
 
-    def _statuses(self, states: np.ndarray, references: np.ndarray) -> np.ndarray:
+    def _law_status(self, states: np.ndarray, references: np.ndarray) -> np.ndarray:
         low, high = self.design.reference_box
         beyond_range = ((references < low) | (references > high)).any(axis=1)
         of_law = 0 if self._status_of is None else self._status_of(states)
@@ -194,6 +194,13 @@ class Loop:
         )
 
 
+def _signal_status(signals: np.ndarray) -> np.ndarray:
+    """(runs,): 0 where the signals (runs, size) are usable."""
+    is_finite = np.isfinite(signals).all(axis=1)
+    is_too_large = (np.abs(signals) > LARGEST_SIGNAL).any(axis=1)
+    return np.select([~is_finite, is_too_large], [NOT_FINITE, OVERFLOW], 0)
+
+
 def _signals(name: str, value: Any, signal_names: tuple[str, ...]) -> np.ndarray:
     """(signals,) in float64, from a list, a row, a column or a tensor. It may hold NaN."""
     size = len(signal_names)
@@ -209,6 +216,6 @@ def _initial(name: str, value: Any, signal_names: tuple[str, ...]) -> np.ndarray
     if value is None:
         return None
     array = _signals(name, value, signal_names)
-    if not (np.abs(array) <= _LARGEST).all():
+    if not (np.abs(array) <= LARGEST_SIGNAL).all():
         raise ValueError(f"{name} must be finite, got {array.tolist()}")
     return array

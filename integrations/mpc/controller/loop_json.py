@@ -1,0 +1,112 @@
+"""A loop's design as a JSON object. Its numbers are float64, and its rate limits are the controller's."""
+
+import reprlib
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from ..problem import arguments
+from ..problem.estimator import Estimator
+from ..problem.loop_design import LoopDesign
+from ..problem.target import Target
+
+_NAME_KEYS = ("state_names", "sensor_names", "measured_names", "tracked_names")
+_ARRAY_KEYS = ("x_op", "u_op", "y_op", "measured_op", "reference_op", "measured_box", "reference_box")
+_PART_KEYS = ("estimator", "target")
+_KEYS = (*_NAME_KEYS, *_ARRAY_KEYS, "u_bounds", "has_previous_input", *_PART_KEYS)
+
+
+def to_dict(loop: LoopDesign) -> dict[str, Any]:
+    document: dict[str, Any] = {key: list(getattr(loop, key)) for key in _NAME_KEYS}
+    document |= {key: getattr(loop, key).tolist() for key in _ARRAY_KEYS}
+    document["u_bounds"] = np.where(np.isfinite(loop.u_bounds), loop.u_bounds.astype(object), np.array(None)).tolist()
+    document["has_previous_input"] = bool(loop.has_previous_input)
+    for key in _PART_KEYS:
+        part = getattr(loop, key)
+        document[key] = None if part is None else {name: array.tolist() for name, array in part._asdict().items()}
+    return document
+
+
+def from_dict(
+    document: Any, n_longer_states: int, input_names: tuple[str, ...], du_bounds: np.ndarray | None
+) -> LoopDesign:
+    """Raises ValueError, with the cause, if the document is damaged or does not fit the law."""
+    _check_keys("loop", document, _KEYS)
+    names = {key: _read_names(document, key) for key in _NAME_KEYS}
+    n, n_sensors, n_measured, n_references = map(len, names.values())
+    m = len(input_names)
+    has_previous_input = document["has_previous_input"]
+    if not isinstance(has_previous_input, bool):
+        raise ValueError(f"has_previous_input must be true or false, got {reprlib.repr(has_previous_input)}")
+
+    n_estimated = n_longer_states - n - (m if has_previous_input else 0) - n_measured - n_references
+    needs_estimator = n_estimated > 0 or n_sensors != n
+    if n_estimated < 0 or (needs_estimator and document["estimator"] is None):
+        raise ValueError(f"the loop's signals must make up the {n_longer_states} states of the trees, got {names}")
+    n_disturbances = n_measured + n_estimated
+
+    estimator = None
+    if document["estimator"] is not None:
+        shapes = {"sensors": (n_sensors, n), "gain": (n + n_estimated, n_sensors)}
+        shapes["transition"] = (n, n + n_disturbances + m)
+        _check_keys("estimator", document["estimator"], Estimator._fields)
+        estimator = Estimator(**{key: _read_array(document["estimator"], key, shapes[key]) for key in shapes})
+
+    return LoopDesign(
+        **names,
+        input_names=input_names,
+        x_op=_read_array(document, "x_op", (n,)),
+        u_op=_read_array(document, "u_op", (m,)),
+        y_op=_read_array(document, "y_op", (n_sensors,)),
+        measured_op=_read_array(document, "measured_op", (n_measured,)),
+        reference_op=_read_array(document, "reference_op", (n_references,)),
+        u_bounds=_read_bounds(document, "u_bounds", m),
+        du_bounds=du_bounds,
+        has_previous_input=has_previous_input,
+        measured_box=arguments.box("measured_box", _read_bounds(document, "measured_box", n_measured)),
+        reference_box=arguments.box("reference_box", _read_bounds(document, "reference_box", n_references)),
+        estimator=estimator,
+        target=_read_target(document["target"], n_references, n_disturbances),
+    )
+
+
+def _read_target(document: Any, n_references: int, n_disturbances: int) -> Target | None:
+    if document is None:
+        return None
+    _check_keys("target", document, Target._fields)
+    scale = _read_array(document, "scale", (n_references,))
+    if not (scale.size and (scale > 0).all()):
+        raise ValueError(f"the target's scale must be positive, got {scale.tolist()}")
+    normals = arguments.matrix("normals", document["normals"], None, n_references)
+    if not np.allclose(np.linalg.norm(normals, axis=1), 1):
+        raise ValueError(f"the target's normals must have the length 1, got {reprlib.repr(normals.tolist())}")
+    return Target(scale, normals, _read_array(document, "limits", (len(normals), n_disturbances + 1)))
+
+
+def _check_keys(name: str, document: Any, keys: Sequence[str]) -> None:
+    if not (isinstance(document, dict) and set(document) == set(keys)):
+        found = list(document) if isinstance(document, dict) else reprlib.repr(document)
+        raise ValueError(f"{name} must be an object with the keys {', '.join(keys)}, got {found}")
+
+
+def _read_names(document: dict[str, Any], key: str) -> tuple[str, ...]:
+    names = document[key]
+    if not (isinstance(names, list) and all(isinstance(name, str) for name in names)):
+        raise ValueError(f"{key} must be a list of names, got {reprlib.repr(names)}")
+    return tuple(names)
+
+
+def _read_array(document: dict[str, Any], key: str, shape: tuple[int, ...]) -> np.ndarray:
+    array = arguments.numbers_in(key, document[key])
+    if array.shape != shape:
+        raise ValueError(f"the loop's {key} must have shape {shape}, got {array.shape}")
+    return array
+
+
+def _read_bounds(document: dict[str, Any], key: str, size: int) -> np.ndarray:
+    pair = document[key]
+    if not (isinstance(pair, list) and len(pair) == 2):
+        raise ValueError(f"the loop's {key} must be [low, high], got {reprlib.repr(pair)}")
+    low, high = pair
+    return arguments.bounds(key, low, high, size)

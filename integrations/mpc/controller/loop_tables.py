@@ -1,0 +1,82 @@
+"""What a controller stores of its loop, and what that costs in C.
+
+A loop that only joins the measured state, the previous input and the references follows from the law itself. It is
+not stored and has no tables, so such a controller stays within version 1 of the file format.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ..problem.loop_design import LoopDesign
+from .safeguards import Safeguards, round_inward, round_to_float32
+
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+def implied_loop(state_names: tuple[str, ...], input_names: tuple[str, ...], safeguards: Safeguards) -> LoopDesign:
+    """The loop of a controller that stores none.
+
+    Its references follow the previous input. Without rate limits they are known by their names, "reference 0" and on.
+    """
+    if safeguards.previous_input is None:
+        first_reference = len(state_names) - _count_references(state_names)
+        n_plant_states = first_reference
+    else:
+        n_plant_states = safeguards.previous_input
+        first_reference = n_plant_states + len(input_names)
+    return LoopDesign.plain(
+        state_names[:n_plant_states],
+        input_names,
+        safeguards.u_bounds,
+        safeguards.du_bounds,
+        reference_box=safeguards.domain[:, first_reference:],
+    )
+
+
+def loop_to_store(design: LoopDesign, state_names: tuple[str, ...], safeguards: Safeguards) -> LoopDesign | None:
+    """None if the law on these longer states implies the loop."""
+    implied = implied_loop(state_names, design.input_names, safeguards)
+    if design.is_plain and design.state_names == implied.state_names == design.sensor_names:
+        return None
+    return replace(design, du_bounds=safeguards.du_bounds)  # these have room for float32's rounding
+
+
+def tables(loop: LoopDesign | None) -> dict[str, np.ndarray]:
+    """The C's matrices by name, in float32. An operating point of 0 needs none.
+
+    The *given* signals are the measured disturbances and then the references.
+    """
+    if loop is None:
+        return {}
+    operating_points = {
+        "x_op": loop.x_op,
+        "y_op": loop.y_op,
+        "u_op": loop.u_op,
+        "given_op": np.append(loop.measured_op, loop.reference_op),
+    }
+    arrays = {name: values[None] for name, values in operating_points.items() if values.any()}
+    if loop.u_op.any():
+        arrays["absolute_bounds"] = round_inward(loop.u_bounds)
+    arrays["given_box"] = np.hstack([loop.measured_box, loop.reference_box])
+    if loop.estimator is not None:
+        arrays |= {f"estimator_{name}": array for name, array in loop.estimator._asdict().items()}
+    if loop.target is not None:
+        arrays |= {f"target_{name}": np.atleast_2d(array) for name, array in loop.target._asdict().items()}
+    return {
+        name: round_to_float32(array.clip(-_LARGEST, _LARGEST)).astype(np.float32)
+        for name, array in arrays.items()
+        if array.size
+    }
+
+
+def nbytes(loop: LoopDesign | None) -> int:
+    return sum(table.nbytes for table in tables(loop).values())
+
+
+def _count_references(state_names: tuple[str, ...]) -> int:
+    if "reference 0" not in state_names[1:]:
+        return 0
+    last_names = state_names[state_names.index("reference 0") :]
+    are_references = all(name == f"reference {i}" for i, name in enumerate(last_names))
+    return len(last_names) if are_references else 0
