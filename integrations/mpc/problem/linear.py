@@ -70,6 +70,8 @@ class LinearMPC(Problem):
         B_measured, measured_min, measured_max: how measured disturbances enter, and their range.
         B_unmeasured, unmeasured_min, unmeasured_max: the same for unmeasured ones, whose range is a deviation.
         offset_free: estimate constant disturbances, so that neither they nor a wrong model leave an offset.
+        sensor_noise: the standard deviation of each measured output's noise. More makes the estimate smoother and
+            slower. By default it is 0.2 % of half the sensor's range, if the loop needs a filter at all.
 
     >>> problem = LinearMPC([[1, 0.5], [0, 1]], [0.125, 0.5], Q=[1, 0.1], R=0.1, horizon=10, u_min=-1, u_max=1)
     >>> problem.solve([5.0, 0.0]).u.round(6)
@@ -126,10 +128,12 @@ class LinearMPC(Problem):
         unmeasured_min: Any = None,
         unmeasured_max: Any = None,
         offset_free: bool = False,
+        sensor_noise: Any = None,
     ) -> None:
         plant = stated_plant.bare_plant(A, B, state_names, input_names)
         plant = stated_plant.with_operating_point(plant, x_op, u_op)
         plant = stated_plant.with_outputs(plant, C, output_names, measured_outputs)
+        plant = stated_plant.with_sensor_noise(plant, sensor_noise)
         plant = stated_plant.with_references(plant, track, tracked_outputs, reference_min, reference_max)
         plant = stated_plant.with_measured_disturbances(
             plant, B_measured, measured_names, measured_op, measured_min, measured_max

@@ -47,6 +47,16 @@ def with_outputs(plant: Plant, C: Any, output_names: Any, measured_outputs: Any)
     return replace(plant, sensors=plant.C[rows], sensor_names=tuple(names[row] for row in rows))
 
 
+def with_sensor_noise(plant: Plant, sensor_noise: Any) -> Plant:
+    """The standard deviations for which the estimator is designed."""
+    if sensor_noise is None:
+        return plant
+    noise = arguments.vector("sensor_noise", sensor_noise, len(plant.sensors))
+    if not (noise > 0).all():
+        raise ValueError(f"sensor_noise must be positive for each of {list(plant.sensor_names)}, got {noise.tolist()}")
+    return replace(plant, sensor_noise=noise)
+
+
 def with_references(plant: Plant, track: Any, tracked_outputs: Any, reference_min: Any, reference_max: Any) -> Plant:
     """The outputs `track @ x`, or the rows `tracked_outputs` of C, follow references within this range."""
     if track is not None and tracked_outputs is not None:
