@@ -61,7 +61,7 @@ def scores(make_model, data, steps, rate, seed):
     ]
 
 
-def row(task, name, make_model, make_data, steps):
+def best_rate(task, name, make_model, make_data, steps):
     x, y, *_ = make_data(VALIDATION_SEED)
     cut = len(x) * 3 // 4
     validation = x[:cut], y[:cut], x[cut:], y[cut:]
@@ -70,13 +70,26 @@ def row(task, name, make_model, make_data, steps):
         rate: remembered(("heads", task, name, rate), partial(scores, make_model, validation, steps, rate, 0))[0]
         for rate in rates
     }
-    rate = max(rates, key=accuracy.get)
+    return max(rates, key=accuracy.get)
+
+
+def row(task, name, make_model, make_data, steps, rate):
     runs = [
         remembered(("heads", task, name, rate, seed), partial(scores, make_model, make_data(seed), steps, rate, seed))
         for seed in SEEDS
     ]
     accuracy, loss, confidence = np.mean(runs, axis=0)
     return [task, name, rate or "`parameter_groups`", f"{accuracy:.1f}", f"{loss:.2f}", f"{confidence:.0f}"]
+
+
+def rows_of(task, heads, make_data, steps):
+    """Each head at its best rate, and a tree on frozen embeddings also as the manual recommends."""
+    for name, make_model in heads.items():
+        case = task, name, make_model, make_data, steps
+        rate = best_rate(*case)
+        yield row(*case, rate)
+        if rate is not None and isinstance(make_model()[0], HardObliqueTree):
+            yield row(*case, None)
 
 
 def main():
@@ -97,8 +110,8 @@ def main():
         "`nn.Linear`": lambda: encoded(nn.Linear(64, 260)),
         "constant leaves, depth 10": lambda: encoded(tree(64, 260, 10)),
     }
-    rows = [row("sentences", name, make, sentences, 300) for name, make in on_sentences.items()]
-    rows += [row("260 classes", name, make, partial(joined_rows, folder), 600) for name, make in on_joined_rows.items()]
+    rows = list(rows_of("sentences", on_sentences, sentences, 300))
+    rows += rows_of("260 classes", on_joined_rows, partial(joined_rows, folder), 600)
     publish("heads", markdown(["task", "head", "rate", "accuracy", "log loss", "mean confidence"], rows))
 
 

@@ -85,6 +85,7 @@ def test_no_module_reaches_into_the_private_names_of_another():
         return names | {node.attr for node in private_attributes(tree) if is_own(node)}
 
     ours = set().union(*(defined(tree) for _, tree in sources())) - {"_replace"}  # a named tuple's is public
+    ours -= {"_buffers", "_parameters"}  # torch's
     for module, tree in sources():
         foreign = ours - defined(tree)
         assert not [

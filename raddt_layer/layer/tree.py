@@ -15,19 +15,15 @@ from ..frozen.output_map import OutputMap
 from ..frozen.tree import FrozenTree
 from ..kernels.eligibility import is_readable
 from ..losses import Loss
-from . import confidence, conversion, dispatch, hard_path, initialization, parameters, pretrained, targets
+from . import confidence, conversion, dispatch, hard_path, initialization, limits, parameters, targets
 from .router import Inputs, Router, at_least_single, full_precision, sample_rows
+from .shared_leaves import SharedLeaves, bias_correction
 from .standardizer import in_backward_pass, widest_float
 
 DEFAULT_ALPHA = 5.0
 IGNORE_INDEX = -100  # as in torch's own losses
 
 _LEAF_KINDS = (*checks.LEAF_KINDS, "shared")
-# Shared leaves multiply their parameters by these, so that under Adam they learn so much slower than the splits. At the
-# splits' rate the slopes are too noisy, and the leaves' own biases too sure.
-_SLOPE_SCALE = 0.3
-_BIAS_CORRECTION = 0.1
-_LIMITS = ("input_clip", "slope_limits")  # buffers that only `from_frozen` makes
 
 
 class HardObliqueTree(Router):
@@ -156,7 +152,7 @@ class HardObliqueTree(Router):
             inputs = self._soft_inputs(rows, counted)
             tree = self._soft_tree()
             custom = None if loss is None else targets.per_leaf(loss)
-            if self._limit("slope_limits") is None:
+            if self._slope_limits is None:
                 total = dispatch.expected_loss(inputs.rows, y, row_weight, tree, custom)
             else:
                 outputs = self._all_outputs(inputs.rows)
@@ -178,20 +174,21 @@ class HardObliqueTree(Router):
         """
         parameters.refresh(self)
         bias, slopes = self._hard_leaves()
-        limits = self._limit("slope_limits")
+        bounds = self._slope_limits
         link = self._loss.link
         frozen = FrozenTree.from_arrays(
             checks.floats("split_weight", parameters.read(self, "split_weight")),
             checks.floats("split_threshold", self.split_threshold),
             checks.floats("leaf_bias", bias),
             None if slopes is None else checks.floats("leaf_weight", slopes),
-            leaf_bounds=None if limits is None else checks.floats("leaf_bounds", bias + limits),
+            leaf_bounds=None if bounds is None else checks.floats("leaf_bounds", bias + bounds),
             output_map=None if link is None else OutputMap(link),
         )
         if self.standardizer is not None:
             frozen = frozen.fold_input_scaling(*self._exact_statistics())
-        if self._limit("input_clip") is not None:
-            frozen = frozen.replace(input_clip=self._limit("input_clip"))
+        clip = limits.read(self, limits.INPUTS)
+        if clip is not None:
+            frozen = frozen.replace(input_clip=clip)
         return frozen if x is None else conversion.with_shares(frozen, sample_rows(self, x))
 
     @classmethod
@@ -221,7 +218,7 @@ class HardObliqueTree(Router):
             device="meta",  # draws no random numbers
             dtype=dtype,
         ).to_empty(device=torch.get_default_device())
-        tree._set_limit("input_clip", frozen.input_clip)
+        limits.write(tree, limits.INPUTS, frozen.input_clip)
         if x is None:
             complete = conversion.padded(frozen)
         else:
@@ -237,7 +234,7 @@ class HardObliqueTree(Router):
             leaf_weight=complete.leaf_weight,
         )
         if complete.leaf_bounds is not None:
-            tree._set_limit("slope_limits", complete.leaf_bounds - complete.leaf_bias)
+            limits.write(tree, limits.SLOPES, complete.leaf_bounds - complete.leaf_bias)
         return tree
 
     def extra_repr(self) -> str:
@@ -255,6 +252,10 @@ class HardObliqueTree(Router):
     def _confidence(self) -> Tensor | None:
         """(leaves,): see `confidence.py`. Only a wide classifier with constant leaves has it."""
         return self._buffers.get("leaf_confidence")
+
+    @property
+    def _slope_limits(self) -> Tensor | None:
+        return limits.read(self, limits.SLOPES)
 
     def _check_classes(self, warn: bool) -> None:
         if self.out_features == 1:
@@ -286,12 +287,12 @@ class HardObliqueTree(Router):
     def _reset_state(self) -> None:
         super()._reset_state()
         self._trained_with_custom_loss = False
-        self._set_limit("input_clip", None)
+        limits.write(self, limits.INPUTS, None)
         self._forget_leaves()
 
     def _forget_leaves(self) -> None:
         """Drop what held for the leaves' old values."""
-        self._set_limit("slope_limits", None)
+        limits.write(self, limits.SLOPES, None)
         if self._confidence is not None:
             self._confidence.fill_(1)
 
@@ -301,48 +302,30 @@ class HardObliqueTree(Router):
         if slopes is None:
             return
         moved = slopes @ shift
-        limits = self._limit("slope_limits")
-        if limits is not None:
-            limits.sub_(moved)
+        bounds = self._slope_limits
+        if bounds is not None:
+            bounds.sub_(moved)
         assert self.leaf_weight is not None
-        self.leaf_bias.add_(moved / _BIAS_CORRECTION if self.leaves == "shared" else moved)
+        self.leaf_bias.add_(bias_correction(moved) if self.leaves == "shared" else moved)
         self.leaf_weight.mul_(stretch)
         if self.leaves == "shared":
             self.shared_weight.mul_(stretch)
 
-    def _limit(self, name: str) -> Tensor | None:
-        """`input_clip`, (2, features), bounds the raw rows; `slope_limits`, (2, leaves, outputs), bounds what a linear
-        leaf adds to its bias. A layer without them has no such keys in its `state_dict`."""
-        return self._buffers.get(name)
-
-    def _set_limit(self, name: str, bounds: Any) -> None:
-        if bounds is None:
-            self._buffers.pop(name, None)
-            return
-        device = self.leaf_bias.device
-        self.register_buffer(name, torch.asarray(bounds, dtype=widest_float(device), device=device, copy=True))
-
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        if self.split_threshold.is_meta:  # `from_pretrained` loads only the keys that the empty model has
-            shapes = (2, self.in_features), (2, 2**self.depth, self.out_features)
-            for name, shape in zip(_LIMITS, shapes, strict=True):
-                if pretrained.checkpoint_has(prefix + name):
-                    self._set_limit(name, torch.empty(shape))
+        if self.split_threshold.is_meta:
+            limits.expect_from_checkpoint(self, prefix, self.out_features)
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        if prefix + "split_threshold" in state_dict:  # a whole layer's state says which limits there are
-            for name in _LIMITS:
-                self._set_limit(name, state_dict.get(prefix + name))
+        if prefix + "split_threshold" in state_dict:
+            limits.adopt(self, state_dict, prefix)
             if self._confidence is not None:  # a state that has none was trained without
                 ones = torch.ones_like(self._confidence, device=state_dict[prefix + "split_threshold"].device)
                 state_dict.setdefault(prefix + "leaf_confidence", ones)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _rows(self, x: Tensor) -> Tensor:
-        rows = super()._rows(x)
-        clip = self._limit("input_clip")
-        return rows if clip is None else torch.where(rows.isfinite(), rows.to(clip.dtype).clamp(clip[0], clip[1]), rows)
+        return limits.clipped(self, super()._rows(x))
 
     def _exact_statistics(self) -> tuple[np.ndarray, np.ndarray]:
         """`input_statistics`, in the precision in which `eval()` routes."""
@@ -352,14 +335,18 @@ class HardObliqueTree(Router):
 
     def _leaves(self) -> tuple[Tensor, Tensor | None]:
         """Each leaf's whole bias and slopes."""
-        bias = at_least_single(self.leaf_bias)
         if self.leaf_weight is None:
-            return bias, None
-        slopes = at_least_single(self.leaf_weight)
+            return at_least_single(self.leaf_bias), None
         if self.leaves == "shared":
-            bias = self.shared_bias + _BIAS_CORRECTION * bias
-            slopes = _SLOPE_SCALE * (self.shared_weight + slopes)
-        return bias, parameters.masked(self, "leaf_weight", slopes)
+            shared = self._shared_leaves()
+            return shared.whole_bias(), parameters.masked(self, "leaf_weight", shared.whole_slopes())
+        slopes = at_least_single(self.leaf_weight)
+        return at_least_single(self.leaf_bias), parameters.masked(self, "leaf_weight", slopes)
+
+    def _shared_leaves(self) -> SharedLeaves:
+        assert self.leaf_weight is not None
+        own = self.shared_bias, self.shared_weight, self.leaf_bias, self.leaf_weight
+        return SharedLeaves(*(at_least_single(parameter) for parameter in own))
 
     def _hard_leaves(self) -> tuple[Tensor, Tensor | None]:
         """The same as `eval()` has them."""
@@ -373,8 +360,8 @@ class HardObliqueTree(Router):
         """(rows, leaves, outputs), for standardised rows."""
         bias, slopes = self._hard_leaves()
         outputs = dispatch.leaf_outputs(rows, bias, slopes, self._loss)
-        limits = self._limit("slope_limits")
-        return outputs if limits is None else outputs.clamp(*(bias + limits).to(outputs.dtype))
+        bounds = self._slope_limits
+        return outputs if bounds is None else outputs.clamp(*(bias + bounds).to(outputs.dtype))
 
     def _soft_tree(self) -> dispatch.SoftTree:
         return dispatch.SoftTree(*self._splits(), *self._leaves(), self._fixed_alpha(), self._loss, self._backend)
@@ -383,7 +370,7 @@ class HardObliqueTree(Router):
         """The outputs, and which rows were finite."""
         inputs = self._soft_inputs(rows, counted)
         tree = self._soft_tree()
-        if self._limit("slope_limits") is None:
+        if self._slope_limits is None:
             outputs = dispatch.blend(inputs.rows, tree)
         else:  # the fast paths know no limits
             outputs = functional.blend(self._shares(inputs.rows), self._all_outputs(inputs.rows))
@@ -401,21 +388,15 @@ class HardObliqueTree(Router):
 
     def _own_values(self, rows: Tensor, leaf: Tensor) -> Tensor:
         """(rows, outputs): what each standardised row's leaf gives, before the link."""
-        limits = self._limit("slope_limits")
-        is_plain_sum = self.leaves == "shared" and limits is None and parameters.mask(self, "leaf_weight") is None
-        if (
-            is_plain_sum and self.leaf_weight is not None
-        ):  # adding up the outputs is less work than adding up all leaves
-            rows = _SLOPE_SCALE * rows
-            bias = self.shared_bias + _BIAS_CORRECTION * at_least_single(self.leaf_bias)
-            corrections = hard_path.leaf_values(rows, leaf, bias, at_least_single(self.leaf_weight))
-            return corrections + rows @ at_least_single(self.shared_weight).T
+        bounds = self._slope_limits
+        if self.leaves == "shared" and bounds is None and parameters.mask(self, "leaf_weight") is None:
+            return self._shared_leaves().own_values(rows, leaf)
         bias, slopes = self._leaves()
         values = hard_path.leaf_values(rows, leaf, bias, slopes)
         if self._confidence is not None:
             values = confidence.limited(values, self._confidence.index_select(0, leaf))
-        if limits is not None:
-            low, high = (bias + limits).to(values.dtype).index_select(1, leaf)
+        if bounds is not None:
+            low, high = (bias + bounds).to(values.dtype).index_select(1, leaf)
             values = values.clamp(low, high)
         return values
 
@@ -432,8 +413,8 @@ def assign_leaves(tree: HardObliqueTree, bias: Any, weight: Any) -> None:
     bias = checks.floats("leaf_bias", bias)
     weight = None if weight is None else checks.floats("leaf_weight", weight)
     if tree.leaves == "shared":
-        bias = (bias - checks.floats("shared_bias", tree.shared_bias)) / _BIAS_CORRECTION
-        weight = weight / _SLOPE_SCALE - checks.floats("shared_weight", tree.shared_weight)
+        assert weight is not None
+        bias, weight = tree._shared_leaves().corrections_for(bias, weight)
     parameters.assign(tree, leaf_bias=bias, leaf_weight=weight)
     tree._forget_leaves()
 
