@@ -98,7 +98,8 @@ class Sampler:
         states = np.vstack([states, self._sample_box, np.zeros(self._formulation.n_states)])
         margin = _MARGIN * np.maximum(np.ptp(states, axis=0), self._formulation.half_width)
         margin[model.n_plant_states :] = 0  # previous inputs and references have ranges of their own
-        return np.stack([states.min(axis=0) - margin, states.max(axis=0) + margin])
+        box = np.stack([states.min(axis=0) - margin, states.max(axis=0) + margin])
+        return self._formulation.frame.with_slow_range(box)  # runs end long before a slow state arrives
 
     def _find_hard_starts(self, controller: Feedback) -> np.ndarray:
         """Feasible states from which the controller fails, sought at random and near the last controller's."""
@@ -107,7 +108,7 @@ class Sampler:
         if len(self._hard_starts):
             drawn = self._rng.integers(len(self._hard_starts), size=n_runs)
             near_earlier = self._neighbours(self._hard_starts[drawn]).clip(*self._sample_box)
-        starts = np.vstack([uniform(self._sample_box, _SEARCH_RUNS * n_runs, self._rng), near_earlier])
+        starts = np.vstack([self._formulation.draw_starts(_SEARCH_RUNS * n_runs, self._rng), near_earlier])
 
         runs = self._run(controller, starts, record=False)
         failed = self._rng.permutation(np.flatnonzero(runs.failed))[: self._count(_FAILED_STARTS)]

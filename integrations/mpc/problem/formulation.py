@@ -13,6 +13,7 @@ import numpy as np
 from raddt_layer import checks
 
 from . import arguments
+from .frame import Frame, plain_frame, relative_slack, safest_references
 from .guard import Guard, cost_to_go
 from .loop_design import LoopDesign
 from .model import FAR, Model
@@ -25,6 +26,7 @@ MAX_EFFORT = 100  # 6 million labelled states
 _FEWEST_LABELS = 100  # however low the effort, a fit needs some rows
 _FEWEST_RUNS = 5  # and a report some runs
 _SETTLED = 0.005  # of a state's half-width: a run whose errors are all smaller has arrived
+_INSIDE = 0.99  # of the way from the safest references to the first bound: there a run can still come to rest
 _ROUNDING = 1e-9  # of a constraint's scale: an equilibrium that lies on a bound may pass it by this
 
 # Attributes that a pickle of a problem may hold, but which are computed anew: another version may differ in them.
@@ -141,10 +143,38 @@ class Formulation(ABC):
         low, high = self.model.rows.bounds.T
         return np.maximum(low - values, values - high) / self.scales
 
+    @cached_property
+    def frame(self) -> Frame:
+        """Which states the guard bounds, and for which values of the others it is sized."""
+        return plain_frame(self.model)
+
+    def draw_starts(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        """(count, states): uniform in the sample box, but with references at which the plant can rest.
+
+        The loop gives a controller no others. Any that cannot be held move straight toward the safest, until they can.
+        """
+        model = self.model
+        x = uniform(model.sample_box, count, rng)
+        if model.rests_at_every_reference:
+            return x
+
+        rows = model.all_rows()
+        on_x, on_u = model.on_step(rows)
+        per_reference = (on_x + on_u @ model.lqr) @ model.steady  # (constraints, references)
+        safest = safest_references(model)
+        away = x[:, model.n_errors :] - safest
+        change = away @ per_reference.T  # (count, constraints)
+        rounding = _ROUNDING * rows.scales(model.extent, model.half_width, model.units.input)
+        room_below, room_above = np.abs(rows.bounds.T - per_reference @ safest) + rounding
+        room = np.where(change > 0, room_above, room_below)
+        overreach = (np.abs(change) / room).max(axis=1, initial=0, keepdims=True)
+        x[:, model.n_errors :] = safest + away / np.maximum(overreach / _INSIDE, 1)
+        return x
+
     def settled(self, x: np.ndarray, guard: Guard | None) -> np.ndarray:
-        """(rows,): at which of the states (rows, states) a run may end."""
-        error = x @ self.model.error_map.T
-        return (np.abs(error) < _SETTLED * self.half_width[: self.model.n_errors]).all(axis=1)
+        """(rows,): at which of the states (rows, states) a run may end. A slow state need not have arrived."""
+        frame = self.frame
+        return (np.abs(frame.errors(x)) < _SETTLED * self.half_width[frame.bounded]).all(axis=1)
 
     def remaining_cost(self, x: np.ndarray, guard: Guard | None) -> np.ndarray:
         """(rows,): what runs that end at the states (rows, states) would still cost under the guard's linear law."""
@@ -160,15 +190,20 @@ class Formulation(ABC):
         if not np.ptp(model.sample_box, axis=0).any():
             raise ValueError(f"sample_min must be below sample_max for some state, got {model.sample_box.tolist()}")
 
-        rows = model.all_rows()
-        slack = model.slack_at_rest(rows, model.lqr) / rows.scales(model.extent, model.half_width, model.units.input)
-        if slack.min(initial=0) < -_ROUNDING:
-            worst = slack.argmin()
+        if model.rests_at_every_reference:
+            references = model.sample_box[:, model.n_errors :]
             where = ", at every reference" if model.steady.size else ""
+        else:
+            references = np.stack([safest_references(model)] * 2)
+            where = ", at least in the middle of the ranges of references and disturbances"
+        slack = relative_slack(model, references)
+        if slack.min(initial=0) < -_ROUNDING:
+            rows = model.all_rows()
+            worst = slack.argmin()
             raise ValueError(
                 f"the equilibrium must keep every constraint{where}, but it breaks the bounds "
-                f"{rows.bounds[worst].tolist()} of {rows.names[worst]!r}. "
-                "States and inputs are deviations from the operating point"
+                f"{rows.bounds[worst].tolist()} of {rows.names[worst]!r}, which count from the operating point. "
+                "If the bounds are absolute, give x_op and u_op"
             )
 
 

@@ -24,7 +24,7 @@ class Guard(NamedTuple):
     """u = gain @ x wherever |shape @ x| ≤ 1. Both are arrays, or both tensors."""
 
     gain: Any  # (inputs, states)
-    shape: Any  # (states that are not references, states)
+    shape: Any  # (states that are not parameters, states): see `frame.py`
 
     def holds(self, x: Any) -> Any:
         """(...,): which of the states (..., states) are inside."""
@@ -58,7 +58,7 @@ def cost_to_go(model: Model, gain: np.ndarray, regularization: float = 0.0) -> n
     state_and_input = np.vstack([np.eye(len(model.A)), gain])
     scale = model.extent[:n]  # the equation is solved in units in which the sample box has the size 1
     stage = (state_and_input.T @ model.stage @ state_and_input)[:n, :n] * scale * scale[:, None]
-    closed_loop = (model.A + model.B @ gain)[:n, :n] * scale / scale[:, None]
+    closed_loop = (model.error_map @ (model.A + model.B @ gain))[:, :n] * scale / scale[:, None]
     mean_weight = np.trace(stage) / n or 1
     summed = solve_discrete_lyapunov(closed_loop.T, stage + regularization * mean_weight * np.eye(n))
     return (summed + summed.T) / 2 / scale / scale[:, None]

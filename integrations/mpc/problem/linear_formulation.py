@@ -7,7 +7,8 @@ from typing import Any
 import numpy as np
 
 from .formulation import Budget, Expert, Formulation, Step, uniform
-from .guard import Guard, largest_guard
+from .frame import Frame, frame_of
+from .guard import Guard
 from .loop import NO_SAFE_MOVE, Loop
 from .loop_design import LoopDesign, design_loop
 from .model import Model
@@ -64,13 +65,25 @@ class LinearFormulation(Formulation):
         if radius >= 1:
             raise ValueError(
                 f"P and horizon must let the MPC stabilise the plant, got the spectral radius {radius:.4g}: "
-                "leave P out, or lengthen the horizon"
+                "leave P out, or lengthen the horizon or the control horizon"
             )
-        return largest_guard(model, gain)
+        return self.frame.largest_guard(gain)
+
+    @cached_property
+    def frame(self) -> Frame:
+        return frame_of(self.model, self.program.gain, self.plant.tracked)
 
     def settled(self, x: np.ndarray, guard: Guard | None) -> np.ndarray:
-        """Anywhere in the guard, since for a linear plant the cost from there on is known exactly."""
-        return super().settled(x, guard) if guard is None else guard.holds(x)
+        """Anywhere in the guard, since for a linear plant the cost from there on is known exactly.
+
+        Outside the guard's core a constraint may still be passed, so there a run must come close to its rest.
+        """
+        if guard is None:
+            return super().settled(x, guard)
+        arrived = guard.holds(x)
+        beyond_core = arrived & ~self.frame.in_core(x)
+        arrived[beyond_core] = super().settled(x[beyond_core], guard)
+        return np.asarray(arrived)
 
     @cached_property
     def loop_design(self) -> LoopDesign:

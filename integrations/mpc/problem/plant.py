@@ -101,6 +101,13 @@ class Plant:
         )
 
     @property
+    def longer_operating_point(self) -> np.ndarray:
+        """What to add to the longer state, to have it in absolute units."""
+        previous_input = self.u_op if self.has_previous_input else np.zeros(0)
+        estimated = np.zeros(self.B_estimated.shape[1])
+        return np.concatenate([self.x_op, previous_input, self.measured_op, estimated, self.tracked @ self.x_op])
+
+    @property
     def has_operating_point(self) -> bool:
         """Whether absolute states or inputs differ from their deviations."""
         return bool(self.x_op.any() or self.u_op.any())

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import betaincinv
 
-from ..problem.formulation import VIOLATION, Budget, Formulation, uniform
+from ..problem.formulation import VIOLATION, Budget, Formulation
 from ..problem.guard import Guard
 from ..problem.qp import Labels
 
@@ -153,7 +153,7 @@ def feasible_starts(formulation: Formulation, count: int, rng: np.random.Generat
                 f"{found} of {drawn:,} from {box.tolist()}: the feasible set is empty there, or too small"
             )
         size = min(count - found, _FIRST_DRAWS + 10 * found)  # growing with the finds, so a hopeless box fails early
-        labels = expert(uniform(box, size, rng), False)
+        labels = expert(formulation.draw_starts(size, rng), False)
         batches.append(labels.take(labels.solved))
         drawn += size
         found += len(batches[-1].x)

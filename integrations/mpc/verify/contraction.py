@@ -9,6 +9,9 @@ next z is a sum of four terms: from z and from r, each through the exact law and
 then gives, for all references in the sample box,
 
     |z⁺| ≤ rate |z| + drift.
+
+Model and guard are in the order of a `Frame`. So a slow state counts as a reference, and the sample box holds the
+core. The bound is for one step, and does not need r to stay constant: z⁺ is the distance from where r⁺ lets x rest.
 """
 
 from dataclasses import replace
@@ -17,6 +20,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..controller.safeguards import Safeguards, sum_error
+from ..problem.frame import Frame
 from ..problem.guard import Guard, room
 from ..problem.model import Model
 from .regions import rounding
@@ -90,18 +94,19 @@ def contraction_of(guard: Guard, model: Model) -> Contraction:
     )
 
 
-def keeps_constraints(guard: Guard, contraction: Contraction, safeguards: Safeguards, model: Model) -> bool:
+def keeps_constraints(guard: Guard, contraction: Contraction, safeguards: Safeguards, frame: Frame) -> bool:
     """Whether the guard's law keeps the problem's constraints wherever the C may take it, and is never clipped there.
 
     A clipped input would not be the linear law that `contraction` is about.
     """
+    model = frame.model
     low = np.maximum(model.u_bounds[0], safeguards.u_bounds[0])
     high = np.minimum(model.u_bounds[1], safeguards.u_bounds[1])
     u_bounds = np.stack([low, high])
-    with_clipping = replace(model, u_bounds=u_bounds, du_bounds=safeguards.du_bounds)
+    with_clipping = frame.reordered(replace(model, u_bounds=u_bounds, du_bounds=safeguards.du_bounds))
 
     input_error = rounding(len(model.A)) * np.abs(guard.gain) @ contraction.extent
     if safeguards.du_bounds is not None:  # the sum of the previous input and its largest change is rounded too
         largest = np.abs(guard.gain) @ contraction.extent
         input_error = input_error + sum_error(u_bounds.clip(-largest, largest))
-    return room(with_clipping, guard.gain, guard.shape[:, : model.n_errors], input_error) >= 1 + contraction.doubt
+    return room(with_clipping, guard.gain, guard.shape, input_error) >= 1 + contraction.doubt

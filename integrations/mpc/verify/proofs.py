@@ -11,7 +11,10 @@ import numpy as np
 from ..controller.controller import PiecewiseAffineController, law_of
 from ..controller.safeguards import Safeguards, rate_error
 from ..problem.formulation import VIOLATION, Formulation
+from ..problem.frame import Frame, plain_frame
+from ..problem.guard import Guard
 from ..problem.model import Model
+from ..problem.plant import Plant
 from ..problem.qp import Program
 from .closed_loop import Feedback
 from .contraction import contraction_of, is_ellipsoid, keeps_constraints
@@ -62,9 +65,11 @@ def prove(controller: PiecewiseAffineController, formulation: Formulation) -> di
         claims["largest jump"] = _largest_jump(regions, "the domain")
         return claims
 
-    claims["local stability"] = _local_stability(law.safeguards, model)
+    frame = _frame_of(law.safeguards, formulation)
+    claims["local stability"] = _local_stability(law.safeguards, frame, formulation.plant)
     if len(model.rows.names):
-        guard_is_safe = law.safeguards.guard is None or claims["local stability"].proved
+        proved_everywhere = claims["local stability"].proved and frame.covers(law.safeguards.domain)
+        guard_is_safe = law.safeguards.guard is None or proved_everywhere
         refuter = _Refuter(controller, formulation, program, regions)
         claims["state bounds"] = _state_bounds(regions, formulation, refuter, guard_is_safe)
     claims["largest jump"] = _largest_jump(regions, "the feasible part of the domain")
@@ -95,18 +100,28 @@ def _lies_within(inner: np.ndarray, outer: np.ndarray) -> bool:
     return bool((inner[0] >= outer[0]).all() and (inner[1] <= outer[1]).all())
 
 
-def _local_stability(safeguards: Safeguards, model: Model) -> Claim:
-    """By induction: in the guard the input is the linear law's, unclipped, and that law leads into the guard again,
-    nearer to the equilibrium."""
+def _frame_of(safeguards: Safeguards, formulation: Formulation) -> Frame:
+    """The problem's, unless the controller's guard bounds the slow states too."""
     guard = safeguards.guard
-    if guard is None or not is_ellipsoid(guard, model):
+    bounds_all = guard is not None and len(guard.shape) == formulation.model.n_errors
+    return plain_frame(formulation.model) if bounds_all else formulation.frame
+
+
+def _local_stability(safeguards: Safeguards, frame: Frame, plant: Plant | None) -> Claim:
+    """By induction: in the guard the input is the linear law's, unclipped, and that law leads into the guard again,
+    nearer to the equilibrium. Each step of that needs the frame's parameters to lie in its core."""
+    if safeguards.guard is None:
         return Claim(False, "there is no LQR guard, as the equilibrium lies on a constraint. An offset is possible.")
+    model = frame.reordered(frame.model)
+    guard = Guard(*(matrix[:, frame.order] for matrix in safeguards.guard))
+    if not is_ellipsoid(guard, model):
+        return Claim(False, "the guard does not bound every state that matters to this problem.")
     step = contraction_of(guard, model)
     if step.plant_drift > step.rounding_drift + _FLOAT64_DRIFT:  # more than the rounding of the stored gain explains
         return Claim(False, "the guard's law does not hold this plant at the references, so there is an offset.")
     if not step.stays_inside:
         return Claim(False, f"the guard's law may not draw the state inward: its rate is {step.rate:.6g} a step.")
-    if not keeps_constraints(guard, step, safeguards, model):
+    if not keeps_constraints(guard, step, safeguards, frame):
         return Claim(False, "the guard reaches states at which its law may pass a constraint.")
 
     offset = "no offset"
@@ -116,7 +131,30 @@ def _local_stability(safeguards: Safeguards, model: Model) -> Claim:
         f"a state in the guard stays there, keeps every constraint, and converges with {offset}. "
         f"Each step leaves at most {step.rate:.4g} of the distance, in the guard's norm."
     )
-    return Claim(True, text, step.rate)
+    assert plant is not None  # a plant that is a function is only sampled
+    return Claim(True, text + _limits_of_stability(frame, plant), step.rate)
+
+
+def _limits_of_stability(frame: Frame, plant: Plant) -> str:
+    """The sentences that say where the claim of local stability ends, if it does within the sample box's references."""
+    names = [frame.model.state_names[i] for i in frame.parameters]
+    low, high = frame.core + plant.longer_operating_point[frame.parameters]
+    ranges = [f"{name} is within [{a:.6g}, {b:.6g}]" for name, a, b in zip(names, low, high, strict=True)]
+    n_slow = len(frame.slow)
+    limited = ranges if frame.share < 1 else ranges[:n_slow]
+
+    text = ""
+    if limited:
+        text += f" This holds while {' and '.join(limited)}."
+    if frame.share < 1:
+        text += " Beyond that, the plant rests too near a bound or cannot rest, and the guard is used without a proof."
+    if n_slow:
+        text += (
+            f" The distance leaves out {' and '.join(names[:n_slow])}, which hardly costs and takes about "
+            f"{1 / (1 - frame.slow_rate):,.0f} steps to come two thirds of its way. Its arrival is not proved, and the "
+            "rest of the plant follows it slightly until then."
+        )
+    return text
 
 
 class _Refuter:
