@@ -13,6 +13,8 @@ from .model import Constraints, Model
 
 _MARGIN = 0.995  # of the largest admissible radius: room for float32
 _FLOAT32_ERROR = 1e-5  # relative; well above the 6e-8 by which one number is rounded
+_SUM_ERROR = 1e-6  # of the sizes of its terms: about the most by which float32 misses a sum of ten or so
+_NEGLIGIBLE_OFFSET = 0.01  # of the radius
 _SMALLEST_RADIUS = 1e-6  # of the radius that holds the whole sample box: less counts as no room at all
 
 # A little weight on every state, also on those that cost nothing, makes the ellipsoid bounded. More of it makes the
@@ -46,7 +48,12 @@ def largest_guard(model: Model, gain: np.ndarray) -> Guard | None:
     shapes = [shape for shape in candidates if shape is not None]
     if not shapes:
         return None
-    return Guard(gain, max(shapes, key=_log_volume))
+
+    def rank(shape: np.ndarray) -> tuple[float, float]:
+        """The largest wins, among those in which rounding leaves a negligible offset."""
+        return max(_rounding_offset(model, gain, shape), _NEGLIGIBLE_OFFSET), -_log_volume(shape)
+
+    return Guard(gain, min(shapes, key=rank))
 
 
 def cost_to_go(model: Model, gain: np.ndarray, regularization: float = 0.0) -> np.ndarray:
@@ -92,6 +99,15 @@ def _largest_shape(model: Model, gain: np.ndarray, regularization: float) -> np.
     admissible = room(model, gain, shape, input_error=np.zeros(len(gain)))
     radius = min(_MARGIN * admissible, whole_box)
     return shape / radius if radius > _SMALLEST_RADIUS * whole_box else None
+
+
+def _rounding_offset(model: Model, gain: np.ndarray, shape: np.ndarray) -> float:
+    """About the share of the radius at which a step draws the state inward no more than float32 may push it out."""
+    n = model.n_errors
+    step = (shape @ (model.A + model.B @ gain))[:, :n] @ np.linalg.inv(shape[:, :n])
+    inward = max(1 - float(np.linalg.norm(step, 2)), np.finfo(float).eps)
+    input_error = _SUM_ERROR * np.abs(gain) @ np.abs(model.steady) @ model.extent[n:]
+    return float(np.linalg.norm(np.abs(shape @ model.B) @ input_error)) / inward
 
 
 def _log_volume(shape: np.ndarray) -> float:

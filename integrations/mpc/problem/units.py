@@ -6,6 +6,7 @@ Products and Cholesky factors are as exact in any units. Solvers that pivot, or 
 from typing import NamedTuple
 
 import numpy as np
+from scipy.linalg.lapack import dpstrf
 
 
 class Units(NamedTuple):
@@ -44,12 +45,15 @@ def spectral_radius(matrix: np.ndarray) -> float:
 
 
 def square_root(weight: np.ndarray) -> np.ndarray:
-    """A matrix whose square, rootᵀ root, is the positive semidefinite `weight`."""
-    has_cost = weight.diagonal() > 0
-    sizes = np.sqrt(np.where(has_cost, weight.diagonal(), 1))  # so that units do not matter to the eigensolver
-    values, vectors = np.linalg.eigh(weight / sizes / sizes[:, None])
-    root = (vectors * np.sqrt(values.clip(0))).T * sizes
-    return np.where(has_cost, root, 0)  # exactly 0, since a state that costs nothing may grow huge
+    """A matrix whose square, rootᵀ root, is the positive semidefinite `weight`.
+
+    It is the Cholesky factor with pivoting. That is as exact in any units, and comes last to a state whose weight is
+    only rounding. The column of a state that costs nothing is exactly 0, which matters since such a state may be huge.
+    """
+    factor, pivots, rank, _ = dpstrf(weight, tol=0)
+    root = np.zeros_like(weight)
+    root[:rank, pivots - 1] = np.triu(factor)[:rank]  # LAPACK counts from 1
+    return root
 
 
 def _amount_that_costs_1(weight: np.ndarray, if_free: np.ndarray) -> np.ndarray:

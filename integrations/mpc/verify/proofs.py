@@ -145,7 +145,7 @@ def _limits_of_stability(frame: Frame, plant: Plant) -> str:
 
     text = ""
     if limited:
-        text += f" This holds while {' and '.join(limited)}."
+        text += f" This holds while {', '.join(limited)}."
     if frame.share < 1:
         text += " Beyond that, the plant rests too near a bound or cannot rest, and the guard is used without a proof."
     if n_slow:
