@@ -1,8 +1,9 @@
-"""What a controller puts around its trees: the LQR guard, the limits of the input, and the trained domain.
+"""What a controller puts around its trees: the LQR guard, the limits of the input, the shield and the domain.
 
 The C computes in float32, so every number here is rounded to float32, in the direction that keeps its promise.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -11,11 +12,17 @@ from torch import Tensor
 
 from ..problem.guard import Guard
 from ..problem.model import Model
+from .shield import Shield
 
 _LARGEST = float(np.finfo(np.float32).max)
 _SMALLEST = float(np.finfo(np.float32).smallest_normal)
 _EPSILON = float(np.finfo(np.float32).eps)  # twice the largest relative error of one rounding
 _OUTWARD = np.array([[-1], [1]])  # the direction in which bounds (2, size) grow
+
+# The C's statuses. 2, for an overflow of float32, does not arise in float64.
+NOT_FINITE = 1
+OUTSIDE_DOMAIN = 3
+OUTSIDE_SHIELD = 4
 
 
 @dataclass(frozen=True)
@@ -28,6 +35,7 @@ class Safeguards:
         du_bounds: the rate limits, which bound each input's change in one step.
         previous_input: with rate limits, the index of the first of the states that hold the previous step's input.
         guard_gain, guard_shape: the two matrices of the `Guard`, the ellipsoid in which the LQR replaces the trees.
+        shield: corrects the clipped input, so that the plant keeps its constraints.
     """
 
     u_bounds: np.ndarray
@@ -36,9 +44,10 @@ class Safeguards:
     previous_input: int | None = None
     guard_gain: np.ndarray | None = None
     guard_shape: np.ndarray | None = None
+    shield: Shield | None = None
 
     @classmethod
-    def around(cls, model: Model, guard: Guard | None, domain: np.ndarray) -> "Safeguards":
+    def around(cls, model: Model, guard: Guard | None, domain: np.ndarray, shield: Shield | None = None) -> "Safeguards":
         """The model's limits, rounded so that they still hold, and the domain, rounded so that it loses no state."""
         du_bounds = None
         if model.du_bounds is not None:
@@ -51,6 +60,7 @@ class Safeguards:
             previous_input=None if du_bounds is None else model.previous,
             guard_gain=None if guard is None else round_to_float32(guard.gain),
             guard_shape=None if guard is None else round_to_float32(guard.shape),
+            shield=shield,
         )
 
     @property
@@ -69,16 +79,49 @@ class Safeguards:
         return (previous + down).clamp(low, high), (previous + up).clamp(low, high)
 
     def __call__(self, x: Tensor, values: Tensor) -> Tensor:
-        """The inputs, given the trees' `values` (..., inputs): inside the guard the LQR's instead, and then clipped."""
+        """The inputs, given the trees' `values` (..., inputs): in the guard the LQR's, then clipped and shielded."""
         if self.guard is not None:
             guard = Guard(x.new_tensor(self.guard_gain), x.new_tensor(self.guard_shape))
             values = torch.where(guard.holds(x).unsqueeze(-1), x @ guard.gain.T, values)
         low, high = self.limits(x)
-        return values.clamp(low, high)
+        u = values.clamp(low, high)
+        return u if self.shield is None else self.shield(x, u, low, high)
+
+    def wrap(self, feedback: Callable[[np.ndarray], np.ndarray]) -> Callable[[np.ndarray], np.ndarray]:
+        """Any `feedback` from states (rows, states) to inputs (rows, inputs), in the place of the trees."""
+
+        def law(x: np.ndarray) -> np.ndarray:
+            values = np.nan_to_num(feedback(x), nan=0, posinf=0, neginf=0)  # as the C does after an overflow
+            return self(torch.tensor(x, dtype=torch.float64), torch.tensor(values, dtype=torch.float64)).numpy()
+
+        return law
+
+    def status(self, x: np.ndarray, u: np.ndarray | None = None) -> np.ndarray:
+        """(...,): the C's status at the states (..., states), given the law's inputs there.
+
+        Without `u` the shield starts from the input 0. Only a look-ahead, whose sweeps may miss a move, can then differ.
+        """
+        low, high = self.domain
+        status = np.where(((x < low) | (x > high)).any(axis=-1), OUTSIDE_DOMAIN, 0)
+        if self.shield is not None:
+            states = torch.tensor(np.array(x, np.float64))
+            if u is None:
+                moves = self(states, states.new_zeros((*x.shape[:-1], self.u_bounds.shape[1])))
+            else:
+                moves = torch.tensor(np.array(u, np.float64))
+            is_kept = self.shield.excess(states, moves).numpy() <= self.shield.slack
+            status = np.where(is_kept, status, OUTSIDE_SHIELD)
+        return np.where(np.isfinite(x).all(axis=-1), status, NOT_FINITE)
+
+    def share_held(self, x: np.ndarray) -> float:
+        """The share of the states (rows, states) that are in the shield's set."""
+        return float(np.mean(self.status(x) != OUTSIDE_SHIELD))
 
     def tables(self) -> dict[str, np.ndarray]:
         """The arrays by name, as the C has them: in float32, with its largest number for no bound."""
         arrays = {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+        if self.shield is not None:
+            arrays |= self.shield.tables()
         return {name: array.clip(-_LARGEST, _LARGEST).astype(np.float32) for name, array in arrays.items()}
 
     @property

@@ -1,0 +1,176 @@
+"""The shield: linear rows on the state and the input, and the correction that makes a move keep them.
+
+The rows come from `distill/shield_design.py`, and `verify/invariance.py` proves what follows from them. This file and
+`shield_c.py` take the same steps, in torch and in C:
+
+1. A move that keeps all rows stays as it is.
+2. Each *sweep* projects the move onto one half-space that sums up the rows that it breaks. That brings it near to the
+   nearest move that keeps them.
+3. The inputs are clipped *in turn*, each by the rows in which it is the last input. If the earlier inputs' rows say
+   what the later inputs can make up for, this finds a move whenever there is one.
+4. If a row is still broken, the state is outside the shield's set. The correction is then cut short where it would
+   break another row, or break one further than the uncorrected move does.
+"""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ..problem.guard import Guard, room
+from ..problem.model import Constraints, Model
+
+_GUARD_MARGIN = 0.995  # of the largest radius that the rows admit: room for float32
+_CHUNK = 256  # states whose rows are evaluated at a time, so that the values stay in the cache
+
+
+@dataclass(frozen=True)
+class Shield:
+    """low ≤ rows @ [x[states], u] ≤ high. All arrays hold values that float32 holds exactly.
+
+    Attributes:
+        states: the indices of the states that the rows read.
+        rows: (rows, those states + inputs).
+        bounds: (2, rows), low and high, which may be infinite.
+        slack: a row that is passed by no more than this counts as kept.
+        weights: (inputs,), how much of a sweep's correction each input takes: the square of its scale.
+        sweeps: their number.
+        in_turn: whether the inputs are then clipped in turn.
+    """
+
+    states: tuple[int, ...]
+    rows: np.ndarray
+    bounds: np.ndarray
+    slack: float
+    weights: np.ndarray
+    sweeps: int
+    in_turn: bool
+
+    @property
+    def on_inputs(self) -> np.ndarray:
+        """(rows, inputs)."""
+        return self.rows[:, len(self.states) :]
+
+    @property
+    def turns(self) -> np.ndarray:
+        """(rows,): the last input in each row, or -1 if it has none."""
+        return np.where(self.on_inputs != 0, np.arange(len(self.weights)), -1).max(axis=1)
+
+    @property
+    def multiply_adds(self) -> int:
+        """In the worst case. Beside sweeps and turns the rows are checked three times, and step 4 reads them twice."""
+        return (5 + self.in_turn) * self.rows.size + self.sweeps * (self.rows.size + self.on_inputs.size)
+
+    @property
+    def nbytes(self) -> int:
+        return np.float32().nbytes * sum(table.size for table in self.tables().values())
+
+    def tables(self) -> dict[str, np.ndarray]:
+        tables = {"shield_rows": self.rows, "shield_bounds": self.bounds}
+        if self.sweeps:
+            tables["shield_weights"] = self.weights[None]
+        return tables
+
+    def __call__(self, x: Tensor, u: Tensor, low: Tensor, high: Tensor) -> Tensor:
+        """The moves u (..., inputs) at the states x (..., states), corrected within their limits `low` and `high`."""
+        broken = self.excess(x, u) > 0
+        if not broken.any():
+            return u
+        corrected = u.clone()
+        corrected[broken] = self._corrected(x[broken], u[broken], low[broken], high[broken])
+        return corrected
+
+    @torch.no_grad()
+    def excess(self, x: Tensor, u: Tensor) -> Tensor:
+        """(...,): the most by which a row is passed. It is negative if all are kept with room."""
+        low, high = x.new_tensor(self.bounds)
+        rows = x.new_tensor(self.rows.T)
+        variables = torch.cat([x[..., list(self.states)], u], dim=-1).reshape(-1, len(rows))
+        worst = []
+        for chunk in variables.split(_CHUNK):
+            values = chunk @ rows
+            worst.append(torch.maximum((values - high).amax(-1), (low - values).amax(-1)))
+        return torch.cat(worst).reshape(u.shape[:-1])
+
+    def constraints(self, n_states: int) -> Constraints:
+        """The rows, as constraints on the whole state."""
+        now = np.zeros((len(self.rows), n_states))
+        now[:, list(self.states)] = self.rows[:, : len(self.states)]
+        names = np.full(len(now), "the shield", object)
+        return Constraints(now, self.on_inputs, np.zeros_like(now), self.bounds.T, names)
+
+    def _corrected(self, x: Tensor, u: Tensor, low: Tensor, high: Tensor) -> Tensor:
+        """Steps 2 to 4, for a batch (batch, size)."""
+        from_states = x[:, list(self.states)] @ x.new_tensor(self.rows[:, : len(self.states)].T)
+        lowest, highest = x.new_tensor(self.bounds)
+        rows = _InputRows(x.new_tensor(self.on_inputs), lowest - from_states, highest - from_states)
+
+        moved = u
+        for _ in range(self.sweeps):
+            moved = rows.swept(moved, low, high, x.new_tensor(self.weights))
+        if self.in_turn:
+            for j in range(u.shape[1]):
+                moved = rows.take(self.turns == j).clipped(moved, j).clamp(low, high)
+
+        outside = rows.beyond(moved).abs().amax(-1, keepdim=True) > self.slack
+        cut_short = u + rows.harmless_share(u, moved, self.slack) * (moved - u)
+        moved = torch.where(outside, cut_short.clamp(low, high), moved)
+        return torch.where(moved.isfinite().all(-1, keepdim=True), moved, u)
+
+
+@dataclass(frozen=True)
+class _InputRows:
+    """The rows at a batch of states: low ≤ matrix @ u ≤ high, with bounds (batch, rows)."""
+
+    matrix: Tensor
+    low: Tensor
+    high: Tensor
+
+    def take(self, mask: np.ndarray) -> "_InputRows":
+        which = np.flatnonzero(mask).tolist()
+        return _InputRows(self.matrix[which], self.low[:, which], self.high[:, which])
+
+    def beyond(self, u: Tensor) -> Tensor:
+        """(batch, rows): how far each row is above its upper bound, or below its lower one, which is negative."""
+        values = u @ self.matrix.T
+        return values - values.clamp(self.low, self.high)
+
+    def swept(self, u: Tensor, low: Tensor, high: Tensor, weights: Tensor) -> Tensor:
+        """Projected onto the sum of the broken rows, each weighted by its excess. An input at a limit stays there."""
+        beyond = self.beyond(u) * self.matrix.any(dim=1)
+        slope = beyond @ self.matrix
+        is_stuck = torch.where(slope > 0, u <= low, u >= high)
+        direction = torch.where(is_stuck, 0, slope * weights)
+        descent = (direction * slope).sum(-1, keepdim=True)
+        length = beyond.square().sum(-1, keepdim=True) / torch.where(descent > 0, descent, 1)
+        return (u - length * direction).clamp(low, high)
+
+    def clipped(self, u: Tensor, j: int) -> Tensor:
+        """With input j in the interval that the rows leave it. If they conflict it goes between their two demands."""
+        if len(self.matrix) == 0:
+            return u
+        rest = u[:, :j] @ self.matrix[:, :j].T
+        slope = self.matrix[:, j]
+        floor = ((torch.where(slope > 0, self.low, self.high) - rest) / slope).amax(-1, keepdim=True)
+        ceiling = ((torch.where(slope > 0, self.high, self.low) - rest) / slope).amin(-1, keepdim=True)
+        value = u[:, j : j + 1].clamp(torch.minimum(floor, ceiling), torch.maximum(floor, ceiling))
+        return torch.cat([u[:, :j], value, u[:, j + 1 :]], dim=1)
+
+    @torch.no_grad()
+    def harmless_share(self, start: Tensor, end: Tensor, slack: float) -> Tensor:
+        """(batch, 1): how much of the way leaves each row within its bounds, or no further out than at the start."""
+        values = start @ self.matrix.T
+        change = (end - start) @ self.matrix.T
+        space = torch.where(change > 0, self.high - values, values - self.low).clamp(min=0) + slack
+        return (space / change.abs()).amin(-1, keepdim=True).clamp(max=1)
+
+
+def guard_within(shield: Shield | None, guard: Guard | None, model: Model) -> Guard | None:
+    """The guard, shrunk if need be so that the shield never corrects its law. None if that leaves nothing of it."""
+    if shield is None or guard is None:
+        return guard
+    shielded = replace(model, rows=shield.constraints(len(model.A)), du_bounds=None)
+    radius = room(shielded, guard.gain, guard.shape, input_error=np.zeros(len(guard.gain)))
+    scale = min(_GUARD_MARGIN * radius, 1)
+    return guard._replace(shape=guard.shape / scale) if scale > 0 else None

@@ -1,0 +1,144 @@
+"""Which shield a problem gets: one around an invariant polytope if that is found and proved, or else a look-ahead."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..controller.safeguards import Safeguards, round_inward, round_to_float32
+from ..controller.shield import Shield, guard_within
+from ..problem.formulation import Formulation
+from ..problem.guard import Guard
+from ..problem.linear_formulation import LinearFormulation
+from ..verify.closed_loop import feasible_starts, simulate
+from ..verify.invariance import flaw_of
+from ..verify.subplant import Halfspaces, Subplant, constrained_states
+from ..verify.vertices import PolytopeError
+from .shield_lookahead import lookahead_rows
+from .shield_polytope import SLACK, PolytopeSearch
+
+_CONTRACTIONS = (0.99, 0.997, 0.999)  # each gives a larger set than the one before, with more rows
+_AMPLE_SHARE = 0.96  # of the feasible sample states: a set that holds so many ends the search
+_LEAST_SHARE = 0.8  # and one that holds fewer would override the MPC too often
+_MOST_DIMENSIONS = 8  # of states and inputs together
+
+_STARTS = 2000  # feasible sample states, on which a set's share is measured
+_RUNS = 100  # of the exact controller, which show how far states and inputs go
+_RUN_STEPS = 100
+_REACH = 2  # times as far as that is left free
+
+_SWEEPS_BEFORE_TURNS = 3
+_LOOKAHEAD_SWEEPS = 8
+_LOOKAHEAD_SLACK = 1e-3  # of a constraint's scale: what the sweeps may leave
+_ROW_ERROR = 2.0**-20  # a polytope's rows are scaled so that each may be rounded by this, and one slack serves all
+_SAME_ROW = 9  # decimals in which two sides of one row agree
+
+
+def design_shield(formulation: Formulation, max_bytes: float = np.inf) -> Shield | None:
+    """None unless the problem is a linear MPC with hard constraints, and a shield fits into `max_bytes`."""
+    if not isinstance(formulation, LinearFormulation) or formulation.soft_weight is not None:
+        return None
+    if len(formulation.model.rows.names) == 0:
+        return None
+
+    rng = np.random.default_rng(0)  # a problem has one shield, whatever the seed of its trees
+    guard = formulation.guard(rng)
+    starts = feasible_starts(formulation, _STARTS, rng).x
+    visited = _visited(formulation, starts[:_RUNS], guard)
+
+    best = None
+    best_share = _LEAST_SHARE
+    for shield in _polytope_shields(formulation, visited):
+        if shield.nbytes > max_bytes:
+            break
+        safeguards = Safeguards.around(formulation.model, None, formulation.model.sample_box, shield)
+        share = safeguards.share_held(starts)
+        spares_guard = guard is None or guard_within(shield, guard, formulation.model) is not None
+        if share > best_share and spares_guard and flaw_of(safeguards, formulation) is None:
+            best = shield
+            best_share = share
+        if best_share >= _AMPLE_SHARE:
+            break
+    if best is not None:
+        return best
+    shield = _lookahead_shield(formulation, visited)
+    return shield if shield.nbytes <= max_bytes else None
+
+
+def _visited(formulation: Formulation, starts: np.ndarray, guard: Guard | None) -> np.ndarray:
+    """(points, states + inputs): two corners of the sample box, and where the exact controller goes."""
+    expert = formulation.expert(recover=True)
+    runs = simulate(formulation, lambda x: expert(x, False).u, starts, guard, _RUN_STEPS, record=True)
+    on_the_way = np.hstack([runs.visits.x, runs.visits.u])[~runs.diverged[runs.visits.run]]
+    largest_moves = np.outer([-1, 1], formulation.input_range).clip(*formulation.model.u_bounds)
+    return np.vstack([np.hstack([formulation.model.sample_box, largest_moves]), on_the_way])
+
+
+def _polytope_shields(formulation: Formulation, visited: np.ndarray) -> Iterator[Shield]:
+    """Ever larger ones, while the budget lasts."""
+    try:
+        subplant = Subplant(formulation)
+        if subplant.n_states == 0 or len(subplant.units) > _MOST_DIMENSIONS:
+            return
+        variables = visited[:, _columns(formulation, subplant.states)]
+        farthest = (np.abs(variables - subplant.centre) / subplant.units).max(axis=0)
+        search = PolytopeSearch(subplant, formulation.model, _REACH * farthest.clip(min=1))
+    except PolytopeError:
+        return
+    for contraction in _CONTRACTIONS:
+        try:
+            halfspaces = search.shield_rows(contraction)
+        except PolytopeError:
+            continue  # a slow plant may need a milder contraction
+        rows, bounds = _two_sided(halfspaces, subplant, search.extent)
+        sweeps = _SWEEPS_BEFORE_TURNS if formulation.n_inputs > 1 else 0
+        yield _stored(formulation, subplant.states, rows, bounds, SLACK * _ROW_ERROR, sweeps, in_turn=True)
+
+
+def _two_sided(halfspaces: Halfspaces, subplant: Subplant, extent: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Rows and their bounds (2, rows) in the user's units, where opposite half-spaces share a row."""
+    scales = subplant.row_errors(halfspaces.normals / subplant.units, extent) / _ROW_ERROR
+    normals = halfspaces.normals / scales[:, None]
+    limits = halfspaces.limits / scales
+    signs = np.sign(normals[np.arange(len(normals)), (normals != 0).argmax(axis=1)])
+    normals = normals * signs[:, None]
+    _, first, row_of = np.unique(normals.round(_SAME_ROW), axis=0, return_index=True, return_inverse=True)
+
+    bounds = np.full((2, len(first)), [[-np.inf], [np.inf]])
+    np.maximum.at(bounds[0], row_of[signs < 0], -limits[signs < 0])
+    np.minimum.at(bounds[1], row_of[signs > 0], limits[signs > 0])
+    rows = normals[first] / subplant.units
+    return rows, bounds + rows @ subplant.centre
+
+
+def _lookahead_shield(formulation: LinearFormulation, visited: np.ndarray) -> Shield:
+    reach = _REACH * np.abs(visited).max(axis=0)
+    rows, bounds = lookahead_rows(formulation.model, formulation.scales, formulation.horizon, reach)
+    states = constrained_states(formulation.model)
+    rows = rows[:, _columns(formulation, states)]
+    return _stored(formulation, states, rows, bounds, _LOOKAHEAD_SLACK, _LOOKAHEAD_SWEEPS, in_turn=False)
+
+
+def _columns(formulation: Formulation, states: tuple[int, ...]) -> list[int]:
+    """The places of these states, and of all inputs, in [x, u]."""
+    return [*states, *range(formulation.n_states, formulation.n_states + formulation.n_inputs)]
+
+
+def _stored(
+    formulation: Formulation,
+    states: tuple[int, ...],
+    rows: np.ndarray,
+    bounds: np.ndarray,
+    slack: float,
+    sweeps: int,
+    in_turn: bool,
+) -> Shield:
+    """With its numbers rounded to float32."""
+    return Shield(
+        states=states,
+        rows=round_to_float32(rows),
+        bounds=round_inward(bounds),
+        slack=float(np.float32(slack)),
+        weights=round_to_float32(formulation.input_range**2),
+        sweeps=sweeps,
+        in_turn=in_turn,
+    )

@@ -1,0 +1,61 @@
+"""Small polytopes around 0, by qhull: their vertices, and which of their rows are needed.
+
+A polytope is `normals @ v ≤ limits`. Its *poles* are the normals divided by their limits. Each facet of the poles'
+convex hull is a vertex of the polytope, and each vertex of that hull is a row that is needed.
+"""
+
+import numpy as np
+from scipy.spatial import ConvexHull, QhullError
+
+ACCURACY = 1e-7  # of a row's limit: no vertex is further from the rows that it lies on
+
+_MOST_ROWS = 1000
+# Each further dimension multiplies the vertices by about 4. This allows 488 rows in 6 dimensions, and 30 in 8.
+_ROW_BUDGET = 2_000_000
+
+
+class PolytopeError(Exception):
+    """The polytope does not hold 0 inside, or is unbounded, too large or too ill-conditioned."""
+
+
+def vertices(normals: np.ndarray, limits: np.ndarray) -> np.ndarray:
+    """(vertices, dimensions). Some may be repeated."""
+    poles = _poles(normals, limits)
+    size = poles.shape[1]
+    if len(poles) > min(_MOST_ROWS, _ROW_BUDGET / 4**size):
+        raise PolytopeError(f"{len(poles)} rows in {size} dimensions are too many")
+    if size == 1:
+        if not poles.min() < 0 < poles.max():
+            raise PolytopeError("it is unbounded")
+        return 1 / np.array([[poles.min()], [poles.max()]])
+
+    hull = _hull(poles)
+    distances = -hull.equations[:, -1:]
+    if not (distances > 0).all():
+        raise PolytopeError("it is unbounded")
+    points = hull.equations[:, :-1] / distances
+    on_own_rows = np.einsum("vi,vri->vr", points, poles[hull.simplices])
+    if np.abs(on_own_rows - 1).max() > ACCURACY:
+        raise PolytopeError("its vertices cannot be found accurately")
+    return points
+
+
+def needed_rows(normals: np.ndarray, limits: np.ndarray) -> np.ndarray:
+    """(rows,) of bool: the others follow from these."""
+    poles = _poles(normals, limits)
+    indices = [poles.argmin(), poles.argmax()] if poles.shape[1] == 1 else _hull(poles).vertices
+    return np.isin(np.arange(len(poles)), indices)
+
+
+def _poles(normals: np.ndarray, limits: np.ndarray) -> np.ndarray:
+    if not (limits > 0).all():
+        raise PolytopeError("the equilibrium is not inside")
+    return np.asarray(normals / limits[:, None])
+
+
+def _hull(points: np.ndarray) -> ConvexHull:
+    """QJ moves the points by a few roundings, the same way each time, so that none lie in one plane by accident."""
+    try:
+        return ConvexHull(points, qhull_options="QJ")
+    except QhullError:
+        raise PolytopeError("qhull failed") from None
