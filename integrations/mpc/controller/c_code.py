@@ -1,11 +1,11 @@
-"""A law as one C99 file: its trees' own C, and around that the guard, the limits and a self-test."""
+"""A law as one C99 file: its trees' own C, and around that the guard, the limits, the shield and a self-test."""
 
 import numpy as np
 
 from raddt_layer.export import to_c, to_c_header
 
 from . import c_templates as templates
-from . import loop_code
+from . import loop_code, shield_c
 from .c_tables import FLOAT_BYTES, table_text
 from .law import Law
 
@@ -21,7 +21,7 @@ _TEST_TOLERANCE = 1e-5  # of the spread of each input: room for the rounding of 
 def source(law: Law, name: str) -> str:
     _check_name(law, name)
     sizes = _sizes(law)
-    opening = [templates.COMMENT.format(**sizes), templates.PROTOTYPES.format(), loop_code.declarations(law)]
+    opening = [_comment(law), templates.PROTOTYPES.format(), loop_code.declarations(law)]
     # The trees hold float32 already, and the report's proofs allow for its rounding.
     trees = [to_c(tree, f"{name}_tree{j}", check_precision=False) for j, tree in enumerate(law.trees)]
     closing = [
@@ -38,7 +38,7 @@ def source(law: Law, name: str) -> str:
 def header(law: Law, name: str) -> str:
     _check_name(law, name)
     sizes = _sizes(law)
-    comment = templates.COMMENT.format(**sizes)
+    comment = _comment(law)
     prototypes = [templates.PROTOTYPES.format(), loop_code.size_macros(law), loop_code.declarations(law)]
     text = templates.HEADER.format(**sizes, comment=comment, prototypes="\n".join(prototypes))
     return _named([text], name)
@@ -47,6 +47,11 @@ def header(law: Law, name: str) -> str:
 def _check_name(law: Law, name: str) -> None:
     """A controller may have the names that a tree may have, so a tree's export is left to refuse the others."""
     to_c_header(law.trees[0], name)
+
+
+def _comment(law: Law) -> str:
+    shield_comment = "" if law.safeguards.shield is None else shield_c.COMMENT
+    return templates.COMMENT.format(**_sizes(law), shield_comment=shield_comment)
 
 
 def _named(pieces: list[str], name: str) -> str:
@@ -64,12 +69,13 @@ def _sizes(law: Law) -> dict[str, int]:
 
 
 def _ram_bytes(law: Law) -> int:
-    """The caller's x and u, the array `value`, the arrays of one tree, and the calls."""
+    """The caller's x and u, the array `value`, the arrays of one tree and of the shield, and the calls."""
     n_states = len(law.state_names)
     n_inputs = len(law.trees)
     clips_states = any(tree.input_clip is not None for tree in law.trees)
     in_tree = 1 + n_states if clips_states else 1
-    return (n_states + 2 * n_inputs + in_tree) * FLOAT_BYTES + _CALL_BYTES
+    in_shield = 0 if law.safeguards.shield is None else shield_c.stack_floats(law.safeguards.shield)
+    return (n_states + 2 * n_inputs + in_tree + in_shield) * FLOAT_BYTES + _CALL_BYTES
 
 
 def _predict_function(law: Law, sizes: dict[str, int]) -> str:
@@ -81,16 +87,29 @@ def _predict_function(law: Law, sizes: dict[str, int]) -> str:
     rates = ""
     if safeguards.du_bounds is not None:
         rates = templates.RATE_LIMITS.format(**sizes, previous=safeguards.previous_input)
-    return templates.PREDICT.format(**sizes, trees=trees, guard=guard, rates=rates)
+    shield = ""
+    shield_functions = ""
+    if safeguards.shield is not None:
+        shield = shield_c.call(safeguards.shield, safeguards.previous_input)
+        shield_functions = shield_c.functions(safeguards.shield)
+    return templates.PREDICT.format(
+        **sizes, trees=trees, guard=guard, rates=rates, shield=shield, shield_functions=shield_functions
+    )
 
 
 def _self_test_function(law: Law, sizes: dict[str, int]) -> str:
     rng = np.random.default_rng(0)  # the same law always gives the same file
     x = _test_states(law.safeguards.domain, rng)
-    low, high = _accepted_inputs(law, x, rng)
+    nearby = x + _TEST_MOVE * np.abs(x) * rng.choice([-1, 1], (_TEST_NEIGHBOURS, *x.shape))
+    u = law(nearby)
+    status = law.safeguards.status(nearby, u)
+    is_clear = (status == status[0]).all(axis=0)  # on the border of the shield's set, rounding decides the status
+    x = x[is_clear]
+    status = status[:1, is_clear]
+    low, high = _accepted_inputs(u[:, is_clear])
     loop_test, loop_test_bytes = loop_code.self_test(law)
-    flash_bytes = sizes["nbytes"] + loop_test_bytes + FLOAT_BYTES * (x.size + low.size + high.size)
-    tables = table_text({"test_x": x, "test_low": low, "test_high": high})
+    flash_bytes = sizes["nbytes"] + loop_test_bytes + FLOAT_BYTES * (x.size + low.size + high.size + status.size)
+    tables = table_text({"test_x": x, "test_low": low, "test_high": high, "test_status": status})
     return templates.SELF_TEST.format(
         **sizes, tables=tables, count=len(x), flash_bytes=flash_bytes, loop_test=loop_test
     )
@@ -105,12 +124,11 @@ def _test_states(domain: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return np.vstack([inside.clip(low, high), beyond]).astype(np.float32).astype(np.float64)
 
 
-def _accepted_inputs(law: Law, x: np.ndarray, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+def _accepted_inputs(u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The lowest and highest inputs (tests, inputs) that pass the self-test.
 
-    They span the inputs at slightly moved states, so that rounding onto the other side of a split is no failure.
+    They span the inputs u (neighbours, tests, inputs) at slightly moved states, so that rounding onto the other side of
+    a split is no failure.
     """
-    signs = rng.choice([-1, 1], (_TEST_NEIGHBOURS, *x.shape))
-    u = law(x + _TEST_MOVE * np.abs(x) * signs)
     tolerance = _TEST_TOLERANCE * np.ptp(u, axis=(0, 1))
     return u.min(axis=0) - tolerance, u.max(axis=0) + tolerance

@@ -12,7 +12,7 @@ The comments of the trees in the .c file name them.
  *            1 if a state is NaN or infinite, or 2 if a sum overflows: u is then the allowed input nearest to 0,
  *            3 if the state is outside the domain that it was trained on: u is then the law's, which may be poor.
  * In every case u is within its bounds.
- *
+{shield_comment} *
  * Tables: {nbytes} bytes. Worst case: {multiply_adds} multiply-adds. No heap, recursion or global state.
  * With -D@_SELF_TEST there is also @_self_test, which returns the number of test vectors that fail.
  */
@@ -70,7 +70,7 @@ static float @_between(float value, float low, float high)
     return value > high ? high : value;
 }}
 
-int @_predict(const float *x, float *u)
+{shield_functions}int @_predict(const float *x, float *u)
 {{
     float value[{n_inputs}];
     int status = 0, outside = 0;
@@ -81,7 +81,7 @@ int @_predict(const float *x, float *u)
         if (status != 0 || !@_finite(value[j]))
             value[j] = 0;{rates}
         value[j] = @_between(value[j], @_READ(@_u_bounds, j), @_READ(@_u_bounds, {n_inputs}u + j));
-    }}
+    }}{shield}
     memcpy(u, value, sizeof value);
     return status != 0 ? status : 3 * outside;
 }}
@@ -129,7 +129,7 @@ int @_self_test(void)
     for (uint32_t k = 0; k < {count}u; ++k) {{
         for (uint32_t i = 0; i < {n_states}u; ++i)
             x[i] = @_READ(@_test_x, k * {n_states}u + i);
-        int wrong = @_predict(x, u) != (k + 1 < {count}u ? 0 : 3); /* the last state is outside the domain */
+        int wrong = @_predict(x, u) != (int)@_READ(@_test_status, k);
         for (uint32_t j = 0; j < {n_inputs}u; ++j)
             wrong |= !(u[j] >= @_READ(@_test_low, k * {n_inputs}u + j) \
 && u[j] <= @_READ(@_test_high, k * {n_inputs}u + j));

@@ -12,7 +12,7 @@ from ..problem.linear_formulation import LinearFormulation
 from ..verify.closed_loop import feasible_starts, simulate
 from ..verify.invariance import flaw_of
 from ..verify.subplant import Halfspaces, Subplant, constrained_states
-from ..verify.vertices import PolytopeError
+from ..verify.vertices import PolytopeError, TooLarge
 from .shield_lookahead import lookahead_rows
 from .shield_polytope import SLACK, PolytopeSearch
 
@@ -87,6 +87,8 @@ def _polytope_shields(formulation: Formulation, visited: np.ndarray) -> Iterator
     for contraction in _CONTRACTIONS:
         try:
             halfspaces = search.shield_rows(contraction)
+        except TooLarge:
+            return
         except PolytopeError:
             continue  # a slow plant may need a milder contraction
         rows, bounds = _two_sided(halfspaces, subplant, search.extent)

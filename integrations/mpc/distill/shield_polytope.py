@@ -12,7 +12,7 @@ import numpy as np
 
 from ..problem.model import Model
 from ..verify.subplant import Halfspaces, Subplant
-from ..verify.vertices import PolytopeError, needed_rows, vertices
+from ..verify.vertices import PolytopeError, TooLarge, check_size, needed_rows, vertices
 
 # In units of a row's rounding error. The proof widens a row by slack + 1, and narrows it by 1. The rest of each margin
 # is for storing the row in float32.
@@ -23,7 +23,7 @@ _FOUND_MARGIN = 5.0
 _PRESENT_BOX = 1.25  # of the box that holds the set. A state beyond is outside, so the rounding errors have a bound
 _ROUNDS = 150
 _MOST_WORK = 400_000  # vertices and projected rows, over all rounds
-_MOST_PAIRS = 20_000  # of rows, when one input is projected out
+_MOST_PAIRS = 20_000  # of rows, when one input is projected out into 5 dimensions. Each further one allows a quarter
 _NEGLIGIBLE = 1e-10  # of a row's largest entry: what is left of a sum that should be 0
 
 
@@ -63,6 +63,7 @@ class PolytopeSearch:
         region = self._start
         for _ in range(_ROUNDS):
             region = region.take(needed_rows(*region.join(premises))[: len(region.limits)])
+            check_size(len(region.limits), len(self.subplant.units))  # or the proof would refuse it
             points = vertices(*region.join(premises))
             self._spend(len(points))
             first_turn, later_turns = self._rows_in_turn(region, contraction)
@@ -100,8 +101,8 @@ class PolytopeSearch:
         both /= np.abs(both[:, [column]])
         ceilings = np.flatnonzero(both[:, column] > 0)[:, None]
         floors = np.flatnonzero(both[:, column] < 0)
-        if ceilings.size * floors.size > _MOST_PAIRS:
-            raise PolytopeError("it has too many rows")
+        if ceilings.size * floors.size > _MOST_PAIRS / 4 ** max(column - 5, 0):
+            raise TooLarge("it has too many rows")
         self._spend(ceilings.size * floors.size)
         are_limits = (ceilings >= len(rows)) & (floors >= len(rows))  # by themselves they always leave a value
         return _cleaned((both[ceilings] + both[floors])[~are_limits])
@@ -164,7 +165,7 @@ class PolytopeSearch:
     def _spend(self, work: int) -> None:
         self._work += work
         if self._work > _MOST_WORK:
-            raise PolytopeError("the search takes too long")
+            raise TooLarge("the search takes too long")
 
 
 def _as_rows(halfspaces: Halfspaces) -> np.ndarray:

@@ -10,20 +10,29 @@ from scipy.spatial import ConvexHull, QhullError
 ACCURACY = 1e-7  # of a row's limit: no vertex is further from the rows that it lies on
 
 _MOST_ROWS = 1000
-# Each further dimension multiplies the vertices by about 4. This allows 488 rows in 6 dimensions, and 30 in 8.
-_ROW_BUDGET = 2_000_000
+# Each further dimension multiplies the vertices by about 4. This allows 366 rows in 7 dimensions, and 91 in 8.
+_ROW_BUDGET = 6_000_000
 
 
 class PolytopeError(Exception):
     """The polytope does not hold 0 inside, or is unbounded, too large or too ill-conditioned."""
 
 
+class TooLarge(PolytopeError):
+    """Work on the polytope would take too long."""
+
+
+def check_size(n_rows: int, size: int) -> None:
+    """Refuse a polytope whose vertices would take more than some seconds."""
+    if n_rows > min(_MOST_ROWS, _ROW_BUDGET / 4**size):
+        raise TooLarge(f"{n_rows} rows in {size} dimensions are too many")
+
+
 def vertices(normals: np.ndarray, limits: np.ndarray) -> np.ndarray:
     """(vertices, dimensions). Some may be repeated."""
     poles = _poles(normals, limits)
     size = poles.shape[1]
-    if len(poles) > min(_MOST_ROWS, _ROW_BUDGET / 4**size):
-        raise PolytopeError(f"{len(poles)} rows in {size} dimensions are too many")
+    check_size(len(poles), size)
     if size == 1:
         if not poles.min() < 0 < poles.max():
             raise PolytopeError("it is unbounded")
