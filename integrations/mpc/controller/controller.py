@@ -91,7 +91,8 @@ class PiecewiseAffineController(nn.Module):
         """One C99 file that defines `int NAME_predict(const float *x, float *u)`, and test vectors.
 
         The status is 0; 1 for a state that is not finite and 2 for an overflow, where u is the allowed input nearest
-        to 0; or 3 for a state outside `domain`, where u is the law's. In every case u is within its bounds.
+        to 0; or 3 for a state outside `domain`, where u is the law's; or 4 for one outside the shield's set. In every
+        case u is within its bounds, and a shield corrects it at any finite state.
 
         The file also has the loop of `start`: the type `NAME_loop`, `NAME_init(&loop)` or
         `NAME_init_at(&loop, x0, u0)`, and `int NAME_step(&loop, y, reference, measured, u)`.

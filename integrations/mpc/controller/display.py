@@ -13,6 +13,7 @@ from ..problem import arguments
 from ..problem.guard import Guard
 from .law import Law
 from .safeguards import Safeguards
+from .shield import Shield
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -21,13 +22,15 @@ _OUTLINE_POINTS = 200  # enough for the guard's ellipse to look smooth
 
 
 def rules(law: Law, digits: int) -> str:
-    """The guard, the trees and the limits, in the order in which they apply."""
+    """The guard, the trees, the limits and the shield, in the order in which they apply."""
     state_names = [_escaped(name) for name in law.state_names]
     input_names = [_escaped(name) for name in law.input_names]
     paragraphs = [to_rules(tree, digits=digits) for tree in law.trees]  # first, since it checks `digits`
     if law.safeguards.guard is not None:
         paragraphs.insert(0, _guard_rule(law.safeguards.guard, state_names, input_names, digits))
     paragraphs.append(_limit_rules(law.safeguards, input_names, digits))
+    if law.safeguards.shield is not None:
+        paragraphs.append(_shield_rule(law.safeguards.shield, state_names, input_names))
     return "\n\n".join(paragraphs)
 
 
@@ -55,6 +58,15 @@ def _limit_rules(safeguards: Safeguards, input_names: list[str], digits: int) ->
     return "\n".join(lines)
 
 
+def _shield_rule(shield: Shield, state_names: list[str], input_names: list[str]) -> str:
+    names = ", ".join([*(state_names[i] for i in shield.states), *input_names])
+    purpose = "keep the next state in a safe set" if shield.in_turn else "look some steps ahead to the constraints"
+    return (
+        f"Last, the shield corrects the move, within those limits, if it breaks one of {len(shield.rows)} linear "
+        f"inequalities in {names}.\nThey {purpose}. If no move is found that keeps them all, the status is 4."
+    )
+
+
 def _weighted_sum(weights: np.ndarray, names: list[str], digits: int) -> str:
     terms = [f"{weight:.{digits}g}*{name}" for weight, name in zip(weights, names, strict=True) if weight]
     return " + ".join(terms).replace("+ -", "- ") or "0"
@@ -66,7 +78,7 @@ def _interval(bounds: np.ndarray, digits: int) -> str:
 
 
 def regions(law: Law, states: Sequence[int | str], input: int | str, at: Any, ax: "Axes | None") -> "Axes":
-    """Draw one input over the plane of two states that passes through the point `at`."""
+    """Draw one input over the plane of two states through the point `at`, as it is before the shield."""
     n_states = len(law.state_names)
     j = _input_index(input, law.input_names)
     point = np.zeros(n_states) if at is None else arguments.vector("at", at, n_states)

@@ -9,13 +9,13 @@ import numpy as np
 from raddt_layer import FrozenTree, checks
 
 from ..problem import arguments
-from . import loop_json
+from . import loop_json, shield_json
 from .law import Law
 from .safeguards import Safeguards, round_inward, round_to_float32
 
 _FORMAT = "raddt-controller"
 _VERSION = 2
-_KEYS_OF_VERSION_2 = ("loop",)  # a law that has none of these is written as version 1
+_KEYS_OF_VERSION_2 = ("loop", "shield")  # a law that has none of these is written as version 1
 
 _SAFEGUARD_KEYS = tuple(field.name for field in fields(Safeguards))
 _ALL_KEYS = ("format", "version", "trees", "loop", *_SAFEGUARD_KEYS)
@@ -28,7 +28,7 @@ def to_dict(law: Law) -> dict[str, Any]:
     for key in _SAFEGUARD_KEYS:
         value = getattr(law.safeguards, key)
         if value is not None:
-            document[key] = _as_json(value)
+            document[key] = shield_json.to_dict(value) if key == "shield" else _as_json(value)
     if law.loop is not None:
         document["loop"] = loop_json.to_dict(law.loop)
     if any(key in document for key in _KEYS_OF_VERSION_2):
@@ -103,6 +103,8 @@ def _read_safeguards(document: dict[str, Any], n_states: int, n_inputs: int) -> 
         shape = arguments.matrix("guard_shape", document["guard_shape"], None, n_states)
         values["guard_gain"] = round_to_float32(gain)
         values["guard_shape"] = round_to_float32(shape)
+    if document.get("shield") is not None:
+        values["shield"] = shield_json.from_dict(document["shield"], n_states, n_inputs)
     return Safeguards(**values)
 
 

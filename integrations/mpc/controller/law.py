@@ -8,7 +8,6 @@ import torch
 from raddt_layer import FrozenTree
 from raddt_layer.export import c_cost
 
-from ..problem.loop import OUTSIDE_DOMAIN
 from ..problem.loop_design import LoopDesign
 from . import loop_tables
 from .safeguards import Safeguards
@@ -32,8 +31,7 @@ class Law(NamedTuple):
 
     def status(self, x: np.ndarray) -> np.ndarray:
         """(rows,): the C's status at the finite states (rows, states)."""
-        low, high = self.safeguards.domain
-        return np.where(((x < low) | (x > high)).any(axis=1), OUTSIDE_DOMAIN, 0)
+        return self.safeguards.status(x)
 
     @property
     def loop_design(self) -> LoopDesign:
@@ -56,9 +54,11 @@ class Law(NamedTuple):
     @property
     def multiply_adds(self) -> int:
         """The work of one call of the law's C, in the worst case."""
-        in_trees = sum(c_cost(tree).multiply_adds for tree in self.trees)
+        work = sum(c_cost(tree).multiply_adds for tree in self.trees)
+        if self.safeguards.shield is not None:
+            work += self.safeguards.shield.multiply_adds
         guard = self.safeguards.guard
         if guard is None:
-            return in_trees
+            return work
         squares = len(guard.shape)  # one for each entry of shape @ x
-        return in_trees + guard.shape.size + squares + guard.gain.size
+        return work + guard.shape.size + squares + guard.gain.size

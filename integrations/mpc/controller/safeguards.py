@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..problem.guard import Guard
+from ..problem.loop import NO_SAFE_MOVE, NOT_FINITE, OUTSIDE_DOMAIN
 from ..problem.model import Model
 from .shield import Shield
 
@@ -18,11 +19,6 @@ _LARGEST = float(np.finfo(np.float32).max)
 _SMALLEST = float(np.finfo(np.float32).smallest_normal)
 _EPSILON = float(np.finfo(np.float32).eps)  # twice the largest relative error of one rounding
 _OUTWARD = np.array([[-1], [1]])  # the direction in which bounds (2, size) grow
-
-# The C's statuses. 2, for an overflow of float32, does not arise in float64.
-NOT_FINITE = 1
-OUTSIDE_DOMAIN = 3
-OUTSIDE_SHIELD = 4
 
 
 @dataclass(frozen=True)
@@ -47,7 +43,9 @@ class Safeguards:
     shield: Shield | None = None
 
     @classmethod
-    def around(cls, model: Model, guard: Guard | None, domain: np.ndarray, shield: Shield | None = None) -> "Safeguards":
+    def around(
+        cls, model: Model, guard: Guard | None, domain: np.ndarray, shield: Shield | None = None
+    ) -> "Safeguards":
         """The model's limits, rounded so that they still hold, and the domain, rounded so that it loses no state."""
         du_bounds = None
         if model.du_bounds is not None:
@@ -99,7 +97,7 @@ class Safeguards:
     def status(self, x: np.ndarray, u: np.ndarray | None = None) -> np.ndarray:
         """(...,): the C's status at the states (..., states), given the law's inputs there.
 
-        Without `u` the shield starts from the input 0. Only a look-ahead, whose sweeps may miss a move, can then differ.
+        Without `u` the shield starts from the input 0. Only a look-ahead can then differ, as sweeps may miss a move.
         """
         low, high = self.domain
         status = np.where(((x < low) | (x > high)).any(axis=-1), OUTSIDE_DOMAIN, 0)
@@ -110,12 +108,12 @@ class Safeguards:
             else:
                 moves = torch.tensor(np.array(u, np.float64))
             is_kept = self.shield.excess(states, moves).numpy() <= self.shield.slack
-            status = np.where(is_kept, status, OUTSIDE_SHIELD)
+            status = np.where(is_kept, status, NO_SAFE_MOVE)
         return np.where(np.isfinite(x).all(axis=-1), status, NOT_FINITE)
 
     def share_held(self, x: np.ndarray) -> float:
         """The share of the states (rows, states) that are in the shield's set."""
-        return float(np.mean(self.status(x) != OUTSIDE_SHIELD))
+        return float(np.mean(self.status(x) != NO_SAFE_MOVE))
 
     def tables(self) -> dict[str, np.ndarray]:
         """The arrays by name, as the C has them: in float32, with its largest number for no bound."""

@@ -18,10 +18,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..problem.frame import Frame
 from ..problem.guard import Guard, room
-from ..problem.model import Constraints, Model
+from ..problem.model import Constraints
 
-_GUARD_MARGIN = 0.995  # of the largest radius that the rows admit: room for float32
+_GUARD_MARGIN = 0.998  # of the largest radius that the rows admit: room for float32
 _CHUNK = 256  # states whose rows are evaluated at a time, so that the values stay in the cache
 
 
@@ -166,11 +167,12 @@ class _InputRows:
         return (space / change.abs()).amin(-1, keepdim=True).clamp(max=1)
 
 
-def guard_within(shield: Shield | None, guard: Guard | None, model: Model) -> Guard | None:
+def guard_within(shield: Shield | None, guard: Guard | None, frame: Frame) -> Guard | None:
     """The guard, shrunk if need be so that the shield never corrects its law. None if that leaves nothing of it."""
     if shield is None or guard is None:
         return guard
-    shielded = replace(model, rows=shield.constraints(len(model.A)), du_bounds=None)
-    radius = room(shielded, guard.gain, guard.shape, input_error=np.zeros(len(guard.gain)))
+    shielded = frame.reordered(replace(frame.model, rows=shield.constraints(len(frame.order))))
+    no_error = np.zeros(len(guard.gain))
+    radius = room(shielded, guard.gain[:, frame.order], guard.shape[:, frame.order], no_error)
     scale = min(_GUARD_MARGIN * radius, 1)
     return guard._replace(shape=guard.shape / scale) if scale > 0 else None

@@ -39,11 +39,17 @@ def methods_for(labels: Labels) -> list[Method]:
     return [Method.GRADIENT] if labels.law is None else [Method.GRADIENT, Method.EXACT_PIECES]
 
 
+def least_bytes_for(formulation: Formulation, safeguards: Safeguards) -> int:
+    """The size of a controller with one leaf for each input."""
+    loop = loop_tables.loop_to_store(formulation.loop_design, formulation.state_names, safeguards)
+    in_leaves = formulation.n_inputs * _FLOAT_BYTES * (formulation.n_states + 1)
+    return safeguards.nbytes + loop_tables.nbytes(loop) + in_leaves
+
+
 def leaves_within(max_bytes: int, formulation: Formulation, safeguards: Safeguards) -> int:
     """The most leaves that each input's tree may have. Raises ValueError if there is no room for one."""
     row_bytes = _FLOAT_BYTES * (formulation.n_states + 1)  # of a plane, or of a piece
-    loop = loop_tables.loop_to_store(formulation.loop_design, formulation.state_names, safeguards)
-    least_bytes = safeguards.nbytes + loop_tables.nbytes(loop) + formulation.n_inputs * row_bytes
+    least_bytes = least_bytes_for(formulation, safeguards)
     if max_bytes < least_bytes:
         raise ValueError(
             f"max_bytes must be at least {least_bytes} for this problem, with one leaf per input, got {max_bytes}"

@@ -15,16 +15,19 @@ from raddt_layer.progress import Progress
 
 from ..controller.controller import PiecewiseAffineController
 from ..controller.safeguards import Safeguards
+from ..controller.shield import Shield, guard_within
 from ..problem import arguments
 from ..problem.formulation import Formulation, Problem, formulation_of
 from ..problem.guard import Guard
 from ..verify.closed_loop import Trial
 from ..verify.report import Report, Tolerance, make_report
-from .building import Builder, leaves_within, methods_for
+from .building import Builder, least_bytes_for, leaves_within, methods_for
 from .sampling import Sampler
 from .selection import SAFE_MISS, Candidate, choose, evaluate, miss
+from .shield_design import design_shield
 
 _DEFAULT_BYTES = 32_000
+_SHIELD_SHARE = 0.6  # at most, of the bytes that one leaf for each input leaves
 _ROUNDS = 6  # at most. They are numbered from 0
 # If too many runs still violate, the labels' state bounds are tightened by these shares, one after the other. That
 # costs optimality, so more labels are tried first.
@@ -50,6 +53,7 @@ def distill_mpc(
     max_bytes: int | None = None,
     max_excess_cost: float = 0.005,
     max_violating: float = 0.01,
+    shield: bool = True,
     effort: float = 1.0,
     progress: bool | None = None,
 ) -> Distillation:
@@ -63,6 +67,8 @@ def distill_mpc(
         max_bytes: of the C's tables; by default 32,000. A smaller controller wins if it is nearly as good.
         max_excess_cost, max_violating: the tolerance, as shares of 1: of the exact controller's cost, and of the runs
             that pass a constraint which it keeps. No run may diverge or stall where its run arrives.
+        shield: whether a `LinearMPC` with hard constraints gets a shield, which corrects the trees' moves so that they
+            keep those. It counts in `max_bytes`, and is left out if it would take most of them.
         effort: multiplies the numbers of labelled states and of runs. At most 100.
         progress: whether to show a bar. By default it appears after three seconds, on a terminal or in a notebook.
 
@@ -76,13 +82,16 @@ def distill_mpc(
         tolerance = Tolerance.checked(max_excess_cost, max_violating)
         budget = formulation.budget.scaled(effort)
         max_bytes = _DEFAULT_BYTES if max_bytes is None else checks.integer("max_bytes", arguments.whole(max_bytes), 1)
+        checks.choice("shield", shield, (True, False))
         rng = arguments.generator(seed)
         guard = formulation.guard(rng)
-        _check_room(max_bytes, formulation, guard)
+        spare_bytes = _spare_bytes(max_bytes, formulation, guard)
+        designed = design_shield(formulation, _SHIELD_SHARE * spare_bytes) if shield else None
+        guard = guard_within(designed, guard, formulation.frame)
 
         with Progress("distill_mpc", progress) as bar:
             trial = Trial(formulation, guard, budget, rng)
-            for best in _best_after_each_round(trial, tolerance, max_bytes, rng):
+            for best in _best_after_each_round(trial, designed, tolerance, max_bytes, rng):
                 note = f"RMSE {best.measures.rmse:.2%}, violating {best.violating:.2%}"
                 bar.advance(1 / (_ROUNDS + 1), note=note)  # the report counts as one more round
             assert best is not None
@@ -96,19 +105,21 @@ def distill_mpc(
     return Distillation(best.controller, report)
 
 
-def _check_room(max_bytes: int, formulation: Formulation, guard: Guard | None) -> None:
+def _spare_bytes(max_bytes: int, formulation: Formulation, guard: Guard | None) -> int:
     """Refuse too few bytes before any state is labelled. The sample box takes the same bytes as the domain will."""
     model = formulation.model
-    leaves_within(max_bytes, formulation, Safeguards.around(model, guard, model.sample_box))
+    safeguards = Safeguards.around(model, guard, model.sample_box)
+    leaves_within(max_bytes, formulation, safeguards)
+    return max_bytes - least_bytes_for(formulation, safeguards)
 
 
 def _best_after_each_round(
-    trial: Trial, tolerance: Tolerance, max_bytes: int, rng: np.random.Generator
+    trial: Trial, shield: Shield | None, tolerance: Tolerance, max_bytes: int, rng: np.random.Generator
 ) -> Iterator[Candidate]:
     """Fit trees to the labels so far, and label the states at which they fail, until they are good enough."""
     formulation = trial.formulation
     sampler = Sampler(trial, rng)
-    safeguards = Safeguards.around(formulation.model, trial.guard, sampler.domain)
+    safeguards = Safeguards.around(formulation.model, trial.guard, sampler.domain, shield)
     builder = Builder(formulation, safeguards, max_bytes, rng)
     methods = methods_for(sampler.labels)
     tightenings = iter(_TIGHTENINGS)

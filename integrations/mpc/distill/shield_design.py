@@ -19,6 +19,7 @@ from .shield_polytope import SLACK, PolytopeSearch
 _CONTRACTIONS = (0.99, 0.997, 0.999)  # each gives a larger set than the one before, with more rows
 _AMPLE_SHARE = 0.96  # of the feasible sample states: a set that holds so many ends the search
 _LEAST_SHARE = 0.8  # and one that holds fewer would override the MPC too often
+_LEAST_GUARD = 0.25  # of its radius: a guard that is shrunk further would leave offsets to the trees
 _MOST_DIMENSIONS = 8  # of states and inputs together
 
 _STARTS = 2000  # feasible sample states, on which a set's share is measured
@@ -52,8 +53,7 @@ def design_shield(formulation: Formulation, max_bytes: float = np.inf) -> Shield
             break
         safeguards = Safeguards.around(formulation.model, None, formulation.model.sample_box, shield)
         share = safeguards.share_held(starts)
-        spares_guard = guard is None or guard_within(shield, guard, formulation.model) is not None
-        if share > best_share and spares_guard and flaw_of(safeguards, formulation) is None:
+        if share > best_share and _spares(shield, guard, formulation) and flaw_of(safeguards, formulation) is None:
             best = shield
             best_share = share
         if best_share >= _AMPLE_SHARE:
@@ -62,6 +62,14 @@ def design_shield(formulation: Formulation, max_bytes: float = np.inf) -> Shield
         return best
     shield = _lookahead_shield(formulation, visited)
     return shield if shield.nbytes <= max_bytes else None
+
+
+def _spares(shield: Shield, guard: Guard | None, formulation: Formulation) -> bool:
+    """Whether the shield leaves the plant room to come to rest, at all setpoints for which the guard is sized."""
+    if guard is None:
+        return False  # the plant rests on a bound, from which a polytope would keep it off
+    shrunk = guard_within(shield, guard, formulation.frame)
+    return shrunk is not None and _LEAST_GUARD * np.abs(shrunk.shape).max() <= np.abs(guard.shape).max()
 
 
 def _visited(formulation: Formulation, starts: np.ndarray, guard: Guard | None) -> np.ndarray:
@@ -77,7 +85,7 @@ def _polytope_shields(formulation: Formulation, visited: np.ndarray) -> Iterator
     """Ever larger ones, while the budget lasts."""
     try:
         subplant = Subplant(formulation)
-        if subplant.n_states == 0 or len(subplant.units) > _MOST_DIMENSIONS:
+        if len(subplant.units) > _MOST_DIMENSIONS:
             return
         variables = visited[:, _columns(formulation, subplant.states)]
         farthest = (np.abs(variables - subplant.centre) / subplant.units).max(axis=0)

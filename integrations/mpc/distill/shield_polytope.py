@@ -49,7 +49,7 @@ class PolytopeSearch:
         box = _box(reach)
         is_far = np.abs(model.u_bounds - subplant.centre[n:]).max(axis=0) >= (reach * subplant.units)[n:]
         self._box = box.take(np.tile(np.append(np.ones(n, bool), is_far), 2))
-        set_box = _box(reach[:n] / _PRESENT_BOX).take(np.tile(~subplant.is_measured, 2))
+        set_box = _box(reach[:n] / _PRESENT_BOX).take(np.tile(~subplant.is_given, 2))
         self._start = subplant.state_bounds().join(set_box)
 
         pushes = Halfspaces(subplant.pushes, np.ones(len(subplant.pushes)))

@@ -53,7 +53,9 @@ class _Induction:
         self.error = subplant.row_errors(shield.rows, extent)
 
         model = formulation.model
-        if safeguards.du_bounds is not None and (model.du_bounds is None or safeguards.previous_input != model.previous):
+        if safeguards.du_bounds is not None and (
+            model.du_bounds is None or safeguards.previous_input != model.previous
+        ):
             raise PolytopeError("the controller has rate limits that the problem lacks")
         limited = replace(model, u_bounds=safeguards.u_bounds, du_bounds=safeguards.du_bounds)
         signal_errors = subplant.signal_errors(extent)  # they also cover the rounding of a rate limit's sum

@@ -1,25 +1,29 @@
 """What holds for every state, not only for sampled ones. It is proved on the float32 tables, with their rounding.
 
 Each claim has a function here, which gives the argument. The bounds that it uses come from `contraction.py`, or from a
-search (`polytopes.py`) through the cells of `worst_cases.py`.
+search (`polytopes.py`) through the cells of `worst_cases.py`. The argument for a shield is in `invariance.py`.
 """
 
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
 from ..controller.controller import PiecewiseAffineController, law_of
 from ..controller.safeguards import Safeguards, rate_error
+from ..controller.shield import Shield
 from ..problem.formulation import VIOLATION, Formulation
 from ..problem.frame import Frame, plain_frame
 from ..problem.guard import Guard
-from ..problem.model import Model
+from ..problem.model import Constraints, Model
 from ..problem.plant import Plant
 from ..problem.qp import Program
-from .closed_loop import Feedback
+from .closed_loop import Feedback, feasible_starts
 from .contraction import contraction_of, is_ellipsoid, keeps_constraints
+from .invariance import flaw_of
 from .polytopes import Cell, search
-from .regions import Regions
+from .regions import Regions, rounding
+from .subplant import SIGNAL_ERROR, slow_ranges
 from .worst_cases import excess_cells, jump_cells
 
 # The rows of all the LPs of one claim. More finishes the proof for larger trees, and makes every unfinished one slower.
@@ -27,6 +31,7 @@ _STATE_BOUNDS_BUDGET = 500_000
 _JUMP_BUDGET = 1_000_000
 _NEGLIGIBLE = 1e-4  # a bound is printed in steps of 0.01 %, so a search need not go below that
 _FLOAT64_DRIFT = 1e-10  # of the guard's radius: what the proof's own arithmetic may leave
+_SHARE_STATES = 2000  # feasible sample states, of which the share in the shield's set is counted
 
 # An LP's optimum lies on the border of its cell. A counterexample must lie inside, even when rounded to float32.
 _INSIDE_CELL = 1e-4  # of the half-widths
@@ -62,7 +67,7 @@ def prove(controller: PiecewiseAffineController, formulation: Formulation) -> di
         only_sampled = Claim(False, "a plant given as a function can only be sampled.")
         claims["local stability"] = only_sampled
         claims["state bounds"] = only_sampled
-        claims["largest jump"] = _largest_jump(regions, "the domain")
+        claims["largest jump"] = _largest_jump(regions, "the domain", law.safeguards)
         return claims
 
     frame = _frame_of(law.safeguards, formulation)
@@ -71,13 +76,13 @@ def prove(controller: PiecewiseAffineController, formulation: Formulation) -> di
         proved_everywhere = claims["local stability"].proved and frame.covers(law.safeguards.domain)
         guard_is_safe = law.safeguards.guard is None or proved_everywhere
         refuter = _Refuter(controller, formulation, program, regions)
-        claims["state bounds"] = _state_bounds(regions, formulation, refuter, guard_is_safe)
-    claims["largest jump"] = _largest_jump(regions, "the feasible part of the domain")
+        claims["state bounds"] = _state_bounds(law.safeguards, regions, formulation, refuter, guard_is_safe)
+    claims["largest jump"] = _largest_jump(regions, "the feasible part of the domain", law.safeguards)
     return claims
 
 
 def _input_bounds(safeguards: Safeguards, model: Model) -> Claim:
-    """The controller's last step is to clip, so it is enough that its limits lie within the problem's."""
+    """The controller clips, and so does its shield. So it is enough that its limits lie within the problem's."""
     if not _lies_within(safeguards.u_bounds, model.u_bounds):
         return Claim(False, f"the controller clips to {safeguards.u_bounds.tolist()}, which is wider than the bounds.")
     if model.du_bounds is None:
@@ -123,6 +128,10 @@ def _local_stability(safeguards: Safeguards, frame: Frame, plant: Plant | None) 
         return Claim(False, f"the guard's law may not draw the state inward: its rate is {step.rate:.6g} a step.")
     if not keeps_constraints(guard, step, safeguards, frame):
         return Claim(False, "the guard reaches states at which its law may pass a constraint.")
+    if safeguards.shield is not None:
+        rows = _surely_kept(safeguards.shield, safeguards.guard, step.extent[np.argsort(frame.order)])
+        if not keeps_constraints(guard, step, safeguards, replace(frame, model=replace(frame.model, rows=rows))):
+            return Claim(False, "the guard reaches states at which the shield may correct its law.")
 
     offset = "no offset"
     if step.drift:
@@ -155,6 +164,14 @@ def _limits_of_stability(frame: Frame, plant: Plant) -> str:
             "rest of the plant follows it slightly until then."
         )
     return text
+
+
+def _surely_kept(shield: Shield, guard: Guard, extent: np.ndarray) -> Constraints:
+    """The shield's rows, narrowed by all that the C may round within a guard whose largest |x| is `extent`."""
+    rows = shield.constraints(len(extent))
+    sizes = (np.abs(rows.now) + np.abs(rows.input) @ np.abs(guard.gain)) @ extent
+    error = rounding(shield.rows.shape[1]) * sizes
+    return rows._replace(bounds=rows.bounds + np.outer(error, [1, -1]))
 
 
 class _Refuter:
@@ -218,8 +235,73 @@ class _Refuter:
         return Claim(False, text, share, state)
 
 
-def _state_bounds(regions: Regions, formulation: Formulation, refuter: _Refuter, guard_is_safe: bool) -> Claim:
-    """An input comes from the trees or from the guard. The search covers the trees, and local stability the guard."""
+def _state_bounds(
+    safeguards: Safeguards, regions: Regions, formulation: Formulation, refuter: _Refuter, guard_is_safe: bool
+) -> Claim:
+    """For ever, if the shield's set is invariant. Otherwise for one step, if that can be shown."""
+    if safeguards.shield is None:
+        return _one_step(regions, formulation, refuter, guard_is_safe, harm=0)
+    flaw = flaw_of(safeguards, formulation)
+    if flaw is None:
+        return _for_ever(safeguards, formulation)
+    claim = _one_step(regions, formulation, refuter, guard_is_safe, _harm(safeguards.shield, safeguards, formulation))
+    return claim._replace(text=f"{claim.text} The shield is not proved: {flaw}.")
+
+
+def _for_ever(safeguards: Safeguards, formulation: Formulation) -> Claim:
+    """The words for what `invariance.flaw_of` has found no flaw in."""
+    plant = formulation.plant
+    assert plant is not None
+    starts = feasible_starts(formulation, _SHARE_STATES, np.random.default_rng(0)).x
+    share = np.floor(1000 * safeguards.share_held(starts)) / 10
+    given = ["setpoints"]
+    if plant.B_measured.size or plant.B_unmeasured.size or plant.B_estimated.size:
+        given.append("of disturbances within their ranges")
+    text = (
+        f"from the shield's set no bound is ever passed, for any sequence of {' and '.join(given)}, whatever the trees "
+        f"say. The set holds {share:g} % of {_SHARE_STATES:,} feasible sample states; outside it the status is 4. "
+    )
+    names = formulation.state_names
+    for i, (low, high) in slow_ranges(formulation).items():
+        text += f"It holds while {names[i]} is within [{low + plant.x_op[i]:.6g}, {high + plant.x_op[i]:.6g}]. "
+    if safeguards.du_bounds is not None:
+        text += "The first previous input must be within its bounds. "
+    text += f"This is about the model and its true state, which may be off by {SIGNAL_ERROR:.0e} of its size in the set"
+    if np.linalg.matrix_rank(plant.sensors) < len(plant.A):
+        text += ": a margin for the float32 rounding of an estimator that starts at the true state, but not for noise"
+        text += " or disturbances that mislead it"
+    return Claim(True, f"{text}.", 0.0)
+
+
+def _harm(shield: Shield, safeguards: Safeguards, formulation: Formulation) -> float:
+    """The most, as a share of its scale, that the shield's correction adds to a constraint's excess in the domain.
+
+    It leaves each of its rows within its bounds or no further out than before, but for the slack. That carries over to
+    a constraint as far as one of those rows equals it.
+    """
+    model = formulation.model
+    extent = np.abs(np.hstack([safeguards.domain, safeguards.u_bounds])).max(axis=0)
+    if not np.isfinite(extent).all():
+        return np.inf
+    stored = shield.constraints(formulation.n_states)
+    rows = np.hstack([stored.now, stored.input])
+    constraints = np.hstack(model.on_step(model.rows)) / formulation.scales[:, None]
+    bounds = model.rows.bounds / formulation.scales[:, None]
+
+    # (constraints, rows). A row's value counts twice: before the correction and after it.
+    difference = np.abs(constraints[:, None] - rows) @ extent
+    is_bounded = np.isfinite(bounds)[:, None]
+    outward = (stored.bounds - np.where(is_bounded, bounds[:, None], 0)) * [-1, 1]
+    wider = np.where(is_bounded, outward, 0).max(axis=2).clip(min=0)
+    error = 2 * rounding(shield.rows.shape[1]) * np.abs(rows) @ extent
+    return shield.slack + float((2 * (difference + error) + wider).min(axis=1).max())
+
+
+def _one_step(regions: Regions, formulation: Formulation, refuter: _Refuter, guard_is_safe: bool, harm: float) -> Claim:
+    """An input comes from the trees or from the guard. The search covers the trees, and local stability the guard.
+
+    A shield may then add `harm`.
+    """
     cells = list(excess_cells(regions, formulation))
     bound = search(regions.space, cells, _NEGLIGIBLE, _STATE_BOUNDS_BUDGET, refuter.examine).value
     if refuter.refutation is not None:
@@ -227,6 +309,9 @@ def _state_bounds(regions: Regions, formulation: Formulation, refuter: _Refuter,
     if bound > VIOLATION:
         reason = "an LP failed" if bound == np.inf else f"the LPs only show an excess below {bound:.1%}"
         return Claim(False, f"{reason}, and no counterexample was found.")
+    bound += harm
+    if bound > VIOLATION:
+        return Claim(False, "they hold for the trees, but perhaps not after the shield's correction.")
     if not guard_is_safe:
         return Claim(False, "they hold for the trees, but the guard may pass one.")
     most = _percent_rounded_up(bound)
@@ -234,7 +319,7 @@ def _state_bounds(regions: Regions, formulation: Formulation, refuter: _Refuter,
     return Claim(True, text, bound)
 
 
-def _largest_jump(regions: Regions, where: str) -> Claim:
+def _largest_jump(regions: Regions, where: str, safeguards: Safeguards) -> Claim:
     """The size counts as found only if the search came to its end: a bound from before is often the whole range."""
     bound, point = search(regions.space, list(jump_cells(regions)), _NEGLIGIBLE, _JUMP_BUDGET)
     if bound == np.inf:
@@ -245,6 +330,8 @@ def _largest_jump(regions: Regions, where: str) -> Claim:
     whole_range = np.ptp(regions.space.box[:, regions.n_states :], axis=0).max()
     bound = min(bound, whole_range)  # the solver's slack must not make it more than that
     text = f"at a boundary within {where}, an input jumps by at most {_percent_rounded_up(bound)} of its range"
+    if safeguards.shield is not None:
+        text = f"before the shield corrects it, {text}"
     if point is None:
         return Claim(True, f"{text}.", bound)
     state = regions.states(point)

@@ -9,6 +9,7 @@ import torch
 
 from ..controller.controller import PiecewiseAffineController, law_of
 from ..controller.safeguards import Safeguards
+from ..controller.shield import guard_within
 from ..problem import arguments
 from ..problem.formulation import VIOLATION, Formulation, Problem, formulation_of
 from .closed_loop import Feedback, Measures, Runs, Trial
@@ -118,7 +119,7 @@ def check_controller(
     rng = arguments.generator(seed)
 
     # A run may end in the guard only if the controller has this very one. That of another plant proves nothing here.
-    guard = formulation.guard(rng)
+    guard = guard_within(law_of(controller).safeguards.shield, formulation.guard(rng), formulation.frame)
     if guard is not None and not guard.is_close(law_of(controller).safeguards.guard, formulation.half_width):
         guard = None
     trial = Trial(formulation, guard, formulation.budget.scaled(effort), rng)

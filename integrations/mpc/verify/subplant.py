@@ -1,6 +1,6 @@
 """The part of a plant on which its constraints depend. A shield's polytope lies in its states.
 
-Its *variables* are v = [states, inputs], counted from the equilibrium of the middle references, in units of the
+Its *variables* are v = [states, inputs], counted from the equilibrium of the safest references, in units of the
 half-widths. References are not among them, so what holds here holds for any sequence of setpoints.
 """
 
@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..problem.formulation import Formulation
+from ..problem.frame import safest_references
 from ..problem.model import Constraints, Model
 from .regions import rounding
 from .vertices import PolytopeError
@@ -50,16 +51,29 @@ def known_states(formulation: Formulation) -> tuple[int, ...]:
     return tuple(i for i in constrained_states(formulation.model) if i not in estimated)
 
 
+def slow_ranges(formulation: Formulation) -> dict[int, np.ndarray]:
+    """By index, the range (2,) of each slow state that has no bound itself, but moves a state that has.
+
+    A shield that steered such a state would disturb the controller. So it takes it as given, like a disturbance.
+    """
+    model = formulation.model
+    frame = formulation.frame
+    is_bounded = model.rows.after.any(axis=0)
+    box = frame.with_slow_range(model.sample_box)
+    slow = [i for i in frame.slow.tolist() if i < model.n_plant_states and not is_bounded[i]]
+    return {i: box[:, i] for i in slow if i in constrained_states(model)}
+
+
 class Subplant:
     """The next states are `step @ v + push`, for any push in the convex hull of `pushes`.
 
     The pushes are the unmeasured disturbances, or the estimated ones that stand for them in the model. They also give
-    each measured disturbance a new value, anywhere within its range.
+    each *given* state, which is a measured disturbance or a slow state, a new value anywhere within its range.
 
     Attributes:
         states: their indices in the longer state.
         centre, units: (variables,), in the user's units.
-        is_measured: (states,), which are measured disturbances.
+        is_given: (states,) of bool.
     """
 
     def __init__(self, formulation: Formulation) -> None:
@@ -71,15 +85,20 @@ class Subplant:
         self._index = list(self.states)
         self.n_states = len(self.states)
         self.n_inputs = formulation.n_inputs
+        if not self.states:
+            raise PolytopeError("the constraints depend on no state")
 
-        at_rest = model.steady @ model.sample_box[:, model.n_errors :].mean(axis=0)
+        at_rest = model.steady @ safest_references(model)
         self.centre = np.append(at_rest[self._index], model.lqr @ at_rest)
         self.units = np.append(formulation.half_width[self._index], formulation.input_range / 2)
 
         measured, estimated = _disturbance_states(formulation)
-        self.is_measured = np.isin(self.states, measured)
+        ranges = slow_ranges(formulation) | {i: model.sample_box[:, i] for i in measured}
+        given = [i for i in self.states if i in ranges]
+        self.is_given = np.isin(self.states, given)
+        self._given_box = np.array([ranges[i] for i in given]).reshape(-1, 2).T
         step = np.hstack([model.A[np.ix_(self._index, self._index)], model.B[self._index]])
-        step[self.is_measured] = 0
+        step[self.is_given] = 0
         state_units = self.units[: self.n_states]
         self.step = step * self.units / state_units[:, None]
 
@@ -87,14 +106,11 @@ class Subplant:
         unknown = [_corners(plant.unmeasured_box) @ unmeasured.T]
         if estimated:
             unknown.append(_corners(model.sample_box[:, estimated]) @ model.A[:, estimated].T)
-        renewed = _corners(model.sample_box[:, measured]) @ np.eye(len(model.A))[measured]
-        pushes = (np.vstack(unknown)[:, None] + renewed).reshape(-1, len(model.A))[:, self._index]
+        renewed = _corners(self._given_box) @ np.eye(self.n_states)[self.is_given]
+        pushes = np.vstack([np.vstack(unknown)[:, self._index] * ~self.is_given + values for values in renewed])
         self.pushes = np.unique(pushes + step @ self.centre - self.centre[: self.n_states], axis=0) / state_units
 
-        operating_point = np.zeros(len(model.A))
-        operating_point[: len(plant.A)] = plant.x_op
-        operating_point[measured] = plant.measured_op
-        self._operating_point = np.abs(np.append(operating_point[self._index], plant.u_op))
+        self._operating_point = np.abs(np.append(plant.longer_operating_point[self._index], plant.u_op))
 
     def between(self, rows: np.ndarray, low: np.ndarray, high: np.ndarray) -> Halfspaces:
         """The finite sides of low ≤ rows @ [states, inputs] ≤ high, which is in the user's units."""
@@ -120,10 +136,9 @@ class Subplant:
         return self._widened(self._on_variables(constraints), constraints.bounds.T, widening)
 
     def premises(self, limited: Model, widening: np.ndarray) -> Halfspaces:
-        """What is taken for granted: measured disturbances within their range, and previous inputs within bounds."""
+        """What is taken for granted: given states within their range, and previous inputs within bounds."""
         box = np.full((2, len(self.units)), [[-np.inf], [np.inf]])
-        measured = np.flatnonzero(self.is_measured)
-        box[:, measured] = self._model.sample_box[:, self._index][:, measured]
+        box[:, np.flatnonzero(self.is_given)] = self._given_box
         widening = widening.copy()
         if limited.du_bounds is not None:
             for j in range(self.n_inputs):
