@@ -15,6 +15,7 @@ from mpc_cases import BOUNDED, CASES, changed, distilled, problem, states_for
 from numpy.testing import assert_allclose
 from oracle import HOSTILE_NAMES, STRICT_C
 from raddt_integrations.mpc import LinearMPC, PiecewiseAffineController, distill_mpc
+from raddt_integrations.mpc.controller.controller import law_of
 
 SAMPLES = Path(__file__).parents[3] / "samples"
 
@@ -36,9 +37,10 @@ def test_c(name, optimise, tmp_path):
     x[0], x[1, 0], x[2, 0], x[3] = np.nan, np.inf, 100, 3e38
     u = np.full((len(x), len(controller.trees)), np.nan, np.float32)
     status = [library.law_predict(state.ctypes, move.ctypes) for state, move in zip(x, u, strict=True)]
-    assert status[:3] == [1, 1, 3]
-    assert status[3] in (2, 3)
-    assert not any(status[4:])
+    outside = 3 if name == "unconstrained" else 4
+    assert status[:3] == [1, 1, outside]
+    assert status[3] in (2, outside)
+    assert status[4:] == law_of(controller).status(x[4:]).tolist()
     assert_allclose(u[4:], controller(x[4:]), atol=1e-5)
     assert ((np.float64(u) >= case.get("u_min", -np.inf)) & (np.float64(u) <= case.get("u_max", np.inf))).all()
     assert "du_max" not in case or np.abs(np.float64(u[4:, 0]) - x[4:, 2]).max() <= case["du_max"]

@@ -11,7 +11,7 @@ from scipy import optimize
 
 @pytest.mark.parametrize("name", ["bounded", "polytope", "tracking"])
 def test_no_sampled_jump_exceeds_the_proved_one(name):
-    result = distilled(name, 700)
+    result = distilled(name, 700, shield=False)
     controller = result.controller
     claim = result.report.claims["largest jump"]
     formulation = formulation_of(problem(name))
@@ -39,7 +39,7 @@ def test_a_thin_fault_is_found_by_the_proof(tmp_path):
         tree["leaf_bias"] += [[0], [0.7]]
         tree["leaf_weight"] += [[[0, 0]], [[0, 0]]]
 
-    faulty = changed(distilled("bounded").controller, tmp_path, add_slice)
+    faulty = changed(distilled("bounded", shield=False).controller, tmp_path, add_slice)
     claims = check_controller(faulty, problem("bounded"), 0, effort=0.01).claims
     assert not claims["state bounds"].proved
     assert claims["state bounds"].state[0] < faulty.domain[0, 0] + 1.1e-3
@@ -62,7 +62,7 @@ def test_a_changed_controller_loses_its_claim(key, factor, claim, tmp_path):
 
 
 def test_a_failed_lp_proves_nothing(monkeypatch):
-    controller = distilled("bounded").controller
+    controller = distilled("bounded", shield=False).controller
     monkeypatch.setattr(optimize, "linprog", lambda *_, **__: optimize.OptimizeResult(status=4))
     claims = check_controller(controller, problem("bounded"), 0, effort=0.01).claims
     assert [name for name, claim in claims.items() if not claim.proved] == ["state bounds", "largest jump"]
