@@ -89,7 +89,8 @@ def _polytope_shields(formulation: Formulation, visited: np.ndarray) -> Iterator
             return
         variables = visited[:, _columns(formulation, subplant.states)]
         farthest = (np.abs(variables - subplant.centre) / subplant.units).max(axis=0)
-        search = PolytopeSearch(subplant, formulation.model, _REACH * farthest.clip(min=1))
+        reach = _REACH * np.maximum(farthest, subplant.given_reach()).clip(min=1)
+        search = PolytopeSearch(subplant, formulation.model, reach)
     except PolytopeError:
         return
     for contraction in _CONTRACTIONS:

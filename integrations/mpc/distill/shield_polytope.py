@@ -42,7 +42,7 @@ class PolytopeSearch:
         self._work = 0
 
         errors = 1.5 * subplant.signal_errors(self.extent)  # also for the rounding of the controller's own limits
-        self._premises = subplant.premises(model, errors)
+        self._premises = subplant.premises(model, errors + subplant.slow_drift(reach))
         self._wide_limits = _as_rows(subplant.input_limits(model, errors).join(self._premises))
         self._narrow_limits = _as_rows(subplant.input_limits(model, -errors))
 

@@ -68,12 +68,12 @@ class Subplant:
     """The next states are `step @ v + push`, for any push in the convex hull of `pushes`.
 
     The pushes are the unmeasured disturbances, or the estimated ones that stand for them in the model. They also give
-    each *given* state, which is a measured disturbance or a slow state, a new value anywhere within its range.
+    each measured disturbance a new value, anywhere within its range.
 
     Attributes:
         states: their indices in the longer state.
         centre, units: (variables,), in the user's units.
-        is_given: (states,) of bool.
+        is_given: (states,), which are taken to lie within their ranges: measured disturbances and slow states.
     """
 
     def __init__(self, formulation: Formulation) -> None:
@@ -98,7 +98,8 @@ class Subplant:
         self.is_given = np.isin(self.states, given)
         self._given_box = np.array([ranges[i] for i in given]).reshape(-1, 2).T
         step = np.hstack([model.A[np.ix_(self._index, self._index)], model.B[self._index]])
-        step[self.is_given] = 0
+        is_measured = np.isin(self.states, measured)
+        step[is_measured] = 0
         state_units = self.units[: self.n_states]
         self.step = step * self.units / state_units[:, None]
 
@@ -106,8 +107,9 @@ class Subplant:
         unknown = [_corners(plant.unmeasured_box) @ unmeasured.T]
         if estimated:
             unknown.append(_corners(model.sample_box[:, estimated]) @ model.A[:, estimated].T)
-        renewed = _corners(self._given_box) @ np.eye(self.n_states)[self.is_given]
-        pushes = np.vstack([np.vstack(unknown)[:, self._index] * ~self.is_given + values for values in renewed])
+        renewed = _corners(self._given_box[:, is_measured[self.is_given]]) @ np.eye(self.n_states)[is_measured]
+        pushes = np.vstack([np.vstack(unknown)[:, self._index] + values for values in renewed])
+        self._is_slow = self.is_given & ~is_measured
         self.pushes = np.unique(pushes + step @ self.centre - self.centre[: self.n_states], axis=0) / state_units
 
         self._operating_point = np.abs(np.append(plant.longer_operating_point[self._index], plant.u_op))
@@ -147,6 +149,19 @@ class Subplant:
                     box[:, previous] = limited.u_bounds[:, j]
                     widening[previous] += widening[self.n_states + j]
         return self._widened(np.eye(len(self.units)), box, widening)
+
+    def slow_drift(self, reach: np.ndarray) -> np.ndarray:
+        """(variables,), in the user's units: how far a step moves each slow state, from variables within `reach`."""
+        change = self.step - np.eye(*self.step.shape)
+        largest = np.abs(change) @ reach + np.abs(self.pushes).max(axis=0)
+        return np.pad(np.where(self._is_slow, largest, 0), (0, self.n_inputs)) * self.units
+
+    def given_reach(self) -> np.ndarray:
+        """(variables,): how far each given state's range reaches from the centre. It is 0 for the others."""
+        given = np.flatnonzero(self.is_given)
+        reach = np.zeros(len(self.units))
+        reach[given] = np.abs(self._given_box - self.centre[given]).max(axis=0) / self.units[given]
+        return reach
 
     def signal_errors(self, extent: np.ndarray) -> np.ndarray:
         """(variables,): how far each may be off, if `extent` is its largest size. Both are in the user's units."""
