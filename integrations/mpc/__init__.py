@@ -7,6 +7,7 @@ from .problem.linear import LinearMPC, Solution
 from .problem.nonlinear import ControlLaw
 from .problem.solvers import SolverError
 from .verify.closed_loop import Measures
+from .verify.loop_runs import ScenarioMeasures
 from .verify.proofs import Claim
 from .verify.report import Report, check_controller
 
@@ -18,6 +19,7 @@ __all__ = [
     "Measures",
     "PiecewiseAffineController",
     "Report",
+    "ScenarioMeasures",
     "Solution",
     "SolverError",
     "TrainableController",

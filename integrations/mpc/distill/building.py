@@ -17,7 +17,7 @@ from . import gradient_trees, law_trees
 from .fitting import Examples, Node
 from .pruning import pruned
 
-_SIZE_DIVISORS = (1, 2, 4, 16)  # each grown tree is pruned to the limit of leaves divided by each of these
+_SIZE_DIVISORS = (16, 8, 4, 2, 1)  # each grown tree is pruned to the limit of leaves divided by each of these
 _SPARE_LEAVES = 8  # a tree of exact pieces grows one leaf more for every so many, which gives pruning a choice
 
 # The sizes of the numbers in the C's tables.
@@ -75,7 +75,7 @@ class Builder:
         self.rng = rng
 
     def controllers(self, labels: Labels, method: Method) -> Iterator[PiecewiseAffineController]:
-        """Grow one tree for each input, and prune them to the limit, to half of it, and so on. No size comes twice."""
+        """Grow one tree for each input, and prune them to sizes that double up to the limit. No size comes twice."""
         grown = [self._grow(labels, j, method) for j in range(self.formulation.n_inputs)]
         previous_sizes = None
         for divisor in _SIZE_DIVISORS:

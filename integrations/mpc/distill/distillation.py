@@ -20,10 +20,13 @@ from ..problem import arguments
 from ..problem.formulation import Formulation, Problem, formulation_of
 from ..problem.guard import Guard
 from ..verify.closed_loop import Trial
-from ..verify.report import Report, Tolerance, make_report
+from ..verify.loop_runs import LoopTrial
+from ..verify.report import Report, make_report
+from ..verify.scenarios import has_events
+from ..verify.verdict import Faults, Tolerance
 from .building import Builder, least_bytes_for, leaves_within, methods_for
 from .sampling import Sampler
-from .selection import SAFE_MISS, Candidate, choose, evaluate, miss
+from .selection import SAFE_MISS, Candidate, Judge, choose
 from .shield_design import design_shield
 
 _DEFAULT_BYTES = 32_000
@@ -53,6 +56,7 @@ def distill_mpc(
     max_bytes: int | None = None,
     max_excess_cost: float = 0.005,
     max_violating: float = 0.01,
+    max_overshoot: float = 0.02,
     shield: bool = True,
     effort: float = 1.0,
     progress: bool | None = None,
@@ -64,9 +68,10 @@ def distill_mpc(
     Args:
         problem: a `LinearMPC`, or a `ControlLaw` for any other controller.
         seed: the same seed gives the same controller.
-        max_bytes: of the C's tables; by default 32,000. A smaller controller wins if it is nearly as good.
-        max_excess_cost, max_violating: the tolerance, as shares of 1: of the exact controller's cost, and of the runs
-            that pass a constraint which it keeps. No run may diverge or stall where its run arrives.
+        max_bytes: of the C's tables; by default 32,000. The smallest one that is good enough in closed loop wins.
+        max_excess_cost, max_violating, max_overshoot: the tolerance, as shares of 1: of the exact controller's cost, of
+            the runs that pass a constraint which it keeps, and of a constraint's scale by which any such run may pass
+            it. No run may diverge, keep moving or end with an offset where the exact controller's arrives.
         shield: whether a `LinearMPC` with hard constraints gets a shield, which corrects the trees' moves so that they
             keep those. It counts in `max_bytes`, and is left out if it would take most of them.
         effort: multiplies the numbers of labelled states and of runs. At most 100.
@@ -79,7 +84,7 @@ def distill_mpc(
     best: Candidate | None = None
     try:
         formulation = formulation_of(problem)
-        tolerance = Tolerance.checked(max_excess_cost, max_violating)
+        tolerance = Tolerance.checked(max_excess_cost, max_violating, max_overshoot)
         budget = formulation.budget.scaled(effort)
         max_bytes = _DEFAULT_BYTES if max_bytes is None else checks.integer("max_bytes", arguments.whole(max_bytes), 1)
         checks.choice("shield", shield, (True, False))
@@ -92,11 +97,11 @@ def distill_mpc(
         with Progress("distill_mpc", progress) as bar:
             trial = Trial(formulation, guard, budget, rng)
             for best in _best_after_each_round(trial, designed, tolerance, max_bytes, rng):
-                note = f"RMSE {best.measures.rmse:.2%}, violating {best.violating:.2%}"
+                note = f"RMSE {best.rmse:.2%}, violating {best.faults.violating:.2%}"
                 bar.advance(1 / (_ROUNDS + 1), note=note)  # the report counts as one more round
             assert best is not None
             fresh_trial = Trial(formulation, guard, budget, rng)  # the winner was chosen on the other's states
-            report = make_report(best.controller, problem, fresh_trial, tolerance, best.tightening)
+            report = make_report(best.controller, problem, fresh_trial, tolerance, rng, best.tightening)
     except KeyboardInterrupt as interrupt:
         interrupt.result = None if best is None else best.controller  # type: ignore[attr-defined]
         raise
@@ -118,7 +123,9 @@ def _best_after_each_round(
 ) -> Iterator[Candidate]:
     """Fit trees to the labels so far, and label the states at which they fail, until they are good enough."""
     formulation = trial.formulation
-    sampler = Sampler(trial, rng)
+    loop_trial = _loop_trial(trial, rng)
+    judge = Judge(trial, loop_trial, tolerance)
+    sampler = Sampler(trial, loop_trial, rng)
     safeguards = Safeguards.around(formulation.model, trial.guard, sampler.domain, shield)
     builder = Builder(formulation, safeguards, max_bytes, rng)
     methods = methods_for(sampler.labels)
@@ -127,23 +134,38 @@ def _best_after_each_round(
     candidates: list[Candidate] = []
     for round_number in range(_ROUNDS):
         new_candidates = [
-            evaluate(controller, method, tightening, trial)
+            candidate
             for method in methods
-            for controller in builder.controllers(sampler.labels, method)
+            for candidate in judge.evaluate_by_size(builder.controllers(sampler.labels, method), method, tightening)
         ]
         candidates += new_candidates
-        best = choose(candidates, tolerance)
+        best = choose(candidates)
         yield best
         if round_number == _ROUNDS - 1 or _is_good_enough(best, tolerance, round_number):
             return
 
-        latest = choose(new_candidates, tolerance)
+        latest = choose(new_candidates)
         methods = [latest.method]  # only the first round tries them all
         may_tighten = formulation.can_tighten and round_number >= _FIRST_TIGHTENING_ROUND
-        if may_tighten and latest.violating > tolerance.violating:
+        if may_tighten and _passes_bounds(latest.faults, tolerance):
             tightening = next(tightenings)
             sampler.tighten(tightening)
         sampler.refine(latest.controller)
+
+
+def _loop_trial(trial: Trial, rng: np.random.Generator) -> LoopTrial | None:
+    """The scenarios on which candidates are compared, if there are setpoints or disturbances.
+
+    The sampled runs show whether a candidate arrives. Only a disturbance that is not estimated moves the place of rest.
+    """
+    plant = trial.formulation.plant
+    if plant is None or not has_events(plant):
+        return None
+    return LoopTrial(trial, rng, to_rest=plant.B_unmeasured.size > 0 and not plant.offset_free)
+
+
+def _passes_bounds(faults: Faults, tolerance: Tolerance) -> bool:
+    return faults.violating > tolerance.violating or faults.overshoot > tolerance.overshoot
 
 
 def _is_good_enough(candidate: Candidate, tolerance: Tolerance, round_number: int) -> bool:
@@ -151,4 +173,4 @@ def _is_good_enough(candidate: Candidate, tolerance: Tolerance, round_number: in
         return False
     accepted_violating = round_number * tolerance.violating * _VIOLATING_PER_ROUND
     accepted_miss = SAFE_MISS * min(round_number * _MISS_PER_ROUND, 1)
-    return candidate.violating <= accepted_violating and miss(candidate, tolerance) <= accepted_miss
+    return candidate.faults.violating <= accepted_violating and candidate.miss <= accepted_miss

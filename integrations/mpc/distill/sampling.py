@@ -10,10 +10,13 @@ import numpy as np
 from ..problem.formulation import uniform
 from ..problem.qp import Labels
 from ..verify.closed_loop import Feedback, Runs, Trial, simulate
+from ..verify.loop_runs import LoopTrial
 
 _NOISE = 0.03  # of the input range, on the moves of sampled runs: an inexact controller strays from the exact runs
-_JITTER = 0.02  # of the half-widths: how far from a state its neighbours lie, give or take
+_SCATTER = 0.15  # of the feasible set's half-widths: how far a fresh state lies from a known feasible one
+_JITTER = 0.02  # of the same: how far from a state its neighbours lie, give or take
 _JITTER_DECADES = (-1, 0.5)  # so many powers of 10, since a law has pieces of many sizes
+_BOX_VARIANCES = 3  # the square of a half-width holds so many variances of a uniform distribution
 _MARGIN = 0.05  # of the domain, around the states that runs visit
 
 # Shares of the budget of labels, which trade the time of solving against what the trees get to see.
@@ -21,13 +24,16 @@ _MARGIN = 0.05  # of the domain, around the states that runs visit
 _FROM_SAMPLE_BOX = Fraction(1, 2)
 _FROM_NOISY_RUNS = Fraction(2, 5)
 _FROM_DOMAIN = Fraction(1, 10)
+# With setpoints or disturbances, it adds states that the whole loop visits in its scenarios:
+_FROM_SCENARIOS = Fraction(1, 2)
 # Each refinement spends at most:
 _FAILED_STARTS = Fraction(1, 10)  # checked for feasibility, of which
 _HARD_STARTS = Fraction(1, 100)  # are run again, on which
 _HARD_VISITS = Fraction(1, 4)  # are compared with the expert
 _FRESH_STATES = Fraction(1, 4)  # compared with the expert, with
 _FRESH_VISITS = Fraction(1, 3)  # from runs that start at them
-_WORST_WITH_NEIGHBOURS = Fraction(1, 6)  # added to the labels, after each of the two comparisons
+_SCENARIO_VISITS = Fraction(1, 2)  # compared with the expert
+_WORST_WITH_NEIGHBOURS = Fraction(1, 6)  # added to the labels, after each of the comparisons
 
 _SEARCH_RUNS = 3  # for each run of a trial: failures too rare for the trial should still be found
 _LATE_VISITS = 0.1  # the share of states that are used after a run has passed a bound: the fault was made before
@@ -49,20 +55,25 @@ class Sampler:
         domain: (2, states), the box around the states that closed-loop runs visit. All labelled states lie in it.
     """
 
-    def __init__(self, trial: Trial, rng: np.random.Generator) -> None:
+    def __init__(self, trial: Trial, loop_trial: LoopTrial | None, rng: np.random.Generator) -> None:
         self._trial = trial
+        self._loop_trial = loop_trial
         self._formulation = trial.formulation
         self._rng = rng
         self._expert = self._formulation.expert(recover=True)
         self._sample_box = self._formulation.model.sample_box
         self._hard_starts = np.empty((0, self._formulation.n_states))  # from which the last controller failed
+        self._spread = self._spread_of_feasible_states()
 
-        self.labels = self._label(uniform(self._sample_box, self._count(_FROM_SAMPLE_BOX), rng))
+        self.labels = self._label(self._fresh_states(self._count(_FROM_SAMPLE_BOX)))
         visited = self._noisy_visits(self.labels.x[: trial.budget.exact_runs])
-        self.domain = self._box_around(np.vstack([visited, trial.exact.visits.x]))
+        in_scenarios = self._scenario_visits(trial.exact_law)
+        self.domain = self._box_around(np.vstack([visited, trial.exact.visits.x, in_scenarios]))
         repeated = np.resize(rng.permutation(visited), (self._count(_FROM_NOISY_RUNS), visited.shape[1]))
         self._add(self._label(self._neighbours(repeated)))
         self._add(self._label(uniform(self.domain, self._count(_FROM_DOMAIN), rng)))
+        shown = self._outside_guard(in_scenarios)[: self._count(_FROM_SCENARIOS) // 2]
+        self._add(self._label(np.vstack([shown, self._neighbours(shown)])))
 
     def tighten(self, share: float) -> None:
         """Label all states anew, and all later ones, with the state bounds moved toward 0 by this share."""
@@ -70,10 +81,46 @@ class Sampler:
         self.labels = self._label(self.labels.x)
 
     def refine(self, controller: Feedback) -> None:
-        """Add the states at which `controller` errs most, on runs that fail and among fresh states."""
+        """Add the states at which `controller` errs most, on runs that fail, among fresh states and in scenarios."""
         self._hard_starts = self._find_hard_starts(controller)
         self._refine_on_hard_runs(controller)
         self._refine_on_fresh_states(controller)
+        if self._loop_trial is not None:
+            visited = self._outside_guard(self._within_domain(self._scenario_visits(controller)))
+            self._refine_on(controller, visited[: self._count(_SCENARIO_VISITS)])
+
+    def _spread_of_feasible_states(self) -> np.ndarray:
+        """(states, states): turns standard normal rows into moves as large as the feasible set's half-widths.
+
+        A bound on an output that mixes states, such as a torque, can make that set a thin slab across the sample box.
+        Moves that are as large as the box in every direction would hardly ever stay in it.
+        """
+        half_width = self._formulation.half_width
+        covariance = np.atleast_2d(np.cov(self._trial.starts.x / half_width, rowvar=False))
+        never_varies = np.ptp(self._sample_box, axis=0) == 0  # at the start; it does in a run
+        variances, axes = np.linalg.eigh(_BOX_VARIANCES * covariance + np.diag(never_varies))
+        return (axes * np.sqrt(variances.clip(0))) @ axes.T * half_width
+
+    def _fresh_states(self, count: int) -> np.ndarray:
+        """Random states of the sample box. The less of it is feasible, the more of them lie near feasible ones."""
+        n_uniform = round(count * self._trial.feasible_share)
+        feasible = self._rng.choice(self._trial.starts.x, count - n_uniform)
+        scattered = feasible + _SCATTER * self._rng.normal(size=feasible.shape) @ self._spread
+        n_errors = self._formulation.model.n_errors
+        scattered[:, n_errors:] = feasible[:, n_errors:]  # other references might be out of reach
+        states = np.vstack([self._formulation.draw_starts(n_uniform, self._rng), scattered.clip(*self._sample_box)])
+        return self._rng.permutation(states)
+
+    def _scenario_visits(self, law: Feedback) -> np.ndarray:
+        """The longer states (rows, states) that the whole loop gives to this law in fresh scenarios, shuffled."""
+        if self._loop_trial is None:
+            return np.empty((0, self._formulation.n_states))
+        return self._rng.permutation(self._loop_trial.visits(law, self._rng))
+
+    def _outside_guard(self, states: np.ndarray) -> np.ndarray:
+        """A loop spends much of its time at rest, where the trees have no say."""
+        guard = self._trial.guard
+        return states if guard is None else states[~guard.holds(states)]
 
     def _noisy_visits(self, starts: np.ndarray) -> np.ndarray:
         """The states (rows, states) that the expert visits from these starts if its moves are disturbed."""
@@ -94,12 +141,21 @@ class Sampler:
 
     def _box_around(self, states: np.ndarray) -> np.ndarray:
         """(2, states): holds these states, the sample box and the equilibrium, with a margin."""
-        model = self._formulation.model
         states = np.vstack([states, self._sample_box, np.zeros(self._formulation.n_states)])
         margin = _MARGIN * np.maximum(np.ptp(states, axis=0), self._formulation.half_width)
-        margin[model.n_plant_states :] = 0  # previous inputs and references have ranges of their own
+        margin[self._has_own_range()] = 0
         box = np.stack([states.min(axis=0) - margin, states.max(axis=0) + margin])
         return self._formulation.frame.with_slow_range(box)  # runs end long before a slow state arrives
+
+    def _has_own_range(self) -> np.ndarray:
+        """(states,): true for previous inputs, measured disturbances and references, whose ranges are stated."""
+        stated = np.zeros(self._formulation.n_states, bool)
+        plant = self._formulation.plant
+        if plant is not None:
+            end_of_estimated = len(stated) - len(plant.tracked)
+            stated[len(plant.A) : end_of_estimated - plant.B_estimated.shape[1]] = True
+            stated[end_of_estimated:] = True
+        return stated
 
     def _find_hard_starts(self, controller: Feedback) -> np.ndarray:
         """Feasible states from which the controller fails, sought at random and near the last controller's."""
@@ -108,7 +164,7 @@ class Sampler:
         if len(self._hard_starts):
             drawn = self._rng.integers(len(self._hard_starts), size=n_runs)
             near_earlier = self._neighbours(self._hard_starts[drawn]).clip(*self._sample_box)
-        starts = np.vstack([self._formulation.draw_starts(_SEARCH_RUNS * n_runs, self._rng), near_earlier])
+        starts = np.vstack([self._fresh_states(_SEARCH_RUNS * n_runs), near_earlier])
 
         runs = self._run(controller, starts, record=False)
         failed = self._rng.permutation(np.flatnonzero(runs.failed))[: self._count(_FAILED_STARTS)]
@@ -127,10 +183,13 @@ class Sampler:
         self._add_worst(compared.x, errors, _LARGE_ERROR, _HARD_NEIGHBOURS)
 
     def _refine_on_fresh_states(self, controller: Feedback) -> None:
-        fresh = uniform(self._sample_box, self._count(_FRESH_STATES), self._rng)
+        fresh = self._fresh_states(self._count(_FRESH_STATES))
         runs = self._run(controller, fresh[: self._trial.budget.runs // 2], record=True)
         visited = self._rng.permutation(self._within_domain(runs.visits.x))[: self._count(_FRESH_VISITS)]
-        compared, errors = self._compare(controller, np.vstack([fresh, visited]))
+        self._refine_on(controller, np.vstack([fresh, visited]))
+
+    def _refine_on(self, controller: Feedback, states: np.ndarray) -> None:
+        compared, errors = self._compare(controller, states)
         faults_are_rare = np.count_nonzero(errors > _LARGE_ERROR) <= _WIDESPREAD * len(errors)
         if faults_are_rare:
             self._add_worst(compared.x, errors, _SMALL_ERROR, _FRESH_NEIGHBOURS)
@@ -166,7 +225,7 @@ class Sampler:
         """One random state near each of these, within the domain."""
         nearest, farthest = _JITTER_DECADES
         distance = _JITTER * 10 ** self._rng.uniform(nearest, farthest, (len(states), 1))
-        moves = distance * self._formulation.half_width * self._rng.normal(size=states.shape)
+        moves = distance * self._rng.normal(size=states.shape) @ self._spread
         return (states + moves).clip(*self.domain)
 
     def _within_domain(self, states: np.ndarray) -> np.ndarray:

@@ -1,14 +1,17 @@
 """How controllers are judged in closed loop, and which of them wins."""
 
+from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..controller.controller import PiecewiseAffineController
-from ..verify.closed_loop import Measures, Trial
-from ..verify.report import Tolerance
+from ..verify.closed_loop import Trial
+from ..verify.loop_runs import LoopTrial
+from ..verify.verdict import Faults, Tolerance
 from .building import Method
 
 SAFE_MISS = 0.7  # of the tolerance: a margin, so that fresh states will be within it too
 
+_SMALL_BYTES = 4096  # below this, bytes are not worth saving at the price of a worse imitation
 _NEGLIGIBLE = 1e-6  # a share of the cost, or of the input range, that is only rounding
 _WORST_COST_MISS = 1e6  # stands for the infinite cost of a run that diverges, so that misses can still be ranked
 _LOST_RUNS_MISS = 1000  # for losing all runs: one lost run in 1,000 weighs as much as the whole tolerance
@@ -17,52 +20,78 @@ _LOST_RUNS_MISS = 1000  # for losing all runs: one lost run in 1,000 weighs as m
 _SIMILAR_MISS = 1.1
 _SIMILAR_VIOLATING = 2  # a count of rare runs is noisy
 _SIMILAR_RMSE = 1.3  # so a larger controller must divide the RMSE by this to be worth its bytes
-_SIMILAR_BYTES = 1.4  # less than the factor between two sizes of one tree
+_SIMILAR_BYTES = 1.2  # less than the factor between two sizes of one tree
 
 
 class Candidate(NamedTuple):
-    """A controller, how it was made, and how it did on the trial's runs."""
+    """A controller, how it was made, and how it did in the trials."""
 
     controller: PiecewiseAffineController
     method: Method
     tightening: float  # of the state bounds, for its labels
-    measures: Measures
-    violating: float  # the share of runs that pass a bound which the exact controller keeps
-    lost: float  # the share that diverge or stall where the exact controller arrives
+    rmse: float
+    faults: Faults  # the worst of the sampled runs and the scenarios
+    miss: float  # how badly it behaves, as one number: 1 is just at the tolerance, and any lost run is beyond it
 
 
-def evaluate(controller: PiecewiseAffineController, method: Method, tightening: float, trial: Trial) -> Candidate:
-    runs = trial.run(controller)
-    measures = trial.measures(runs, trial.rmse(controller, tightening))
-    violating, lost = trial.avoidable(controller, runs)
-    return Candidate(controller, method, tightening, measures, violating, lost)
+class Judge(NamedTuple):
+    """The runs on which candidates are compared. A `loop_trial` needs setpoints or disturbances."""
+
+    trial: Trial
+    loop_trial: LoopTrial | None
+    tolerance: Tolerance
+
+    def evaluate_by_size(
+        self, controllers: Iterable[PiecewiseAffineController], method: Method, tightening: float
+    ) -> list[Candidate]:
+        """The `controllers` come smallest first. Those that `choose` could not prefer to an earlier one are not run."""
+        candidates: list[Candidate] = []
+        for controller in controllers:
+            flawless = [c for c in candidates if c.miss <= SAFE_MISS and c.faults.violating == 0]
+            if flawless and controller.nbytes > max(_SIMILAR_BYTES * flawless[0].controller.nbytes, _SMALL_BYTES):
+                break
+            candidates.append(self.evaluate(controller, method, tightening))
+        return candidates
+
+    def evaluate(self, controller: PiecewiseAffineController, method: Method, tightening: float) -> Candidate:
+        all_faults = [self.trial.faults(controller, self.trial.run(controller), self.tolerance, thorough=False)]
+        if self.loop_trial is not None:
+            all_faults += self.loop_trial.faults(self.loop_trial.run(controller)).values()
+        faults = Faults.worst(all_faults)
+        rmse = self.trial.rmse(controller, tightening)
+        return Candidate(controller, method, tightening, rmse, faults, self._miss(faults))
+
+    def _miss(self, faults: Faults) -> float:
+        # The floors keep a tolerance of 0 from dividing by 0.
+        allowed_cost = max(self.tolerance.excess_cost, _NEGLIGIBLE)
+        allowed_violating = max(self.tolerance.violating, 0.5 / self.trial.budget.runs)  # half a run
+        allowed_overshoot = max(self.tolerance.overshoot, _NEGLIGIBLE)
+        largest_miss = max(
+            min(faults.excess_cost / allowed_cost, _WORST_COST_MISS),
+            faults.violating / allowed_violating,
+            faults.overshoot / allowed_overshoot,
+        )
+        if faults.lost > 0:
+            return largest_miss + 1 + _LOST_RUNS_MISS * faults.lost
+        return largest_miss
 
 
-def miss(candidate: Candidate, tolerance: Tolerance) -> float:
-    """How badly a candidate behaves, as one number: 1 is just at the tolerance, and any lost run is beyond it."""
-    # The floors keep a tolerance of 0 from dividing by 0.
-    allowed_cost = max(tolerance.excess_cost, _NEGLIGIBLE)
-    allowed_violating = max(tolerance.violating, 0.5 / candidate.measures.runs)  # half a run
-    cost_miss = min(candidate.measures.excess_cost / allowed_cost, _WORST_COST_MISS)
-    larger_miss = max(cost_miss, candidate.violating / allowed_violating)
-    if candidate.lost > 0:
-        return larger_miss + 1 + _LOST_RUNS_MISS * candidate.lost
-    return larger_miss
+def choose(candidates: list[Candidate]) -> Candidate:
+    """Of those that are good enough in closed loop, or else about as good as the best, the smallest."""
+    least_miss = min(c.miss for c in candidates)
+    shortlist = [c for c in candidates if c.miss <= max(_SIMILAR_MISS * least_miss, SAFE_MISS)]
 
+    least_violating = min(c.faults.violating for c in shortlist)
+    shortlist = [c for c in shortlist if c.faults.violating <= _SIMILAR_VIOLATING * least_violating]
 
-def choose(candidates: list[Candidate], tolerance: Tolerance) -> Candidate:
-    """Of those that behave about as well as the best in closed loop, and then imitate about as well, a small one."""
-    least_miss = min(miss(c, tolerance) for c in candidates)
-    shortlist = [c for c in candidates if miss(c, tolerance) <= max(_SIMILAR_MISS * least_miss, SAFE_MISS)]
+    least_bytes = min(c.controller.nbytes for c in shortlist)
+    shortlist = [c for c in shortlist if c.controller.nbytes <= max(_SIMILAR_BYTES * least_bytes, _SMALL_BYTES)]
 
-    least_violating = min(c.violating for c in shortlist)
-    shortlist = [c for c in shortlist if c.violating <= _SIMILAR_VIOLATING * least_violating]
-
-    least_rmse = min(c.measures.rmse for c in shortlist)
-    shortlist = [c for c in shortlist if c.measures.rmse <= _SIMILAR_RMSE * least_rmse + _NEGLIGIBLE]
-
+    # Among those that are small enough, a larger one must imitate clearly better.
+    least_rmse = min(c.rmse for c in shortlist)
+    shortlist = [c for c in shortlist if c.rmse <= _SIMILAR_RMSE * least_rmse + _NEGLIGIBLE]
     least_bytes = min(c.controller.nbytes for c in shortlist)
     shortlist = [c for c in shortlist if c.controller.nbytes <= _SIMILAR_BYTES * least_bytes]
 
     # Exact controllers tie. The last of them wins, since it has seen the most labels.
-    return min(reversed(shortlist), key=lambda c: max(c.measures.rmse, _NEGLIGIBLE))
+    return min(reversed(shortlist), key=lambda c: max(c.rmse, _NEGLIGIBLE))

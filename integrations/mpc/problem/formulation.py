@@ -114,6 +114,12 @@ class Formulation(ABC):
         return self.model.half_width
 
     @cached_property
+    def usual_size(self) -> np.ndarray:
+        """(states,): each state's largest size in the sample box, or at rest for any reference if that is more."""
+        model = self.model
+        return np.maximum(model.extent, np.abs(model.steady) @ model.extent[model.n_errors :])
+
+    @cached_property
     def input_range(self) -> np.ndarray:
         """(inputs,): the scale of each input, which is the distance between its bounds.
 

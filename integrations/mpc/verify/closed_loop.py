@@ -3,7 +3,7 @@
 A run starts at one state, and ends when it arrives near the equilibrium, diverges, or has used up its steps.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -11,15 +11,21 @@ from scipy.special import betaincinv
 
 from ..problem.formulation import VIOLATION, Budget, Formulation
 from ..problem.guard import Guard
+from ..problem.model import FAR, Constraints
 from ..problem.qp import Labels
+from .verdict import ROUNDING, Faults, Tolerance
 
 Feedback = Callable[[np.ndarray], np.ndarray]  # from states (rows, states) to inputs (rows, inputs)
 
-_DIVERGED = 100  # a run has diverged once a state is this many times as large as in the sample box
+AT_REST = 1e-4  # of the range: a run that moves less in its last steps has come to rest
+
+_DIVERGED = 100  # a run has diverged once a state is this many times its usual size
+_ASTRAY = 1  # or if it ends still moving, and beyond a bound by this much of its scale
+_LAST_STEPS = 10  # in which a run that does not arrive shows whether it is at rest
 _HUGE = 1e100  # stands in for an infinite state, as infinity times a constraint's 0 would be NaN
 _CONFIDENCE = 0.95
-_FIRST_DRAWS = 1000  # of initial states, before the feasible set may be called too small
-_DRAWS_PER_FEASIBLE = 100  # so at least 1 % of the sample box must be feasible
+_FIRST_DRAWS = 10_000  # of initial states, before the feasible set may be called too small
+_DRAWS_PER_FEASIBLE = 1000  # so at least 0.1 % of the sample box must be feasible
 _SPARE_STEPS = 20  # a run may take twice the steps of the exact controller's longest, and this many more
 _FEWEST_COMPARED = 6  # failed runs that are compared with the exact controller's at a time
 
@@ -40,6 +46,8 @@ class Runs(NamedTuple):
     overshoot: np.ndarray  # the most by which a bound is passed, over its scale
     diverged: np.ndarray  # or the controller gave no answer
     unsettled: np.ndarray  # it did not diverge, but did not arrive either
+    at_rest: np.ndarray  # it is unsettled, but no longer moves: it has an offset
+    offset: np.ndarray  # its largest error at the end, over that state's range in the sample box
     steps: int  # of the longest run
     visits: Visits  # empty unless recorded
 
@@ -63,7 +71,7 @@ class Measures(NamedTuple):
             or its limit if that is less.
         violating_bound: with 95 % confidence the true share is below this.
         overshoot: the most by which a run that does not diverge passes a constraint, over its scale.
-        diverged: the runs that leave for good.
+        diverged: the runs that leave for good, or that end far outside the sample box or a bound and still move.
         unsettled: the other runs that never arrive: an offset, or a limit cycle.
     """
 
@@ -85,11 +93,14 @@ def simulate(
     A run ends where `formulation.settled` says, and the cost of the rest of its way is added from there.
     """
     model = formulation.model
-    farthest = _DIVERGED * np.maximum(formulation.half_width, np.abs(model.sample_box).max(axis=0))
     cost = np.zeros(len(starts))
     overshoot = np.zeros(len(starts))
     diverged = np.zeros(len(starts), bool)
     ends = starts.copy()
+    frame = formulation.frame
+    ranges = 2 * formulation.half_width[frame.bounded]
+    passed = np.zeros(len(starts))  # the overshoot of the latest step
+    movement = np.zeros(len(starts))  # summed over the last steps
 
     active = np.arange(len(starts))  # the runs that go on; x has a row for each
     x = starts
@@ -117,30 +128,59 @@ def simulate(
         after = formulation.step(x, u)
         state_and_input = np.hstack([x, u])
         cost[active] += np.einsum("ij,ij->i", state_and_input @ model.stage, state_and_input)
-        overshoot[active] = np.maximum(overshoot[active], _overshoot(formulation, x, u, after))
+        passed[active] = passed_by(formulation, model.rows, x, u, after)
+        overshoot[active] = np.maximum(overshoot[active], passed[active])
+        if step > steps - _LAST_STEPS:
+            movement[active] += (np.abs(frame.errors(after) - frame.errors(x)) / ranges).max(axis=1)
 
-        near = (np.abs(after) < farthest).all(axis=1)
+        near = ~has_left(formulation, after)
         diverged[active[~near]] = True
         x = after[near]
         active = active[near]
 
     ends[active] = x
-    cost = np.where(diverged, np.inf, cost + formulation.remaining_cost(ends, guard))
     unsettled = np.isin(np.arange(len(starts)), active)
+    at_rest = unsettled & (movement < AT_REST)
+    diverged |= unsettled & ~at_rest & is_astray(formulation, ends, passed)
     columns = (np.concatenate(column) for column in zip(*visits, strict=True))
-    return Runs(cost, overshoot, diverged, unsettled, step, Visits(*columns))
+    return Runs(
+        cost=np.where(diverged, np.inf, cost + formulation.remaining_cost(ends, guard)),
+        overshoot=overshoot,
+        diverged=diverged,
+        unsettled=unsettled & ~diverged,
+        at_rest=at_rest,
+        offset=(np.abs(frame.errors(ends)) / ranges).max(axis=1),
+        steps=step,
+        visits=Visits(*columns),
+    )
 
 
-def _overshoot(formulation: Formulation, x: np.ndarray, u: np.ndarray, after: np.ndarray) -> np.ndarray:
+def passed_by(
+    formulation: Formulation, rows: Constraints, x: np.ndarray, u: np.ndarray, after: np.ndarray
+) -> np.ndarray:
     """(runs,): the most by which the step from `x` to `after` passes a bound, over that bound's scale."""
-    constraints = formulation.model.rows
     after = np.nan_to_num(after, posinf=_HUGE, neginf=-_HUGE)
-    values = x @ constraints.now.T + u @ constraints.input.T + after @ constraints.after.T
+    values = x @ rows.now.T + u @ rows.input.T + after @ rows.after.T
     return formulation.excess(values).max(axis=1, initial=0)
+
+
+def has_left(formulation: Formulation, x: np.ndarray) -> np.ndarray:
+    """(runs,): which of the states (runs, states) are so far out, or not finite, that their runs end there."""
+    return ~(np.abs(x) < _DIVERGED * formulation.usual_size).all(axis=1)
+
+
+def is_astray(formulation: Formulation, x: np.ndarray, passed: np.ndarray) -> np.ndarray:
+    """(runs,): which runs that end at `x`, after a step with the overshoot `passed`, are on their way out."""
+    return (passed > _ASTRAY) | (np.abs(x) > FAR * formulation.usual_size).any(axis=1)
 
 
 def feasible_starts(formulation: Formulation, count: int, rng: np.random.Generator) -> Labels:
     """Uniform over the states in the sample box at which the exact controller has an answer."""
+    return _draw_feasible(formulation, count, rng)[0]
+
+
+def _draw_feasible(formulation: Formulation, count: int, rng: np.random.Generator) -> tuple[Labels, float]:
+    """`feasible_starts`, and the share of the draws that were feasible."""
     expert = formulation.expert()
     box = formulation.model.sample_box
     batches = []
@@ -149,15 +189,28 @@ def feasible_starts(formulation: Formulation, count: int, rng: np.random.Generat
     while found < count:
         if drawn >= _FIRST_DRAWS + _DRAWS_PER_FEASIBLE * found:
             raise ValueError(
-                f"sample_min and sample_max must hold feasible states, at least 1 %, but there was an answer at "
+                f"sample_min and sample_max must hold feasible states, at least 0.1 %, but there was an answer at "
                 f"{found} of {drawn:,} from {box.tolist()}: the feasible set is empty there, or too small"
             )
-        size = min(count - found, _FIRST_DRAWS + 10 * found)  # growing with the finds, so a hopeless box fails early
-        labels = expert(formulation.draw_starts(size, rng), False)
+        wanted = (count - found) * (drawn + 1) // (found + 1)  # at the share that was feasible so far
+        size = min(wanted, _FIRST_DRAWS + 10 * found)  # growing with the finds, so a hopeless box fails early
+        states = formulation.draw_starts(size, rng)
+        labels = expert(states[_may_be_feasible(formulation, states)], False)
         batches.append(labels.take(labels.solved))
         drawn += size
         found += len(batches[-1].x)
-    return Labels.join(batches)
+    return Labels.join(batches).take(slice(count)), found / drawn
+
+
+def _may_be_feasible(formulation: Formulation, x: np.ndarray) -> np.ndarray:
+    """(rows,): false where no input keeps some hard constraint even for one step. It saves calls of the solver."""
+    if not formulation.can_tighten:
+        return np.ones(len(x), bool)
+    model = formulation.model
+    on_x, on_u = model.on_step(model.rows)
+    largest_input = np.abs(model.u_bounds).max(axis=0).clip(max=_HUGE)
+    reach = np.abs(on_u) @ largest_input / formulation.scales
+    return (formulation.excess(x @ on_x.T) <= reach + ROUNDING).all(axis=1)
 
 
 def _upper_confidence_bound(events: int, trials: int) -> float:
@@ -175,6 +228,7 @@ class Trial:
 
     Attributes:
         starts: the initial states, with the exact controller's first moves.
+        feasible_share: of the sample box, about.
         exact_law: the exact controller, which passes its bounds as little as it can where it cannot keep them.
         exact: its recorded runs from the first `budget.exact_runs` states.
         steps: the most that any later run may take.
@@ -184,7 +238,7 @@ class Trial:
         self.formulation = formulation
         self.guard = guard
         self.budget = budget
-        self.starts = feasible_starts(formulation, budget.runs, rng)
+        self.starts, self.feasible_share = _draw_feasible(formulation, budget.runs, rng)
         self._first_moves = {0.0: self.starts}  # by tightening
 
         expert = formulation.expert(recover=True)
@@ -197,7 +251,7 @@ class Trial:
 
         # What is known of the exact controller's run from each start: whether it was made, and how it failed.
         self._compared = np.zeros(len(self.starts.x), bool)
-        self._exact_violated = self._compared.copy()
+        self._exact_overshoot = np.zeros(len(self.starts.x))
         self._exact_diverged = self._compared.copy()
         self._exact_unsettled = self._compared.copy()
         self._note_exact_runs(np.arange(len(costed)), self.exact)
@@ -218,13 +272,10 @@ class Trial:
     def measures(self, runs: Runs, rmse: float) -> Measures:
         count = len(runs.cost)
         violating = int(runs.violated.sum())
-        costed = np.flatnonzero(~self.exact.diverged)
-        cost = float(runs.cost[costed].sum())
-        exact_cost = float(self.exact.cost[costed].sum())
         return Measures(
             runs=count,
             rmse=rmse,
-            excess_cost=cost / exact_cost - 1 if exact_cost else 0.0,
+            excess_cost=self._excess_cost(runs),
             violating=violating / count,
             violating_bound=_upper_confidence_bound(violating, count),
             overshoot=float(runs.overshoot[~runs.diverged].max(initial=0)),
@@ -232,30 +283,62 @@ class Trial:
             unsettled=float(runs.unsettled.mean()),
         )
 
-    def avoidable(self, law: Feedback, runs: Runs, max_violating: float | None = None) -> tuple[float, float]:
-        """The shares of runs that violate, and that do not arrive, where the exact controller's do not fail so.
+    def faults(self, law: Feedback, runs: Runs, tolerance: Tolerance, thorough: bool) -> Faults:
+        """How the `runs` of this law fail where the exact controller's do not fail so.
 
-        A run is blamed only once it has been compared. For a verdict, pass `max_violating`: failed runs are then
-        compared until none is left or a miss is certain. Without it the shares are estimated from a sample.
+        A run is blamed only once it has been compared. For a verdict, be `thorough`: failed runs are then compared
+        until none is left or a miss is certain. Otherwise the shares are estimated from a sample.
         """
 
         def violates_alone(which: np.ndarray) -> np.ndarray:
-            return ~self._exact_violated[which]
+            return self._exact_overshoot[which] <= VIOLATION
 
-        def is_lost_alone(which: np.ndarray) -> np.ndarray:
-            exact_does_better = runs.diverged[which] | ~self._exact_unsettled[which]
-            lost = ~self._exact_diverged[which] & exact_does_better
+        def diverges_alone(which: np.ndarray) -> np.ndarray:
+            return ~self._exact_diverged[which]
+
+        def is_unsettled_alone(which: np.ndarray) -> np.ndarray:
+            alone = ~self._exact_diverged[which] & ~self._exact_unsettled[which]
             # The exact controller may have arrived in its last steps, so a run that is merely slow gets more time.
-            slow = lost & runs.unsettled[which]
-            longer = simulate(self.formulation, law, self.starts.x[which[slow]], self.guard, 2 * self.steps)
-            lost[slow] = longer.unsettled | longer.diverged
-            return lost
+            longer = simulate(self.formulation, law, self.starts.x[which[alone]], self.guard, 2 * self.steps)
+            alone[alone.copy()] = longer.unsettled | longer.diverged
+            return alone
 
-        thorough = max_violating is not None
-        allowed = int((max_violating or 0) * len(runs.cost))
-        violating = self._blamed_share(runs.violated, violates_alone, allowed, thorough)
-        lost = self._blamed_share(runs.diverged | runs.unsettled, is_lost_alone, 0, thorough)
-        return violating, lost
+        allowed = int(tolerance.violating * len(runs.cost)) if thorough else 0
+        return Faults(
+            excess_cost=self._excess_cost(runs),
+            violating=self._blamed_share(runs.violated, violates_alone, allowed, thorough),
+            overshoot=self._blamed_overshoot(runs, tolerance, thorough),
+            diverged=self._blamed_share(runs.diverged, diverges_alone, 0, thorough),
+            restless=self._blamed_share(runs.unsettled & ~runs.at_rest, is_unsettled_alone, 0, thorough),
+            displaced=self._blamed_share(runs.at_rest, is_unsettled_alone, 0, thorough),
+            offset=float(runs.offset[runs.at_rest].max(initial=0)),
+        )
+
+    def _excess_cost(self, runs: Runs) -> float:
+        """Over the starts that the exact controller saves. From the others, it buys its cost with a hard bound."""
+        saved = ~self.exact.diverged
+        if self.formulation.can_tighten and not self.exact.failed.all():
+            saved &= ~self.exact.violated
+        costed = np.flatnonzero(saved)
+        exact_cost = float(self.exact.cost[costed].sum())
+        return float(runs.cost[costed].sum()) / exact_cost - 1 if exact_cost else 0.0
+
+    def _blamed_overshoot(self, runs: Runs, tolerance: Tolerance, thorough: bool) -> float:
+        """The most by which a run passes a bound farther than the exact controller's, where that does not violate.
+
+        The runs are compared from the worst down, until no other can be worse, or matter to the tolerance.
+        """
+        least = min(VIOLATION, tolerance.overshoot + ROUNDING)
+        suspects = np.flatnonzero((runs.overshoot > least) & ~runs.diverged)
+        suspects = suspects[np.argsort(-runs.overshoot[suspects], kind="stable")]
+        worst = 0.0
+        for batch in self._compared_batches(suspects, thorough):
+            exact = self._exact_overshoot[batch]
+            saved = (exact <= VIOLATION) & ~self._exact_diverged[batch]
+            worst = (runs.overshoot[batch] - exact)[saved].max(initial=worst)
+            if worst + ROUNDING >= runs.overshoot[batch[-1]]:
+                break
+        return float(worst)
 
     def _blamed_share(
         self, failed: np.ndarray, is_blamed: Callable[[np.ndarray], np.ndarray], allowed: int, thorough: bool
@@ -266,23 +349,34 @@ class Trial:
         compared, the same share is taken to be blamed.
         """
         suspects = np.flatnonzero(failed)
-        first_batch = max(self.budget.exact_runs // 10, _FEWEST_COMPARED)
-        enough_blamed = max(allowed + 1, first_batch // 2)  # the second keeps the share from resting on one run
+        enough_blamed = max(allowed + 1, self._first_batch // 2)  # the second keeps the share from resting on one run
         compared = 0
         blamed = 0
-        while compared < len(suspects) and blamed < enough_blamed:
-            if not thorough and compared >= self.budget.exact_runs:
+        for batch in self._compared_batches(suspects, thorough):
+            compared += len(batch)
+            blamed += int(is_blamed(batch).sum())
+            if blamed >= enough_blamed:
                 break
-            batch = suspects[compared : 2 * compared + first_batch]
+        return blamed / max(compared, 1) * len(suspects) / len(failed)
+
+    @property
+    def _first_batch(self) -> int:
+        return max(self.budget.exact_runs // 10, _FEWEST_COMPARED)
+
+    def _compared_batches(self, suspects: np.ndarray, thorough: bool) -> Iterator[np.ndarray]:
+        """These runs in batches that grow, each once the exact controller has been run from its starts."""
+        limit = len(suspects) if thorough else min(len(suspects), self.budget.exact_runs)
+        compared = 0
+        while compared < limit:
+            batch = suspects[compared : 2 * compared + self._first_batch]
             new = batch[~self._compared[batch]]
             exact = simulate(self.formulation, self.exact_law, self.starts.x[new], self.guard, self.steps)
             self._note_exact_runs(new, exact)
             compared += len(batch)
-            blamed += int(is_blamed(batch).sum())
-        return blamed / max(compared, 1) * len(suspects) / len(failed)
+            yield batch
 
     def _note_exact_runs(self, which: np.ndarray, exact: Runs) -> None:
         self._compared[which] = True
-        self._exact_violated[which] = exact.violated
+        self._exact_overshoot[which] = exact.overshoot
         self._exact_diverged[which] = exact.diverged
         self._exact_unsettled[which] = exact.unsettled

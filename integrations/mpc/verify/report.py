@@ -1,8 +1,8 @@
 """How a controller behaves on fresh states, and what can be proved about it."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from textwrap import fill
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -11,52 +11,50 @@ from ..controller.controller import PiecewiseAffineController, law_of
 from ..controller.safeguards import Safeguards
 from ..controller.shield import guard_within
 from ..problem import arguments
-from ..problem.formulation import VIOLATION, Formulation, Problem, formulation_of
+from ..problem.formulation import Formulation, Problem, formulation_of
+from . import tables
 from .closed_loop import Feedback, Measures, Runs, Trial
+from .loop_runs import LoopTrial, ScenarioMeasures
 from .proofs import Claim, prove
+from .responses import Responses, plot_responses, responses
+from .scenarios import has_events
 from .trajectories import Paths, plot_trajectories
+from .true_plant import TruePlant, true_plant
+from .verdict import Tolerance, misses, summary
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_COST_ROUNDING = 1e-6  # an excess cost this far above the tolerance is no miss, so an exact controller can meet 0
 _SHOWN_RUNS = 5
-_WIDTH = 100  # of the printed report, in characters
+_SAMPLED = "from sampled states"  # the name of these runs in a miss, where others have that of their scenario
 
 _MEASURED = "MEASURED, over all states"
-_PROVED = "PROVED, for the float32 tables on the model"
-_NOT_PROVED = "NOT PROVED"
+_PROVED = "PROVED, for the float32 tables on {}"
+_NOT_PROVED = "NOT PROVED, on {}"
 _SIZES = ("largest jump",)  # claims that say how large something is, and guarantee nothing
 
-# The label of each share among the `Measures`.
-_LABELS = {
-    "rmse": "RMSE, of the range",
-    "excess_cost": "excess cost",
-    "violating": "violating runs",
-    "violating_bound": "  95 % upper bound",
-    "overshoot": "  largest overshoot",
-    "diverged": "diverged",
-    "unsettled": "unsettled",
-}
-
-
-class Tolerance(NamedTuple):
-    """The most excess cost, and the largest share of violating runs, that the user accepts."""
-
-    excess_cost: float
-    violating: float
-
-    @classmethod
-    def checked(cls, max_excess_cost: float, max_violating: float) -> "Tolerance":
-        return cls(
-            arguments.share("max_excess_cost", max_excess_cost, np.inf),
-            arguments.share("max_violating", max_violating, 1),
-        )
+# What the claims are about, and what else a reader must know, if `check_controller` is given more than the model.
+_OWN_MODEL = "the model"
+_PASSED_PROBLEM = "the plant of the problem that was passed in"
+_NOT_THE_PLANT = "the problem's model, not on the plant that was passed in"
+_REDESIGNED = (
+    "The exact controller and the clipped LQR are designed for the problem that was passed in. If the controller was "
+    "made for another, they know this plant and it does not: pass that other problem, and this one as plant=, to "
+    "compare like with like."
+)
+_ON_THE_PLANT = (
+    "The scenarios run on the plant that was passed in, which neither the controller nor exact MPC knows. The sampled "
+    "runs and the claims are on the problem's model."
+)
+_NO_ESTIMATOR = (
+    "The sampled runs lack the estimator that makes up for this plant's difference from the controller's model, so "
+    "only the scenarios count in the verdict."
+)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Report:
-    """Prints as a table.
+    """Prints as a verdict and tables.
 
     Attributes:
         controller, exact, lqr: the sampled `Measures` of the controller, the exact one, and the clipped LQR.
@@ -65,6 +63,7 @@ class Report:
             law; all else is against the original.
         nbytes, multiply_adds: the C's tables, and its work in the worst case.
         misses: in words, each way in which the controller is outside its tolerance.
+        scenarios: by name, the `ScenarioMeasures` of the whole loop. A `ControlLaw` has none.
     """
 
     controller: Measures
@@ -75,26 +74,44 @@ class Report:
     nbytes: int
     multiply_adds: int
     misses: tuple[str, ...]
+    scenarios: dict[str, ScenarioMeasures] = field(default_factory=dict)
     _problem: Problem = field(kw_only=True)
     _paths: Paths = field(kw_only=True)
+    _responses: Responses | None = field(default=None, kw_only=True)
+    _summary: str = field(default="", kw_only=True)  # of a pass
+    _claims_on: str = field(default=_OWN_MODEL, kw_only=True)
+    _remarks: tuple[str, ...] = field(default=(), kw_only=True)
 
     @property
     def meets_tolerance(self) -> bool:
         return not self.misses
 
     def plot_trajectories(self) -> "Figure":
-        """A few runs beside the exact controller's, failing ones first, with the bounds. They end at the guard."""
+        """Runs beside the exact controller's, in the plant's own units and with the bounds. Failing ones are preferred.
+
+        With setpoints, disturbances or another plant, it shows one run of each scenario, the first of which is a step
+        response. Otherwise it shows a few runs from sampled states, which end at the guard.
+        """
+        if self._responses is not None:
+            return plot_responses(self._responses)
         return plot_trajectories(formulation_of(self._problem), self._paths)
 
     def __repr__(self) -> str:
-        verdict = "Within tolerance."
+        verdict = f"Within tolerance. {self._summary}"
         if self.misses:
             verdict = f"*** MISSES ITS TOLERANCE: {'; '.join(self.misses)} ***"
-        sampled = _table([self.controller, self.exact, self.lqr]) + _notes(
-            formulation_of(self._problem), self.tightening
-        )
-        size = f"{self.nbytes:,} bytes of tables; at most {self.multiply_adds} multiply-adds a call."
-        return "\n\n".join([fill(verdict, _WIDTH), "\n".join(sampled), *_claim_sections(self.claims), size])
+        formulation = formulation_of(self._problem)
+        sections = [fill(text, tables.WIDTH) for text in (verdict, *self._remarks)]
+        if self.scenarios:
+            sections.append(tables.scenarios(self.scenarios, formulation))
+        sections.append(tables.sampled([self.controller, self.exact, self.lqr], formulation, self.tightening))
+        sections += _claim_sections(self.claims, self._claims_on)
+        sections.append(f"{self.nbytes:,} bytes of tables; at most {self.multiply_adds} multiply-adds a call.")
+        return "\n\n".join(sections)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A stored report may lack the scenarios. The defaults of the other fields are attributes of the class."""
+        vars(self).update({"scenarios": {}} | state)
 
 
 def check_controller(
@@ -104,9 +121,20 @@ def check_controller(
     *,
     max_excess_cost: float = 0.005,
     max_violating: float = 0.01,
+    max_overshoot: float = 0.02,
     effort: float = 1.0,
+    plant: Any = None,
 ) -> Report:
-    """`distill_mpc`'s report for any controller, such as one that was tuned or loaded. The arguments are the same."""
+    """`distill_mpc`'s report for any controller, such as one that was tuned or loaded. The arguments are the same.
+
+    The controller runs in its own loop, with the estimator that it was saved with.
+
+    Args:
+        plant: a plant that differs from the problem's model, on which both loops run the scenarios. It is another
+            `LinearMPC`, of which only the plant is used, or a function `plant(x, u, measured, unmeasured)` that returns
+            the next state. That gets one state at a time, and only those kinds of disturbance that the problem has.
+            All its values are absolute, but for the unmeasured disturbances.
+    """
     formulation = formulation_of(problem)
     if not isinstance(controller, PiecewiseAffineController):
         raise TypeError(
@@ -115,38 +143,68 @@ def check_controller(
     sizes = (len(controller.state_names), len(controller.trees))
     if sizes != (problem.n_states, problem.n_inputs):
         raise ValueError(f"controller must have {problem.n_states} states and {problem.n_inputs} inputs, got {sizes}")
-    tolerance = Tolerance.checked(max_excess_cost, max_violating)
+    tolerance = Tolerance.checked(max_excess_cost, max_violating, max_overshoot)
     rng = arguments.generator(seed)
+    other_plant = None if plant is None else true_plant(formulation, plant)
 
     # A run may end in the guard only if the controller has this very one. That of another plant proves nothing here.
     guard = guard_within(law_of(controller).safeguards.shield, formulation.guard(rng), formulation.frame)
-    if guard is not None and not guard.is_close(law_of(controller).safeguards.guard, formulation.half_width):
-        guard = None
-    trial = Trial(formulation, guard, formulation.budget.scaled(effort), rng)
-    return make_report(controller, problem, trial, tolerance)
+    is_foreign = guard is not None and not guard.is_close(law_of(controller).safeguards.guard, formulation.half_width)
+    trial = Trial(formulation, None if is_foreign else guard, formulation.budget.scaled(effort), rng)
+    needs_estimator = is_foreign and formulation.plant is not None and formulation.plant.offset_free
+    report = make_report(
+        controller, problem, trial, tolerance, rng, plant=other_plant, judge_sampled=not needs_estimator
+    )
+
+    remarks = ((_REDESIGNED, is_foreign), (_NO_ESTIMATOR, needs_estimator), (_ON_THE_PLANT, plant is not None))
+    return replace(
+        report,
+        _claims_on=_PASSED_PROBLEM if plant is None else _NOT_THE_PLANT,
+        _remarks=tuple(text for text, applies in remarks if applies),
+    )
 
 
 def make_report(
-    controller: PiecewiseAffineController, problem: Problem, trial: Trial, tolerance: Tolerance, tightening: float = 0.0
+    controller: PiecewiseAffineController,
+    problem: Problem,
+    trial: Trial,
+    tolerance: Tolerance,
+    rng: np.random.Generator,
+    tightening: float = 0.0,
+    plant: TruePlant | None = None,
+    judge_sampled: bool = True,
 ) -> Report:
     """The `trial` must be one of the `problem`, on states that played no part in choosing the controller."""
+    formulation = trial.formulation
     law = law_of(controller)
-    lqr = _clipped_lqr(trial.formulation, law.safeguards)
     runs = trial.run(controller)
-    measures = trial.measures(runs, trial.rmse(controller, tightening))
-    violating, lost = trial.avoidable(controller, runs, tolerance.violating)
-    paths = _shown_paths(controller, trial, runs)
+    faults = {_SAMPLED: trial.faults(controller, runs, tolerance, thorough=True)} if judge_sampled else {}
+
+    scenarios = {}
+    shown = None
+    if formulation.plant is not None:
+        loop_trial = LoopTrial(trial, rng, plant)
+        loop_runs = loop_trial.run(controller, law.loop)
+        faults |= loop_trial.faults(loop_runs)
+        scenarios = loop_trial.measures(loop_runs)
+        if has_events(formulation.plant) or plant is not None:
+            shown = responses(loop_trial, loop_runs)
+
+    lqr = _clipped_lqr(formulation, law.safeguards)
     return Report(
-        controller=measures,
+        controller=trial.measures(runs, trial.rmse(controller, tightening)),
         exact=trial.measures(trial.exact, rmse=0.0),
         lqr=trial.measures(trial.run(lqr), trial.rmse(lqr)),
-        claims=prove(controller, trial.formulation),
+        claims=prove(controller, formulation),
         tightening=tightening,
         nbytes=law.nbytes,
         multiply_adds=law.multiply_adds,
-        misses=_misses(measures.excess_cost, violating, lost, tolerance),
+        misses=misses(faults, tolerance),
+        scenarios=scenarios,
         _problem=problem,
-        _paths=paths,
+        _paths=_shown_paths(controller, trial, runs),
+        _responses=shown,
+        _summary=summary(faults),
     )
 
 
@@ -158,18 +216,6 @@ def _clipped_lqr(formulation: Formulation, safeguards: Safeguards) -> Feedback:
         return (x @ formulation.model.lqr.T).clip(low.numpy(), high.numpy())
 
     return lqr
-
-
-def _misses(excess_cost: float, violating: float, lost: float, tolerance: Tolerance) -> tuple[str, ...]:
-    """`violating` and `lost` are the shares of `Trial.avoidable`."""
-    misses = []
-    if excess_cost > tolerance.excess_cost + _COST_ROUNDING:
-        misses.append(f"excess cost {_percent(excess_cost)}, above {_percent(tolerance.excess_cost)}")
-    if violating > tolerance.violating:
-        misses.append(f"{_percent(violating)} of runs pass a bound that the exact controller keeps")
-    if lost > 0:
-        misses.append(f"{_percent(lost)} of runs diverge or stall where the exact controller arrives")
-    return tuple(misses)
 
 
 def _shown_paths(controller: Feedback, trial: Trial, runs: Runs) -> Paths:
@@ -184,32 +230,7 @@ def _shown_paths(controller: Feedback, trial: Trial, runs: Runs) -> Paths:
     return paths
 
 
-def _table(columns: list[Measures]) -> list[str]:
-    """The lines that compare the controller, the exact one and the clipped LQR."""
-    line = "{:<26}{:>12}{:>12}{:>13}"
-    lines = [line.format("SAMPLED, on fresh states", "controller", "exact", "clipped LQR")]
-    counts = [f"{column.runs:,}" for column in columns]
-    lines.append(line.format("  runs", *counts))
-    for name, label in _LABELS.items():
-        shares = [_percent(getattr(column, name)) for column in columns]
-        lines.append(line.format(f"  {label}", *shares))
-    return lines
-
-
-def _notes(formulation: Formulation, tightening: float) -> list[str]:
-    """What the table's violations and RMSE are measured against."""
-    notes = []
-    names = formulation.model.rows.names
-    if len(names):
-        allowed = [f"{VIOLATION * scale:.3g} for {name}" for name, scale in zip(names, formulation.scales, strict=True)]
-        note = f"A run violates if it passes a bound by more than {_percent(VIOLATION)}: {', '.join(allowed)}."
-        notes.append(fill(note, _WIDTH, initial_indent="  ", subsequent_indent="  ", max_lines=4))
-    if tightening:
-        notes.append(f"  The controller's RMSE is against the law with state bounds tightened by {tightening:.0%}.")
-    return notes
-
-
-def _claim_sections(claims: dict[str, Claim]) -> list[str]:
+def _claim_sections(claims: dict[str, Claim], about: str) -> list[str]:
     sections: dict[str, list[str]] = {_MEASURED: [], _PROVED: [], _NOT_PROVED: []}
     for name, claim in claims.items():
         if name in _SIZES:
@@ -218,11 +239,7 @@ def _claim_sections(claims: dict[str, Claim]) -> list[str]:
             title = _PROVED
         else:
             title = _NOT_PROVED
-        sections[title].append(fill(f"{name}: {claim.text}", _WIDTH, initial_indent="  ", subsequent_indent="    "))
-    return ["\n".join([title, *lines]) for title, lines in sections.items() if lines]
-
-
-def _percent(share: float) -> str:
-    if share == np.inf:
-        return "infinite"
-    return f"{100 * round(share, 7):z.3g} %"  # z prints a negative zero as 0
+        sections[title].append(
+            fill(f"{name}: {claim.text}", tables.WIDTH, initial_indent="  ", subsequent_indent="    ")
+        )
+    return ["\n".join([title.format(about), *lines]) for title, lines in sections.items() if lines]

@@ -1,9 +1,12 @@
 """What a report measures, whom it blames, and how it prints."""
 
+import numpy as np
 import pytest
 from mpc_cases import distilled, problem
 from raddt_integrations.mpc import LinearMPC, distill_mpc
 from raddt_integrations.mpc.problem.formulation import formulation_of
+from raddt_integrations.mpc.verify.closed_loop import Trial
+from raddt_integrations.mpc.verify.verdict import Tolerance, misses
 
 
 def test_a_miss_is_loud_and_has_a_true_counterexample():
@@ -43,3 +46,31 @@ def test_the_jump_is_not_printed_as_a_guarantee():
     before, proved = str(distilled("bounded").report).split("\nPROVED")
     assert "largest jump" in before
     assert "largest jump" not in proved
+
+
+def faults_of(mpc, law, max_overshoot=0.02):
+    """With any share of violating runs and any cost allowed."""
+    formulation = formulation_of(mpc)
+    trial = Trial(formulation, None, formulation.budget.scaled(0.005), np.random.default_rng(0))
+    runs = trial.run(law)
+    tolerance = Tolerance(np.inf, 1, max_overshoot)
+    return runs, misses({"here": trial.faults(law, runs, tolerance, thorough=True)}, tolerance)
+
+
+def test_the_size_of_a_violation_counts():
+    mpc = LinearMPC([[0.5]], [[1]], 1, 1, 2, x_min=-1, x_max=1)
+
+    def law(x):
+        return np.where(x > 0.5, -1.1, 0) - 0.5 * x  # from the upper quarter, one step passes the lower bound by 10 %
+
+    assert faults_of(mpc, law)[1] == ("a bound is passed by 10 % more than by the exact controller, above 2 % (here)",)
+    assert faults_of(mpc, law, max_overshoot=0.11)[1] == ()
+
+
+def test_a_run_that_grows_slowly_has_diverged_and_one_that_cycles_has_not():
+    mpc = LinearMPC([[0.5]], [[1]], 1, 1, 2, x_min=-1, x_max=1, sample_min=0.5)
+    growing, found = faults_of(mpc, lambda x: 0.6 * x)
+    assert growing.diverged.all()
+    assert growing.overshoot.max() < 99  # short of where a run is given up
+    assert found == ("100 % of runs diverge where the exact controller's do not (here)",)
+    assert "never come to rest" in faults_of(mpc, lambda x: -1.5 * x)[1][0]

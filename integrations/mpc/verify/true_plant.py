@@ -1,0 +1,116 @@
+"""The plant that a loop is run against: the problem's model, another LinearMPC's, or a function."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..problem.formulation import Formulation
+from ..problem.law_formulation import returned_vector
+from ..problem.linear import LinearMPC
+from ..problem.model import Constraints
+from ..problem.plant import Plant
+
+# From states, inputs, measured and unmeasured disturbances, each (runs, size), to the next states, in absolute units.
+Dynamics = Callable[[np.ndarray, np.ndarray, np.ndarray, np.ndarray], np.ndarray]
+
+# The matrices in whose shapes another LinearMPC must agree with the problem.
+_MATRICES = ("A", "B", "B_measured", "B_unmeasured", "C")
+
+
+class TruePlant(NamedTuple):
+    """
+    Attributes:
+        outputs, sensors, tracked: as `C`, `sensors` and `tracked` of `Plant`.
+        rows: the problem's constraints, where a bound on an output is on this plant's output.
+        is_function: then each step of each run is a call of Python.
+    """
+
+    step: Dynamics
+    outputs: np.ndarray
+    sensors: np.ndarray
+    tracked: np.ndarray
+    rows: Constraints
+    is_function: bool = False
+
+
+def true_plant(formulation: Formulation, given: Any = None) -> TruePlant:
+    """For the user's argument `plant`, of which None stands for the problem's own model."""
+    model = formulation.plant
+    if model is None:
+        raise ValueError(
+            "plant needs a LinearMPC as the problem, got a ControlLaw: pass a ControlLaw with that plant's step instead"
+        )
+    own = TruePlant(_linear_dynamics(model), model.C, model.sensors, model.tracked, formulation.model.rows)
+    if given is None:
+        return own
+    if isinstance(given, LinearMPC):
+        other = given._formulation.plant
+        assert other is not None
+        return _other_model(own, model, other)
+    if callable(given):
+        return own._replace(step=_called_dynamics(given, model), is_function=True)
+    raise TypeError(f"plant must be a LinearMPC or a function {_call_text(model)}, got {type(given).__name__}")
+
+
+def _linear_dynamics(plant: Plant) -> Dynamics:
+    def step(x: np.ndarray, u: np.ndarray, measured: np.ndarray, unmeasured: np.ndarray) -> np.ndarray:
+        undisturbed = (x - plant.x_op) @ plant.A.T + (u - plant.u_op) @ plant.B.T
+        disturbance = (measured - plant.measured_op) @ plant.B_measured.T + unmeasured @ plant.B_unmeasured.T
+        return plant.x_op + undisturbed + disturbance
+
+    return step
+
+
+def _other_model(own: TruePlant, model: Plant, other: Plant) -> TruePlant:
+    """The other's dynamics and outputs. Which outputs are measured, tracked and bounded stays as in the problem."""
+    for name in _MATRICES:
+        shape = getattr(model, name).shape
+        if getattr(other, name).shape != shape:
+            raise ValueError(
+                f"plant must have the problem's states, inputs, disturbances and outputs, so its {name} must have the "
+                f"shape {shape}, got {getattr(other, name).shape}"
+            )
+
+    def with_other_outputs(matrix: np.ndarray) -> np.ndarray:
+        """Each row that is an output of the model becomes that output of the other."""
+        is_output = (matrix[:, None] == model.C).all(axis=2)  # (rows, outputs)
+        return np.where(is_output.any(axis=1, keepdims=True), other.C[is_output.argmax(axis=1)], matrix)
+
+    after = own.rows.after.copy()
+    on_outputs = np.isin(own.rows.names, model.output_names)
+    after[on_outputs, : len(model.A)] = with_other_outputs(after[on_outputs, : len(model.A)])
+    return TruePlant(
+        step=_linear_dynamics(other),
+        outputs=other.C,
+        sensors=with_other_outputs(model.sensors),
+        tracked=with_other_outputs(model.tracked),
+        rows=own.rows._replace(after=after),
+    )
+
+
+def _called_dynamics(function: Callable[..., Any], model: Plant) -> Dynamics:
+    """The function takes one state at a time, and only those kinds of disturbance that the problem has."""
+    n_states = len(model.A)
+    try:
+        inspect.signature(function).bind(*_argument_names(model))
+    except TypeError:
+        raise TypeError(
+            f"plant must be a function {_call_text(model)} for this problem, got {inspect.signature(function)}"
+        ) from None
+
+    def step(x: np.ndarray, u: np.ndarray, measured: np.ndarray, unmeasured: np.ndarray) -> np.ndarray:
+        columns = [array.copy() for array in (x, u, measured, unmeasured) if array.shape[1]]
+        return np.array([returned_vector("plant", function(*row), n_states) for row in zip(*columns, strict=True)])
+
+    return step
+
+
+def _argument_names(model: Plant) -> list[str]:
+    matrices = {"x": model.A, "u": model.B, "measured": model.B_measured, "unmeasured": model.B_unmeasured}
+    return [name for name, matrix in matrices.items() if matrix.shape[1]]
+
+
+def _call_text(model: Plant) -> str:
+    return f"plant({', '.join(_argument_names(model))})"
