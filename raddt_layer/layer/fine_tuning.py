@@ -56,11 +56,11 @@ def agreement(tree: HardObliqueTree, x: Tensor) -> Agreement:
 
 
 def parameter_groups(model: nn.Module, tree_lr: float = 0.05) -> list[dict[str, Any]]:
-    """Groups for Adam or AdamW that give every tree in `model` rates of its own.
+    """Groups for Adam or AdamW that give every `HardObliqueTree` in `model` rates of its own.
 
     A tree has few parameters that must travel far: at an encoder's fine-tuning rate it does not learn. The first group
-    has all other parameters, and takes the optimiser's own settings. Of a tree, only the corrections of shared leaves
-    decay; use AdamW for those, since Adam's weight decay is another thing.
+    has all other parameters, a `TreeRouter`'s too, and takes the optimiser's own settings. Of a tree, only the
+    corrections of shared leaves decay; use AdamW for those, since Adam's weight decay is another thing.
 
     Args:
         tree_lr: the rate of thresholds and leaf values. That of weights is lower by the root of their number per row.
@@ -73,11 +73,12 @@ def parameter_groups(model: nn.Module, tree_lr: float = 0.05) -> list[dict[str, 
     tree_lr = checks.positive("tree_lr", tree_lr)
     groups = []
     taken: set[int] = set()  # a parameter may be shared, and must be in one group only
-    for tree in trees_in(model):
+    layers = [tree for tree in trees_in(model) if isinstance(tree, HardObliqueTree)]
+    for tree in layers:
         own = {name: parameter for name, parameter in tree.named_parameters() if id(parameter) not in taken}
         taken.update(map(id, own.values()))
         weight_lr = tree_lr / tree.in_features**0.5
-        corrections = own.pop("leaf_weight", None) if getattr(tree, "leaves", None) == "shared" else None
+        corrections = own.pop("leaf_weight", None) if tree.leaves == "shared" else None
         constants = [parameter for name, parameter in own.items() if "weight" not in name]
         weights = [parameter for name, parameter in own.items() if "weight" in name]
         groups.append({"params": constants, "lr": tree_lr, "weight_decay": 0.0})
