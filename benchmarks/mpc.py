@@ -3,20 +3,31 @@
 import multiprocessing
 import time
 import warnings
-from functools import partial
+from functools import cached_property, partial
 
 import daqp
 import numpy as np
 from c_timing import mlp_c, run_c
 from common import ROOT, markdown, parser, publish, remembered, timed, use_one_thread
 from raddt_integrations.mpc import LinearMPC, distill_mpc
+from raddt_integrations.mpc.controller.safeguards import Safeguards
+from raddt_integrations.mpc.distill.sampling import Sampler
+from raddt_integrations.mpc.distill.shield_design import design_shield
+from raddt_integrations.mpc.problem.formulation import formulation_of
+from raddt_integrations.mpc.verify.closed_loop import Trial
 from sklearn.neural_network import MLPRegressor
 
 from raddt_layer import storage
 
 FOLDER = ROOT / "benchmarks/mpc_problems"
 NAMES = ["bemporad2002", "double_integrator", "cart_pendulum", "quadruple_tank", "oscillating_masses", "quadrotor"]
-RUNS, COSTED_RUNS, STEPS, PPOPT_SECONDS = 10_000, 1000, 300, 45
+RUNS = 10_000
+COSTED_RUNS = 1000
+STEPS = 300
+VIOLATION = 0.01  # of a state's half-width
+PPOPT_SECONDS = 45
+MLP_RATES = (5e-3, 3e-3, 2e-3, 1e-3, 5e-4, 2e-4)  # one for each round, of which the trees have at most as many
+MLP_EPOCHS = 20  # in a round
 
 
 class Case:
@@ -34,15 +45,22 @@ class Case:
         return x[solution.feasible][:count], solution.u[solution.feasible][:count]
 
     def run(self, law, x):
-        """Each run's cost, whether it violates, and its final distance. Exact MPC has NaN where it gets infeasible."""
-        cost, violated = np.zeros(len(x)), np.zeros(len(x), bool)
+        """Each run's cost, its overshoot, and its final distance. Exact MPC has NaN where it gets infeasible."""
+        cost = np.zeros(len(x))
+        overshoot = np.zeros(len(x))
         for _ in range(STEPS):
             u, finite = np.full((len(x), len(self.span)), np.nan), np.isfinite(x).all(axis=1)
             u[finite] = law(x[finite])
             cost += (x @ self.Q * x).sum(axis=1) + (u @ self.R * u).sum(axis=1)
             x = (x @ self.A.T + u @ self.B.T).clip(-1e6, 1e6)
-            violated |= (np.maximum(self.x_min - x, x - self.x_max) > 0.01 * self.half_width).any(axis=1)
-        return cost, violated, np.abs(x / self.half_width).max(axis=1)
+            beyond = np.maximum(self.x_min - x, x - self.x_max) / self.half_width
+            overshoot = np.fmax(overshoot, beyond.max(axis=1))
+        return cost, overshoot, np.abs(x / self.half_width).max(axis=1)
+
+    @cached_property
+    def exact_costs(self):
+        x, _ = self.feasible(RUNS, 1000)
+        return self.run(lambda x: self.problem.solve(x).u, x[:COSTED_RUNS])[0]
 
     def condensed(self):
         """The textbook QP: minimise UᵀHU / 2 + (F x)ᵀU with low ≤ [U; G U + S x] ≤ high."""
@@ -67,29 +85,36 @@ class Case:
         return [1e6 * float(np.mean([info[key] for info in infos])) for key in ("setup_time", "solve_time")]
 
 
-def judge(case, law, source):
+def judge(case, law):
     x, exact = case.feasible(RUNS, 1000)
-    cost, violated, distance = case.run(law, x)
-    best = case.run(lambda x: case.problem.solve(x).u, x[:COSTED_RUNS])[0]
-    nanoseconds, compiled = run_c(source, x, len(case.span))
+    cost, overshoot, distance = case.run(law, x)
+    best = case.exact_costs
     return {
         "rmse": float(np.sqrt(np.mean(((law(x) - exact) / case.span) ** 2))),
         "cost": float(cost[:COSTED_RUNS][np.isfinite(best)].sum() / np.nansum(best) - 1),
-        "violating": float(violated.mean()),
+        "violating": float((overshoot > VIOLATION).mean()),
+        "overshoot": float(overshoot.max()),
         "diverged": int((distance > 1).sum()),
         "offset": float(distance[distance <= 1].max(initial=0)),
-        "ns": nanoseconds,
-        "c_error": float(np.abs((compiled.clip(case.u_min, case.u_max) - law(np.float32(x))) / case.span).max()),
     }
+
+
+def time_c(case, law, source):
+    x, _ = case.feasible(RUNS, 1000)
+    nanoseconds, compiled = run_c(source, x, len(case.span))
+    difference = compiled.clip(case.u_min, case.u_max) - law(np.float32(x))
+    return {"ns": nanoseconds, "c_error": float(np.abs(difference / case.span).max())}
 
 
 def tree(name, seed):
     case = Case(name)
-    result, seconds = timed(distill_mpc, case.problem, seed, progress=False)
+    result, seconds = timed(distill_mpc, case.problem, seed, progress=False, clock=time.process_time)
     controller, report = result.controller, result.report
     if name == "double_integrator" and seed == 0:
         controller.plot_regions().figure.savefig(ROOT / "docs/images/mpc_regions.png", dpi=80)
-    return judge(case, controller, controller.to_c("model")) | {
+    figures = judge(case, controller) | time_c(case, controller, controller.to_c("model"))
+    return figures | {
+        "report": str(report),
         "seconds": seconds,
         "bytes": controller.nbytes,
         "tightening": report.tightening,
@@ -99,17 +124,42 @@ def tree(name, seed):
     }
 
 
-def mlp(name):
-    case, start = Case(name), time.perf_counter()
-    x, u = case.feasible(20_000, 0)
-    model = MLPRegressor(hidden_layer_sizes=(32, 32), max_iter=60, learning_rate_init=3e-3, tol=0, random_state=0)
-    model.fit(x / case.half_width, (u / case.span).squeeze())
+def train_mlp(case, formulation, rng):
+    """On the states that the trees start from, and in each later round also on those at which it fails."""
+    trial = Trial(formulation, formulation.guard(rng), formulation.budget, rng)
+    sampler = Sampler(trial, None, rng)
+    model = MLPRegressor(hidden_layer_sizes=(32, 32), batch_size=256, random_state=0)
+
+    def law(x):
+        return (case.span * model.predict(x / case.half_width).reshape(len(x), -1)).clip(case.u_min, case.u_max)
+
+    for round_number, rate in enumerate(MLP_RATES):
+        if round_number > 0:
+            sampler.refine(law)
+        model.set_params(learning_rate_init=rate, max_iter=MLP_EPOCHS, tol=0, warm_start=True, n_iter_no_change=np.inf)
+        model.fit(sampler.labels.x / case.half_width, (sampler.labels.u / case.span).squeeze())
     model.coefs_[0] /= case.half_width[:, None]
     model.coefs_[-1] *= case.span
     model.intercepts_[-1] *= case.span
-    seconds, (source, size) = time.perf_counter() - start, mlp_c(model)
-    result = judge(case, lambda x: model.predict(x).reshape(len(x), -1).clip(case.u_min, case.u_max), source)
-    return result | {"seconds": seconds, "bytes": size}
+    return model, trial.guard, sampler.domain
+
+
+def mlps(name):
+    """The figures of the clipped MLP, and of the same one within the trees' guard and shield."""
+    case = Case(name)
+    formulation = formulation_of(case.problem)
+    rng = np.random.default_rng(0)
+    (model, guard, domain), seconds = timed(train_mlp, case, formulation, rng, clock=time.process_time)
+    shield, shield_seconds = timed(design_shield, formulation, clock=time.process_time)
+    safeguards = Safeguards.around(formulation.model, guard, domain, shield)
+    source, size = mlp_c(model)
+
+    def clipped(x):
+        return model.predict(x).reshape(len(x), -1).clip(case.u_min, case.u_max)
+
+    plain = judge(case, clipped) | time_c(case, clipped, source) | {"seconds": seconds, "bytes": size}
+    shielded = judge(case, safeguards.wrap(clipped))
+    return plain, shielded | {"seconds": seconds + shield_seconds, "bytes": size + safeguards.nbytes}
 
 
 def _ppopt(name):
@@ -137,11 +187,13 @@ def ppopt(name):
 
 
 def row(name, how, runs):
-    worst = {key: max(run[key] for run in runs) for key in ("rmse", "cost", "violating", "diverged", "offset")}
-    shares = (f"{100 * round(worst[key], 6) + 0:.3g} %" for key in ("rmse", "cost", "violating"))
+    shares = ("rmse", "cost", "violating", "overshoot")
+    worst = {key: max(run[key] for run in runs) for key in (*shares, "diverged", "offset", "bytes", "seconds")}
+    percents = (f"{100 * round(worst[key], 6) + 0:.3g} %" for key in shares)
     offset = "< 1e-6" if worst["offset"] < 1e-6 else f"{worst['offset']:.0e}"
-    sizes = f"{max(run['bytes'] for run in runs):,}", f"{max(run['seconds'] for run in runs):.0f}"
-    return [name, how, *shares, worst["diverged"], offset, *sizes, f"{np.median([run['ns'] for run in runs]):.0f}"]
+    nanoseconds = f"{np.median([run['ns'] for run in runs]):.0f}" if "ns" in runs[0] else ""
+    sizes = f"{worst['bytes']:,}", f"{worst['seconds']:.0f}"
+    return [name, how, *percents, worst["diverged"], offset, *sizes, nanoseconds]
 
 
 def main():
@@ -153,7 +205,8 @@ def main():
     rows, exact = [], []
     for name in NAMES:
         runs = [remembered(("mpc", name, seed), partial(tree, name, seed)) for seed in seeds]
-        rows += [row(name, "trees", runs), row("", "MLP", [remembered(("mpc", name, "mlp"), partial(mlp, name))])]
+        plain, shielded = remembered(("mpc", name, "mlps"), partial(mlps, name))
+        rows += [row(name, "trees", runs), row("", "MLP", [plain]), row("", "MLP, shielded", [shielded])]
         (setup, solve), ns = np.median([run["daqp"] for run in runs], axis=0), np.median([run["ns"] for run in runs])
         hopeless = exact and "regions" not in exact[-1][-1]  # each problem is larger than the one before
         exact.append(
@@ -168,8 +221,8 @@ def main():
                 "not tried" if hopeless else remembered(("mpc", name, "ppopt"), partial(ppopt, name)),
             ]
         )
-        print(*rows[-2:], exact[-1], sep="\n", flush=True)
-    measures = ["RMSE", "excess cost", "violating", "diverged", "offset", "bytes", "seconds", "C, ns"]
+        print(*rows[-3:], exact[-1], sep="\n", flush=True)
+    measures = ["RMSE", "excess cost", "violating", "overshoot", "diverged", "offset", "bytes", "seconds", "C, ns"]
     publish("mpc", markdown(["problem", "", *measures], rows))
     header = ["problem", "DAQP, µs", "C is faster by", "C − Python", "tightened", "state bounds", "jump", "PPOPT"]
     publish("mpc-exact", markdown(header, exact))
