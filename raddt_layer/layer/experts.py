@@ -63,8 +63,8 @@ class TreeExperts(_Mixture):
 
     Args:
         in_features: the width of a row.
-        experts: 2**depth modules that map (rows, in_features) to one shape, (rows, ...). They must take a batch of no
-            rows, as torch's own layers do.
+        experts: 2**depth modules that map (rows, in_features) to one shape, (rows, ...). They must take a batch of one
+            row or none, as torch's own layers do, except BatchNorm.
         alpha: as in `TreeRouter`.
         device, dtype: those of the router.
 
@@ -97,7 +97,7 @@ class TreeExperts(_Mixture):
         called = list(range(n_leaves))
         if not self.training and is_readable(rows):
             called = [index for index in called if len(parts[index]) > 0] or [0]
-        outputs = {index: self.experts[index](parts[index]) for index in called}
+        outputs = {index: self.experts[index](parts[index].clone()) for index in called}  # it may work in place
         _check_outputs(outputs, parts)
 
         results = list(outputs.values())

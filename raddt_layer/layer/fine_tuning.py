@@ -19,7 +19,7 @@ class Agreement(NamedTuple):
     Attributes:
         routing: the mean weight that the soft tree gives to the hard tree's leaf.
         outputs: for a classifier, the share of rows with the same most likely class. Else the share of the soft
-            output's variance that the hard one explains.
+            output's variance that the hard one explains, which takes rows that differ.
         leaves_in_use: the number of leaves that a row reaches.
     """
 

@@ -1,5 +1,6 @@
 """Limits on the number of features that a layer's splits and leaves use."""
 
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -44,10 +45,10 @@ def sparsify(
         max_features_per_leaf: counted over all of a leaf's outputs. A constant leaf uses none.
         x: (..., in_features), a few thousand rows on which to fit. By default, a sample of the last rows that the
             layer saw in `train()`. It has none after it was loaded from a file, nor if it was trained compiled or in
-            DistributedDataParallel. The largest weights then stay, which loses more: pass `x`, the same on all ranks.
+            DistributedDataParallel. The largest weights then stay, with a warning: pass `x`, the same on all ranks.
 
     >>> tree = HardObliqueTree(10, depth=2)
-    >>> sparsify(tree, max_features_per_split=2)
+    >>> sparsify(tree, max_features_per_split=2, x=torch.randn(200, 10))
     >>> (tree.freeze().split_weight != 0).sum(axis=1)
     array([2, 2, 2])
     """
@@ -63,6 +64,8 @@ def sparsify(
             f"got {leaf_limit}"
         )
     x = recent_rows(tree) if x is None else sample_rows(tree, x)
+    if x is None:
+        warnings.warn("sparsify has no rows to fit on, and keeps the largest weights: pass x=", stacklevel=3)
     parameters.refresh(tree)
     with parameters.all_or_nothing(tree):
         if split_limit is not None:

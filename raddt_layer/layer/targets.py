@@ -13,7 +13,12 @@ from ..losses import Loss
 
 
 def row_mask(mask: Tensor | None, shape: torch.Size) -> Tensor | None:
-    return None if mask is None else _flat("mask", mask, shape) != 0
+    if mask is None:
+        return None
+    mask = _flat("mask", mask, shape)
+    if mask.dtype != torch.bool and is_readable(mask):  # an additive attention mask would be read the wrong way round
+        _refuse(mask[mask < 0], "mask must be True or 1 for a row that counts, and False or 0 for padding, got {}")
+    return mask != 0
 
 
 def row_weights(weights: Tensor | None, shape: torch.Size, like: Tensor) -> tuple[Tensor, Tensor | None]:

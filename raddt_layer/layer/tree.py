@@ -150,16 +150,17 @@ class HardObliqueTree(Router):
                 if torch.is_grad_enabled() and not torch.compiler.is_compiling():  # a compiled checkpoint forbids it
                     self._trained_with_custom_loss = True
             inputs = self._soft_inputs(rows, counted)
+            finite_weight = row_weight if inputs.finite is None else row_weight * inputs.finite
             tree = self._soft_tree()
             custom = None if loss is None else targets.per_leaf(loss)
             if self._slope_limits is None:
-                total = dispatch.expected_loss(inputs.rows, y, row_weight, tree, custom)
+                total = dispatch.expected_loss(inputs.rows, y, finite_weight, tree, custom)
             else:
                 outputs = self._all_outputs(inputs.rows)
                 leaf_losses = (
                     self._loss.tensor_value(outputs, y.unsqueeze(-2)) if custom is None else custom(outputs, y)
                 )
-                total = functional.expected_loss(self._shares(inputs.rows), leaf_losses) @ row_weight
+                total = functional.expected_loss(self._shares(inputs.rows), leaf_losses) @ finite_weight
         return _nan_unless_defined(dispatch.nan_unless_finite(total, *tree.parameters), inputs, row_weight)
 
     def leaf_outputs(self, x: Tensor) -> Tensor:
@@ -442,4 +443,5 @@ def _nan_unless_defined(total: Tensor, inputs: Inputs, row_weight: Tensor) -> Te
         return total * math.nan
     if inputs.finite is None:
         return total
-    return torch.where((inputs.finite | (row_weight == 0)).all(), total, math.nan)
+    is_defined = (inputs.finite | (row_weight == 0)).all()
+    return total + torch.where(is_defined, 0.0, math.nan).to(total.dtype)  # a sum keeps the other rows' gradients

@@ -19,6 +19,8 @@ _STARTING_NORM = 0.3  # only a split's direction counts, and a short one turns s
 _TOLERATED_IMBALANCE = 0.3  # (right - left) / (right + left): a split may send 65 % of its rows one way
 _BALANCING_ROWS = 256  # a split moves by half of its estimated error after a batch in which so many rows reach it
 _MAX_DISTANCE = 4.0  # standard deviations. A row further from a split counts as this far, so an outlier moves it little
+_MAX_SPREAD = 20.0  # the same for a feature, in the statistics
+_SETTLED_ROWS = 64  # from so many on, the statistics can tell an outlier
 
 
 class _State(NamedTuple):
@@ -155,7 +157,10 @@ class TreeRouter(Router):
             tally = SumOverRanks.apply(tally, group)
         had_statistics = self.standardizer.rows_seen > 0  # without them, the margins say nothing about the next batch
         self.balance_offset.add_(torch.where(had_statistics, _balancing_step(tally), 0))
-        self.standardizer.update(rows, counted, group)
+        mean, scale = self.input_statistics()
+        moderated = rows.clamp(mean - _MAX_SPREAD * scale, mean + _MAX_SPREAD * scale)
+        is_settled = self.standardizer.rows_seen >= _SETTLED_ROWS
+        self.standardizer.update(torch.where(is_settled, moderated, rows), counted, group)
 
 
 @torch.library.custom_op("raddt_layer::opaque_copy", mutates_args=())

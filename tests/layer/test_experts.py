@@ -261,3 +261,26 @@ def test_two_ranks_train_as_one_process_does(tmp_path):
         model(batch).sum().div(2).backward()
     for rank in range(2):
         assert_close(torch.load(tmp_path / str(rank)), (model.state_dict(), gradients(model)))
+
+
+def test_an_expert_may_work_in_place():
+    layer = TreeExperts(WIDTH, [nn.Sequential(nn.ReLU(inplace=True), nn.Linear(WIDTH, 1)) for _ in range(2)])
+    x = torch.randn(32, WIDTH, requires_grad=True)
+    layer(x).sum().backward()
+    assert x.grad.abs().sum() > 0
+
+
+def test_one_outlier_leaves_the_routing_as_it_was():
+    torch.manual_seed(0)
+    block = new_feed_forward()
+    for _ in range(20):
+        block(torch.randn(128, WIDTH))
+    x = torch.randn(400, WIDTH)
+    before = block.router.leaf_index(x)
+    block(torch.cat([torch.full((1, WIDTH), 1e6), torch.randn(127, WIDTH)]))
+    assert (block.router.leaf_index(x) == before).float().mean() > 0.9
+
+
+def test_an_additive_attention_mask_is_refused(make):
+    with pytest.raises(ValueError, match=r"mask must be True or 1 .* got -1"):
+        make()(torch.randn(3, WIDTH), mask=torch.tensor([0, 0, -1e9]))

@@ -200,7 +200,8 @@ def test_features_are_chosen_on_the_rows_last_trained_on_or_on_those_given():
     remembering = copy.deepcopy(tree)
     sparsify(remembering, 2)
     sparsify(given, 2, x=x)
-    sparsify(blind, 2)
+    with pytest.warns(UserWarning, match="no rows to fit on"):
+        sparsify(blind, 2)
     for sparse in (remembering, given):
         assert used(sparse)[0].nonzero()[0].tolist() == [2, 3]
         assert (sparse.leaf_index(x) == leaf).float().mean() > 0.98
