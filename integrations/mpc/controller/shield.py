@@ -13,6 +13,7 @@ The rows come from `distill/shield_design.py`, and `verify/invariance.py` proves
 """
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -23,7 +24,7 @@ from ..problem.guard import Guard, room
 from ..problem.model import Constraints
 
 _GUARD_MARGIN = 0.998  # of the largest radius that the rows admit: room for float32
-_CHUNK = 256  # states whose rows are evaluated at a time, so that the values stay in the cache
+_CHUNK = 128  # states whose rows are evaluated at a time, so that the values stay in the cache
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ class Shield:
         """(rows, inputs)."""
         return self.rows[:, len(self.states) :]
 
-    @property
+    @cached_property
     def turns(self) -> np.ndarray:
         """(rows,): the last input in each row, or -1 if it has none."""
         return np.where(self.on_inputs != 0, np.arange(len(self.weights)), -1).max(axis=1)
@@ -75,24 +76,34 @@ class Shield:
 
     def __call__(self, x: Tensor, u: Tensor, low: Tensor, high: Tensor) -> Tensor:
         """The moves u (..., inputs) at the states x (..., states), corrected within their limits `low` and `high`."""
-        broken = self.excess(x, u) > 0
-        if not broken.any():
+        (broken,) = torch.nonzero(self.excess(x, u).reshape(-1) > 0, as_tuple=True)
+        if len(broken) == 0:
             return u
-        corrected = u.clone()
-        corrected[broken] = self._corrected(x[broken], u[broken], low[broken], high[broken])
-        return corrected
+        x, moves, low, high = (array.reshape(-1, array.shape[-1]) for array in (x, u, low, high))
+        corrected = self._corrected(x[broken], moves[broken], low[broken], high[broken])
+        return moves.index_copy(0, broken, corrected).reshape(u.shape)
 
-    @torch.no_grad()
     def excess(self, x: Tensor, u: Tensor) -> Tensor:
-        """(...,): the most by which a row is passed. It is negative if all are kept with room."""
-        low, high = x.new_tensor(self.bounds)
-        rows = x.new_tensor(self.rows.T)
-        variables = torch.cat([x[..., list(self.states)], u], dim=-1).reshape(-1, len(rows))
-        worst = []
-        for chunk in variables.split(_CHUNK):
-            values = chunk @ rows
-            worst.append(torch.maximum((values - high).amax(-1), (low - values).amax(-1)))
-        return torch.cat(worst).reshape(u.shape[:-1])
+        """(...,): the most by which a row is passed. It is negative if all are kept with room.
+
+        Distillation asks this of every state of every run, and NumPy is the faster at it.
+        """
+        states = x.numpy(force=True).reshape(-1, x.shape[-1])[:, self.states]
+        moves = u.numpy(force=True).reshape(-1, u.shape[-1])
+        variables = np.vstack([states.T, moves.T, np.ones(len(moves))])
+        worst = np.empty(len(moves))
+        with np.errstate(invalid="ignore", over="ignore"):  # a state that is not finite gives NaN
+            for start in range(0, len(moves), _CHUNK):
+                chunk = slice(start, start + _CHUNK)
+                worst[chunk] = (self._sides @ variables[:, chunk]).max(axis=0, initial=-np.inf)
+        return torch.from_numpy(worst).reshape(u.shape[:-1]).to(u.device)
+
+    @cached_property
+    def _sides(self) -> np.ndarray:
+        """One row for each finite bound: its product with [states, inputs, 1] is how far the bound is passed."""
+        low, high = self.bounds
+        sides = np.vstack([np.column_stack([self.rows, -high]), np.column_stack([-self.rows, low])])
+        return sides[np.isfinite(sides[:, -1])]
 
     def constraints(self, n_states: int) -> Constraints:
         """The rows, as constraints on the whole state."""
@@ -109,14 +120,18 @@ class Shield:
 
         moved = u
         for _ in range(self.sweeps):
-            moved = rows.swept(moved, low, high, x.new_tensor(self.weights))
+            before = moved
+            moved = rows.swept(before, low, high, x.new_tensor(self.weights))
+            if torch.equal(moved, before):
+                break
         if self.in_turn:
             for j in range(u.shape[1]):
                 moved = rows.take(self.turns == j).clipped(moved, j).clamp(low, high)
 
         outside = rows.beyond(moved).abs().amax(-1, keepdim=True) > self.slack
-        cut_short = u + rows.harmless_share(u, moved, self.slack) * (moved - u)
-        moved = torch.where(outside, cut_short.clamp(low, high), moved)
+        if outside.any():
+            cut_short = u + rows.harmless_share(u, moved, self.slack) * (moved - u)
+            moved = torch.where(outside, cut_short.clamp(low, high), moved)
         return torch.where(moved.isfinite().all(-1, keepdim=True), moved, u)
 
 

@@ -87,7 +87,7 @@ def distill_mpc(
         tolerance = Tolerance.checked(max_excess_cost, max_violating, max_overshoot)
         budget = formulation.budget.scaled(effort)
         max_bytes = _DEFAULT_BYTES if max_bytes is None else checks.integer("max_bytes", arguments.whole(max_bytes), 1)
-        checks.choice("shield", shield, (True, False))
+        shield = arguments.flag("shield", shield)
         rng = arguments.generator(seed)
         guard = formulation.guard(rng)
         spare_bytes = _spare_bytes(max_bytes, formulation, guard)

@@ -17,12 +17,12 @@ from .shield_lookahead import lookahead_rows
 from .shield_polytope import SLACK, PolytopeSearch
 
 _CONTRACTIONS = (0.99, 0.997, 0.999)  # each gives a larger set than the one before, with more rows
-_AMPLE_SHARE = 0.96  # of the feasible sample states: a set that holds so many ends the search
+_AMPLE_SHARE = 0.99  # of the feasible sample states: a set that holds so many ends the search
 _LEAST_SHARE = 0.8  # and one that holds fewer would override the MPC too often
 _LEAST_GUARD = 0.25  # of its radius: a guard that is shrunk further would leave offsets to the trees
 _MOST_DIMENSIONS = 8  # of states and inputs together
 
-_STARTS = 2000  # feasible sample states, on which a set's share is measured
+_STARTS = 1000  # feasible sample states, on which a set's share is measured
 _RUNS = 100  # of the exact controller, which show how far states and inputs go
 _RUN_STEPS = 100
 _REACH = 2  # times as far as that is left free

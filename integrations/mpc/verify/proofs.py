@@ -242,6 +242,8 @@ def _state_bounds(
     if safeguards.shield is None:
         return _one_step(regions, formulation, refuter, guard_is_safe, harm=0)
     flaw = flaw_of(safeguards, formulation)
+    if flaw is None and not _input_bounds(safeguards, formulation.model).proved:
+        flaw = "it may use inputs beyond the problem's limits"
     if flaw is None:
         return _for_ever(safeguards, formulation)
     claim = _one_step(regions, formulation, refuter, guard_is_safe, _harm(safeguards.shield, safeguards, formulation))

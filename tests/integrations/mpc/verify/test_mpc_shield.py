@@ -1,0 +1,259 @@
+"""The shield: what is proved holds against trees that try to break it, in float32 C, and what is false is not proved."""
+
+import ctypes
+import subprocess
+from dataclasses import replace
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from mpc_cases import BOUNDED, CASES, changed, distilled, problem
+from numpy.testing import assert_allclose
+from oracle import STRICT_C
+from raddt_integrations.mpc import LinearMPC, PiecewiseAffineController, distill_mpc
+from raddt_integrations.mpc.controller.controller import law_of
+from raddt_integrations.mpc.controller.safeguards import Safeguards
+from raddt_integrations.mpc.distill import shield_design
+from raddt_integrations.mpc.distill.shield_design import design_shield
+from raddt_integrations.mpc.problem.formulation import formulation_of, uniform
+from raddt_integrations.mpc.verify.closed_loop import feasible_starts
+from raddt_integrations.mpc.verify.invariance import flaw_of
+from raddt_integrations.mpc.verify.proofs import prove
+
+from raddt_layer import FrozenTree
+
+PLANTS = Path(__file__).parents[4] / "benchmarks" / "mpc_problems"
+PUSHED = BOUNDED | {"B_unmeasured": [[0.05], [0.1]], "unmeasured_min": -1, "unmeasured_max": 1}
+PUSHED |= {"B_measured": [[0], [0.1]], "measured_min": -1, "measured_max": 1}
+BATCH_C = """
+void predict_all(int count, int n, int m, const float *x, float *u, int *status)
+{
+    for (int i = 0; i < count; ++i)
+        status[i] = law_predict(x + i * n, u + i * m);
+}
+"""
+
+
+@cache
+def shielded(name):
+    """The formulation, and safeguards that have no guard."""
+    if name in CASES:
+        mpc = problem(name)
+    else:
+        mpc = LinearMPC(**PUSHED) if name == "pushed" else LinearMPC.from_json(PLANTS / f"{name}.json")
+    formulation = formulation_of(mpc)
+    model = formulation.model
+    return formulation, Safeguards.around(model, None, 2 * model.sample_box, design_shield(formulation))
+
+
+def wild_controller(formulation, safeguards, rng):
+    """Each tree has a leaf that pushes fully up, one that pushes down, one that overflows, and a random one."""
+    n = formulation.n_states
+    trees = []
+    for name, size in zip(formulation.input_names, formulation.input_range, strict=True):
+        leaf_weight = np.zeros((4, 1, n))
+        leaf_weight[2] = 3e38
+        leaf_weight[3] = size * rng.normal(size=n) / formulation.half_width
+        tree = FrozenTree(
+            left=[1, 3, 5],
+            right=[2, 4, 6],
+            split_weight=rng.normal(size=(3, n)) / formulation.half_width,
+            split_threshold=np.zeros(3),
+            leaf_bias=[[1e30], [-1e30], [3e38], [0]],
+            leaf_weight=leaf_weight,
+            feature_names=formulation.state_names,
+            output_names=[name],
+        )
+        trees.append(tree)
+    return PiecewiseAffineController(trees, safeguards)
+
+
+def compiled(controller, tmp_path):
+    """From states (rows, states) to the C's inputs and statuses."""
+    (tmp_path / "c.c").write_text(controller.to_c("law") + BATCH_C)
+    subprocess.run(["gcc", *STRICT_C, "-O1", "-shared", "-fPIC", "c.c", "-o", "c.so"], cwd=tmp_path, check=True)
+    library = ctypes.CDLL(tmp_path / "c.so")
+
+    def predict(x):
+        x = np.ascontiguousarray(x, np.float32)
+        u = np.zeros((len(x), len(controller.trees)), np.float32)
+        status = np.zeros(len(x), np.intc)
+        library.predict_all(*x.shape, u.shape[1], x.ctypes, u.ctypes, status.ctypes)
+        return np.float64(u), status
+
+    return predict
+
+
+def border_states(formulation, safeguards, rng):
+    """States at the very edge of the shield's set. A random walk outward takes them toward its corners."""
+    model = formulation.model
+    free = np.arange(formulation.n_states) < model.n_plant_states
+    x = 0.01 * uniform(model.sample_box, 100, rng)
+    outward = rng.normal(size=x.shape) * free
+    for size in np.geomspace(2, 1e-6, 60):
+        tried = x + size * (outward + 2 * free * rng.normal(size=x.shape)) * formulation.half_width
+        moves = safeguards.wrap(lambda x: np.zeros((len(x), formulation.n_inputs)))(tried)
+        is_inside = safeguards.shield.excess(torch.tensor(tried), torch.tensor(moves)).numpy() < 1e-9
+        is_better = is_inside & (((tried - x) / formulation.half_width * outward).sum(1) > 0)
+        x = np.where(is_better[:, None], tried, x)
+    return x
+
+
+@pytest.mark.parametrize("name", ["polytope", "tracking", "pushed", "cart_pendulum", "quadruple_tank", "dc_servo"])
+def test_no_trees_make_the_c_pass_a_bound(name, tmp_path):
+    formulation, safeguards = shielded(name)
+    model = formulation.model
+    plant = formulation.plant
+    rng = np.random.default_rng(0)
+    assert flaw_of(safeguards, formulation) is None
+    predict = compiled(wild_controller(formulation, safeguards, rng), tmp_path)
+
+    x = border_states(formulation, safeguards, rng)
+    statuses = set()
+    closest = -np.inf
+    for _ in range(200):
+        u, status = predict(x)
+        statuses |= set(status.tolist())
+        after = formulation.step(x, u)
+        pushes = rng.choice([-1, 1], (len(x), plant.B_unmeasured.shape[1]))
+        after[:, : len(plant.A)] += pushes @ plant.B_unmeasured.T
+        excess = formulation.excess(x @ model.rows.now.T + u @ model.rows.input.T + after @ model.rows.after.T)
+        closest = max(closest, excess.max())
+        low, high = safeguards.limits(torch.tensor(x))
+        assert ((u >= low.numpy() - 1e-7) & (u <= high.numpy() + 1e-7)).all()
+        x = after
+        x[:, model.n_errors :] = uniform(model.sample_box, len(x), rng)[:, model.n_errors :]
+    assert -0.01 < closest <= 0
+    assert 2 in statuses
+    assert 4 not in statuses
+
+
+@pytest.mark.parametrize("name", ["cart_pendulum", "quadruple_tank"])
+def test_the_set_is_large_and_its_tables_are_small(name):
+    formulation, safeguards = shielded(name)
+    assert safeguards.share_held(feasible_starts(formulation, 500, np.random.default_rng(1)).x) >= 0.95
+    assert safeguards.nbytes < 8000
+
+
+def test_one_input_is_corrected_as_little_as_possible():
+    formulation, safeguards = shielded("bounded")
+    rng = np.random.default_rng(0)
+    x = feasible_starts(formulation, 200, rng).x
+    x = x[safeguards.status(x) != 4]
+    wanted = rng.uniform(-1, 0.7, (len(x), 1))
+    grid = np.linspace(-1, 0.7, 1701)
+    states, moves = np.broadcast_arrays(x[:, None], grid[:, None])
+    is_safe = safeguards.shield.excess(torch.tensor(states.copy()), torch.tensor(moves[..., :1].copy())).numpy() <= 0
+    nearest = grid[np.where(is_safe, np.abs(grid - wanted), np.inf).argmin(axis=1)]
+    assert np.abs(nearest - wanted[:, 0]).max() > 0.5
+    assert_allclose(safeguards.wrap(lambda _: wanted)(x)[:, 0], nearest, atol=1.1e-3)
+
+
+@pytest.mark.parametrize("name", ["bounded", "polytope"])
+def test_outside_the_set_no_row_gets_worse_and_some_get_better(name):
+    formulation, safeguards = shielded(name)
+    shield = safeguards.shield
+    rng = np.random.default_rng(0)
+    x = uniform(2 * formulation.model.sample_box, 1000, rng)
+    x = x[safeguards.status(x) == 4]
+    wanted = uniform(safeguards.u_bounds, len(x), rng)
+
+    def beyond(u):
+        values = np.hstack([x, u]) @ shield.rows.T
+        return np.abs(values - values.clip(*shield.bounds))
+
+    change = beyond(safeguards.wrap(lambda _: wanted)(x)) - beyond(wanted)
+    assert change.max() <= 1.001 * shield.slack
+    assert np.mean(change.min(axis=1) < -100 * shield.slack) > 0.5
+
+
+def test_the_look_ahead_spares_the_exact_mpc_and_is_the_same_in_c(monkeypatch, tmp_path):
+    trees = distilled("tracking").controller.trees
+    monkeypatch.setattr(shield_design, "_MOST_DIMENSIONS", 0)
+    formulation, safeguards = shielded.__wrapped__("tracking")
+    rng = np.random.default_rng(0)
+    exact = feasible_starts(formulation, 500, rng)
+    assert "looks some steps ahead" in flaw_of(safeguards, formulation)
+    assert_allclose(safeguards.wrap(lambda _: exact.u)(exact.x), exact.u, atol=1e-4)
+
+    controller = PiecewiseAffineController(trees, safeguards)
+    x = np.float64(np.float32(uniform(1.2 * formulation.model.sample_box, 500, rng)))
+    u, status = compiled(controller, tmp_path)(x)
+    assert_allclose(u, controller(x), atol=1e-4)
+    assert status.tolist() == safeguards.status(x, controller(x)).tolist()
+    assert 4 in status
+
+
+@pytest.mark.parametrize(
+    ("change", "flaw"),
+    [
+        ({"B": [[0.11], [0.44]]}, "after which this plant"),
+        ({"x_max": [6, 1.99]}, "passes a bound"),
+        ({"H_x": [[0, 1]], "H_u": [[1]], "h": 1.5}, "passes a constraint"),
+        (PUSHED | {"B_measured": None, "measured_min": None, "measured_max": None}, "after which this plant"),
+    ],
+)
+def test_another_problem_loses_the_proof(change, flaw):
+    assert flaw in flaw_of(shielded("bounded")[1], formulation_of(LinearMPC(**BOUNDED | change)))
+
+
+@pytest.mark.parametrize("name", ["bounded", "polytope"])
+def test_changed_tables_lose_the_proof(name):
+    formulation, safeguards = shielded(name)
+    shield = safeguards.shield
+    of_first_input = shield.turns == 0
+    for change in (
+        {"bounds": 1.001 * shield.bounds},
+        {"slack": shield.slack / 4},
+        {"slack": shield.slack * 1000},
+        {"rows": shield.rows[~of_first_input], "bounds": shield.bounds[:, ~of_first_input]},
+        {"states": shield.states[::-1]},
+    ):
+        assert flaw_of(replace(safeguards, shield=replace(shield, **change)), formulation), change
+    assert flaw_of(replace(safeguards, u_bounds=safeguards.u_bounds / 4), formulation)
+
+
+def test_the_claims_of_a_shielded_controller(tmp_path):
+    result = distilled("tracking")
+    claims = result.report.claims
+    assert all(claim.proved for claim in claims.values())
+    assert "no bound is ever passed, for any sequence of setpoints" in claims["state bounds"].text
+    assert claims["largest jump"].text.startswith("before the shield")
+    assert "the shield corrects the move" in result.controller.to_rules()
+
+    def narrow(document):
+        document["shield"]["bounds"] = (0.01 * law_of(result.controller).safeguards.shield.bounds.clip(-9, 9)).tolist()
+
+    claims = prove(changed(result.controller, tmp_path, narrow), formulation_of(problem("tracking")))
+    assert "the shield may correct its law" in claims["local stability"].text
+    assert not claims["state bounds"].proved
+
+
+def test_a_proof_needs_the_input_limits_too(tmp_path):
+    wider = changed(distilled("tracking").controller, tmp_path, lambda d: d.update(du_bounds=[[-0.401], [0.401]]))
+    assert not prove(wider, formulation_of(problem("tracking")))["state bounds"].proved
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"states": [0, 1, 9]}, "a shield's state must be an integer from 0 to 3"),
+        ({"rows": [[1, 2]]}, "the shield's rows"),
+        ({"slack": -1}, "must not be negative"),
+        ({"in_turn": "yes"}, "true or false"),
+        ({"sweep": 1}, "an object with the keys"),
+    ],
+)
+def test_a_damaged_shield_is_refused(change, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        changed(distilled("tracking").controller, tmp_path, lambda document: document["shield"].update(change))
+
+
+def test_problems_without_a_shield():
+    assert design_shield(formulation_of(problem("soft"))) is None
+    assert design_shield(formulation_of(problem("unconstrained"))) is None
+    assert design_shield(formulation_of(problem("bounded")), max_bytes=10) is None
+    with pytest.raises(ValueError, match="shield must be True or False"):
+        distill_mpc(problem("bounded"), shield="no")
