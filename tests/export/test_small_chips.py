@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from loop_cases import linear_controller
 from numpy.testing import assert_allclose
 from oracle import STRICT_C, frozen_trees, rows_for
 from raddt_integrations.mpc import PiecewiseAffineController
@@ -149,8 +150,16 @@ def test_a_controller_agrees_with_python_and_passes_its_self_test(folder, chip, 
 
 
 @NEEDS_AVR
+@pytest.mark.parametrize(("chip", "compiler"), [(UNO, C), (MEGA, ARDUINO)])
+def test_a_loop_with_an_estimator_and_a_target_passes_its_self_test(folder, chip, compiler):
+    source = linear_controller("cstr").to_c("m")
+    *_, failures = simulate(folder, source, np.zeros((1, 9)), 2, chip, [*compiler, "-Dm_SELF_TEST"])
+    assert failures == [0]
+
+
+@NEEDS_AVR
 def test_no_table_of_a_controller_is_in_ram(folder):
-    source = PiecewiseAffineController.load(CONTROLLER).to_c("m")
+    source = PiecewiseAffineController.load(CONTROLLER).to_c("m") + linear_controller("cstr").to_c("reactor")
     command = [*C, f"-mmcu={UNO}", "-Os", "-Dm_SELF_TEST", "-S", "-", "-o", "-"]
     sections = re.findall(r"\.section\s+\.(\w+)", subprocess.check_output(command, input=source, text=True))
     assert set(sections) == {"progmem"}

@@ -50,11 +50,12 @@ def tables(loop: LoopDesign | None) -> dict[str, np.ndarray]:
     if loop is None:
         return {}
     operating_points = {
-        "x_op": loop.x_op,
         "y_op": loop.y_op,
         "u_op": loop.u_op,
         "given_op": np.append(loop.measured_op, loop.reference_op),
     }
+    if loop.estimator is not None:  # nothing else reads the first state
+        operating_points["x_op"] = loop.x_op
     arrays = {name: values[None] for name, values in operating_points.items() if values.any()}
     if loop.u_op.any():
         arrays["absolute_bounds"] = round_inward(loop.u_bounds)

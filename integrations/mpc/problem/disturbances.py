@@ -22,6 +22,7 @@ from .units import Units
 
 _GAIN_ERROR = 0.15  # the range of the estimates allows for inputs that act by this share more or less than modelled
 _STEP_ERROR = 0.05  # and for a push on a single state, of this share of the most by which a step changes it
+_ESTIMATE_MARGIN = 1.05  # the estimate of a disturbance at the end of its range wavers about that end
 # Sines of the angle between a direction and all that is spanned so far. A narrow angle makes the estimates large.
 _INDEPENDENT = 1e-3  # is asked of the user's own disturbances
 _WELL_APART = 0.02  # and this of the inputs' directions, which can be done without
@@ -64,6 +65,7 @@ def with_disturbance_model(plant: Plant, offset_free: Any, model: Model) -> Plan
     half_width += _GAIN_ERROR * np.abs(explain @ plant.B) @ input_size
     largest_step = np.abs(plant.A - np.eye(n)) @ state_size + np.abs(plant.B) @ input_size
     half_width[len(stated) + len(of_inputs) :] += _STEP_ERROR * largest_step[of_states]
+    half_width *= _ESTIMATE_MARGIN
     box = np.stack([center - half_width, center + half_width])
     return replace(plant, offset_free=True, B_estimated=directions, estimated_box=box)
 

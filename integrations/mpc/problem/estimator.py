@@ -42,9 +42,10 @@ class Estimator(NamedTuple):
         return np.hstack([states, estimate[:, len(self.transition) :]])
 
 
-def design_estimator(plant: Plant, state_scale: np.ndarray, input_scale: np.ndarray) -> Estimator | None:
-    """None where the measurement is the state. The scales are half the ranges of the states and of the inputs."""
+def design_estimator(plant: Plant, scale: np.ndarray, input_scale: np.ndarray) -> Estimator | None:
+    """None where the measurement is the state. The scales are half the ranges of the estimate and of the inputs."""
     n = len(plant.A)
+    state_scale = scale[:n]
     transition = np.hstack([plant.A, plant.B_estimated, plant.B_measured, plant.B])
     needs_filter = plant.B_estimated.size > 0 or plant.sensor_noise is not None
     if not needs_filter and np.array_equal(plant.sensors, np.eye(n)):
@@ -59,15 +60,12 @@ def design_estimator(plant: Plant, state_scale: np.ndarray, input_scale: np.ndar
         return Estimator(plant.sensors, gain, np.zeros_like(transition))
 
     sensor_noise = _SENSOR_NOISE * sensor_scale if plant.sensor_noise is None else plant.sensor_noise
-    return Estimator(plant.sensors, _kalman_gain(plant, state_scale, input_scale, sensor_noise), transition)
+    return Estimator(plant.sensors, _kalman_gain(plant, scale, input_scale, sensor_noise), transition)
 
 
-def _kalman_gain(
-    plant: Plant, state_scale: np.ndarray, input_scale: np.ndarray, sensor_noise: np.ndarray
-) -> np.ndarray:
+def _kalman_gain(plant: Plant, scale: np.ndarray, input_scale: np.ndarray, sensor_noise: np.ndarray) -> np.ndarray:
     n, n_disturbances = plant.B_estimated.shape
-    disturbance_scale = np.abs(plant.estimated_box).max(axis=0)
-    scale = np.append(state_scale, disturbance_scale)
+    state_scale, disturbance_scale = np.split(scale, [n])
 
     # Each column is the effect of one independent noise on the estimate.
     on_states = [

@@ -94,6 +94,9 @@ class LoopDesign:
 
 def design_loop(model: Model, plant: Plant, input_scale: np.ndarray) -> LoopDesign:
     """The model's sample box must be finite. `input_scale` is half the range of each input."""
+    first_estimated = model.n_errors + len(plant.measured_names)
+    estimated = slice(first_estimated, first_estimated + plant.B_estimated.shape[1])
+    estimate_scale = np.append(model.half_width[: len(plant.A)], model.half_width[estimated])
     return LoopDesign(
         state_names=plant.state_names,
         input_names=plant.input_names,
@@ -110,7 +113,7 @@ def design_loop(model: Model, plant: Plant, input_scale: np.ndarray) -> LoopDesi
         has_previous_input=plant.has_previous_input,
         measured_box=plant.measured_box,
         reference_box=plant.reference_box,
-        estimator=design_estimator(plant, model.half_width[: len(plant.A)], input_scale),
+        estimator=design_estimator(plant, estimate_scale, input_scale),
         target=design_target(model, plant.tracked, input_scale),
     )
 

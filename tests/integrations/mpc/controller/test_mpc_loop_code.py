@@ -1,0 +1,190 @@
+"""A controller's loop, in C and on disk."""
+
+import copy
+import ctypes
+import json
+import pickle
+import subprocess
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+from loop_cases import Simulation, linear_controller, problem, stated
+from mpc_cases import changed
+from numpy.testing import assert_allclose, assert_array_equal
+from oracle import HOSTILE_NAMES, STRICT_C
+from raddt_integrations.mpc import PiecewiseAffineController
+from raddt_integrations.mpc.controller.controller import law_of
+from raddt_integrations.mpc.problem.loop_design import LoopDesign
+from raddt_integrations.mpc.problem.target import Target
+
+from raddt_layer import FrozenTree
+
+SAMPLES = Path(__file__).parents[3] / "samples"
+SENSOR_FAULTS = {5: np.nan, 6: np.inf, 7: np.nan, 40: 1e30}  # by step
+
+
+def compiled(controller, folder, optimise="-O1", change=str):
+    (folder / "c.h").write_text(controller.to_c_header("law"), encoding="utf-8")
+    (folder / "c.c").write_text('#include "c.h"\n' + change(controller.to_c("law")), encoding="utf-8")
+    for command in (
+        ["gcc", "-std=c99", *STRICT_C, optimise, "-Dlaw_SELF_TEST", "-fPIC", "-c", "c.c"],
+        ["gcc", "-shared", "c.o", "-o", "c.so"],
+    ):
+        subprocess.run(command, cwd=folder, check=True)
+    return ctypes.CDLL(folder / "c.so")
+
+
+def pointer(values):
+    return None if values is None else np.array(values, np.float32, ndmin=1).ctypes
+
+
+class CLoop:
+    """The C's loop, called as Python's is."""
+
+    def __init__(self, library, n_inputs, x0=None, u0=None):
+        self.library = library
+        self.n_inputs = n_inputs
+        self.memory = np.full(100, np.nan, np.float32)  # more than any of these loops takes; its state comes first
+        self.status = library.law_init_at(self.memory.ctypes, pointer(x0), pointer(u0))
+
+    def step(self, y, reference=None, measured=None):
+        u = np.full(self.n_inputs, np.nan, np.float32)
+        self.status = self.library.law_step(self.memory.ctypes, *map(pointer, (y, reference, measured)), u.ctypes)
+        return np.float64(u)
+
+
+@pytest.mark.parametrize(
+    ("name", "optimise", "x0", "references", "disturbances"),
+    [
+        ("cstr", "-O2", None, [[0.8878, 0.709], [0.99, 0.6], [0.8678, 0.609]], ([353], [0.005])),
+        ("cstr", "-Ofast", [0.86, 327, 0.6], [[0.5, 2], None, [np.nan, 0]], ([347], [-0.005])),
+        ("dc_servo", "-O1", [1, 0, 20, 0], [3.1416, -5, None], (None, None)),
+        ("afti16", "-O1", None, [[0, 0.5], [0.05, 0], None], (None, None)),
+        ("rate limits", "-O1", [7, 0], [None] * 3, (None, None)),
+        ("mixed sensors", "-O1", [2, 1], [None] * 3, (None, None)),
+        ("plain", "-O1", [2, 1], [None] * 3, (None, None)),
+    ],
+)
+def test_c_agrees_with_python_in_closed_loop(name, optimise, x0, references, disturbances, tmp_path):
+    controller = linear_controller(name)
+    library = compiled(controller, tmp_path, optimise)
+    assert library.law_self_test() == 0
+    low, high = stated(name)["u_min"], stated(name)["u_max"]
+    measured, unmeasured = disturbances
+
+    results = []
+    for loop in controller.start(x0), CLoop(library, len(controller.trees), x0):
+        plant = Simulation(problem(name), x0, gain=0.9)
+        inputs = []
+        statuses = []
+        for step in range(90):
+            y = plant.y + SENSOR_FAULTS.get(step, 0)
+            inputs.append(loop.step(y, references[step // 30], measured))
+            statuses.append(loop.status)
+            plant.apply(inputs[-1], measured, unmeasured)
+        assert (np.clip(inputs, low, high) == inputs).all()
+        results.append((np.array(inputs) / np.subtract(high, low), statuses))
+    (python_inputs, python_statuses), (c_inputs, c_statuses) = results
+    assert_allclose(c_inputs, python_inputs, rtol=0, atol=2e-4)
+    assert c_statuses == python_statuses
+    assert {1, 2} <= set(c_statuses)
+
+
+@pytest.mark.parametrize("n_references", [1, 2, 4])
+def test_c_finds_the_same_target_in_any_polytope(n_references, tmp_path):
+    """The sides move with a measured disturbance, so that the polytope is sometimes empty."""
+    rng = np.random.default_rng(n_references)
+    normals = np.vstack([np.eye(n_references), -np.eye(n_references), rng.normal(size=(8, n_references))])
+    normals /= np.linalg.norm(normals, axis=1, keepdims=True)
+    limits = np.column_stack([rng.normal(size=len(normals)), rng.uniform(1, 3, len(normals))])
+    box = np.tile([[-1.0], [1.0]], n_references + 2)
+    bounds = box[:, :1]
+    design = replace(
+        LoopDesign.plain(("x",), ("u",), bounds, None, box[:, 2:]),
+        measured_names=("v",),
+        measured_op=np.zeros(1),
+        measured_box=bounds,
+        target=Target(rng.uniform(0.5, 2, n_references), normals, limits),
+    )
+    names = [f"x{i}" for i in range(n_references + 2)]
+    tree = FrozenTree.from_arrays(np.zeros((0, len(names))), [], np.zeros((1, 1)), np.ones((1, 1, len(names))))
+    safeguards = replace(law_of(linear_controller("plain")).safeguards, domain=box)
+    controller = PiecewiseAffineController([tree.replace(feature_names=names, output_names=["u"])], safeguards, design)
+
+    python, c = controller.start(), CLoop(compiled(controller, tmp_path), 1)
+    for size in np.geomspace(0.3, 1e5, 200):
+        signals = 0, size * rng.normal(size=n_references), rng.normal()
+        python.step(*signals)
+        c.step(*signals)
+        assert_allclose(c.memory[2 : len(names)], python.target, atol=1e-4 + 3e-6 * min(size, 1e3))
+
+
+@pytest.mark.parametrize("table", ["estimator_gain", "estimator_transition", "target_limits", "u_op"])
+def test_the_self_test_finds_a_wrong_table(table, tmp_path):
+    def halve(source):
+        assert f"law_READ(law_{table}," in source
+        return source.replace(f"law_READ(law_{table},", f"0.5f * law_READ(law_{table},")
+
+    assert compiled(linear_controller("cstr"), tmp_path, "-O0", halve).law_self_test() > 0
+
+
+def test_nbytes_counts_the_loop_and_its_names_stay_text(tmp_path):
+    def rename(document):
+        document["loop"] |= {"sensor_names": HOSTILE_NAMES[:3], "tracked_names": ["a@b ??/", "/*/"]}
+
+    controller = changed(linear_controller("cstr"), tmp_path, rename)
+    (tmp_path / "c.c").write_text(controller.to_c("law"), encoding="utf-8")
+    subprocess.run(["g++", *STRICT_C, "-trigraphs", "-c", "-x", "c++", "c.c"], cwd=tmp_path, check=True)
+    symbols = [line.split() for line in subprocess.check_output(["nm", "-S", tmp_path / "c.o"], text=True).splitlines()]
+    assert sum(int(s[1], 16) for s in symbols if len(s) == 4 and s[2] == "r") == controller.nbytes
+    assert "alawb" not in controller.to_c_header("law")
+
+
+@pytest.mark.parametrize("name", ["cstr", "dc_servo", "rate limits"])
+def test_copies_keep_the_loop(name, tmp_path):
+    controller = linear_controller(name)
+    other = copy.deepcopy(linear_controller("plain"))
+    other.load_state_dict(controller.state_dict())
+    tuned = pickle.loads(pickle.dumps(controller.trainable())).freeze()
+    twins = [changed(controller, tmp_path, dict), pickle.loads(pickle.dumps(controller)), other, tuned]
+    x0 = problem(name)._formulation.plant.x_op + 0.01
+    expected = Simulation(problem(name), x0).run(controller.start(), 5)
+    for twin in twins:
+        assert_allclose(Simulation(problem(name), x0).run(twin.start(), 5), expected, rtol=1e-5)
+        assert twin.nbytes == controller.nbytes
+
+
+@pytest.mark.parametrize(("name", "version"), [("plain", 1), ("rate limits", 2), ("mixed sensors", 2)])
+def test_only_a_loop_that_the_law_does_not_imply_needs_version_2(name, version, tmp_path):
+    linear_controller(name).save(tmp_path / "c.json")
+    assert json.loads((tmp_path / "c.json").read_text())["version"] == version
+
+
+def test_a_released_controller_runs_in_a_loop(tmp_path):
+    controller = PiecewiseAffineController.load(SAMPLES / "controller_v1.json")
+    python, c = controller.start(u0=0.1), CLoop(compiled(controller, tmp_path), 1, u0=0.1)
+    u = [0.1]
+    for y in ([1, 0], [0.9, -0.2], [0.7, -0.3]):
+        u = controller([*y, *u, 0.5])
+        assert_array_equal(python.step(y, 0.5), u)
+        assert_allclose(c.step(y, 0.5), u, atol=1e-6)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"x_op": [1]}, r"x_op must have shape \(3,\)"),
+        ({"estimator": None}, "signals must make up the 9 states"),
+        ({"estimator": {"gain": 1}}, "estimator must be an object with the keys"),
+        ({"target": {"scale": [0, 1], "normals": [], "limits": []}}, "scale must be positive"),
+        ({"has_previous_input": 1}, "true or false"),
+        ({"sensor_names": "cTh"}, "sensor_names must be a list of names"),
+        ({"u_bounds": [[1, 1], [0, 0]]}, "crossed bounds"),
+        ({"extra": 1}, "loop must be an object with the keys"),
+    ],
+)
+def test_damaged_loops(change, message, tmp_path):
+    with pytest.raises(ValueError, match=message):
+        changed(linear_controller("cstr"), tmp_path, lambda document: document["loop"].update(change))
