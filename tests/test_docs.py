@@ -1,11 +1,15 @@
 """Every Python snippet of the manual, and every example, runs, and each controller in them meets its tolerance."""
 
+import json
 import re
 import runpy
 from collections import Counter
 from pathlib import Path
 
+import numpy as np
 import pytest
+from numpy.testing import assert_allclose
+from scipy.linalg import expm
 
 pytestmark = pytest.mark.filterwarnings("error:The controller MISSES")
 
@@ -45,10 +49,30 @@ def test_cartpole_rules(capsys):
     assert float(re.search(r"(\d+) of 500", out)[1]) > 50  # random play gets 22
 
 
-def test_tank_tracking(tmp_path, capsys):
-    runpy.run_path(str(ROOT / "examples/tank_tracking.py"))["main"](tmp_path, effort=0.02)
-    assert "previous pump 1" in capsys.readouterr().out
-    assert "int tank_predict" in (tmp_path / "tank.c").read_text()
+def test_servo_to_c(tmp_path, capsys):
+    runpy.run_path(str(ROOT / "examples/servo_to_c.py"))["main"](tmp_path, effort=0.05)
+    out = capsys.readouterr().out
+    assert float(re.search(r"Peak torque (\S+)", out)[1]) <= 78.54
+    assert float(re.search(r"at most (\S+) V from Python", out)[1]) < 0.1
+    assert (tmp_path / "servo.png").stat().st_size > 10_000
+
+
+def test_reactor(tmp_path, capsys):
+    example = runpy.run_path(str(ROOT / "examples/reactor.py"))
+    stated = json.loads(example["PROBLEM"].read_text(encoding="utf-8"))
+    point = np.concatenate([stated["x_op"], stated["u_op"], stated["measured_op"], [example["INLET_FLOW"]]])
+
+    def derivatives(arguments):
+        return np.array(example["derivatives"](0, arguments[:3], arguments[3:5], *arguments[5:]))
+
+    slopes = [(derivatives(point + h) - derivatives(point - h)) / (2 * h.sum()) for h in np.diag(1e-6 * point)]
+    after_one_minute = expm(np.pad(np.transpose(slopes), ((0, 4), (0, 0))))[:3]
+    model = np.hstack([stated[key] for key in ("A", "B", "B_measured", "B_unmeasured")])
+    assert_allclose(after_one_minute, model, rtol=1e-3, atol=1e-9)
+
+    example["main"](tmp_path, effort=0.05)
+    assert float(re.search(r"offset is (\S+) %", capsys.readouterr().out)[1]) < 0.1
+    assert (tmp_path / "reactor.png").stat().st_size > 10_000
 
 
 def test_nonlinear_mpc(capsys):
