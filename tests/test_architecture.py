@@ -133,7 +133,7 @@ def surface():
                     yield from lines(f"{full}.{key}", member)
 
 
-MADE_FOR_THE_USER = ("Distillation", "PiecewiseAffineController", "Report", "TrainableController")
+MADE_FOR_THE_USER = ("Distillation", "Loop", "PiecewiseAffineController", "Report", "TrainableController")
 
 
 def test_the_public_surface_is_the_listed_one():

@@ -4,6 +4,7 @@ from . import former_names
 from .controller.controller import PiecewiseAffineController, TrainableController
 from .distill.distillation import Distillation, distill_mpc
 from .problem.linear import LinearMPC, Solution
+from .problem.loop import Loop
 from .problem.nonlinear import ControlLaw
 from .problem.solvers import SolverError
 from .verify.closed_loop import Measures
@@ -16,6 +17,7 @@ __all__ = [
     "ControlLaw",
     "Distillation",
     "LinearMPC",
+    "Loop",
     "Measures",
     "PiecewiseAffineController",
     "Report",

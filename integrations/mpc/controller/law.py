@@ -29,10 +29,6 @@ class Law(NamedTuple):
         states = torch.from_numpy(x.copy())  # torch takes neither read-only nor reversed arrays
         return self.safeguards(states, torch.from_numpy(values)).numpy()
 
-    def status(self, x: np.ndarray) -> np.ndarray:
-        """(rows,): the C's status at the finite states (rows, states)."""
-        return self.safeguards.status(x)
-
     @property
     def loop_design(self) -> LoopDesign:
         return self.loop or loop_tables.implied_loop(self.state_names, self.input_names, self.safeguards)

@@ -1,7 +1,8 @@
 """The estimator: from measurements to the plant's states and the constant disturbances of its model.
 
 It is a steady-state Kalman filter. The noises that it is designed for are shares of the problem's own ranges, so the
-user's units do not matter. Only their ratios do: they trust a sensor about as much as one step of the model.
+user's units do not matter. Only their ratios do. Little noise is put on single states: it would let a
+sensor's noise pull apart states that move together, such as the two ends of a shaft.
 """
 
 from typing import NamedTuple
@@ -14,8 +15,8 @@ from .units import spectral_radius
 
 # Standard deviations, each as a share of half the signal's range.
 _SENSOR_NOISE = 0.002
-_STATE_NOISE = 0.001  # on every state, so that the filter corrects even those that no input reaches
-_INPUT_NOISE = 0.02  # stands for a wrong gain, the commonest error of a model
+_STATE_NOISE = 0.0001  # on every state, so that the filter corrects even those that no input reaches
+_INPUT_NOISE = 0.01  # stands for a wrong gain, the commonest error of a model
 _UNMEASURED_NOISE = 0.1
 _DISTURBANCE_DRIFT = 0.05  # in each step, of a disturbance that the model takes for constant
 

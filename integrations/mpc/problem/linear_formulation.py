@@ -96,7 +96,7 @@ class LinearFormulation(Formulation):
         return Loop(
             self.loop_design,
             law=lambda x: solve(x, False).u,
-            status_of=lambda x: np.where(self.program.solve(x).solved, 0, NO_SAFE_MOVE),
+            status_of=lambda x, u: np.where(self.program.solve(x).solved, 0, NO_SAFE_MOVE),
             x0=x0,
             u0=u0,
         )

@@ -11,8 +11,6 @@ import numpy as np
 
 from .loop_design import LoopDesign
 
-__all__ = ["BatchLoop", "Loop", "LoopDesign"]
-
 # The statuses, which are those of the C.
 NOT_FINITE = 1
 OVERFLOW = 2
@@ -26,6 +24,7 @@ RANGE_SLACK = 2 * float(np.finfo(np.float32).eps)
 LARGEST_SIGNAL = 1e20
 
 OnStates = Callable[[np.ndarray], np.ndarray]  # a function of longer states (rows, states)
+StatusOf = Callable[[np.ndarray, np.ndarray], np.ndarray]  # of longer states, and of the inputs that the law gave
 
 
 class BatchLoop:
@@ -48,7 +47,7 @@ class BatchLoop:
         n_runs: int,
         x0: Any = None,
         u0: Any = None,
-        status_of: OnStates | None = None,
+        status_of: StatusOf | None = None,
     ) -> None:
         self.design = design
         self.status = np.zeros(n_runs, int)
@@ -69,9 +68,9 @@ class BatchLoop:
         design = self.design
         y = self._deviations(y, design.y_op)
         signals = [y]
-        if reference is not None:
+        if reference is not None and design.tracked_names:
             signals.append(self._store(self._reference, reference, design.reference_op, design.reference_box))
-        if measured is not None:
+        if measured is not None and design.measured_names:
             signals.append(self._store(self._measured, measured, design.measured_op, design.measured_box))
         self.status = _signal_status(np.hstack(signals))
         usable = self.status == 0
@@ -83,21 +82,23 @@ class BatchLoop:
         if usable.any():
             states = self._longer_state(estimate, usable)
             u[usable] = self._law(states)
-            self.status[usable] = self._law_status(states, self._reference[usable])
+            self.status[usable] = self._law_status(states, u[usable], self._reference[usable])
             self.state = self.state.copy()  # the caller may have kept the last one
             self.state[usable] = states
-        failed = ~np.isfinite(u).all(axis=1) | np.isin(self.status, (NOT_FINITE, OVERFLOW))
-        self.status[failed & np.isin(self.status, (0, OUTSIDE_DOMAIN))] = OVERFLOW
+        failed = ~np.isfinite(u).all(axis=1)
+        if failed.any():
+            self.status[failed & usable & (self.status != NO_SAFE_MOVE)] = OVERFLOW
+            u[failed] = self._safe_input()[failed]
 
-        self._input = np.where(failed[:, None], self._safe_input(), u).clip(*self._u_bounds)
+        self._input = u.clip(*self._u_bounds)
         self._has_failed = failed
         if design.estimator is not None:
             self._prediction[usable] = design.estimator.predict(estimate, self._measured[usable], self._input[usable])
         return np.asarray((self._input + design.u_op).clip(*design.u_bounds))
 
     def _deviations(self, values: Any, operating_point: np.ndarray) -> np.ndarray:
-        shape = (len(self.status), len(operating_point))
-        return np.asarray(np.broadcast_to(values, shape) - operating_point)
+        deviations = np.empty((len(self.status), len(operating_point)))
+        return np.subtract(values, operating_point, out=deviations)
 
     def _store(self, stored: np.ndarray, values: Any, operating_point: np.ndarray, box: np.ndarray) -> np.ndarray:
         """Return the values as deviations, and put the rows that are usable into `stored`."""
@@ -111,7 +112,8 @@ class BatchLoop:
 
     def _longer_state(self, estimate: np.ndarray, runs: np.ndarray | slice = slice(None)) -> np.ndarray:
         design = self.design
-        states, estimated = np.hsplit(estimate, [len(design.state_names)])
+        states = estimate[:, : len(design.state_names)]
+        estimated = estimate[:, len(design.state_names) :]
         disturbances = np.hstack([self._measured[runs], estimated])
         references = self._reference[runs]
         if design.target is not None:
@@ -120,10 +122,10 @@ class BatchLoop:
             return np.hstack([states, self._input[runs], disturbances, references])
         return np.hstack([states, disturbances, references])
 
-    def _law_status(self, states: np.ndarray, references: np.ndarray) -> np.ndarray:
+    def _law_status(self, states: np.ndarray, u: np.ndarray, references: np.ndarray) -> np.ndarray:
         low, high = self.design.reference_box
         beyond_range = ((references < low) | (references > high)).any(axis=1)
-        of_law = 0 if self._status_of is None else self._status_of(states)
+        of_law = 0 if self._status_of is None else self._status_of(states, u)
         return np.where(beyond_range & (of_law == 0), OUTSIDE_DOMAIN, of_law)
 
     def _safe_input(self) -> np.ndarray:
@@ -140,7 +142,7 @@ class Loop:
     It holds the previous input and the estimator, and gives the law the nearest setpoint that the plant can hold.
     """
 
-    def __init__(self, design: LoopDesign, law: OnStates, status_of: OnStates, x0: Any, u0: Any) -> None:
+    def __init__(self, design: LoopDesign, law: OnStates, status_of: StatusOf, x0: Any, u0: Any) -> None:
         x0 = _initial("x0", x0, design.state_names)
         u0 = _initial("u0", u0, design.input_names)
         self._batch = BatchLoop(design, law, 1, x0, u0, status_of)
@@ -196,9 +198,8 @@ class Loop:
 
 def _signal_status(signals: np.ndarray) -> np.ndarray:
     """(runs,): 0 where the signals (runs, size) are usable."""
-    is_finite = np.isfinite(signals).all(axis=1)
-    is_too_large = (np.abs(signals) > LARGEST_SIGNAL).any(axis=1)
-    return np.select([~is_finite, is_too_large], [NOT_FINITE, OVERFLOW], 0)
+    largest = np.abs(signals).max(axis=1, initial=0)  # NaN if any of them is
+    return np.where(np.isfinite(largest), np.where(largest > LARGEST_SIGNAL, OVERFLOW, 0), NOT_FINITE)
 
 
 def _signals(name: str, value: Any, signal_names: tuple[str, ...]) -> np.ndarray:

@@ -5,7 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from ..problem.formulation import VIOLATION, Formulation
-from ..problem.loop import BatchLoop, LoopDesign
+from ..problem.loop import BatchLoop
+from ..problem.loop_design import LoopDesign
 from .closed_loop import AT_REST, Feedback, Trial, has_left, is_astray, passed_by
 from .scenarios import Scenarios, draw_scenarios
 from .true_plant import TruePlant, true_plant

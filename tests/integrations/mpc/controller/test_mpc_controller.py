@@ -40,7 +40,7 @@ def test_c(name, optimise, tmp_path):
     outside = 3 if name == "unconstrained" else 4
     assert status[:3] == [1, 1, outside]
     assert status[3] in (2, outside)
-    assert status[4:] == law_of(controller).status(x[4:]).tolist()
+    assert status[4:] == law_of(controller).safeguards.status(x[4:]).tolist()
     assert_allclose(u[4:], controller(x[4:]), atol=1e-5)
     assert ((np.float64(u) >= case.get("u_min", -np.inf)) & (np.float64(u) <= case.get("u_max", np.inf))).all()
     assert "du_max" not in case or np.abs(np.float64(u[4:, 0]) - x[4:, 2]).max() <= case["du_max"]
