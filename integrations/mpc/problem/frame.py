@@ -20,7 +20,7 @@ from .model import Model
 
 _SLOW = 0.99  # a mode that keeps more than this of itself in each step needs many hundred steps to settle
 _SAME_RADIUS = 1e-6  # rounding splits a double eigenvalue by less
-_NEARLY_FREE = 1e-3  # of the plant states' mean cost in the sample box: the most that a slow state may cost
+_NEARLY_FREE = 0.01  # of the plant states' mean cost in the sample box: the most that a slow state may cost
 _HARDLY_MOVED = 0.1  # of a constraint's scale or a reference's half-width: the most that a slow state may add to it
 _SLOW_MARGIN = 1.2  # times the range of a slow state, since it may swing past both its start and its steady value
 _KEPT_SLACK = 0.05  # of a constraint's slack at the centre: so much is left for the guard at the edge of the core
@@ -214,7 +214,8 @@ def _slow_states_hardly_matter(frame: Frame, gain: np.ndarray, tracked: np.ndarr
     states = frame.rest[:, :n_slow] * np.ptp(frame.core[:, :n_slow], axis=0) / 2  # (states, slow states)
     with_inputs = np.vstack([states, gain @ states])
 
-    cost = np.trace(with_inputs.T @ model.stage @ with_inputs)
+    # The inputs that make up for a slow state may cost. They are no reason to wait for it.
+    cost = np.trace(states[:own].T @ model.stage[:own, :own] @ states[:own])
     mean_cost = model.stage.diagonal()[:own] @ model.half_width[:own] ** 2 / 3  # of a uniform draw
     on_rows = np.abs(np.hstack(model.on_step(model.rows)) @ with_inputs).sum(axis=1)
     row_scales = model.rows.scales(model.extent, model.half_width, model.units.input)

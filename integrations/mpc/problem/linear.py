@@ -64,8 +64,8 @@ class LinearMPC(Problem):
         Q_y, R_du: add yᵀQ_y y and ΔuᵀR_duΔu to each step's cost, where Δu is the input's change.
         control_horizon: the input is held after this many moves.
         y_min, y_max: output bounds, on steps 1 to `horizon`.
-        tracked_outputs: the rows of C that follow a reference, by index or name. Costs are then on the distance from
-            the steady state that meets the references.
+        tracked_outputs: the rows of C that follow a reference, by index or name; by default all, if C and the
+            references' range are given. Costs are then on the distance from the steady state that meets them.
         measured_outputs: the rows of C that have a sensor. By default all.
         B_measured, measured_min, measured_max: how measured disturbances enter, and their range.
         B_unmeasured, unmeasured_min, unmeasured_max: the same for unmeasured ones, whose range is a deviation.

@@ -8,7 +8,7 @@ from scipy.linalg import null_space, solve_discrete_are
 from .units import Units, spectral_radius
 
 _STABLE = 1 - 1e-9  # a spectral radius above this is 1, up to rounding
-_FREE = 1e-15  # in units that cost about 1: a smaller cost is rounding
+_FREE = 1e-13  # in units that cost about 1: a smaller cost is rounding
 _EIGENVALUE_ERROR = 1e-7  # a double eigenvalue, such as a double integrator's, is exact only to about 1e-8
 
 

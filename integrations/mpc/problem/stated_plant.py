@@ -58,7 +58,13 @@ def with_sensor_noise(plant: Plant, sensor_noise: Any) -> Plant:
 
 
 def with_references(plant: Plant, track: Any, tracked_outputs: Any, reference_min: Any, reference_max: Any) -> Plant:
-    """The outputs `track @ x`, or the rows `tracked_outputs` of C, follow references within this range."""
+    """The outputs `track @ x`, or the rows `tracked_outputs` of C, follow references within this range.
+
+    A range alone is for all outputs, unless these are just the states.
+    """
+    has_range = reference_min is not None or reference_max is not None
+    if track is None and tracked_outputs is None and has_range and not np.array_equal(plant.C, np.eye(len(plant.A))):
+        tracked_outputs = plant.output_names
     if track is not None and tracked_outputs is not None:
         raise ValueError(
             "track and tracked_outputs both say which outputs have a setpoint, got both: "

@@ -208,6 +208,14 @@ def test_a_slow_state_that_is_bounded_or_costs_is_not_left_out(change):
     assert formulation_of(LinearMPC(**AIRCRAFT | change)).frame.slow.size == 0
 
 
+def test_a_slow_state_is_left_out_although_the_inputs_that_make_up_for_it_cost():
+    assert formulation_of(LinearMPC(**AIRCRAFT | {"R": 0.2})).frame.slow.tolist() == [0]
+
+
+def test_a_range_of_references_alone_is_for_all_outputs():
+    assert LinearMPC(**AIRCRAFT | {"tracked_outputs": None}).state_names[-2:] == ("reference attack", "reference pitch")
+
+
 def test_setpoints_that_cannot_be_held_leave_a_guard_and_a_limited_claim():
     formulation = formulation_of(LinearMPC(**REACTOR | {"reference_min": [0.87, 0.4], "reference_max": [0.89, 0.92]}))
     claim = stability_claim(formulation)
