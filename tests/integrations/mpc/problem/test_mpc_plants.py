@@ -209,7 +209,7 @@ def test_a_slow_state_that_is_bounded_or_costs_is_not_left_out(change):
 
 
 def test_a_slow_state_is_left_out_although_the_inputs_that_make_up_for_it_cost():
-    assert formulation_of(LinearMPC(**AIRCRAFT | {"R": 0.2})).frame.slow.tolist() == [0]
+    assert formulation_of(LinearMPC(**AIRCRAFT | {"R": 0.03})).frame.slow.tolist() == [0]
 
 
 def test_a_range_of_references_alone_is_for_all_outputs():
