@@ -88,9 +88,10 @@ def plot(servo, in_c, exact, path):
     plt.close(figure)
 
 
-def main(folder, effort=1.0):
+def main(folder, **options):
+    """`options` go to `distill_mpc`."""
     problem = LinearMPC.from_json(PROBLEM)
-    result = distill_mpc(problem, seed=0, effort=effort)
+    result = distill_mpc(problem, seed=0, **options)
     controller = result.controller
     print(result.report)
 

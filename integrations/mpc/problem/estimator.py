@@ -19,6 +19,7 @@ _STATE_NOISE = 0.0001  # on every state, so that the filter corrects even those 
 _INPUT_NOISE = 0.01  # stands for a wrong gain, the commonest error of a model
 _UNMEASURED_NOISE = 0.1
 _DISTURBANCE_DRIFT = 0.05  # in each step, of a disturbance that the model takes for constant
+_PUSH_DRIFT = 0.005  # of one that pushes a single state. On a slow state it adds up, and would mislead the filter
 
 
 class Estimator(NamedTuple):
@@ -74,7 +75,7 @@ def _kalman_gain(plant: Plant, scale: np.ndarray, input_scale: np.ndarray, senso
         _INPUT_NOISE * plant.B * input_scale,
         _UNMEASURED_NOISE * plant.B_unmeasured * np.abs(plant.unmeasured_box).max(axis=0),
     ]
-    noise = block_diag(np.hstack(on_states), _DISTURBANCE_DRIFT * np.diag(disturbance_scale))
+    noise = block_diag(np.hstack(on_states), np.diag(_drifts(plant) * disturbance_scale))
     A = np.block([[plant.A, plant.B_estimated], [np.zeros((n_disturbances, n)), np.eye(n_disturbances)]])
     C = np.pad(plant.sensors, ((0, 0), (0, n_disturbances)))
 
@@ -91,6 +92,13 @@ def _kalman_gain(plant: Plant, scale: np.ndarray, input_scale: np.ndarray, senso
     if spectral_radius(A - gain @ C @ A) >= 1:
         raise _undetectable(plant)
     return scale[:, None] * gain / sensor_noise
+
+
+def _drifts(plant: Plant) -> np.ndarray:
+    """(estimated disturbances,): faster for those that enter as an input or a stated disturbance does."""
+    known_ways = np.hstack([plant.B, plant.B_unmeasured])
+    is_known = (plant.B_estimated[:, :, None] == known_ways[:, None]).all(axis=0).any(axis=1)
+    return np.where(is_known, _DISTURBANCE_DRIFT, _PUSH_DRIFT)
 
 
 def _undetectable(plant: Plant) -> ValueError:

@@ -22,6 +22,13 @@ def test_the_reactor_has_no_offset_despite_disturbances_and_a_wrong_gain(source)
     assert loop.status == 0
 
 
+def test_a_wrong_gain_is_not_taken_for_a_push_on_a_slow_state():
+    mpc = LinearMPC(**stated("afti16"), offset_free=True)
+    plant = Simulation(mpc, gain=1.1)
+    plant.run(mpc.start(), 60, [0.1, 5])
+    assert_allclose(plant.tracked, [0.1, 5], rtol=0.02)
+
+
 @pytest.mark.parametrize(
     ("name", "x0", "u0", "signals"),
     [
