@@ -62,7 +62,7 @@ def functions(law: Law, predict_ram_bytes: int) -> str:
         pieces.append(_target_functions(design.target, sizes))
     first_prediction = "" if design.estimator is None else templates.FIRST_PREDICTION.format(**sizes)
     pieces.append(templates.INIT.format(**sizes, first_prediction=first_prediction))
-    pieces.append(_step_function(design, sizes))
+    pieces.append(_step_function(design, sizes, has_shield=law.safeguards.shield is not None))
     return "\n".join(pieces)
 
 
@@ -164,9 +164,11 @@ def _target_functions(polytope: target.Target, sizes: dict[str, int]) -> str:
     )
 
 
-def _step_function(design: LoopDesign, sizes: dict[str, int]) -> str:
+def _step_function(design: LoopDesign, sizes: dict[str, int], has_shield: bool) -> str:
+    """A shield's move is safe even if the trees overflow, while the last input may not be."""
     return templates.STEP.format(
         **sizes,
+        overflow_fails="!is_usable" if has_shield else "status == 2",
         store=templates.STORE_CALLS.format(**sizes) if sizes["n_given"] else "",
         longer_state=_longer_state(design, sizes),
         range_check=templates.RANGE_CHECK.format(**sizes) if design.tracked_names else "",

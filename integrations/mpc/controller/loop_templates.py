@@ -287,7 +287,7 @@ int @_step(@_loop *loop, const float *y, const float *reference, const float *me
 {longer_state}        status = @_predict(loop->state, move);
 {range_check}    }}
 
-    const int has_failed = status == 1 || status == 2;
+    const int has_failed = status == 1 || {overflow_fails};
     for (uint32_t j = 0; j < {n_inputs}u; ++j) {{
         if (!has_failed)
             loop->input[j] = move[j];

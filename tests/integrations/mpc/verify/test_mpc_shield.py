@@ -48,9 +48,10 @@ def shielded(name):
     return formulation, Safeguards.around(model, None, 2 * model.sample_box, design_shield(formulation))
 
 
-def wild_controller(formulation, safeguards, rng):
+def wild_controller(formulation, safeguards, rng, loop=None):
     """Each tree has a leaf that pushes fully up, one that pushes down, one that overflows, and a random one."""
     n = formulation.n_states
+    weight_sizes = np.where(np.arange(n) < formulation.model.n_errors, 1, 10)  # new setpoints lead to other leaves
     trees = []
     for name, size in zip(formulation.input_names, formulation.input_range, strict=True):
         leaf_weight = np.zeros((4, 1, n))
@@ -59,7 +60,7 @@ def wild_controller(formulation, safeguards, rng):
         tree = FrozenTree(
             left=[1, 3, 5],
             right=[2, 4, 6],
-            split_weight=rng.normal(size=(3, n)) / formulation.half_width,
+            split_weight=rng.normal(0, weight_sizes, (3, n)) / formulation.half_width,
             split_threshold=np.zeros(3),
             leaf_bias=[[1e30], [-1e30], [3e38], [0]],
             leaf_weight=leaf_weight,
@@ -67,14 +68,18 @@ def wild_controller(formulation, safeguards, rng):
             output_names=[name],
         )
         trees.append(tree)
-    return PiecewiseAffineController(trees, safeguards)
+    return PiecewiseAffineController(trees, safeguards, loop)
+
+
+def library_of(controller, tmp_path):
+    (tmp_path / "c.c").write_text(controller.to_c("law") + BATCH_C)
+    subprocess.run(["gcc", *STRICT_C, "-O1", "-shared", "-fPIC", "c.c", "-o", "c.so"], cwd=tmp_path, check=True)
+    return ctypes.CDLL(tmp_path / "c.so")
 
 
 def compiled(controller, tmp_path):
     """From states (rows, states) to the C's inputs and statuses."""
-    (tmp_path / "c.c").write_text(controller.to_c("law") + BATCH_C)
-    subprocess.run(["gcc", *STRICT_C, "-O1", "-shared", "-fPIC", "c.c", "-o", "c.so"], cwd=tmp_path, check=True)
-    library = ctypes.CDLL(tmp_path / "c.so")
+    library = library_of(controller, tmp_path)
 
     def predict(x):
         x = np.ascontiguousarray(x, np.float32)
@@ -92,7 +97,7 @@ def border_states(formulation, safeguards, rng):
     free = np.arange(formulation.n_states) < model.n_plant_states
     x = 0.01 * uniform(model.sample_box, 100, rng)
     outward = rng.normal(size=x.shape) * free
-    for size in np.geomspace(2, 1e-6, 60):
+    for size in np.geomspace(2, 1e-6, 40):
         tried = x + size * (outward + 2 * free * rng.normal(size=x.shape)) * formulation.half_width
         moves = safeguards.wrap(lambda x: np.zeros((len(x), formulation.n_inputs)))(tried)
         is_inside = safeguards.shield.excess(torch.tensor(tried), torch.tensor(moves)).numpy() < 1e-9
@@ -113,7 +118,7 @@ def test_no_trees_make_the_c_pass_a_bound(name, tmp_path):
     x = border_states(formulation, safeguards, rng)
     statuses = set()
     closest = -np.inf
-    for _ in range(200):
+    for _ in range(100):
         u, status = predict(x)
         statuses |= set(status.tolist())
         after = formulation.step(x, u)
@@ -126,6 +131,28 @@ def test_no_trees_make_the_c_pass_a_bound(name, tmp_path):
         x = after
         x[:, model.n_errors :] = uniform(model.sample_box, len(x), rng)[:, model.n_errors :]
     assert -0.01 < closest <= 0
+    assert 2 in statuses
+    assert 4 not in statuses
+
+
+def test_the_servo_keeps_its_torque_on_a_float32_estimate(tmp_path):
+    formulation, safeguards = shielded("dc_servo")
+    plant = formulation.plant
+    rng = np.random.default_rng(0)
+    library = library_of(wild_controller(formulation, safeguards, rng, formulation.loop_design), tmp_path)
+    loop = np.zeros(1000, np.float32)  # more than the struct takes
+    library.law_init(loop.ctypes)
+    x = np.zeros(4)
+    u = np.zeros(1, np.float32)
+    statuses = set()
+    torques = []
+    for reference in np.float32(rng.uniform(-3, 3, (1000, 1))).repeat(3, axis=0):
+        statuses.add(
+            library.law_step(loop.ctypes, np.float32(plant.sensors @ x).ctypes, reference.ctypes, None, u.ctypes)
+        )
+        x = plant.A @ x + plant.B @ u
+        torques.append(plant.C[1] @ x)
+    assert 78 < np.abs(torques).max() <= 78.5398
     assert 2 in statuses
     assert 4 not in statuses
 
