@@ -124,6 +124,14 @@ def tree(name, seed):
     }
 
 
+def forward(model, x):
+    """`model.predict`, for any number of rows and outputs."""
+    *hidden, (last_weight, last_bias) = zip(model.coefs_, model.intercepts_, strict=True)
+    for weight, bias in hidden:
+        x = np.maximum(x @ weight + bias, 0)
+    return x @ last_weight + last_bias
+
+
 def train_mlp(case, formulation, rng):
     """On the states that the trees start from, and in each later round also on those at which it fails."""
     trial = Trial(formulation, formulation.guard(rng), formulation.budget, rng)
@@ -131,7 +139,7 @@ def train_mlp(case, formulation, rng):
     model = MLPRegressor(hidden_layer_sizes=(32, 32), batch_size=256, random_state=0)
 
     def law(x):
-        return (case.span * model.predict(x / case.half_width).reshape(len(x), -1)).clip(case.u_min, case.u_max)
+        return (case.span * forward(model, x / case.half_width)).clip(case.u_min, case.u_max)
 
     for round_number, rate in enumerate(MLP_RATES):
         if round_number > 0:
@@ -155,7 +163,7 @@ def mlps(name):
     source, size = mlp_c(model)
 
     def clipped(x):
-        return model.predict(x).reshape(len(x), -1).clip(case.u_min, case.u_max)
+        return forward(model, x).clip(case.u_min, case.u_max)
 
     plain = judge(case, clipped) | time_c(case, clipped, source) | {"seconds": seconds, "bytes": size}
     shielded = judge(case, safeguards.wrap(clipped))
