@@ -27,7 +27,7 @@ STEPS = 300
 VIOLATION = 0.01  # of a state's half-width
 PPOPT_SECONDS = 45
 MLP_RATES = (5e-3, 3e-3, 2e-3, 1e-3, 5e-4, 2e-4)  # one for each round, of which the trees have at most as many
-MLP_EPOCHS = 20  # in a round
+MLP_EPOCHS = 10  # in a round
 
 
 class Case:
@@ -136,7 +136,7 @@ def train_mlp(case, formulation, rng):
     """On the states that the trees start from, and in each later round also on those at which it fails."""
     trial = Trial(formulation, formulation.guard(rng), formulation.budget, rng)
     sampler = Sampler(trial, None, rng)
-    model = MLPRegressor(hidden_layer_sizes=(32, 32), batch_size=256, random_state=0)
+    model = MLPRegressor(hidden_layer_sizes=(32, 32), batch_size=512, random_state=0)
 
     def law(x):
         return (case.span * forward(model, x / case.half_width)).clip(case.u_min, case.u_max)
@@ -145,7 +145,8 @@ def train_mlp(case, formulation, rng):
         if round_number > 0:
             sampler.refine(law)
         model.set_params(learning_rate_init=rate, max_iter=MLP_EPOCHS, tol=0, warm_start=True, n_iter_no_change=np.inf)
-        model.fit(sampler.labels.x / case.half_width, (sampler.labels.u / case.span).squeeze())
+        labels = sampler.labels
+        model.fit(np.float32(labels.x / case.half_width), np.float32(labels.u / case.span).squeeze())
     model.coefs_[0] /= case.half_width[:, None]
     model.coefs_[-1] *= case.span
     model.intercepts_[-1] *= case.span
