@@ -50,7 +50,7 @@ def test_cartpole_rules(capsys):
 
 
 def test_servo_to_c(tmp_path, capsys):
-    runpy.run_path(str(ROOT / "examples/servo_to_c.py"))["main"](tmp_path, effort=0.02)
+    runpy.run_path(str(ROOT / "examples/servo_to_c.py"))["main"](tmp_path, effort=0.01, max_excess_cost=0.05)
     out = capsys.readouterr().out
     assert float(re.search(r"Peak torque (\S+)", out)[1]) <= 78.54
     assert float(re.search(r"at most (\S+) V from Python", out)[1]) < 0.1
@@ -70,7 +70,7 @@ def test_reactor(tmp_path, capsys):
     model = np.hstack([stated[key] for key in ("A", "B", "B_measured", "B_unmeasured")])
     assert_allclose(after_one_minute, model, rtol=1e-3, atol=1e-9)
 
-    example["main"](tmp_path, effort=0.02)
+    example["main"](tmp_path, effort=0.01)
     assert float(re.search(r"offset is (\S+) %", capsys.readouterr().out)[1]) < 0.1
     assert (tmp_path / "reactor.png").stat().st_size > 10_000
 

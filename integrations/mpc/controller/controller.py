@@ -81,7 +81,7 @@ class PiecewiseAffineController(nn.Module):
         gives a loop of its own, and leaves the controller as it is.
         """
         law = law_of(self)
-        return Loop(law.loop_design, law, law.safeguards.status, x0, u0)
+        return Loop(law.loop_design, law.__call__, law.safeguards.status, x0, u0)
 
     def trainable(self) -> "TrainableController":
         """The same law on `HardObliqueTree`s, through which gradients pass. Its `freeze()` leads back."""

@@ -6,6 +6,7 @@ import re
 import numpy as np
 
 from ..problem import target
+from ..problem.formulation import uniform
 from ..problem.loop import LARGEST_SIGNAL, RANGE_SLACK, BatchLoop
 from ..problem.loop_design import LoopDesign
 from . import loop_tables
@@ -123,7 +124,7 @@ def _signal_list(design: LoopDesign) -> str:
         "u": design.input_names,
         "x0": design.state_names,
     }
-    lines = []
+    lines: list[str] = []
     for argument, names in arguments.items():
         lines.extend(f" *   {argument}[{i}]  {_quoted(name)}" for i, name in enumerate(names))
         if not names:
@@ -203,7 +204,7 @@ def _test_signals(law: Law, rng: np.random.Generator) -> np.ndarray:
     shares = np.array(_TEST_SIZES)[:, None]
 
     def draw(box: np.ndarray) -> np.ndarray:
-        return np.asarray(shares * rng.uniform(*box, (len(shares), box.shape[1])))
+        return np.asarray(shares * uniform(box, len(shares), rng))
 
     domain = law.safeguards.domain
     longer_states = draw(domain)
@@ -229,7 +230,7 @@ def _accepted_results(law: Law, signals: np.ndarray, rng: np.random.Generator) -
     moved = (signals + _TEST_MOVE * np.abs(signals) * signs).reshape(-1, signals.shape[1])
     ends = np.cumsum([len(point) for point in _operating_points(design)])
     x0, u0, y, reference, measured = np.hsplit(moved, ends[:-1])
-    loop = BatchLoop(design, law, len(moved), x0, u0)
+    loop = BatchLoop(design, law.__call__, len(moved), x0, u0)
     for _ in range(_TEST_STEPS):
         u = loop.step(y, reference, measured)
     results = np.hstack([loop.state, u]).reshape(_TEST_NEIGHBOURS, len(signals), -1)

@@ -10,6 +10,7 @@ import numpy as np
 from . import arguments, lowering
 from .formulation import Problem
 from .law_formulation import LawFormulation, returned_vector
+from .loop import NO_SAFE_MOVE, Loop
 
 
 class ControlLaw(Problem):
@@ -77,6 +78,20 @@ class ControlLaw(Problem):
             for state, move in zip(states.reshape(-1, self.n_states), moves, strict=True)
         ]
         return np.reshape(next_states, states.shape)
+
+    def start(self, x0: Any = None, u0: Any = None) -> Loop:
+        """The loop that a controller's `start` gives, around the law itself. Its `y` is the whole state.
+
+        Where the law fails, the status is 4 and the input is that for a failed sensor.
+        """
+        solve = self._formulation.expert()
+        return Loop(
+            self._formulation.loop_design,
+            law=lambda x: solve(x, False).u,
+            status_of=lambda x, u: np.where(np.isnan(u[:, 0]), NO_SAFE_MOVE, 0),
+            x0=x0,
+            u0=u0,
+        )
 
     @cached_property
     def _formulation(self) -> LawFormulation:

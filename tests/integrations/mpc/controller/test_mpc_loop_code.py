@@ -162,6 +162,13 @@ def test_only_a_loop_that_the_law_does_not_imply_needs_version_2(name, version, 
     assert json.loads((tmp_path / "c.json").read_text())["version"] == version
 
 
+def test_the_saved_sample_of_version_2_still_opens():
+    loop = PiecewiseAffineController.load(SAMPLES / "controller_v2.json").start()
+    for step in json.loads((SAMPLES / "controller_v2_steps.json").read_text()):
+        assert_allclose(loop.step(step["y"], step["reference"], step["measured"]), step["u"], rtol=1e-6)
+        assert loop.status == step["status"]
+
+
 def test_a_released_controller_runs_in_a_loop(tmp_path):
     controller = PiecewiseAffineController.load(SAMPLES / "controller_v1.json")
     python, c = controller.start(u0=0.1), CLoop(compiled(controller, tmp_path), 1, u0=0.1)

@@ -5,7 +5,7 @@ import pytest
 from loop_cases import Simulation, linear_controller, problem, stated
 from mpc_cases import MASS
 from numpy.testing import assert_allclose, assert_array_equal
-from raddt_integrations.mpc import LinearMPC
+from raddt_integrations.mpc import ControlLaw, LinearMPC
 from raddt_integrations.mpc.problem.loop import BatchLoop
 from scipy.optimize import linprog
 
@@ -157,6 +157,15 @@ def test_exact_mpc_recovers_where_it_is_infeasible_even_without_a_sample_box():
     plant.run(loop, 40)
     assert loop.status == 0
     assert_allclose(plant.x, 0, atol=1e-6)
+
+
+def test_a_function_runs_in_the_loop_too():
+    def law(x):
+        return -0.5 * x if x[0] < 2 else None
+
+    loop = ControlLaw(law, lambda x, u: x + u, sample_min=-1, sample_max=1, u_min=-1, u_max=1).start()
+    assert (loop.step(0.5).tolist(), loop.status) == ([-0.25], 0)
+    assert (loop.step(3).tolist(), loop.status) == ([-0.25], 4)
 
 
 def test_the_loop_does_not_depend_on_units():
