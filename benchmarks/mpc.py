@@ -7,6 +7,7 @@ from functools import cached_property, partial
 
 import daqp
 import numpy as np
+import torch
 from c_timing import mlp_c, run_c
 from common import ROOT, markdown, parser, publish, remembered, timed, use_one_thread
 from raddt_integrations.mpc import LinearMPC, distill_mpc
@@ -27,6 +28,7 @@ STEPS = 300
 VIOLATION = 0.01  # of a state's half-width
 PPOPT_SECONDS = 45
 MLP_RATES = (5e-3, 3e-3, 2e-3, 1e-3, 5e-4, 2e-4)  # one for each round, of which the trees have at most as many
+DEAD_WEIGHT = 1e-12  # a dead unit's weights decay to subnormal numbers, which would make its C slow
 MLP_EPOCHS = 10  # in a round
 
 
@@ -147,6 +149,8 @@ def train_mlp(case, formulation, rng):
         model.set_params(learning_rate_init=rate, max_iter=MLP_EPOCHS, tol=0, warm_start=True, n_iter_no_change=np.inf)
         labels = sampler.labels
         model.fit(np.float32(labels.x / case.half_width), np.float32(labels.u / case.span).squeeze())
+    for weight in model.coefs_:
+        weight[np.abs(weight) < DEAD_WEIGHT] = 0
     model.coefs_[0] /= case.half_width[:, None]
     model.coefs_[-1] *= case.span
     model.intercepts_[-1] *= case.span
@@ -155,12 +159,14 @@ def train_mlp(case, formulation, rng):
 
 def mlps(name):
     """The figures of the clipped MLP, and of the same one within the trees' guard and shield."""
+    torch.set_flush_denormal(True)  # for NumPy too
     case = Case(name)
     formulation = formulation_of(case.problem)
     rng = np.random.default_rng(0)
     (model, guard, domain), seconds = timed(train_mlp, case, formulation, rng, clock=time.process_time)
     shield, shield_seconds = timed(design_shield, formulation, clock=time.process_time)
     safeguards = Safeguards.around(formulation.model, guard, domain, shield)
+    torch.set_flush_denormal(False)
     source, size = mlp_c(model)
 
     def clipped(x):
