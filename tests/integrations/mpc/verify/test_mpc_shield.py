@@ -1,4 +1,4 @@
-"""The shield: what is proved holds against trees that try to break it, in float32 C, and what is false is not proved."""
+"""The shield: what is proved holds against hostile trees in float32 C, and what is false is not proved."""
 
 import ctypes
 import subprocess
@@ -276,6 +276,27 @@ def test_a_proof_needs_the_input_limits_too(tmp_path):
 def test_a_damaged_shield_is_refused(change, message, tmp_path):
     with pytest.raises(ValueError, match=message):
         changed(distilled("tracking").controller, tmp_path, lambda document: document["shield"].update(change))
+
+
+def test_units_do_not_change_the_shield():
+    state_unit = np.array([1e-5, 1e4])
+    input_unit = 1e3
+    mpc = LinearMPC(
+        A=np.array(BOUNDED["A"]) * state_unit[:, None] / state_unit,
+        B=np.array(BOUNDED["B"]) * state_unit[:, None] / input_unit,
+        Q=np.array(BOUNDED["Q"]) / state_unit**2,
+        R=0.1 / input_unit**2,
+        horizon=6,
+        u_min=-input_unit,
+        u_max=0.7 * input_unit,
+        x_min=[-np.inf, -2] * state_unit,
+        x_max=[6, 2] * state_unit,
+        sample_min=[-5, -2] * state_unit,
+    )
+    shield = design_shield(formulation_of(mpc))
+    expected = shielded("bounded")[1].shield
+    assert_allclose(shield.rows * [*state_unit, input_unit], expected.rows, rtol=1e-5)
+    assert_allclose(shield.bounds, expected.bounds, rtol=1e-5)
 
 
 def test_problems_without_a_shield():
