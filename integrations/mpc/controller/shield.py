@@ -17,6 +17,7 @@ from functools import cached_property
 
 import numpy as np
 import torch
+from scipy.linalg import solve_triangular
 from torch import Tensor
 
 from ..problem.frame import Frame
@@ -24,6 +25,8 @@ from ..problem.guard import Guard, room
 from ..problem.model import Constraints
 
 _GUARD_MARGIN = 0.998  # of the largest radius that the rows admit: room for float32
+_ELLIPSOID_ROUNDS = 30
+_RIDGE = 1e-6  # keeps the ellipsoid bounded in the directions that no row bounds
 _CHUNK = 128  # states whose rows are evaluated at a time, so that the values stay in the cache
 
 
@@ -80,23 +83,47 @@ class Shield:
         if len(broken) == 0:
             return u
         x, moves, low, high = (array.reshape(-1, array.shape[-1]) for array in (x, u, low, high))
-        corrected = self._corrected(x[broken], moves[broken], low[broken], high[broken])
-        return moves.index_copy(0, broken, corrected).reshape(u.shape)
+        corrected = [self._corrected(x[part], moves[part], low[part], high[part]) for part in broken.split(_CHUNK)]
+        return moves.index_copy(0, broken, torch.cat(corrected)).reshape(u.shape)
 
     def excess(self, x: Tensor, u: Tensor) -> Tensor:
-        """(...,): the most by which a row is passed. It is negative if all are kept with room.
+        """(...,): the most by which a row is passed, or 0.
 
-        Distillation asks this of every state of every run, and NumPy is the faster at it.
+        Distillation asks this of every state of every run. NumPy is the faster at it, and most states lie so far
+        inside that one product with `_inner_ellipsoid` settles it.
         """
         states = x.numpy(force=True).reshape(-1, x.shape[-1])[:, self.states]
         moves = u.numpy(force=True).reshape(-1, u.shape[-1])
         variables = np.vstack([states.T, moves.T, np.ones(len(moves))])
-        worst = np.empty(len(moves))
+        worst = np.zeros(len(moves))
         with np.errstate(invalid="ignore", over="ignore"):  # a state that is not finite gives NaN
-            for start in range(0, len(moves), _CHUNK):
-                chunk = slice(start, start + _CHUNK)
-                worst[chunk] = (self._sides @ variables[:, chunk]).max(axis=0, initial=-np.inf)
+            is_inside = np.square(self._inner_ellipsoid @ variables).sum(axis=0) < 1
+            doubtful = np.flatnonzero(~is_inside)
+            for start in range(0, len(doubtful), _CHUNK):
+                chunk = doubtful[start : start + _CHUNK]
+                worst[chunk] = (self._sides @ variables[:, chunk]).max(axis=0, initial=0)
         return torch.from_numpy(worst).reshape(u.shape[:-1]).to(u.device)
+
+    @cached_property
+    def _inner_ellipsoid(self) -> np.ndarray:
+        """A matrix: all rows hold where its product with [states, inputs, 1] is shorter than 1.
+
+        With the rows as pole @ v ≤ 1, any M = L Lᵀ has pole @ v ≤ |L⁻¹ pole| |Lᵀ v|. Giving ever more weight in M to
+        the poles that stand out makes the ellipsoid nearly the largest.
+        """
+        size = self.rows.shape[1]
+        limits = -self._sides[:, -1:]
+        if len(limits) == 0 or limits.min() <= 0 or not self.rows.any():
+            return np.eye(1, size + 1, size)  # it is empty
+        poles = self._sides[:, :-1] / limits
+        weights = np.ones(len(poles))
+        for _ in range(_ELLIPSOID_ROUNDS):
+            moments = poles.T @ (weights[:, None] * poles)
+            diagonal = np.where(moments.diagonal() > 0, moments.diagonal(), 1)
+            factor = np.linalg.cholesky(moments + _RIDGE * np.diag(diagonal))
+            squares = np.square(solve_triangular(factor, poles.T, lower=True)).sum(axis=0)
+            weights = weights * squares
+        return np.column_stack([factor.T * np.sqrt(squares.max()), np.zeros(size)])
 
     @cached_property
     def _sides(self) -> np.ndarray:
@@ -144,8 +171,8 @@ class _InputRows:
     high: Tensor
 
     def take(self, mask: np.ndarray) -> "_InputRows":
-        which = np.flatnonzero(mask).tolist()
-        return _InputRows(self.matrix[which], self.low[:, which], self.high[:, which])
+        which = torch.from_numpy(np.flatnonzero(mask)).to(self.matrix.device)
+        return _InputRows(self.matrix[which], self.low.index_select(1, which), self.high.index_select(1, which))
 
     def beyond(self, u: Tensor) -> Tensor:
         """(batch, rows): how far each row is above its upper bound, or below its lower one, which is negative."""

@@ -124,7 +124,7 @@ def _extent(shield: Shield, u_bounds: np.ndarray) -> np.ndarray:
 
 def _ending_within(rows: Halfspaces, size: int) -> Halfspaces:
     """The rows that have only the first `size` variables, with those columns alone."""
-    normals, limits = rows.take(~rows.normals[:, size:].any(axis=1))
+    normals, limits = rows.take(np.count_nonzero(rows.normals[:, size:], axis=1) == 0)
     return Halfspaces(normals[:, :size], limits)
 
 

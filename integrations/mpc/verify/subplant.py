@@ -58,7 +58,7 @@ def slow_ranges(formulation: Formulation) -> dict[int, np.ndarray]:
     """
     model = formulation.model
     frame = formulation.frame
-    is_bounded = model.rows.after.any(axis=0)
+    is_bounded = np.asarray(model.rows.after.any(axis=0))
     box = frame.with_slow_range(model.sample_box)
     slow = [i for i in frame.slow.tolist() if i < model.n_plant_states and not is_bounded[i]]
     return {i: box[:, i] for i in slow if i in constrained_states(model)}
