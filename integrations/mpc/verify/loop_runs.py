@@ -14,7 +14,7 @@ from .verdict import MAX_OFFSET, Faults
 
 _PACE_LIMITS = (10, 30)  # in steps: long enough for a change to show, and short enough to simulate
 _RUNS_PER_SCENARIO_RUN = 4  # a scenario has one run for so many sampled runs of the exact controller
-_FEWEST_RUNS = 4  # of a scenario
+_RUN_LIMITS = (4, 2500)  # of a scenario. All steps of all runs are kept, so more would take gigabytes
 _FUNCTION_SLOWNESS = 20  # a plant that is called run by run gets so many times fewer
 _SPARE_TIME = 1.5  # a controller may take so many times the steps after which the exact one is at rest
 _SIMILAR_OFFSET = 1.1  # where the exact controller has an offset too, one within this factor of it is as good
@@ -191,7 +191,8 @@ class LoopTrial:
         count = self._trial.budget.exact_runs // _RUNS_PER_SCENARIO_RUN
         if self.plant.is_function:
             count //= _FUNCTION_SLOWNESS
-        return draw_scenarios(self.formulation, self._trial.starts.x, max(count, _FEWEST_RUNS), self._pace, rng)
+        count = int(np.clip(count, *_RUN_LIMITS))
+        return draw_scenarios(self.formulation, self._trial.starts.x, count, self._pace, rng)
 
     def run(self, law: Feedback, design: LoopDesign | None = None) -> LoopRuns:
         """The `law` in the trial's scenarios, inside the loop of this `design`, or else of the problem's."""

@@ -20,12 +20,13 @@ from .responses import Responses, plot_responses, responses
 from .scenarios import has_events
 from .trajectories import Paths, plot_trajectories
 from .true_plant import TruePlant, true_plant
-from .verdict import Tolerance, misses, summary
+from .verdict import MAX_OFFSET, ROUNDING, Tolerance, misses, percent, summary
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _SHOWN_RUNS = 5
+_HOPELESS = 0.5  # a loop that diverges in more than this share of a scenario's runs misses, whatever exact MPC does
 _SAMPLED = "from sampled states"  # the name of these runs in a miss, where others have that of their scenario
 
 _MEASURED = "MEASURED, over all states"
@@ -156,7 +157,8 @@ def check_controller(
         controller, problem, trial, tolerance, rng, plant=other_plant, judge_sampled=not needs_estimator
     )
 
-    remarks = ((_REDESIGNED, is_foreign), (_NO_ESTIMATOR, needs_estimator), (_ON_THE_PLANT, plant is not None))
+    may_be_foreign = is_foreign or guard is None
+    remarks = ((_REDESIGNED, may_be_foreign), (_NO_ESTIMATOR, needs_estimator), (_ON_THE_PLANT, plant is not None))
     return replace(
         report,
         _claims_on=_PASSED_PROBLEM if plant is None else _NOT_THE_PLANT,
@@ -199,13 +201,38 @@ def make_report(
         tightening=tightening,
         nbytes=law.nbytes,
         multiply_adds=law.multiply_adds,
-        misses=misses(faults, tolerance),
+        misses=misses(faults, tolerance) or _hopeless(scenarios),
         scenarios=scenarios,
         _problem=problem,
         _paths=_shown_paths(controller, trial, runs),
         _responses=shown,
-        _summary=summary(faults),
+        _summary=" ".join([summary(faults), *_shared_faults(scenarios, tolerance)]),
     )
+
+
+def _hopeless(scenarios: dict[str, ScenarioMeasures]) -> tuple[str, ...]:
+    """To be as good as exact MPC is no pass where that cannot control the plant either."""
+    for name, scenario in scenarios.items():
+        if scenario.diverged > _HOPELESS:
+            return (f"{percent(scenario.diverged)} of runs diverge, and exact MPC cannot control them either ({name})",)
+    return ()
+
+
+def _shared_faults(scenarios: dict[str, ScenarioMeasures], tolerance: Tolerance) -> list[str]:
+    """Sentences on what is not blamed on a controller that passes, since exact MPC does it too."""
+    faults = []
+    for measure, limit, text in (
+        ("diverged", 0, "{} of runs diverge"),
+        ("overshoot", tolerance.overshoot + ROUNDING, "a bound is passed by up to {}"),
+        ("offset", MAX_OFFSET, "runs end up to {} of the range away from where they should"),
+    ):
+        sizes = {name: getattr(scenario, measure) for name, scenario in scenarios.items()}
+        worst = max(sizes, key=sizes.__getitem__, default=None)
+        if worst is not None and sizes[worst] > limit:
+            faults.append(f"{text.format(percent(sizes[worst]))} ({worst})")
+    if not faults:
+        return []
+    return [f"But it shares these faults with exact MPC, which only another design can mend: {'; '.join(faults)}."]
 
 
 def _clipped_lqr(formulation: Formulation, safeguards: Safeguards) -> Feedback:

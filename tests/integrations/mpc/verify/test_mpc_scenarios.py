@@ -77,6 +77,7 @@ def test_an_offset_that_exact_mpc_has_too_is_shown_and_not_blamed():
     offset = 0.2 / (0.3 - 0.3 * gain) / 4
     assert max(scenario.offset for scenario in report.scenarios.values()) == pytest.approx(offset, rel=1e-3)
     assert max(scenario.exact_offset for scenario in report.scenarios.values()) == pytest.approx(offset, rel=1e-3)
+    assert "shares these faults with exact MPC" in text_of(report)
     assert report.meets_tolerance
 
 
@@ -132,3 +133,8 @@ def test_the_step_response_is_in_the_plants_units():
 def test_a_plant_that_does_not_fit_is_refused(plant, error, message):
     with pytest.raises(error, match=message):
         check_controller(distilled().controller, heater(), 0, effort=0.001, plant=plant)
+
+
+def test_a_plant_that_neither_loop_controls_is_no_pass():
+    report = check_controller(distilled().controller, heater(), 0, effort=0.001, plant=LinearMPC(**HEATER | {"A": [[9]]}))
+    assert "exact MPC cannot control them either" in report.misses[0]
