@@ -17,7 +17,8 @@ from . import gradient_trees, law_trees
 from .fitting import Examples, Node
 from .pruning import pruned
 
-_SIZE_DIVISORS = (16, 8, 4, 2, 1)  # each grown tree is pruned to the limit of leaves divided by each of these
+_SIZE_DIVISORS = (16, 8, 4, 2, 1)  # a controller is pruned to the limit of bytes divided by each of these
+_CRAMPED = 4  # where the safeguards take most of that, the trees still get their share of leaves divided by this
 _SPARE_LEAVES = 8  # a tree of exact pieces grows one leaf more for every so many, which gives pruning a choice
 
 # The sizes of the numbers in the C's tables.
@@ -72,19 +73,26 @@ class Builder:
         self.safeguards = safeguards
         self.loop = loop_tables.loop_to_store(formulation.loop_design, formulation.state_names, safeguards)
         self.max_leaves = leaves_within(max_bytes, formulation, safeguards)
+        self.leaf_limits = [self._leaf_limit(max_bytes, divisor) for divisor in _SIZE_DIVISORS]
         self.rng = rng
 
     def controllers(self, labels: Labels, method: Method) -> Iterator[PiecewiseAffineController]:
         """Grow one tree for each input, and prune them to sizes that double up to the limit. No size comes twice."""
         grown = [self._grow(labels, j, method) for j in range(self.formulation.n_inputs)]
         previous_sizes = None
-        for divisor in _SIZE_DIVISORS:
-            trees = [pruned(nodes, max(self.max_leaves // divisor, 1)) for nodes in grown]
+        for limit in self.leaf_limits:
+            trees = [pruned(nodes, limit) for nodes in grown]
             sizes = [tree.n_leaves for tree in trees]
             if sizes != previous_sizes:
                 trees = [self._in_problem_units(tree, j) for j, tree in enumerate(trees)]
                 yield PiecewiseAffineController(trees, self.safeguards, self.loop)
             previous_sizes = sizes
+
+    def _leaf_limit(self, max_bytes: int, divisor: int) -> int:
+        fewest = max(self.max_leaves // (_CRAMPED * divisor), 1)
+        if max_bytes // divisor < least_bytes_for(self.formulation, self.safeguards):
+            return fewest
+        return max(leaves_within(max_bytes // divisor, self.formulation, self.safeguards), fewest)
 
     def _grow(self, labels: Labels, j: int, method: Method) -> list[Node]:
         """The tree for input j, in the units of `Examples`."""
@@ -97,13 +105,29 @@ class Builder:
 
     def _examples(self, labels: Labels, j: int) -> Examples:
         input_range = self.formulation.input_range[j]
-        low, high = self.safeguards.limits(torch.from_numpy(labels.x))
+        low, high = self._limits(labels.x)
         return Examples(
             x=np.column_stack([labels.x / self.formulation.half_width, np.ones(len(labels.x))]),
-            u=labels.u[:, j] / input_range,
-            low=low[:, j].numpy() / input_range,
-            high=high[:, j].numpy() / input_range,
+            u=labels.u.clip(low, high)[:, j] / input_range,
+            low=low[:, j] / input_range,
+            high=high[:, j] / input_range,
         )
+
+    def _limits(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The lowest and highest inputs (rows, inputs) that the safeguards let through.
+
+        With one input, the shield is a clip too, in its set. Where it acts, the tree need only be on the right side.
+        """
+        states = torch.from_numpy(x)
+        low, high = self.safeguards.limits(states)
+        shield = self.safeguards.shield
+        if shield is not None and self.formulation.n_inputs == 1 and np.isfinite(self.safeguards.u_bounds).all():
+            lowest = shield(states, low.clone(), low, high)
+            highest = shield(states, high.clone(), low, high)
+            in_set = torch.maximum(shield.excess(states, lowest), shield.excess(states, highest)) <= shield.slack
+            low = torch.where(in_set[:, None], lowest, low)
+            high = torch.where(in_set[:, None], highest, high)
+        return low.numpy(), high.numpy()
 
     def _in_problem_units(self, tree: FrozenTree, j: int) -> FrozenTree:
         """Undo the scaling of `_examples`, and name the states and the input."""

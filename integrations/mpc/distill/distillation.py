@@ -124,9 +124,10 @@ def _best_after_each_round(
     """Fit trees to the labels so far, and label the states at which they fail, until they are good enough."""
     formulation = trial.formulation
     loop_trial = _loop_trial(trial, rng)
-    judge = Judge(trial, loop_trial, tolerance)
     sampler = Sampler(trial, loop_trial, rng)
     safeguards = Safeguards.around(formulation.model, trial.guard, sampler.domain, shield)
+    is_proved = shield is not None and shield.in_turn  # a look-ahead has no turns
+    judge = Judge(trial, loop_trial, tolerance, trial.flagged_starts(safeguards) if is_proved else None)
     builder = Builder(formulation, safeguards, max_bytes, rng)
     methods = methods_for(sampler.labels)
     tightenings = iter(_TIGHTENINGS)
@@ -173,4 +174,4 @@ def _is_good_enough(candidate: Candidate, tolerance: Tolerance, round_number: in
         return False
     accepted_violating = round_number * tolerance.violating * _VIOLATING_PER_ROUND
     accepted_miss = SAFE_MISS * min(round_number * _MISS_PER_ROUND, 1)
-    return candidate.faults.violating <= accepted_violating and candidate.miss <= accepted_miss
+    return candidate.unflagged_violating <= accepted_violating and candidate.miss <= accepted_miss

@@ -7,6 +7,7 @@ from fractions import Fraction
 
 import numpy as np
 
+from ..controller.controller import PiecewiseAffineController, law_of
 from ..problem.formulation import uniform
 from ..problem.qp import Labels
 from ..verify.closed_loop import Feedback, Runs, Trial, simulate
@@ -36,6 +37,7 @@ _SCENARIO_VISITS = Fraction(1, 2)  # compared with the expert
 _WORST_WITH_NEIGHBOURS = Fraction(1, 6)  # added to the labels, after each of the comparisons
 
 _SEARCH_RUNS = 3  # for each run of a trial: failures too rare for the trial should still be found
+_RUNS_PER_NEAR_RUN = 4  # of a trial, for each search near an earlier failure: most of those fail, which takes long
 _LATE_VISITS = 0.1  # the share of states that are used after a run has passed a bound: the fault was made before
 
 # Errors, as shares of the input range.
@@ -80,7 +82,7 @@ class Sampler:
         self._expert = self._formulation.expert(share, recover=True)
         self.labels = self._label(self.labels.x)
 
-    def refine(self, controller: Feedback) -> None:
+    def refine(self, controller: PiecewiseAffineController) -> None:
         """Add the states at which `controller` errs most, on runs that fail, among fresh states and in scenarios."""
         self._hard_starts = self._find_hard_starts(controller)
         self._refine_on_hard_runs(controller)
@@ -162,7 +164,7 @@ class Sampler:
         n_runs = self._trial.budget.runs
         near_earlier = self._hard_starts
         if len(self._hard_starts):
-            drawn = self._rng.integers(len(self._hard_starts), size=n_runs)
+            drawn = self._rng.integers(len(self._hard_starts), size=n_runs // _RUNS_PER_NEAR_RUN)
             near_earlier = self._neighbours(self._hard_starts[drawn]).clip(*self._sample_box)
         starts = np.vstack([self._fresh_states(_SEARCH_RUNS * n_runs), near_earlier])
 
@@ -173,7 +175,7 @@ class Sampler:
         diverged_first = feasible[np.argsort(~runs.diverged[feasible], kind="stable")]
         return starts[diverged_first[: self._count(_HARD_STARTS)]]
 
-    def _refine_on_hard_runs(self, controller: Feedback) -> None:
+    def _refine_on_hard_runs(self, controller: PiecewiseAffineController) -> None:
         runs = self._run(controller, self._hard_starts, record=True)
         visits = runs.visits
         drawn = self._rng.random(len(visits.late)) < _LATE_VISITS
@@ -182,13 +184,13 @@ class Sampler:
         compared, errors = self._compare(controller, states)
         self._add_worst(compared.x, errors, _LARGE_ERROR, _HARD_NEIGHBOURS)
 
-    def _refine_on_fresh_states(self, controller: Feedback) -> None:
+    def _refine_on_fresh_states(self, controller: PiecewiseAffineController) -> None:
         fresh = self._fresh_states(self._count(_FRESH_STATES))
         runs = self._run(controller, fresh[: self._trial.budget.runs // 2], record=True)
         visited = self._rng.permutation(self._within_domain(runs.visits.x))[: self._count(_FRESH_VISITS)]
         self._refine_on(controller, np.vstack([fresh, visited]))
 
-    def _refine_on(self, controller: Feedback, states: np.ndarray) -> None:
+    def _refine_on(self, controller: PiecewiseAffineController, states: np.ndarray) -> None:
         compared, errors = self._compare(controller, states)
         faults_are_rare = np.count_nonzero(errors > _LARGE_ERROR) <= _WIDESPREAD * len(errors)
         if faults_are_rare:
@@ -198,10 +200,14 @@ class Sampler:
         else:
             self._add(self._label(compared.x))
 
-    def _compare(self, controller: Feedback, states: np.ndarray) -> tuple[Labels, np.ndarray]:
-        """The expert's answers, without their pieces, and the controller's largest error (rows,) at each."""
+    def _compare(self, controller: PiecewiseAffineController, states: np.ndarray) -> tuple[Labels, np.ndarray]:
+        """The expert's answers, without their pieces, and the controller's largest error (rows,) at each.
+
+        What the shield would change of the expert's own move is no error: no tree could mend it.
+        """
         labels = self._label(states, with_pieces=False)
-        errors = np.abs((controller(labels.x) - labels.u) / self._formulation.input_range)
+        best_possible = law_of(controller).safeguards.wrap(lambda _: labels.u)(labels.x)
+        errors = np.abs((controller(labels.x) - best_possible) / self._formulation.input_range)
         return labels, errors.max(axis=1)
 
     def _add_worst(self, states: np.ndarray, errors: np.ndarray, least_error: float, n_neighbours: int) -> None:

@@ -9,8 +9,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import betaincinv
 
+from ..controller.safeguards import Safeguards
 from ..problem.formulation import VIOLATION, Budget, Formulation
 from ..problem.guard import Guard
+from ..problem.loop import NO_SAFE_MOVE
 from ..problem.model import FAR, Constraints
 from ..problem.qp import Labels
 from .verdict import ROUNDING, Faults, Tolerance
@@ -24,6 +26,7 @@ _ASTRAY = 1  # or if it ends still moving, and beyond a bound by this much of it
 _LAST_STEPS = 10  # in which a run that does not arrive shows whether it is at rest
 _HUGE = 1e100  # stands in for an infinite state, as infinity times a constraint's 0 would be NaN
 _CONFIDENCE = 0.95
+_MOST_FLAGGED = 0.05  # of the starts: a shield that leaves out more excuses none
 _FIRST_DRAWS = 10_000  # of initial states, before the feasible set may be called too small
 _DRAWS_PER_FEASIBLE = 1000  # so at least 0.1 % of the sample box must be feasible
 _SPARE_STEPS = 20  # a run may take twice the steps of the exact controller's longest, and this many more
@@ -283,11 +286,14 @@ class Trial:
             unsettled=float(runs.unsettled.mean()),
         )
 
-    def faults(self, law: Feedback, runs: Runs, tolerance: Tolerance, thorough: bool) -> Faults:
+    def faults(
+        self, law: Feedback, runs: Runs, tolerance: Tolerance, thorough: bool, flagged: np.ndarray | None = None
+    ) -> Faults:
         """How the `runs` of this law fail where the exact controller's do not fail so.
 
         A run is blamed only once it has been compared. For a verdict, be `thorough`: failed runs are then compared
-        until none is left or a miss is certain. Otherwise the shares are estimated from a sample.
+        until none is left or a miss is certain. Otherwise the shares are estimated from a sample. The runs
+        under the mask `flagged`, from `flagged_starts`, count in all but the size of a violation.
         """
 
         def violates_alone(which: np.ndarray) -> np.ndarray:
@@ -303,16 +309,25 @@ class Trial:
             alone[alone.copy()] = longer.unsettled | longer.diverged
             return alone
 
+        sized = runs if flagged is None else runs._replace(overshoot=np.where(flagged, 0, runs.overshoot))
         allowed = int(tolerance.violating * len(runs.cost)) if thorough else 0
         return Faults(
             excess_cost=self._excess_cost(runs),
             violating=self._blamed_share(runs.violated, violates_alone, allowed, thorough),
-            overshoot=self._blamed_overshoot(runs, tolerance, thorough),
+            overshoot=self._blamed_overshoot(sized, tolerance, thorough),
             diverged=self._blamed_share(runs.diverged, diverges_alone, 0, thorough),
             restless=self._blamed_share(runs.unsettled & ~runs.at_rest, is_unsettled_alone, 0, thorough),
             displaced=self._blamed_share(runs.at_rest, is_unsettled_alone, 0, thorough),
             offset=float(runs.offset[runs.at_rest].max(initial=0)),
         )
+
+    def flagged_starts(self, safeguards: Safeguards) -> np.ndarray:
+        """(runs,): the starts outside the set of a proved shield, if they are few. The status warns of each at once.
+
+        They lie on the very edge of the feasible set, where only an exact move keeps the bounds.
+        """
+        outside = safeguards.status(self.starts.x) == NO_SAFE_MOVE
+        return outside & (outside.mean() <= _MOST_FLAGGED)
 
     def _excess_cost(self, runs: Runs) -> float:
         """Over the starts that the exact controller saves. From the others, it buys its cost with a hard bound."""

@@ -180,7 +180,12 @@ def make_report(
     formulation = trial.formulation
     law = law_of(controller)
     runs = trial.run(controller)
-    faults = {_SAMPLED: trial.faults(controller, runs, tolerance, thorough=True)} if judge_sampled else {}
+    claims = prove(controller, formulation)
+    is_shielded = law.safeguards.shield is not None and "state bounds" in claims and claims["state bounds"].proved
+    flagged = trial.flagged_starts(law.safeguards) if is_shielded else None
+    faults = {}
+    if judge_sampled:
+        faults[_SAMPLED] = trial.faults(controller, runs, tolerance, thorough=True, flagged=flagged)
 
     scenarios = {}
     shown = None
@@ -197,7 +202,7 @@ def make_report(
         controller=trial.measures(runs, trial.rmse(controller, tightening)),
         exact=trial.measures(trial.exact, rmse=0.0),
         lqr=trial.measures(trial.run(lqr), trial.rmse(lqr)),
-        claims=prove(controller, formulation),
+        claims=claims,
         tightening=tightening,
         nbytes=law.nbytes,
         multiply_adds=law.multiply_adds,
@@ -206,7 +211,9 @@ def make_report(
         _problem=problem,
         _paths=_shown_paths(controller, trial, runs),
         _responses=shown,
-        _summary=" ".join([summary(faults), *_shared_faults(scenarios, tolerance)]),
+        _summary=" ".join(
+            [summary(faults), *_outside_the_shield(runs, flagged), *_shared_faults(scenarios, tolerance)]
+        ),
     )
 
 
@@ -216,6 +223,17 @@ def _hopeless(scenarios: dict[str, ScenarioMeasures]) -> tuple[str, ...]:
         if scenario.diverged > _HOPELESS:
             return (f"{percent(scenario.diverged)} of runs diverge, and exact MPC cannot control them either ({name})",)
     return ()
+
+
+def _outside_the_shield(runs: Runs, flagged: np.ndarray | None) -> list[str]:
+    """A sentence on the violations whose size the verdict leaves out."""
+    if flagged is None or not runs.violated[flagged].any():
+        return []
+    overshoot = runs.overshoot[flagged & ~runs.diverged].max(initial=0)
+    return [
+        f"Beware of the status 4: {percent(flagged.mean())} of the sampled starts lie outside the shield's set, and "
+        f"from those a bound is passed by up to {percent(overshoot)}, which max_overshoot does not count."
+    ]
 
 
 def _shared_faults(scenarios: dict[str, ScenarioMeasures], tolerance: Tolerance) -> list[str]:

@@ -93,10 +93,9 @@ def summary(faults: dict[str, Faults]) -> str:
         cost = f"at most {percent(worst.excess_cost)} more"
     bounds = "keeps the bounds wherever that does"
     if worst.violating > 0:
-        bounds = (
-            f"passes a bound which that keeps in at most {percent(worst.violating)} of runs, "
-            f"by up to {percent(worst.overshoot)}"
-        )
+        bounds = f"passes a bound which that keeps in at most {percent(worst.violating)} of runs"
+        if worst.overshoot > 0:
+            bounds += f", by up to {percent(worst.overshoot)}"
     return f"In the runs below, the controller costs {cost} than the exact one, {bounds}, and settles as well."
 
 
