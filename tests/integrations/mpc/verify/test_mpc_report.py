@@ -74,3 +74,16 @@ def test_a_run_that_grows_slowly_has_diverged_and_one_that_cycles_has_not():
     assert growing.overshoot.max() < 99  # short of where a run is given up
     assert found == ("100 % of runs diverge where the exact controller's do not (here)",)
     assert "never come to rest" in faults_of(mpc, lambda x: -1.5 * x)[1][0]
+
+
+def test_a_flagged_start_counts_as_violating_but_not_in_the_overshoot():
+    formulation = formulation_of(LinearMPC([[0.5]], [[1]], 1, 1, 2, x_min=-1, x_max=1))
+    trial = Trial(formulation, None, formulation.budget.scaled(0.005), np.random.default_rng(0))
+
+    def law(x):
+        return np.where(x > 0.5, -1.1, 0) - 0.5 * x
+
+    flagged = trial.starts.x[:, 0] > 0.5
+    faults = trial.faults(law, trial.run(law), Tolerance(1, 1, 0.02), thorough=True, flagged=flagged)
+    assert faults.violating == pytest.approx(flagged.mean())
+    assert faults.overshoot == 0

@@ -136,5 +136,7 @@ def test_a_plant_that_does_not_fit_is_refused(plant, error, message):
 
 
 def test_a_plant_that_neither_loop_controls_is_no_pass():
-    report = check_controller(distilled().controller, heater(), 0, effort=0.001, plant=LinearMPC(**HEATER | {"A": [[9]]}))
+    report = check_controller(
+        distilled().controller, heater(), 0, effort=0.001, plant=LinearMPC(**HEATER | {"A": [[9]]})
+    )
     assert "exact MPC cannot control them either" in report.misses[0]
