@@ -21,7 +21,7 @@ _LOST_RUNS_MISS = 1000  # for losing all runs: one lost run in 1,000 weighs as m
 # In each respect, a candidate within this factor of the best counts as about as good, and the next respect decides.
 _SIMILAR_MISS = 1.1
 _SIMILAR_VIOLATING = 2  # a count of rare runs is noisy
-_FEW_FLAGGED = 0.0015  # of the runs: so few violations from outside a proved shield's set are not worth more bytes
+_FEW_FLAGGED = 0.002  # of the runs: so few violations from outside a proved shield's set are not worth more bytes
 _SIMILAR_RMSE = 1.3  # so a larger controller must divide the RMSE by this to be worth its bytes
 _SIMILAR_BYTES = 1.2  # less than the factor between two sizes of one tree
 
@@ -93,8 +93,9 @@ def choose(candidates: list[Candidate]) -> Candidate:
 
     least_violating = min(c.unflagged_violating for c in shortlist)
     shortlist = [c for c in shortlist if c.unflagged_violating <= _SIMILAR_VIOLATING * least_violating]
-    least_violating = min(c.faults.violating for c in shortlist)
-    shortlist = [c for c in shortlist if c.faults.violating <= max(_SIMILAR_VIOLATING * least_violating, _FEW_FLAGGED)]
+    if least_violating == 0:  # a tree that often fails from flagged starts may lose a run there, so those count next
+        accepted = max(min(c.faults.violating for c in shortlist), _FEW_FLAGGED)
+        shortlist = [c for c in shortlist if c.faults.violating <= accepted]
 
     least_bytes = min(c.controller.nbytes for c in shortlist)
     shortlist = [c for c in shortlist if c.controller.nbytes <= max(_SIMILAR_BYTES * least_bytes, _SMALL_BYTES)]

@@ -7,13 +7,16 @@ import pytest
 from mpc_cases import CASES, distilled, problem, states_for
 from numpy.testing import assert_allclose, assert_array_equal
 from raddt_integrations.mpc import ControlLaw, PiecewiseAffineController, distill_mpc
+from raddt_integrations.mpc.controller.controller import law_of
 from raddt_integrations.mpc.problem.formulation import formulation_of
 
 
 def test_a_small_problem_is_exact_and_proved():
     result, x = distilled("bounded"), states_for(distilled("bounded").controller)
     solution = problem("bounded").solve(x)
-    assert np.quantile(np.abs(result.controller(x) - solution.u)[solution.feasible], 0.995) < 1e-5
+    shielded = law_of(result.controller).safeguards.wrap(lambda _: solution.u)(x)
+    assert np.abs(shielded - solution.u)[solution.feasible].max() < 1e-4  # the shield's margin
+    assert np.quantile(np.abs(result.controller(x) - shielded)[solution.feasible], 0.995) < 1e-5
     assert result.controller.nbytes < 2000
     assert result.report.meets_tolerance
     assert all(claim.proved for claim in result.report.claims.values())
