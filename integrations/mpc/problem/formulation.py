@@ -209,7 +209,7 @@ class Formulation(ABC):
             raise ValueError(
                 f"the equilibrium must keep every constraint{where}, but it breaks the bounds "
                 f"{rows.bounds[worst].tolist()} of {rows.names[worst]!r}, which count from the operating point. "
-                "If the bounds are absolute, give x_op and u_op"
+                "Bounds and the ranges of setpoints are absolute: check those, and x_op and u_op"
             )
 
 

@@ -85,7 +85,15 @@ def with_sample_box(model: Model, sample_min: Any, sample_max: Any, x_op: np.nda
     n = len(model.A)
     given = arguments.bounds("sample", sample_min, sample_max, n)
     low, high = np.where(np.isfinite(given), given, model.sample_box + x_op)
-    return replace(model, sample_box=arguments.bounds("sample", low, high, n) - x_op)
+    box = arguments.bounds("sample", low, high, n)
+    misses_operating_point = (np.asarray(x_op) != 0) & ((x_op < box[0]) | (x_op > box[1]))
+    if misses_operating_point.any():
+        i = misses_operating_point.argmax()
+        raise ValueError(
+            f"sample_min and sample_max are absolute, and must hold x_op, got {box[:, i].tolist()} for "
+            f"{model.state_names[i]!r}, whose operating point is {np.asarray(x_op)[i]}"
+        )
+    return replace(model, sample_box=box - x_op)
 
 
 def with_polytope(model: Model, plant: Plant, H_x: Any, H_u: Any, h: Any) -> Model:

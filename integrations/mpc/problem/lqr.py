@@ -32,7 +32,8 @@ def solve_lqr(A: np.ndarray, B: np.ndarray, stage: np.ndarray) -> LQR:
         _check_stabilisable(A, B)
         raise ValueError(
             "the cost is ill posed: Q must weigh every mode of A on the unit circle, alone or with Q_y, and R the "
-            "inputs that these leave free at rest. Otherwise nothing says where the plant is to settle: add weights"
+            "inputs that these leave free at rest. Otherwise nothing says where the plant is to settle: add weights "
+            "on states or outputs, by Q or Q_y"
         )
     return LQR(scaled.cost / np.outer(units.state, units.state), scaled.gain * units.input[:, None] / units.state)
 

@@ -264,6 +264,7 @@ def test_state_feedback_needs_no_usable_outputs():
         (SERVO | {"tracked_outputs": 2}, "tracked_outputs must list different rows of C, counted from 0 to 1"),
         (SERVO | {"track": [1, 0, 0, 0]}, "track and tracked_outputs both"),
         (SERVO | {"R_du": None}, "ill posed: R must be positive definite, alone or together with R_du"),
+        (SERVO | {"x_op": [5, 0, 100, 0]}, "sample_min and sample_max are absolute.* 'load angle'"),
         (SERVO | {"Q_y": [0, 1]}, "ill posed: Q must weigh every mode"),
         (AIRCRAFT | {"Q_y": [0, 1]}, "ill posed: .* R the inputs that these leave free"),
         (SERVO | {"sample_time": None}, "sample_time must be given"),
