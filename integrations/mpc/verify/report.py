@@ -48,8 +48,8 @@ _ON_THE_PLANT = (
     "runs and the claims are on the problem's model."
 )
 _NO_ESTIMATOR = (
-    "The sampled runs lack the estimator that makes up for this plant's difference from the controller's model, so "
-    "only the scenarios count in the verdict."
+    "This problem differs from the controller's own, and the sampled runs lack the estimator that would make up for "
+    "that. So only the scenarios count in the verdict."
 )
 
 
