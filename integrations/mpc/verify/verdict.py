@@ -68,7 +68,10 @@ def misses(faults: dict[str, Faults], tolerance: Tolerance) -> tuple[str, ...]:
     if worst.restless > 0:
         sentences["restless"] = f"{percent(worst.restless)} of runs never come to rest where the exact controller's do"
     if worst.displaced > 0:
-        sentences["offset"] = f"runs end with an offset of up to {percent(worst.offset)} of the range"
+        sentences["offset"] = (
+            f"runs end with an offset of up to {percent(worst.offset)} of the range where the exact controller's "
+            "end nearer"
+        )
     if worst.violating > tolerance.violating:
         sentences["violating"] = f"{percent(worst.violating)} of runs pass a bound that the exact controller keeps"
     if worst.overshoot > tolerance.overshoot + ROUNDING:
