@@ -103,7 +103,7 @@ def _signals(trial: LoopTrial, model: Plant) -> list[_Signal]:
 
     rows = trial.plant.rows
     is_mixed = ~np.isin(rows.names, model.state_names + model.output_names)
-    for i in np.flatnonzero(~is_mixed | (is_mixed.cumsum() <= _MAX_MIXED_ROWS)):
+    for i in np.flatnonzero(~is_mixed | (is_mixed.cumsum() <= _MAX_MIXED_ROWS)).tolist():
         on_states = (rows.now[i] + rows.after[i])[:n_states]
         add_bounds(rows.names[i], np.append(on_states, rows.input[i]), rows.bounds[i])
     for j, name in enumerate(model.input_names):

@@ -72,7 +72,7 @@ def draw_scenarios(
     plant = formulation.plant
     assert plant is not None
     kinds = _kinds(plant)
-    changes = _Kind(*np.repeat(list(kinds.values()), count, axis=0).T)  # each field is (runs,)
+    changes = dict(zip(_Kind._fields, np.repeat(list(kinds.values()), count, axis=0).T, strict=True))  # each (runs,)
     n_runs = count * len(kinds)
     steps = _PACES * pace
 
@@ -80,7 +80,7 @@ def draw_scenarios(
         return np.where(which[:, None], _held_values(box, steps, n_runs, pace, rng), 0)
 
     reference = _held_values(plant.reference_box, steps, n_runs, pace, rng)
-    reference = np.where(changes.setpoints[:, None], reference, reference[0])
+    reference = np.where(changes["setpoints"][:, None], reference, reference[0])
     reference[:, 0] = plant.reference_box[1]  # the first run is the step response that a plot shows
 
     noise = sensor_noise(formulation, plant) * rng.normal(size=(steps, n_runs, len(plant.sensors)))
@@ -90,9 +90,9 @@ def draw_scenarios(
         x0=plant.x_op + x0,
         u0=plant.u_op + u0,
         reference=plant.tracked @ plant.x_op + reference,
-        measured=plant.measured_op + while_changing(plant.measured_box, changes.measured),
-        unmeasured=while_changing(plant.unmeasured_box, changes.unmeasured),
-        noise=np.where(changes.noise[:, None], noise, 0),
+        measured=plant.measured_op + while_changing(plant.measured_box, changes["measured"]),
+        unmeasured=while_changing(plant.unmeasured_box, changes["unmeasured"]),
+        noise=np.where(changes["noise"][:, None], noise, 0),
     )
 
 
@@ -113,7 +113,8 @@ def _kinds(plant: Plant) -> dict[str, _Kind]:
 
 def _held_values(box: np.ndarray, steps: int, n_runs: int, pace: int, rng: np.random.Generator) -> np.ndarray:
     """(steps, runs, size): random values in the `box`. Each run changes them at a regular interval of its own."""
-    holds = np.round(pace * np.exp(rng.uniform(*np.log(_HOLDS), n_runs))).astype(int)
+    shortest, longest = np.log(_HOLDS)
+    holds = np.round(pace * np.exp(rng.uniform(shortest, longest, n_runs))).astype(int)
     change = np.arange(steps)[:, None] // holds  # (steps, runs): how many have come before
     n_values = change.max() + 1
     wider = box + _BEYOND * np.ptp(box, axis=0) * [[-1], [1]]

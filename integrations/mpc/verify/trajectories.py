@@ -45,7 +45,7 @@ def plot_trajectories(formulation: Formulation, paths: Paths) -> "Figure":
     plant = formulation.plant
     operating_point = np.zeros(formulation.n_states + formulation.n_inputs)
     if plant is not None:
-        previous_input = plant.u_op if plant.has_previous_input else []
+        previous_input = plant.u_op if plant.has_previous_input else np.zeros(0)
         of_states = np.append(plant.x_op, previous_input)
         operating_point[: len(of_states)] = of_states
         operating_point[formulation.n_states :] = plant.u_op
