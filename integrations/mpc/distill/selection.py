@@ -21,7 +21,7 @@ _LOST_RUNS_MISS = 1000  # for losing all runs: one lost run in 1,000 weighs as m
 # In each respect, a candidate within this factor of the best counts as about as good, and the next respect decides.
 _SIMILAR_MISS = 1.1
 _SIMILAR_VIOLATING = 2  # a count of rare runs is noisy
-_FEW_FLAGGED = 0.002  # of the runs: so few violations from outside a proved shield's set are not worth more bytes
+_FEW_FLAGGED = 0.005  # of the runs: so few violations from outside a proved shield's set are not worth more bytes
 _SIMILAR_RMSE = 1.3  # so a larger controller must divide the RMSE by this to be worth its bytes
 _SIMILAR_BYTES = 1.2  # less than the factor between two sizes of one tree
 
