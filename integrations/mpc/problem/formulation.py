@@ -265,6 +265,11 @@ def formulation_of(problem: Any) -> Formulation:
     return formulation
 
 
+def plant_of(problem: Problem) -> Plant | None:
+    """The plant alone, so the problem need not be one that can be distilled."""
+    return problem._formulation.plant
+
+
 def uniform(box: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
     """(count, states): drawn uniformly between the bounds `box`, (2, states)."""
     return rng.uniform(box[0], box[1], (count, box.shape[1]))

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..problem.formulation import Formulation
+from ..problem.formulation import Formulation, plant_of
 from ..problem.law_formulation import returned_vector
 from ..problem.linear import LinearMPC
 from ..problem.model import Constraints
@@ -46,7 +46,7 @@ def true_plant(formulation: Formulation, given: Any = None) -> TruePlant:
     if given is None:
         return own
     if isinstance(given, LinearMPC):
-        other = given._formulation.plant
+        other = plant_of(given)
         assert other is not None
         return _other_model(own, model, other)
     if callable(given):

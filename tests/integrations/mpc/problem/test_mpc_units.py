@@ -66,6 +66,10 @@ def converted(controller, state, inputs, tmp_path):
     factors = {"u_bounds": inputs, "du_bounds": inputs, "domain": state, "guard_shape": 1 / state}
     factors["guard_gain"] = inputs[:, None] / state
     document |= {key: (document[key] * factor).tolist() for key, factor in factors.items() if key in document}
+    if "shield" in document:
+        shield = document["shield"]
+        shield["rows"] = (shield["rows"] / np.append(state[shield["states"]], inputs)).tolist()
+        shield["weights"] = (shield["weights"] * inputs**2).tolist()
     trees = [tree.fold_input_scaling(0, state) for tree in controller.trees]
     document["trees"] = [
         tree.replace(leaf_bias=tree.leaf_bias * factor, leaf_weight=tree.leaf_weight * factor).to_dict()
