@@ -76,7 +76,7 @@ def test_reactor(tmp_path, capsys):
 
 
 def test_nonlinear_mpc(capsys):
-    runpy.run_path(str(ROOT / "examples/nonlinear_mpc.py"))["main"](effort=0.05)
+    runpy.run_path(str(ROOT / "examples/nonlinear_mpc.py"))["main"](effort=0.1)
     assert re.search(r"diverged +0 %", capsys.readouterr().out)
 
 
