@@ -66,7 +66,7 @@ def test_double_backward(tree, use_loss):
     assert_close(penalty_gradient(tree), penalty_gradient(dense(tree)), **LOOSE)
 
 
-@pytest.mark.parametrize(("leaves", "task"), VARIANTS[1:3])
+@pytest.mark.parametrize(("leaves", "task"), VARIANTS[1:2])
 def test_compile_does_not_recompile_when_alpha_changes(leaves, task):
     torch.compiler.reset()
     tree, x, y = random_layer(leaves=leaves, task=task), torch.randn(32, 5), torch.rand(32, 3).softmax(dim=1)

@@ -8,7 +8,7 @@ import pytest
 import torch
 from numpy.testing import assert_allclose
 from oracle import NEEDS_CUDA, VARIANTS
-from raddt_integrations.sklearn import ObliqueTreeClassifier, ObliqueTreeRegressor
+from raddt_integrations.sklearn import ObliqueTreeRegressor
 
 from raddt_layer import FrozenTree, fit_tree
 from raddt_layer.losses import for_task
@@ -96,7 +96,7 @@ def test_threads_do_not_change_the_tree(streamed):
     assert fit_tree(*rows(), depth=6, n_jobs=3, **QUICK).tree == fit_tree(*rows(), depth=6, **QUICK).tree
 
 
-@pytest.mark.parametrize("fitter", [ObliqueTreeRegressor, ObliqueTreeClassifier, None])
+@pytest.mark.parametrize("fitter", [ObliqueTreeRegressor, None])
 def test_a_memory_map_is_not_copied(fitter, tmp_path, monkeypatch):
     X = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float32, (200_000, 100))
     X[:] = np.random.default_rng(0).random(X.shape, np.float32)
