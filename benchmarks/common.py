@@ -88,5 +88,9 @@ def set_names(folder, task):
     return sorted({path.name.removesuffix(".csv.gz") for path in Path(folder, task).glob("*.csv.gz")} - {"concrete"})
 
 
+def percent(share):
+    return f"{100 * round(share, 6) + 0:.3g} %"  # adding 0 turns a negative zero into 0
+
+
 def markdown(header, rows):
     return "\n".join("| " + " | ".join(map(str, row)) + " |" for row in [header, ["---"] * len(header), *rows])

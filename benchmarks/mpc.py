@@ -9,7 +9,7 @@ import daqp
 import numpy as np
 import torch
 from c_timing import mlp_c, run_c
-from common import ROOT, markdown, parser, publish, remembered, timed, use_one_thread
+from common import ROOT, markdown, parser, percent, publish, remembered, timed, use_one_thread
 from raddt_integrations.mpc import LinearMPC, distill_mpc
 from raddt_integrations.mpc.controller.safeguards import Safeguards
 from raddt_integrations.mpc.distill.sampling import Sampler
@@ -204,7 +204,7 @@ def ppopt(name):
 def row(name, how, runs):
     shares = ("rmse", "cost", "violating", "overshoot")
     worst = {key: max(run[key] for run in runs) for key in (*shares, "diverged", "offset", "bytes", "seconds")}
-    percents = (f"{100 * round(worst[key], 6) + 0:.3g} %" for key in shares)
+    percents = (percent(worst[key]) for key in shares)
     offset = "< 1e-6" if worst["offset"] < 1e-6 else f"{worst['offset']:.0e}"
     nanoseconds = f"{np.median([run['ns'] for run in runs]):.0f}" if "ns" in runs[0] else ""
     sizes = f"{worst['bytes']:,}", f"{worst['seconds']:.0f}"

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from common import ROOT, markdown, parser, publish, remembered, timed, use_one_thread
+from common import ROOT, markdown, parser, percent, publish, remembered, timed, use_one_thread
 from raddt_integrations.mpc import LinearMPC, distill_mpc
 from raddt_integrations.mpc.problem.formulation import formulation_of
 from raddt_integrations.mpc.problem.loop import BatchLoop
@@ -190,10 +190,6 @@ def measure(name, seed):
         "proved": [name for name, claim in result.report.claims.items() if claim.proved],
         "report": str(result.report),
     }
-
-
-def percent(share):
-    return f"{100 * round(share, 6) + 0:.3g} %"
 
 
 def main():

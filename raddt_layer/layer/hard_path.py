@@ -1,11 +1,11 @@
-"""What `eval()` computes: each row's one leaf, and that leaf's value."""
+"""How `eval()` finds each row's one leaf."""
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from ..kernels.eligibility import is_plain, is_readable
-from . import dispatch, grouped
+from . import dispatch
 from .standardizer import Standardizer, widest_float
 
 
@@ -40,11 +40,6 @@ def route(
     if not needs_rows:
         return leaf, rows
     return leaf, torch.where((leaf >= 0).unsqueeze(-1), standardized, 0).to(dtype)
-
-
-def leaf_values(rows: Tensor, leaf: Tensor, leaf_bias: Tensor, leaf_weight: Tensor | None) -> Tensor:
-    """(rows, outputs): what each standardised row's `leaf` gives, before the link."""
-    return grouped.own_leaf_values(rows, leaf, leaf_bias, leaf_weight)
 
 
 def _standardize(rows: Tensor, standardizer: Standardizer | None, dtype: torch.dtype) -> Tensor:

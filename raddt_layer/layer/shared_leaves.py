@@ -6,7 +6,7 @@ import numpy as np
 from torch import Tensor
 
 from .. import checks
-from . import hard_path
+from . import grouped
 
 # The parameters are multiplied by these, so that under Adam they learn so much slower than the splits. At the splits'
 # rate the slopes are too noisy, and the leaves' own biases too sure.
@@ -31,7 +31,7 @@ class SharedLeaves(NamedTuple):
     def own_values(self, rows: Tensor, leaf: Tensor) -> Tensor:
         """(rows, outputs): what each row's leaf gives. Adding up outputs is less work than adding up all leaves."""
         rows = _SLOPE_SCALE * rows
-        corrections = hard_path.leaf_values(rows, leaf, self.whole_bias(), self.leaf_weight)
+        corrections = grouped.own_leaf_values(rows, leaf, self.whole_bias(), self.leaf_weight)
         return corrections + rows @ self.shared_weight.T
 
     def corrections_for(self, bias: np.ndarray, slopes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

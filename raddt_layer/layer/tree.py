@@ -15,7 +15,7 @@ from ..frozen.output_map import OutputMap
 from ..frozen.tree import FrozenTree
 from ..kernels.eligibility import is_readable
 from ..losses import Loss
-from . import confidence, conversion, dispatch, hard_path, initialization, limits, parameters, targets
+from . import confidence, conversion, dispatch, grouped, initialization, limits, parameters, targets
 from .router import Inputs, Router, at_least_single, full_precision, sample_rows
 from .shared_leaves import SharedLeaves, bias_correction
 from .standardizer import in_backward_pass, widest_float
@@ -393,7 +393,7 @@ class HardObliqueTree(Router):
         if self.leaves == "shared" and bounds is None and parameters.mask(self, "leaf_weight") is None:
             return self._shared_leaves().own_values(rows, leaf)
         bias, slopes = self._leaves()
-        values = hard_path.leaf_values(rows, leaf, bias, slopes)
+        values = grouped.own_leaf_values(rows, leaf, bias, slopes)
         if self._confidence is not None:
             values = confidence.limited(values, self._confidence.index_select(0, leaf))
         if bounds is not None:
