@@ -184,7 +184,8 @@ def has_parameters(module: nn.Module) -> bool:
 
 def _default_extractor(observation_space: Any) -> type:
     """As SB3's MultiInputPolicy, CnnPolicy or MlpPolicy would choose."""
-    has_image = spaces.has_image(observation_space)  # also refuses the spaces that a tree cannot take
+    spaces.check_trainable(observation_space)
+    has_image = spaces.has_image(observation_space)
     if isinstance(observation_space, gym_spaces.Dict):
         return CombinedExtractor
     return NatureCNN if has_image else FlattenExtractor

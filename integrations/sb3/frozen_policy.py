@@ -1,6 +1,7 @@
 """A finished tree as a policy."""
 
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from gymnasium.spaces import Discrete
 from raddt_layer import FrozenTree
 
 from . import spaces
+from .observation_names import FeatureNames, names_and_levels
 
 # The fields of a FrozenTree that have an entry for each feature, along their last axis.
 _LISTS_BY_FEATURE = ("feature_names", "feature_levels")
@@ -18,10 +20,15 @@ _ARRAYS_BY_FEATURE = ("split_weight", "leaf_weight", "feature_center", "feature_
 class FrozenPolicy:
     """`tree` maps raw observations to the environment's actions. Rules, plots, JSON, C and ONNX take it as any other.
 
-    Its features are the observation flattened: a Dict's entries in the space's order, and discrete entries one-hot. To
-    restore a policy, pass `FrozenTree.load(path)` and the environment's spaces. If the features have their default
-    names, a Dict's keys are put in their order.
+    Its features are the observation flattened: a Dict's or Tuple's parts in the space's order, and discrete entries
+    one-hot. To restore a policy, pass `FrozenTree.load(path)` and the environment's spaces. If the features have their
+    default names, a Dict's keys are put in their order.
+
+    Attributes:
+        report: how well the policy did, from the function that made it; None if that played no episodes.
     """
+
+    report: Any = None
 
     def __init__(self, tree: FrozenTree, observation_space: Any, action_space: Any) -> None:
         n_features = len(spaces.feature_names(observation_space))
@@ -40,15 +47,39 @@ class FrozenPolicy:
         return spaces.flatten(self._parts, observation)[0]
 
     def predict(
-        self, observation: Any, state: Any = None, episode_start: Any = None, deterministic: bool = True
+        self,
+        observation: Any,
+        state: Any = None,
+        episode_start: Any = None,
+        deterministic: bool = True,
+        action_masks: Any = None,
     ) -> tuple[np.ndarray, Any]:
-        """The action and `state`, as from an SB3 model. It is always deterministic."""
+        """The action and `state`, as from an SB3 model. It is always deterministic.
+
+        `action_masks` is (options,) or (rows, options), as for `MaskablePPO`: true for each allowed option of each
+        entry of a discrete action, where a bit has two options. The allowed option of the highest value is taken.
+        """
         features, batched = spaces.flatten(self._parts, observation)
-        actions = self.tree.predict(features)
+        actions = self.tree.predict(features) if action_masks is None else self._best_allowed(features, action_masks)
         if np.count_nonzero(np.isnan(actions)):
             raise ValueError(f"observation must be finite, got {features[np.isnan(actions).any(axis=1)][0]}")
         shape = self.action_space.shape
         return actions.astype(self.action_space.dtype).reshape((-1, *shape) if batched else shape), state
+
+    def _best_allowed(self, features: np.ndarray, action_masks: Any) -> np.ndarray:
+        output_map = self.tree.output_map
+        if output_map is None or not output_map.groups:
+            raise ValueError(
+                "action_masks must be None unless the tree chooses among the options of a Discrete, MultiDiscrete or "
+                f"MultiBinary action, got a mask for {self.action_space} and the output_map {output_map}"
+            )
+        allowed = _checked_masks(action_masks, len(features), output_map.groups)
+        return output_map(self._tree_of_values.predict(features) + np.where(allowed, 0, -np.inf))
+
+    @cached_property
+    def _tree_of_values(self) -> FrozenTree:
+        """The tree that gives the value of every option."""
+        return self.tree.replace(output_map=None, output_names=None, class_names=None)
 
     def __str__(self) -> str:
         return str(self.tree)
@@ -57,18 +88,36 @@ class FrozenPolicy:
         return f"FrozenPolicy({self.tree!r})"
 
 
+def _checked_masks(action_masks: Any, n_rows: int, groups: tuple[int, ...]) -> np.ndarray:
+    """(rows, options) or (1, options) of booleans. `groups` has the number of options of each entry of the action."""
+    masks = np.asarray(action_masks)
+    n_options = sum(groups)
+    if masks.shape not in ((n_options,), (n_rows, n_options)):
+        raise ValueError(f"action_masks must have shape ({n_options},) or ({n_rows}, {n_options}), got {masks.shape}")
+    allowed = np.atleast_2d(masks == 1)
+    if not (allowed | (masks == 0)).all():
+        raise ValueError(f"action_masks must hold only True and False, or 1 and 0, got {masks!r:.80}")
+    first_options = np.cumsum([0, *groups[:-1]])
+    has_option = np.logical_or.reduceat(allowed, first_options, axis=1)
+    if not has_option.all():
+        row, entry = np.argwhere(~has_option)[0]
+        raise ValueError(f"action_masks must allow an option, got none for entry {entry} of the action in row {row}")
+    return allowed
+
+
 def named(
     tree: FrozenTree,
     observation_space: Any,
     action_space: Any,
-    feature_names: Sequence[str] | None,
+    feature_names: FeatureNames | None,
     action_names: Sequence[str] | None,
 ) -> FrozenTree:
     """The tree with these names, or with default ones.
 
-    `action_names` name the options of a Discrete space, and the entries of any other.
+    `feature_names` are as for `names_and_levels`. `action_names` name the options of a Discrete space, and the entries
+    of any other.
     """
-    default_features = spaces.feature_names(observation_space)
+    names, levels = names_and_levels(observation_space, feature_names)
     output_names: Sequence[str] = spaces.entry_names("action", tree.n_outputs)
     class_names = None
     if action_names is not None:
@@ -76,16 +125,7 @@ def named(
             class_names = _checked_action_names(action_names, int(action_space.n), "option")
         else:
             output_names = _checked_action_names(action_names, tree.n_outputs, "entry")
-    tree = tree.replace(
-        feature_names=default_features if feature_names is None else feature_names,
-        output_names=output_names,
-        class_names=class_names,
-    )
-    if spaces.is_reordered(observation_space, tree.feature_names):
-        raise ValueError(
-            f"feature_names must be in the order of the observation space, {default_features}, got {feature_names}"
-        )
-    return tree
+    return tree.replace(feature_names=names, feature_levels=levels, output_names=output_names, class_names=class_names)
 
 
 def _checked_action_names(names: Sequence[str], count: int, named_thing: str) -> Sequence[str]:
@@ -123,18 +163,30 @@ def _reorder_features(tree: FrozenTree, columns: list[int]) -> FrozenTree:
     return tree.replace(**changes)
 
 
-def merge_equal_leaves(tree: FrozenTree) -> FrozenTree:
-    """Replace each split between two constant leaves that give the same action by one of them, until there is none."""
+def merge_equal_leaves(tree: FrozenTree, *, masked: bool = False) -> FrozenTree:
+    """Replace each split between two constant leaves that give the same action by one of them, until there is none.
+
+    With `masked` they must give the same action under every mask, and so rank all options alike.
+    """
     output_map = tree.output_map
     if tree.leaf_weight is not None or output_map is None:
         return tree
     while True:
-        actions = output_map(tree.leaf_bias)
+        if masked and output_map.groups:
+            choices = _rankings(tree.leaf_bias, output_map.groups)
+        else:
+            choices = output_map(tree.leaf_bias)
         left, right = _sibling_leaves(tree)
-        needless = right[(actions[left] == actions[right]).all(axis=1)]
+        needless = right[(choices[left] == choices[right]).all(axis=1)]
         if len(needless) == 0:
             return tree
         tree = tree.prune(needless)
+
+
+def _rankings(values: np.ndarray, groups: tuple[int, ...]) -> np.ndarray:
+    """(leaves, options): the options of each entry of the action, best first. Of equal ones the first is better."""
+    by_entry = np.split(values, np.cumsum(groups[:-1], dtype=int), axis=1)
+    return np.hstack([np.argsort(-entry, axis=1, kind="stable") for entry in by_entry])
 
 
 def _sibling_leaves(tree: FrozenTree) -> np.ndarray:

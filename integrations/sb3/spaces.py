@@ -1,7 +1,7 @@
 """Observations as a tree's features, and a tree's values as actions."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -13,21 +13,50 @@ _ONE_HOT = (spaces.Discrete, spaces.MultiDiscrete)  # each of their entries beco
 _AS_THEY_ARE = (spaces.Box, spaces.MultiBinary)
 
 
-def parts(space: spaces.Space[Any]) -> dict[str | None, Any]:
-    """A Dict's entries, in the order in which SB3 joins them; or the space itself, under None."""
-    found: dict[Any, Any] = dict(space.spaces) if isinstance(space, spaces.Dict) else {None: space}
-    if not all(_is_supported(part) for part in found.values()):
+class Entry(NamedTuple):
+    """One number of an observation. A discrete one has `options`, and becomes a feature for each of them."""
+
+    name: str
+    options: list[str] | None
+
+    @property
+    def feature_names(self) -> list[str]:
+        return [self.name] if self.options is None else [f"{self.name}={option}" for option in self.options]
+
+    @property
+    def feature_levels(self) -> list[tuple[str, str] | None]:
+        return [None] if self.options is None else [(self.name, option) for option in self.options]
+
+
+def parts(space: spaces.Space[Any]) -> dict[Any, Any]:
+    """A Dict's spaces by key, in the order in which SB3 joins them; a Tuple's by index; or the space, under None."""
+    found: dict[Any, Any] = {None: space}
+    if isinstance(space, spaces.Dict):
+        found = dict(space.spaces)
+    elif isinstance(space, spaces.Tuple):
+        found = dict(enumerate(space.spaces))
+    if not found or not all(_is_supported(part) for part in found.values()):
         raise ValueError(
-            "the observation space must be a Box, Discrete, MultiDiscrete or MultiBinary that starts at 0, "
-            f"or a Dict of those, got {space}"
+            "the observation space must be a Box, Discrete, MultiBinary or flat MultiDiscrete, "
+            f"or a Dict or Tuple of those, got {space}"
         )
     return found
 
 
 def _is_supported(part: spaces.Space[Any]) -> bool:
     if isinstance(part, _ONE_HOT):
-        return not np.any(part.start) and np.ndim(part.start) <= 1
+        return np.ndim(part.start) <= 1
     return isinstance(part, _AS_THEY_ARE)
+
+
+def check_trainable(space: spaces.Space[Any]) -> None:
+    """Refuse the observation spaces that a tree cannot take, and those that only a frozen one can."""
+    is_shifted = any(isinstance(part, _ONE_HOT) and np.any(part.start) for part in parts(space).values())
+    if is_shifted or isinstance(space, spaces.Tuple):
+        raise ValueError(
+            f"the observation space must be no Tuple, and its discrete parts must start at 0, got {space}: SB3 cannot "
+            "encode it. Wrap the environment in gymnasium.wrappers.FlattenObservation, or see distill_policy"
+        )
 
 
 def has_image(space: spaces.Space[Any]) -> bool:
@@ -44,26 +73,28 @@ def entry_names(name: str, count: int) -> list[str]:
     return [name] if count == 1 else [f"{name}[{index}]" for index in range(count)]
 
 
+def entries(space: spaces.Space[Any]) -> list[Entry]:
+    """With their default names, such as `obs[2]` and `speed`. An option is named by its number."""
+    found = []
+    for key, part in parts(space).items():
+        part_name = f"obs[{key}]" if isinstance(space, spaces.Tuple) else key or "obs"
+        names = entry_names(part_name, int(np.prod(part.shape)))
+        if isinstance(part, _ONE_HOT):
+            for name, start, count in zip(names, np.ravel(part.start).tolist(), _n_options(part), strict=True):
+                found.append(Entry(name, [str(start + option) for option in range(count)]))
+        else:
+            found += [Entry(name, None) for name in names]
+    return found
+
+
 def feature_names(space: spaces.Space[Any]) -> list[str]:
     """Such as `obs[2]` and `speed`, or `gear=1` for a one-hot feature."""
-    names = []
-    for key, part in parts(space).items():
-        entries = entry_names(key or "obs", int(np.prod(part.shape)))
-        if isinstance(part, _ONE_HOT):
-            for entry, n_options in zip(entries, _n_options(part), strict=True):
-                names += [f"{entry}={option}" for option in range(n_options)]
-        else:
-            names += entries
-    return names
+    return [name for entry in entries(space) for name in entry.feature_names]
 
 
-def feature_levels(space: spaces.Space[Any]) -> list[list[str] | None]:
+def feature_levels(space: spaces.Space[Any]) -> list[tuple[str, str] | None]:
     """For each one-hot feature its entry and option, and None for any other."""
-    part_of_feature = [part for part in parts(space).values() for _ in feature_names(part)]
-    return [
-        name.rsplit("=", 1) if isinstance(part, _ONE_HOT) else None
-        for name, part in zip(feature_names(space), part_of_feature, strict=True)
-    ]
+    return [level for entry in entries(space) for level in entry.feature_levels]
 
 
 def is_reordered(space: spaces.Space[Any], names: Sequence[str] | None) -> bool:
@@ -88,31 +119,47 @@ def in_order_of(names: Sequence[str] | None, space: Any) -> Any:
     return ordered
 
 
-def flatten(space_parts: dict[str | None, Any], observation: Any) -> tuple[np.ndarray, bool]:
+def flatten(space_parts: dict[Any, Any], observation: Any) -> tuple[np.ndarray, bool]:
     """(rows, features) as SB3's default extractors give them, and whether the observation was a batch."""
+    _check_container(space_parts, observation)
     columns = []
     batched = False
     for key, part in space_parts.items():
-        if key is not None and not (isinstance(observation, dict) and key in observation):
-            raise ValueError(f"observation must be a dict with the keys {list(space_parts)}, got {observation!r:.80}")
-        if isinstance(observation, tuple) and isinstance(observation[-1], dict):
-            raise ValueError("observation must not be the pair (observation, info) that a gymnasium reset returns")
         array = np.asarray(observation if key is None else observation[key])
         batched = array.shape != part.shape
         if batched and array.shape[1:] != part.shape:
             raise ValueError(f"observation must have shape {part.shape}, or one more axis in front, got {array.shape}")
         rows = array.reshape(len(array) if batched else 1, -1)
         columns.append(rows if isinstance(part, _AS_THEY_ARE) else _one_hot(rows, part))
-    features = columns[0] if len(columns) == 1 else np.concatenate(columns, axis=1)
-    return features, batched
+    if len(columns) == 1:
+        return columns[0], batched
+    if len({len(rows) for rows in columns}) > 1:
+        raise ValueError(f"observation must have as many rows in each part, got {[len(rows) for rows in columns]}")
+    return np.concatenate(columns, axis=1), batched
+
+
+def _check_container(space_parts: dict[Any, Any], observation: Any) -> None:
+    """The observation of a Dict space is a dict, and that of a Tuple space a tuple. So is a batch of them."""
+    if isinstance(observation, tuple) and observation and isinstance(observation[-1], dict):
+        raise ValueError("observation must not be the pair (observation, info) that a gymnasium reset returns")
+    if 0 in space_parts:
+        if not (isinstance(observation, tuple) and len(observation) == len(space_parts)):
+            raise ValueError(
+                f"observation must be a tuple of {len(space_parts)} parts, each one value or a batch of them, "
+                f"got {observation!r:.80}"
+            )
+    elif None not in space_parts and not (isinstance(observation, dict) and space_parts.keys() <= observation.keys()):
+        raise ValueError(f"observation must be a dict with the keys {list(space_parts)}, got {observation!r:.80}")
 
 
 def _one_hot(rows: np.ndarray, space: spaces.Discrete | spaces.MultiDiscrete) -> np.ndarray:
     """From (rows, entries) to (rows, options of all entries)."""
-    n_options = _n_options(space)
-    if ((rows < 0) | (rows >= n_options)).any():
+    chosen = rows - np.ravel(space.start)
+    blocks = [chosen[:, [entry]] == np.arange(count) for entry, count in enumerate(_n_options(space))]
+    one_hot = np.concatenate(blocks, axis=1)
+    if np.count_nonzero(one_hot) != rows.size:
         raise ValueError(f"observation must lie in {space}, got {rows}")
-    return np.concatenate([rows[:, [entry]] == np.arange(count) for entry, count in enumerate(n_options)], axis=1)
+    return one_hot
 
 
 def output_map(space: spaces.Space[Any], squashed: bool = False) -> OutputMap:
