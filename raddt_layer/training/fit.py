@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from .. import checks
+from ..frozen.fields import checked_levels
 from ..frozen.tree import FrozenTree
 from ..ranks import Ranks
 from .checkpoint import Checkpoint
@@ -54,6 +55,7 @@ def fit_tree(
     seed: int | None = None,
     sample_weight: Any = None,
     feature_names: Sequence[str] | None = None,
+    feature_levels: Sequence[Sequence[str] | None] | None = None,
     regularize: bool = False,
     effort: float = 1.0,
     max_features_per_split: int | None = None,
@@ -83,12 +85,15 @@ def fit_tree(
         seed: the same seed gives the same tree. No global random state is used.
         sample_weight: (rows,). Only the ratios matter, and rows of weight 0 count for nothing.
         feature_names: by default a DataFrame's column names.
+        feature_levels: for each feature None, or the texts (column, level) if it is 1 where a categorical column has
+            that level, and else 0. The limits then count such a column once, and rules name sets of its levels.
         regularize: aim at new data. Irrelevant columns are dropped, an average of soft trees teaches the tree, and its
             size is chosen on held-out rows. The scikit-learn estimators do this.
         effort: trades time for loss, roughly in proportion; at most 1,000. 0 is the paper's algorithm, with no
             structure search.
         max_features_per_split, max_features_per_leaf: the most columns that a split, or a linear leaf, may use. The
-            other weights are exactly 0.
+            other weights are exactly 0. Such a split tests a categorical column by one set of its levels. Limited
+            splits are found by an exact search, in which `l1`, `starts` and `alphas` play no part.
         max_leaf_nodes: the most leaves that the tree may have.
         l1: a penalty on the absolute weights of the splits, which have unit norm on standardised columns, relative to
             the target's variance. Try 1e-2.
@@ -132,6 +137,7 @@ def fit_tree(
             regularize=regularize,
             max_features_per_split=max_features_per_split,
             max_features_per_leaf=max_features_per_leaf,
+            feature_levels=feature_levels,
             seed=seed,
             n_jobs=n_jobs,
             max_seconds=max_seconds,
@@ -170,10 +176,13 @@ def _prepare(
     layout = shared_layout(shard, ranks)
     streamed = _is_large(layout, options.regularize) or ranks.count > 1 or accelerator is not None
     _check_memory(layout, options, streamed)
-    table = Table(shard, layout, options.loss, ranks, runner, regularize=options.regularize)
+    levels = None if options.feature_levels is None else checked_levels(options.feature_levels, layout.n_features)
+    table = Table(shard, layout, options.loss, ranks, runner, regularize=options.regularize, levels=levels)
+    categories = table.categories()
 
     x, y, weight = table.read(slice(0) if streamed else slice(None))  # a stream's problem has no rows
-    problem = Problem(x, y, weight, options.leaf_model(), options.l1, options.max_features_per_split)
+    model = options.leaf_model(categories)
+    problem = Problem(x, y, weight, model, options.l1, options.max_features_per_split, categories)
     plan = options.plan()
     if options.init is not None:
         check_init(table, options.init, plan.depth)
@@ -207,8 +216,8 @@ def _check_memory(layout: Layout, options: FitOptions, streamed: bool) -> None:
     if options.regularize and not streamed:
         n_features = min(n_features, MAX_COLUMNS)  # the teacher drops the others
 
-    # A node's sums are (width, width + outputs). Linear leaves and sparse splits need the features' products in them.
-    needs_products = options.linear or options.max_features_per_split is not None
+    # A node's sums are (width, width + outputs). Linear leaves and sparse descent need the features' products.
+    needs_products = options.linear or (options.max_features_per_split is not None and options.feature_levels is None)
     width = n_features + 1 if needs_products else 1
     if options.depth == "auto":
         n_leaves = min(2**_ASSUMED_AUTO_DEPTH, layout.n_rows // width + 1)

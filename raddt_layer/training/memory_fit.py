@@ -7,10 +7,11 @@ from ..trees.widening import widen
 from .data.problem import Problem
 from .data.splits import Splits
 from .data.table import Table
+from .limited.search import search_for
 from .result import FitResult
 from .runner import TimeIsUp
 from .search.pruning import prune_on_held_out
-from .search.search import Plan, Search
+from .search.search import Plan
 from .teacher.taught_rows import MIN_ROWS, TaughtRows
 from .units import ScaledTree, bounds_for_new_data, make_result
 
@@ -40,7 +41,7 @@ class MemoryFit:
         self.rng = rng
         self._init_depth = 0 if plan.init is None else plan.init.depth
         untaught_plan = plan._replace(depth=self._least_depth()) if plan.regularize else plan
-        self.search = Search(real, untaught_plan, table.runner, rng)
+        self.search = search_for(real, untaught_plan, table.runner, rng)
         self.taught: TaughtRows | None = None
 
     @property
@@ -88,7 +89,7 @@ class MemoryFit:
             depth = min(depth, self.plan.depth)
         plan = self.plan._replace(depth=depth)
         rng = np.random.default_rng(0)  # not the fit's own, so that the final tree is the same with or without this
-        self.search = Search(self.real, plan, self.table.runner, rng)
+        self.search = search_for(self.real, plan, self.table.runner, rng)
         self.search.start(plan.grown_depth, starts=1, steps=_STOPGAP_STEPS, share=0.0)
 
     def _learn_from_teacher(self) -> None:
@@ -98,7 +99,7 @@ class MemoryFit:
             plan = plan._replace(init=plan.init._replace(weight=plan.init.weight.take(taught.columns, axis=1)))
         if plan.depth is None:
             plan = plan._replace(depth=max(taught.depth, self._init_depth))
-        search = Search(taught.problem, plan, self.table.runner, self.rng)
+        search = search_for(taught.problem, plan, self.table.runner, self.rng)
 
         def adopt() -> None:
             """Called once the new search has a tree."""

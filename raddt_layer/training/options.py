@@ -10,6 +10,7 @@ from typing import Any, Literal
 from .. import checks, losses
 from ..frozen.tree import FrozenTree, check_frozen
 from ..trees.leaf_fits import LeafModel
+from .data.categories import Categories
 from .search.search import Plan
 
 # Beyond these a value is surely a mistake, and the fit would fill the memory before it could be stopped.
@@ -41,6 +42,7 @@ class FitOptions:
     regularize: bool
     max_features_per_split: int | None
     max_features_per_leaf: int | None
+    feature_levels: Any  # it is checked once the number of features is known
     seed: int | None = field(metadata=_PER_RANK)  # rank 0's counts
     n_jobs: int = field(metadata=_PER_RANK)
     max_seconds: float | None = field(metadata=_PER_RANK)  # the first to run out stops all
@@ -78,8 +80,9 @@ class FitOptions:
         shared["whether checkpoint is given"] = self.checkpoint is not None  # all ranks help to finish each saved tree
         return shared
 
-    def leaf_model(self) -> LeafModel:
-        return LeafModel(self.loss, self.linear, self.max_features_per_leaf)
+    def leaf_model(self, categories: Categories | None) -> LeafModel:
+        columns = None if categories is None else categories.column
+        return LeafModel(self.loss, self.linear, self.max_features_per_leaf, columns)
 
     def plan(self) -> Plan:
         """The search's part. It lacks `init`, which must first be scaled to the table."""

@@ -23,6 +23,7 @@ from .data.splits import Splits
 from .data.stream import Stream
 from .data.table import Table
 from .descent.streamed import StreamedDescent
+from .limited.search import LimitedSearch
 from .result import Candidate, FitResult
 from .runner import TimeIsUp
 from .search.moves import JOINT_LEVELS
@@ -37,6 +38,7 @@ _SEARCH_CELLS = 400_000  # of the sample on which it is searched
 _MIN_SEARCH_ROWS = 4000
 _SEARCH_STEPS = 250  # of each start there, if more levels will follow
 _RANKING_ROWS = 100_000  # on which the proposed tops are compared
+_LIMITED_CELLS = 10_000_000  # of the sample on which a tree of limited splits is searched
 _N_STARTS = 3  # the best of them, which are annealed on all rows
 _MIN_SHORTLIST_ROWS = 100  # fewer say too little about which columns matter
 
@@ -109,6 +111,30 @@ class StreamedFit:
         return self._best is not None
 
     def run(self) -> None:
+        """Limited splits are also searched on a sample. Only that search can put levels into sets."""
+        blank = self.stream.blank
+        searches_limited = blank.split_features is not None and self.model.fits_by_sums
+        if not searches_limited or blank.categories is None:
+            self._descend()
+        if searches_limited:
+            self._search_limited()
+
+    def _search_limited(self) -> None:
+        best = self._best_so_far()
+        splits = limit_leaves(best.splits, self.stream, self.plan.max_leaves)  # so that it can be compared
+        scored = self._score(self.stream, splits)
+        self._best = _Best(splits, scored.leaves, scored.loss, best.start)
+        sample = self._own_sample(min(_RANKING_ROWS, _LIMITED_CELLS // self.stream.table.layout.cells_per_row))
+        plan = self.plan._replace(depth=self.plan.depth or self.depth, saved=False)
+        search = LimitedSearch(sample, plan, self.runner, self.own_rng)
+        if len(sample) > 1:
+            with contextlib.suppress(TimeIsUp):
+                search.run()
+        for found in self.ranks.gather(search.result() if search.history else None):
+            if found is not None:
+                self._consider(_N_STARTS, found)
+
+    def _descend(self) -> None:
         self._fit_top()
         if self.plan.init is None and self.stream.blank.n_features > MANY_COLUMNS:
             self._try_fewer_columns()
@@ -198,7 +224,7 @@ class StreamedFit:
         columns = self._shortlisted_columns()
         if not 0 < len(columns) <= FEWER * blank.n_features:
             return
-        narrow_blank = replace(blank, x=blank.x[:, columns])
+        narrow_blank = blank.narrowed(columns)
         narrow_fit = StreamedFit(
             self.stream.table.narrowed(columns), narrow_blank, self.plan, self.shared_rng, self.device
         )

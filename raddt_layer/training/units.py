@@ -13,11 +13,13 @@ from ..frozen.output_map import OutputMap
 from ..frozen.tree import FrozenTree, children_of, summed_features
 from ..losses import CrossEntropy, Loss
 from ..trees.leaf_fits import LeafFits
+from .data.categories import Categories
 from .data.problem import RowSource
 from .data.splits import Splits
 from .data.table import Table
 from .result import Candidate, FitResult
 
+_ROUNDING = 1e-14  # the relative error of a few multiplications
 _TINY = 1e-300  # in place of a divisor of 0
 
 
@@ -92,7 +94,24 @@ def freeze(table: Table, tree: ScaledTree, leaf_mass: np.ndarray) -> FrozenTree:
     """The tree for raw rows. `leaf_mass` (leaves,) is the weight of the training rows in each leaf."""
     standardised = _with_raw_outputs(table, tree, leaf_mass)
     raw = standardised.fold_input_scaling(table.x_scaling.center, table.x_scaling.scale)
-    return raw.replace(input_clip=_input_clip(table, standardised))
+    if table.levels is None:
+        return raw.replace(input_clip=_input_clip(table, standardised))
+    groups = Categories.of(table.levels, table.x_scaling.center, table.x_scaling.scale).groups()
+    return raw.replace(
+        split_weight=_with_equal_sets(raw.split_weight, groups),
+        feature_levels=table.levels,
+        input_clip=_input_clip(table, standardised),
+    )
+
+
+def _with_equal_sets(split_weight: np.ndarray, groups: list[np.ndarray]) -> np.ndarray:
+    """The levels of a set have one weight, which their different scales have blurred in the last digits."""
+    split_weight = split_weight.copy()
+    for group in groups:
+        weight = split_weight[:, group]
+        largest = np.take_along_axis(weight, np.abs(weight).argmax(axis=1, keepdims=True), axis=1)
+        split_weight[:, group] = np.where(np.isclose(weight, largest, rtol=_ROUNDING, atol=0), largest, weight)
+    return split_weight
 
 
 def _with_raw_outputs(table: Table, tree: ScaledTree, leaf_mass: np.ndarray) -> FrozenTree:
@@ -133,7 +152,8 @@ def _input_clip(table: Table, standardised: FrozenTree) -> np.ndarray | None:
     """
     outlier_clip = table.x_scaling.clip
     summed = summed_features(standardised)
-    if table.x_range is None or not summed.any():
+    is_level = np.array([pair is not None for pair in table.levels or [None]])
+    if table.x_range is None or not (summed & ~is_level).any():
         return outlier_clip
     low, high = table.x_range
     margin = np.where(summed, _reliance(standardised) * (high - low), np.inf)

@@ -11,7 +11,7 @@ import numpy as np
 
 from .. import topology
 from ..losses import Loss
-from .selection import forward_selection, solve_sparse, solve_within
+from .selection import select_columns, solve_sparse, solve_within
 
 _MIN_RIDGE = 1e-10  # relative to a node's sums of squares: settles collinear columns, and leaves with few rows
 _MIN_ITERATIVE_RIDGE = 0.1  # a leaf whose classes can be separated has no finite fit without one
@@ -23,7 +23,8 @@ class LeafModel(NamedTuple):
 
     loss: Loss
     linear: bool
-    max_features: int | None = None  # of a linear leaf
+    max_features: int | None = None  # the most columns that a linear leaf may use
+    columns: np.ndarray | None = None  # (features,) as for `select_columns`, if some features are one column
 
     @property
     def fits_by_sums(self) -> bool:
@@ -45,7 +46,7 @@ class LeafFits(NamedTuple):
 
 def fit_separately(model: LeafModel, sums: np.ndarray) -> LeafFits:
     """Each leaf by itself, so that losses add up over subtrees."""
-    bias, slopes = _ridge(sums, *_zero_fits(sums), 0.0, model.max_features)
+    bias, slopes = _ridge(sums, *_zero_fits(sums), 0.0, model)
     return _as_values(model, sums, bias, slopes)
 
 
@@ -66,7 +67,7 @@ def fit_toward_parents(
     if allowed is not None:
         allowed = np.concatenate([np.ones_like(allowed[1:]), allowed])  # the splits, then the leaves
     for nodes, parents in generations:
-        features = model.max_features if allowed is None else allowed[nodes]
+        features = model if allowed is None else allowed[nodes]
         bias[nodes], slopes[nodes] = _ridge(sums[nodes], bias[parents], slopes[parents], shrinkage, features)
     return _as_values(model, sums, bias, slopes)
 
@@ -114,7 +115,7 @@ def _features_to_use(model: LeafModel, centered: np.ndarray, y: np.ndarray, weig
     if not model.linear or model.max_features is None or model.max_features >= n_features:
         return np.full(n_features, model.linear)
     weighted = centered.T * weight
-    return forward_selection((weighted @ centered)[None], (weighted @ y)[None], model.max_features)[0] > 0
+    return select_columns((weighted @ centered)[None], (weighted @ y)[None], model.max_features, model.columns)[0]
 
 
 def _zero_fits(sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -124,11 +125,11 @@ def _zero_fits(sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _ridge(
-    sums: np.ndarray, bias: np.ndarray, slopes: np.ndarray, shrinkage: float, features: np.ndarray | int | None
+    sums: np.ndarray, bias: np.ndarray, slopes: np.ndarray, shrinkage: float, features: np.ndarray | LeafModel
 ) -> tuple[np.ndarray, np.ndarray]:
     """Least squares from each node's sums, pulled toward the given bias and slopes.
 
-    `features` is the most that a node may use, or a mask (nodes, features) of those that it may.
+    `features` is a model with its limit, or a mask (nodes, features) of those that each node may use.
     """
     n_features = sums.shape[1] - 1
     mass, mean, centered = center_sums(sums)
@@ -144,7 +145,7 @@ def _ridge(
         if isinstance(features, np.ndarray):
             slopes = solve_within(gram, cross, features)
         else:
-            slopes = solve_sparse(gram, cross, features)
+            slopes = solve_sparse(gram, cross, features.max_features, features.columns)
     return (at_centroid - centroid @ slopes)[:, 0], slopes
 
 

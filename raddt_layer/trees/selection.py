@@ -41,12 +41,41 @@ def forward_selection(gram: np.ndarray, cross: np.ndarray, size: int) -> np.ndar
     return chosen_at
 
 
-def solve_sparse(gram: np.ndarray, cross: np.ndarray, size: int | None) -> np.ndarray:
-    """Coefficients (problems, features, outputs) for the `size` columns of `forward_selection`, and 0 for the rest."""
+def select_columns(gram: np.ndarray, cross: np.ndarray, size: int, columns: np.ndarray | None = None) -> np.ndarray:
+    """(problems, features): a mask of the features that forward selection takes, within `size` columns.
+
+    Features with the same number in `columns` (features,) are one column, such as the levels of a category. They are
+    taken together.
+    """
+    if columns is None:
+        return forward_selection(gram, cross, size) > 0
+    numbers, column_of, widths = np.unique(columns, return_inverse=True, return_counts=True)
+    least_variance = _SPENT * gram.diagonal(axis1=1, axis2=2) + _TINY
+    ridge = least_variance[:, :, None] * np.eye(len(columns))
+    chosen = np.zeros(gram.shape[:2], bool)
+    for _ in range(min(size, len(numbers))):
+        # What is left of the features and the target once the chosen features are projected out.
+        projection = gram @ solve_within(gram + ridge, np.concatenate([gram, cross], axis=2), chosen)
+        left_gram = gram + ridge - projection[:, :, : len(columns)]
+        left_cross = cross - projection[:, :, len(columns) :]
+        gain = (left_cross**2).sum(axis=2) / np.maximum(left_gram.diagonal(axis1=1, axis2=2), least_variance)
+        for column in np.flatnonzero(widths > 1):
+            parts = np.flatnonzero(column_of == column)
+            slopes = np.linalg.solve(left_gram[:, parts][:, :, parts], left_cross[:, parts])
+            gain[:, parts] = (slopes * left_cross[:, parts]).sum(axis=(1, 2))[:, None]
+        best = np.where(chosen, -np.inf, gain).argmax(axis=1)
+        chosen |= column_of == column_of[best, None]
+    return chosen
+
+
+def solve_sparse(
+    gram: np.ndarray, cross: np.ndarray, size: int | None, columns: np.ndarray | None = None
+) -> np.ndarray:
+    """Coefficients (problems, features, outputs) for the features of `select_columns`, and 0 for the rest."""
     n_features = gram.shape[1]
     if size is None or size >= n_features:
         return np.linalg.solve(gram, cross)
-    return solve_within(gram, cross, forward_selection(gram, cross, size) > 0)
+    return solve_within(gram, cross, select_columns(gram, cross, size, columns))
 
 
 def solve_within(gram: np.ndarray, cross: np.ndarray, columns: np.ndarray) -> np.ndarray:

@@ -8,6 +8,7 @@ import numpy as np
 
 from ... import topology
 from ...trees.leaf_fits import LeafFits, LeafModel, fit_separately, fit_toward_parents, refine_on_rows
+from .categories import Categories
 from .splits import Split, Splits
 
 _BOUND_MARGIN = 0.1  # of the range of a leaf's targets, on each side: new rows reach a little past those seen
@@ -111,7 +112,8 @@ class Problem(RowSource):
     weight: np.ndarray  # (rows,)
     model: LeafModel
     l1: float = 0.0  # the penalty on the splits' weights
-    split_features: int | None = None  # the most that a split may use
+    split_features: int | None = None  # the most columns that a split may use
+    categories: Categories | None = None  # if some features are levels
 
     def __len__(self) -> int:
         return len(self.x)
@@ -129,7 +131,16 @@ class Problem(RowSource):
         """Whether every split keeps to `split_features`."""
         if self.split_features is None:
             return True
-        return bool((np.count_nonzero(splits.weight, axis=1) <= self.split_features).all())
+        categories = self.categories or Categories.numeric(self.n_features)
+        return bool((categories.count_columns(splits.weight) <= self.split_features).all())
+
+    def narrowed(self, features: np.ndarray) -> "Problem":
+        """With only these features."""
+        x = self.x.take(features, axis=1)
+        if self.categories is None:
+            return replace(self, x=x)
+        categories = self.categories.take(features)
+        return replace(self, x=x, categories=categories, model=self.model._replace(columns=categories.column))
 
     @property
     def leaf_model(self) -> LeafModel:

@@ -1,16 +1,19 @@
 """Reading the user's rows in the units of a fit: standardised, in float64, and with a mean weight of 1."""
 
 import copy
+import reprlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ... import checks
+from ...frozen.fields import Levels
 from ...losses import Loss
 from ...ranks import Ranks
 from ...trees.column_statistics import Blocks, central_range, moments, outlier_clip
 from ..runner import Runner
+from .categories import Categories
 from .shard import Layout, Shard
 
 _BLOCK_CELLS = 2**20  # 8 MiB in float64, which is what a thread holds of the table at a time
@@ -43,17 +46,27 @@ class Table:
 
     Attributes:
         columns: the features that `read` gives: at first, all that are not constant.
+        levels: the `feature_levels` of all features.
         x_range: (2, features), the lowest and highest value of each. It is measured only with `regularize`.
     """
 
     def __init__(
-        self, shard: Shard, layout: Layout, loss: Loss, ranks: Ranks, runner: Runner, *, regularize: bool
+        self,
+        shard: Shard,
+        layout: Layout,
+        loss: Loss,
+        ranks: Ranks,
+        runner: Runner,
+        *,
+        regularize: bool,
+        levels: Levels | None = None,
     ) -> None:
         self.shard = shard
         self.layout = layout
         self.loss = loss
         self.ranks = ranks
         self.runner = runner
+        self.levels = levels
         self.block_rows = max(_BLOCK_CELLS // layout.cells_per_row, _MIN_BLOCK_ROWS)
         self._class_numbers = _class_numbers(shard, layout)
         self._mean_weight = self._measure_mean_weight()
@@ -70,6 +83,26 @@ class Table:
         table = copy.copy(self)
         table.columns = self.columns[columns]
         return table
+
+    def categories(self) -> Categories | None:
+        """Of the features that `read` gives. Raises unless the rows hold what `levels` says."""
+        if self.levels is None:
+            return None
+        categories = Categories.of(self.levels, self.x_scaling.center, self.x_scaling.scale)
+        groups = categories.groups()
+
+        def are_one_hot(rows: RowNumbers) -> list[bool]:
+            x = self.shard.x[rows]
+            return [_is_one_hot(x[:, group]) for group in groups]
+
+        for group, is_one_hot in zip(groups, np.all(self._map_blocks(are_one_hot), axis=0), strict=True):
+            pair = self.levels[group[0]]
+            if pair is not None and not is_one_hot:
+                raise ValueError(
+                    f"feature_levels makes features {reprlib.repr(group.tolist())} the levels of {pair[0]!r}, so they "
+                    "must be 0 or 1, with at most one 1 in a row, got other values in X"
+                )
+        return None if self._all_constant else categories.take(self.columns)
 
     def blocks(self) -> list[slice]:
         """Runs of rows that together make up this rank's shard."""
@@ -178,6 +211,11 @@ def _class_numbers(shard: Shard, layout: Layout) -> np.ndarray:
     if layout.class_names is None:
         return np.arange(layout.n_outputs)
     return np.array([layout.class_names.index(name) for name in shard.labels or ()], np.int64)
+
+
+def _is_one_hot(levels: np.ndarray) -> bool:
+    is_on = levels == 1
+    return bool(np.count_nonzero(levels) == np.count_nonzero(is_on.any(axis=1)))
 
 
 def _column_range(values: np.ndarray) -> np.ndarray:

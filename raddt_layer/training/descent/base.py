@@ -156,15 +156,18 @@ class Descent(ABC):
         _, means, grams = center_sums(self._node_sums(squares=True))
         grams += _IMITATION_RIDGE * np.eye(self.problem.n_features)
         split_weight, split_bias, leaf_weight, leaf_bias = self.parameters
+        columns = self.problem.model.columns
         if split_limit is not None and self.n_splits:
             nodes = slice(self.n_splits)
-            self._split_mask = _imitate(split_weight, split_bias, means[nodes], grams[nodes], slack * split_limit)
+            self._split_mask = _imitate(
+                split_weight, split_bias, means[nodes], grams[nodes], slack * split_limit, columns
+            )
             norm = np.linalg.norm(split_weight, axis=1).clip(1e-20)
             split_weight /= norm[:, None]
             split_bias /= norm
         if leaf_limit is not None and self._leaf_width:
             nodes = slice(self.n_splits, None)
-            self._leaf_mask = _imitate(leaf_weight, leaf_bias, means[nodes], grams[nodes], slack * leaf_limit)
+            self._leaf_mask = _imitate(leaf_weight, leaf_bias, means[nodes], grams[nodes], slack * leaf_limit, columns)
 
 
 def kernel_target(y: np.ndarray, settings: Settings) -> np.ndarray:
@@ -197,15 +200,17 @@ def _feature_slack(stage: int, n_stages: int) -> int | None:
     return None if stage == 0 else 2
 
 
-def _imitate(weight: np.ndarray, bias: np.ndarray, means: np.ndarray, grams: np.ndarray, size: int) -> np.ndarray:
-    """Replace each affine map, in place, by the one of `size` features that is closest to it on its node's rows.
+def _imitate(
+    weight: np.ndarray, bias: np.ndarray, means: np.ndarray, grams: np.ndarray, size: int, columns: np.ndarray | None
+) -> np.ndarray:
+    """Replace each affine map, in place, by the one of `size` columns that is closest to it on its node's rows.
 
     `means` (nodes, 1, features) and the centred `grams` (nodes, features, features) describe those rows. A node may
     have several maps. Returns the mask (maps, features) of the features that each uses.
     """
     n_nodes, width, _ = grams.shape
     dense = weight[:, :width].reshape(n_nodes, -1, width).transpose(0, 2, 1)  # (nodes, features, maps of a node)
-    sparse = solve_sparse(grams, grams @ dense, size)
+    sparse = solve_sparse(grams, grams @ dense, size, columns)
     bias += (means @ (dense - sparse)).ravel()
     weight[:, :width] = sparse.transpose(0, 2, 1).reshape(-1, width)
     return weight[:, :width] != 0

@@ -38,6 +38,16 @@ def mix_rows(
     return mixed, np.concatenate(sources)[:n_rows]
 
 
+def restore_levels(mixed: np.ndarray, sources: np.ndarray, groups: list[np.ndarray]) -> None:
+    """In place, a row that mixing left with no level of a category, or with several, gets that of its source back.
+
+    `groups` has the features of each category. A level is on where it is positive.
+    """
+    for group in groups:
+        broken = np.ix_(np.count_nonzero(mixed[:, group] > 0, axis=1) != 1, group)
+        mixed[broken] = sources[broken]
+
+
 def _mix_block(block: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     # Squared distances, less each row's own squared length, which does not change its nearest.
     points = block.astype(np.float32)

@@ -6,7 +6,7 @@ import numpy as np
 
 from ..data.problem import Problem
 from ..runner import Runner
-from .mixing import mix_rows
+from .mixing import mix_rows, restore_levels
 from .screening import best_teacher
 
 MIN_ROWS = 10  # fewer cannot be dealt into folds that say anything
@@ -51,10 +51,13 @@ class TaughtRows:
         self.columns = teacher.columns
         self.tolerance = _SHARE_OF_TEACHERS_ERROR * teacher.error + _least_tolerance(real)
 
-        x = np.ascontiguousarray(real.x[:, self.columns])
+        real = real.narrowed(self.columns)
+        x = real.x
         n_train = _n_mixed_rows(len(x), x.shape[1] + real.y.shape[1], effort)
         n_held_out = n_train // _TRAINING_PER_HELD_OUT_ROW
         mixed_x, source = mix_rows(x, n_train + n_held_out, rng, runner.check)
+        if real.categories is not None:
+            restore_levels(mixed_x, x[source], real.categories.groups())
         mixed = replace(real, x=mixed_x, y=teacher(mixed_x), weight=real.weight[source])
 
         self.held_out = mixed.subset(np.arange(n_train, len(mixed)))

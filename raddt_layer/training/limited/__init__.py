@@ -1,0 +1,1 @@
+"""The search for a tree whose splits may use only a few columns each."""
