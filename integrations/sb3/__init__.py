@@ -5,6 +5,7 @@ from importlib.util import find_spec
 if find_spec("stable_baselines3") is None:
     raise ImportError("raddt_integrations.sb3 needs Stable-Baselines3: install raddt-layer with the extra 'rl'")
 
+from . import former_names  # noqa: F401
 from .callback import AlphaCallback
 from .distillation import distill_policy
 from .freezing import freeze_policy

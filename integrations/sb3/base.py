@@ -3,6 +3,7 @@
 A policy's members with an underscore are for its subclasses. Other modules use the functions below the class.
 """
 
+import inspect
 import warnings
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -16,7 +17,9 @@ from torch import Tensor, nn
 
 from raddt_layer import FrozenTree, HardObliqueTree, OutputMap, checks
 
-from . import spaces
+from . import algorithms, fine_tuning, spaces
+from .fine_tuning import TunedHead
+from .frozen_policy import tree_for
 from .head import Head, TreeRates, leaf_parameters
 
 
@@ -32,12 +35,30 @@ class RateFactors(NamedTuple):
     leaf_slopes: float
 
 
+class Tuning(NamedTuple):
+    """How a policy moves a tree that it was given. `warmup` and `ramp` are those of `TunedHead`."""
+
+    rates: RateFactors
+    warmup: int
+    ramp: int
+
+
 class TreePolicyBase(BasePolicy):
     """Comes before an SB3 policy among the bases of each tree policy."""
 
     _rates: RateFactors
+    _tuning: Tuning
+    _takes_masks = False
     _annealing = False  # whether an AlphaCallback is raising α
     _alpha_range = (1.0, 30.0)  # AlphaCallback's default start and end
+
+    def __new__(cls, *arguments: Any, **options: Any) -> Any:
+        """Refuse an algorithm that cannot train this policy, and give one that needs a variant of it that variant."""
+        if not arguments:  # a copy or a pickle is being restored
+            return super().__new__(cls)
+        caller = inspect.stack(context=0)[1].frame.f_locals.get("self")
+        suitable = algorithms.class_for(cls, caller)
+        return super().__new__(cls) if suitable is cls else suitable(*arguments, **options)
 
     def _configure(
         self,
@@ -61,6 +82,16 @@ class TreePolicyBase(BasePolicy):
         self._tree_options: dict[str, Any] = _without_numpy(tree_options)
         self._warned = False
 
+    def _configure_init(self, observation_space: Any, init: Any, critic_warmup: int | None) -> None:
+        """Call it after `_configure`."""
+        if critic_warmup is not None:
+            if init is None:
+                raise ValueError(f"critic_warmup holds a tree that is given as init, got {critic_warmup!r} without one")
+            critic_warmup = checks.integer("critic_warmup", critic_warmup, 0)
+        self._tree_options |= {"init": tree_for(observation_space, init), "critic_warmup": critic_warmup}
+        if init is not None:
+            self._alpha_range = (fine_tuning.ALPHA, fine_tuning.ALPHA)
+
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         head = self._head()
@@ -79,7 +110,8 @@ class TreePolicyBase(BasePolicy):
     @property
     def output_map(self) -> OutputMap:
         """From the tree's values to the environment's action."""
-        return spaces.output_map(self.action_space, self.squash_output)
+        head = self._head()
+        return head.mapping if isinstance(head, TunedHead) else spaces.output_map(self.action_space, self.squash_output)
 
     def tree_features(self, observation: Any) -> Tensor:
         """The tree's input for observations from `obs_to_tensor`."""
@@ -87,7 +119,7 @@ class TreePolicyBase(BasePolicy):
 
     def set_training_mode(self, mode: bool) -> None:
         """Statistics move only here, after an update, so that a rollout and its update see the same policy."""
-        if mode and not self._annealing and not self._warned:
+        if mode and not self._annealing and not self._warned and not isinstance(self._head(), TunedHead):
             self._warned = True
             warnings.warn(
                 f"α stays at {self.tree.alpha:g}, so the hard tree may differ from the soft one that is trained: "
@@ -117,23 +149,37 @@ class TreePolicyBase(BasePolicy):
         raise NotImplementedError
 
     def _new_head(self, n_features: int) -> Head:
-        n_values = spaces.n_values(self.output_map)
+        init = self._tree_options.get("init")
+        if init is not None:
+            init = fine_tuning.checked_init(init, self.action_space, n_features)
+            warmup = self._tree_options["critic_warmup"]
+            warmup = self._tuning.warmup if warmup is None else warmup
+            return TunedHead(init, self.observation_space, warmup, self._tuning.ramp)
+        n_values = spaces.n_values(spaces.output_map(self.action_space))
         return Head.fresh(n_features, n_values, self._tree_options["depth"], self._tree_options["leaves"])
 
     def _tree_optimizer(
-        self, parameters: Iterable[nn.Parameter], rate: float, per_leaf: Iterable[nn.Parameter] = ()
+        self,
+        parameters: Iterable[nn.Parameter],
+        rate: float,
+        per_leaf: Iterable[nn.Parameter] = (),
+        more_groups: Iterable[dict[str, Any]] = (),
     ) -> Any:
-        """An optimiser of `parameters`. Its first group is all but the tree's; `TreeRates` speeds up the other three.
+        """An optimiser of `parameters`. `TreeRates` speeds up all its groups but the first, which has what is left.
 
         Parameters in `per_leaf` learn at the rate of the leaves' constants.
         """
-        tree = self.tree
+        head = self._head()
+        tree = head.tree
+        rates = self._tuning.rates if isinstance(head, TunedHead) else self._rates
         scale = self._tree_options["tree_lr_scale"]
+        leaf_scale = scale * head.leaf_unit()
         constants, *slopes = leaf_parameters(tree)
         tree_groups = [
-            {"params": [tree.split_weight, tree.split_threshold], "tree_factor": scale * self._rates.splits},
-            {"params": [constants, *per_leaf], "tree_factor": scale * self._rates.leaf_constants},
-            {"params": slopes, "tree_factor": scale * self._rates.leaf_slopes},
+            {"params": [tree.split_weight, tree.split_threshold], "tree_factor": scale * rates.splits},
+            {"params": [constants, *per_leaf], "tree_factor": leaf_scale * rates.leaf_constants},
+            {"params": slopes, "tree_factor": leaf_scale * rates.leaf_slopes},
+            *more_groups,
         ]
         in_tree = {parameter for group in tree_groups for parameter in group["params"]}
         others = [parameter for parameter in parameters if parameter not in in_tree]
@@ -143,7 +189,8 @@ class TreePolicyBase(BasePolicy):
             options.setdefault("fused", True)  # on tensors this small, the number of calls decides the time
         groups: list[dict[str, Any]] = [{"params": others}, *tree_groups]
         optimizer = self.optimizer_class(groups, **options)
-        self._head().rates = TreeRates(optimizer, tree)
+        head.rates = TreeRates(optimizer, tree)
+        head.rates.keep_pace_of(head)
         return optimizer
 
 
@@ -155,6 +202,11 @@ def tree_extractor(policy: TreePolicyBase) -> nn.Module:
 def initial_tree(policy: TreePolicyBase) -> FrozenTree | None:
     """The tree that was given as `init`, if any."""
     return policy._tree_options.get("init")
+
+
+def takes_masks(policy: TreePolicyBase) -> bool:
+    """Whether it was trained to choose among the actions that a mask allows."""
+    return policy._takes_masks
 
 
 def refuse_init(policy: TreePolicyBase) -> None:

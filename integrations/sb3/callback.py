@@ -26,8 +26,8 @@ class AlphaCallback(BaseCallback):
     `tree/agreement`: the mean weight that the soft tree gives to the hard tree's leaf.
 
     Args:
-        start, end: by default 1 and 10 for PPO and A2C, 10 and 30 with `init`, and else 1 and 30. The end is reached
-            after four fifths of the steps.
+        start, end: by default 1 and 10 for PPO and A2C, 30 throughout with `init`, and else 1 and 30. The end is
+            reached after four fifths of the steps.
         total_timesteps: of all calls of `learn` together, if training comes in parts. By default those of this call.
     """
 

@@ -11,8 +11,9 @@ from stable_baselines3.common.vec_env import VecNormalize
 from raddt_layer import FrozenTree, checks
 
 from . import normalization, spaces
-from .base import TreePolicyBase, initial_tree, refuse_init, tree_extractor, uncompiled
+from .base import TreePolicyBase, initial_tree, refuse_init, takes_masks, tree_extractor, uncompiled
 from .frozen_policy import FrozenPolicy, merge_equal_leaves, named
+from .observation_names import FeatureNames
 from .rollouts import play, raw_env
 
 
@@ -20,7 +21,7 @@ def freeze_policy(
     model: Any,
     *,
     vec_normalize: VecNormalize | Literal[False] | None = None,
-    feature_names: Sequence[str] | None = None,
+    feature_names: FeatureNames | None = None,
     action_names: Sequence[str] | None = None,
     prune_on: Any = None,
     n_episodes: int = 50,
@@ -32,7 +33,7 @@ def freeze_policy(
 
     Args:
         vec_normalize: by default the model's live one, else what `AlphaCallback` stored in its zip. False for none.
-        feature_names: one for each feature of the flattened observation.
+        feature_names: one for each entry of the observation, or for each feature of the flattened one.
         action_names: the options of a Discrete space, or the entries of any other. Both default to those of `init`.
         prune_on: an environment. Leaves that `n_episodes` episodes in it never visit are removed, and the others get
             their shares. The tree then differs from the model in states that those episodes did not reach.
@@ -49,16 +50,17 @@ def freeze_policy(
         tree = tree.replace(input_clip=[-clip, clip]).fold_input_scaling(center, scale)
 
     init = initial_tree(policy)
-    if init is not None and feature_names is None:
-        feature_names = init.feature_names
     if init is not None and action_names is None:
         action_names = init.class_names if isinstance(action_space, Discrete) else init.output_names
     tree = named(tree, observation_space, action_space, feature_names, action_names)
+    if init is not None and init.feature_names is not None and feature_names is None:
+        tree = named(tree, observation_space, action_space, init.feature_names, action_names)
+        tree = tree.replace(feature_levels=init.feature_levels or tree.feature_levels)
 
     if prune_on is not None:
         unpruned = FrozenPolicy(tree, observation_space, action_space)
         tree = _without_unvisited_leaves(unpruned, prune_on, n_episodes, seed)
-    return FrozenPolicy(merge_equal_leaves(tree), observation_space, action_space)
+    return FrozenPolicy(merge_equal_leaves(tree, masked=takes_masks(policy)), observation_space, action_space)
 
 
 def _freezable_policy(model: Any) -> TreePolicyBase:

@@ -14,6 +14,8 @@ _CRITIC_SPREAD = (1, 5)
 class TreeRates:
     """Multiplies the rates of the tree's groups around each step, since SB3 overwrites them before each update."""
 
+    _head: "Head | None" = None
+
     def __init__(self, optimizer: torch.optim.Optimizer, tree: HardObliqueTree) -> None:
         self._optimizer = optimizer
         self._tree = tree
@@ -22,13 +24,21 @@ class TreeRates:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copied or pickled optimiser loses its hooks, so a copy of this object registers them anew."""
-        return TreeRates, (self._optimizer, self._tree)
+        return TreeRates, (self._optimizer, self._tree), {"_head": self._head}
+
+    def keep_pace_of(self, head: "Head") -> None:
+        """Slow the tree to the head's pace. A group with a `catch_up` factor is that much faster while it is held."""
+        self._head = head
 
     def _multiply(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         self._plain = [group["lr"] for group in optimizer.param_groups]
-        slowing = max(self._tree.alpha, 1) ** -0.5
+        pace = 1.0 if self._head is None else self._head.pace()
+        slowing = pace * max(self._tree.alpha, 1) ** -0.5
         for group in optimizer.param_groups[1:]:
-            group["lr"] *= group["tree_factor"] * slowing
+            if "catch_up" in group:
+                group["lr"] *= group["catch_up"] ** (1 - pace)
+            else:
+                group["lr"] *= group["tree_factor"] * slowing
 
     def _restore(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         for group, rate in zip(optimizer.param_groups, self._plain, strict=True):
@@ -65,6 +75,14 @@ class Head(nn.Module):
         self.training = mode
         return self
 
+    def pace(self) -> float:
+        """The share of its learning rates that the tree now has. It is below 1 only early in fine-tuning."""
+        return 1.0
+
+    def leaf_unit(self) -> float:
+        """What the rates of the leaves are multiplied by, to suit the units of their values."""
+        return 1.0
+
     def hard(self, features: Tensor) -> Tensor:
         return self.tree(features)
 
@@ -73,9 +91,9 @@ class Head(nn.Module):
         if self.training:
             if self._batches == 0 and self.is_blank():
                 self._take_first_statistics(features.detach())
-            elif self._batches % _SAMPLE_EVERY == 0:
-                self.sample.append(features.detach())
-            self._batches += 1
+                self._batches += 1
+            else:
+                self._keep_for_statistics(features)
         tree = self.tree
         rows = self.standardize(features)
         log_shares = tree.route_standardized(rows)
@@ -92,6 +110,11 @@ class Head(nn.Module):
 
     def is_blank(self) -> bool:
         return not any(parameter.any() for parameter in leaf_parameters(self.tree))
+
+    def _keep_for_statistics(self, features: Tensor) -> None:
+        if self._batches % _SAMPLE_EVERY == 0:
+            self.sample.append(features.detach())
+        self._batches += 1
 
     def _take_first_statistics(self, features: Tensor) -> None:
         """While the leaves are equal this changes no output. A feature that has not varied yet gets the spread 1."""

@@ -6,11 +6,12 @@ from typing import Any
 
 import torch
 from stable_baselines3.common.distributions import Distribution
-from torch import Tensor
+from torch import Tensor, distributions
 
 from raddt_layer import OutputMap
 
 _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
+_FORBIDDEN = -1e8  # the logit of a masked action, as in sb3-contrib: finite, so that its entropy is 0 and not NaN
 
 
 class LeafMixture(Distribution):
@@ -23,10 +24,17 @@ class LeafMixture(Distribution):
         log_std: (values,), of the Gaussian; or None for discrete actions.
         mapping: gives each group's size, and the action of its first option.
         hard: gives the hard tree's values (rows, values). Only the mode needs them.
+        pace: the share of its usual step that TRPO may take.
     """
 
     def __init__(
-        self, log_shares: Tensor, values: Tensor, log_std: Tensor | None, mapping: OutputMap, hard: Callable[[], Tensor]
+        self,
+        log_shares: Tensor,
+        values: Tensor,
+        log_std: Tensor | None,
+        mapping: OutputMap,
+        hard: Callable[[], Tensor],
+        pace: float = 1.0,
     ) -> None:
         super().__init__()
         self.log_shares = log_shares
@@ -35,6 +43,14 @@ class LeafMixture(Distribution):
         self.hard = hard
         self.groups = list(mapping.groups or ())
         self.offsets = values.new_tensor(mapping.offsets or (), dtype=torch.int64)
+        self.distribution = _LeafAndAction(log_shares, values, log_std, self.groups, pace)
+
+    def apply_masking(self, masks: Any) -> None:
+        """For MaskablePPO: every leaf chooses among the options where `masks` (rows, values) is true."""
+        allowed = torch.as_tensor(masks, dtype=torch.bool, device=self.values.device).reshape(len(self.log_shares), -1)
+        unmasked = self.hard
+        self.values = torch.where(allowed.unsqueeze(1), self.values, _FORBIDDEN)
+        self.hard = lambda: torch.where(allowed, unmasked(), -math.inf)
 
     def log_prob(self, actions: Tensor) -> Tensor:
         actions = actions.reshape(len(self.log_shares), 1, -1)  # the middle axis is for the leaves
@@ -83,6 +99,40 @@ class LeafMixture(Distribution):
 
     # SB3 declares these abstract, but calls them only from the policy methods that TreePolicy replaces.
     proba_distribution_net = proba_distribution = actions_from_params = log_prob_from_params = _has_its_parameters
+
+
+class _LeafAndAction(distributions.Distribution):
+    """The joint distribution of the leaf and the action. TRPO asks torch for the divergence between two of these."""
+
+    def __init__(
+        self, log_shares: Tensor, values: Tensor, log_std: Tensor | None, groups: list[int], pace: float
+    ) -> None:
+        super().__init__(log_shares.shape[:1], validate_args=False)
+        self.log_shares = log_shares
+        self.groups = groups
+        self.pace = pace
+        self.values = values
+        self.std = None if log_std is None else log_std.exp()  # now, since TRPO goes on to overwrite that parameter
+
+    def in_each_leaf(self) -> list[distributions.Distribution]:
+        """The independent parts of the action, each for (rows or 1, leaves)."""
+        if self.std is None:
+            groups = self.values.split(self.groups, dim=-1)
+            return [distributions.Categorical(logits=logits, validate_args=False) for logits in groups]
+        return [distributions.Independent(distributions.Normal(self.values, self.std, validate_args=False), 1)]
+
+
+@distributions.register_kl(_LeafAndAction, _LeafAndAction)
+def _divergence(new: _LeafAndAction, old: _LeafAndAction) -> Tensor:
+    """(rows,). That of two mixtures has no closed form. This one has, and is never smaller, so it is a safe limit.
+
+    It grows with the square of a step, so dividing it by the square of the pace shortens the step in proportion. At a
+    pace of 0 no step is within the limit.
+    """
+    parts = zip(new.in_each_leaf(), old.in_each_leaf(), strict=True)
+    within_leaves = sum(distributions.kl_divergence(*pair) for pair in parts)
+    divergence = (new.log_shares.exp() * (new.log_shares - old.log_shares + within_leaves)).sum(dim=1)
+    return divergence / new.pace**2 if new.pace > 0 else divergence + math.inf
 
 
 def _draw(logits: Tensor) -> Tensor:

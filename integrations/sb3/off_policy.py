@@ -1,20 +1,26 @@
-"""Tree policies for SAC, TD3 and DQN.
+"""Tree policies for SAC, TQC, TD3 and DQN.
 
 These differentiate through the action, or have no distribution at all, so their soft tree blends the leaves' values.
 """
 
+import math
 from typing import Any
 
 import torch
 from gymnasium.spaces import Discrete
-from stable_baselines3.common.policies import ContinuousCritic
+from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.torch_layers import create_mlp
 from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
 from stable_baselines3.sac import policies as sac
 from stable_baselines3.td3 import policies as td3
 from torch import Tensor, nn
 
-from .base import RateFactors, TreePolicyBase, has_parameters
+from raddt_layer import FrozenTree
+
+from . import fine_tuning
+from .base import RateFactors, TreePolicyBase, Tuning, has_parameters
+from .fine_tuning import TunedHead
+from .frozen_policy import FrozenPolicy
 from .head import Head, blend
 
 
@@ -24,8 +30,52 @@ def _soft_values(head: Head, features: Tensor) -> Tensor:
     return blend(log_shares, values)
 
 
-class _OffPolicy(TreePolicyBase):
-    """Takes the tree's options out of the arguments, and leaves the rest to SB3's policy."""
+class _TunedActor(BasePolicy):
+    """The actor of SAC, TQC and TD3 for a tree that was given: its own action, with Gaussian noise of a fixed size.
+
+    It acts in SB3's units, in which the bounds are ±1. TD3 takes the action without noise, except to explore.
+    """
+
+    head: TunedHead
+
+    def __init__(self, head: TunedHead, noise: float, **options: Any) -> None:
+        names = ("observation_space", "action_space", "features_extractor", "normalize_images")
+        super().__init__(squash_output=True, **{name: options[name] for name in names})
+        self.head = head
+        self.noise = noise
+
+    def forward(self, obs: Any) -> Tensor:
+        if self.training and torch.is_grad_enabled():  # once in each update of the actor
+            self.head.ticks += 1
+        log_shares, actions = self.head(self.extract_features(obs, self.features_extractor))
+        return blend(log_shares, self.head.scaled(actions).clamp(-1, 1))
+
+    def action_log_prob(self, obs: Any) -> tuple[Tensor, Tensor]:
+        """For SAC and TQC. The log-probability is given as 0, which takes the entropy out of their objective.
+
+        Its coefficient starts at 1, where it would outweigh the reward, and trade the tree's skill for randomness.
+        """
+        actions = self._with_noise(self(obs))
+        return actions, actions.new_zeros(len(actions))
+
+    def _predict(self, observation: Any, deterministic: bool = False) -> Tensor:
+        if not deterministic:
+            return self._with_noise(self(observation))
+        features = self.extract_features(observation, self.features_extractor)
+        return self.head.scaled(self.head.hard(features)).clamp(-1, 1)
+
+    def _with_noise(self, actions: Tensor) -> Tensor:
+        return (actions + self.noise * torch.randn_like(actions)).clamp(-1, 1)
+
+
+class _WithCritics(TreePolicyBase):
+    """What SAC and TD3 share: a tree as the actor, and MLPs that value a state and an action."""
+
+    _tuning = Tuning(RateFactors(splits=3.0, leaf_constants=3.0, leaf_slopes=3.0), warmup=2000, ramp=20_000)
+    actor: Any
+    actor_kwargs: dict[str, Any]
+    critic: Any
+    critic_target: Any
 
     def __init__(
         self,
@@ -36,19 +86,19 @@ class _OffPolicy(TreePolicyBase):
         depth: int = 3,
         leaves: str | None = None,
         tree_lr_scale: float = 1.0,
+        init: FrozenPolicy | FrozenTree | None = None,
+        critic_warmup: int | None = None,
         **options: Any,
     ) -> None:
         self._configure(observation_space, action_space, depth, leaves, tree_lr_scale, options)
+        self._configure_init(observation_space, init, critic_warmup)
+        if init is not None:
+            self._tree_options["log_std_init"] = float(options.pop("log_std_init", math.log(fine_tuning.NOISE)))
         super().__init__(observation_space, action_space, lr_schedule, **options)
 
-
-class _WithCritics(_OffPolicy):
-    """What SAC and TD3 share: a tree as the actor, and MLPs that value a state and an action."""
-
-    actor: Any
-    actor_kwargs: dict[str, Any]
-    critic: ContinuousCritic
-    critic_target: ContinuousCritic
+    def _predict(self, observation: Any, deterministic: bool = False) -> Tensor:
+        """TD3's own drops `deterministic`, which here chooses the hard tree."""
+        return self.actor._predict(observation, deterministic)
 
     def _head(self) -> Head:
         return self.actor.head
@@ -60,6 +110,8 @@ class _WithCritics(_OffPolicy):
         """An actor with a new tree and no hidden layers."""
         options = self._update_features_extractor(self.actor_kwargs | {"net_arch": []}, features_extractor)
         head = self._new_head(options["features_dim"])
+        if isinstance(head, TunedHead):
+            return _TunedActor(head, math.exp(self._tree_options["log_std_init"]), **options).to(self.device)
         return actor_class(head, **options).to(self.device)
 
     def _standardize_for_critics(self) -> None:
@@ -103,8 +155,8 @@ class _SACActor(sac.Actor):
         return super().forward(obs)
 
 
-class TreeSACPolicy(_WithCritics, sac.SACPolicy):
-    """A tree as the actor of SAC. Takes `depth`, `leaves` and `tree_lr_scale` as `TreePolicy` does."""
+class SquashedGaussianPolicy(_WithCritics):
+    """Comes before the policy of SAC or TQC."""
 
     _rates = RateFactors(splits=10.0, leaf_constants=10.0, leaf_slopes=10.0)
 
@@ -112,9 +164,18 @@ class TreeSACPolicy(_WithCritics, sac.SACPolicy):
         return self._actor(_SACActor, features_extractor)
 
     def _build(self, lr_schedule: Any) -> None:
-        super()._build(lr_schedule)
-        self.actor.optimizer = self._tree_optimizer(self.actor.parameters(), lr_schedule(1), [self.actor.leaf_log_std])
+        super()._build(lr_schedule)  # type: ignore[misc]  # that of SB3's policy
+        per_leaf = [self.actor.leaf_log_std] if isinstance(self.actor, _SACActor) else []
+        self.actor.optimizer = self._tree_optimizer(self.actor.parameters(), lr_schedule(1), per_leaf)
         self._standardize_for_critics()
+
+
+class TreeSACPolicy(SquashedGaussianPolicy, sac.SACPolicy):
+    """A tree as the actor of SAC or TQC. Takes the arguments of `TreePolicy`.
+
+    With `init`, the noise is fixed and the entropy plays no part. `log_std_init` is then for actions scaled to ±1, and
+    `critic_warmup` counts the actor's updates: by default 2,000.
+    """
 
 
 class _TD3Actor(td3.Actor):
@@ -136,7 +197,7 @@ class _TD3Actor(td3.Actor):
 
 
 class TreeTD3Policy(_WithCritics, td3.TD3Policy):
-    """A tree as the actor of TD3 or DDPG. Takes `depth`, `leaves` and `tree_lr_scale` as `TreePolicy` does."""
+    """A tree as the actor of TD3 or DDPG. Takes the arguments of `TreeSACPolicy`; with `init`, its noise too."""
 
     _rates = RateFactors(splits=10.0, leaf_constants=5.0, leaf_slopes=5.0)
 
@@ -148,10 +209,6 @@ class TreeTD3Policy(_WithCritics, td3.TD3Policy):
         self.actor.head.followers.append(self.actor_target.head)
         self.actor.optimizer = self._tree_optimizer(self.actor.parameters(), lr_schedule(1))
         self._standardize_for_critics()
-
-    def _predict(self, observation: Any, deterministic: bool = False) -> Tensor:
-        """SB3's own drops `deterministic`, which here chooses the hard tree."""
-        return self.actor._predict(observation, deterministic)
 
 
 class _QNetwork(QNetwork):
@@ -174,7 +231,7 @@ class _QNetwork(QNetwork):
         return advantage.argmax(dim=1)
 
 
-class TreeDQNPolicy(_OffPolicy, DQNPolicy):
+class TreeDQNPolicy(TreePolicyBase, DQNPolicy):
     """A tree that ranks the actions for DQN, beside an MLP for the state's value, which `net_arch` sizes.
 
     Takes `depth`, `leaves` and `tree_lr_scale` as `TreePolicy` does.
@@ -183,6 +240,25 @@ class TreeDQNPolicy(_OffPolicy, DQNPolicy):
     _rates = RateFactors(splits=10.0, leaf_constants=10.0, leaf_slopes=5.0)
     q_net: Any
     q_net_target: Any
+
+    def __init__(
+        self,
+        observation_space: Any,
+        action_space: Any,
+        lr_schedule: Any,
+        *,
+        depth: int = 3,
+        leaves: str | None = None,
+        tree_lr_scale: float = 1.0,
+        **options: Any,
+    ) -> None:
+        if options.pop("init", None) is not None:
+            raise ValueError(
+                "DQN cannot fine-tune init: it would overwrite the leaves with Q-values, which a frozen policy "
+                "does not hold, and it starts by acting at random. Use PPO with TreePolicy"
+            )
+        self._configure(observation_space, action_space, depth, leaves, tree_lr_scale, options)
+        super().__init__(observation_space, action_space, lr_schedule, **options)
 
     def make_q_net(self) -> Any:
         if not isinstance(self.action_space, Discrete) or self.action_space.start != 0:

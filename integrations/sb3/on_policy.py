@@ -1,7 +1,7 @@
-"""The tree policy for PPO and A2C."""
+"""The tree policy for PPO, A2C and their kin."""
 
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -9,38 +9,39 @@ from gymnasium.spaces import Box
 from stable_baselines3.common.policies import ActorCriticPolicy
 from torch import Tensor, nn
 
-from raddt_layer import FrozenTree, HardObliqueTree
+from raddt_layer import FrozenTree
 
-from . import spaces
-from .base import RateFactors, TreePolicyBase, has_parameters
-from .frozen_policy import FrozenPolicy, tree_for
+from . import fine_tuning, spaces
+from .base import RateFactors, TreePolicyBase, Tuning, has_parameters
+from .fine_tuning import TunedHead
+from .frozen_policy import FrozenPolicy
 from .head import Head
 from .mixture import LeafMixture
 
 _WIDE = 20  # action bounds beyond this get a warning
 _CRITIC_LAYERS = (64, 64)  # SB3's default
 _HIDDEN_GAIN = 2**0.5  # of SB3's orthogonal initialisation
+_CATCH_UP = (
+    30.0  # a good tree's values are large, and at the usual rate the critic's last layer takes long to get there
+)
+_FORMER_ALPHA_RANGE = (10.0, 30.0)  # of the first release, with `init`
 
-_ALPHA_RANGE_WITH_INIT = (10.0, 30.0)  # a softer tree would not be the one that was given
-_INIT_PAIRS = 2000  # of rows, as which the statistics of `init` count, so that the first rollouts move them little
 
+class MixturePolicy(TreePolicyBase):
+    """An actor that draws a leaf and then that leaf's action. It comes before an actor-critic policy of SB3's."""
 
-class TreePolicy(TreePolicyBase, ActorCriticPolicy):
-    """A tree as the actor of PPO or A2C. It explores with the soft tree; `predict(deterministic=True)` is the hard one.
-
-    Pass these in `policy_kwargs`, along with any of `ActorCriticPolicy`'s. `net_arch` sizes the critic.
-
-    Args:
-        depth: of the tree.
-        leaves: "constant" or "linear". By default constant for discrete actions, and linear for continuous ones.
-        tree_lr_scale: multiplies the tree's learning rates, which are already many times the algorithm's.
-        init: a `FrozenPolicy`, or its tree, to start from. It sets the depth and the leaves. It takes raw observations,
-            so do not normalise them.
-    """
-
-    action_net: Head
+    action_net: Any  # a Head
     _alpha_range = (1.0, 10.0)  # a mixture nears its hard tree sooner than a blend, and sharper splits stop learning
     _rates = RateFactors(splits=10.0, leaf_constants=30.0, leaf_slopes=10.0)
+    _tuning = Tuning(_rates, warmup=4096, ramp=100_000)
+
+    if TYPE_CHECKING:  # SB3's policy sets these
+        features_dim: int
+        ortho_init: bool
+        log_std_init: float
+        mlp_extractor: Any
+        pi_features_extractor: Any
+        vf_features_extractor: Any
 
     def __init__(
         self,
@@ -52,12 +53,14 @@ class TreePolicy(TreePolicyBase, ActorCriticPolicy):
         leaves: str | None = None,
         tree_lr_scale: float = 1.0,
         init: FrozenPolicy | FrozenTree | None = None,
+        critic_warmup: int | None = None,
         **options: Any,
     ) -> None:
         self._configure(observation_space, action_space, depth, leaves, tree_lr_scale, options)
         self._mapping = spaces.output_map(action_space)
-        self._tree_options["init"] = tree_for(observation_space, init)
-        if isinstance(action_space, Box):
+        self._configure_init(observation_space, init, critic_warmup)
+        self._sets_noise = "log_std_init" not in options
+        if isinstance(action_space, Box) and init is None:
             _warn_of_wide_bounds(action_space)
         options["net_arch"] = {"pi": [], "vf": _critic_layers(options.get("net_arch"))}
         super().__init__(observation_space, action_space, lr_schedule, **options)
@@ -65,34 +68,40 @@ class TreePolicy(TreePolicyBase, ActorCriticPolicy):
     def _build(self, lr_schedule: Any) -> None:
         """As SB3's, with a tree for the action's layer."""
         self._build_mlp_extractor()
-        init = self._tree_options["init"]
-        if init is None:
-            self.action_net = self._new_head(self.features_dim)
-        else:
-            self._alpha_range = _ALPHA_RANGE_WITH_INIT
-            self.action_net = self._head_from(init)
+        self.action_net = self._new_head(self.features_dim)
         self.value_net = nn.Linear(self.mlp_extractor.latent_dim_vf, 1)
         if isinstance(self.action_space, Box):
-            self.log_std = nn.Parameter(torch.full((spaces.n_values(self._mapping),), float(self.log_std_init)))
+            self.log_std = nn.Parameter(self._first_log_std())
         if self.ortho_init:
             for module in (self.pi_features_extractor, self.vf_features_extractor, self.mlp_extractor):
                 module.apply(lambda layer: self.init_weights(layer, gain=_HIDDEN_GAIN))
             self.init_weights(self.value_net)
         self._learned_features = has_parameters(self.features_extractor)
-        self.optimizer = self._tree_optimizer(self.parameters(), lr_schedule(1))
+        catching_up = []
+        if isinstance(self.action_net, TunedHead):
+            catching_up = [{"params": list(self.value_net.parameters()), "catch_up": _CATCH_UP}]
+        self.optimizer = self._tree_optimizer(self.parameters(), lr_schedule(1), more_groups=catching_up)
 
-    def _head_from(self, init: Any) -> Head:
-        if not isinstance(init, FrozenTree) or (init.n_features, init.output_map) != (self.features_dim, self._mapping):
-            raise ValueError(
-                f"init must be a FrozenPolicy or its tree, with {self.features_dim} features and {self._mapping}, "
-                f"got {init!r} with {getattr(init, 'output_map', None)}"
-            )
-        center = np.zeros(init.n_features) if init.feature_center is None else init.feature_center
-        scale = 1 if init.feature_scale is None else init.feature_scale
-        rows = np.tile([center - scale, center + scale], (_INIT_PAIRS, 1))  # they have that mean and that spread
-        bare = init.replace(output_map=None, output_names=None, input_clip=None, leaf_bounds=None)
-        first_alpha, _ = self._alpha_range
-        return Head(HardObliqueTree.from_frozen(bare, first_alpha, x=rows))
+    def _first_log_std(self) -> Tensor:
+        if isinstance(self.action_net, TunedHead) and self._sets_noise:
+            return (fine_tuning.NOISE * self.action_net.half_range).log()
+        return torch.full((spaces.n_values(self._mapping),), float(self.log_std_init))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        """The first release padded `init` to a complete tree. Its files load into such a tree, and learn on as then."""
+        has_tree = f"{prefix}action_net.tree.leaf_bias" in state_dict
+        if isinstance(self.action_net, TunedHead) and has_tree and f"{prefix}action_net.ticks" not in state_dict:
+            self.action_net = fine_tuning.former_head(self._tree_options["init"]).to(self.device)
+            self._alpha_range = _FORMER_ALPHA_RANGE
+            self.optimizer = self._tree_optimizer(self.parameters(), self.optimizer.defaults["lr"])
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+    def forward(self, obs: Any, deterministic: bool = False, **masks: Any) -> tuple[Tensor, Tensor, Tensor]:
+        """SB3 calls this once for each step of its environments, and not to predict or to update."""
+        actions, values, log_probabilities = super().forward(obs, deterministic, **masks)
+        if isinstance(self.action_net, TunedHead):
+            self.action_net.ticks += len(actions)
+        return actions, values, log_probabilities
 
     def _head(self) -> Head:
         return self.action_net
@@ -101,7 +110,7 @@ class TreePolicy(TreePolicyBase, ActorCriticPolicy):
         return self.pi_features_extractor
 
     def _build_mlp_extractor(self) -> None:
-        super()._build_mlp_extractor()
+        super()._build_mlp_extractor()  # type: ignore[misc]  # that of SB3's policy
         self.mlp_extractor.value_net.register_forward_pre_hook(self._critic_input)
 
     def _critic_input(self, _module: nn.Module, inputs: tuple[Tensor]) -> Tensor:
@@ -114,7 +123,23 @@ class TreePolicy(TreePolicyBase, ActorCriticPolicy):
         head = self.action_net
         log_shares, values = head(latent_pi)
         log_std = self.log_std if isinstance(self.action_space, Box) else None
-        return LeafMixture(log_shares, values, log_std, self._mapping, lambda: head.hard(latent_pi))
+        return LeafMixture(log_shares, values, log_std, self._mapping, lambda: head.hard(latent_pi), head.pace())
+
+
+class TreePolicy(MixturePolicy, ActorCriticPolicy):
+    """A tree as the actor of PPO, A2C, TRPO or MaskablePPO.
+
+    It explores with the soft tree; `predict(deterministic=True)` is the hard one. Pass these in `policy_kwargs`, along
+    with any of `ActorCriticPolicy`'s. `net_arch` sizes the critic.
+
+    Args:
+        depth: of the tree.
+        leaves: "constant" or "linear". By default constant for discrete actions, and linear for continuous ones.
+        tree_lr_scale: multiplies the tree's learning rates, which are already many times the algorithm's.
+        init: a `FrozenPolicy`, or its tree, to fine-tune. Its shape, its zeros and its names are kept, and unless you
+            set `log_std_init` it explores little. It takes raw observations, so do not normalise them.
+        critic_warmup: the steps for which `init` is held while the critic learns; by default 4,096.
+    """
 
 
 def _warn_of_wide_bounds(action_space: Box) -> None:

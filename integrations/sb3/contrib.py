@@ -1,0 +1,20 @@
+"""The policies that `TreePolicy` and `TreeSACPolicy` turn into for the algorithms that demand a base of their own.
+
+Only this module imports sb3-contrib, and it is imported only when one of those algorithms asks.
+"""
+
+from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
+from sb3_contrib.tqc.policies import TQCPolicy
+
+from .off_policy import SquashedGaussianPolicy
+from .on_policy import MixturePolicy
+
+
+class TreeMaskablePolicy(MixturePolicy, MaskableActorCriticPolicy):  # type: ignore[misc]  # another distribution
+    """`TreePolicy` for MaskablePPO. Each leaf chooses among the actions that the mask allows."""
+
+    _takes_masks = True
+
+
+class TreeTQCPolicy(SquashedGaussianPolicy, TQCPolicy):
+    """`TreeSACPolicy` for TQC, whose critics give quantiles."""

@@ -1,0 +1,152 @@
+"""Starting from a given tree, `init`, without spoiling it.
+
+Three things spoil a good tree: exploration that makes it fail, a critic that knows nothing yet, and steps of the size
+that suits a blank tree. So the tree explores little, is held while the critic learns, and then gathers speed slowly.
+"""
+
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from raddt_layer import FrozenTree, HardObliqueTree, OutputMap
+
+from . import spaces
+from .head import Head
+from .shaped_tree import ShapedTree
+
+ALPHA = 30.0  # a softer tree would not be the one that was given
+NOISE = 0.1  # the standard deviation of a continuous action, as a share of half its range
+_STRAY = 0.05  # how often a constant leaf tries a discrete action other than its own
+_RANK_STEP = 0.01  # between the logits of those other actions: it keeps their order, which an action mask asks for
+_LOGIT_SPREAD = 8.0  # the least by which a linear leaf's logits typically differ from their mean
+_FORMER_PAIRS = 2000  # of rows, as which the first release counted the statistics of `init`
+
+
+class TunedHead(Head):
+    """A `ShapedTree`, and the clock that says how fast it may move.
+
+    The policy winds the clock: by the steps in the environment, or by the actor's updates if it learns off-policy.
+
+    Args:
+        warmup: the ticks for which the tree is held.
+        ramp: the ticks after those, over which its pace rises to the full one.
+    """
+
+    tree: ShapedTree
+    ticks: Tensor
+    middle: Tensor  # (values,), of the range of a continuous action
+    half_range: Tensor
+
+    def __init__(self, init: FrozenTree, observation_space: Any, warmup: int, ramp: int) -> None:
+        assert init.output_map is not None
+        one_hot = np.array([level is not None for level in spaces.feature_levels(observation_space)])
+        if len(one_hot) != init.n_features:  # the features are an extractor's
+            one_hot = np.zeros(init.n_features, bool)
+        if init.feature_levels is not None:
+            one_hot |= [level is not None for level in init.feature_levels]
+        super().__init__(ShapedTree(_decisive(init) if init.output_map.groups else init, one_hot, ALPHA))
+        self.mapping = init.output_map
+        self.warmup = warmup
+        self.ramp = ramp
+        self.register_buffer("ticks", torch.zeros((), dtype=torch.int64))
+        for name, array in zip(("middle", "half_range"), _action_range(self.mapping), strict=True):
+            self.register_buffer(name, self.mean.new_tensor(array), persistent=False)
+
+    def pace(self) -> float:
+        return min(max(int(self.ticks) - self.warmup, 0) / self.ramp, 1.0)
+
+    def leaf_unit(self) -> float:
+        return float(self.half_range.mean()) if self.mapping.kind == "clip" else 1.0
+
+    def hard(self, features: Tensor) -> Tensor:
+        return self._unsquashed(self.tree(features))
+
+    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """As `Head`'s. Continuous values are in the environment's units, whatever the output map, and not clipped."""
+        if self.training and self.tree.init.feature_scale is None and self.pace() == 0:
+            self._keep_for_statistics(features)
+        rows = self.tree.standardize(features)
+        return self.tree.route_standardized(rows), self._unsquashed(self.tree.values_standardized(rows))
+
+    def restandardize(self, features: Tensor) -> None:
+        self.tree.restandardize(features)
+        self._read_statistics()
+
+    def scaled(self, actions: Tensor) -> Tensor:
+        """From the environment's units to those of SAC and TD3, in which the bounds are ±1."""
+        return (actions - self.middle) / self.half_range
+
+    def _unsquashed(self, values: Tensor) -> Tensor:
+        return self.middle + self.half_range * values.tanh() if self.mapping.kind == "tanh" else values
+
+
+def checked_init(tree: Any, action_space: Any, n_features: int) -> FrozenTree:
+    """Raises unless the tree fits the policy. Its continuous actions may be clipped or squashed."""
+    mapping = spaces.output_map(action_space)
+    if isinstance(tree, FrozenTree) and tree.n_features == n_features and _unsquashed_map(tree.output_map) == mapping:
+        return tree
+    raise ValueError(
+        f"init must be a FrozenPolicy or its tree, with {n_features} features and {mapping}, "
+        f"got {tree!r} with {getattr(tree, 'output_map', None)}"
+    )
+
+
+def former_head(init: FrozenTree) -> Head:
+    """The head that the first release made of `init`, for its files to load into: padded, dense and without limits."""
+    center = np.zeros(init.n_features) if init.feature_center is None else init.feature_center
+    scale = 1 if init.feature_scale is None else init.feature_scale
+    rows = np.tile([center - scale, center + scale], (_FORMER_PAIRS, 1))  # they have that mean and that spread
+    bare = init.replace(output_map=None, output_names=None, input_clip=None, leaf_bounds=None)
+    return Head(HardObliqueTree.from_frozen(bare, x=rows))
+
+
+def _unsquashed_map(mapping: OutputMap | None) -> OutputMap | None:
+    if mapping is None or mapping.kind != "tanh":
+        return mapping
+    return OutputMap("clip", mapping.low, mapping.high)
+
+
+def _action_range(mapping: OutputMap) -> tuple[np.ndarray, np.ndarray]:
+    """The middle of each continuous action's range, and half its width; or 0 and 1 if it has no finite one."""
+    low = np.array(mapping.low or ())
+    high = np.array(mapping.high or ())
+    has_range = np.isfinite(high - low) & (high > low)
+    low = np.where(has_range, low, -1)
+    high = np.where(has_range, high, 1)
+    return (low + high) / 2, (high - low) / 2
+
+
+def _decisive(init: FrozenTree) -> FrozenTree:
+    """A tree that ranks the discrete actions as `init` does, and whose values suit as logits.
+
+    Only their order matters to `init`. As they are, they may make a policy that acts at random, or never tries another
+    action.
+    """
+    assert init.output_map is not None
+    starts = np.cumsum(init.output_map.groups or ())[:-1]
+    if init.leaf_weight is None:
+        values = init.leaf_bias if init.leaf_bounds is None else init.leaf_bias.clip(*init.leaf_bounds)
+        logits = [_logits_by_rank(group) for group in np.split(values, starts, axis=1)]
+        return init.replace(leaf_bias=np.concatenate(logits, axis=1), leaf_bounds=None)
+
+    center = np.zeros(init.n_features) if init.feature_center is None else init.feature_center
+    scale = 1 if init.feature_scale is None else init.feature_scale
+    terms = np.dstack([init.leaf_bias + init.leaf_weight @ center, init.leaf_weight * scale])
+    variance = np.min([group.var(axis=1).sum(axis=1) for group in np.split(terms, starts, axis=1)], axis=0)
+    shortfall = _LOGIT_SPREAD / np.sqrt(np.where(variance > 0, variance, np.inf)).clip(min=np.finfo(np.float32).eps)
+    gain = np.exp2(np.ceil(np.log2(shortfall.clip(min=1))))[:, None]  # a power of two rounds nothing
+    return init.replace(
+        leaf_bias=init.leaf_bias * gain,
+        leaf_weight=init.leaf_weight * gain[..., None],
+        leaf_bounds=None if init.leaf_bounds is None else init.leaf_bounds * gain,
+    )
+
+
+def _logits_by_rank(values: np.ndarray) -> np.ndarray:
+    """(leaves, options): 0 for each leaf's best option, and about equal chances for the others."""
+    rank = np.argsort(-values, axis=1, kind="stable").argsort(axis=1)
+    n_others = max(values.shape[1] - 1, 1)
+    other = np.log(_STRAY / (1 - _STRAY) / n_others)
+    return np.where(rank == 0, 0, other - _RANK_STEP * rank)
