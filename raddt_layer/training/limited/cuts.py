@@ -76,9 +76,9 @@ def _linear_cuts(table: ColumnTable, rows: np.ndarray, leaf: Leaf, count: int) -
             levels = level_means(table, column, rows, pulls, weight)
             places = np.full(table.n_codes(column), -1)
             places[levels.codes] = levels.orders()[0]
-            bins, edges = _even_bins(places[table.codes[column][rows]])
+            bins, edges = even_bins(places[table.codes[column][rows]], _LINEAR_BINS)
         else:
-            bins, edges = _even_bins(table.values[column].take(rows))
+            bins, edges = even_bins(table.values[column].take(rows), _LINEAR_BINS)
         if len(edges) == 0:
             continue
         below = leaf_sums(x, x.shape[1], y, weight, bins, len(edges) + 1).cumsum(axis=0)
@@ -107,12 +107,12 @@ def _likely_columns(table: ColumnTable, rows: np.ndarray, pulls: np.ndarray, wei
     return [*np.argsort(-gains, kind="stable")[:_MAX_LINEAR_COLUMNS].tolist(), *table.codes]
 
 
-def _even_bins(values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+def even_bins(values: np.ndarray, n_bins: int) -> tuple[np.ndarray, np.ndarray]:
     """Each value's bin, and the edges between the bins. They lie midway between values, and no bin is empty."""
     ordered = np.sort(values)
     gaps = np.flatnonzero(ordered[1:] > ordered[:-1])
-    if len(gaps) >= _LINEAR_BINS:
-        quantiles = np.arange(1, _LINEAR_BINS) * len(values) // _LINEAR_BINS
+    if len(gaps) >= n_bins:
+        quantiles = np.arange(1, n_bins) * len(values) // n_bins
         gaps = np.unique(gaps[np.searchsorted(gaps, quantiles).clip(max=len(gaps) - 1)])
     edges = (ordered[gaps] + ordered[gaps + 1]) / 2
     return np.searchsorted(edges, values), edges

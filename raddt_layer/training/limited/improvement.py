@@ -115,10 +115,9 @@ class Improvement:
         start = np.zeros(len(pool))
         for term in condition.terms:
             start[term.column] = term.weight * spread[term.column] if varies[term.column] else 0
-        directions = [
-            best_split(variables.T, gain, Split(start, 0.0), varies, self.table.limit).weight,
-            _turned(variables, gain, start, self.table.limit),
-        ]
+        directions = [_turned(variables, gain, start, self.table.limit)]
+        if self.table.limit > 2:  # logistic regression moves all weights at once
+            directions.append(best_split(variables.T, gain, Split(start, 0.0), varies, self.table.limit).weight)
         return [
             self._placed([term.times(weight) for term, weight in zip(pool, weights / spread, strict=True) if weight])
             for weights in directions

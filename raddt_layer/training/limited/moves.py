@@ -7,16 +7,22 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from ..descent.annealing import BATCH_SIZE, MemoryDescent
+from ..descent.coordinates import Coordinates
 from .conditions import Condition
 from .cuts import single_cuts
 from .improvement import Improvement
-from .nodes import Fork, Node, divide, leaf_node, stump
+from .nodes import Fork, Node, divide, from_dense, leaf_node, stump, to_dense
 from .rows import ColumnTable
 
 MIN_GAIN = 1e-7  # the share of the loss that a change must gain, so that rounding errors decide nothing
 _WORTH_A_SWEEP = 0.003  # a sweep that gains less than this share of the loss is the last
 _STUMP_SWEEPS = 2  # of a new split, before it grows on
+_LINEAR_RIVALS = 3  # cuts for linear leaves are ranked on a sample, so the best few are fitted to all rows
 _RIVALS = 5  # a regrown subtree starts with a cut of one of so many columns
+_ALPHAS = (4.0, 8.0, 16.0, 40.0, 128.0)
+_STEPS = 150  # of gradient descent, at each α
+_MAX_DESCENT_ROWS = 50_000
 
 
 @dataclass(frozen=True)
@@ -29,14 +35,19 @@ class Moves:
     negligible: float
 
     def grow(self, root: Node, max_leaves: int, depth: int, oblique: bool = True) -> None:
-        """Split the leaf that gains most, in place, until there are so many. `depth` is the most levels of splits."""
+        """Split the leaf that gains most, in place, until there are so many.
+
+        `depth` is the most levels of splits. Without `oblique`, each new split stays the cut of one column.
+        """
         offers: list[tuple[float, int, Node, Node, int]] = []
         numbers = itertools.count()  # they settle ties
+        n_cuts = _LINEAR_RIVALS if self.table.model.linear else 1
 
         def offer(node: Node, level: int) -> None:
             if node.leaf is not None and level < depth and self._can_gain(node):
-                for cut in single_cuts(self.table, node.rows, node.leaf, 1, self.rng):
-                    divided = stump(cut, self.table, node.rows)
+                cuts = single_cuts(self.table, node.rows, node.leaf, n_cuts, self.rng)
+                if cuts:
+                    divided = min((stump(cut, self.table, node.rows) for cut in cuts), key=lambda trial: trial.loss)
                     heapq.heappush(offers, (divided.loss - node.leaf.loss, next(numbers), node, divided, level))
 
         n_leaves = root.n_leaves
@@ -74,6 +85,12 @@ class Moves:
             n_leaves -= 1
             offer(parents.get(weakest))
 
+    def resized(self, root: Node, max_leaves: int, depth: int) -> Node:
+        """The same tree, pruned or grown in place to so many leaves."""
+        self.prune(root, max_leaves)
+        self.grow(root, max_leaves, depth)
+        return root
+
     def regrown(self, node: Node, max_leaves: int, depth: int) -> Node:
         """A new subtree for the node's rows. Its first cut is a good one, but seldom the one that growth would take."""
         whole = leaf_node(self.table, node.rows)
@@ -85,6 +102,15 @@ class Moves:
         root = stump(cuts[self.rng.integers(len(cuts))], self.table, node.rows)
         self.grow(root, max_leaves, depth)
         return root
+
+    def annealed(self, root: Node) -> Node:
+        """With all splits trained together by gradient descent, which may also give them other columns."""
+        problem = self.table.problem
+        coordinates = Coordinates(problem.subset(root.rows).sample(_MAX_DESCENT_ROWS, self.rng))
+        start = coordinates.inward(to_dense(root, self.table).flatten(problem.n_features))
+        descent = MemoryDescent(coordinates, start, self.rng, self.check)
+        list(descent.stages(_ALPHAS, _STEPS, BATCH_SIZE))
+        return from_dense(coordinates.outward(descent.splits).nest(), self.table, root.rows)
 
     def improved(self, root: Node, max_sweeps: int) -> Node:
         """After sweeps, for as long as they gain."""

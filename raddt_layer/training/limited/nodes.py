@@ -97,9 +97,8 @@ def to_dense(node: Node, table: ColumnTable) -> dense.Node:
     return dense.Node(dense.Split(weight, threshold, to_dense(left, table), to_dense(right, table)))
 
 
-def from_dense(root: dense.Node, table: ColumnTable) -> Node:
-    """The inverse of `to_dense`, on all the table's rows."""
-    rows = np.arange(len(table))
+def from_dense(root: dense.Node, table: ColumnTable, rows: np.ndarray) -> Node:
+    """The inverse of `to_dense`."""
 
     def unfitted(node: dense.Node) -> Node:
         if node.split is None:

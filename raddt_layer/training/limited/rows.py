@@ -40,6 +40,7 @@ class ColumnTable:
         self.categories = problem.categories or Categories.numeric(problem.n_features)
         self.limit = problem.split_features or problem.n_features
         problem = _without_copies(problem)
+        self.problem = problem
         self.y = problem.y
         self.weight = problem.weight
 

@@ -1,11 +1,12 @@
 """The search for the tree of least exact loss whose splits keep to `max_features_per_split`.
 
-Gradient descent moves weights, but it cannot choose a few columns or a set of levels. So this search grows the tree
-best leaf first, improves its splits one at a time, and then regrows subtrees from other first cuts.
+Gradient descent moves weights well, but it is poor at choosing a few columns, and cannot choose a set of levels. So
+this search starts from the tree of CART, and proposes others. Each is improved split by split, and kept if it wins.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,24 +14,29 @@ from ..data.problem import Problem
 from ..result import Candidate
 from ..runner import Runner
 from ..search.search import Plan, Search
+from .lookahead import Lookahead
 from .moves import MIN_GAIN, Moves
-from .nodes import Node, from_dense, refitted, to_dense
+from .nodes import Node, from_dense, leaf_node, refitted, to_dense
 from .rows import ColumnTable
 
 _PERFECT_LOSS = 1e-12  # a mean loss below this is a rounding error
 
-# The structure is searched on a sample. Its size grows with the leaves, and with the root of the effort.
+# Trees are proposed on a sample. Its size grows with the leaves, and with the root of the effort.
 _SAMPLE_ROWS = 10_000
-_SAMPLE_ROWS_PER_LEAF = 200
+_SAMPLE_ROWS_PER_LEAF = 150
 
-_SWEEPS = 6  # the most in a row
-_FINAL_SWEEPS = 2  # on all rows, after a search on a sample
-_REGROWN_SPLITS = 100  # in all, for each unit of effort
+_SWEEPS = 3  # the most that a proposal gets
+_FINAL_SWEEPS = 2  # on all rows
+
+# The splits that are regrown for each unit of effort. Those between linear leaves cost more.
+_REGROWN_SPLITS = 80
+_REGROWN_LINEAR_SPLITS = 30
 _SPARE_SHARE = 0.25  # of the leaves. So many more are grown, to see past a weak split, and pruned again.
+_MAX_ANNEALED_LEVELS = 64  # gradient descent takes each level as a feature of its own
 
 
 class LimitedSearch(Search):
-    """It differs from `Search` in how it finds trees. `alphas`, `starts` and `l1` play no part."""
+    """It differs from `Search` in how it finds trees. `alphas` and `starts` play no part."""
 
     def __init__(self, problem: Problem, plan: Plan, runner: Runner, rng: np.random.Generator) -> None:
         super().__init__(problem, plan, runner, rng)
@@ -42,33 +48,40 @@ class LimitedSearch(Search):
         self.run_quickly(0.0, lambda: None)
 
     def run_quickly(self, negligible_loss: float, started: Callable[[], None]) -> None:
-        table = ColumnTable(self.problem)
-        negligible = max(negligible_loss, _PERFECT_LOSS * self.problem.mass)
-        moves = Moves(table, self._rng, self.runner.check, negligible)
-        first = self._first_tree(moves)
-        started()
-        self.runner.advance(0.1)
-
-        sample = self._sample(len(table))
-        on_sample = Moves(table, self._rng, self.runner.check, negligible * len(sample) / len(table))
-        found = self._search(on_sample, first, sample)
-        if len(sample) < len(table):
-            found = moves.improved(refitted(found, table, first.rows), _FINAL_SWEEPS)
-        if first.loss < found.loss:
-            found = moves.improved(first, _FINAL_SWEEPS)
-        self._offer_tree(moves, moves.simplest(found), "search")
+        moves = self._moves(negligible_loss)
+        try:
+            best = self._first_tree(moves)
+        finally:
+            if self.history:
+                started()
+        sample = self._sample(len(moves.table))
+        on_sample = replace(moves, negligible=moves.negligible * len(sample) / len(moves.table))
+        for found in self._better_trees(on_sample, refitted(best, moves.table, sample)):
+            found = refitted(found, moves.table, best.rows)
+            if found.loss < best.loss:
+                best = found
+                if self.runner.is_watched:
+                    self._offer_tree(moves, refitted(best, moves.table, best.rows), "search")
+            self.runner.advance(0.1)
+        best = moves.simplest(moves.improved(best, _FINAL_SWEEPS))
+        moves.prune(best, self._max_leaves)
+        self._offer_tree(moves, moves.simplest(best), "search")
 
     def start(self, depth: int, starts: int, steps: int, share: float) -> None:
         """Only the first tree."""
-        table = ColumnTable(self.problem)
-        self._first_tree(Moves(table, self._rng, self.runner.check, _PERFECT_LOSS * self.problem.mass))
+        self._first_tree(self._moves(0.0))
+
+    def _moves(self, negligible_loss: float) -> Moves:
+        negligible = max(negligible_loss, _PERFECT_LOSS * self.problem.mass)
+        return Moves(ColumnTable(self.problem), self._rng, self.runner.check, negligible)
 
     def _first_tree(self, moves: Moves) -> Node:
-        """`init` grown on, or the tree of CART. It is grown until the time is up, and then kept as it is."""
-        root = from_dense(self.root.node, moves.table)
+        """`init` grown on, or the tree of CART. If the time is up, it is kept as far as it has grown."""
+        root = from_dense(self.root.node, moves.table, np.arange(len(moves.table)))
         try:
             moves.grow(root, self._max_leaves, self._depth, oblique=False)
         finally:
+            moves.prune(root, self._max_leaves)
             self._offer_tree(moves, root, "start")
         return root
 
@@ -76,46 +89,68 @@ class LimitedSearch(Search):
         size = int(_SAMPLE_ROWS * self.plan.effort**0.5) + _SAMPLE_ROWS_PER_LEAF * self._max_leaves
         return np.arange(n_rows) if n_rows <= size else np.sort(self._rng.choice(n_rows, size, replace=False))
 
-    def _search(self, moves: Moves, first: Node, rows: np.ndarray) -> Node:
-        root = moves.improved(refitted(first, moves.table, rows), _SWEEPS)
-        budget = self.plan.effort * _REGROWN_SPLITS
-        tries = 0
-        while budget > 0 and root.loss > moves.negligible:
-            forks = [(node, level) for node, level in root.walk() if node.fork is not None]
-            if not forks:
-                break
-            if tries % 3 == 1 and self._max_leaves > 2:
-                node = root
-                spare = math.ceil(_SPARE_SHARE * self._max_leaves)
-                trial = refitted(root, moves.table, rows)
-                moves.grow(trial, self._max_leaves + spare, self._depth)
-                trial = moves.improved(trial, 1)
-                moves.prune(trial, self._max_leaves)
-            else:
-                stakes = np.array([node.loss for node, _ in forks]) + 1e-300
-                node, level = forks[0 if tries == 0 else self._rng.choice(len(forks), p=stakes / stakes.sum())]
-                n_leaves = self._max_leaves - root.n_leaves + node.n_leaves
-                if tries == 0:
-                    trial = Node(rows, moves.table.fit_leaf(rows))
-                    moves.grow(trial, n_leaves, self._depth)
-                else:
-                    trial = moves.regrown(node, n_leaves, self._depth - level)
+    def _better_trees(self, moves: Moves, root: Node) -> Iterator[Node]:
+        """Each is better on the root's rows than the one before."""
+        root = moves.improved(root, _SWEEPS)
+        yield root
+        if self.plan.effort == 0:
+            return
+        for propose in self._openings(moves.table):
+            if root.fork is None:
+                return
+            trial = moves.improved(moves.resized(propose(moves, root), self._max_leaves, self._depth), _SWEEPS)
+            if (trial.loss, trial.n_leaves) < (root.loss, root.n_leaves):
+                root = trial
+                yield root
+        budget = self.plan.effort * (_REGROWN_LINEAR_SPLITS if moves.table.model.linear else _REGROWN_SPLITS)
+        while budget > 0 and root.fork is not None and root.loss > moves.negligible:
+            node, trial = self._random_change(moves, root)
             trial = moves.improved(trial, _SWEEPS)
+            budget -= node.n_leaves - 1
             if trial.loss < node.loss * (1 - MIN_GAIN):
                 node.become(trial)
-            budget -= max(trial.n_leaves - 1, 1)
-            tries += 1
-        return root
+                yield root
+
+    def _openings(self, table: ColumnTable) -> list[Callable[[Moves, Node], Node]]:
+        """The ways to propose a whole tree, given the best so far. Each is tried once."""
+        openings: list[Callable[[Moves, Node], Node]] = []
+        if not table.model.linear:
+            openings.append(lambda moves, root: Lookahead(moves, root).grow(self._max_leaves, self._depth))
+        if table.limit > 1:
+            openings.append(lambda moves, root: leaf_node(table, root.rows))  # to be grown with oblique splits
+        if _can_anneal(table):
+            openings.append(Moves.annealed)
+        return openings
+
+    def _random_change(self, moves: Moves, root: Node) -> tuple[Node, Node]:
+        """A node, and a subtree that could take its place. Nodes with more loss are likelier."""
+        forks = [(node, level) for node, level in root.walk() if node.fork is not None]
+        losses = np.array([node.loss for node, _ in forks])
+        node, level = forks[self._rng.choice(len(forks), p=losses / losses.sum())]
+        max_leaves = self._max_leaves - root.n_leaves + node.n_leaves
+        depth = self._depth - level
+        if node.n_leaves > 2 and self._rng.random() < 1 / 3:
+            trial = refitted(node, moves.table, node.rows)
+            moves.grow(trial, max_leaves + math.ceil(_SPARE_SHARE * max_leaves), depth)
+            trial = moves.improved(trial, 1)
+        else:
+            trial = moves.regrown(node, max_leaves, depth)
+        if trial.fork is not None and _can_anneal(moves.table) and self._rng.random() < 1 / 2:
+            trial = moves.annealed(trial)
+        return node, moves.resized(trial, max_leaves, depth)
 
     def _offer_tree(self, moves: Moves, root: Node, step: str) -> None:
         """Make it the tree, unless its exact loss is higher."""
-        moves.prune(root, self._max_leaves)
         dense = to_dense(root, moves.table)
         loss = self.problem.loss(dense.flatten(self.problem.n_features)) / self.problem.mass
         if all(loss <= candidate.exact_loss * (1 + MIN_GAIN) for candidate in self.history):
             self.root.node.split = dense.split
         self.history.append(Candidate(0, math.nan, math.nan, loss, step))
         self._announce()
+
+
+def _can_anneal(table: ColumnTable) -> bool:
+    return table.limit > 1 and int(table.categories.is_level.sum()) <= _MAX_ANNEALED_LEVELS
 
 
 def search_for(problem: Problem, plan: Plan, runner: Runner, rng: np.random.Generator) -> Search:
