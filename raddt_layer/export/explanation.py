@@ -7,10 +7,11 @@ import numpy as np
 
 from .. import topology
 from ..frozen.tree import FrozenTree, children_of, clipped_rows
+from .categories import Category, quoted
 from .samples import sample_rows
 from .wording import Wording, share_text
 
-_MAX_VALUES_SHOWN = 3  # a split of more features is shown without the row's values, which would crowd its line
+_MAX_VALUES_SHOWN = 3  # a split of more columns is shown without the row's values, which would crowd its line
 
 
 @dataclass(frozen=True)
@@ -117,9 +118,7 @@ def _step(words: Wording, x: np.ndarray, split: int, went_right: bool) -> Step:
     margin = float(weight @ x - words.tree.split_threshold[split])
     norm = float(np.linalg.norm(weight * words.scale))
     distance = abs(margin) / norm if norm else np.inf
-    condition = words.condition(split)
-    side = condition.right if went_right else condition.left
-    return Step(split, went_right, margin, distance, " ".join([*condition.pieces, side]))
+    return Step(split, went_right, margin, distance, words.condition(split).text(went_right))
 
 
 def _headline(words: Wording, prediction: np.ndarray, leaf: int) -> str:
@@ -133,21 +132,35 @@ def _headline(words: Wording, prediction: np.ndarray, leaf: int) -> str:
 
 
 def _step_line(words: Wording, step: Step, x: np.ndarray) -> str:
-    used = np.flatnonzero(words.tree.split_weight[step.split])
+    used = words.columns(np.flatnonzero(words.tree.split_weight[step.split]))
     notes = []
     if len(used) <= _MAX_VALUES_SHOWN:
-        notes = [f"{words.features[feature]} = {words.feature_value(feature, x[feature])}" for feature in used]
-    unit = "" if words.tree.feature_scale is None else " sd"
-    notes.append(f"{step.distance:.2g}{unit} from the split")
+        notes = [_value_text(words, column, x, words.features) for column in used]
+    if words.tested_category(step.split) is None:  # a level is in a set or not, and never nearly so
+        unit = "" if words.tree.feature_scale is None else " sd"
+        notes.append(f"{step.distance:.2g}{unit} from the split")
     return f"  {step.condition}  # {', '.join(notes)}"
 
 
+def _value_text(words: Wording, column: Category | int, x: np.ndarray, names: list[str]) -> str:
+    """What the row holds in this column. `names` are those of the features."""
+    if not isinstance(column, Category):
+        return f"{names[column]} = {words.feature_value(column, x[column])}"
+    own = column.features[x[column.features] != 0]
+    if len(own) == 0:
+        return f"{column.name} has none of the known levels"
+    if len(own) == 1 and x[own[0]] == 1:
+        return f"{column.name} = {quoted(words.levels[own[0]], in_set=True)}"
+    return ", ".join(_value_text(words, feature, x, names) for feature in own.tolist())
+
+
 def _contribution_lines(words: Wording, x: np.ndarray, contributions: np.ndarray, used: np.ndarray) -> list[str]:
-    """One line for each of the `used` features, the largest of `contributions` (features,) first."""
+    """One line for each column with `used` features, the largest sum of `contributions` (features,) first."""
     width = words.digits + 6  # room for a sign, a point and an exponent such as e-05
-    lines = []
-    for feature in used[np.argsort(-np.abs(contributions[used]), kind="stable")]:
-        name = words.features[feature] if words.origin[feature] else words.variables[feature]
-        amount = f"{contributions[feature]:+{width}.{words.digits}g}"
-        lines.append(f"  {amount}  for {name} = {words.feature_value(feature, x[feature])}")
-    return lines
+    names = np.where(words.origin != 0, words.features, words.variables).tolist()
+    columns = words.columns(used)
+    amounts = [contributions[column.features if isinstance(column, Category) else column].sum() for column in columns]
+    return [
+        f"  {amounts[index]:+{width}.{words.digits}g}  for {_value_text(words, columns[index], x, names)}"
+        for index in np.argsort(-np.abs(amounts), kind="stable")
+    ]

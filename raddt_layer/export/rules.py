@@ -80,8 +80,7 @@ def _nested(words: Wording, in_short: bool = False) -> list[str]:
         elif in_short and depth == _SUMMARY_DEPTH:
             lines.append(f"{indent}... {end_leaf[node] - first_leaf[node]} leaves{_share_comment(tree, node)}")
         else:
-            condition = words.condition(node)
-            lines.append(f"{indent}IF {' '.join(condition.pieces)} {condition.left} THEN")
+            lines.append(f"{indent}IF {words.condition(node).text(right=False)} THEN")
             write(tree.left[node], depth + 1)
             lines.append(f"{indent}ELSE")
             write(tree.right[node], depth + 1)
@@ -103,9 +102,9 @@ def _flat(words: Wording) -> list[str]:
             lines.append("")
         else:
             condition = words.condition(node)
-            start = f"{'AND' if path else 'IF'} {' '.join(condition.pieces)}"
-            write(tree.left[node], [*path, f"{start} {condition.left}"])
-            write(tree.right[node], [*path, f"{start} {condition.right}"])
+            start = "AND" if path else "IF"
+            write(tree.left[node], [*path, f"{start} {condition.text(right=False)}"])
+            write(tree.right[node], [*path, f"{start} {condition.text(right=True)}"])
 
     write(0, [])
     return lines
@@ -197,8 +196,11 @@ def _tree_as_printed(words: Wording) -> FrozenTree:
         "split_threshold": sign * (rounded(plane.threshold) + weight @ origin),
     }
     if tree.leaf_weight is not None:
-        changes["leaf_weight"] = rounded(tree.leaf_weight)
-        changes["leaf_bias"] = rounded(tree.leaf_bias + tree.leaf_weight @ origin) - changes["leaf_weight"] @ origin
+        slopes, constants = zip(
+            *(words.linear_value(*place) for place in np.ndindex(tree.leaf_bias.shape)), strict=True
+        )
+        changes["leaf_weight"] = rounded(np.reshape(slopes, tree.leaf_weight.shape))
+        changes["leaf_bias"] = rounded(np.reshape(constants, tree.leaf_bias.shape)) - changes["leaf_weight"] @ origin
     elif tree.output_map is None:
         changes["leaf_bias"] = rounded(tree.leaf_bias)
     if tree.leaf_bounds is not None:

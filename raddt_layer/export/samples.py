@@ -6,6 +6,7 @@ import numpy as np
 
 from .. import checks
 from ..frozen.tree import FrozenTree, clipped_rows
+from .categories import categories_of
 
 # These bound the time and memory that a very large or very wide tree takes.
 _MAX_SPLITS_FOR_CENTER = 1000
@@ -31,11 +32,17 @@ def _nearest_to_splits(tree: FrozenTree) -> np.ndarray:
 
 
 def sample_rows(tree: FrozenTree, x: Any) -> np.ndarray:
-    """(rows, features) float64: the rows `x`, checked; without them, normal rows of typical size, always the same."""
+    """(rows, features) float64: the rows `x`, checked; without them, random rows of typical size, always the same."""
     if x is None:
         center, scale = typical(tree)
         n_rows = np.clip(_MAX_RANDOM_NUMBERS // tree.n_features, _MIN_RANDOM_ROWS, _MAX_RANDOM_ROWS)
-        return np.random.default_rng(0).normal(center, scale, (n_rows, tree.n_features))
+        rng = np.random.default_rng(0)
+        rows = rng.normal(center, scale, (n_rows, tree.n_features))
+        for category in categories_of(tree):
+            n_levels = len(category.features)
+            level = rng.integers(n_levels if category.is_complete else n_levels + 1, size=(n_rows, 1))
+            rows[:, category.features] = level == np.arange(n_levels)
+        return rows
     try:
         clipped_rows(tree, x)  # checks the width and the column names
     except ValueError as error:

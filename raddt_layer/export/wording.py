@@ -3,18 +3,22 @@
 A formula is a list of *pieces*, such as `["2*a", "- b", "+ 1"]`. Spaces join them, and a plot may wrap between them.
 """
 
+import math
 import re
 from collections.abc import Mapping
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
 from .. import checks
 from ..frozen.tree import FrozenTree, binary_features, check_frozen, leaf_outputs
+from .categories import Category, categories_of, listed_side, quoted, shortest_sum, sole_category
 from .names import choice_names, feature_names, output_names, printable
 
 _FAR_FROM_ZERO = 30  # spreads. Such a feature is printed relative to a round value, or its digits would say nothing.
 _MAX_DIGITS = 17  # enough to tell any two float64 apart
+_MEMBERS_PER_TERM = 10  # where the terms of a sum are limited, a set shows so many members for each
 _MAX_PROBABILITY_DIGITS = 3
 _MAX_ROUNDED_TO_HALVES = 1e15  # a little above this, float64 holds no halves
 
@@ -31,11 +35,15 @@ class Plane(NamedTuple):
 
 
 class Condition(NamedTuple):
-    """A split as text: the pieces of its sum, and what follows them for its left and for its right child."""
+    """A split as text: the pieces of its sum, the comparison for each child, and the pieces of its limit or set."""
 
     pieces: list[str]
     left: str
     right: str
+    limit: list[str]
+
+    def text(self, right: bool) -> str:
+        return " ".join([*self.pieces, self.right if right else self.left, *self.limit])
 
 
 class Wording:
@@ -47,7 +55,8 @@ class Wording:
         features, outputs: their names, with units.
         choices: as from `choice_names`.
         values: the names of a leaf's values.
-        levels: (column, level) for each feature that stands for a level of a categorical column.
+        categories: the categorical columns.
+        levels: the name of each feature that stands for a level of one.
         is_binary: (features,) which hold just 0 and 1.
         scale: (features,) the spreads.
         origin: (features,) the round value from which a feature far from zero is counted; else 0.
@@ -69,15 +78,17 @@ class Wording:
         self.choices = choice_names(tree)
         self.values = _value_names(self.outputs, self.choices)
 
-        self.levels: dict[int, tuple[str, str]] = {}
+        self.categories = categories_of(tree)
+        self.levels: dict[int, str] = {}
         for feature, pair in enumerate(tree.feature_levels or ()):
             if pair is not None:
-                self.levels[feature] = (printable(pair[0]), printable(pair[1]) + suffixes.get(features[feature], ""))
+                self.levels[feature] = printable(pair[1]) + suffixes.get(features[feature], "")
         self.is_binary = binary_features(tree)
         self.is_binary[list(self.levels)] = True
 
         self.scale = np.ones(tree.n_features) if tree.feature_scale is None else tree.feature_scale
         self.origin = _origins(tree.feature_center, self.scale)
+        self.origin[list(self.levels)] = 0
         self.variables = list(map(_variable, self.features, self.origin.tolist()))
 
     def rounded(self, value: float) -> float:
@@ -98,16 +109,25 @@ class Wording:
     def interval(self, low: float, high: float) -> str:
         return f"{self.number(low)} to {self.number(high)}"
 
+    def columns(self, features: np.ndarray) -> list[Category | int]:
+        """These features in their order, with all the levels of a category as that one category."""
+        category_of = {feature: found for found in self.categories for feature in found.features.tolist()}
+        by_key = {category_of[f].name if f in category_of else f: category_of.get(f, f) for f in features.tolist()}
+        return list(by_key.values())
+
     def formula(self, weight: np.ndarray, constant: float = 0.0) -> list[str]:
         """The pieces of `weight @ (x - origin) + constant`."""
-        by_size = np.argsort(-np.abs(weight * self.scale), kind="stable")
-        used = by_size[: np.count_nonzero(weight)].tolist()
+        used = self._terms(weight)
         shown = used[: self.max_terms]
         pieces = []
-        for feature in shown:
-            factor = self.number(abs(weight[feature]))
-            term = self.variables[feature] if factor == "1" else f"{factor}*{self.variables[feature]}"
-            pieces.append(f"{_sign(weight[feature])} {term}")
+        for category, features in shown:
+            variable = [self.variables[features[0]]]
+            if category is not None and len(features) > 1:
+                variable = [f"[{_bracketed(category.name)} in", *self._set(features)]
+                variable[-1] += "]"
+            factor = self.number(abs(weight[features[0]]))
+            start = variable[0] if factor == "1" else f"{factor}*{variable[0]}"
+            pieces += [f"{_sign(weight[features[0]])} {start}", *variable[1:]]
         if len(used) > len(shown):
             pieces.append(f"+ ({len(used) - len(shown)} more)")
         if constant or not pieces:
@@ -116,42 +136,91 @@ class Wording:
         pieces[0] = first if sign == "+" else f"-{first}"
         return pieces
 
+    def _terms(self, weight: np.ndarray) -> list[tuple[Category | None, np.ndarray]]:
+        """The features of each term, the largest first. Levels of a column whose weights print alike are one term."""
+        terms: list[tuple[Category | None, np.ndarray]] = [
+            (None, np.array([feature])) for feature in np.flatnonzero(weight) if feature not in self.levels
+        ]
+        for category in self.categories:
+            printed = np.array([self.rounded(value) for value in weight[category.features]])
+            terms += [(category, category.features[printed == value]) for value in np.unique(printed) if value]
+        sizes = np.abs(weight * self.scale)
+        return sorted(terms, key=lambda term: (-math.hypot(*sizes[term[1]]), term[1][0]))
+
+    def _set(self, features: np.ndarray) -> list[str]:
+        """The pieces of `{a, b, c}`."""
+        shown = features if self.max_terms is None else features[: _MEMBERS_PER_TERM * self.max_terms]
+        members = [quoted(self.levels[feature], in_set=True) for feature in shown.tolist()]
+        if len(shown) < len(features):
+            members.append(f"… {len(features) - len(shown)} more")
+        pieces = [f"{member}," for member in members[:-1]] + [f"{''.join(members[-1:])}}}"]
+        pieces[0] = f"{{{pieces[0]}"
+        return pieces
+
     def plane(self, split: int | slice = slice(None)) -> Plane:
         """Of one split, or by default of all, with a leading axis of splits."""
-        weight = self.tree.split_weight[split]
+        all_weights, all_thresholds = self._shortest_splits
+        weight = all_weights[split]
         largest = np.abs(weight * self.scale).argmax(axis=-1)
         divisor = np.take_along_axis(weight, largest[..., None], axis=-1)[..., 0]
         divisor = np.where(divisor == 0, 1, divisor)
-        threshold = self.tree.split_threshold[split] - weight @ self.origin
+        threshold = all_thresholds[split] - weight @ self.origin
         return Plane(weight / divisor[..., None], threshold / divisor, swapped=divisor < 0)
 
+    @cached_property
+    def _shortest_splits(self) -> tuple[np.ndarray, np.ndarray]:
+        """The weights and thresholds with the fewest levels. A test of one category has weights of 1 or -1."""
+        weights = self.tree.split_weight.copy()
+        thresholds = self.tree.split_threshold.copy()
+        for split in range(len(weights) if self.categories else 0):
+            category = sole_category(self.categories, weights[split])
+            if category is None:
+                weights[split], constant = shortest_sum(self.categories, weights[split])
+                thresholds[split] -= constant
+                category = sole_category(self.categories, weights[split])
+            if category is not None:
+                listed, goes_right = listed_side(category, weights[split], thresholds[split])
+                weights[split] = 0
+                weights[split, listed] = 1 if goes_right else -1
+                thresholds[split] = 0.5 if goes_right else -0.5
+        return weights, thresholds
+
+    def tested_category(self, split: int) -> Category | None:
+        """The column whose set of levels is all that the split tests, if that is so."""
+        weight = self._shortest_splits[0][split]
+        return sole_category(self.categories, weight if weight.any() else self.tree.split_weight[split])
+
     def condition(self, split: int) -> Condition:
+        category = self.tested_category(split)
+        if category is not None:
+            weights, thresholds = self._shortest_splits
+            return self._membership(category, np.flatnonzero(weights[split]), yes_goes_left=thresholds[split] < 0)
         plane = self.plane(split)
         threshold = float(plane.threshold)
         if np.count_nonzero(plane.weight) == 1:
             feature = int(plane.weight.argmax())
-            if self.is_binary[feature] and 0 < threshold < 1:
-                return self._yes_or_no(feature, yes_goes_left=bool(plane.swapped))
             pieces = [_bracketed(self.features[feature])]
+            if self.is_binary[feature] and 0 < threshold < 1:
+                return _yes_or_no(pieces, "is true", "is false", [], yes_goes_left=bool(plane.swapped))
             limit = self.feature_value(feature, threshold + self.origin[feature])
         else:
             pieces = self.formula(plane.weight)
             limit = self.number(threshold)
         if plane.swapped:
-            return Condition(pieces, f">= {limit}", f"< {limit}")
-        return Condition(pieces, f"<= {limit}", f"> {limit}")
+            return Condition(pieces, ">=", "<", [limit])
+        return Condition(pieces, "<=", ">", [limit])
 
-    def _yes_or_no(self, feature: int, yes_goes_left: bool) -> Condition:
-        if feature in self.levels:
-            name, level = self.levels[feature]
-            yes = f"is {level}"
-            no = f"is not {level}"
-        else:
-            name = self.features[feature]
-            yes = "is true"
-            no = "is false"
-        pieces = [_bracketed(name)]
-        return Condition(pieces, yes, no) if yes_goes_left else Condition(pieces, no, yes)
+    def _membership(self, category: Category, listed: np.ndarray, yes_goes_left: bool) -> Condition:
+        pieces = [_bracketed(category.name)]
+        if len(listed) == 1:
+            return _yes_or_no(pieces, "is", "is not", [quoted(self.levels[listed[0]], in_set=False)], yes_goes_left)
+        return _yes_or_no(pieces, "in", "not in", self._set(listed), yes_goes_left)
+
+    def linear_value(self, leaf: int, index: int) -> tuple[np.ndarray, float]:
+        """One value of a linear leaf as it is printed, before rounding: `weight @ (x - origin) + constant`."""
+        assert self.tree.leaf_weight is not None
+        weight, constant = shortest_sum(self.categories, self.tree.leaf_weight[leaf, index])
+        return weight, float(constant + self.tree.leaf_bias[leaf, index] + weight @ self.origin)
 
     def leaf(self, leaf: int, with_bounds: bool) -> list[list[str]]:
         """A leaf's statements, each in pieces: its outcome if it is constant, and else a formula for each value."""
@@ -161,8 +230,7 @@ class Wording:
             return [[statement] for statement in self.outcome(prediction)]
         statements = []
         for index, name in enumerate(self.values):
-            weight = tree.leaf_weight[leaf, index]
-            pieces = self.formula(weight, float(tree.leaf_bias[leaf, index] + weight @ self.origin))
+            pieces = self.formula(*self.linear_value(leaf, index))
             pieces[0] = f"{name} = {pieces[0]}"
             if with_bounds and tree.leaf_bounds is not None:
                 low, high = tree.leaf_bounds[:, leaf, index]
@@ -193,6 +261,10 @@ def share_text(tree: FrozenTree, node: int) -> str:
         return ""
     percent = 100 * tree.node_share[node]
     return f"{percent:.0f}% of rows" if percent >= 9.5 else f"{percent:.2g}% of rows"
+
+
+def _yes_or_no(pieces: list[str], yes: str, no: str, limit: list[str], yes_goes_left: bool) -> Condition:
+    return Condition(pieces, yes, no, limit) if yes_goes_left else Condition(pieces, no, yes, limit)
 
 
 def _unit_suffixes(units: Mapping[str, str] | None, names: list[str]) -> dict[str, str]:

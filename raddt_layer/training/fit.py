@@ -92,8 +92,8 @@ def fit_tree(
         effort: trades time for loss, roughly in proportion; at most 1,000. 0 is the paper's algorithm, with no
             structure search.
         max_features_per_split, max_features_per_leaf: the most columns that a split, or a linear leaf, may use. The
-            other weights are exactly 0. Such a split tests a categorical column by one set of its levels. Limited
-            splits are found by an exact search, in which `l1`, `starts` and `alphas` play no part.
+            other weights are exactly 0. Such a split tests a categorical column by one set of its levels. Such splits
+            have a search of their own, in which `starts` and `alphas` count only for a tree of over 64 leaves.
         max_leaf_nodes: the most leaves that the tree may have.
         l1: a penalty on the absolute weights of the splits, which have unit norm on standardised columns, relative to
             the target's variance. Try 1e-2.

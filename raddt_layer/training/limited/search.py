@@ -10,6 +10,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from ..data import splits
 from ..data.problem import Problem
 from ..result import Candidate
 from ..runner import Runner
@@ -32,6 +33,7 @@ _FINAL_SWEEPS = 2  # on all rows
 _REGROWN_SPLITS = 80
 _REGROWN_LINEAR_SPLITS = 30
 _SPARE_SHARE = 0.25  # of the leaves. So many more are grown, to see past a weak split, and pruned again.
+_MAX_SEARCHED_LEAVES = 64  # for a larger oblique tree, gradient descent does as well on new rows, in far less time
 _MAX_ANNEALED_LEVELS = 64  # gradient descent takes each level as a feature of its own
 
 
@@ -142,7 +144,7 @@ class LimitedSearch(Search):
     def _offer_tree(self, moves: Moves, root: Node, step: str) -> None:
         """Make it the tree, unless its exact loss is higher."""
         dense = to_dense(root, moves.table)
-        loss = self.problem.loss(dense.flatten(self.problem.n_features)) / self.problem.mass
+        loss = _mean_loss(self.problem, dense)
         if all(loss <= candidate.exact_loss * (1 + MIN_GAIN) for candidate in self.history):
             self.root.node.split = dense.split
         self.history.append(Candidate(0, math.nan, math.nan, loss, step))
@@ -153,7 +155,42 @@ def _can_anneal(table: ColumnTable) -> bool:
     return table.limit > 1 and int(table.categories.is_level.sum()) <= _MAX_ANNEALED_LEVELS
 
 
+class TidiedSearch(Search):
+    """The usual search by gradient descent, after which the splits lose the terms that gain nothing."""
+
+    def run(self) -> None:
+        """The tree of CART wins if it does as well."""
+        super().run()
+        cart = LimitedSearch(self.problem, self.plan._replace(saved=False), self.runner, self.root.rng)
+        cart.start(self.root.depth, starts=1, steps=0, share=0.0)
+        if cart.history[-1].exact_loss <= _mean_loss(self.problem, self.root.node) + _PERFECT_LOSS:
+            self.root.node.split = cart.root.node.split
+        self._tidy()
+
+    def run_quickly(self, negligible_loss: float, started: Callable[[], None]) -> None:
+        super().run_quickly(negligible_loss, started)
+        self._tidy()
+
+    def _tidy(self) -> None:
+        table = ColumnTable(self.problem)
+        root = from_dense(self.root.node, table, np.arange(len(table)))
+        simplest = Moves(table, self.root.rng, self.runner.check, negligible=0.0).simplest(root)
+        tidied = to_dense(simplest, table)
+        if _mean_loss(self.problem, tidied) > _mean_loss(self.problem, self.root.node) * (1 + MIN_GAIN):
+            tidied = to_dense(root, table)  # this still drops the terms that move no row
+        self.root.node.split = tidied.split
+        self._record("search")
+
+
+def _mean_loss(problem: Problem, root: splits.Node) -> float:
+    return problem.loss(root.flatten(problem.n_features)) / problem.mass
+
+
 def search_for(problem: Problem, plan: Plan, runner: Runner, rng: np.random.Generator) -> Search:
     """The kind of search that suits the problem."""
-    kind = Search if problem.split_features is None else LimitedSearch
-    return kind(problem, plan, runner, rng)
+    if problem.split_features is None:
+        return Search(problem, plan, runner, rng)
+    is_large = min(plan.max_leaves or math.inf, 2 ** (plan.depth or 0)) > _MAX_SEARCHED_LEAVES
+    if is_large and problem.split_features > 1 and problem.categories is None:
+        return TidiedSearch(problem, plan, runner, rng)
+    return LimitedSearch(problem, plan, runner, rng)
