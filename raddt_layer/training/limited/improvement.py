@@ -36,15 +36,16 @@ class Improvement:
         self.gain = self.saving * self.weight
         self._tie = _TIE * np.abs(self.gain).sum()
 
-    def best(self, current: Condition, new_terms: bool = True) -> Condition:
+    def best(self, current: Condition) -> Condition:
         """`current`, unless another condition gains more, or as much with fewer terms."""
         if len(self.rows) < 2:
             return current
-        best = self._better(current, self._single_columns() if new_terms else [self._placed(current.terms)])
+        best = self._better(current, self._single_columns())
         if self.table.limit == 1:
             return best
-        best = self._better(best, self._regrouped(best))
-        if new_terms and (best.goes_right(self.table, self.rows) != (self.gain > 0)).any():
+        if self.table.codes:
+            best = self._better(best, [self.regrouped(best)])
+        if (best.goes_right(self.table, self.rows) != (self.gain > 0)).any():
             best = self._better(best, self._with_new_terms(best))
         if len(best.terms) > 1:
             best = self._better(best, self._nudged(best))
@@ -85,21 +86,21 @@ class Improvement:
         difference, threshold = _cuts(positions(terms, self.table, self.rows)[None], self.gain, EXACT_PASSES)
         return Condition(tuple(terms), threshold[0]) if difference[0] >= 0 else None
 
-    def _regrouped(self, condition: Condition) -> list[Condition]:
-        """For each set within a sum: the condition in which each level is in or out, whichever gains more."""
-        found = []
-        for term, others in zip(condition.terms, _without_each(condition.terms), strict=True):
-            if term.members is None or not others:
+    def regrouped(self, condition: Condition) -> Condition:
+        """With each level in or out of its set, whichever its shrunk mean gain favours."""
+        terms = list(condition.terms)
+        for index, term in enumerate(terms):
+            if term.members is None:
                 continue
-            margin = positions(others, self.table, self.rows) - condition.threshold
+            margin = positions(terms[:index] + terms[index + 1 :], self.table, self.rows) - condition.threshold
             decided = np.flatnonzero((margin > 0) != (margin + term.weight > 0))
             if len(decided):
                 saving_inside = np.sign(term.weight) * self.saving[decided, None]
                 levels = level_means(self.table, term.column, self.rows[decided], saving_inside, self.weight[decided])
                 members = term.members.copy()
                 members[levels.codes] = levels.means[:, 0] > 0
-                found.append(condition._replace(terms=(*others, term._replace(members=members))))
-        return found
+                terms[index] = term._replace(members=members)
+        return Condition(tuple(terms), condition.threshold)
 
     def _with_new_terms(self, condition: Condition) -> list[Condition | None]:
         rows, gain = self._sample(_SAMPLE_ROWS)

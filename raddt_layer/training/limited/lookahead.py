@@ -3,6 +3,8 @@
 The cut that gains most at once may force both of its sides to repeat the same further splits.
 """
 
+import itertools
+
 import numpy as np
 
 from .conditions import Condition, Term, in_set
@@ -13,6 +15,8 @@ from .nodes import Fork, Node, divide, leaf_node
 
 _COLUMNS_TRIED = 4  # at each node
 _MAX_LEVELS_FOR_ALL_SETS = 6  # of so few levels, every set is tried
+_RARE_ROWS = 10  # a level is rare if it has fewer rows,
+_RARE_SHARE = 0.02  # and also a smaller share of its node
 _MAX_COLUMNS = 12  # the greedy trees use only those that gain most at the root, and those of the tree so far
 _LEAST_PRICE = 1e-6  # as a share of the squared error without a split
 _PRICE_STEPS = 8  # of bisection
@@ -115,14 +119,22 @@ class Lookahead:
         table = self.moves.table
         cuts = self._best_cuts(node, _COLUMNS_TRIED)
         for column in [cut.terms[0].column for cut in cuts]:
-            if column not in table.codes:
-                values = table.values[column].take(node.rows)
-                cuts += [Condition((Term(column),), edge) for edge in even_bins(values, n_bins=2)[1]]
-                continue
-            present = np.flatnonzero(np.bincount(table.codes[column].take(node.rows)))
-            if 2 < len(present) <= _MAX_LEVELS_FOR_ALL_SETS:
-                for pattern in range(1, 2 ** (len(present) - 1)):
-                    members = np.zeros(table.n_codes(column), bool)
-                    members[present] = (pattern >> np.arange(len(present))) & 1
-                    cuts.append(in_set(column, members))
+            if column in table.codes:
+                cuts += self._all_sets(column, node.rows)
+            else:
+                _, edges = even_bins(table.values[column].take(node.rows), n_bins=2)
+                cuts += [Condition((Term(column),), edge) for edge in edges]
         return cuts
+
+    def _all_sets(self, column: int, rows: np.ndarray) -> list[Condition]:
+        """Rare levels stay with the commonest one, where noise does not place them."""
+        table = self.moves.table
+        mass = np.bincount(table.codes[column].take(rows), table.weight[rows], table.n_codes(column))
+        is_free = mass >= min(_RARE_ROWS, _RARE_SHARE * mass.sum())
+        is_free[mass.argmax()] = False
+        free = np.flatnonzero(is_free)
+        if not 1 < len(free) < _MAX_LEVELS_FOR_ALL_SETS:
+            return []
+        members = np.zeros((2 ** len(free), len(mass)), bool)
+        members[:, free] = list(itertools.product([False, True], repeat=len(free)))
+        return [in_set(column, own) for own in members[1:]]

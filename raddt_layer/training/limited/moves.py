@@ -110,7 +110,10 @@ class Moves:
         start = coordinates.inward(to_dense(root, self.table).flatten(problem.n_features))
         descent = MemoryDescent(coordinates, start, self.rng, self.check)
         list(descent.stages(_ALPHAS, _STEPS, BATCH_SIZE))
-        return from_dense(coordinates.outward(descent.splits).nest(), self.table, root.rows)
+        trained = from_dense(coordinates.outward(descent.splits).nest(), self.table, root.rows)
+        if not self.table.codes:
+            return trained
+        return self._sweep(trained, root.rows, Improvement.regrouped)  # descent places rare levels by noise
 
     def improved(self, root: Node, max_sweeps: int) -> Node:
         """After sweeps, for as long as they gain."""
