@@ -3,7 +3,6 @@
 A formula is a list of *pieces*, such as `["2*a", "- b", "+ 1"]`. Spaces join them, and a plot may wrap between them.
 """
 
-import math
 import re
 from collections.abc import Mapping
 from functools import cached_property
@@ -145,7 +144,7 @@ class Wording:
             printed = np.array([self.rounded(value) for value in weight[category.features]])
             terms += [(category, category.features[printed == value]) for value in np.unique(printed) if value]
         sizes = np.abs(weight * self.scale)
-        return sorted(terms, key=lambda term: (-math.hypot(*sizes[term[1]]), term[1][0]))
+        return sorted(terms, key=lambda term: (-sizes[term[1]].max(), term[1][0]))
 
     def _set(self, features: np.ndarray) -> list[str]:
         """The pieces of `{a, b, c}`."""

@@ -100,6 +100,14 @@ def test_a_rare_level_is_not_placed_by_noise():
     assert rare == first != second
 
 
+def test_many_levels_of_noise_lose_to_a_weak_number():
+    x = np.column_stack([NUMBERS[:, 0], np.eye(200)[np.arange(600) % 200]])
+    levels = [None, *[("name", str(level)) for level in range(200)]]
+    y = (NUMBERS[:, 0] > 0) + 1.5 * NUMBERS[:, 1]
+    tree = fitted(y, x, depth=1, max_features_per_split=1, feature_levels=levels).tree
+    assert np.flatnonzero(tree.split_weight[0]).tolist() == [0]
+
+
 @pytest.mark.parametrize(
     "options",
     [

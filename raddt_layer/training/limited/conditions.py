@@ -54,24 +54,20 @@ def in_set(column: int, members: np.ndarray) -> Condition:
 
 def simplified(condition: Condition, table: ColumnTable, rows: np.ndarray) -> Condition:
     """The same division of the rows, without the terms and the levels that move none of them."""
+    from ...kernels.cuts import MIN_GAP
+
     right = condition.goes_right(table, rows)
     for term in condition.terms[::-1]:
         others = tuple(other for other in condition.terms if other is not term)
         position = positions(others, table, rows)
         highest_left = position[~right].max()
         lowest_right = position[right].min()
-        if lowest_right - highest_left > _least_gap():
+        if lowest_right - highest_left > MIN_GAP:
             return simplified(Condition(others, (highest_left + lowest_right) / 2), table, rows)
     for index, term in enumerate(condition.terms):
         if term.members is not None:
             condition = _with_shortest_set(condition, index, table, rows)
     return condition
-
-
-def _least_gap() -> float:
-    from ...kernels.cuts import MIN_GAP
-
-    return MIN_GAP
 
 
 def _with_shortest_set(condition: Condition, index: int, table: ColumnTable, rows: np.ndarray) -> Condition:

@@ -11,7 +11,7 @@ EXACT_PASSES = 3  # of `binned_cuts`, after which its bins hold single rows
 # A cut for linear leaves takes two fits, so few thresholds are tried, on a sample.
 _LINEAR_BINS = 8
 _LINEAR_ROWS = 1000
-_MAX_LINEAR_COLUMNS = 32
+_MAX_LINEAR_COLUMNS = 10
 
 
 def single_cuts(
@@ -109,8 +109,10 @@ def _likely_columns(table: ColumnTable, rows: np.ndarray, pulls: np.ndarray, wei
 
 def even_bins(values: np.ndarray, n_bins: int) -> tuple[np.ndarray, np.ndarray]:
     """Each value's bin, and the edges between the bins. They lie midway between values, and no bin is empty."""
+    from ...kernels.cuts import MIN_GAP
+
     ordered = np.sort(values)
-    gaps = np.flatnonzero(ordered[1:] > ordered[:-1])
+    gaps = np.flatnonzero(np.diff(ordered) > MIN_GAP)
     if len(gaps) >= n_bins:
         quantiles = np.arange(1, n_bins) * len(values) // n_bins
         gaps = np.unique(gaps[np.searchsorted(gaps, quantiles).clip(max=len(gaps) - 1)])

@@ -7,6 +7,7 @@ import numpy as np
 from .rows import ColumnTable
 
 _MAX_PRIOR_ROWS = 20.0  # the strongest pull toward the node's mean
+_MIN_POOLED_LEVELS = 5  # fewer give noise little to choose from, and pooling them could leave nothing to cut
 _MAX_ORDERS = 8  # by single targets, beside the one by their main direction
 
 
@@ -26,7 +27,8 @@ class LevelMeans(NamedTuple):
             main = np.linalg.svd(weighted, full_matrices=False)[0][:, 0]
             varied = np.argsort(-np.square(weighted).sum(axis=1), kind="stable")[:_MAX_ORDERS]
             keys = np.vstack([main @ keys, keys[varied]])
-        return keys.argsort(axis=1, kind="stable").argsort(axis=1)
+        keys = keys.astype(np.float32)  # equal means get equal places, whatever the rounding of the product
+        return np.array([np.searchsorted(np.sort(key), key) for key in keys])
 
 
 def level_means(
@@ -35,7 +37,7 @@ def level_means(
     """The mean of `targets` (rows, targets) for each level, pulled toward their common mean.
 
     The pull is that of empirical Bayes: the more rows vary within levels, beside between them, the less a level with
-    few rows is trusted.
+    few rows is trusted. Levels whose own rows would count for less than the pull are pooled, and so stay together.
     """
     from ...kernels.sums import leaf_sums
 
@@ -51,7 +53,13 @@ def level_means(
     noise = max(within, 0.0) / max(total_mass - len(codes), 1.0)
     signal = (between - (len(codes) - 1) * noise) / total_mass
     prior_rows = _MAX_PRIOR_ROWS if noise >= _MAX_PRIOR_ROWS * signal else noise / signal
-    return LevelMeans(codes, mass, common + deviations * (mass / (mass + prior_rows))[:, None])
+
+    evidence = mass.copy()
+    is_rare = mass < prior_rows
+    if np.count_nonzero(is_rare) >= _MIN_POOLED_LEVELS:
+        evidence[is_rare] = mass[is_rare].sum()
+        deviations[is_rare] = np.average(deviations[is_rare], axis=0, weights=mass[is_rare])
+    return LevelMeans(codes, mass, common + deviations * (evidence / (evidence + prior_rows))[:, None])
 
 
 def best_set(levels: LevelMeans, n_codes: int, criterion: int) -> tuple[float, np.ndarray]:

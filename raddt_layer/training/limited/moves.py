@@ -18,8 +18,9 @@ from .rows import ColumnTable
 MIN_GAIN = 1e-7  # the share of the loss that a change must gain, so that rounding errors decide nothing
 _WORTH_A_SWEEP = 0.003  # a sweep that gains less than this share of the loss is the last
 _STUMP_SWEEPS = 2  # of a new split, before it grows on
-_LINEAR_RIVALS = 3  # cuts for linear leaves are ranked on a sample, so the best few are fitted to all rows
+_LINEAR_RIVALS = 2  # cuts for linear leaves are ranked on a sample, so the best few are fitted to all rows
 _RIVALS = 5  # a regrown subtree starts with a cut of one of so many columns
+_UNCHECKED_LEAVES = 16  # so many are grown however late it is, so that there is a tree
 _ALPHAS = (4.0, 8.0, 16.0, 40.0, 128.0)
 _STEPS = 150  # of gradient descent, at each α
 _MAX_DESCENT_ROWS = 50_000
@@ -55,7 +56,8 @@ class Moves:
             for node, level in root.walk():
                 offer(node, level)
         while offers and n_leaves < max_leaves:
-            self.check()
+            if n_leaves > _UNCHECKED_LEAVES:
+                self.check()
             *_, node, divided, level = heapq.heappop(offers)
             node.become(self._improved_stump(divided) if oblique else divided)
             n_leaves += node.n_leaves - 1

@@ -50,7 +50,7 @@ class ColumnTable:
         self.values = np.ascontiguousarray(problem.x[:, numeric].T)
         self.ranks = np.empty_like(self.values)
         for column, values in enumerate(self.values):
-            self.ranks[column] = np.unique(values, return_inverse=True)[1]
+            self.ranks[column] = _ranks(values)
         self.codes = {column: _codes(problem.x[:, group]) for column, group in enumerate(groups, start=len(numeric))}
 
         self.model: LeafModel = problem.model
@@ -117,6 +117,16 @@ class ColumnTable:
         gram = gram + _RIDGE * (mass + _RIDGE) * np.eye(gram.shape[1])
         slopes = solve_sparse(gram, cross, self.model.max_features, self.model.columns)
         return slopes, (slopes * cross).sum(axis=(1, 2))
+
+
+def _ranks(values: np.ndarray) -> np.ndarray:
+    """Values that differ by a rounding error share a rank, so that no threshold falls between them."""
+    from ...kernels.cuts import MIN_GAP
+
+    order = np.argsort(values)
+    ranks = np.zeros(len(values))
+    ranks[order[1:]] = np.cumsum(np.diff(values[order]) > MIN_GAP)
+    return ranks
 
 
 def _codes(levels: np.ndarray) -> np.ndarray:

@@ -27,7 +27,7 @@ _SAMPLE_ROWS = 10_000
 _SAMPLE_ROWS_PER_LEAF = 150
 
 _SWEEPS = 3  # the most that a proposal gets
-_FINAL_SWEEPS = 2  # on all rows
+_FINAL_SWEEPS = 3  # on all rows, for each unit of effort, after the first
 
 # The splits that are regrown for each unit of effort. Those between linear leaves cost more.
 _REGROWN_SPLITS = 80
@@ -62,11 +62,9 @@ class LimitedSearch(Search):
             found = refitted(found, moves.table, best.rows)
             if found.loss < best.loss:
                 best = found
-                if self.runner.is_watched:
-                    self._offer_tree(moves, refitted(best, moves.table, best.rows), "search")
+                self._offer_tree(moves, best, "search")
             self.runner.advance(0.1)
-        best = moves.simplest(moves.improved(best, _FINAL_SWEEPS))
-        moves.prune(best, self._max_leaves)
+        best = moves.improved(best, 1 + int(self.plan.effort * _FINAL_SWEEPS))
         self._offer_tree(moves, moves.simplest(best), "search")
 
     def start(self, depth: int, starts: int, steps: int, share: float) -> None:
@@ -83,7 +81,6 @@ class LimitedSearch(Search):
         try:
             moves.grow(root, self._max_leaves, self._depth, oblique=False)
         finally:
-            moves.prune(root, self._max_leaves)
             self._offer_tree(moves, root, "start")
         return root
 
@@ -142,7 +139,8 @@ class LimitedSearch(Search):
         return node, moves.resized(trial, max_leaves, depth)
 
     def _offer_tree(self, moves: Moves, root: Node, step: str) -> None:
-        """Make it the tree, unless its exact loss is higher."""
+        """Prune it in place, and make it the tree unless its exact loss is higher."""
+        moves.prune(root, self._max_leaves)
         dense = to_dense(root, moves.table)
         loss = _mean_loss(self.problem, dense)
         if all(loss <= candidate.exact_loss * (1 + MIN_GAIN) for candidate in self.history):
