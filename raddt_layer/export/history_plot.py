@@ -1,6 +1,7 @@
 """The course of a fit."""
 
 from collections.abc import Sequence
+from itertools import accumulate
 from typing import TYPE_CHECKING, Any
 
 from . import canvas
@@ -12,15 +13,22 @@ if TYPE_CHECKING:
 def plot_history(history: Any, *, ax: "Axes | None" = None) -> "Axes":
     """Draw each start's soft and hard loss against α, and the loss after the structure search. Returns the axes.
 
+    A fit of limited splits may have no stages of α. It gets the least loss so far after each of its steps.
+
     Args:
         history: a `FitResult`, its `history`, or a fitted estimator.
     """
     candidates = _candidates(history)
-    stages = [candidate for candidate in candidates if getattr(candidate, "step", None) == "anneal"]
-    if not stages:
-        raise ValueError(f"history must be a FitResult or its history, with a stage of annealing, got {history!r:.80}")
+    if not candidates or not all(hasattr(candidate, "step") for candidate in candidates):
+        raise ValueError(f"history must be a FitResult, its history or a fitted estimator, got {history!r:.80}")
     if ax is None:
         ax = canvas.new_axes(layout="constrained")
+    stages = [candidate for candidate in candidates if candidate.step == "anneal"]
+    if not stages:
+        ax.plot(list(accumulate((candidate.exact_loss for candidate in candidates), min)), marker="o")
+        ax.set(xlabel="step of the search", ylabel="training loss")
+        ax.locator_params(axis="x", integer=True)
+        return ax
     best_start = min(stages, key=lambda stage: stage.exact_loss).start
     for start in sorted({stage.start for stage in stages}):
         _draw_start(ax, [stage for stage in stages if stage.start == start], is_best=start == best_start)

@@ -91,6 +91,13 @@ def test_history():
     assert final.get_ydata()[0] == pytest.approx(result.loss)
 
 
+def test_history_of_limited_splits():
+    x = np.random.default_rng(0).normal(size=(100, 2))
+    result = fit_tree(x, x.sum(axis=1), depth=1, max_features_per_split=2, effort=0.1, seed=0)
+    (line,) = plot_history(result).lines
+    assert line.get_ydata()[0] > line.get_ydata()[-1] == pytest.approx(result.loss)
+
+
 def test_a_missing_extra_is_named(monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib.figure", None)
     with pytest.raises(ImportError, match="extra 'plot'"):
