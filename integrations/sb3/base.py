@@ -119,13 +119,12 @@ class TreePolicyBase(BasePolicy):
 
     def set_training_mode(self, mode: bool) -> None:
         """Statistics move only here, after an update, so that a rollout and its update see the same policy."""
-        if mode and not self._annealing and not self._warned and not isinstance(self._head(), TunedHead):
+        if mode and not self._annealing and not self._warned:
             self._warned = True
-            warnings.warn(
-                f"α stays at {self.tree.alpha:g}, so the hard tree may differ from the soft one that is trained: "
-                "pass callback=AlphaCallback() to learn()",
-                stacklevel=4,
-            )
+            risk = f"α stays at {self.tree.alpha:g}, so the hard tree may differ from the soft one that is trained"
+            if tuned_head(self) is not None and hasattr(self, "actor"):
+                risk = "nothing watches the returns, so the critic may spoil the tree of init"
+            warnings.warn(f"{risk}: pass callback=AlphaCallback() to learn()", stacklevel=4)
         if self.training and not mode:
             self._update_statistics()
         super().set_training_mode(mode)
@@ -202,6 +201,12 @@ def tree_extractor(policy: TreePolicyBase) -> nn.Module:
 def initial_tree(policy: TreePolicyBase) -> FrozenTree | None:
     """The tree that was given as `init`, if any."""
     return policy._tree_options.get("init")
+
+
+def tuned_head(policy: TreePolicyBase) -> TunedHead | None:
+    """The head of a policy that fine-tunes a given tree, and else None."""
+    head = policy._head()
+    return head if isinstance(head, TunedHead) else None
 
 
 def takes_masks(policy: TreePolicyBase) -> bool:

@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from raddt_layer import AlphaScheduler, agreement, checks
 
 from . import normalization
-from .base import TreePolicyBase, default_alpha_range, refuse_init, set_annealing, uncompiled
+from .base import TreePolicyBase, default_alpha_range, refuse_init, set_annealing, tuned_head, uncompiled
+from .guard import ReturnGuard
 from .rollouts import join
 
 _RISE = 0.8  # the share of training over which α rises; the rest trains the nearly hard tree
@@ -25,11 +27,16 @@ class AlphaCallback(BaseCallback):
     makes `model.save` keep VecNormalize's statistics, and logs `tree/alpha`, `tree/leaves_in_use`, and
     `tree/agreement`: the mean weight that the soft tree gives to the hard tree's leaf.
 
+    When an off-policy algorithm fine-tunes an `init`, it also takes the tree back to an earlier one if the returns of
+    the training episodes fall, and logs how often as `tree/rollbacks`.
+
     Args:
         start, end: by default 1 and 10 for PPO and A2C, 30 throughout with `init`, and else 1 and 30. The end is
             reached after four fifths of the steps.
         total_timesteps: of all calls of `learn` together, if training comes in parts. By default those of this call.
     """
+
+    _guard: ReturnGuard | None = None
 
     def __init__(
         self, start: float | None = None, end: float | None = None, *, total_timesteps: int | None = None
@@ -59,6 +66,9 @@ class AlphaCallback(BaseCallback):
         self._observations: deque[Any] = deque(maxlen=math.ceil(_LOG_EVERY / self.training_env.num_envs))
         self._logged = -math.inf  # the step at which the agreement was last measured
 
+        head = tuned_head(self._policy)
+        self._guard = ReturnGuard(head) if head is not None and isinstance(self.model, OffPolicyAlgorithm) else None
+
     def _checked_policy(self) -> TreePolicyBase:
         policy = uncompiled(self.model.policy)
         if not isinstance(policy, TreePolicyBase):
@@ -85,7 +95,16 @@ class AlphaCallback(BaseCallback):
 
     def _on_step(self) -> bool:
         self._observations.append(self.locals["new_obs"])
+        if self._guard is not None:
+            for episode_return in self._returns_of_ended_episodes():
+                self._guard.add(episode_return)
         return True
+
+    def _returns_of_ended_episodes(self) -> list[float]:
+        """As SB3's Monitor reports them, without those that began among the random actions of the first steps."""
+        episodes = [info["episode"] for info in self.locals["infos"] if "episode" in info]
+        steps_by_tree = (self.num_timesteps - self.locals["learning_starts"]) / self.training_env.num_envs
+        return [float(episode["r"]) for episode in episodes if episode["l"] <= steps_by_tree]
 
     @torch.no_grad()
     def _on_rollout_end(self) -> None:
@@ -97,8 +116,12 @@ class AlphaCallback(BaseCallback):
         self.logger.record("tree/alpha", policy.tree.alpha)
         self.logger.record("tree/leaves_in_use", self._leaves)
         self.logger.record("tree/agreement", self._agreement)
+        if self._guard is not None:
+            self.logger.record("tree/rollbacks", self._guard.rollbacks)
 
     def _on_training_end(self) -> None:
         self._update_alpha()
+        if self._guard is not None:
+            self._guard.finish()
         set_annealing(self._policy, False)
         normalization.note_end(self.model)

@@ -33,7 +33,7 @@ class MixturePolicy(TreePolicyBase):
     action_net: Any  # a Head
     _alpha_range = (1.0, 10.0)  # a mixture nears its hard tree sooner than a blend, and sharper splits stop learning
     _rates = RateFactors(splits=10.0, leaf_constants=30.0, leaf_slopes=10.0)
-    _tuning = Tuning(_rates, warmup=4096, ramp=100_000)
+    _tuning = Tuning(RateFactors(splits=3.0, leaf_constants=10.0, leaf_slopes=3.0), warmup=4096, ramp=100_000)
 
     if TYPE_CHECKING:  # SB3's policy sets these
         features_dim: int

@@ -10,7 +10,8 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
-from raddt_integrations.sb3 import AlphaCallback, FrozenPolicy, freeze_policy, spaces
+from raddt_integrations.sb3 import AlphaCallback, FrozenPolicy, TreeSACPolicy, freeze_policy, spaces
+from raddt_integrations.sb3.guard import ReturnGuard
 from raddt_integrations.sb3.shaped_tree import ShapedTree
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 from stable_baselines3.common.evaluation import evaluate_policy
@@ -111,7 +112,8 @@ def test_init_is_held_exactly_and_then_moves_within_its_shape(algorithm, action_
     held = freeze_policy(model).tree
 
     model.save(tmp_path / "model")
-    model = algorithm.load(tmp_path / "model", env).learn(128, AlphaCallback())
+    with pytest.warns(UserWarning, match="AlphaCallback"):  # whose guard might undo the steps
+        model = algorithm.load(tmp_path / "model", env).learn(128)
     tuned = freeze_policy(model).tree
     assert (tuned.left.tolist(), tuned.right.tolist()) == (init.left.tolist(), init.right.tolist())
     assert (tuned.feature_names, tuned.feature_levels) == (init.feature_names, init.feature_levels)
@@ -158,7 +160,7 @@ def test_a_discrete_policy_mostly_acts_as_its_tree_and_keeps_its_second_choices(
     assert_array_equal(*np.argsort(values))
 
 
-@pytest.mark.parametrize(("algorithm", "steps", "scale"), [(PPO, 1000, 30), (SAC, 900, 80), (TD3, 1100, 200)])
+@pytest.mark.parametrize(("algorithm", "steps", "scale"), [(PPO, 1000, 90), (SAC, 900, 80), (TD3, 1100, 200)])
 def test_a_mediocre_tree_improves(algorithm, steps, scale):
     leaves = [[0.5, 0], [0.5, 0]]  # 0 and 1 are best
     init = FrozenTree.from_arrays([[1, 0]], [1030], leaves, output_map=spaces.output_map(BOX))
@@ -167,6 +169,43 @@ def test_a_mediocre_tree_improves(algorithm, steps, scale):
     model = model_for(algorithm, env, options, init=init, critic_warmup=50, tree_lr_scale=scale, net_arch=[32, 32])
     model.learn(steps, AlphaCallback())
     assert evaluate_policy(freeze_policy(model), env, 20)[0] > -3  # the best constant gets -3.5, and it starts from -5
+
+
+@pytest.mark.parametrize(
+    ("windows", "kept"),
+    [([10], 1), ([10, 0], 0), ([0, 10], 0), ([20, 30, 0], 1), ([20, 20], 2)],
+    ids=["level", "fall", "misled before", "gain and fall", "gain"],
+)
+def test_the_guard_ends_on_a_tree_that_the_returns_vouch_for(windows, kept):
+    init = FrozenTree.from_arrays(np.zeros((0, 2)), [], [[0, 0]], output_map=spaces.output_map(BOX))
+    model = model_for(TD3, environment(action_space=BOX), init=init, critic_warmup=0)
+    head = model.actor.head
+    guard = ReturnGuard(head)
+    for episode_return in (9, 11):
+        guard.add(episode_return)
+    for number, mean in enumerate(windows, 1):
+        head.ticks += 200
+        head.tree.leaf_bias.data.fill_(number)
+        for offset in range(-2, 3):
+            guard.add(mean + offset)
+    guard.finish()
+    assert freeze_policy(model).tree.leaf_bias[0, 0] == kept
+    if 0 in windows:
+        assert (head.pace(), model.actor_target.head.tree.leaf_bias[0, 0]) == (0, kept)
+
+
+def test_an_off_policy_update_that_ruins_the_tree_is_undone():
+    class Misled(SAC):
+        def train(self, **_):
+            self.actor.head.ticks += 5
+            self.policy.tree.leaf_bias.data += 0.1 * (self.actor.head.pace() > 0)
+
+    init = FrozenTree.from_arrays([[1, 0]], [1030], [[0, 0], [1, 0]], output_map=spaces.output_map(BOX))
+    options = {"init": init, "critic_warmup": 125, "net_arch": [4]}
+    model = Misled(TreeSACPolicy, environment(action_space=BOX), buffer_size=500, seed=0, policy_kwargs=options)
+    model.learn(400, AlphaCallback())
+    assert model.logger.name_to_value["tree/rollbacks"] > 0
+    assert_array_equal(freeze_policy(model).tree.leaf_bias, init.leaf_bias)
 
 
 @pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the zip holds bytecode of Python 3.11")
