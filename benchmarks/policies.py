@@ -25,7 +25,6 @@ class Task(NamedTuple):
     settings: dict
     tree: dict
     seeds: int = 3
-    distilled: dict | None = None
     normalize: bool = False
     keep_best: bool = False  # by 10 validation episodes, 40 times in the run
 
@@ -52,19 +51,16 @@ ZOO_DQN = {  # RL Baselines3 Zoo's for CartPole, with SB3's default network
 TASKS = {
     "cartpole": Task("CartPole-v1", PPO, 100_000, QUICK_PPO, {"depth": 2}),
     "acrobot": Task("Acrobot-v1", PPO, 200_000, QUICK_PPO, {"depth": 2}),
-    "pendulum": Task("Pendulum-v1", SAC, 20_000, {"learning_rate": 1e-3}, {"depth": 3}, distilled={"depth": 3}),
+    "pendulum": Task("Pendulum-v1", SAC, 20_000, {"learning_rate": 1e-3}, {"depth": 3}),
     "lander": Task(
         "LunarLander-v3",
         PPO,
         500_000,
         LANDER_PPO,
         {"depth": 3, "leaves": "linear"},
-        distilled={"depth": 4, "leaves": "linear"},
         normalize=True,
     ),
-    "lander-continuous": Task(
-        "LunarLanderContinuous-v3", PPO, 1_000_000, CALM_PPO, {"depth": 3}, distilled={"depth": 4}, normalize=True
-    ),
+    "lander-continuous": Task("LunarLanderContinuous-v3", PPO, 1_000_000, CALM_PPO, {"depth": 3}, normalize=True),
     "a2c": Task("CartPole-v1", A2C, 100_000, {"gamma": 0.99}, {"depth": 2}, normalize=True),
     "dqn": Task("CartPole-v1", DQN, 50_000, ZOO_DQN, {"depth": 2}, keep_best=True),
     "td3": Task(
@@ -138,16 +134,9 @@ def describe(policy, task):
     }
 
 
-def teacher_path(name, seed):
-    return ROOT / f"benchmarks/results/{name}-{seed}"
-
-
 def mlp(name, seed):
     task = TASKS[name]
     model, result = train(task, "MlpPolicy", seed)
-    model.save(teacher_path(name, seed))
-    if task.normalize:
-        model.get_vec_normalize_env().save(teacher_path(name, seed).with_suffix(".pkl"))
     return result | {"return": mean_return(model, task, model.get_vec_normalize_env()), "us": microseconds(model, task)}
 
 
@@ -162,25 +151,17 @@ def direct(name, seed):
     return result | describe(sb3.freeze_policy(model), task)
 
 
-def distilled(name, seed):
-    from raddt_integrations import sb3
-
-    task, path = TASKS[name], teacher_path(name, seed)
-    env = environments(task, 8, seed)
-    env = VecNormalize.load(path.with_suffix(".pkl"), env) if task.normalize else env
-    options = {"seed": seed, "progress": False, "clock": time.process_time}
-    policy, seconds = timed(sb3.distill_policy, task.algorithm.load(path), env, **options, **task.distilled)
-    return {"seconds": seconds} | describe(policy, task)
-
-
 def measure(name, how):
     return [
         remembered(("policy", name, how.__name__, seed), partial(how, name, seed)) for seed in range(TASKS[name].seeds)
     ]
 
 
-def table_row(name, how, options):
-    task, theirs, ours = TASKS[name], measure(name, mlp), measure(name, how)  # the MLP first: it is the teacher
+def table_row(name):
+    task = TASKS[name]
+    options = task.tree
+    theirs = measure(name, mlp)
+    ours = measure(name, direct)
 
     def median(runs, key):
         return np.median([run[key] for run in runs])
@@ -188,8 +169,8 @@ def table_row(name, how, options):
     def returns(runs):
         return f"{median(runs, 'return'):.1f}" + f" ({min(run['return'] for run in runs):.1f})" * (len(runs) > 1)
 
-    method = f"{task.algorithm.__name__}, {task.steps:,} steps" if how is direct else "distilled"
-    seconds = f"{median(ours, 'seconds'):.0f}" + f" ({median(theirs, 'seconds'):.0f})" * (how is direct)
+    method = f"{task.algorithm.__name__}, {task.steps:,} steps"
+    seconds = f"{median(ours, 'seconds'):.0f} ({median(theirs, 'seconds'):.0f})"
     sizes = (f"{median(ours, key):.0f}" for key in ("leaves", "weights"))
     depth = f"{options['depth']}" + ", linear" * (options.get("leaves") == "linear")
     return [
@@ -219,18 +200,14 @@ def plot_curves(names):
 
 
 def main():
-    cases = {name: (name, direct, task.tree) for name, task in TASKS.items()}
-    cases |= {f"{name}-distilled": (name, distilled, task.distilled) for name, task in TASKS.items() if task.distilled}
     arguments = parser(__doc__, data=False)
-    arguments.add_argument("--only", nargs="+", choices=cases, default=list(cases))
-    chosen = [cases[name] for name in arguments.parse_args().only]
+    arguments.add_argument("--only", nargs="+", choices=TASKS, default=list(TASKS))
+    chosen = arguments.parse_args().only
     use_one_thread()
     warnings.filterwarnings("ignore", category=DeprecationWarning)
     header = ["task", "how", "depth", "frozen tree", "MLP", "leaves", "weights", "seconds (MLP)", "`predict`, µs (MLP)"]
-    publish("policies", markdown(header, [table_row(*case) for case in chosen]))
-    if curves := [
-        name for name, how, _ in chosen if how is direct and TASKS[name].seeds > 1 and name not in ("a2c", "dqn")
-    ]:
+    publish("policies", markdown(header, [table_row(name) for name in chosen]))
+    if curves := [name for name in chosen if TASKS[name].seeds > 1 and name not in ("a2c", "dqn")]:
         plot_curves(curves)
 
 

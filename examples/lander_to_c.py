@@ -22,13 +22,13 @@ FEATURES = ["x", "height", "x speed", "climb", "tilt", "spin", "left leg", "righ
 ACTIONS = ["coast", "left engine", "main engine", "right engine"]
 
 
-def main(folder, steps=400_000, rounds=12, episodes=20):
+def main(folder, steps=400_000, effort=1, episodes=20):
     # Given the id alone, SB3 turns rendering on, and the lander then slows as its exhaust particles pile up.
     env = VecNormalize(make_vec_env(lambda: gym.make("LunarLander-v3"), 16, seed=0), gamma=0.995)
     settings = {"n_steps": 256, "batch_size": 512, "gamma": 0.995, "gae_lambda": 0.98}
     teacher = PPO("MlpPolicy", env, learning_rate=lambda left: 1e-3 * left, seed=0, **settings).learn(steps)
     names = {"feature_names": FEATURES, "action_names": ACTIONS}
-    tree = distill_policy(teacher, env, depth=4, seed=0, leaves="linear", rounds=rounds, **names).tree
+    tree = distill_policy(teacher, env, depth=4, seed=0, leaves="linear", effort=effort, **names).tree
 
     folder.mkdir(parents=True, exist_ok=True)
     plot_tree(tree, max_depth=3).figure.savefig(folder / "lander.png")

@@ -80,10 +80,22 @@ def test_nonlinear_mpc(capsys):
     assert re.search(r"diverged +0 %", capsys.readouterr().out)
 
 
+@pytest.mark.filterwarnings("ignore:the tree falls well short")
 def test_lander_to_c(tmp_path, capsys):
-    runpy.run_path(str(ROOT / "examples/lander_to_c.py"))["main"](tmp_path, steps=1, rounds=1, episodes=1)
+    runpy.run_path(str(ROOT / "examples/lander_to_c.py"))["main"](tmp_path, steps=1, effort=0.001, episodes=1)
     assert re.search(r"mean return -?\d+", capsys.readouterr().out)
     assert (tmp_path / "lander.png").exists()
+
+
+@pytest.mark.filterwarnings("ignore:the tree falls well short")
+def test_small_landers(tmp_path, capsys):
+    runpy.run_path(str(ROOT / "examples/lander_rules.py"))["main"](effort=0.005)
+    out = capsys.readouterr().out
+    assert "action = main engine" in out
+    assert len(out.splitlines()) <= 25
+    example = runpy.run_path(str(ROOT / "examples/return_against_size.py"))
+    example["main"](tmp_path / "sizes.png", sizes=[(2, 1)], effort=0.002)
+    assert (tmp_path / "sizes.png").stat().st_size > 10_000
 
 
 def test_text_head(tmp_path, capsys):

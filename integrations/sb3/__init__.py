@@ -7,7 +7,10 @@ if find_spec("stable_baselines3") is None:
 
 from . import former_names  # noqa: F401
 from .callback import AlphaCallback
-from .distillation import distill_policy
+from .distill.cloning import clone_policy
+from .distill.distillation import distill_policy
+from .distill.polishing import polish_policy
+from .distill.report import PolicyReport
 from .freezing import freeze_policy
 from .frozen_policy import FrozenPolicy
 from .off_policy import TreeDQNPolicy, TreeSACPolicy, TreeTD3Policy
@@ -16,10 +19,13 @@ from .on_policy import TreePolicy
 __all__ = [
     "AlphaCallback",
     "FrozenPolicy",
+    "PolicyReport",
     "TreeDQNPolicy",
     "TreePolicy",
     "TreeSACPolicy",
     "TreeTD3Policy",
+    "clone_policy",
     "distill_policy",
     "freeze_policy",
+    "polish_policy",
 ]

@@ -11,10 +11,10 @@ from stable_baselines3.common.vec_env import VecNormalize
 from raddt_layer import FrozenTree, checks
 
 from . import normalization, spaces
+from .arena import Arena, new_seeds, visited_states
 from .base import TreePolicyBase, initial_tree, refuse_init, takes_masks, tree_extractor, uncompiled
 from .frozen_policy import FrozenPolicy, merge_equal_leaves, named
 from .observation_names import FeatureNames
-from .rollouts import play, raw_env
 
 
 def freeze_policy(
@@ -58,8 +58,10 @@ def freeze_policy(
         tree = tree.replace(feature_levels=init.feature_levels or tree.feature_levels)
 
     if prune_on is not None:
+        arena = Arena(prune_on)
+        arena.masked = takes_masks(policy) and arena.has_masks
         unpruned = FrozenPolicy(tree, observation_space, action_space)
-        tree = _without_unvisited_leaves(unpruned, prune_on, n_episodes, seed)
+        tree = _without_unvisited_leaves(unpruned, arena, n_episodes, seed)
     return FrozenPolicy(merge_equal_leaves(tree, masked=takes_masks(policy)), observation_space, action_space)
 
 
@@ -79,10 +81,11 @@ def _freezable_policy(model: Any) -> TreePolicyBase:
     return policy
 
 
-def _without_unvisited_leaves(policy: FrozenPolicy, env: Any, n_episodes: int, seed: int) -> FrozenTree:
+def _without_unvisited_leaves(policy: FrozenPolicy, arena: Arena, n_episodes: int, seed: int) -> FrozenTree:
     """The policy's tree with only the leaves that it reaches in these episodes, and with their shares of the visits."""
     n_episodes = checks.integer("n_episodes", n_episodes, 1)
-    _, observations = play(lambda batch: policy.predict(batch)[0], raw_env(env), n_episodes, seed)
+    seeds = new_seeds(np.random.default_rng(seed), n_episodes)
+    episodes = arena.play([policy] * n_episodes, seeds, recorded=True)
     tree = policy.tree
-    visits = np.bincount(tree.leaf_index(policy.features(observations)), minlength=tree.n_leaves)
+    visits = np.bincount(tree.leaf_index(visited_states(policy, episodes)), minlength=tree.n_leaves)
     return tree.replace(leaf_share=visits / visits.sum()).prune(np.flatnonzero(visits == 0))

@@ -25,7 +25,7 @@ class FrozenPolicy:
     default names, a Dict's keys are put in their order.
 
     Attributes:
-        report: how well the policy did, from the function that made it; None if that played no episodes.
+        report: a `PolicyReport` if the policy was distilled, polished or cloned, and else None.
     """
 
     report: Any = None
@@ -86,6 +86,11 @@ class FrozenPolicy:
 
     def __repr__(self) -> str:
         return f"FrozenPolicy({self.tree!r})"
+
+
+def with_tree(policy: FrozenPolicy, tree: FrozenTree) -> FrozenPolicy:
+    """A policy for the same spaces, with another tree and no report."""
+    return FrozenPolicy(tree, policy.observation_space, policy.action_space)
 
 
 def _checked_masks(action_masks: Any, n_rows: int, groups: tuple[int, ...]) -> np.ndarray:

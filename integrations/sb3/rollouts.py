@@ -1,14 +1,10 @@
-"""Running a policy for whole episodes."""
+"""Environments without their normalisation, and batches of their observations."""
 
-import math
-from collections.abc import Callable
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize, unwrap_vec_normalize
-
-MAX_EPISODE_STEPS = 10_000  # for environments without a time limit
 
 
 def raw_env(env: Any) -> VecEnv:
@@ -31,41 +27,19 @@ def join(batches: list[Any]) -> Any:
     return np.concatenate(batches)
 
 
+def stack(observations: list[Any]) -> Any:
+    """A batch from single observations, which are arrays or numbers, or dicts or tuples of those."""
+    first = observations[0]
+    if isinstance(first, dict):
+        return {key: np.array([observation[key] for observation in observations]) for key in first}
+    if isinstance(first, tuple):
+        return tuple(np.array(part) for part in zip(*observations, strict=True))
+    return np.array(observations)
+
+
 def take(batch: Any, rows: Any) -> Any:
     if isinstance(batch, dict):
         return {key: values[rows] for key, values in batch.items()}
+    if isinstance(batch, tuple):
+        return tuple(values[rows] for values in batch)
     return batch[rows]
-
-
-def play(
-    act: Callable[[Any], np.ndarray],
-    env: VecEnv,
-    n_episodes: int,
-    seed: int,
-    after_step: Callable[[np.ndarray, np.ndarray], None] | None = None,
-) -> tuple[np.ndarray, Any]:
-    """The returns of at least `n_episodes` episodes, and their observations.
-
-    Each environment plays equally many, or short episodes would count too often. A run whose episodes do not end is
-    stopped after MAX_EPISODE_STEPS for each, and gives the returns so far. `after_step` is told which environments'
-    observations were kept, and whose episodes ended.
-    """
-    quota = math.ceil(n_episodes / env.num_envs)
-    env.seed(int(seed) if isinstance(seed, np.integer) else seed)  # gymnasium refuses NumPy's
-    observation = env.reset()
-    observations: list[Any] = []
-    envs = np.arange(env.num_envs)
-    n_finished = np.zeros(env.num_envs, int)
-    returns = np.zeros((env.num_envs, quota + 1))  # the last column takes the rewards of those that wait for the rest
-    for _ in range(quota * MAX_EPISODE_STEPS):
-        playing = n_finished < quota
-        if not playing.any():
-            break
-        observations.append(take(observation, playing))
-        observation, rewards, ended, _infos = env.step(act(observation))
-        if after_step is not None:
-            after_step(playing, ended)
-        returns[envs, n_finished] += rewards
-        n_finished += ended & playing
-    begun = np.arange(quota) <= n_finished[:, None]
-    return returns[:, :quota][begun], join(observations)

@@ -121,7 +121,7 @@ def in_order_of(names: Sequence[str] | None, space: Any) -> Any:
 
 def flatten(space_parts: dict[Any, Any], observation: Any) -> tuple[np.ndarray, bool]:
     """(rows, features) as SB3's default extractors give them, and whether the observation was a batch."""
-    _check_container(space_parts, observation)
+    check_container(space_parts, observation)
     columns = []
     batched = False
     for key, part in space_parts.items():
@@ -138,7 +138,7 @@ def flatten(space_parts: dict[Any, Any], observation: Any) -> tuple[np.ndarray, 
     return np.concatenate(columns, axis=1), batched
 
 
-def _check_container(space_parts: dict[Any, Any], observation: Any) -> None:
+def check_container(space_parts: dict[Any, Any], observation: Any) -> None:
     """The observation of a Dict space is a dict, and that of a Tuple space a tuple. So is a batch of them."""
     if isinstance(observation, tuple) and observation and isinstance(observation[-1], dict):
         raise ValueError("observation must not be the pair (observation, info) that a gymnasium reset returns")
@@ -177,6 +177,13 @@ def options(mapping: OutputMap) -> list[np.ndarray]:
     """For each entry of a discrete action, the numbers that it can be."""
     groups = zip(mapping.groups or (), mapping.offsets or (), strict=True)
     return [offset + np.arange(size) for size, offset in groups]
+
+
+def are_options(space: spaces.Space[Any], actions: np.ndarray) -> np.ndarray:
+    """(rows,): whether each of these discrete actions lies in its space."""
+    mapping = output_map(space)
+    chosen = actions.reshape(len(actions), -1) - np.array(mapping.offsets)
+    return ((chosen >= 0) & (chosen < np.array(mapping.groups)) & (chosen % 1 == 0)).all(axis=1)
 
 
 def n_values(mapping: OutputMap) -> int:

@@ -245,7 +245,7 @@ class FrozenTree:
 
     @classmethod
     def from_dict(cls, document: dict[str, Any]) -> "FrozenTree":
-        """The inverse of `to_dict`. Pickles call it too."""
+        """The inverse of `to_dict`. The first release's pickles call it too."""
         tree = cls(**decode(document))
         levels = tree._version_1_levels() if document["version"] == 1 else None
         return tree if levels is None else tree.replace(feature_levels=levels)
@@ -266,7 +266,7 @@ class FrozenTree:
             raise ValueError(f"cannot load a tree from {os.fspath(path)!r}: {error}") from None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self).from_dict, (self.to_dict(),)
+        return _unpickle, (self.to_dict(),)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, FrozenTree) and self.to_dict() == other.to_dict()
@@ -295,6 +295,11 @@ class FrozenTree:
         from ..export.tree_plot import tree_png
 
         return tree_png(self) if find_spec("matplotlib") else None
+
+
+def _unpickle(document: dict[str, Any]) -> FrozenTree:
+    """Pickles name this function. Of a method, cloudpickle would store the code, which ties it to one Python."""
+    return FrozenTree.from_dict(document)
 
 
 @cache

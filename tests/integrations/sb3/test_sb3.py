@@ -18,7 +18,7 @@ from raddt_integrations.sb3 import (
     distill_policy,
     freeze_policy,
 )
-from raddt_integrations.sb3.rollouts import play, raw_env
+from raddt_integrations.sb3.rollouts import join, raw_env
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
@@ -84,7 +84,12 @@ def model_for(algorithm, env, settings=None, **policy_kwargs):
 
 
 def observations(env):
-    return play(lambda _: np.array([env.action_space.sample() for _ in range(4)]), raw_env(env), 8, 1)[1]
+    env = raw_env(env)
+    env.seed(1)
+    batches = [env.reset()]
+    for _ in range(19):
+        batches.append(env.step(np.array([env.action_space.sample() for _ in range(4)]))[0])
+    return join(batches)
 
 
 @pytest.mark.parametrize(("algorithm", "observation_space", "action_space"), CASES)
@@ -235,6 +240,7 @@ def test_distilling_a_function_and_fine_tuning_it():
         2,
         0,
         rounds=3,
+        n_episodes=16,
         max_features_per_split=1,
         progress=False,
         feature_names=["p", "q"],
@@ -266,7 +272,7 @@ def test_distilling_a_normalised_mlp(algorithm, action_space):
     teacher = algorithm("MlpPolicy", env, seed=0, policy_kwargs={"net_arch": [8]}, **ALGORITHMS[algorithm][1]).learn(
         128
     )
-    frozen, raw = distill_policy(teacher, env, 4, 0, rounds=1, n_episodes=100, progress=False), observations(env)
+    frozen, raw = distill_policy(teacher, env, 4, 0, rounds=1, n_episodes=100, polish=False), observations(env)
     expected = teacher.predict(env.normalize_obs(raw), deterministic=True)[0]
     assert np.abs(frozen.predict(raw)[0] - expected).mean() < 0.15 * expected.std(axis=0).max() + 1e-6
 

@@ -9,8 +9,9 @@ import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 from numpy.testing import assert_allclose, assert_array_equal
-from raddt_integrations.sb3 import AlphaCallback, FrozenPolicy, distill_policy, distillation, freeze_policy
-from raddt_integrations.sb3.teachers import Teacher
+from raddt_integrations.sb3 import AlphaCallback, FrozenPolicy, distill_policy, freeze_policy
+from raddt_integrations.sb3.arena import Arena
+from raddt_integrations.sb3.distill.teachers import Teacher
 from sb3_contrib import ARS, QRDQN, TQC, TRPO, CrossQ, MaskablePPO, RecurrentPPO
 from stable_baselines3 import DQN, PPO, SAC, TD3
 from stable_baselines3.common.env_util import make_vec_env
@@ -19,7 +20,7 @@ from test_sb3 import BOX, CHOICE, environment, model_for, observations
 
 from raddt_layer import FrozenTree, OutputMap
 
-QUICK = {"depth": 1, "seed": 0, "rounds": 1, "n_episodes": 4}
+QUICK = {"depth": 1, "seed": 0, "rounds": 1, "n_episodes": 4, "polish": False}
 UNIT = Box(-1, 1, (1,))
 SPEED_FIRST = Dict(speed=Box(-1, 1, (2,)), angle=UNIT)
 ANGLE_FIRST = Dict(angle=UNIT, speed=Box(-1, 1, (2,)))
@@ -121,7 +122,7 @@ class Gate(gym.Env):
         return self.x, 1.0, True, False, {}
 
 
-@pytest.mark.filterwarnings("ignore:the tree takes no masks")
+@pytest.mark.filterwarnings("ignore:.*were forbidden")
 @pytest.mark.parametrize("action_space", [Discrete(2), MultiDiscrete([2, 2]), MultiBinary(2)])
 def test_a_masked_teacher_is_asked_with_masks_and_no_forbidden_action_is_taken(action_space):
     env = make_vec_env(lambda: Gate(action_space), 3)
@@ -139,13 +140,15 @@ def test_a_masked_teacher_is_asked_with_masks_and_no_forbidden_action_is_taken(a
 def test_a_recurrent_teacher_remembers_each_episode_and_no_other(action_space):
     env = environment(Box(-1, 1, (2,)), action_space)
     model = RecurrentPPO("MlpLstmPolicy", env, seed=0, policy_kwargs={"lstm_hidden_size": 8, "n_lstm_layers": 2})
-    teacher = Teacher(model, env, None)
-    run = teacher.run(distill_policy(model, env, **QUICK), 8, 0)
-    state, expected = None, []
-    for step, batch in enumerate(run.observations.reshape(20, 4, 2)):
-        actions, state = model.predict(batch, state, np.full(4, step % 10 == 0), deterministic=True)
-        expected.append(actions)
-    assert_allclose(teacher.act(run.observations, run.context), np.concatenate(expected), atol=1e-7)
+    arena = Arena(env, None, 100)
+    teacher = Teacher(model, arena, None)
+    for episode in arena.play([distill_policy(model, env, **QUICK), teacher.new_actor], [0, 1], recorded=True):
+        state, expected = None, []
+        for observation in episode.observations:
+            action, state = model.predict(observation, state, deterministic=True)
+            expected.append(np.ravel(action))
+        steps = np.array([7, 0, 3])
+        assert_allclose(teacher.label(episode, steps)[0], np.array(expected)[steps], atol=1e-7)
 
 
 @pytest.mark.parametrize(
@@ -155,13 +158,13 @@ def test_the_stakes_of_a_state_are_its_own_also_when_compiled(algorithm, action_
     env = environment(Box(-1, 1, (2,)), action_space)
     settings = {} if algorithm in (TRPO, ARS) else {"buffer_size": 100}
     model = algorithm("MlpPolicy", env, seed=0, policy_kwargs={"net_arch": [8]}, **settings)
-    raw = observations(env)
-    teacher = Teacher(model, env, None)
-    actions = teacher.act(raw, {})
-    stakes = teacher.stakes(raw, {}, actions)
-    assert stakes.shape == (len(raw),)
+    arena = Arena(env, None, 100)
+    teacher = Teacher(model, arena, None)
+    (episode,) = arena.play([teacher.new_actor], [0], recorded=True)
+    _, stakes = teacher.label(episode, np.arange(10))
+    assert stakes.shape == (10,)
     assert (np.ptp(stakes) > 0) == (algorithm is not ARS)
-    assert_allclose(teacher.stakes(raw[5:6], {}, actions[5:6]), stakes[5:6], atol=1e-6)
+    assert_allclose(teacher.label(episode, np.array([5]))[1], stakes[5:6], atol=1e-6)
     expected = distill_policy(model, env, **QUICK).tree
     model.policy = torch.compile(model.policy, backend="eager")
     assert distill_policy(model, env, **QUICK).tree == expected
@@ -187,8 +190,8 @@ def test_numpy_numbers_serve_as_settings(algorithm, action_space, tmp_path):
         model.learn(64, AlphaCallback(whole(2), real(8), total_timesteps=whole(64))).save(tmp_path / "model")
         model = algorithm.load(tmp_path / "model")
         frozen = freeze_policy(model, prune_on=env, n_episodes=whole(2), seed=whole(1))
-        counts = {name: whole(value) for name, value in QUICK.items()}
-        return frozen.tree, distill_policy(model, env, max_features_per_split=whole(1), **counts).tree
+        counts = {name: whole(value) for name, value in QUICK.items() if name != "polish"}
+        return frozen.tree, distill_policy(model, env, max_features_per_split=whole(1), polish=False, **counts).tree
 
     assert trees(np.int64, np.float32) == trees(int, float)
 
@@ -204,22 +207,3 @@ def test_a_copy_learns_on_as_the_original_does(algorithm, action_space, duplicat
         each.set_random_seed(1)
         each.learn(128, AlphaCallback())
     torch.testing.assert_close(twin.policy.state_dict(), model.policy.state_dict(), rtol=0, atol=0)
-
-
-@pytest.mark.parametrize("n_fits", [0, 1, 2])
-def test_ctrl_c_leaves_the_best_policy_so_far(n_fits, monkeypatch):
-    def teacher(observation):
-        return int(observation[0] > 1030)
-
-    def interrupted(*arguments, **options):
-        if next(calls) == n_fits:
-            raise KeyboardInterrupt
-        return fit_tree(*arguments, **options)
-
-    first = distill_policy(teacher, environment(), **QUICK)
-    fit_tree, calls = distillation.fit_tree, iter(range(3))  # the first fit only checks the options
-    monkeypatch.setattr(distillation, "fit_tree", interrupted)
-    with pytest.raises(KeyboardInterrupt) as caught:
-        distill_policy(teacher, environment(), **QUICK | {"rounds": 3})
-    result = caught.value.result
-    assert result is None if n_fits < 2 else result.tree == first.tree

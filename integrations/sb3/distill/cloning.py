@@ -1,0 +1,133 @@
+"""`clone_policy`: a tree from a log of observations and actions."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box
+
+from raddt_layer import checks
+
+from .. import spaces
+from ..frozen_policy import FrozenPolicy
+from ..observation_names import FeatureNames
+from ..rollouts import stack
+from .imitation import Examples, Imitator
+from .report import report_of
+
+_FITS_WITH_BOUNDS = 6  # each learns from the one before how far past a bound to aim
+_ROUNDING = 1e-6  # relative: a bound that went through float32 or a text file still counts as that bound
+
+
+def clone_policy(
+    observations: Any,
+    actions: Any,
+    observation_space: Any,
+    action_space: Any,
+    depth: int | None = None,
+    seed: int | None = None,
+    *,
+    max_leaf_nodes: int | None = None,
+    max_features_per_split: int | None = None,
+    max_features_per_leaf: int | None = None,
+    effort: float = 1,
+    leaves: str | None = None,
+    feature_names: FeatureNames | None = None,
+    action_names: Sequence[str] | None = None,
+    n_jobs: int | None = None,
+) -> FrozenPolicy:
+    """A tree that takes the logged actions. It needs no teacher and no environment, so its return is not measured.
+
+    Its actions always lie within the bounds. A logged action at a bound counts as "this much or more".
+
+    Args:
+        observations: a list with one for each step, or a batch: an array, a DataFrame whose columns name the entries,
+            or a dict or tuple of arrays for a Dict or Tuple space.
+        actions: one for each observation.
+        effort: trades time for a closer fit.
+
+    The other arguments are those of `distill_policy`.
+
+    Raises:
+        KeyboardInterrupt: on Ctrl-C, with the best `FrozenPolicy` so far as `result`, or None before the first.
+    """
+    policy = None
+    try:
+        effort = checks.positive("effort", effort)
+        features = _logged_features(observations, observation_space)
+        taken = _logged_actions(actions, action_space)
+        if len(features) != len(taken):
+            raise ValueError(
+                f"actions must have one row for each of the {len(features):,} observations, got {len(taken):,}"
+            )
+        imitator = Imitator(
+            observation_space=observation_space,
+            action_space=action_space,
+            depth=depth,
+            leaves=leaves,
+            max_leaf_nodes=max_leaf_nodes,
+            max_features_per_split=max_features_per_split,
+            max_features_per_leaf=max_features_per_leaf,
+            feature_names=checks.column_names(observations) if feature_names is None else feature_names,
+            action_names=action_names,
+            n_jobs=1 if n_jobs is None else n_jobs,
+        )
+        examples = Examples(features, taken, np.ones(len(taken)))
+        rng = np.random.default_rng(seed)
+        n_fits = _FITS_WITH_BOUNDS if isinstance(action_space, Box) else 1
+        for _ in range(n_fits):
+            policy = imitator.imitate(examples, policy, effort / n_fits, rng)
+            policy.report = report_of(policy)
+    except KeyboardInterrupt as interrupt:
+        interrupt.result = policy  # type: ignore[attr-defined]
+        raise
+    assert policy is not None
+    return policy
+
+
+def _logged_features(observations: Any, space: Any) -> np.ndarray:
+    """(rows, features)."""
+    parts = spaces.parts(space)
+    if None in parts:
+        batch: Any = _as_rows("observations", observations, space)
+    else:
+        if isinstance(observations, list) and observations and isinstance(observations[0], Mapping | tuple):
+            observations = stack(observations)
+        spaces.check_container(parts, observations)
+        arrays = {key: _as_rows(f"observations[{key!r}]", observations[key], part) for key, part in parts.items()}
+        batch = tuple(arrays.values()) if isinstance(observations, tuple) else arrays
+    return spaces.flatten(parts, batch)[0]
+
+
+def _logged_actions(actions: Any, space: Any) -> np.ndarray:
+    """(rows, entries)."""
+    mapping = spaces.output_map(space)
+    rows = _as_rows("actions", actions, space)
+    entries = rows.reshape(len(rows), -1)
+    if mapping.groups:
+        is_inside = spaces.are_options(space, entries)
+    else:
+        is_inside = np.isclose(mapping(entries), entries, rtol=_ROUNDING, atol=0).all(axis=1)
+    if not is_inside.all():
+        row = int(is_inside.argmin())
+        raise ValueError(
+            f"actions must lie in {space}, got {rows[row].tolist()} in row {row}, and {np.sum(~is_inside):,} such "
+            "rows in all: log the actions that the environment received, after any clipping or scaling"
+        )
+    return entries if mapping.groups else mapping(entries)
+
+
+def _as_rows(name: str, value: Any, space: Any) -> np.ndarray:
+    """(rows, *space.shape) of finite numbers. A row may also come flattened, or as a bare number."""
+    if isinstance(value, list | tuple):
+        sizes = [np.size(row) for row in value]
+        if len(set(sizes)) > 1:
+            row = next(row for row, size in enumerate(sizes) if size != sizes[0])
+            raise ValueError(
+                f"{name} must have rows of one length, got {sizes[0]} in row 0 and {sizes[row]} in row {row}"
+            )
+    array = checks.floats(name, value)
+    n_entries = int(np.prod(space.shape))
+    if array.ndim == 0 or len(array) == 0 or array[0].size != n_entries:
+        raise ValueError(f"{name} must have at least one row, each of shape {space.shape}, got shape {array.shape}")
+    return checks.finite(name, array.reshape(len(array), n_entries)).reshape(len(array), *space.shape)

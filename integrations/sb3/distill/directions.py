@@ -1,0 +1,167 @@
+"""The directions in which a search may move a tree's numbers.
+
+They are scaled on the states that the policy visits, so that a random step of size 1 changes a leaf's value by about
+its usual spread, and a split's margin by about its spread, whatever the units and however the features correlate.
+Zero weights stay zero, and levels that share a weight go on sharing it, so the rules keep their form.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from raddt_layer import FrozenTree
+
+_PRIOR_ROWS = 30  # a node's covariance is pulled toward the spread of all states, with the weight of so many
+_RIDGE = 0.05  # added to the correlations' eigenvalues: a direction with hardly any spread gets no huge step
+_LEAST_SPREAD = 0.1  # of a bounded action, as a share of half its range, so that a constant action can still move
+
+
+class _Block(NamedTuple):
+    """The directions of one affine map `weights @ x + bias`: a split's margin, or one value of a leaf."""
+
+    place: tuple[int, ...]  # (split,) or (leaf, value)
+    features: np.ndarray  # as in `_Terms`
+    weights: np.ndarray  # (directions, terms)
+    biases: np.ndarray  # (directions,)
+
+
+class _Terms(NamedTuple):
+    """The terms of an affine map, on the states that reach it."""
+
+    features: np.ndarray  # (terms, features): 1 for each feature of the term
+    mean: np.ndarray  # (terms,)
+    covariance: np.ndarray  # (terms, terms)
+    whitening: np.ndarray  # (terms, terms): each column is a mix of the terms with a spread of about 1
+
+
+class Directions:
+    """For a tree, and the `states` (rows, features) that it visits. Nodes that none of them reaches do not move."""
+
+    def __init__(self, tree: FrozenTree, states: np.ndarray) -> None:
+        self._tree = tree
+        if tree.input_clip is not None:
+            states = states.clip(*tree.input_clip)
+        variance = states.var(axis=0)
+        self._variance = np.where(variance > 0, variance, 1.0)
+        self._columns = [level and level[0] for level in tree.feature_levels or [None] * tree.n_features]
+
+        n_splits = len(tree.left)
+        states_at = _states_by_node(tree, states)
+        self._splits: list[_Block] = []
+        for split in range(n_splits):
+            if len(states_at[split]) and self._has_number(tree.split_weight[split]):
+                self._splits.append(self._of_split(split, states_at[split]))
+        self._leaves: list[_Block] = []
+        if not has_constant_choices(tree):
+            spreads = _value_spreads(tree, states)
+            for leaf in range(tree.n_leaves):
+                if len(states_at[n_splits + leaf]):
+                    self._leaves += self._of_leaf(leaf, states_at[n_splits + leaf], spreads)
+
+    def __len__(self) -> int:
+        return sum(len(block.biases) for block in self._splits + self._leaves)
+
+    def moved(self, step: np.ndarray) -> FrozenTree:
+        """The tree after a step of `len(self)` entries."""
+        tree = self._tree
+        split_weight = tree.split_weight.copy()
+        split_threshold = tree.split_threshold.copy()
+        leaf_bias = tree.leaf_bias.copy()
+        leaf_weight = None if tree.leaf_weight is None else tree.leaf_weight.copy()
+        ends = np.cumsum([len(block.biases) for block in self._splits + self._leaves])
+        parts = iter(np.split(step, ends[:-1]))
+        for block in self._splits:
+            part = next(parts)
+            split_weight[block.place] += part @ block.weights @ block.features
+            split_threshold[block.place] -= part @ block.biases
+        for block in self._leaves:
+            part = next(parts)
+            leaf_bias[block.place] += part @ block.biases
+            if leaf_weight is not None:
+                leaf_weight[block.place] += part @ block.weights @ block.features
+        return tree.replace(
+            split_weight=split_weight, split_threshold=split_threshold, leaf_bias=leaf_bias, leaf_weight=leaf_weight
+        )
+
+    def _has_number(self, weight: np.ndarray) -> bool:
+        """Whether a split tests more than levels. A test of a set has no threshold worth moving."""
+        return any(self._columns[feature] is None for feature in np.flatnonzero(weight))
+
+    def _of_split(self, split: int, states: np.ndarray) -> _Block:
+        """One direction shifts the plane. The others turn it, about its point that is nearest to the states' mean."""
+        weight = self._tree.split_weight[split]
+        terms = self._terms(weight, states)
+        normal = weight[terms.features.argmax(axis=1)]
+        spread = np.sqrt(normal @ terms.covariance @ normal)
+        distance = (self._tree.split_threshold[split] - normal @ terms.mean) / spread
+        pivot = terms.mean + distance * (terms.covariance @ normal) / spread
+
+        _, _, axes = np.linalg.svd(np.linalg.solve(terms.whitening, normal)[None])  # the first is along the normal
+        turns = axes[1:] @ terms.whitening.T / np.sqrt(max(len(axes) - 1, 1))
+        return _shift_and_turns((split,), terms, spread, turns, pivot)
+
+    def _of_leaf(self, leaf: int, states: np.ndarray, spreads: np.ndarray) -> list[_Block]:
+        tree = self._tree
+        blocks = []
+        for value, spread in enumerate(spreads):
+            weight = np.zeros(tree.n_features) if tree.leaf_weight is None else tree.leaf_weight[leaf, value]
+            terms = self._terms(weight, states)
+            slopes = terms.whitening.T
+            size = spread / np.sqrt(len(slopes) + 1)
+            blocks.append(_shift_and_turns((leaf, value), terms, size, slopes, terms.mean))
+        return blocks
+
+    def _terms(self, weight: np.ndarray, states: np.ndarray) -> _Terms:
+        """A number is a term by itself. The levels of one column that have the same weight are one term together."""
+        members: dict[object, list[int]] = {}
+        for feature in np.flatnonzero(weight).tolist():
+            column = self._columns[feature]
+            members.setdefault(feature if column is None else (column, weight[feature]), []).append(feature)
+        features = np.zeros((len(members), len(weight)))
+        for term, indices in enumerate(members.values()):
+            features[term, indices] = 1
+
+        values = states @ features.T
+        mean = values.mean(axis=0)
+        prior = _PRIOR_ROWS * np.diag(features @ self._variance)
+        covariance = ((values - mean).T @ (values - mean) + prior) / (len(values) + _PRIOR_ROWS)
+        spread = np.sqrt(covariance.diagonal())
+        eigenvalues, axes = np.linalg.eigh(covariance / np.outer(spread, spread))
+        whitening = (axes / np.sqrt(eigenvalues + _RIDGE)) @ axes.T / spread[:, None]
+        return _Terms(features, mean, covariance, whitening)
+
+
+def has_constant_choices(tree: FrozenTree) -> bool:
+    """Whether each leaf stands for a fixed discrete action, which no small step changes."""
+    return tree.leaf_weight is None and tree.output_map is not None and tree.output_map.groups is not None
+
+
+def _shift_and_turns(
+    place: tuple[int, ...], terms: _Terms, size: float, turns: np.ndarray, pivot: np.ndarray
+) -> _Block:
+    """A direction for the bias alone, and one for each of `turns` (turns, terms) that is 0 at the pivot."""
+    weights = np.vstack([np.zeros(turns.shape[1]), turns])
+    return _Block(place, terms.features, size * weights, size * np.append(1, -turns @ pivot))
+
+
+def _states_by_node(tree: FrozenTree, states: np.ndarray) -> dict[int, np.ndarray]:
+    states_at = {0: states}
+    for split, children in enumerate(zip(tree.left.tolist(), tree.right.tolist(), strict=True)):
+        arriving = states_at[split]
+        goes_right = arriving @ tree.split_weight[split] > tree.split_threshold[split]
+        states_at |= zip(children, (arriving[~goes_right], arriving[goes_right]), strict=True)
+    return states_at
+
+
+def _value_spreads(tree: FrozenTree, states: np.ndarray) -> np.ndarray:
+    """(values,): how much each of the leaves' values varies, as far as that changes the action."""
+    values = tree.replace(output_map=None, output_names=None, class_names=None).predict(states)
+    mapping = tree.output_map
+    spreads = values.std(axis=0)
+    if mapping is not None and mapping.groups:  # only the differences between the options' values count
+        spreads[:] = (values - values.mean(axis=1, keepdims=True)).std()
+    elif mapping is not None and mapping.low and mapping.high:
+        low, high = (-1.0, 1.0) if mapping.kind == "tanh" else (np.array(mapping.low), np.array(mapping.high))
+        floor = np.nan_to_num(_LEAST_SPREAD * (high - low) / 2, posinf=0)
+        spreads = np.maximum(values.clip(low, high).std(axis=0), floor)
+    return np.where(spreads > 0, spreads, 1.0)

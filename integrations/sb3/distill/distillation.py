@@ -1,0 +1,272 @@
+"""`distill_policy`: imitate a teacher, pick the best trees by their returns, and raise those by a search."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.vec_env import VecNormalize
+
+from raddt_layer import checks
+from raddt_layer.progress import Progress
+
+from .. import normalization
+from ..arena import MAX_EPISODE_STEPS, Arena, Player, new_seeds
+from ..frozen_policy import FrozenPolicy
+from ..observation_names import FeatureNames
+from ..rollouts import stack
+from .budget import Budget
+from .finishing import JUDGING_SHARE, finished, judge
+from .imitation import Imitator
+from .racing import compare, race, standard_error
+from .report import report_of, warn_of_endless_episodes
+from .rounds import Rounds
+from .search import ReturnSearch, count_starts
+from .teachers import Teacher
+
+_ROUNDS = 24  # at an effort of 1. They grow with its root, and so does the length of each.
+_LEAST_ROUNDS = 3
+_QUICK_ROUNDS = 14  # after so many, the states are good enough to be worth a close fit
+_ROUNDS_WHATEVER_THE_TIME = 12  # unless the user sets a time: a search cannot make up for a poor imitation
+
+# Shares of what is left of the budget.
+_IMITATION_SHARE = 0.15
+_IMITATION_TIME_SHARE = 0.5  # it also fits trees
+_RACE_SHARE = 0.1
+_CHECKS = ((0.01, 5), (0.05, 20))  # and the least episodes, of the looks at whether a student has reached its teacher
+
+_ENTRANTS = 12  # the best students by their own rounds, which are too short to choose on
+_SEARCH_PER_IMITATION = 5  # steps: a user who shortens the imitation wants no long search either
+_MOST_CHECKS = 3  # during the imitation. With more, luck would pass one.
+
+# Shares of the size of the teacher's return.
+_AS_GOOD = 0.01
+_WELL_SHORT = 0.15
+
+_NOTABLY_FORBIDDEN = 0.005  # of a student's actions
+_MASK_EPISODES = 50
+
+
+def distill_policy(
+    teacher: Any,
+    env: Any,
+    depth: int | None = None,
+    seed: int | None = None,
+    *,
+    max_leaf_nodes: int | None = None,
+    max_features_per_split: int | None = None,
+    max_features_per_leaf: int | None = None,
+    effort: float = 1,
+    leaves: str | None = None,
+    polish: bool | None = None,
+    rounds: int | None = None,
+    n_episodes: int | None = None,
+    max_seconds: float | None = None,
+    max_episode_steps: int = MAX_EPISODE_STEPS,
+    n_jobs: int | None = None,
+    vec_normalize: VecNormalize | bool | None = None,
+    feature_names: FeatureNames | None = None,
+    action_names: Sequence[str] | None = None,
+    progress: bool | None = None,
+) -> FrozenPolicy:
+    """A tree of the given size, with as high a return as imitating `teacher` and then a search can find.
+
+    The result's `report` has its return on fresh episodes beside the teacher's. A warning says if it falls well short.
+
+    Args:
+        teacher: a trained SB3 model, a `FrozenPolicy`, or a function from one raw observation to an action.
+        env: a gymnasium environment, its id, a function that makes one, or a VecEnv. It is seeded and reset.
+        depth: the most levels of splits. By default 3, or any with `max_leaf_nodes`.
+        max_leaf_nodes: the most leaves.
+        max_features_per_split, max_features_per_leaf: the most entries of the observation that a split, or a linear
+            leaf, may use. A discrete entry counts as one.
+        effort: multiplies the steps that may be played: 1.2 million, or twice that with discrete actions.
+        leaves: "constant" or "linear". By default constant for discrete actions without `max_features_per_leaf`.
+        polish: whether to search on the return, as `polish_policy` does. By default so if the tree falls short.
+        rounds, n_episodes: the number of rounds of imitation, and of episodes in each. By default they follow from
+            `effort`. If you set either, the search plays at most five times as many steps as the rounds did.
+        max_seconds: cuts the work short where the environment is slow, so that the result then depends on more than
+            the seed. By default 270, times an `effort` above 1. It may be `math.inf`.
+        max_episode_steps: an episode that has not ended by then is cut off, with a warning.
+        n_jobs: the number of processes that play, or -1 for one per core. `env` must then be an id or a function.
+        vec_normalize: what the teacher was trained with. By default the model's own, or `env` if that is one.
+        feature_names, action_names: as in `freeze_policy`.
+        progress: whether to show a bar. By default only on a terminal or in a notebook.
+
+    Raises:
+        KeyboardInterrupt: on Ctrl-C, with the best `FrozenPolicy` so far as `result`, or None before the first.
+    """
+    job = None
+    try:
+        checks.choice("polish", polish, (True, False, None))
+        rounds = None if rounds is None else checks.integer("rounds", rounds, 1)
+        n_episodes = None if n_episodes is None else checks.integer("n_episodes", n_episodes, 1)
+        arena = Arena(env, n_jobs, max_episode_steps)
+        budget = Budget.for_effort(arena, effort, max_seconds)
+        expert = _as_teacher(teacher, env, arena, vec_normalize)
+        arena.masked = expert.masked
+        imitator = Imitator(
+            observation_space=arena.observation_space,
+            action_space=arena.action_space,
+            depth=depth,
+            leaves=leaves,
+            max_leaf_nodes=max_leaf_nodes,
+            max_features_per_split=max_features_per_split,
+            max_features_per_leaf=max_features_per_leaf,
+            feature_names=feature_names,
+            action_names=action_names,
+            n_jobs=arena.n_jobs,
+            masked=arena.masked,
+        )
+        schedule = _schedule(budget, effort, rounds, n_episodes, is_timed=max_seconds is not None)
+        with Progress("distill_policy", progress) as bar:
+            job = _Distillation(expert, budget, np.random.default_rng(seed), bar)
+            job.imitate(imitator, schedule)
+            if rounds is not None or n_episodes is not None:
+                job.shorten()
+            job.choose(polish)
+            student, returns, teachers_returns = job.finish()
+    except KeyboardInterrupt as interrupt:
+        interrupt.result = None if job is None else job.best  # type: ignore[attr-defined]
+        raise
+    warn_of_endless_episodes(arena)
+    if _falls_short(returns, teachers_returns, _WELL_SHORT, benefit_of_doubt=True):
+        warnings.warn(
+            f"the tree falls well short of its teacher ({student.report}): allow more leaves or features, "
+            "raise effort, or try another seed",
+            stacklevel=2,
+        )
+    if arena.masked:
+        job.warn_if_masks_are_needed(student)
+    return student
+
+
+class _Schedule(NamedTuple):
+    """Of the imitation."""
+
+    n_rounds: int
+    least_rounds: int  # that are run even if time is short
+    n_episodes: int | None  # of a round
+    n_steps: float  # of a round, unless `n_episodes` is given
+    n_checks: int  # how often a student may be compared with the teacher, to stop early
+
+
+def _schedule(budget: Budget, effort: float, rounds: int | None, n_episodes: int | None, is_timed: bool) -> _Schedule:
+    usual_rounds = max(round(_ROUNDS * math.sqrt(effort)), _LEAST_ROUNDS)
+    least_rounds = rounds or min(_ROUNDS_WHATEVER_THE_TIME, usual_rounds)
+    return _Schedule(
+        n_rounds=rounds or usual_rounds,
+        least_rounds=1 if is_timed else least_rounds,
+        n_episodes=n_episodes,
+        n_steps=_IMITATION_SHARE * budget.n_steps / usual_rounds,
+        n_checks=_MOST_CHECKS if rounds is None else 0,
+    )
+
+
+class _Distillation:
+    """The steps of `distill_policy`, in the order of their calls. `best` is at all times the best policy so far."""
+
+    def __init__(self, teacher: Teacher, budget: Budget, rng: np.random.Generator, bar: Progress) -> None:
+        self.best: Any = None
+        self._teacher = teacher
+        self._whole = budget
+        self._budget = budget
+        self._arena = budget.arena
+        self._rng = rng
+        self._bar = bar
+        self._entrants: list[FrozenPolicy] = []
+        self._has_reached_teacher = False
+
+    def imitate(self, imitator: Imitator, schedule: _Schedule) -> None:
+        budget = self._budget.part(_IMITATION_TIME_SHARE)
+        rounds = Rounds(self._teacher, imitator, self._arena, schedule.n_episodes, schedule.n_steps, self._rng)
+        checks_left = schedule.n_checks
+        while len(rounds.students) < (schedule.least_rounds if budget.is_late else schedule.n_rounds):
+            try:
+                student = rounds.add_student(closely=len(rounds.students) >= _QUICK_ROUNDS)
+            finally:
+                ranked = rounds.ranked()
+                self.best = ranked[0].policy if ranked else None
+            self._show(f"best {ranked[0].mean_return:.1f}, teacher {rounds.teachers_return:.1f}")
+            is_promising = student.mean_return >= rounds.teachers_return - _AS_GOOD * abs(rounds.teachers_return)
+            if is_promising and checks_left and len(ranked) >= _LEAST_ROUNDS:
+                checks_left -= 1
+                if self._reaches_teacher(student.policy):
+                    self._has_reached_teacher = True
+                    self._entrants = [student.policy]
+                    return
+        self._entrants = [student.policy for student in rounds.ranked()[:_ENTRANTS]]
+
+    def shorten(self) -> None:
+        self._budget = self._budget.at_most(_SEARCH_PER_IMITATION * self._arena.steps)
+
+    def choose(self, polish: bool | None) -> None:
+        """Race the students, and search on from the winners if that is wanted."""
+        budget = self._budget.part(1 - JUDGING_SHARE)
+        n_starts = count_starts(self.best, budget.steps_left / self._arena.steps_per_episode)
+        starts = race(self._entrants, n_starts, budget.part(_RACE_SHARE), self._rng)
+        self.best = starts[0]
+        if polish is None:
+            polish = not (self._has_reached_teacher or self._reaches_teacher(self.best))
+        if not polish:
+            self.best = race(starts, 1, budget.part(_RACE_SHARE), self._rng)[0]
+            return
+        search = ReturnSearch(self.best, self._rng, lambda: self._show("searching on the return"))
+        try:
+            search.run(starts, budget, is_enough=lambda: self._reaches_teacher(search.best))
+        finally:
+            self.best = search.best
+
+    def finish(self) -> tuple[FrozenPolicy, np.ndarray, np.ndarray]:
+        """The student with its report, its returns on fresh episodes, and the teacher's on the same."""
+        student = finished(self.best, self._arena, self._rng)
+        judging_steps = JUDGING_SHARE * self._budget.n_steps
+        budget = self._whole.at_most(judging_steps)
+        returns, teachers_returns = judge(student, self._teacher.new_actor, budget, self._rng)
+        student.report = report_of(student, returns, teacher_return=float(teachers_returns.mean()))
+        return student, returns, teachers_returns
+
+    def warn_if_masks_are_needed(self, student: FrozenPolicy) -> None:
+        episodes = self._arena.play([student] * _MASK_EPISODES, new_seeds(self._rng, _MASK_EPISODES), recorded=True)
+        observations = stack([observation for episode in episodes for observation in episode.observations])
+        masks = np.array([mask for episode in episodes for mask in episode.masks])
+        differs = student.predict(observations)[0] != student.predict(observations, action_masks=masks)[0]
+        forbidden = differs.reshape(len(masks), -1).any(axis=1).mean()
+        if forbidden >= _NOTABLY_FORBIDDEN:
+            warnings.warn(
+                f"{forbidden:.1%} of the tree's first choices were forbidden: pass action_masks to its predict. "
+                "Its rules and exports know no masks",
+                stacklevel=3,
+            )
+
+    def _reaches_teacher(self, policy: FrozenPolicy) -> bool:
+        """A short look, and if that goes well a longer one, which can find a rare failure."""
+        players: list[Player] = [policy, self._teacher.new_actor]
+        for share, least_episodes in _CHECKS:
+            returns, teachers_returns = compare(players, self._budget.part(share), self._rng, least_episodes)
+            if _falls_short(returns, teachers_returns, _AS_GOOD, benefit_of_doubt=False):
+                return False
+        return True
+
+    def _show(self, note: str) -> None:
+        self._bar.advance(max(self._budget.used - self._bar.done, 0), note)
+
+
+def _falls_short(returns: np.ndarray, teachers_returns: np.ndarray, share: float, benefit_of_doubt: bool) -> bool:
+    """Whether the gap to the teacher exceeds this share of its return. The doubt is one standard error."""
+    gaps = teachers_returns - returns
+    doubt = standard_error(gaps)
+    gap = gaps.mean() - doubt if benefit_of_doubt else gaps.mean() + doubt
+    return bool(gap > share * abs(teachers_returns.mean()))
+
+
+def _as_teacher(source: Any, env: Any, arena: Arena, vec_normalize: VecNormalize | bool | None) -> Teacher:
+    """A teacher that plays in the raw environment, and normalises observations as the source was trained to."""
+    if not isinstance(source, BaseAlgorithm):
+        return Teacher(source, arena, None)
+    if source.action_space != arena.action_space:
+        raise ValueError(f"env must have the teacher's action space {source.action_space}, got {arena.action_space}")
+    fallback = env if isinstance(env, VecNormalize) else None
+    return Teacher(source, arena, normalization.find(source, vec_normalize, fallback))

@@ -1,0 +1,76 @@
+"""How well a policy does, and how much there is to read."""
+
+import warnings
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import stats
+
+from raddt_layer import FrozenTree
+
+from ..arena import Arena
+from ..frozen_policy import FrozenPolicy
+from .racing import standard_error
+
+_CONFIDENCE = 0.95
+
+
+@dataclass(frozen=True)
+class PolicyReport:
+    """What `distill_policy`, `polish_policy` and `clone_policy` leave in a policy's `report`.
+
+    Attributes:
+        n_leaves: of the tree.
+        n_weights: the non-zero weights of its splits and leaves. Thresholds and constants are not counted.
+        n_episodes: fresh ones, which no fit or search has seen. It is 0 after cloning, and the returns are then None.
+        mean_return: in those episodes.
+        interval: the 95 % confidence interval of that mean.
+        teacher_return: the teacher's mean in the same episodes, after distilling.
+        original_return: the given policy's mean in the same episodes, after polishing.
+    """
+
+    n_leaves: int
+    n_weights: int
+    n_episodes: int = 0
+    mean_return: float | None = None
+    interval: tuple[float, float] | None = None
+    teacher_return: float | None = None
+    original_return: float | None = None
+
+    def __str__(self) -> str:
+        size = f"leaves: {self.n_leaves}; weights: {self.n_weights:,}"
+        if self.interval is None:
+            return f"return: not measured; {size}"
+        low, high = self.interval
+        parts = [f"return: {self.mean_return:.5g} (95 %: {low:.5g} to {high:.5g}) in {self.n_episodes} fresh episodes"]
+        if self.teacher_return is not None:
+            parts.append(f"teacher: {self.teacher_return:.5g}")
+        if self.original_return is not None:
+            parts.append(f"before polishing: {self.original_return:.5g}")
+        return "; ".join([*parts, size])
+
+
+def count_weights(tree: FrozenTree) -> int:
+    arrays = [tree.split_weight] if tree.leaf_weight is None else [tree.split_weight, tree.leaf_weight]
+    return sum(int(np.count_nonzero(array)) for array in arrays)
+
+
+def report_of(policy: FrozenPolicy, returns: np.ndarray | None = None, **beside: float) -> PolicyReport:
+    """`returns` are those of fresh episodes, and `beside` has the field of the mean to compare them with."""
+    tree = policy.tree
+    n_weights = count_weights(tree)
+    if returns is None:
+        return PolicyReport(tree.n_leaves, n_weights)
+    mean = float(returns.mean())
+    margin = standard_error(returns) * float(stats.t.ppf((1 + _CONFIDENCE) / 2, len(returns) - 1))
+    return PolicyReport(tree.n_leaves, n_weights, len(returns), mean, (mean - margin, mean + margin), **beside)
+
+
+def warn_of_endless_episodes(arena: Arena) -> None:
+    """At the user's call of the function that calls this."""
+    if arena.n_cut_off:
+        warnings.warn(
+            f"{arena.n_cut_off} episodes did not end, and were cut off after {arena.max_episode_steps:,} steps: "
+            "give the environment a time limit, or set max_episode_steps",
+            stacklevel=3,
+        )

@@ -1,0 +1,116 @@
+"""A teacher for distillation: what it would do in a state, and how much that choice matters."""
+
+import inspect
+import math
+from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box
+from stable_baselines3.common.base_class import BaseAlgorithm
+
+from .. import normalization, spaces
+from ..arena import Actor, Arena, Episode
+from ..base import uncompiled
+from ..frozen_policy import FrozenPolicy
+from ..rollouts import stack
+from ..stakes import stakes_of
+
+
+class Teacher:
+    """An SB3 model, anything else with its `predict`, or a function from one raw observation to an action.
+
+    Attributes:
+        masked: whether it is asked with the environment's action masks.
+    """
+
+    def __init__(self, source: Any, arena: Arena, statistics: normalization.Statistics | None) -> None:
+        if not (hasattr(source, "predict") or callable(source)):
+            raise ValueError(f"teacher must be an SB3 model or a function of one observation, got {source!r}")
+        self._source = source
+        self._statistics = statistics
+        self._action_space = arena.action_space
+        self._memory_shape = getattr(getattr(source, "policy", source), "lstm_hidden_state_shape", None)
+        self.masked = _uses_masks(source, arena)
+
+    def new_actor(self) -> Actor:
+        """The teacher as the player of one episode."""
+        memory = self._blank_memory()
+
+        def act(observation: Any, mask: np.ndarray | None) -> Any:
+            nonlocal memory
+            actions, memory = self._ask([observation], [] if mask is None else [mask], memory)
+            return actions[0]
+
+        return act
+
+    def label(self, episode: Episode, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """For these steps of anyone's episode: the teacher's actions (steps, entries), and their stakes (steps,).
+
+        The stakes say how much worse another action would be. They are 1 everywhere if the teacher cannot tell.
+        """
+        observations = [episode.observations[step] for step in steps]
+        masks = [episode.masks[step] for step in steps] if episode.masks else []
+        memory = None if self._memory_shape is None else self._memories(episode)[:, :, steps]
+        actions, _ = self._ask(observations, masks, memory)
+        stakes = np.ones(len(steps))
+        if isinstance(self._source, BaseAlgorithm):
+            normalized = normalization.apply(self._statistics, stack(observations))
+            stakes = stakes_of(uncompiled(self._source.policy), normalized, actions, memory)
+        return actions.reshape(len(steps), -1), stakes
+
+    def _blank_memory(self) -> np.ndarray | None:
+        """An LSTM's memory is its hidden and its cell state: (2, layers, rows, width)."""
+        if self._memory_shape is None:
+            return None
+        layers, _, width = self._memory_shape
+        return np.zeros((2, layers, 1, width), np.float32)
+
+    def _memories(self, episode: Episode) -> np.ndarray:
+        """The memory before each step, had the teacher watched the episode."""
+        memories: list[Any] = [self._blank_memory()]
+        for observation in episode.observations[:-1]:
+            memories.append(self._ask([observation], [], memories[-1])[1])
+        return np.concatenate(memories, axis=2)
+
+    def _ask(
+        self, observations: list[Any], masks: list[np.ndarray], memory: np.ndarray | None
+    ) -> tuple[np.ndarray, np.ndarray | None]:
+        """The action for each raw observation, and the memory after it."""
+        if hasattr(self._source, "predict"):
+            options: dict[str, Any] = {"deterministic": True}
+            if masks:
+                options["action_masks"] = np.array(masks)
+            if memory is not None:
+                options["state"] = tuple(np.ascontiguousarray(memory))
+            batch = normalization.apply(self._statistics, stack(observations))
+            actions, state = self._source.predict(batch, **options)
+            memory = None if memory is None else np.stack(state)
+        else:
+            actions = np.array([self._source(observation) for observation in observations])
+        return _checked_actions(actions, len(observations), self._action_space), memory
+
+
+def _uses_masks(source: Any, arena: Arena) -> bool:
+    """Whether the source takes action masks and the environment has them. Raises if it may rely on missing ones."""
+    if not hasattr(source, "predict") or "action_masks" not in inspect.signature(source.predict).parameters:
+        return False
+    if arena.has_masks or isinstance(source, FrozenPolicy):
+        return arena.has_masks
+    training_env = getattr(source, "env", None)
+    if training_env is None or training_env.has_attr("action_masks"):
+        raise ValueError(
+            f"env must have the method action_masks for a {type(source).__name__}, got one without: wrap it "
+            "in ActionMasker, or pass a function as the teacher if that was trained without masks"
+        )
+    return False
+
+
+def _checked_actions(actions: np.ndarray, n_rows: int, space: Any) -> np.ndarray:
+    """The actions in the space's shape and dtype. Continuous ones are clipped, and wrong discrete ones refused."""
+    if actions.size == n_rows * math.prod(space.shape) and np.isfinite(actions).all():
+        actions = actions.reshape(n_rows, *space.shape)
+        if isinstance(space, Box):
+            return actions.clip(space.low, space.high).astype(space.dtype)
+        if spaces.are_options(space, actions).all():
+            return actions.astype(space.dtype)
+    raise ValueError(f"teacher must give actions in {space}, got {actions[:3]!r}")
