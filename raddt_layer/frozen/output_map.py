@@ -9,6 +9,7 @@ from .. import checks, losses
 _ARGUMENTS = {
     "log_softmax": (),
     "sigmoid": (),
+    "exp": (),
     "clip": ("low", "high"),
     "tanh": ("low", "high"),
     "argmax": ("groups", "offsets"),
@@ -23,6 +24,7 @@ class OutputMap:
     |---|---|---|
     | `"log_softmax"` | | log-probabilities |
     | `"sigmoid"` | | one probability per value |
+    | `"exp"` | | a positive mean, such as of a count |
     | `"clip"` | `low`, `high` per value; may be infinite | the value, clipped |
     | `"tanh"` | `low`, `high` per value | `low + (tanh(value) + 1) / 2 * (high - low)` |
     | `"argmax"` | `groups`: sizes; `offsets`, 0 by default | per group, its first largest value's index plus offset |
@@ -61,6 +63,8 @@ class OutputMap:
         if self.kind == "sigmoid":
             odds = np.exp(-np.abs(values))  # of the less likely side, so that it cannot overflow
             return np.where(values >= 0, 1, odds) / (1 + odds)
+        if self.kind == "exp":
+            return np.exp(values)
         if self.groups and self.offsets:
             return _argmax_by_group(values, self.groups, self.offsets)
         low = np.array(self.low)
