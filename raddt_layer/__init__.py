@@ -1,6 +1,7 @@
 """Hard oblique decision trees that train by gradient descent."""
 
 from . import checks, functional, progress, storage
+from .frozen.columns import Column
 from .frozen.output_map import OutputMap
 from .frozen.tree import FrozenTree
 from .layer.experts import TreeExperts, TreeFeedForward
@@ -19,6 +20,7 @@ __all__ = [
     "Agreement",
     "AlphaScheduler",
     "Candidate",
+    "Column",
     "FitResult",
     "FrozenTree",
     "HardObliqueTree",

@@ -183,12 +183,17 @@ def column_order(table: Any, names: Sequence[str]) -> None:
         )
 
 
+def is_missing(cell: Any) -> bool:
+    """Whether it is None, NaN, NaT or pandas' NA."""
+    return not isinstance(cell, str) and str(cell) in _MISSING_LABELS
+
+
 def labels_present(y: Any) -> None:
     """Refuse None, NaN, NaT and pandas' NA among class labels. NumPy would turn a list's NaN into the text "nan"."""
     if np.asarray(y).dtype.kind not in "OUST":
         return
     for row, label in enumerate(np.asarray(y, object).flat):
-        if not isinstance(label, str) and str(label) in _MISSING_LABELS:
+        if is_missing(label):
             raise ValueError(f"y must have a label in every row, got the missing value {label} in row {row}")
 
 

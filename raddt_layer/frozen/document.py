@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .. import checks
+from .columns import Column
 from .fields import FIELDS, Field, Kind, Levels, Values, checked_levels
 from .output_map import OutputMap
 
@@ -62,6 +63,18 @@ def _encode_value(kind: Kind, value: Any) -> Any:
                 if getattr(value, argument) is not None:
                     encoded[argument] = _with_nulls(np.array(getattr(value, argument)))
             return encoded
+        case Kind.COLUMNS:
+            return [_encode_column(column) for column in value]
+
+
+def _encode_column(column: Column) -> dict[str, Any]:
+    """Without the attributes that have their defaults."""
+    encoded = {}
+    for field in dataclasses.fields(Column):
+        value = getattr(column, field.name)
+        if value != field.default:
+            encoded[field.name] = list(value) if isinstance(value, tuple) else value
+    return encoded
 
 
 def _output_map_arguments() -> list[str]:
@@ -123,6 +136,19 @@ def _decode_value(field: Field, value: Any) -> Any:
             _check_keys(name, value, required=["kind"], optional=_output_map_arguments())
             arguments: Any = {key: _numbers(name, value[key], _NULL_MEANS.get(key)) for key in value if key != "kind"}
             return OutputMap(value["kind"], **arguments)
+        case Kind.COLUMNS:
+            if not isinstance(value, list):
+                raise ValueError(f"{name} must be a list of JSON objects, got {reprlib.repr(value)}")
+            return [_decode_column(entry) for entry in value]
+
+
+def _decode_column(entry: Any) -> Column:
+    required = ["name", "kind"]
+    optional = [field.name for field in dataclasses.fields(Column) if field.name not in required]
+    _check_keys("each of columns", entry, required, optional)
+    if "fill" in entry:
+        _numbers("a column's fill", entry["fill"])
+    return Column(**entry)
 
 
 def _whole(value: Any) -> Any:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import checks, topology
+from .columns import Column, names_and_levels
 from .output_map import OutputMap, check_fits_leaves, count_outputs
 
 Levels = tuple[tuple[str, str] | None, ...]
@@ -27,6 +28,7 @@ class Kind(Enum):
     NAMES = auto()  # a tuple of texts
     LEVELS = auto()  # a tuple with None or (column, level) for each feature
     OUTPUT_MAP = auto()
+    COLUMNS = auto()  # a tuple of `Column`
 
 
 class Field(NamedTuple):
@@ -73,6 +75,7 @@ FIELDS = (
     Field("input_clip", Kind.BOUNDS, ("ends", "features")),
     Field("leaf_bounds", Kind.BOUNDS, ("ends", "leaves", "values")),
     Field("output_map", Kind.OUTPUT_MAP, ()),
+    Field("columns", Kind.COLUMNS, ("features",), version=3),
 )
 
 
@@ -90,6 +93,8 @@ def checked(given: Values) -> Values:
             if field.check is not None:
                 field.check(value)
         values[field.name] = value
+    if values["columns"] is not None:
+        values |= _named_by_columns(values)
     topology.check(np.stack([values["left"], values["right"]], axis=1))
     return select_nodes(values)
 
@@ -129,6 +134,31 @@ def _checked_value(field: Field, value: Any, shape: tuple[int, ...]) -> Any:
             return checked_levels(value, shape[0])
         case Kind.OUTPUT_MAP:  # `_sizes` has checked it
             return value
+        case Kind.COLUMNS:
+            return _checked_columns(value, shape[0])
+
+
+def _checked_columns(value: Any, n_features: int) -> tuple[Column, ...]:
+    if not (isinstance(value, list | tuple) and all(isinstance(column, Column) for column in value)):
+        raise ValueError(f"columns must be a list of Column or None, got {reprlib.repr(value)}")
+    names = [column.name for column in value]
+    if len(set(names)) < len(names):
+        raise ValueError(f"columns must have different names, got {max(names, key=names.count)!r} twice")
+    n_filled = sum(len(column.feature_names) for column in value)
+    if n_filled != n_features:
+        raise ValueError(f"columns must fill the tree's {n_features} features, got {n_filled}")
+    return tuple(value)
+
+
+def _named_by_columns(values: Values) -> Values:
+    """The features' names and levels follow from the columns. If they are given too, they must agree."""
+    implied = names_and_levels(values["columns"])
+    for name, value in implied.items():
+        if values[name] not in (None, value):
+            raise ValueError(
+                f"{name} must be None or those of columns, {reprlib.repr(value)}, got {reprlib.repr(values[name])}"
+            )
+    return implied
 
 
 def finite_array(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:

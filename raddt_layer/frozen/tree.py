@@ -12,6 +12,8 @@ from numpy.typing import ArrayLike
 
 from .. import checks, storage, topology
 from . import fields
+from .cells import is_row
+from .columns import Column, names_and_levels, raw_cells, renamed, rescaled
 from .document import decode, encode, implied_levels
 from .fields import FIELDS, Levels, Values
 from .output_map import OutputMap, count_outputs
@@ -44,6 +46,8 @@ class FrozenTree:
         input_clip: (2, features) low and high; may be infinite.
         leaf_bounds: (2, leaves, values) low and high; may be infinite.
         output_map: an `OutputMap`.
+        columns: the input stage: a `Column` for each column of a raw table. With it, the tree also takes frames as
+            they come. `feature_names` and `feature_levels` then follow from it.
 
     >>> stump = FrozenTree.from_arrays([[1.0, -1.0]], [0.0], [[10.0], [20.0]])
     >>> stump.predict([[1.0, 2.0], [2.0, 1.0]])
@@ -68,6 +72,7 @@ class FrozenTree:
     input_clip: np.ndarray | None = None
     leaf_bounds: np.ndarray | None = None
     output_map: OutputMap | None = None
+    columns: tuple[Column, ...] | None = None
 
     def __post_init__(self) -> None:
         for name, value in fields.checked(self._values()).items():
@@ -139,13 +144,37 @@ class FrozenTree:
     def _children(self) -> np.ndarray:
         return _read_only(np.stack([self.left, self.right], axis=1))
 
-    def leaf_index(self, X: ArrayLike) -> np.ndarray:
+    def encode(self, X: Any) -> np.ndarray:
+        """(..., features): what the input stage makes of a raw frame, or of one row in a Series or a dict.
+
+        Columns are matched by name. An array holds the features already, and so does a frame that has just their names.
+        """
+        if self.columns is not None and not isinstance(X, np.ndarray):
+            cells = raw_cells(self.columns, X)
+            if cells is not None:
+                features = np.hstack([column.encode(own) for column, own in zip(self.columns, cells, strict=True)])
+                return features[0] if is_row(X) else features
+        array = checks.floats("X", X)
+        checks.width("X", array.shape, self.n_features)
+        if self.feature_names:
+            names = checks.column_names(X)
+            if names and names != self.feature_names:
+                raise ValueError(
+                    f"X must have the columns {list(self.feature_names)}, in this order, got {list(names)}"
+                )
+        checks.column_order(X, self.feature_names or ())
+        return array
+
+    def leaf_index(self, X: Any) -> np.ndarray:
         """(..., features) → (...,) int64: each row's leaf, 0 for the leftmost; -1 for a row that is not finite."""
         rows, batch_shape = self._rows(X)
         return self._route(rows).reshape(batch_shape)
 
-    def predict(self, X: ArrayLike) -> np.ndarray:
-        """(..., features) → (..., outputs) float64. A classifier gives log-probabilities, a non-finite row NaN."""
+    def predict(self, X: Any) -> np.ndarray:
+        """(..., features) → (..., outputs) float64. A classifier gives log-probabilities, a non-finite row NaN.
+
+        A tree with `columns` also takes a raw frame or row: see `encode`.
+        """
         rows, batch_shape = self._rows(X)
         leaf = self._route(rows)
         if self.leaf_weight is None:
@@ -168,15 +197,7 @@ class FrozenTree:
 
     def _rows(self, X: Any) -> tuple[np.ndarray, tuple[int, ...]]:
         """X checked, flattened to (rows, features) and clipped; and the shape of its leading axes."""
-        array = checks.floats("X", X)
-        checks.width("X", array.shape, self.n_features)
-        if self.feature_names:
-            names = checks.column_names(X)
-            if names and names != self.feature_names:
-                raise ValueError(
-                    f"X must have the columns {list(self.feature_names)}, in this order, got {list(names)}"
-                )
-        checks.column_order(X, self.feature_names or ())
+        array = self.encode(X)
         rows = np.ascontiguousarray(array if array.ndim == 2 else array.reshape(-1, array.shape[-1]))
         if self.input_clip is not None:
             rows = _kernels().clip(rows, self.input_clip)
@@ -189,7 +210,17 @@ class FrozenTree:
         """A copy with the given attributes changed, such as `feature_names`.
 
         A renamed feature loses its entry in `feature_levels`, which would hide the new name, unless that is given too.
+        To rename the feature of a number or a flag is to rename its entry in `columns`. After any other change to the
+        names or the levels, `columns` no longer describes the features, and the copy has none.
         """
+        if changes.get("columns") is not None:
+            changes = {"feature_names": None, "feature_levels": None} | changes
+            return type(self)(**(self._values() | changes))
+        if self.columns is not None and "columns" not in changes and changes.keys() & names_and_levels(self.columns):
+            tree = self.replace(**changes, columns=None)
+            columns = renamed(self.columns, tree.feature_names)
+            same_levels = "feature_levels" not in changes or tree.feature_levels == self.feature_levels
+            return tree.replace(columns=columns) if same_levels else tree
         tree = type(self)(**(self._values() | changes))
         if self.feature_levels is None or "feature_levels" in changes or tree.feature_names == self.feature_names:
             return tree
@@ -202,7 +233,10 @@ class FrozenTree:
         return tuple(pair if holds else None for pair, holds in zip(self.feature_levels, still_holds, strict=True))
 
     def fold_input_scaling(self, center: ArrayLike, scale: ArrayLike) -> "FrozenTree":
-        """The tree that gives for x what this one gives for `(x - center) / scale`."""
+        """The tree that gives for x what this one gives for `(x - center) / scale`.
+
+        It keeps its `columns` if the only features that are scaled are those of numbers.
+        """
         center = self._per_feature("center", center)
         scale = self._per_feature("scale", scale)
         if scale.min() <= 0:
@@ -218,6 +252,7 @@ class FrozenTree:
             feature_center=center if self.feature_center is None else center + scale * self.feature_center,
             feature_scale=scale if self.feature_scale is None else scale * self.feature_scale,
             input_clip=None if self.input_clip is None else center + scale * self.input_clip,
+            columns=None if self.columns is None else rescaled(self.columns, center, scale),
         )
 
     def _per_feature(self, name: str, value: ArrayLike) -> np.ndarray:

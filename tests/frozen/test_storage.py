@@ -92,7 +92,7 @@ DAMAGED = [
     ("[" * 100_000, "nested too deeply"),
     (TEXT.replace('"version": 1', '"version": 1, "version": 1'), "appears twice"),
     (TEXT.replace('"left"', '"lift"'), "unknown key 'lift'"),
-    (changed(version=3), "version 3 is newer"),
+    (changed(version=4), "version 4 is newer"),
     (changed(feature_levels=[None, None]), "unknown key 'feature_levels'"),
     (changed(version=2, feature_levels=["ab", None]), "feature_levels must be a list of 2 entries"),
     (changed(n_features=10**12), "n_features must be"),

@@ -1,0 +1,247 @@
+"""A tree's input stage: how each column of a raw table becomes the tree's features.
+
+The columns fill the features from left to right, each as many as it has `feature_names`: see `feature_ranges`.
+
+| kind | its features |
+| --- | --- |
+| number, flag | the value, or `fill` for a gap. Then, with `marks_gaps`, 1 for a gap and else 0 |
+| ordered | the same, of the value's place in `categories`, from 0. An unknown value is a gap |
+| category | 0 or 1 for each of `categories`. Then, with `marks_gaps`, one for gaps, and with `has_pool`, one more |
+
+An exporter needs no more than the first row of this table. For the other two kinds, `Column.table` lists the features
+of each category, of any other value, and of a gap.
+"""
+
+import math
+import reprlib
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from functools import cached_property
+from itertools import accumulate, pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from .. import checks
+from .cells import Value, as_numbers, as_objects, by_name, labelled_columns, spelling
+
+KINDS = ("number", "flag", "category", "ordered")
+
+
+class Table(NamedTuple):
+    """The values of a categorical column's own features, for all that a cell can hold.
+
+    Attributes:
+        known: (categories, features) for each of `Column.categories`.
+        other: (features,) for any other value, whether it is one of `Column.pooled` or was never seen.
+        gap: (features,).
+    """
+
+    known: np.ndarray
+    other: np.ndarray
+    gap: np.ndarray
+
+
+@dataclass(frozen=True)
+class Column:
+    """One column of a raw table, and how it becomes features of a `FrozenTree`.
+
+    Attributes:
+        name: its label, by which it is found in a frame.
+        kind: "number", "flag" (true or false), "category" or "ordered" (categories with an order).
+        categories: those with a feature of their own; or, if it is ordered, all of them from the lowest.
+            They are texts, numbers or booleans. 1, 1.0 and "1" are the same category.
+        fill: what a gap counts as: a number, 0 or 1 for a flag, or a place in `categories` if it is ordered.
+            A column of the kind "category" has none.
+        marks_gaps: whether a gap has a feature of its own, which is 1 for a gap and else 0.
+        has_pool: whether a "category" has a last feature for all other values, and for gaps that are not marked.
+            Without it, these are 0 in all of the column's features.
+        pooled: rare categories that training put in the pool. They are for the record, and change no prediction.
+
+    >>> Column("age", "number", fill=28, marks_gaps=True).encode([40, None])
+    array([[40.,  0.],
+           [28.,  1.]])
+    """
+
+    name: str
+    kind: str
+    categories: tuple[Value, ...] = ()
+    _: KW_ONLY
+    fill: float | None = None
+    marks_gaps: bool = False
+    has_pool: bool = False
+    pooled: tuple[Value, ...] = ()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.name, str):
+            raise ValueError(f"a column's name must be text, got {reprlib.repr(self.name)}")
+        checks.choice(self._part("kind"), self.kind, KINDS)
+        checks.choice(self._part("marks_gaps"), self.marks_gaps, (False, True))
+        checks.choice(self._part("has_pool"), self.has_pool, (False, True) if self.kind == "category" else (False,))
+        object.__setattr__(self, "categories", self._checked_values("categories", allowed=self.is_categorical))
+        object.__setattr__(self, "pooled", self._checked_values("pooled", allowed=self.has_pool))
+        spellings = [spelling(value) for value in self.categories + self.pooled]
+        if len(set(spellings)) < len(spellings):
+            raise ValueError(
+                f"{self._part('categories')} must differ, got {max(spellings, key=spellings.count)!r} twice"
+            )
+        if self.is_categorical and not (self.categories or self.has_pool or self.marks_gaps):
+            raise ValueError(f"{self._part('categories')} must not be empty")
+        object.__setattr__(self, "fill", self._checked_fill())
+
+    def _part(self, attribute: str) -> str:
+        return f"{attribute} of column {self.name!r}"
+
+    def _checked_values(self, attribute: str, allowed: bool) -> tuple[Value, ...]:
+        values = getattr(self, attribute)
+        if not (isinstance(values, list | tuple) and all(map(_is_value, values))):
+            accepted = "a list of texts, finite numbers or booleans"
+            raise ValueError(f"{self._part(attribute)} must be {accepted}, got {reprlib.repr(values)}")
+        if values and not allowed:
+            raise ValueError(f"{self._part(attribute)} must be empty for such a column, got {reprlib.repr(values)}")
+        return tuple(values)
+
+    def _checked_fill(self) -> float | None:
+        fill: Any = self.fill
+        name = self._part("fill")
+        if self.kind == "category":
+            return checks.choice(name, fill, (None,))
+        if np.ndim(fill) or isinstance(fill, str | None) or not np.isfinite(checks.floats(name, fill)):
+            raise ValueError(f"{name} must be a finite number, got {reprlib.repr(fill)}")
+        n_places = 2 if self.kind == "flag" else len(self.categories)
+        if self.kind != "number" and fill not in range(n_places):
+            raise ValueError(f"{name} must be a whole number from 0 to {n_places - 1}, got {fill}")
+        return float(fill)
+
+    @property
+    def is_categorical(self) -> bool:
+        """Whether its cells are categories, in an order or not."""
+        return self.kind in ("category", "ordered")
+
+    @cached_property
+    def feature_levels(self) -> tuple[tuple[str, str] | None, ...]:
+        """Its part of `FrozenTree.feature_levels`."""
+        if self.kind != "category":
+            return (None, (self._value_name, "missing")) if self.marks_gaps else (None,)
+        levels = [str(value) for value in self.categories]
+        for word in ["missing"] * self.marks_gaps + ["other"] * self.has_pool:
+            while word in levels:  # a real category has that name
+                word = f"({word})"
+            levels.append(word)
+        return tuple((self.name, level) for level in levels)
+
+    @cached_property
+    def feature_names(self) -> tuple[str, ...]:
+        """Its part of `FrozenTree.feature_names`."""
+        return tuple(self._value_name if pair is None else "=".join(pair) for pair in self.feature_levels)
+
+    @property
+    def _value_name(self) -> str:
+        return f"rank({self.name})" if self.kind == "ordered" else self.name
+
+    def table(self) -> Table:
+        """The features of everything that a cell of a categorical column can hold."""
+        if not self.is_categorical:
+            raise ValueError(f"column {self.name!r} has no table, as it is a {self.kind}")
+        features = self._features_of_codes(np.arange(len(self.categories) + 2))
+        return Table(features[:-2], features[-2], features[-1])
+
+    def codes(self, cells: Any) -> np.ndarray:
+        """(rows,) each cell's place in `categories`. With n categories, any other value gets n, and a gap n + 1."""
+        other = len(self.categories)
+        objects = as_objects(self.name, cells, allow_times=True)
+        codes = [other + 1 if cell is None else self._places.get(spelling(cell), other) for cell in objects]
+        return np.array(codes, np.int64)
+
+    @cached_property
+    def _places(self) -> dict[str, int]:
+        """A number is also known by its text as a float, which is how a CSV file with gaps spells whole numbers."""
+        numbered = list(enumerate(self.categories))
+        as_floats = {f"{spelling(value)}.0": place for place, value in numbered if type(value) in (int, float)}
+        return as_floats | {spelling(value): place for place, value in numbered}
+
+    def encode(self, cells: Any) -> np.ndarray:
+        """(rows, its features) float64, for a Series, an array or a list of this column's cells."""
+        if self.is_categorical:
+            return self._features_of_codes(self.codes(cells))
+        return self._features_of_numbers(as_numbers(self.name, cells))
+
+    def _features_of_numbers(self, values: np.ndarray) -> np.ndarray:
+        assert self.fill is not None
+        is_gap = np.isnan(values)
+        filled = np.where(is_gap, self.fill, values)
+        return np.column_stack([filled, is_gap]) if self.marks_gaps else filled[:, None]
+
+    def _features_of_codes(self, codes: np.ndarray) -> np.ndarray:
+        n_known = len(self.categories)
+        if self.kind == "ordered":
+            return self._features_of_numbers(np.where(codes < n_known, codes, np.nan))
+        pool = n_known + self.marks_gaps  # without a pool, this is past the last feature
+        feature_of_code = np.array([*range(n_known), pool, n_known if self.marks_gaps else pool])
+        return (feature_of_code[codes, None] == np.arange(len(self.feature_names))).astype(np.float64)
+
+
+def _is_value(value: Any) -> bool:
+    return isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))
+
+
+def feature_ranges(columns: Sequence[Column]) -> list[range]:
+    """For each column, the tree's features that it fills."""
+    ends = accumulate((len(column.feature_names) for column in columns), initial=0)
+    return [range(start, stop) for start, stop in pairwise(ends)]
+
+
+def names_and_levels(columns: Sequence[Column]) -> dict[str, Any]:
+    """The `feature_names` and `feature_levels` of a tree with these columns."""
+    levels = tuple(pair for column in columns for pair in column.feature_levels)
+    return {
+        "feature_names": tuple(name for column in columns for name in column.feature_names),
+        "feature_levels": levels if any(levels) else None,
+    }
+
+
+def renamed(columns: Sequence[Column], feature_names: Sequence[str] | None) -> tuple[Column, ...] | None:
+    """The columns, with numbers and flags named as their features. None if `feature_names` differ in more than that."""
+    if feature_names is None:
+        return None
+    found = []
+    for old, features in zip(columns, feature_ranges(columns), strict=True):
+        new = old if old.is_categorical else replace(old, name=feature_names[features[0]])
+        names = zip(feature_names[features.start : features.stop], old.feature_names, new.feature_names, strict=True)
+        if any(given not in accepted for given, *accepted in names):
+            return None
+        found.append(new)
+    return tuple(found) if len({column.name for column in found}) == len(found) else None
+
+
+def rescaled(columns: Sequence[Column], center: np.ndarray, scale: np.ndarray) -> tuple[Column, ...] | None:
+    """The columns for the features `center + scale * x`. None if that changes a feature that is not a number."""
+    is_changed = (center != 0) | (scale != 1)
+    found = []
+    for column, features in zip(columns, feature_ranges(columns), strict=True):
+        if column.kind == "number":
+            column = replace(column, fill=center[features[0]] + scale[features[0]] * column.fill)
+            features = features[1:]
+        if is_changed[features].any():
+            return None
+        found.append(column)
+    return tuple(found)
+
+
+def raw_cells(columns: Sequence[Column], X: Any) -> list[Any] | None:
+    """Each column's cells, if X is a raw frame or row. None if it holds features: unlabelled, or under their names."""
+    labelled = labelled_columns(X)
+    if labelled is None:
+        return None
+    labels = tuple(label for label, _ in labelled)
+    names = [column.name for column in columns]
+    if not set(names) <= set(labels):
+        positions = tuple(map(str, range(len(labels))))
+        if labels == positions and names == [f"x{position}" for position in positions]:  # as an estimator names them
+            return [cells for _, cells in labelled]
+        if labels == positions and hasattr(X, "iloc"):
+            return None
+    feature_names = names_and_levels(columns)["feature_names"]
+    if labels == feature_names and labels != tuple(names):
+        return None
+    return by_name(labelled, names)
