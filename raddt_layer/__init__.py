@@ -1,6 +1,8 @@
 """Hard oblique decision trees that train by gradient descent."""
 
 from . import checks, functional, progress, storage
+from .frozen.cells import read_columns
+from .frozen.column_finding import find_column
 from .frozen.columns import Column
 from .frozen.output_map import OutputMap
 from .frozen.tree import FrozenTree
@@ -31,10 +33,12 @@ __all__ = [
     "adjust_margins",
     "agreement",
     "checks",
+    "find_column",
     "fit_tree",
     "functional",
     "parameter_groups",
     "progress",
+    "read_columns",
     "refit_leaves",
     "sparsify",
     "storage",

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-__all__ = ["choice", "column_order", "integer", "labels_present", "positive", "sample_weight"]
+__all__ = ["choice", "column_order", "integer", "is_missing", "labels_present", "positive", "sample_weight"]
 
 T = TypeVar("T")
 

@@ -1,6 +1,7 @@
 """The estimators: scikit-learn's conventions around `fit_tree`."""
 
 import numbers
+import warnings
 from typing import Any, Self
 
 import numpy as np
@@ -12,9 +13,9 @@ from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from raddt_layer import checks, fit_tree
+from raddt_layer import Column, checks, find_column, fit_tree, read_columns
 
-from . import columns
+from . import columns, targets
 from .importances import permutation_importances
 
 _MAX_DEPTH = 24  # the limit of `fit_tree`
@@ -25,6 +26,7 @@ class _ObliqueTree(BaseEstimator):
     """What the regressor and the classifier share."""
 
     _labels: list[str] | None = None  # of the fitted DataFrame's columns. scikit-learn keeps only those that are text.
+    _columns: tuple[Column, ...] | None = None
 
     def __init__(
         self,
@@ -54,18 +56,40 @@ class _ObliqueTree(BaseEstimator):
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "tree_")
 
-    def encode(self, X: Any) -> np.ndarray:
-        """The features that `tree_` takes: the columns of X, each categorical one expanded to `column=value`.
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
 
-        A category that `fit` did not see is 0 in all of them.
-        """
+    def encode(self, X: Any) -> np.ndarray:
+        """The features of `tree_`: the columns of X with their gaps filled, and categories as `column=value`."""
         check_is_fitted(self)
-        table = columns.as_table(X, self)
-        validate_data(self, X if hasattr(X, "columns") else table, reset=False, skip_check_array=True)
-        if self._labels is not None:
-            checks.column_order(X, self._labels)
-            columns.warn_if_relabelled(X, self._labels)
-        return columns.encode(table, self._column_names(), self.categories_)
+        if self._columns is None:
+            self._columns = columns.of_first_release(self._column_names(), self.categories_, self.tree_)
+        cells = self._cells(X)
+        columns.warn(columns.doubts_in_predict(self._columns, cells))
+        return columns.encode(self._columns, cells)
+
+    def _cells(self, X: Any) -> Any:
+        """Those of each fitted column. A frame is matched by name, unless it or the fitted table has no names."""
+        if not columns.is_frame(X):
+            array = columns.as_array(X, self)
+            validate_data(self, array, reset=False, skip_check_array=True)
+            if any(self.categories_):
+                raise ValueError(
+                    f"X must be a DataFrame, as it was in fit with categorical columns, got {type(X).__name__}"
+                )
+            return array.T
+        fitted_labels = list(self.feature_names_in_) if hasattr(self, "feature_names_in_") else self._labels
+        if fitted_labels is not None:
+            labels = [str(label) for label in X.columns]
+            both_have_names = hasattr(self, "feature_names_in_") and any(isinstance(label, str) for label in X.columns)
+            if both_have_names or set(fitted_labels) <= set(labels):
+                return list(read_columns(X, fitted_labels).values())
+            checks.column_order(X, fitted_labels)
+            warnings.warn(f"X has the columns {labels}, which are taken for fit's {fitted_labels}", stacklevel=4)
+        validate_data(self, X, reset=False, skip_check_array=True)
+        return list(read_columns(X).values())
 
     def apply(self, X: Any) -> np.ndarray:
         """Each row's leaf, as a node number of `tree_`: `tree_.leaf_index` plus the number of splits."""
@@ -118,26 +142,43 @@ class _ObliqueTree(BaseEstimator):
         columns on the estimator that it is given, it gets a blank one.
         """
         options = self._options()
-        table = columns.as_table(X, self)
-        check_consistent_length(table, y)
         blank = _ObliqueTree()
-        validate_data(blank, X if hasattr(X, "columns") else table, skip_check_array=True)
-        blank._labels = [str(label) for label in table.columns] if columns.is_frame(table) else None
-        names = blank._column_names()
-        categories = columns.find_categories(table, counted=weight > 0)
-        features = columns.encode(table, names, categories, warn=False)
+        cells: Any
+        if columns.is_frame(X):
+            by_label = read_columns(X)
+            blank._labels = list(by_label)
+            cells = list(by_label.values())
+        else:
+            X = columns.as_array(X, self)
+            cells = X.T
+        check_consistent_length(X, y)
+        validate_data(blank, X, skip_check_array=True)
+        counted = weight > 0
+        if not counted.any():
+            raise ValueError("sample_weight must be positive for some row, got weights that are all zero")
+        found = tuple(find_column(name, own, counted) for name, own in zip(blank._column_names(), cells, strict=True))
+        columns.warn(columns.doubts_in_fit(found, cells))
+        features = columns.encode(found, cells)
 
         seed = int(check_random_state(self.random_state).randint(_SEED_LIMIT))
-        feature_names = columns.feature_names(names, categories)
         result = fit_tree(
-            features, y, task=task, seed=seed, sample_weight=weight, feature_names=feature_names, **options
+            features,
+            y,
+            task=task,
+            seed=seed,
+            sample_weight=weight,
+            feature_names=[name for column in found for name in column.feature_names],
+            feature_levels=[pair for column in found for pair in column.feature_levels],
+            **options,
         )
-        tree = result.tree.replace(feature_levels=columns.feature_levels(names, categories), **target_names)
-        rng = np.random.default_rng(seed)
-        importances = permutation_importances(result.tree, features, weight, columns.sources(categories), rng)
+        widths = [len(column.feature_names) for column in found]
+        importances = permutation_importances(result.tree, features, weight, widths, np.random.default_rng(seed))
+        takes_the_array = blank._labels is None and len(found) == features.shape[1]  # so it needs no input stage
+        tree = result.tree.replace(columns=None if takes_the_array else found, **target_names)
 
         self._take_columns_of(blank)
-        self.categories_ = categories
+        self._columns = found
+        self.categories_ = columns.categories(found)
         self.feature_importances_ = importances
         self.history_ = result.history
         self.tree_ = tree
@@ -184,7 +225,7 @@ class ObliqueTreeRegressor(MultiOutputMixin, RegressorMixin, _ObliqueTree):
         None draws from NumPy's global generator, which `np.random.seed` sets.
     max_leaf_nodes : int or None
     max_features_per_split, max_features_per_leaf : int or None
-        The most features that a split, or a linear leaf, may use. Each category is a feature.
+        The most columns that a split, or a linear leaf, may use.
     effort : float
         Trades time for accuracy.
     max_seconds : float or None
@@ -197,7 +238,7 @@ class ObliqueTreeRegressor(MultiOutputMixin, RegressorMixin, _ObliqueTree):
     Attributes
     ----------
     tree_ : FrozenTree
-        Takes the features that `encode` gives.
+        Takes a raw frame, or an array of the features that `encode` gives.
     feature_importances_ : ndarray
         For each column, its share of the change in the predictions when the columns are shuffled one at a time.
     categories_ : list
@@ -207,10 +248,10 @@ class ObliqueTreeRegressor(MultiOutputMixin, RegressorMixin, _ObliqueTree):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         self._require_target(y)
-        target = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
+        target = targets.regression_target(y, "squared_error")
         n_outputs = target[0].size
         weight = _row_weights(sample_weight, len(target))
-        self._fit(X, target, weight, "regression", output_names=_output_names(y, n_outputs))
+        self._fit(X, target, weight, "regression", output_names=targets.output_names(y, n_outputs))
         self.n_outputs_ = n_outputs
         return self
 
@@ -267,9 +308,9 @@ class ObliqueTreeClassifier(ClassifierMixin, _ObliqueTree):
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         self._require_target(y)
+        targets.refuse_gaps(y)
         if hasattr(y, "iloc"):
             y = y.to_numpy()  # keeps pandas' nullable integers and booleans what they are
-        checks.labels_present(y)
         labels = column_or_1d(check_array(y, ensure_2d=False, dtype=None, input_name="y"), warn=True)
         check_classification_targets(labels)
         classes, indices = np.unique(labels, return_inverse=True)
@@ -309,10 +350,3 @@ def _row_weights(sample_weight: Any, n_rows: int) -> np.ndarray:
         return np.ones(n_rows)
     weight = check_array(sample_weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
     return checks.sample_weight(weight, n_rows)
-
-
-def _output_names(y: Any, n_outputs: int) -> list[str] | None:
-    """A DataFrame's columns or a Series' name, if they are text."""
-    names: list[Any] = list(y.columns) if hasattr(y, "columns") else [getattr(y, "name", None)]
-    are_usable = len(names) == n_outputs and all(isinstance(name, str) for name in names)
-    return names if are_usable else None

@@ -8,7 +8,7 @@ _ROWS = 2000  # drawn for the estimate; each used column costs one prediction of
 
 
 def permutation_importances(
-    tree: FrozenTree, features: np.ndarray, weight: np.ndarray, sources: np.ndarray, rng: np.random.Generator
+    tree: FrozenTree, features: np.ndarray, weight: np.ndarray, widths: list[int], rng: np.random.Generator
 ) -> np.ndarray:
     """(columns,) each one's share of the mean squared change in the predictions when it is taken from another row.
 
@@ -16,7 +16,7 @@ def permutation_importances(
 
     Args:
         features, weight: the encoded training rows (rows, features), and their weights (rows,).
-        sources: (features,) the column that each feature comes from. A column's features are swapped together.
+        widths: how many features each column has. A column's features are swapped together.
     """
     counted = weight > 0
     drawn = rng.choice(np.flatnonzero(counted), (2, _ROWS), p=weight[counted] / weight.sum())
@@ -24,21 +24,30 @@ def permutation_importances(
     other_rows = features[drawn[1]]
     predictions = _predict(tree, rows)
     unit = _output_units(tree, predictions)
-    changes = np.zeros(sources[-1] + 1)
+    sources = np.repeat(np.arange(len(widths)), widths)
+    changes = np.zeros(len(widths))
+    mixed = rows.copy()
     for column in np.unique(sources[_used_features(tree)]):
-        change = _predict(tree, np.where(sources == column, other_rows, rows)) - predictions
+        own = np.flatnonzero(sources == column)
+        mixed[:, own] = other_rows[:, own]
+        change = _predict(tree, mixed) - predictions
+        mixed[:, own] = rows[:, own]
         changes[column] = np.mean((change / unit) ** 2)
     return changes / changes.sum() if changes.any() else changes
 
 
+def _classifies(tree: FrozenTree) -> bool:
+    return tree.output_map is not None and tree.output_map.kind == "log_softmax"
+
+
 def _predict(tree: FrozenTree, rows: np.ndarray) -> np.ndarray:
     """Values, or a classifier's probabilities."""
-    return tree.predict(rows) if tree.output_map is None else np.exp(tree.predict(rows))
+    return np.exp(tree.predict(rows)) if _classifies(tree) else tree.predict(rows)
 
 
 def _output_units(tree: FrozenTree, predictions: np.ndarray) -> np.ndarray:
     """(outputs,) what makes changes comparable: a value's range. Probabilities are comparable as they are."""
-    if tree.output_map is not None:
+    if _classifies(tree):
         return np.ones(tree.n_outputs)
     ranges = np.ptp(predictions, axis=0)
     return np.where(ranges > 0, ranges, 1)

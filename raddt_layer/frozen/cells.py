@@ -15,6 +15,19 @@ Value = str | bool | int | float  # a category, as JSON holds it
 _TIMES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
 
 
+def read_columns(X: Any, names: Sequence[str] | None = None) -> dict[str, Any]:
+    """The cells of a pandas or polars frame's columns `names`, or of all, for `find_column` and `Column.encode`.
+
+    A label that is not text, such as a year, is known by its text.
+    """
+    labelled = labelled_columns(X)
+    if labelled is None:
+        raise ValueError(f"X must be a DataFrame, got {type(X).__name__}")
+    if names is None:
+        names = [label for label, _ in labelled]
+    return dict(zip(names, by_name(labelled, names), strict=True))
+
+
 def labelled_columns(X: Any) -> list[tuple[str, Any]] | None:
     """(label as text, cells) for each column of a frame, or of one row in a pandas Series or a dict. Else None."""
     if isinstance(X, np.ndarray | list | tuple):

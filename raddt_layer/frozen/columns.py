@@ -236,10 +236,10 @@ def raw_cells(columns: Sequence[Column], X: Any) -> list[Any] | None:
     labels = tuple(label for label, _ in labelled)
     names = [column.name for column in columns]
     if not set(names) <= set(labels):
-        positions = tuple(map(str, range(len(labels))))
-        if labels == positions and names == [f"x{position}" for position in positions]:  # as an estimator names them
-            return [cells for _, cells in labelled]
-        if labels == positions and hasattr(X, "iloc"):
+        positions = [str(position) for position in range(len(labels))]
+        if set(labels) == set(positions) and names == [f"x{position}" for position in positions]:
+            return by_name(labelled, positions)  # an estimator gave these names to a frame that had none
+        if list(labels) == positions and hasattr(X, "iloc"):
             return None
     feature_names = names_and_levels(columns)["feature_names"]
     if labels == feature_names and labels != tuple(names):

@@ -150,18 +150,20 @@ def test_dataframes(frame):
     assert_array_equal(model.tree_.predict(model.encode(table))[:, 0], model.predict(table))
     with pytest.warns(UserWarning, match="'colour' has 300 values that fit did not see, such as 'new'"):
         assert not model.encode(table.assign(colour="new"))[:, 1:4].any()
-    with pytest.raises(ValueError, match="same order"):
-        model.predict(table.iloc[:, ::-1])
-    with pytest.raises(ValueError, match=r"NaN in column 'colour', first in row 5.*fillna"):
-        model.fit(table.assign(colour=table["colour"].mask(table.index == 5), more=1), price)
+    assert_array_equal(model.predict(table.iloc[:, ::-1].assign(more=1)), model.predict(table))
+    with pytest.raises(ValueError, match=r"inf in column 'size', first in row 5.*NaN for a gap"):
+        model.fit(table.assign(size=table["size"].mask(table.index == 5, np.inf), more=1), price)
     assert model.score(table, price) > 0.99  # the failed fit changed nothing
 
 
 @pytest.mark.parametrize(
     ("column", "message"),
-    [(pd.date_range("2020", periods=1500), "got datetime64"), (np.arange(1500).astype(str), "1,500 categories")],
+    [
+        (pd.date_range("2020", periods=1500), "dates or times.*turn it into numbers"),
+        ([*map(str, range(1499)), "n/a"], "also text such as 'n/a'.*to_numeric"),
+        ([*range(1499), "n/a"], "only one of these.*to_numeric"),
+    ],
 )
-@pytest.mark.filterwarnings("ignore:.*numbers as text")
 def test_columns_that_cannot_be_used(column, message):
     with pytest.raises(ValueError, match=f"column 'odd'.*{message}"):
         fitted(pd.DataFrame({"odd": column}), Y)
@@ -215,14 +217,13 @@ def test_a_missing_label_is_refused(missing, container):
 
 
 @pytest.mark.parametrize("labels", [[2019, 2020, 2021], [0, 1, 2], [2, 0, 1]])
-def test_reordered_columns_with_integer_labels_are_refused(labels):
+def test_reordered_columns_with_integer_labels_are_matched(labels):
     table = pd.DataFrame(X[:9, :3], columns=labels)
     model = fitted(table, Y[:9])
     assert_array_equal(model.predict(table), model.predict(X[:9, :3]))
     assert_array_equal(model.predict(table), model.tree_.predict(table)[:, 0])
     for predict in (model.predict, model.tree_.predict):
-        with pytest.raises(ValueError, match="in this order"):
-            predict(table.iloc[:, [1, 2, 0]])
+        assert_array_equal(predict(table.iloc[:, [1, 2, 0]]), predict(table))
 
 
 @pytest.mark.parametrize("leaves", ["constant", "linear"])

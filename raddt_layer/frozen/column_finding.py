@@ -1,0 +1,125 @@
+"""From the cells of a training table to its `Column`s: their kinds, which categories are rare, and what fills a gap."""
+
+import numbers
+import reprlib
+from collections import Counter
+from decimal import Decimal
+from typing import Any
+
+import numpy as np
+
+from .cells import Value, as_numbers, as_objects, as_value, spelling
+from .columns import Column
+
+# A category, or a column's gaps, needs so many rows to have a feature of its own. A small table asks for its share.
+_ENOUGH_ROWS = 10
+_ENOUGH_SHARE = 1 / 30
+_MAX_CATEGORIES = 500
+_MAX_POOLED_ON_RECORD = 1000  # more would only copy a column of identifiers into the tree's file
+
+# Numbers among which some text has strayed: many different texts, nearly all of which are numbers.
+_MANY_TEXTS = 20
+_NUMERIC_SHARE = 0.9
+
+
+def find_column(name: str, cells: Any, rows: np.ndarray | None = None) -> Column:
+    """The `Column` for these training cells.
+
+    A gap is filled with the median. Gaps are marked, and a category has a feature, if about 10 rows show them. Rarer
+    categories are pooled, and so are all but the 500 commonest.
+
+    Args:
+        cells: one of the columns that `read_columns` gives, or a 1-d array of numbers.
+        rows: (rows,) booleans that mark the rows to learn from; by default all.
+
+    >>> find_column("age", np.array([20, 30, 70, np.nan])).fill
+    30.0
+    """
+    if rows is not None and not rows.all():
+        cells = cells[np.flatnonzero(rows)]
+    if isinstance(cells, np.ndarray):
+        return _numeric(name, "flag" if cells.dtype == bool else "number", as_numbers(name, cells))
+    import narwhals as nw
+
+    if cells.dtype.is_numeric() and cells.null_count() < len(cells):
+        return _numeric(name, "number", as_numbers(name, cells))
+    is_declared = cells.dtype in (nw.Categorical, nw.Enum)
+    objects = as_objects(name, cells, allow_times=is_declared)
+    one_of_each_type = list({type(cell): cell for cell in objects if cell is not None}.values())
+    if not one_of_each_type:  # nothing tells its kind, so it takes whatever comes later
+        return Column(name, "category", has_pool=True)
+    if cells.dtype == nw.Enum:
+        return _ordered(name, list(map(as_value, cells.dtype.categories)), objects)
+    if is_declared:
+        return _category(name, cells.drop_nulls().unique().sort().to_list(), objects)
+    if all(isinstance(cell, str) for cell in one_of_each_type):
+        texts = sorted(set(objects) - {None})
+        _refuse_stray_text(name, texts)
+        return _category(name, texts, objects)
+    if all(isinstance(cell, bool | np.bool_) for cell in one_of_each_type):
+        return _numeric(name, "flag", as_numbers(name, objects))
+    if all(isinstance(cell, numbers.Real | Decimal) for cell in one_of_each_type):
+        return _numeric(name, "number", as_numbers(name, objects))
+    raise ValueError(
+        f"column {name!r} must hold numbers, booleans or text, and only one of these, got values such as "
+        f"{reprlib.repr(one_of_each_type)}: convert it, as by pd.to_numeric(column, errors='coerce') or astype(str)"
+    )
+
+
+def _enough_rows(n_rows: int) -> int:
+    return min(max(int(_ENOUGH_SHARE * n_rows), 1), _ENOUGH_ROWS)
+
+
+def _gap_handling(values: np.ndarray) -> dict[str, Any]:
+    """The median is the lower one, so that it is a value that occurs: of a flag, the commoner."""
+    present = values[np.isfinite(values)]
+    if len(present) == 0:
+        return {"fill": 0}
+    n_gaps = np.count_nonzero(np.isnan(values))
+    return {"fill": np.quantile(present, 0.5, method="lower"), "marks_gaps": bool(n_gaps >= _enough_rows(len(values)))}
+
+
+def _numeric(name: str, kind: str, values: np.ndarray) -> Column:
+    return Column(name, kind, **_gap_handling(values))
+
+
+def _ordered(name: str, categories: list[Value], objects: list[Any]) -> Column:
+    codes = Column(name, "ordered", tuple(categories), fill=0).codes(objects)
+    ranks = np.where(codes < len(categories), codes, np.nan)
+    return Column(name, "ordered", tuple(categories), **_gap_handling(ranks))
+
+
+def _category(name: str, seen: list[Any], objects: list[Any]) -> Column:
+    """`seen` has each of the `objects` once, in the order that the features take."""
+    values = {spelling(cell): as_value(cell) for cell in seen}
+    counts = Counter(spelling(cell) for cell in objects if cell is not None)
+    n_gaps = len(objects) - counts.total()
+    enough = _enough_rows(len(objects))
+    common = {text for text, count in counts.most_common(_MAX_CATEGORIES) if count >= enough}
+    rare = [value for text, value in values.items() if text not in common]
+    return Column(
+        name,
+        "category",
+        tuple(value for text, value in values.items() if text in common),
+        marks_gaps=n_gaps >= enough,
+        has_pool=bool(rare) or 0 < n_gaps < enough,
+        pooled=tuple(rare[:_MAX_POOLED_ON_RECORD]),
+    )
+
+
+def _refuse_stray_text(name: str, texts: list[str]) -> None:
+    """One "n/a" makes a CSV reader take a whole column of numbers for text, whose values would all be pooled."""
+    strays = [text for text in texts if not _is_number(text)]
+    if len(texts) > _MANY_TEXTS and 0 < len(strays) < (1 - _NUMERIC_SHARE) * len(texts):
+        raise ValueError(
+            f"column {name!r} holds numbers, but also text such as {reprlib.repr(strays[0])}: make that a gap, as "
+            "pd.to_numeric(column, errors='coerce') does. If they are codes, say so with astype('category')"
+        )
+
+
+def _is_number(text: str) -> bool:
+    try:
+        float(text)
+    except ValueError:
+        return False
+    return True
