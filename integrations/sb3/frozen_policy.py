@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium.spaces import Discrete
 
-from raddt_layer import FrozenTree
+from raddt_layer import FrozenTree, OutputMap, checks
 
 from . import spaces
 from .observation_names import FeatureNames, names_and_levels
@@ -37,6 +37,7 @@ class FrozenPolicy:
             raise ValueError(
                 f"tree must be a FrozenTree with {n_features} features and {n_outputs} outputs, got {tree!r}"
             )
+        _check_actions(tree, action_space)
         self.tree = tree
         self.observation_space = spaces.in_order_of(tree.feature_names, observation_space)
         self.action_space = action_space
@@ -59,6 +60,8 @@ class FrozenPolicy:
         `action_masks` is (options,) or (rows, options), as for `MaskablePPO`: true for each allowed option of each
         entry of a discrete action, where a bit has two options. The allowed option of the highest value is taken.
         """
+        if hasattr(observation, "iloc"):
+            checks.column_order(observation, self.tree.feature_names or ())
         features, batched = spaces.flatten(self._parts, observation)
         actions = self.tree.predict(features) if action_masks is None else self._best_allowed(features, action_masks)
         if np.count_nonzero(np.isnan(actions)):
@@ -91,6 +94,26 @@ class FrozenPolicy:
 def with_tree(policy: FrozenPolicy, tree: FrozenTree) -> FrozenPolicy:
     """A policy for the same spaces, with another tree and no report."""
     return FrozenPolicy(tree, policy.observation_space, policy.action_space)
+
+
+def _check_actions(tree: FrozenTree, action_space: Any) -> None:
+    """Refuse a tree whose output map was made for actions that this space does not have."""
+    own = tree.output_map
+    if own is None or not (own.groups or own.low):
+        return
+    allowed = spaces.output_map(action_space)
+    low, high = _action_range(own)
+    least, most = _action_range(allowed)
+    is_within = np.allclose([low.clip(least), high.clip(max=most)], [low, high])
+    if not is_within or (allowed.groups and not own.groups):
+        raise ValueError(f"action_space must hold the tree's actions, from {low} to {high}, got {action_space}")
+
+
+def _action_range(mapping: OutputMap) -> np.ndarray:
+    """(2, entries): the lowest and the highest action."""
+    if mapping.groups:
+        return np.transpose([options[[0, -1]] for options in spaces.options(mapping)])
+    return np.array([mapping.low, mapping.high])
 
 
 def _checked_masks(action_masks: Any, n_rows: int, groups: tuple[int, ...]) -> np.ndarray:

@@ -41,8 +41,8 @@ def clone_policy(
     Its actions always lie within the bounds. A logged action at a bound counts as "this much or more".
 
     Args:
-        observations: a list with one for each step, or a batch: an array, a DataFrame whose columns name the entries,
-            or a dict or tuple of arrays for a Dict or Tuple space.
+        observations: a list with one for each step, or a batch. For a Dict or Tuple space that is a dict or tuple of
+            arrays. For any other it is an array, or a DataFrame whose columns name the entries.
         actions: one for each observation.
         effort: trades time for a closer fit.
 
@@ -77,12 +77,21 @@ def clone_policy(
         n_fits = _FITS_WITH_BOUNDS if isinstance(action_space, Box) else 1
         for _ in range(n_fits):
             policy = imitator.imitate(examples, policy, effort / n_fits, rng)
-            policy.report = report_of(policy)
+            policy.report = report_of(policy, agreement=_agreement(policy, examples))
     except KeyboardInterrupt as interrupt:
         interrupt.result = policy  # type: ignore[attr-defined]
         raise
     assert policy is not None
     return policy
+
+
+def _agreement(policy: FrozenPolicy, examples: Examples) -> float:
+    """The share of the actions that the policy takes too; for continuous ones, of their variance that it explains."""
+    errors = policy.tree.predict(examples.features) - examples.actions
+    if not isinstance(policy.action_space, Box):
+        return float(np.mean(~errors.any(axis=1)))
+    variance = examples.actions.var(axis=0).sum()
+    return float(1 - np.square(errors).mean(axis=0).sum() / variance) if variance else 1.0
 
 
 def _logged_features(observations: Any, space: Any) -> np.ndarray:

@@ -106,7 +106,7 @@ def distill_policy(
         arena = Arena(env, n_jobs, max_episode_steps)
         budget = Budget.for_effort(arena, effort, max_seconds)
         expert = _as_teacher(teacher, env, arena, vec_normalize)
-        arena.masked = expert.masked
+        arena.masked = arena.has_masks
         imitator = Imitator(
             observation_space=arena.observation_space,
             action_space=arena.action_space,
@@ -255,10 +255,10 @@ class _Distillation:
 
 
 def _falls_short(returns: np.ndarray, teachers_returns: np.ndarray, share: float, benefit_of_doubt: bool) -> bool:
-    """Whether the gap to the teacher exceeds this share of its return. The doubt is one standard error."""
+    """Whether the gap to the teacher exceeds this share of its return. The benefit is two standard errors."""
     gaps = teachers_returns - returns
     doubt = standard_error(gaps)
-    gap = gaps.mean() - doubt if benefit_of_doubt else gaps.mean() + doubt
+    gap = gaps.mean() - 2 * doubt if benefit_of_doubt else gaps.mean() + doubt
     return bool(gap > share * abs(teachers_returns.mean()))
 
 

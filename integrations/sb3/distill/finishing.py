@@ -2,22 +2,25 @@
 
 import numpy as np
 
-from ..arena import Arena, Player, new_seeds, visited_states
+from ..arena import Arena, Episode, Player, new_seeds, visited_states
 from ..frozen_policy import FrozenPolicy, merge_equal_leaves, with_tree
 from .budget import Budget
 from .racing import compare
 
 JUDGING_SHARE = 0.06  # of the whole budget
 _LEAST_JUDGED_EPISODES = 10
-_MOST_JUDGED_EPISODES = 100
-_SURVEYED_EPISODES = 5
+_MOST_JUDGED_EPISODES = 1000
+_SURVEYED_STEPS = 1000
+_LEAST_SURVEYED_EPISODES = 5
 
 
 def finished(policy: FrozenPolicy, arena: Arena, rng: np.random.Generator) -> FrozenPolicy:
     """The same actions, from a tree without needless splits. Its leaves get their shares of the policy's steps."""
     tree = merge_equal_leaves(policy.tree, masked=arena.masked)
-    seeds = new_seeds(rng, _SURVEYED_EPISODES)
-    episodes = arena.play([policy] * len(seeds), seeds, recorded=True)
+    episodes: list[Episode] = []
+    while sum(episode.length for episode in episodes) < _SURVEYED_STEPS:
+        seeds = new_seeds(rng, max(arena.width, _LEAST_SURVEYED_EPISODES))
+        episodes += arena.play([policy] * len(seeds), seeds, recorded=True)
     visits = np.bincount(tree.leaf_index(visited_states(policy, episodes)), minlength=tree.n_leaves)
     return with_tree(policy, tree.replace(leaf_share=visits / visits.sum()))
 

@@ -73,7 +73,7 @@ class Imitator:
         targets = examples.actions
         weight = examples.weight
         if mapping.groups:
-            targets = _logit_targets(mapping, examples.actions)
+            targets = logit_targets(mapping, examples.actions)
         elif previous is not None:
             targets, weight = _one_sided(mapping, examples, _bare(previous.tree).predict(examples.features))
         init = None if previous is None or self.is_sparse else _bare(previous.tree)
@@ -122,7 +122,7 @@ def _bare(tree: FrozenTree) -> FrozenTree:
     return tree.replace(output_map=None, output_names=None, class_names=None, feature_names=None)
 
 
-def _logit_targets(mapping: OutputMap, actions: np.ndarray) -> np.ndarray:
+def logit_targets(mapping: OutputMap, actions: np.ndarray) -> np.ndarray:
     """(rows, values): the leaf values that would give these discrete actions."""
     entries = zip(actions.T, spaces.options(mapping), strict=True)
     return _LOGIT_SCALE * np.hstack([chosen[:, None] == options for chosen, options in entries])

@@ -8,9 +8,10 @@ from raddt_layer.progress import Progress
 
 from .. import spaces
 from ..arena import MAX_EPISODE_STEPS, Arena
-from ..frozen_policy import FrozenPolicy
+from ..frozen_policy import FrozenPolicy, with_tree
 from .budget import Budget
 from .finishing import JUDGING_SHARE, finished, judge
+from .imitation import logit_targets
 from .racing import standard_error
 from .report import report_of, warn_of_endless_episodes
 from .search import ReturnSearch
@@ -51,10 +52,11 @@ def polish_policy(
         budget = Budget.for_effort(arena, effort, max_seconds)
         rng = np.random.default_rng(seed)
         with Progress("polish_policy", progress) as bar:
-            search = ReturnSearch(policy, rng, lambda: bar.advance(budget.used - bar.done))
-            search.run([policy], budget.part(1 - JUDGING_SHARE), is_enough=lambda: False)
+            start = _with_output_map(policy)
+            search = ReturnSearch(start, rng, lambda: bar.advance(budget.used - bar.done))
+            search.run([start], budget.part(1 - JUDGING_SHARE), is_enough=lambda: False)
             result = policy
-            if search.best is not policy:
+            if search.best is not start:
                 polished = finished(search.best, arena, rng)
                 new, old = judge(polished, policy, budget, rng)
                 if (new - old).mean() > standard_error(new - old):
@@ -65,6 +67,23 @@ def polish_policy(
         raise
     warn_of_endless_episodes(arena)
     return result
+
+
+def _with_output_map(policy: FrozenPolicy) -> FrozenPolicy:
+    """A tree whose leaves hold the actions themselves gets the map that keeps moved leaves within the action space."""
+    tree = policy.tree
+    if tree.output_map is not None:
+        return policy
+    mapping = spaces.output_map(policy.action_space)
+    if not mapping.groups:
+        return with_tree(policy, tree.replace(output_map=mapping))
+    if tree.leaf_weight is not None or not spaces.are_options(policy.action_space, tree.leaf_bias).all():
+        raise ValueError(
+            f"policy must have an action of {policy.action_space} in each leaf, or a value for each option and "
+            f"the output_map {mapping}, got {tree!r} without one"
+        )
+    values = logit_targets(mapping, tree.leaf_bias)
+    return with_tree(policy, tree.replace(leaf_bias=values, leaf_bounds=None, class_names=None, output_map=mapping))
 
 
 def _check_spaces(policy: FrozenPolicy, arena: Arena) -> None:

@@ -2,6 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from scipy import stats
@@ -27,6 +28,7 @@ class PolicyReport:
         interval: the 95 % confidence interval of that mean.
         teacher_return: the teacher's mean in the same episodes, after distilling.
         original_return: the given policy's mean in the same episodes, after polishing.
+        agreement: after cloning, the share of the logged actions that the tree takes, or R² for continuous ones.
     """
 
     n_leaves: int
@@ -36,11 +38,12 @@ class PolicyReport:
     interval: tuple[float, float] | None = None
     teacher_return: float | None = None
     original_return: float | None = None
+    agreement: float | None = None
 
     def __str__(self) -> str:
         size = f"leaves: {self.n_leaves}; weights: {self.n_weights:,}"
         if self.interval is None:
-            return f"return: not measured; {size}"
+            return f"return: not measured; agreement with the log: {self.agreement:.1%}; {size}"
         low, high = self.interval
         parts = [f"return: {self.mean_return:.5g} (95 %: {low:.5g} to {high:.5g}) in {self.n_episodes} fresh episodes"]
         if self.teacher_return is not None:
@@ -55,12 +58,12 @@ def count_weights(tree: FrozenTree) -> int:
     return sum(int(np.count_nonzero(array)) for array in arrays)
 
 
-def report_of(policy: FrozenPolicy, returns: np.ndarray | None = None, **beside: float) -> PolicyReport:
-    """`returns` are those of fresh episodes, and `beside` has the field of the mean to compare them with."""
+def report_of(policy: FrozenPolicy, returns: np.ndarray | None = None, **beside: Any) -> PolicyReport:
+    """`returns` are those of fresh episodes, and `beside` has further fields."""
     tree = policy.tree
     n_weights = count_weights(tree)
     if returns is None:
-        return PolicyReport(tree.n_leaves, n_weights)
+        return PolicyReport(tree.n_leaves, n_weights, **beside)
     mean = float(returns.mean())
     margin = standard_error(returns) * float(stats.t.ppf((1 + _CONFIDENCE) / 2, len(returns) - 1))
     return PolicyReport(tree.n_leaves, n_weights, len(returns), mean, (mean - margin, mean + margin), **beside)

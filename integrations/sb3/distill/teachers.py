@@ -17,11 +17,7 @@ from ..stakes import stakes_of
 
 
 class Teacher:
-    """An SB3 model, anything else with its `predict`, or a function from one raw observation to an action.
-
-    Attributes:
-        masked: whether it is asked with the environment's action masks.
-    """
+    """An SB3 model, anything else with its `predict`, or a function from one raw observation to an action."""
 
     def __init__(self, source: Any, arena: Arena, statistics: normalization.Statistics | None) -> None:
         if not (hasattr(source, "predict") or callable(source)):
@@ -30,7 +26,7 @@ class Teacher:
         self._statistics = statistics
         self._action_space = arena.action_space
         self._memory_shape = getattr(getattr(source, "policy", source), "lstm_hidden_state_shape", None)
-        self.masked = _uses_masks(source, arena)
+        self._takes_masks = _uses_masks(source, arena)
 
     def new_actor(self) -> Actor:
         """The teacher as the player of one episode."""
@@ -78,7 +74,7 @@ class Teacher:
         """The action for each raw observation, and the memory after it."""
         if hasattr(self._source, "predict"):
             options: dict[str, Any] = {"deterministic": True}
-            if masks:
+            if masks and self._takes_masks:
                 options["action_masks"] = np.array(masks)
             if memory is not None:
                 options["state"] = tuple(np.ascontiguousarray(memory))
@@ -107,10 +103,11 @@ def _uses_masks(source: Any, arena: Arena) -> bool:
 
 def _checked_actions(actions: np.ndarray, n_rows: int, space: Any) -> np.ndarray:
     """The actions in the space's shape and dtype. Continuous ones are clipped, and wrong discrete ones refused."""
-    if actions.size == n_rows * math.prod(space.shape) and np.isfinite(actions).all():
+    is_numeric = actions.dtype.kind in "biuf"
+    if is_numeric and actions.size == n_rows * math.prod(space.shape) and np.isfinite(actions).all():
         actions = actions.reshape(n_rows, *space.shape)
         if isinstance(space, Box):
             return actions.clip(space.low, space.high).astype(space.dtype)
         if spaces.are_options(space, actions).all():
             return actions.astype(space.dtype)
-    raise ValueError(f"teacher must give actions in {space}, got {actions[:3]!r}")
+    raise ValueError(f"teacher must give actions in {space}, got {actions[:3]!r}. Pass a model itself, not its predict")

@@ -78,9 +78,9 @@ def test_a_policy_that_cannot_be_beaten_is_returned_itself():
 
 
 def test_polishing_changes_the_action_of_a_constant_leaf():
-    tree = FrozenTree.from_arrays([[1, 0, 0]], [0.3], [[1, 0], [1, 0]], output_map=OutputMap("argmax", groups=(2,)))
+    tree = FrozenTree.from_arrays([[1, 0, 0]], [0.3], [[0], [0]])  # the actions themselves, as one would write them
     polished = polish_policy(FrozenPolicy(tree, SQUARE, Discrete(2)), Aim(Discrete(2)), seed=0, effort=0.01)
-    assert_array_equal(polished.predict(np.array([[-0.5, 0, 0], [0.8, 0, 0]]))[0], [0, 1])
+    assert_array_equal(polished.tree.predict([[-0.5, 0, 0], [0.8, 0, 0]]), [[0], [1]])
 
 
 @given(seed=st.integers(0, 1000), unit=st.sampled_from([1e-6, 1.0, 1e6]))
@@ -184,6 +184,9 @@ def test_a_clone_learns_the_law_behind_saturated_actions():
     assert_allclose(clone.tree.leaf_weight[0, 0], [0, 2, 0], atol=0.05)
     assert clone.predict(np.array([0, 5.0, 0]))[0] == 1
     assert (clone.report.n_weights, clone.report.mean_return) == (1, None)
+    assert clone.report.agreement > 0.99
+    with pytest.raises(ValueError, match="order"):
+        clone.predict(observations[["b", "a", "c"]])
 
 
 @pytest.mark.parametrize("space", [Dict(gear=Discrete(4), speed=UNIT), Tuple([Discrete(4), UNIT])])
@@ -218,6 +221,8 @@ ROWS = np.zeros((2, 3))
         (lambda: distill_policy(lambda _: 0, Aim(Discrete(2)), max_features_per_leaf=0), "max_features_per_leaf"),
         (lambda: distill_policy(best_push, Aim(), effort=0), "effort"),
         (lambda: distill_policy(best_push, Aim(), n_jobs=2), "an id or a function"),
+        (lambda: distill_policy(lambda _: None, Aim()), "teacher must give actions"),
+        (lambda: FrozenPolicy(pusher().tree, SQUARE, Box(0, 1, (1,))), "must hold the tree's actions"),
         (lambda: polish_policy(pusher().tree, Aim()), "must be a FrozenPolicy"),
         (lambda: polish_policy(pusher(), "CartPole-v1"), "the policy's spaces"),
     ],

@@ -130,8 +130,9 @@ def test_a_masked_teacher_is_asked_with_masks_and_no_forbidden_action_is_taken(a
     actions = distill_policy(teacher, env, **QUICK | {"n_episodes": 200}).predict(np.array([[-0.5], [0.5]]))[0]
     assert not actions[0].any()
     assert actions[1].all()
-    with pytest.warns(UserWarning, match="were forbidden"):
-        distill_policy(teacher, env, **QUICK | {"depth": 0})
+    for source in (teacher, lambda seen: np.full(action_space.shape, int(seen[0] > 0))):
+        with pytest.warns(UserWarning, match="were forbidden"):
+            distill_policy(source, env, **QUICK | {"depth": 0})
     with pytest.raises(ValueError, match="action_masks"):
         distill_policy(teacher, environment(UNIT, action_space))
 
