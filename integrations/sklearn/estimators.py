@@ -17,6 +17,7 @@ from raddt_layer import Column, checks, find_column, fit_tree, read_columns
 
 from . import columns, targets
 from .importances import permutation_importances
+from .reference_levels import with_reference_levels
 
 _MAX_DEPTH = 24  # the limit of `fit_tree`
 _SEED_LIMIT = 2**31 - 1  # what `RandomState.randint` takes on every platform
@@ -174,7 +175,8 @@ class _ObliqueTree(BaseEstimator):
         widths = [len(column.feature_names) for column in found]
         importances = permutation_importances(result.tree, features, weight, widths, np.random.default_rng(seed))
         takes_the_array = blank._labels is None and len(found) == features.shape[1]  # so it needs no input stage
-        tree = result.tree.replace(columns=None if takes_the_array else found, **target_names)
+        tree = with_reference_levels(result.tree, found)
+        tree = tree.replace(columns=None if takes_the_array else found, **target_names)
 
         self._take_columns_of(blank)
         self._columns = found

@@ -5,24 +5,33 @@ taken from the constant instead, and a set of its levels says the same as the se
 """
 
 import re
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
+from ..frozen.columns import Column, feature_ranges
 from ..frozen.tree import FrozenTree
 from .names import kind_of, printable
 
 _SHARE_ROUNDING = 1e-6  # of the sum of a column's shares of the rows
+_COST_OF_NAMING_A_POOL = 3  # in levels. A set that holds the pool needs a note on what that is.
 
 
 class Category(NamedTuple):
     name: str
     features: np.ndarray  # (levels,)
     is_complete: bool  # else some rows have none of its levels
+    pool: int | None = None  # the feature of the level that all rare and new values have
 
 
 def categories_of(tree: FrozenTree) -> list[Category]:
-    """A column is complete if it has several levels, unless their means show training rows without any."""
+    """A column is complete if it has several levels, unless their means show training rows without any.
+
+    An input stage knows better: only a column with a pool has a level for every value, also for a new one.
+    """
+    if tree.columns is not None:
+        return _categories_of_stage(tree.columns)
     by_name: dict[str, list[int]] = {}
     for feature, pair in enumerate(tree.feature_levels or ()):
         if pair is not None:
@@ -33,6 +42,17 @@ def categories_of(tree: FrozenTree) -> list[Category]:
         share = 1.0 if tree.feature_center is None or is_policy else tree.feature_center[features].sum()
         is_complete = len(features) > 1 and share > 1 - _SHARE_ROUNDING
         found.append(Category(printable(name), np.array(features), bool(is_complete)))
+    return found
+
+
+def _categories_of_stage(columns: Sequence[Column]) -> list[Category]:
+    """The feature that marks a number's gaps counts as a column with the one level "missing"."""
+    found = []
+    for column, features in zip(columns, feature_ranges(columns), strict=True):
+        levels = features if column.kind == "category" else features[1:]
+        if levels:
+            pool = levels[-1] if column.has_pool else None
+            found.append(Category(printable(column.name), np.array(levels), column.has_pool, pool))
     return found
 
 
@@ -63,14 +83,20 @@ def listed_side(category: Category, weight: np.ndarray, threshold: float) -> tup
     """For a split on this column alone: the features of the levels to name, and whether they go right."""
     goes_right = weight[category.features] > threshold
     lists_right = threshold >= 0  # the side that a row without any level does not take
-    if category.is_complete and 2 * np.count_nonzero(goes_right == lists_right) > len(goes_right):
+    costs = np.where(category.features == category.pool, 1 + _COST_OF_NAMING_A_POOL, 1)
+    if category.is_complete and 2 * costs[goes_right == lists_right].sum() > costs.sum():
         lists_right = not lists_right
     return category.features[goes_right == lists_right], bool(lists_right)
 
 
-def quoted(level: str, in_set: bool) -> str:
-    """In quotes if it could be read as something else: as several members of a set, or as part of `is not`."""
+def quoted(level: str, in_set: bool, is_real: bool = False) -> str:
+    """In quotes if it could be read as something else: as several members of a set, or as part of `is not`.
+
+    `is_real` says that the level is a value of a raw column, which must not pass for a gap or for the pool.
+    """
     ambiguous = r"""^$|^\s|\s$|^not\b|^["']""" + (r"""|[,{}"'\]…]""" if in_set else "")
+    if is_real:
+        ambiguous += r"|^\(*other\)*$|(^|\bor )\(*missing\)*$"
     if not re.search(ambiguous, level):
         return level
     return '"' + re.sub(r'(["\\])', r"\\\1", level) + '"'

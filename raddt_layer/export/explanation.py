@@ -7,7 +7,7 @@ import numpy as np
 
 from .. import topology
 from ..frozen.tree import FrozenTree, children_of, clipped_rows
-from .categories import Category, quoted
+from .row_cells import Cell, cells_of, cells_with_weight
 from .samples import sample_rows
 from .wording import Wording, share_text
 
@@ -58,7 +58,10 @@ class Explanation:
 
 
 def explain(frozen: FrozenTree, row: Any, *, digits: int = 4) -> Explanation:
-    """The path of one `row`, how far it lies from each split, and each feature's part in a linear leaf's value."""
+    """The path of one `row`, how far it lies from each split, and each feature's part in a linear leaf's value.
+
+    For a tree with `columns`, the row may be raw: a pandas Series, a dict, or a frame of one row.
+    """
     words = Wording(frozen, digits)
     given = _one_row(frozen, row)
     leaf = int(frozen.leaf_index(given))
@@ -75,13 +78,15 @@ def explain(frozen: FrozenTree, row: Any, *, digits: int = 4) -> Explanation:
     contributions = weight * (x - center)
 
     lines = [_headline(words, prediction, leaf)]
-    lines += [_step_line(words, step, x) for step in path]
+    cells = cells_of(words, row, x, words.features)
+    lines += [_step_line(words, step, cells) for step in path]
     for feature in np.flatnonzero(given != x):
         lines.append(f"{words.features[feature]} was clipped from {given[feature]:g} to {x[feature]:g}")
     where = "at 0" if frozen.feature_center is None else "for the average row"
+    terms = cells_of(words, row, x, np.where(words.origin != 0, words.features, words.variables).tolist())
     for value in np.flatnonzero(weight.any(axis=1)):
         lines.append(f"{words.values[value]} is {words.number(base[value])} {where}, and then")
-        lines += _contribution_lines(words, x, contributions[value], np.flatnonzero(weight[value]))
+        lines += _contribution_lines(words, cells_with_weight(terms, weight[value]), contributions[value])
         if frozen.leaf_bounds is not None:
             low, high = frozen.leaf_bounds[:, leaf, value]
             if not low <= base[value] + contributions[value].sum() <= high:
@@ -90,7 +95,7 @@ def explain(frozen: FrozenTree, row: Any, *, digits: int = 4) -> Explanation:
 
 
 def _one_row(tree: FrozenTree, row: Any) -> np.ndarray:
-    if hasattr(row, "to_frame"):  # a pandas row: as a table, it has its labels checked
+    if hasattr(row, "to_frame") and tree.columns is None:  # a pandas row: as a table, it has its labels checked
         row = row.to_frame().T
     elif row is None:  # must be refused, but `sample_rows` would make up rows
         row = np.nan
@@ -131,36 +136,21 @@ def _headline(words: Wording, prediction: np.ndarray, leaf: int) -> str:
     return ", ".join(parts)
 
 
-def _step_line(words: Wording, step: Step, x: np.ndarray) -> str:
-    used = words.columns(np.flatnonzero(words.tree.split_weight[step.split]))
-    notes = []
-    if len(used) <= _MAX_VALUES_SHOWN:
-        notes = [_value_text(words, column, x, words.features) for column in used]
-    if words.tested_category(step.split) is None:  # a level is in a set or not, and never nearly so
+def _step_line(words: Wording, step: Step, cells: list[Cell]) -> str:
+    used = cells_with_weight(cells, words.tree.split_weight[step.split])
+    notes = [cell.text for cell in used] if len(used) <= _MAX_VALUES_SHOWN else []
+    is_of_a_gap = len(used) == 1 and used[0].is_gap
+    if words.tested_category(step.split) is None and not is_of_a_gap:  # these are so or not, and never nearly so
         unit = "" if words.tree.feature_scale is None else " sd"
         notes.append(f"{step.distance:.2g}{unit} from the split")
     return f"  {step.condition}  # {', '.join(notes)}"
 
 
-def _value_text(words: Wording, column: Category | int, x: np.ndarray, names: list[str]) -> str:
-    """What the row holds in this column. `names` are those of the features."""
-    if not isinstance(column, Category):
-        return f"{names[column]} = {words.feature_value(column, x[column])}"
-    own = column.features[x[column.features] != 0]
-    if len(own) == 0:
-        return f"{column.name} has none of the known levels"
-    if len(own) == 1 and x[own[0]] == 1:
-        return f"{column.name} = {quoted(words.levels[own[0]], in_set=True)}"
-    return ", ".join(_value_text(words, feature, x, names) for feature in own.tolist())
-
-
-def _contribution_lines(words: Wording, x: np.ndarray, contributions: np.ndarray, used: np.ndarray) -> list[str]:
-    """One line for each column with `used` features, the largest sum of `contributions` (features,) first."""
+def _contribution_lines(words: Wording, cells: list[Cell], contributions: np.ndarray) -> list[str]:
+    """One line for each of the `cells`, the largest sum of `contributions` (features,) first."""
     width = words.digits + 6  # room for a sign, a point and an exponent such as e-05
-    names = np.where(words.origin != 0, words.features, words.variables).tolist()
-    columns = words.columns(used)
-    amounts = [contributions[column.features if isinstance(column, Category) else column].sum() for column in columns]
+    amounts = [contributions[cell.features].sum() for cell in cells]
     return [
-        f"  {amounts[index]:+{width}.{words.digits}g}  for {_value_text(words, columns[index], x, names)}"
+        f"  {amounts[index]:+{width}.{words.digits}g}  for {cells[index].text}"
         for index in np.argsort(-np.abs(amounts), kind="stable")
     ]

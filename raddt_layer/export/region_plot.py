@@ -9,8 +9,9 @@ import numpy as np
 from .. import checks
 from ..frozen.tree import FrozenTree, check_frozen
 from . import canvas
-from .names import choice_names, feature_names, kind_of, output_names
+from .names import choice_names, feature_names, kind_of, output_names, printable
 from .polygons import regions
+from .raw_columns import Measure, measures_of
 from .samples import sample_rows, typical
 
 if TYPE_CHECKING:
@@ -67,6 +68,7 @@ def plot_regions(
 
     Args:
         x, y: rows to draw on top, at most 5,000, and their targets. With more than two features they are projections.
+            A row with a marked gap in one of the two is left out.
         features: the two on the axes, by index or name.
         at: a whole row, whose other features fix the slice. By default the most central of `x`, or the tree's centre.
         limits: ((left, right), (bottom, top)). By default those of `x`, or three spreads around the centre.
@@ -78,6 +80,9 @@ def plot_regions(
         output = 0
     rows = None if x is None else sample_rows(frozen, x)
     point = _default_point(frozen, rows) if at is None else sample_rows(frozen, at)[0]
+    on_axes = [measure for measure in measures_of(frozen) if measure.value in pair]
+    gaps = [measure.gap for measure in on_axes if measure.gap is not None]
+    point = np.where(np.isin(np.arange(frozen.n_features), gaps), 0, point)
     if limits is None:
         limits = _default_limits(frozen, rows)[pair]
     view = _View(frozen, output, pair, point, _checked_limits(limits))
@@ -87,16 +92,27 @@ def plot_regions(
         ax = canvas.new_axes(layout="constrained")
     colouring = _draw_regions(ax, view, targets)
     if rows is not None:
-        _draw_rows(ax, rows[:, pair], targets, colouring)
+        has_place = ~rows[:, gaps].any(axis=1)
+        _draw_rows(ax, rows[has_place][:, pair], None if targets is None else targets[has_place], colouring)
     names = feature_names(frozen)
+    for measure in on_axes:
+        if measure.n_values is not None:
+            _name_ticks(ax.xaxis if measure.value == pair[0] else ax.yaxis, measure, measure.n_values)
+            names[measure.value] = printable(measure.column.name)
     ax.set(xlim=view.limits[0], ylim=view.limits[1])
     ax.set_xlabel(names[pair[0]], **canvas.PLAIN_TEXT)
     ax.set_ylabel(names[pair[1]], **canvas.PLAIN_TEXT)
     return ax
 
 
+def _name_ticks(axis: Any, measure: Measure, n_values: int) -> None:
+    axis.set_ticks(range(n_values), [measure.word_for(value) for value in range(n_values)], **canvas.PLAIN_TEXT)
+
+
 def _feature_pair(tree: FrozenTree, features: Sequence[int | str]) -> list[int]:
     names = list(tree.feature_names or feature_names(tree))
+    ranks = {found.column.name: found.value for found in measures_of(tree) if found.column.kind == "ordered"}
+    features = [ranks.get(feature, feature) if isinstance(feature, str) else feature for feature in features]
     if len(names) < 2:
         raise ValueError("frozen must have at least 2 features for a plane, got 1: use plot_tree")
     pair: list[Any] = [names.index(feature) if feature in names else feature for feature in features]

@@ -24,6 +24,7 @@ _AFTER_A_FORMULA = {
     "log_softmax": "The highest score wins; the probabilities are the softmax of the scores.",
     "argmax": "The action with the highest score wins.",
     "sigmoid": "A formula gives a logit; the output is its sigmoid.",
+    "exp": "A formula gives a natural logarithm; the output is e to that power.",
 }
 
 
@@ -41,7 +42,7 @@ def to_rules(
         style: "nested" IF and ELSE, or "flat" with one complete rule per leaf.
         digits: significant digits. A last line says so if rounding makes the rules differ from the tree.
         units: a unit for any feature or output, by its name.
-        x: sample rows, on which that line measures the difference.
+        x: sample rows, such as a raw frame, on which that line measures the difference.
 
     >>> tree = FrozenTree.from_arrays([[1, -2]], [3], [[10], [20]], feature_names=["a", "b"])
     >>> print(to_rules(tree, style="flat"))
@@ -53,7 +54,7 @@ def to_rules(
     """
     words = Wording(frozen, digits, units)
     checks.choice("style", style, ("nested", "flat"))
-    preamble = _clip_sentences(words) + _output_map_sentences(words)
+    preamble = words.notes() + _clip_sentences(words) + _output_map_sentences(words)
     rules = _nested(words) if style == "nested" else _flat(words)
     paragraphs = ["\n".join(preamble), "\n".join(rules).rstrip(), _rounding_note(words, x)]
     return "\n\n".join(paragraph for paragraph in paragraphs if paragraph)
@@ -133,8 +134,11 @@ def _clip_sentences(words: Wording) -> list[str]:
     low, high = words.tree.input_clip
     is_clipped = np.isfinite(low) | np.isfinite(high)
     against_drift = has_drift_clip(words.tree)
-    if against_drift:
+    if against_drift or words.tree.columns is not None:
         never_outside = words.is_binary & (low <= 0) & (high >= 1)
+        for measure in words.measures:
+            if measure.n_values is not None:
+                never_outside[measure.value] = low[measure.value] <= 0 and high[measure.value] >= measure.n_values - 1
         is_clipped &= ~never_outside
     spans = []
     for feature in np.flatnonzero(is_clipped):

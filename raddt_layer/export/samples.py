@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from .. import checks
-from ..frozen.tree import FrozenTree, clipped_rows
+from ..frozen.tree import FrozenTree
 from .categories import categories_of
+from .raw_columns import measures_of
 
 # These bound the time and memory that a very large or very wide tree takes.
 _MAX_SPLITS_FOR_CENTER = 1000
@@ -42,14 +43,19 @@ def sample_rows(tree: FrozenTree, x: Any) -> np.ndarray:
             n_levels = len(category.features)
             level = rng.integers(n_levels if category.is_complete else n_levels + 1, size=(n_rows, 1))
             rows[:, category.features] = level == np.arange(n_levels)
+        for measure in measures_of(tree):
+            values = rows[:, measure.value]
+            if measure.n_values is not None:
+                values[:] = values.round().clip(0, measure.n_values - 1)
+            if measure.gap is not None:
+                values[rows[:, measure.gap] == 1] = measure.column.fill
         return rows
     try:
-        clipped_rows(tree, x)  # checks the width and the column names
+        features = tree.encode(x)
     except ValueError as error:
-        raise ValueError(
-            f"the rows do not fit the tree (an estimator's tree takes estimator.encode(X)): {error}"
-        ) from None
-    rows = checks.floats("x", x).reshape(-1, tree.n_features).astype(np.float64)
+        hint = " (an estimator's tree takes estimator.encode(X))" if tree.columns is None else ""
+        raise ValueError(f"the rows do not fit the tree{hint}: {error}") from None
+    rows = features.reshape(-1, tree.n_features).astype(np.float64)
     if len(rows) == 0:
         raise ValueError(f"x must have at least one row, got shape {rows.shape}")
     return checks.finite("x", rows, tree.feature_names)

@@ -107,7 +107,7 @@ def _texts(words: Wording, open_splits: set[int]) -> dict[int, str]:
 def _split_lines(words: Wording, split: int) -> list[str]:
     condition = words.condition(split)
     comparison = condition.left.replace("<=", "≤").replace(">=", "≥")
-    first, *others = condition.limit or [""]
+    first, *others = condition.ending(right=False) or [""]
     lines = _wrap([*condition.pieces, f"{comparison} {first}".rstrip(), *others], _SPLIT_WIDTH)
     if split == 0 and words.tree.input_clip is not None:
         lines.insert(0, "(inputs are clipped first)")

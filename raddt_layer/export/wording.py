@@ -13,12 +13,14 @@ import numpy as np
 from .. import checks
 from ..frozen.tree import FrozenTree, binary_features, check_frozen, leaf_outputs
 from .categories import Category, categories_of, listed_side, quoted, shortest_sum, sole_category
-from .names import choice_names, feature_names, output_names, printable
+from .names import choice_names, feature_names, kind_of, output_names, printable
+from .raw_columns import Measure, columns_with_features, measures_of, notes, plain_test, sole_measure
 
 _FAR_FROM_ZERO = 30  # spreads. Such a feature is printed relative to a round value, or its digits would say nothing.
 _MAX_DIGITS = 17  # enough to tell any two float64 apart
 _MEMBERS_PER_TERM = 10  # where the terms of a sum are limited, a set shows so many members for each
 _MAX_PROBABILITY_DIGITS = 3
+_NEVER_LARGEST = 1e-100  # shrinks the mark of a gap, so that a split is in the units of a value if it has one
 _MAX_ROUNDED_TO_HALVES = 1e15  # a little above this, float64 holds no halves
 
 
@@ -34,15 +36,23 @@ class Plane(NamedTuple):
 
 
 class Condition(NamedTuple):
-    """A split as text: the pieces of its sum, the comparison for each child, and the pieces of its limit or set."""
+    """A split as text: the pieces of its sum, the comparison for each child, and the pieces of its limit or set.
+
+    `gap_goes_right` is None unless the text is to say where a gap goes.
+    """
 
     pieces: list[str]
     left: str
     right: str
     limit: list[str]
+    gap_goes_right: bool | None = None
+
+    def ending(self, right: bool) -> list[str]:
+        """The pieces after the comparison."""
+        return [*self.limit, "or missing"] if self.gap_goes_right == right else self.limit
 
     def text(self, right: bool) -> str:
-        return " ".join([*self.pieces, self.right if right else self.left, *self.limit])
+        return " ".join([*self.pieces, self.right if right else self.left, *self.ending(right)])
 
 
 class Wording:
@@ -55,6 +65,7 @@ class Wording:
         choices: as from `choice_names`.
         values: the names of a leaf's values.
         categories: the categorical columns.
+        measures: the raw columns that become one number.
         levels: the name of each feature that stands for a level of one.
         is_binary: (features,) which hold just 0 and 1.
         scale: (features,) the spreads.
@@ -76,6 +87,8 @@ class Wording:
         self.outputs = [name + suffixes.get(name, "") for name in outputs]
         self.choices = choice_names(tree)
         self.values = _value_names(self.outputs, self.choices)
+        if kind_of(tree) == "exp":
+            self.values = [f"log({name})" for name in self.outputs]
 
         self.categories = categories_of(tree)
         self.levels: dict[int, str] = {}
@@ -84,11 +97,25 @@ class Wording:
                 self.levels[feature] = printable(pair[1]) + suffixes.get(features[feature], "")
         self.is_binary = binary_features(tree)
         self.is_binary[list(self.levels)] = True
+        self.measures = measures_of(tree)
+        for measure in self.measures:
+            if measure.n_values is not None:
+                self.is_binary[measure.value] = measure.column.kind == "flag"
+        self._real_levels: set[int] = set()  # features that stand for a value of a raw column
+        self._gaps: dict[int, str] = {}  # features that mark the gaps of a raw column, and its name
+        for column, own in columns_with_features(tree):
+            n_before_gap = len(column.categories) if column.kind == "category" else 1
+            self._real_levels.update(own[:n_before_gap])
+            if column.marks_gaps:
+                self._gaps[own[n_before_gap]] = printable(column.name)
 
         self.scale = np.ones(tree.n_features) if tree.feature_scale is None else tree.feature_scale
         self.origin = _origins(tree.feature_center, self.scale)
         self.origin[list(self.levels)] = 0
+        self.origin[[measure.value for measure in self.measures if measure.n_values is not None]] = 0
         self.variables = list(map(_variable, self.features, self.origin.tolist()))
+        for feature, name in self._gaps.items():
+            self.variables[feature] = f"[{_bracketed(name)} is {self.levels[feature]}]"
 
     def rounded(self, value: float) -> float:
         """To the significant digits, but at least to a half: 2023.5 as 2020 would pass for an exact year."""
@@ -146,10 +173,13 @@ class Wording:
         sizes = np.abs(weight * self.scale)
         return sorted(terms, key=lambda term: (-sizes[term[1]].max(), term[1][0]))
 
+    def level(self, feature: int, in_set: bool) -> str:
+        return quoted(self.levels[feature], in_set, is_real=feature in self._real_levels)
+
     def _set(self, features: np.ndarray) -> list[str]:
         """The pieces of `{a, b, c}`."""
         shown = features if self.max_terms is None else features[: _MEMBERS_PER_TERM * self.max_terms]
-        members = [quoted(self.levels[feature], in_set=True) for feature in shown.tolist()]
+        members = [self.level(feature, in_set=True) for feature in shown.tolist()]
         if len(shown) < len(features):
             members.append(f"… {len(features) - len(shown)} more")
         pieces = [f"{member}," for member in members[:-1]] + [f"{''.join(members[-1:])}}}"]
@@ -160,7 +190,9 @@ class Wording:
         """Of one split, or by default of all, with a leading axis of splits."""
         all_weights, all_thresholds = self._shortest_splits
         weight = all_weights[split]
-        largest = np.abs(weight * self.scale).argmax(axis=-1)
+        sizes = np.abs(weight * self.scale)
+        sizes[..., [found.gap for found in self.measures if found.gap is not None]] *= _NEVER_LARGEST
+        largest = sizes.argmax(axis=-1)
         divisor = np.take_along_axis(weight, largest[..., None], axis=-1)[..., 0]
         divisor = np.where(divisor == 0, 1, divisor)
         threshold = all_thresholds[split] - weight @ self.origin
@@ -171,7 +203,7 @@ class Wording:
         """The weights and thresholds with the fewest levels. A test of one category has weights of 1 or -1."""
         weights = self.tree.split_weight.copy()
         thresholds = self.tree.split_threshold.copy()
-        for split in range(len(weights) if self.categories else 0):
+        for split in range(len(weights) if self.categories or self.measures else 0):
             category = sole_category(self.categories, weights[split])
             if category is None:
                 weights[split], constant = shortest_sum(self.categories, weights[split])
@@ -182,6 +214,10 @@ class Wording:
                 weights[split] = 0
                 weights[split, listed] = 1 if goes_right else -1
                 thresholds[split] = 0.5 if goes_right else -0.5
+            measure = sole_measure(self.measures, weights[split])
+            if measure is not None:
+                spread = self.scale[measure.value]
+                weights[split], thresholds[split] = plain_test(measure, weights[split], thresholds[split], spread)
         return weights, thresholds
 
     def tested_category(self, split: int) -> Category | None:
@@ -189,30 +225,61 @@ class Wording:
         weight = self._shortest_splits[0][split]
         return sole_category(self.categories, weight if weight.any() else self.tree.split_weight[split])
 
+    def tested_measure(self, split: int) -> Measure | None:
+        """The number, flag or rank that is all that the split tests, if that is so."""
+        return sole_measure(self.measures, self._shortest_splits[0][split])
+
     def condition(self, split: int) -> Condition:
         category = self.tested_category(split)
         if category is not None:
             weights, thresholds = self._shortest_splits
             return self._membership(category, np.flatnonzero(weights[split]), yes_goes_left=thresholds[split] < 0)
         plane = self.plane(split)
-        threshold = float(plane.threshold)
+        measure = self.tested_measure(split)
+        if measure is not None:
+            return self._test_of_measure(measure, split, plane)
         if np.count_nonzero(plane.weight) == 1:
-            feature = int(plane.weight.argmax())
-            pieces = [_bracketed(self.features[feature])]
-            if self.is_binary[feature] and 0 < threshold < 1:
-                return _yes_or_no(pieces, "is true", "is false", [], yes_goes_left=bool(plane.swapped))
-            limit = self.feature_value(feature, threshold + self.origin[feature])
-        else:
-            pieces = self.formula(plane.weight)
-            limit = self.number(threshold)
-        if plane.swapped:
-            return Condition(pieces, ">=", "<", [limit])
-        return Condition(pieces, "<=", ">", [limit])
+            return self._test_of_feature(int(plane.weight.argmax()), plane)
+        return _comparison(self.formula(plane.weight), self.number(float(plane.threshold)), plane)
+
+    def _test_of_feature(self, feature: int, plane: Plane) -> Condition:
+        threshold = float(plane.threshold)
+        pieces = [_bracketed(self.features[feature])]
+        if self.is_binary[feature] and 0 < threshold < 1:
+            return _yes_or_no(pieces, "is true", "is false", [], yes_goes_left=bool(plane.swapped))
+        return _comparison(pieces, self.feature_value(feature, threshold + self.origin[feature]), plane)
+
+    def _test_of_measure(self, measure: Measure, split: int, plane: Plane) -> Condition:
+        condition = self._test_of_feature(measure.value, plane)
+        if measure.column.kind == "ordered":
+            last_on_the_left = measure.word_for(
+                np.ceil(plane.threshold) if plane.swapped else np.floor(plane.threshold)
+            )
+            if last_on_the_left is not None:
+                condition = _comparison([_bracketed(printable(measure.column.name))], last_on_the_left, plane)
+        if measure.gap is None:
+            return condition
+        weights, thresholds = self._shortest_splits
+        return condition._replace(gap_goes_right=measure.sends_gap_right(weights[split], thresholds[split]))
+
+    def notes(self) -> list[str]:
+        """Sentences on the raw columns that the splits and leaves name."""
+        tree = self.tree
+        if tree.columns is None:
+            return []
+        tested = np.zeros(tree.n_features, bool)
+        summed = np.zeros(tree.n_features, bool)
+        for split, weight in enumerate(self._shortest_splits[0]):
+            is_test = self.tested_measure(split) is not None or self.tested_category(split) is not None
+            (tested if is_test else summed)[weight != 0] = True
+        for place in () if tree.leaf_weight is None else np.ndindex(tree.leaf_bias.shape):
+            summed |= self.linear_value(*place)[0] != 0
+        return notes(tree, tested, summed, self.feature_value)
 
     def _membership(self, category: Category, listed: np.ndarray, yes_goes_left: bool) -> Condition:
         pieces = [_bracketed(category.name)]
         if len(listed) == 1:
-            return _yes_or_no(pieces, "is", "is not", [quoted(self.levels[listed[0]], in_set=False)], yes_goes_left)
+            return _yes_or_no(pieces, "is", "is not", [self.level(listed[0], in_set=False)], yes_goes_left)
         return _yes_or_no(pieces, "in", "not in", self._set(listed), yes_goes_left)
 
     def linear_value(self, leaf: int, index: int) -> tuple[np.ndarray, float]:
@@ -260,6 +327,10 @@ def share_text(tree: FrozenTree, node: int) -> str:
         return ""
     percent = 100 * tree.node_share[node]
     return f"{percent:.0f}% of rows" if percent >= 9.5 else f"{percent:.2g}% of rows"
+
+
+def _comparison(pieces: list[str], limit: str, plane: Plane) -> Condition:
+    return Condition(pieces, ">=", "<", [limit]) if plane.swapped else Condition(pieces, "<=", ">", [limit])
 
 
 def _yes_or_no(pieces: list[str], yes: str, no: str, limit: list[str], yes_goes_left: bool) -> Condition:

@@ -393,7 +393,7 @@ def has_drift_clip(tree: FrozenTree) -> bool:
     That clip bounds every summed feature, at or beyond the ends of the training rows. It changes no training row: it
     only keeps a value that drifts later from swamping a sum. A policy's clip, in contrast, is part of what it computes.
     """
-    is_policy = tree.output_map is not None and tree.output_map.kind != "log_softmax"
+    is_policy = tree.output_map is not None and tree.output_map.kind not in ("log_softmax", "exp")
     if tree.input_clip is None or tree.leaf_share is None or is_policy:
         return False
     summed = summed_features(tree)

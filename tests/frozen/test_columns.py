@@ -1,0 +1,158 @@
+"""The input stage: finding columns, encoding raw rows, and keeping both right through copies and files."""
+
+import json
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from numpy.testing import assert_allclose, assert_array_equal
+
+from raddt_layer import Column, FrozenTree, HardObliqueTree, find_column, fit_tree, read_columns
+
+SAMPLE = Path(__file__).parent.parent / "samples/tree_v3.json"
+TREE = FrozenTree.load(SAMPLE)
+RAW = {
+    "age": [40.0, None, 7.0],
+    "member": [False, None, True],
+    "size": ["S", None, "XXL"],
+    "zone": ["other", None, "moon"],
+    "floor": [2, None, 9],
+}
+FEATURES = [
+    [40, 0, 0, 0, 0, 1, 0, 0, 0, 1],
+    [30, 1, 1, 1, 0, 0, 1, 0, 0, 0],
+    [7, 0, 1, 1, 0, 0, 0, 1, 0, 0],
+]
+
+
+def found(cells):
+    frame = pl.DataFrame({"c": cells}) if isinstance(cells, pl.Series) else pd.DataFrame({"c": cells})
+    return find_column("c", read_columns(frame)["c"])
+
+
+def test_a_version_3_tree_opens_whole():
+    assert TREE.to_dict() == json.loads(SAMPLE.read_text("utf-8"))
+    assert TREE.predict(pd.DataFrame(RAW)).tolist() == [[30], [20], [10]]
+    assert pickle.loads(pickle.dumps(TREE)) == TREE
+    assert TREE.replace(columns=None).to_dict()["version"] == 2
+
+
+@pytest.mark.parametrize(
+    "frame",
+    [
+        pd.DataFrame(RAW),
+        pd.DataFrame(RAW, dtype=object).fillna(pd.NA),
+        pd.DataFrame(RAW).convert_dtypes(),
+        pd.DataFrame(RAW).astype({"zone": "category", "floor": "category", "size": "category"}),
+        pd.DataFrame(RAW | {"floor": ["2", None, "9"], "more": pd.date_range("2020", periods=3)}).iloc[:, ::-1],
+        pd.DataFrame(RAW | {"floor": ["2.0", np.nan, "9.0"]}, index=[5, 5, 1]),
+        pl.DataFrame(RAW),
+        pl.DataFrame(RAW | {"age": [40.0, np.nan, 7.0], "floor": [2.0, np.nan, 9.0]}).cast({"zone": pl.Categorical}),
+    ],
+)
+def test_every_spelling_of_a_table_has_the_same_features(frame):
+    assert_array_equal(TREE.encode(frame), FEATURES)
+
+
+@pytest.mark.parametrize("form", [dict, pd.Series, lambda row: pd.DataFrame([row]), lambda row: pl.DataFrame([row])])
+@pytest.mark.parametrize("index", range(3))
+def test_one_row_even_if_it_is_all_gaps(form, index):
+    row = form({name: cells[index] for name, cells in RAW.items()})
+    assert_array_equal(TREE.encode(row).ravel(), FEATURES[index])
+
+
+def test_encoded_features_are_still_taken():
+    for X in (FEATURES, np.array(FEATURES), pd.DataFrame(FEATURES), pd.DataFrame(FEATURES, columns=TREE.feature_names)):
+        assert TREE.leaf_index(X).tolist() == [2, 1, 0]
+
+
+def test_the_table_of_a_column_lists_what_it_encodes():
+    for column in TREE.columns[2:]:
+        assert_array_equal(np.vstack(column.table()), column.encode([*column.categories, "new", None]))
+
+
+@pytest.mark.parametrize(
+    ("frame", "message"),
+    [
+        (pd.DataFrame(RAW).drop(columns="zone"), "lacks the column 'zone'.*add or rename"),
+        (pd.DataFrame(RAW)[[*RAW, "age"]], "more than one column named 'age': rename or drop"),
+        (pd.DataFrame(RAW | {"age": [1, "n/a", 2]}), "'age' must hold numbers.*'n/a' in row 1.*to_numeric"),
+        (pd.DataFrame(RAW | {"age": pd.date_range("2020", periods=3)}), "'age' holds dates.*into numbers"),
+    ],
+)
+def test_bad_tables_name_the_column_and_the_remedy(frame, message):
+    with pytest.raises(ValueError, match=message):
+        TREE.predict(frame)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"fill": None}, "fill"),
+        ({"fill": True}, "fill"),
+        ({"fill": [1]}, "fill"),
+        ({"fill": 10**400}, "fill"),
+        ({"kind": "date"}, "kind of column 'age'"),
+        ({"marks_gaps": 1}, "marks_gaps"),
+        ({"marks_gaps": False}, "must fill the tree's 10 features"),
+        ({"categories": ["a"]}, "must be empty"),
+        ({"kind": "ordered", "categories": [1, "1"]}, "must differ"),
+        ({"kind": "ordered", "categories": ["a"]}, "from 0 to 0"),
+        ({"name": "zone"}, "different names"),
+        ({"name": "years"}, "feature_names must be None or those of columns"),
+        ({"unit": "years"}, "unknown key"),
+    ],
+)
+def test_a_damaged_column_names_the_cause(change, message):
+    document = TREE.to_dict()
+    document["columns"][0] |= change
+    with pytest.raises(ValueError, match=message):
+        FrozenTree.from_dict(document)
+
+
+@pytest.mark.parametrize(
+    ("cells", "column"),
+    [
+        ([1, 2, 9] * 100 + [None] * 10, Column("c", "number", fill=2, marks_gaps=True)),
+        ([1, 2, 9] * 100 + [None] * 9, Column("c", "number", fill=2)),
+        ([True, True, False, None], Column("c", "flag", fill=1, marks_gaps=True)),
+        (["b", "a"] * 150 + [None], Column("c", "category", ["a", "b"], has_pool=True)),
+        (["a", None] * 150 + ["z"] * 9, Column("c", "category", ["a"], marks_gaps=True, has_pool=True, pooled=["z"])),
+        (pd.Categorical([1, 3], categories=[3, 2, 1]), Column("c", "category", [3, 1])),
+        (pd.Categorical(["S", "L", "L"], [*"SML"], ordered=True), Column("c", "ordered", [*"SML"], fill=2)),
+        (pl.Series(["S", "L", "L"], dtype=pl.Enum([*"SML"])), Column("c", "ordered", [*"SML"], fill=2)),
+        ([None, None], Column("c", "category", has_pool=True)),
+    ],
+)
+def test_finding_a_column(cells, column):
+    assert found(cells) == column
+
+
+def test_identifiers_and_very_many_categories_are_pooled():
+    assert found([f"id{row}" for row in range(3000)]).feature_names == ("c=other",)
+    assert len(found([f"id{row % 600}" for row in range(6000)]).categories) == 500
+
+
+def test_copies_keep_the_stage_right_or_have_none():
+    frame = pd.DataFrame(RAW)
+    expected = TREE.predict(frame)
+    renamed = TREE.replace(feature_names=["years", *TREE.feature_names[1:]])
+    assert_array_equal(renamed.predict(frame.rename(columns={"age": "years"})), expected)
+    assert TREE.replace(feature_names=[*"abcdefghij"]).columns is None
+    assert TREE.prune([0]).columns == TREE.columns
+
+    only_age = np.eye(10)[0]
+    folded = TREE.fold_input_scaling(5 * only_age, 1 + 11 * only_age)
+    assert_array_equal(folded.predict(frame.assign(age=5 + 12 * frame["age"])), expected)
+    assert folded.columns[0].fill == 365
+    assert TREE.fold_input_scaling(0, 2).columns is None
+
+
+def test_layers_and_fits_start_from_the_features():
+    x = TREE.encode(pd.DataFrame(RAW))
+    assert_allclose(HardObliqueTree.from_frozen(TREE).freeze().predict(x), TREE.predict(x))
+    refitted = fit_tree(x, [3.0, 2.0, 1.0], depth=2, init=TREE, effort=0, seed=0).tree
+    assert_allclose(refitted.predict(x)[:, 0], [3, 2, 1])
