@@ -15,7 +15,7 @@ _KEYWORDS = frozenset(
     "auto break case char const continue default do double else enum extern float for goto if inline int long register "  # noqa: SIM905
     "restrict return short signed sizeof static struct switch typedef union unsigned void volatile while".split()
 )
-_MAPS_THAT_NEED_MATH = ("log_softmax", "sigmoid", "tanh")
+_MAPS_THAT_NEED_MATH = ("exp", "log_softmax", "sigmoid", "tanh")
 
 
 def to_c(frozen: FrozenTree, name: str, *, dtype: Any = "float", x: Any = None, check_precision: bool = True) -> str:

@@ -100,6 +100,10 @@ _EACH_OUTPUT = {
     None: "y[k] = value[k];",
     "log_softmax": "y[k] = value[k] - norm;",
     "sigmoid": "y[k] = 1 / (1 + (REAL)exp{f}(-@_clip(value[k], -80, 80)));",
+    "exp": """\
+y[k] = (REAL)exp{f}(value[k]);
+if (!@_is_finite(y[k]))
+    return @_fail(y, 2);""",
     "clip": "y[k] = @_clip(value[k], @_output_low[k], @_output_high[k]);",
     "tanh": """\
 const REAL low = @_output_low[k];

@@ -121,6 +121,8 @@ def _predict(graph: _Graph, tree: FrozenTree) -> tuple[str, str]:
         values = graph.clip(values, low, high)
     if tree.output_map is not None:
         values = _map_outputs(graph, tree.output_map, values)
+        if tree.output_map.kind == "exp":  # the one map that can overflow
+            invalid = graph.op("Add", invalid, graph.total(graph.nan_unless_finite(values), axis=1))
     outputs = graph.op("Add", values, graph.with_second_axis(invalid))
     leaf = graph.op("Where", graph.op("IsNaN", invalid), graph.integers(-1), leaf)
     return outputs, leaf
@@ -153,6 +155,8 @@ def _map_outputs(graph: _Graph, output_map: OutputMap, values: str) -> str:
         return graph.op("LogSoftmax", values, axis=1)
     if output_map.kind == "sigmoid":
         return graph.op("Sigmoid", values)
+    if output_map.kind == "exp":
+        return graph.op("Exp", values)
     if output_map.groups and output_map.offsets:
         return _argmax_by_group(graph, values, output_map.groups, output_map.offsets)
     low = np.array(output_map.low)

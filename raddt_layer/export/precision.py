@@ -6,12 +6,14 @@ from typing import Any
 import numpy as np
 
 from ..frozen.tree import FrozenTree, clipped_rows
+from .names import kind_of
 from .samples import sample_rows, typical
 
 _DTYPES: dict[str, Any] = {"float": np.float32, "float32": np.float32, "double": np.float64, "float64": np.float64}
 _VALUE_TOLERANCE = 1e-5  # of the output's range
 _BAND_TOLERANCE = 1e-4  # of a margin's spread
 _ROUNDING = 2.0**-24  # float32's largest relative error
+_LARGEST_EXPONENT = float(np.log(np.finfo(np.float32).max))
 
 
 def real_type(dtype: Any) -> type[np.floating[Any]]:
@@ -71,6 +73,11 @@ def _value_error(tree: FrozenTree, rows: np.ndarray) -> float:
         leaf = tree.leaf_index(rows)
         values = tree.replace(output_map=None, output_names=None).predict(rows)
         errors = _affine_error(tree.leaf_weight[leaf], tree.leaf_bias[leaf], np.abs(rows[:, None]))
+    if kind_of(tree) == "exp":
+        if values.max() > _LARGEST_EXPONENT:
+            return np.inf
+        values = np.exp(values)
+        errors = errors * values  # an error in the exponent is a relative error of the output
     return _largest_ratio(errors.max(axis=0), np.ptp(values, axis=0))
 
 

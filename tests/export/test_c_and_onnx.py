@@ -91,6 +91,17 @@ def test_overflow_is_reported(folder, optimise):
         assert np.isnan(run_onnx(folder, tree, [[3e38, 3e38]])[0])
 
 
+@pytest.mark.parametrize("run", [run_c, run_onnx])
+def test_exp_is_applied_and_its_overflow_is_reported(folder, run):
+    tree = FrozenTree.from_arrays([[1.0]], [0.0], [[1.0], [2.0]], [[[0.5]], [[1.0]]], output_map=OutputMap("exp"))
+    x = [[-300.0], [-1.0], [3.0], [100.0]]
+    out, status_or_leaf = run(folder, tree, x)
+    assert_allclose(out[:3, 0], [0, np.exp(0.5), np.exp(5)], rtol=1e-6)
+    assert list(status_or_leaf) == ([0, 0, 0, 2] if run is run_c else [0, 0, 1, -1])
+    with pytest.warns(UserWarning, match="needs dtype='double'"):
+        to_c(tree, "m", x=x)
+
+
 @pytest.mark.parametrize("knows_its_features", [True, False])
 def test_timestamps_need_double(folder, knows_its_features):
     tree = FrozenTree.from_arrays([[1.0, 0.5]], [0.1], [[0.0], [1.0]], [[[1.0, 0.0]], [[-1.0, 1.0]]])
