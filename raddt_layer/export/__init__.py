@@ -4,7 +4,7 @@ Each format is a module whose public functions take a `FrozenTree` first:
 
     text      rules.py, explanation.py
     plots     tree_plot.py, region_plot.py; history_plot.py, which draws a fit and not a tree
-    programs  c.py, with its parts c_*.py; onnx_graph.py
+    programs  c.py, sql.py and onnx_graph.py, with their parts c_*.py, sql_*.py and onnx_*.py
 
 They share:
 
@@ -12,6 +12,7 @@ They share:
     wording.py    splits and leaves as rounded text
     samples.py    the user's sample rows, or typical ones
     precision.py  the tree's numbers in float32, and whether that is enough
+    input_stage.py  for programs: the columns of a raw table, and the texts by which a category may arrive
     canvas.py     axes and colours
 
 To add a format, write a module with its `to_<format>(frozen, ...)`, and list that function below. A program must take
@@ -26,6 +27,7 @@ from .history_plot import plot_history
 from .onnx_graph import to_onnx
 from .region_plot import plot_regions
 from .rules import to_rules
+from .sql import to_sql
 from .tree_plot import plot_tree
 
 __all__ = [
@@ -41,4 +43,5 @@ __all__ = [
     "to_c_header",
     "to_onnx",
     "to_rules",
+    "to_sql",
 ]

@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 
 from ..frozen.tree import FrozenTree, check_frozen
-from . import c_chips, c_functions, c_tables
-from .c_tables import CCost, c_type
+from . import c_chips, c_columns, c_functions, c_self_test, c_tables
+from .c_tables import CCost, c_type, quoted
 from .names import choice_names, feature_names, kind_of, output_names
 from .precision import band_factor, real_type, warn_if_too_coarse
 
@@ -23,6 +23,9 @@ def to_c(frozen: FrozenTree, name: str, *, dtype: Any = "float", x: Any = None, 
 
     It uses no heap, recursion or global state. It returns 0, or 1 for an input that is not finite, or 2 for an
     overflow; `y` then holds what leaf values of 0 would give. The file's first comment documents it.
+
+    A tree with `columns` also gets `int NAME_predict_columns(const float *columns, float *y)`, for a raw row. A
+    column's position is `NAME_COLUMN_color`, a category is a constant like `NAME_CATEGORY_color_H`, and a gap is NAN.
 
     On AVR the tables lie in flash. Code that is appended to the file can treat its own tables alike, with the macros
     `NAME_TABLE`, `NAME_READ(float, table, i)`, `NAME_HAS_FLASH(bytes)` and `NAME_HAS_RAM(bytes)`.
@@ -46,21 +49,28 @@ def to_c(frozen: FrozenTree, name: str, *, dtype: Any = "float", x: Any = None, 
     parts = [
         "\n".join(f"#include <{header}>" for header in sorted(headers)),
         c_chips.preamble(frozen, real, arrays),
-        _prototype(name, real),
+        _prototypes(frozen, name, real),
         *(c_tables.definition(table, array) for table, array in arrays.items()),
         c_functions.functions(frozen, real, arrays),
     ]
-    code = "\n\n".join(parts).replace("@", name)  # not in the comment, which holds the user's text
-    return f"{_comment(frozen, name, real, arrays, warning)}\n\n{code}\n"
+    users_text = [_comment(frozen, name, real, arrays, warning)]  # in which @ stays as it is
+    if frozen.columns is not None:
+        users_text.append(c_columns.constants(frozen.columns, name))
+        parts.append(c_columns.functions(frozen.columns, real))
+        parts.append(c_self_test.self_test(frozen, frozen.columns, real))
+    code = "\n\n".join(parts).replace("@", name)
+    return "\n\n".join([*users_text, code]) + "\n"
 
 
 def to_c_header(frozen: FrozenTree, name: str, *, dtype: Any = "float") -> str:
-    """The header for `to_c`'s file, with `NAME_N_FEATURES` and `NAME_N_OUTPUTS`."""
+    """The header for `to_c`'s file, with `NAME_N_FEATURES`, `NAME_N_OUTPUTS` and the constants of any raw columns."""
     real = real_type(dtype)
     _check_name(name)
     comment = _comment(frozen, name, real, c_tables.tables(check_frozen(frozen), real), None)
     sizes = f"#define {name}_N_FEATURES {frozen.n_features}\n#define {name}_N_OUTPUTS {frozen.n_outputs}"
-    return f"{comment}\n\n#ifndef {name}_H\n#define {name}_H\n\n{sizes}\n\n{_prototype(name, real)}\n\n#endif\n"
+    constants = [] if frozen.columns is None else [c_columns.constants(frozen.columns, name)]
+    guard = f"#ifndef {name}_H\n#define {name}_H"
+    return "\n\n".join([comment, guard, sizes, *constants, _prototypes(frozen, name, real), "#endif\n"])
 
 
 def c_cost(frozen: FrozenTree, *, dtype: Any = "float") -> CCost:
@@ -73,22 +83,31 @@ def _check_name(name: Any) -> None:
         raise ValueError(f"name must be a C identifier (ASCII letters, digits and _; no keyword), got {name!r}")
 
 
-def _prototype(name: str, real: Any) -> str:
-    return f'#ifdef __cplusplus\nextern "C"\n#endif\nint {name}_predict(const {c_type(real)} *x, {c_type(real)} *y);'
+def _prototypes(tree: FrozenTree, name: str, real: Any) -> str:
+    number = c_type(real)
+    signatures = [f"predict(const {number} *x, {number} *y)"]
+    if tree.columns is not None:
+        signatures += [f"predict_columns(const {number} *columns, {number} *y)", "self_test(void)"]
+    return "\n".join(f'#ifdef __cplusplus\nextern "C"\n#endif\nint {name}_{signature};' for signature in signatures)
 
 
-def _quoted(text: str) -> str:
-    """Parts each pair that would end the comment, open another, or begin a trigraph."""
-    return '"' + re.sub(r"(\*(?=/)|/(?=\*)|\?(?=\?))", r"\1\\", text) + '"'
+def _columns_description(name: str) -> list[str]:
+    return [
+        f"{name}_predict_columns reads a raw row, and writes y and returns as {name}_predict does.",
+        f"The positions are the constants {name}_COLUMN_... below. A gap is NAN, and a flag 0 or 1.",
+        f"A category is its constant {name}_CATEGORY_...; any other number counts as one that was never seen.",
+        f"With -D{name}_SELF_TEST there is also {name}_self_test, which returns the number of test rows that fail.",
+        "",
+    ]
 
 
 def _output_descriptions(tree: FrozenTree) -> list[str]:
-    outputs = [_quoted(output) for output in output_names(tree)]
+    outputs = [quoted(output) for output in output_names(tree)]
     if kind_of(tree) == "log_softmax":
         return [f"log-probability of {output}" for output in outputs]
     if tree.class_names and (choices := choice_names(tree)):
         return [
-            f"{output}, in order: {', '.join(map(_quoted, names))}"
+            f"{output}, in order: {', '.join(map(quoted, names))}"
             for output, names in zip(outputs, choices, strict=True)
         ]
     return outputs
@@ -101,8 +120,9 @@ def _comment(tree: FrozenTree, name: str, real: Any, arrays: dict[str, np.ndarra
         "Generated by raddt-layer.",
         *([f"WARNING: {warning}"] if warning else []),
         "",
+        *([] if tree.columns is None else _columns_description(name)),
         f"{name}_predict reads x and writes y:",
-        *(f"  x[{j}]  {_quoted(feature)}" for j, feature in enumerate(feature_names(tree))),
+        *(f"  x[{j}]  {quoted(feature)}" for j, feature in enumerate(feature_names(tree))),
         *(f"  y[{k}]  {output}" for k, output in enumerate(_output_descriptions(tree))),
         "It returns 0 on success, 1 if an input is NaN or infinite, and 2 if a sum overflows.",
         f"On failure y is {', '.join(f'{value:.9g}' for value in c_functions.fallback(tree))}.",

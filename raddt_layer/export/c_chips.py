@@ -84,4 +84,6 @@ def _ram_bytes(tree: FrozenTree, real: Any) -> int:
     numbers = tree.n_features + tree.n_outputs + tree.leaf_bias.shape[1]
     if tree.input_clip is not None:
         numbers += tree.n_features
+    if tree.columns is not None:  # the caller then holds these, and x lies on the stack
+        numbers += len(tree.columns)
     return numbers * np.dtype(real).itemsize + _CALL_BYTES

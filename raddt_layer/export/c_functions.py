@@ -16,7 +16,7 @@ from .names import kind_of
 _MAX_UNROLLED = 8  # features; a dense row of up to so many is summed without a loop
 
 # The fields of the templates that depend on the precision. `f` ends the names of math.h's functions.
-_PRECISIONS = {
+PRECISIONS = {
     "float": {"f": "f", "bits": "uint32_t", "exponent": "0x7f800000u"},
     "double": {"f": "", "bits": "uint64_t", "exponent": "0x7ff0000000000000u"},
 }
@@ -115,7 +115,7 @@ y[k] = @_clip(low + ((REAL)tanh{f}(value[k]) + 1) * (high / 2 - low / 2), low, h
 def functions(tree: FrozenTree, real: Any, arrays: dict[str, np.ndarray]) -> str:
     """`@_predict` and the helpers that it uses: an unused one would be a compiler's warning."""
     real_name = c_tables.c_type(real)
-    precision = _PRECISIONS[real_name]
+    precision = PRECISIONS[real_name]
     parts = [_IS_FINITE.format(**precision), _fail(tree, real)]
     if kind_of(tree) == "sigmoid" or any(table.endswith("_low") for table in arrays):
         parts.append(_CLIP)
@@ -123,7 +123,7 @@ def functions(tree: FrozenTree, real: Any, arrays: dict[str, np.ndarray]) -> str
         if f"{matrix}_weight" in arrays:
             parts.append(_dot(matrix, tree.n_features, sparse=f"{matrix}_start" in arrays))
     statements = [*_leaf_values(tree, arrays), *_outputs(tree, precision), "return 0;"]
-    parts.append(_function("int @_predict(const REAL *x, REAL *y)", statements))
+    parts.append(function("int @_predict(const REAL *x, REAL *y)", statements))
     return c_tables.with_reads("\n\n".join(parts), arrays).replace("REAL", real_name)
 
 
@@ -135,7 +135,7 @@ def fallback(tree: FrozenTree) -> np.ndarray:
 
 def _fail(tree: FrozenTree, real: Any) -> str:
     assignments = [f"y[{k}] = {c_tables.literal(value, real)};" for k, value in enumerate(fallback(tree))]
-    return _function("static int @_fail(REAL *y, int status)", [*assignments, "return status;"])
+    return function("static int @_fail(REAL *y, int status)", [*assignments, "return status;"])
 
 
 def _dot(matrix: str, n_features: int, sparse: bool) -> str:
@@ -147,7 +147,7 @@ def _dot(matrix: str, n_features: int, sparse: bool) -> str:
     else:
         terms = [f"@_{matrix}_weight[first + {i}] * x[{i}]" for i in range(n_features)]
         body = _UNROLLED_DOT.format(n_features=n_features, total=_pairwise_sum(terms))
-    return _function(f"static REAL @_{matrix}_dot(uint32_t row, const REAL *x)", [body])
+    return function(f"static REAL @_{matrix}_dot(uint32_t row, const REAL *x)", [body])
 
 
 def _pairwise_sum(terms: list[str]) -> str:
@@ -192,7 +192,7 @@ def _outputs(tree: FrozenTree, precision: dict[str, str]) -> list[str]:
     return [loop]
 
 
-def _function(signature: str, statements: list[str]) -> str:
+def function(signature: str, statements: list[str]) -> str:
     return f"{signature}\n{_block(statements)}"
 
 

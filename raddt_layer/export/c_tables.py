@@ -80,6 +80,11 @@ def literal(value: float, dtype: Any) -> str:
     return f"{digits}f" if dtype == np.float32 else digits
 
 
+def quoted(text: str) -> str:
+    """For a comment. Parts each pair that would end the comment, open another, or begin a trigraph."""
+    return '"' + re.sub(r"(\*(?=/)|/(?=\*)|\?(?=\?))", r"\1\\", text) + '"'
+
+
 def definition(table: str, array: np.ndarray) -> str:
     """The array `@_table`, where @ stands for the model's name."""
     items = [str(value) if array.dtype.kind == "u" else literal(value, array.dtype) for value in array.tolist()]

@@ -9,102 +9,51 @@ import numpy as np
 from .. import checks, storage
 from ..frozen.output_map import OutputMap
 from ..frozen.tree import FrozenTree, check_frozen
-from .precision import narrow, real_type, warn_if_too_coarse
+from . import onnx_columns
+from .input_stage import columns_of
+from .onnx_builder import Graph
+from .precision import real_type, warn_if_too_coarse
 
-# Old enough for any runtime since 2022.
-_OPSET = 17
-_IR_VERSION = 8
 
-
-def to_onnx(frozen: FrozenTree, path: str | os.PathLike[str], *, dtype: Any = "float32", x: Any = None) -> None:
-    """Write a model with the input `x` (rows, features) and the outputs `y`, as from `predict`, and `leaf`.
+def to_onnx(
+    frozen: FrozenTree,
+    path: str | os.PathLike[str],
+    *,
+    dtype: Any = "float32",
+    x: Any = None,
+    inputs: str = "features",
+) -> None:
+    """Write a model with the outputs `y`, as from `predict`, and `leaf`.
 
     It takes any number of rows, at a cost in proportion to the depth. A row that is not finite gives NaN and -1.
 
     Args:
         dtype: "float32" or "float64".
         x: sample rows, to judge whether float32 is precise enough. If it is not, there is a warning.
+        inputs: "features" for the one input `x` (rows, features). "columns" for one input (rows,) per raw column, by
+            its name: strings for categories, with "" for a gap, and else numbers of `dtype`, with NaN for a gap.
+            If a column has the name of an output, that output gets a trailing underscore.
     """
-    graph = _Graph(checks.import_extra("onnx", "onnx"), real_type(dtype))
-    y, leaf = _predict(graph, check_frozen(frozen))
-    warn_if_too_coarse(frozen, graph.real, x)
-    graph.name_output(y, "y")
-    graph.name_output(leaf, "leaf")
-    storage.write_atomically(path, _model(graph, frozen).SerializeToString())
-
-
-class _Graph:
-    """Collects operators and constants. A tensor is known by its name, which the method that adds it returns."""
-
-    def __init__(self, onnx: Any, real: type[np.floating[Any]]) -> None:
-        self.onnx = onnx
-        self.real = real
-        self.real_code = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(real))
-        self.nodes: list[Any] = []
-        self.constants: list[Any] = []
-
-    def op(self, operator: str, *inputs: str, **attributes: Any) -> str:
-        name = f"v{len(self.nodes)}"
-        self.nodes.append(self.onnx.helper.make_node(operator, inputs, [name], **attributes))
-        return name
-
-    def name_output(self, tensor: str, name: str) -> None:
-        self.nodes.append(self.onnx.helper.make_node("Identity", [tensor], [name]))
-
-    def reals(self, values: Any, name: str = "a constant") -> str:
-        """`name` is for the error if they overflow."""
-        return self._constant(narrow(name, values, self.real))
-
-    def bounds(self, values: Any) -> str:
-        return self._constant(narrow("a bound", values, self.real, bounds=True))
-
-    def integers(self, values: Any) -> str:
-        return self._constant(np.asarray(values, np.int64))
-
-    def _constant(self, array: np.ndarray) -> str:
-        name = f"c{len(self.constants)}"
-        self.constants.append(self.onnx.numpy_helper.from_array(array, name))
-        return name
-
-    def total(self, values: str, axis: int) -> str:
-        return self.op("ReduceSum", values, self.integers([axis]), keepdims=0)
-
-    def clip(self, values: str, low: str, high: str) -> str:
-        return self.op("Min", self.op("Max", values, low), high)
-
-    def with_second_axis(self, values: str) -> str:
-        return self.op("Unsqueeze", values, self.integers([1]))
-
-    def nan_unless_finite(self, values: str) -> str:
-        """0 for a finite value. Infinity minus itself is NaN."""
-        return self.op("Sub", values, values)
-
-
-def _model(graph: _Graph, tree: FrozenTree) -> Any:
-    helper = graph.onnx.helper
-    inputs = [helper.make_tensor_value_info("x", graph.real_code, ["rows", tree.n_features])]
-    outputs = [
-        helper.make_tensor_value_info("y", graph.real_code, ["rows", tree.n_outputs]),
-        helper.make_tensor_value_info("leaf", graph.onnx.TensorProto.INT64, ["rows"]),
-    ]
-    model = helper.make_model(
-        helper.make_graph(graph.nodes, "tree", inputs, outputs, graph.constants),
-        opset_imports=[helper.make_opsetid("", _OPSET)],
-        ir_version=_IR_VERSION,
-        producer_name="raddt-layer",
-    )
+    tree = check_frozen(frozen)
+    by_column = checks.choice("inputs", inputs, ("features", "columns")) == "columns"
+    input_names = [column.name for column in columns_of(tree)] if by_column else ["x"]
+    graph = Graph(checks.import_extra("onnx", "onnx"), real_type(dtype), input_names)
+    features = onnx_columns.features(graph, tree) if by_column else graph.declare_input("x", ["rows", tree.n_features])
+    y, leaf = _predict(graph, tree, features)
+    warn_if_too_coarse(tree, graph.real, x)
+    graph.declare_output(y, "y", graph.real, ["rows", tree.n_outputs])
+    graph.declare_output(leaf, "leaf", np.int64, ["rows"])
     names = {key: getattr(tree, key) for key in ("feature_names", "output_names", "class_names")}
-    helper.set_model_props(model, {key: json.dumps(value) for key, value in names.items() if value})
-    return model
+    model = graph.model(metadata={key: json.dumps(value) for key, value in names.items() if value})
+    storage.write_atomically(path, model.SerializeToString())
 
 
-def _predict(graph: _Graph, tree: FrozenTree) -> tuple[str, str]:
+def _predict(graph: Graph, tree: FrozenTree, x: str) -> tuple[str, str]:
     """The outputs (rows, outputs) and the leaves (rows,), by the steps of `FrozenTree.predict`.
 
     A graph cannot stop early for one row. So `invalid` (rows,) is carried along, and added to the outputs at the end:
     it is NaN for a row that is not finite or whose sums overflowed, and else 0.
     """
-    x = "x"
     invalid = graph.total(graph.nan_unless_finite(x), axis=1)
     if tree.input_clip is not None:
         x = graph.clip(x, graph.bounds(tree.input_clip[0]), graph.bounds(tree.input_clip[1]))
@@ -128,7 +77,7 @@ def _predict(graph: _Graph, tree: FrozenTree) -> tuple[str, str]:
     return outputs, leaf
 
 
-def _route(graph: _Graph, tree: FrozenTree, x: str, invalid: str) -> tuple[str, str]:
+def _route(graph: Graph, tree: FrozenTree, x: str, invalid: str) -> tuple[str, str]:
     """Each row's leaf, and the updated `invalid`. All rows go down one level at a time, and wait once at a leaf."""
     n_splits = len(tree.left)
     node = graph.op("Expand", graph.integers(0), graph.op("Shape", invalid))
@@ -150,7 +99,7 @@ def _route(graph: _Graph, tree: FrozenTree, x: str, invalid: str) -> tuple[str, 
     return graph.op("Sub", node, graph.integers(n_splits)), invalid
 
 
-def _map_outputs(graph: _Graph, output_map: OutputMap, values: str) -> str:
+def _map_outputs(graph: Graph, output_map: OutputMap, values: str) -> str:
     if output_map.kind == "log_softmax":
         return graph.op("LogSoftmax", values, axis=1)
     if output_map.kind == "sigmoid":
@@ -167,7 +116,7 @@ def _map_outputs(graph: _Graph, output_map: OutputMap, values: str) -> str:
     return graph.clip(values, graph.bounds(low), graph.bounds(high))
 
 
-def _argmax_by_group(graph: _Graph, values: str, groups: tuple[int, ...], offsets: tuple[int, ...]) -> str:
+def _argmax_by_group(graph: Graph, values: str, groups: tuple[int, ...], offsets: tuple[int, ...]) -> str:
     second_axis = graph.integers([1])
     picks = []
     start = 0

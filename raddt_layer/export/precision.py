@@ -5,7 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from ..frozen.tree import FrozenTree, clipped_rows
+from .. import topology
+from ..frozen.tree import FrozenTree, children_of, clipped_rows
 from .names import kind_of
 from .samples import sample_rows, typical
 
@@ -37,6 +38,18 @@ def band_factor(tree: FrozenTree, dtype: type[np.floating[Any]]) -> float:
     """An export takes Python's side of a split where |w·x - t| exceeds this times Σ|w_i x_i| + |t|."""
     terms = int(np.count_nonzero(tree.split_weight, axis=1).max(initial=0))
     return (terms + 3) * float(np.finfo(dtype).eps)
+
+
+def in_band(tree: FrozenTree, rows: Any, dtype: type[np.floating[Any]]) -> np.ndarray:
+    """(rows,) which are so near a split on their path that an export may send them the other way."""
+    x = clipped_rows(tree, rows)
+    factor = band_factor(tree, dtype)
+    rows_at_node = topology.rows_by_node(children_of(tree), tree.leaf_index(x))
+    is_near = np.zeros(len(x), bool)
+    for weight, threshold, at_split in zip(tree.split_weight, tree.split_threshold, rows_at_node, strict=False):
+        size = np.abs(x[at_split]) @ np.abs(weight) + abs(threshold)
+        is_near[at_split] |= np.abs(x[at_split] @ weight - threshold) <= factor * size
+    return is_near
 
 
 def warn_if_too_coarse(tree: FrozenTree, dtype: type[np.floating[Any]], x: Any) -> str | None:

@@ -1,0 +1,125 @@
+"""A tree as one SQL query. Its parts are in sql_*.py."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from .. import checks
+from ..frozen.tree import FrozenTree, check_frozen
+from . import sql_inputs, sql_outputs, sql_text
+from .input_stage import columns_of
+from .names import kind_of
+from .sql_routing import Routing, find_leaves
+
+_OUTPUTS = ("predict", "probability", "label")
+# With no more weights than this, it costs little if an engine converts a cell again for each use.
+_FEW_WEIGHTS = 50
+
+
+def to_sql(
+    frozen: FrozenTree,
+    table: str | tuple[str, ...],
+    *,
+    keep: str | Sequence[str] = (),
+    output: str = "predict",
+    column_names: Mapping[str, str] | None = None,
+) -> str:
+    """One SELECT, for SQLite and DuckDB, with a row for each row of `table` and a column for each output, in order.
+
+    It reads the raw columns by name, or the features if the tree has no `columns`. A gap is NULL or NaN. Where
+    `predict` gives NaN, the query gives NULL.
+
+    Args:
+        table: the name of a table or a view; or its parts, such as ("sales", "customers"). Names are never read as SQL.
+        keep: columns of the table, such as an id, to put before the outputs.
+        output: "predict" for what `predict` gives. For a classifier that is log-probabilities, and there are also
+            "probability", and "label" for one column with the name of the most probable class.
+        column_names: from a column's name in the tree to its name in the table, where they differ.
+
+    >>> import sqlite3
+    >>> stump = FrozenTree.from_arrays([[1.0]], [40.0], [[10.0], [20.0]], feature_names=["age"])
+    >>> database = sqlite3.connect(":memory:")
+    >>> _ = database.execute("CREATE TABLE customers AS SELECT 7 AS id, 52 AS age")
+    >>> database.execute(to_sql(stump, "customers", keep="id")).fetchall()
+    [(7, 20.0)]
+    >>> database.close()
+    """
+    tree = check_frozen(frozen)
+    checks.choice("output", output, _OUTPUTS)
+    if output != "predict" and kind_of(tree) != "log_softmax":
+        raise ValueError(f"output={output!r} is for a classifier, and this tree is none: use output='predict'")
+    table_parts = _texts("table", table)
+    if not table_parts:
+        raise ValueError(f"table must be a name or a sequence of names, got {table!r}")
+    query = sql_text.Query(table_parts, _texts("keep", keep))
+    n_leaf_weights = 0 if tree.leaf_weight is None else np.count_nonzero(tree.leaf_weight)
+    n_weights = np.count_nonzero(tree.split_weight) + n_leaf_weights
+    inputs = sql_inputs.read(query, tree, _names_in_table(tree, column_names), once=bool(n_weights > _FEW_WEIGHTS))
+    if n_leaf_weights:
+        results = sql_outputs.mapped_results(query, tree, _linear_values(query, tree, inputs), output)
+    else:
+        results = _constant_results(query, tree, inputs, output)
+    return query.finish(list(zip(sql_outputs.result_names(tree, output), results, strict=True)))
+
+
+def _texts(name: str, value: Any) -> list[str]:
+    texts = list(value) if np.iterable(value) and not isinstance(value, str) else [value]
+    if not all(isinstance(text, str) and text for text in texts):
+        raise ValueError(f"{name} must be a name or a sequence of names, got {value!r}")
+    return texts
+
+
+def _names_in_table(tree: FrozenTree, column_names: Mapping[str, str] | None) -> list[str]:
+    """For each of the tree's columns. No table can hold two names that differ only in case."""
+    own_names = [column.name for column in columns_of(tree)]
+    given = {} if column_names is None else column_names
+    if not isinstance(given, Mapping):
+        raise TypeError(f"column_names must be a dict from the tree's names to the table's, got {given!r}")
+    for own, name in given.items():
+        checks.choice("each key of column_names", own, own_names)
+        if not isinstance(name, str):
+            raise ValueError(f"each value of column_names must be a name, got {name!r}")
+    names = [given.get(own, own) for own in own_names]
+    seen: dict[bytes, str] = {}
+    for name in names:
+        key = sql_text.folded(name)
+        if key in seen:
+            raise ValueError(
+                f"SQL takes the columns {seen[key]!r} and {name!r} for the same one: rename one in the table, "
+                f"and pass column_names={{{name!r}: 'its new name'}}"
+            )
+        seen[key] = name
+    return names
+
+
+def _constant_results(query: sql_text.Query, tree: FrozenTree, inputs: sql_inputs.Inputs, output: str) -> list[str]:
+    """One result column is the tree itself as a CASE. Several share a step that finds the leaf."""
+    columns = sql_outputs.constant_results(tree, output)
+    if len(columns) == 1 and Routing.fits_one_step(tree):
+        return [Routing(tree, inputs, columns[0]).from_root()]
+    leaf = find_leaves(query, tree, inputs, keep_inputs=False)
+    return [_by_leaf(leaf, literals) for literals in columns]
+
+
+def _linear_values(query: sql_text.Query, tree: FrozenTree, inputs: sql_inputs.Inputs) -> list[str]:
+    """Add the steps that give the values of each row's leaf, within `leaf_bounds`. Returns their aliases."""
+    assert tree.leaf_weight is not None
+    leaf = find_leaves(query, tree, inputs, keep_inputs=True)
+    sums = {}
+    bounded = {}
+    for value in range(tree.leaf_bias.shape[1]):
+        alias = query.names.new(f"value{value}")
+        models = zip(tree.leaf_weight[:, value], tree.leaf_bias[:, value], strict=True)
+        sums[alias] = _by_leaf(leaf, [inputs.total(weight, bias) for weight, bias in models])
+        if tree.leaf_bounds is not None:
+            bounds = tree.leaf_bounds[:, :, value].T
+            bounded[alias] = _by_leaf(leaf, [sql_text.clipped(alias, low, high) for low, high in bounds])
+    query.step("leaf_values", {leaf: leaf} | sums, once=True)
+    if bounded:
+        query.step("bounded", bounded, once=True)
+    return list(sums)
+
+
+def _by_leaf(leaf: str, results: list[str]) -> str:
+    return sql_text.case([(str(index), result) for index, result in enumerate(results)], subject=leaf)

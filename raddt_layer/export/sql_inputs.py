@@ -1,0 +1,233 @@
+"""How a SQL query reads a table's columns, and each column's part in a sum or a split.
+
+The query makes no features. A column gives one term of a sum, and a split on one column is a plain test of it.
+"""
+
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from ..frozen.cells import spelling
+from ..frozen.columns import Column, feature_ranges
+from ..frozen.tree import FrozenTree
+from . import sql_text as sql
+from .input_stage import columns_of, other_spellings, without_real_categories
+
+_LARGEST_EXACT_INTEGER = 2**53  # of a double
+_LARGEST_NUMBER = "1.797e308"
+# How an engine writes a boolean as text. DuckDB also takes a CSV file's yes and no for booleans.
+_BOOLEAN_TEXTS = {"true": ("true", "1"), "false": ("false", "0"), "yes": ("true",), "no": ("false",)}
+_ALWAYS = "1 = 1"
+_NEVER = "1 = 0"
+
+
+class Numbers(NamedTuple):
+    """A column of numbers or flags, already clipped.
+
+    Attributes:
+        features: the tree's features that it fills.
+        gap: (its features,) for a gap; None if the tree takes no gaps.
+        unmarked: (its features - 1,) the gap's feature where there is no gap: 0, unless `input_clip` moves that.
+    """
+
+    alias: str
+    features: range
+    gap: np.ndarray | None
+    unmarked: np.ndarray
+
+    def term(self, weight: np.ndarray) -> str:
+        """Its part of a sum, for the weights of its own features."""
+        value = f"{sql.number(weight[0])} * {self.alias}"
+        if self.gap is None:
+            return value
+        of_gap = sql.number(weight @ self.gap)
+        offset = weight[1:] @ self.unmarked
+        if weight[0] == 0:
+            return sql.inline_case([(f"{self.alias} IS NULL", of_gap)], sql.number(offset))
+        if offset:
+            value = sql.chain("+", [value, sql.number(offset)])
+        return f"COALESCE({value}, {of_gap})"
+
+    def test(self, weight: np.ndarray, threshold: float, left: bool) -> str:
+        """True for the rows that go to that side of a split on this column alone. Else false or NULL."""
+        takes_gaps = self.gap is not None and (weight @ self.gap <= threshold) == left
+        threshold -= weight[1:] @ self.unmarked
+        cut = _cut(abs(float(weight[0])), float(threshold))
+        if math.isinf(cut):
+            return _all_or_none(self.alias, (cut > 0) == left, takes_gaps)
+        if weight[0] > 0:
+            test = f"{self.alias} {'<=' if left else '>'} {sql.number(cut)}"
+        else:
+            test = f"{self.alias} {'>=' if left else '<'} {sql.number(-cut)}"
+        return f"{test} OR {self.alias} IS NULL" if takes_gaps else test
+
+
+class Levels(NamedTuple):
+    """A column of categories.
+
+    Attributes:
+        features: the tree's features that it fills.
+        literals: (categories,) each in SQL.
+        table: (categories + 2, its features) clipped: for each category, for any other value, and for a gap.
+    """
+
+    alias: str
+    features: range
+    literals: np.ndarray
+    table: np.ndarray
+
+    def term(self, weight: np.ndarray) -> str:
+        values = self.table @ weight
+        known = values[:-2]
+        other, gap = values[-2:]
+        distinct = dict.fromkeys(known[known != other])
+        branches = [(self._is_among(known == value), sql.number(value)) for value in distinct]
+        if gap != other:
+            branches.append((f"{self.alias} IS NULL", sql.number(gap)))
+        return sql.inline_case(branches, sql.number(other))
+
+    def test(self, weight: np.ndarray, threshold: float, left: bool) -> str:
+        is_taken = (self.table @ weight <= threshold) == left
+        takes_others, takes_gaps = is_taken[-2:]
+        is_listed = is_taken[:-2] != takes_others
+        if not is_listed.any():
+            return _all_or_none(self.alias, takes_others, takes_gaps)
+        test = self._is_among(is_listed, negated=takes_others)
+        return f"{test} OR {self.alias} IS NULL" if takes_gaps else test
+
+    def _is_among(self, is_listed: np.ndarray, negated: bool = False) -> str:
+        return f"{self.alias} {'NOT IN' if negated else 'IN'} ({', '.join(self.literals[is_listed])})"
+
+
+class Inputs(NamedTuple):
+    """The columns that a query has read, and the alias of one that is 1 for a row without a prediction."""
+
+    columns: list[Numbers | Levels]
+    is_invalid: str
+
+    @property
+    def aliases(self) -> list[str]:
+        return [column.alias for column in self.columns]
+
+    def total(self, weight: np.ndarray, constant: float = 0.0) -> str:
+        """constant + weight @ features."""
+        terms = [column.term(weight[column.features]) for column in self._used_by(weight)]
+        return sql.chain("+", [sql.number(constant), *terms] if constant or not terms else terms)
+
+    def test(self, weight: np.ndarray, threshold: float, left: bool) -> str:
+        """True for the rows that go to that side of a split."""
+        used = self._used_by(weight)
+        if len(used) == 1:
+            return used[0].test(weight[used[0].features], threshold, left)
+        return f"{self.total(weight)} {'<=' if left else '>'} {sql.number(threshold)}"
+
+    def _used_by(self, weight: np.ndarray) -> list[Numbers | Levels]:
+        return [column for column in self.columns if weight[column.features.start : column.features.stop].any()]
+
+
+def read(query: sql.Query, tree: FrozenTree, table_names: list[str], *, once: bool) -> Inputs:
+    """Add two steps: one gives each column its type, and one checks and clips the numbers.
+
+    Args:
+        table_names: for each of the tree's columns, its name in the table.
+        once: whether the columns are used so often that they should be computed once.
+    """
+    infinite = np.full(tree.n_features, np.inf)
+    low, high = (-infinite, infinite) if tree.input_clip is None else tree.input_clip
+    is_needed = _needed_features(tree)
+    columns = columns_of(tree)
+
+    found: list[Numbers | Levels] = []
+    typed = {}
+    clipped = {}
+    text_tests = []
+    value_tests = []
+    for column, features, name in zip(columns, feature_ranges(columns), table_names, strict=True):
+        if not is_needed[features].any():
+            continue
+        cell = query.table_column(name)
+        alias = query.names.new(column.name)
+        bounds = (low[features], high[features])
+        if column.is_categorical:
+            typed[alias], literals = _as_category(cell, column)
+            clipped[alias] = alias
+            found.append(Levels(alias, features, np.array(literals, object), np.vstack(column.table()).clip(*bounds)))
+        else:
+            typed[alias] = _as_number(cell)
+            clipped[alias] = sql.clipped(alias, low[features.start], high[features.start])
+            gap = None if tree.columns is None else column.encode([None])[0].clip(*bounds)
+            found.append(Numbers(alias, features, gap, np.zeros(len(features)).clip(*bounds)[1:]))
+            text_tests.append(_holds_text(cell))
+            is_infinite = f"ABS({alias}) > {_LARGEST_NUMBER}"
+            value_tests.append(f"{alias} IS NULL OR {is_infinite}" if gap is None else is_infinite)
+
+    has_text = query.names.new("has_text")
+    is_invalid = query.names.new("is_invalid")
+    query.step("typed", typed | {has_text: _one_if_any(text_tests)})
+    query.step("checked", clipped | {is_invalid: _one_if_any([f"{has_text} = 1", *value_tests])}, once=once)
+    return Inputs(found, is_invalid)
+
+
+def _needed_features(tree: FrozenTree) -> np.ndarray:
+    """(features,) those with a weight. Without an input stage all, since a gap in any leaves a row without a result."""
+    is_needed = np.full(tree.n_features, tree.columns is None)
+    is_needed |= tree.split_weight.any(axis=0)
+    if tree.leaf_weight is not None:
+        is_needed |= tree.leaf_weight.any(axis=(0, 1))
+    return is_needed
+
+
+def _as_double(cell: str) -> str:
+    return f"CAST({cell} AS DOUBLE PRECISION)"
+
+
+def _as_number(cell: str) -> str:
+    """DuckDB's NaN becomes NULL. SQLite has no NaN, and there no number equals the text."""
+    return f"NULLIF({_as_double(cell)}, 'NaN')"
+
+
+def _holds_text(cell: str) -> str:
+    """SQLite casts a text that is no number, even an empty one, to some number. Only that and a huge integer change."""
+    return f"{cell} <> {_as_double(cell)} AND ABS({_as_double(cell)}) < 9e15"
+
+
+def _as_category(cell: str, column: Column) -> tuple[str, list[str]]:
+    """The cell in a type that does not depend on the table's, and each category as a literal of that type."""
+    numbers = [value for value in column.categories if not isinstance(value, str | bool)]
+    is_exact = all(isinstance(value, float) or abs(value) <= _LARGEST_EXACT_INTEGER for value in numbers)
+    has_only_numbers = not any(isinstance(value, str | bool) for value in column.categories + column.pooled)
+    if numbers and has_only_numbers and is_exact:  # the engines write a fraction with different digits
+        return _as_number(cell), [sql.number(value) for value in numbers]
+
+    spellings = [spelling(value) for value in column.categories]
+    literals = [sql.text(text) for text in spellings]
+    places = other_spellings(column)
+    if all(text.lower() in _BOOLEAN_TEXTS for text in spellings):
+        booleans = {other: place for place, text in enumerate(spellings) for other in _BOOLEAN_TEXTS[text.lower()]}
+        places |= without_real_categories(column, booleans)
+    as_text = f"CAST({cell} AS TEXT)"
+    branches = [(sql.text(text), literals[place]) for text, place in places.items()]
+    return sql.case(branches, as_text, subject=as_text) if branches else as_text, literals
+
+
+def _one_if_any(tests: list[str]) -> str:
+    return sql.case([(test, "1") for test in tests], "0") if tests else "0"
+
+
+def _all_or_none(alias: str, takes_values: bool, takes_gaps: bool) -> str:
+    """The test of a side that takes all values or none."""
+    if takes_values == takes_gaps:
+        return _ALWAYS if takes_values else _NEVER
+    return f"{alias} IS NULL" if takes_gaps else f"{alias} IS NOT NULL"
+
+
+def _cut(weight: float, threshold: float) -> float:
+    """The largest x with weight * x <= threshold as Python rounds it, so that a row on the threshold keeps its side."""
+    if weight == 0:
+        return math.inf if threshold >= 0 else -math.inf
+    quotient = threshold / weight
+    if quotient == 0 or math.isinf(quotient):
+        return quotient
+    neighbours = [quotient + steps * math.ulp(quotient) for steps in (1, 0, -1)]
+    return next((x for x in neighbours if weight * x <= threshold), quotient)
