@@ -140,6 +140,8 @@ def _step_line(words: Wording, step: Step, cells: list[Cell]) -> str:
     used = cells_with_weight(cells, words.tree.split_weight[step.split])
     notes = [cell.text for cell in used] if len(used) <= _MAX_VALUES_SHOWN else []
     is_of_a_gap = len(used) == 1 and used[0].is_gap
+    if is_of_a_gap and step.condition.endswith(" missing"):  # which says it all
+        return f"  {step.condition}"
     if words.tested_category(step.split) is None and not is_of_a_gap:  # these are so or not, and never nearly so
         unit = "" if words.tree.feature_scale is None else " sd"
         notes.append(f"{step.distance:.2g}{unit} from the split")

@@ -42,6 +42,11 @@ class Measure(NamedTuple):
             return "true" if value else "false"
         return level_text(self.column.categories[int(value)])
 
+    def fill_text(self, number: Callable[[int, float], str]) -> str:
+        """What a gap counts as. `number` writes a value of a feature."""
+        assert self.column.fill is not None
+        return self.word_for(self.column.fill) or number(self.value, self.column.fill)
+
     def sends_gap_right(self, weight: np.ndarray, threshold: float) -> bool:
         """For a split on this column alone."""
         marker = 0 if self.gap is None else weight[self.gap]
@@ -102,20 +107,24 @@ def notes(tree: FrozenTree, tested: np.ndarray, summed: np.ndarray, number: Call
     """
     sentences = []
     fills = []
+    fills_in_sums = []
     for measure in measures_of(tree):
         column = measure.column
-        assert column.fill is not None
         is_used = tested[measure.value] or summed[measure.value]
         if column.kind == "ordered" and is_used:
             sentences.append(_order_note(column, with_ranks=summed[measure.value]))
-        if summed[measure.value] or (is_used and measure.gap is None):  # else the tests say "or missing"
-            fill = measure.word_for(column.fill) or number(measure.value, column.fill)
-            fills.append(f"{printable(column.name)} = {fill}")
+        fill = f"{printable(column.name)} = {measure.fill_text(number)}"
+        if measure.gap is None and is_used:
+            fills.append(fill)
+        elif summed[measure.value]:  # a test of this column alone says "or missing"
+            fills_in_sums.append(fill)
     for column, features in columns_with_features(tree):
         if column.has_pool and (tested[features[-1]] or summed[features[-1]]):
             sentences.append(_pool_note(column))
     if fills:
         sentences.append(f"A missing value counts as: {'; '.join(fills)}.")
+    if fills_in_sums:
+        sentences.append(f"In a sum, a missing value counts as: {'; '.join(fills_in_sums)}.")
     return sentences
 
 
@@ -136,7 +145,5 @@ def _pool_note(column: Column) -> str:
         meaning = f"any value but {', '.join(map(level_text, column.categories))}"
     else:
         meaning = "any value"
-    gaps = " that is not missing" if column.marks_gaps and not column.categories else ""
-    if not column.marks_gaps:
-        gaps = ", or a missing one"
+    gaps = ", unless it is missing" if column.marks_gaps else ", or a missing one"
     return f"In {printable(column.name)}, {pool[1]} means {meaning}{gaps}."

@@ -63,9 +63,8 @@ def _raw_cells(words: Wording, row: Any, x: np.ndarray, names: list[str]) -> lis
             is_gap = column.codes([given])[0] == len(column.categories)
         if is_gap:
             text = f"{name} is missing"
-            if measure is not None and measure.gap is None:
-                fill = x[measure.value]
-                text += f" and counts as {measure.word_for(fill) or words.feature_value(measure.value, fill)}"
+            if measure is not None:
+                text += f" and counts as {measure.fill_text(words.feature_value)}"
         elif measure is not None:
             word = measure.word_for(x[measure.value])
             text = _text(words, measure.value, x, names) if word is None else f"{name} = {word}"

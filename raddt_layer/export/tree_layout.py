@@ -109,6 +109,7 @@ def _split_lines(words: Wording, split: int) -> list[str]:
     comparison = condition.left.replace("<=", "≤").replace(">=", "≥")
     first, *others = condition.ending(right=False) or [""]
     lines = _wrap([*condition.pieces, f"{comparison} {first}".rstrip(), *others], _SPLIT_WIDTH)
+    lines += words.gaps_in_sum(split)
     if split == 0 and words.tree.input_clip is not None:
         lines.insert(0, "(inputs are clipped first)")
     return lines

@@ -262,6 +262,18 @@ class Wording:
         weights, thresholds = self._shortest_splits
         return condition._replace(gap_goes_right=measure.sends_gap_right(weights[split], thresholds[split]))
 
+    def gaps_in_sum(self, split: int) -> list[str]:
+        """For a plot: what a gap counts as in the terms shown of a split's sum, for columns that often have one."""
+        marked = [measure for measure in self.measures if measure.gap is not None]
+        if not marked or self.tested_measure(split) is not None:
+            return []
+        shown = {features[0] for _, features in self._terms(self.plane(split).weight)[: self.max_terms]}
+        return [
+            f"(missing {printable(measure.column.name)} counts as {measure.fill_text(self.feature_value)})"
+            for measure in marked
+            if measure.value in shown
+        ]
+
     def notes(self) -> list[str]:
         """Sentences on the raw columns that the splits and leaves name."""
         tree = self.tree

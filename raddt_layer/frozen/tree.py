@@ -149,13 +149,19 @@ class FrozenTree:
 
         Columns are matched by name. An array holds the features already, and so does a frame that has just their names.
         """
-        if self.columns is not None and not isinstance(X, np.ndarray):
+        has_labels = not isinstance(X, np.ndarray)  # asked first, as a single row would feel any further check
+        if has_labels and self.columns is not None:
             cells = raw_cells(self.columns, X)
             if cells is not None:
                 features = np.hstack([column.encode(own) for column, own in zip(self.columns, cells, strict=True)])
                 return features[0] if is_row(X) else features
         array = checks.floats("X", X)
         checks.width("X", array.shape, self.n_features)
+        if has_labels:
+            self._check_labels(X)
+        return array
+
+    def _check_labels(self, X: Any) -> None:
         if self.feature_names:
             names = checks.column_names(X)
             if names and names != self.feature_names:
@@ -163,7 +169,6 @@ class FrozenTree:
                     f"X must have the columns {list(self.feature_names)}, in this order, got {list(names)}"
                 )
         checks.column_order(X, self.feature_names or ())
-        return array
 
     def leaf_index(self, X: Any) -> np.ndarray:
         """(..., features) → (...,) int64: each row's leaf, 0 for the leftmost; -1 for a row that is not finite."""

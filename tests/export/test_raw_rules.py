@@ -101,13 +101,13 @@ def test_notes_are_only_for_the_columns_that_need_them():
     assert to_rules(stump({"age": 1, "rank(cut)": 1, "color=other": 1}, 30)).startswith(
         "rank(cut) is 0 for Fair, 1 for Good, 2 for Ideal; any other value is missing.\n"
         "In color, other means any value but D, E, F, G, H, I, or a missing one.\n"
-        "A missing value counts as: age = 28; cut = Good.\n\n"
+        "In a sum, a missing value counts as: age = 28; cut = Good.\n\n"
     )
 
 
 @pytest.mark.parametrize("form", [dict, pd.Series, lambda row: pd.DataFrame([row])])
 def test_an_explanation_shows_the_raw_cells(form):
-    assert str(explain(stump({"age": 1}, 30), form(ROW))).endswith("age <= 30 or missing  # age is missing")
+    assert str(explain(stump({"age": 1}, 30), form(ROW))).endswith("age <= 30 or missing")
     text = str(explain(stump({"fare": 1, "sold": 1, "color=other": 1}, 30), form(ROW)))
     assert "fare is missing and counts as 14, sold = true, color = Z" in text
 
@@ -120,6 +120,8 @@ def test_a_formula_under_the_log_link_is_named_as_a_logarithm():
 def test_plots_take_raw_rows():
     tree = stump({"age": 1}, 30)
     assert any("age ≤ 30 or missing" in text.get_text() for text in plot_tree(tree).texts)
+    in_a_sum = plot_tree(stump({"age": 1, "fare": 1}, 30))
+    assert any("(missing age counts as 28)" in text.get_text() for text in in_a_sum.texts)
     rows = pd.DataFrame([ROW | {"age": age, "cut": cut} for age, cut in [(5, "Fair"), (None, "Good"), (60, "Ideal")]])
     ax = plot_regions(tree, rows, features=("age", "cut"))
     assert [label.get_text() for label in ax.get_yticklabels()] == ["Fair", "Good", "Ideal"]
