@@ -42,6 +42,41 @@ def test_table_to_c(tmp_path, capsys):
     assert (tmp_path / "tree.png").stat().st_size > 10_000
 
 
+def test_csv_to_sql(tmp_path, capsys):
+    runpy.run_path(str(ROOT / "examples/csv_to_sql.py"))["main"](tmp_path, effort=0.1)
+    out = capsys.readouterr().out
+    assert "made up" in out
+    assert "{monthly, trial}" in out or "{one year, two years}" in out
+    assert float(re.search(r"375 rows, at most (\S+)", out)[1]) < 1e-12
+    assert (tmp_path / "tree.png").stat().st_size > 10_000
+
+
+def test_csv_to_sql_reads_files_as_spreadsheets_save_them(tmp_path):
+    read_table = runpy.run_path(str(ROOT / "examples/csv_to_sql.py"))["read_table"]
+
+    def read(text, saved_as="utf-8", target="y", decimal=".", encoding="utf-8-sig"):
+        (tmp_path / "table.csv").write_bytes(text.encode(saved_as))
+        return read_table(tmp_path / "table.csv", target, decimal, encoding).to_csv(index=False)
+
+    plain = "net fee,town,y\n1.5,Köln,a\n,Bonn,b\n"
+    semicolons = plain.replace(",", ";")
+    commas = semicolons.replace(".", ",")
+    assert read(plain).splitlines() == plain.splitlines()
+    assert read(semicolons.replace("\n", "\r\n;;\r\n\r\n"), "utf-8-sig") == read(plain)
+    assert read(plain.replace(",", "\t")) == read(plain)
+    assert read(commas, "cp1252", decimal=",", encoding="cp1252") == read(plain)
+    for arguments, message in [
+        ((commas,), "--decimal"),
+        ((plain, "cp1252"), "--encoding"),
+        ((plain, "utf-8", "price"), "no column 'price'"),
+        ((",,\n" + plain,), "Its first line names"),
+        (("\n" + plain,), "first line"),
+        (("",), "cannot read"),
+    ]:
+        with pytest.raises(SystemExit, match=message):
+            read(*arguments)
+
+
 def test_cartpole_rules(capsys):
     runpy.run_path(str(ROOT / "examples/cartpole_rules.py"))["main"](steps=10_000)
     out = capsys.readouterr().out

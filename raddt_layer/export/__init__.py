@@ -12,8 +12,9 @@ They share:
     wording.py    splits and leaves as rounded text
     samples.py    the user's sample rows, or typical ones
     precision.py  the tree's numbers in float32, and whether that is enough
-    input_stage.py  for programs: the columns of a raw table, and the texts by which a category may arrive
     canvas.py     axes and colours
+
+The programs read the columns of a raw table through input_stage.py.
 
 To add a format, write a module with its `to_<format>(frozen, ...)`, and list that function below. A program must take
 every step of a prediction that `FrozenTree`'s docstring lists, and answer a row that is not finite;
