@@ -35,7 +35,7 @@ def as_array(X: Any, estimator: Any) -> np.ndarray:
 
 def encode(columns: Sequence[Column], cells: Any) -> np.ndarray:
     """(rows, features) finite numbers. `cells` has an entry for each column: it is a list, or an array's transpose."""
-    if isinstance(cells, np.ndarray) and _is_finite(cells) and all(map(_is_its_own_feature, columns)):
+    if isinstance(cells, np.ndarray) and _is_finite(cells) and not _any_is_changed(columns):
         return cells.T  # a large array is not copied, and a single row is quick
     blocks = []
     for column, own in zip(columns, cells, strict=True):
@@ -53,8 +53,9 @@ def _is_finite(array: np.ndarray) -> bool:
     return bool(np.isfinite([array.min(), array.max()]).all())  # needs no array of flags
 
 
-def _is_its_own_feature(column: Column) -> bool:
-    return not (column.is_categorical or column.marks_gaps)
+def _any_is_changed(columns: Sequence[Column]) -> bool:
+    """Whether, without gaps, the features of a numeric array would still differ from its columns."""
+    return any(column.marks_gaps or column.has_pool for column in columns)
 
 
 def categories(columns: Sequence[Column]) -> Categories:

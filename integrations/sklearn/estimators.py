@@ -68,7 +68,8 @@ class _ObliqueTree(BaseEstimator):
         if self._columns is None:
             self._columns = columns.of_first_release(self._column_names(), self.categories_, self.tree_)
         cells = self._cells(X)
-        columns.warn(columns.doubts_in_predict(self._columns, cells))
+        if not isinstance(cells, np.ndarray):
+            columns.warn(columns.doubts_in_predict(self._columns, cells))
         return columns.encode(self._columns, cells)
 
     def _cells(self, X: Any) -> Any:
@@ -81,16 +82,20 @@ class _ObliqueTree(BaseEstimator):
                     f"X must be a DataFrame, as it was in fit with categorical columns, got {type(X).__name__}"
                 )
             return array.T
-        fitted_labels = list(self.feature_names_in_) if hasattr(self, "feature_names_in_") else self._labels
+        by_label = read_columns(X)
+        has_names = hasattr(self, "feature_names_in_")
+        fitted_labels = list(self.feature_names_in_) if has_names else self._labels
         if fitted_labels is not None:
-            labels = [str(label) for label in X.columns]
-            both_have_names = hasattr(self, "feature_names_in_") and any(isinstance(label, str) for label in X.columns)
-            if both_have_names or set(fitted_labels) <= set(labels):
-                return list(read_columns(X, fitted_labels).values())
+            if all(label in by_label for label in fitted_labels):
+                return [by_label[label] for label in fitted_labels]
+            if has_names and any(isinstance(cells.name, str) for cells in by_label.values()):
+                read_columns(X, fitted_labels)  # raises, and says what is lacking
             checks.column_order(X, fitted_labels)
-            warnings.warn(f"X has the columns {labels}, which are taken for fit's {fitted_labels}", stacklevel=4)
+            if not has_names:  # else scikit-learn warns
+                given = list(by_label)
+                warnings.warn(f"X has the columns {given}, which are taken for fit's {fitted_labels}", stacklevel=4)
         validate_data(self, X, reset=False, skip_check_array=True)
-        return list(read_columns(X).values())
+        return list(by_label.values())
 
     def apply(self, X: Any) -> np.ndarray:
         """Each row's leaf, as a node number of `tree_`: `tree_.leaf_index` plus the number of splits."""
