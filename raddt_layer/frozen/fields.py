@@ -156,7 +156,8 @@ def _named_by_columns(values: Values) -> Values:
     for name, value in implied.items():
         if values[name] not in (None, value):
             raise ValueError(
-                f"{name} must be None or those of columns, {reprlib.repr(value)}, got {reprlib.repr(values[name])}"
+                f"{name} must be None or those of columns, {reprlib.repr(value)}, got {reprlib.repr(values[name])}: "
+                f"leave {name} out"
             )
     return implied
 
