@@ -21,9 +21,6 @@ SLOW = {"adult", "lending_club"}  # these get one split, and the others two
 def score(table, task, seed):
     """The default estimator's test R² or AUC, in per cent."""
     X, X_test, y, y_test = train_test_split(table.iloc[:, :-1], table.iloc[:, -1], test_size=0.25, random_state=seed)
-    fills = {name: X[name].median() if pd.api.types.is_numeric_dtype(X[name]) else "missing" for name in X}
-    X = X.fillna(fills)
-    X_test = X_test.fillna(fills)
     if task == "regression":
         return 100 * ObliqueTreeRegressor(random_state=0, progress=False).fit(X, y).score(X_test, y_test)
     model = ObliqueTreeClassifier(random_state=0, progress=False).fit(X, y)

@@ -2,21 +2,15 @@
 
 A leaf gives raw *values*, and the loss's link turns them into the tree's outputs. Arrays are (rows, outputs).
 
-To add a loss:
+To add a regression loss, subclass `Loss` with `value`, `newton_step` and `best_shift`, and name it in `for_regression`.
+`training/working_problem.py` then fits it by way of squared error. Without a link, a loss sees standardised targets.
 
-1. Subclass `Loss`, with a new objective number, and add that number's branch to `_costs` in `kernels/softmin.py`.
-2. Let users choose it. Today they choose a `task`, which `for_task` turns into a loss, so a second loss for one task
-   needs an argument of `fit_tree` and a field of `FitOptions`, whose `loss` the whole trainer reads.
-
-Three things to know:
-
-- The trainer standardises the target, and does so again for each subtree. A parameter such as Huber's δ is therefore in
-  standard deviations of the rows at hand, and the kernel has it only as a constant.
-- Unless `fits_by_sums`, leaves are fitted iteratively. A streamed fit cannot do that: it keeps the leaves of gradient
-  descent, and does not prune.
-- The teacher's booster has its own Newton steps, for squared error and cross-entropy.
+Squared error and cross-entropy are *direct*: the layer and the kernels descend on them, and leaves are fitted to them.
+Such a loss needs the other methods too, and a branch for its objective number in `_costs` in `kernels/softmin.py`. The
+trainer standardises its target again for each subtree, and a streamed fit can prune only if it `fits_by_sums`.
 """
 
+import numbers
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import ClassVar
@@ -34,6 +28,12 @@ CROSS_ENTROPY = 3
 
 _SMOOTHING = 0.1  # rows, spread evenly over the classes, so that no probability is 0
 _FIT_TOLERANCE = 1e-5  # of L-BFGS
+_TINY = 1e-300
+
+# The density of the residuals around a quantile.
+_ROWS_PER_DENSITY = 20  # on each side of it
+_MOST_DENSITIES = 6
+_LEAST_WIDTH = 0.2  # of a usual residual: equal targets, such as counts, would make it infinite
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ class Loss(ABC):
         task: the value of the argument `task` that stands for this kind of target.
         link: the kind of `OutputMap` that turns values into outputs, or None if they are the same.
         has_classes: whether a row's target is a distribution over classes. Other targets are standardised for a fit.
+        is_direct: whether gradient descent runs on it. Only such a loss needs what follows `best_shift`.
         leaf_rate: the learning rate of a leaf's values in `fit_tree`.
         curvature: a bound on the second derivative by a value.
     """
@@ -50,6 +51,7 @@ class Loss(ABC):
     task: ClassVar[str] = "regression"
     link: ClassVar[str | None] = None
     has_classes: ClassVar[bool] = False
+    is_direct: ClassVar[bool] = False
     leaf_rate: ClassVar[float] = 0.02
     curvature: ClassVar[float]
 
@@ -58,16 +60,31 @@ class Loss(ABC):
         """(rows,): each row's loss, summed over the outputs."""
 
     @abstractmethod
+    def newton_step(self, values: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Each value's slope downhill, and its curvature, with any common factor. Both are (rows, outputs).
+
+        For any set of rows, the sum of the first over the sum of the second is nearly the shift of least loss.
+        """
+
+    def check_targets(self, y: np.ndarray) -> None:  # noqa: B027  (most losses take any target)
+        """Raise if the loss is not defined for these."""
+
+    def best_shift(self, values: np.ndarray, y: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        """(outputs,): what to add to the values of all rows, for the least loss. By default one Newton step."""
+        slope, curvature = self.newton_step(values, y)
+        return weight @ slope / (weight @ curvature)
+
     def gradient(self, values: np.ndarray, y: np.ndarray) -> np.ndarray:
         """Of `value`, by the values."""
+        raise NotImplementedError
 
-    @abstractmethod
     def tensor_value(self, outputs: Tensor, y: Tensor) -> Tensor:
         """`value` in torch, for any leading axes. It takes the result of `tensor_link`."""
+        raise NotImplementedError
 
-    @abstractmethod
     def objective(self, linear: bool, blended: bool = False) -> int:
         """The kernel's objective for linear or constant leaves, and for the expected loss or that of the blend."""
+        raise NotImplementedError
 
     def tensor_link(self, values: Tensor) -> Tensor:
         """From values to outputs."""
@@ -126,11 +143,15 @@ class Loss(ABC):
 
 
 class SquaredError(Loss):
+    is_direct = True
     curvature = 2.0
 
     def value(self, values: np.ndarray, y: np.ndarray) -> np.ndarray:
         error = values - y
         return np.einsum("ik,ik->i", error, error)
+
+    def newton_step(self, values: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return y - values, np.ones_like(y)
 
     def gradient(self, values: np.ndarray, y: np.ndarray) -> np.ndarray:
         return 2 * (values - y)
@@ -151,11 +172,16 @@ class CrossEntropy(Loss):
     task = "classification"
     link = "log_softmax"
     has_classes = True
+    is_direct = True
     leaf_rate = 0.1  # logits have farther to go than standardised values
     curvature = 0.25
 
     def value(self, values: np.ndarray, y: np.ndarray) -> np.ndarray:
         return self.value_of_constants(log_softmax(values), y)
+
+    def newton_step(self, values: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        probabilities = self.mean(np.asfortranarray(values))  # sums over outputs are quick in this order
+        return y - probabilities, probabilities * (1 - probabilities)
 
     def gradient(self, values: np.ndarray, y: np.ndarray) -> np.ndarray:
         return self.mean(values) - y
@@ -202,6 +228,82 @@ class CrossEntropy(Loss):
         return total, odds * (weight / norm)[:, None] - weighted_y
 
 
+class Poisson(Loss):
+    """Half the deviance of counts. A value is the logarithm of the mean."""
+
+    link = "exp"
+
+    def value(self, values: np.ndarray, y: np.ndarray) -> np.ndarray:
+        log_y = np.log(np.where(y > 0, y, 1))
+        return (np.exp(values) - y + y * (log_y - values)).sum(axis=1)
+
+    def newton_step(self, values: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        mean = np.exp(values)
+        return y - mean, mean
+
+    def check_targets(self, y: np.ndarray) -> None:
+        if y.min() < 0 or not y.any(axis=0).all():
+            raise ValueError(
+                f"y must be at least 0, and not all 0, for loss='poisson', got a least value of {y.min():g}: "
+                "mend those rows, or use loss='squared_error'"
+            )
+
+    def best_shift(self, values: np.ndarray, y: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        return np.log((weight @ y).clip(_TINY) / (weight @ np.exp(values)))
+
+
+class Gamma(Loss):
+    """Half the deviance of positive amounts, whose errors grow in proportion. A value is the logarithm of the mean."""
+
+    link = "exp"
+
+    def value(self, values: np.ndarray, y: np.ndarray) -> np.ndarray:
+        log_ratio = np.log(y) - values
+        return (np.expm1(log_ratio) - log_ratio).sum(axis=1)
+
+    def newton_step(self, values: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        return y * np.exp(-values) - 1, np.ones_like(y)  # the expected curvature, which is steadier than a row's own
+
+    def check_targets(self, y: np.ndarray) -> None:
+        if y.min() <= 0:
+            raise ValueError(
+                f"y must be positive for loss='gamma', got {y.min():g}: drop those rows, or use loss='poisson'"
+            )
+
+    def best_shift(self, values: np.ndarray, y: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        return np.log(np.average(y * np.exp(-values), axis=0, weights=weight))
+
+
+@dataclass(frozen=True)
+class Quantile(Loss):
+    """Twice the pinball loss, which for the `share` of a half is the absolute error."""
+
+    share: float
+
+    def value(self, values: np.ndarray, y: np.ndarray) -> np.ndarray:
+        residuals = y - values
+        return (2 * residuals * (self.share - (residuals < 0))).sum(axis=1)
+
+    def newton_step(self, values: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """A row has no curvature of its own. That of many is the density of their residuals around the quantile.
+
+        Errors often grow with the prediction, so the density is taken in groups of rows with like values.
+        """
+        residuals = y - values
+        reach = min(self.share, 1 - self.share) / 2
+        n_groups = int(np.clip(len(y) * reach / _ROWS_PER_DENSITY, 1, _MOST_DENSITIES))
+        density = np.empty_like(y)
+        for output, column in enumerate(residuals.T):
+            least_width = _LEAST_WIDTH * (np.median(np.abs(column)) or np.abs(column).mean() or 1)
+            for rows in np.array_split(np.argsort(values[:, output]), n_groups):
+                low, high = np.quantile(column[rows], [self.share - reach, self.share + reach])
+                density[rows, output] = 2 * reach / max(high - low, least_width)
+        return (self.share - (residuals < 0)) * (residuals != 0), density
+
+    def best_shift(self, values: np.ndarray, y: np.ndarray, weight: np.ndarray) -> np.ndarray:
+        return np.quantile(y - values, self.share, axis=0, weights=weight, method="inverted_cdf")
+
+
 _BY_TASK: dict[str, Loss] = {"regression": SquaredError(), "classification": CrossEntropy()}
 
 
@@ -209,6 +311,16 @@ def for_task(task: str) -> Loss:
     if not (isinstance(task, str) and task in _BY_TASK):  # the layer asks in every step, so this comes first
         checks.choice("task", task, list(_BY_TASK))
     return _BY_TASK[task]
+
+
+def for_regression(name: str, quantile: float | None) -> Loss:
+    """By the names of scikit-learn's `HistGradientBoostingRegressor`, with its use of `quantile`."""
+    losses = {"squared_error": SquaredError(), "absolute_error": Quantile(0.5), "gamma": Gamma(), "poisson": Poisson()}
+    if checks.choice("loss", name, [*losses, "quantile"]) in losses:
+        return losses[name]
+    if not (isinstance(quantile, numbers.Real) and 0 < quantile < 1):
+        raise ValueError(f"quantile must be a number between 0 and 1 for loss='quantile', got {quantile!r}")
+    return Quantile(float(quantile))
 
 
 def for_link(link: str | None) -> Loss | None:

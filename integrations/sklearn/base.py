@@ -148,7 +148,7 @@ class BaseObliqueTree(BaseEstimator):
         Nothing is set before the end, so that a failed fit leaves the last one whole. As `validate_data` records the
         columns on the estimator that it is given, it gets a blank one.
         """
-        options = self._options()
+        options = self._options(y)
         blank = BaseObliqueTree()
         cells: Any
         if columns.is_frame(X):
@@ -191,15 +191,14 @@ class BaseObliqueTree(BaseEstimator):
         self.history_ = result.history
         self.tree_ = tree
 
-    def _options(self) -> dict[str, Any]:
+    def _options(self, y: np.ndarray) -> dict[str, Any]:
         """The parameters as arguments of `fit_tree`, which checks those that it takes unchanged."""
         depth = "auto" if self.max_depth is None else self.max_depth
         if depth != "auto":
             depth = checks.integer("max_depth, unless it is 'auto',", depth, 0, _MAX_DEPTH)
         if self.n_jobs is not None and not (isinstance(self.n_jobs, numbers.Integral) and self.n_jobs != 0):
             raise ValueError(f"n_jobs must be None or an integer other than 0, got {self.n_jobs!r}")
-        least_leaf = {} if self.min_samples_leaf is None else {"min_samples_leaf": self.min_samples_leaf}
-        return least_leaf | {
+        return {
             "depth": depth,
             "leaves": self.leaves,
             "regularize": True,
@@ -207,6 +206,7 @@ class BaseObliqueTree(BaseEstimator):
             "max_features_per_split": self.max_features_per_split,
             "max_features_per_leaf": self.max_features_per_leaf,
             "max_leaf_nodes": self.max_leaf_nodes,
+            "min_samples_leaf": 1 if self.min_samples_leaf is None else self.min_samples_leaf,
             "n_jobs": effective_n_jobs(self.n_jobs),
             "max_seconds": self.max_seconds,
             "distributed": False,

@@ -95,11 +95,8 @@ class ObliqueTreeRegressor(MultiOutputMixin, RegressorMixin, BaseObliqueTree):
         tags.target_tags.positive_only = self.loss in ("poisson", "gamma")
         return tags
 
-    def _options(self) -> dict[str, Any]:
-        if self.loss == "squared_error":
-            return super()._options()
-        quantile = self.quantile if self.loss == "quantile" else None  # as in scikit-learn, other losses ignore it
-        return super()._options() | {"loss": self.loss, "quantile": quantile}
+    def _options(self, y: np.ndarray) -> dict[str, Any]:
+        return super()._options(y) | {"loss": self.loss, "quantile": self.quantile}
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         self._require_target(y)
@@ -119,11 +116,13 @@ class ObliqueTreeRegressor(MultiOutputMixin, RegressorMixin, BaseObliqueTree):
 class ObliqueTreeClassifier(ClassifierMixin, BaseObliqueTree):
     """One hard oblique classification tree, which chooses its own size and regularisation.
 
-    The parameters and attributes are those of `ObliqueTreeRegressor`, without `loss` and `quantile`, with constant
-    leaves by default, and:
+    The parameters and attributes are those of `ObliqueTreeRegressor`, without `loss` and `quantile`, and:
 
     Parameters
     ----------
+    leaves : "auto", "constant" or "linear"
+        A linear leaf is a logistic regression. "auto" is linear for two classes, where that ranks better with far fewer
+        leaves. It is constant for more classes, and if any limit on the tree's size is set.
     class_weight : dict, "balanced" or None
         Multiplies the weight of each class's rows.
 
@@ -136,7 +135,7 @@ class ObliqueTreeClassifier(ClassifierMixin, BaseObliqueTree):
     def __init__(
         self,
         max_depth: int | str | None = "auto",
-        leaves: str = "constant",
+        leaves: str = "auto",
         random_state: Any = None,
         *,
         max_leaf_nodes: int | None = None,
@@ -178,6 +177,14 @@ class ObliqueTreeClassifier(ClassifierMixin, BaseObliqueTree):
         self._fit(X, indices, weight, "classification", class_names=classes)
         self.classes_ = classes
         return self
+
+    def _options(self, y: np.ndarray) -> dict[str, Any]:
+        options = super()._options(y)
+        if checks.choice("leaves", self.leaves, ("auto", "constant", "linear")) == "auto":
+            limits = (self.max_leaf_nodes, self.max_features_per_split, self.max_features_per_leaf)
+            is_unlimited = options["depth"] == "auto" and all(limit is None for limit in limits)
+            options["leaves"] = "linear" if is_unlimited and y.max() == 1 else "constant"
+        return options
 
     def _with_class_weight(self, weight: np.ndarray, classes: np.ndarray, indices: np.ndarray) -> np.ndarray:
         """The rows' weights times their classes'. `indices` (rows,) are places in `classes`."""

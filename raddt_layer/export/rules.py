@@ -155,6 +155,8 @@ def _output_map_sentences(words: Wording) -> list[str]:
     output_map = words.tree.output_map
     if output_map is None or words.tree.leaf_weight is None:
         return []
+    if words.has_log_odds:
+        return ["The probability of that class is 1 / (1 + exp(-log_odds))."]
     if output_map.low is None or output_map.high is None:
         return [_AFTER_A_FORMULA[output_map.kind]]
     how = "is kept within" if output_map.kind == "clip" else "goes through tanh, scaled to"

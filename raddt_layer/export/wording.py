@@ -64,6 +64,7 @@ class Wording:
         features, outputs: their names, with units.
         choices: as from `choice_names`.
         values: the names of a leaf's values.
+        has_log_odds: whether the first of two classes has the value 0 in every linear leaf, and so needs no formula.
         categories: the categorical columns.
         measures: the raw columns that become one number.
         levels: the name of each feature that stands for a level of one.
@@ -87,6 +88,9 @@ class Wording:
         self.outputs = [name + suffixes.get(name, "") for name in outputs]
         self.choices = choice_names(tree)
         self.values = _value_names(self.outputs, self.choices)
+        self.has_log_odds = _has_log_odds(tree)
+        if self.has_log_odds:
+            self.values[1] = self.values[1].replace("score", "log_odds", 1)
         if kind_of(tree) == "exp":
             self.values = [f"log({name})" for name in self.outputs]
 
@@ -308,6 +312,8 @@ class Wording:
             return [[statement] for statement in self.outcome(prediction)]
         statements = []
         for index, name in enumerate(self.values):
+            if index == 0 and self.has_log_odds:
+                continue
             pieces = self.formula(*self.linear_value(leaf, index))
             pieces[0] = f"{name} = {pieces[0]}"
             if with_bounds and tree.leaf_bounds is not None:
@@ -331,6 +337,13 @@ class Wording:
             return [f"{name} (probability {probability:.{min(self.digits, _MAX_PROBABILITY_DIGITS)}g})"]
         picks = zip(self.outputs, self.choices, prediction - np.array(output_map.offsets), strict=True)
         return [f"{name} = {options[int(pick)]}" for name, options, pick in picks]
+
+
+def _has_log_odds(tree: FrozenTree) -> bool:
+    """Whether the leaves are linear for two classes, with 0 for the first. The second's value is then its log-odds."""
+    if kind_of(tree) != "log_softmax" or tree.leaf_weight is None or tree.n_outputs != 2:
+        return False
+    return not (tree.leaf_bias[:, 0].any() or tree.leaf_weight[:, 0].any())
 
 
 def share_text(tree: FrozenTree, node: int) -> str:

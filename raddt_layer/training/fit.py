@@ -61,6 +61,9 @@ def fit_tree(
     max_features_per_split: int | None = None,
     max_features_per_leaf: int | None = None,
     max_leaf_nodes: int | None = None,
+    min_samples_leaf: int = 1,
+    loss: str | None = None,
+    quantile: float | None = None,
     l1: float = 0.0,
     starts: int = 6,
     alphas: Sequence[float] | None = None,
@@ -95,6 +98,10 @@ def fit_tree(
             other weights are exactly 0. Such a split tests a categorical column by one set of its levels. Such splits
             have a search of their own, in which `starts` and `alphas` count only for a tree of over 64 leaves.
         max_leaf_nodes: the most leaves that the tree may have.
+        min_samples_leaf: the fewest rows that a leaf may have. A smaller one is removed, and its rows go the other way.
+        loss: for regression with `regularize`: "squared_error", which is the default, "absolute_error", "quantile",
+            "poisson" or "gamma". The last two predict a positive mean. Only the first can be streamed.
+        quantile: between 0 and 1, for `loss="quantile"`.
         l1: a penalty on the absolute weights of the splits, which have unit norm on standardised columns, relative to
             the target's variance. Try 1e-2.
         starts: the number of trees to start from, at most 10,000. The first is grown greedily.
@@ -127,6 +134,9 @@ def fit_tree(
             depth=depth,
             leaves=leaves,
             task=task,
+            loss_name=loss,
+            quantile=quantile,
+            min_samples_leaf=min_samples_leaf,
             max_leaf_nodes=max_leaf_nodes,
             l1=l1,
             init=init,
@@ -174,7 +184,10 @@ def _prepare(
     """Measure the table, and set up the kind of fit that suits it."""
     rng = _shared_rng(options.seed, ranks)
     layout = shared_layout(shard, ranks)
-    streamed = _is_large(layout, options.regularize) or ranks.count > 1 or accelerator is not None
+    must_stream = ranks.count > 1 or accelerator is not None
+    if must_stream and not options.loss.is_direct:
+        raise ValueError(f"loss must be 'squared_error' with a device or several ranks, got {options.loss_name!r}")
+    streamed = must_stream or (options.loss.is_direct and _is_large(layout, options.regularize))
     _check_memory(layout, options, streamed)
     levels = None if options.feature_levels is None else checked_levels(options.feature_levels, layout.n_features)
     table = Table(shard, layout, options.loss, ranks, runner, regularize=options.regularize, levels=levels)

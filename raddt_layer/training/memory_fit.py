@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from ..trees.leaf_fits import LeafFits
 from ..trees.widening import widen
 from .data.problem import Problem
 from .data.splits import Splits
@@ -10,10 +9,12 @@ from .data.table import Table
 from .limited.search import search_for
 from .result import FitResult
 from .runner import TimeIsUp
-from .search.pruning import prune_on_held_out
+from .search.pruning import without_small_leaves
 from .search.search import Plan
+from .student import finish_student
 from .teacher.taught_rows import MIN_ROWS, TaughtRows
 from .units import ScaledTree, bounds_for_new_data, make_result
+from .working_problem import WorkingProblem, fit_pilot
 
 # The stopgap is the tree that a fit returns if it is stopped while its teacher learns. It must be quick, and small
 # enough not to overfit: it gets a level for every so many doublings of the rows.
@@ -32,6 +33,7 @@ class MemoryFit:
         real: the user's rows.
         search: the one that holds the best tree so far.
         taught: the rows of that search, if they come from a teacher.
+        working: what stands for the user's rows in that search, if their loss is not a direct one.
     """
 
     def __init__(self, table: Table, real: Problem, plan: Plan, rng: np.random.Generator) -> None:
@@ -40,8 +42,9 @@ class MemoryFit:
         self.plan = plan
         self.rng = rng
         self._init_depth = 0 if plan.init is None else plan.init.depth
+        self.working = None if real.model.loss.is_direct else WorkingProblem(real)
         untaught_plan = plan._replace(depth=self._least_depth()) if plan.regularize else plan
-        self.search = search_for(real, untaught_plan, table.runner, rng)
+        self.search = search_for(self._rows_to_fit(self.working), untaught_plan, table.runner, rng)
         self.taught: TaughtRows | None = None
 
     @property
@@ -63,15 +66,14 @@ class MemoryFit:
 
     def result(self) -> FitResult:
         """The best tree so far, finished. The search is left as it is, and may go on."""
-        rows = self.search.problem
-        splits, leaves = self._final_leaves(self.search.result())
-        splits = self._widened(splits)
-        bounds = bounds_for_new_data(rows, splits) if self.plan.regularize else None
-        tree = ScaledTree(splits, leaves, bounds)
-        if self.taught is None:
-            return make_result(self.table, self.real, tree, self.search.history)
-        real = rows.subset(np.arange(len(self.real)))  # the taught rows start with the real ones
-        return make_result(self.table.narrowed(self.taught.columns), real, tree, self.search.history)
+        splits = self.search.result()
+        tree = self._finish(splits) if self.taught is None else finish_student(splits, self.taught, self.plan)
+        if self.working is not None:
+            tree = self.working.restored(tree, self.taught)
+        return make_result(self.table, self.real, tree, self.search.history)
+
+    def _rows_to_fit(self, working: WorkingProblem | None) -> Problem:
+        return self.real if working is None else working.problem
 
     def _least_depth(self) -> int:
         """That of the smallest tree that can tell the classes apart, or high from low: all that few rows support."""
@@ -89,40 +91,41 @@ class MemoryFit:
             depth = min(depth, self.plan.depth)
         plan = self.plan._replace(depth=depth)
         rng = np.random.default_rng(0)  # not the fit's own, so that the final tree is the same with or without this
-        self.search = search_for(self.real, plan, self.table.runner, rng)
+        self.search = search_for(self._rows_to_fit(self.working), plan, self.table.runner, rng)
         self.search.start(plan.grown_depth, starts=1, steps=_STOPGAP_STEPS, share=0.0)
 
     def _learn_from_teacher(self) -> None:
         plan = self.plan
-        taught = TaughtRows(self.real, plan.effort, self.table.runner, self.rng)
-        if plan.init is not None:
-            plan = plan._replace(init=plan.init._replace(weight=plan.init.weight.take(taught.columns, axis=1)))
+        runner = self.table.runner
+        working = None if self.working is None else WorkingProblem(self.real, fit_pilot(self.real, runner, self.rng))
+        keep_levels = plan.init is not None or self.real.split_features is not None
+        taught = TaughtRows(self._rows_to_fit(working), plan.effort, keep_levels, runner, self.rng)
+        if plan.init is not None:  # its coding only selects features
+            plan = plan._replace(init=plan.init._replace(weight=taught.coding.encode(plan.init.weight)))
         if plan.depth is None:
             plan = plan._replace(depth=max(taught.depth, self._init_depth))
-        search = search_for(taught.problem, plan, self.table.runner, self.rng)
+        search = search_for(taught.problem, plan, runner, self.rng)
 
         def adopt() -> None:
             """Called once the new search has a tree."""
             self.search = search
             self.taught = taught
+            self.working = working
 
         search.run_quickly(taught.negligible_loss, adopt)
 
-    def _final_leaves(self, splits: Splits) -> tuple[Splits, LeafFits]:
-        """The splits, which are pruned if they were taught, and their leaves."""
+    def _finish(self, splits: Splits) -> ScaledTree:
+        """For a search without a teacher. The splits are moved away from the nearest rows, which keep their leaves."""
         rows = self.search.problem
-        if self.taught is not None:
-            return prune_on_held_out(splits, rows, self.taught.held_out, self.taught.tolerance)
-        if self.plan.regularize:
-            return splits, rows.fit_shrunk_leaves(splits, _UNTAUGHT_SHRINKAGE)
-        return splits, rows.fit_leaves(splits, splits.route(rows.x))
-
-    def _widened(self, splits: Splits) -> Splits:
-        """The splits moved away from the nearest rows. Every row stays in its leaf."""
-        if self.plan.margins is None:
-            return splits
-        rows = self.search.problem
-        method = "midpoint" if rows.sparse else self.plan.margins  # turning a split would fill in its zeros
+        splits = without_small_leaves(splits, rows, self.plan.min_leaf_rows)
         leaf = splits.route(rows.x)
-        weight, threshold = widen(splits.children, splits.weight, splits.threshold, rows.x, leaf, method)
-        return Splits(splits.children, weight, threshold)
+        bounds = None
+        if self.plan.regularize:
+            leaves = rows.fit_shrunk_leaves(splits, _UNTAUGHT_SHRINKAGE)
+            bounds = bounds_for_new_data(rows, splits)
+        else:
+            leaves = rows.fit_leaves(splits, leaf)
+        if self.plan.margins is not None:
+            method = "midpoint" if rows.sparse else self.plan.margins  # turning a split would fill in its zeros
+            splits = Splits(splits.children, *widen(*splits, rows.x, leaf, method))
+        return ScaledTree(splits, leaves, bounds)

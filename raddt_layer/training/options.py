@@ -24,7 +24,7 @@ _PER_RANK = {"per rank": True}
 
 @dataclass(kw_only=True)
 class FitOptions:
-    """Each field is the argument of `fit_tree` of that name. Making the record checks them all.
+    """Each field is the argument of `fit_tree` of that name; `loss_name` is its `loss`. Making it checks them.
 
     All ranks must have the same value in a field, unless it is marked `_PER_RANK`.
     """
@@ -32,6 +32,9 @@ class FitOptions:
     depth: int | Literal["auto"]
     leaves: str
     task: str
+    loss_name: str | None
+    quantile: float | None
+    min_samples_leaf: int
     max_leaf_nodes: int | None
     l1: float
     init: FrozenTree | None
@@ -51,8 +54,9 @@ class FitOptions:
 
     def __post_init__(self) -> None:
         checks.choice("leaves", self.leaves, checks.LEAF_KINDS)
-        self.loss = losses.for_task(self.task)
         checks.choice("regularize", self.regularize, (True, False))
+        self.loss = _loss(self.task, self.loss_name, self.quantile, self.regularize)
+        self.min_samples_leaf = checks.integer("min_samples_leaf", self.min_samples_leaf, 1)
         self.depth = _depth(self.depth, self.regularize)
         self.max_leaf_nodes = _limit("max_leaf_nodes", self.max_leaf_nodes)
         self.effort = _effort(self.effort)
@@ -94,7 +98,20 @@ class FitOptions:
             alphas=self.alphas,
             margins=self.margins,
             regularize=self.regularize,
+            min_leaf_rows=self.min_samples_leaf,
         )
+
+
+def _loss(task: str, name: str | None, quantile: float | None, regularize: bool) -> losses.Loss:
+    usual = losses.for_task(task)
+    if name is None:
+        return usual
+    if usual.has_classes:
+        raise ValueError(f"loss must be None for task={task!r}, got {name!r}")
+    loss = losses.for_regression(name, quantile)
+    if not (loss.is_direct or regularize):
+        raise ValueError(f"regularize must be True for loss={name!r}, got False")
+    return loss
 
 
 def _depth(depth: Any, regularize: bool) -> int | Literal["auto"]:

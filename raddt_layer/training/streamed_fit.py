@@ -27,7 +27,7 @@ from .limited.search import LimitedSearch
 from .result import Candidate, FitResult
 from .runner import TimeIsUp
 from .search.moves import JOINT_LEVELS
-from .search.pruning import limit_leaves, prune_on_held_out
+from .search.pruning import limit_leaves, prune_on_held_out, without_small_leaves
 from .search.search import Plan, Search
 from .streamed_growth import grow
 from .teacher.screening import FEWER, MANY_COLUMNS, SAMPLE_ROWS, shortlist
@@ -173,7 +173,10 @@ class StreamedFit:
             held_out = replace(self.stream, part="held out")
             if held_out.mass > 0:
                 tolerance = _PRUNING_SHARE * best.loss + _PRUNING_FLOOR
-                return prune_on_held_out(splits, self.stream, held_out, tolerance)
+                splits, leaves, _ = prune_on_held_out(splits, self.stream, held_out, tolerance)
+        if self.plan.min_leaf_rows > 1:
+            splits = without_small_leaves(splits, replace(self.stream, part="all"), self.plan.min_leaf_rows)
+            leaves = self._fit_leaves(self.stream, splits)
         return splits, leaves
 
     def _fit_top(self) -> None:

@@ -19,7 +19,7 @@ from .data.splits import Splits
 from .data.table import Table
 from .result import Candidate, FitResult
 
-_ROUNDING = 1e-14  # the relative error of a few multiplications
+_ROUNDING = 1e-11  # relative: the error of some sums and products
 _TINY = 1e-300  # in place of a divisor of 0
 
 
@@ -82,7 +82,7 @@ def _loss_growth(table: Table) -> float:
 
     That holds for every miss if the outputs share one scale and the loss is a power of the miss.
     """
-    if table.loss.has_classes:
+    if table.loss.link is not None:
         return 1.0
     scale = table.y_scaling.scale
     misses = np.stack([scale, np.ones_like(scale)])
@@ -97,21 +97,49 @@ def freeze(table: Table, tree: ScaledTree, leaf_mass: np.ndarray) -> FrozenTree:
     if table.levels is None:
         return raw.replace(input_clip=_input_clip(table, standardised))
     groups = Categories.of(table.levels, table.x_scaling.center, table.x_scaling.scale).groups()
-    return raw.replace(
-        split_weight=_with_equal_sets(raw.split_weight, groups),
-        feature_levels=table.levels,
-        input_clip=_input_clip(table, standardised),
+    return _with_plain_levels(
+        raw.replace(feature_levels=table.levels, input_clip=_input_clip(table, standardised)), groups
     )
 
 
-def _with_equal_sets(split_weight: np.ndarray, groups: list[np.ndarray]) -> np.ndarray:
-    """The levels of a set have one weight, which their different scales have blurred in the last digits."""
-    split_weight = split_weight.copy()
+def _with_plain_levels(tree: FrozenTree, groups: list[np.ndarray]) -> FrozenTree:
+    """The same tree with as few different weights as it can have on the features of each category."""
+    assert tree.feature_center is not None
+    split_weight = tree.split_weight.copy()
+    split_threshold = tree.split_threshold.copy()
+    leaf_weight = None if tree.leaf_weight is None else tree.leaf_weight.copy()
+    leaf_bias = tree.leaf_bias.copy()
     for group in groups:
-        weight = split_weight[:, group]
-        largest = np.take_along_axis(weight, np.abs(weight).argmax(axis=1, keepdims=True), axis=1)
-        split_weight[:, group] = np.where(np.isclose(weight, largest, rtol=_ROUNDING, atol=0), largest, weight)
-    return split_weight
+        is_complete = abs(tree.feature_center[group].sum() - 1) < _ROUNDING  # every row has one of its levels
+        split_weight[:, group], common = _plain_weights(split_weight[:, group], is_complete)
+        split_threshold -= common
+        if leaf_weight is not None:
+            leaf_weight[..., group], common = _plain_weights(leaf_weight[..., group], is_complete)
+            leaf_bias += common
+    return tree.replace(
+        split_weight=split_weight, split_threshold=split_threshold, leaf_weight=leaf_weight, leaf_bias=leaf_bias
+    )
+
+
+def _plain_weights(weight: np.ndarray, is_complete: bool) -> tuple[np.ndarray, np.ndarray]:
+    """The weights (..., levels) of one category, and the constant (...,) that was taken out of them.
+
+    The levels of a set have one weight, which their different scales have blurred in the last digits. If every row has
+    a level, the commonest weight moves into the constant, and its levels need not be listed.
+    """
+    order = np.argsort(weight, axis=-1)
+    ordered = np.take_along_axis(weight, order, axis=-1)
+    is_new = np.diff(ordered, prepend=-np.inf) > _ROUNDING * np.abs(ordered)
+    places = np.arange(weight.shape[-1])
+    first_of_set = np.maximum.accumulate(np.where(is_new, places, 0), axis=-1)
+    ordered = np.take_along_axis(ordered, first_of_set, axis=-1)
+    common = np.zeros((*weight.shape[:-1], 1))
+    if is_complete:
+        size_so_far = places - first_of_set + (ordered == 0) / 2  # of equally large sets, that of 0 stays
+        common = np.take_along_axis(ordered, size_so_far.argmax(axis=-1, keepdims=True), axis=-1)
+    plain = np.empty_like(weight)
+    np.put_along_axis(plain, order, ordered - common, axis=-1)
+    return plain, common[..., 0]
 
 
 def _with_raw_outputs(table: Table, tree: ScaledTree, leaf_mass: np.ndarray) -> FrozenTree:

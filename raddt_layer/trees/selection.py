@@ -41,6 +41,37 @@ def forward_selection(gram: np.ndarray, cross: np.ndarray, size: int) -> np.ndar
     return chosen_at
 
 
+def backward_elimination(
+    gram: np.ndarray, cross: np.ndarray, start: np.ndarray, costs: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Drop the column whose loss raises the squared error least for its cost, until none is left.
+
+    `start` (problems, features) marks the columns to begin with; the others count as dropped first, for nothing.
+    `costs` is (features,), and `gram` must be regular.
+    Returns the columns in the order of dropping, and each one's rise in the error. Both are (problems, features).
+    """
+    n_problems, n_features, _ = gram.shape
+    problems = np.arange(n_problems)
+    inverse = np.linalg.inv(np.where(start[:, :, None] & start[:, None, :], gram, np.eye(n_features)))
+    coefficients = inverse @ (cross * start[:, :, None])
+    barrier = np.where(start, 0.0, -1.0)  # added to a rise: it puts the unused columns first, and the dropped ones last
+    order = np.empty((n_problems, n_features), np.int64)
+    rises = np.empty((n_problems, n_features))
+    for step in range(n_features):
+        pivots = inverse.diagonal(axis1=1, axis2=2).clip(_TINY)
+        rise = np.square(coefficients).sum(axis=2) / pivots
+        weakest = np.where(barrier > 0, np.inf, rise / costs + barrier).argmin(axis=1)
+        order[:, step] = weakest
+        rises[:, step] = rise[problems, weakest]
+        barrier[problems, weakest] = 1
+
+        # The other columns take over what they can of its part.
+        factor = (inverse[problems, weakest] / pivots[problems, weakest, None])[:, :, None]
+        coefficients -= factor * coefficients[problems, weakest][:, None, :]
+        inverse -= factor * inverse[problems, weakest][:, None, :]
+    return order, rises
+
+
 def select_columns(gram: np.ndarray, cross: np.ndarray, size: int, columns: np.ndarray | None = None) -> np.ndarray:
     """(problems, features): a mask of the features that forward selection takes, within `size` columns.
 

@@ -151,7 +151,7 @@ def test_no_further_start_is_grown_when_the_time_is_up():
 
 def test_mixing_rows_can_be_stopped():
     with pytest.raises(runner.TimeIsUp):
-        mixing.mix_rows(X, 1000, np.random.default_rng(0), mock.Mock(side_effect=[None, runner.TimeIsUp]))
+        mixing.mix_rows(X, 1000, 0.3, np.random.default_rng(0), mock.Mock(side_effect=[None, runner.TimeIsUp]))
 
 
 @pytest.mark.parametrize(("show", "terminal"), list(itertools.product([True, False, None], [True, False])))

@@ -73,7 +73,7 @@ def test_boosting_fits_steps_and_ranks_their_columns():
 
 def test_mixed_rows_keep_ranges_and_discrete_values():
     x = np.column_stack([X[:, 0], X[:, 1] > 0.5])
-    mixed, source = mix_rows(x, 1000, np.random.default_rng(0))
+    mixed, source, _ = mix_rows(x, 1000, 0.3, np.random.default_rng(0))
     assert set(mixed[:, 1]) == {0, 1}
     assert x[:, 0].min() <= mixed[:, 0].min() < mixed[:, 0].max() <= x[:, 0].max()
     assert 0 < np.abs(mixed - x[source]).mean() < 0.05

@@ -49,6 +49,10 @@ class RowSource(ABC):
         """The leaves' part of `fit_nodes`."""
         return self.fit_nodes(splits, shrinkage).take(slice(splits.n_splits, None))
 
+    def count_rows(self, splits: Splits) -> np.ndarray:
+        """(leaves,), whatever their weights."""
+        return self.total(lambda block: np.bincount(splits.route(block.x), minlength=splits.n_leaves))
+
     def leaf_scores(
         self, splits: Splits, leaves: LeafFits, bounds: np.ndarray | None = None, y_scale: np.ndarray | None = None
     ) -> tuple[np.ndarray, float]:
@@ -160,6 +164,13 @@ class Problem(RowSource):
         """`rows` are indices or a mask."""
         return replace(self, x=self.x[rows], y=self.y[rows], weight=self.weight[rows])
 
+    def joined(self, other: "Problem") -> "Problem":
+        """With the other's rows after its own."""
+        x = np.concatenate([self.x, other.x])
+        return replace(
+            self, x=x, y=np.concatenate([self.y, other.y]), weight=np.concatenate([self.weight, other.weight])
+        )
+
     def sample(self, size: int, rng: np.random.Generator) -> "Problem":
         """At most so many rows, drawn without replacement."""
         if len(self) <= size:
@@ -194,14 +205,20 @@ class Problem(RowSource):
         leaf_rows = topology.rows_by_node(splits.children, leaf)[splits.n_splits :]
         return refine_on_rows(self.model, fits, leaf_rows, self.x, self.y, self.weight, shrinkage=0.0)
 
-    def fit_nodes(self, splits: Splits, shrinkage: float) -> LeafFits:
-        """With the rows at hand, this also finds the fits that sums cannot give."""
+    def fit_nodes(self, splits: Splits, shrinkage: float, allowed: np.ndarray | None = None) -> LeafFits:
+        """With the rows at hand, this also finds the fits that sums cannot give.
+
+        `allowed` (leaves, features) holds each leaf to the marked features.
+        """
         leaf = splits.route(self.x)
-        fits = fit_toward_parents(self.model, splits.children, self.leaf_sums(leaf, splits.n_leaves), shrinkage)
+        sums = self.leaf_sums(leaf, splits.n_leaves)
         if self.model.fits_by_sums:
-            return fits
+            return fit_toward_parents(self.model, splits.children, sums, shrinkage, allowed)
+        fits = fit_toward_parents(self.model, splits.children, sums, shrinkage)
         node_rows = topology.rows_by_node(splits.children, leaf)
-        return refine_on_rows(self.model, fits, node_rows, self.x, self.y, self.weight, shrinkage)
+        if allowed is not None:  # an iterative fit takes nothing from its parent's slopes
+            allowed = np.vstack([np.zeros_like(allowed[1:]), allowed])
+        return refine_on_rows(self.model, fits, node_rows, self.x, self.y, self.weight, shrinkage, allowed)
 
     def row_losses(self, values: np.ndarray) -> np.ndarray:
         """(rows,): each row's weighted loss."""

@@ -40,6 +40,7 @@ class Shard:
             _refuse_text(y)
             self.output_names = _output_names(y)
         self.y, self.n_classes = checks.targets(y, n_rows, loss.has_classes)
+        loss.check_targets(self.y)
         n_outputs = self.n_classes or self.y.shape[1]
         checks.limited("y", n_outputs, "outputs or classes", MAX_OUTPUTS, 8 * n_outputs * (n_rows + n_outputs))
 

@@ -170,7 +170,7 @@ class Table:
 
     def _measure_y_scaling(self, regularize: bool) -> Scaling:
         n_outputs = self.layout.n_outputs
-        if self.loss.has_classes:
+        if self.loss.link is not None:
             return Scaling(np.zeros(n_outputs), np.ones(n_outputs), np.ones(n_outputs, bool), clip=None)
         scaling = self._measure_scaling(self.shard.y, n_outputs, clip_outliers=regularize)
         if regularize:

@@ -1,5 +1,7 @@
 """Pruning a fitted tree: to a number of leaves, or to what helps on held-out rows."""
 
+from typing import NamedTuple
+
 import numpy as np
 
 from ... import topology
@@ -15,18 +17,27 @@ _SLIGHT_SHRINKAGE = 1e-4  # nearly collinear columns can carry a signal that any
 _LEAF_PRICES = np.geomspace(1e-4, 10, 40)  # in units of the tolerance: from hardly any pruning to more than is wanted
 
 
+class Pruned(NamedTuple):
+    splits: Splits
+    leaves: LeafFits
+    shrinkage: float  # with which the leaves were fitted
+
+
 def prune_on_held_out(
-    splits: Splits, rows: RowSource, held_out: RowSource, tolerance: float
-) -> tuple[Splits, LeafFits]:
-    """The smallest of the optimally pruned trees whose mean held-out loss is within `tolerance` of their best."""
-    node_fits, held_out_losses = _fit_nodes(splits, rows, held_out)
+    splits: Splits, rows: RowSource, held_out: RowSource, tolerance: float, leaf_price: float = 0.0
+) -> Pruned:
+    """The smallest of the optimally pruned trees whose score is within `tolerance` of their best.
+
+    The score is the mean held-out loss, plus `leaf_price` for each leaf.
+    """
+    node_fits, held_out_losses, shrinkage = _fit_nodes(splits, rows, held_out)
     losses = rows.node_losses(splits, node_fits) / rows.mass
     prunings, _ = stops_by_price(splits.children, losses, tolerance * _LEAF_PRICES)
     candidates = [leaves_after_pruning(splits.children, stops) for stops in prunings]  # the largest first
-    scores = np.array([held_out_losses[leaves].sum() for leaves in candidates])
+    scores = np.array([held_out_losses[leaves].sum() + leaf_price * len(leaves) for leaves in candidates])
     good_enough = np.flatnonzero(scores <= scores.min() + tolerance)
     leaves = candidates[good_enough[-1]]
-    return _cut_at(splits, leaves), node_fits.take(leaves)
+    return Pruned(_cut_at(splits, leaves), node_fits.take(leaves), shrinkage)
 
 
 def limit_leaves(splits: Splits, rows: RowSource, limit: int | None) -> Splits:
@@ -38,8 +49,23 @@ def limit_leaves(splits: Splits, rows: RowSource, limit: int | None) -> Splits:
     return _cut_at(splits, leaves_after_pruning(splits.children, stops))
 
 
-def _fit_nodes(splits: Splits, rows: RowSource, held_out: RowSource) -> tuple[LeafFits, np.ndarray]:
-    """Every node fitted as a leaf, and its part (nodes,) of the mean held-out loss.
+def without_small_leaves(splits: Splits, rows: RowSource, least: int) -> Splits:
+    """The tree whose leaves all have `least` rows. The rows of a smaller one go to the other side."""
+    while splits.n_splits:
+        counts = rows.count_rows(splits)
+        sides = topology.sum_up(splits.children, counts)[splits.children]
+        smaller = splits.children[np.arange(splits.n_splits), sides.argmin(axis=1)]  # the other may then have enough
+        doomed = smaller[(sides.min(axis=1) < least) & (smaller >= splits.n_splits)] - splits.n_splits
+        if len(doomed) == 0 and counts.min() >= least:
+            break
+        keep = np.ones(splits.n_leaves, bool)
+        keep[doomed if len(doomed) else counts.argmin()] = False
+        splits = splits.keep(keep)
+    return splits
+
+
+def _fit_nodes(splits: Splits, rows: RowSource, held_out: RowSource) -> tuple[LeafFits, np.ndarray, float]:
+    """Every node fitted as a leaf, its part (nodes,) of the mean held-out loss, and the shrinkage of the fits.
 
     Least-squares slopes are cheap, so they are fitted with two shrinkages, and the unpruned tree's better one is used.
     """
@@ -51,7 +77,7 @@ def _fit_nodes(splits: Splits, rows: RowSource, held_out: RowSource) -> tuple[Le
     losses = [held_out.node_losses(splits, node_fits) / held_out.mass for node_fits in fits]
     first_leaf = len(splits.children)
     best = int(np.argmin([node_losses[first_leaf:].sum() for node_losses in losses]))
-    return fits[best], losses[best]
+    return fits[best], losses[best], shrinkages[best]
 
 
 def _cut_at(splits: Splits, nodes: np.ndarray) -> Splits:

@@ -60,6 +60,7 @@ class Plan(NamedTuple):
     alphas: Sequence[float] | None
     margins: str | None
     regularize: bool
+    min_leaf_rows: int = 1
     init: Splits | None = None
     saved: bool = True  # False for a search that only proposes a start
 

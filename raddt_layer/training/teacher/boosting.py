@@ -18,18 +18,19 @@ _BINNING_ROWS = 20_000
 _ROWS_PER_LEAF = 16
 _DEPTHS = (2, 7)  # the kernels hold a leaf's number in a byte
 _ROWS_PER_ROUND = 4
-_ROUNDS = (100, 400)
+_ROUNDS = (400, 600)
 _RANKING_ROUNDS = 50  # the relevant columns show in the first trees
 
 # Added to a leaf's curvature, to shrink the leaves with few rows.
 _RIDGE = 3.0  # rows
 _LOGIT_RIDGE = 1.0  # a row adds at most 1/4 to the curvature of a logit
+_LARGEST_LOG_STEP = 0.5  # Newton's step overshoots where a count is far above its prediction
 _LEAST_PROBABILITY = 1e-3  # keeps the first logits finite
 
 # Boosting stops when this many rounds, and a tenth of the useful ones, have not lowered the held-out loss.
 _PATIENCE = 25
 _PATIENCE_FACTOR = 1.1
-_LEAST_GAIN = 1e-5  # for each row
+_LEAST_GAIN = 1e-5  # of the first loss
 
 
 def column_gains(train: Problem, held_out: Problem, rng: np.random.Generator, check: Callable[[], None]) -> np.ndarray:
@@ -58,15 +59,14 @@ class Booster:
         if rounds is None:
             rounds = int(np.clip(len(train) / _ROWS_PER_ROUND, *_ROUNDS))
         depth = int(np.clip(np.log2(len(train) / _ROWS_PER_LEAF), *_DEPTHS))
-        mean = train.weight @ train.y / train.weight.sum()
 
         self.gains = np.zeros(train.n_features)
         self._edges = [_bin_edges(column, BINS) for column in train.sample(_BINNING_ROWS, rng).x.T]
         self._n_bins = np.array([len(edges) + 1 for edges in self._edges])
         self._column_share = min(_SAMPLED, most_columns / train.n_features)
-        self._offset = np.log(mean + _LEAST_PROBABILITY) if train.model.loss.has_classes else mean
+        self._offset = _first_values(train)
         self._cuts = np.zeros((rounds, depth, 2), np.int64)
-        self._leaf_values = np.zeros((rounds, 2**depth, len(mean)))
+        self._leaf_values = np.zeros((rounds, 2**depth, len(self._offset)))
 
         n_useful = self._boost(train, held_out, rng, check)
         self._cuts = self._cuts[:n_useful]
@@ -86,8 +86,6 @@ class Booster:
 
     def _boost(self, train: Problem, held_out: Problem, rng: np.random.Generator, check: Callable[[], None]) -> int:
         """Fill in one tree after another. Returns how many of them give the least held-out loss."""
-        from scipy.special import softmax
-
         from ...kernels.boosting import add_trees
 
         bins = self._bin(train.x)
@@ -95,20 +93,19 @@ class Booster:
         held_out_bins = self._bin(held_out.x)
         held_out_values = np.tile(self._offset, (len(held_out), 1))
         least_loss = held_out.row_losses(held_out_values).sum()
+        least_gain = _LEAST_GAIN * least_loss
         n_useful = 0
         for tree in range(len(self._cuts)):
             check()
-            prediction = values
-            if train.model.loss.has_classes:
-                prediction = softmax(np.asfortranarray(values), axis=1)  # sums over outputs are quick in this order
-            self._choose_cuts(tree, train, bins, train.y - prediction, rng)
-            self._leaf_values[tree] = _leaf_steps(train, bins, self._cuts[tree], prediction)
+            residuals, curvature = train.model.loss.newton_step(values, train.y)
+            self._choose_cuts(tree, train, bins, residuals, rng)
+            self._leaf_values[tree] = _leaf_steps(train, bins, self._cuts[tree], residuals, curvature)
 
             newest = slice(tree, tree + 1)
             add_trees(bins, self._cuts[newest], self._leaf_values[newest], values)
             add_trees(held_out_bins, self._cuts[newest], self._leaf_values[newest], held_out_values)
             loss = held_out.row_losses(held_out_values).sum()
-            if loss < least_loss - _LEAST_GAIN * held_out.weight.sum():
+            if loss < least_loss - least_gain:
                 least_loss = loss
                 n_useful = tree + 1
             if tree > n_useful * _PATIENCE_FACTOR + _PATIENCE:
@@ -130,24 +127,30 @@ class Booster:
         choose_cuts(bins, n_bins, weighted_residual, weight.astype(np.float32), _RIDGE, self._cuts[tree], self.gains)
 
 
-def _leaf_steps(train: Problem, bins: np.ndarray, cuts: np.ndarray, prediction: np.ndarray) -> np.ndarray:
-    """(leaves, outputs): for each leaf of one tree, a shrunken Newton step from the `prediction` (rows, outputs)."""
+def _first_values(train: Problem) -> np.ndarray:
+    """(outputs,): the best constant."""
+    loss = train.model.loss
+    if loss.has_classes:
+        return np.log(train.weight @ train.y / train.mass + _LEAST_PROBABILITY)
+    return loss.best_shift(np.zeros_like(train.y), train.y, train.weight)
+
+
+def _leaf_steps(
+    train: Problem, bins: np.ndarray, cuts: np.ndarray, residuals: np.ndarray, curvature: np.ndarray
+) -> np.ndarray:
+    """(leaves, outputs): for each leaf of one tree, a shrunken Newton step. The last two are (rows, outputs)."""
     from ...kernels.boosting import find_cells
     from ...kernels.sums import leaf_sums
 
     leaf = np.empty(len(train), np.uint8)
     find_cells(bins, cuts, leaf)
-
-    def sum_by_leaf(terms: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """The leaves' weights (leaves, 1), and their weighted sums (leaves, outputs) of the terms."""
-        sums = leaf_sums(train.x, 0, terms, train.weight, leaf.astype(np.int64), 2 ** len(cuts))[:, 0]
-        return sums[:, :1], sums[:, 1:]
-
-    mass, residual_sums = sum_by_leaf(train.y - prediction)
-    if not train.model.loss.has_classes:
-        return _RATE * residual_sums / (mass + _RIDGE)
-    _, curvature = sum_by_leaf(prediction * (1 - prediction))
-    return _RATE * residual_sums / (curvature + _LOGIT_RIDGE)
+    terms = np.hstack([residuals, curvature])
+    sums = leaf_sums(train.x, 0, terms, train.weight, leaf.astype(np.int64), 2 ** len(cuts))[:, 0, 1:]
+    residual_sums, curvature_sums = np.hsplit(sums, 2)
+    loss = train.model.loss
+    ridge = _LOGIT_RIDGE if loss.has_classes else _RIDGE * curvature_sums.sum(axis=0) / train.mass
+    steps = _RATE * residual_sums / (curvature_sums + ridge)
+    return steps.clip(-_LARGEST_LOG_STEP, _LARGEST_LOG_STEP) if loss.link == "exp" else steps
 
 
 def _bin_edges(column: np.ndarray, n_bins: int) -> np.ndarray:

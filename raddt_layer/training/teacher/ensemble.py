@@ -58,7 +58,7 @@ class Teacher:
         self.held_out: list[Problem] = []
         self._loss = problem.model.loss
         self._runner = runner
-        rows = Problem(_compress_tails(problem.x[:, columns]), problem.y, problem.weight, problem.model)
+        rows = Problem(compress_tails(problem.x[:, columns]), problem.y, problem.weight, problem.model)
         self._kinds = _suitable_kinds(rows)
         self._members: dict[str, list[Member]] = {kind: [] for kind in self._kinds}  # one for each fold
 
@@ -69,18 +69,33 @@ class Teacher:
             self._weigh_kinds()
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
-        x = _compress_tails(x)
+        x = compress_tails(x)
         blend = np.zeros(1)
         for kind, members in self._members.items():
             for member in members:
                 blend = blend + self._shares[kind] / len(members) * self._predict(member, x)
         return blend
 
+    @property
+    def boosted_share(self) -> float:
+        """Of the blend. It is high where the target moves in steps along the columns."""
+        return self._shares.get("boosted", 0.0)
+
+    def out_of_fold(self, x: np.ndarray, fold_of_row: np.ndarray) -> np.ndarray:
+        """For the problem's own rows, the blend of the members that did not see the row; NaN if all did."""
+        blend = np.full((len(x), self.held_out[0].y.shape[1]), np.nan)
+        for fold in range(len(self.held_out)):
+            blend[fold_of_row == fold] = self._blend_of_fold(fold, compress_tails(x[fold_of_row == fold]))
+        return blend
+
     def row_errors(self, fold: int, x: np.ndarray) -> np.ndarray:
         """(rows,): the weighted squared errors on the fold's first held-out rows, if their features were `x`."""
         rows = self.held_out[fold].subset(np.arange(len(x)))
-        blend = sum(self._shares[kind] * self._predict(members[fold], x) for kind, members in self._members.items())
-        return rows.weight * ((blend - rows.y) ** 2).sum(axis=1)
+        return rows.weight * ((self._blend_of_fold(fold, x) - rows.y) ** 2).sum(axis=1)
+
+    def _blend_of_fold(self, fold: int, x: np.ndarray) -> np.ndarray:
+        parts = [self._shares[kind] * self._predict(members[fold], x) for kind, members in self._members.items()]
+        return np.sum(parts, axis=0)
 
     def _predict(self, member: Member, x: np.ndarray) -> np.ndarray:
         self._runner.check()
@@ -138,7 +153,7 @@ def _convex_shares(residuals: np.ndarray) -> np.ndarray:
     return shares / shares.sum()
 
 
-def _compress_tails(x: np.ndarray) -> np.ndarray:
+def compress_tails(x: np.ndarray) -> np.ndarray:
     """A copy of standardised features in which outliers cannot dominate a split or a slope."""
     compressed = np.array(x, order="C")
     far = np.abs(x) > _TAIL

@@ -34,9 +34,8 @@ _SHARE_OF_ERROR = 1e-3
 _SHARE_OF_LARGEST_RISE = 0.05
 
 
-def best_teacher(problem: Problem, runner: Runner, rng: np.random.Generator) -> Teacher:
+def best_teacher(problem: Problem, fold_of_row: np.ndarray, runner: Runner, rng: np.random.Generator) -> Teacher:
     """A teacher on as few columns as predict about as well as all of them."""
-    fold_of_row = deal_folds(problem, rng)
 
     def new_shortlist() -> np.ndarray:
         return shortlist(problem.sample(SAMPLE_ROWS, rng), runner, rng)

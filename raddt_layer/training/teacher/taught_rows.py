@@ -4,15 +4,21 @@ from dataclasses import replace
 
 import numpy as np
 
+from ...losses import SquaredError
+from ...trees.leaf_fits import LeafModel
 from ..data.problem import Problem
+from ..data.splits import Splits
 from ..runner import Runner
-from .mixing import mix_rows, restore_levels
+from .coding import Coding, coded_problem, with_scores
+from .ensemble import Teacher
+from .folds import deal_folds
+from .mixing import MixedRows, mix_rows
 from .screening import best_teacher
 
 MIN_ROWS = 10  # fewer cannot be dealt into folds that say anything
 
 # The number of mixed rows at an effort of 1. More of them bring the tree nearer to its teacher, and take longer.
-_MIXED_PER_REAL_ROW = 30
+_MIXED_PER_REAL_ROW = 45
 _LEAST_MIXED_ROWS = 3000
 _MOST_MIXED_ROWS = 60_000
 _MOST_MIXED_CELLS = 4_000_000  # rows × (columns + outputs)
@@ -20,13 +26,24 @@ _ROWS_BEYOND_CELLS = 1000  # which even the widest table gets
 _LEAST_EFFORT = 0.1
 _MOST_GROWTH = 10  # of those limits with effort: passes over the rows cannot be cut short, and they must fit in memory
 _TRAINING_PER_HELD_OUT_ROW = 5
+_NEIGHBOURS_LEVELS = 0.3  # the chance that a mixed row takes a category from its neighbour
+
+# These two hold for a teacher that is all boosted trees, and fall with the share of those.
+_CROSSED_ROWS = 0.5
+_REAL_ROWS_WEIGHT = 0.4  # of the mixed rows' together
 
 # The parts of the tolerance. A larger one trades accuracy for a smaller tree.
-_SHARE_OF_TEACHERS_ERROR = 0.02
+_TOLERATED_SHARE = 0.005  # of the teacher's error, or of what it explains if that is less
 _TOLERANCE_PER_OUTPUT = 2e-4  # of the variance of a standardised target
-_TOLERANCE_WITH_CLASSES = 4e-3  # nats for each row
-_TOTAL_TOLERANCE_WITH_CLASSES = 5  # nats for all real rows together, which matters when they are few
+_TOLERANCE_WITH_CLASSES = 5e-4  # nats for each row
+_TOTAL_TOLERANCE_WITH_CLASSES = 0.5  # nats for all real rows together, which matters when they are few
 _NEGLIGIBLE_PARTS = 100  # this many negligible losses add up to the tolerance
+
+# Estimating a weight from n rows adds about 1 / n of the noise to the error. The teacher has removed some of that.
+_PRICE_OF_A_WEIGHT = 0.3
+_LEAST_ERROR = 1e-12
+
+_LEAST_PROBABILITY = 1e-3  # keeps the log-odds finite
 
 # What bounds the depth. Linear leaves need fewer levels, and logistic ones are slow to fit.
 _ROWS_PER_CONSTANT_LEAF = 15
@@ -39,34 +56,61 @@ _LOGISTIC_DEPTHS = (1, 4)
 class TaughtRows:
     """Fits a `Teacher` to the `real` rows, mixes new rows from them, and lets it label those.
 
+    With `keep_levels`, the tree is to be fitted on one-hot features. Otherwise it gets the scores of `coding.py`.
+
     Attributes:
-        columns: the columns of the real problem that are relevant. `problem` and `held_out` have only these.
+        coding: from the real problem's features to the relevant ones, which the rows here have.
+        real: the real rows.
         problem: the real rows, followed by mixed ones.
         held_out: further mixed rows, on which to prune.
+        has_log_odds: whether the target of those two is the log-odds of the second of two classes.
         tolerance: a rise in the mean loss that is too small to matter, given the teacher's own error.
+        price: what a weight of the tree must gain in the mean loss.
+        fitted, out_of_fold: (real rows, outputs), the teacher's prediction; and that of the members that did not see
+            the row, or NaN if all did.
     """
 
-    def __init__(self, real: Problem, effort: float, runner: Runner, rng: np.random.Generator) -> None:
-        teacher = best_teacher(real, runner, rng)
-        self.columns = teacher.columns
-        self.tolerance = _SHARE_OF_TEACHERS_ERROR * teacher.error + _least_tolerance(real)
+    def __init__(
+        self, real: Problem, effort: float, keep_levels: bool, runner: Runner, rng: np.random.Generator
+    ) -> None:
+        fold_of_row = deal_folds(real, rng)
+        teachers_coding, out_of_fold_x = with_scores(real, fold_of_row)
+        teacher = best_teacher(coded_problem(real, teachers_coding, out_of_fold_x), fold_of_row, runner, rng)
+        teachers_coding = teachers_coding.take(teacher.columns)
+        teachers_x = teachers_coding.encode(real.x)
+        self.fitted = teacher(teachers_x)
+        self.out_of_fold = teacher.out_of_fold(out_of_fold_x[:, teacher.columns], fold_of_row)
+        if keep_levels:
+            plain = Coding.plain(real)
+            features = np.flatnonzero(np.isin(plain.column, teachers_coding.column))
+            self.coding = plain.take(features)
+            self.real = real.narrowed(features)
+        else:
+            self.coding = teachers_coding
+            self.real = coded_problem(real, teachers_coding, teachers_x)
 
-        real = real.narrowed(self.columns)
-        x = real.x
-        n_train = _n_mixed_rows(len(x), x.shape[1] + real.y.shape[1], effort)
-        n_held_out = n_train // _TRAINING_PER_HELD_OUT_ROW
-        mixed_x, source = mix_rows(x, n_train + n_held_out, rng, runner.check)
-        if real.categories is not None:
-            restore_levels(mixed_x, x[source], real.categories.groups())
-        mixed = replace(real, x=mixed_x, y=teacher(mixed_x), weight=real.weight[source])
+        n_train = _n_mixed_rows(len(real), self.real.n_features + real.y.shape[1], effort)
+        n_mixed = n_train + n_train // _TRAINING_PER_HELD_OUT_ROW
+        unlabelled = mix_rows(teachers_x, n_mixed, _CROSSED_ROWS * teacher.boosted_share, rng, runner.check)
+        mixed = self._label(unlabelled, teacher, teachers_coding, teachers_x, rng)
 
-        self.held_out = mixed.subset(np.arange(n_train, len(mixed)))
-        self.problem = replace(
-            real,
-            x=np.concatenate([x, mixed.x[:n_train]]),
-            y=np.concatenate([real.y, mixed.y[:n_train]]),
-            weight=np.concatenate([real.weight, mixed.weight[:n_train]]),
+        signal = _signal(mixed)
+        self.tolerance = _TOLERATED_SHARE * min(teacher.error, signal) + _least_tolerance(real)
+        self.price = _PRICE_OF_A_WEIGHT * max(teacher.error, _LEAST_ERROR) / len(real)
+
+        # Held-out rows have shown how noisy the targets are, and how far the table is made of steps. With steps, rows
+        # between the real ones mislead, so the real ones count for more. With noise, their targets are the teacher's.
+        reliability = signal / (signal + teacher.error + _LEAST_ERROR)
+        targets = self.fitted + reliability * (real.y - self.fitted)
+        boost = max(_REAL_ROWS_WEIGHT * teacher.boosted_share * n_train / len(real), 1)
+        self.problem = replace(self.real, y=targets, weight=boost * real.weight).joined(
+            mixed.subset(np.arange(n_train))
         )
+        self.held_out = mixed.subset(np.arange(n_train, n_mixed))
+
+        self.has_log_odds = real.model.linear and real.model.loss.has_classes and real.y.shape[1] == 2
+        if self.has_log_odds:
+            self._turn_to_log_odds()
 
     @property
     def depth(self) -> int:
@@ -85,12 +129,58 @@ class TaughtRows:
         """A subtree whose summed loss is below this would only be pruned again."""
         return self.tolerance / _NEGLIGIBLE_PARTS * float(self.problem.weight.sum())
 
+    def _label(
+        self, mixed: MixedRows, teacher: Teacher, coding: Coding, real_x: np.ndarray, rng: np.random.Generator
+    ) -> Problem:
+        """The mixed rows, with the tree's features, labelled. `coding` and `real_x` are the teacher's."""
+        trees_x = self.real.x[mixed.source]
+        trees_x[:, self.coding.is_number] = mixed.x[:, coding.is_number]
+        for column in np.unique(self.coding.column[~self.coding.is_number]):  # levels cannot be blended, only copied
+            donor = np.where(rng.random(len(trees_x)) < _NEIGHBOURS_LEVELS, mixed.neighbour, mixed.source)
+            _copy_levels(mixed.x, real_x, coding, column, donor)
+            _copy_levels(trees_x, self.real.x, self.coding, column, donor)
+        return replace(self.real, x=trees_x, y=teacher(mixed.x), weight=self.real.weight[mixed.source])
+
+    def _turn_to_log_odds(self) -> None:
+        """Logistic leaves are slow to fit. Least squares on the teacher's log-odds is quick, and nearly the same.
+
+        A row's weight is the curvature of its log loss at a probability of a half. It falls off more slowly than that
+        curvature does, so that a large error on a row that seems certain is not free.
+        """
+
+        def converted(rows: Problem) -> Problem:
+            probabilities = rows.y.clip(_LEAST_PROBABILITY)
+            log_odds = np.log(probabilities[:, 1:] / probabilities[:, :1])
+            weight = rows.weight * np.sqrt(probabilities.prod(axis=1)) / 4
+            return replace(
+                rows, y=log_odds, weight=weight / mean_weight, model=rows.model._replace(loss=SquaredError())
+            )
+
+        mean_weight = np.sqrt(self.problem.y.clip(_LEAST_PROBABILITY).prod(axis=1)).mean() / 4
+        self.problem.y[: len(self.real)] = self.fitted  # the log-odds of a real label would be infinite
+        self.problem = converted(self.problem)
+        self.held_out = converted(self.held_out)
+        self.tolerance /= mean_weight
+        self.price /= mean_weight
+
 
 def _n_mixed_rows(n_real_rows: int, cells_per_row: int, effort: float) -> int:
     wanted = max(_MIXED_PER_REAL_ROW * n_real_rows, _LEAST_MIXED_ROWS)
     limit = min(_MOST_MIXED_ROWS, _MOST_MIXED_CELLS // cells_per_row + _ROWS_BEYOND_CELLS)
     at_this_effort = int(min(wanted, limit) * max(effort, _LEAST_EFFORT))
     return min(at_this_effort, _MOST_GROWTH * limit)
+
+
+def _copy_levels(mixed: np.ndarray, real: np.ndarray, coding: Coding, column: int, donor: np.ndarray) -> None:
+    """In place, each mixed row gets this category's features from its donor among the real rows."""
+    features = np.flatnonzero((coding.column == column) & ~coding.is_number)
+    mixed[:, features] = real[:, features][donor]
+
+
+def _signal(mixed: Problem) -> float:
+    """The mean loss that the teacher saves a tree of one constant leaf."""
+    constant = replace(mixed, model=LeafModel(mixed.model.loss, linear=False))
+    return max(constant.loss(Splits.leaf(mixed.n_features)) - mixed.entropy(), 0.0) / mixed.mass
 
 
 def _least_tolerance(real: Problem) -> float:

@@ -83,3 +83,11 @@ def test_a_gap_in_the_target_names_its_column(estimator, y):
 def test_a_target_outside_the_range_of_the_loss_names_its_column(loss, bad, message):
     with pytest.raises(ValueError, match=f"'visits', must {message}.*in row 1: correct or drop"):
         ObliqueTreeRegressor(loss=loss).fit(TABLE[:3], pd.Series([1, bad, 2], name="visits"))
+
+
+def test_the_loss_and_the_least_leaf_reach_the_fit():
+    x = np.arange(100.0)[:, None]
+    upper = ObliqueTreeRegressor(0, "constant", loss="quantile", quantile=0.9, effort=0.1).fit(x, x[:, 0])
+    assert 85 < upper.predict(x[:1])[0] < 95
+    coarse = ObliqueTreeClassifier(min_samples_leaf=30, effort=0.1, random_state=0).fit(x, x[:, 0] > 89)
+    assert np.unique(coarse.apply(x), return_counts=True)[1].min() >= 30

@@ -1,0 +1,158 @@
+"""Categories as a few numbers, so that hundreds of levels cost no more than a numeric column.
+
+A category's *score* is the effect of its level in an additive model of the target. It is linear in the one-hot
+features, so a tree on scores is also a tree on those. Levels whose effects cannot be told apart share a score.
+"""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+
+from ..data.categories import Categories
+from ..data.problem import Problem
+from .ensemble import compress_tails
+from .folds import FOLDS
+
+# A score shows what a level adds, but not how it changes the effect of other columns. So the narrowest categories also
+# keep their one-hot features, for as long as the table has no more than so many.
+_ROOMY_FEATURES = 48
+_LEAST_SCORED_LEVELS = 4
+_MOST_SCORES = 3  # of one category, where there are several outputs
+
+_PRIOR_ROWS = 15.0  # the pull of each effect toward 0
+_NEGLIGIBLE_VARIANCE = 2e-5  # of the target's: levels whose difference explains less share a score, however many rows
+
+
+class Coding(NamedTuple):
+    """A linear map from a problem's features to those on which a model is fitted."""
+
+    matrix: np.ndarray  # (features, coded features)
+    column: np.ndarray  # (coded features,) as in `Categories`
+    is_number: np.ndarray  # (coded features,) false for levels and scores
+
+    @classmethod
+    def plain(cls, problem: Problem) -> "Coding":
+        """Every feature as it is."""
+        categories = problem.categories or Categories.numeric(problem.n_features)
+        return cls(np.eye(problem.n_features, dtype=bool), categories.column, ~categories.is_level)
+
+    def take(self, coded: np.ndarray) -> "Coding":
+        return Coding(self.matrix[:, coded], self.column[coded], self.is_number[coded])
+
+    def encode(self, x: np.ndarray) -> np.ndarray:
+        """From (rows, features) to (rows, coded features)."""
+        if self.matrix.dtype == bool:  # it only selects
+            return x.take(self.matrix.argmax(axis=0), axis=1)
+        return x @ self.matrix
+
+    def decode(self, weight: np.ndarray) -> np.ndarray:
+        """The weights (..., features) that do what these weights of the coded features do."""
+        return weight @ self.matrix.T
+
+
+def with_scores(problem: Problem, fold_of_row: np.ndarray) -> tuple[Coding, np.ndarray]:
+    """The coding, and the problem's rows (rows, coded features) as a teacher should learn from them.
+
+    A row's own target is part of its level's score, which a teacher would learn to overrate. So the scores in those
+    rows come from the other folds.
+    """
+    plain = Coding.plain(problem)
+    groups = [] if problem.categories is None else problem.categories.groups()
+    groups = sorted((group for group in groups if len(group) >= _LEAST_SCORED_LEVELS), key=len, reverse=True)
+    if problem.categories is None or not groups:
+        return plain, problem.x
+    model = _AdditiveModel(problem, problem.categories, fold_of_row)
+    is_kept = np.ones(problem.n_features, bool)
+    parts = []
+    for group in groups:
+        if np.count_nonzero(is_kept) + len(groups) > _ROOMY_FEATURES:
+            is_kept[group] = False
+        parts += model.scores(group)
+    kept = plain.take(np.flatnonzero(is_kept))
+    coding = Coding(
+        np.column_stack([kept.matrix.astype(np.float64), *(part.weight for part in parts)]),
+        np.array([*kept.column, *(part.column for part in parts)]),
+        np.append(kept.is_number, np.zeros(len(parts), bool)),
+    )
+    return coding, np.column_stack([problem.x[:, is_kept], *(part.out_of_fold for part in parts)])
+
+
+def coded_problem(problem: Problem, coding: Coding, x: np.ndarray) -> Problem:
+    """The problem with the coded rows `x`. Its limit on a leaf still counts columns."""
+    columns = None if problem.model.max_features is None or coding.is_number.all() else coding.column
+    return replace(problem, x=x, categories=None, model=problem.model._replace(columns=columns))
+
+
+class _Score(NamedTuple):
+    column: int
+    weight: np.ndarray  # (features,) on the standardised features
+    out_of_fold: np.ndarray  # (rows,)
+
+
+class _AdditiveModel:
+    """Ridge regression of the target on all numbers and levels: on all rows, and without each fold."""
+
+    def __init__(self, problem: Problem, categories: Categories, fold_of_row: np.ndarray) -> None:
+        self._problem = problem
+        self._categories = categories
+        self._fold_of_row = fold_of_row
+        self._design = np.where(categories.is_level, problem.x * categories.scale, compress_tails(problem.x))
+        y = problem.y - problem.weight @ problem.y / problem.mass
+
+        grams = []
+        crosses = []
+        for fold in range(FOLDS):
+            rows = np.flatnonzero(fold_of_row == fold)
+            weighted = self._design[rows].T * problem.weight[rows]
+            grams.append(weighted @ self._design[rows])
+            crosses.append(weighted @ y[rows])
+        gram = sum(grams) + _PRIOR_ROWS * np.eye(problem.n_features)
+        cross = sum(crosses)
+        self._effects = np.linalg.solve(gram, cross)  # (features, outputs)
+        self._fold_effects = [np.linalg.solve(gram - own, cross - crosses[fold]) for fold, own in enumerate(grams)]
+
+        noise = problem.weight @ np.square(y - self._design @ self._effects).mean(axis=1) / problem.mass
+        self._negligible = max(noise, _NEGLIGIBLE_VARIANCE * problem.weight @ np.square(y).mean(axis=1))
+
+    def scores(self, group: np.ndarray) -> list[_Score]:
+        """Of the category with these features: one for each main direction of its effects that tells levels apart."""
+        share = self._categories.center[group]
+        effects = self._effects[group]
+        n_scores = min(effects.shape[1] - self._problem.model.loss.has_classes, _MOST_SCORES)
+        _, _, directions = np.linalg.svd(effects * np.sqrt(share)[:, None], full_matrices=False)
+        levels = self._design[:, group]
+        scores = []
+        for direction in directions[:n_scores]:
+            values = _merged(effects @ direction, share * self._problem.mass, self._negligible)
+            spread = np.sqrt(share @ np.square(values - share @ values))
+            if np.ptp(values) == 0:
+                continue
+            weight = np.zeros(self._problem.n_features)
+            weight[group] = values * self._categories.scale[group] / spread
+            by_fold = levels @ np.column_stack([fold[group] @ direction for fold in self._fold_effects]) / spread
+            out_of_fold = by_fold[np.arange(len(by_fold)), self._fold_of_row]
+            scores.append(_Score(int(self._categories.column[group[0]]), weight, out_of_fold))
+        return scores
+
+
+def _merged(effects: np.ndarray, mass: np.ndarray, negligible: float) -> np.ndarray:
+    """The levels' effects, after neighbours were joined while that adds less squared error than `negligible`."""
+    order = np.argsort(effects)
+    means = effects[order]
+    masses = mass[order]
+    sizes = np.ones(len(effects), int)
+    while len(means) > 1:
+        joint_masses = masses[:-1] + masses[1:]
+        costs = masses[:-1] * masses[1:] / joint_masses * np.square(np.diff(means))
+        first = int(costs.argmin())
+        if costs[first] > negligible:
+            break
+        pair = slice(first, first + 2)
+        means[first] = masses[pair] @ means[pair] / joint_masses[first]
+        masses[first] = joint_masses[first]
+        sizes[first] = sizes[pair].sum()
+        means, masses, sizes = (np.delete(array, first + 1) for array in (means, masses, sizes))
+    merged = np.empty(len(effects))
+    merged[order] = means.repeat(sizes)
+    return merged

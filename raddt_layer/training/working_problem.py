@@ -1,0 +1,93 @@
+"""Any other regression loss, as squared error.
+
+A boosted *pilot* model is fitted with the true loss. One Newton step from its predictions gives each row a *working*
+target and weight, as in iteratively reweighted least squares. Their weighted mean, for any value of the features, is
+close to the best prediction under the true loss. So the teacher, the search and the leaf fits serve unchanged.
+"""
+
+from dataclasses import replace
+
+import numpy as np
+
+from ..losses import SquaredError
+from ..trees.leaf_fits import LeafFits
+from .data.problem import Problem
+from .runner import Runner
+from .teacher.boosting import Booster
+from .teacher.coding import coded_problem, with_scores
+from .teacher.folds import FOLDS, deal_folds
+from .teacher.taught_rows import TaughtRows
+from .units import ScaledTree
+
+_MOST_PILOT_ROWS = 50_000
+
+
+class WorkingProblem:
+    """`pilot` (rows, outputs) are values that were predicted without the row itself; by default the best constant.
+
+    Attributes:
+        problem: the rows with their working targets, standardised, and their working weights.
+    """
+
+    def __init__(self, real: Problem, pilot: np.ndarray | None = None) -> None:
+        self._real = real
+        loss = real.model.loss
+        if pilot is None:
+            pilot = np.zeros_like(real.y)
+            pilot += loss.best_shift(pilot, real.y, real.weight)
+        slope, curvature = loss.newton_step(pilot, real.y)
+        targets = pilot + slope / curvature
+        weight = real.weight * curvature.mean(axis=1)
+        self._center = np.average(targets, axis=0, weights=weight)
+        spread = np.sqrt(np.average(np.square(targets - self._center), axis=0, weights=weight))
+        self._scale = np.where(spread > 0, spread, 1.0)
+        model = real.model._replace(loss=SquaredError())
+        self.problem = replace(
+            real, y=(targets - self._center) / self._scale, weight=weight / weight.mean(), model=model
+        )
+
+    def restored(self, tree: ScaledTree, taught: TaughtRows | None) -> ScaledTree:
+        """A tree for the working targets as one for the real ones, shifted to where its true loss is least."""
+        real = self._real
+        splits, leaves, bounds = tree
+        leaf = splits.route(real.x)
+        values = real.values(leaves, leaf)
+        if bounds is not None:
+            values = values.clip(bounds[0, leaf], bounds[1, leaf])
+        if taught is not None:
+            values = _as_if_unseen(values, taught)
+        known = np.flatnonzero(~np.isnan(values[:, 0]))
+        values = values[known] * self._scale + self._center
+        center = self._center + real.model.loss.best_shift(values, real.y[known], real.weight[known])
+        slopes = None if leaves.weight is None else leaves.weight * self._scale[:, None]
+        bounds = None if bounds is None else bounds * self._scale + center
+        return ScaledTree(splits, LeafFits(leaves.bias * self._scale + center, slopes), bounds)
+
+
+def fit_pilot(real: Problem, runner: Runner, rng: np.random.Generator) -> np.ndarray:
+    """(rows, outputs): each row's values by a model that was trained on the other folds."""
+    fold_of_row = deal_folds(real, rng)
+    # Categories are scored on working targets, in which a few wild rows count for no more than the loss lets them.
+    rows = coded_problem(real, *with_scores(WorkingProblem(real).problem, fold_of_row))
+    rngs = rng.spawn(FOLDS)
+
+    def predict_fold(fold: int) -> np.ndarray:
+        train = rows.subset(fold_of_row != fold).sample(_MOST_PILOT_ROWS, rngs[fold])
+        held_out = rows.subset(fold_of_row == fold)
+        return Booster(train, held_out, rngs[fold], runner.check)(held_out.x)
+
+    pilot = np.empty_like(real.y)
+    for fold, values in enumerate(runner.map(predict_fold, list(range(FOLDS)))):
+        pilot[fold_of_row == fold] = values
+    return pilot
+
+
+def _as_if_unseen(values: np.ndarray, taught: TaughtRows) -> np.ndarray:
+    """The tree's values on its own rows, less what it has memorised of them; NaN where that is not known.
+
+    A quantile that covered its share of the training rows would cover too few new ones. The teacher has memorised the
+    gap between its fit and its prediction out of fold, and a regression tells how much of that the tree took over.
+    """
+    memorised = taught.fitted - taught.out_of_fold
+    taken_over = np.nansum((values - taught.out_of_fold) * memorised) / max(np.nansum(memorised**2), 1e-300)
+    return values - max(taken_over, 0) * memorised
