@@ -1,6 +1,6 @@
 """The teacher: an average of models that predicts better than one hard tree can, and labels rows for that tree.
 
-Its *members* are of up to three *kinds*: soft trees on scaled features, soft trees on whitened ones, and boosted trees.
+Its *members* are of up to four *kinds*: soft trees on scaled or on whitened features, boosted trees, and linear models.
 Each member leaves out one fold of the rows, on which it stops early. So every choice is made on held-out rows, and yet
 the average has seen them all.
 """
@@ -16,10 +16,11 @@ from ..data.problem import Problem
 from ..runner import Runner
 from .boosting import Booster
 from .folds import FOLDS
+from .linear import LinearModel
 from .soft_tree import SoftTree
 
 _TAIL = 3.0  # standard deviations, beyond which the teacher sees a feature on a log scale
-_MAX_BOOSTED_OUTPUTS = 8  # with more, boosting is slow and adds little
+_MAX_BOOSTED_OUTPUTS = 8  # with more, boosted and linear models are slow and add little
 _WHITENING_ROWS = 10  # for each column. With fewer, the covariance is mostly noise.
 _ROWS_TO_JUDGE_KINDS = 400  # held-out rows, which are enough to tell which kinds are not worth more members
 _MIN_SHARE = 0.1  # a kind with less of the blend is not worth its time
@@ -136,6 +137,7 @@ def _suitable_kinds(rows: Problem) -> dict[str, Callable[..., Member]]:
     kinds: dict[str, Callable[..., Member]] = {"scaled": partial(SoftTree, whiten=False)}
     if rows.y.shape[1] <= _MAX_BOOSTED_OUTPUTS:
         kinds["boosted"] = Booster
+        kinds["linear"] = LinearModel
     if rows.n_features > 1 and len(rows) >= _WHITENING_ROWS * rows.n_features:
         kinds["whitened"] = partial(SoftTree, whiten=True)
     return kinds
