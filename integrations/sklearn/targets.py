@@ -30,7 +30,10 @@ def refuse_gaps(y: Any) -> None:
 def regression_target(y: Any, loss: str) -> np.ndarray:
     """(rows,) or (rows, outputs) float64, within the range that the loss is defined on."""
     refuse_gaps(y)
-    target = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
+    try:
+        target = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
+    except ValueError as error:
+        raise ValueError(f"y must hold finite numbers; for labels, use ObliqueTreeClassifier. {error}") from None
     if loss == "poisson":
         remedy = "correct or drop such rows, or use loss='squared_error'"
         _refuse(y, target, target < 0, "must not be negative with loss='poisson', got", remedy)

@@ -104,8 +104,11 @@ def _flat(words: Wording) -> list[str]:
         else:
             condition = words.condition(node)
             start = "AND" if path else "IF"
-            write(tree.left[node], [*path, f"{start} {condition.text(right=False)}"])
-            write(tree.right[node], [*path, f"{start} {condition.text(right=True)}"])
+            for child, right in ((tree.left[node], False), (tree.right[node], True)):
+                text = condition.text(right)
+                if condition.gap_goes_right == right and tree.depth > 1:  # its "or" must not run into an AND
+                    text = f"({text})"
+                write(child, [*path, f"{start} {text}"])
 
     write(0, [])
     return lines

@@ -152,8 +152,9 @@ class Wording:
         pieces = []
         for category, features in shown:
             variable = [self.variables[features[0]]]
-            if category is not None and len(features) > 1:
-                variable = [f"[{_bracketed(category.name)} in", *self._set(features)]
+            members = [] if category is None else self._set(features)
+            if category is not None and (len(features) > 1 or '"' in members[0]):  # only a set quotes its levels
+                variable = [f"[{_bracketed(category.name)} in", *members]
                 variable[-1] += "]"
             factor = self.number(abs(weight[features[0]]))
             start = variable[0] if factor == "1" else f"{factor}*{variable[0]}"

@@ -14,6 +14,7 @@ from .columns import Column
 # A category, or a column's gaps, needs so many rows to have a feature of its own. A small table asks for its share.
 _ENOUGH_ROWS = 10
 _ENOUGH_SHARE = 1 / 30
+_ENOUGH_IF_MOST_ARE_RARE = 3
 _MAX_CATEGORIES = 500
 _MAX_POOLED_ON_RECORD = 1000  # more would only copy a column of identifiers into the tree's file
 
@@ -96,6 +97,9 @@ def _category(name: str, seen: list[Any], objects: list[Any]) -> Column:
     n_gaps = len(objects) - counts.total()
     enough = _enough_rows(len(objects))
     common = {text for text, count in counts.most_common(_MAX_CATEGORIES) if count >= enough}
+    if sum(counts[text] for text in common) < counts.total() / 2:  # pooling would erase the column
+        least = min(enough, _ENOUGH_IF_MOST_ARE_RARE)
+        common = {text for text, count in counts.most_common(_MAX_CATEGORIES) if count >= least}
     rare = [value for text, value in values.items() if text not in common]
     return Column(
         name,

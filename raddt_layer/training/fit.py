@@ -98,7 +98,7 @@ def fit_tree(
             other weights are exactly 0. Such a split tests a categorical column by one set of its levels. Such splits
             have a search of their own, in which `starts` and `alphas` count only for a tree of over 64 leaves.
         max_leaf_nodes: the most leaves that the tree may have.
-        min_samples_leaf: the fewest rows that a leaf may have. A smaller one is removed, and its rows go the other way.
+        min_samples_leaf: the fewest rows that a leaf may have. After the search, splits are moved or removed for that.
         loss: for regression with `regularize`: "squared_error", which is the default, "absolute_error", "quantile",
             "poisson" or "gamma". The last two predict a positive mean. Only the first can be streamed.
         quantile: between 0 and 1, for `loss="quantile"`.

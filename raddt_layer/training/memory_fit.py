@@ -9,7 +9,7 @@ from .data.table import Table
 from .limited.search import search_for
 from .result import FitResult
 from .runner import TimeIsUp
-from .search.pruning import without_small_leaves
+from .search.pruning import with_room_for_leaves
 from .search.search import Plan
 from .student import finish_student
 from .teacher.taught_rows import MIN_ROWS, TaughtRows
@@ -117,7 +117,7 @@ class MemoryFit:
     def _finish(self, splits: Splits) -> ScaledTree:
         """For a search without a teacher. The splits are moved away from the nearest rows, which keep their leaves."""
         rows = self.search.problem
-        splits = without_small_leaves(splits, rows, self.plan.min_leaf_rows)
+        splits = with_room_for_leaves(splits, rows, self.plan.min_leaf_rows)
         leaf = splits.route(rows.x)
         bounds = None
         if self.plan.regularize:

@@ -5,7 +5,7 @@ import numpy as np
 from ..trees.leaf_fits import LeafFits
 from ..trees.widening import widen
 from .data.splits import Splits
-from .search.pruning import prune_on_held_out, without_small_leaves
+from .search.pruning import prune_on_held_out, with_room_for_leaves
 from .search.search import Plan
 from .search.thinning import thin_leaves, thin_splits, without_idle_terms
 from .teacher.taught_rows import TaughtRows
@@ -16,6 +16,8 @@ _WEIGHTS_PER_LEAF = 2  # the price of one more leaf, in that of a weight
 
 def finish_student(splits: Splits, taught: TaughtRows, plan: Plan) -> ScaledTree:
     """With only the leaves and weights that earn their place, and for the features and targets of the real rows."""
+    if plan.min_leaf_rows > 1:  # before the pruning too, which then judges the splits where they will be
+        splits = with_room_for_leaves(splits, taught.real, plan.min_leaf_rows)
     leaf_price = _WEIGHTS_PER_LEAF * taught.price
     splits, leaves, shrinkage = prune_on_held_out(splits, taught.problem, taught.held_out, taught.tolerance, leaf_price)
     rows = taught.problem.joined(taught.held_out)
@@ -24,7 +26,7 @@ def finish_student(splits: Splits, taught: TaughtRows, plan: Plan) -> ScaledTree
     is_limited = rows.split_features is not None  # such splits are thin already, and their sets must stay whole
     if not is_limited:
         splits = thin_splits(splits, leaves, rows, prices)
-    splits = without_small_leaves(splits, taught.real, plan.min_leaf_rows)
+    splits = with_room_for_leaves(splits, taught.real, plan.min_leaf_rows)
     splits = without_idle_terms(splits, taught.real)
 
     allowed = None

@@ -20,6 +20,7 @@ from .teacher.taught_rows import TaughtRows
 from .units import ScaledTree
 
 _MOST_PILOT_ROWS = 50_000
+_CLEAR_GAIN = 15  # times a usual row's loss. Chance seldom gains as much.
 
 
 class WorkingProblem:
@@ -47,7 +48,7 @@ class WorkingProblem:
         )
 
     def restored(self, tree: ScaledTree, taught: TaughtRows | None) -> ScaledTree:
-        """A tree for the working targets as one for the real ones, shifted to where its true loss is least."""
+        """A tree for the working targets as one for the real ones, with its leaves shifted for the true loss."""
         real = self._real
         splits, leaves, bounds = tree
         leaf = splits.route(real.x)
@@ -56,12 +57,52 @@ class WorkingProblem:
             values = values.clip(bounds[0, leaf], bounds[1, leaf])
         if taught is not None:
             values = _as_if_unseen(values, taught)
-        known = np.flatnonzero(~np.isnan(values[:, 0]))
-        values = values[known] * self._scale + self._center
-        center = self._center + real.model.loss.best_shift(values, real.y[known], real.weight[known])
-        slopes = None if leaves.weight is None else leaves.weight * self._scale[:, None]
-        bounds = None if bounds is None else bounds * self._scale + center
-        return ScaledTree(splits, LeafFits(leaves.bias * self._scale + center, slopes), bounds)
+        values = values * self._scale + self._center
+        centers = self._center + _shifts(real, values, leaf, splits.n_leaves)  # (leaves, outputs)
+        bias = leaves.bias * self._scale + centers
+        low, high = _value_range(real)
+        if leaves.weight is None or bounds is None:
+            return ScaledTree(splits, LeafFits(bias.clip(low, high), None), None)
+        bounds = (bounds * self._scale + centers).clip(low, high)
+        return ScaledTree(splits, LeafFits(bias, leaves.weight * self._scale[:, None]), bounds)
+
+
+def _shifts(real: Problem, values: np.ndarray, leaf: np.ndarray, n_leaves: int) -> np.ndarray:
+    """(leaves, outputs): what to add for the least true loss. Rows whose `values` are NaN do not count.
+
+    One Newton step falls short, or overshoots, where the pilot was far off. So a leaf that clearly needs a shift
+    gets its own. The others share one, since their own would be mostly noise.
+    """
+    loss = real.model.loss
+    rows = np.flatnonzero(~np.isnan(values[:, 0]))
+
+    def best_shift(rows: np.ndarray) -> np.ndarray:
+        return loss.best_shift(values[rows], real.y[rows], real.weight[rows])
+
+    def row_losses(rows: np.ndarray, shift: np.ndarray | float) -> np.ndarray:
+        return real.weight[rows] * loss.value(values[rows] + shift, real.y[rows])
+
+    shifts = np.zeros((n_leaves, real.y.shape[1]))
+    has_own = np.zeros(n_leaves, bool)
+    usual_loss = np.median(row_losses(rows, 0.0))
+    for index in np.unique(leaf[rows]):
+        own = rows[leaf[rows] == index]
+        if loss.link is None or real.y[own].any(axis=0).all():  # the logarithm of a count of 0 has no best value
+            shifts[index] = best_shift(own)
+            after = row_losses(own, shifts[index])
+            gain = row_losses(own, 0.0).sum() - after.sum()
+            has_own[index] = len(own) > 1 and gain > _CLEAR_GAIN * max(np.median(after), usual_loss)
+    others = rows[~has_own[leaf[rows]]]
+    can_shift = len(others) > 0 and (loss.link is None or real.y[others].any(axis=0).all())
+    shifts[~has_own] = best_shift(others) if can_shift else 0
+    return shifts
+
+
+def _value_range(real: Problem) -> np.ndarray:
+    """(2, outputs): no prediction needs to lie outside the range of the targets."""
+    if real.model.loss.link is None:
+        return np.stack([real.y.min(axis=0), real.y.max(axis=0)])
+    return np.stack([np.full(real.y.shape[1], -np.inf), np.log(real.y.max(axis=0))])
 
 
 def fit_pilot(real: Problem, runner: Runner, rng: np.random.Generator) -> np.ndarray:

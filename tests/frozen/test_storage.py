@@ -106,7 +106,7 @@ DAMAGED = [
     (changed(split_threshold=[0, float("nan")]), "must be finite"),
     (changed(split_weight=[[1], [1, 2]]), "rectangular"),
     (changed(feature_names=[1, 2]), "list of strings"),
-    (changed(output_map={"kind": "exp"}), "kind must be one of"),
+    (changed(output_map={"kind": "cube"}), "kind must be one of"),
 ]
 
 

@@ -11,7 +11,7 @@ from raddt_layer import checks
 from ..arena import Arena
 
 # At an effort of 1. A choice among options has a noisier return than a continuous action, and needs more episodes.
-_STEPS_WITH_CONTINUOUS_ACTIONS = 1_200_000
+_STEPS_WITH_CONTINUOUS_ACTIONS = 1_400_000
 _STEPS_WITH_DISCRETE_ACTIONS = 2_400_000
 _SECONDS = 270
 

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium.spaces import Box
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.vec_env import VecNormalize
 
@@ -26,13 +27,16 @@ from .rounds import Rounds
 from .search import ReturnSearch, count_starts
 from .teachers import Teacher
 
-_ROUNDS = 24  # at an effort of 1. They grow with its root, and so does the length of each.
+# At an effort of 1. They grow with its root, and so does the length of each. The search can change less about a tree
+# of discrete actions, so that needs more students to choose from.
+_ROUNDS_WITH_CONTINUOUS_ACTIONS = 18
+_ROUNDS_WITH_DISCRETE_ACTIONS = 24
 _LEAST_ROUNDS = 3
-_QUICK_ROUNDS = 14  # after so many, the states are good enough to be worth a close fit
+_QUICK_ROUNDS = 10  # after so many, the states are good enough to be worth a close fit
 _ROUNDS_WHATEVER_THE_TIME = 12  # unless the user sets a time: a search cannot make up for a poor imitation
 
 # Shares of what is left of the budget.
-_IMITATION_SHARE = 0.15
+_IMITATION_SHARE = 0.1
 _IMITATION_TIME_SHARE = 0.5  # it also fits trees
 _RACE_SHARE = 0.1
 _CHECKS = ((0.01, 5), (0.05, 20))  # and the least episodes, of the looks at whether a student has reached its teacher
@@ -82,7 +86,7 @@ def distill_policy(
         max_leaf_nodes: the most leaves.
         max_features_per_split, max_features_per_leaf: the most entries of the observation that a split, or a linear
             leaf, may use. A discrete entry counts as one.
-        effort: multiplies the steps that may be played: 1.2 million, or twice that with discrete actions.
+        effort: multiplies the steps that may be played: 1.4 million, or 2.4 million with discrete actions.
         leaves: "constant" or "linear". By default constant for discrete actions without `max_features_per_leaf`.
         polish: whether to search on the return, as `polish_policy` does. By default so if the tree falls short.
         rounds, n_episodes: the number of rounds of imitation, and of episodes in each. By default they follow from
@@ -154,7 +158,9 @@ class _Schedule(NamedTuple):
 
 
 def _schedule(budget: Budget, effort: float, rounds: int | None, n_episodes: int | None, is_timed: bool) -> _Schedule:
-    usual_rounds = max(round(_ROUNDS * math.sqrt(effort)), _LEAST_ROUNDS)
+    is_continuous = isinstance(budget.arena.action_space, Box)
+    base = _ROUNDS_WITH_CONTINUOUS_ACTIONS if is_continuous else _ROUNDS_WITH_DISCRETE_ACTIONS
+    usual_rounds = max(round(base * math.sqrt(effort)), _LEAST_ROUNDS)
     least_rounds = rounds or min(_ROUNDS_WHATEVER_THE_TIME, usual_rounds)
     return _Schedule(
         n_rounds=rounds or usual_rounds,

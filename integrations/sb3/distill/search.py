@@ -24,17 +24,17 @@ class _Stage(NamedTuple):
     share: float  # of the whole budget
     n_winners: int
     size: float  # of the random steps, in the units of `Directions`
-    rate: float  # at first. 1 moves about as far along the better direction as a random step goes along any one
+    rate: float  # 1 moves about as far along the better direction as a random step goes along any one
 
 
 # Where a search ends depends on the form of its tree, so several start. Steps shrink, as noise comes to outweigh gains.
 _MOST_STARTS = 4
 _EPISODES_PER_WEIGHT = 8  # that each start needs
 _STAGES = (
-    _Stage(share=0.30, n_winners=2, size=0.15, rate=2.0),
-    _Stage(share=0.25, n_winners=1, size=0.13, rate=1.5),
-    _Stage(share=0.25, n_winners=1, size=0.10, rate=1.1),
-    _Stage(share=0.20, n_winners=1, size=0.07, rate=0.7),
+    _Stage(share=0.26, n_winners=2, size=0.14, rate=1.3),
+    _Stage(share=0.36, n_winners=1, size=0.13, rate=1.1),
+    _Stage(share=0.22, n_winners=1, size=0.10, rate=0.8),
+    _Stage(share=0.16, n_winners=1, size=0.07, rate=0.5),
 )
 _RACE_SHARE = 0.15  # of a stage
 _CHOICES_SHARE = 0.2  # of a search from one policy, for trying other discrete actions in its leaves
@@ -92,7 +92,6 @@ class ReturnSearch:
             size = stage.size * min(_FEW_DIRECTIONS / len(directions), 1) ** 0.25
             position = np.zeros(len(directions))
             for generation in range(_GENERATIONS_PER_SURVEY):
-                rate = stage.rate * (1 - budget.used)  # it falls, so that the last generations add little noise
                 steps = growth * size * self._rng.normal(size=(n_pairs, len(directions)))
                 trials = [with_tree(policy, directions.moved(position + step)) for step in (*steps, *-steps)]
                 is_last = generation == _GENERATIONS_PER_SURVEY - 1
@@ -100,7 +99,7 @@ class ReturnSearch:
                 forward, backward = total_rewards(survey).reshape(2, n_pairs)
                 is_flat = np.array_equal(forward, backward)
                 if not is_flat:
-                    position += rate * _step_weights(forward, backward) @ steps
+                    position += stage.rate * _step_weights(forward, backward) @ steps
                 growth = 2 * growth if is_flat else max(growth // 2, 1)
                 self._on_progress()
                 if budget.is_spent or growth > _MOST_GROWTH:

@@ -7,8 +7,8 @@ import numpy as np
 from ... import topology
 from ...trees.leaf_fits import LeafFits
 from ...trees.pruning import leaves_after_pruning, stops_by_count, stops_by_price
-from ..data.problem import RowSource
-from ..data.splits import Splits
+from ..data.problem import Problem, RowSource
+from ..data.splits import Node, Splits
 
 # The weight, in rows, with which a node's fit is shrunk.
 _SHRINKAGE = 3.0
@@ -50,7 +50,7 @@ def limit_leaves(splits: Splits, rows: RowSource, limit: int | None) -> Splits:
 
 
 def without_small_leaves(splits: Splits, rows: RowSource, least: int) -> Splits:
-    """The tree whose leaves all have `least` rows. The rows of a smaller one go to the other side."""
+    """As `with_room_for_leaves`, for a stream: a small leaf is removed, and its rows go to the other side."""
     while splits.n_splits:
         counts = rows.count_rows(splits)
         sides = topology.sum_up(splits.children, counts)[splits.children]
@@ -62,6 +62,34 @@ def without_small_leaves(splits: Splits, rows: RowSource, least: int) -> Splits:
         keep[doomed if len(doomed) else counts.argmin()] = False
         splits = splits.keep(keep)
     return splits
+
+
+def with_room_for_leaves(splits: Splits, rows: Problem, least: int) -> Splits:
+    """The tree whose leaves all have `least` rows. From the root down, thresholds are moved as far as that takes.
+
+    A split that cannot give both sides so many, as a test of a rare level cannot, is replaced by its larger side.
+    """
+    from ...kernels.cuts import MIN_GAP
+
+    def with_room(node: Node, problem: Problem) -> Node:
+        split = node.split
+        if split is None or len(problem) < 2 * least:
+            return Node()
+        position = np.sort(problem.x @ split.weight)
+        n_left = int(np.searchsorted(position, split.threshold, side="right"))
+        if not least <= n_left <= len(problem) - least:
+            cuts = 1 + np.flatnonzero(np.diff(position) > MIN_GAP)  # each as the number of rows to its left
+            cuts = cuts[(cuts >= least) & (cuts <= len(problem) - least)]
+            if len(cuts) == 0 or n_left in (0, len(problem)):
+                return with_room(split.right if n_left < least else split.left, problem)
+            cut = cuts[np.abs(cuts - n_left).argmin()]
+            split = split._replace(threshold=position[cut - 1 : cut + 1].mean())
+        left_rows, right_rows = problem.sides(split)
+        return Node(split._replace(left=with_room(split.left, left_rows), right=with_room(split.right, right_rows)))
+
+    if least == 1:
+        return splits.occupied(rows.x)
+    return with_room(splits.nest(), rows).flatten(rows.n_features)
 
 
 def _fit_nodes(splits: Splits, rows: RowSource, held_out: RowSource) -> tuple[LeafFits, np.ndarray, float]:

@@ -30,7 +30,7 @@ _LEAST_PROBABILITY = 1e-3  # keeps the first logits finite
 # Boosting stops when this many rounds, and a tenth of the useful ones, have not lowered the held-out loss.
 _PATIENCE = 25
 _PATIENCE_FACTOR = 1.1
-_LEAST_GAIN = 1e-5  # of the first loss
+_LEAST_GAIN = 1e-5  # of a usual row's first loss, for each row
 
 
 def column_gains(train: Problem, held_out: Problem, rng: np.random.Generator, check: Callable[[], None]) -> np.ndarray:
@@ -92,8 +92,9 @@ class Booster:
         values = np.tile(self._offset, (len(train), 1))
         held_out_bins = self._bin(held_out.x)
         held_out_values = np.tile(self._offset, (len(held_out), 1))
-        least_loss = held_out.row_losses(held_out_values).sum()
-        least_gain = _LEAST_GAIN * least_loss
+        first_losses = held_out.row_losses(held_out_values)
+        least_loss = first_losses.sum()
+        least_gain = _LEAST_GAIN * np.median(first_losses) * len(held_out)
         n_useful = 0
         for tree in range(len(self._cuts)):
             check()

@@ -20,7 +20,8 @@ _ROOMY_FEATURES = 48
 _LEAST_SCORED_LEVELS = 4
 _MOST_SCORES = 3  # of one category, where there are several outputs
 
-_PRIOR_ROWS = 15.0  # the pull of each effect toward 0
+_PRIOR_ROWS = (15.0, 4.0, 1.0)  # the pull of each effect toward 0. A weaker one is taken while it is clearly better.
+_CLEARLY_BETTER = 0.95  # times the error out of fold
 _NEGLIGIBLE_VARIANCE = 2e-5  # of the target's: levels whose difference explains less share a score, however many rows
 
 
@@ -107,10 +108,18 @@ class _AdditiveModel:
             weighted = self._design[rows].T * problem.weight[rows]
             grams.append(weighted @ self._design[rows])
             crosses.append(weighted @ y[rows])
-        gram = sum(grams) + _PRIOR_ROWS * np.eye(problem.n_features)
         cross = sum(crosses)
-        self._effects = np.linalg.solve(gram, cross)  # (features, outputs)
-        self._fold_effects = [np.linalg.solve(gram - own, cross - crosses[fold]) for fold, own in enumerate(grams)]
+        least_error = np.inf
+        for prior_rows in _PRIOR_ROWS:
+            gram = sum(grams) + prior_rows * np.eye(problem.n_features)
+            fold_effects = [np.linalg.solve(gram - own, cross - crosses[fold]) for fold, own in enumerate(grams)]
+            predictions = (self._design @ np.array(fold_effects))[fold_of_row, np.arange(len(y))]
+            error = problem.weight @ np.square(y - predictions).sum(axis=1)
+            if error > _CLEARLY_BETTER * least_error:
+                break
+            least_error = error
+            self._effects = np.linalg.solve(gram, cross)  # (features, outputs)
+            self._fold_effects = fold_effects
 
         noise = problem.weight @ np.square(y - self._design @ self._effects).mean(axis=1) / problem.mass
         self._negligible = max(noise, _NEGLIGIBLE_VARIANCE * problem.weight @ np.square(y).mean(axis=1))
