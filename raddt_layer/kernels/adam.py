@@ -11,7 +11,8 @@ import numpy as np
 
 from .jit import subroutine
 from .layout import CHUNK, pad
-from .simd import Pointer, fma, load_chunk, pointer, splat_chunk, store, total
+from .loops import steps
+from .simd import Pointer, fma, larger, load_chunk, pointer, short_loops, smaller, splat_chunk, store, total
 
 _BETA1 = 0.9
 _BETA2 = 0.99  # the second moment averages some hundred steps, which is about the length of a stage
@@ -53,12 +54,13 @@ class Adam(NamedTuple):
 @subroutine
 def _shrink(weight: Pointer, bias: Pointer, center: Pointer, stride: int, amount: float) -> None:
     """The proximal step of the L1 penalty on one map, short of erasing it."""
-    largest = np.float32(0)
-    for f in range(stride):
-        largest = max(largest, abs(weight[f]))
-    cut = min(amount, float(largest / 2))
-    for f in range(stride):
-        shrink = max(-cut, min(cut, weight[f]))
+    short_loops()
+    largest = 0.0
+    for f in steps(0, stride):
+        largest = larger(largest, abs(weight[f]))
+    cut = smaller(amount, largest / 2)
+    for f in steps(0, stride):
+        shrink = larger(-cut, smaller(cut, weight[f]))
         weight[f] -= shrink
         bias[0] += shrink * center[f]
 
@@ -66,11 +68,12 @@ def _shrink(weight: Pointer, bias: Pointer, center: Pointer, stride: int, amount
 @subroutine
 def _normalize(weight: Pointer, bias: Pointer, stride: int) -> None:
     """Scale one map so that its weights have length 1."""
+    short_loops()
     square = splat_chunk(0.0)
-    for f in range(0, stride, CHUNK):
+    for f in steps(0, stride, CHUNK):
         square = fma(load_chunk(weight, f), load_chunk(weight, f), square)
-    inverse = 1 / np.sqrt(max(total(square), 1e-30))
-    for f in range(0, stride, CHUNK):
+    inverse = 1 / np.sqrt(larger(total(square), 1e-30))
+    for f in steps(0, stride, CHUNK):
         store(weight, f, load_chunk(weight, f) * splat_chunk(inverse))
     bias[0] *= inverse
 
@@ -80,9 +83,10 @@ def update(
     weights: np.ndarray, biases: np.ndarray, grad_weights: np.ndarray, grad_biases: np.ndarray, adam: Adam, rate: float
 ) -> None:
     """One step, which also clears the gradients. A map that no row of the batch reached is left alone."""
+    short_loops()
     stride = weights.shape[1]
     zero = splat_chunk(0.0)
-    for j in range(len(biases)):
+    for j in steps(0, len(biases)):
         grad_bias = grad_biases[j]
         if not abs(grad_bias) > _UNREACHED:
             continue
@@ -97,7 +101,7 @@ def update(
 
         # Take the weights' gradient about the centre, and measure its part along the weights themselves.
         along = zero
-        for f in range(0, stride, CHUNK):
+        for f in steps(0, stride, CHUNK):
             grad = fma(splat_chunk(-grad_bias), load_chunk(center, f), load_chunk(grad_weight, f)) * load_chunk(mask, f)
             along = fma(grad, load_chunk(weight, f), along)
             store(grad_weight, f, grad)
@@ -105,7 +109,7 @@ def update(
         # Update the moments. At unit norm that part is left out, for it would only change the length.
         radial = splat_chunk(-total(along) if adam.unit_norm else np.float32(0))
         square = zero
-        for f in range(0, stride, CHUNK):
+        for f in steps(0, stride, CHUNK):
             grad = fma(radial, load_chunk(weight, f), load_chunk(grad_weight, f))
             square = fma(grad, grad, square)
             store(momentum, f, fma(splat_chunk(_BETA1), load_chunk(momentum, f), splat_chunk(1 - _BETA1) * grad))
@@ -120,7 +124,7 @@ def update(
         corrected_rate = rate / state[_MEAN_CORRECTION] * np.sqrt(state[_SQUARE_CORRECTION])
         step = _WEIGHT_STEP * corrected_rate / (np.sqrt(state[_WEIGHT_SQUARE]) + _EPSILON)
         at_center = zero
-        for f in range(0, stride, CHUNK):
+        for f in steps(0, stride, CHUNK):
             decay = splat_chunk(-rate * adam.decay) * load_chunk(weight, f)
             change = fma(splat_chunk(-step), load_chunk(momentum, f), decay)
             at_center = fma(change, load_chunk(center, f), at_center)

@@ -8,7 +8,25 @@ from typing import NamedTuple
 
 from .jit import subroutine
 from .layout import CHUNK, LANES
-from .simd import Pointer, fma, load, load_chunk, short_loops, splat, splat_chunk, store, total, transpose
+from .loops import steps
+from .simd import (
+    Pointer,
+    Vec,
+    add_to,
+    always_inline,
+    any_nonzero,
+    fma,
+    load,
+    load_chunk,
+    load_like,
+    short_loops,
+    splat,
+    splat_chunk,
+    splat_like,
+    store,
+    total,
+    transpose,
+)
 
 MAPS_AT_ONCE = 4  # their sums are independent, so the processor overlaps them
 
@@ -36,23 +54,25 @@ class Group(NamedTuple):
 @subroutine
 def load_group(x: Pointer, rows: Pointer, stride: int, group: Group) -> None:
     """Copy LANES `rows` of x into the group, in both layouts, and clear their gradients."""
-    for f in range(0, stride, CHUNK):
-        for lane in range(LANES):
+    short_loops()
+    for f in steps(0, stride, CHUNK):
+        for lane in steps(0, LANES):
             store(group.rows, lane * stride + f, load_chunk(x, rows[lane] * stride + f))
-        for lane in range(0, LANES, CHUNK):
+        for lane in steps(0, LANES, CHUNK):
             transpose(group.rows, lane * stride + f, stride, group.columns, f * LANES + lane, LANES)
     if group.needs_grad:
-        for f in range(stride):
+        for f in steps(0, stride):
             store(group.grad_columns, f * LANES, splat(0.0))
 
 
 @subroutine
 def store_row_gradients(group: Group, rows: Pointer, count: int, stride: int, grad_x: Pointer) -> None:
     """Copy the gradients of the group's first `count` rows to those `rows` of grad_x. It overwrites `group.rows`."""
-    for f in range(0, stride, CHUNK):
-        for lane in range(0, LANES, CHUNK):
+    short_loops()
+    for f in steps(0, stride, CHUNK):
+        for lane in steps(0, LANES, CHUNK):
             transpose(group.grad_columns, f * LANES + lane, LANES, group.rows, lane * stride + f, stride)
-        for lane in range(count):
+        for lane in steps(0, count):
             store(grad_x, rows[lane] * stride + f, load_chunk(group.rows, lane * stride + f))
 
 
@@ -63,11 +83,11 @@ def apply(maps: Maps, group: Group, ids: Pointer, start: int, stop: int, values:
     weight = maps.weight
     bias = maps.bias
     ids[stop] = ids[stop + 1] = ids[stop + 2] = 0
-    for i in range(start, stop, MAPS_AT_ONCE):
+    for i in steps(start, stop, MAPS_AT_ONCE):
         a, b, c, d = ids[i], ids[i + 1], ids[i + 2], ids[i + 3]
         sum_a, sum_b, sum_c, sum_d = splat(bias[a]), splat(bias[b]), splat(bias[c]), splat(bias[d])
         a, b, c, d = a * maps.stride, b * maps.stride, c * maps.stride, d * maps.stride
-        for f in range(maps.width):
+        for f in steps(0, maps.width):
             column = load(group.columns, f * LANES)
             sum_a = fma(splat(weight[a + f]), column, sum_a)
             sum_b = fma(splat(weight[b + f]), column, sum_b)
@@ -80,39 +100,59 @@ def apply(maps: Maps, group: Group, ids: Pointer, start: int, stop: int, values:
 
 
 @subroutine
-def backpropagate(maps: Maps, group: Group, ids: Pointer, count: int, grads: Pointer) -> None:
-    """Add the gradients of the maps, and of the rows if needed, given those of the first `count` values."""
-    weight = maps.weight
-    grad_weight = maps.grad_weight
+def _add_weight_gradients(zero: Vec, maps: Maps, rows: Pointer, f: int, ids: Pointer, i: int, grads: Pointer) -> None:
+    """For the maps ids[i : i + 4], and as many features from f on as `zero` has lanes."""
+    always_inline()
     stride = maps.stride
-    for i in range(count):
-        maps.grad_bias[ids[i]] += total(load(grads, i * LANES))
+    sum_a = sum_b = sum_c = sum_d = zero
+    for lane in steps(0, LANES):
+        row = load_like(zero, rows, lane * stride + f)
+        at = i * LANES + lane
+        sum_a = fma(splat_like(zero, grads[at]), row, sum_a)
+        sum_b = fma(splat_like(zero, grads[at + LANES]), row, sum_b)
+        sum_c = fma(splat_like(zero, grads[at + 2 * LANES]), row, sum_c)
+        sum_d = fma(splat_like(zero, grads[at + 3 * LANES]), row, sum_d)
+    add_to(maps.grad_weight, ids[i] * stride + f, sum_a)
+    add_to(maps.grad_weight, ids[i + 1] * stride + f, sum_b)
+    add_to(maps.grad_weight, ids[i + 2] * stride + f, sum_c)
+    add_to(maps.grad_weight, ids[i + 3] * stride + f, sum_d)
+
+
+@subroutine
+def backpropagate(maps: Maps, group: Group, ids: Pointer, count: int, grads: Pointer) -> None:
+    """Add the gradients of the maps, and of the rows if needed, given those of the first `count` values.
+
+    It overwrites `ids` and `grads`, to drop the maps whose gradient is 0 for all rows.
+    """
+    short_loops()
+    weight = maps.weight
+    stride = maps.stride
+    stop = 0
+    for i in steps(0, count):
+        grad = load(grads, i * LANES)
+        maps.grad_bias[ids[i]] += total(grad)
+        ids[stop] = ids[i]
+        store(grads, stop * LANES, grad)
+        stop += any_nonzero(grad)
     if stride == 0:
         return
-    for i in range(count, count + MAPS_AT_ONCE - 1):
+    for i in steps(stop, stop + MAPS_AT_ONCE - 1):
         ids[i] = 0
         store(grads, i * LANES, splat(0.0))
-    for i in range(0, count, MAPS_AT_ONCE):
-        a, b, c, d = ids[i] * stride, ids[i + 1] * stride, ids[i + 2] * stride, ids[i + 3] * stride
-        at = i * LANES
-        for f in range(0, stride, CHUNK):
-            sum_a = sum_b = sum_c = sum_d = splat_chunk(0.0)
-            for lane in range(LANES):
-                row = load_chunk(group.rows, lane * stride + f)
-                sum_a = fma(splat_chunk(grads[at + lane]), row, sum_a)
-                sum_b = fma(splat_chunk(grads[at + LANES + lane]), row, sum_b)
-                sum_c = fma(splat_chunk(grads[at + 2 * LANES + lane]), row, sum_c)
-                sum_d = fma(splat_chunk(grads[at + 3 * LANES + lane]), row, sum_d)
-            store(grad_weight, a + f, load_chunk(grad_weight, a + f) + sum_a)
-            store(grad_weight, b + f, load_chunk(grad_weight, b + f) + sum_b)
-            store(grad_weight, c + f, load_chunk(grad_weight, c + f) + sum_c)
-            store(grad_weight, d + f, load_chunk(grad_weight, d + f) + sum_d)
+    in_whole_vectors = stride & -LANES
+    for i in steps(0, stop, MAPS_AT_ONCE):
+        for f in steps(0, in_whole_vectors, LANES):
+            _add_weight_gradients(splat(0.0), maps, group.rows, f, ids, i, grads)
+        if in_whole_vectors < stride:
+            _add_weight_gradients(splat_chunk(0.0), maps, group.rows, in_whole_vectors, ids, i, grads)
         if group.needs_grad:
+            a, b, c, d = ids[i] * stride, ids[i + 1] * stride, ids[i + 2] * stride, ids[i + 3] * stride
+            at = i * LANES
             grad_a = load(grads, at)
             grad_b = load(grads, at + LANES)
             grad_c = load(grads, at + 2 * LANES)
             grad_d = load(grads, at + 3 * LANES)
-            for f in range(maps.width):
+            for f in steps(0, maps.width):
                 column = fma(splat(weight[a + f]), grad_a, load(group.grad_columns, f * LANES))
                 column = fma(splat(weight[b + f]), grad_b, column)
                 column = fma(splat(weight[c + f]), grad_c, column)

@@ -8,7 +8,8 @@ from ..losses import INNER_PRODUCT
 from .adam import Adam, update
 from .jit import kernel, subroutine
 from .layout import CHUNK, Parameters, Settings, SweepInputs, SweepOutputs
-from .simd import fma, load_chunk, pointer, splat_chunk, store
+from .loops import steps
+from .simd import fma, load_chunk, pointer, short_loops, splat_chunk, store
 from .softmin import sweep
 from .walk import Scratch
 
@@ -30,26 +31,28 @@ class Minibatches(NamedTuple):
 @subroutine
 def _log_softmax(logits: np.ndarray, n_classes: int) -> None:
     """In place. The logits were log-probabilities one small step ago, so none overflows."""
-    for start in range(0, len(logits), n_classes):
+    short_loops()
+    for start in steps(0, len(logits), n_classes):
         leaf = pointer(logits, start)
         norm = np.float32(0)
-        for k in range(n_classes):
+        for k in steps(0, n_classes):
             norm += np.exp(leaf[k])
         shift = np.log(norm)
-        for k in range(n_classes):
+        for k in steps(0, n_classes):
             leaf[k] -= shift
 
 
 @subroutine
 def _log_softmax_backward(log_probabilities: np.ndarray, grads: np.ndarray, n_classes: int) -> None:
     """Turn gradients by the log-probabilities into gradients by the logits, in place."""
-    for start in range(0, len(grads), n_classes):
+    short_loops()
+    for start in steps(0, len(grads), n_classes):
         leaf = pointer(log_probabilities, start)
         grad = pointer(grads, start)
         mass = np.float32(0)
-        for k in range(n_classes):
+        for k in steps(0, n_classes):
             mass += grad[k]
-        for k in range(n_classes):
+        for k in steps(0, n_classes):
             grad[k] -= np.exp(leaf[k]) * mass
 
 
@@ -84,7 +87,7 @@ def descend(
 ) -> None:
     """Take one step on each minibatch. `outputs.grads` must be 0, and is left so."""
     order, starts, size, rates = batches
-    for i in range(len(starts)):
+    for i in steps(0, len(starts)):
         sweep(order[starts[i] : starts[i] + size], inputs, children, parameters, settings, outputs, scratch)
         _step(parameters, outputs.grads, settings.objective, optimizer, rates[i, 0], rates[i, 1])
 
@@ -101,9 +104,9 @@ def step(
 def collect(parts: np.ndarray) -> None:
     """Add the other rows to the first, in order, and clear them."""
     first = pointer(parts, 0)
-    for i in range(1, len(parts)):
+    for i in steps(1, len(parts)):
         part = pointer(parts, i * parts.shape[1])
-        for j in range(parts.shape[1]):
+        for j in steps(0, parts.shape[1]):
             first[j] += part[j]
             part[j] = 0
 
@@ -112,11 +115,11 @@ def collect(parts: np.ndarray) -> None:
 def change_basis(matrices: np.ndarray, vectors: np.ndarray, out: np.ndarray) -> None:
     """out[j] = vectors[j] @ matrices[j], for matrices (maps, width, stride) and the others (maps, stride)."""
     _, width, stride = matrices.shape
-    for j in range(len(matrices)):
+    for j in steps(0, len(matrices)):
         matrix = pointer(matrices, j * width * stride)
         vector = pointer(vectors, j * stride)
-        for f in range(0, stride, CHUNK):
+        for f in steps(0, stride, CHUNK):
             result = splat_chunk(0.0)
-            for i in range(width):
+            for i in steps(0, width):
                 result = fma(splat_chunk(vector[i]), load_chunk(matrix, i * stride + f), result)
             store(pointer(out, j * stride), f, result)

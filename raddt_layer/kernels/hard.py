@@ -1,11 +1,26 @@
 """Exact routing and linear leaves, summed in float64 in an order that does not depend on the batch."""
 
+import math
+
 import numpy as np
 
 from .jit import kernel, map_rows, subroutine
-from .simd import Pointer, fma, load_double, pointer, splat_double, total
+from .loops import steps
+from .simd import (
+    Pointer,
+    ahead,
+    always_inline,
+    fma,
+    larger,
+    load_double,
+    pointer,
+    short_loops,
+    smaller,
+    splat_double,
+    total,
+)
 
-_BLOCK = 16  # rows that go down together, so that their memory loads overlap
+_BLOCK = 64  # rows that go down together, so that their memory loads overlap
 _WIDE_BLOCK = 8  # the same for rows that are standardised first: at 384 features they fill a first-level cache
 
 # Rough costs in float32 multiply-adds, which only decide how many threads are used.
@@ -15,54 +30,72 @@ _WORK_PER_LEVEL = 64
 
 @subroutine
 def _dot(a: Pointer, b: Pointer, width: int) -> float:
+    always_inline()
     whole = width & ~3  # rounded down to whole vectors of four
     unrolled = width & ~15
     sums = splat_double(0.0)
     if unrolled:  # four sums at once, since each multiply-add waits for the one before it
         second = third = fourth = sums
-        for f in range(0, unrolled, 16):
+        for f in steps(0, unrolled, 16):
             sums = fma(load_double(a, f), load_double(b, f), sums)
             second = fma(load_double(a, f + 4), load_double(b, f + 4), second)
             third = fma(load_double(a, f + 8), load_double(b, f + 8), third)
             fourth = fma(load_double(a, f + 12), load_double(b, f + 12), fourth)
         sums = (sums + second) + (third + fourth)
-    for f in range(unrolled, whole, 4):
+    for f in steps(unrolled, whole, 4):
         sums = fma(load_double(a, f), load_double(b, f), sums)
     result = total(sums)
-    for f in range(whole, width):
+    for f in steps(whole, width):
         result += np.float64(a[f]) * b[f]
     return result
 
 
-@kernel
-def _descend(x: np.ndarray, children: np.ndarray, weight: np.ndarray, threshold: np.ndarray, out: np.ndarray) -> None:
-    """Write each row's leaf, or -1, to `out`. On the way down it holds the row's node."""
+@subroutine
+def _is_finite(row: Pointer, width: int) -> bool:
+    short_loops()
+    finite = True
+    for f in steps(0, width):
+        finite &= abs(row[f]) < np.inf
+    return finite
+
+
+@subroutine
+def _walk_down(
+    x: Pointer, n_rows: int, children: np.ndarray, weight: np.ndarray, threshold: np.ndarray, nodes: Pointer
+) -> None:
+    """Write each row's leaf, or -1, to `nodes`. On the way down it holds the row's node."""
+    short_loops()
     n_splits, width = weight.shape
     child = pointer(children, 0)
     limit = pointer(threshold, 0)
-    nodes = pointer(out, 0)
     invalid = 2 * n_splits + 1  # one past the last node
-    for start in range(0, len(x), _BLOCK):
-        stop = min(start + _BLOCK, len(x))
-        for i in range(start, stop):
-            row = pointer(x, i * width)
-            nodes[i] = 0
-            if not _dot(row, row, width) < np.inf:  # a quick test, which huge finite rows fail too
-                for f in range(width):
-                    if not abs(row[f]) < np.inf:
-                        nodes[i] = invalid
-        moving = True
-        while moving:
-            moving = False
-            for i in range(start, stop):
-                node = nodes[i]
-                if node < n_splits:
-                    margin = _dot(pointer(x, i * width), pointer(weight, node * width), width) - limit[node]
-                    node = invalid if np.isnan(margin) else child[2 * node + (margin > 0)]
-                    nodes[i] = node
-                    moving |= node < n_splits
-        for i in range(start, stop):
-            nodes[i] = -1 if nodes[i] == invalid else nodes[i] - n_splits
+
+    # A value that is not finite shows in the root's margin, so only a tree without splits must look for one.
+    for i in steps(0, n_rows):
+        nodes[i] = 0 if n_splits or _is_finite(ahead(x, i * width), width) else invalid
+    moving = True
+    while moving:
+        moving = False
+        for i in steps(0, n_rows):
+            node = nodes[i]
+            if node < n_splits:
+                row = ahead(x, i * width)
+                margin = _dot(row, pointer(weight, node * width), width) - limit[node]
+                node = child[2 * node + (margin > 0)]
+                if not abs(margin) < np.inf and (math.isnan(margin) or not _is_finite(row, width)):
+                    node = invalid
+                nodes[i] = node
+                moving |= node < n_splits
+    for i in steps(0, n_rows):
+        nodes[i] = -1 if nodes[i] == invalid else nodes[i] - n_splits
+
+
+@kernel
+def _descend(x: np.ndarray, children: np.ndarray, weight: np.ndarray, threshold: np.ndarray, out: np.ndarray) -> None:
+    n_rows, width = x.shape
+    for start in steps(0, n_rows, _BLOCK):
+        count = smaller(_BLOCK, n_rows - start)
+        _walk_down(pointer(x, start * width), count, children, weight, threshold, pointer(out, start))
 
 
 def leaf_index(x: np.ndarray, children: np.ndarray, weight: np.ndarray, threshold: np.ndarray) -> np.ndarray:
@@ -87,27 +120,26 @@ def _routing_work(children: np.ndarray, width: int) -> int:
 def _standardize_and_descend(
     x: np.ndarray,
     mean: np.ndarray,
-    scale: np.ndarray,
+    inverse_scale: np.ndarray,
     children: np.ndarray,
     weight: np.ndarray,
     threshold: np.ndarray,
     leaf: np.ndarray,
     rows: np.ndarray,
+    block: np.ndarray,
 ) -> None:
-    """A few rows at a time are standardised in float64 and sent down, so that they never leave the cache."""
+    """A few rows at a time are standardised into the float64 `block`, and sent down while they are in the cache."""
     width = x.shape[1]
-    block = np.empty((_WIDE_BLOCK, width))
-    inverse = 1 / scale
-    for start in range(0, len(x), _WIDE_BLOCK):
-        count = min(_WIDE_BLOCK, len(x) - start)
-        for i in range(count):
-            for f in range(width):
-                block[i, f] = (x[start + i, f] - mean[f]) * inverse[f]
-        _descend(block[:count], children, weight, threshold, leaf[start : start + count])
+    for start in steps(0, len(x), _WIDE_BLOCK):
+        count = smaller(_WIDE_BLOCK, len(x) - start)
+        for i in steps(0, count):
+            for f in steps(0, width):
+                block[i, f] = (x[start + i, f] - mean[f]) * inverse_scale[f]
+        _walk_down(pointer(block, 0), count, children, weight, threshold, pointer(leaf, start))
         if len(rows):
-            for i in range(count):
+            for i in steps(0, count):
                 has_leaf = leaf[start + i] >= 0
-                for f in range(width):
+                for f in steps(0, width):
                     rows[start + i, f] = block[i, f] if has_leaf else 0.0
 
 
@@ -122,10 +154,12 @@ def route(
 ) -> np.ndarray:
     """`leaf_index` of `(x - mean) / scale`. Unless `rows` is empty, those are written to it, or zeros for leaf -1."""
     leaf = np.empty(len(x), np.int64)
+    inverse = 1 / scale
 
     def route_share(start: int, stop: int) -> None:
         share = slice(start, stop)
-        _standardize_and_descend(x[share], mean, scale, children, weight, threshold, leaf[share], rows[share])
+        block = np.empty((_WIDE_BLOCK, x.shape[1]))
+        _standardize_and_descend(x[share], mean, inverse, children, weight, threshold, leaf[share], rows[share], block)
 
     map_rows(route_share, len(x), _routing_work(children, x.shape[1]))
     return leaf
@@ -133,9 +167,9 @@ def route(
 
 @kernel
 def _clip(x: np.ndarray, bounds: np.ndarray, out: np.ndarray) -> None:
-    for i in range(len(x)):
-        for f in range(x.shape[1]):
-            out[i, f] = min(max(x[i, f], bounds[0, f]), bounds[1, f]) if abs(x[i, f]) < np.inf else np.nan
+    for i in steps(0, len(x)):
+        for f in steps(0, x.shape[1]):
+            out[i, f] = smaller(larger(x[i, f], bounds[0, f]), bounds[1, f]) if abs(x[i, f]) < np.inf else np.nan
 
 
 def clip(x: np.ndarray, bounds: np.ndarray) -> np.ndarray:
@@ -149,8 +183,8 @@ def clip(x: np.ndarray, bounds: np.ndarray) -> np.ndarray:
 def add_linear_terms(x: np.ndarray, leaf: np.ndarray, weight: np.ndarray, out: np.ndarray) -> None:
     """out[i] += weight[leaf[i]] @ x[i], where leaf[i] is not -1."""
     _, n_outputs, width = weight.shape
-    for i in range(len(x)):
+    for i in steps(0, len(x)):
         if leaf[i] < 0:
             continue
-        for k in range(n_outputs):
+        for k in steps(0, n_outputs):
             out[i, k] += _dot(pointer(x, i * width), pointer(weight, (leaf[i] * n_outputs + k) * width), width)

@@ -13,7 +13,9 @@ import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.core import cgutils
-from numba.extending import intrinsic, models, overload, register_model
+from numba.core.datamodel import default_manager
+from numba.core.typing import templates
+from numba.extending import lower_builtin, models, register_model
 
 from .jit import subroutine
 from .layout import CHUNK, LANES
@@ -38,25 +40,33 @@ class _VectorModel(models.PrimitiveModel):
 _SINGLE = _VectorType(types.float32, ir.FloatType(), LANES)
 _CHUNK = _VectorType(types.float32, ir.FloatType(), CHUNK)
 _DOUBLE = _VectorType(types.float64, ir.DoubleType(), 4)
+_VECTORS = (_SINGLE, _CHUNK, _DOUBLE)
 _INT = ir.IntType(32)
 _INTS = ir.VectorType(_INT, LANES)
 _MANTISSA_BITS = 23  # of a float32
 
 
 def _instruction(typer: Callable[..., Any]) -> Callable[..., Any]:
-    """Make an intrinsic of a function from argument types to (signature, emit(builder, *values))."""
+    """Make an intrinsic of a function from argument types to (signature, emit(builder, *values)).
 
-    def define(_typing: Any, arguments: Any) -> Any:
-        signature, emit = typer(*arguments)
+    numba's own `intrinsic` wraps each use in a tuple of arguments, which takes longer to compile.
+    """
 
-        def generate(context: Any, builder: Any, _signature: Any, values: Any) -> Any:
-            unpacked = zip(cgutils.unpack_tuple(builder, values[0]), arguments, signature.args, strict=True)
-            result = emit(builder, *(context.cast(builder, *argument) for argument in unpacked))
-            return context.get_dummy_value() if signature.return_type == types.void else result
+    class Template(templates.AbstractTemplate):
+        key = typer
 
-        return signature.return_type(types.StarArgTuple.from_types(arguments)), generate
+        def generic(self, arguments: Any, _keywords: Any) -> Any:
+            signature, _ = typer(*map(types.unliteral, arguments))
+            return signature
 
-    return intrinsic(lambda typing, *arguments: define(typing, arguments))
+    @lower_builtin(typer, types.VarArg(types.Any))
+    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
+        _, emit = typer(*signature.args)
+        result = emit(builder, *values)
+        return context.get_dummy_value() if signature.return_type == types.void else result
+
+    templates.infer_global(typer, types.Function(Template))
+    return typer
 
 
 def _llvm(builder: Any, name: str, *vectors: Any) -> Any:
@@ -74,27 +84,59 @@ def _address(builder: Any, base: Any, offset: Any, element: Any, lanes: int) -> 
     return builder.bitcast(builder.gep(base, [offset]), ir.VectorType(element, lanes).as_pointer())
 
 
+def _choice(comparison: str, a: Any, b: Any) -> Any:
+    """The signature and the code of `b if b <comparison> a else a`."""
+    whole = isinstance(a, types.Integer) and isinstance(b, types.Integer)
+    kind = types.intp if whole else types.float64
+
+    def emit(builder: Any, first: Any, second: Any) -> Any:
+        compare = builder.icmp_signed if whole else builder.fcmp_ordered
+        return builder.select(compare(comparison, second, first), second, first)
+
+    return kind(kind, kind), emit
+
+
 def _fill(builder: Any, value: Any, vector: _VectorType) -> Any:
     first = builder.insert_element(ir.Constant(vector.llvm, ir.Undefined), value, _INT(0))
     return _shuffle(builder, first, first, [0] * vector.llvm.count)
 
 
-@intrinsic
-def pointer(_typing: Any, array: Any, offset: Any) -> Any:
+@_instruction
+def pointer(array: Any, _offset: Any) -> Any:
     """The address of element `offset` of a C-contiguous array."""
     if array.layout != "C":
-        return None
+        raise TypeError(f"pointer needs a C-contiguous array, got {array}")
+    data = default_manager[array].get_field_position("data")
+    return types.CPointer(array.dtype)(array, types.intp), lambda b, a, i: b.gep(b.extract_value(a, data), [i])
 
-    def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
-        return builder.gep(context.make_array(signature.args[0])(context, builder, values[0]).data, [values[1]])
 
-    return types.CPointer(array.dtype)(array, types.intp), generate
+@_instruction
+def ahead(base: Any, _offset: Any) -> Any:
+    """The address of `base[offset]`."""
+    return base(base, types.intp), lambda b, address, offset: b.gep(address, [offset])
 
 
 @_instruction
 def short_loops() -> Any:
     """Ask LLVM not to unroll the calling function's loops: for a few, varying turns that only adds branches."""
     return types.void(), lambda builder: builder.function.attributes.add("optsize")
+
+
+@_instruction
+def always_inline() -> Any:
+    """Have the calling function inlined even where `short_loops` would keep LLVM from it."""
+    return types.void(), lambda builder: builder.function.attributes.add("alwaysinline")
+
+
+@_instruction
+def smaller(a: Any, b: Any) -> Any:
+    """`min` of two numbers, for which numba would compile a function of its own."""
+    return _choice("<", a, b)
+
+
+@_instruction
+def larger(a: Any, b: Any) -> Any:
+    return _choice(">", a, b)
 
 
 @_instruction
@@ -106,6 +148,13 @@ def load(base: Any, _offset: Any) -> Any:
 @_instruction
 def load_chunk(base: Any, _offset: Any) -> Any:
     return _CHUNK(base, types.intp), lambda b, p, i: b.load(_address(b, p, i, ir.FloatType(), CHUNK), align=4)
+
+
+@_instruction
+def load_like(like: Any, base: Any, _offset: Any) -> Any:
+    """`load` or `load_chunk`, whichever gives a vector as wide as `like`."""
+    lanes = like.llvm.count
+    return like(like, base, types.intp), lambda b, _, p, i: b.load(_address(b, p, i, ir.FloatType(), lanes), align=4)
 
 
 @_instruction
@@ -141,6 +190,17 @@ def store(base: Any, _offset: Any, vector: Any) -> Any:
 
 
 @_instruction
+def add_to(base: Any, _offset: Any, vector: Any) -> Any:
+    """base[offset:] += vector."""
+
+    def emit(builder: Any, start: Any, offset: Any, addend: Any) -> None:
+        address = _address(builder, start, offset, ir.FloatType(), vector.llvm.count)
+        builder.store(builder.fadd(builder.load(address, align=4), addend), address, align=4)
+
+    return types.void(base, types.intp, vector), emit
+
+
+@_instruction
 def splat(_value: Any) -> Any:
     """The value in each of LANES lanes."""
     return _SINGLE(types.float32), lambda b, value: _fill(b, value, _SINGLE)
@@ -149,6 +209,11 @@ def splat(_value: Any) -> Any:
 @_instruction
 def splat_chunk(_value: Any) -> Any:
     return _CHUNK(types.float32), lambda b, value: _fill(b, value, _CHUNK)
+
+
+@_instruction
+def splat_like(like: Any, _value: Any) -> Any:
+    return like(like, types.float32), lambda b, _, value: _fill(b, value, like)
 
 
 @_instruction
@@ -246,14 +311,12 @@ def _low_bits_as_exponent(a: Any) -> Any:
 
 
 def _define_operator(operation: Any, name: str) -> None:
-    instruction = _instruction(lambda a, _b: (a(a, a), lambda b, left, right: getattr(b, name)(left, right)))
+    @templates.infer_global(operation)
+    class Template(templates.ConcreteTemplate):
+        cases = tuple(vector(vector, vector) for vector in _VECTORS)
 
-    def on_vectors(a: Any, b: Any) -> Any:  # numba wants an overload annotated as its implementation is
-        return instruction(a, b)
-
-    @overload(operation)
-    def _select(a: Any, b: Any) -> Any:
-        return on_vectors if isinstance(a, _VectorType) and a == b else None
+    for vector in _VECTORS:
+        lower_builtin(operation, vector, vector)(lambda _context, b, _signature, pair: getattr(b, name)(*pair))
 
 
 _define_operator(operator.add, "fadd")
@@ -262,17 +325,27 @@ _define_operator(operator.mul, "fmul")
 _define_operator(operator.truediv, "fdiv")
 
 _ROUNDER = 1.5 * 2**_MANTISSA_BITS + 127  # adding this leaves round(x) + 127, a biased exponent, in the low bits
-_LN2 = float(np.log(2))
+LOG2_E = float(np.log2(np.e))
+LOWEST_POWER = -125.0  # of 2, short of the slow denormal range
+# 1 + c1 x + ... + c5 x**5 has the least relative error from 2**x for |x| ≤ 1/2, which is 1e-7.
+_C1, _C2, _C3, _C4, _C5 = 0.693146978, 0.240222421, 0.0555073375, 0.00967151297, 0.00132647274
+
+
+@subroutine
+def exp2(x: Vec, lowest: Vec) -> Vec:
+    """2**max(x, lowest) within 3e-7 (relative), for x ≤ 0 and `lowest` ≥ LOWEST_POWER."""
+    always_inline()
+    x = if_greater(lowest, x, lowest, x)
+    rounded = x + splat(_ROUNDER)
+    rest = x - (rounded - splat(_ROUNDER))
+    square = rest * rest
+    high = fma(rest, splat(_C5), splat(_C4))
+    middle = fma(square, high, fma(rest, splat(_C3), splat(_C2)))
+    return fma(square, middle, fma(rest, splat(_C1), splat(1.0))) * _low_bits_as_exponent(rounded)
 
 
 @subroutine
 def exp(x: Vec) -> Vec:
-    """e**x for x ≤ 0, within 3e-7 + 6e-8 |x| (relative). Stops at e**-87, short of the slow denormal range."""
-    x = if_greater(splat(-87.0), x, splat(-87.0), x)
-    # e**x = 2**n · e**rest for n = round(x / ln 2). The rest is small enough for a Taylor series of degree 6.
-    rounded = fma(x, splat(1 / _LN2), splat(_ROUNDER))
-    rest = fma(rounded - splat(_ROUNDER), splat(-_LN2), x)
-    square = rest * rest
-    high = fma(square, splat(1 / 720), fma(rest, splat(1 / 120), splat(1 / 24)))
-    middle = fma(square, high, fma(rest, splat(1 / 6), splat(0.5)))
-    return fma(square, middle, rest + splat(1.0)) * _low_bits_as_exponent(rounded)
+    """e**x for x ≤ 0, within 3e-7 + 1e-7 |x| (relative). Stops at 2**LOWEST_POWER."""
+    always_inline()
+    return exp2(x * splat(LOG2_E), splat(LOWEST_POWER))

@@ -9,17 +9,36 @@ rows of nearby leaves into one group.
 Trees may have any shape: see `raddt_layer.topology` for `children`.
 """
 
+import math
 import threading
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from .affine import MAPS_AT_ONCE, Group, Maps, apply
 from .jit import subroutine
 from .layout import LANES, Parameters
-from .simd import Pointer, Vec, absolute, any_nonzero, exp, if_greater, load, pointer, short_loops, splat, store
+from .loops import steps
+from .simd import (
+    LOG2_E,
+    LOWEST_POWER,
+    Pointer,
+    Vec,
+    absolute,
+    always_inline,
+    any_nonzero,
+    exp2,
+    if_greater,
+    load,
+    pointer,
+    short_loops,
+    smaller,
+    splat,
+    store,
+)
 
 VALUES_PER_PASS = 64  # leaves are evaluated in passes that stay in the first-level cache
+
 
 _local = threading.local()
 
@@ -35,13 +54,22 @@ class Walk(NamedTuple):
     leaf_ids: Pointer  # the same for each live leaf
     leaf_slots: Pointer
     value_ids: Pointer  # for each of `values`, its row in the leaves' parameters
-    short_group: Pointer  # the row numbers of a last group of fewer than LANES, filled up
-    slots: Pointer  # going down, a node's weight; going up, the sum of weight · (cost - mean cost) over its leaves
+    rows: Pointer  # the numbers of the group's LANES rows
+    slots: Pointer  # going down, a node's weight; going up, the sum over its leaves of the gradient by -U
     margins: Pointer  # for each live split; going up, their gradients
     shares: Pointer  # for each live leaf, the factor on its cost: S_t · row weight
     costs: Pointer  # for each live leaf
     values: Pointer  # for each output of each leaf of one pass; then their gradients
-    targets: Pointer  # for each output; in the end, the group's results
+    targets: Pointer  # for each output
+    results: Pointer  # the blend of each output, or the loss
+
+
+class Decay(NamedTuple):
+    """How a weight falls with the margin, in powers of 2. Each vector repeats one number."""
+
+    slope: Vec
+    lowest: Vec  # a power below the floor. Going no lower keeps products out of the slow denormal range.
+    floor: Vec
 
 
 class Scratch(NamedTuple):
@@ -61,7 +89,7 @@ def scratch_for(parameters: Parameters) -> Scratch:
     if getattr(_local, "size", None) != (length, stride):
         _local.scratch = Scratch(
             integers=np.empty((6, length), np.int64),
-            vectors=_aligned(7, length * LANES),
+            vectors=_aligned(8, length * LANES),
             group=_aligned(3, stride * LANES),
         )
         _local.size = length, stride
@@ -76,8 +104,10 @@ def _aligned(n_rows: int, length: int) -> np.ndarray:
 
 
 @subroutine
-def walk_in(integers: np.ndarray, vectors: np.ndarray) -> Walk:
+def walk_in(scratch: Scratch) -> Walk:
     """Lay the buffers out in the arrays of a `Scratch`."""
+    integers = scratch.integers
+    vectors = scratch.vectors
     integer_row = integers.shape[1]
     vector_row = vectors.shape[1]
     return Walk(
@@ -86,19 +116,21 @@ def walk_in(integers: np.ndarray, vectors: np.ndarray) -> Walk:
         leaf_ids=pointer(integers, 2 * integer_row),
         leaf_slots=pointer(integers, 3 * integer_row),
         value_ids=pointer(integers, 4 * integer_row),
-        short_group=pointer(integers, 5 * integer_row),
+        rows=pointer(integers, 5 * integer_row),
         slots=pointer(vectors, 0),
         margins=pointer(vectors, 2 * vector_row),
         shares=pointer(vectors, 3 * vector_row),
         costs=pointer(vectors, 4 * vector_row),
         values=pointer(vectors, 5 * vector_row),
         targets=pointer(vectors, 6 * vector_row),
+        results=pointer(vectors, 7 * vector_row),
     )
 
 
 @subroutine
 def _enter(node: int, slot: int, n_splits: int, live_splits: int, live_leaves: int, walk: Walk) -> tuple[int, int]:
     """Append a node to the live splits or leaves if it is live. Returns the new lengths of both lists."""
+    always_inline()
     live = any_nonzero(load(walk.slots, slot * LANES))  # counted, not branched on: it cannot be predicted
     if node < n_splits:
         walk.split_ids[live_splits] = node
@@ -110,32 +142,43 @@ def _enter(node: int, slot: int, n_splits: int, live_splits: int, live_leaves: i
 
 
 @subroutine
-def go_down(
-    splits: Maps, group: Group, children: Pointer, n_splits: int, alpha: float, floor: Vec, walk: Walk
-) -> tuple[int, int]:
+def decay_of(alpha: float, cutoff: float) -> Decay:
+    lowest = splat(-cutoff * LOG2_E - 1)
+    lowest = if_greater(lowest, splat(LOWEST_POWER), lowest, splat(LOWEST_POWER))
+    return Decay(slope=splat(-alpha * LOG2_E), lowest=lowest, floor=splat(math.exp(-cutoff)))
+
+
+@subroutine
+def far_weight(near: Vec, margin: Vec, decay: Decay) -> Vec:
+    """The weight of a split's far child, or 0 below the floor."""
+    always_inline()
+    far = near * exp2(decay.slope * absolute(margin), decay.lowest)
+    return if_greater(decay.floor, far, splat(0.0), far)
+
+
+@subroutine
+def go_down(splits: Maps, group: Group, children: Pointer, n_splits: int, decay: Decay, walk: Walk) -> tuple[int, int]:
     """List the live splits and leaves with their weights, and return how many there are of each."""
     short_loops()
     zero = splat(0.0)
-    slope = splat(-alpha)
 
     # The root is the first live split or, in a tree without splits, the first live leaf.
     walk.split_ids[0] = walk.split_slots[0] = walk.leaf_ids[0] = walk.leaf_slots[0] = 0
     store(walk.slots, 0, splat(1.0))
-    live_splits = min(n_splits, 1)
+    live_splits = smaller(n_splits, 1)
     live_leaves = 1 - live_splits
 
-    level_start = 0
+    level_start: Any = np.int64(0)  # a plain 0 would make numba compile `apply` twice
     while level_start < live_splits:
         level_end = live_splits
         apply(splits, group, walk.split_ids, level_start, level_end, walk.margins)
-        for i in range(level_start, level_end):
+        for i in steps(level_start, level_end):
             margin = load(walk.margins, i * LANES)
             near = load(walk.slots, walk.split_slots[i] * LANES)
-            far = near * exp(slope * absolute(margin))
-            far = if_greater(floor, far, zero, far)
+            far = far_weight(near, margin, decay)
             store(walk.slots, (2 * i + 1) * LANES, if_greater(margin, zero, far, near))
             store(walk.slots, (2 * i + 2) * LANES, if_greater(margin, zero, near, far))
-        for i in range(level_start, level_end):
+        for i in steps(level_start, level_end):
             first = 2 * walk.split_ids[i]
             live_splits, live_leaves = _enter(children[first], 2 * i + 1, n_splits, live_splits, live_leaves, walk)
             live_splits, live_leaves = _enter(children[first + 1], 2 * i + 2, n_splits, live_splits, live_leaves, walk)
@@ -144,19 +187,16 @@ def go_down(
 
 
 @subroutine
-def go_up(live_splits: int, live_leaves: int, mean_cost: Vec, scale: Vec, walk: Walk) -> None:
-    """Replace the margins by their gradients, given the leaves' costs. `scale` is α · row weight / Σ leaf weights.
+def go_up(live_splits: int, walk: Walk) -> None:
+    """Replace the margins by their gradients, given the gradients by the leaves' -U in their slots.
 
     A margin is part of U for every leaf on the split's far side, so its gradient is a sum over those leaves.
     """
     short_loops()
     zero = splat(0.0)
-    for t in range(live_leaves):
-        at = walk.leaf_slots[t] * LANES
-        store(walk.slots, at, load(walk.slots, at) * (load(walk.costs, t * LANES) - mean_cost))
-    for i in range(live_splits - 1, -1, -1):
+    for i in steps(live_splits - 1, -1, -1):
         left = load(walk.slots, (2 * i + 1) * LANES)
         right = load(walk.slots, (2 * i + 2) * LANES)
         store(walk.slots, walk.split_slots[i] * LANES, left + right)
         margin = load(walk.margins, i * LANES)
-        store(walk.margins, i * LANES, scale * if_greater(margin, zero, zero - left, right))
+        store(walk.margins, i * LANES, if_greater(margin, zero, zero - left, right))
