@@ -1,14 +1,12 @@
 """The speed and size of generated C, and the time that exporting takes."""
 
 import json
-import runpy
-import subprocess
 import tempfile
 from pathlib import Path
 
 import numpy as np
 from c_timing import mlp_c, run_c, table
-from common import ROOT, load, markdown, parser, publish, r2, split, timed, use_one_thread
+from common import load, markdown, parser, publish, r2, split, timed, use_one_thread
 from sklearn.neural_network import MLPRegressor
 from xgboost import XGBRegressor
 
@@ -66,17 +64,6 @@ def speed_rows(folder):
         yield row(f"XGBoost, {boosted.n_estimators} rounds", *xgboost_c(boosted))
 
 
-def cortex_m4(folder):
-    runpy.run_path(str(ROOT / "examples/table_to_c.py"))["main"](folder)
-    target = ["-mcpu=cortex-m4", "-mthumb", "-mfloat-abi=hard", "-mfpu=fpv4-sp-d16"]
-    subprocess.run(["arm-none-eabi-gcc", *target, "-Os", "-fstack-usage", "-c", "diabetes.c"], cwd=folder, check=True)
-    sizes = subprocess.check_output(["arm-none-eabi-size", "diabetes.o"], cwd=folder, text=True).splitlines()[1].split()
-    stack = sum(int(line.split("\t")[1]) for line in (folder / "diabetes.su").read_text().splitlines())
-    return markdown(
-        ["flash, bytes", "static RAM", "stack, at most"], [[sizes[0], int(sizes[1]) + int(sizes[2]), stack]]
-    )
-
-
 def export_rows(folder):
     rng = np.random.default_rng(0)
     to_onnx(FrozenTree.from_arrays([[1]], [0], [[0], [1]]), folder / "tree.onnx")  # imports onnx
@@ -98,7 +85,6 @@ def main():
     use_one_thread()
     publish("c speed", markdown(["model", "test R²", "ns a row", "table bytes"], speed_rows(data)))
     with tempfile.TemporaryDirectory() as folder:
-        publish("cortex", cortex_m4(Path(folder)))
         publish("export time", markdown(["depth", "C", "ONNX", "rules", "JSON"], export_rows(Path(folder))))
 
 

@@ -1,0 +1,68 @@
+"""Exported C on an emulated Cortex-M0+ and M4: its self-tests, its agreement with Python, and the cost of a call."""
+
+import sys
+
+import numpy as np
+from common import ROOT, markdown, parser, publish, use_one_thread
+from raddt_integrations.mpc import PiecewiseAffineController
+
+from raddt_layer import FrozenTree
+from raddt_layer.export import to_c
+
+sys.path.append(str(ROOT / "tests"))
+from cortex import CHIPS, Program, self_test_failures
+
+SAMPLES = ROOT / "tests/samples"
+N_ROWS = 40
+FEATURES = 8
+DEPTH = 6
+
+
+def random_tree(rng, linear):
+    n_leaves = 2**DEPTH
+    splits = rng.normal(size=(n_leaves - 1, FEATURES)), rng.normal(size=n_leaves - 1)
+    slopes = rng.normal(size=(n_leaves, 1, FEATURES)) if linear else None
+    return FrozenTree.from_arrays(*splits, rng.normal(size=(n_leaves, 1)), slopes)
+
+
+def cases():
+    """For each model: its label, its C, some rows, and Python's outputs for them."""
+    rng = np.random.default_rng(0)
+    x = rng.normal(size=(N_ROWS, FEATURES))
+    for leaves in ("constant", "linear"):
+        tree = random_tree(rng, leaves == "linear")
+        yield f"tree, {leaves} leaves", to_c(tree, "m", x=x), x, tree.predict(x)
+    controller = PiecewiseAffineController.load(SAMPLES / "controller_v1.json")
+    states = rng.uniform(*controller.domain, (N_ROWS, len(controller.domain[0])))
+    yield "controller", controller.to_c("m"), states, controller(states)
+
+
+def check_self_tests(chip):
+    sources = {path.name: PiecewiseAffineController.load(path).to_c("m") for path in SAMPLES.glob("controller_v?.json")}
+    sources["tree_v3.json"] = to_c(FrozenTree.load(SAMPLES / "tree_v3.json"), "m", check_precision=False)
+    for name, source in sources.items():
+        if failures := self_test_failures(source, chip):
+            raise SystemExit(f"{name} fails {failures} cases of its self-test on the {chip}")
+    print(f"On the {chip} these pass their self-tests: {', '.join(sorted(sources))}")
+
+
+def cost_row(chip, label, source, x, expected):
+    program = Program(source, "m_predict", chip)
+    calls = [program.predict(row, expected.shape[1]) for row in x]
+    np.testing.assert_allclose([call.outputs for call in calls], expected, atol=1e-5)
+    instructions = [call.instructions for call in calls]
+    stack = max(call.stack_bytes for call in calls)
+    return [label, chip, *(f"{n:,.0f}" for n in (np.mean(instructions), max(instructions), program.flash_bytes, stack))]
+
+
+def main():
+    parser(__doc__, data=False).parse_args()
+    use_one_thread()
+    for chip in CHIPS:
+        check_self_tests(chip)
+    header = ["model", "chip", "instructions a call, mean", "most", "flash, bytes", "stack, bytes"]
+    publish("cortex", markdown(header, [cost_row(chip, *case) for case in cases() for chip in CHIPS]))
+
+
+if __name__ == "__main__":
+    main()
