@@ -194,7 +194,7 @@ def add_to(base: Any, _offset: Any, vector: Any) -> Any:
     """base[offset:] += vector."""
 
     def emit(builder: Any, start: Any, offset: Any, addend: Any) -> None:
-        address = _address(builder, start, offset, ir.FloatType(), vector.llvm.count)
+        address = _address(builder, start, offset, vector.llvm.element, vector.llvm.count)
         builder.store(builder.fadd(builder.load(address, align=4), addend), address, align=4)
 
     return types.void(base, types.intp, vector), emit

@@ -4,6 +4,7 @@ import numpy as np
 
 from .jit import kernel
 from .loops import steps
+from .simd import add_to, load_double, pointer, short_loops, splat_double
 
 
 @kernel
@@ -11,17 +12,23 @@ def _accumulate(
     x: np.ndarray, y: np.ndarray, weight: np.ndarray, leaf: np.ndarray, row: np.ndarray, out: np.ndarray
 ) -> None:
     """`row` is working memory for [1, x, y], and starts as ones."""
+    short_loops()
     width = out.shape[1] - 1
+    length = len(row)
+    whole = length & ~3  # rounded down to whole vectors of four
+    values = pointer(row, 0)
     for i in steps(0, len(leaf)):
         for f in steps(0, width):
-            row[1 + f] = x[i, f]
+            values[1 + f] = x[i, f]
         for k in steps(0, y.shape[1]):
-            row[1 + width + k] = y[i, k]
-        t = leaf[i]
+            values[1 + width + k] = y[i, k]
         for a in steps(0, width + 1):
-            factor = weight[i] * row[a]
-            for b in steps(0, len(row)):
-                out[t, a, b] += factor * row[b]
+            factor = weight[i] * values[a]
+            sums = pointer(out, (leaf[i] * (width + 1) + a) * length)
+            for b in steps(0, whole, 4):
+                add_to(sums, b, splat_double(factor) * load_double(values, b))
+            for b in steps(whole, length):
+                sums[b] += factor * values[b]
 
 
 def leaf_sums(

@@ -4,6 +4,7 @@ import math
 import signal
 import threading
 import time
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import ExitStack
@@ -38,6 +39,7 @@ class Runner:
         self._n_jobs = n_jobs
         self._deadline = math.inf if max_seconds is None else time.monotonic() + max_seconds
         self._pool = ThreadPoolExecutor(n_jobs, "raddt-fit") if n_jobs > 1 else None
+        self._helpers = ThreadPoolExecutor(n_jobs - 1, "raddt-help") if n_jobs > 1 else None  # see `begin`
         self._stopped = threading.Event()
         self._this_thread = threading.local()  # `is_worker` is set on the pool's threads
         self._bar = Progress("fit_tree", progress)
@@ -93,26 +95,47 @@ class Runner:
 
         return self._pool.map(run, tasks)
 
-    def call_all(self, calls: Sequence[Callable[[], None]]) -> None:
+    def begin(self, calls: Sequence[Callable[[], R]]) -> Callable[[], list[R]]:
+        """Start the calls on all threads but this one. Returns a function that joins in, and then gives their results.
+
+        Each call is taken by the first thread that is free. So calls that were begun later do not wait for these: at
+        worst this thread makes them all. No more than `n_jobs` threads work, unless `map` is used before the end.
+        """
+        waiting = deque(enumerate(calls))
+        results: list[Any] = [None] * len(calls)
+
+        def work() -> None:
+            while True:
+                try:
+                    index, call = waiting.popleft()
+                except IndexError:
+                    return
+                results[index] = call()
+
+        helpers = []
+        if self._helpers is not None:
+            helpers = [self._helpers.submit(work) for _ in range(min(self._n_jobs - 1, len(calls)))]
+
+        def finish() -> list[R]:
+            work()
+            for helper in helpers:
+                if not helper.cancel():
+                    helper.result()
+            return results
+
+        return finish
+
+    def call_all(self, calls: Sequence[Callable[[], R]]) -> list[R]:
         """For calls of a millisecond, where `map` costs too much: one hand-over per thread, and this one works too."""
-
-        def call_share(first: int) -> None:
-            for call in calls[first :: self._n_jobs]:
-                call()
-
-        futures = []
-        if self._pool is not None:
-            n_shares = min(self._n_jobs, len(calls))
-            futures = [self._pool.submit(call_share, first) for first in range(1, n_shares)]
-        call_share(0)
-        for future in futures:
-            future.result()
+        return self.begin(calls)() if len(calls) > 1 else [call() for call in calls]
 
     def settle(self) -> None:
         """Wait until no task runs any more. Later ones run on the calling thread, without a limit on time."""
         self._stopped.set()
-        if self._pool is not None:
-            self._pool.shutdown(cancel_futures=True)
+        for pool in (self._pool, self._helpers):
+            if pool is not None:
+                pool.shutdown(cancel_futures=True)
+        self._helpers = None
         self._pool = None
         self._n_jobs = 1
         self._deadline = math.inf

@@ -1,5 +1,6 @@
 """Growing a tree on a stream: each leaf is cut through its centre, across the way in which its target changes most."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -14,6 +15,7 @@ from .search.moves import JOINT_LEVELS
 _MAX_TARGETS = 8  # more outputs are mixed at random into so many, which bounds the size of each leaf's sums
 _SAMPLE_ROWS_PER_LEAF = 200  # a rough direction will do, since annealing follows
 _MIN_SAMPLE_ROWS = 20_000
+_LEAVES_PER_TASK = 512  # whose directions one thread solves for at a time
 
 # Noise is added to each unit direction, to part the rows where the target has no slope. More is added at the top of the
 # tree, where annealing has time to correct it, and for linear leaves, which take the slope out by themselves.
@@ -73,7 +75,14 @@ def _survey_leaves(rows: Stream, splits: Splits, mix: np.ndarray) -> _LeafSurvey
         leaf = splits.route(block.x)
         return leaf_sums(columns, n_squared, columns[:, n_squared:], block.weight, leaf, splits.n_leaves)
 
-    mass, mean, centered = center_sums(rows.total(block_sums))
+    sums = rows.total(block_sums)
+    pieces = np.split(sums, range(_LEAVES_PER_TASK, len(sums), _LEAVES_PER_TASK))
+    surveys = rows.table.runner.map(partial(_survey_sums, n_targets=n_targets, whiten=whiten), pieces)
+    return _LeafSurvey(*map(np.concatenate, zip(*surveys, strict=True)))
+
+
+def _survey_sums(sums: np.ndarray, n_targets: int, whiten: bool) -> _LeafSurvey:
+    mass, mean, centered = center_sums(sums)
     mass = mass + _NEGLIGIBLE
     covariance = centered / mass
     target_variance = np.trace(covariance[:, :n_targets, :n_targets], axis1=1, axis2=2)

@@ -88,7 +88,8 @@ class Stream(RowSource):
         n_rows = len(self.table.shard.x)
         if n_rows in (0, count):
             return np.arange(n_rows)
-        return np.sort(rng.integers(n_rows, size=count))
+        narrow = np.int32 if n_rows < 2**31 else np.int64  # which sorts twice as fast
+        return np.sort(rng.integers(n_rows, size=count).astype(narrow)).astype(np.int64)
 
     def _read(self, rows: RowNumbers) -> Problem:
         if self.part != "all":

@@ -2,15 +2,19 @@
 
 Each rank takes a share of every minibatch, and divides it into *parts* for its threads. A step's gradient is the sum
 over all parts of all ranks, so the ranks' trees stay equal. Rows are drawn for a *window* of several steps at a time.
+While one thread takes a window's steps, of which the optimiser's part is serial, the others read the next window.
 """
 
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import zip_longest
 
 import numpy as np
 import torch
 
 from ...kernels.layout import Parameters, Settings
 from ...trees.leaf_fits import center_sums
+from ..data.problem import Problem
 from ..data.splits import Splits
 from ..data.stream import Stream
 from .base import Descent
@@ -18,7 +22,7 @@ from .gradients import Batches, KernelBatches, TorchBatches
 from .whitening import SplitWhitening
 
 _ROWS_PER_THREAD = 2048  # of a step. The parts do not depend on `n_jobs`, so neither does their sum.
-_WINDOW_CELLS = 2**21  # of the rows that a thread holds at a time
+_WINDOW_CELLS = 2**21  # of the rows of one part
 _MAX_WINDOW_STEPS = 64  # a fit can be stopped only between windows
 
 # The leaves start from a fit to a sample. A larger one would give a better start, and take longer to read.
@@ -32,6 +36,8 @@ _MAX_WHITENED_CELLS = 2**24
 # See `_rate_factors`. Both were found by trial: lower rates give less noise, and slower progress.
 _FEW_ROWS_PER_SPLIT = 4
 _LEAF_RATE_EXPONENT = -0.4
+
+_Drawn = tuple[Problem, np.random.Generator]  # one part's rows for a window, and its generator
 
 
 def can_whiten(stream: Stream, n_nodes: int) -> bool:
@@ -60,11 +66,10 @@ class StreamedDescent(Descent):
         rates = self._rates(alpha, steps) * self._rate_factors(batch_size)
         n_parts, part_rows = self._divide(batch_size)
         summed = _SummedGradient(self.parameters, n_parts, self.stream)
+        windows = np.array_split(rates, self._count_windows(steps, batch_size))
+        dealt = self._deal([len(window) for window in windows], n_parts, part_rows, settings)
 
-        for window in np.array_split(rates, self._count_windows(steps, batch_size)):
-            self.stream.check()
-            draw = partial(self._draw, len(window), part_rows, settings)
-            parts = list(self.stream.table.runner.map(draw, self.rng.spawn(n_parts)))
+        for window, parts in zip(windows, dealt, strict=True):
             for index, (split_rate, leaf_rate) in enumerate(window):
                 grads = summed.compute(parts, index)
                 if whitening is None:
@@ -110,9 +115,32 @@ class StreamedDescent(Descent):
         window_steps = int(np.clip(_WINDOW_CELLS // cells_per_step, 1, _MAX_WINDOW_STEPS))
         return _divide_up(steps, window_steps)
 
-    def _draw(self, steps: int, part_rows: int, settings: Settings, rng: np.random.Generator) -> Batches:
-        """One part's rows for a window of so many steps."""
-        rows = self.stream.draw(steps * part_rows, rng)
+    def _deal(self, lengths: list[int], n_parts: int, part_rows: int, settings: Settings) -> Iterator[list[Batches]]:
+        """The parts of each window of so many steps.
+
+        Rows are read one window ahead. They are dealt into minibatches only when their window starts, as that groups
+        them by the leaves of the tree as it is then.
+        """
+        runner = self.stream.table.runner
+
+        def begin_reading(steps: int) -> Callable[[], list[_Drawn]]:
+            return runner.begin([partial(self._draw, steps * part_rows, rng) for rng in self.rng.spawn(n_parts)])
+
+        self.stream.check()
+        finish_reading = begin_reading(lengths[0])
+        for steps, next_steps in zip_longest(lengths, lengths[1:]):
+            parts = runner.call_all([partial(self._batches, *drawn, steps, settings) for drawn in finish_reading()])
+            if next_steps is None:
+                yield parts
+            else:
+                finish_reading = begin_reading(next_steps)
+                yield parts
+                self.stream.check()
+
+    def _draw(self, count: int, rng: np.random.Generator) -> _Drawn:
+        return self.stream.draw(count, rng), rng
+
+    def _batches(self, rows: Problem, rng: np.random.Generator, steps: int, settings: Settings) -> Batches:
         if self.device is None:
             return KernelBatches(rows, steps, self, settings, rng)
         return TorchBatches(rows, steps, self, settings, rng, self.device)
