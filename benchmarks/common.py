@@ -4,6 +4,7 @@ import argparse
 import json
 import re
 import time
+import timeit
 from functools import cache
 from pathlib import Path
 
@@ -56,6 +57,18 @@ def median_seconds(function, budget=0.3):
         function()
         times.append(time.perf_counter() - start)
     return float(np.median(times))
+
+
+def least_cpu_seconds(functions, budget=0.3, calls=1):
+    """Each function's least CPU time a call. They take turns, at least three, so that a busy machine slows all alike."""
+    least = [np.inf] * len(functions)
+    turns = 0
+    end = time.process_time() + budget
+    while turns < 3 or time.process_time() < end:
+        for index, function in enumerate(functions):
+            least[index] = min(least[index], timeit.timeit(function, number=calls, timer=time.process_time) / calls)
+        turns += 1
+    return least
 
 
 def publish(name, text):

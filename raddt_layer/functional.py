@@ -81,5 +81,7 @@ def expected_loss(weights: Tensor, losses: Tensor) -> Tensor:
 
 
 def _take(table: Tensor, index: Tensor) -> Tensor:
+    if index.ndim == 1:
+        return table.index_select(0, index)
     # Plain indexing with a 0-d index reads its value in Python, which vmap cannot do.
     return table.index_select(0, index.reshape(-1)).reshape((*index.shape, *table.shape[1:]))

@@ -4,6 +4,9 @@ import torch
 from torch import Tensor, nn
 from torch.autograd import forward_ad
 
+_ORDINARY_TYPES = (Tensor, nn.Parameter)
+_is_batched = torch._C._functorch.is_legacy_batchedtensor
+
 
 def in_torch_func() -> bool:
     return not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
@@ -14,8 +17,7 @@ def _is_eager() -> bool:
 
 
 def _has_values(tensor: Tensor) -> bool:
-    ordinary = type(tensor) in (Tensor, nn.Parameter)
-    return ordinary and not tensor.is_meta and not torch._C._functorch.is_legacy_batchedtensor(tensor)
+    return type(tensor) in _ORDINARY_TYPES and not tensor.is_meta and not _is_batched(tensor)
 
 
 def is_readable(tensor: Tensor) -> bool:
@@ -31,3 +33,17 @@ def is_ordinary(*tensors: Tensor | None) -> bool:
 def is_plain(*tensors: Tensor) -> bool:
     """Whether they are ordinary, and on the CPU."""
     return is_ordinary(*tensors) and all(tensor.is_cpu for tensor in tensors)
+
+
+def is_plain_single(*tensors: Tensor | None) -> bool:
+    """`is_plain`, and in float32. None passes. The short paths ask this at every call, so it is one flat loop."""
+    if not _is_eager() or forward_ad._current_level >= 0:
+        return False
+    for tensor in tensors:
+        if tensor is None:
+            continue
+        if type(tensor) not in _ORDINARY_TYPES or tensor.dtype is not torch.float32 or not tensor.is_cpu:
+            return False
+        if _is_batched(tensor):
+            return False
+    return True

@@ -16,6 +16,8 @@ import numba
 import torch
 from numba.core import caching, serialize
 
+from .linking import KernelCompiler, SubroutineCompiler
+
 T = TypeVar("T")
 
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
@@ -57,7 +59,7 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile an entry point: serial, without the GIL, and cached on disk where there is a writable place."""
     # numba checks only a kernel's own file for changes, not those of its callees. It names cache files after this.
     function.__qualname__ += f"_{_DIGEST}"
-    dispatcher = numba.njit(nogil=True, error_model="numpy")(function)
+    dispatcher = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, pipeline_class=KernelCompiler)(function)
     with suppress(RuntimeError):  # a read-only install with no writable home
         dispatcher._cache = _Cache(function)
     return dispatcher
@@ -65,7 +67,8 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def subroutine(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a function that only kernels call."""
-    return numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
+    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "pipeline_class": SubroutineCompiler}
+    return numba.njit(error_model="numpy", **options)(function)
 
 
 @cache

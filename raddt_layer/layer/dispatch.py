@@ -2,7 +2,7 @@
 
 | path | when |
 |---|---|
-| the kernel | float32 on the CPU, unless the leaves are wide and many matter for a row |
+| the kernel | float32 on the CPU, unless `costs` favours matrix products and many leaves matter for a row |
 | the frontier | elsewhere, for a deep tree in which few leaves matter for a row |
 | dense: `functional`, in chunks | any other case |
 
@@ -13,30 +13,31 @@ The first two are *pruned*: they skip the leaves whose weight is negligible. All
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from .. import functional, losses
-from ..kernels import frontier
+from ..kernels import calls, frontier
 from ..kernels.eligibility import is_ordinary, is_plain
 from ..losses import Loss
-from . import grouped
+from . import costs, grouped
+
+if TYPE_CHECKING:
+    from ..kernels.scaling import Scaling
 
 LeafLosses = Callable[[Tensor, Tensor], Tensor]  # from outputs (rows, leaves, outputs) and targets to (rows, leaves)
 
 BACKENDS = ("auto", "dense", "frontier")
 
 _MAX_DROPPED_WEIGHT = 1e-5
-_MAX_LOG_SPREAD = 50.0  # pruned paths blend float32 probabilities, which underflow not far beyond e**-50
+MAX_LOG_SPREAD = 50.0  # pruned paths blend float32 probabilities, which underflow not far beyond e**-50
 _DENSE_CELLS = 2**24  # rows × leaves × outputs, at a time
 _FRONTIER_LEAVES = 256  # a tree with fewer is cheap on the dense path
 _FRONTIER_SHARE = 0.08  # of live leaves, up to which the frontier is the faster on a CPU
 _PROBED_ROWS = 16  # on which that share is estimated
-_WIDE_CONSTANT_LEAF = 128  # outputs. The kernel is level with matrix products at 26, and takes 3 times as long at 260
-_WIDE_LINEAR_LEAF = 2**14  # outputs × features. It is level at 15 × 384, and takes nearly twice as long at 200 × 384
 _NO_LINK = losses.SquaredError()  # stands in where a tree's leaves have been through their link already
 
 
@@ -56,6 +57,16 @@ class SoftTree(NamedTuple):
         return self.split_weight, self.split_threshold, self.leaf_bias, self.leaf_weight
 
 
+class Plan(NamedTuple):
+    """How the kernel takes a batch. With a `scaling`, the rows and the splits that it is given are raw."""
+
+    arrays: calls.Arrays
+    alpha: float
+    tau: float
+    scaling: "Scaling | None" = None
+    scale_in_torch: Callable[..., tuple[Tensor, Tensor, Tensor]] | None = None  # takes `scaling` and the raw tensors
+
+
 def cutoff(n_leaves: int, alpha: float) -> float:
     """A τ at which all dropped leaves together hold less than 1e-5: the row's own leaf has weight 1.
 
@@ -69,12 +80,12 @@ def leaf_index(x: Tensor, split_weight: Tensor, split_threshold: Tensor, backend
     x, split_weight, split_threshold = x.detach(), split_weight.detach(), split_threshold.detach()
     if not (backend == "auto" and is_plain(x, split_weight, split_threshold)):
         return functional.argmin(x, split_weight.to(x.dtype), split_threshold.to(x.dtype))
-    from ..kernels import autograd, hard
+    from ..kernels import hard
 
     dtype = torch.promote_types(split_weight.dtype, torch.float32)
     weight = split_weight.to(dtype).contiguous().numpy()
     threshold = split_threshold.to(dtype).contiguous().numpy()
-    children = autograd.heap_children(len(threshold))
+    children = calls.heap_children(len(threshold))
     return torch.from_numpy(hard.leaf_index(x.contiguous().numpy(), children, weight, threshold))
 
 
@@ -93,10 +104,10 @@ def blend(x: Tensor, tree: SoftTree) -> Tensor:
         return _dense_blend(x, tree)
     # A small probability needs a small absolute error, so prune less by the own leaf's least likely class.
     spread = _log_spread(x, tree) if tree.loss.has_classes else 0.0
-    if spread <= _MAX_LOG_SPREAD:
+    if spread <= MAX_LOG_SPREAD:
         tau = cutoff(len(tree.leaf_bias), float(tree.alpha)) + spread
         if _takes_kernel(x, tree, tau):
-            return _kernel_blend(x, tree, tau)
+            return kernel_blend(x, tree, _unscaled_plan(x, tree, tau))
         if _takes_frontier(x, tree, tau):
             return _frontier_blend(x, tree, tau)
         if tree.loss.has_classes:
@@ -115,7 +126,7 @@ def expected_loss(
     if custom is None:
         tau = cutoff(len(tree.leaf_bias), float(tree.alpha))
         if _takes_kernel(x, tree, tau) and not (target.requires_grad or row_weight.requires_grad):
-            return _kernel_loss(x, target, row_weight, tree, tau)
+            return kernel_loss(x, target, row_weight, tree, _unscaled_plan(x, tree, tau))
         if _takes_frontier(x, tree, tau):
             live, outputs = _live_outputs(x, tree, tau)
             return live.total(tree.loss.tensor_value(outputs, target[live.row]), len(x)) @ row_weight
@@ -142,15 +153,7 @@ def _may_prune(x: Tensor, tree: SoftTree) -> bool:
 def _takes_kernel(x: Tensor, tree: SoftTree, tau: float) -> bool:
     if not (tree.backend == "auto" and x.is_cpu and x.dtype == torch.float32):
         return False
-    return not _has_wide_leaves(tree) or _has_few_live_leaves(x, tree, tau)
-
-
-def _has_wide_leaves(tree: SoftTree) -> bool:
-    """Whether matrix products over all leaves beat the kernel, unless it can skip nearly all of them."""
-    n_outputs = tree.leaf_bias.shape[1]
-    if tree.leaf_weight is None:
-        return n_outputs >= _WIDE_CONSTANT_LEAF
-    return n_outputs * tree.leaf_weight.shape[2] >= _WIDE_LINEAR_LEAF
+    return costs.suits_kernel(*x.shape, *tree.leaf_bias.shape, tree.leaf_weight is not None) or _has_few_live_leaves(x, tree, tau)
 
 
 def _takes_frontier(x: Tensor, tree: SoftTree, tau: float) -> bool:
@@ -236,44 +239,60 @@ def _frontier_blend(x: Tensor, tree: SoftTree, tau: float) -> Tensor:
     return live.total(outputs.exp(), len(x)).log() if tree.loss.has_classes else live.total(outputs, len(x))
 
 
-def _kernel_blend(x: Tensor, tree: SoftTree, tau: float) -> Tensor:
+def kernel_blend(x: Tensor, tree: SoftTree, plan: Plan) -> Tensor:
     """A classifier's probabilities are blended. The kernel takes the softmax itself only for linear leaves."""
-    from ..kernels import autograd
-
     has_classes = tree.loss.has_classes
     softmax = has_classes and tree.leaf_weight is not None
     if has_classes and not softmax:
-        tree = tree._replace(leaf_bias=tree.leaf_bias.softmax(dim=-1), loss=_NO_LINK)
-
-    def reference(x: Tensor, *parameters: Tensor) -> Tensor:
-        blended = _dense_blend(x, _with_parameters(tree, parameters))
-        return blended.exp() if softmax else blended
-
-    job = autograd.Job(float(tree.alpha), tau, losses.BLEND, softmax, reference)
-    blended = autograd.Blend.apply(job, x, *tree.parameters)
+        tree, plan = _with_leaves(tree.leaf_bias.softmax(dim=-1), tree, plan)
+    kernels = calls.compiled()
+    job = calls.Job(plan.alpha, plan.tau, losses.BLEND, softmax)
+    step = kernels.Step(plan.arrays, job, plan.scaling, partial(_reference_blend, tree, plan))
+    blended = kernels.for_each_row(step, x, *tree.parameters)
     return blended.log() if has_classes else blended
 
 
-def _kernel_loss(x: Tensor, target: Tensor, row_weight: Tensor, tree: SoftTree, tau: float) -> Tensor:
-    from ..kernels import autograd
-
+def kernel_loss(x: Tensor, target: Tensor, row_weight: Tensor, tree: SoftTree, plan: Plan) -> Tensor:
+    """`expected_loss` with the tree's own loss."""
     objective = tree.loss.objective(linear=tree.leaf_weight is not None)
     kernel_target, inner_product = target, None
     if objective == losses.INNER_PRODUCT:  # of the leaves' outputs and minus the target
-        tree = tree._replace(leaf_bias=tree.loss.tensor_link(tree.leaf_bias), loss=_NO_LINK)
+        tree, plan = _with_leaves(tree.loss.tensor_link(tree.leaf_bias), tree, plan)
         kernel_target, inner_product = -target, _inner_product
 
-    def reference(x: Tensor, *parameters: Tensor) -> Tensor:
-        return _dense_losses(x, kernel_target, _with_parameters(tree, parameters), inner_product) @ row_weight
+    def reference(*tensors: Tensor) -> Tensor:
+        rows, scaled_tree = _scaled(tree, plan, tensors)
+        return _dense_losses(rows, kernel_target, scaled_tree, inner_product) @ row_weight
 
-    job = autograd.Job(float(tree.alpha), tau, objective, objective == losses.CROSS_ENTROPY, reference)
-    return autograd.WeightedLoss.apply(job, kernel_target, row_weight, torch.is_grad_enabled(), x, *tree.parameters)
+    kernels = calls.compiled()
+    job = calls.Job(plan.alpha, plan.tau, objective, objective == losses.CROSS_ENTROPY)
+    step = kernels.Step(plan.arrays, job, plan.scaling, reference)
+    return kernels.WeightedLoss.apply(step, kernel_target, row_weight, torch.is_grad_enabled(), x, *tree.parameters)
+
+
+def _unscaled_plan(x: Tensor, tree: SoftTree, tau: float) -> Plan:
+    return Plan(calls.arrays_of(x, *tree.parameters), float(tree.alpha), tau)
+
+
+def _with_leaves(outputs: Tensor, tree: SoftTree, plan: Plan) -> tuple[SoftTree, Plan]:
+    """With constant leaves that have been through their link."""
+    arrays = plan.arrays._replace(leaf_bias=calls.contiguous(outputs))
+    return tree._replace(leaf_bias=outputs, loss=_NO_LINK), plan._replace(arrays=arrays)
+
+
+def _reference_blend(tree: SoftTree, plan: Plan, *tensors: Tensor) -> Tensor:
+    blended = _dense_blend(*_scaled(tree, plan, tensors))
+    return blended.exp() if tree.loss.has_classes else blended
 
 
 def _inner_product(outputs: Tensor, target: Tensor) -> Tensor:
     return (outputs * target.unsqueeze(-2)).sum(dim=-1)
 
 
-def _with_parameters(tree: SoftTree, parameters: tuple[Tensor, ...]) -> SoftTree:
-    split_weight, split_threshold, leaf_bias, leaf_weight = parameters
-    return SoftTree(split_weight, split_threshold, leaf_bias, leaf_weight, tree.alpha, tree.loss, tree.backend)
+def _scaled(tree: SoftTree, plan: Plan, tensors: tuple[Tensor, ...]) -> tuple[Tensor, SoftTree]:
+    """The rows and the tree for the dense path, from the tensors that the kernel's function was given."""
+    x, split_weight, split_threshold, leaf_bias, leaf_weight = tensors
+    if plan.scale_in_torch is not None:
+        x, split_weight, split_threshold = plan.scale_in_torch(plan.scaling, x, split_weight, split_threshold)
+    alpha = x.new_tensor(plan.alpha)  # a scheduler may have changed the tree's by now
+    return x, SoftTree(split_weight, split_threshold, leaf_bias, leaf_weight, alpha, tree.loss, tree.backend)

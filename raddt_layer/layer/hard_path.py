@@ -1,12 +1,18 @@
 """How `eval()` finds each row's one leaf."""
 
+from functools import cache
+from types import ModuleType
+
 import numpy as np
 import torch
 from torch import Tensor
 
-from ..kernels.eligibility import is_plain, is_readable
+from ..kernels.calls import contiguous, heap_children
+from ..kernels.eligibility import is_plain, is_plain_single, is_readable
 from . import dispatch
 from .standardizer import Standardizer, widest_float
+
+_FEW_ROWS = 16
 
 
 def route(
@@ -42,6 +48,34 @@ def route(
     return leaf, torch.where((leaf >= 0).unsqueeze(-1), standardized, 0).to(dtype)
 
 
+def route_few(
+    x: Tensor, standardizer: Standardizer | None, weight: Tensor, threshold: Tensor
+) -> tuple[Tensor, np.ndarray] | None:
+    """`route` in the fewest calls, for a few finite float32 rows without a gradient. None for any others."""
+    if not is_plain_single(x, weight, threshold) or x.requires_grad or not 0 < x.shape[0] <= _FEW_ROWS:
+        return None
+    scaling, hard = _kernels()
+    raw = contiguous(x)
+    if standardizer is None:
+        rows = raw.astype(np.float64)
+    else:
+        stored = standardizer.arrays()
+        if stored is None:
+            return None
+        rows = np.empty(raw.shape)
+        scaling.standardize(raw, *stored, scaling.STORED, np.empty((2, raw.shape[1])), rows)
+    leaf = hard.leaf_index(rows, heap_children(threshold.shape[0]), contiguous(weight), contiguous(threshold))
+    return None if -1 in leaf.tolist() else (torch.from_numpy(leaf), rows)
+
+
+@cache
+def _kernels() -> tuple[ModuleType, ModuleType]:
+    """An import statement would take a tenth of the time of one row."""
+    from ..kernels import hard, scaling
+
+    return scaling, hard
+
+
 def _standardize(rows: Tensor, standardizer: Standardizer | None, dtype: torch.dtype) -> Tensor:
     rows = rows.to(widest_float(rows.device) if is_readable(rows) else dtype)
     return rows if standardizer is None else standardizer(rows)
@@ -51,7 +85,7 @@ def _route_by_kernel(
     rows: Tensor, standardizer: Standardizer | None, weight: Tensor, threshold: Tensor, standardized: Tensor
 ) -> Tensor:
     """Each row's leaf. The same pass over the rows fills `standardized`, unless that is empty."""
-    from ..kernels import autograd, hard
+    from ..kernels import hard
 
     if standardizer is None:
         mean = np.zeros(rows.shape[1])
@@ -59,7 +93,7 @@ def _route_by_kernel(
     else:
         mean, scale = (tensor.numpy() for tensor in standardizer.statistics(torch.float64))
     x = _array(rows, torch.float32 if rows.dtype == torch.float32 else torch.float64)
-    children = autograd.heap_children(threshold.shape[0])
+    children = heap_children(threshold.shape[0])
     splits = (_array(weight, standardized.dtype), _array(threshold, standardized.dtype))
     return torch.from_numpy(hard.route(x, mean, scale, children, *splits, standardized.numpy()))
 

@@ -37,17 +37,17 @@ class RecentRows:
             self.clear()
             return
         self._n_calls += 1
-        if len(rows) == 0 or (self._n_calls > _MIN_BATCHES and self._n_calls % _EVERY):
+        if (self._n_calls > _MIN_BATCHES and self._n_calls % _EVERY) or rows.shape[0] == 0:
             return
         capacity = max(min(_MAX_ROWS, _MAX_NUMBERS // rows.shape[1]), _MIN_BATCHES)
-        stride = -(-len(rows) // (capacity // _MIN_BATCHES))
+        stride = -(-rows.shape[0] // (capacity // _MIN_BATCHES))
         taken = slice(self._n_taken % stride, None, stride)  # the start moves, for a batch that is always the same
-        batch = _Batch(rows.detach()[taken].clone(), None if counted is None else counted[taken].clone())
+        batch = _Batch((rows if stride == 1 else rows[taken]).detach().clone(), None if counted is None else counted[taken].clone())
         self._n_taken += 1
         self._batches.append(batch)
-        self._n_rows += len(batch.rows)
+        self._n_rows += batch.rows.shape[0]
         while self._n_rows > capacity:
-            self._n_rows -= len(self._batches.popleft().rows)
+            self._n_rows -= self._batches.popleft().rows.shape[0]
 
     def rows(self) -> Tensor | None:
         """Those that counted, on the CPU, or None if there are none."""

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .. import checks, functional
 from ..kernels.eligibility import in_torch_func, is_readable
-from . import dispatch, hard_path, parameters, pretrained
+from . import dispatch, fused, hard_path, parameters, pretrained
 from .recent_rows import RecentRows
 from .standardizer import MAX_MAGNITUDE, PreciseBuffers, Standardizer, widest_float
 
@@ -98,6 +98,10 @@ class Router(PreciseBuffers):
         It checks nothing, which makes it the quickest way to mix leaves of your own on small batches.
         """
         weight = parameters.read(self, "split_weight")
+        if self.normalize and self._backend == "auto":
+            log_shares = fused.log_shares(rows, weight, self.split_threshold, self.alpha)
+            if log_shares is not None:
+                return log_shares
         sharpness = self.alpha / self._split_norms(weight)
         weight = weight * sharpness.unsqueeze(1)
         return torch.log_softmax(-functional.violations(rows, weight, self.split_threshold * sharpness), dim=-1)
@@ -178,6 +182,11 @@ class Router(PreciseBuffers):
         return self
 
     @property
+    def _standardizer(self) -> Any:
+        """`standardizer`, for the short paths: a module's attributes take a slow detour."""
+        return self._modules.get("standardizer")
+
+    @property
     def _dtype(self) -> torch.dtype:
         """The dtype of all arithmetic: half precision would flip splits."""
         return torch.float64 if self.split_threshold.dtype == torch.float64 else torch.float32
@@ -188,19 +197,13 @@ class Router(PreciseBuffers):
 
     def _split_norms(self, weight: Tensor) -> Tensor:
         """What each split is divided by, so that α alone sets its sharpness."""
-        if self.standardizer is None:
-            return weight.new_ones(len(weight))
-        norm = torch.linalg.vector_norm(weight, dim=1)
-        return torch.where(norm > 0, norm, 1)
+        return weight.new_ones(len(weight)) if self.standardizer is None else fused.split_norms(weight)
 
     def _splits(self) -> tuple[Tensor, Tensor]:
         """The weights and thresholds that Softmin sees."""
         weight = at_least_single(parameters.read(self, "split_weight"))
         threshold = at_least_single(self.split_threshold)
-        if self.standardizer is None:
-            return weight, threshold
-        norm = self._split_norms(weight)
-        return weight / norm.unsqueeze(1), threshold / norm
+        return (weight, threshold) if self.standardizer is None else fused.unit_splits(weight, threshold)
 
     def _violations(self, rows: Tensor) -> Tensor:
         return functional.violations(rows, *self._splits())
@@ -219,6 +222,13 @@ class Router(PreciseBuffers):
             raise TypeError(f"x must be a tensor of real numbers, got {x.dtype if isinstance(x, Tensor) else type(x)}")
         checks.width("x", x.shape, self.in_features)
         return x if x.ndim == 2 else x.reshape(-1, self.in_features)
+
+    def _fused_plan(self, rows: Tensor, tree: dispatch.SoftTree, is_blend: bool) -> dispatch.Plan | None:
+        """In place of `_soft_inputs` and `_splits`, if all rows count and the batch is a usual one."""
+        plan = fused.plan(rows, tree, self._standardizer, self.training and self.normalize is True, is_blend)
+        if plan is not None and self.training:
+            self._recent_rows.add(rows, None)
+        return plan
 
     def _soft_inputs(self, rows: Tensor, counted: Tensor | None, by_batch: bool = True) -> Inputs:
         """For Softmin. `by_batch` lets a tree in training use the statistics of the `counted` rows (None: all)."""

@@ -2,19 +2,24 @@
 
 from collections import deque
 from collections.abc import Callable
-from typing import Any, NamedTuple, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, Self
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from ..kernels.calls import LEAST_MEAN_VARIANCE, VARIANCE_FLOOR, compiled
+from ..kernels.eligibility import is_plain_single
 from ..ranks import SumOverRanks, data_parallel_group
+
+if TYPE_CHECKING:
+    from ..kernels.scaling import Scaling
 
 MAX_MAGNITUDE = 1e15  # a row beyond this could overflow a float32 variance, so it is left out of the statistics
 REMEMBERED_BATCHES = 64  # calls of one layer that may wait for their backward pass under activation checkpointing
 
 _MEMORY = 1152  # rows. With batches of 128 this is BatchNorm's momentum of 0.1.
-_VARIANCE_FLOOR = 1e-5  # BatchNorm's epsilon
 _MIN_BATCH = 8  # standardising fewer rows by their own statistics erases the signal
 
 
@@ -25,6 +30,8 @@ class _Batch(NamedTuple):
     group: Any
     stored: tuple[Tensor, Tensor] | None  # the running mean and variance, if the batch may be too small for its own
 
+
+_PLAIN_BATCH = _Batch(None, None, None)
 
 # Kept outside the modules, as a process group can be neither copied nor pickled.
 _recent_batches: WeakKeyDictionary[nn.Module, deque[_Batch]] = WeakKeyDictionary()
@@ -114,15 +121,49 @@ class Standardizer(PreciseBuffers):
             self.rows_seen.copy_(seen.clamp(max=_MEMORY) if self.forgets else seen)
         return count, mean, var
 
+    def arrays(self) -> tuple[np.ndarray, np.ndarray] | None:
+        """Views of the stored mean and variance, or None unless they are plain, contiguous float32."""
+        mean = self._buffers.get("running_mean")  # quicker than the attribute
+        var = self._buffers.get("running_var")
+        if mean is None or var is None or not is_plain_single(mean, var) or mean.requires_grad or var.requires_grad:
+            return None
+        return (mean.numpy(), var.numpy()) if mean.is_contiguous() and var.is_contiguous() else None
+
+    def for_kernel(self, x: Tensor, by_batch: bool) -> "Scaling | None":
+        """`forward` or `by_batch` of moderate rows that all count, for a kernel that must then run.
+
+        None for a batch that needs torch: a very small one, or one of several ranks.
+        """
+        stored = self.arrays()
+        if stored is None:
+            return None
+        if not by_batch:
+            return compiled().Scaling(stored)
+        count = x.shape[0]
+        first_pass = self._first_pass(x)
+        if count < _MIN_BATCH or (data_parallel_group() if first_pass is None else first_pass.group) is not None:
+            return None
+        if first_pass is not None:
+            return compiled().Scaling(stored, share=0.0)
+        rows_seen = self.rows_seen.numpy()
+        seen = int(rows_seen) + count
+        rows_seen[()] = min(seen, _MEMORY) if self.forgets else seen
+        self._note(_PLAIN_BATCH)
+        return compiled().Scaling(stored, share=count / seen)
+
     def _remember(self, x: Tensor, group: Any, may_be_small: bool) -> _Batch:
         batch = _Batch(None, group, None)
         if may_be_small:  # so is any batch of several ranks, whose size Python does not know
             batch = _Batch(x.detach().sum(dim=0), group, (self.running_mean.clone(), self.running_var.clone()))
         if not torch.compiler.is_compiling():
-            if self not in _recent_batches:
-                _recent_batches[self] = deque(maxlen=REMEMBERED_BATCHES)
-            _recent_batches[self].appendleft(batch)
+            self._note(batch)
         return batch
+
+    def _note(self, batch: _Batch) -> None:
+        recent = _recent_batches.get(self)
+        if recent is None:
+            recent = _recent_batches[self] = deque(maxlen=REMEMBERED_BATCHES)
+        recent.appendleft(batch)
 
     def _first_pass(self, x: Tensor) -> _Batch | None:
         """The call that this one repeats, if it comes in a backward pass, as those of activation checkpointing do.
@@ -137,6 +178,12 @@ class Standardizer(PreciseBuffers):
             if batch.column_sums is not None and torch.equal(batch.column_sums.to(sums), sums):
                 return batch
         return recent[0]  # a plain batch, or an encoder that does not give the same bits twice
+
+
+def by_own_statistics(x: Tensor) -> Tensor:
+    """Rows (rows, features), standardised by their own mean and variance."""
+    _, mean, var = _moments(x, None, None)
+    return (x - mean) / _scale(var)
 
 
 def in_backward_pass() -> bool:
@@ -166,4 +213,4 @@ def _moments(x: Tensor, counted: Tensor | None, group: Any) -> tuple[Tensor | in
 
 def _scale(var: Tensor) -> Tensor:
     """The floor keeps a dead feature from being amplified without limit. It shrinks with inputs that are all small."""
-    return (var + _VARIANCE_FLOOR * var.detach().mean().clamp(1e-10, 1.0)).sqrt()
+    return (var + VARIANCE_FLOOR * var.detach().mean().clamp(LEAST_MEAN_VARIANCE, 1.0)).sqrt()

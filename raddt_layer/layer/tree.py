@@ -9,13 +9,14 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
+from torch.compiler import is_compiling
 
 from .. import checks, functional, losses
 from ..frozen.output_map import OutputMap
 from ..frozen.tree import FrozenTree
-from ..kernels.eligibility import is_readable
+from ..kernels.eligibility import is_plain, is_readable
 from ..losses import Loss
-from . import confidence, conversion, dispatch, grouped, initialization, limits, parameters, targets
+from . import confidence, conversion, dispatch, grouped, hard_path, initialization, limits, parameters, targets
 from .router import Inputs, Router, at_least_single, full_precision, sample_rows
 from .shared_leaves import SharedLeaves, bias_correction
 from .standardizer import in_backward_pass, widest_float
@@ -24,6 +25,8 @@ DEFAULT_ALPHA = 5.0
 IGNORE_INDEX = -100  # as in torch's own losses
 
 _LEAF_KINDS = (*checks.LEAF_KINDS, "shared")
+_PLAIN_PARAMETERS = {"split_weight", "split_threshold", "leaf_bias", "leaf_weight"}
+_UNUSUAL_BUFFERS = (limits.INPUTS, limits.SLOPES, "leaf_confidence")
 
 
 class HardObliqueTree(Router):
@@ -103,7 +106,18 @@ class HardObliqueTree(Router):
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
         """Rows where the boolean `mask` (...,) is False, such as padding, are left out of the batch statistics."""
+        if not self.training:
+            outputs = self._few_hard_outputs(x)
+            if outputs is not None:
+                return outputs
         rows = self._rows(x)
+        if self.training and mask is None and self._is_usual():
+            tree = self._raw_tree()
+            rows = rows.float() if rows.dtype.itemsize < 4 else rows  # as autocast leaves them
+            plan = self._fused_plan(rows, tree, is_blend=True)
+            if plan is not None:
+                outputs = dispatch.kernel_blend(rows, tree, plan)
+                return outputs if rows is x else self._shaped_like(x, outputs, None)
         with full_precision(x):
             if self.training:
                 outputs, finite = self._soft_outputs(rows, targets.row_mask(mask, x.shape[:-1]))
@@ -144,10 +158,15 @@ class HardObliqueTree(Router):
                 y = targets.for_own_loss(y, shape, self.out_features, self._loss, counted).to(self._dtype)
                 if not self._loss.has_classes:
                     row_weight = row_weight / self.out_features
+                if counted is None and self._is_usual() and is_plain(y) and not y.requires_grad:
+                    tree = self._raw_tree()
+                    plan = self._fused_plan(rows, tree, is_blend=False)
+                    if plan is not None:
+                        return dispatch.kernel_loss(rows, y, row_weight, tree, plan)
             else:
                 y = targets.for_custom_loss(y, shape, self.out_features, self._loss, counted)
                 y = y.to(self._dtype) if y.dtype == torch.bool else y
-                if torch.is_grad_enabled() and not torch.compiler.is_compiling():  # a compiled checkpoint forbids it
+                if torch.is_grad_enabled() and not is_compiling():  # a compiled checkpoint forbids it
                     self._trained_with_custom_loss = True
             inputs = self._soft_inputs(rows, counted)
             finite_weight = row_weight if inputs.finite is None else row_weight * inputs.finite
@@ -366,6 +385,41 @@ class HardObliqueTree(Router):
 
     def _soft_tree(self) -> dispatch.SoftTree:
         return dispatch.SoftTree(*self._splits(), *self._leaves(), self._fixed_alpha(), self._loss, self._backend)
+
+    def _is_usual(self) -> bool:
+        """Whether the short paths know all that the layer does: it has no limits and no record of its confidence."""
+        return self._backend == "auto" and not is_compiling() and self._buffers.keys().isdisjoint(_UNUSUAL_BUFFERS)
+
+    def _raw_tree(self) -> dispatch.SoftTree:
+        """`_soft_tree` before the splits are scaled."""
+        own: Any = self._parameters
+        buffers: Any = self._buffers
+        if own.keys() == _PLAIN_PARAMETERS and len(buffers) == 1:  # nothing is masked, shared or parametrised
+            tensors = own["split_weight"], own["split_threshold"], own["leaf_bias"], own["leaf_weight"]
+            return dispatch.SoftTree(*tensors, buffers["softmin_alpha"], self._loss, self._backend)
+        splits = parameters.read(self, "split_weight"), self.split_threshold
+        return dispatch.SoftTree(*splits, *self._leaves(), self.softmin_alpha, self._loss, self._backend)
+
+    def _few_hard_outputs(self, x: Tensor) -> Tensor | None:
+        """`forward` in `eval()` for a few usual rows, whose time is all in the calls. None for any others."""
+        if type(x) is not Tensor or x.ndim != 2 or self._forward_pre_hooks or not self._is_usual():
+            return None
+        own: Any = self._parameters  # quicker than the attributes. It lacks one that is pruned or parametrised.
+        try:
+            weight, threshold, bias = own["split_weight"], own["split_threshold"], own["leaf_bias"]
+        except KeyError:
+            return None
+        if x.shape[1] != self.in_features:
+            return None
+        weight = parameters.masked(self, "split_weight", weight)
+        routed = hard_path.route_few(x, self._standardizer, weight, threshold)
+        if routed is None:
+            return None
+        leaf, rows = routed
+        if self.leaves == "constant":
+            return self._loss.tensor_link(bias.index_select(0, leaf))
+        with full_precision(x):
+            return self._loss.tensor_link(self._own_values(torch.from_numpy(rows).float(), leaf))
 
     def _soft_outputs(self, rows: Tensor, counted: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The outputs, and which rows were finite."""

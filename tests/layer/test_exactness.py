@@ -3,6 +3,7 @@
 import copy
 import math
 import tracemalloc
+from unittest import mock
 
 import oracle
 import pytest
@@ -12,8 +13,8 @@ from hypothesis import strategies as st
 from oracle import NEEDS_CUDA, VARIANTS, random_layer
 
 from raddt_layer import HardObliqueTree, functional
-from raddt_layer.kernels import jit
-from raddt_layer.layer import dispatch
+from raddt_layer.kernels import calls, jit
+from raddt_layer.layer import dispatch, fused
 
 
 def value_and_gradients(function, tree, x):
@@ -54,18 +55,21 @@ def compare(tree, x):
     n_features=st.integers(1, 19),
     n_outputs=st.sampled_from([1, 2, 5, 70]),
     alpha=st.sampled_from([0.3, 2, 20, 100]),
+    small_work=st.sampled_from([0, 10**9]),
 )
-def test_values_and_gradients(backend, leaves, task, seed, depth, n_rows, n_features, n_outputs, alpha):
+def test_values_and_gradients(backend, leaves, task, seed, depth, n_rows, n_features, n_outputs, alpha, small_work):
     torch.manual_seed(seed)
     n_outputs = max(n_outputs, 1 + (task == "classification"))
     options = {"leaves": leaves, "task": task, "alpha": alpha, "backend": backend, "normalize": False}
-    compare(random_layer(n_features, n_outputs, depth, **options), torch.randn(n_rows, n_features))
+    with mock.patch.object(calls, "_MAX_SMALL_WORK", small_work):  # each of the two kernels
+        compare(random_layer(n_features, n_outputs, depth, **options), torch.randn(n_rows, n_features))
 
 
 @pytest.mark.parametrize(("leaves", "task"), VARIANTS)
 def test_sorted_rows_on_several_threads(leaves, task, monkeypatch):
     monkeypatch.setattr(jit, "_MIN_WORK_PER_THREAD", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
+    monkeypatch.setattr(calls, "_MAX_SMALL_WORK", 0)
     compare(random_layer(depth=7, leaves=leaves, task=task, alpha=10, normalize=False), torch.randn(203, 5))
 
 
@@ -73,14 +77,15 @@ def test_sorted_rows_on_several_threads(leaves, task, monkeypatch):
 @pytest.mark.parametrize(("depth", "alpha", "path"), [(3, 2, "_in_chunks"), (8, 200, "_live_outputs")])
 @pytest.mark.parametrize(("leaves", "task"), VARIANTS)
 def test_what_accelerators_choose(leaves, task, depth, alpha, path, device, monkeypatch):
-    calls, function = [], getattr(dispatch, path)
-    monkeypatch.setattr(dispatch, path, lambda *arguments: calls.append(1) or function(*arguments))
+    taken, function = [], getattr(dispatch, path)
+    monkeypatch.setattr(dispatch, path, lambda *arguments: taken.append(1) or function(*arguments))
+    monkeypatch.setattr(fused, "plan", lambda *_: None)
     monkeypatch.setattr(dispatch, "_takes_kernel", lambda *_: False)
     monkeypatch.setattr(dispatch, "_DENSE_CELLS", 200)
     tree = random_layer(depth=depth, leaves=leaves, task=task, alpha=alpha, normalize=False)
     with torch.device(device):
         compare(tree.to(device), torch.randn(30, 5))
-    assert len(calls) == 2
+    assert len(taken) == 2
 
 
 def test_the_frontier_has_second_derivatives():

@@ -1,0 +1,79 @@
+"""What the two Softmin kernels of the layer, `small` and `swept`, take and give. It does not import numba."""
+
+from functools import cache, lru_cache
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from torch import Tensor
+
+from .. import topology
+from .layout import LANES
+
+LOG_SHARES = -1  # an objective beside those of `losses`, which only `small` has: the result is log S
+UNPRUNED = 60.0  # a cutoff that drops only weights whose products would be denormal, and so slow
+
+VARIANCE_FLOOR = 1e-5  # BatchNorm's epsilon
+LEAST_MEAN_VARIANCE = 1e-10  # the floor shrinks with inputs that are all small, down to here
+
+_MAX_SMALL_WORK = 3 * 2**14  # in vector operations. About there, `sweep` has made up for its longer start
+_WORK_PER_VALUE = 4  # for a margin or a leaf's value, apart from its multiply-adds
+
+
+class Arrays(NamedTuple):
+    """Rows and a complete tree in contiguous float32, with the shapes of `functional`. Or the gradients of those."""
+
+    x: np.ndarray  # among gradients, empty unless it is wanted
+    split_weight: np.ndarray
+    split_threshold: np.ndarray
+    leaf_bias: np.ndarray
+    leaf_weight: np.ndarray | None
+
+
+class Job(NamedTuple):
+    """What to compute, apart from the tensors that take gradients. See `layout.Settings`."""
+
+    alpha: float
+    cutoff: float
+    objective: int
+    softmax: bool
+
+
+class Call(Protocol):
+    """A job on one batch, which can run forward and then backward."""
+
+    def results(self, objective: int, target: np.ndarray) -> np.ndarray:
+        """(rows, outputs) for BLEND, which reads no target, and else (rows, 1)."""
+
+    def gradients(
+        self, objective: int, target: np.ndarray, row_weight: np.ndarray, of_rows: bool
+    ) -> tuple[np.ndarray, Arrays]:
+        """`results`, and the gradients of their weighted sum."""
+
+
+def is_small(n_rows: int, n_features: int, n_leaves: int, n_outputs: int, is_linear: bool) -> bool:
+    split_work = n_features + _WORK_PER_VALUE
+    leaf_work = n_outputs * (split_work if is_linear else _WORK_PER_VALUE)
+    return -(-n_rows // LANES) * n_leaves * (split_work + leaf_work) <= _MAX_SMALL_WORK
+
+
+def contiguous(tensor: Tensor) -> np.ndarray:
+    return np.ascontiguousarray(tensor.numpy(force=True))
+
+
+def arrays_of(x: Tensor, weight: Tensor, threshold: Tensor, bias: Tensor, slopes: Tensor | None) -> Arrays:
+    leaf_weight = None if slopes is None else contiguous(slopes)
+    return Arrays(contiguous(x), contiguous(weight), contiguous(threshold), contiguous(bias), leaf_weight)
+
+
+@cache
+def compiled() -> Any:
+    """The module `autograd`, which imports numba. An import statement at each call would show in a small step."""
+    from . import autograd
+
+    return autograd
+
+
+@lru_cache(maxsize=8)
+def heap_children(n_splits: int) -> np.ndarray:
+    """The `children` of the complete tree with so many splits."""
+    return topology.heap(n_splits.bit_length())

@@ -1,0 +1,97 @@
+"""The short ways through `train()` and `eval()` against the layer's plain steps."""
+
+import copy
+
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from oracle import VARIANTS, random_layer
+from torch.testing import assert_close
+
+from raddt_layer.layer import fused
+
+LOOSE = {"atol": 2e-4, "rtol": 2e-4}
+
+
+def exact_twin(tree):
+    twin = copy.deepcopy(tree).double()
+    twin.backend = "dense"
+    return twin
+
+
+def with_gradients(value, x, tree, **options):
+    probe = torch.cos(torch.arange(value.numel(), dtype=value.dtype)).reshape(value.shape)
+    return [value, *torch.autograd.grad(value, [x, *tree.parameters()], probe, materialize_grads=True, **options)]
+
+
+@pytest.mark.parametrize(("leaves", "task"), VARIANTS)
+@given(
+    seed=st.integers(0, 999),
+    depth=st.sampled_from([0, 1, 3, 9]),
+    n_rows=st.integers(1, 70),
+    n_features=st.integers(2, 19),
+    normalize=st.sampled_from([True, "manual"]),
+    create_graph=st.booleans(),
+)
+def test_scaled_batches(leaves, task, seed, depth, n_rows, n_features, normalize, create_graph):
+    torch.manual_seed(seed)
+    tree = random_layer(n_features, 3, depth, leaves=leaves, task=task, normalize=normalize, alpha=2)
+    tree.update_statistics(3 * torch.randn(50, n_features) + 5)
+    tree.split_weight.data[1:2] = 0
+    exact = exact_twin(tree)
+    x, y = 2 * torch.randn(n_features, n_rows).T + 6, torch.rand(n_rows, 3).softmax(dim=1)
+
+    def run(layer, x):
+        x = x.clone().requires_grad_()
+        blend = with_gradients(layer(x), x, layer, create_graph=create_graph)
+        return blend + with_gradients(layer.expected_loss(x, y.to(x.dtype)), x, layer, create_graph=create_graph)
+
+    assert_close(run(tree, x), run(exact, x.double()), check_dtype=False, **LOOSE)
+    assert_close(tree.state_dict(), exact.state_dict(), check_dtype=False, atol=1e-5, rtol=1e-5)
+
+
+def test_a_usual_batch_is_one_node_of_the_graph():
+    out = random_layer()(torch.randn(20, 5))
+    assert {type(node).__name__ for node, _ in out.grad_fn.next_functions if node} == {"AccumulateGrad"}
+
+
+def test_a_constant_column_and_a_far_mean_lose_no_precision():
+    tree, x = random_layer(alpha=2), torch.randn(40, 5) + 1e4
+    x[:, 0] = 12345.678
+    assert_close(tree(x), exact_twin(tree)(x.double()).float(), **LOOSE)
+
+
+@pytest.mark.parametrize("create_graph", [False, True])
+@pytest.mark.parametrize(("n_rows", "depth", "alpha"), [(1, 1, 1), (37, 3, 2), (16, 5, 30)])
+def test_route_standardized(n_rows, depth, alpha, create_graph):
+    tree, x = random_layer(depth=depth, normalize="manual", alpha=alpha), torch.randn(n_rows, 5, requires_grad=True)
+    exact, exact_x = exact_twin(tree), x.detach().double().requires_grad_()
+    assert fused.log_shares(x, tree.split_weight, tree.split_threshold, tree.alpha) is not None
+    found = with_gradients(tree.route_standardized(x), x, tree, create_graph=create_graph)
+    expected = with_gradients(exact.route_standardized(exact_x), exact_x, exact)
+    assert_close(found, expected, check_dtype=False, atol=1e-4 * alpha, rtol=1e-4)
+    with torch.no_grad():
+        assert torch.equal(tree.route_standardized(x), found[0])
+
+
+@pytest.mark.parametrize("normalize", [True, False])
+@pytest.mark.parametrize(("leaves", "task"), VARIANTS)
+def test_eval_on_one_row_is_as_in_a_batch(leaves, task, normalize):
+    tree, x = random_layer(leaves=leaves, task=task, normalize=normalize), 3 * torch.randn(40, 5) + 1
+    tree(x)
+    x[7, 2] = torch.inf
+    one_by_one = torch.cat([tree.eval()(row) for row in x.split(1)])
+    assert_close(one_by_one, tree(x), atol=1e-6, rtol=1e-6, equal_nan=True)
+    gradients = (torch.autograd.grad(out[:5, 0].sum(), tree.leaf_bias) for out in (one_by_one[:5], tree(x)))
+    assert_close(*gradients)
+
+
+def test_the_short_paths_follow_every_change_of_the_parameters():
+    tree, other, x = random_layer(normalize="manual"), random_layer(normalize="manual"), torch.randn(9, 5)
+    other.update_statistics(2 * x + 1)
+    for training in (True, False):
+        changed = copy.deepcopy(tree).train(training)
+        changed(x)
+        changed.double().float().load_state_dict(other.state_dict())
+        assert torch.equal(changed(x), other.train(training)(x))
