@@ -60,7 +60,7 @@ def median_seconds(function, budget=0.3):
 
 
 def least_cpu_seconds(functions, budget=0.3, calls=1):
-    """Each function's least CPU time a call. They take turns, at least three, so that a busy machine slows all alike."""
+    """Each function's least CPU time a call. They take three or more turns, so a busy machine slows all alike."""
     least = [np.inf] * len(functions)
     turns = 0
     end = time.process_time() + budget

@@ -48,7 +48,9 @@ def steps(cell):
     dense.backend = "dense"
     x = torch.randn(cell.rows, cell.features, requires_grad=True)
     grad = torch.randn(cell.rows, cell.outputs)
-    return [lambda layer=layer: torch.autograd.grad(layer(x), [x, *layer.parameters()], grad) for layer in (tree, dense)]
+    return [
+        lambda layer=layer: torch.autograd.grad(layer(x), [x, *layer.parameters()], grad) for layer in (tree, dense)
+    ]
 
 
 def speed_up(cell):

@@ -51,6 +51,8 @@ class Head(nn.Module):
 
     mean: Tensor  # copies of the tree's statistics
     scale: Tensor
+    critic_unit: Tensor  # these two follow from those: see `temper`
+    critic_mean: Tensor
     rates: TreeRates  # set with the optimiser; a target network has none
 
     def __init__(self, tree: HardObliqueTree) -> None:
@@ -61,6 +63,10 @@ class Head(nn.Module):
         self._batches = 0
         self._read_statistics()
         self.register_load_state_dict_post_hook(Head._read_statistics)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._derive_tempering()  # an older pickle lacks it
 
     @classmethod
     def fresh(cls, n_features: int, n_values: int, depth: int, leaves: str) -> "Head":
@@ -88,12 +94,7 @@ class Head(nn.Module):
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """log S (rows, leaves), and the leaves' values (rows or 1, leaves, values)."""
-        if self.training:
-            if self._batches == 0 and self.is_blank():
-                self._take_first_statistics(features.detach())
-                self._batches += 1
-            else:
-                self._keep_for_statistics(features)
+        self._observe(features)
         tree = self.tree
         rows = self.standardize(features)
         log_shares = tree.route_standardized(rows)
@@ -103,6 +104,11 @@ class Head(nn.Module):
             return log_shares, tree.leaf_outputs(features)
         return log_shares, functional.leaf_outputs(rows, tree.leaf_bias, tree.leaf_weight)
 
+    def soft(self, features: Tensor) -> Tensor:
+        """(rows, values): the blend of the leaves."""
+        self._observe(features)
+        return self.tree.soft_outputs(features)
+
     def restandardize(self, features: Tensor) -> None:
         """Add rows to the statistics, and change the parameters so that the hard tree stays the same."""
         self.tree.update_statistics(features, keep_tree=True)
@@ -110,6 +116,15 @@ class Head(nn.Module):
 
     def is_blank(self) -> bool:
         return not any(parameter.any() for parameter in leaf_parameters(self.tree))
+
+    def _observe(self, features: Tensor) -> None:
+        if not self.training:
+            return
+        if self._batches == 0 and self.is_blank():
+            self._take_first_statistics(features.detach())
+            self._batches += 1
+        else:
+            self._keep_for_statistics(features)
 
     def _keep_for_statistics(self, features: Tensor) -> None:
         if self._batches % _SAMPLE_EVERY == 0:
@@ -134,12 +149,17 @@ class Head(nn.Module):
         For an on-policy critic. It then overrates the large, rare states, which draws the policy to explore them;
         standardised, it often leaves a sparse reward unfound.
         """
-        unit = self.scale / self.scale.clamp(*_CRITIC_SPREAD)
-        return (features - self.mean) / unit + (self.mean / unit).clamp(-1, 1)
+        return torch.addcdiv(self.critic_mean, features - self.mean, self.critic_unit)
 
     def _read_statistics(self, *_: Any) -> None:
         for name, value in zip(("mean", "scale"), self.tree.input_statistics(), strict=True):
             self.register_buffer(name, value, persistent=False)
+        self._derive_tempering()
+
+    def _derive_tempering(self) -> None:
+        unit = self.scale / self.scale.clamp(*_CRITIC_SPREAD)
+        self.register_buffer("critic_unit", unit, persistent=False)
+        self.register_buffer("critic_mean", (self.mean / unit).clamp(-1, 1), persistent=False)
 
 
 def blend(log_shares: Tensor, values: Tensor) -> Tensor:

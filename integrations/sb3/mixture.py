@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -42,7 +43,7 @@ class LeafMixture(Distribution):
         self.log_std = log_std
         self.hard = hard
         self.groups = list(mapping.groups or ())
-        self.offsets = values.new_tensor(mapping.offsets or (), dtype=torch.int64)
+        self.offsets = values.new_tensor(mapping.offsets, dtype=torch.int64) if any(mapping.offsets or ()) else None
         self.distribution = _LeafAndAction(log_shares, values, log_std, self.groups, pace)
 
     def apply_masking(self, masks: Any) -> None:
@@ -51,8 +52,16 @@ class LeafMixture(Distribution):
         unmasked = self.hard
         self.values = torch.where(allowed.unsqueeze(1), self.values, _FORBIDDEN)
         self.hard = lambda: torch.where(allowed, unmasked(), -math.inf)
+        self.__dict__.pop("_log_marginal", None)
+
+    @cached_property
+    def _log_marginal(self) -> Tensor:
+        """(rows, options): the log-probabilities of an action that is one choice, whichever leaf gives it."""
+        return torch.logsumexp(self.log_shares.unsqueeze(-1) + self.values.log_softmax(dim=-1), dim=1)
 
     def log_prob(self, actions: Tensor) -> Tensor:
+        if len(self.groups) == 1:
+            return self._log_marginal.gather(1, self._options(actions.reshape(-1, 1))).squeeze(1)
         actions = actions.reshape(len(self.log_shares), 1, -1)  # the middle axis is for the leaves
         if self.log_std is None:
             return torch.logsumexp(self._discrete_log_joint(actions), dim=1)
@@ -63,7 +72,7 @@ class LeafMixture(Distribution):
     def _discrete_log_joint(self, actions: Tensor) -> Tensor:
         """(rows, leaves): the log-probability of drawing a leaf and then these actions."""
         n_rows, n_leaves = self.log_shares.shape
-        chosen = (actions.long() - self.offsets).expand(-1, n_leaves, -1)
+        chosen = self._options(actions).expand(-1, n_leaves, -1)
         log_joint = self.log_shares
         for group, logits in enumerate(self.values.split(self.groups, dim=-1)):
             log_p = logits.log_softmax(dim=-1).expand(n_rows, -1, -1)
@@ -74,10 +83,12 @@ class LeafMixture(Distribution):
         """None where there is no closed form; SB3 then estimates it from the log-probabilities."""
         if len(self.groups) != 1:
             return None
-        log_p = torch.logsumexp(self.log_shares.unsqueeze(-1) + self.values.log_softmax(dim=-1), dim=1)
+        log_p = self._log_marginal
         return -(log_p.exp() * log_p).sum(dim=-1)
 
     def sample(self) -> Tensor:
+        if len(self.groups) == 1:
+            return self._actions(_draw(self._log_marginal).unsqueeze(1))
         leaf = _draw(self.log_shares)
         values = self.values.expand(len(leaf), -1, -1)[torch.arange(len(leaf)), leaf]
         if self.log_std is None:
@@ -92,7 +103,14 @@ class LeafMixture(Distribution):
     def _choose_in_each_group(self, choose: Callable[[Tensor], Tensor], values: Tensor) -> Tensor:
         """Actions (rows, groups) from logits (rows, values)."""
         options = [choose(logits) for logits in values.split(self.groups, dim=-1)]
-        return torch.stack(options, dim=1) + self.offsets
+        return self._actions(torch.stack(options, dim=1))
+
+    def _actions(self, options: Tensor) -> Tensor:
+        """From each group's option, counted from 0, to the environment's number for it."""
+        return options if self.offsets is None else options + self.offsets
+
+    def _options(self, actions: Tensor) -> Tensor:
+        return actions.long() if self.offsets is None else actions.long() - self.offsets
 
     def _has_its_parameters(self, *_: Any, **__: Any) -> Any:
         raise TypeError("a LeafMixture is made by its policy, with all of its parameters")

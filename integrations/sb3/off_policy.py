@@ -24,12 +24,6 @@ from .frozen_policy import FrozenPolicy
 from .head import Head, blend
 
 
-def _soft_values(head: Head, features: Tensor) -> Tensor:
-    """(rows, values): the blend of the leaves."""
-    log_shares, values = head(features)
-    return blend(log_shares, values)
-
-
 class _TunedActor(BasePolicy):
     """The actor of SAC, TQC and TD3 for a tree that was given: its own action, with Gaussian noise of a fixed size.
 
@@ -188,7 +182,7 @@ class _TD3Actor(td3.Actor):
 
     def forward(self, obs: Tensor) -> Tensor:
         features = self.extract_features(obs, self.features_extractor)
-        return _soft_values(self.head, features).tanh()
+        return self.head.soft(features).tanh()
 
     def _predict(self, observation: Any, deterministic: bool = False) -> Tensor:
         if deterministic:
@@ -221,13 +215,13 @@ class _QNetwork(QNetwork):
 
     def forward(self, obs: Any) -> Tensor:
         features = self.extract_features(obs, self.features_extractor)
-        advantage = _soft_values(self.head, features)
+        advantage = self.head.soft(features)
         value, scale = self.q_net(self.head.standardize(features)).split(1, dim=1)
-        return value + nn.functional.softplus(scale) * (advantage - advantage.mean(dim=1, keepdim=True))
+        return torch.addcmul(value, nn.functional.softplus(scale), advantage - advantage.mean(dim=1, keepdim=True))
 
     def _predict(self, observation: Any, deterministic: bool = True) -> Tensor:
         features = self.extract_features(observation, self.features_extractor)
-        advantage = self.head.hard(features) if deterministic else _soft_values(self.head, features)
+        advantage = self.head.hard(features) if deterministic else self.head.soft(features)
         return advantage.argmax(dim=1)
 
 

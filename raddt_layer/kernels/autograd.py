@@ -35,7 +35,7 @@ class Step:
         if scaling is not None:
             x, weight, threshold = scaling.forward(x, weight, threshold)
             arrays = Arrays(x, weight, threshold, bias, slopes)
-        takes_small = not job.softmax and is_small(*x.shape, *bias.shape, slopes is not None)
+        takes_small = not job.softmax and is_small(len(x), x.shape[1], len(bias), bias.shape[1], slopes is not None)
         self.call: Call = SmallCall(arrays, job) if takes_small else SweptCall(arrays, job)
         self.objective = job.objective
         self.reference = reference
@@ -84,7 +84,7 @@ class _ForEachRow(torch.autograd.Function):
 
 
 # `apply` without its steps for `torch.func`, which never comes here. They would be a tenth of a small step.
-_apply_for_each_row = super(torch.autograd.Function, _ForEachRow).apply  # type: ignore[attr-defined]
+_apply_for_each_row = super(torch.autograd.Function, _ForEachRow).apply
 
 
 def for_each_row(step: Step, *tensors: Tensor | None) -> Tensor:

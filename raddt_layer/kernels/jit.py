@@ -59,7 +59,9 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile an entry point: serial, without the GIL, and cached on disk where there is a writable place."""
     # numba checks only a kernel's own file for changes, not those of its callees. It names cache files after this.
     function.__qualname__ += f"_{_DIGEST}"
-    dispatcher = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, pipeline_class=KernelCompiler)(function)
+    dispatcher = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, pipeline_class=KernelCompiler)(
+        function
+    )
     with suppress(RuntimeError):  # a read-only install with no writable home
         dispatcher._cache = _Cache(function)
     return dispatcher

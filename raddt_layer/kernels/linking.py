@@ -44,6 +44,6 @@ class SubroutineCompiler(compiler.Compiler):
         self.state.library = _UnfinishedLibrary(context.codegen(), function.__qualname__)
         self.state.flags.no_compile = True
         compiled = super().compile_extra(function)
-        key = [].copy  # callers look a function up by its entry point, for which any built-in of its own can stand in
+        key: Any = [].copy  # callers look a function up by its entry point, for which any new built-in can stand in
         context.insert_user_function(key, compiled.fndesc, [compiled.library])
         return compiled._replace(entry_point=key)

@@ -184,7 +184,9 @@ def _softmin(
         grad_bias = pointer(grads, weight.size + n_splits)
         grad_slopes = pointer(grads, weight.size + n_splits + bias.size)
         rows = (columns, grad_columns)
-        _backpropagate(pointer(weight, 0), pointer(grads, 0), grad_threshold, np.float32(-1), n_splits, width, *rows, margins)
+        _backpropagate(
+            pointer(weight, 0), pointer(grads, 0), grad_threshold, np.float32(-1), n_splits, width, *rows, margins
+        )
         _backpropagate(pointer(slopes, 0), grad_slopes, grad_bias, np.float32(1), bias.size, leaf_width, *rows, values)
         _scatter(grad_columns, grad_x.shape[1], size, pointer(grad_x, start * width))
 

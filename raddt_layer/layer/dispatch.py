@@ -13,7 +13,7 @@ The first two are *pruned*: they skip the leaves whose weight is negligible. All
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING, NamedTuple
+from typing import TYPE_CHECKING, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,6 +38,8 @@ _DENSE_CELLS = 2**24  # rows × leaves × outputs, at a time
 _FRONTIER_LEAVES = 256  # a tree with fewer is cheap on the dense path
 _FRONTIER_SHARE = 0.08  # of live leaves, up to which the frontier is the faster on a CPU
 _PROBED_ROWS = 16  # on which that share is estimated
+_MIN_PROBED_BATCH = 256  # the estimate slows a smaller batch noticeably, so it is made only where α promises a gain
+_MIN_PROBED_ALPHA = 10
 _NO_LINK = losses.SquaredError()  # stands in where a tree's leaves have been through their link already
 
 
@@ -106,9 +108,10 @@ def blend(x: Tensor, tree: SoftTree) -> Tensor:
     spread = _log_spread(x, tree) if tree.loss.has_classes else 0.0
     if spread <= MAX_LOG_SPREAD:
         tau = cutoff(len(tree.leaf_bias), float(tree.alpha)) + spread
-        if _takes_kernel(x, tree, tau):
+        path = _pruned_path(x, tree, tau)
+        if path == "kernel":
             return kernel_blend(x, tree, _unscaled_plan(x, tree, tau))
-        if _takes_frontier(x, tree, tau):
+        if path == "frontier":
             return _frontier_blend(x, tree, tau)
         if tree.loss.has_classes:
             cells = len(tree.leaf_bias) if tree.leaf_weight is None else tree.leaf_bias.numel()
@@ -125,9 +128,12 @@ def expected_loss(
         return (dense(x, target) * row_weight).sum()
     if custom is None:
         tau = cutoff(len(tree.leaf_bias), float(tree.alpha))
-        if _takes_kernel(x, tree, tau) and not (target.requires_grad or row_weight.requires_grad):
+        path = _pruned_path(x, tree, tau)
+        if path == "kernel" and (target.requires_grad or row_weight.requires_grad):  # the kernel gives these none
+            path = "frontier" if _has_few_live_leaves(x, tree, tau) else None
+        if path == "kernel":
             return kernel_loss(x, target, row_weight, tree, _unscaled_plan(x, tree, tau))
-        if _takes_frontier(x, tree, tau):
+        if path == "frontier":
             live, outputs = _live_outputs(x, tree, tau)
             return live.total(tree.loss.tensor_value(outputs, target[live.row]), len(x)) @ row_weight
     cells = len(tree.leaf_bias) if custom is None and _is_inner_product(tree) else tree.leaf_bias.numel()
@@ -150,16 +156,20 @@ def _may_prune(x: Tensor, tree: SoftTree) -> bool:
     return len(x) > 0 and not tree.alpha.requires_grad
 
 
-def _takes_kernel(x: Tensor, tree: SoftTree, tau: float) -> bool:
-    if not (tree.backend == "auto" and x.is_cpu and x.dtype == torch.float32):
-        return False
-    return costs.suits_kernel(*x.shape, *tree.leaf_bias.shape, tree.leaf_weight is not None) or _has_few_live_leaves(x, tree, tau)
-
-
-def _takes_frontier(x: Tensor, tree: SoftTree, tau: float) -> bool:
+def _pruned_path(x: Tensor, tree: SoftTree, tau: float) -> Literal["kernel", "frontier"] | None:
+    """None if the dense path is the fastest."""
     if tree.backend == "frontier":
-        return len(tree.leaf_bias) > 1
-    return _has_few_live_leaves(x, tree, tau)
+        return "frontier" if len(tree.leaf_bias) > 1 else None
+    if not _has_kernel(x):
+        return "frontier" if _has_few_live_leaves(x, tree, tau) else None
+    if costs.suits_kernel(*x.shape, *tree.leaf_bias.shape, tree.leaf_weight is not None):
+        return "kernel"
+    is_worth_probing = len(x) >= _MIN_PROBED_BATCH or float(tree.alpha) >= _MIN_PROBED_ALPHA
+    return "kernel" if is_worth_probing and _has_few_live_leaves(x, tree, tau) else None
+
+
+def _has_kernel(x: Tensor) -> bool:
+    return x.is_cpu and x.dtype == torch.float32
 
 
 @torch.no_grad()

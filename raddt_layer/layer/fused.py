@@ -26,7 +26,7 @@ _MAX_SCALED_CELLS = 2**16  # rows × features, and splits × features. Torch sca
 
 
 def plan(x: Tensor, tree: SoftTree, standardizer: Standardizer | None, by_batch: bool, is_blend: bool) -> Plan | None:
-    """How the kernels take raw rows `x` and a `tree` with raw splits. With `by_batch`, the batch joins the statistics."""
+    """How the kernels take raw rows `x` and a `tree` with raw splits. `by_batch` adds the rows to the statistics."""
     weight, threshold, bias, slopes, alpha, loss, _ = tree
     if not is_plain_single(x, weight, threshold, bias, slopes) or alpha.requires_grad:
         return None
@@ -60,7 +60,11 @@ def log_shares(x: Tensor, weight: Tensor, threshold: Tensor, alpha: float) -> Te
     rows = calls.contiguous(x)
     weights = calls.contiguous(weight)
     n_leaves = len(weights) + 1
-    if rows.shape[1:] != weights.shape[1:] or n_leaves == 1 or not calls.is_small(*rows.shape, n_leaves, 0, False):
+    if (
+        rows.shape[1:] != weights.shape[1:]
+        or n_leaves == 1
+        or not calls.is_small(len(rows), rows.shape[1], n_leaves, 0, False)
+    ):
         return None
     kernels = calls.compiled()
     arrays = calls.Arrays(rows, weights, calls.contiguous(threshold), np.empty((n_leaves, 0), np.float32), None)

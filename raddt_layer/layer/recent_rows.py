@@ -42,7 +42,9 @@ class RecentRows:
         capacity = max(min(_MAX_ROWS, _MAX_NUMBERS // rows.shape[1]), _MIN_BATCHES)
         stride = -(-rows.shape[0] // (capacity // _MIN_BATCHES))
         taken = slice(self._n_taken % stride, None, stride)  # the start moves, for a batch that is always the same
-        batch = _Batch((rows if stride == 1 else rows[taken]).detach().clone(), None if counted is None else counted[taken].clone())
+        batch = _Batch(
+            (rows if stride == 1 else rows[taken]).detach().clone(), None if counted is None else counted[taken].clone()
+        )
         self._n_taken += 1
         self._batches.append(batch)
         self._n_rows += batch.rows.shape[0]

@@ -16,7 +16,7 @@ from ..frozen.output_map import OutputMap
 from ..frozen.tree import FrozenTree
 from ..kernels.eligibility import is_plain, is_readable
 from ..losses import Loss
-from . import confidence, conversion, dispatch, grouped, hard_path, initialization, limits, parameters, targets
+from . import confidence, conversion, dispatch, fused, grouped, hard_path, initialization, limits, parameters, targets
 from .router import Inputs, Router, at_least_single, full_precision, sample_rows
 from .shared_leaves import SharedLeaves, bias_correction
 from .standardizer import in_backward_pass, widest_float
@@ -181,6 +181,17 @@ class HardObliqueTree(Router):
                 )
                 total = functional.expected_loss(self._shares(inputs.rows), leaf_losses) @ finite_weight
         return _nan_unless_defined(dispatch.nan_unless_finite(total, *tree.parameters), inputs, row_weight)
+
+    def soft_outputs(self, x: Tensor) -> Tensor:
+        """The Softmin-weighted output of `train()`, in either mode. It uses the stored statistics, and changes none."""
+        rows = self._rows(x)
+        if self._is_usual():
+            tree = self._raw_tree()
+            plan = fused.plan(rows, tree, self._standardizer, by_batch=False, is_blend=True)
+            if plan is not None:
+                outputs = dispatch.kernel_blend(rows, tree, plan)
+                return outputs if rows is x else self._shaped_like(x, outputs, None)
+        return self._for_each_row(x, lambda standardized: self._blend(standardized, self._soft_tree()))
 
     def leaf_outputs(self, x: Tensor) -> Tensor:
         """Every leaf's output, (..., leaves, out_features)."""
@@ -425,14 +436,18 @@ class HardObliqueTree(Router):
         """The outputs, and which rows were finite."""
         inputs = self._soft_inputs(rows, counted)
         tree = self._soft_tree()
-        if self._slope_limits is None:
-            outputs = dispatch.blend(inputs.rows, tree)
-        else:  # the fast paths know no limits
-            outputs = functional.blend(self._shares(inputs.rows), self._all_outputs(inputs.rows))
+        outputs = self._blend(inputs.rows, tree)
         if self._confidence is not None and not in_backward_pass():
             leaf = dispatch.leaf_index(inputs.rows, tree.split_weight, tree.split_threshold, self._backend).clamp(min=0)
             confidence.record(self._confidence, tree.leaf_bias, leaf, outputs, [counted, inputs.finite])
-        return dispatch.nan_unless_finite(outputs, *tree.parameters), inputs.finite
+        return outputs, inputs.finite
+
+    def _blend(self, rows: Tensor, tree: dispatch.SoftTree) -> Tensor:
+        if self._slope_limits is None:
+            outputs = dispatch.blend(rows, tree)
+        else:  # the fast paths know no limits
+            outputs = functional.blend(self._shares(rows), self._all_outputs(rows))
+        return dispatch.nan_unless_finite(outputs, *tree.parameters)
 
     def _hard_outputs(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:
         """The outputs, and which rows were finite."""

@@ -80,7 +80,7 @@ def test_what_accelerators_choose(leaves, task, depth, alpha, path, device, monk
     taken, function = [], getattr(dispatch, path)
     monkeypatch.setattr(dispatch, path, lambda *arguments: taken.append(1) or function(*arguments))
     monkeypatch.setattr(fused, "plan", lambda *_: None)
-    monkeypatch.setattr(dispatch, "_takes_kernel", lambda *_: False)
+    monkeypatch.setattr(dispatch, "_has_kernel", lambda _: False)
     monkeypatch.setattr(dispatch, "_DENSE_CELLS", 200)
     tree = random_layer(depth=depth, leaves=leaves, task=task, alpha=alpha, normalize=False)
     with torch.device(device):

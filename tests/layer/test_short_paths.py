@@ -51,6 +51,18 @@ def test_scaled_batches(leaves, task, seed, depth, n_rows, n_features, normalize
     assert_close(tree.state_dict(), exact.state_dict(), check_dtype=False, atol=1e-5, rtol=1e-5)
 
 
+@pytest.mark.parametrize("training", [True, False])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize(("leaves", "task"), VARIANTS)
+def test_soft_outputs_use_the_stored_statistics_in_either_mode(leaves, task, dtype, training):
+    tree, x = random_layer(leaves=leaves, task=task, dtype=dtype), torch.randn(2, 9, 5, dtype=dtype)
+    tree(3 * x + 1)
+    manual = exact_twin(tree)
+    manual.normalize = "manual"
+    assert_close(tree.train(training).soft_outputs(x), manual(x.double()), check_dtype=False, **LOOSE)
+    assert_close(tree.state_dict(), manual.state_dict(), check_dtype=False, atol=0, rtol=0)
+
+
 def test_a_usual_batch_is_one_node_of_the_graph():
     out = random_layer()(torch.randn(20, 5))
     assert {type(node).__name__ for node, _ in out.grad_fn.next_functions if node} == {"AccumulateGrad"}
