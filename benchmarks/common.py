@@ -59,15 +59,15 @@ def median_seconds(function, budget=0.3):
     return float(np.median(times))
 
 
-def least_cpu_seconds(functions, budget=0.3, calls=1):
-    """Each function's least CPU time a call. They take three or more turns, so a busy machine slows all alike."""
+def least_cpu_seconds(functions, turns=3, calls=1):
+    """Each function's least CPU time a call. They take turns of 20 ms, so that a busy machine slows all alike."""
     least = [np.inf] * len(functions)
-    turns = 0
-    end = time.process_time() + budget
-    while turns < 3 or time.process_time() < end:
+    for _ in range(turns):
         for index, function in enumerate(functions):
-            least[index] = min(least[index], timeit.timeit(function, number=calls, timer=time.process_time) / calls)
-        turns += 1
+            times = []
+            while sum(times) < 0.02:
+                times.append(timeit.timeit(function, number=calls, timer=time.process_time))
+            least[index] = min(least[index], min(times) / calls)
     return least
 
 

@@ -19,10 +19,10 @@ OUTPUTS = (1, 32, 512)
 DEPTHS = (2, 4, 8, 12)
 ROWS = (1, 64, 4096)
 
-# Beyond any of these a dense step takes seconds or gigabytes, and the cell is skipped.
+# Beyond any of these a dense step takes a large part of a second, and the cell is skipped.
 MAX_PARAMETERS = 2**24
-MAX_VALUES = 2**24
-MAX_PRODUCTS = 2**33
+MAX_VALUES = 2**23
+MAX_PRODUCTS = 2**31
 
 
 class Cell(NamedTuple):
@@ -54,7 +54,7 @@ def steps(cell):
 
 
 def speed_up(cell):
-    auto, dense = least_cpu_seconds(steps(cell), budget=0.25)
+    auto, dense = least_cpu_seconds(steps(cell))
     print(*cell, f"{1e3 * auto:.3g} ms, {dense / auto:.2f}×", flush=True)
     return dense / auto
 

@@ -1,4 +1,4 @@
-"""The layer's forward and backward pass against dense torch, and frozen prediction against scikit-learn."""
+"""The layer's forward and backward pass against dense torch and an MLP, and frozen prediction against scikit-learn."""
 
 import os
 import subprocess
@@ -8,8 +8,9 @@ from functools import partial
 
 import numpy as np
 import torch
-from common import markdown, median_seconds, parser, publish, use_one_thread
+from common import least_cpu_seconds, markdown, median_seconds, parser, publish, use_one_thread
 from sklearn.tree import DecisionTreeRegressor
+from torch import nn
 
 from raddt_layer import HardObliqueTree
 
@@ -40,29 +41,49 @@ def random_tree(depth, leaves="constant"):
     return tree
 
 
-def step_milliseconds(tree, x, forward):
-    inputs, grad = [x, *tree.parameters()], torch.randn(len(x), 1)
-    times = []
-    for alpha in ALPHAS:
-        tree.alpha = alpha
-        times.append(1e3 * median_seconds(lambda: torch.autograd.grad(forward(x), inputs, grad), budget=0.15))
-    return np.array(times)
+def step_of(forward, module, x, flush_denormals=False):
+    """A function that runs forward and backward, with the input's gradient."""
+    inputs = [x, *module.parameters()]
+    grad = torch.randn_like(forward(x[:1]).expand(len(x), -1))
+
+    def step():
+        torch.set_flush_denormal(flush_denormals)
+        torch.autograd.grad(forward(x), inputs, grad)
+        torch.set_flush_denormal(False)
+
+    return step
+
+
+def geometric_mean(values):
+    return np.exp(np.log(values).mean())
 
 
 def step_row(leaves, n_rows, depth):
     tree, x = random_tree(depth, leaves), torch.randn(n_rows, FEATURES, requires_grad=True)
-    fast = step_milliseconds(tree, x, tree)
-    torch.set_flush_denormal(True)
-    plain = step_milliseconds(tree, x, partial(plain_dense, tree))
-    tree.backend = "dense"
-    own_dense = step_milliseconds(tree, x, tree)
-    torch.set_flush_denormal(False)
+    steps = [step_of(tree, tree, x), step_of(partial(plain_dense, tree), tree, x, flush_denormals=True)]
+    times = []
+    for alpha in ALPHAS:
+        tree.alpha = alpha
+        times.append(least_cpu_seconds(steps, turns=2 if depth > 8 else 4))
+    fast, plain = 1e3 * np.array(times).T
+    ratios = [f"{ratio:.1f}×" for ratio in (geometric_mean(plain / fast), min(plain / fast))]
+    each = " / ".join(f"{float(f'{t:.2g}'):g}" for t in fast)
+    return [leaves, n_rows, depth, each, f"{geometric_mean(plain):.2f}", *ratios]
 
-    def mean(values):
-        return np.exp(np.log(values).mean())
 
-    ratios = [f"{ratio:.1f}×" for ratio in (mean(plain / fast), min(plain / fast), mean(own_dense / fast))]
-    return [leaves, n_rows, depth, " / ".join(f"{float(f'{t:.2g}'):g}" for t in fast), f"{mean(plain):.2f}", *ratios]
+def small_call_row(options):
+    """A step on 64 rows and `eval()` on one, each in µs and as a multiple of an MLP's time."""
+    tree = HardObliqueTree(FEATURES, depth=4, **options)
+    n_outputs = tree.out_features
+    link = [nn.LogSoftmax(dim=-1)] if tree.task == "classification" else []
+    mlp = nn.Sequential(nn.Linear(FEATURES, 64), nn.ReLU(), nn.Linear(64, n_outputs), *link)
+    x, row = torch.randn(64, FEATURES, requires_grad=True), torch.randn(1, FEATURES)
+    times = [least_cpu_seconds([step_of(model, model, x) for model in (tree, mlp)], turns=15, calls=15)]
+    with torch.no_grad():
+        times.append(least_cpu_seconds([partial(model.eval(), row) for model in (tree, mlp)], turns=15, calls=50))
+    name = ", ".join(f"`{key}={value!r}`".replace("'", '"') for key, value in options.items()) or "the defaults"
+    cells = [(f"{1e6 * ours:.0f} ({1e6 * theirs:.0f})", f"{ours / theirs:.2f}") for ours, theirs in times]
+    return [name, *cells[0], *cells[1]]
 
 
 def prediction_rows():
@@ -76,14 +97,19 @@ def prediction_rows():
 
 
 def first_call_rows():
+    step = "r.HardObliqueTree(16, depth=8)(torch.randn({}, 16)).sum().backward()"
     calls = {
-        "a training step and `eval()`": "t = r.HardObliqueTree(16, depth=8); t(x).sum().backward(); t.eval()(x)",
+        "a training step at depth 8 on 99 rows": step.format(99),
+        "the same on 4,096 rows": step.format(4096),
+        "`eval()`": "r.HardObliqueTree(16, depth=8).eval()(x)",
         "`fit_tree`": "r.fit_tree(x, x[:, 0], depth=1, progress=False).tree.predict(x)",
-        "`fit_tree` with `regularize`": "r.fit_tree(x, x[:, 0], depth=1, regularize=True, progress=False)",
+        "`fit_tree` with `regularize`, as the estimators call it": (
+            "r.fit_tree(x, x[:, 0], depth=1, regularize=True, progress=False)"
+        ),
     }
     for name, call in calls.items():
-        code = "import time, torch, raddt_layer as r; x = torch.randn(99, 16); start = time.time(); "
-        code += f"{call}; print(time.time() - start)"
+        code = "import time, torch, raddt_layer as r; x = torch.randn(99, 16); start = time.process_time(); "
+        code += f"{call}; print(time.process_time() - start)"
         with tempfile.TemporaryDirectory() as cache:
             run = partial(
                 subprocess.check_output, [sys.executable, "-c", code], env=os.environ | {"NUMBA_CACHE_DIR": cache}
@@ -91,24 +117,33 @@ def first_call_rows():
             yield [name, f"{float(run()):.1f}", f"{float(run()):.1f}"]
 
 
+def step_rows():
+    cases = [("constant", 4096), ("constant", 256), ("constant", 64), ("linear", 4096)]
+    return [step_row(*case, depth) for case in cases for depth in (4, 8, 12)]
+
+
+def small_call_rows():
+    classifier = {"out_features": 10, "task": "classification"}
+    linear = {"leaves": "linear"}
+    return map(small_call_row, [{}, {"normalize": False}, linear, classifier, classifier | linear])
+
+
+TABLES = {
+    "step": (["leaves", "rows", "depth", "ms at each α", "plain torch, ms", "speed-up", "least"], step_rows),
+    "small calls": (["layer", "step, µs (MLP)", "ratio", "`eval()`, µs (MLP)", "ratio"], small_call_rows),
+    "prediction": (["input", "`FrozenTree`, ns a row", "scikit-learn", "ratio"], prediction_rows),
+    "first call": (["first call of", "empty cache, s", "from the cache, s"], first_call_rows),
+}
+
+
 def main():
-    parser(__doc__, data=False).parse_args()
+    arguments = parser(__doc__, data=False)
+    arguments.add_argument("--only", nargs="+", choices=TABLES, default=list(TABLES), help="the tables to measure")
     use_one_thread()
     torch.manual_seed(0)
-    cases = [("constant", 4096), ("constant", 256), ("constant", 64), ("linear", 4096)]
-    header = [
-        "leaves",
-        "rows",
-        "depth",
-        "ms at each α",
-        "plain torch, ms",
-        "speed-up",
-        "least",
-        'over `backend="dense"`',
-    ]
-    publish("step", markdown(header, [step_row(*case, depth) for case in cases for depth in (4, 8, 12)]))
-    publish("prediction", markdown(["input", "`FrozenTree`, ns a row", "scikit-learn", "ratio"], prediction_rows()))
-    publish("first call", markdown(["first call of", "empty cache, s", "from the cache, s"], first_call_rows()))
+    for name in arguments.parse_args().only:
+        header, rows = TABLES[name]
+        publish(name, markdown(header, rows()))
 
 
 if __name__ == "__main__":

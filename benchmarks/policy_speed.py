@@ -1,5 +1,6 @@
 """The CPU time of `learn()` with a tree policy, beside SB3's MLP with the same settings."""
 
+import copy
 import time
 from functools import partial
 
@@ -11,20 +12,21 @@ from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 from stable_baselines3.common.env_util import make_vec_env
 
 TURNS = 5
+SMALL_CRITICS = {"policy_kwargs": {"net_arch": [64, 64]}}  # beside which the actor's time shows
 RUNS = [  # the algorithm, its tree policy, the environment, how many of them, steps a turn, and the settings
-    (PPO, TreePolicy, "CartPole-v1", 8, 2048, QUICK_PPO),
-    (PPO, TreePolicy, "Pendulum-v1", 1, 512, {"n_steps": 512}),
-    (A2C, TreePolicy, "CartPole-v1", 1, 500, {}),
-    (DQN, TreeDQNPolicy, "CartPole-v1", 1, 600, {}),
+    (PPO, TreePolicy, "CartPole-v1", 8, 1024, QUICK_PPO),
+    (PPO, TreePolicy, "Pendulum-v1", 1, 256, {"n_steps": 256}),
+    (A2C, TreePolicy, "CartPole-v1", 1, 200, {}),
+    (DQN, TreeDQNPolicy, "CartPole-v1", 1, 200, {}),
     (DQN, TreeDQNPolicy, "CartPole-v1", 1, 256, ZOO_DQN | {"learning_starts": 100}),
-    (SAC, TreeSACPolicy, "Pendulum-v1", 1, 30, {"learning_starts": 20}),
-    (TD3, TreeTD3Policy, "Pendulum-v1", 1, 30, {"learning_starts": 20}),
+    (SAC, TreeSACPolicy, "Pendulum-v1", 1, 16, {"learning_starts": 8}),
+    (TD3, TreeTD3Policy, "Pendulum-v1", 1, 16, SMALL_CRITICS | {"learning_starts": 8}),
 ]
 
 
 def learner(algorithm, policy, env, n_envs, steps, settings):
     """A function that trains one model on for `steps` more."""
-    model = algorithm(policy, make_vec_env(env, n_envs, seed=0), seed=0, device="cpu", **settings)
+    model = algorithm(policy, make_vec_env(env, n_envs, seed=0), seed=0, device="cpu", **copy.deepcopy(settings))
     callback = None if policy == "MlpPolicy" else AlphaCallback(total_timesteps=(TURNS + 1) * steps)
     return partial(model.learn, steps, callback=callback, reset_num_timesteps=False)
 

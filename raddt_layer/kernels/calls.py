@@ -1,7 +1,7 @@
 """What the two Softmin kernels of the layer, `small` and `swept`, take and give. It does not import numba."""
 
-from functools import cache, lru_cache
-from typing import Any, NamedTuple, Protocol
+from functools import lru_cache
+from typing import NamedTuple, Protocol
 
 import numpy as np
 from torch import Tensor
@@ -63,14 +63,6 @@ def contiguous(tensor: Tensor) -> np.ndarray:
 def arrays_of(x: Tensor, weight: Tensor, threshold: Tensor, bias: Tensor, slopes: Tensor | None) -> Arrays:
     leaf_weight = None if slopes is None else contiguous(slopes)
     return Arrays(contiguous(x), contiguous(weight), contiguous(threshold), contiguous(bias), leaf_weight)
-
-
-@cache
-def compiled() -> Any:
-    """The module `autograd`, which imports numba. An import statement at each call would show in a small step."""
-    from . import autograd
-
-    return autograd
 
 
 @lru_cache(maxsize=8)

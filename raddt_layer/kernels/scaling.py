@@ -9,6 +9,7 @@ import numpy as np
 
 from .calls import LEAST_MEAN_VARIANCE, VARIANCE_FLOOR
 from .jit import kernel
+from .loops import steps
 from .simd import pointer, short_loops
 
 STORED = -1.0  # as the `share` of `standardize`
@@ -30,13 +31,13 @@ def standardize(
     old_means = pointer(stored_mean, 0)
     old_vars = pointer(stored_var, 0)
     total_var = 0.0
-    for f in range(width):
+    for f in steps(0, width):
         mean = np.float64(old_means[f])
         var = np.float64(old_vars[f])
         if share != STORED:
             first = np.float64(raw[f])  # sums about it lose nothing to a far mean
             offset = squares = 0.0
-            for at in range(f, x.size, width):
+            for at in steps(f, x.size, width):
                 deviation = raw[at] - first
                 offset += deviation
                 squares += deviation * deviation
@@ -53,10 +54,10 @@ def standardize(
     mean_var = total_var / width
     mean_var = 1.0 if mean_var > 1 else LEAST_MEAN_VARIANCE if mean_var < LEAST_MEAN_VARIANCE else mean_var
     rows = pointer(out, 0)
-    for f in range(width):
+    for f in steps(0, width):
         mean = means[f]
         factor = factors[f] = 1 / math.sqrt(factors[f] + VARIANCE_FLOOR * mean_var)
-        for at in range(f, x.size, width):
+        for at in steps(f, x.size, width):
             rows[at] = (raw[at] - mean) * factor
 
 
@@ -68,16 +69,16 @@ def standardize_backward(rows: np.ndarray, used: np.ndarray, by_batch: bool, gra
     values = pointer(rows, 0)
     grads = pointer(grad, 0)
     factors = pointer(used, width)
-    for f in range(width):
+    for f in steps(0, width):
         shift = stretch = 0.0
         if by_batch:
-            for at in range(f, rows.size, width):
+            for at in steps(f, rows.size, width):
                 shift += grads[at]
                 stretch += grads[at] * values[at]
         shift /= n_rows
         stretch /= n_rows
         factor = factors[f]
-        for at in range(f, rows.size, width):
+        for at in steps(f, rows.size, width):
             grads[at] = (grads[at] - shift - stretch * values[at]) * factor
 
 
@@ -93,17 +94,17 @@ def unit_splits(
     n_splits, width = weight.shape
     thresholds = pointer(threshold, 0)
     out_thresholds = pointer(out_threshold, 0)
-    for j in range(n_splits):
+    for j in steps(0, n_splits):
         raw = pointer(weight, j * width)
         out = pointer(out_weight, j * width)
         squares = 0.0
         stretch = np.float64(out_thresholds[j] * thresholds[j])  # changes nothing, so it is taken out of a gradient
-        for f in range(width):
+        for f in steps(0, width):
             squares += raw[f] * raw[f]
             stretch += raw[f] * out[f]
         factor = 1 / math.sqrt(squares) if squares > 0 else 1.0
         stretch *= factor * factor
-        for f in range(width):
+        for f in steps(0, width):
             out[f] = (out[f] - stretch * raw[f] if backward else raw[f]) * factor
         out_thresholds[j] = (out_thresholds[j] if backward else thresholds[j]) * factor
 

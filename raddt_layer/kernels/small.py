@@ -1,7 +1,8 @@
 """Softmin of a small job, over all leaves: one call on the tensors as they lie, and quick to compile.
 
 `sweep` skips leaves and needs padded copies, which pays only for more work. As there, each vector holds one value for a
-group of LANES rows. The backward pass computes the forward pass again.
+group of LANES rows, and a `span` is the length of one vector for each leaf.
+The backward pass computes the forward pass again.
 """
 
 import numpy as np
@@ -10,7 +11,8 @@ from ..losses import BLEND, SQUARED_ERROR
 from .calls import LOG_SHARES, Arrays, Job
 from .jit import kernel, subroutine
 from .layout import LANES, NO_ROWS, UNIT_WEIGHTS
-from .simd import Pointer, exp, fma, if_greater, load, log, pointer, short_loops, splat, store, total
+from .loops import steps
+from .simd import Pointer, Vec, exp, fma, if_greater, load, log, pointer, short_loops, splat, store, total
 
 _NO_SLOPES = np.empty((0, 0, 0), np.float32)
 
@@ -19,17 +21,17 @@ _NO_SLOPES = np.empty((0, 0, 0), np.float32)
 def _gather(table: Pointer, width: int, size: int, columns: Pointer) -> None:
     """The first `size` rows of a table, as one vector for each column. The other lanes are 0."""
     short_loops()
-    for k in range(width):
+    for k in steps(0, width):
         store(columns, k * LANES, splat(0.0))
-        for lane in range(size):
+        for lane in steps(0, size):
             columns[k * LANES + lane] = table[lane * width + k]
 
 
 @subroutine
 def _scatter(columns: Pointer, width: int, size: int, table: Pointer) -> None:
     short_loops()
-    for k in range(width):
-        for lane in range(size):
+    for k in steps(0, width):
+        for lane in steps(0, size):
             table[lane * width + k] = columns[k * LANES + lane]
 
 
@@ -37,9 +39,9 @@ def _scatter(columns: Pointer, width: int, size: int, table: Pointer) -> None:
 def _apply(weight: Pointer, bias: Pointer, sign: float, count: int, width: int, x: Pointer, values: Pointer) -> None:
     """values[i] = weight[i] · x + sign · bias[i]."""
     short_loops()
-    for i in range(count):
+    for i in steps(0, count):
         value = splat(sign * bias[i])
-        for f in range(width):
+        for f in steps(0, width):
             value = fma(splat(weight[i * width + f]), load(x, f * LANES), value)
         store(values, i * LANES, value)
 
@@ -58,12 +60,103 @@ def _backpropagate(
 ) -> None:
     """Add to the gradients of `_apply`'s arguments, given those of its values."""
     short_loops()
-    for i in range(count):
+    for i in steps(0, count):
         grad = load(grads, i * LANES)
         grad_bias[i] += sign * total(grad)
-        for f in range(width):
+        for f in steps(0, width):
             grad_weight[i * width + f] += total(grad * load(x, f * LANES))
             store(grad_x, f * LANES, fma(splat(weight[i * width + f]), grad, load(grad_x, f * LANES)))
+
+
+@subroutine
+def _go_down(margins: Pointer, n_splits: int, sharpness: Vec, floor: Vec, nodes: Pointer, shares: Pointer) -> Vec:
+    """Write -α U for each node, and S for each leaf. Returns Softmin's denominator."""
+    short_loops()
+    zero = splat(0.0)
+    first_leaf = n_splits * LANES
+    store(nodes, 0, zero)
+    for j in steps(0, first_leaf, LANES):
+        margin = load(margins, j) * sharpness
+        near = load(nodes, j)
+        store(nodes, 2 * j + LANES, if_greater(margin, zero, near - margin, near))
+        store(nodes, 2 * j + 2 * LANES, if_greater(margin, zero, near, near + margin))
+    norm = zero
+    for t in steps(0, first_leaf + LANES, LANES):
+        logit = load(nodes, first_leaf + t)  # 0 for a row's own leaf, so nothing overflows
+        weight = if_greater(floor, logit, zero, exp(logit))
+        store(shares, t, weight)
+        norm = norm + weight
+    inverse = splat(1.0) / norm
+    for t in steps(0, first_leaf + LANES, LANES):
+        store(shares, t, load(shares, t) * inverse)
+    return norm
+
+
+@subroutine
+def _go_up(margins: Pointer, n_splits: int, sharpness: Vec, nodes: Pointer) -> None:
+    """Replace the margins by their gradients, given those of -α U at the leaves: a sum over each split's far side."""
+    short_loops()
+    zero = splat(0.0)
+    for j in steps((n_splits - 1) * LANES, -1, -LANES):
+        left = load(nodes, 2 * j + LANES)
+        right = load(nodes, 2 * j + 2 * LANES)
+        store(nodes, j, left + right)
+        store(margins, j, sharpness * if_greater(load(margins, j), zero, zero - left, right))
+
+
+@subroutine
+def _blend(shares: Pointer, values: Pointer, span: int, n_outputs: int, out: Pointer) -> None:
+    short_loops()
+    for k in steps(0, n_outputs * LANES, LANES):
+        blend = splat(0.0)
+        for t in steps(0, span, LANES):
+            blend = fma(load(shares, t), load(values, t * n_outputs + k), blend)
+        store(out, k, blend)
+
+
+@subroutine
+def _log_shares(shares: Pointer, norm: Vec, span: int, backward: bool, grads: Pointer, logits: Pointer) -> None:
+    """Replace the leaves' `logits` by log S. With `backward`, by their gradients instead, given those of log S."""
+    short_loops()
+    shift = splat(0.0) if backward else log(norm)
+    for t in steps(0, span if backward else 0, LANES):
+        shift = shift + load(grads, t)
+    for t in steps(0, span, LANES):
+        store(logits, t, load(grads, t) - shift * load(shares, t) if backward else load(logits, t) - shift)
+
+
+@subroutine
+def _expected_cost(
+    shares: Pointer,
+    values: Pointer,
+    span: int,
+    n_outputs: int,
+    squared: bool,
+    targets: Pointer,
+    scale: Vec,
+    logits: Pointer,
+) -> Vec:
+    """Σ_t S_t · squared error or inner product. `values` and `logits` get `scale` times its gradients."""
+    short_loops()
+    mean = splat(0.0)
+    for t in steps(0, span, LANES):
+        share = load(shares, t)
+        cost = splat(0.0)
+        for k in steps(0, n_outputs * LANES, LANES):
+            value = load(values, t * n_outputs + k)
+            slope = load(targets, k)
+            if squared:
+                error = value - slope
+                cost = fma(error, error, cost)
+                slope = error + error
+            else:
+                cost = fma(value, slope, cost)
+            store(values, t * n_outputs + k, slope * share * scale)
+        store(logits, t, cost)
+        mean = fma(share, cost, mean)
+    for t in steps(0, span, LANES):
+        store(logits, t, (load(logits, t) - mean) * load(shares, t) * scale)
+    return mean
 
 
 @kernel
@@ -105,81 +198,37 @@ def _softmin(
     leaf_nodes = pointer(scratch, at + 3 * span - LANES)
     values = pointer(scratch, at + 4 * span)  # for each output of each leaf; then their gradients
     targets = pointer(scratch, at + (4 + n_outputs) * span)
-    zero = splat(0.0)
     sharpness = splat(alpha)
+    backward = grads.size > 0
 
-    for start in range(0, n_rows, LANES):
+    for start in steps(0, n_rows, LANES):
         size = LANES if start + LANES < n_rows else n_rows - start
         _gather(pointer(x, start * width), width, size, columns)
         _gather(pointer(target, start * n_targets), n_targets, size, targets)
         _apply(pointer(weight, 0), pointer(threshold, 0), np.float32(-1), n_splits, width, columns, margins)
         _apply(pointer(slopes, 0), pointer(bias, 0), np.float32(1), bias.size, leaf_width, columns, values)
 
-        # Go down. A row's own leaf has the logit 0, so nothing overflows.
-        store(nodes, 0, zero)
-        for j in range(0, n_splits * LANES, LANES):
-            margin = load(margins, j) * sharpness
-            near = load(nodes, j)
-            store(nodes, 2 * j + LANES, if_greater(margin, zero, near - margin, near))
-            store(nodes, 2 * j + 2 * LANES, if_greater(margin, zero, near, near + margin))
-        norm = zero
-        for t in range(0, span, LANES):
-            logit = load(leaf_nodes, t)
-            share = if_greater(splat(-cutoff), logit, zero, exp(logit))
-            store(shares, t, share)
-            norm = norm + share
+        norm = _go_down(margins, n_splits, sharpness, splat(-cutoff), nodes, shares)
 
-        # `mean` is Σ_t S_t · cost_t. For LOG_SHARES it is the sum of the results' gradients.
-        mean = zero
-        outputs = targets
         if objective == BLEND:
-            for k in range(0, n_outputs * LANES, LANES):
-                blend = zero
-                for t in range(0, span, LANES):
-                    blend = fma(load(shares, t), load(values, t * n_outputs + k), blend)
-                store(targets, k, blend / norm)
+            _blend(shares, values, span, n_outputs, targets)
         elif objective == LOG_SHARES:
-            outputs = margins if grads.size == 0 else leaf_nodes
-            log_norm = log(norm)
-            for t in range(0, n_targets * LANES, LANES):
-                mean = mean + load(targets, t)
-            for t in range(0, span, LANES):
-                grad = load(targets, t) - mean * load(shares, t) / norm
-                store(outputs, t, grad if grads.size else load(leaf_nodes, t) - log_norm)
+            _log_shares(shares, norm, span, backward, targets, leaf_nodes)
         else:
-            for lane in range(LANES):  # `grad_columns` is free until the backward pass
-                grad_columns[lane] = 0 if lane >= size else pointer(row_weight, start)[lane] if row_weight.size else 1
-            scale = load(grad_columns, 0) / norm
-            for t in range(0, span, LANES):
-                share = load(shares, t)
-                cost = zero
-                for k in range(0, n_outputs * LANES, LANES):
-                    value = load(values, t * n_outputs + k)
-                    slope = load(targets, k)
-                    if objective == SQUARED_ERROR:
-                        value = slope = value - slope
-                    cost = fma(value, slope, cost)
-                    if objective == SQUARED_ERROR:
-                        slope = slope + slope
-                    store(values, t * n_outputs + k, slope * share * scale)
-                store(leaf_nodes, t, cost)
-                mean = fma(share, cost, mean)
-            mean = mean / norm
-            for t in range(0, span, LANES):
-                store(leaf_nodes, t, (load(leaf_nodes, t) - mean) * load(shares, t) * scale)
-            store(targets, 0, mean)
+            weights = grad_columns  # which are free until the backward pass
+            for lane in steps(0, LANES):
+                weights[lane] = 0 if lane >= size else pointer(row_weight, start)[lane] if row_weight.size else 1
+            squared = objective == SQUARED_ERROR
+            cost = _expected_cost(shares, values, span, n_outputs, squared, targets, load(weights, 0), leaf_nodes)
+            store(targets, 0, cost)
+        outputs = leaf_nodes if objective == LOG_SHARES else targets
         _scatter(outputs, n_results, size, pointer(results, start * n_results))
-        if grads.size == 0:
+        if not backward:
             continue
 
-        # Go up. A margin is part of U for every leaf on the split's far side.
-        for j in range((n_splits - 1) * LANES, -1, -LANES):
-            left = load(nodes, 2 * j + LANES)
-            right = load(nodes, 2 * j + 2 * LANES)
-            store(nodes, j, left + right)
-            store(margins, j, sharpness * if_greater(load(margins, j), zero, zero - left, right))
-        for f in range(width):
-            store(grad_columns, f * LANES, zero)
+        _go_up(margins, n_splits, sharpness, nodes)
+        for f in steps(0, width):
+            store(grad_columns, f * LANES, splat(0.0))
         grad_threshold = pointer(grads, weight.size)
         grad_bias = pointer(grads, weight.size + n_splits)
         grad_slopes = pointer(grads, weight.size + n_splits + bias.size)

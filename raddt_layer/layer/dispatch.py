@@ -20,7 +20,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from .. import functional, losses
-from ..kernels import calls, frontier
+from ..kernels import calls, frontier, lazy
 from ..kernels.eligibility import is_ordinary, is_plain
 from ..losses import Loss
 from . import costs, grouped
@@ -255,7 +255,7 @@ def kernel_blend(x: Tensor, tree: SoftTree, plan: Plan) -> Tensor:
     softmax = has_classes and tree.leaf_weight is not None
     if has_classes and not softmax:
         tree, plan = _with_leaves(tree.leaf_bias.softmax(dim=-1), tree, plan)
-    kernels = calls.compiled()
+    kernels = lazy.module("autograd")
     job = calls.Job(plan.alpha, plan.tau, losses.BLEND, softmax)
     step = kernels.Step(plan.arrays, job, plan.scaling, partial(_reference_blend, tree, plan))
     blended = kernels.for_each_row(step, x, *tree.parameters)
@@ -274,7 +274,7 @@ def kernel_loss(x: Tensor, target: Tensor, row_weight: Tensor, tree: SoftTree, p
         rows, scaled_tree = _scaled(tree, plan, tensors)
         return _dense_losses(rows, kernel_target, scaled_tree, inner_product) @ row_weight
 
-    kernels = calls.compiled()
+    kernels = lazy.module("autograd")
     job = calls.Job(plan.alpha, plan.tau, objective, objective == losses.CROSS_ENTROPY)
     step = kernels.Step(plan.arrays, job, plan.scaling, reference)
     return kernels.WeightedLoss.apply(step, kernel_target, row_weight, torch.is_grad_enabled(), x, *tree.parameters)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import functional
-from ..kernels import calls
+from ..kernels import calls, lazy
 from ..kernels.eligibility import is_plain_single
 from . import costs, dispatch
 from .dispatch import Plan, SoftTree
@@ -66,10 +66,10 @@ def log_shares(x: Tensor, weight: Tensor, threshold: Tensor, alpha: float) -> Te
         or not calls.is_small(len(rows), rows.shape[1], n_leaves, 0, False)
     ):
         return None
-    kernels = calls.compiled()
+    kernels = lazy.module("autograd")
     arrays = calls.Arrays(rows, weights, calls.contiguous(threshold), np.empty((n_leaves, 0), np.float32), None)
     job = calls.Job(alpha, calls.UNPRUNED, calls.LOG_SHARES, False)
-    step = kernels.Step(arrays, job, kernels.Scaling(), partial(_log_shares_in_torch, alpha))
+    step = kernels.Step(arrays, job, lazy.module("scaling").Scaling(), partial(_log_shares_in_torch, alpha))
     return kernels.for_each_row(step, x, weight, threshold, None, None)
 
 

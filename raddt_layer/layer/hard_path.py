@@ -1,12 +1,10 @@
 """How `eval()` finds each row's one leaf."""
 
-from functools import cache
-from types import ModuleType
-
 import numpy as np
 import torch
 from torch import Tensor
 
+from ..kernels import lazy
 from ..kernels.calls import contiguous, heap_children
 from ..kernels.eligibility import is_plain, is_plain_single, is_readable
 from . import dispatch
@@ -54,7 +52,6 @@ def route_few(
     """`route` in the fewest calls, for a few finite float32 rows without a gradient. None for any others."""
     if not is_plain_single(x, weight, threshold) or x.requires_grad or not 0 < x.shape[0] <= _FEW_ROWS:
         return None
-    scaling, hard = _kernels()
     raw = contiguous(x)
     if standardizer is None:
         rows = raw.astype(np.float64)
@@ -63,17 +60,11 @@ def route_few(
         if stored is None:
             return None
         rows = np.empty(raw.shape)
+        scaling = lazy.module("scaling")
         scaling.standardize(raw, *stored, scaling.STORED, np.empty((2, raw.shape[1])), rows)
+    hard = lazy.module("hard")
     leaf = hard.leaf_index(rows, heap_children(threshold.shape[0]), contiguous(weight), contiguous(threshold))
     return None if -1 in leaf.tolist() else (torch.from_numpy(leaf), rows)
-
-
-@cache
-def _kernels() -> tuple[ModuleType, ModuleType]:
-    """An import statement would take a tenth of the time of one row."""
-    from ..kernels import hard, scaling
-
-    return scaling, hard
 
 
 def _standardize(rows: Tensor, standardizer: Standardizer | None, dtype: torch.dtype) -> Tensor:

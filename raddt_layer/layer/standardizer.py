@@ -9,7 +9,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ..kernels.calls import LEAST_MEAN_VARIANCE, VARIANCE_FLOOR, compiled
+from ..kernels import lazy
+from ..kernels.calls import LEAST_MEAN_VARIANCE, VARIANCE_FLOOR
 from ..kernels.eligibility import is_plain_single
 from ..ranks import SumOverRanks, data_parallel_group
 
@@ -138,18 +139,18 @@ class Standardizer(PreciseBuffers):
         if stored is None:
             return None
         if not by_batch:
-            return compiled().Scaling(stored)
+            return lazy.module("scaling").Scaling(stored)
         count = x.shape[0]
         first_pass = self._first_pass(x)
         if count < _MIN_BATCH or (data_parallel_group() if first_pass is None else first_pass.group) is not None:
             return None
         if first_pass is not None:
-            return compiled().Scaling(stored, share=0.0)
+            return lazy.module("scaling").Scaling(stored, share=0.0)
         rows_seen = self.rows_seen.numpy()
         seen = int(rows_seen) + count
         rows_seen[()] = min(seen, _MEMORY) if self.forgets else seen
         self._note(_PLAIN_BATCH)
-        return compiled().Scaling(stored, share=count / seen)
+        return lazy.module("scaling").Scaling(stored, share=count / seen)
 
     def _remember(self, x: Tensor, group: Any, may_be_small: bool) -> _Batch:
         batch = _Batch(None, group, None)

@@ -413,7 +413,7 @@ class HardObliqueTree(Router):
 
     def _few_hard_outputs(self, x: Tensor) -> Tensor | None:
         """`forward` in `eval()` for a few usual rows, whose time is all in the calls. None for any others."""
-        if type(x) is not Tensor or x.ndim != 2 or self._forward_pre_hooks or not self._is_usual():
+        if type(x) is not Tensor or x.ndim != 2 or not self._is_usual():
             return None
         own: Any = self._parameters  # quicker than the attributes. It lacks one that is pruned or parametrised.
         try:
@@ -429,6 +429,7 @@ class HardObliqueTree(Router):
         leaf, rows = routed
         if self.leaves == "constant":
             return self._loss.tensor_link(bias.index_select(0, leaf))
+        parameters.refresh(self)
         with full_precision(x):
             return self._loss.tensor_link(self._own_values(torch.from_numpy(rows).float(), leaf))
 
