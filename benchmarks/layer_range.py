@@ -18,6 +18,7 @@ FEATURES = (4, 64, 768)
 OUTPUTS = (1, 32, 512)
 DEPTHS = (2, 4, 8, 12)
 ROWS = (1, 64, 4096)
+CLOSE = 1.1
 
 # Beyond any of these a dense step takes a large part of a second, and the cell is skipped.
 MAX_PARAMETERS = 2**24
@@ -36,6 +37,8 @@ class Cell(NamedTuple):
         is_linear = self.leaves == "linear"
         parameters = 2**self.depth * (self.features + self.outputs * (self.features if is_linear else 1))
         values = self.rows * 2**self.depth * (self.outputs if is_linear else 1)
+        if self.features == min(FEATURES) and self.outputs == 1:  # the deepest tree on the most rows is worth its time
+            return True
         return parameters <= MAX_PARAMETERS and values <= MAX_VALUES and self.rows * parameters <= MAX_PRODUCTS
 
 
@@ -54,7 +57,10 @@ def steps(cell):
 
 
 def speed_up(cell):
-    auto, dense = least_cpu_seconds(steps(cell))
+    both = steps(cell)
+    auto, dense = least_cpu_seconds(both, turns=2)
+    if dense < CLOSE * auto:  # noise matters most here
+        auto, dense = np.minimum((auto, dense), least_cpu_seconds(both, turns=2 if auto > 0.02 else 5))
     print(*cell, f"{1e3 * auto:.3g} ms, {dense / auto:.2f}×", flush=True)
     return dense / auto
 

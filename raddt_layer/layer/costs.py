@@ -23,13 +23,17 @@ class _Rates(NamedTuple):
     rows_at_once: int
 
 
-_KERNEL = _Rates(6e5, 3.2, 2.2, 0.104, 0.58, 0.65, 0.8, rows_at_once=LANES)
+_KERNEL = _Rates(7.4e5, 3.2, 2.2, 0.104, 0.58, 0.65, 0.8, rows_at_once=LANES)
 _DENSE = _Rates(1e6, 2.6, 24.0, 0.083, 0.096, 7.9, 1.0, rows_at_once=1)
+_SAVED_BY_FUSING = 4e5
 _MARGIN = 0.8  # the rates are rough, so the kernel must promise a clear gain
 
 
 @lru_cache(maxsize=256)
-def suits_kernel(n_rows: int, n_features: int, n_leaves: int, n_outputs: int, is_linear: bool) -> bool:
+def suits_kernel(
+    n_rows: int, n_features: int, n_leaves: int, n_outputs: int, is_linear: bool, *, is_fused: bool
+) -> bool:
+    """`is_fused` says that the call takes the short way of `fused.py`."""
     products = n_features * (1 + n_outputs) if is_linear else n_features
 
     def nanoseconds(rates: _Rates) -> float:
@@ -39,4 +43,4 @@ def suits_kernel(n_rows: int, n_features: int, n_leaves: int, n_outputs: int, is
         computed_rows = -(-n_rows // rates.rows_at_once) * rates.rows_at_once
         return rates.call + computed_rows * per_row + rates.per_parameter * n_leaves * (products + n_outputs)
 
-    return nanoseconds(_KERNEL) < _MARGIN * nanoseconds(_DENSE)
+    return nanoseconds(_KERNEL) - is_fused * _SAVED_BY_FUSING < _MARGIN * nanoseconds(_DENSE)

@@ -114,9 +114,9 @@ def blend(x: Tensor, tree: SoftTree) -> Tensor:
         if path == "frontier":
             return _frontier_blend(x, tree, tau)
         if tree.loss.has_classes:
-            cells = len(tree.leaf_bias) if tree.leaf_weight is None else tree.leaf_bias.numel()
-            return _in_chunks(partial(_probability_blend, tree=tree, tau=tau), cells, x)
-    return _in_chunks(partial(_dense_blend, tree=tree), tree.leaf_bias.numel(), x)
+            return _in_chunks(partial(_probability_blend, tree=tree, tau=tau), _cells_of_product(tree), x)
+    cells = tree.leaf_bias.numel() if tree.loss.has_classes else _cells_of_product(tree)
+    return _in_chunks(partial(_dense_blend, tree=tree), cells, x)
 
 
 def expected_loss(
@@ -162,7 +162,7 @@ def _pruned_path(x: Tensor, tree: SoftTree, tau: float) -> Literal["kernel", "fr
         return "frontier" if len(tree.leaf_bias) > 1 else None
     if not _has_kernel(x):
         return "frontier" if _has_few_live_leaves(x, tree, tau) else None
-    if costs.suits_kernel(*x.shape, *tree.leaf_bias.shape, tree.leaf_weight is not None):
+    if costs.suits_kernel(*x.shape, *tree.leaf_bias.shape, tree.leaf_weight is not None, is_fused=False):
         return "kernel"
     is_worth_probing = len(x) >= _MIN_PROBED_BATCH or float(tree.alpha) >= _MIN_PROBED_ALPHA
     return "kernel" if is_worth_probing and _has_few_live_leaves(x, tree, tau) else None
@@ -226,6 +226,11 @@ def _dense_losses(x: Tensor, y: Tensor, tree: SoftTree, custom: LeafLosses | Non
 def _is_inner_product(tree: SoftTree) -> bool:
     """Whether a leaf's loss is minus the inner product of the target and an output that is the same for every row."""
     return tree.loss.objective(linear=tree.leaf_weight is not None) == losses.INNER_PRODUCT
+
+
+def _cells_of_product(tree: SoftTree) -> int:
+    """The numbers that a row takes where constant leaves are blended by one matrix product."""
+    return len(tree.leaf_bias) if tree.leaf_weight is None else tree.leaf_bias.numel()
 
 
 def _in_chunks(function: Callable[..., Tensor], cells_per_row: int, *per_row: Tensor) -> Tensor:

@@ -34,7 +34,8 @@ def plan(x: Tensor, tree: SoftTree, standardizer: Standardizer | None, by_batch:
     if blends_classes and slopes is not None:  # the cutoff then depends on the standardised rows
         return None
     arrays = calls.arrays_of(x, weight, threshold, bias, slopes)
-    if len(arrays.x) == 0 or not costs.suits_kernel(*arrays.x.shape, *arrays.leaf_bias.shape, slopes is not None):
+    sizes = (*arrays.x.shape, *arrays.leaf_bias.shape)
+    if len(arrays.x) == 0 or not costs.suits_kernel(*sizes, slopes is not None, is_fused=True):
         return None
     if standardizer is not None and max(arrays.x.size, arrays.split_weight.size) > _MAX_SCALED_CELLS:
         return None
