@@ -101,8 +101,6 @@ def first_call_rows():
     calls = {
         "a training step at depth 8 on 99 rows": step.format(99),
         "the same on 4,096 rows": step.format(4096),
-        "`eval()`": "r.HardObliqueTree(16, depth=8).eval()(x)",
-        "`fit_tree`": "r.fit_tree(x, x[:, 0], depth=1, progress=False).tree.predict(x)",
         "`fit_tree` with `regularize`, as the estimators call it": (
             "r.fit_tree(x, x[:, 0], depth=1, regularize=True, progress=False)"
         ),
@@ -114,7 +112,9 @@ def first_call_rows():
             run = partial(
                 subprocess.check_output, [sys.executable, "-c", code], env=os.environ | {"NUMBA_CACHE_DIR": cache}
             )
-            yield [name, f"{float(run()):.1f}", f"{float(run()):.1f}"]
+            row = [name, f"{float(run()):.1f}", f"{float(run()):.1f}"]
+            print(*row, flush=True)
+            yield row
 
 
 def step_rows():
