@@ -1,4 +1,4 @@
-"""Distil one teacher at several sizes, and plot the returns to choose from. Takes about five minutes.
+"""Distil one teacher at several sizes, and plot the returns to choose from. Takes about three minutes.
 
 Run as `python examples/return_against_size.py [picture]`. Needs the extras `rl` and `plot`, and `gymnasium[box2d]`.
 """
@@ -17,7 +17,7 @@ ENV = "LunarLander-v3"
 SIZES = [(4, 1), (4, 2), (8, 2), (4, 4), (8, 4), (8, 8)]  # leaves, and features a split
 
 
-def main(picture, sizes=SIZES, effort=0.4):
+def main(picture, sizes=SIZES, effort=0.15):
     warnings.filterwarnings("ignore", "the tree falls well short")  # the smallest are expected to
     teacher = partial(heuristic, gym.make(ENV))
     figure, axes = plt.subplots(figsize=(6.4, 3.8), layout="constrained")
