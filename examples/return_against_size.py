@@ -14,7 +14,7 @@ from gymnasium.envs.box2d.lunar_lander import heuristic
 from raddt_integrations.sb3 import distill_policy
 
 ENV = "LunarLander-v3"
-SIZES = [(4, 1), (4, 2), (8, 2), (4, 4), (8, 4), (8, 8)]  # leaves, and features a split
+SIZES = [(4, 1), (4, 2), (8, 2), (8, 4), (8, 8)]  # leaves, and features a split
 
 
 def main(picture, sizes=SIZES, effort=0.15):
