@@ -1,6 +1,7 @@
 """fit_tree and the estimators on public tables, beside the paper's figures and peers on the same split."""
 
 import resource
+import time
 from contextlib import nullcontext
 from functools import partial
 from unittest.mock import patch
@@ -41,7 +42,7 @@ class Suites:
         def measure(name):
             X, y, X_test, y_test = split(*load(self._folder, name), self._seed)
             with context or nullcontext():
-                model, seconds = timed(fit, X, y)
+                model, seconds = timed(fit, X, y, clock=time.process_time)
             out, tree = model.predict(X_test), getattr(model, "tree_", model)
             row = {"seconds": seconds, "leaves": int(getattr(tree, "n_leaves", 0))}
             row["parameters"] = n_parameters(tree) if hasattr(tree, "leaf_bias") else 3 * row["leaves"] - 2
