@@ -104,10 +104,10 @@ class Suites:
         table = pd.DataFrame({label: self._measure(label, names, fit, True).f1 for label, fit in fits.items()})
         ours = self._estimator(names, True)
         table["the paper"], table["one tree"] = self._published("raddt_macro_f1").RADDT, ours.f1
-        table["its leaves"], table["its seconds"] = ours.leaves, ours.seconds
+        table["its leaves"] = ours.leaves
         means = {"**mean**": table.mean(skipna=False), "**mean, the paper's sets**": table.dropna().mean()}
         rows = [
-            [name, *(format(v, f).replace("nan", "") for v, f in zip(row, [".1f"] * 5 + [".0f", ".1f"], strict=True))]
+            [name, *(format(v, f).replace("nan", "") for v, f in zip(row, [".1f"] * 5 + [".0f"], strict=True))]
             for name, row in [*table.iterrows(), *means.items()]
         ]
         publish("classification", markdown(["set", *table.columns], rows))
