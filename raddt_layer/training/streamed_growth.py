@@ -46,34 +46,38 @@ def grow(
     mix = np.eye(n_outputs) if n_outputs <= _MAX_TARGETS else shared_rng.normal(size=(n_outputs, _MAX_TARGETS))
     noise_size = _MUCH_NOISE if stream.leaf_model.linear or depth <= JOINT_LEVELS else _LITTLE_NOISE
     for _ in range(depth):
-        shallow = splits.leaf_depths() < depth
-        if not shallow.any():
+        shallow = np.flatnonzero(splits.leaf_depths() < depth)
+        if len(shallow) == 0:
             break
         sample = stream.sample(max(_SAMPLE_ROWS_PER_LEAF * splits.n_leaves, _MIN_SAMPLE_ROWS), own_rng)
-        survey = _survey_leaves(sample, splits, mix)
-        to_cut = shallow & survey.varies & (survey.mass > 1)
-        if not to_cut.any():
+        survey = _survey_leaves(sample, splits, shallow, mix)
+        can_be_cut = survey.varies & (survey.mass > 1)
+        if not can_be_cut.any():
             break
-        noise = shared_rng.normal(size=survey.direction.shape) / n_features**0.5
+        noise = shared_rng.normal(size=(splits.n_leaves, n_features))[shallow] / n_features**0.5
         weight = survey.direction + noise_size * noise
         threshold = np.einsum("ij,ij->i", weight, survey.center)
-        splits = splits.cut(to_cut, weight[to_cut], threshold[to_cut])
+        to_cut = np.isin(np.arange(splits.n_leaves), shallow[can_be_cut])
+        splits = splits.cut(to_cut, weight[can_be_cut], threshold[can_be_cut])
     return splits
 
 
-def _survey_leaves(rows: Stream, splits: Splits, mix: np.ndarray) -> _LeafSurvey:
-    """One pass over the rows. The targets are y @ mix."""
+def _survey_leaves(rows: Stream, splits: Splits, leaves: np.ndarray, mix: np.ndarray) -> _LeafSurvey:
+    """Of the listed leaves, in one pass over the rows. The targets are y @ mix."""
     from ..kernels.sums import leaf_sums
 
     n_targets = mix.shape[1]
     whiten = can_whiten(rows, splits.n_leaves)
+    place_in_list = np.full(splits.n_leaves, -1)
+    place_in_list[leaves] = np.arange(len(leaves))
 
     def block_sums(block: Problem) -> np.ndarray:
         """Products of the targets with [targets, x]; for whitening, also those of x with itself."""
-        columns = np.hstack([block.y @ mix, block.x])
+        place = place_in_list[splits.route(block.x)]
+        listed = np.flatnonzero(place >= 0)
+        columns = np.hstack([block.y[listed] @ mix, block.x.take(listed, axis=0)])
         n_squared = columns.shape[1] if whiten else n_targets
-        leaf = splits.route(block.x)
-        return leaf_sums(columns, n_squared, columns[:, n_squared:], block.weight, leaf, splits.n_leaves)
+        return leaf_sums(columns, n_squared, columns[:, n_squared:], block.weight[listed], place[listed], len(leaves))
 
     sums = rows.total(block_sums)
     pieces = np.split(sums, range(_LEAVES_PER_TASK, len(sums), _LEAVES_PER_TASK))
