@@ -10,7 +10,7 @@ from .jit import kernel, subroutine
 from .layout import CHUNK, Parameters, Settings, SweepInputs, SweepOutputs
 from .loops import steps
 from .simd import fma, load_chunk, pointer, short_loops, splat_chunk, store
-from .softmin import sweep
+from .softmin import sweep_rows
 from .walk import Scratch
 
 
@@ -85,11 +85,15 @@ def descend(
     optimizer: Optimizer,
     scratch: Scratch,
 ) -> None:
-    """Take one step on each minibatch. `outputs.grads` must be 0, and is left so."""
+    """Take one step on each minibatch. `outputs.grads` must be 0, and is left so.
+
+    Without `settings.backward` it only evaluates them. That spares a fit in memory from compiling `sweep` as well.
+    """
     order, starts, size, rates = batches
     for i in steps(0, len(starts)):
-        sweep(order[starts[i] : starts[i] + size], inputs, children, parameters, settings, outputs, scratch)
-        _step(parameters, outputs.grads, settings.objective, optimizer, rates[i, 0], rates[i, 1])
+        sweep_rows(order[starts[i] : starts[i] + size], inputs, children, parameters, settings, outputs, scratch)
+        if settings.backward:
+            _step(parameters, outputs.grads, settings.objective, optimizer, rates[i, 0], rates[i, 1])
 
 
 @kernel

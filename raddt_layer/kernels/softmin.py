@@ -72,8 +72,8 @@ def _scatter(source: Pointer, rows: Pointer, size: int, width: int, out: Pointer
             out[rows[lane] * width + k] = source[k * LANES + lane]
 
 
-@kernel
-def sweep(
+@subroutine
+def sweep_rows(
     order: np.ndarray,
     inputs: SweepInputs,
     children: np.ndarray,
@@ -114,3 +114,17 @@ def sweep(
         _scatter(walk.results, walk.rows, size, results.shape[1], pointer(results, 0))
         if group.needs_grad:
             store_row_gradients(group, walk.rows, size, stride, pointer(grad_x, 0))
+
+
+@kernel
+def sweep(
+    order: np.ndarray,
+    inputs: SweepInputs,
+    children: np.ndarray,
+    parameters: Parameters,
+    settings: Settings,
+    outputs: SweepOutputs,
+    scratch: Scratch,
+) -> None:
+    """`sweep_rows`, for Python to call. Another kernel that called this one would have it optimised twice."""
+    sweep_rows(order, inputs, children, parameters, settings, outputs, scratch)

@@ -62,7 +62,7 @@ class MemoryDescent(Descent):
 
     def blend(self, x: np.ndarray, alpha: float) -> np.ndarray:
         """(rows, outputs): the Softmin-weighted raw values of the leaves. Rows and values are in `coordinates`."""
-        from ...kernels.softmin import sweep
+        from ...kernels.descent import Minibatches, descend
         from ...kernels.walk import scratch_for
 
         parameters = self.parameters
@@ -70,7 +70,9 @@ class MemoryDescent(Descent):
         settings = Settings(x.shape[1], float(alpha), CUTOFF, BLEND, softmax=False, backward=False)
         inputs = SweepInputs(pad(x), NO_ROWS, UNIT_WEIGHTS)
         outputs = SweepOutputs(values, grads=parameters)  # which a forward pass does not touch
-        sweep(np.arange(len(x)), inputs, self.children, parameters, settings, outputs, scratch_for(parameters))
+        all_rows = Minibatches(np.arange(len(x)), starts=np.zeros(1, np.int64), size=len(x), rates=np.zeros((1, 2)))
+        idle = self._optimizer(np.zeros((2 * self.n_splits + 1, x.shape[1])), len(x))
+        descend(all_rows, inputs, self.children, parameters, settings, outputs, idle, scratch_for(parameters))
         return values
 
     def _deal(self, steps: int, batch_size: int) -> tuple[np.ndarray, np.ndarray]:
