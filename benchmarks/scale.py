@@ -5,6 +5,7 @@ import os
 import resource
 import subprocess
 import sys
+import time
 
 import numpy as np
 from common import ROOT, markdown, parser, publish, r2, remembered, timed, use_one_thread
@@ -34,10 +35,11 @@ def fit_here(rows, features, depth, classes, model, threads, processes):
         friedman(rows // processes, features, classes, rank),
         friedman(50_000, features, classes, 99),
     )
+    clock = time.process_time if threads == processes == 1 else time.perf_counter
     if model == "fit_tree":
         options = {"task": "classification" if classes else "regression", "seed": 0, "progress": False}
         fit_tree(X[:100_000, :2], y[:100_000], depth=1, effort=0, **options)  # loads the kernels
-        result, seconds = timed(fit_tree, X, y, depth=depth, n_jobs=threads, **options)
+        result, seconds = timed(fit_tree, X, y, depth=depth, n_jobs=threads, clock=clock, **options)
         tree = result.tree
     else:
         tree = (
@@ -45,7 +47,7 @@ def fit_here(rows, features, depth, classes, model, threads, processes):
             if model == "CART"
             else ObliqueTreeRegressor(random_state=0, progress=False)
         )
-        seconds = timed(tree.fit, X, y)[1]
+        seconds = timed(tree.fit, X, y, clock=clock)[1]
     out = tree.predict(X_test)
     score = 100 * float(np.mean(out.argmax(axis=1) == y_test)) if classes else r2(y_test, out)
     if rank == 0:

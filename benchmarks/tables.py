@@ -151,17 +151,6 @@ class Suites:
             rows.append([label or "defaults", f"{ours.test.mean():.2f}", f"{ours.parameters.median():.0f}"])
         publish("readable", markdown(["options", "mean test R²", "median parameters"], rows))
 
-    def compactness(self):
-        cart, ratios = self._measure("cart", self._names, peers.cart), {}
-        for name in self._names:
-            for depth in (0, 1, 2, 3, 4, 6, 8):
-                if (ours := self._estimator([name], max_depth=depth).iloc[0]).test >= cart.test[name]:
-                    ratios[name] = cart.parameters[name] / ours.parameters
-                    break
-        low, middle, high = np.percentile(list(ratios.values()), [0, 50, 100])
-        text = f"On {len(ratios)} of {len(cart)} sets some depth matches tuned CART. The shallowest such tree has a"
-        publish("compactness", f"{text} median of {middle:.0f} times fewer parameters (from {low:.1f} to {high:.0f}).")
-
     def ablations(self):
         plain, whitening = partial(self._fit_tree, depth=4, effort=0), coordinates.Coordinates.__init__
         quick = partial(self._fit_tree, depth=4, effort=1 / 3)  # two rounds
@@ -173,7 +162,6 @@ class Suites:
             "with 1 start": plain(starts=1),
             "with 20 starts": plain(starts=20),
             "with no margin adjustment": plain(margins=None),
-            'with `margins="svm"`': plain(margins="svm"),
             "without whitening": plain(
                 "scaled", patch.object(coordinates.Coordinates, "__init__", lambda s, p: whitening(s, p, False))
             ),
@@ -219,7 +207,9 @@ class Suites:
             for name in set_names(self._folder, task):
                 X, y = (part[:1000] for part in split(*load(self._folder, name), self._seed)[:2])
                 fit = partial(model(random_state=self._seed, progress=False).fit, X, y)
-                seconds[name] = remembered(("small", name, self._seed), lambda fit=fit: timed(fit)[1])
+                seconds[name] = remembered(
+                    ("small", name, self._seed), lambda fit=fit: timed(fit, clock=time.process_time)[1]
+                )
         slowest, median = max(seconds, key=seconds.get), np.median(list(seconds.values()))
         publish(
             "small",
