@@ -17,9 +17,9 @@ def main():
     train, test = row[part != "test"].astype(int), row[part == "test"].astype(int)
     results = []
     for seed in range(5):
-        start = time.perf_counter()
+        start = time.process_time()
         tree = fit_tree(X[train], y[train], depth=2, seed=seed, progress=False).tree
-        figures = (*(r2(y[rows], tree.predict(X[rows])) for rows in (train, test)), time.perf_counter() - start)
+        figures = (*(r2(y[rows], tree.predict(X[rows])) for rows in (train, test)), time.process_time() - start)
         results.append([seed, *(f"{figure:.2f}" for figure in figures)])
     publish("abalone", markdown(["seed", "train R²", "test R²", "seconds"], results))
 

@@ -51,7 +51,7 @@ def main():
     for name, depth, leaves in CASES:
         X, y = load_digits(return_X_y=True) if name == "digits" else load(options.data, name)
         linear = np.array([score(X, y, name in CLASSIFICATION, seed) for seed in range(options.seeds)])
-        start = time.perf_counter()
+        start = time.process_time()
         tree = np.array(
             [score(X, y, name in CLASSIFICATION, s, depth=depth, leaves=leaves) for s in range(options.seeds)]
         )
@@ -60,7 +60,7 @@ def main():
             tree.mean(),
             (linear - tree).mean(),
             (linear - tree).max(),
-            (time.perf_counter() - start) / options.seeds,
+            (time.process_time() - start) / options.seeds,
         )
         rows.append([name, depth, leaves, *(f"{figure:.1f}" for figure in figures)])
     publish(

@@ -48,14 +48,14 @@ def r2(y, prediction):
     return float(100 * (1 - np.mean((y - np.ravel(prediction)) ** 2) / np.var(y)))
 
 
-def median_seconds(function, budget=0.3):
+def median_seconds(function, budget=0.3, clock=time.process_time):
     """The median of at least three calls, after one to warm up."""
     function()
     times = []
     while len(times) < 3 or sum(times) < budget:
-        start = time.perf_counter()
+        start = clock()
         function()
-        times.append(time.perf_counter() - start)
+        times.append(clock() - start)
     return float(np.median(times))
 
 
@@ -91,7 +91,7 @@ def remembered(key, measure):
     return json.loads(path.read_text())
 
 
-def timed(function, *arguments, clock=time.perf_counter, **options):
+def timed(function, *arguments, clock=time.process_time, **options):
     start = clock()
     return function(*arguments, **options), clock() - start
 

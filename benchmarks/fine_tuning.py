@@ -1,6 +1,5 @@
 """Fine-tuning from `init`: good trees must keep their return, and mediocre ones must gain."""
 
-import time
 from functools import partial
 from typing import NamedTuple
 
@@ -69,7 +68,7 @@ def tune(task, seed):
     model = task.algorithm(
         policy, env, seed=seed, policy_kwargs={"init": TREES[task.tree]} | options, **task.settings or {}
     )
-    _, seconds = timed(model.learn, task.steps, AlphaCallback(), clock=time.process_time)
+    _, seconds = timed(model.learn, task.steps, AlphaCallback())
     tree = freeze_policy(model).tree
     return {"return": mean_return(tree, task.env), "weights": n_weights(tree), "seconds": seconds}
 

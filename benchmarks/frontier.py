@@ -1,5 +1,7 @@
 """The paths in torch operations that accelerators take. They are forced here, so that a CPU can run them too."""
 
+import time
+
 import torch
 from common import markdown, median_seconds, parser, publish, use_one_thread
 from torch.profiler import ProfilerActivity, profile
@@ -32,7 +34,8 @@ def measure(alpha, backend, device):
         tree(x).square().mean().backward()
         return float(tree.leaf_bias.grad[0])  # waits for the device
 
-    return median_seconds(step), peak_bytes(step, device)
+    clock = time.process_time if torch.device(device).type == "cpu" else time.perf_counter
+    return median_seconds(step, clock=clock), peak_bytes(step, device)
 
 
 def main():

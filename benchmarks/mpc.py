@@ -110,7 +110,7 @@ def time_c(case, law, source):
 
 def tree(name, seed):
     case = Case(name)
-    result, seconds = timed(distill_mpc, case.problem, seed, progress=False, clock=time.process_time)
+    result, seconds = timed(distill_mpc, case.problem, seed, progress=False)
     controller, report = result.controller, result.report
     if name == "double_integrator" and seed == 0:
         controller.plot_regions().figure.savefig(ROOT / "docs/images/mpc_regions.png", dpi=80)
@@ -163,8 +163,8 @@ def mlps(name):
     case = Case(name)
     formulation = formulation_of(case.problem)
     rng = np.random.default_rng(0)
-    (model, guard, domain), seconds = timed(train_mlp, case, formulation, rng, clock=time.process_time)
-    shield, shield_seconds = timed(design_shield, formulation, clock=time.process_time)
+    (model, guard, domain), seconds = timed(train_mlp, case, formulation, rng)
+    shield, shield_seconds = timed(design_shield, formulation)
     safeguards = Safeguards.around(formulation.model, guard, domain, shield)
     torch.set_flush_denormal(False)
     source, size = mlp_c(model)
@@ -182,7 +182,7 @@ def _ppopt(name):
     from ppopt.mpqp_program import MPQP_Program
     from ppopt.solver import Solver
 
-    case, start = Case(name), time.perf_counter()
+    case, start = Case(name), time.process_time()
     H, F, G, S, low, high = case.condensed()
     G, n, limits = np.vstack([np.eye(len(H)), G]), len(case.A), np.append(high, -low)
     A, b, shift = (array[limits < 1e20] for array in (np.vstack([G, -G]), limits[:, None], np.vstack([-S, S])))
@@ -190,7 +190,7 @@ def _ppopt(name):
     solver = Solver({"lp": "glpk", "qp": "daqp"})
     regions = solve_mpqp(MPQP_Program(A, b, 0 * H[:, :1], F, H, *box, shift, solver=solver), mpqp_algorithm.geometric)
     floats = sum((len(region.E) + len(case.span)) * (n + 1) for region in regions.critical_regions)
-    return f"{len(regions.critical_regions)} regions, {4 * floats:,} bytes, {time.perf_counter() - start:.0f} s"
+    return f"{len(regions.critical_regions)} regions, {4 * floats:,} bytes, {time.process_time() - start:.0f} s"
 
 
 def ppopt(name):

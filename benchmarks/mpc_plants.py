@@ -3,7 +3,6 @@
 import ctypes
 import subprocess
 import tempfile
-import time
 import warnings
 from functools import partial
 from pathlib import Path
@@ -167,7 +166,7 @@ def difference_from_python(plant, controller, start, scenario):
 def measure(name, seed):
     plant = Plant(name)
     problem = LinearMPC.from_json(FOLDER / f"{name}.json")
-    result, seconds = timed(distill_mpc, problem, seed, progress=False, clock=time.process_time)
+    result, seconds = timed(distill_mpc, problem, seed, progress=False)
     start = partial(start_c, compiled(result.controller), len(plant.u_op))
     figures = {}
     for scenario in scenarios(name, plant):

@@ -32,9 +32,9 @@ def main():
     use_one_thread()
     rows = []
     for name, options in {"default": {}, "`effort=0, starts=10`": {"effort": 0, "starts": 10}}.items():
-        start = time.perf_counter()
+        start = time.process_time()
         results = np.array([list(scores(depth, range(3), **options)) for depth in (2, 3, 4)])
-        figures = (*results.mean(axis=1), results.mean(), results.min(), (time.perf_counter() - start) / results.size)
+        figures = (*results.mean(axis=1), results.mean(), results.min(), (time.process_time() - start) / results.size)
         rows.append([name, *(f"{figure:.1f}" for figure in figures)])
     publish("planted", markdown(["", "depth 2", "depth 3", "depth 4", "mean", "worst", "seconds"], rows))
 

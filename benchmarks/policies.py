@@ -1,7 +1,6 @@
 """Tree policies in Stable-Baselines3, beside its MLP with the same settings and steps."""
 
 import tempfile
-import time
 import warnings
 from functools import partial
 from typing import NamedTuple
@@ -111,7 +110,7 @@ def train(task, policy, seed, tree=None, callbacks=()):
         if task.keep_best:
             options = {"n_eval_episodes": 10, "eval_freq": task.steps // 40, "best_model_save_path": folder}
             callbacks = [*callbacks, EvalCallback(environments(task, 10, 5_000), verbose=0, **options)]
-        seconds = timed(model.learn, task.steps, callback=list(callbacks), clock=time.process_time)[1]
+        seconds = timed(model.learn, task.steps, callback=list(callbacks))[1]
         if task.keep_best:
             model = task.algorithm.load(f"{folder}/best_model")
     episodes = list(zip(env.env_method("get_episode_lengths"), env.env_method("get_episode_rewards"), strict=True))

@@ -1,6 +1,5 @@
 """The estimators on tables with text and gaps, beside peers on the same three splits."""
 
-import time
 import warnings
 from functools import partial
 
@@ -83,7 +82,7 @@ def run(folder, name, make, seed, **options):
     classify = name in BINARY
     table = pd.read_csv(folder / "raw" / ("classification" if classify else "regression") / f"{name}.csv.gz")
     X, X_test, y, y_test = train_test_split(table.iloc[:, :-1], table.iloc[:, -1], test_size=0.25, random_state=seed)
-    model, seconds = timed(make(classify, seed, **options).fit, X, y, clock=time.process_time)
+    model, seconds = timed(make(classify, seed, **options).fit, X, y)
     result = {"seconds": seconds}
     if make is tree:
         result |= {"leaves": model.get_n_leaves(), "characters": len(to_rules(model.tree_))}

@@ -78,9 +78,7 @@ def mean_return(act, name):
 def distilled(folder, name, seed):
     arguments = (load_teacher(folder, name), make_env(name))
     with mock.patch("time.monotonic", time.process_time):  # its time limit, as on a core of its own
-        student, seconds = timed(
-            distill_policy, *arguments, seed=seed, clock=time.process_time, **TASKS[name]._asdict()
-        )
+        student, seconds = timed(distill_policy, *arguments, seed=seed, **TASKS[name]._asdict())
     return {
         "return": mean_return(lambda observation: student.predict(observation)[0][()], name),
         "leaves": student.report.n_leaves,

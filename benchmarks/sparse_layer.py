@@ -1,7 +1,6 @@
 """A trained layer, limited to two features a split and trained on, beside the dense layer and CART: test accuracy."""
 
 import pickle
-import time
 from typing import NamedTuple
 
 import numpy as np
@@ -62,7 +61,7 @@ def measure(X, y, seed):
     figures["dense"] = accuracy(tree)
     without_rows = pickle.loads(pickle.dumps(tree))
 
-    _, seconds = timed(sparsify, tree, FEATURES, clock=time.process_time)
+    _, seconds = timed(sparsify, tree, FEATURES)
     figures["sparsified"] = accuracy(tree)
     train(tree, x, labels, SPARSE)
     figures["and trained on"] = accuracy(tree)

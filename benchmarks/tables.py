@@ -1,7 +1,6 @@
 """fit_tree and the estimators on public tables, beside the paper's figures and peers on the same split."""
 
 import resource
-import time
 from contextlib import nullcontext
 from functools import partial
 from unittest.mock import patch
@@ -42,7 +41,7 @@ class Suites:
         def measure(name):
             X, y, X_test, y_test = split(*load(self._folder, name), self._seed)
             with context or nullcontext():
-                model, seconds = timed(fit, X, y, clock=time.process_time)
+                model, seconds = timed(fit, X, y)
             out, tree = model.predict(X_test), getattr(model, "tree_", model)
             row = {"seconds": seconds, "leaves": int(getattr(tree, "n_leaves", 0))}
             row["parameters"] = n_parameters(tree) if hasattr(tree, "leaf_bias") else 3 * row["leaves"] - 2
@@ -207,9 +206,7 @@ class Suites:
             for name in set_names(self._folder, task):
                 X, y = (part[:1000] for part in split(*load(self._folder, name), self._seed)[:2])
                 fit = partial(model(random_state=self._seed, progress=False).fit, X, y)
-                seconds[name] = remembered(
-                    ("small", name, self._seed), lambda fit=fit: timed(fit, clock=time.process_time)[1]
-                )
+                seconds[name] = remembered(("small", name, self._seed), lambda fit=fit: timed(fit)[1])
         slowest, median = max(seconds, key=seconds.get), np.median(list(seconds.values()))
         publish(
             "small",

@@ -1,6 +1,5 @@
 """Time and memory of wide linear leaves in eval(), beside the nn.Linear that they would replace."""
 
-import time
 from itertools import accumulate
 
 import numpy as np
@@ -29,7 +28,7 @@ def spread_tree(x, depth, task):
 
 def milliseconds(layers, x):
     """Each layer's median processor time. They take turns, so that a busy machine slows all alike."""
-    rounds = [[timed(layer, x, clock=time.process_time)[1] for layer in layers] for _ in range(1 + REPEATS)]
+    rounds = [[timed(layer, x)[1] for layer in layers] for _ in range(1 + REPEATS)]
     return 1000 * np.median(rounds[1:], axis=0)
 
 
