@@ -44,7 +44,8 @@ class LeafMixture(Distribution):
         self.hard = hard
         self.groups = list(mapping.groups or ())
         self.offsets = values.new_tensor(mapping.offsets, dtype=torch.int64) if any(mapping.offsets or ()) else None
-        self.distribution = _LeafAndAction(log_shares, values, log_std, self.groups, pace)
+        self.std = None if log_std is None else log_std.exp()  # now, since TRPO goes on to overwrite that parameter
+        self.distribution = _LeafAndAction(log_shares, values, self.std, self.groups, pace)
 
     def apply_masking(self, masks: Any) -> None:
         """For MaskablePPO: every leaf chooses among the options where `masks` (rows, values) is true."""
@@ -63,11 +64,11 @@ class LeafMixture(Distribution):
         if len(self.groups) == 1:
             return self._log_marginal.gather(1, self._options(actions.reshape(-1, 1))).squeeze(1)
         actions = actions.reshape(len(self.log_shares), 1, -1)  # the middle axis is for the leaves
-        if self.log_std is None:
+        if self.log_std is None or self.std is None:
             return torch.logsumexp(self._discrete_log_joint(actions), dim=1)
-        deviations = (actions - self.values) * (-self.log_std).exp()
-        log_densities = -0.5 * deviations.square().sum(dim=-1) - (self.log_std + _HALF_LOG_TWO_PI).sum()
-        return torch.logsumexp(self.log_shares + log_densities, dim=1)
+        deviations = (actions - self.values) / self.std
+        exponents = torch.sub(self.log_shares, (deviations * deviations).sum(dim=-1), alpha=0.5)
+        return torch.logsumexp(exponents, dim=1) - (self.log_std + _HALF_LOG_TWO_PI).sum()
 
     def _discrete_log_joint(self, actions: Tensor) -> Tensor:
         """(rows, leaves): the log-probability of drawing a leaf and then these actions."""
@@ -90,10 +91,10 @@ class LeafMixture(Distribution):
         if len(self.groups) == 1:
             return self._actions(_draw(self._log_marginal).unsqueeze(1))
         leaf = _draw(self.log_shares)
-        values = self.values.expand(len(leaf), -1, -1)[torch.arange(len(leaf)), leaf]
-        if self.log_std is None:
+        values = self.values.take_along_dim(leaf.view(-1, 1, 1), dim=1).squeeze(1)
+        if self.std is None:
             return self._choose_in_each_group(_draw, values)
-        return values + self.log_std.exp() * torch.randn_like(values)
+        return torch.addcmul(values, self.std, torch.randn_like(values))
 
     def mode(self) -> Tensor:
         if self.log_std is None:
@@ -122,15 +123,13 @@ class LeafMixture(Distribution):
 class _LeafAndAction(distributions.Distribution):
     """The joint distribution of the leaf and the action. TRPO asks torch for the divergence between two of these."""
 
-    def __init__(
-        self, log_shares: Tensor, values: Tensor, log_std: Tensor | None, groups: list[int], pace: float
-    ) -> None:
+    def __init__(self, log_shares: Tensor, values: Tensor, std: Tensor | None, groups: list[int], pace: float) -> None:
         super().__init__(log_shares.shape[:1], validate_args=False)
         self.log_shares = log_shares
         self.groups = groups
         self.pace = pace
         self.values = values
-        self.std = None if log_std is None else log_std.exp()  # now, since TRPO goes on to overwrite that parameter
+        self.std = std
 
     def in_each_leaf(self) -> list[distributions.Distribution]:
         """The independent parts of the action, each for (rows or 1, leaves)."""
@@ -154,5 +153,12 @@ def _divergence(new: _LeafAndAction, old: _LeafAndAction) -> Tensor:
 
 
 def _draw(logits: Tensor) -> Tensor:
-    """(rows,): one option for each row of the logits."""
-    return torch.multinomial(logits.softmax(dim=-1), 1).squeeze(-1)
+    """(rows,): one option for each row of the logits.
+
+    It is the largest after Gumbel noise. `torch.multinomial` draws the same, but spends most of its time on checks.
+    """
+    noise = torch.empty_like(logits).exponential_().log_()
+    largest, option = (logits - noise).max(dim=-1)
+    if math.isnan(sum(largest.tolist())):
+        raise ValueError(f"the policy's logits must not be NaN, got {logits}: check the observations and the rewards")
+    return option

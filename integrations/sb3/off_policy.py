@@ -7,9 +7,9 @@ import math
 from typing import Any
 
 import torch
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Box, Discrete
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.torch_layers import create_mlp
+from stable_baselines3.common.torch_layers import FlattenExtractor, create_mlp
 from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
 from stable_baselines3.sac import policies as sac
 from stable_baselines3.td3 import policies as td3
@@ -213,11 +213,20 @@ class _QNetwork(QNetwork):
         self.head = head
         self.q_net = nn.Sequential(*create_mlp(self.features_dim, 2, self.net_arch, self.activation_fn))  # V and scale
 
+    def extract_features(self, obs: Any, features_extractor: Any) -> Tensor:
+        """Flat observations are their own features."""
+        is_flat = isinstance(self.observation_space, Box) and obs.ndim == 2
+        if is_flat and type(features_extractor) is FlattenExtractor:
+            return obs.float()
+        return super().extract_features(obs, features_extractor)
+
     def forward(self, obs: Any) -> Tensor:
         features = self.extract_features(obs, self.features_extractor)
-        advantage = self.head.soft(features)
-        value, scale = self.q_net(self.head.standardize(features)).split(1, dim=1)
-        return torch.addcmul(value, nn.functional.softplus(scale), advantage - advantage.mean(dim=1, keepdim=True))
+        head = self.head
+        advantage = head.soft(features)
+        centered = torch.sub(advantage, advantage.sum(dim=1, keepdim=True), alpha=1 / advantage.shape[1])
+        value, scale = self.q_net(head.standardize(features)).chunk(2, dim=1)
+        return value + nn.functional.softplus(scale) * centered
 
     def _predict(self, observation: Any, deterministic: bool = True) -> Tensor:
         features = self.extract_features(observation, self.features_extractor)
@@ -266,6 +275,11 @@ class TreeDQNPolicy(TreePolicyBase, DQNPolicy):
         super()._build(lr_schedule)
         self.q_net.head.followers.append(self.q_net_target.head)
         self.optimizer = self._tree_optimizer(self.q_net.parameters(), lr_schedule(1))
+
+    def set_training_mode(self, mode: bool) -> None:
+        """`predict` asks for evaluation at every step. Reading the modes is much quicker than setting them."""
+        if mode or self.training or any(module.training for module in self.q_net.modules()):
+            super().set_training_mode(mode)
 
     def _head(self) -> Head:
         return self.q_net.head

@@ -1,3 +1,4 @@
+import copy
 import subprocess
 import sys
 from pathlib import Path
@@ -18,6 +19,7 @@ from raddt_integrations.sb3 import (
     distill_policy,
     freeze_policy,
 )
+from raddt_integrations.sb3.adam import LeanAdam
 from raddt_integrations.sb3.rollouts import join, raw_env
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 from stable_baselines3.common.env_util import make_vec_env
@@ -145,6 +147,52 @@ def test_the_mixture_samples_what_it_scores():
     drawn = policy.get_distribution(torch.zeros(20_000)).sample()
     expected = policy.get_distribution(torch.zeros(4)).log_prob(actions).exp().detach()
     assert_allclose((drawn[:, None] == actions).all(dim=2).float().mean(dim=0), expected, atol=0.015)
+
+
+def test_the_gaussian_mixture_is_torchs():
+    policy = model_for(PPO, environment(spaces.Discrete(2), BOX), depth=1).policy
+    policy.tree.alpha = 1
+    policy.tree.leaf_bias.data = torch.tensor([[2.0, 0], [-1, 3]])
+    policy.log_std.data = torch.tensor([-1.0, 0.5])
+    mixture = policy.get_distribution(torch.zeros(20_000))
+    leaves = torch.distributions.Independent(torch.distributions.Normal(mixture.values, policy.log_std.exp()), 1)
+    expected = torch.distributions.MixtureSameFamily(torch.distributions.Categorical(logits=mixture.log_shares), leaves)
+    drawn = mixture.sample()
+    torch.testing.assert_close(mixture.log_prob(drawn), expected.log_prob(drawn))
+    torch.testing.assert_close(drawn.mean(dim=0), expected.mean[0], atol=0.06, rtol=0)
+    torch.testing.assert_close(drawn.std(dim=0), expected.stddev[0], atol=0.06, rtol=0)
+
+
+@pytest.mark.parametrize("options", [{}, {"betas": (0.5, 0.9), "eps": 0.1, "weight_decay": 0.2, "maximize": True}])
+def test_the_lean_adam_is_adam_and_takes_its_state(options):
+    networks = [torch.nn.Linear(3, 2)]
+    networks.append(copy.deepcopy(networks[0]))
+    optimizers = [
+        kind([{"params": [network.weight], "lr": 0.1}, {"params": [network.bias]}, {"params": []}], **options)
+        for kind, network in zip((torch.optim.Adam, LeanAdam), networks, strict=True)
+    ]
+    for step, x in enumerate(torch.randn(6, 4, 3)):
+        for network, optimizer in zip(networks, optimizers, strict=True):
+            network.bias.requires_grad_(step % 2 == 1)
+            optimizer.zero_grad()
+            optimizer.step(lambda network=network, x=x: network(x).square().sum().backward())
+        torch.testing.assert_close(optimizers[1].state_dict()["state"], optimizers[0].state_dict()["state"])
+        if step == 3:
+            optimizers[1].load_state_dict(copy.deepcopy(optimizers[0].state_dict()))
+    torch.testing.assert_close(networks[1].state_dict(), networks[0].state_dict())
+
+
+@pytest.mark.parametrize(("options", "kind"), [({}, LeanAdam), ({"amsgrad": True}, torch.optim.Adam)])
+def test_other_options_get_torchs_adam(options, kind):
+    assert type(model_for(DQN, environment(), optimizer_kwargs=options).policy.optimizer) is kind
+
+
+def test_predicting_puts_all_of_a_q_network_into_evaluation():
+    policy = model_for(DQN, environment()).policy
+    policy.set_training_mode(False)
+    policy.q_net.q_net[0].train()
+    policy.predict(UNSCALED.sample())
+    assert not any(module.training for module in policy.modules())
 
 
 def test_new_statistics_do_not_change_the_hard_tree():
@@ -299,6 +347,7 @@ def test_a_zip_without_its_statistics_is_refused(tmp_path):
         (lambda: freeze_policy(PPO("MlpPolicy", environment())), "distill_policy"),
         (lambda: freeze_policy(model_for(PPO, environment())).predict([1, 2, 3]), "must have shape"),
         (lambda: freeze_policy(model_for(PPO, environment())).predict([1, np.nan]), "must be finite"),
+        (lambda: model_for(PPO, environment()).predict(np.array([1, np.nan])), "must not be NaN"),
         (lambda: FrozenPolicy(FrozenTree.from_arrays([[1]], [0], [[0], [1]]), UNSCALED, CHOICE), "with 2 features"),
         (lambda: distill_policy(lambda _: 7, environment()), "teacher must give actions in"),
     ],
