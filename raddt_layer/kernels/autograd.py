@@ -11,10 +11,11 @@ import torch
 from torch import Tensor
 
 from ..losses import BLEND, INNER_PRODUCT
-from .calls import Arrays, Call, Job, contiguous, is_small
+from .calls import LOG_BLEND, Arrays, Call, Job, contiguous, is_small
 from .eligibility import is_plain_single
 from .layout import NO_ROWS, UNIT_WEIGHTS
-from .scaling import Scaling
+from .reference import reference_gradients
+from .scaling import Scaling, unit_splits, unit_splits_backward
 from .small import SmallCall
 from .swept import SweptCall
 
@@ -33,9 +34,10 @@ class Step:
     def __init__(self, arrays: Arrays, job: Job, scaling: Scaling | None, reference: Callable[..., Tensor]) -> None:
         x, weight, threshold, bias, slopes = arrays
         if scaling is not None:
-            x, weight, threshold = scaling.forward(x, weight, threshold)
-            arrays = Arrays(x, weight, threshold, bias, slopes)
-        takes_small = not job.softmax and is_small(len(x), x.shape[1], len(bias), bias.shape[1], slopes is not None)
+            self._splits = weight, threshold
+            self._rows = scaling.forward(x)
+            arrays = Arrays(self._rows, *unit_splits(weight, threshold), bias, slopes)
+        takes_small = job.objective == LOG_BLEND or (not job.softmax and is_small(*arrays.sizes))
         self.call: Call = SmallCall(arrays, job) if takes_small else SweptCall(arrays, job)
         self.objective = job.objective
         self.reference = reference
@@ -48,21 +50,10 @@ class Step:
         grads: Sequence[Any]
         results, grads = self.call.gradients(objective, target, row_weight, needed[0])
         if self._scaling is not None:
-            self._scaling.backward(*grads[:3])
+            unit_splits_backward(*self._splits, grads[1], grads[2])
+            if needed[0]:
+                self._scaling.backward(self._rows, grads[0])
         return results, [torch.from_numpy(grad) if need else None for grad, need in zip(grads, needed, strict=True)]
-
-
-def _reference_gradients(ctx: Any, reference: Callable[..., Tensor], grad: Tensor) -> list[Tensor | None]:
-    """For double backward and batched gradients, which only torch can do."""
-    needed = ctx.needs_input_grad[-_N_TENSORS:]
-    create_graph = torch.is_grad_enabled()
-    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
-        # Views keep a path from one input to another, such as a shared parameter, from being counted twice.
-        inputs = [None if tensor is None else tensor.view_as(tensor) for tensor in ctx.saved_tensors]
-        wanted: list[Any] = [tensor for tensor, need in zip(inputs, needed, strict=True) if need]
-        result = reference(*inputs)
-        found = iter(torch.autograd.grad(result, wanted, grad, create_graph=create_graph, allow_unused=True))
-    return [next(found) if need else None for need in needed]
 
 
 class _ForEachRow(torch.autograd.Function):
@@ -76,7 +67,7 @@ class _ForEachRow(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         step = ctx.step
         if torch.is_grad_enabled() or not is_plain_single(grad):
-            return None, *_reference_gradients(ctx, step.reference, grad)
+            return None, *reference_gradients(step.reference, ctx.saved_tensors, ctx.needs_input_grad[1:], grad)
         _ = ctx.saved_tensors  # raises if one was changed in place: the step shares their memory
         objective = INNER_PRODUCT if step.objective == BLEND else step.objective
         _, grads = step.gradients(objective, contiguous(grad), UNIT_WEIGHTS, ctx.needs_input_grad[1:])
@@ -88,7 +79,7 @@ _apply_for_each_row = super(torch.autograd.Function, _ForEachRow).apply
 
 
 def for_each_row(step: Step, *tensors: Tensor | None) -> Tensor:
-    """Σ_t S_t · leaf_t for BLEND, and log S for LOG_SHARES."""
+    """Σ_t S_t · leaf_t for BLEND, or what LOG_BLEND or LOG_SHARES gives."""
     if torch.is_grad_enabled():
         return _apply_for_each_row(step, *tensors)
     return torch.from_numpy(step.call.results(step.objective, NO_ROWS))
@@ -112,7 +103,7 @@ class WeightedLoss(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
-            grads = _reference_gradients(ctx, ctx.reference, grad)
+            grads = reference_gradients(ctx.reference, ctx.saved_tensors, ctx.needs_input_grad[-_N_TENSORS:], grad)
         else:
             grads = [None if stored is None else stored * grad for stored in ctx.grads]
         return None, None, None, None, *grads

@@ -9,7 +9,10 @@ from torch import Tensor
 from .. import topology
 from .layout import LANES
 
-LOG_SHARES = -1  # an objective beside those of `losses`, which only `small` has: the result is log S
+# Two objectives beside those of `losses`, which only `small` has. Going backward, the target is their gradient.
+LOG_SHARES = -1  # log S
+LOG_BLEND = -2  # log Σ_t S_t · softmax(leaf_t)
+
 UNPRUNED = 60.0  # a cutoff that drops only weights whose products would be denormal, and so slow
 
 VARIANCE_FLOOR = 1e-5  # BatchNorm's epsilon
@@ -17,6 +20,7 @@ LEAST_MEAN_VARIANCE = 1e-10  # the floor shrinks with inputs that are all small,
 
 _MAX_SMALL_WORK = 3 * 2**14  # in vector operations. About there, `sweep` has made up for its longer start
 _WORK_PER_VALUE = 4  # for a margin or a leaf's value, apart from its multiply-adds
+_WORK_PER_CLASS = 16  # what LOG_BLEND adds to that
 
 
 class Arrays(NamedTuple):
@@ -27,6 +31,11 @@ class Arrays(NamedTuple):
     split_threshold: np.ndarray
     leaf_bias: np.ndarray
     leaf_weight: np.ndarray | None
+
+    @property
+    def sizes(self) -> tuple[int, int, int, int, bool]:
+        """The numbers of rows, features, leaves and outputs, and whether the leaves are linear."""
+        return *self.x.shape, *self.leaf_bias.shape, self.leaf_weight is not None
 
 
 class Job(NamedTuple):
@@ -42,7 +51,7 @@ class Call(Protocol):
     """A job on one batch, which can run forward and then backward."""
 
     def results(self, objective: int, target: np.ndarray) -> np.ndarray:
-        """(rows, outputs) for BLEND, which reads no target, and else (rows, 1)."""
+        """(rows, outputs) for the blends, (rows, leaves) for LOG_SHARES, and else (rows, 1)."""
 
     def gradients(
         self, objective: int, target: np.ndarray, row_weight: np.ndarray, of_rows: bool
@@ -50,10 +59,12 @@ class Call(Protocol):
         """`results`, and the gradients of their weighted sum."""
 
 
-def is_small(n_rows: int, n_features: int, n_leaves: int, n_outputs: int, is_linear: bool) -> bool:
+def is_small(
+    n_rows: int, n_features: int, n_leaves: int, n_outputs: int, is_linear: bool, is_log_blend: bool = False
+) -> bool:
     split_work = n_features + _WORK_PER_VALUE
-    leaf_work = n_outputs * (split_work if is_linear else _WORK_PER_VALUE)
-    return -(-n_rows // LANES) * n_leaves * (split_work + leaf_work) <= _MAX_SMALL_WORK
+    value_work = (split_work if is_linear else _WORK_PER_VALUE) + is_log_blend * _WORK_PER_CLASS
+    return -(-n_rows // LANES) * n_leaves * (split_work + n_outputs * value_work) <= _MAX_SMALL_WORK
 
 
 def contiguous(tensor: Tensor) -> np.ndarray:

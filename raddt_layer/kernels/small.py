@@ -8,11 +8,11 @@ The backward pass computes the forward pass again.
 import numpy as np
 
 from ..losses import BLEND, SQUARED_ERROR
-from .calls import LOG_SHARES, Arrays, Job
+from .calls import LOG_BLEND, LOG_SHARES, Arrays, Job
 from .jit import kernel, subroutine
 from .layout import LANES, NO_ROWS, UNIT_WEIGHTS
 from .loops import steps
-from .simd import Pointer, Vec, exp, fma, if_greater, load, log, pointer, short_loops, splat, store, total
+from .simd import Pointer, Vec, ahead, exp, fma, if_greater, load, log, pointer, short_loops, splat, store, total
 
 _NO_SLOPES = np.empty((0, 0, 0), np.float32)
 
@@ -126,6 +126,79 @@ def _log_shares(shares: Pointer, norm: Vec, span: int, backward: bool, grads: Po
 
 
 @subroutine
+def _exp_from_top(logits: Pointer, stop: int, step: int, floor: Vec) -> Vec:
+    """Replace `logits[:stop:step]` by e**(logit - top), or by 0 below the `floor`. Returns the top logit."""
+    short_loops()
+    top = load(logits, 0)
+    for at in steps(step, stop, step):
+        top = if_greater(load(logits, at), top, load(logits, at), top)
+    for at in steps(0, stop, step):
+        logit = load(logits, at) - top
+        store(logits, at, if_greater(floor, logit, splat(0.0), exp(logit)))
+    return top
+
+
+@subroutine
+def _sum(vectors: Pointer, stop: int) -> Vec:
+    short_loops()
+    result = splat(0.0)
+    for at in steps(0, stop, LANES):
+        result = result + load(vectors, at)
+    return result
+
+
+@subroutine
+def _log_blend(
+    shares: Pointer,
+    norm: Vec,
+    floor: Vec,
+    span: int,
+    n_classes: int,
+    backward: bool,
+    values: Pointer,
+    terms: Pointer,
+    logits: Pointer,
+    out: Pointer,
+) -> None:
+    """Write log Σ_t S_t · softmax(values_t) to `out`, given the leaves' `logits` -α U.
+
+    With `backward`, `out` holds its gradients instead, and `values` and `logits` get theirs. Each class's terms are
+    taken relative to the largest of them, so that the least likely class is as exact as any other.
+    """
+    short_loops()
+    stride = n_classes * LANES
+    for t in steps(0, span, LANES):
+        own_values = ahead(values, t * n_classes)
+        own_terms = ahead(terms, t * n_classes)
+        for k in steps(0, stride, LANES):
+            store(own_terms, k, load(own_values, k))
+        top = _exp_from_top(own_values, stride, np.int64(LANES), floor)
+        for k in steps(0, stride, LANES):
+            store(own_terms, k, (load(own_terms, k) - top) + load(logits, t))
+        store(logits, t, splat(1.0) / _sum(own_values, stride))  # what makes probabilities of the leaf's values
+
+    for k in steps(0, stride, LANES):
+        top = _exp_from_top(ahead(terms, k), span * n_classes, stride, floor)
+        blend = splat(0.0)
+        for t in steps(0, span, LANES):
+            blend = fma(load(terms, t * n_classes + k), load(logits, t), blend)
+        if not backward:
+            store(out, k, top + log(blend / norm))
+            continue
+        scale = load(out, k) / blend
+        for t in steps(0, span, LANES):  # each term becomes the gradient of its logarithm
+            store(terms, t * n_classes + k, load(terms, t * n_classes + k) * load(logits, t) * scale)
+
+    whole_grad = _sum(out, stride)
+    for t in steps(0, span if backward else 0, LANES):
+        leaf_grad = _sum(ahead(terms, t * n_classes), stride)
+        per_value = leaf_grad * load(logits, t)
+        for at in steps(t * n_classes, t * n_classes + stride, LANES):
+            store(values, at, load(terms, at) - load(values, at) * per_value)
+        store(logits, t, leaf_grad - load(shares, t) * whole_grad)
+
+
+@subroutine
 def _expected_cost(
     shares: Pointer,
     values: Pointer,
@@ -175,10 +248,12 @@ def _softmin(
     grad_x: np.ndarray,
     grads: np.ndarray,
     scratch: np.ndarray,
+    terms: np.ndarray | None,
 ) -> None:
     """Write `results`. Unless `grads` is empty, add the gradients of the four parameters to it, one after the other.
 
-    For LOG_SHARES there are no leaves, and `target` is the gradient of the results. See `SmallCall` for the rest.
+    For LOG_SHARES there are no leaves. `terms` is more scratch for LOG_BLEND, and else None, so that numba compiles
+    only the branches that a layer needs. See `SmallCall` for the rest.
     """
     short_loops()
     n_rows, width = x.shape
@@ -210,7 +285,10 @@ def _softmin(
 
         norm = _go_down(margins, n_splits, sharpness, splat(-cutoff), nodes, shares)
 
-        if objective == BLEND:
+        if terms is not None:
+            buffers = (values, pointer(terms, 0), leaf_nodes, targets)
+            _log_blend(shares, norm, splat(-cutoff), span, n_outputs, backward, *buffers)
+        elif objective == BLEND:
             _blend(shares, values, span, n_outputs, targets)
         elif objective == LOG_SHARES:
             _log_shares(shares, norm, span, backward, targets, leaf_nodes)
@@ -241,7 +319,7 @@ def _softmin(
 
 
 class SmallCall:
-    """A `Call` for contiguous arrays, without a softmax in the leaves."""
+    """A `Call` for contiguous arrays. It takes a softmax in the leaves only for LOG_BLEND."""
 
     def __init__(self, arrays: Arrays, job: Job) -> None:
         x, weight, threshold, bias, slopes = self._arrays = arrays
@@ -250,12 +328,9 @@ class SmallCall:
         self._scratch_size = LANES * (2 * x.shape[1] + (5 + n_outputs) * n_leaves + n_outputs)
 
     def results(self, objective: int, target: np.ndarray) -> np.ndarray:
-        x, _, _, bias, _ = self._arrays
-        n_results = bias.shape[1] if objective == BLEND else len(bias) if objective == LOG_SHARES else 1
-        results = np.empty((len(x), n_results), np.float32)
-        scratch = np.empty(self._scratch_size, np.float32)
-        _softmin(*self._arguments, objective, target, UNIT_WEIGHTS, results, NO_ROWS, UNIT_WEIGHTS, scratch)
-        return results
+        bias = self._arrays.leaf_bias
+        n_results = bias.shape[1] if objective in (BLEND, LOG_BLEND) else len(bias) if objective == LOG_SHARES else 1
+        return self._run(objective, target, UNIT_WEIGHTS, n_results, NO_ROWS, UNIT_WEIGHTS)
 
     def gradients(
         self, objective: int, target: np.ndarray, row_weight: np.ndarray, of_rows: bool
@@ -266,9 +341,7 @@ class SmallCall:
         slopes_start = bias_start + bias.size
         flat = np.zeros(slopes_start if slopes is None else slopes_start + slopes.size, np.float32)
         grad_x = np.empty(x.shape, np.float32) if of_rows else NO_ROWS
-        results = np.empty((len(x), 1), np.float32)
-        scratch = np.empty(self._scratch_size, np.float32)
-        _softmin(*self._arguments, objective, target, row_weight, results, grad_x, flat, scratch)
+        results = self._run(objective, target, row_weight, 1, grad_x, flat)
         return results, Arrays(
             grad_x,
             flat[:threshold_start].reshape(weight.shape),
@@ -276,3 +349,18 @@ class SmallCall:
             flat[bias_start:slopes_start].reshape(bias.shape),
             None if slopes is None else flat[slopes_start:].reshape(slopes.shape),
         )
+
+    def _run(
+        self,
+        objective: int,
+        target: np.ndarray,
+        row_weight: np.ndarray,
+        n_results: int,
+        grad_x: np.ndarray,
+        grads: np.ndarray,
+    ) -> np.ndarray:
+        results = np.empty((len(self._arrays.x), n_results), np.float32)
+        scratch = np.empty(self._scratch_size, np.float32)
+        terms = np.empty(LANES * self._arrays.leaf_bias.size, np.float32) if objective == LOG_BLEND else None
+        _softmin(*self._arguments, objective, target, row_weight, results, grad_x, grads, scratch, terms)
+        return results

@@ -255,16 +255,22 @@ def _frontier_blend(x: Tensor, tree: SoftTree, tau: float) -> Tensor:
 
 
 def kernel_blend(x: Tensor, tree: SoftTree, plan: Plan) -> Tensor:
-    """A classifier's probabilities are blended. The kernel takes the softmax itself only for linear leaves."""
-    has_classes = tree.loss.has_classes
-    softmax = has_classes and tree.leaf_weight is not None
-    if has_classes and not softmax:
+    """A classifier's probabilities are blended. Unless the job is small, torch takes the logarithm of that, and the
+    softmax of constant leaves."""
+    if not tree.loss.has_classes:
+        return _for_each_row(x, tree, plan, losses.BLEND, softmax=False)
+    if calls.is_small(*plan.arrays.sizes, is_log_blend=True):
+        return _for_each_row(x, tree, plan, calls.LOG_BLEND, softmax=True)
+    if tree.leaf_weight is None:
         tree, plan = _with_leaves(tree.leaf_bias.softmax(dim=-1), tree, plan)
+    return _for_each_row(x, tree, plan, losses.BLEND, softmax=tree.leaf_weight is not None).log()
+
+
+def _for_each_row(x: Tensor, tree: SoftTree, plan: Plan, objective: int, softmax: bool) -> Tensor:
     kernels = lazy.module("autograd")
-    job = calls.Job(plan.alpha, plan.tau, losses.BLEND, softmax)
-    step = kernels.Step(plan.arrays, job, plan.scaling, partial(_reference_blend, tree, plan))
-    blended = kernels.for_each_row(step, x, *tree.parameters)
-    return blended.log() if has_classes else blended
+    job = calls.Job(plan.alpha, plan.tau, objective, softmax)
+    step = kernels.Step(plan.arrays, job, plan.scaling, partial(_reference_blend, tree, plan, objective))
+    return kernels.for_each_row(step, x, *tree.parameters)
 
 
 def kernel_loss(x: Tensor, target: Tensor, row_weight: Tensor, tree: SoftTree, plan: Plan) -> Tensor:
@@ -295,9 +301,9 @@ def _with_leaves(outputs: Tensor, tree: SoftTree, plan: Plan) -> tuple[SoftTree,
     return tree._replace(leaf_bias=outputs, loss=_NO_LINK), plan._replace(arrays=arrays)
 
 
-def _reference_blend(tree: SoftTree, plan: Plan, *tensors: Tensor) -> Tensor:
+def _reference_blend(tree: SoftTree, plan: Plan, objective: int, *tensors: Tensor) -> Tensor:
     blended = _dense_blend(*_scaled(tree, plan, tensors))
-    return blended.exp() if tree.loss.has_classes else blended
+    return blended.exp() if tree.loss.has_classes and objective == losses.BLEND else blended
 
 
 def _inner_product(outputs: Tensor, target: Tensor) -> Tensor:

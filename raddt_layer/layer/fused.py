@@ -1,7 +1,7 @@
 """The short way through `train()`: a usual batch is checked, scaled and blended in one node of torch's graph.
 
-Usual means float32 on the CPU, finite, with every row counted. For any other batch these functions give None, having
-changed nothing, and the layer takes the steps one by one.
+Usual means float32 on the CPU, finite, with every row counted. Where matrix products blend sooner, the kernels only
+scale. For any other batch these functions give None, having changed nothing, and the layer takes the steps one by one.
 """
 
 import math
@@ -22,36 +22,33 @@ from .standardizer import MAX_MAGNITUDE, Standardizer, by_own_statistics
 if TYPE_CHECKING:
     from ..kernels.scaling import Scaling
 
-_MAX_SCALED_CELLS = 2**16  # rows × features, and splits × features. Torch scales more than that as quickly
+# The kernels scale on one thread, so with more than a few, torch takes a large batch or tree.
+_FEW_THREADS = 2
+_MAX_SCALED_CELLS = 2**16  # rows × features, and leaves × features
 
 
-def plan(x: Tensor, tree: SoftTree, standardizer: Standardizer | None, by_batch: bool, is_blend: bool) -> Plan | None:
-    """How the kernels take raw rows `x` and a `tree` with raw splits. `by_batch` adds the rows to the statistics."""
-    weight, threshold, bias, slopes, alpha, loss, _ = tree
-    if not is_plain_single(x, weight, threshold, bias, slopes) or alpha.requires_grad:
+def blend(x: Tensor, tree: SoftTree, standardizer: Standardizer | None, by_batch: bool) -> Tensor | None:
+    """`dispatch.blend` of raw rows `x` and a `tree` with raw splits. `by_batch` adds the rows to the statistics."""
+    route = _route(x, tree, standardizer, by_batch, tree.loss.has_classes)
+    if route is None:
         return None
-    blends_classes = is_blend and loss.has_classes
-    if blends_classes and slopes is not None:  # the cutoff then depends on the standardised rows
+    if isinstance(route, Plan):
+        return dispatch.kernel_blend(x, tree, route)
+    with torch.autocast("cpu", enabled=False):
+        return dispatch.blend(*_scale_by_kernels(route, x, tree))
+
+
+def expected_loss(
+    x: Tensor, target: Tensor, row_weight: Tensor, tree: SoftTree, standardizer: Standardizer | None, by_batch: bool
+) -> Tensor | None:
+    """`dispatch.expected_loss` in the same way. Autocast must be off."""
+    route = _route(x, tree, standardizer, by_batch, is_log_blend=False)
+    if route is None:
         return None
-    arrays = calls.arrays_of(x, weight, threshold, bias, slopes)
-    sizes = (*arrays.x.shape, *arrays.leaf_bias.shape)
-    if len(arrays.x) == 0 or not costs.suits_kernel(*sizes, slopes is not None, is_fused=True):
-        return None
-    if standardizer is not None and max(arrays.x.size, arrays.split_weight.size) > _MAX_SCALED_CELLS:
-        return None
-    if not _is_moderate(arrays):
-        return None
-    sharpness = alpha.item()
-    tau = dispatch.cutoff(len(arrays.leaf_bias), sharpness)
-    if blends_classes:
-        spread = _log_spread(arrays.leaf_bias)
-        if spread > dispatch.MAX_LOG_SPREAD:
-            return None
-        tau += spread
-    if standardizer is None:
-        return Plan(arrays, sharpness, tau)
-    scaling = standardizer.for_kernel(x, by_batch)
-    return None if scaling is None else Plan(arrays, sharpness, tau, scaling, _scale_in_torch)
+    if isinstance(route, Plan):
+        return dispatch.kernel_loss(x, target, row_weight, tree, route)
+    rows, tree = _scale_by_kernels(route, x, tree)
+    return dispatch.expected_loss(rows, target, row_weight, tree)
 
 
 def log_shares(x: Tensor, weight: Tensor, threshold: Tensor, alpha: float) -> Tensor | None:
@@ -85,6 +82,40 @@ def unit_splits(weight: Tensor, threshold: Tensor) -> tuple[Tensor, Tensor]:
     return weight / norm.unsqueeze(1), threshold / norm
 
 
+def _route(
+    x: Tensor, tree: SoftTree, standardizer: Standardizer | None, by_batch: bool, is_log_blend: bool
+) -> "Plan | Scaling | None":
+    """A plan if the kernels take the whole step, and a scaling if they only scale. The sizes are judged first."""
+    weight, threshold, bias, slopes, alpha, _, _ = tree
+    if not is_plain_single(x, weight, threshold, bias, slopes) or alpha.requires_grad:
+        return None
+    n_rows, n_features = x.shape
+    n_leaves, n_outputs = bias.shape
+    sizes = (n_rows, n_features, n_leaves, n_outputs, slopes is not None)
+    is_small_log_blend = is_log_blend and calls.is_small(*sizes, is_log_blend=True)
+    cutoff_needs_rows = is_log_blend and slopes is not None and not is_small_log_blend
+    takes_kernel = not cutoff_needs_rows and costs.suits_kernel(*sizes, is_fused=True)
+    if n_rows == 0 or not (takes_kernel if standardizer is None else _suits_scaling(n_rows, n_features, n_leaves)):
+        return None
+
+    arrays = calls.arrays_of(x, weight, threshold, bias, slopes)
+    if not _is_moderate(arrays):
+        return None
+    spread = 0.0  # by which τ grows: see `dispatch.blend`
+    if is_log_blend and takes_kernel:
+        spread = math.log(n_outputs) if is_small_log_blend else _log_spread(arrays.leaf_bias)
+    scaling = None if standardizer is None else standardizer.for_kernel(x, by_batch)
+    if not takes_kernel or spread > dispatch.MAX_LOG_SPREAD or (standardizer is not None and scaling is None):
+        return scaling
+    sharpness = alpha.item()
+    tau = dispatch.cutoff(n_leaves, sharpness) + spread
+    return Plan(arrays, sharpness, tau, scaling, None if scaling is None else _scale_in_torch)
+
+
+def _suits_scaling(n_rows: int, n_features: int, n_leaves: int) -> bool:
+    return max(n_rows, n_leaves) * n_features <= _MAX_SCALED_CELLS or torch.get_num_threads() <= _FEW_THREADS
+
+
 def _is_moderate(arrays: calls.Arrays) -> bool:
     """Whether all entries together are small enough for the statistics. NaN is not."""
     total = 0.0
@@ -99,11 +130,23 @@ def _log_spread(logits: np.ndarray) -> float:
     return float(logits.max() - logits.min()) + math.log(logits.shape[1])
 
 
+def _scale_by_kernels(scaling: "Scaling", x: Tensor, tree: SoftTree) -> tuple[Tensor, SoftTree]:
+    kernels = lazy.module("scaled")
+    rows = kernels.StandardizedRows.apply(partial(_standardize_in_torch, scaling), scaling, x)
+    weight, threshold = kernels.UnitSplits.apply(unit_splits, tree.split_weight, tree.split_threshold)
+    alpha = tree.alpha.clone()  # a scheduler may change it before the backward pass
+    return rows, tree._replace(split_weight=weight, split_threshold=threshold, alpha=alpha)
+
+
 def _scale_in_torch(scaling: "Scaling", x: Tensor, weight: Tensor, threshold: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return _standardize_in_torch(scaling, x), *unit_splits(weight, threshold)
+
+
+def _standardize_in_torch(scaling: "Scaling", x: Tensor) -> Tensor:
     if scaling.by_batch:
-        return by_own_statistics(x), *unit_splits(weight, threshold)
+        return by_own_statistics(x)
     mean, inverse_scale = torch.from_numpy(scaling.used).float()
-    return (x - mean) * inverse_scale, *unit_splits(weight, threshold)
+    return (x - mean) * inverse_scale
 
 
 def _log_shares_in_torch(alpha: float, x: Tensor, weight: Tensor, threshold: Tensor, *_: None) -> Tensor:

@@ -11,6 +11,7 @@ from . import dispatch
 from .standardizer import Standardizer, widest_float
 
 _FEW_ROWS = 16
+_FEW_PRODUCTS = 2**17  # of linear leaves. More than that are worth the calls of `grouped.py`
 
 
 def route(
@@ -48,7 +49,7 @@ def route(
 
 def route_few(
     x: Tensor, standardizer: Standardizer | None, weight: Tensor, threshold: Tensor
-) -> tuple[Tensor, np.ndarray] | None:
+) -> tuple[np.ndarray, np.ndarray] | None:
     """`route` in the fewest calls, for a few finite float32 rows without a gradient. None for any others."""
     if not is_plain_single(x, weight, threshold) or x.requires_grad or not 0 < x.shape[0] <= _FEW_ROWS:
         return None
@@ -64,7 +65,17 @@ def route_few(
         scaling.standardize(raw, *stored, scaling.STORED, np.empty((2, raw.shape[1])), rows)
     hard = lazy.module("hard")
     leaf = hard.leaf_index(rows, heap_children(threshold.shape[0]), contiguous(weight), contiguous(threshold))
-    return None if -1 in leaf.tolist() else (torch.from_numpy(leaf), rows)
+    return None if -1 in leaf.tolist() else (leaf, rows)
+
+
+def few_linear_values(rows: np.ndarray, leaf: np.ndarray, bias: Tensor, slopes: Tensor) -> Tensor | None:
+    """What each row's linear leaf gives, for the results of `route_few`. None if that needs a gradient, or is long."""
+    needs_gradient = torch.is_grad_enabled() and (bias.requires_grad or slopes.requires_grad)
+    if needs_gradient or not is_plain_single(bias, slopes) or rows.size * bias.shape[1] > _FEW_PRODUCTS:
+        return None
+    values = bias.numpy(force=True).take(leaf, 0)
+    lazy.module("hard").add_linear_terms(rows, leaf, contiguous(slopes), values)
+    return torch.from_numpy(values)
 
 
 def _standardize(rows: Tensor, standardizer: Standardizer | None, dtype: torch.dtype) -> Tensor:

@@ -7,8 +7,9 @@ import torch
 from .. import checks, topology
 from ..trees.widening import widen
 from . import parameters
+from .access import check_layer
 from .router import route_sample
-from .tree import HardObliqueTree, check_layer
+from .tree import HardObliqueTree
 
 
 def adjust_margins(tree: HardObliqueTree, x: Any, method: str = "midpoint") -> None:

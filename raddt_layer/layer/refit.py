@@ -11,8 +11,9 @@ from ..losses import Loss
 from ..trees.column_statistics import moments
 from ..trees.leaf_fits import LeafFits, LeafModel, fit_toward_parents, refine_on_rows
 from . import parameters
+from .access import assign_leaves, check_layer, trained_with_custom_loss
 from .router import route_sample
-from .tree import IGNORE_INDEX, HardObliqueTree, assign_leaves, check_layer, trained_with_custom_loss
+from .tree import IGNORE_INDEX, HardObliqueTree
 
 
 def refit_leaves(tree: HardObliqueTree, x: Any, y: Any, sample_weight: Any = None, *, shrinkage: float = 0.0) -> None:

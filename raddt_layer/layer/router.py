@@ -223,12 +223,12 @@ class Router(PreciseBuffers):
         checks.width("x", x.shape, self.in_features)
         return x if x.ndim == 2 else x.reshape(-1, self.in_features)
 
-    def _fused_plan(self, rows: Tensor, tree: dispatch.SoftTree, is_blend: bool) -> dispatch.Plan | None:
-        """In place of `_soft_inputs` and `_splits`, if all rows count and the batch is a usual one."""
-        plan = fused.plan(rows, tree, self._standardizer, self.training and self.normalize is True, is_blend)
-        if plan is not None and self.training:
+    def _fused(self, function: Callable[..., Tensor | None], rows: Tensor, *arguments: Any) -> Tensor | None:
+        """A `function` of `fused.py`, in place of `_soft_inputs` and `_splits`, if all rows count."""
+        result = function(rows, *arguments, self._standardizer, self.training and self.normalize is True)
+        if result is not None and self.training:
             self._recent_rows.add(rows, None)
-        return plan
+        return result
 
     def _soft_inputs(self, rows: Tensor, counted: Tensor | None, by_batch: bool = True) -> Inputs:
         """For Softmin. `by_batch` lets a tree in training use the statistics of the `counted` rows (None: all)."""

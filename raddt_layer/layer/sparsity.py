@@ -12,8 +12,9 @@ from ..trees.imitation import imitate
 from ..trees.leaf_fits import LeafFits
 from ..trees.sparse_splits import Split, closest_map
 from . import parameters
+from .access import assign_leaves, whole_leaves
 from .router import Router, fold_offsets, recent_rows, route_sample, sample_rows
-from .tree import HardObliqueTree, assign_leaves, whole_leaves
+from .tree import HardObliqueTree
 
 
 class _Sample(NamedTuple):

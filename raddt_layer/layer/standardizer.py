@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from ..kernels import lazy
-from ..kernels.calls import LEAST_MEAN_VARIANCE, VARIANCE_FLOOR
+from ..kernels.calls import LEAST_MEAN_VARIANCE, VARIANCE_FLOOR, contiguous
 from ..kernels.eligibility import is_plain_single
 from ..ranks import SumOverRanks, data_parallel_group
 
@@ -133,24 +133,37 @@ class Standardizer(PreciseBuffers):
     def for_kernel(self, x: Tensor, by_batch: bool) -> "Scaling | None":
         """`forward` or `by_batch` of moderate rows that all count, for a kernel that must then run.
 
-        None for a batch that needs torch: a very small one, or one of several ranks.
+        None for a batch that needs torch, such as one of several ranks.
         """
         stored = self.arrays()
         if stored is None:
             return None
+        kernels = lazy.module("scaling")
         if not by_batch:
-            return lazy.module("scaling").Scaling(stored)
-        count = x.shape[0]
+            return kernels.Scaling(stored)
         first_pass = self._first_pass(x)
-        if count < _MIN_BATCH or (data_parallel_group() if first_pass is None else first_pass.group) is not None:
+        if (data_parallel_group() if first_pass is None else first_pass.group) is not None:
             return None
+        count = x.shape[0]
         if first_pass is not None:
-            return lazy.module("scaling").Scaling(stored, share=0.0)
-        rows_seen = self.rows_seen.numpy()
-        seen = int(rows_seen) + count
-        rows_seen[()] = min(seen, _MEMORY) if self.forgets else seen
-        self._note(_PLAIN_BATCH)
-        return lazy.module("scaling").Scaling(stored, share=count / seen)
+            if count >= _MIN_BATCH:
+                return kernels.Scaling(stored, share=0.0)
+            return kernels.Scaling(stored if first_pass.stored is None else tuple(map(contiguous, first_pass.stored)))
+        scaling = kernels.Scaling(stored, share=self._count(count))
+        if count >= _MIN_BATCH:
+            self._note(_PLAIN_BATCH)
+            return scaling
+        scaling.forward(contiguous(x))  # only to add the rows to the stored statistics
+        self._remember(x, None, may_be_small=True)
+        return kernels.Scaling(stored)
+
+    def _count(self, n_rows: int) -> float:
+        """Add to `rows_seen`. Returns the share of the statistics that so many new rows make up."""
+        counter: Any = self._buffers["rows_seen"]
+        rows_seen = counter.numpy()
+        seen = rows_seen.item() + n_rows
+        rows_seen.fill(min(seen, _MEMORY) if self.forgets else seen)
+        return n_rows / seen
 
     def _remember(self, x: Tensor, group: Any, may_be_small: bool) -> _Batch:
         batch = _Batch(None, group, None)

@@ -112,11 +112,9 @@ class HardObliqueTree(Router):
                 return outputs
         rows = self._rows(x)
         if self.training and mask is None and self._is_usual():
-            tree = self._raw_tree()
             rows = rows.float() if rows.dtype.itemsize < 4 else rows  # as autocast leaves them
-            plan = self._fused_plan(rows, tree, is_blend=True)
-            if plan is not None:
-                outputs = dispatch.kernel_blend(rows, tree, plan)
+            outputs = self._fused(fused.blend, rows, self._raw_tree())
+            if outputs is not None:
                 return outputs if rows is x else self._shaped_like(x, outputs, None)
         with full_precision(x):
             if self.training:
@@ -159,10 +157,9 @@ class HardObliqueTree(Router):
                 if not self._loss.has_classes:
                     row_weight = row_weight / self.out_features
                 if counted is None and self._is_usual() and is_plain(y) and not y.requires_grad:
-                    tree = self._raw_tree()
-                    plan = self._fused_plan(rows, tree, is_blend=False)
-                    if plan is not None:
-                        return dispatch.kernel_loss(rows, y, row_weight, tree, plan)
+                    total = self._fused(fused.expected_loss, rows, y, row_weight, self._raw_tree())
+                    if total is not None:
+                        return total
             else:
                 y = targets.for_custom_loss(y, shape, self.out_features, self._loss, counted)
                 y = y.to(self._dtype) if y.dtype == torch.bool else y
@@ -186,10 +183,8 @@ class HardObliqueTree(Router):
         """The Softmin-weighted output of `train()`, in either mode. It uses the stored statistics, and changes none."""
         rows = self._rows(x)
         if self._is_usual():
-            tree = self._raw_tree()
-            plan = fused.plan(rows, tree, self._standardizer, by_batch=False, is_blend=True)
-            if plan is not None:
-                outputs = dispatch.kernel_blend(rows, tree, plan)
+            outputs = fused.blend(rows, self._raw_tree(), self._standardizer, by_batch=False)
+            if outputs is not None:
                 return outputs if rows is x else self._shaped_like(x, outputs, None)
         return self._for_each_row(x, lambda standardized: self._blend(standardized, self._soft_tree()))
 
@@ -428,10 +423,14 @@ class HardObliqueTree(Router):
             return None
         leaf, rows = routed
         if self.leaves == "constant":
-            return self._loss.tensor_link(bias.index_select(0, leaf))
+            return self._loss.tensor_link(bias.index_select(0, torch.from_numpy(leaf)))
+        if own.keys() == _PLAIN_PARAMETERS and len(self._buffers) == 1:
+            values = hard_path.few_linear_values(rows, leaf, bias, own["leaf_weight"])
+            if values is not None:
+                return self._loss.tensor_link(values)
         parameters.refresh(self)
         with full_precision(x):
-            return self._loss.tensor_link(self._own_values(torch.from_numpy(rows).float(), leaf))
+            return self._loss.tensor_link(self._own_values(torch.from_numpy(rows).float(), torch.from_numpy(leaf)))
 
     def _soft_outputs(self, rows: Tensor, counted: Tensor | None) -> tuple[Tensor, Tensor | None]:
         """The outputs, and which rows were finite."""
@@ -470,41 +469,6 @@ class HardObliqueTree(Router):
             low, high = (bias + bounds).to(values.dtype).index_select(1, leaf)
             values = values.clamp(low, high)
         return values
-
-
-@torch.no_grad()
-def whole_leaves(tree: HardObliqueTree) -> tuple[Tensor, Tensor | None]:
-    """The bias and the slopes with which each leaf acts on standardised rows, whatever parameters they are made of."""
-    parameters.refresh(tree)
-    return tree._leaves()
-
-
-def assign_leaves(tree: HardObliqueTree, bias: Any, weight: Any) -> None:
-    """Make `whole_leaves` give these. Shared leaves keep their common map. The old leaves' bounds are dropped."""
-    bias = checks.floats("leaf_bias", bias)
-    weight = None if weight is None else checks.floats("leaf_weight", weight)
-    if tree.leaves == "shared":
-        assert weight is not None
-        bias, weight = tree._shared_leaves().corrections_for(bias, weight)
-    parameters.assign(tree, leaf_bias=bias, leaf_weight=weight)
-    tree._forget_leaves()
-
-
-def check_layer(tree: object) -> None:
-    if not isinstance(tree, HardObliqueTree):
-        raise TypeError(f"tree must be a HardObliqueTree itself, not a model around it, got {type(tree).__name__}")
-
-
-def trees_in(model: nn.Module) -> list[Router]:
-    modules = model.modules() if isinstance(model, nn.Module) else ()
-    trees = [module for module in modules if isinstance(module, Router)]
-    if not trees:
-        raise ValueError(f"model must be a module that contains a HardObliqueTree, got {type(model).__name__}")
-    return trees
-
-
-def trained_with_custom_loss(tree: HardObliqueTree) -> bool:
-    return tree._trained_with_custom_loss
 
 
 def _nan_unless_defined(total: Tensor, inputs: Inputs, row_weight: Tensor) -> Tensor:

@@ -79,7 +79,7 @@ def test_sorted_rows_on_several_threads(leaves, task, monkeypatch):
 def test_what_accelerators_choose(leaves, task, depth, alpha, path, device, monkeypatch):
     taken, function = [], getattr(dispatch, path)
     monkeypatch.setattr(dispatch, path, lambda *arguments: taken.append(1) or function(*arguments))
-    monkeypatch.setattr(fused, "plan", lambda *_: None)
+    monkeypatch.setattr(fused, "_route", lambda *_: None)
     monkeypatch.setattr(dispatch, "_has_kernel", lambda _: False)
     monkeypatch.setattr(dispatch, "_DENSE_CELLS", 200)
     tree = random_layer(depth=depth, leaves=leaves, task=task, alpha=alpha, normalize=False)

@@ -1,6 +1,7 @@
 """The short ways through `train()` and `eval()` against the layer's plain steps."""
 
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -9,7 +10,7 @@ from hypothesis import strategies as st
 from oracle import VARIANTS, random_layer
 from torch.testing import assert_close
 
-from raddt_layer.layer import fused
+from raddt_layer.layer import costs, fused
 
 LOOSE = {"atol": 2e-4, "rtol": 2e-4}
 
@@ -33,8 +34,9 @@ def with_gradients(value, x, tree, **options):
     n_features=st.integers(2, 19),
     normalize=st.sampled_from([True, "manual"]),
     create_graph=st.booleans(),
+    takes_kernel=st.booleans(),
 )
-def test_scaled_batches(leaves, task, seed, depth, n_rows, n_features, normalize, create_graph):
+def test_scaled_batches(leaves, task, seed, depth, n_rows, n_features, normalize, create_graph, takes_kernel):
     torch.manual_seed(seed)
     tree = random_layer(n_features, 3, depth, leaves=leaves, task=task, normalize=normalize, alpha=2)
     tree.update_statistics(3 * torch.randn(50, n_features) + 5)
@@ -47,7 +49,8 @@ def test_scaled_batches(leaves, task, seed, depth, n_rows, n_features, normalize
         blend = with_gradients(layer(x), x, layer, create_graph=create_graph)
         return blend + with_gradients(layer.expected_loss(x, y.to(x.dtype)), x, layer, create_graph=create_graph)
 
-    assert_close(run(tree, x), run(exact, x.double()), check_dtype=False, **LOOSE)
+    with mock.patch.object(costs, "suits_kernel", return_value=takes_kernel):  # else the kernels only scale
+        assert_close(run(tree, x), run(exact, x.double()), check_dtype=False, **LOOSE)
     assert_close(tree.state_dict(), exact.state_dict(), check_dtype=False, atol=1e-5, rtol=1e-5)
 
 
@@ -63,9 +66,36 @@ def test_soft_outputs_use_the_stored_statistics_in_either_mode(leaves, task, dty
     assert_close(tree.state_dict(), manual.state_dict(), check_dtype=False, atol=0, rtol=0)
 
 
-def test_a_usual_batch_is_one_node_of_the_graph():
-    out = random_layer()(torch.randn(20, 5))
+@pytest.mark.parametrize("n_rows", [1, 20])
+@pytest.mark.parametrize(("leaves", "task"), VARIANTS)
+def test_a_usual_batch_is_one_node_of_the_graph(leaves, task, n_rows):
+    out = random_layer(leaves=leaves, task=task)(torch.randn(n_rows, 5))
     assert {type(node).__name__ for node, _ in out.grad_fn.next_functions if node} == {"AccumulateGrad"}
+
+
+@pytest.mark.parametrize("takes_kernel", [True, False])
+@pytest.mark.parametrize("frozen", ["split_weight", "split_threshold"])
+def test_second_derivatives_with_a_frozen_parameter(frozen, takes_kernel, monkeypatch):
+    monkeypatch.setattr(costs, "suits_kernel", lambda *_, **__: takes_kernel)
+    tree, x = random_layer(task="classification", alpha=1), torch.randn(12, 5)
+    getattr(tree, frozen).requires_grad_(False)
+
+    def run(layer, x):
+        inputs = [x.requires_grad_(), *(p for p in layer.parameters() if p.requires_grad)]
+        first = torch.autograd.grad(layer(x)[:, 0].sum(), inputs, create_graph=True)
+        return torch.autograd.grad(sum(grad.sin().sum() for grad in first), inputs)
+
+    assert_close(run(tree, x.clone()), run(exact_twin(tree), x.double()), check_dtype=False, atol=1e-3, rtol=1e-3)
+
+
+@pytest.mark.parametrize("leaves", ["constant", "linear"])
+def test_a_small_classifier_is_exact_for_classes_whose_probability_underflows(leaves):
+    tree, x = random_layer(leaves=leaves, task="classification", alpha=30), torch.randn(20, 5, requires_grad=True)
+    tree.leaf_bias.data[:, 0] -= 500
+    tree.leaf_bias.data[::2, 1] -= 200
+    exact, exact_x = exact_twin(tree), x.detach().double().requires_grad_()
+    found, expected = with_gradients(tree(x), x, tree), with_gradients(exact(exact_x), exact_x, exact)
+    assert_close(found, expected, check_dtype=False, atol=3e-3, rtol=1e-3)
 
 
 def test_a_constant_column_and_a_far_mean_lose_no_precision():
@@ -95,6 +125,8 @@ def test_eval_on_one_row_is_as_in_a_batch(leaves, task, normalize):
     x[7, 2] = torch.inf
     one_by_one = torch.cat([tree.eval()(row) for row in x.split(1)])
     assert_close(one_by_one, tree(x), atol=1e-6, rtol=1e-6, equal_nan=True)
+    with torch.no_grad():
+        assert_close(torch.cat([tree(rows) for rows in x.split(3)]), one_by_one, atol=2e-6, rtol=1e-6, equal_nan=True)
     gradients = (torch.autograd.grad(out[:5, 0].sum(), tree.leaf_bias) for out in (one_by_one[:5], tree(x)))
     assert_close(*gradients)
 
