@@ -6,9 +6,8 @@ import torch
 from torch import Tensor, nn
 
 from .. import checks, functional, losses
-from .access import check_layer, trees_in
 from .router import sample_rows
-from .tree import HardObliqueTree
+from .tree import HardObliqueTree, check_layer, trees_in
 
 _CELLS = 2**22  # rows × leaves × outputs, at a time
 _CORRECTION_DECAY = 0.5  # AdamW's, on shared leaves' own slopes: it keeps them small in long runs. More costs accuracy

@@ -7,9 +7,8 @@ import torch
 from .. import checks, topology
 from ..trees.widening import widen
 from . import parameters
-from .access import check_layer
 from .router import route_sample
-from .tree import HardObliqueTree
+from .tree import HardObliqueTree, check_layer
 
 
 def adjust_margins(tree: HardObliqueTree, x: Any, method: str = "midpoint") -> None:

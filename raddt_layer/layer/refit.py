@@ -11,9 +11,9 @@ from ..losses import Loss
 from ..trees.column_statistics import moments
 from ..trees.leaf_fits import LeafFits, LeafModel, fit_toward_parents, refine_on_rows
 from . import parameters
-from .access import assign_leaves, check_layer, trained_with_custom_loss
+from .leaves import assign_leaves
 from .router import route_sample
-from .tree import IGNORE_INDEX, HardObliqueTree
+from .tree import IGNORE_INDEX, HardObliqueTree, check_layer, trained_with_custom_loss
 
 
 def refit_leaves(tree: HardObliqueTree, x: Any, y: Any, sample_weight: Any = None, *, shrinkage: float = 0.0) -> None:

@@ -5,10 +5,9 @@ from typing import Any
 from torch import nn
 
 from .. import checks, losses
-from .access import trees_in
 from .initialization import alpha_range
 from .router import Router
-from .tree import HardObliqueTree
+from .tree import HardObliqueTree, trees_in
 
 
 def log_spaced(start: float, end: float, progress: float) -> float:

@@ -12,7 +12,7 @@ from ..trees.imitation import imitate
 from ..trees.leaf_fits import LeafFits
 from ..trees.sparse_splits import Split, closest_map
 from . import parameters
-from .access import assign_leaves, whole_leaves
+from .leaves import assign_leaves, whole_leaves
 from .router import Router, fold_offsets, recent_rows, route_sample, sample_rows
 from .tree import HardObliqueTree
 

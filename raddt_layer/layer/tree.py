@@ -15,10 +15,9 @@ from .. import checks, functional, losses
 from ..frozen.output_map import OutputMap
 from ..frozen.tree import FrozenTree
 from ..kernels.eligibility import is_plain, is_readable
-from ..losses import Loss
-from . import confidence, conversion, dispatch, fused, grouped, hard_path, initialization, limits, parameters, targets
-from .router import Inputs, Router, at_least_single, full_precision, sample_rows
-from .shared_leaves import SharedLeaves, bias_correction
+from . import confidence, conversion, dispatch, fused, hard_path, initialization, limits, parameters, targets
+from .leaves import RouterWithLeaves
+from .router import Inputs, Router, full_precision, sample_rows
 from .standardizer import in_backward_pass, widest_float
 
 DEFAULT_ALPHA = 5.0
@@ -29,7 +28,7 @@ _PLAIN_PARAMETERS = {"split_weight", "split_threshold", "leaf_bias", "leaf_weigh
 _UNUSUAL_BUFFERS = (limits.INPUTS, limits.SLOPES, "leaf_confidence")
 
 
-class HardObliqueTree(Router):
+class HardObliqueTree(RouterWithLeaves):
     """A complete oblique decision tree: Softmin-weighted in `train()`, one exact leaf in `eval()`.
 
     Maps (..., in_features) to (..., out_features). A row that is not finite gives NaN, and in `train()` so does
@@ -58,9 +57,6 @@ class HardObliqueTree(Router):
     Score a model in `eval()`: only there is it the hard tree that `freeze` returns.
     """
 
-    leaf_weight: nn.Parameter | None
-    shared_weight: nn.Parameter
-    shared_bias: nn.Parameter
     _trained_with_custom_loss = False
 
     def __init__(
@@ -86,22 +82,9 @@ class HardObliqueTree(Router):
             _, last_alpha = initialization.alpha_range(n_features if normalize else 1, has_classes, leaves)
             alpha = min(DEFAULT_ALPHA, last_alpha)
         super().__init__(n_features, depth, alpha, normalize, backend, device, dtype, numbers_per_leaf)
-        self.out_features = n_outputs
-        self.leaves = leaves
-        self.task = task
+        self._add_leaves(n_outputs, leaves, task)
         if has_classes:
             self._check_classes(warn=device != "meta")
-
-        def parameter(*shape: int) -> nn.Parameter:
-            return nn.Parameter(self.split_weight.new_empty(2**self.depth, *shape))
-
-        self.leaf_bias = parameter(n_outputs)
-        self.register_parameter("leaf_weight", parameter(n_outputs, n_features) if linear else None)
-        if leaves == "shared":
-            self.shared_weight = nn.Parameter(self.split_weight.new_empty(n_outputs, n_features))
-            self.shared_bias = nn.Parameter(self.split_weight.new_empty(n_outputs))
-        if has_classes and not linear and normalize is True and n_features > confidence.WIDE:
-            self.register_buffer("leaf_confidence", self.leaf_bias.new_empty(2**self.depth, dtype=self._dtype))
         self.reset_parameters()
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -270,19 +253,6 @@ class HardObliqueTree(Router):
             f"leaves={self.leaves!r}, task={self.task!r}, {alpha}normalize={self.normalize!r}"
         )
 
-    @property
-    def _loss(self) -> Loss:
-        return losses.for_task(self.task)
-
-    @property
-    def _confidence(self) -> Tensor | None:
-        """(leaves,): see `confidence.py`. Only a wide classifier with constant leaves has it."""
-        return self._buffers.get("leaf_confidence")
-
-    @property
-    def _slope_limits(self) -> Tensor | None:
-        return limits.read(self, limits.SLOPES)
-
     def _check_classes(self, warn: bool) -> None:
         if self.out_features == 1:
             raise ValueError(
@@ -298,60 +268,9 @@ class HardObliqueTree(Router):
                 stacklevel=3,
             )
 
-    def _draw_parameters(self) -> None:
-        if self.leaves == "shared":
-            assert self.leaf_weight is not None
-            initialization.start_shared(self.split_weight, self.split_threshold, self.shared_weight, self.shared_bias)
-            nn.init.zeros_(self.leaf_bias)
-            nn.init.zeros_(self.leaf_weight)
-            return
-        start = initialization.start_classifier if self._loss.has_classes else initialization.start_regressor
-        start(self.split_weight, self.split_threshold, self.leaf_bias)
-        if self.leaf_weight is not None:
-            initialization.start_slopes(self.leaf_weight)
-
     def _reset_state(self) -> None:
         super()._reset_state()
         self._trained_with_custom_loss = False
-        limits.write(self, limits.INPUTS, None)
-        self._forget_leaves()
-
-    def _forget_leaves(self) -> None:
-        """Drop what held for the leaves' old values."""
-        limits.write(self, limits.SLOPES, None)
-        if self._confidence is not None:
-            self._confidence.fill_(1)
-
-    def _follow_inputs(self, shift: Tensor, stretch: Tensor) -> None:
-        super()._follow_inputs(shift, stretch)
-        _, slopes = self._leaves()
-        if slopes is None:
-            return
-        moved = slopes @ shift
-        bounds = self._slope_limits
-        if bounds is not None:
-            bounds.sub_(moved)
-        assert self.leaf_weight is not None
-        self.leaf_bias.add_(bias_correction(moved) if self.leaves == "shared" else moved)
-        self.leaf_weight.mul_(stretch)
-        if self.leaves == "shared":
-            self.shared_weight.mul_(stretch)
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        if self.split_threshold.is_meta:
-            limits.expect_from_checkpoint(self, prefix, self.out_features)
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        if prefix + "split_threshold" in state_dict:
-            limits.adopt(self, state_dict, prefix)
-            if self._confidence is not None:  # a state that has none was trained without
-                ones = torch.ones_like(self._confidence, device=state_dict[prefix + "split_threshold"].device)
-                state_dict.setdefault(prefix + "leaf_confidence", ones)
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-
-    def _rows(self, x: Tensor) -> Tensor:
-        return limits.clipped(self, super()._rows(x))
 
     def _exact_statistics(self) -> tuple[np.ndarray, np.ndarray]:
         """`input_statistics`, in the precision in which `eval()` routes."""
@@ -359,35 +278,8 @@ class HardObliqueTree(Router):
         mean, scale = self.standardizer.statistics(widest_float(self.leaf_bias.device))
         return mean.numpy(force=True), scale.numpy(force=True)
 
-    def _leaves(self) -> tuple[Tensor, Tensor | None]:
-        """Each leaf's whole bias and slopes."""
-        if self.leaf_weight is None:
-            return at_least_single(self.leaf_bias), None
-        if self.leaves == "shared":
-            shared = self._shared_leaves()
-            return shared.whole_bias(), parameters.masked(self, "leaf_weight", shared.whole_slopes())
-        slopes = at_least_single(self.leaf_weight)
-        return at_least_single(self.leaf_bias), parameters.masked(self, "leaf_weight", slopes)
-
-    def _shared_leaves(self) -> SharedLeaves:
-        assert self.leaf_weight is not None
-        own = self.shared_bias, self.shared_weight, self.leaf_bias, self.leaf_weight
-        return SharedLeaves(*(at_least_single(parameter) for parameter in own))
-
-    def _hard_leaves(self) -> tuple[Tensor, Tensor | None]:
-        """The same as `eval()` has them."""
-        bias, slopes = self._leaves()
-        return bias if self._confidence is None else confidence.limited(bias, self._confidence), slopes
-
     def _shares(self, rows: Tensor) -> Tensor:
         return functional.softmin(self._violations(rows), self._fixed_alpha())
-
-    def _all_outputs(self, rows: Tensor) -> Tensor:
-        """(rows, leaves, outputs), for standardised rows."""
-        bias, slopes = self._hard_leaves()
-        outputs = dispatch.leaf_outputs(rows, bias, slopes, self._loss)
-        bounds = self._slope_limits
-        return outputs if bounds is None else outputs.clamp(*(bias + bounds).to(outputs.dtype))
 
     def _soft_tree(self) -> dispatch.SoftTree:
         return dispatch.SoftTree(*self._splits(), *self._leaves(), self._fixed_alpha(), self._loss, self._backend)
@@ -456,19 +348,22 @@ class HardObliqueTree(Router):
         values = self._own_values(rows, leaf.clamp(min=0))
         return self._loss.tensor_link(values), None if is_readable(finite) and finite.all() else finite
 
-    def _own_values(self, rows: Tensor, leaf: Tensor) -> Tensor:
-        """(rows, outputs): what each standardised row's leaf gives, before the link."""
-        bounds = self._slope_limits
-        if self.leaves == "shared" and bounds is None and parameters.mask(self, "leaf_weight") is None:
-            return self._shared_leaves().own_values(rows, leaf)
-        bias, slopes = self._leaves()
-        values = grouped.own_leaf_values(rows, leaf, bias, slopes)
-        if self._confidence is not None:
-            values = confidence.limited(values, self._confidence.index_select(0, leaf))
-        if bounds is not None:
-            low, high = (bias + bounds).to(values.dtype).index_select(1, leaf)
-            values = values.clamp(low, high)
-        return values
+
+def check_layer(tree: object) -> None:
+    if not isinstance(tree, HardObliqueTree):
+        raise TypeError(f"tree must be a HardObliqueTree itself, not a model around it, got {type(tree).__name__}")
+
+
+def trees_in(model: nn.Module) -> list[Router]:
+    modules = model.modules() if isinstance(model, nn.Module) else ()
+    trees = [module for module in modules if isinstance(module, Router)]
+    if not trees:
+        raise ValueError(f"model must be a module that contains a HardObliqueTree, got {type(model).__name__}")
+    return trees
+
+
+def trained_with_custom_loss(tree: HardObliqueTree) -> bool:
+    return tree._trained_with_custom_loss
 
 
 def _nan_unless_defined(total: Tensor, inputs: Inputs, row_weight: Tensor) -> Tensor:
