@@ -213,6 +213,10 @@ class _QNetwork(QNetwork):
         self.head = head
         self.q_net = nn.Sequential(*create_mlp(self.features_dim, 2, self.net_arch, self.activation_fn))  # V and scale
 
+    def acts_as_in_training(self) -> bool:
+        """Whether any part that chooses the action is in `train()`. The MLP is none of them."""
+        return self.head.training or any(module.training for module in self.features_extractor.modules())
+
     def extract_features(self, obs: Any, features_extractor: Any) -> Tensor:
         """Flat observations are their own features."""
         is_flat = isinstance(self.observation_space, Box) and obs.ndim == 2
@@ -278,7 +282,7 @@ class TreeDQNPolicy(TreePolicyBase, DQNPolicy):
 
     def set_training_mode(self, mode: bool) -> None:
         """`predict` asks for evaluation at every step. Reading the modes is much quicker than setting them."""
-        if mode or self.training or any(module.training for module in self.q_net.modules()):
+        if mode or self.training or self.q_net.acts_as_in_training():
             super().set_training_mode(mode)
 
     def _head(self) -> Head:

@@ -25,6 +25,7 @@ from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
+from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from raddt_layer import FrozenTree
 from raddt_layer.export import to_rules
@@ -182,15 +183,29 @@ def test_the_lean_adam_is_adam_and_takes_its_state(options):
     torch.testing.assert_close(networks[1].state_dict(), networks[0].state_dict())
 
 
+@pytest.mark.parametrize("kind", [torch.optim.Adam, LeanAdam])
+def test_each_hook_of_a_step_runs_once_and_in_order(kind):
+    optimizer = kind([torch.zeros(1, requires_grad=True)])
+    calls = []
+    with (
+        register_optimizer_step_pre_hook(lambda *_: calls.append(1)),
+        optimizer.register_step_pre_hook(lambda *_: ((optimizer,), {"closure": lambda: calls.append(2)})),
+        optimizer.register_step_post_hook(lambda *_: calls.append(3)),
+        register_optimizer_step_post_hook(lambda *_: calls.append(4)),
+    ):
+        optimizer.step()
+    assert calls == [1, 2, 3, 4]
+
+
 @pytest.mark.parametrize(("options", "kind"), [({}, LeanAdam), ({"amsgrad": True}, torch.optim.Adam)])
 def test_other_options_get_torchs_adam(options, kind):
     assert type(model_for(DQN, environment(), optimizer_kwargs=options).policy.optimizer) is kind
 
 
-def test_predicting_puts_all_of_a_q_network_into_evaluation():
+def test_predicting_puts_a_q_networks_extractor_into_evaluation():
     policy = model_for(DQN, environment()).policy
     policy.set_training_mode(False)
-    policy.q_net.q_net[0].train()
+    policy.q_net.features_extractor.flatten.train()
     policy.predict(UNSCALED.sample())
     assert not any(module.training for module in policy.modules())
 
