@@ -18,6 +18,27 @@ STORED = -1.0  # as the `share` of `standardize`
 
 
 @subroutine
+def _dot(a: Pointer, b: Pointer, size: int) -> float:
+    """In float32."""
+    short_loops()
+    whole = size & -LANES  # rounded down to whole vectors
+    sums = splat(0.0)
+    for at in steps(0, whole, LANES):
+        sums = fma(load(a, at), load(b, at), sums)
+    result = total(sums)
+    for at in steps(whole, size):
+        result += a[at] * b[at]
+    return result
+
+
+@kernel
+def sum_of_squares(flat: np.ndarray) -> float:
+    """`np.vdot`, whose calls would show in a small step."""
+    values = pointer(flat, 0)
+    return _dot(values, values, flat.size)
+
+
+@subroutine
 def _finish_statistics(
     first_row: Pointer,
     n_rows: int,
@@ -111,21 +132,14 @@ def _unit_splits(
     """
     short_loops()
     n_splits, width = weight.shape
-    whole = width - width % LANES
+    whole = width & -LANES
     thresholds = pointer(threshold, 0)
     out_thresholds = pointer(out_threshold, 0)
     for j in steps(0, n_splits):
         raw = pointer(weight, j * width)
         out = pointer(out_weight, j * width)
-        lane_squares = lane_stretch = splat(0.0)
-        for f in steps(0, whole, LANES):
-            lane_squares = fma(load(raw, f), load(raw, f), lane_squares)
-            lane_stretch = fma(load(raw, f), load(out, f), lane_stretch)
-        squares = total(lane_squares)
-        stretch = total(lane_stretch) + out_thresholds[j] * thresholds[j]  # changes nothing, so a gradient has none
-        for f in steps(whole, width):
-            squares += raw[f] * raw[f]
-            stretch += raw[f] * out[f]
+        squares = _dot(raw, raw, width)
+        stretch = _dot(raw, out, width) + out_thresholds[j] * thresholds[j]  # changes nothing, so a gradient has none
         factor = 1 / math.sqrt(squares) if squares > 0 else 1.0
         of_raw = -stretch * factor * factor if backward else 1.0
         for f in steps(0, whole, LANES):

@@ -118,10 +118,11 @@ def _suits_scaling(n_rows: int, n_features: int, n_leaves: int) -> bool:
 
 def _is_moderate(arrays: calls.Arrays) -> bool:
     """Whether all entries together are small enough for the statistics. NaN is not."""
+    sum_of_squares = lazy.module("scaling").sum_of_squares
     total = 0.0
     for array in arrays:
         if array is not None:
-            total += float(np.vdot(array, array))
+            total += sum_of_squares(array.ravel())
     return total < MAX_MAGNITUDE**2
 
 

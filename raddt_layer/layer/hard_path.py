@@ -57,12 +57,12 @@ def route_few(
     if standardizer is None:
         rows = raw.astype(np.float64)
     else:
-        stored = standardizer.arrays()
-        if stored is None:
+        views = standardizer.views()
+        if views is None:
             return None
         rows = np.empty(raw.shape)
         scaling = lazy.module("scaling")
-        scaling.standardize(raw, *stored, scaling.STORED, np.empty((2, raw.shape[1])), rows)
+        scaling.standardize(raw, *views.statistics, scaling.STORED, np.empty((2, raw.shape[1])), rows)
     hard = lazy.module("hard")
     leaf = hard.leaf_index(rows, heap_children(threshold.shape[0]), contiguous(weight), contiguous(threshold))
     return None if -1 in leaf.tolist() else (leaf, rows)

@@ -32,10 +32,19 @@ class _Batch(NamedTuple):
     stored: tuple[Tensor, Tensor] | None  # the running mean and variance, if the batch may be too small for its own
 
 
+class _Views(NamedTuple):
+    """Arrays that share the memory of a standardiser's buffers."""
+
+    statistics: tuple[np.ndarray, np.ndarray]  # the mean and the variance
+    rows_seen: np.ndarray
+    addresses: tuple[int, int, int]  # of the three, by which a buffer that was moved or replaced is noticed
+
+
 _PLAIN_BATCH = _Batch(None, None, None)
 
 # Kept outside the modules, as a process group can be neither copied nor pickled.
 _recent_batches: WeakKeyDictionary[nn.Module, deque[_Batch]] = WeakKeyDictionary()
+_known_views: WeakKeyDictionary[nn.Module, _Views] = WeakKeyDictionary()  # making them is a twentieth of a small step
 
 
 class PreciseBuffers(nn.Module):
@@ -122,22 +131,32 @@ class Standardizer(PreciseBuffers):
             self.rows_seen.copy_(seen.clamp(max=_MEMORY) if self.forgets else seen)
         return count, mean, var
 
-    def arrays(self) -> tuple[np.ndarray, np.ndarray] | None:
-        """Views of the stored mean and variance, or None unless they are plain, contiguous float32."""
-        mean = self._buffers.get("running_mean")  # quicker than the attribute
-        var = self._buffers.get("running_var")
-        if mean is None or var is None or not is_plain_single(mean, var) or mean.requires_grad or var.requires_grad:
+    def views(self) -> _Views | None:
+        """None unless the statistics are plain, contiguous float32."""
+        buffers: Any = self._buffers  # quicker than the attributes
+        mean = buffers.get("running_mean")
+        var = buffers.get("running_var")
+        rows_seen = buffers.get("rows_seen")
+        if not type(mean) is type(var) is type(rows_seen) is Tensor or mean.requires_grad or var.requires_grad:
             return None
-        return (mean.numpy(), var.numpy()) if mean.is_contiguous() and var.is_contiguous() else None
+        addresses = (mean.data_ptr(), var.data_ptr(), rows_seen.data_ptr())
+        views = _known_views.get(self)
+        if views is not None and views.addresses == addresses:
+            return views
+        if not (is_plain_single(mean, var) and mean.is_contiguous() and var.is_contiguous()):
+            return None
+        views = _known_views[self] = _Views((mean.numpy(), var.numpy()), rows_seen.numpy(), addresses)
+        return views
 
     def for_kernel(self, x: Tensor, by_batch: bool) -> "Scaling | None":
         """`forward` or `by_batch` of moderate rows that all count, for a kernel that must then run.
 
         None for a batch that needs torch, such as one of several ranks.
         """
-        stored = self.arrays()
-        if stored is None:
+        views = self.views()
+        if views is None:
             return None
+        stored = views.statistics
         kernels = lazy.module("scaling")
         if not by_batch:
             return kernels.Scaling(stored)
@@ -149,21 +168,15 @@ class Standardizer(PreciseBuffers):
             if count >= _MIN_BATCH:
                 return kernels.Scaling(stored, share=0.0)
             return kernels.Scaling(stored if first_pass.stored is None else tuple(map(contiguous, first_pass.stored)))
-        scaling = kernels.Scaling(stored, share=self._count(count))
+        seen = views.rows_seen.item() + count
+        views.rows_seen[()] = min(seen, _MEMORY) if self.forgets else seen
+        scaling = kernels.Scaling(stored, count / seen)
         if count >= _MIN_BATCH:
             self._note(_PLAIN_BATCH)
             return scaling
         scaling.forward(contiguous(x))  # only to add the rows to the stored statistics
         self._remember(x, None, may_be_small=True)
         return kernels.Scaling(stored)
-
-    def _count(self, n_rows: int) -> float:
-        """Add to `rows_seen`. Returns the share of the statistics that so many new rows make up."""
-        counter: Any = self._buffers["rows_seen"]
-        rows_seen = counter.numpy()
-        seen = rows_seen.item() + n_rows
-        rows_seen.fill(min(seen, _MEMORY) if self.forgets else seen)
-        return n_rows / seen
 
     def _remember(self, x: Tensor, group: Any, may_be_small: bool) -> _Batch:
         batch = _Batch(None, group, None)

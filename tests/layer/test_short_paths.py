@@ -131,6 +131,19 @@ def test_eval_on_one_row_is_as_in_a_batch(leaves, task, normalize):
     assert_close(*gradients)
 
 
+@pytest.mark.parametrize("move", ["share_memory", "double", "assign"])
+def test_the_statistics_are_written_to_buffers_that_have_moved(move):
+    tree, x = random_layer(), torch.randn(9, 5)
+    tree(x)
+    exact = exact_twin(tree)
+    if move == "assign":
+        tree.load_state_dict(copy.deepcopy(tree.state_dict()), assign=True)
+    else:
+        getattr(tree, move)().float()
+    assert_close(tree(x[:3] + 2), exact(x[:3].double() + 2), check_dtype=False, **LOOSE)
+    assert_close(tree.state_dict(), exact.state_dict(), check_dtype=False, atol=1e-5, rtol=1e-5)
+
+
 def test_the_short_paths_follow_every_change_of_the_parameters():
     tree, other, x = random_layer(normalize="manual"), random_layer(normalize="manual"), torch.randn(9, 5)
     other.update_statistics(2 * x + 1)
