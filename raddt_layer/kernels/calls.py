@@ -35,7 +35,9 @@ class Arrays(NamedTuple):
     @property
     def sizes(self) -> tuple[int, int, int, int, bool]:
         """The numbers of rows, features, leaves and outputs, and whether the leaves are linear."""
-        return *self.x.shape, *self.leaf_bias.shape, self.leaf_weight is not None
+        n_rows, n_features = self.x.shape
+        n_leaves, n_outputs = self.leaf_bias.shape
+        return n_rows, n_features, n_leaves, n_outputs, self.leaf_weight is not None
 
 
 class Job(NamedTuple):

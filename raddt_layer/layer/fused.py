@@ -104,8 +104,12 @@ def _route(
     spread = 0.0  # by which τ grows: see `dispatch.blend`
     if is_log_blend and takes_kernel:
         spread = math.log(n_outputs) if is_small_log_blend else _log_spread(arrays.leaf_bias)
-    scaling = None if standardizer is None else standardizer.for_kernel(x, by_batch)
-    if not takes_kernel or spread > dispatch.MAX_LOG_SPREAD or (standardizer is not None and scaling is None):
+    scaling = None
+    if standardizer is not None:
+        scaling = standardizer.for_kernel(x, by_batch)
+        if scaling is None:
+            return None
+    if not takes_kernel or spread > dispatch.MAX_LOG_SPREAD:
         return scaling
     sharpness = alpha.item()
     tau = dispatch.cutoff(n_leaves, sharpness) + spread
