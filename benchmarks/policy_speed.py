@@ -11,7 +11,7 @@ from raddt_integrations.sb3 import AlphaCallback, TreeDQNPolicy, TreePolicy, Tre
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 from stable_baselines3.common.env_util import make_vec_env
 
-TURNS = 5
+TURNS = 20
 SMALL_CRITICS = {"policy_kwargs": {"net_arch": [64, 64]}}  # beside which the actor's time shows
 RUNS = [  # the algorithm, its tree policy, the environment, how many of them, steps a turn, and the settings
     (PPO, TreePolicy, "CartPole-v1", 8, 1024, QUICK_PPO),

@@ -1,12 +1,10 @@
 """Adam for networks so small that the Python around an update takes longer than the update."""
 
 from collections.abc import Callable, Mapping
-from functools import wraps
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.optim.optimizer import _global_optimizer_post_hooks, _global_optimizer_pre_hooks
 
 _OPTIONS = {"lr", "betas", "eps", "weight_decay", "maximize"}
 _ONE = torch.ones((), dtype=torch.float32, device="cpu")  # a number would be made a tensor for each count anew
@@ -23,22 +21,6 @@ class LeanAdam(torch.optim.Adam):
     def accepts(options: Mapping[str, Any]) -> bool:
         """Whether it knows these arguments of Adam."""
         return options.keys() <= _OPTIONS
-
-    @staticmethod
-    def profile_hook_step(func: Callable[..., Any]) -> Callable[..., Any]:
-        """Runs the hooks around `step` as torch does, without the label for a profiler, which is as slow as a step."""
-
-        @wraps(func)
-        def hooked_step(*args: Any, **kwargs: Any) -> Any:
-            self = args[0]
-            for hook in (*_global_optimizer_pre_hooks.values(), *self._optimizer_step_pre_hooks.values()):
-                args, kwargs = hook(self, args, kwargs) or (args, kwargs)
-            loss = func(*args, **kwargs)
-            for hook in (*self._optimizer_step_post_hooks.values(), *_global_optimizer_post_hooks.values()):
-                hook(self, args, kwargs)
-            return loss
-
-        return hooked_step
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if not set_to_none:
