@@ -1,9 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --constraint constraints.txt --editable
 
 .PHONY: demo test format docs
 
-demo: .venv/installed
+demo: .venv/installed-for-demo
 	$(BIN)/python examples/demo.py
 
 test: .venv/installed
@@ -20,7 +21,13 @@ format: .venv/installed
 	$(BIN)/ruff format .
 	$(BIN)/ruff check --fix .
 
-.venv/installed: pyproject.toml constraints.txt
+.venv/pyvenv.cfg:
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet --constraint constraints.txt --editable ".[dev]"
+
+.venv/installed-for-demo: pyproject.toml constraints.txt | .venv/pyvenv.cfg
+	$(INSTALL) ".[sklearn]"
+	touch $@
+
+.venv/installed: pyproject.toml constraints.txt | .venv/pyvenv.cfg
+	$(INSTALL) ".[dev]"
 	touch $@

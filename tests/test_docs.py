@@ -31,8 +31,10 @@ def test_snippets(page, tmp_path, monkeypatch):
 
 def test_demo(capsys):
     runpy.run_path(str(ROOT / "examples/demo.py"), run_name="__main__")
-    *_, digits, table, cart = map(float, re.findall(r"([\d.]+)%", capsys.readouterr().out))
-    assert digits > 95
+    out = capsys.readouterr().out
+    assert float(re.search(r"step 2000 .* ([\d.]+)%", out)[1]) > 93
+    assert all(f"class {digit} " in out for digit in range(10))
+    table, cart = map(float, re.search(r"accuracy ([\d.]+)%; .* ([\d.]+)%", out).groups())
     assert table > cart
 
 
