@@ -14,36 +14,28 @@ _FEW_ROWS = 16
 _FEW_PRODUCTS = 2**17  # of linear leaves. More than that are worth the calls of `grouped.py`
 
 
-def route(
-    rows: Tensor,
-    standardizer: Standardizer | None,
-    weight: Tensor,
-    threshold: Tensor,
-    backend: str,
-    *,
-    needs_rows: bool = True,
-) -> tuple[Tensor, Tensor]:
-    """Each raw row's leaf, or -1 if it is not finite; and the standardised rows, with zeros for those.
+def leaf_index(
+    rows: Tensor, standardizer: Standardizer | None, weight: Tensor, threshold: Tensor, backend: str
+) -> Tensor:
+    """Each raw row's leaf, or -1 if it is not finite.
 
     Routing is in float64 where that is cheap, so that a row takes the leaf that `freeze()` gives it.
-    A caller that reads only the leaves says `needs_rows=False`, and gets the raw rows back.
     """
-    dtype = torch.promote_types(weight.dtype, torch.float32)
     if backend == "auto" and is_plain(rows, weight, threshold):
-        needs_gradient = rows.requires_grad and torch.is_grad_enabled()
-        kernel_writes_rows = needs_rows and not needs_gradient
-        standardized = torch.empty(rows.shape[0] if kernel_writes_rows else 0, rows.shape[1], dtype=dtype, device="cpu")
-        leaf = _route_by_kernel(rows, standardizer, weight, threshold, standardized)
-        if kernel_writes_rows:
-            return leaf, standardized
-        if not needs_rows:
-            return leaf, rows
-        standardized = _standardize(rows, standardizer, dtype)
-    else:
-        standardized = _standardize(rows, standardizer, dtype)
-        leaf = dispatch.leaf_index(standardized, weight, threshold, backend)
-    if not needs_rows:
-        return leaf, rows
+        return _route_by_kernel(rows, standardizer, weight, threshold, keeps_rows=False)[0]
+    return dispatch.leaf_index(_standardize(rows, standardizer, _working_dtype(weight)), weight, threshold, backend)
+
+
+def route(
+    rows: Tensor, standardizer: Standardizer | None, weight: Tensor, threshold: Tensor, backend: str
+) -> tuple[Tensor, Tensor]:
+    """`leaf_index`, and the standardised rows that linear leaves need, with zeros for those that are not finite."""
+    needs_gradient = rows.requires_grad and torch.is_grad_enabled()
+    if backend == "auto" and is_plain(rows, weight, threshold) and not needs_gradient:
+        return _route_by_kernel(rows, standardizer, weight, threshold, keeps_rows=True)
+    dtype = _working_dtype(weight)
+    standardized = _standardize(rows, standardizer, dtype)
+    leaf = dispatch.leaf_index(standardized, weight, threshold, backend)
     return leaf, torch.where((leaf >= 0).unsqueeze(-1), standardized, 0).to(dtype)
 
 
@@ -78,15 +70,19 @@ def few_linear_values(rows: np.ndarray, leaf: np.ndarray, bias: Tensor, slopes: 
     return torch.from_numpy(values)
 
 
+def _working_dtype(weight: Tensor) -> torch.dtype:
+    return torch.promote_types(weight.dtype, torch.float32)
+
+
 def _standardize(rows: Tensor, standardizer: Standardizer | None, dtype: torch.dtype) -> Tensor:
     rows = rows.to(widest_float(rows.device) if is_readable(rows) else dtype)
     return rows if standardizer is None else standardizer(rows)
 
 
 def _route_by_kernel(
-    rows: Tensor, standardizer: Standardizer | None, weight: Tensor, threshold: Tensor, standardized: Tensor
-) -> Tensor:
-    """Each row's leaf. The same pass over the rows fills `standardized`, unless that is empty."""
+    rows: Tensor, standardizer: Standardizer | None, weight: Tensor, threshold: Tensor, keeps_rows: bool
+) -> tuple[Tensor, Tensor]:
+    """`route` in one pass over the rows. Without `keeps_rows`, the standardised rows are left empty."""
     from ..kernels import hard
 
     if standardizer is None:
@@ -94,10 +90,12 @@ def _route_by_kernel(
         scale = np.ones(rows.shape[1])
     else:
         mean, scale = (tensor.numpy() for tensor in standardizer.statistics(torch.float64))
+    dtype = _working_dtype(weight)
+    standardized = torch.empty(rows.shape[0] if keeps_rows else 0, rows.shape[1], dtype=dtype, device="cpu")
     x = _array(rows, torch.float32 if rows.dtype == torch.float32 else torch.float64)
     children = heap_children(threshold.shape[0])
-    splits = (_array(weight, standardized.dtype), _array(threshold, standardized.dtype))
-    return torch.from_numpy(hard.route(x, mean, scale, children, *splits, standardized.numpy()))
+    leaf = hard.route(x, mean, scale, children, _array(weight, dtype), _array(threshold, dtype), standardized.numpy())
+    return torch.from_numpy(leaf), standardized
 
 
 def _array(tensor: Tensor, dtype: torch.dtype) -> np.ndarray:

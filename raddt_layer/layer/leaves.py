@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from .. import checks, losses
 from ..losses import Loss
-from . import confidence, dispatch, grouped, initialization, limits, parameters
+from . import confidence, dispatch, grouped, initialization, optional_buffers, parameters
+from .optional_buffers import INPUT_CLIP, LEAF_MASK, SLOPE_LIMITS
 from .router import Router, at_least_single
 from .shared_leaves import SharedLeaves, bias_correction
 
@@ -48,7 +49,7 @@ class RouterWithLeaves(Router):
 
     @property
     def _slope_limits(self) -> Tensor | None:
-        return limits.read(self, limits.SLOPES)
+        return self._buffers.get(SLOPE_LIMITS)
 
     def _draw_parameters(self) -> None:
         if self.leaves == "shared":
@@ -64,12 +65,11 @@ class RouterWithLeaves(Router):
 
     def _reset_state(self) -> None:
         super()._reset_state()
-        limits.write(self, limits.INPUTS, None)
         self._forget_leaves()
 
     def _forget_leaves(self) -> None:
         """Drop what held for the leaves' old values."""
-        limits.write(self, limits.SLOPES, None)
+        optional_buffers.write(self, SLOPE_LIMITS, None)
         if self._confidence is not None:
             self._confidence.fill_(1)
 
@@ -88,21 +88,29 @@ class RouterWithLeaves(Router):
         if self.leaves == "shared":
             self.shared_weight.mul_(stretch)
 
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        if self.split_threshold.is_meta:
-            limits.expect_from_checkpoint(self, prefix, self.out_features)
-        super()._save_to_state_dict(destination, prefix, keep_vars)
+    def _optional_shapes(self) -> optional_buffers.Shapes:
+        n_leaves = 2**self.depth
+        shapes = super()._optional_shapes()
+        shapes[INPUT_CLIP] = (2, self.in_features)
+        if self.leaves != "constant":
+            shapes[LEAF_MASK] = (n_leaves, 1, self.in_features)
+            shapes[SLOPE_LIMITS] = (2, n_leaves, self.out_features)
+        return shapes
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        if prefix + "split_threshold" in state_dict:
-            limits.adopt(self, state_dict, prefix)
-            if self._confidence is not None:  # a state that has none was trained without
-                ones = torch.ones_like(self._confidence, device=state_dict[prefix + "split_threshold"].device)
-                state_dict.setdefault(prefix + "leaf_confidence", ones)
+        threshold = state_dict.get(prefix + "split_threshold")
+        if threshold is not None and self._confidence is not None:  # a state that has no record was trained without
+            ones = torch.ones_like(self._confidence, device=threshold.device)
+            state_dict.setdefault(prefix + "leaf_confidence", ones)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _rows(self, x: Tensor) -> Tensor:
-        return limits.clipped(self, super()._rows(x))
+        """Within the input clip, if there is one. Values that are not finite stay so."""
+        rows = super()._rows(x)
+        clip = self._buffers.get(INPUT_CLIP)
+        if clip is None:
+            return rows
+        return torch.where(rows.isfinite(), rows.to(clip.dtype).clamp(clip[0], clip[1]), rows)
 
     def _leaves(self) -> tuple[Tensor, Tensor | None]:
         """Each leaf's whole bias and slopes."""

@@ -1,8 +1,7 @@
 """Reading and writing the parameters of a layer, which may be masked by `sparsify`, pruned or parametrised."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import numpy as np
 import torch
@@ -13,11 +12,10 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from ..kernels.eligibility import is_readable
+from . import optional_buffers
+from .optional_buffers import MASKS
 
 _ROUND_TRIP = 4  # roundings by which a value may change on its way through a parametrisation's inverse and back
-
-# The buffer that says which features a weight may use. It broadcasts to the weight, and only a sparsified layer has it.
-MASKS = {"split_weight": "split_mask", "leaf_weight": "leaf_mask"}
 
 
 def refresh(layer: nn.Module) -> None:
@@ -52,34 +50,9 @@ def allowed_features(layer: nn.Module, name: str) -> np.ndarray | None:
     return None if allowed is None else allowed.flatten(1).numpy(force=True)
 
 
-def set_mask(layer: nn.Module, name: str, allowed: np.ndarray | None = None) -> None:
-    """Hold the weight `name` to the `allowed` features (splits or leaves, features); by default to all."""
-    weight = getattr(layer, name)
-    shape = (len(weight), *[1] * (weight.ndim - 2), weight.shape[-1])
-    values = torch.ones(shape, dtype=torch.bool, device=weight.device)
-    if allowed is not None:
-        values.copy_(torch.tensor(allowed).reshape(shape))
-    layer.register_buffer(MASKS[name], values)
-
-
-def remove_mask(layer: nn.Module, name: str) -> None:
-    layer._buffers.pop(MASKS[name], None)
-
-
-def maskable(layer: nn.Module) -> list[str]:
-    """The names of the layer's weights that can have a mask."""
-    return [name for name in MASKS if getattr(layer, name, None) is not None]
-
-
-def match_masks(layer: nn.Module, state_dict: Mapping[str, Any], prefix: str) -> None:
-    """Before `state_dict` is loaded: make room for its masks, and remove the mask of a weight that it has dense."""
-    for name in maskable(layer):
-        weight_keys = (prefix + name, f"{prefix}parametrizations.{name}")  # also `_orig`, and the older norms' parts
-        if prefix + MASKS[name] in state_dict:
-            if mask(layer, name) is None:
-                set_mask(layer, name)
-        elif mask(layer, name) is not None and any(key.startswith(weight_keys) for key in state_dict):
-            remove_mask(layer, name)
+def set_mask(layer: nn.Module, name: str, allowed: np.ndarray) -> None:
+    """Hold the weight `name` to the `allowed` features (splits or leaves, features). A leaf's outputs share them."""
+    optional_buffers.write(layer, MASKS[name], allowed[:, None] if name == "leaf_weight" else allowed)
 
 
 def clear_masked(layer: nn.Module) -> None:

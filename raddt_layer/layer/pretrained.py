@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 import torch
 from torch import Tensor, nn
 
-from . import parameters
+from . import optional_buffers
 
 
 def is_loading() -> bool:
@@ -17,17 +17,17 @@ def is_loading() -> bool:
     return any(frame.f_code.co_name == "_initialize_missing_keys" for frame, _ in traceback.walk_stack(None))
 
 
-def expect_masks(tree: nn.Module, prefix: str) -> None:
-    """Make room for the masks that the checkpoint has for this tree, if `from_pretrained` is about to load one.
+def expect_buffers(tree: nn.Module, shapes: optional_buffers.Shapes, prefix: str) -> None:
+    """Make room for the optional buffers that the checkpoint has for this tree, if `from_pretrained` is loading one.
 
     It does not call `load_state_dict`, and loads only the keys that it finds in the empty model's `state_dict`.
     """
-    for name in parameters.maskable(tree):
-        if checkpoint_has(prefix + parameters.MASKS[name]):
-            parameters.set_mask(tree, name)
+    for name, shape in shapes.items():
+        if _checkpoint_has(prefix + name):
+            optional_buffers.make_room(tree, name, shape)
 
 
-def checkpoint_has(key: str) -> bool:
+def _checkpoint_has(key: str) -> bool:
     """Whether `from_pretrained` is about to load this key. Either side may lack the base model's prefix."""
     return any(f".{key}".endswith(f".{stored}") or f".{stored}".endswith(f".{key}") for stored in _checkpoint_keys())
 
@@ -52,7 +52,7 @@ def initialize_missing(tree: nn.Module, reset: Callable[[], None]) -> bool:
     reset()
     for name, value in loaded.items():
         tensors[name].copy_(value)
-    for name, mask in parameters.MASKS.items():  # `reset` removed them. A weight that starts anew stays dense.
-        if name in loaded and mask in loaded:
-            tree.register_buffer(mask, tensors[mask])
+    for name, owner in optional_buffers.OWNERS.items():  # `reset` removed them. A parameter that starts anew has none.
+        if name in loaded and owner in loaded:
+            tree.register_buffer(name, tensors[name])
     return False

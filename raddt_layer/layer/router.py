@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from .. import checks, functional
 from ..kernels.eligibility import in_torch_func, is_readable
-from . import dispatch, fused, hard_path, parameters, pretrained
+from . import dispatch, fused, hard_path, optional_buffers, parameters, pretrained
 from .recent_rows import RecentRows
 from .standardizer import MAX_MAGNITUDE, PreciseBuffers, Standardizer, widest_float
 
@@ -108,7 +108,7 @@ class Router(PreciseBuffers):
 
     def leaf_index(self, x: Tensor) -> Tensor:
         """Each row's leaf, (...,) int64: 0 is the leftmost, ties go left, and a row that is not finite gives -1."""
-        return self._route(self._rows(x), needs_rows=False)[0].reshape(x.shape[:-1])
+        return self._leaf_of(self._rows(x)).reshape(x.shape[:-1])
 
     @torch.no_grad()
     def update_statistics(self, x: Tensor, *, keep_tree: bool = False) -> None:
@@ -139,8 +139,8 @@ class Router(PreciseBuffers):
         """All that is not a parameter."""
         self.alpha = self._initial_alpha
         self._recent_rows.clear()
-        for name in parameters.MASKS:
-            parameters.remove_mask(self, name)
+        for name in optional_buffers.OWNERS:
+            optional_buffers.write(self, name, None)
         if self.standardizer is not None:
             self.standardizer.reset_parameters()
 
@@ -152,14 +152,18 @@ class Router(PreciseBuffers):
         self.split_weight.div_(norm.unsqueeze(1))
         self.split_threshold.div_(norm)
 
+    def _optional_shapes(self) -> optional_buffers.Shapes:
+        """The optional buffers that this layer can load."""
+        return {optional_buffers.SPLIT_MASK: (2**self.depth - 1, self.in_features)}
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         if self.split_threshold.is_meta:
-            pretrained.expect_masks(self, prefix)
+            pretrained.expect_buffers(self, self._optional_shapes(), prefix)
         parameters.clear_masked(self)
         super()._save_to_state_dict(destination, prefix, keep_vars)
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        parameters.match_masks(self, state_dict, prefix)
+        optional_buffers.match(self, self._optional_shapes(), state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     @cached_property
@@ -208,12 +212,10 @@ class Router(PreciseBuffers):
     def _violations(self, rows: Tensor) -> Tensor:
         return functional.violations(rows, *self._splits())
 
-    def _route(self, rows: Tensor, needs_rows: bool = True) -> tuple[Tensor, Tensor]:
-        """As `hard_path.route`."""
+    def _leaf_of(self, rows: Tensor) -> Tensor:
+        """Each raw row's leaf, or -1 if it is not finite."""
         weight = parameters.read(self, "split_weight")
-        return hard_path.route(
-            rows, self.standardizer, weight, self.split_threshold, self._backend, needs_rows=needs_rows
-        )
+        return hard_path.leaf_index(rows, self.standardizer, weight, self.split_threshold, self._backend)
 
     def _rows(self, x: Tensor) -> Tensor:
         """`x` as (rows, features). Every computation starts here."""

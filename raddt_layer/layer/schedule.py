@@ -10,11 +10,6 @@ from .router import Router
 from .tree import HardObliqueTree, trees_in
 
 
-def log_spaced(start: float, end: float, progress: float) -> float:
-    """`start` at progress 0 and `end` from 1 on, with equal ratios for equal steps between."""
-    return end if progress >= 1 else start * (end / start) ** progress
-
-
 def _default_range(trees: list[Router]) -> tuple[float, float]:
     """One range must serve all: a regressor's, or else the softest classifier's. Routers alone stay where they are."""
     layers = [tree for tree in trees if isinstance(tree, HardObliqueTree)]
@@ -69,11 +64,13 @@ class AlphaScheduler:
     @property
     def alpha(self) -> float:
         """The value for the current step."""
+        start = self._state["start"]
+        end = self._state["end"]
         step = self._state["step"]
         total = self._state["total_steps"]
         stages = self._state["stages"]
         progress = step / total if stages is None else (step * stages // total) / (stages - 1)
-        return log_spaced(self._state["start"], self._state["end"], progress)
+        return end if progress >= 1 else start * (end / start) ** progress
 
     def step(self) -> None:
         self._state["step"] += 1

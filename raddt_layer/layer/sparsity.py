@@ -14,7 +14,7 @@ from ..trees.sparse_splits import Split, closest_map
 from . import parameters
 from .leaves import assign_leaves, whole_leaves
 from .router import Router, fold_offsets, recent_rows, route_sample, sample_rows
-from .tree import HardObliqueTree
+from .tree import HardObliqueTree, check_layer
 
 
 class _Sample(NamedTuple):
@@ -53,10 +53,7 @@ def sparsify(
     >>> (tree.freeze().split_weight != 0).sum(axis=1)
     array([2, 2, 2])
     """
-    if not isinstance(tree, Router):
-        raise TypeError(
-            f"tree must be a HardObliqueTree or a TreeRouter itself, not a model around it, got {type(tree).__name__}"
-        )
+    check_layer(tree, or_router=True)
     split_limit = _limit("max_features_per_split", max_features_per_split)
     leaf_limit = _limit("max_features_per_leaf", max_features_per_leaf)
     if leaf_limit is not None and not isinstance(tree, HardObliqueTree):
@@ -65,8 +62,12 @@ def sparsify(
             f"got {leaf_limit}"
         )
     x = recent_rows(tree) if x is None else sample_rows(tree, x)
-    if x is None:
-        warnings.warn("sparsify has no rows to fit on, and keeps the largest weights: pass x=", stacklevel=3)
+    if x is None and (split_limit or leaf_limit):
+        warnings.warn(
+            "sparsify has no rows to fit on, and keeps the largest weights, which loses accuracy: "
+            "pass x=, some rows of the tree's own input",
+            stacklevel=3,
+        )
     parameters.refresh(tree)
     with parameters.all_or_nothing(tree):
         if split_limit is not None:

@@ -15,8 +15,9 @@ from .. import checks, functional, losses
 from ..frozen.output_map import OutputMap
 from ..frozen.tree import FrozenTree
 from ..kernels.eligibility import is_plain, is_readable
-from . import confidence, conversion, dispatch, fused, hard_path, initialization, limits, parameters, targets
+from . import confidence, conversion, dispatch, fused, hard_path, initialization, optional_buffers, parameters, targets
 from .leaves import RouterWithLeaves
+from .optional_buffers import INPUT_CLIP, SLOPE_LIMITS
 from .router import Inputs, Router, full_precision, sample_rows
 from .standardizer import in_backward_pass, widest_float
 
@@ -25,7 +26,7 @@ IGNORE_INDEX = -100  # as in torch's own losses
 
 _LEAF_KINDS = (*checks.LEAF_KINDS, "shared")
 _PLAIN_PARAMETERS = {"split_weight", "split_threshold", "leaf_bias", "leaf_weight"}
-_UNUSUAL_BUFFERS = (limits.INPUTS, limits.SLOPES, "leaf_confidence")
+_UNUSUAL_BUFFERS = (INPUT_CLIP, SLOPE_LIMITS, "leaf_confidence")
 
 
 class HardObliqueTree(RouterWithLeaves):
@@ -148,19 +149,7 @@ class HardObliqueTree(RouterWithLeaves):
                 y = y.to(self._dtype) if y.dtype == torch.bool else y
                 if torch.is_grad_enabled() and not is_compiling():  # a compiled checkpoint forbids it
                     self._trained_with_custom_loss = True
-            inputs = self._soft_inputs(rows, counted)
-            finite_weight = row_weight if inputs.finite is None else row_weight * inputs.finite
-            tree = self._soft_tree()
-            custom = None if loss is None else targets.per_leaf(loss)
-            if self._slope_limits is None:
-                total = dispatch.expected_loss(inputs.rows, y, finite_weight, tree, custom)
-            else:
-                outputs = self._all_outputs(inputs.rows)
-                leaf_losses = (
-                    self._loss.tensor_value(outputs, y.unsqueeze(-2)) if custom is None else custom(outputs, y)
-                )
-                total = functional.expected_loss(self._shares(inputs.rows), leaf_losses) @ finite_weight
-        return _nan_unless_defined(dispatch.nan_unless_finite(total, *tree.parameters), inputs, row_weight)
+            return self._stepwise_loss(rows, y, row_weight, counted, None if loss is None else targets.per_leaf(loss))
 
     def soft_outputs(self, x: Tensor) -> Tensor:
         """The Softmin-weighted output of `train()`, in either mode. It uses the stored statistics, and changes none."""
@@ -195,7 +184,7 @@ class HardObliqueTree(RouterWithLeaves):
         )
         if self.standardizer is not None:
             frozen = frozen.fold_input_scaling(*self._exact_statistics())
-        clip = limits.read(self, limits.INPUTS)
+        clip = optional_buffers.read(self, INPUT_CLIP)
         if clip is not None:
             frozen = frozen.replace(input_clip=clip)
         return frozen if x is None else conversion.with_shares(frozen, sample_rows(self, x))
@@ -227,7 +216,7 @@ class HardObliqueTree(RouterWithLeaves):
             device="meta",  # draws no random numbers
             dtype=dtype,
         ).to_empty(device=torch.get_default_device())
-        limits.write(tree, limits.INPUTS, frozen.input_clip)
+        optional_buffers.write(tree, INPUT_CLIP, frozen.input_clip)
         if x is None:
             complete = conversion.padded(frozen)
         else:
@@ -243,7 +232,7 @@ class HardObliqueTree(RouterWithLeaves):
             leaf_weight=complete.leaf_weight,
         )
         if complete.leaf_bounds is not None:
-            limits.write(tree, limits.SLOPES, complete.leaf_bounds - complete.leaf_bias)
+            optional_buffers.write(tree, SLOPE_LIMITS, complete.leaf_bounds - complete.leaf_bias)
         return tree
 
     def extra_repr(self) -> str:
@@ -334,6 +323,21 @@ class HardObliqueTree(RouterWithLeaves):
             confidence.record(self._confidence, tree.leaf_bias, leaf, outputs, [counted, inputs.finite])
         return outputs, inputs.finite
 
+    def _stepwise_loss(
+        self, rows: Tensor, y: Tensor, row_weight: Tensor, counted: Tensor | None, custom: dispatch.LeafLosses | None
+    ) -> Tensor:
+        """`expected_loss` of checked rows and targets, for a batch that `fused.py` does not take."""
+        inputs = self._soft_inputs(rows, counted)
+        finite_weight = row_weight if inputs.finite is None else row_weight * inputs.finite
+        tree = self._soft_tree()
+        if self._slope_limits is None:
+            total = dispatch.expected_loss(inputs.rows, y, finite_weight, tree, custom)
+        else:  # the fast paths know no limits
+            outputs = self._all_outputs(inputs.rows)
+            leaf_losses = self._loss.tensor_value(outputs, y.unsqueeze(-2)) if custom is None else custom(outputs, y)
+            total = functional.expected_loss(self._shares(inputs.rows), leaf_losses) @ finite_weight
+        return _nan_unless_defined(dispatch.nan_unless_finite(total, *tree.parameters), inputs, row_weight)
+
     def _blend(self, rows: Tensor, tree: dispatch.SoftTree) -> Tensor:
         if self._slope_limits is None:
             outputs = dispatch.blend(rows, tree)
@@ -343,15 +347,26 @@ class HardObliqueTree(RouterWithLeaves):
 
     def _hard_outputs(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:
         """The outputs, and which rows were finite."""
-        leaf, rows = self._route(rows, needs_rows=self.leaves != "constant")
+        if self.leaves == "constant":
+            leaf = self._leaf_of(rows)
+        else:
+            weight = parameters.read(self, "split_weight")
+            leaf, rows = hard_path.route(rows, self.standardizer, weight, self.split_threshold, self._backend)
         finite = leaf >= 0
         values = self._own_values(rows, leaf.clamp(min=0))
         return self._loss.tensor_link(values), None if is_readable(finite) and finite.all() else finite
 
 
-def check_layer(tree: object) -> None:
-    if not isinstance(tree, HardObliqueTree):
-        raise TypeError(f"tree must be a HardObliqueTree itself, not a model around it, got {type(tree).__name__}")
+def check_layer(tree: object, or_router: bool = False) -> None:
+    """Refuse anything but a tree. The usual mistake is to pass the model around it, so say where its trees are."""
+    kind = Router if or_router else HardObliqueTree
+    if isinstance(tree, kind):
+        return
+    accepted = "a HardObliqueTree or a TreeRouter" if or_router else "a HardObliqueTree"
+    modules = tree.named_modules() if isinstance(tree, nn.Module) else ()
+    inside = [name for name, module in modules if isinstance(module, kind)]
+    hint = f": pass one of its submodules {inside}, with the rows that reach it" if inside else ""
+    raise TypeError(f"tree must be {accepted} itself, got {type(tree).__name__}{hint}")
 
 
 def trees_in(model: nn.Module) -> list[Router]:

@@ -76,7 +76,7 @@ class TreeRouter(Router):
         counted = targets.row_mask(mask, x.shape[:-1])
         with full_precision(x):
             if self.depth == 0 or (k == 1 and not self.training):
-                own_leaf = self._route(rows)[0]
+                own_leaf = self._leaf_of(rows)
                 leaves = own_leaf.unsqueeze(1)
                 weights = torch.ones_like(leaves, dtype=self._dtype)
             else:
@@ -119,9 +119,8 @@ class TreeRouter(Router):
         weight, threshold = super()._splits()
         return weight, threshold + (self.balance_offset if state is None else state.offset)
 
-    def _route(self, rows: Tensor, needs_rows: bool = True) -> tuple[Tensor, Tensor]:
-        """Each row's leaf, and the rows as they are: nothing here needs them standardised."""
-        return self._own_leaf(rows, *self._splits(), self._state()), rows
+    def _leaf_of(self, rows: Tensor) -> Tensor:
+        return self._own_leaf(rows, *self._splits(), self._state())
 
     def _own_leaf(self, rows: Tensor, weight: Tensor, threshold: Tensor, state: _State) -> Tensor:
         """The statistics are folded into the splits, which spares several passes over the rows."""

@@ -278,3 +278,34 @@ def test_a_call_that_fails_changes_nothing():
     with pytest.raises(TypeError, match="tree must be a HardObliqueTree or a TreeRouter"):
         sparsify(torch.nn.Sequential(tree), 2)
     assert_close(tree.state_dict(), before)
+
+
+def test_a_model_is_refused_with_the_names_of_its_trees():
+    model = torch.nn.ModuleDict({"router": TreeRouter(WIDTH, 1), "head": new_tree()})
+    with pytest.raises(TypeError, match=r"got ModuleDict: pass one of its submodules \['router', 'head'\]"):
+        sparsify(model, 2)
+    with pytest.raises(TypeError, match=r"submodules \['head'\]"):
+        adjust_margins(model, rows())
+    with pytest.raises(TypeError, match=r"HardObliqueTree itself, got TreeRouter$"):
+        adjust_margins(model.router, rows())
+
+
+@pytest.mark.filterwarnings("error")
+def test_no_limit_needs_no_rows():
+    tree = new_tree()
+    sparsify(tree)
+    assert_close(tree.state_dict(), new_tree().state_dict())
+
+
+def test_bounds_travel_with_the_state_as_masks_do():
+    frozen = new_tree().freeze().replace(input_clip=[[-1] * WIDTH, [1] * WIDTH], leaf_bounds=np.zeros((2, 4, 3)))
+    state = HardObliqueTree.from_frozen(frozen).state_dict()
+    tree = new_tree(normalize=False)
+    plain = copy.deepcopy(tree.state_dict())
+    with pytest.raises(RuntimeError, match="size mismatch for input_clip"):
+        tree.load_state_dict(state | {"input_clip": torch.zeros(2, 1)})
+    tree.load_state_dict(state)
+    tree.load_state_dict({}, strict=False)
+    assert_close(tree.state_dict(), state)
+    tree.load_state_dict(plain)
+    assert_close(tree.state_dict(), plain)
