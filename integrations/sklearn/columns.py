@@ -1,5 +1,6 @@
 """From the X that an estimator is given to its columns' cells, and from those to the tree's features."""
 
+import re
 import warnings
 from collections.abc import Sequence
 from typing import Any
@@ -14,6 +15,7 @@ Categories = list[list[Any] | None]
 
 _MANY_TEXTS = 20  # fewer different numbers as text are probably codes
 _CATEGORIES_SHOWN = 5
+_DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d|\d\d?[./]\d\d?[./]\d{4}")  # as in 2024-01-31, 31.1.2024 or 1/31/2024
 
 
 def is_frame(X: Any) -> bool:
@@ -82,12 +84,19 @@ def _is_float(value: Any) -> bool:
 
 
 def doubts_in_fit(columns: Sequence[Column], cells: Any) -> list[str]:
-    """Warnings of text columns that were probably meant to be numbers."""
+    """Warnings of text columns that were probably meant to be numbers or dates."""
     doubts = []
     for column, own in zip(columns, cells, strict=True):
         texts = column.categories + column.pooled
-        if len(texts) > _MANY_TEXTS and own.dtype == nw.String and all(map(_is_decimal, texts)):
+        if len(texts) <= _MANY_TEXTS or own.dtype != nw.String:
+            continue
+        if all(map(_is_decimal, texts)):
             doubts.append(f"column {column.name!r} holds numbers as text, which count as categories: see pd.to_numeric")
+        elif all(_DATE.match(str(text)) for text in texts):
+            doubts.append(
+                f"column {column.name!r} holds dates as text, which count as categories: "
+                "turn them into numbers, such as the year or an age in days, or drop the column"
+            )
     return doubts
 
 
