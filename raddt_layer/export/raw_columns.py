@@ -49,8 +49,20 @@ class Measure(NamedTuple):
 
     def sends_gap_right(self, weight: np.ndarray, threshold: float) -> bool:
         """For a split on this column alone."""
+        return self._term_of_gap(weight) > threshold
+
+    def sums_with_gap(self, weight: np.ndarray, is_0_or_1: np.ndarray) -> tuple[float, float]:
+        """Bounds on `weight @ x` for rows with a gap here. Other features have any value, unless they are 0 or 1."""
+        others = weight.copy()
+        others[self.features] = 0
+        if others[~is_0_or_1].any():
+            return -np.inf, np.inf
+        own = self._term_of_gap(weight)
+        return own + others[others < 0].sum(), own + others[others > 0].sum()
+
+    def _term_of_gap(self, weight: np.ndarray) -> float:
         marker = 0 if self.gap is None else weight[self.gap]
-        return bool(weight[self.value] * self.column.fill + marker > threshold)
+        return float(weight[self.value] * self.column.fill + marker)
 
 
 def columns_with_features(tree: FrozenTree) -> list[tuple[Column, range]]:

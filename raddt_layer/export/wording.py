@@ -10,8 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import checks
-from ..frozen.tree import FrozenTree, binary_features, check_frozen, leaf_outputs
+from .. import checks, topology
+from ..frozen.tree import FrozenTree, binary_features, check_frozen, children_of, leaf_outputs
 from .categories import Category, categories_of, listed_side, quoted, shortest_sum, sole_category
 from .names import choice_names, feature_names, kind_of, output_names, printable
 from .raw_columns import Measure, columns_with_features, measures_of, notes, plain_test, sole_measure
@@ -262,10 +262,30 @@ class Wording:
             )
             if last_on_the_left is not None:
                 condition = _comparison([_bracketed(printable(measure.column.name))], last_on_the_left, plane)
-        if measure.gap is None:
+        if measure.gap is None or not self._gap_can_reach(measure, split):
             return condition
         weights, thresholds = self._shortest_splits
         return condition._replace(gap_goes_right=measure.sends_gap_right(weights[split], thresholds[split]))
+
+    def _gap_can_reach(self, measure: Measure, node: int) -> bool:
+        """False if a split above the node sends every row with a gap in this column the other way."""
+        is_0_or_1 = np.zeros(self.tree.n_features, bool)
+        is_0_or_1[list(self.levels)] = True
+        is_0_or_1[[found.value for found in self.measures if found.column.kind == "flag"]] = True
+        weights, thresholds = self._shortest_splits
+        while node != 0:
+            split = self._parents[node]
+            least, most = measure.sums_with_gap(weights[split], is_0_or_1)
+            is_on_the_right = self.tree.right[split] == node
+            can_pass = most > thresholds[split] if is_on_the_right else least <= thresholds[split]
+            if not can_pass:
+                return False
+            node = split
+        return True
+
+    @cached_property
+    def _parents(self) -> np.ndarray:
+        return topology.parents(children_of(self.tree))
 
     def gaps_in_sum(self, split: int) -> list[str]:
         """For a plot: what a gap counts as in the terms shown of a split's sum, for columns that often have one."""
@@ -276,7 +296,7 @@ class Wording:
         return [
             f"(missing {printable(measure.column.name)} counts as {measure.fill_text(self.feature_value)})"
             for measure in marked
-            if measure.value in shown
+            if measure.value in shown and self._gap_can_reach(measure, split)
         ]
 
     def notes(self) -> list[str]:

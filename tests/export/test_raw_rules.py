@@ -59,6 +59,23 @@ def test_conditions_in_words(weights, threshold, left, right):
     assert conditions(stump(weights, threshold)) == [left, right]
 
 
+@pytest.mark.parametrize(
+    ("above", "threshold", "on_the_left", "on_the_right"),
+    [
+        ({"age": 1}, 20, "age <= 50", "age <= 50 or missing"),
+        ({"age": 1}, 60, "age <= 50 or missing", "age <= 50"),
+        ({"age=missing": 1}, 0.5, "age <= 50", "age <= 50 or missing"),
+        ({"age=missing": 2, "sex=f": -1, "sold": 1}, 0.5, "age <= 50", "age <= 50 or missing"),
+        ({"age=missing": 1, "sex=f": -1}, 0.5, "age <= 50 or missing", "age <= 50 or missing"),
+        ({"age=missing": 9, "fare": 1}, 0.5, "age <= 50 or missing", "age <= 50 or missing"),
+    ],
+)
+def test_or_missing_stands_only_where_a_gap_can_arrive(above, threshold, on_the_left, on_the_right):
+    weights = [[split.get(name, 0) for name in NAMES] for split in (above, {"age": 1}, {"age": 1})]
+    tree = FrozenTree.from_arrays(weights, [threshold, 50, 50], [[0], [1], [2], [3]], columns=COLUMNS)
+    assert re.findall(r"^    IF (.*) THEN$", to_rules(tree), re.MULTILINE) == [on_the_left, on_the_right]
+
+
 def holds(condition, column, cell):
     """A reader's understanding of a test of one column, with the notes in mind."""
     known = {str(value) for value in column.categories}
