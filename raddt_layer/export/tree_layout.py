@@ -12,13 +12,14 @@ from .wording import Wording, share_text
 POINTS_PER_INCH = 72
 FONT_SIZE = 9.0
 PADDING = 4.0  # between a box's text and its outline
-COLUMN_GAP = 44.0  # room for a branch's bend and its "yes" or "no"
+COLUMN_GAP = 52.0  # room for a branch's bend and its "yes" or "no"
 _ROW_GAP = 6.0
 
 # In characters. A split's width pushes all deeper columns to the right, and a leaf's pushes nothing.
 _SPLIT_WIDTH = 26
 _LEAF_WIDTH = 60
 _MAX_PIECE_WIDTH = 70
+_MAX_OVERHANG = 10  # a text may be so much wider than its limit, if that keeps it on one line
 
 _MAX_STATEMENTS = 4  # of a leaf
 _MAX_BOXES = 255  # a complete tree of depth 7
@@ -135,6 +136,9 @@ def _footnote(tree: FrozenTree, node: int) -> list[str]:
 
 def _wrap(pieces: list[str], width: int) -> list[str]:
     """Lines that break only between pieces. A very long piece is cut short."""
+    whole = " ".join(pieces)
+    if len(whole) <= width + _MAX_OVERHANG:
+        return [whole]
     lines: list[str] = []
     for piece in pieces:
         shown = piece if len(piece) <= _MAX_PIECE_WIDTH else piece[: _MAX_PIECE_WIDTH - 1] + "…"

@@ -23,6 +23,7 @@ _DIGITS = 3
 _MAX_ZOOM = 1.5  # in large axes, a small tree's text grows no further
 _LINEAR_LEAF_COLOUR = (0.88, 0.93, 0.99, 1.0)  # a linear leaf has no one value to be coloured by
 _BEND_POINTS = 24
+_LEVEL_END = 32.0  # of a branch, in points: the part after its bend, which carries its "yes" or "no"
 
 
 def plot_tree(
@@ -36,7 +37,10 @@ def plot_tree(
 ) -> "Axes":
     """Draw the tree, and return the axes. Branches are as thick as their share of the rows.
 
+    Names are never read as markup. For a script that matplotlib's font lacks, set its `font.family`.
+
     Args:
+        frozen: the tree.
         max_depth: deeper levels fold into one box.
         max_terms: the most terms shown of a split or a linear leaf, largest first.
         digits, units: as in `to_rules`.
@@ -74,7 +78,7 @@ def _draw(words: Wording, layout: Layout, ax: Any) -> None:
             for child, answer in ((tree.left[node], "yes"), (tree.right[node], "no")):
                 thickness = 1.2 if tree.node_share is None else 0.6 + 7 * tree.node_share[child]
                 _draw_branch(ax, box, layout.boxes[child], thickness, zoom)
-                _draw_answer(ax, layout.boxes[child], answer, thickness, zoom)
+                _draw_answer(ax, layout.boxes[child], answer, zoom)
         else:  # a folded subtree
             _draw_box(ax, box, zoom, "0.93", linestyle="--")
 
@@ -120,17 +124,17 @@ def _draw_box(ax: Any, box: Box, zoom: float, colour: Any, linestyle: str = "-")
 
 
 def _draw_branch(ax: Any, parent: Box, child: Box, thickness: float, zoom: float) -> None:
-    """A level line that bends in the first half of the gap between the columns. Both its ends lie under the boxes."""
+    """A level line that bends early in the gap between the columns. Both its ends lie under the boxes."""
     along = np.linspace(0, 1, _BEND_POINTS)
-    bend_x = child.left - COLUMN_GAP + 2 + along * (COLUMN_GAP / 2)
+    bend_x = child.left - COLUMN_GAP + 2 + along * (COLUMN_GAP - _LEVEL_END)
     bend_y = parent.middle + (child.middle - parent.middle) * along**2 * (3 - 2 * along)  # level at both ends
     xs = [parent.left + parent.width / 2, *bend_x, child.left + 2]
     ys = [parent.middle, *bend_y, child.middle]
     ax.plot(xs, ys, color="0.68", linewidth=thickness * zoom, solid_capstyle="butt", zorder=1)
 
 
-def _draw_answer(ax: Any, child: Box, answer: str, thickness: float, zoom: float) -> None:
-    """At the end of a branch: "yes" above it, or "no" below."""
-    distance = 5 + thickness / 2
-    y = child.middle - distance if answer == "yes" else child.middle + distance
-    ax.text(child.left - 3, y, answer, size=0.8 * FONT_SIZE * zoom, ha="right", va="center", color="0.3")
+def _draw_answer(ax: Any, child: Box, answer: str, zoom: float) -> None:
+    """On the branch that ends at the child."""
+    patch = {"boxstyle": "round,pad=0.15", "facecolor": "white", "edgecolor": "none"}
+    style = {"size": 0.9 * FONT_SIZE * zoom, "ha": "center", "va": "center", "color": "0.15", "bbox": patch}
+    ax.text(child.left - _LEVEL_END / 2, child.middle, answer, **style)

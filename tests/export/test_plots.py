@@ -22,12 +22,15 @@ def close_figures():
 
 
 def assert_legible(ax):
+    """Returns the number of nodes drawn. Each but the root must have its "yes" or "no"."""
     ax.figure.canvas.draw()
     boxes = [text.get_bbox_patch().get_window_extent() for text in ax.texts if text.get_bbox_patch()]
     assert not any(a.overlaps(b) for a, b in itertools.combinations(boxes, 2))
     assert all(ax.figure.bbox.contains(*corner) for box in boxes for corner in box.corners())
     plt.close(ax.figure)
-    return len(boxes)
+    words = [text.get_text() for text in ax.texts]
+    assert words.count("yes") == words.count("no") == len(boxes) // 4
+    return len(boxes) - 2 * words.count("yes")
 
 
 @settings(max_examples=15)
