@@ -122,10 +122,12 @@ class BaseObliqueTree(BaseEstimator):
         return sparse.csr_matrix((np.ones(len(rows), np.int64), (rows, nodes)), (n_rows, len(parent)))
 
     def get_depth(self) -> int:
+        """The number of splits on the fitted tree's longest path."""
         check_is_fitted(self)
         return self.tree_.depth
 
     def get_n_leaves(self) -> int:
+        """The number of the fitted tree's leaves."""
         check_is_fitted(self)
         return self.tree_.n_leaves
 

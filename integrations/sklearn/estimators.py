@@ -17,41 +17,69 @@ from .base import BaseObliqueTree
 class ObliqueTreeRegressor(MultiOutputMixin, RegressorMixin, BaseObliqueTree):
     """One hard oblique regression tree, which chooses its own size and regularisation.
 
+    `X` may be a pandas or polars frame, with text, categories and gaps, or an array of numbers in which NaN is a gap.
+    It needs no scaling. After `fit`, a frame's columns are found by name.
+
     Parameters
     ----------
-    max_depth : "auto" or int
-        The most levels. The tree is pruned to what helps on held-out rows.
+    max_depth : "auto", None or int
+        The most levels, up to 24. With "auto" or None the fit chooses. In either case, the tree is then pruned to what
+        helps on held-out rows.
     leaves : "linear" or "constant"
+        Whether a leaf holds a linear formula, or one number for each output.
     random_state : int, RandomState or None
-        None draws from NumPy's global generator, which `np.random.seed` sets.
+        The same integer gives the same tree. None draws from NumPy's global generator, which `np.random.seed` sets.
     max_leaf_nodes : int or None
+        The most leaves.
     max_features_per_split, max_features_per_leaf : int or None
-        The most columns that a split, or a linear leaf, may use.
+        The most columns that a split, or a linear leaf, may use. A categorical column counts once.
     min_samples_leaf : int or None
-        The fewest training rows in a leaf.
+        The fewest training rows in a leaf. Splits are moved or removed for this after the search, so the tree may end
+        with fewer than `max_leaf_nodes` leaves.
     loss : "squared_error", "absolute_error", "gamma", "poisson" or "quantile"
-        What is minimised. "absolute_error" predicts the median. "poisson" is for counts, and "gamma" for positive
-        amounts: with these two, leaves hold a logarithm, so that predictions are positive.
+        What is minimised. "absolute_error" predicts the median. "poisson" is for targets of at least 0, such as counts,
+        and "gamma" for positive amounts. With these two, leaves hold a logarithm, so that predictions are positive.
     quantile : float or None
         With loss="quantile", which one to predict, between 0 and 1.
     effort : float
-        Trades time for accuracy.
+        Scales the work of the fit, and so trades time for accuracy. It is at most 1,000.
     max_seconds : float or None
-        Stop then, and keep the best tree so far.
+        Stop after this time, and keep the best tree so far.
     n_jobs : int or None
-        Threads. The tree does not depend on it.
+        The number of threads. None means one, and -1 one per core. The tree does not depend on it.
     progress : bool or None
         Whether to show a bar. By default it appears after three seconds, on a terminal or in a notebook.
 
     Attributes
     ----------
     tree_ : FrozenTree
-        Takes a raw frame, or an array of the features that `encode` gives.
+        The fitted tree, with all weights in your units. It takes a raw frame, or the features that `encode(X)` gives.
+        `apply(X)` and `decision_path(X)` give each row's leaf and path as its node numbers, and `get_depth()` and
+        `get_n_leaves()` give its size.
     feature_importances_ : ndarray
         For each column, its share of the change in the predictions when the columns are shuffled one at a time.
     categories_ : list
-        For each column, its categories or None.
+        For each column, its categories with the pooled ones last, or None if it has none.
     history_ : tuple of Candidate
+        The trees that the fit tried.
+
+    Notes
+    -----
+    `raddt_layer.find_column` says how a column's kind, its rare categories and the filling of its gaps are decided.
+
+    A linear leaf's output is bounded to the range of its training targets, plus a tenth on each side. With another
+    loss than squared error the bound may be looser, but it never passes the largest target.
+
+    `tree_.input_clip` clips extreme cells. It also bounds each feature of an oblique split or a linear leaf, so that a
+    drift in a column that hardly matters cannot outweigh the others. That bound is the training range, plus a margin in
+    proportion to the feature's squared weights: the whole range again for the strongest feature, and next to nothing
+    for an irrelevant one.
+
+    With fewer than 10 rows the tree is one linear leaf, or as few constant ones as can tell the classes, or high and
+    low, apart.
+
+    The estimators pass scikit-learn's checks, except `check_sample_weight_equivalence_on_dense_data`. A row of weight 2
+    and two equal rows have the same loss, but they fall into different folds and minibatches.
     """
 
     loss = "squared_error"
@@ -99,6 +127,10 @@ class ObliqueTreeRegressor(MultiOutputMixin, RegressorMixin, BaseObliqueTree):
         return super()._options(y) | {"loss": self.loss, "quantile": self.quantile}
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit the tree to `y`, of shape (rows,) or (rows, outputs) and without gaps.
+
+        Of `sample_weight` only the ratios matter. With it, "% of rows" in the rules is a share of the weight.
+        """
         self._require_target(y)
         target = targets.regression_target(y, self.loss)
         n_outputs = target[0].size
@@ -108,6 +140,7 @@ class ObliqueTreeRegressor(MultiOutputMixin, RegressorMixin, BaseObliqueTree):
         return self
 
     def predict(self, X: Any) -> np.ndarray:
+        """The predictions, of shape (rows,) for one output and else (rows, outputs)."""
         features = self.encode(X)
         values = self.tree_.predict(features)
         return values[:, 0] if self.n_outputs_ == 1 else values
@@ -124,7 +157,7 @@ class ObliqueTreeClassifier(ClassifierMixin, BaseObliqueTree):
         A linear leaf is a logistic regression. "auto" is linear for two classes, where that ranks better with far fewer
         leaves. It is constant for more classes, and if any limit on the tree's size is set.
     class_weight : dict, "balanced" or None
-        Multiplies the weight of each class's rows.
+        Multiplies the weight of each class's rows. The probabilities then describe the weighted rows.
 
     Attributes
     ----------
@@ -164,6 +197,11 @@ class ObliqueTreeClassifier(ClassifierMixin, BaseObliqueTree):
         self.class_weight = class_weight
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Fit the tree to the labels `y`, which must have no gaps.
+
+        Of `sample_weight` only the ratios matter. With it or `class_weight`, "% of rows" in the rules is a share of
+        the weight.
+        """
         self._require_target(y)
         targets.refuse_gaps(y)
         if hasattr(y, "iloc"):
@@ -199,13 +237,16 @@ class ObliqueTreeClassifier(ClassifierMixin, BaseObliqueTree):
         return weight * factors[indices]
 
     def predict_log_proba(self, X: Any) -> np.ndarray:
+        """The logarithm of `predict_proba`."""
         features = self.encode(X)
         return self.tree_.predict(features)
 
     def predict_proba(self, X: Any) -> np.ndarray:
+        """Each class's probability, of shape (rows, classes) and in the order of `classes_`."""
         return np.exp(self.predict_log_proba(X))
 
     def predict(self, X: Any) -> np.ndarray:
+        """Each row's most probable label."""
         most_likely = self.predict_proba(X).argmax(axis=1)
         return self.classes_[most_likely]
 

@@ -21,16 +21,35 @@ _MAPS_THAT_NEED_MATH = ("exp", "log_softmax", "sigmoid", "tanh")
 def to_c(frozen: FrozenTree, name: str, *, dtype: Any = "float", x: Any = None, check_precision: bool = True) -> str:
     """One C99 file, also valid C++, that defines `int NAME_predict(const float *x, float *y)`.
 
-    It uses no heap, recursion or global state. It returns 0, or 1 for an input that is not finite, or 2 for an
-    overflow; `y` then holds what leaf values of 0 would give. The file's first comment documents it.
+    It uses no heap, recursion or global state. It returns 0, or 1 for an input that is not finite, or 2 if a sum or its
+    exponential overflows; `y` then holds what leaf values of 0 would give. The file's first comment documents it.
+
+    The file keeps its checks under `-Ofast`, and is clean under `-Wall -Wextra -Wconversion -Wdouble-promotion`. The
+    output maps exp, log-softmax, sigmoid and tanh need `-lm`. Tables use the narrowest index types, and sparse rows
+    where those are smaller.
 
     A tree with `columns` also gets `int NAME_predict_columns(const float *columns, float *y)`, for a raw row. A
-    column's position is `NAME_COLUMN_color`, a category is a constant like `NAME_CATEGORY_color_H`, and a gap is NAN.
+    column's position is `NAME_COLUMN_color`, a category is a constant like `NAME_CATEGORY_color_H`, and a gap is NAN,
+    also under `-ffast-math`. Any number that is no category's code means the same as `NAME_OTHER_CATEGORY`. A constant
+    keeps only the ASCII letters and digits of its text. Where two would then be alike, as for "A+" and "A-", they are
+    numbered, and a comment gives each one's text.
 
-    On AVR the tables lie in flash. Code that is appended to the file can treat its own tables alike, with the macros
-    `NAME_TABLE`, `NAME_READ(float, table, i)`, `NAME_HAS_FLASH(bytes)` and `NAME_HAS_RAM(bytes)`.
+    The stack holds one number for each value of a leaf, one for each feature if the tree clips its input, and one more
+    for each feature in `NAME_predict_columns`. For the frames, the check on AVR allows 160 bytes, or 256 for a
+    controller. A build without optimisation needs more.
+
+    On AVR the tables lie in flash. With more than 64 kB of flash they lie among the code and are read by far addresses,
+    so your own `PROGMEM` data stays within reach of near reads. Code that you append to the file can treat its own
+    tables alike, with these macros:
+
+    | macro | use |
+    |---|---|
+    | `NAME_TABLE` | `static const float gain[2] NAME_TABLE = {1, 2};` |
+    | `NAME_READ(kind, table, i)` | `NAME_READ(float, gain, 1)`. Unsigned integers are `byte`, `word` or `dword` |
+    | `NAME_HAS_FLASH(bytes)`, `NAME_HAS_RAM(bytes)` | in an `#if`: whether the chip has so much; true if not known |
 
     Args:
+        frozen: the tree.
         name: a C identifier, the prefix of every symbol.
         dtype: "float" or "double", for the arguments too.
         x: sample rows, to judge whether float is precise enough. If it is not, there is a warning.
@@ -63,7 +82,10 @@ def to_c(frozen: FrozenTree, name: str, *, dtype: Any = "float", x: Any = None, 
 
 
 def to_c_header(frozen: FrozenTree, name: str, *, dtype: Any = "float") -> str:
-    """The header for `to_c`'s file, with `NAME_N_FEATURES`, `NAME_N_OUTPUTS` and the constants of any raw columns."""
+    """The header for `to_c`'s file, with `NAME_N_FEATURES`, `NAME_N_OUTPUTS` and the constants of any raw columns.
+
+    Pass the same `frozen`, `name` and `dtype` as to `to_c`.
+    """
     real = real_type(dtype)
     _check_name(name)
     comment = _comment(frozen, name, real, c_tables.tables(check_frozen(frozen), real), None)
@@ -74,7 +96,10 @@ def to_c_header(frozen: FrozenTree, name: str, *, dtype: Any = "float") -> str:
 
 
 def c_cost(frozen: FrozenTree, *, dtype: Any = "float") -> CCost:
-    """The table bytes and the worst-case operations of `to_c`'s file."""
+    """The table bytes and the worst-case operations of the file that `to_c` writes for this tree and `dtype`.
+
+    Where a `char` has 16 bits, as on the C2000, a table of 8-bit indices takes twice the bytes that are counted here.
+    """
     return c_tables.cost(frozen, c_tables.tables(check_frozen(frozen), real_type(dtype)))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..frozen.columns import Column, feature_ranges
+from ..frozen.columns import Column, feature_ranges, table_of
 from ..frozen.tree import FrozenTree
 from . import c_tables
 from .c_columns import OTHER_CODE
@@ -83,7 +83,7 @@ def _test_rows(tree: FrozenTree, columns: Sequence[Column], real: Any) -> tuple[
             n_known = len(column.categories)
             codes = rng.integers(n_known + 1, size=n_drawn)
             cells.append(np.where(gaps, np.nan, np.where(codes < n_known, codes, OTHER_CODE)))
-            features.append(np.vstack(column.table())[np.where(gaps, n_known + 1, codes)])
+            features.append(table_of(column)[np.where(gaps, n_known + 1, codes)])
         else:
             numbers = rng.normal(center[own.start], scale[own.start], n_drawn)
             values = rng.integers(2, size=n_drawn) if column.kind == "flag" else numbers

@@ -60,7 +60,10 @@ class Explanation:
 def explain(frozen: FrozenTree, row: Any, *, digits: int = 4) -> Explanation:
     """The path of one `row`, how far it lies from each split, and each feature's part in a linear leaf's value.
 
-    For a tree with `columns`, the row may be raw: a pandas Series, a dict, or a frame of one row.
+    Args:
+        frozen: the tree.
+        row: its features. For a tree with `columns`, it may be raw: a pandas Series, a dict, or a frame of one row.
+        digits: the significant digits of the text.
     """
     words = Wording(frozen, digits)
     given = _one_row(frozen, row)

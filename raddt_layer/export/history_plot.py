@@ -17,6 +17,7 @@ def plot_history(history: Any, *, ax: "Axes | None" = None) -> "Axes":
 
     Args:
         history: a `FitResult`, its `history`, or a fitted estimator.
+        ax: axes to draw into. By default a new figure is made.
     """
     candidates = _candidates(history)
     if not candidates or not all(hasattr(candidate, "step") for candidate in candidates):

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..frozen.cells import spelling
-from ..frozen.columns import Column
+from ..frozen.columns import Column, table_of
 from ..frozen.tree import FrozenTree
 
 
@@ -36,5 +36,5 @@ def without_real_categories(column: Column, codes: dict[str, int]) -> dict[str, 
 
 def feature_of_code(column: Column) -> np.ndarray:
     """(categories + 2,) which of an unordered column's own features is 1 for each of `Column.codes`; -1 for none."""
-    table = np.vstack(column.table())
+    table = table_of(column)
     return np.where(table.any(axis=1), table.argmax(axis=1), -1)

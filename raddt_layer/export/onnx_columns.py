@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..frozen.cells import spelling
-from ..frozen.columns import Column
+from ..frozen.columns import Column, table_of
 from ..frozen.tree import FrozenTree
 from .input_stage import columns_of, feature_of_code, other_spellings, without_real_categories
 from .onnx_builder import Graph
@@ -45,7 +45,7 @@ def _of_categories(graph: Graph, column: Column) -> str:
     codes |= without_real_categories(column, dict.fromkeys(_GAP_TEXTS, other + 1))
     code = graph.look_up(column.name, codes, default=other)
     if column.kind == "ordered":
-        return graph.op("Gather", graph.reals(np.vstack(column.table())), code)
+        return graph.op("Gather", graph.reals(table_of(column)), code)
     # By a comparison, since a table of these features would grow with the square of the categories.
     feature = graph.with_second_axis(graph.op("Gather", graph.integers(feature_of_code(column)), code))
     is_feature = graph.op("Equal", feature, graph.integers(np.arange(len(column.feature_names))))

@@ -25,9 +25,16 @@ def to_onnx(
 ) -> None:
     """Write a model with the outputs `y`, as from `predict`, and `leaf`.
 
-    It takes any number of rows, at a cost in proportion to the depth. A row that is not finite gives NaN and -1.
+    It takes any number of rows, at a cost in proportion to the depth. A row that is not finite gives NaN and -1. The
+    graph has standard operators of opset 17, and the tree's names are in the model's metadata.
+
+    With `inputs="columns"`, a category is passed as `str` writes it: "H", "3" or "3.0", "True". The texts "", "nan",
+    "None" and "<NA>" are gaps, unless training saw that text as a category. Strings are read by `LabelEncoder`, of the
+    standard domain `ai.onnx.ml`.
 
     Args:
+        frozen: the tree.
+        path: the file to write.
         dtype: "float32" or "float64".
         x: sample rows, to judge whether float32 is precise enough. If it is not, there is a warning.
         inputs: "features" for the one input `x` (rows, features). "columns" for one input (rows,) per raw column, by

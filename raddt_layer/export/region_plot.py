@@ -67,12 +67,14 @@ def plot_regions(
     """Draw the exact polygon of each leaf, coloured by the prediction, and return the axes.
 
     Args:
+        frozen: the tree.
         x, y: rows to draw on top, at most 5,000, and their targets. With more than two features they are projections.
             A row with a marked gap in one of the two is left out.
         features: the two on the axes, by index or name.
         at: a whole row, whose other features fix the slice. By default the most central of `x`, or the tree's centre.
         limits: ((left, right), (bottom, top)). By default those of `x`, or three spreads around the centre.
         output: the output that gives the colour. A classifier shows the most likely class.
+        ax: axes to draw into. By default a new figure is made.
     """
     pair = _feature_pair(check_frozen(frozen), features)
     output = checks.integer("output", output, 0, frozen.n_outputs - 1)

@@ -36,13 +36,29 @@ def to_rules(
     units: Mapping[str, str] | None = None,
     x: Any = None,
 ) -> str:
-    """The whole tree as text, with the largest terms first.
+    """The whole tree as text, with each leaf's share of the training rows.
+
+    Terms are ordered by their weight times the feature's spread, and a split is scaled so that its first term has the
+    weight 1. In a sum, a feature far from zero, such as a timestamp, is written relative to a round value.
+
+    | it reads | it means |
+    |---|---|
+    | `smoker is true` | a split on one boolean |
+    | `zone is city`, `cell in {3, 7}`, `cell not in {3, 7}` | a split on one categorical column, by its shorter side |
+    | `3.2*[color in {H, I}]` | the bracket is 1 if that holds, and else 0. Levels of equal weight share a term |
+    | `area <= 150 or missing` | a gap takes this side too. It is left out where no gap can arrive |
+    | `other`, `missing` | the pool of rare and new values, and a gap. Real categories of these names are in quotes |
+
+    A level that holds a comma, a brace or a quote also stands in double quotes. If a sum has weights for both levels of
+    a column with only two, one term is shown and the rest goes into the constant. For a tree without `columns`, such
+    shorter forms assume that a row has one of the known levels: for a category that the fit never saw, ask `predict`.
 
     Args:
+        frozen: the tree.
         style: "nested" IF and ELSE, or "flat" with one complete rule per leaf.
         digits: significant digits. A last line says so if rounding makes the rules differ from the tree.
         units: a unit for any feature or output, by its name.
-        x: sample rows, such as a raw frame, on which that line measures the difference.
+        x: sample rows, such as a raw frame, on which that line measures the difference. By default, random ones.
 
     >>> tree = FrozenTree.from_arrays([[1, -2]], [3], [[10], [20]], feature_names=["a", "b"])
     >>> print(to_rules(tree, style="flat"))

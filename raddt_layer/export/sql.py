@@ -27,15 +27,23 @@ def to_sql(
 ) -> str:
     """One SELECT, for SQLite and DuckDB, with a row for each row of `table` and a column for each output, in order.
 
-    It reads the raw columns by name, or the features if the tree has no `columns`. A gap is NULL or NaN. Where
-    `predict` gives NaN, the query gives NULL.
+    It reads by name the raw columns that the tree uses, and computes in double precision. A gap is NULL or NaN. A
+    category is found whatever type the table gives its column: 3.0 matches 3, and a boolean matches "True" or "yes".
+    A tree without `columns` reads all its features, and there a gap gives NULL, as it gives NaN in Python.
+
+    A row's results are also NULL if a column of numbers holds an infinity, or in SQLite a text that is no number.
+    DuckDB raises an error for such a text.
+
+    Linear leaves with an output map may need EXP, LN or TANH, which SQLite has had since version 3.35.
 
     Args:
+        frozen: the tree.
         table: the name of a table or a view; or its parts, such as ("sales", "customers"). Names are never read as SQL.
         keep: columns of the table, such as an id, to put before the outputs.
         output: "predict" for what `predict` gives. For a classifier that is log-probabilities, and there are also
             "probability", and "label" for one column with the name of the most probable class.
-        column_names: from a column's name in the tree to its name in the table, where they differ.
+        column_names: from a column's name in the tree to its name in the table, where they differ. You need it if two
+            names differ only in case, since no table can hold both.
 
     >>> import sqlite3
     >>> stump = FrozenTree.from_arrays([[1.0]], [40.0], [[10.0], [20.0]], feature_names=["age"])

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..frozen.cells import spelling
-from ..frozen.columns import Column, feature_ranges
+from ..frozen.columns import Column, feature_ranges, table_of
 from ..frozen.tree import FrozenTree
 from . import sql_text as sql
 from .input_stage import columns_of, other_spellings, without_real_categories
@@ -152,7 +152,7 @@ def read(query: sql.Query, tree: FrozenTree, table_names: list[str], *, once: bo
         if column.is_categorical:
             typed[alias], literals = _as_category(cell, column)
             clipped[alias] = alias
-            found.append(Levels(alias, features, np.array(literals, object), np.vstack(column.table()).clip(*bounds)))
+            found.append(Levels(alias, features, np.array(literals, object), table_of(column).clip(*bounds)))
         else:
             typed[alias] = _as_number(cell)
             clipped[alias] = sql.clipped(alias, low[features.start], high[features.start])

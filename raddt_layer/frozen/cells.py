@@ -18,7 +18,7 @@ _TIMES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.ti
 def read_columns(X: Any, names: Sequence[str] | None = None) -> dict[str, Any]:
     """The cells of a pandas or polars frame's columns `names`, or of all, for `find_column` and `Column.encode`.
 
-    A label that is not text, such as a year, is known by its text.
+    They come as a dict by label. A label that is not text, such as a year, is known by its text.
     """
     labelled = labelled_columns(X)
     if labelled is None:

@@ -24,12 +24,17 @@ _NUMERIC_SHARE = 0.9
 
 
 def find_column(name: str, cells: Any, rows: np.ndarray | None = None) -> Column:
-    """The `Column` for these training cells.
+    """The `Column` for these training cells, as the scikit-learn estimators find it.
 
-    A gap is filled with the median. Gaps are marked, and a category has a feature, if about 10 rows show them. Rarer
-    categories are pooled, and so are all but the 500 commonest.
+    A gap is filled with the median. Gaps are marked, and a category has a feature, if enough rows show them: 10, or one
+    row in thirty if there are fewer than 300. Rarer categories are pooled, and so are all but the 500 commonest. If
+    that would pool most rows, three rows are enough.
+
+    Dates and times are refused. So are numbers with stray text among them: over 20 different texts, of which over 90%
+    but not all are numbers. Use `pd.to_numeric(column, errors="coerce")`, or `astype("category")` if they are codes.
 
     Args:
+        name: the column's label.
         cells: one of the columns that `read_columns` gives, or a 1-d array of numbers.
         rows: (rows,) booleans that mark the rows to learn from; by default all.
 

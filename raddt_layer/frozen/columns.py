@@ -1,15 +1,7 @@
 """A tree's input stage: how each column of a raw table becomes the tree's features.
 
 The columns fill the features from left to right, each as many as it has `feature_names`: see `feature_ranges`.
-
-| kind | its features |
-| --- | --- |
-| number, flag | the value, or `fill` for a gap. Then, with `marks_gaps`, 1 for a gap and else 0 |
-| ordered | the same, of the value's place in `categories`, from 0. An unknown value is a gap |
-| category | 0 or 1 for each of `categories`. Then, with `marks_gaps`, one for gaps, and with `has_pool`, one more |
-
-An exporter needs no more than the first row of this table. For the other two kinds, `Column.table` lists the features
-of each category, of any other value, and of a gap.
+`Column` says what they are. For a categorical column, an exporter can look them up in `table_of`.
 """
 
 import math
@@ -18,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -28,23 +20,18 @@ from .cells import Value, as_numbers, as_objects, by_name, labelled_columns, spe
 KINDS = ("number", "flag", "category", "ordered")
 
 
-class Table(NamedTuple):
-    """The values of a categorical column's own features, for all that a cell can hold.
-
-    Attributes:
-        known: (categories, features) for each of `Column.categories`.
-        other: (features,) for any other value, whether it is one of `Column.pooled` or was never seen.
-        gap: (features,).
-    """
-
-    known: np.ndarray
-    other: np.ndarray
-    gap: np.ndarray
-
-
 @dataclass(frozen=True)
 class Column:
     """One column of a raw table, and how it becomes features of a `FrozenTree`.
+
+    | kind | its features | a gap | a value that is none of `categories` |
+    |---|---|---|---|
+    | `"number"`, `"flag"` | the value, with true as 1 | counts as `fill` | |
+    | `"ordered"` | `rank(name)`: the place in `categories`, from 0 | counts as the rank `fill` | is a gap |
+    | `"category"` | `name=value`, 0 or 1, for each category | is such a value, unless marked | see `has_pool` |
+
+    None, NaN, `pd.NA` and a polars null are all gaps. If a real category is called "missing" or "other", the added
+    feature of that name has the word in parentheses.
 
     Attributes:
         name: its label, by which it is found in a frame.
@@ -53,10 +40,10 @@ class Column:
             They are texts, numbers or booleans. 1, 1.0 and "1" are the same category.
         fill: what a gap counts as: a number, 0 or 1 for a flag, or a place in `categories` if it is ordered.
             A column of the kind "category" has none.
-        marks_gaps: whether a gap has a feature of its own, which is 1 for a gap and else 0.
-        has_pool: whether a "category" has a last feature for all other values, and for gaps that are not marked.
-            Without it, these are 0 in all of the column's features.
-        pooled: rare categories that training put in the pool. They are for the record, and change no prediction.
+        marks_gaps: whether a gap has a feature of its own, `name=missing`, which is 1 for a gap and else 0.
+        has_pool: whether a "category" has a last feature, `name=other`, for all other values and for gaps that are
+            not marked. Without it, these are 0 in all of the column's features.
+        pooled: up to 1,000 of the rare categories that training put in the pool. They change no prediction.
 
     >>> Column("age", "number", fill=28, marks_gaps=True).encode([40, None])
     array([[40.,  0.],
@@ -139,13 +126,6 @@ class Column:
     def _value_name(self) -> str:
         return f"rank({self.name})" if self.kind == "ordered" else self.name
 
-    def table(self) -> Table:
-        """The features of everything that a cell of a categorical column can hold."""
-        if not self.is_categorical:
-            raise ValueError(f"column {self.name!r} has no table, as it is a {self.kind}")
-        features = self._features_of_codes(np.arange(len(self.categories) + 2))
-        return Table(features[:-2], features[-2], features[-1])
-
     def codes(self, cells: Any) -> np.ndarray:
         """(rows,) each cell's place in `categories`. With n categories, any other value gets n, and a gap n + 1."""
         other = len(self.categories)
@@ -183,6 +163,11 @@ class Column:
 
 def _is_value(value: Any) -> bool:
     return isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))
+
+
+def table_of(column: Column) -> np.ndarray:
+    """(categories + 2, its features) of a categorical column: a row for each category, any other value, and a gap."""
+    return column._features_of_codes(np.arange(len(column.categories) + 2))
 
 
 def feature_ranges(columns: Sequence[Column]) -> list[range]:

@@ -37,7 +37,7 @@ class FrozenTree:
         leaf_weight: (leaves, values, features), or None for constant leaves.
         feature_names: one per feature. This and all that follows may be None.
         feature_levels: for each feature None, or the texts (column, level) if it is 1 where a categorical column
-            has that level, and else 0.
+            has that level, and else 0. With it, rules can say `zone is city`.
         output_names: one per column of `predict`.
         class_names: one per value of a leaf: the classes, or the discrete actions.
         leaf_share: (leaves,) each leaf's share of the training rows.
@@ -109,7 +109,10 @@ class FrozenTree:
         leaf_weight: ArrayLike | None = None,
         **parts: Any,
     ) -> "FrozenTree":
-        """A complete tree, with its splits in heap order."""
+        """A complete tree, in which split j has the children 2j + 1 and 2j + 2.
+
+        The arguments are the attributes of the same names, and `parts` are the optional ones.
+        """
         n_splits = checks.floats("split_threshold", split_threshold).size
         depth = n_splits.bit_length()
         if n_splits != 2**depth - 1:
@@ -119,6 +122,7 @@ class FrozenTree:
 
     @property
     def n_features(self) -> int:
+        """The number of features. With `columns`, that may be more than the table has columns."""
         return self.split_weight.shape[1]
 
     @property
@@ -128,6 +132,7 @@ class FrozenTree:
 
     @property
     def n_leaves(self) -> int:
+        """The number of leaves, which is one more than that of splits."""
         return len(self.leaf_bias)
 
     @cached_property
@@ -240,7 +245,9 @@ class FrozenTree:
     def fold_input_scaling(self, center: ArrayLike, scale: ArrayLike) -> "FrozenTree":
         """The tree that gives for x what this one gives for `(x - center) / scale`.
 
-        It keeps its `columns` if the only features that are scaled are those of numbers.
+        `center` and `scale` are single numbers, or have one entry per feature. A feature that is shifted or scaled
+        loses its entry in `feature_levels`. The copy keeps its `columns` if only numeric columns are changed, and
+        their `fill` is then scaled too.
         """
         center = self._per_feature("center", center)
         scale = self._per_feature("scale", scale)
@@ -267,7 +274,8 @@ class FrozenTree:
     def prune(self, leaves: Iterable[int]) -> "FrozenTree":
         """A copy without these leaves. A split that loses one side is replaced by the other, which takes its rows.
 
-        Rows of the other leaves keep their predictions. A lost side's share is spread over the other in proportion.
+        `leaves` are counted from 0 at the left, as by `leaf_index`, and in the order in which the rules list them. Rows
+        of the other leaves keep their predictions. A lost side's share is spread over the other in proportion.
         """
         keep = np.ones(self.n_leaves, bool)
         for leaf in leaves.tolist() if hasattr(leaves, "tolist") else leaves:

@@ -71,7 +71,7 @@ def fit_tree(
     init: FrozenTree | None = None,
     max_seconds: float | None = None,
     checkpoint: str | os.PathLike[str] | None = None,
-    n_jobs: int = 1,
+    n_jobs: int | None = None,
     device: torch.device | str | None = None,
     distributed: bool | None = None,
     progress: bool | None = None,
@@ -90,13 +90,14 @@ def fit_tree(
         feature_names: by default a DataFrame's column names.
         feature_levels: for each feature None, or the texts (column, level) if it is 1 where a categorical column has
             that level, and else 0. The limits then count such a column once, and rules name sets of its levels.
-        regularize: aim at new data. Irrelevant columns are dropped, an average of soft trees teaches the tree, and its
-            size is chosen on held-out rows. The scikit-learn estimators do this.
+        regularize: aim at new data, as the scikit-learn estimators do. Irrelevant columns are dropped, the tree
+            imitates an ensemble, its *teacher*, and its size is chosen on held-out rows.
         effort: trades time for loss, roughly in proportion; at most 1,000. 0 is the paper's algorithm, with no
-            structure search.
+            structure search. With `regularize`, the rows that the teacher labels stop growing at 720,000, or at about
+            50 million cells.
         max_features_per_split, max_features_per_leaf: the most columns that a split, or a linear leaf, may use. The
-            other weights are exactly 0. Such a split tests a categorical column by one set of its levels. Such splits
-            have a search of their own, in which `starts` and `alphas` count only for a tree of over 64 leaves.
+            other weights are exactly 0. Such a split tests a categorical column by one set of its levels. They have a
+            search of their own, in which `starts` and `alphas` count only for a tree of over 64 leaves.
         max_leaf_nodes: the most leaves that the tree may have.
         min_samples_leaf: the fewest rows that a leaf may have. After the search, splits are moved or removed for that.
         loss: for regression with `regularize`: "squared_error", which is the default, "absolute_error", "quantile",
@@ -105,18 +106,24 @@ def fit_tree(
         l1: a penalty on the absolute weights of the splits, which have unit norm on standardised columns, relative to
             the target's variance. Try 1e-2.
         starts: the number of trees to start from, at most 10,000. The first is grown greedily.
-        alphas: α of each stage of a start, at most 1,000. By default five values up to 128, for whitened features.
+        alphas: the sharpness α of the soft tree in each stage of gradient descent, for at most 1,000 stages. By
+            default there are five values up to 128. They refer to whitened features.
         margins: "midpoint", "svm" or None: how the splits of each start and of the result are moved away from the
             nearest rows. See `adjust_margins`. Sparse splits are not turned.
-        init: a tree to go on from, in place of the starts. Its leaves are fitted anew.
+        init: a tree to go on from, in place of the starts. It must have the data's features and outputs, and at most
+            `depth` levels. Its leaves are fitted anew.
         max_seconds: stop then, and return the best tree so far. Finishing that takes a few passes over the rows.
         checkpoint: a path at which the best tree so far is kept, as tree JSON. The file is always whole. One that
             exists is replaced only if it holds `init`. If a write fails, the fit warns and goes on.
-        n_jobs: the number of threads, or -1 for one per core. The tree does not depend on it.
+        n_jobs: the number of threads. None means one, and -1 one per core. At most four per core are started. The tree
+            does not depend on it.
         device: an accelerator, such as "cuda", for the gradients. All else runs on the CPU.
         distributed: whether X and y are this rank's shard of a table. All ranks must then make the call, and all get
             the same tree. By default so under `torchrun`, or if `torch.distributed` is initialised.
         progress: whether to show a bar. By default it appears on a terminal or in a notebook, after three seconds.
+
+    Returns:
+        A `FitResult`, whose `tree` is the `FrozenTree`.
 
     Raises:
         KeyboardInterrupt: on Ctrl-C, with the best `FitResult` so far as its attribute `result`, and that tree in
@@ -158,7 +165,7 @@ def fit_tree(
         shard = Shard(X, y, sample_weight, options.loss, feature_names, alone=ranks.count == 1)
     ranks.agree(options.shared())
 
-    with Runner(options.n_jobs, options.progress if ranks.index == 0 else False, options.max_seconds) as runner:
+    with Runner(options.n_threads, options.progress if ranks.index == 0 else False, options.max_seconds) as runner:
         fit = _prepare(shard, options, ranks, runner, accelerator)
         result = _run(fit, ranks, runner, saver)
         if saver is not None and saver.failure is not None:

@@ -47,7 +47,7 @@ class FitOptions:
     max_features_per_leaf: int | None
     feature_levels: Any  # it is checked once the number of features is known
     seed: int | None = field(metadata=_PER_RANK)  # rank 0's counts
-    n_jobs: int = field(metadata=_PER_RANK)
+    n_jobs: int | None = field(metadata=_PER_RANK)
     max_seconds: float | None = field(metadata=_PER_RANK)  # the first to run out stops all
     progress: bool | None = field(metadata=_PER_RANK)
     checkpoint: str | os.PathLike[str] | None = field(metadata=_PER_RANK)  # `Checkpoint` checks it
@@ -68,7 +68,7 @@ class FitOptions:
         self.l1 = checks.positive("l1", self.l1, or_zero=True)
         self.max_features_per_split = _limit("max_features_per_split", self.max_features_per_split)
         self.seed = None if self.seed is None else checks.integer("seed", self.seed, 0)
-        self.n_jobs = _n_threads(self.n_jobs)
+        self.n_threads = _n_threads(self.n_jobs)
         self.max_seconds = None if self.max_seconds is None else checks.positive("max_seconds", self.max_seconds)
         checks.choice("progress", self.progress, (True, False, None))
         self.init = None if self.init is None else check_frozen(self.init, "init")
@@ -146,7 +146,9 @@ def _alphas(alphas: Any) -> list[float] | None:
 
 
 def _n_threads(n_jobs: Any) -> int:
+    if n_jobs is None:
+        return 1
     n_cores = os.cpu_count() or 1
     if n_jobs == -1:
         return n_cores
-    return min(checks.integer("n_jobs, unless it is -1,", n_jobs, 1), _MAX_THREADS_PER_CORE * n_cores)
+    return min(checks.integer("n_jobs, unless it is None or -1,", n_jobs, 1), _MAX_THREADS_PER_CORE * n_cores)

@@ -11,6 +11,7 @@ import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
 from raddt_layer import Column, FrozenTree, HardObliqueTree, find_column, fit_tree, read_columns
+from raddt_layer.frozen.columns import table_of
 
 SAMPLE = Path(__file__).parent.parent / "samples/tree_v3.json"
 TREE = FrozenTree.load(SAMPLE)
@@ -71,7 +72,7 @@ def test_encoded_features_are_still_taken():
 
 def test_the_table_of_a_column_lists_what_it_encodes():
     for column in TREE.columns[2:]:
-        assert_array_equal(np.vstack(column.table()), column.encode([*column.categories, "new", None]))
+        assert_array_equal(table_of(column), column.encode([*column.categories, "new", None]))
 
 
 @pytest.mark.parametrize(
