@@ -26,7 +26,8 @@ def real_type(dtype: Any) -> type[np.floating[Any]]:
 
 def narrow(name: str, values: Any, dtype: type[np.floating[Any]], bounds: bool = False) -> np.ndarray:
     """The values as `dtype`, without denormals. `bounds` beyond its range become its largest number."""
-    array, info = np.asarray(values, np.float64), np.finfo(dtype)
+    array = np.asarray(values, np.float64)
+    info = np.finfo(dtype)
     if not bounds and np.abs(array).max(initial=0) > info.max:
         raise ValueError(
             f"{name} holds {np.abs(array).max():g}, which overflows float32: this tree needs dtype='double'"

@@ -120,7 +120,9 @@ def _features_to_use(model: LeafModel, centered: np.ndarray, y: np.ndarray, weig
 
 def _zero_fits(sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """A bias (nodes, outputs) and slopes (nodes, summed features, outputs)."""
-    n_nodes, n_features, n_outputs = len(sums), sums.shape[1] - 1, sums.shape[2] - sums.shape[1]
+    n_nodes = len(sums)
+    n_features = sums.shape[1] - 1
+    n_outputs = sums.shape[2] - sums.shape[1]
     return np.zeros((n_nodes, n_outputs)), np.zeros((n_nodes, n_features, n_outputs))
 
 
