@@ -10,6 +10,7 @@ from raddt_layer import FrozenTree, checks
 
 from ..problem import arguments
 from . import loop_json, shield_json
+from .json_values import as_lists, read_bounds
 from .law import Law
 from .safeguards import Safeguards, round_inward, round_to_float32
 
@@ -28,7 +29,7 @@ def to_dict(law: Law) -> dict[str, Any]:
     for key in _SAFEGUARD_KEYS:
         value = getattr(law.safeguards, key)
         if value is not None:
-            document[key] = shield_json.to_dict(value) if key == "shield" else _as_json(value)
+            document[key] = shield_json.to_dict(value) if key == "shield" else as_lists(value)
     if law.loop is not None:
         document["loop"] = loop_json.to_dict(law.loop)
     if any(key in document for key in _KEYS_OF_VERSION_2):
@@ -47,13 +48,6 @@ def from_dict(document: Any) -> Law:
     if document.get("loop") is None:
         return law
     return law._replace(loop=loop_json.from_dict(document["loop"], n_states, law.input_names, law.safeguards.du_bounds))
-
-
-def _as_json(value: np.ndarray | int) -> Any:
-    """Nested lists, with null for an infinite bound, since JSON has no infinity."""
-    cells = np.array(value, dtype=object)
-    cells[np.isinf(value)] = None
-    return cells.tolist()
 
 
 def _check_format(document: Any) -> None:
@@ -90,12 +84,15 @@ def _read_trees(stored: Any) -> tuple[FrozenTree, ...]:
 
 
 def _read_safeguards(document: dict[str, Any], n_states: int, n_inputs: int) -> Safeguards:
+    def bounds(key: str, size: int) -> np.ndarray:
+        return round_inward(read_bounds(key, document[key], size))
+
     values: dict[str, Any] = {
-        "u_bounds": _read_bounds(document, "u_bounds", n_inputs),
-        "domain": arguments.box("domain", _read_bounds(document, "domain", n_states)),
+        "u_bounds": bounds("u_bounds", n_inputs),
+        "domain": arguments.box("domain", bounds("domain", n_states)),
     }
     if document.get("du_bounds") is not None:
-        values["du_bounds"] = _read_bounds(document, "du_bounds", n_inputs)
+        values["du_bounds"] = bounds("du_bounds", n_inputs)
         index = arguments.whole(document["previous_input"])
         values["previous_input"] = checks.integer("previous_input", index, 0, n_states - n_inputs)
     if document.get("guard_gain") is not None:
@@ -106,11 +103,3 @@ def _read_safeguards(document: dict[str, Any], n_states: int, n_inputs: int) -> 
     if document.get("shield") is not None:
         values["shield"] = shield_json.from_dict(document["shield"], n_states, n_inputs)
     return Safeguards(**values)
-
-
-def _read_bounds(document: dict[str, Any], key: str, size: int) -> np.ndarray:
-    pair = document[key]
-    if not (isinstance(pair, list) and len(pair) == 2):
-        raise ValueError(f"{key} must be [low, high], got {pair!r}")
-    low, high = pair
-    return round_inward(arguments.bounds(key, low, high, size))

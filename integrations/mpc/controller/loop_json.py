@@ -1,7 +1,6 @@
 """A loop's design as a JSON object. Its numbers are float64, and its rate limits are the controller's."""
 
 import reprlib
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,6 +9,7 @@ from ..problem import arguments
 from ..problem.estimator import Estimator
 from ..problem.loop_design import LoopDesign
 from ..problem.target import Target
+from .json_values import as_lists, check_keys, read_bounds
 
 _NAME_KEYS = ("state_names", "sensor_names", "measured_names", "tracked_names")
 _ARRAY_KEYS = ("x_op", "u_op", "y_op", "measured_op", "reference_op", "measured_box", "reference_box")
@@ -20,7 +20,7 @@ _KEYS = (*_NAME_KEYS, *_ARRAY_KEYS, "u_bounds", "has_previous_input", *_PART_KEY
 def to_dict(loop: LoopDesign) -> dict[str, Any]:
     document: dict[str, Any] = {key: list(getattr(loop, key)) for key in _NAME_KEYS}
     document |= {key: getattr(loop, key).tolist() for key in _ARRAY_KEYS}
-    document["u_bounds"] = np.where(np.isfinite(loop.u_bounds), loop.u_bounds.astype(object), np.array(None)).tolist()
+    document["u_bounds"] = as_lists(loop.u_bounds)
     document["has_previous_input"] = bool(loop.has_previous_input)
     for key in _PART_KEYS:
         part = getattr(loop, key)
@@ -32,7 +32,7 @@ def from_dict(
     document: Any, n_longer_states: int, input_names: tuple[str, ...], du_bounds: np.ndarray | None
 ) -> LoopDesign:
     """Raises ValueError, with the cause, if the document is damaged or does not fit the law."""
-    _check_keys("loop", document, _KEYS)
+    check_keys("loop", document, _KEYS)
     names = {key: _read_names(document, key) for key in _NAME_KEYS}
     n, n_sensors, n_measured, n_references = map(len, names.values())
     m = len(input_names)
@@ -50,7 +50,7 @@ def from_dict(
     if document["estimator"] is not None:
         shapes = {"sensors": (n_sensors, n), "gain": (n + n_estimated, n_sensors)}
         shapes["transition"] = (n, n + n_disturbances + m)
-        _check_keys("estimator", document["estimator"], Estimator._fields)
+        check_keys("estimator", document["estimator"], Estimator._fields)
         estimator = Estimator(**{key: _read_array(document["estimator"], key, shapes[key]) for key in shapes})
 
     return LoopDesign(
@@ -61,11 +61,11 @@ def from_dict(
         y_op=_read_array(document, "y_op", (n_sensors,)),
         measured_op=_read_array(document, "measured_op", (n_measured,)),
         reference_op=_read_array(document, "reference_op", (n_references,)),
-        u_bounds=_read_bounds(document, "u_bounds", m),
+        u_bounds=read_bounds("the loop's u_bounds", document["u_bounds"], m),
         du_bounds=du_bounds,
         has_previous_input=has_previous_input,
-        measured_box=arguments.box("measured_box", _read_bounds(document, "measured_box", n_measured)),
-        reference_box=arguments.box("reference_box", _read_bounds(document, "reference_box", n_references)),
+        measured_box=_read_box(document, "measured_box", n_measured),
+        reference_box=_read_box(document, "reference_box", n_references),
         estimator=estimator,
         target=_read_target(document["target"], n_references, n_disturbances),
     )
@@ -74,7 +74,7 @@ def from_dict(
 def _read_target(document: Any, n_references: int, n_disturbances: int) -> Target | None:
     if document is None:
         return None
-    _check_keys("target", document, Target._fields)
+    check_keys("target", document, Target._fields)
     scale = _read_array(document, "scale", (n_references,))
     if not (scale.size and (scale > 0).all()):
         raise ValueError(f"the target's scale must be positive, got {scale.tolist()}")
@@ -82,12 +82,6 @@ def _read_target(document: Any, n_references: int, n_disturbances: int) -> Targe
     if not np.allclose(np.linalg.norm(normals, axis=1), 1):
         raise ValueError(f"the target's normals must have the length 1, got {reprlib.repr(normals.tolist())}")
     return Target(scale, normals, _read_array(document, "limits", (len(normals), n_disturbances + 1)))
-
-
-def _check_keys(name: str, document: Any, keys: Sequence[str]) -> None:
-    if not (isinstance(document, dict) and set(document) == set(keys)):
-        found = list(document) if isinstance(document, dict) else reprlib.repr(document)
-        raise ValueError(f"{name} must be an object with the keys {', '.join(keys)}, got {found}")
 
 
 def _read_names(document: dict[str, Any], key: str) -> tuple[str, ...]:
@@ -104,9 +98,5 @@ def _read_array(document: dict[str, Any], key: str, shape: tuple[int, ...]) -> n
     return array
 
 
-def _read_bounds(document: dict[str, Any], key: str, size: int) -> np.ndarray:
-    pair = document[key]
-    if not (isinstance(pair, list) and len(pair) == 2):
-        raise ValueError(f"the loop's {key} must be [low, high], got {reprlib.repr(pair)}")
-    low, high = pair
-    return arguments.bounds(key, low, high, size)
+def _read_box(document: dict[str, Any], key: str, size: int) -> np.ndarray:
+    return arguments.box(key, read_bounds(key, document[key], size))

@@ -74,7 +74,10 @@ class Formulation(ABC):
 
     def __init__(self, model: Model, input_names: tuple[str, ...], step: Step) -> None:
         self.model = model
+        self.state_names = model.state_names
         self.input_names = input_names
+        self.n_states = len(model.state_names)
+        self.n_inputs = len(input_names)
         self.step = step
 
     @abstractmethod
@@ -95,18 +98,6 @@ class Formulation(ABC):
     @abstractmethod
     def hard_program(self) -> Program | None:
         """The QP with all constraints hard, whose feasible states the proofs are about. None if there is no QP."""
-
-    @property
-    def state_names(self) -> tuple[str, ...]:
-        return self.model.state_names
-
-    @property
-    def n_states(self) -> int:
-        return len(self.state_names)
-
-    @property
-    def n_inputs(self) -> int:
-        return len(self.input_names)
 
     @cached_property
     def half_width(self) -> np.ndarray:
@@ -214,7 +205,8 @@ class Formulation(ABC):
 
 
 class Problem(ABC):
-    """
+    """What `distill_mpc` takes: a `LinearMPC` or a `ControlLaw`.
+
     Attributes:
         state_names, input_names: one for each entry of x and of u.
     """

@@ -1,8 +1,14 @@
 """A controller's float32 tables as linear inequalities, widened by all that rounding can do.
 
-The variables are v = [x, u, u'], where u' is a second input at the same state, for comparing two laws. The LPs have
-them in units of the half-widths and the input ranges, so the user's units play no part. A *row* r stands for
-r @ [v, 1] ≤ 0. An *affine function* f, (states + 1,), stands for f @ [x, 1] in the user's units.
+The proofs ask linear programs (LPs) about the law. This file writes the law in their terms:
+
+- The *variables* are v = [x, u, u'], where u' is a second input at the same state, for comparing two laws. They are in
+  units of the half-widths and the input ranges, so the user's units play no part.
+- A *row* r is one inequality, r @ [v, 1] ≤ 0.
+- An *affine function* f, (states + 1,), stands for f @ [x, 1] in the user's units. Each split and leaf is one.
+
+For example, a split "x0 ≤ 2" is the affine function x0 - 2. Its left branch gets the row x0 - 2 ≤ e, and its right
+branch 2 - x0 ≤ e, where e is the most by which float32 may miscompute the function in the domain.
 
 The proofs rest on one property: whatever the C computes at a state of the domain keeps the rows of the path that it
 took. The rows also admit points that the C never reaches, which can only loosen a bound.
@@ -12,10 +18,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from raddt_layer import FrozenTree
+
 from ..controller.law import Law
 from ..problem.formulation import Formulation
-from ..problem.model import Constraints
 from ..problem.qp import Program
+from .feasible_set import feasible_polytope
 from .polytopes import Space
 
 _ROOM = 1.001  # widens a bound that need not be tight, by far more than float32 rounds
@@ -53,16 +61,13 @@ class Regions:
         self._safeguards = law.safeguards
         self._extent = np.append(np.abs(law.safeguards.domain).max(axis=0), 1)  # the largest |[x, 1]|
 
-        # For each tree, an affine function for each split, which is positive on the right, and one for each leaf.
-        self._planes = [np.column_stack([tree.split_weight, -tree.split_threshold]) for tree in law.trees]
-        self._leaf_laws = [np.column_stack([np.asarray(tree.leaf_weight)[:, 0], tree.leaf_bias]) for tree in law.trees]
+        self._planes = [_split_functions(tree) for tree in law.trees]
+        self._leaf_laws = [_leaf_functions(tree) for tree in law.trees]
 
         inputs = self._input_box()
         box = np.hstack([law.safeguards.domain, inputs, inputs]) / self.units[:-1]
-        if program is None:
-            self.space = Space(box, self.no_rows())
-        else:
-            self.space = Space(box, _feasible_polytope(formulation, program))
+        feasible = self.no_rows() if program is None else feasible_polytope(formulation, program)
+        self.space = Space(box, feasible)
 
     def no_rows(self) -> np.ndarray:
         return np.zeros((0, len(self.units)))
@@ -97,13 +102,15 @@ class Regions:
         """The rows of a box that holds the guard and its rim: where |shape @ x| ≤ 1, so is each of its entries."""
         guard = self._safeguards.guard
         assert guard is not None
-        return np.array([self._row(np.append(sign * axis, -_ROOM)) for axis in guard.shape for sign in (1, -1)])
+        sides = [np.append(sign * axis, -_ROOM) for axis in guard.shape for sign in (1, -1)]
+        return np.array([self._row(side) for side in sides])
 
     def limits(self, j: int, sign: float) -> list[np.ndarray]:
         """The affine functions at which clipping stops input j on this side: its bound, and any rate limit."""
         column = self.column(j)
-        bound = self.space.box[int(sign > 0), column] * self.units[column]
-        return [np.append(np.zeros(self.n_states), bound), *self._rate_limits(j, sign)]
+        bound = self.space.box[_side(sign), column] * self.units[column]
+        constant = np.append(np.zeros(self.n_states), bound)
+        return [constant, *self._rate_limits(j, sign)]
 
     def rate_limit_rows(self, j: int, sign: float, second: bool = False) -> np.ndarray:
         """The row, if there is one, that keeps u[j] or u'[j] from passing its rate limit on this side.
@@ -124,10 +131,11 @@ class Regions:
         previous = self._safeguards.previous_input
         if changes is None or previous is None:
             return []
-        change = changes[int(sign > 0), j]
+        change = changes[_side(sign), j]
         if not np.isfinite(change):
             return []
-        return [np.append(np.eye(self.n_states)[previous + j], change)]
+        previous_input = np.eye(self.n_states)[previous + j]
+        return [np.append(previous_input, change)]
 
     def _row(self, function: np.ndarray) -> np.ndarray:
         """The row that holds wherever float32 may find an affine function to be at most 0."""
@@ -160,43 +168,17 @@ class Regions:
         return np.clip([-largest, largest], low, high)
 
 
-def _feasible_polytope(formulation: Formulation, program: Program) -> np.ndarray:
-    """The rows, in [v, w, 1], of the states that are within their bounds and from which the MPC has a plan w.
-
-    The feasible set itself may have very many faces. With the plan as further variables, it needs only the QP's rows.
-    """
-    has_plan = _plan_rows(program, formulation)
-    in_bounds = _state_bound_rows(formulation.model.rows, formulation.half_width, n_variables=has_plan.shape[1] - 1)
-    rows = np.vstack([has_plan, in_bounds])
-    rows /= np.abs(rows[:, :-1]).max(axis=1, keepdims=True, initial=1e-100)
-    return rows[np.isfinite(rows[:, -1])]  # a side without a bound has an infinite constant
+def _split_functions(tree: FrozenTree) -> np.ndarray:
+    """(splits, states + 1): each is positive where its split goes right."""
+    return np.column_stack([tree.split_weight, -tree.split_threshold])
 
 
-def _plan_rows(program: Program, formulation: Formulation) -> np.ndarray:
-    """The QP's constraints, low ≤ D x + M w ≤ high. They leave u and u' free."""
-    on_states = program.D * formulation.half_width
-    on_inputs = np.zeros((len(on_states), 2 * formulation.n_inputs))
-    on_plan = program.M * _plan_unit(program, on_states)
-    return _between(program.low, np.hstack([on_states, on_inputs, on_plan]), program.high)
+def _leaf_functions(tree: FrozenTree) -> np.ndarray:
+    """(leaves, states + 1): each gives the tree's one output."""
+    weights = np.asarray(tree.leaf_weight)[:, 0]
+    return np.column_stack([weights, tree.leaf_bias])
 
 
-def _plan_unit(program: Program, on_states: np.ndarray) -> float:
-    """A unit for w, the root of a cost, in which it moves a typical constraint about as much as the states do."""
-    steered = program.M.any(axis=1)
-    if not steered.any():
-        return 1.0
-    return float(np.median(np.abs(on_states[steered]).sum(axis=1))) or 1.0
-
-
-def _state_bound_rows(constraints: Constraints, half_width: np.ndarray, n_variables: int) -> np.ndarray:
-    """The constraints on states alone, at the present state. The QP has them only from the next one on."""
-    constraints = constraints.take(constraints.on_states_alone)
-    matrix = np.zeros((len(constraints.names), n_variables))
-    matrix[:, : len(half_width)] = constraints.after * half_width
-    low, high = constraints.bounds.T
-    return _between(low, matrix, high)
-
-
-def _between(low: np.ndarray, matrix: np.ndarray, high: np.ndarray) -> np.ndarray:
-    """The rows for low ≤ matrix @ variables ≤ high."""
-    return np.vstack([np.column_stack([matrix, -high]), np.column_stack([-matrix, low])])
+def _side(sign: float) -> int:
+    """The place in a pair [low, high] of the bound that a move in this direction meets."""
+    return 1 if sign > 0 else 0
