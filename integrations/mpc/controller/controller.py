@@ -30,11 +30,12 @@ if TYPE_CHECKING:
 class PiecewiseAffineController(nn.Module):
     """From states (..., states) to inputs (..., inputs): one tree with linear leaves for each input.
 
-    Near the equilibrium the LQR takes the trees' place, and the result is clipped to the rate limits and the bounds.
-    It takes and gives tensors or arrays, float32 or float64, and passes no gradient: see `trainable`. A state that is
-    not finite gives NaN. Get one from `distill_mpc` or `load`.
+    Get one from `distill_mpc` or `load`. To run a plant from its sensors, use `start`, or `to_c` for a chip.
 
-    Called like this it has no memory, and works on deviations. To run a plant from its sensors, use `start`.
+    Called as `controller(x)`, it is a law without memory on the longer state (see `LinearMPC`), in deviations from the
+    operating point. Near the equilibrium the LQR takes the trees' place. The result is clipped to the rate limits and
+    the bounds, and then corrected by the shield if there is one. It takes and gives tensors or arrays, in float32 or
+    float64. A state that is not finite gives NaN. No gradient passes: see `trainable`.
 
     Attributes:
         trees: one `FrozenTree` for each input, before guard and clipping. Their numbers are those of the C.
@@ -58,10 +59,12 @@ class PiecewiseAffineController(nn.Module):
 
     @property
     def state_names(self) -> tuple[str, ...]:
+        """Of the longer state, which `controller(x)` and the C's `NAME_predict` take."""
         return law_of(self).state_names
 
     @property
     def input_names(self) -> tuple[str, ...]:
+        """One for each tree."""
         return law_of(self).input_names
 
     @property
@@ -71,7 +74,7 @@ class PiecewiseAffineController(nn.Module):
 
     @property
     def nbytes(self) -> int:
-        """The size of all the tables in `to_c`'s file."""
+        """The size of all the tables in `to_c`'s file: those of the trees, the guard, the shield and the loop."""
         return law_of(self).nbytes
 
     def start(self, x0: Any = None, u0: Any = None) -> Loop:
@@ -88,14 +91,17 @@ class PiecewiseAffineController(nn.Module):
         return TrainableController(self)
 
     def to_c(self, name: str) -> str:
-        """One C99 file that defines `int NAME_predict(const float *x, float *u)`, and test vectors.
+        """One C99 file, in which every public identifier starts with `name`. It uses no heap and no global state.
 
-        The status is 0; 1 for a state that is not finite and 2 for an overflow, where u is the allowed input nearest
-        to 0; or 3 for a state outside `domain`, where u is the law's; or 4 for one outside the shield's set. In every
+        The loop of `start` is the type `NAME_loop`, with `NAME_init(&loop)` or `NAME_init_at(&loop, x0, u0)`, and
+        `int NAME_step(&loop, y, reference, measured, u)`. That returns the statuses of `Loop.status`.
+
+        `int NAME_predict(const float *x, float *u)` is the law alone, as `controller(x)`. It returns 0 on success. It
+        returns 1 for a state that is not finite and 2 for an overflow, and u is then the allowed input nearest to 0. It
+        returns 3 for a state outside `domain`, where u is the law's, and 4 for one outside the shield's set. In every
         case u is within its bounds, and a shield corrects it at any finite state.
 
-        The file also has the loop of `start`: the type `NAME_loop`, `NAME_init(&loop)` or
-        `NAME_init_at(&loop, x0, u0)`, and `int NAME_step(&loop, y, reference, measured, u)`.
+        Compiled with `-DNAME_SELF_TEST`, it also has `NAME_self_test()`, which counts the test vectors that fail.
         """
         return c_code.source(law_of(self), name)
 
@@ -104,7 +110,7 @@ class PiecewiseAffineController(nn.Module):
         return c_code.header(law_of(self), name)
 
     def to_rules(self, digits: int = 4) -> str:
-        """The whole law as text."""
+        """The whole law as text, with its numbers rounded to `digits` significant digits."""
         return display.rules(law_of(self), digits)
 
     def plot_regions(
@@ -112,12 +118,16 @@ class PiecewiseAffineController(nn.Module):
     ) -> "Axes":
         """Draw one input over two states, with the leaves' borders and the guard.
 
-        `at` fixes the other states, at 0 by default.
+        Args:
+            states: two entries of the longer state, by name or index. The axes are in deviations.
+            input: the input to draw, by name or index.
+            at: a longer state that gives the values of the other entries, by default 0.
+            ax: the matplotlib axes to draw on, by default those of a new figure.
         """
         return display.regions(law_of(self), states, input, at, ax)
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write versioned JSON, atomically."""
+        """Write the controller and its loop as JSON. An existing file is replaced whole or not at all."""
         storage.write_json(path, self._to_dict())
 
     @classmethod

@@ -4,6 +4,8 @@ It works in rounds. Each builds controllers from the labelled states so far (`bu
 chooses one (`selection`), and labels more states where that one fails (`sampling`).
 """
 
+import math
+import time
 import warnings
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -21,13 +23,13 @@ from ..problem.formulation import Formulation, Problem, formulation_of
 from ..problem.guard import Guard
 from ..verify.closed_loop import Trial
 from ..verify.loop_runs import LoopTrial
-from ..verify.report import Report, make_report
+from ..verify.report import Report, make_report, with_obstacle
 from ..verify.scenarios import has_events
 from ..verify.verdict import Faults, Tolerance
 from .building import Builder, least_bytes_for, leaves_within, methods_for
 from .sampling import Sampler
 from .selection import SAFE_MISS, Candidate, Judge, choose
-from .shield_design import design_shield
+from .shield_design import Design, explained_design
 
 _DEFAULT_BYTES = 32_000
 _SHIELD_SHARE = 0.6  # at most, of the bytes that one leaf for each input leaves
@@ -43,7 +45,12 @@ _MISS_PER_ROUND = 1 / 2  # of the safe miss
 
 @dataclass(frozen=True)
 class Distillation:
-    """What `distill_mpc` returns."""
+    """What `distill_mpc` returns.
+
+    Attributes:
+        controller: runs the plant from Python, and writes the C.
+        report: how it behaves in closed loop, and what is proved about it. Print it.
+    """
 
     controller: PiecewiseAffineController
     report: Report
@@ -59,23 +66,43 @@ def distill_mpc(
     max_overshoot: float = 0.02,
     shield: bool = True,
     effort: float = 1.0,
+    max_seconds: float | None = None,
     progress: bool | None = None,
 ) -> Distillation:
     """A small piecewise-affine controller that behaves like the exact one in closed loop, and a report on it.
 
-    If it misses the tolerance there is a warning, and `report.meets_tolerance` is False.
+    The *exact* controller is the one that `problem` states. If the result misses its tolerance there is a warning, and
+    `report.meets_tolerance` is False. It also misses if any run diverges, never comes to rest or ends with an offset,
+    where the exact controller's run does not.
 
     Args:
         problem: a `LinearMPC`, or a `ControlLaw` for any other controller.
-        seed: the same seed gives the same controller.
-        max_bytes: of the C's tables; by default 32,000. The smallest one that is good enough in closed loop wins.
-        max_excess_cost, max_violating, max_overshoot: the tolerance, as shares of 1: of the exact controller's cost, of
-            the runs that pass a constraint which it keeps, and of a constraint's scale by which any such run may pass
-            it. No run may diverge, keep moving or end with an offset where the exact controller's arrives.
-        shield: whether a `LinearMPC` with hard constraints gets a shield, which corrects the trees' moves so that they
-            keep those. It counts in `max_bytes`, and is left out if it would take most of them.
-        effort: multiplies the numbers of labelled states and of runs. At most 100.
+        seed: the same seed gives the same controller. None draws a new one.
+        max_bytes: the limit for all tables in the C, by default 32,000. The result is often much smaller.
+        max_excess_cost: the share by which the closed-loop cost may be above the exact controller's. 0.005 is 0.5 %.
+        max_violating: the share of runs that may pass a bound which the exact controller keeps.
+        max_overshoot: the share of a bound's scale by which any run may pass it further than the exact controller's
+            does. `Measures` defines the scale.
+        shield: whether a `LinearMPC` with hard bounds on states or outputs gets a shield, which corrects the trees'
+            moves so that they keep those bounds. It counts in `max_bytes`, and is left out if it would take more than
+            about 60 % of them.
+        effort: multiplies the numbers of labelled states and of runs. It may be at most 100.
+        max_seconds: start no further round after this time, and take the best controller so far. The first round,
+            the round that is under way and the report are always finished, so the call takes longer than this.
         progress: whether to show a bar. By default it appears after three seconds, on a terminal or in a notebook.
+
+    Note:
+        It works in up to six rounds. States are drawn from the feasible part of the sample box, from noisy closed-loop
+        runs and from the scenarios, and the exact controller labels each with its move. Each input then gets two
+        trees. One is trained by `fit_tree`. The other looks for the borders between the MPC's affine pieces, which lie
+        where two neighbouring pieces give the same move. The leaves are fitted with the clipping in mind, so a label
+        on an input bound only asks for a value at or beyond that bound.
+
+        Each tree is pruned to several sizes, and each size is run in closed loop, with the guard and the shield. Of
+        those that are well within the tolerance and pass bounds least often, the smallest wins. Below 4 kB, a larger
+        one wins if its RMSE is much lower. The next round adds the states from failing runs, and those with the
+        largest errors. If runs still pass a bound too often or too far, the labels come from an MPC whose state bounds
+        are tightened by 1 %, and then by 4 %. The report says if such a controller won.
 
     Raises:
         KeyboardInterrupt: on Ctrl-C. Its attribute `result` is the best controller so far, which has no report yet
@@ -88,20 +115,25 @@ def distill_mpc(
         budget = formulation.budget.scaled(effort)
         max_bytes = _DEFAULT_BYTES if max_bytes is None else checks.integer("max_bytes", arguments.whole(max_bytes), 1)
         shield = arguments.flag("shield", shield)
+        seconds = math.inf if max_seconds is None else checks.positive("max_seconds", max_seconds)
+        deadline = time.monotonic() + seconds
         rng = arguments.generator(seed)
         guard = formulation.guard(rng)
         spare_bytes = _spare_bytes(max_bytes, formulation, guard)
-        designed = design_shield(formulation, _SHIELD_SHARE * spare_bytes) if shield else None
-        guard = guard_within(designed, guard, formulation.frame)
+        design = explained_design(formulation, _SHIELD_SHARE * spare_bytes) if shield else Design()
+        guard = guard_within(design.shield, guard, formulation.frame)
 
         with Progress("distill_mpc", progress) as bar:
             trial = Trial(formulation, guard, budget, rng)
-            for best in _best_after_each_round(trial, designed, tolerance, max_bytes, rng):
+            for best in _best_after_each_round(trial, design.shield, tolerance, max_bytes, rng):
                 note = f"RMSE {best.rmse:.2%}, violating {best.faults.violating:.2%}"
                 bar.advance(1 / (_ROUNDS + 1), note=note)  # the report counts as one more round
+                if time.monotonic() > deadline:
+                    break
             assert best is not None
             fresh_trial = Trial(formulation, guard, budget, rng)  # the winner was chosen on the other's states
             report = make_report(best.controller, problem, fresh_trial, tolerance, rng, best.tightening)
+            report = with_obstacle(report, design.obstacle)
     except KeyboardInterrupt as interrupt:
         interrupt.result = None if best is None else best.controller  # type: ignore[attr-defined]
         raise

@@ -1,6 +1,7 @@
 """Which shield a problem gets: one around an invariant polytope if that is found and proved, or else a look-ahead."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -34,34 +35,72 @@ _ROW_ERROR = 2.0**-20  # a polytope's rows are scaled so that each may be rounde
 _SAME_ROW = 9  # decimals in which two sides of one row agree
 
 
+# Why a problem gets no shield that is proved, and what its user can do about that.
+_TOO_MANY_BYTES = "it would take too many bytes. Raise max_bytes"
+_TOO_MANY_STATES = f"the inputs and the states that move a bounded one are more than {_MOST_DIMENSIONS} together"
+_TOO_SMALL = "its set would hold only {:.0%} of the feasible sample states. Narrow the sample box or the disturbances"
+_NO_ROOM = "it would leave the plant too little room to rest. Keep the setpoints further from the bounds"
+_NO_SET = "the search for its set failed: {}"
+
+
+class Design(NamedTuple):
+    """A problem's shield, and why that is no proved one. A problem without hard constraints has neither."""
+
+    shield: Shield | None = None
+    obstacle: str | None = None
+
+
 def design_shield(formulation: Formulation, max_bytes: float = np.inf) -> Shield | None:
     """None unless the problem is a linear MPC with hard constraints, and a shield fits into `max_bytes`."""
+    return explained_design(formulation, max_bytes).shield
+
+
+def explained_design(formulation: Formulation, max_bytes: float = np.inf) -> Design:
     if not isinstance(formulation, LinearFormulation) or formulation.soft_weight is not None:
-        return None
+        return Design()
     if len(formulation.model.rows.names) == 0:
-        return None
+        return Design()
 
     rng = np.random.default_rng(0)  # a problem has one shield, whatever the seed of its trees
     guard = formulation.guard(rng)
     starts = feasible_starts(formulation, _STARTS, rng).x
     visited = _visited(formulation, starts[:_RUNS], guard)
 
+    proved = _proved_design(formulation, guard, starts, visited, max_bytes)
+    if proved.shield is not None:
+        return proved
+    shield = _lookahead_shield(formulation, visited)
+    return Design(shield if shield.nbytes <= max_bytes else None, proved.obstacle)
+
+
+def _proved_design(
+    formulation: Formulation, guard: Guard | None, starts: np.ndarray, visited: np.ndarray, max_bytes: float
+) -> Design:
+    """The polytope that holds most of the `starts`, or else what was wrong with the last that was tried."""
     best = None
     best_share = _LEAST_SHARE
-    for shield in _polytope_shields(formulation, visited):
+    obstacle = None
+    for shield, failure in _polytope_designs(formulation, visited):
+        if shield is None:
+            obstacle = obstacle or failure  # the fault of a set that was found says more
+            continue
         if shield.nbytes > max_bytes:
+            obstacle = obstacle or _TOO_MANY_BYTES
             break
         safeguards = Safeguards.around(formulation.model, None, formulation.model.sample_box, shield)
         share = safeguards.share_held(starts)
-        if share > best_share and _spares(shield, guard, formulation) and flaw_of(safeguards, formulation) is None:
+        if share <= best_share:
+            obstacle = _TOO_SMALL.format(share)
+        elif not _spares(shield, guard, formulation):
+            obstacle = _NO_ROOM
+        elif (flaw := flaw_of(safeguards, formulation)) is not None:
+            obstacle = flaw
+        else:
             best = shield
             best_share = share
         if best_share >= _AMPLE_SHARE:
             break
-    if best is not None:
-        return best
-    shield = _lookahead_shield(formulation, visited)
-    return shield if shield.nbytes <= max_bytes else None
+    return Design(obstacle=obstacle) if best is None else Design(best)
 
 
 def _spares(shield: Shield, guard: Guard | None, formulation: Formulation) -> bool:
@@ -81,28 +120,31 @@ def _visited(formulation: Formulation, starts: np.ndarray, guard: Guard | None) 
     return np.vstack([np.hstack([formulation.model.sample_box, largest_moves]), on_the_way])
 
 
-def _polytope_shields(formulation: Formulation, visited: np.ndarray) -> Iterator[Shield]:
-    """Ever larger ones, while the budget lasts."""
+def _polytope_designs(formulation: Formulation, visited: np.ndarray) -> Iterator[Design]:
+    """Ever larger polytopes, not yet proved, while the budget lasts. A search that fails gives its cause instead."""
     try:
         subplant = Subplant(formulation)
         if len(subplant.units) > _MOST_DIMENSIONS:
+            yield Design(obstacle=_TOO_MANY_STATES)
             return
         variables = visited[:, _columns(formulation, subplant.states)]
         farthest = (np.abs(variables - subplant.centre) / subplant.units).max(axis=0)
         reach = _REACH * np.maximum(farthest, subplant.given_reach()).clip(min=1)
         search = PolytopeSearch(subplant, formulation.model, reach)
-    except PolytopeError:
+    except PolytopeError as error:
+        yield Design(obstacle=_NO_SET.format(error))
         return
     for contraction in _CONTRACTIONS:
         try:
             halfspaces = search.shield_rows(contraction)
-        except TooLarge:
-            return
-        except PolytopeError:
+        except PolytopeError as error:
+            yield Design(obstacle=_NO_SET.format(error))
+            if isinstance(error, TooLarge):
+                return
             continue  # a slow plant may need a milder contraction
         rows, bounds = _two_sided(halfspaces, subplant, search.extent)
         sweeps = _SWEEPS_BEFORE_TURNS if formulation.n_inputs > 1 else 0
-        yield _stored(formulation, subplant.states, rows, bounds, SLACK * _ROW_ERROR, sweeps, in_turn=True)
+        yield Design(_stored(formulation, subplant.states, rows, bounds, SLACK * _ROW_ERROR, sweeps, in_turn=True))
 
 
 def _two_sided(halfspaces: Halfspaces, subplant: Subplant, extent: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

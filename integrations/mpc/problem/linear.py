@@ -38,40 +38,65 @@ class Solution(NamedTuple):
 
 
 class LinearMPC(Problem):
-    """Minimise Σ (xᵀQx + uᵀRu) over `horizon` steps, plus xᵀPx after them, subject to x⁺ = A x + B u and constraints.
+    """A linear MPC: a plant x⁺ = A x + B u, the costs to minimise over a horizon, and the bounds to keep.
 
     One number stands for all entries of a bound or a weight, a list for a weight's diagonal, and None or infinity for
-    no bound. Bounds and ranges are absolute. `solve` and `step` work on deviations from the operating point, and on the
-    longer state [x, previous input, measured disturbances, estimated disturbances, references], which has only the
-    parts that are needed: see `state_names`.
+    no bound. Bounds, ranges and the sample box are absolute, while the matrices act on deviations from the operating
+    point. The weights add up, and one that is left out is 0.
 
     Args:
-        Q, R: a weight that is left out is 0. Every input needs a weight in R or in R_du.
-        horizon: must be given.
-        P: by default the solution of the Riccati equation. "stage" weighs the last state as the others.
-        u_min, u_max: input bounds.
-        x_min, x_max: state bounds, on steps 1 to `horizon`.
-        H_x, H_u, h: further constraints H_x x + H_u u ≤ h. A row without inputs holds on steps 1 to `horizon`, as a
-            state bound does; any other on steps 0 to `horizon` - 1.
-        soft_weight: makes the constraints on states alone soft. Each violation costs its square times this.
-        du_min, du_max: limits on the input's change in a step; `du_min` is `-du_max` by default.
-        track: a matrix (outputs, states), in place of `tracked_outputs`.
-        reference_min, reference_max: the range of the references.
-        sample_min, sample_max: the initial states of interest, for `distill_mpc`. By default the state bounds.
-        continuous, sample_time: whether A and the B's are in continuous time. They are then held over each sample.
+        A, B: the plant, (states, states) and (states, inputs).
+        continuous: whether A and the B's give dx/dt. The plant is then sampled with its inputs and disturbances held.
+        sample_time: the time of one step. A continuous plant needs it.
+        x_op, u_op: the operating point, at which the plant rests. It is 0 by default, and must keep every bound.
         C: the outputs are y = C x. By default they are the states.
-        x_op, u_op, measured_op: the operating point of the model. By default 0.
-        Q_y, R_du: add yᵀQ_y y and ΔuᵀR_duΔu to each step's cost, where Δu is the input's change.
-        control_horizon: the input is held after this many moves.
-        y_min, y_max: output bounds, on steps 1 to `horizon`.
-        tracked_outputs: the rows of C that follow a reference, by index or name; by default all, if C and the
-            references' range are given. Costs are then on the distance from the steady state that meets them.
-        measured_outputs: the rows of C that have a sensor. By default all.
-        B_measured, measured_min, measured_max: how measured disturbances enter, and their range.
-        B_unmeasured, unmeasured_min, unmeasured_max: the same for unmeasured ones, whose range is a deviation.
-        offset_free: estimate constant disturbances, so that neither they nor a wrong model leave an offset.
-        sensor_noise: the standard deviation of each measured output's noise. More makes the estimate smoother and
-            slower. By default it is 0.2 % of half the sensor's range, if the loop needs a filter at all.
+        state_names, input_names, output_names: appear in the report, the plots and the C.
+        Q, Q_y: weights on the states and on the outputs, which add xᵀQx and yᵀQ_y y to each step's cost.
+        R, R_du: weights on the inputs, and on their changes from step to step. Every input needs one of the two.
+        horizon: the number of steps that are planned. It must be given. Times the inputs, it may be at most 2,000.
+        control_horizon: the plan holds the input after this many moves.
+        P: the weight on the last state. By default it solves the Riccati equation. "stage" weighs it as the others.
+        u_min, u_max: input bounds.
+        du_min, du_max: limits on the input's change in one step. `du_min` is `-du_max` by default.
+        x_min, x_max, y_min, y_max: bounds on states and outputs, on steps 1 to `horizon`.
+        H_x, H_u, h: further constraints H_x x + H_u u ≤ h. A row without inputs holds on steps 1 to `horizon`, as a
+            state bound does. Any other holds on steps 0 to `horizon` - 1.
+        soft_weight: makes all constraints on states alone soft. Each violation then costs its square times this.
+        tracked_outputs: the outputs that have a setpoint, by name or counted from 0, and no more than there are inputs.
+            By default they are all outputs, if C and the setpoints' range are given.
+        track: gives the tracked outputs as a matrix (outputs, states), in place of `tracked_outputs`.
+        reference_min, reference_max: the range of the setpoints.
+        measured_outputs: the outputs that have a sensor, by default all. The plant must be detectable from them.
+        sensor_noise: the standard deviation of each sensor's noise. A larger one gives a calmer input and a slower
+            estimate. By default it is 0.2 % of half the sensor's range over the sample box.
+        B_measured: how the measured disturbances enter, (states, disturbances). They are fed forward.
+        measured_min, measured_max: their range, which must be given.
+        measured_op, measured_names: their operating point, by default 0, and their names.
+        B_unmeasured: how the disturbances without a sensor enter.
+        unmeasured_min, unmeasured_max: their range, which must be given. It is a deviation.
+        offset_free: estimate constant disturbances, so that neither they nor a wrong model leave an offset. Every
+            tracked output then needs a sensor.
+        sample_min, sample_max: the *sample box*, which holds the initial states that `distill_mpc` trains for. By
+            default it is the state bounds. A smaller box gives a better controller.
+
+    Attributes:
+        state_names: of the *longer state*, on which `solve`, `step` and a controller work. It is [plant states,
+            previous input, measured disturbances, estimated disturbances, references], in deviations from the operating
+            point, and has only the parts that the problem needs.
+        input_names: of the inputs.
+        n_states, n_inputs: the numbers of those names.
+
+    Note:
+        Costs count from the steady state that meets the setpoints. With more inputs than setpoints that is the cheapest
+        one, so the weights must decide it, which `R_du` alone does not.
+
+        The loop has a steady-state Kalman filter if some states are not measured, with `offset_free`, or if
+        `sensor_noise` is given. With `offset_free` it estimates one constant disturbance for each sensor. It takes the
+        columns of `B_unmeasured` first, then errors of the inputs, and then pushes on single states. The controller is
+        trained for estimates that cover `unmeasured_min` to `unmeasured_max`, and a gain error of 15 %.
+
+        The moves, the feasible set and the report's claims do not depend on the units. A bound far beyond what the
+        plant reaches, such as 1e6, counts as no bound.
 
     >>> problem = LinearMPC([[1, 0.5], [0, 1]], [0.125, 0.5], Q=[1, 0.1], R=0.1, horizon=10, u_min=-1, u_max=1)
     >>> problem.solve([5.0, 0.0]).u.round(6)
@@ -168,7 +193,11 @@ class LinearMPC(Problem):
 
     @classmethod
     def from_json(cls, path: str | os.PathLike[str]) -> "LinearMPC":
-        """Read an object whose keys are the constructor's arguments, and perhaps "name", "source" or "comment"."""
+        """Read a JSON object whose keys are the constructor's arguments, and perhaps "name", "source" or "comment".
+
+        What MATLAB's `jsonencode` writes loads as it is, and an empty list means that the key is not given. But outputs
+        are counted from 0.
+        """
         return load_problem(path, cls)
 
     @classmethod
@@ -182,10 +211,15 @@ class LinearMPC(Problem):
         sample_time: float | None = None,
         **options: Any,
     ) -> "LinearMPC":
-        """From a state-space system of python-control or SciPy, with its labels. It may be continuous.
+        """Take A, B, C, the sample time and the names from a state-space system of python-control or SciPy.
 
-        Its C gives the outputs. But if all `options` are among those that the constructor lists before `sample_time`,
-        the problem is one of state feedback, and every state counts as measured.
+        Args:
+            system: discrete or continuous, with D = 0. If it is continuous, so are the disturbances' matrices.
+            Q, R, horizon: as in the constructor.
+            sample_time: needed for a continuous system.
+            options: the constructor's other arguments. If none of them is about outputs, the operating point,
+                disturbances, `R_du` or `control_horizon`, the problem is one of state feedback: every state counts as
+                measured, and the system's C and D are ignored.
         """
         return cls(Q=Q, R=R, horizon=horizon, **state_space.keywords_of(system, sample_time, options))
 
@@ -196,17 +230,23 @@ class LinearMPC(Problem):
 
     @property
     def B(self) -> np.ndarray:
-        """(states, inputs)."""
+        """(states, inputs), in discrete time, for the longer state."""
         return self._model.B.copy()
 
     def step(self, x: Any, u: Any) -> Any:
-        """A x + B u, for arrays or tensors (..., states) and (..., inputs). Gradients pass."""
+        """The next longer states A x + B u, for arrays or tensors (..., states) and (..., inputs). Gradients pass."""
         if isinstance(x, torch.Tensor):
             return x @ x.new_tensor(self._model.A.T) + u @ x.new_tensor(self._model.B.T)
         return x @ self._model.A.T + u @ self._model.B.T
 
     def solve(self, x: Any) -> Solution:
-        """Exact MPC at the states (..., states). Raises `SolverError` if it cannot be computed."""
+        """Exact MPC at the longer states `x`, (..., states), in deviations from the operating point.
+
+        Raises:
+            SolverError: if the move cannot be computed. Where bounded inputs cannot catch an unstable plant, a long
+                horizon predicts numbers that are too large for float64 to compare. With input bounds alone the move
+                is still found. Otherwise the error asks for a shorter horizon.
+        """
         states = arguments.states(x, self.state_names)
         if not np.isfinite(states).all():
             raise ValueError(f"x must be finite, got {states[~np.isfinite(states)][0]}")

@@ -139,7 +139,8 @@ class BatchLoop:
 class Loop:
     """A running controller, as `start()` gives it. Call `step` once in each sample. All is in the plant's own units.
 
-    It holds the previous input and the estimator, and gives the law the nearest setpoint that the plant can hold.
+    It holds the previous input and the estimator, and gives the law the nearest setpoint that the plant can hold. For
+    that, the distance in each setpoint counts as a share of its range.
     """
 
     def __init__(self, design: LoopDesign, law: OnStates, status_of: StatusOf, x0: Any, u0: Any) -> None:
@@ -151,7 +152,9 @@ class Loop:
         """The input (inputs,) to apply until the next sample. It is always within its bounds and rate limits.
 
         If a value is NaN or infinite, the estimator stays as it was and the status is 1. The last input is then held
-        for one step. If the next steps fail too, it goes back to the operating point.
+        for one step. If the next steps fail too, it goes back to the operating point, within its rate limits. A value
+        beyond 1e20 is treated alike, with the status 2. Around an operating point, the rate limits hold up to the
+        rounding of the absolute input.
 
         Args:
             y: the measured outputs.

@@ -20,12 +20,18 @@ class ControlLaw(Problem):
 
     Args:
         law: from one state (states,) to its input (inputs,). It returns None or NaN where it fails. Its answer must
-            depend on the state alone: a law that remembers earlier calls is refused.
+            depend on the state alone: a law that remembers earlier calls is refused. With do-mpc, set `mpc.x0`,
+            `mpc.u0` and the initial guess in each call, and check `mpc.solver_stats["success"]`.
         step: from one state and one input to the next state.
         sample_min, sample_max: the initial states of interest. They give the number of states.
         u_min, u_max: finite input bounds. They give the number of inputs.
         x_min, x_max: the state bounds that runs are checked against.
         Q, R: the weights by which runs are costed. By default each state and input counts by its range.
+        state_names, input_names: appear in the report, the plots and the C.
+
+    Note:
+        At `effort=1`, `distill_mpc` calls `law` some 10,000 to 20,000 times. A failed call never becomes a label. The
+        report then rests on 300 runs, of which 12 are costed. For more, call `check_controller` with a higher `effort`.
     """
 
     def __init__(

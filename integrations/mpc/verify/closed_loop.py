@@ -64,18 +64,24 @@ class Runs(NamedTuple):
 
 
 class Measures(NamedTuple):
-    """A controller's results on sampled initial states. All but `runs` are shares of 1.
+    """A controller's results on runs from sampled initial states. All but `runs` are shares of 1.
+
+    The states are uniform over the feasible part of the sample box, which must be at least 0.1 % of that box. The law
+    gets the true state. Where exact MPC becomes infeasible on the way, it goes on by passing its bounds as little as it
+    can, and the controller has learned that too.
 
     Attributes:
         runs: their number.
-        rmse: of the first move against the exact controller's, over the input range.
+        rmse: of the first move against the exact controller's, over the input's range. For an input without bounds,
+            that is the range which the exact controller uses.
         excess_cost: the summed cost over the exact controller's from the same states, less 1.
-        violating: the runs that pass a constraint by more than 1 % of its scale: its half-width over the sample box,
-            or its limit if that is less.
-        violating_bound: with 95 % confidence the true share is below this.
+        violating: the runs that pass a constraint by more than 1 % of its *scale*. The scale is the constraint's
+            half-width over the sample box, or the distance of its bound from the operating point if that is less.
+        violating_bound: with 95 % confidence, the true share of violating runs is below this.
         overshoot: the most by which a run that does not diverge passes a constraint, over its scale.
-        diverged: the runs that leave for good, or that end far outside the sample box or a bound and still move.
-        unsettled: the other runs that never arrive: an offset, or a limit cycle.
+        diverged: the runs that grow to 100 times their usual size. A run that ends still moving counts too, if it is
+            then at four times that size or past a bound by its whole scale.
+        unsettled: the other runs that never arrive in the guard, because of an offset or a limit cycle.
     """
 
     runs: int

@@ -42,11 +42,24 @@ class LoopRuns(NamedTuple):
 class ScenarioMeasures(NamedTuple):
     """A controller's results in one scenario, and exact MPC's in the same runs. All but `runs` are shares of 1.
 
+    A problem gets the scenarios that it has the parts for:
+
+    - "setpoint steps": one step from rest, at the operating point or at an earlier setpoint.
+    - "changing setpoints": a new setpoint at regular intervals, often while the plant still moves.
+    - "return to rest": for a problem without setpoints, from half of a feasible sample state.
+    - "measured disturbances" and "unmeasured disturbances": steps within their ranges.
+    - "sensor noise": all of these changes together, with noise. Its size is the problem's `sensor_noise`, or else
+      0.1 % of half of each sensor's range.
+
+    After the changes, the last values hold and the noise ends, so that the final offset can be measured.
+
     Attributes:
+        runs: their number.
         excess_cost: the summed cost of the plant's true states and inputs over exact MPC's, less 1.
         violating, overshoot, diverged: as in `Measures`.
         offset: the largest final distance of a tracked output from its setpoint, over the setpoint's range. Without
             setpoints it is that of a weighted state from the operating point, over its range in the sample box.
+        exact_violating, exact_overshoot, exact_offset, exact_diverged: the same for exact MPC.
     """
 
     runs: int

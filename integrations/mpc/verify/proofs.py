@@ -43,10 +43,12 @@ class Claim(NamedTuple):
     """One statement of a report about all states.
 
     Attributes:
-        proved: False means that it is refuted, if there is a `state`, or else that it is not known.
+        proved: False means that the claim is refuted if there is a `state`, and otherwise that it is not known. For
+            the largest jump, True only means that its size was found.
         text: the claim, or why it is not proved.
-        bound: the number in it, if it has one. For a counterexample that is its own excess, not the worst.
-        state: the counterexample; for the jump, where the bound is reached.
+        bound: the number in it, if it has one. For a counterexample that is its own excess, and not the worst.
+        state: the counterexample, or the place of the largest jump. It is a longer state in deviations, as
+            `controller(x)` takes it. `text` gives it in absolute units.
     """
 
     proved: bool
@@ -67,7 +69,7 @@ def prove(controller: PiecewiseAffineController, formulation: Formulation) -> di
         only_sampled = Claim(False, "a plant given as a function can only be sampled.")
         claims["local stability"] = only_sampled
         claims["state bounds"] = only_sampled
-        claims["largest jump"] = _largest_jump(regions, "the domain", law.safeguards)
+        claims["largest jump"] = _largest_jump(regions, formulation, "the domain", law.safeguards)
         return claims
 
     frame = _frame_of(law.safeguards, formulation)
@@ -77,7 +79,7 @@ def prove(controller: PiecewiseAffineController, formulation: Formulation) -> di
         guard_is_safe = law.safeguards.guard is None or proved_everywhere
         refuter = _Refuter(controller, formulation, program, regions)
         claims["state bounds"] = _state_bounds(law.safeguards, regions, formulation, refuter, guard_is_safe)
-    claims["largest jump"] = _largest_jump(regions, "the feasible part of the domain", law.safeguards)
+    claims["largest jump"] = _largest_jump(regions, formulation, "the feasible part of the domain", law.safeguards)
     return claims
 
 
@@ -229,7 +231,7 @@ class _Refuter:
         share = float(excess[worst])
         name = self._formulation.model.rows.names[worst]
         text = (
-            f"refuted. From {_listed(state)}, which is feasible, {name} passes a bound by "
+            f"refuted. From {_listed(state, self._formulation)}, which is feasible, {name} passes a bound by "
             f"{share * self._formulation.scales[worst]:.3g} ({share:.1%}). Other states may be worse."
         )
         return Claim(False, text, share, state)
@@ -321,7 +323,7 @@ def _one_step(regions: Regions, formulation: Formulation, refuter: _Refuter, gua
     return Claim(True, text, bound)
 
 
-def _largest_jump(regions: Regions, where: str, safeguards: Safeguards) -> Claim:
+def _largest_jump(regions: Regions, formulation: Formulation, where: str, safeguards: Safeguards) -> Claim:
     """The size counts as found only if the search came to its end: a bound from before is often the whole range."""
     bound, point = search(regions.space, list(jump_cells(regions)), _NEGLIGIBLE, _JUMP_BUDGET)
     if bound == np.inf:
@@ -337,7 +339,7 @@ def _largest_jump(regions: Regions, where: str, safeguards: Safeguards) -> Claim
     if point is None:
         return Claim(True, f"{text}.", bound)
     state = regions.states(point)
-    return Claim(True, f"{text}, near {_listed(state)}.", bound, state)
+    return Claim(True, f"{text}, near {_listed(state, formulation)}.", bound, state)
 
 
 def _percent_rounded_up(share: float) -> str:
@@ -346,5 +348,9 @@ def _percent_rounded_up(share: float) -> str:
     return f"{hundredths / 100:g} %"
 
 
-def _listed(state: np.ndarray) -> str:
-    return "[" + ", ".join(f"{value:.6g}" for value in state) + "]"
+def _listed(state: np.ndarray, formulation: Formulation) -> str:
+    """A longer state by its names, in the plant's absolute units."""
+    if formulation.plant is not None:
+        state = state + formulation.plant.longer_operating_point
+    values = [f"{name} = {value:.6g}" for name, value in zip(formulation.state_names, state, strict=True)]
+    return f"({', '.join(values)})"

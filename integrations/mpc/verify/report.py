@@ -20,7 +20,7 @@ from .responses import Responses, plot_responses, responses
 from .scenarios import has_events
 from .trajectories import Paths, plot_trajectories
 from .true_plant import TruePlant, true_plant
-from .verdict import MAX_OFFSET, ROUNDING, Tolerance, misses, percent, summary
+from .verdict import MAX_OFFSET, ROUNDING, Faults, Tolerance, misses, percent, summary
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -51,20 +51,39 @@ _NO_ESTIMATOR = (
     "This problem differs from the controller's own, and the sampled runs lack the estimator that would make up for "
     "that. So only the scenarios count in the verdict."
 )
+_SHIELD_MARGIN = (
+    "The shield keeps a margin to the bounds, for the worst disturbance that is not measured and, with offset_free, "
+    "for a wrong model. Exact MPC keeps none. If that is the cause, more effort will not help, and shield=False will "
+    "show it. To keep the proof, accept the cost, or keep the setpoints further from the bounds."
+)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Report:
-    """Prints as a verdict and tables.
+    """How a controller behaves in closed loop, and what is proved about it. It prints as a verdict and tables.
 
     Attributes:
-        controller, exact, lqr: the sampled `Measures` of the controller, the exact one, and the clipped LQR.
-        claims: by name, each `Claim` about the exported float32 tables.
+        controller: the controller's `Measures`, on runs from sampled states.
+        exact: the exact controller's, on the first of those states.
+        lqr: those of the LQR with its input clipped, as a baseline.
+        claims: each `Claim` about the exported float32 tables. The keys are "input bounds", "local stability",
+            "largest jump" and, if there are any, "state bounds".
         tightening: the share by which the labels' state bounds were tightened. The controller's RMSE is against that
-            law; all else is against the original.
-        nbytes, multiply_adds: the C's tables, and its work in the worst case.
+            law. Everything else is against the original.
+        nbytes: the size of the C's tables.
+        multiply_adds: the C's work for one call, in the worst case.
         misses: in words, each way in which the controller is outside its tolerance.
-        scenarios: by name, the `ScenarioMeasures` of the whole loop. A `ControlLaw` has none.
+        scenarios: the `ScenarioMeasures` of the whole loop, by the names that are printed. A `ControlLaw` has none.
+
+    Note:
+        Only what the exact controller does better counts as a miss. If noise or a disturbance pushes both past a
+        bound, the controller is blamed for how much further it goes. An offset counts if it is above 1.1 times the
+        exact controller's, plus 0.1 % of the setpoint's range.
+
+        There are two exceptions. A loop that diverges in most runs of a scenario misses, whatever the exact controller
+        does. And if a proved shield holds at least 95 % of the sampled starts, the runs from the other starts, which
+        get the status 4 at once, may overshoot by any amount. They still count as violating or diverged, and the
+        verdict names their overshoot.
     """
 
     controller: Measures
@@ -85,6 +104,7 @@ class Report:
 
     @property
     def meets_tolerance(self) -> bool:
+        """The verdict: whether there are no `misses`."""
         return not self.misses
 
     def plot_trajectories(self) -> "Figure":
@@ -126,15 +146,23 @@ def check_controller(
     effort: float = 1.0,
     plant: Any = None,
 ) -> Report:
-    """`distill_mpc`'s report for any controller, such as one that was tuned or loaded. The arguments are the same.
+    """`distill_mpc`'s report for any controller, such as one that was tuned or loaded. A miss gives no warning.
 
-    The controller runs in its own loop, with the estimator that it was saved with.
+    The controller runs in its own loop, with the estimator that it was saved with. The claims are proved afresh from
+    its stored float32 tables, so a changed file or another plant loses the proofs that no longer hold.
 
     Args:
+        controller: from `distill_mpc`, `PiecewiseAffineController.load` or `TrainableController.freeze`.
+        problem: gives the exact controller, and the model that the claims are about. If the controller was made for
+            another problem, expect an excess cost. With `offset_free`, only the scenarios then count in the verdict.
+        seed: the same seed gives the same runs. None draws a new one.
+        max_excess_cost, max_violating, max_overshoot: the tolerance, as in `distill_mpc`.
+        effort: multiplies the numbers of runs. At 1, each scenario has 250 runs, or 12 if `plant` is a function.
         plant: a plant that differs from the problem's model, on which both loops run the scenarios. It is another
-            `LinearMPC`, of which only the plant is used, or a function `plant(x, u, measured, unmeasured)` that returns
-            the next state. That gets one state at a time, and only those kinds of disturbance that the problem has.
-            All its values are absolute, but for the unmeasured disturbances.
+            `LinearMPC` with the same signals, of which only the plant is used. Or it is a function
+            `plant(x, u, measured, unmeasured)` that returns the state one sample later. The function gets one state at
+            a time, and only those kinds of disturbance that the problem has. All its values are absolute, except the
+            unmeasured disturbances, which are deviations.
     """
     formulation = formulation_of(problem)
     if not isinstance(controller, PiecewiseAffineController):
@@ -162,7 +190,7 @@ def check_controller(
     return replace(
         report,
         _claims_on=_PASSED_PROBLEM if plant is None else _NOT_THE_PLANT,
-        _remarks=tuple(text for text, applies in remarks if applies),
+        _remarks=(*report._remarks, *(text for text, applies in remarks if applies)),
     )
 
 
@@ -198,6 +226,7 @@ def make_report(
             shown = responses(loop_trial, loop_runs)
 
     lqr = _clipped_lqr(formulation, law.safeguards)
+    margin_may_cost = is_shielded and _has_unknown_pushes(formulation) and _is_too_cautious(faults, tolerance)
     return Report(
         controller=trial.measures(runs, trial.rmse(controller, tightening)),
         exact=trial.measures(trial.exact, rmse=0.0),
@@ -211,10 +240,32 @@ def make_report(
         _problem=problem,
         _paths=_shown_paths(controller, trial, runs),
         _responses=shown,
+        _remarks=(_SHIELD_MARGIN,) if margin_may_cost else (),
         _summary=" ".join(
             [summary(faults), *_outside_the_shield(runs, flagged), *_shared_faults(scenarios, tolerance)]
         ),
     )
+
+
+def with_obstacle(report: Report, obstacle: str | None) -> Report:
+    """The claim on the state bounds also says why the controller has no shield that is proved."""
+    if obstacle is None:
+        return report
+    claim = report.claims["state bounds"]
+    claim = claim._replace(text=f"{claim.text} There is no proved shield because {obstacle}.")
+    return replace(report, claims=report.claims | {"state bounds": claim})
+
+
+def _has_unknown_pushes(formulation: Formulation) -> bool:
+    """Whether a proved shield must keep a margin to the bounds."""
+    plant = formulation.plant
+    return plant is not None and (plant.offset_free or plant.B_unmeasured.size > 0)
+
+
+def _is_too_cautious(faults: dict[str, Faults], tolerance: Tolerance) -> bool:
+    """Whether the tolerance is missed in a way that a margin to the bounds can explain."""
+    worst = Faults.worst(list(faults.values()))
+    return worst.excess_cost > tolerance.excess_cost + ROUNDING or worst.displaced > 0
 
 
 def _hopeless(scenarios: dict[str, ScenarioMeasures]) -> tuple[str, ...]:

@@ -82,6 +82,15 @@ def test_callables_that_are_refused():
         distill_mpc(remembers)
 
 
+def test_max_seconds_ends_the_work_after_a_round():
+    with mock.patch(f"{distill_mpc.__module__}.Sampler.refine") as refine:
+        result = distill_mpc(problem("unconstrained"), 0, effort=0.01, max_seconds=1e-9)
+    refine.assert_not_called()
+    assert result.report.meets_tolerance
+    with pytest.raises(ValueError, match="max_seconds must be a positive, finite number, got 0"):
+        distill_mpc(problem("unconstrained"), max_seconds=0)
+
+
 @pytest.mark.parametrize(("where", "found"), [("Sampler", False), ("make_report", True)])
 def test_ctrl_c_keeps_the_best_controller(where, found):
     with (

@@ -16,7 +16,7 @@ from raddt_integrations.mpc import LinearMPC, PiecewiseAffineController, distill
 from raddt_integrations.mpc.controller.controller import law_of
 from raddt_integrations.mpc.controller.safeguards import Safeguards
 from raddt_integrations.mpc.distill import shield_design
-from raddt_integrations.mpc.distill.shield_design import design_shield
+from raddt_integrations.mpc.distill.shield_design import design_shield, explained_design
 from raddt_integrations.mpc.problem.formulation import formulation_of, uniform
 from raddt_integrations.mpc.verify.closed_loop import feasible_starts
 from raddt_integrations.mpc.verify.invariance import flaw_of
@@ -297,6 +297,40 @@ def test_units_do_not_change_the_shield():
     expected = shielded("bounded")[1].shield
     assert_allclose(shield.rows * [*state_unit, input_unit], expected.rows, rtol=1e-5)
     assert_allclose(shield.bounds, expected.bounds, rtol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("change", "max_bytes", "obstacle"),
+    [
+        ({}, 10, "Raise max_bytes"),
+        ({"track": [1, 0], "reference_min": -1, "reference_max": 6}, np.inf, "too little room to rest"),
+        ({"B_unmeasured": [0, 1], "unmeasured_min": -1, "unmeasured_max": 1}, np.inf, "shrinks to nothing"),
+    ],
+)
+def test_the_design_says_why_nothing_is_proved(change, max_bytes, obstacle):
+    design = explained_design(formulation_of(LinearMPC(**BOUNDED | change)), max_bytes)
+    assert design.shield is None or not design.shield.in_turn
+    assert obstacle in design.obstacle
+
+
+@pytest.mark.filterwarnings("ignore:The controller MISSES")
+def test_the_report_says_what_the_shield_lacks_or_costs():
+    plant = {"A": [[0.5]], "B": [[0.5]], "Q": 1, "R": 0.01, "horizon": 2, "x_min": -30, "x_max": 20}
+    setpoint = {"track": [1], "reference_min": -5, "reference_max": 20, "offset_free": True, "u_min": -50, "u_max": 50}
+    on_the_bound = distill_mpc(LinearMPC(**plant, **setpoint), 0, effort=0.002, max_seconds=1e-9).report
+    assert "no proved shield because it would leave the plant too little" in on_the_bound.claims["state bounds"].text
+    assert "keeps a margin" not in str(on_the_bound)
+
+    pushed = distill_mpc(LinearMPC(**PUSHED), 0, effort=0.002, max_seconds=1e-9, max_excess_cost=0).report
+    assert pushed.claims["state bounds"].proved
+    assert "keeps a margin" in str(pushed)
+
+
+def test_a_claim_names_its_state_in_absolute_units():
+    bounds = {"x_max": [106, 2], "sample_min": [95, -2.5]}
+    moved = LinearMPC(**CASES["soft"] | bounds, x_op=[100, 0], state_names=["position", "speed"])
+    jump = prove(distilled("soft").controller, formulation_of(moved))["largest jump"]
+    assert f"near (position = {jump.state[0] + 100:.6g}, speed = {jump.state[1]:.6g})." in jump.text
 
 
 def test_problems_without_a_shield():
