@@ -252,7 +252,7 @@ def with_obstacle(report: Report, obstacle: str | None) -> Report:
     if obstacle is None:
         return report
     claim = report.claims["state bounds"]
-    claim = claim._replace(text=f"{claim.text} There is no proved shield because {obstacle}.")
+    claim = claim._replace(text=f"{claim.text} A proved shield was ruled out because {obstacle}.")
     return replace(report, claims=report.claims | {"state bounds": claim})
 
 

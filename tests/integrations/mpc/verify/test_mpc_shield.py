@@ -318,7 +318,7 @@ def test_the_report_says_what_the_shield_lacks_or_costs():
     plant = {"A": [[0.5]], "B": [[0.5]], "Q": 1, "R": 0.01, "horizon": 2, "x_min": -30, "x_max": 20}
     setpoint = {"track": [1], "reference_min": -5, "reference_max": 20, "offset_free": True, "u_min": -50, "u_max": 50}
     on_the_bound = distill_mpc(LinearMPC(**plant, **setpoint), 0, effort=0.002, max_seconds=1e-9).report
-    assert "no proved shield because it would leave the plant too little" in on_the_bound.claims["state bounds"].text
+    assert "ruled out because it would leave the plant too little" in on_the_bound.claims["state bounds"].text
     assert "keeps a margin" not in str(on_the_bound)
 
     pushed = distill_mpc(LinearMPC(**PUSHED), 0, effort=0.002, max_seconds=1e-9, max_excess_cost=0).report
