@@ -79,12 +79,12 @@ def draw(counts, path):
         shown = table.sum(dim=0).topk(SHOWN_CHARACTERS).indices
         shown = shown[table[:, shown].argmax(dim=0).argsort(stable=True)]  # by their most usual leaf
         image = axes.imshow(table[:, shown] / table[:, shown].sum(dim=0), cmap="Blues", vmin=0, vmax=1, aspect="auto")
-        names = [{" ": "sp", "\n": "nl"}.get(chr(code), chr(code)) for code in shown.tolist()]
+        names = [{" ": "␣", "\n": "↵"}.get(chr(code), chr(code)) for code in shown.tolist()]
         axes.set_xticks(range(len(names)), names, family="monospace", parse_math=False)
         shares = table.sum(dim=1) / table.sum()
         axes.set_yticks(range(len(table)), [f"leaf {leaf}: {share:.0%}" for leaf, share in enumerate(shares)])
         axes.set_title(f"Block {number}", loc="left")
-    all_axes[-1].set_xlabel("the most frequent characters (sp: space, nl: new line)")
+    all_axes[-1].set_xlabel("the most frequent characters (␣ is a space, and ↵ a new line)")
     figure.colorbar(image, ax=all_axes, label="share of the character's occurrences")
     figure.savefig(path, dpi=100)
 

@@ -22,10 +22,13 @@ PACKAGES = ["asyncio", "email", "importlib", "logging", "unittest", "xml"]
 
 
 def docstrings():
+    """Shuffled pairs of a text and the index of its package."""
     found = {}
     for label, package in enumerate(PACKAGES):
         for path in sorted(Path(sysconfig.get_path("stdlib"), package).rglob("*.py")):
-            nodes = [] if "test" in path.parent.parts[-2:] else ast.walk(ast.parse(path.read_bytes()))
+            if "test" in path.parent.parts[-2:]:
+                continue
+            nodes = ast.walk(ast.parse(path.read_bytes()))
             texts = (ast.get_docstring(node) for node in nodes if isinstance(node, ast.FunctionDef | ast.ClassDef))
             found |= {text: label for text in texts if text}
     return random.Random(0).sample(list(found.items()), len(found))
@@ -39,7 +42,9 @@ class Classifier(nn.Module):
         self.tree = HardObliqueTree(width, len(PACKAGES), depth=4, leaves="shared", task="classification")
 
     def features(self, input_ids, attention_mask):
-        tokens, mask = self.encoder(input_ids, attention_mask).last_hidden_state, attention_mask.unsqueeze(-1)
+        """The mean of each text's tokens, which is the tree's input."""
+        tokens = self.encoder(input_ids, attention_mask).last_hidden_state
+        mask = attention_mask.unsqueeze(-1)
         return (tokens * mask).sum(dim=1) / mask.sum(dim=1)
 
     def forward(self, input_ids, attention_mask, labels):
@@ -49,10 +54,13 @@ class Classifier(nn.Module):
 
 def main(folder="text_head", encoder="sentence-transformers/all-MiniLM-L6-v2", steps=200):
     transformers.set_seed(0)
-    tokenizer, model = transformers.AutoTokenizer.from_pretrained(encoder), Classifier(encoder)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(encoder)
+    model = Classifier(encoder)
     options = {"truncation": True, "max_length": 24, "return_token_type_ids": False}
     rows = [{**tokenizer(text, **options), "labels": label} for text, label in docstrings()]
-    train, valid, test = rows[500:], rows[:200], rows[200:500]
+    valid = rows[:200]
+    test = rows[200:500]
+    train = rows[500:]
 
     collate = transformers.DataCollatorWithPadding(tokenizer)
     arguments = transformers.TrainingArguments(

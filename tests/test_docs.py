@@ -154,6 +154,11 @@ def test_text_head(tmp_path, capsys):
     assert results[0] == results[1]
 
 
+def test_soft_to_hard(tmp_path):
+    runpy.run_path(str(ROOT / "examples/soft_to_hard.py"))["main"](tmp_path)
+    assert (tmp_path / "soft_to_hard.png").stat().st_size > 10_000
+
+
 def test_language_model(tmp_path, capsys):
     runpy.run_path(str(ROOT / "examples/language_model.py"))["main"](tmp_path, steps=30)
     assert float(re.search(r"Test loss: (\S+)", capsys.readouterr().out)[1]) < 3.5  # a uniform guess has 4.85

@@ -14,7 +14,9 @@ class AlphaCallback(TrainerCallback):
     with no state to restore. Nothing is set once training ends: a best model that the Trainer loads keeps its own α.
 
     Args:
-        start, end, stages: as in `AlphaScheduler`, with the same defaults.
+        start: the first α, the sharpness of Softmin. None takes the default of `AlphaScheduler`.
+        end: the last α, or None for that default.
+        stages: None for a smooth rise, or the number of equally long steps of a staircase.
     """
 
     def __init__(self, *, start: float | None = None, end: float | None = None, stages: int | None = None) -> None:

@@ -24,9 +24,15 @@ class _Mixture(nn.Module):
     """Gives each row the output of its own leaf. A subclass says what the leaves compute."""
 
     router: TreeRouter
+    """The tree that chooses each row's leaf."""
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Rows where the boolean `mask` (...,) is False, such as padding, do not change the router's state."""
+        """The output of each row's own leaf, in `train()` as in `eval()`. A row that is not finite gives NaN.
+
+        Args:
+            x: the rows, with any leading axes.
+            mask: (...,). Rows where it is False, such as padding, get an output, but do not change the router's state.
+        """
         n_choices = 2 if self.training and self.router.depth > 0 else 1
         leaves, weights = self.router(x, k=n_choices, mask=mask)
         rows = x.reshape(-1, self.router.in_features)
@@ -65,12 +71,14 @@ class TreeExperts(_Mixture):
         in_features: the width of a row.
         experts: 2**depth modules that map (rows, in_features) to one shape, (rows, ...). They must take a batch of one
             row or none, as torch's own layers do, except BatchNorm.
-        alpha: as in `TreeRouter`.
-        device, dtype: those of the router.
+        alpha: the router's sharpness, as in `TreeRouter`. It needs no schedule.
+        device: that of the router's parameters, as in `nn.Linear`.
+        dtype: that of the router's parameters.
 
-    >>> layer = TreeExperts(8, [nn.Linear(8, 3) for _ in range(4)])
-    >>> layer(torch.randn(10, 8)).shape
-    torch.Size([10, 3])
+    Examples:
+        >>> layer = TreeExperts(8, [nn.Linear(8, 3) for _ in range(4)])
+        >>> layer(torch.randn(10, 8)).shape
+        torch.Size([10, 3])
     """
 
     def __init__(
@@ -115,11 +123,14 @@ class TreeFeedForward(_Mixture):
         width: the width of a row, and of its output.
         hidden: the number of hidden units in each leaf.
         depth: the tree has 2**depth leaves.
-        alpha: as in `TreeRouter`.
+        alpha: the router's sharpness, as in `TreeRouter`. It needs no schedule.
+        device: that of the parameters, as in `nn.Linear`.
+        dtype: that of the parameters.
 
-    >>> block = TreeFeedForward(32, 16, depth=3)
-    >>> block(torch.randn(4, 10, 32)).shape
-    torch.Size([4, 10, 32])
+    Examples:
+        >>> block = TreeFeedForward(32, 16, depth=3)
+        >>> block(torch.randn(4, 10, 32)).shape
+        torch.Size([4, 10, 32])
     """
 
     def __init__(

@@ -17,7 +17,8 @@ class Agreement(NamedTuple):
     """How close a soft tree is to its hard one. `outputs` should end above about 0.98; if not, raise α further.
 
     Attributes:
-        routing: the mean weight that the soft tree gives to the hard tree's leaf.
+        routing: the mean weight that the soft tree gives to the hard tree's leaf. On many features it stays well
+            under 1, which does no harm where neighbouring leaves agree.
         outputs: for a classifier, the share of rows with the same most likely class. Else the share of the soft
             output's variance that the hard one explains, which takes rows that differ.
         leaves_in_use: the number of leaves that a row reaches.
@@ -30,9 +31,13 @@ class Agreement(NamedTuple):
 
 @torch.no_grad()
 def agreement(tree: HardObliqueTree, x: Tensor) -> Agreement:
-    """Compare the soft and the hard tree on the tree's own inputs `x` (..., in_features), without changing it.
+    """Compare the soft tree of `train()` with the hard tree of `eval()`, without changing the layer.
 
     Both use the stored input statistics, as `eval()` does.
+
+    Args:
+        tree: the layer itself, not a model around it.
+        x: the tree's own input, (..., in_features). Behind an encoder, that is the encoder's output.
     """
     check_layer(tree)
     has_classes = losses.for_task(tree.task).has_classes
@@ -63,7 +68,8 @@ def parameter_groups(model: nn.Module, tree_lr: float = 0.05) -> list[dict[str, 
     corrections of shared leaves decay; use AdamW for those, since Adam's weight decay is another thing.
 
     Args:
-        tree_lr: the rate of thresholds and leaf values. That of weights is lower by the root of their number per row.
+        model: a module that contains trees.
+        tree_lr: the learning rate of thresholds and leaf values. That of weights is this divided by √in_features.
 
     Examples:
         >>> model = nn.Sequential(nn.Linear(8, 100), HardObliqueTree(100))

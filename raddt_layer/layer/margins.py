@@ -12,12 +12,21 @@ from .tree import HardObliqueTree, check_layer
 
 
 def adjust_margins(tree: HardObliqueTree, x: Any, method: str = "midpoint") -> None:
-    """Widen the margins of `tree` on the rows `x` (..., in_features), in place. No row of `x` changes its leaf.
+    """Move each split of a trained tree away from its nearest rows, in place. No row of `x` changes its leaf.
 
-    "midpoint" puts each threshold midway between the nearest row on each side. "svm" also turns the split, to the
-    plane of maximum margin; the norm of its weights is kept, and so are the zeros of `sparsify`. A split that is zero,
-    has rows on one side only, or would end within rounding of a row stays as it is. If a pruned or parametrised tensor
-    cannot take its new values, this raises ValueError and changes nothing.
+    A split that passes close to a training row may put a similar new row on the wrong side. This suits a tree that was
+    trained with any loss. A split stays as it is if it is zero, has rows on one side only, or would end within rounding
+    of a row.
+
+    Args:
+        tree: the layer itself, not a model around it.
+        x: the tree's own input on the training rows, (..., in_features).
+        method: "midpoint" puts each threshold midway between the nearest row on each side. "svm" also turns the split,
+            to the plane of maximum margin. It keeps the norm of the weights, and the zeros of `sparsify`.
+
+    Raises:
+        ValueError: if a pruned or parametrised tensor cannot take its new values, as pruned split weights cannot with
+            "svm". Nothing is changed then.
     """
     checks.choice("method", method, ("midpoint", "svm"))
     check_layer(tree)

@@ -19,21 +19,25 @@ from .tree import IGNORE_INDEX, HardObliqueTree, check_layer, trained_with_custo
 def refit_leaves(tree: HardObliqueTree, x: Any, y: Any, sample_weight: Any = None, *, shrinkage: float = 0.0) -> None:
     """Fit the leaves of `tree` by squared error, or cross-entropy for a classifier, whatever loss it was trained with.
 
-    Do not call it after a quantile, absolute or other loss of your own: it would replace that fit by means. It warns if
-    the layer was trained, uncompiled, by `expected_loss(loss=...)`; a loss on the layer's output it cannot see.
+    Do not call it after a quantile, absolute or other loss of your own, or on logits: it would replace that fit by
+    means. It warns if this layer object was trained by `expected_loss(loss=...)`. It cannot see that under
+    `torch.compile`, nor a loss on the layer's output, nor how a loaded `state_dict` was trained.
 
-    Each leaf is fitted, in place, to the rows that `eval()` sends to it. The splits stay as they are.
-    Constant leaves get means, or smoothed class frequencies; linear ones penalised least squares, or penalised logistic
-    regression. A leaf without rows takes the fit of its nearest ancestor that has some. The leaves of a sparsified
-    tree are fitted within their features. If a pruned or parametrised tensor
-    cannot take its new values, this raises ValueError and changes nothing.
+    Each leaf is fitted, in place, to the rows that `eval()` sends to it. The splits stay as they are. Constant leaves
+    get means, or smoothed class frequencies. Linear ones get penalised least squares, or penalised logistic regression.
+    A leaf without rows takes the fit of its nearest ancestor that has some. The leaves of a sparsified tree are fitted
+    within their features.
 
     Args:
-        x: (..., in_features).
+        tree: the layer itself, not a model around it.
+        x: the tree's own input on the training rows, (..., in_features).
         y: (..., out_features), or (...,) for one output. For classification, class indices, of which -100
             is ignored, or probabilities.
-        sample_weight: (...,). Only the ratios matter.
+        sample_weight: a weight for each row, (...,). Only the ratios matter.
         shrinkage: pulls each node's fit toward its parent's, with the weight of this many rows.
+
+    Raises:
+        ValueError: if a pruned or parametrised tensor cannot take its new values. Nothing is changed then.
     """
     shrinkage = checks.positive("shrinkage", shrinkage, or_zero=True)
     check_layer(tree)

@@ -77,7 +77,7 @@ class Router(PreciseBuffers):
 
     @property
     def backend(self) -> str:
-        """As in the constructor. Settable."""
+        """How the tree is computed: "auto", "dense" or "frontier", as in `HardObliqueTree`. Settable."""
         return self._backend
 
     @backend.setter
@@ -85,15 +85,15 @@ class Router(PreciseBuffers):
         self._backend = checks.choice("backend", value, dispatch.BACKENDS)
 
     def violations(self, x: Tensor) -> Tensor:
-        """U, (..., leaves): the sum of the margins that the row violates on the way to each leaf."""
+        """U, (..., leaves): how far each row of `x` lies on the wrong side of the splits above each leaf, in sum."""
         return self._for_each_row(x, self._violations)
 
     def routing_weights(self, x: Tensor) -> Tensor:
-        """S = softmax(-α U), (..., leaves), in either mode."""
+        """The Softmin weights of the rows `x`, S = softmax(-α U), (..., leaves), in either mode."""
         return self._for_each_row(x, lambda rows: functional.softmin(self._violations(rows), self._fixed_alpha()))
 
     def route_standardized(self, rows: Tensor) -> Tensor:
-        """log S, (..., leaves), for finite `rows` that are standardised by `input_statistics()` already.
+        """The log of `routing_weights`, for finite `rows` that are standardised by `input_statistics()` already.
 
         It checks nothing, which makes it the quickest way to mix leaves of your own on small batches.
         """
@@ -107,14 +107,16 @@ class Router(PreciseBuffers):
         return torch.log_softmax(-functional.violations(rows, weight, self.split_threshold * sharpness), dim=-1)
 
     def leaf_index(self, x: Tensor) -> Tensor:
-        """Each row's leaf, (...,) int64: 0 is the leftmost, ties go left, and a row that is not finite gives -1."""
+        """The leaf of each row of `x`, (...,): 0 is the leftmost, ties go left, and a row that is not finite has -1."""
         return self._leaf_of(self._rows(x)).reshape(x.shape[:-1])
 
     @torch.no_grad()
     def update_statistics(self, x: Tensor, *, keep_tree: bool = False) -> None:
-        """Add the finite rows of `x` to the stored input statistics.
+        """Add rows to the stored input statistics. With `normalize="manual"`, nothing else moves them.
 
-        With `keep_tree`, the parameters change with them, so that `eval()` gives what it gave before.
+        Args:
+            x: the rows, (..., in_features). Those that are not finite are left out.
+            keep_tree: change the parameters too, so that `eval()` gives what it gave before.
         """
         if self.standardizer is None:
             raise ValueError("update_statistics needs normalize=True or 'manual', got a tree with normalize=False")

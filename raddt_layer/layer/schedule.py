@@ -20,25 +20,29 @@ def _default_range(trees: list[Router]) -> tuple[float, float]:
 
 
 class AlphaScheduler:
-    """Raises α from `start` to `end`, log-spaced, in the trees inside `model`.
+    """Raises α, the sharpness of Softmin, from `start` to `end` in the trees inside `model`, by equal ratios.
 
-    Sets α to `start` at once. Call `step()` after each optimiser step; past `total_steps`, α stays at `end`.
+    It sets α to `start` at once. Call `step()` after each optimiser step; past `total_steps`, α stays at `end`.
+
+    The default range suits standardised inputs and splits of unit norm, which is what `normalize` gives. It is 1 to 30
+    if a tree regresses. For a classifier it is 3 to 10 on up to 16 features, and falls to 0.5 to 1.6 from about 160
+    features, since a sharp split on many features learns its rows by heart. A classifier with shared leaves has half
+    of that. A `TreeRouter` keeps its α unless `start` or `end` is given.
 
     Args:
         model: a tree, or a module that contains trees.
         total_steps: the number of calls of `step` that it takes to reach `end`.
-        start, end: by default 1 and 30 if a tree regresses. For classifiers they fall with the number of features, from
-            3 and 10 up to 16 features, to 0.5 and 1.6 from about 160; shared leaves have half of that. That suits
-            standardised inputs and unit-norm splits, which is what `normalize` gives. A `TreeRouter` keeps its α
-            unless one of the two is given.
-        stages: None for a smooth rise, or the number of equally long steps of a staircase. The paper has 5.
+        start: the first α, or None for the default.
+        end: the last α, or None for the default.
+        stages: None for a smooth rise, or the number of equally long steps of a staircase. The paper's schedule is
+            `start=2, end=200, stages=5`.
 
-    >>> from raddt_layer import HardObliqueTree
-    >>> tree = HardObliqueTree(4)
-    >>> scheduler = AlphaScheduler(tree, total_steps=2, start=1, end=100)
-    >>> scheduler.step()
-    >>> tree.alpha
-    10.0
+    Examples:
+        >>> tree = HardObliqueTree(4)
+        >>> scheduler = AlphaScheduler(tree, total_steps=2, start=1, end=100)
+        >>> scheduler.step()
+        >>> tree.alpha
+        10.0
     """
 
     def __init__(
@@ -73,6 +77,7 @@ class AlphaScheduler:
         return end if progress >= 1 else start * (end / start) ** progress
 
     def step(self) -> None:
+        """Go one step further, and set α in the trees."""
         self._state["step"] += 1
         self._set_alpha()
 
@@ -81,7 +86,7 @@ class AlphaScheduler:
         return dict(self._state)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Continue a saved schedule, and set α to its current value."""
+        """Continue the schedule that was saved as `state_dict`, and set α to its current value."""
         keys = ["total_steps", "start", "end", "stages", "step"]
         if set(state_dict) != set(keys):
             raise ValueError(f"state_dict must have the keys {keys}, got {list(state_dict)}")

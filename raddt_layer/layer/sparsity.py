@@ -36,22 +36,32 @@ def sparsify(
     """Limit the features that each split and each linear leaf of a trained `tree` uses, in place. Then train on.
 
     The sparse tree is fitted to give what the dense one gave in `eval()`. With constant leaves it may ask other
-    questions and number its leaves otherwise. The other weights are exactly 0, and stay so under any optimiser, in
-    `state_dict`, and through `refit_leaves`, `adjust_margins` and `freeze`. A further call chooses among the features
-    that are left. `reset_parameters`, or loading a dense `state_dict`, frees them all.
+    questions and number its leaves otherwise. The fit takes seconds on a table, and up to a minute for hundreds of
+    features at depth 6.
+
+    The other weights are exactly 0. They stay so under any optimiser, also one from before the call, and through
+    `refit_leaves`, `adjust_margins` and `freeze`. The buffers `split_mask` and `leaf_mask` hold them, which
+    `load_state_dict` and `from_pretrained` bring into a fresh layer. A further call chooses among the features that are
+    left. `reset_parameters`, or loading a dense `state_dict`, frees them all.
 
     Args:
         tree: a `HardObliqueTree`, or a `TreeRouter`, such as a block's `router`, whose rows are to keep their leaves.
-        max_features_per_split: None for no limit.
-        max_features_per_leaf: counted over all of a leaf's outputs. A constant leaf uses none.
-        x: (..., in_features), a few thousand rows on which to fit. By default, a sample of the last rows that the
-            layer saw in `train()`. It has none after it was loaded from a file, nor if it was trained compiled or in
-            DistributedDataParallel. The largest weights then stay, with a warning: pass `x`, the same on all ranks.
+        max_features_per_split: the most features that one split may use, or None for no limit.
+        max_features_per_leaf: the same for a linear leaf, counted over all its outputs. A constant leaf uses none.
+        x: a few thousand rows of the tree's own input, (..., in_features), on which to fit. With several ranks, pass
+            the same rows on each. By default it is the layer's own sample of recent rows.
 
-    >>> tree = HardObliqueTree(10, depth=2)
-    >>> sparsify(tree, max_features_per_split=2, x=torch.randn(200, 10))
-    >>> (tree.freeze().split_weight != 0).sum(axis=1)
-    array([2, 2, 2])
+    Examples:
+        >>> tree = HardObliqueTree(10, depth=2)
+        >>> sparsify(tree, max_features_per_split=2, x=torch.randn(200, 10))
+        >>> (tree.freeze().split_weight != 0).sum(axis=1)
+        array([2, 2, 2])
+
+    Note: The sample of recent rows
+        A layer keeps up to 4,096 of the rows that it last saw in `train()`, 4 MB at most, outside its `state_dict` and
+        its pickles. It has none after it was loaded from a file, nor if it was trained compiled or in
+        `DistributedDataParallel`. Without `x`, this function then warns and keeps the largest weights, which is far
+        less accurate.
     """
     check_layer(tree, or_router=True)
     split_limit = _limit("max_features_per_split", max_features_per_split)

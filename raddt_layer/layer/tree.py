@@ -30,32 +30,61 @@ _UNUSUAL_BUFFERS = (INPUT_CLIP, SLOPE_LIMITS, "leaf_confidence")
 
 
 class HardObliqueTree(RouterWithLeaves):
-    """A complete oblique decision tree: Softmin-weighted in `train()`, one exact leaf in `eval()`.
+    """A decision tree as a torch layer, whose splits compare a weighted sum of the features with a threshold.
 
-    Maps (..., in_features) to (..., out_features). A row that is not finite gives NaN, and in `train()` so does
-    any parameter that is not.
+    It maps (..., in_features) to (..., out_features). In `eval()` each row goes down to one leaf and gets that leaf's
+    output. In `train()` it gets a blend of all leaves, so that the splits have a gradient. The blend's weights are
+    Softmin, softmax(-α U), where U is how far the row lies on the wrong side of the splits above a leaf. Score a model
+    in `eval()`: only there is it the hard tree that `freeze` returns.
 
     Args:
         in_features: the width of a row.
         out_features: the number of outputs, or of classes.
         depth: the tree has 2**depth leaves. At most 24.
-        leaves: "constant"; "linear", for an affine function of the row in each leaf; or "shared", for one affine
-            function that all leaves share, plus a small correction in each.
+        leaves: "constant", for a value in each leaf; "linear", for an affine function of the row in each; or "shared",
+            for one affine function that all leaves share, plus a small correction in each.
         task: "regression", or "classification", whose outputs are log-probabilities.
         alpha: the sharpness of Softmin. By default 5, and less for a classifier on many features. Raise it during
             training with an `AlphaScheduler`.
-        normalize: True standardises the input as BatchNorm does and gives the splits unit norm, which keeps the tree
-            from collapsing behind an encoder. "manual" does so with statistics that move only in `update_statistics`.
-            False is the paper's plain layer.
-        backend: "auto" takes the fastest valid path; "dense" forces the plain torch reference, and "frontier" the
-            pruned torch path that accelerators take for deep trees.
+        normalize: True standardises the input as BatchNorm does, by the batch in `train()` and by running statistics
+            in `eval()`, and gives the splits unit norm. That keeps the tree from collapsing behind an encoder.
+            "manual" does the same with statistics that move only in `update_statistics`, so nothing is standardised
+            until you call that. False takes the input and the splits as they are, as the paper does.
+        backend: "auto" takes the fastest valid path. It chooses by the sizes, α and the values, and times nothing, so
+            results do not depend on the machine's load. "dense" forces the plain torch formulas, and "frontier" the
+            torch path that skips leaves of negligible weight.
+        device: that of the parameters, as in `nn.Linear`.
+        dtype: that of the parameters. Under autocast and in half precision the tree still computes in float32, and
+            α and the statistics are never rounded.
 
-    >>> import torch
-    >>> tree = HardObliqueTree(4, 3, depth=2, task="classification")
-    >>> tree(torch.randn(10, 4)).shape
-    torch.Size([10, 3])
+    Examples:
+        >>> tree = HardObliqueTree(4, 3, depth=2, task="classification")
+        >>> tree(torch.randn(10, 4)).shape
+        torch.Size([10, 3])
 
-    Score a model in `eval()`: only there is it the hard tree that `freeze` returns.
+    Note: Batch statistics
+        With `normalize=True`, only `forward` and `expected_loss` in `train()` use or update them. A batch of fewer than
+        8 rows updates the running statistics and is standardised by those. Rows that are not finite, exceed 1e15, have
+        weight 0 or are masked are left out. As with BatchNorm, an outlier disturbs the running statistics for some
+        hundred batches.
+
+    Note: Values that are not finite
+        Such a row gives NaN, and makes `expected_loss` NaN. It adds nothing to the tree's gradients, and does not
+        affect other rows. Such a parameter makes every output in `train()` NaN, and `freeze` refuses the layer.
+        `eval()` reads only the parameters on a row's path, and gives NaN where it meets a NaN.
+
+    Note: With the rest of torch
+        - `torch.func`, `torch.compile(fullgraph=True)`, `torch.export` and double backward work, on the dense path.
+          Changing α does not recompile. `torch.func` cannot update running statistics, so it needs `eval()` or another
+          `normalize`.
+        - In `eval()`, gradients reach the chosen leaf and, through a linear leaf, the input.
+        - Activation checkpointing, reentrant or not, gives the same gradients and counts each batch once, in
+          `DistributedDataParallel` too.
+        - Parameters may be pruned or parametrised. `refit_leaves`, `adjust_margins` and `sparsify` write through a
+          pruning mask or a `right_inverse`. If that would not give the fitted values, they raise and change nothing.
+          Call `prune.remove` before you save, since a pruned tensor has other keys, which a new layer does not load.
+        - After `to_empty` from the meta device the parameters are NaN, until `reset_parameters` or `load_state_dict`.
+        - The compiled kernels use as many threads as `torch.get_num_threads()`, and survive a fork.
     """
 
     _trained_with_custom_loss = False
@@ -89,7 +118,12 @@ class HardObliqueTree(RouterWithLeaves):
         self.reset_parameters()
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
-        """Rows where the boolean `mask` (...,) is False, such as padding, are left out of the batch statistics."""
+        """The blend of the leaves in `train()`, and each row's own leaf in `eval()`: (..., out_features).
+
+        Args:
+            x: the rows, (..., in_features).
+            mask: (...,). Rows where it is False, such as padding, are left out of the batch statistics.
+        """
         if not self.training:
             outputs = self._few_hard_outputs(x)
             if outputs is not None:
@@ -116,12 +150,13 @@ class HardObliqueTree(RouterWithLeaves):
         loss: Callable[[Tensor, Tensor], Tensor] | None = None,
         ignore_index: int = IGNORE_INDEX,
     ) -> Tensor:
-        """The paper's objective Σ_t S_t · loss(leaf_t(x), y), averaged over rows and outputs, in either mode.
+        """Each leaf's own loss, averaged by the Softmin weights and then over rows and outputs, in either mode.
 
-        It gives better hard trees than a loss on the blended output, above all for regression with constant leaves.
+        This is the paper's objective, Σ_t S_t · loss(leaf_t(x), y). Errors of two leaves cannot cancel in it, so it
+        gives better hard trees than a loss on the blended output, above all for regression with constant leaves.
 
         Args:
-            x: (..., in_features).
+            x: the rows, (..., in_features).
             y: (..., out_features), or (...,) for one output. For classification, class indices (...,) or
                 probabilities (..., out_features).
             weights: (...,) for a weighted mean. Rows of weight 0 count for nothing, in the batch statistics too.
@@ -152,7 +187,7 @@ class HardObliqueTree(RouterWithLeaves):
             return self._stepwise_loss(rows, y, row_weight, counted, None if loss is None else targets.per_leaf(loss))
 
     def soft_outputs(self, x: Tensor) -> Tensor:
-        """The Softmin-weighted output of `train()`, in either mode. It uses the stored statistics, and changes none."""
+        """The blend that `train()` gives for the rows `x`, in either mode, by the stored statistics, which stay."""
         rows = self._rows(x)
         if self._is_usual():
             outputs = fused.blend(rows, self._raw_tree(), self._standardizer, by_batch=False)
@@ -161,14 +196,18 @@ class HardObliqueTree(RouterWithLeaves):
         return self._for_each_row(x, lambda standardized: self._blend(standardized, self._soft_tree()))
 
     def leaf_outputs(self, x: Tensor) -> Tensor:
-        """Every leaf's output, (..., leaves, out_features)."""
+        """What every leaf would give for the rows `x`, (..., leaves, out_features), in either mode."""
         return self._for_each_row(x, self._all_outputs)
 
     @torch.no_grad()
     def freeze(self, x: ArrayLike | None = None) -> FrozenTree:
         """What `eval()` computes, as a `FrozenTree` on the layer's raw input.
 
-        Given rows `x` (..., in_features), it has each leaf's share of them, and only the leaves that they reach.
+        A layer holds no names. Give them to the result with `.replace(feature_names=..., output_names=...)`.
+
+        Args:
+            x: sample rows (..., in_features). The result then has only the leaves that they reach, and records each
+                leaf's share of them. A new row that the layer sends to a removed leaf goes to another one.
         """
         parameters.refresh(self)
         bias, slopes = self._hard_leaves()
@@ -200,9 +239,16 @@ class HardObliqueTree(RouterWithLeaves):
     ) -> "HardObliqueTree":
         """A layer whose `eval()` predicts as `frozen` does. A pruned tree is padded with copies of its leaves.
 
-        The layer has `normalize=False` and the arrays as they are, so α depends on their units. Given sample rows `x`,
-        it has `normalize="manual"` with their statistics instead, and α has its usual meaning: use that to fine-tune.
-        The tree's input clip stays as it is, and the bounds of a linear leaf move with its bias.
+        It takes every tree that the estimators make. An input clip stays as it is, and the bounds of a linear leaf move
+        with its bias until a refit. An output map other than log-softmax is refused.
+
+        Args:
+            frozen: the tree. The layer takes its numeric features, and does not keep their names.
+            alpha: the layer's α.
+            dtype: that of the layer's parameters.
+            x: sample rows, which you should give if you mean to fine-tune. The layer then has `normalize="manual"`
+                with their statistics, so that α and learning rates have their usual meaning. Without them it has
+                `normalize=False` and the arrays as they are, so that α depends on their units.
         """
         loss = conversion.loss_to_reproduce(frozen)
         tree = cls(

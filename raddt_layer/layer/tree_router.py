@@ -41,12 +41,27 @@ class TreeRouter(Router):
     Args:
         in_features: the width of a row.
         depth: the tree has 2**depth leaves. At most 24.
-        alpha: the sharpness of Softmin. It needs no schedule.
+        alpha: the sharpness of Softmin, which turns the leaves' violations into weights. It needs no schedule.
+        device: that of the parameters, as in `nn.Linear`.
+        dtype: that of the parameters. Under autocast and in half precision the routing stays in float32.
 
-    >>> router = TreeRouter(8, depth=3)
-    >>> leaves, weights = router(torch.randn(4, 10, 8), k=2)
-    >>> leaves.shape, weights.shape
-    (torch.Size([4, 10, 2]), torch.Size([4, 10, 2]))
+    Examples:
+        >>> router = TreeRouter(8, depth=3)
+        >>> leaves, weights = router(torch.randn(4, 10, 8), k=2)
+        >>> leaves.shape, weights.shape
+        (torch.Size([4, 10, 2]), torch.Size([4, 10, 2]))
+
+    Note: With the rest of torch
+        This holds for `TreeExperts` and `TreeFeedForward` too, whose experts follow autocast.
+
+        - In `DistributedDataParallel` all ranks keep the same router. An expert without rows gets a gradient of zero,
+          so `find_unused_parameters` is not needed.
+        - Under activation checkpointing, a recomputed call routes as it did the first time, and counts once.
+        - The statistics and the balancing are buffers, so they are in `state_dict`. In transformers'
+          `from_pretrained`, a block that the checkpoint lacks starts fresh.
+        - `torch.compile` works, with `fullgraph=True` too. A compiled router cannot tell that it is recomputed or that
+          there are other ranks: do not checkpoint it, and leave DDP's `broadcast_buffers` on.
+        - Both of torch's ONNX exporters work in `eval()`, with a dynamic batch.
     """
 
     standardizer: Standardizer
@@ -66,10 +81,15 @@ class TreeRouter(Router):
         self.reset_parameters()
 
     def forward(self, x: Tensor, k: int = 2, mask: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """The `k` leaves of least violation, with the row's own first, and Softmin over them. Each is (..., k).
+        """Each row's `k` nearest leaves, with its own first, and Softmin weights over them. Each is (..., k).
 
-        A row that is not finite gives the leaves -1 and the weights NaN. It is left out of the statistics and the
-        balancing, and so are rows where the boolean `mask` (...,) is False, such as padding.
+        The nearest leaves are those of least `violations`. A row that is not finite gives the leaves -1 and the weights
+        NaN. It harms no other row and no gradient, and is left out of the statistics and the balancing.
+
+        Args:
+            x: the rows, (..., in_features).
+            k: the number of leaves for each row. The splits get a gradient only if it is 2 or more.
+            mask: (...,). Rows where it is False, such as padding, change neither the statistics nor the balancing.
         """
         k = checks.integer(f"k, in a tree of {2**self.depth} leaves,", k, 1, 2**self.depth)
         rows = self._rows(x)
@@ -86,7 +106,7 @@ class TreeRouter(Router):
         return leaves.reshape((*x.shape[:-1], k)), self._shaped_like(x, weights, finite)
 
     def route_standardized(self, rows: Tensor) -> Tensor:
-        """log S, (..., leaves), for finite `rows` that are standardised by `input_statistics()` already."""
+        """The log of `routing_weights`, for finite `rows` that are standardised by `input_statistics()` already."""
         return torch.log_softmax(-self._fixed_alpha() * self._violations(rows), dim=-1)
 
     def extra_repr(self) -> str:
