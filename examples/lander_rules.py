@@ -17,7 +17,7 @@ FEATURES = ["x", "height", "drift", "climb", "tilt", "spin", "left_leg", "right_
 ACTIONS = ["coast", "left engine", "main engine", "right engine"]
 
 
-def main(effort=1):
+def main(effort=1.0):
     pilot = partial(heuristic, gym.make(ENV))
     student = distill_policy(
         pilot,

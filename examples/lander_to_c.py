@@ -18,35 +18,50 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from raddt_layer.export import c_cost, plot_tree, to_c
 
+ENV = "LunarLander-v3"
 FEATURES = ["x", "height", "x speed", "climb", "tilt", "spin", "left leg", "right leg"]
 ACTIONS = ["coast", "left engine", "main engine", "right engine"]
 
 
-def main(folder, steps=400_000, effort=1, episodes=20):
+def train_teacher(steps):
     # Given the id alone, SB3 turns rendering on, and the lander then slows as its exhaust particles pile up.
-    env = VecNormalize(make_vec_env(lambda: gym.make("LunarLander-v3"), 16, seed=0), gamma=0.995)
+    env = VecNormalize(make_vec_env(lambda: gym.make(ENV), 16, seed=0), gamma=0.995)
     settings = {"n_steps": 256, "batch_size": 512, "gamma": 0.995, "gae_lambda": 0.98}
-    teacher = PPO("MlpPolicy", env, learning_rate=lambda left: 1e-3 * left, seed=0, **settings).learn(steps)
+    return PPO("MlpPolicy", env, learning_rate=lambda left: 1e-3 * left, seed=0, **settings).learn(steps)
+
+
+def compile_tree(tree, folder):
+    """The C function `int lander_predict(const float *x, float *y)`."""
+    (folder / "lander.c").write_text(to_c(tree, "lander"), encoding="utf-8")
+    subprocess.run(["cc", "-O2", "-shared", "-fPIC", "lander.c", "-o", "lander.so"], cwd=folder, check=True)
+    return ctypes.CDLL(str(folder.resolve() / "lander.so")).lander_predict
+
+
+def fly(predict, env, seed):
+    """The return of one episode in which the C function chooses every action."""
+    observation, _ = env.reset(seed=seed)
+    action = np.empty(1, np.float32)
+    total = 0.0
+    while True:
+        if predict(observation.ctypes, action.ctypes) != 0:
+            raise RuntimeError(f"the controller refused the observation {observation}")
+        observation, reward, terminated, truncated, _ = env.step(int(action[0]))
+        total += reward
+        if terminated or truncated:
+            return total
+
+
+def main(folder, steps=400_000, effort=1.0, episodes=20):
+    teacher = train_teacher(steps)
     names = {"feature_names": FEATURES, "action_names": ACTIONS}
-    tree = distill_policy(teacher, env, depth=4, seed=0, leaves="linear", effort=effort, **names).tree
+    tree = distill_policy(teacher, teacher.get_env(), depth=4, seed=0, leaves="linear", effort=effort, **names).tree
 
     folder.mkdir(parents=True, exist_ok=True)
     plot_tree(tree, max_depth=3).figure.savefig(folder / "lander.png")
-    (folder / "lander.c").write_text(to_c(tree, "lander"), encoding="utf-8")
-    subprocess.run(["cc", "-O2", "-shared", "-fPIC", "lander.c", "-o", "lander.so"], cwd=folder, check=True)
-    predict, action = ctypes.CDLL(str(folder.resolve() / "lander.so")).lander_predict, np.empty(1, np.float32)
-
-    game, total = gym.make("LunarLander-v3"), 0.0
-    for seed in range(episodes):
-        observation, done = game.reset(seed=1000 + seed)[0], False
-        while not done:
-            if predict(observation.ctypes, action.ctypes) != 0:
-                raise RuntimeError(f"the controller refused the observation {observation}")
-            observation, reward, *ended, _ = game.step(int(action[0]))
-            total, done = total + reward, any(ended)
-    print(
-        f"C with {c_cost(tree).table_bytes} bytes of tables: mean return {total / episodes:.0f}; 200 counts as solved"
-    )
+    predict = compile_tree(tree, folder)
+    env = gym.make(ENV)
+    mean_return = np.mean([fly(predict, env, seed=1000 + episode) for episode in range(episodes)])
+    print(f"C with {c_cost(tree).table_bytes} bytes of tables: mean return {mean_return:.0f}; 200 counts as solved")
 
 
 if __name__ == "__main__":

@@ -21,19 +21,26 @@ _LOG_EVERY = 500  # environment steps
 
 
 class AlphaCallback(BaseCallback):
-    """Raises α, log-spaced, in every tree of the policy, and only between rollouts.
+    """Raises α during `learn()`, so that the soft tree that is trained comes to act as the hard tree that you ship.
 
-    After `learn(reset_num_timesteps=False)`, also of a loaded model, α goes on from where it was. The callback also
-    makes `model.save` keep VecNormalize's statistics, and logs `tree/alpha`, `tree/leaves_in_use`, and
-    `tree/agreement`: the mean weight that the soft tree gives to the hard tree's leaf.
+    α rises by a constant factor, only between rollouts, and reaches its end after four fifths of the steps. After
+    `learn(reset_num_timesteps=False)`, also of a loaded model, it goes on from where it was. The callback also makes
+    `model.save` keep the statistics of a `VecNormalize`, for `freeze_policy` and `distill_policy`.
 
-    When an off-policy algorithm fine-tunes an `init`, it also takes the tree back to an earlier one if the returns of
-    the training episodes fall, and logs how often as `tree/rollbacks`.
+    It logs `tree/alpha`, `tree/leaves_in_use` and `tree/agreement`. The last is the mean weight that the soft tree
+    gives to the hard tree's leaf, and should end near 1.
 
     Args:
-        start, end: by default 1 and 10 for PPO and A2C, 30 throughout with `init`, and else 1 and 30. The end is
-            reached after four fifths of the steps.
-        total_timesteps: of all calls of `learn` together, if training comes in parts. By default those of this call.
+        start: the first α. By default it is 1, or 30 when an `init` is fine-tuned.
+        end: the last α. By default it is 10 for a new `TreePolicy`, and else 30.
+        total_timesteps: the steps of all calls of `learn` together, if you train in parts. By default they are those
+            of this call.
+
+    Note:
+        When an off-policy algorithm fine-tunes an `init`, the callback also guards the tree. It judges the returns of
+        the training episodes, five or more at a time, as SB3's `Monitor` reports them. If they fall clearly, it goes
+        back to the last tree whose returns were good, and counts that in `tree/rollbacks`. After a rollback, `learn()`
+        also ends on such a tree, which may be `init` itself. The guard starts anew with each `learn()`.
     """
 
     _guard: ReturnGuard | None = None

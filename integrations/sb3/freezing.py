@@ -4,16 +4,15 @@ from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
-from gymnasium.spaces import Discrete
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 from stable_baselines3.common.vec_env import VecNormalize
 
 from raddt_layer import FrozenTree, checks
 
 from . import normalization, spaces
-from .arena import Arena, new_seeds, visited_states
+from .arena import Arena, new_rng, new_seeds, visited_states
 from .base import TreePolicyBase, initial_tree, refuse_init, takes_masks, tree_extractor, uncompiled
-from .frozen_policy import FrozenPolicy, merge_equal_leaves, named
+from .frozen_policy import FrozenPolicy, action_names_of, leaf_shares, merge_equal_leaves, named
 from .observation_names import FeatureNames
 
 
@@ -27,16 +26,40 @@ def freeze_policy(
     n_episodes: int = 50,
     seed: int = 0,
 ) -> FrozenPolicy:
-    """The hard tree of an SB3 model, on raw observations and with the environment's actions.
+    """Turn a trained model into a `FrozenPolicy`: its hard tree, from raw observations to the environment's actions.
 
-    Normalisation, its clip, squashing and the action bounds are folded in. Sibling leaves with one action are merged.
+    Normalisation, its clip, squashing and the action bounds become part of the tree. Two sibling leaves that give the
+    same action are merged; for MaskablePPO, only if they rank all actions alike.
 
     Args:
-        vec_normalize: by default the model's live one, else what `AlphaCallback` stored in its zip. False for none.
-        feature_names: one for each entry of the observation, or for each feature of the flattened one.
-        action_names: the options of a Discrete space, or the entries of any other. Both default to those of `init`.
-        prune_on: an environment. Leaves that `n_episodes` episodes in it never visit are removed, and the others get
-            their shares. The tree then differs from the model in states that those episodes did not reach.
+        model: an SB3 model with a tree policy, which may have gone through `torch.compile`.
+        vec_normalize: the `VecNormalize` that the model was trained in, or False for none. See the note for the
+            default.
+        feature_names: a name for each entry of the observation. To name the options of discrete entries too, pass a
+            dict such as `{"speed": None, "gear": ["low", "high"]}`. A name for each feature of the flattened
+            observation is also accepted. A fine-tuned model keeps the names of its `init` by default.
+        action_names: a name for each option of a Discrete action, or for each entry of any other action.
+        prune_on: an environment, its id, a function that makes one, or a VecEnv. The policy plays in it, the leaves
+            that it never visits are removed, and the others get their shares of the steps. The tree then differs from
+            the model in states that those episodes did not reach.
+        n_episodes: how many episodes are played in `prune_on`.
+        seed: of those episodes.
+
+    Note:
+        By default, the statistics are those of the model's live `VecNormalize`, if the model has learnt in it or if it
+        has seen at least as many observations as the one that `AlphaCallback` stored in the zip. Otherwise they are
+        the stored ones, so a new `VecNormalize` never replaces those.
+
+        A zip has no statistics if the model was trained without `AlphaCallback`, and old ones if it learnt on without
+        it. Pass `vec_normalize=VecNormalize.load(path, env)` then. If you forget, you get an error, except for an
+        off-policy zip without statistics, which shows no sign that it needs them.
+
+        `VecNormalize` must lie outside any wrapper that changes observations. One inside `VecFrameStack` is refused,
+        because the frames that pad an episode's start would mean something else on raw observations.
+
+        Behind a learned extractor or an image there is no tree on raw observations. You can freeze the tree alone,
+        with `model.policy.tree.freeze().replace(output_map=model.policy.output_map)`. It takes the extractor's
+        features, which `model.policy.tree_features` gives.
     """
     policy = _freezable_policy(model)
     observation_space = policy.observation_space
@@ -51,7 +74,7 @@ def freeze_policy(
 
     init = initial_tree(policy)
     if init is not None and action_names is None:
-        action_names = init.class_names if isinstance(action_space, Discrete) else init.output_names
+        action_names = action_names_of(init, action_space)
     tree = named(tree, observation_space, action_space, feature_names, action_names)
     if init is not None and init.feature_names is not None and feature_names is None:
         tree = named(tree, observation_space, action_space, init.feature_names, action_names)
@@ -84,8 +107,7 @@ def _freezable_policy(model: Any) -> TreePolicyBase:
 def _without_unvisited_leaves(policy: FrozenPolicy, arena: Arena, n_episodes: int, seed: int) -> FrozenTree:
     """The policy's tree with only the leaves that it reaches in these episodes, and with their shares of the visits."""
     n_episodes = checks.integer("n_episodes", n_episodes, 1)
-    seeds = new_seeds(np.random.default_rng(seed), n_episodes)
+    seeds = new_seeds(new_rng(seed), n_episodes)
     episodes = arena.play([policy] * n_episodes, seeds, recorded=True)
-    tree = policy.tree
-    visits = np.bincount(tree.leaf_index(visited_states(policy, episodes)), minlength=tree.n_leaves)
-    return tree.replace(leaf_share=visits / visits.sum()).prune(np.flatnonzero(visits == 0))
+    shares = leaf_shares(policy.tree, visited_states(policy, episodes))
+    return policy.tree.replace(leaf_share=shares).prune(np.flatnonzero(shares == 0))

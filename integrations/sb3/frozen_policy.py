@@ -5,7 +5,7 @@ from functools import cached_property
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Discrete
+from gymnasium.spaces import Box, Discrete
 
 from raddt_layer import FrozenTree, OutputMap, checks
 
@@ -18,14 +18,25 @@ _ARRAYS_BY_FEATURE = ("split_weight", "leaf_weight", "feature_center", "feature_
 
 
 class FrozenPolicy:
-    """`tree` maps raw observations to the environment's actions. Rules, plots, JSON, C and ONNX take it as any other.
+    """A finished tree with SB3's `predict`. Run it on the raw environment, never inside `VecNormalize`.
 
-    Its features are the observation flattened: a Dict's or Tuple's parts in the space's order, and discrete entries
-    one-hot. To restore a policy, pass `FrozenTree.load(path)` and the environment's spaces. If the features have their
-    default names, a Dict's keys are put in their order.
+    To store a policy, call `policy.tree.save(path)`. To restore it, pass `FrozenTree.load(path)` and the spaces.
+
+    Args:
+        tree: maps the features of an observation to the environment's action. The features are the observation
+            flattened: the parts of a Dict or Tuple in the space's order, with a 0 or 1 for each option of a discrete
+            entry.
+        observation_space: the environment's.
+        action_space: the environment's.
 
     Attributes:
+        tree: the `FrozenTree`, which rules, plots, JSON, C and ONNX take.
         report: a `PolicyReport` if the policy was distilled, polished or cloned, and else None.
+
+    Note:
+        Two Dict spaces can be equal and still order their keys differently. If the tree has its default feature names,
+        the policy follows the order that they show, and so does fine-tuning. Names of your own show no order, so
+        restore such a tree with the keys in the order that they had in training.
     """
 
     report: Any = None
@@ -44,7 +55,7 @@ class FrozenPolicy:
         self._parts = spaces.parts(self.observation_space)
 
     def features(self, observation: Any) -> np.ndarray:
-        """(rows, features): the input of `tree`, for one observation or a batch."""
+        """The input of `tree` and of its exports, as (rows, features), for one observation or a batch."""
         return spaces.flatten(self._parts, observation)[0]
 
     def predict(
@@ -55,10 +66,15 @@ class FrozenPolicy:
         deterministic: bool = True,
         action_masks: Any = None,
     ) -> tuple[np.ndarray, Any]:
-        """The action and `state`, as from an SB3 model. It is always deterministic.
+        """The action and `state`, as an SB3 model gives them.
 
-        `action_masks` is (options,) or (rows, options), as for `MaskablePPO`: true for each allowed option of each
-        entry of a discrete action, where a bit has two options. The allowed option of the highest value is taken.
+        Args:
+            observation: one raw observation, or a batch.
+            state: is returned as it is, since a tree has no memory.
+            episode_start: is ignored.
+            deterministic: is ignored, since the tree is always deterministic.
+            action_masks: (options,) or (rows, options), as for `MaskablePPO`. It is true for each allowed option of
+                each entry of a discrete action, where a bit has two options. The leaf's best allowed option is taken.
         """
         if hasattr(observation, "iloc"):
             checks.column_order(observation, self.tree.feature_names or ())
@@ -68,6 +84,24 @@ class FrozenPolicy:
             raise ValueError(f"observation must be finite, got {features[np.isnan(actions).any(axis=1)][0]}")
         shape = self.action_space.shape
         return actions.astype(self.action_space.dtype).reshape((-1, *shape) if batched else shape), state
+
+    def rescale_action(self, action_space: Any) -> "FrozenPolicy":
+        """The same policy with its continuous actions in other units, to undo gymnasium's `RescaleAction`.
+
+        Args:
+            action_space: the Box of the environment without that wrapper. The policy's bounds map to its bounds.
+        """
+        own_space = self.action_space
+        is_scalable = all(_has_range(space) for space in (own_space, action_space))
+        if not is_scalable or own_space.shape != action_space.shape:
+            raise ValueError(
+                "action_space and the policy's own must be Boxes of one shape, with finite bounds and low < high, "
+                f"got {action_space} and {own_space}"
+            )
+        tree = _in_other_units(self.tree, spaces.output_map(own_space), spaces.output_map(action_space))
+        policy = FrozenPolicy(tree, self.observation_space, action_space)
+        policy.report = self.report
+        return policy
 
     def _best_allowed(self, features: np.ndarray, action_masks: Any) -> np.ndarray:
         output_map = self.tree.output_map
@@ -94,6 +128,37 @@ class FrozenPolicy:
 def with_tree(policy: FrozenPolicy, tree: FrozenTree) -> FrozenPolicy:
     """A policy for the same spaces, with another tree and no report."""
     return FrozenPolicy(tree, policy.observation_space, policy.action_space)
+
+
+def leaf_shares(tree: FrozenTree, states: np.ndarray) -> np.ndarray:
+    """(leaves,): the share of the states (rows, features) that reach each leaf."""
+    return np.bincount(tree.leaf_index(states), minlength=tree.n_leaves) / len(states)
+
+
+def _has_range(space: Any) -> bool:
+    return isinstance(space, Box) and space.is_bounded() and bool((space.low < space.high).all())
+
+
+def _in_other_units(tree: FrozenTree, old: OutputMap, new: OutputMap) -> FrozenTree:
+    """The tree whose outputs lie between the bounds of `new` as this one's lie between those of `old`."""
+    old_low, old_high = _action_range(old)
+    new_low, new_high = _action_range(new)
+    gain = (new_high - new_low) / (old_high - old_low)
+
+    def convert(actions: Any) -> np.ndarray:
+        converted = new_low + gain * (np.asarray(actions) - old_low)
+        return np.where(actions == old_high, new_high, converted)  # the bound itself, without rounding
+
+    mapping = tree.output_map or old
+    low, high = convert(_action_range(mapping))
+    tree = tree.replace(output_map=OutputMap(mapping.kind, tuple(low), tuple(high)))
+    if mapping.kind == "tanh":  # its bounds alone set the units
+        return tree
+    return tree.replace(
+        leaf_bias=convert(tree.leaf_bias),
+        leaf_weight=None if tree.leaf_weight is None else tree.leaf_weight * gain[:, None],
+        leaf_bounds=None if tree.leaf_bounds is None else convert(tree.leaf_bounds),
+    )
 
 
 def _check_actions(tree: FrozenTree, action_space: Any) -> None:
@@ -154,6 +219,11 @@ def named(
         else:
             output_names = _checked_action_names(action_names, tree.n_outputs, "entry")
     return tree.replace(feature_names=names, feature_levels=levels, output_names=output_names, class_names=class_names)
+
+
+def action_names_of(tree: FrozenTree, action_space: Any) -> Sequence[str] | None:
+    """The `action_names` that `named` gave this tree."""
+    return tree.class_names if isinstance(action_space, Discrete) else tree.output_names
 
 
 def _checked_action_names(names: Sequence[str], count: int, named_thing: str) -> Sequence[str]:

@@ -46,8 +46,11 @@ class TreeRates:
 
 
 class Head(nn.Module):
-    """A tree whose soft and hard outputs do not depend on `train()` or `eval()`: SB3 collects in one, and updates in
-    the other. Its leaves start equal, so that the first policy ignores the observation, whatever its scale."""
+    """A tree with separate methods for its soft and its hard outputs, which do not depend on `train()` or `eval()`.
+
+    SB3 collects in one mode and updates in the other, and both must see the same policy. A new tree's leaves are equal,
+    so that the first policy ignores the observation, whatever its scale.
+    """
 
     mean: Tensor  # copies of the tree's statistics
     scale: Tensor
@@ -143,11 +146,10 @@ class Head(nn.Module):
         return (features - self.mean) / self.scale
 
     def temper(self, features: Tensor) -> Tensor:
-        """The features, changed only as far as their units are extreme: each gets a spread from 1 to 5, and a mean
-        within ±1.
+        """The input of an on-policy critic: each feature rescaled just enough for a spread of 1 to 5, and a mean in ±1.
 
-        For an on-policy critic. It then overrates the large, rare states, which draws the policy to explore them;
-        standardised, it often leaves a sparse reward unfound.
+        Features are not standardised fully, because a critic that sees their sizes overrates large, rare states. That
+        draws the policy to explore them. With standardised features, it often fails to find a sparse reward.
         """
         return torch.addcdiv(self.critic_mean, features - self.mean, self.critic_unit)
 

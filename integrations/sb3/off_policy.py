@@ -165,10 +165,24 @@ class SquashedGaussianPolicy(_WithCritics):
 
 
 class TreeSACPolicy(SquashedGaussianPolicy, sac.SACPolicy):
-    """A tree as the actor of SAC or TQC. Takes the arguments of `TreePolicy`.
+    """A tree as the actor of SAC or TQC, for Box actions with any finite bounds.
 
-    With `init`, the noise is fixed and the entropy plays no part. `log_std_init` is then for actions scaled to ±1, and
-    `critic_warmup` counts the actor's updates: by default 2,000.
+    In training, the soft tree blends the leaves' means and their log standard deviations. `predict(deterministic=True)`
+    is always the hard tree. The attributes, and the arguments for `policy_kwargs`, are those of `TreePolicy`. Two
+    differ, and both are for fine-tuning an `init`.
+
+    Args:
+        critic_warmup (int | None): the updates of the actor for which `init` is held still, by default 2,000. The
+            random steps before `learning_starts` do not count. The tree's rates then rise over 20,000 updates.
+        log_std_init (float): the logarithm of the noise, in units of half the action's range. By default the noise is
+            a tenth of that. It stays fixed, and an `action_noise` adds to it.
+
+    Note:
+        With `init` there is no reward for entropy, which would trade the tree's skill for randomness. So `ent_coef`
+        has no effect.
+
+        For TQC, `model.policy` is a `raddt_integrations.sb3.contrib.TreeTQCPolicy`. To change that policy, subclass it
+        and not this class.
     """
 
 
@@ -191,7 +205,12 @@ class _TD3Actor(td3.Actor):
 
 
 class TreeTD3Policy(_WithCritics, td3.TD3Policy):
-    """A tree as the actor of TD3 or DDPG. Takes the arguments of `TreeSACPolicy`; with `init`, its noise too."""
+    """A tree as the actor of TD3 or DDPG, for Box actions with any finite bounds.
+
+    In training, the soft tree blends the leaves' actions. `predict(deterministic=True)` is always the hard tree. The
+    arguments and attributes are those of `TreeSACPolicy`. With `init`, it also explores with that policy's fixed noise.
+    TD3 updates its actor at every second step, so `critic_warmup` lasts twice as many steps.
+    """
 
     _rates = RateFactors(splits=10.0, leaf_constants=5.0, leaf_slopes=5.0)
 
@@ -239,9 +258,13 @@ class _QNetwork(QNetwork):
 
 
 class TreeDQNPolicy(TreePolicyBase, DQNPolicy):
-    """A tree that ranks the actions for DQN, beside an MLP for the state's value, which `net_arch` sizes.
+    """A tree as the policy of DQN, for a Discrete action that starts at 0.
 
-    Takes `depth`, `leaves` and `tree_lr_scale` as `TreePolicy` does.
+    The tree ranks the actions. An MLP, which `net_arch` sizes, adds the state's value and a scale to make Q-values of
+    that ranking. It plays no part in the choice of the action, and is left behind by freezing.
+
+    `depth`, `leaves`, `tree_lr_scale` and the attributes are those of `TreePolicy`. `init` is refused, because DQN
+    would overwrite the leaves with Q-values.
     """
 
     _rates = RateFactors(splits=10.0, leaf_constants=10.0, leaf_slopes=5.0)

@@ -21,9 +21,8 @@ from .mixture import LeafMixture
 _WIDE = 20  # action bounds beyond this get a warning
 _CRITIC_LAYERS = (64, 64)  # SB3's default
 _HIDDEN_GAIN = 2**0.5  # of SB3's orthogonal initialisation
-_CATCH_UP = (
-    30.0  # a good tree's values are large, and at the usual rate the critic's last layer takes long to get there
-)
+# A good tree's values are large, and at the usual rate the critic's last layer would take long to reach them.
+_CATCH_UP = 30.0
 _FORMER_ALPHA_RANGE = (10.0, 30.0)  # of the first release, with `init`
 
 
@@ -127,18 +126,47 @@ class MixturePolicy(TreePolicyBase):
 
 
 class TreePolicy(MixturePolicy, ActorCriticPolicy):
-    """A tree as the actor of PPO, A2C, TRPO or MaskablePPO.
+    """A tree as the actor of PPO, A2C, TRPO or MaskablePPO, for Box, Discrete, MultiDiscrete and MultiBinary actions.
 
-    It explores with the soft tree; `predict(deterministic=True)` is the hard one. Pass these in `policy_kwargs`, along
-    with any of `ActorCriticPolicy`'s. `net_arch` sizes the critic.
+    In training, each leaf holds a distribution of actions. The soft tree draws a leaf, and that leaf draws the action.
+    `predict(deterministic=True)` is always the hard tree. Pass the arguments below in `policy_kwargs`, along with any
+    of `ActorCriticPolicy`'s but `use_sde`, which is refused.
 
     Args:
-        depth: of the tree.
-        leaves: "constant" or "linear". By default constant for discrete actions, and linear for continuous ones.
-        tree_lr_scale: multiplies the tree's learning rates, which are already many times the algorithm's.
-        init: a `FrozenPolicy`, or its tree, to fine-tune. Its shape, its zeros and its names are kept, and unless you
-            set `log_std_init` it explores little. It takes raw observations, so do not normalise them.
-        critic_warmup: the steps for which `init` is held while the critic learns; by default 4,096.
+        depth (int): the levels of splits, by default 3.
+        leaves (str | None): "constant" or "linear". By default they are constant for discrete actions, and linear for
+            continuous ones.
+        tree_lr_scale (float): multiplies the tree's learning rates, by default by 1. These are already 5 to 30 times
+            the algorithm's rate, divided by √α.
+        init (FrozenPolicy | FrozenTree | None): a policy to fine-tune, in place of `depth` and `leaves`. It takes raw
+            observations, so do not normalise them.
+        critic_warmup (int | None): the steps for which `init` is held still while the critic learns, by default 4,096.
+            The tree's learning rates then rise from 0 over 100,000 steps.
+        log_std_init (float): the logarithm of the first noise in a continuous action, in the action's units. The noise
+            is then learnt. With `init`, it starts at a tenth of half the action's range by default.
+        net_arch (list | dict | None): sizes the critic. It never puts layers before the tree.
+        features_extractor_class (type): by default what SB3 would choose for the space, so Dict observations and
+            images need no setting.
+
+    Attributes:
+        tree (HardObliqueTree): the actor. It takes `tree_features(observation)`, for observations from `obs_to_tensor`.
+        output_map (OutputMap): turns the tree's values into the environment's action.
+
+    Note:
+        The policy standardises observations for the tree, and rescales those of extreme size for the critic. Its
+        statistics change only after an update, and leave the hard tree as it was. A copy or a pickle of the policy
+        keeps the tree's learning rates.
+
+        With `init`, the tree keeps its shape, zeros, names, input clip, leaf bounds and output map. Until it moves,
+        freezing gives exactly the actions of `init`. A constant leaf tries another discrete action in 5 % of its
+        steps; for that, its values are rescaled in a way that keeps their ranking. Tools that rebuild a layer, such as
+        `sparsify` and `refit_leaves`, work on `tree` only if `init` is a complete tree.
+
+        TRPO applies `target_kl` to the leaf and the action together, which is never looser than a limit on the action
+        alone. It uses no learning rate for the tree, so `tree_lr_scale` has no effect.
+
+        For MaskablePPO, `model.policy` is a `raddt_integrations.sb3.contrib.TreeMaskablePolicy`. To change that policy,
+        subclass it and not this class.
     """
 
 
@@ -147,7 +175,8 @@ def _warn_of_wide_bounds(action_space: Box) -> None:
     if _WIDE < widest < np.inf:
         warnings.warn(
             f"PPO and A2C explore around 0 in steps of about 1, which is little in {action_space}: use gymnasium's "
-            "RescaleAction, or SAC or TD3, which scale actions themselves",
+            "RescaleAction and undo it with the frozen policy's rescale_action, or use SAC or TD3, which scale actions "
+            "themselves",
             stacklevel=3,
         )
 

@@ -8,12 +8,13 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize, 
 
 
 def raw_env(env: Any) -> VecEnv:
-    """An environment, its id or a VecEnv, as a VecEnv whose observations and rewards are not normalised."""
-    env = gym.make(env) if isinstance(env, str) else env
+    """An environment or a VecEnv, as a VecEnv whose observations and rewards are not normalised."""
     if isinstance(env, gym.Env):
         return DummyVecEnv([lambda: env])
     if not isinstance(env, VecEnv):
-        raise ValueError(f"env must be a gymnasium environment, its id, or a VecEnv, got {env!r}")
+        raise ValueError(
+            f"env must be a gymnasium environment, its id, a function that makes one, or a VecEnv, got {env!r}"
+        )
     env = env.venv if isinstance(env, VecNormalize) else env
     if unwrap_vec_normalize(env) is not None:
         raise ValueError(f"env must have VecNormalize as its outermost wrapper, got it inside {type(env).__name__}")

@@ -9,6 +9,7 @@ from gymnasium.spaces import Box
 from raddt_layer import checks
 
 from .. import spaces
+from ..arena import new_rng
 from ..frozen_policy import FrozenPolicy
 from ..observation_names import FeatureNames
 from ..rollouts import stack
@@ -30,23 +31,35 @@ def clone_policy(
     max_leaf_nodes: int | None = None,
     max_features_per_split: int | None = None,
     max_features_per_leaf: int | None = None,
-    effort: float = 1,
+    effort: float = 1.0,
     leaves: str | None = None,
     feature_names: FeatureNames | None = None,
     action_names: Sequence[str] | None = None,
     n_jobs: int | None = None,
 ) -> FrozenPolicy:
-    """A tree that takes the logged actions. It needs no teacher and no environment, so its return is not measured.
+    """Fit a tree to logged observations and actions. This needs no teacher and no environment.
 
-    Its actions always lie within the bounds. A logged action at a bound counts as "this much or more".
+    The tree's actions always lie within the bounds. A logged action at a bound counts as "this much or more".
 
     Args:
-        observations: a list with one for each step, or a batch. For a Dict or Tuple space that is a dict or tuple of
-            arrays. For any other it is an array, or a DataFrame whose columns name the entries.
-        actions: one for each observation.
-        effort: trades time for a closer fit.
+        observations: a list with one for each step, or a batch. For a Dict or Tuple space, a batch is a dict or tuple
+            of arrays. For any other it is an array, or a DataFrame whose columns name the entries.
+        actions: one for each observation, as the environment received it, after any clipping or scaling.
+        observation_space: the gymnasium space of the observations.
+        action_space: the gymnasium space of the actions.
+        depth: the most levels of splits. By default it is 3, or follows from `max_leaf_nodes`.
+        seed: the same seed gives the same tree.
+        max_leaf_nodes: the most leaves.
+        max_features_per_split: the most entries of the observation that one split may use.
+        max_features_per_leaf: the most entries that the formulas of one leaf may use.
+        effort: more takes longer, and gives a closer fit.
+        leaves: "constant" or "linear", with the default of `distill_policy`.
+        feature_names: as in `freeze_policy`.
+        action_names: as in `freeze_policy`.
+        n_jobs: the number of threads of the fit, or -1 for one per core. By default there is one.
 
-    The other arguments are those of `distill_policy`.
+    Returns:
+        A policy whose `report` says how well it agrees with the log. Its return is not measured.
 
     Raises:
         KeyboardInterrupt: on Ctrl-C, with the best `FrozenPolicy` so far as `result`, or None before the first.
@@ -73,10 +86,12 @@ def clone_policy(
             n_jobs=1 if n_jobs is None else n_jobs,
         )
         examples = Examples(features, taken, np.ones(len(taken)))
-        rng = np.random.default_rng(seed)
+        rng = new_rng(seed)
         n_fits = _FITS_WITH_BOUNDS if isinstance(action_space, Box) else 1
+        fitted = None
         for _ in range(n_fits):
-            policy = imitator.imitate(examples, policy, effort / n_fits, rng)
+            fitted = imitator.imitate(examples, fitted, effort / n_fits, rng)
+            policy = imitator.tidy(fitted, features)
             policy.report = report_of(policy, agreement=_agreement(policy, examples))
     except KeyboardInterrupt as interrupt:
         interrupt.result = policy  # type: ignore[attr-defined]

@@ -46,14 +46,14 @@ class Directions:
         self._columns = [level and level[0] for level in tree.feature_levels or [None] * tree.n_features]
 
         n_splits = len(tree.left)
-        states_at = _states_by_node(tree, states)
+        states_at = states_by_node(tree, states)
         self._splits: list[_Block] = []
         for split in range(n_splits):
             if len(states_at[split]) and self._has_number(tree.split_weight[split]):
                 self._splits.append(self._of_split(split, states_at[split]))
         self._leaves: list[_Block] = []
         if not has_constant_choices(tree):
-            spreads = _value_spreads(tree, states)
+            spreads = value_spreads(tree, states)
             for leaf in range(tree.n_leaves):
                 if len(states_at[n_splits + leaf]):
                     self._leaves += self._of_leaf(leaf, states_at[n_splits + leaf], spreads)
@@ -144,7 +144,8 @@ def _shift_and_turns(
     return _Block(place, terms.features, size * weights, size * np.append(1, -turns @ pivot))
 
 
-def _states_by_node(tree: FrozenTree, states: np.ndarray) -> dict[int, np.ndarray]:
+def states_by_node(tree: FrozenTree, states: np.ndarray) -> dict[int, np.ndarray]:
+    """The states that reach each node. With S splits, node S + t is leaf t."""
     states_at = {0: states}
     for split, children in enumerate(zip(tree.left.tolist(), tree.right.tolist(), strict=True)):
         arriving = states_at[split]
@@ -153,7 +154,7 @@ def _states_by_node(tree: FrozenTree, states: np.ndarray) -> dict[int, np.ndarra
     return states_at
 
 
-def _value_spreads(tree: FrozenTree, states: np.ndarray) -> np.ndarray:
+def value_spreads(tree: FrozenTree, states: np.ndarray) -> np.ndarray:
     """(values,): how much each of the leaves' values varies, as far as that changes the action."""
     values = tree.replace(output_map=None, output_names=None, class_names=None).predict(states)
     mapping = tree.output_map

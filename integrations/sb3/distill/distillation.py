@@ -14,12 +14,12 @@ from raddt_layer import checks
 from raddt_layer.progress import Progress
 
 from .. import normalization
-from ..arena import MAX_EPISODE_STEPS, Arena, Player, new_seeds
-from ..frozen_policy import FrozenPolicy
+from ..arena import MAX_EPISODE_STEPS, Arena, Player, new_rng, new_seeds
+from ..frozen_policy import FrozenPolicy, action_names_of, tree_for
 from ..observation_names import FeatureNames
 from ..rollouts import stack
 from .budget import Budget
-from .finishing import JUDGING_SHARE, finished, judge
+from .finishing import JUDGING_SHARE, finished, judge, survey
 from .imitation import Imitator
 from .racing import compare, race, standard_error
 from .report import report_of, warn_of_endless_episodes
@@ -62,7 +62,7 @@ def distill_policy(
     max_leaf_nodes: int | None = None,
     max_features_per_split: int | None = None,
     max_features_per_leaf: int | None = None,
-    effort: float = 1,
+    effort: float = 1.0,
     leaves: str | None = None,
     polish: bool | None = None,
     rounds: int | None = None,
@@ -75,29 +75,48 @@ def distill_policy(
     action_names: Sequence[str] | None = None,
     progress: bool | None = None,
 ) -> FrozenPolicy:
-    """A tree of the given size, with as high a return as imitating `teacher` and then a search can find.
-
-    The result's `report` has its return on fresh episodes beside the teacher's. A warning says if it falls well short.
+    """Find a tree of the given size with a high return, by imitating `teacher` and then searching on the return.
 
     Args:
-        teacher: a trained SB3 model, a `FrozenPolicy`, or a function from one raw observation to an action.
+        teacher: a trained model of SB3 or sb3-contrib, a `FrozenPolicy`, or a function from one raw observation to an
+            action.
         env: a gymnasium environment, its id, a function that makes one, or a VecEnv. It is seeded and reset.
-        depth: the most levels of splits. By default 3, or any with `max_leaf_nodes`.
+        depth: the most levels of splits. By default it is 3, or follows from `max_leaf_nodes`.
+        seed: the same seed gives the same tree, unless `max_seconds` is reached.
         max_leaf_nodes: the most leaves.
-        max_features_per_split, max_features_per_leaf: the most entries of the observation that a split, or a linear
-            leaf, may use. A discrete entry counts as one.
+        max_features_per_split: the most entries of the observation that one split may use. A discrete entry counts as
+            one.
+        max_features_per_leaf: the most entries that the formulas of one leaf may use.
         effort: multiplies the steps that may be played: 1.4 million, or 2.4 million with discrete actions.
-        leaves: "constant" or "linear". By default constant for discrete actions without `max_features_per_leaf`.
-        polish: whether to search on the return, as `polish_policy` does. By default so if the tree falls short.
-        rounds, n_episodes: the number of rounds of imitation, and of episodes in each. By default they follow from
-            `effort`. If you set either, the search plays at most five times as many steps as the rounds did.
-        max_seconds: cuts the work short where the environment is slow, so that the result then depends on more than
-            the seed. By default 270, times an `effort` above 1. It may be `math.inf`.
+        leaves: "constant" or "linear". By default they are constant for discrete actions, unless
+            `max_features_per_leaf` is set, and linear for continuous ones.
+        polish: whether to search on the return, as `polish_policy` does. By default that happens only if the tree
+            falls short of the teacher.
+        rounds: the number of rounds of imitation. By default it follows from `effort`. If you set this or
+            `n_episodes`, the search plays at most five times as many steps as the rounds did.
+        n_episodes: the number of episodes in each round. By default it follows from `effort`.
+        max_seconds: cuts the work short in a slow environment. It may be `math.inf`. By default it is 270, times any
+            `effort` above 1, and the first twelve rounds are played however long they take.
         max_episode_steps: an episode that has not ended by then is cut off, with a warning.
         n_jobs: the number of processes that play, or -1 for one per core. `env` must then be an id or a function.
-        vec_normalize: what the teacher was trained with. By default the model's own, or `env` if that is one.
-        feature_names, action_names: as in `freeze_policy`.
-        progress: whether to show a bar. By default only on a terminal or in a notebook.
+        vec_normalize: the `VecNormalize` that the teacher was trained in, or False for none. By default it is found as
+            in `freeze_policy`, or is `env` if that is one.
+        feature_names: as in `freeze_policy`. A `FrozenPolicy` passes its own on by default.
+        action_names: likewise.
+        progress: whether to show a bar. By default there is one only on a terminal or in a notebook.
+
+    Returns:
+        A policy whose `report` has its return on fresh episodes, beside the teacher's. You get a warning if it is
+            clearly more than 15 % short of the teacher.
+
+    Note:
+        Some mistakes cost more than others. If the teacher has Q-values, or probabilities of discrete actions, each
+        state counts by how much the teacher prefers its choice there. For TQC and QR-DQN, the Q-value is the mean of
+        the quantiles.
+
+        Where no limit on features applies, a fit gives a weight to every feature. Unless polishing has moved them, the
+        smallest terms of each sum are dropped, as long as together they make up less than half a percent of its size.
+        The report is measured after that.
 
     Raises:
         KeyboardInterrupt: on Ctrl-C, with the best `FrozenPolicy` so far as `result`, or None before the first.
@@ -111,6 +130,8 @@ def distill_policy(
         budget = Budget.for_effort(arena, effort, max_seconds)
         expert = _as_teacher(teacher, env, arena, vec_normalize)
         arena.masked = arena.has_masks
+        if isinstance(teacher, FrozenPolicy):
+            feature_names, action_names = _inherited_names(teacher, arena, feature_names, action_names)
         imitator = Imitator(
             observation_space=arena.observation_space,
             action_space=arena.action_space,
@@ -126,8 +147,8 @@ def distill_policy(
         )
         schedule = _schedule(budget, effort, rounds, n_episodes, is_timed=max_seconds is not None)
         with Progress("distill_policy", progress) as bar:
-            job = _Distillation(expert, budget, np.random.default_rng(seed), bar)
-            job.imitate(imitator, schedule)
+            job = _Distillation(expert, imitator, budget, new_rng(seed), bar)
+            job.imitate(schedule)
             if rounds is not None or n_episodes is not None:
                 job.shorten()
             job.choose(polish)
@@ -174,20 +195,24 @@ def _schedule(budget: Budget, effort: float, rounds: int | None, n_episodes: int
 class _Distillation:
     """The steps of `distill_policy`, in the order of their calls. `best` is at all times the best policy so far."""
 
-    def __init__(self, teacher: Teacher, budget: Budget, rng: np.random.Generator, bar: Progress) -> None:
+    def __init__(
+        self, teacher: Teacher, imitator: Imitator, budget: Budget, rng: np.random.Generator, bar: Progress
+    ) -> None:
         self.best: Any = None
         self._teacher = teacher
+        self._imitator = imitator
         self._whole = budget
-        self._budget = budget
+        self._budget = budget  # the whole, unless `shorten` is called
         self._arena = budget.arena
         self._rng = rng
         self._bar = bar
         self._entrants: list[FrozenPolicy] = []
         self._has_reached_teacher = False
 
-    def imitate(self, imitator: Imitator, schedule: _Schedule) -> None:
+    def imitate(self, schedule: _Schedule) -> None:
+        """Run the rounds. The best students become the entrants of the race, or one that is as good as the teacher."""
         budget = self._budget.part(_IMITATION_TIME_SHARE)
-        rounds = Rounds(self._teacher, imitator, self._arena, schedule.n_episodes, schedule.n_steps, self._rng)
+        rounds = Rounds(self._teacher, self._imitator, self._arena, schedule.n_episodes, schedule.n_steps, self._rng)
         checks_left = schedule.n_checks
         while len(rounds.students) < (schedule.least_rounds if budget.is_late else schedule.n_rounds):
             try:
@@ -206,6 +231,7 @@ class _Distillation:
         self._entrants = [student.policy for student in rounds.ranked()[:_ENTRANTS]]
 
     def shorten(self) -> None:
+        """Keep the rest of the work in proportion to an imitation whose length the user has set."""
         self._budget = self._budget.at_most(_SEARCH_PER_IMITATION * self._arena.steps)
 
     def choose(self, polish: bool | None) -> None:
@@ -227,7 +253,10 @@ class _Distillation:
 
     def finish(self) -> tuple[FrozenPolicy, np.ndarray, np.ndarray]:
         """The student with its report, its returns on fresh episodes, and the teacher's on the same."""
-        student = finished(self.best, self._arena, self._rng)
+        states = survey(self.best, self._arena, self._rng)
+        is_as_fitted = self.best in self._entrants  # after a search, even a small weight was chosen for its return
+        student = self._imitator.tidy(self.best, states) if is_as_fitted else self.best
+        student = finished(student, states, self._arena.masked)
         judging_steps = JUDGING_SHARE * self._budget.n_steps
         budget = self._whole.at_most(judging_steps)
         returns, teachers_returns = judge(student, self._teacher.new_actor, budget, self._rng)
@@ -266,6 +295,17 @@ def _falls_short(returns: np.ndarray, teachers_returns: np.ndarray, share: float
     doubt = standard_error(gaps)
     gap = gaps.mean() - 2 * doubt if benefit_of_doubt else gaps.mean() + doubt
     return bool(gap > share * abs(teachers_returns.mean()))
+
+
+def _inherited_names(
+    teacher: FrozenPolicy, arena: Arena, feature_names: FeatureNames | None, action_names: Sequence[str] | None
+) -> tuple[FeatureNames | None, Sequence[str] | None]:
+    """The user's names, and the teacher's where the user gave none and the spaces are the same."""
+    if feature_names is None and teacher.observation_space == arena.observation_space:
+        feature_names = tree_for(arena.observation_space, teacher).feature_names
+    if action_names is None and teacher.action_space == arena.action_space:
+        action_names = action_names_of(teacher.tree, teacher.action_space)
+    return feature_names, action_names
 
 
 def _as_teacher(source: Any, env: Any, arena: Arena, vec_normalize: VecNormalize | bool | None) -> Teacher:

@@ -3,7 +3,7 @@
 import numpy as np
 
 from ..arena import Arena, Episode, Player, new_seeds, visited_states
-from ..frozen_policy import FrozenPolicy, merge_equal_leaves, with_tree
+from ..frozen_policy import FrozenPolicy, leaf_shares, merge_equal_leaves, with_tree
 from .budget import Budget
 from .racing import compare
 
@@ -14,15 +14,19 @@ _SURVEYED_STEPS = 1000
 _LEAST_SURVEYED_EPISODES = 5
 
 
-def finished(policy: FrozenPolicy, arena: Arena, rng: np.random.Generator) -> FrozenPolicy:
-    """The same actions, from a tree without needless splits. Its leaves get their shares of the policy's steps."""
-    tree = merge_equal_leaves(policy.tree, masked=arena.masked)
+def survey(policy: FrozenPolicy, arena: Arena, rng: np.random.Generator) -> np.ndarray:
+    """(steps, features): the states of a few new episodes."""
     episodes: list[Episode] = []
     while sum(episode.length for episode in episodes) < _SURVEYED_STEPS:
         seeds = new_seeds(rng, max(arena.width, _LEAST_SURVEYED_EPISODES))
         episodes += arena.play([policy] * len(seeds), seeds, recorded=True)
-    visits = np.bincount(tree.leaf_index(visited_states(policy, episodes)), minlength=tree.n_leaves)
-    return with_tree(policy, tree.replace(leaf_share=visits / visits.sum()))
+    return visited_states(policy, episodes)
+
+
+def finished(policy: FrozenPolicy, states: np.ndarray, masked: bool) -> FrozenPolicy:
+    """The same actions, from a tree without needless splits. Its leaves get their shares of the states."""
+    tree = merge_equal_leaves(policy.tree, masked=masked)
+    return with_tree(policy, tree.replace(leaf_share=leaf_shares(tree, states)))
 
 
 def judge(policy: FrozenPolicy, other: Player, budget: Budget, rng: np.random.Generator) -> np.ndarray:

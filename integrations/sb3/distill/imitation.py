@@ -9,8 +9,9 @@ import numpy as np
 from raddt_layer import FrozenTree, OutputMap, checks, fit_tree
 
 from .. import spaces
-from ..frozen_policy import FrozenPolicy, merge_equal_leaves, named
+from ..frozen_policy import FrozenPolicy, merge_equal_leaves, named, with_tree
 from ..observation_names import FeatureNames
+from .noise import without_noise
 
 _DEFAULT_DEPTH = 3  # without a limit on leaves
 _MAX_DEPTH = 24  # that of `fit_tree`
@@ -79,6 +80,13 @@ class Imitator:
         init = None if previous is None or self.is_sparse else _bare(previous.tree)
         seed = int(rng.integers(2**31))
         return self._fit(examples.features, targets, sample_weight=weight, init=init, effort=effort, seed=seed)
+
+    def tidy(self, policy: FrozenPolicy, states: np.ndarray) -> FrozenPolicy:
+        """A policy from `imitate`, without the noise that the fit leaves where it has no limit on features."""
+        tree = without_noise(
+            policy.tree, states, in_splits=not self.is_sparse, in_leaves=self.max_features_per_leaf is None
+        )
+        return with_tree(policy, tree)
 
     def _fit(self, features: np.ndarray, targets: np.ndarray, **options: Any) -> FrozenPolicy:
         result = fit_tree(

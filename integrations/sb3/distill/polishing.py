@@ -2,15 +2,13 @@
 
 from typing import Any
 
-import numpy as np
-
 from raddt_layer.progress import Progress
 
 from .. import spaces
-from ..arena import MAX_EPISODE_STEPS, Arena
+from ..arena import MAX_EPISODE_STEPS, Arena, new_rng
 from ..frozen_policy import FrozenPolicy, with_tree
 from .budget import Budget
-from .finishing import JUDGING_SHARE, finished, judge
+from .finishing import JUDGING_SHARE, finished, judge, survey
 from .imitation import logit_targets
 from .racing import standard_error
 from .report import report_of, warn_of_endless_episodes
@@ -21,20 +19,31 @@ def polish_policy(
     policy: FrozenPolicy,
     env: Any,
     seed: int | None = None,
-    effort: float = 1,
+    effort: float = 1.0,
     *,
     max_seconds: float | None = None,
     max_episode_steps: int = MAX_EPISODE_STEPS,
     n_jobs: int | None = None,
     progress: bool | None = None,
 ) -> FrozenPolicy:
-    """The policy with its thresholds, constants and non-zero weights moved so that its return is higher.
+    """Raise a policy's return by a random search that moves its thresholds, constants and non-zero weights.
 
-    Zeros stay zero, so the rules keep their form. At the end both policies play episodes that the search did not use.
-    Unless the new one wins those by more than a standard error, `policy` itself is returned. Otherwise the result's
-    `report` has both returns. If the environment has `action_masks()`, the policy plays with them.
+    The search also tries other discrete actions in constant leaves. Zeros stay zero, so the rules keep their form. If
+    the environment has the method `action_masks()`, the policy plays with those masks.
 
-    The arguments are those of `distill_policy`.
+    Args:
+        policy: any `FrozenPolicy`, whether it was trained, distilled, cloned or written by hand.
+        env: a gymnasium environment, its id, a function that makes one, or a VecEnv. It must have the policy's spaces.
+        seed: the same seed gives the same result, unless `max_seconds` is reached.
+        effort: multiplies the steps that may be played: 1.4 million, or 2.4 million with discrete actions.
+        max_seconds: cuts the work short. By default it is 270, times any `effort` above 1. It may be `math.inf`.
+        max_episode_steps: an episode that has not ended by then is cut off, with a warning.
+        n_jobs: the number of processes that play, or -1 for one per core. `env` must then be an id or a function.
+        progress: whether to show a bar. By default there is one only on a terminal or in a notebook.
+
+    Returns:
+        A new policy, whose `report` has the returns before and after. Both are measured on episodes that the search
+            did not use. Unless the new policy wins those by more than a standard error, you get `policy` itself back.
 
     Raises:
         KeyboardInterrupt: on Ctrl-C, with the best `FrozenPolicy` so far as `result`.
@@ -50,14 +59,14 @@ def polish_policy(
         arena.masked = arena.has_masks
         _check_spaces(policy, arena)
         budget = Budget.for_effort(arena, effort, max_seconds)
-        rng = np.random.default_rng(seed)
+        rng = new_rng(seed)
         with Progress("polish_policy", progress) as bar:
             start = _with_output_map(policy)
             search = ReturnSearch(start, rng, lambda: bar.advance(budget.used - bar.done))
             search.run([start], budget.part(1 - JUDGING_SHARE), is_enough=lambda: False)
             result = policy
             if search.best is not start:
-                polished = finished(search.best, arena, rng)
+                polished = finished(search.best, survey(search.best, arena, rng), arena.masked)
                 new, old = judge(polished, policy, budget, rng)
                 if (new - old).mean() > standard_error(new - old):
                     polished.report = report_of(polished, new, original_return=float(old.mean()))

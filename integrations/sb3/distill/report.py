@@ -21,10 +21,11 @@ class PolicyReport:
     """What `distill_policy`, `polish_policy` and `clone_policy` leave in a policy's `report`.
 
     Attributes:
-        n_leaves: of the tree.
+        n_leaves: the number of the tree's leaves.
         n_weights: the non-zero weights of its splits and leaves. Thresholds and constants are not counted.
-        n_episodes: fresh ones, which no fit or search has seen. It is 0 after cloning, and the returns are then None.
-        mean_return: in those episodes.
+        n_episodes: the number of fresh episodes, which no fit or search has seen. After cloning it is 0, and the
+            returns are None.
+        mean_return: the policy's mean return in those episodes.
         interval: the 95 % confidence interval of that mean.
         teacher_return: the teacher's mean in the same episodes, after distilling.
         original_return: the given policy's mean in the same episodes, after polishing.

@@ -3,6 +3,7 @@
 import itertools
 import pickle
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
@@ -25,6 +26,25 @@ def random_policy(observation_space, action_space, linear=False):
     weight = rng.normal(size=(3, n_features))
     tree = FrozenTree.from_arrays(weight, np.zeros(3), rng.normal(size=shape), slopes, output_map=mapping)
     return FrozenPolicy(named(tree, observation_space, action_space, None, None), observation_space, action_space)
+
+
+@pytest.mark.parametrize("squashed", [False, True])
+@pytest.mark.parametrize("linear", [False, True])
+def test_rescaled_actions_are_those_that_gymnasiums_wrapper_passes_on(squashed, linear):
+    env = gym.Env()
+    env.action_space = Box(np.float32([0.1, -300]), np.float32([20.3, 7]))
+    wrapper = gym.wrappers.RescaleAction(env, np.float32(-1), np.float32(1))
+    space = wrapper.action_space
+    tree = random_policy(Box(-1, 1, (3,)), space, linear).tree
+    bounds = np.broadcast_to([[[-np.inf]], [[1.2]]], (2, 4, 2))
+    tree = tree.replace(output_map=spaces.output_map(space, squashed), leaf_bounds=bounds)
+    policy = FrozenPolicy(tree, Box(-1, 1, (3,)), space)
+    observations = np.random.default_rng(0).normal(size=(50, 3))
+
+    rescaled = policy.rescale_action(env.action_space)
+    expected = [wrapper.action(action) for action in policy.predict(observations)[0]]
+    np.testing.assert_allclose(rescaled.predict(observations)[0], expected, atol=1e-4)
+    assert rescaled.tree.output_map == spaces.output_map(env.action_space, squashed)
 
 
 @pytest.mark.parametrize(

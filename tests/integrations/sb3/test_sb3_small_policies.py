@@ -15,6 +15,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from raddt_integrations.sb3 import FrozenPolicy, clone_policy, distill_policy, polish_policy
 from raddt_integrations.sb3.arena import Arena, total_rewards
 from raddt_integrations.sb3.distill.directions import Directions
+from raddt_integrations.sb3.distill.noise import without_noise
 from stable_baselines3.common.vec_env import DummyVecEnv, VecCheckNan
 
 from raddt_layer import FrozenTree, OutputMap
@@ -133,6 +134,34 @@ def test_a_student_keeps_its_limits_and_reports_its_return():
     assert f"teacher: {report.teacher_return:.5g}" in str(report)
 
 
+def test_a_student_has_no_noise_weights_and_takes_its_teachers_names():
+    tree = pusher(threshold=2).tree.replace(feature_names=["a", "b", "c"], output_names=["push"])
+    student = distill_policy(FrozenPolicy(tree, SQUARE, UNIT), Aim(), 0, 0, effort=0.005, polish=False)
+    assert "push = 0.5*b  #" in to_rules(student.tree, digits=3)
+    assert student.report.n_weights == 1
+
+
+@pytest.mark.parametrize("unit", [1e-6, 1.0, 1e6])
+def test_noise_is_judged_by_its_effect_and_a_rare_flag_is_none(unit):
+    rng = np.random.default_rng(0)
+    states = np.column_stack([unit * rng.normal(size=500), rng.normal(1000, 1, 500), np.zeros(500)])
+    weight = [1 / unit, 1e-4, 0.5]
+    tree = FrozenTree.from_arrays([weight], [0.1], [[-0.1], [0.2]], [[weight], [weight]])
+    tidy = without_noise(tree, states, in_splits=True, in_leaves=True)
+    assert_array_equal(tidy.split_weight, [[1 / unit, 0, 0.5]])
+    assert_array_equal(tidy.leaf_weight[:, 0], [[1 / unit, 0, 0.5]] * 2)
+    assert_allclose(tidy.predict(states), tree.predict(states), atol=1e-3)
+    assert without_noise(tree, states, in_splits=False, in_leaves=False) == tree
+
+
+@pytest.mark.parametrize("share_of_faults", [0.01, 0.9])
+def test_a_huge_weight_does_not_make_noise_of_one_that_decides(share_of_faults):
+    rng = np.random.default_rng(0)
+    states = np.column_stack([rng.normal(size=500), rng.random(500) < share_of_faults])
+    tree = FrozenTree.from_arrays([[1, 1e4]], [0], [[0], [1]])
+    assert without_noise(tree, states, in_splits=True, in_leaves=True) == tree
+
+
 def test_a_student_that_falls_well_short_warns():
     with pytest.warns(UserWarning, match="well short of its teacher"):
         distill_policy(best_push, Aim(), 0, 0, leaves="constant", effort=0.005)
@@ -220,6 +249,11 @@ ROWS = np.zeros((2, 3))
         (lambda: distill_policy(best_push, Aim(), max_features_per_split=0), "max_features_per_split"),
         (lambda: distill_policy(lambda _: 0, Aim(Discrete(2)), max_features_per_leaf=0), "max_features_per_leaf"),
         (lambda: distill_policy(best_push, Aim(), effort=0), "effort"),
+        (lambda: distill_policy(best_push, Aim(), seed=-1), "seed must be an integer"),
+        (lambda: polish_policy(pusher(), Aim(), seed=0.5), "seed must be an integer"),
+        (lambda: clone_policy(ROWS, [0, 0], SQUARE, UNIT, seed="a"), "seed must be an integer"),
+        (lambda: pusher().rescale_action(SQUARE), "Boxes of one shape"),
+        (lambda: pusher().rescale_action(Box(0, np.inf, (1,))), "finite bounds"),
         (lambda: distill_policy(best_push, Aim(), n_jobs=2), "an id or a function"),
         (lambda: distill_policy(lambda _: None, Aim()), "teacher must give actions"),
         (lambda: FrozenPolicy(pusher().tree, SQUARE, Box(0, 1, (1,))), "must hold the tree's actions"),
