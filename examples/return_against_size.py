@@ -15,6 +15,7 @@ from raddt_integrations.sb3 import distill_policy
 
 ENV = "LunarLander-v3"
 SIZES = [(4, 1), (4, 2), (8, 2), (8, 4), (8, 8)]  # leaves, and features a split
+LABEL_STYLE = {"xytext": (7, -4), "textcoords": "offset points", "bbox": {"color": "white", "pad": 1}}
 
 
 def main(picture, sizes=SIZES, effort=0.15):
@@ -28,7 +29,7 @@ def main(picture, sizes=SIZES, effort=0.15):
         print(limits, report)
         point = (report.n_weights, report.mean_return)
         axes.errorbar(*point, yerr=report.interval[1] - report.mean_return, fmt="o", color="tab:blue", capsize=3)
-        axes.annotate(f"{n_leaves} / {n_features}", point, xytext=(7, -12), textcoords="offset points")
+        axes.annotate(f"{n_leaves} / {n_features}", point, **LABEL_STYLE)
         teachers_returns.append(report.teacher_return)
     axes.axhline(np.mean(teachers_returns), color="0.5", linestyle="--", label="teacher")
     axes.set_title(f"{ENV}, by leaves / features a split")
