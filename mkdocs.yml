@@ -19,5 +19,6 @@ plugins:
             show_bases: false
             show_if_no_docstring: true
             merge_init_into_class: true
-            filters: ["!^_"]
+            inherited_members: true
+            filters: ["!^_", "!^(make_actor|make_q_net|q_net|q_net_target|set_training_mode)$"]
             docstring_options: { warnings: false }

@@ -11,7 +11,16 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-__all__ = ["choice", "column_order", "integer", "is_missing", "labels_present", "positive", "sample_weight"]
+__all__ = [
+    "choice",
+    "column_order",
+    "integer",
+    "is_missing",
+    "labels_present",
+    "positive",
+    "sample_weight",
+    "time_limit",
+]
 
 T = TypeVar("T")
 
@@ -51,6 +60,13 @@ def positive(name: str, value: Any, *, or_zero: bool = False) -> float:
         accepted = "a finite number of at least 0" if or_zero else "a positive, finite number"
         raise ValueError(f"{name} must be {accepted}, got {reprlib.repr(value)}")
     return float(number)
+
+
+def time_limit(max_seconds: Any) -> float:
+    """The seconds that the argument `max_seconds` allows. None and infinity both set no limit."""
+    if max_seconds is None or (isinstance(max_seconds, float) and max_seconds == math.inf):
+        return math.inf
+    return positive("max_seconds", max_seconds)
 
 
 def alpha(name: str, value: Any) -> float:

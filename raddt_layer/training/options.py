@@ -69,7 +69,7 @@ class FitOptions:
         self.max_features_per_split = _limit("max_features_per_split", self.max_features_per_split)
         self.seed = None if self.seed is None else checks.integer("seed", self.seed, 0)
         self.n_threads = _n_threads(self.n_jobs)
-        self.max_seconds = None if self.max_seconds is None else checks.positive("max_seconds", self.max_seconds)
+        self.max_seconds = checks.time_limit(self.max_seconds)
         checks.choice("progress", self.progress, (True, False, None))
         self.init = None if self.init is None else check_frozen(self.init, "init")
 

@@ -4,7 +4,6 @@ It works in rounds. Each builds controllers from the labelled states so far (`bu
 chooses one (`selection`), and labels more states where that one fails (`sampling`).
 """
 
-import math
 import time
 import warnings
 from collections.abc import Iterator
@@ -115,8 +114,7 @@ def distill_mpc(
         budget = formulation.budget.scaled(effort)
         max_bytes = _DEFAULT_BYTES if max_bytes is None else checks.integer("max_bytes", arguments.whole(max_bytes), 1)
         shield = arguments.flag("shield", shield)
-        seconds = math.inf if max_seconds is None else checks.positive("max_seconds", max_seconds)
-        deadline = time.monotonic() + seconds
+        deadline = time.monotonic() + checks.time_limit(max_seconds)
         rng = arguments.generator(seed)
         guard = formulation.guard(rng)
         spare_bytes = _spare_bytes(max_bytes, formulation, guard)

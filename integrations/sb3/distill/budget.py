@@ -1,6 +1,5 @@
 """How much may be played: a number of steps, so that a seed fixes the result, and a time for slow environments."""
 
-import math
 import time
 from dataclasses import dataclass
 
@@ -30,11 +29,9 @@ class Budget:
         effort = checks.positive("effort", effort)
         if max_seconds is None:
             max_seconds = _SECONDS * max(effort, 1)
-        elif max_seconds != math.inf:
-            checks.positive("max_seconds", max_seconds)
         is_continuous = isinstance(arena.action_space, Box)
         steps = effort * (_STEPS_WITH_CONTINUOUS_ACTIONS if is_continuous else _STEPS_WITH_DISCRETE_ACTIONS)
-        return cls(arena, arena.steps, arena.steps + steps, time.monotonic() + max_seconds)
+        return cls(arena, arena.steps, arena.steps + steps, time.monotonic() + checks.time_limit(max_seconds))
 
     @property
     def n_steps(self) -> float:
