@@ -38,7 +38,7 @@ def _encoded_cells(words: Wording, x: np.ndarray, names: list[str]) -> list[Cell
 def _text(words: Wording, column: Category | int, x: np.ndarray, names: list[str]) -> str:
     """What the features `x` hold in this column."""
     if not isinstance(column, Category):
-        return f"{names[column]} = {words.feature_value(column, x[column])}"
+        return f"{names[column]} = {words.cell_value(column, x[column])}"
     own = column.features[x[column.features] != 0]
     if len(own) == 0:
         return f"{column.name} has none of the known levels"
@@ -64,7 +64,7 @@ def _raw_cells(words: Wording, row: Any, x: np.ndarray, names: list[str]) -> lis
         if is_gap:
             text = f"{name} is missing"
             if measure is not None:
-                text += f" and counts as {measure.fill_text(words.feature_value)}"
+                text += f" and counts as {measure.fill_text(words.cell_value)}"
         elif measure is not None:
             word = measure.word_for(x[measure.value])
             text = _text(words, measure.value, x, names) if word is None else f"{name} = {word}"

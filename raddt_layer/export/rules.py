@@ -56,7 +56,8 @@ def to_rules(
     Args:
         frozen: the tree.
         style: "nested" IF and ELSE, or "flat" with one complete rule per leaf.
-        digits: significant digits. A last line says so if rounding makes the rules differ from the tree.
+        digits: significant digits. A number with that many before its point, or more, is rounded to the nearest half. A
+            last line says so if rounding makes the rules differ from the tree.
         units: a unit for any feature or output, by its name.
         x: sample rows, such as a raw frame, on which that line measures the difference. By default, random ones.
 
@@ -97,9 +98,11 @@ def _nested(words: Wording, in_short: bool = False) -> list[str]:
         elif in_short and depth == _SUMMARY_DEPTH:
             lines.append(f"{indent}... {end_leaf[node] - first_leaf[node]} leaves{_share_comment(tree, node)}")
         else:
-            lines.append(f"{indent}IF {words.condition(node).text(right=False)} THEN")
+            condition = words.condition(node)
+            gap = f"  # also if {' '.join(condition.pieces)} is missing" if condition.gap_goes_right else ""
+            lines.append(f"{indent}IF {condition.text(right=False)} THEN")
             write(tree.left[node], depth + 1)
-            lines.append(f"{indent}ELSE")
+            lines.append(f"{indent}ELSE{gap}")
             write(tree.right[node], depth + 1)
 
     write(0, 0)
@@ -163,9 +166,10 @@ def _clip_sentences(words: Wording) -> list[str]:
     for feature in np.flatnonzero(is_clipped):
         span = f"{words.feature_value(feature, low[feature])} to {words.feature_value(feature, high[feature])}"
         spans.append((words.features[feature], span))
-    if against_drift and len(spans) > 1:
-        ranges = "; ".join(f"{name} from {span}" for name, span in spans)
-        return [f"A value outside its range counts as the nearer end: {ranges}."]
+    # One limit alone, in a tree without columns, is how release 0.1.0 clipped an outlier. Those rules keep their words.
+    if against_drift and spans and (len(spans) > 1 or words.tree.columns is not None):
+        limits = "; ".join(f"{name} from {span}" for name, span in spans)
+        return [f"An extreme value is capped at these limits, which are not the range of the data: {limits}."]
     return [f"A value of {name} outside {span} counts as the nearer end." for name, span in spans]
 
 
@@ -193,11 +197,14 @@ def _rounding_note(words: Wording, x: Any) -> str:
     same_outputs = error <= _SAME * np.abs(tree.leaf_bias).max()
     if same_leaf.all() and same_outputs and _same_splits(words, Wording(printed, words.digits)):
         return ""
-    which = f"{len(rows):,} rows" if x is not None else f"{len(rows):,} random rows of typical size"
+    which = f"{len(rows):,} row{'s' * (len(rows) > 1)}"
+    if x is None:
+        which = f"{len(rows):,} random rows of typical size"
+    n_moved = np.count_nonzero(~same_leaf)
     outputs = f", and the others' outputs differ by at most {error:.2g}" if error else ""
     return (
         f"Rounding to {words.digits} significant digits can make these rules differ from the tree: of {which}, "
-        f"{np.count_nonzero(~same_leaf):,} reach another leaf{outputs}."
+        f"{n_moved:,} {'reaches' if n_moved == 1 else 'reach'} another leaf{outputs}."
     )
 
 

@@ -124,9 +124,12 @@ class Wording:
     def rounded(self, value: float) -> float:
         """To the significant digits, but at least to a half: 2023.5 as 2020 would pass for an exact year."""
         value = float(value) + 0.0  # turns -0.0 into 0.0
-        if 10 ** (self.digits - 1) <= abs(value) < _MAX_ROUNDED_TO_HALVES:
+        if self._goes_to_halves(value):
             return round(2 * value) / 2
         return float(f"{value:.{self.digits}g}")
+
+    def _goes_to_halves(self, value: float) -> bool:
+        return bool(10 ** (self.digits - 1) <= abs(value) < _MAX_ROUNDED_TO_HALVES)
 
     def number(self, value: float) -> str:
         return repr(self.rounded(value)).removesuffix(".0")
@@ -135,6 +138,12 @@ class Wording:
         """A value of the feature itself. Its digits count from the feature's origin."""
         origin = self.origin[feature]
         return f"{origin + self.rounded(value - origin):.15g}" if origin else self.number(value)
+
+    def cell_value(self, feature: int, value: float) -> str:
+        """A value of the data. It goes to a tenth where a threshold goes to a half: 184.6 as 184.5 would be false."""
+        if self._goes_to_halves(value - self.origin[feature]):
+            return repr(round(float(value), 1)).removesuffix(".0")
+        return self.feature_value(feature, value)
 
     def interval(self, low: float, high: float) -> str:
         return f"{self.number(low)} to {self.number(high)}"
@@ -294,7 +303,7 @@ class Wording:
             return []
         shown = {features[0] for _, features in self._terms(self.plane(split).weight)[: self.max_terms]}
         return [
-            f"(missing {printable(measure.column.name)} counts as {measure.fill_text(self.feature_value)})"
+            f"(missing {printable(measure.column.name)} counts as {measure.fill_text(self.cell_value)})"
             for measure in marked
             if measure.value in shown and self._gap_can_reach(measure, split)
         ]
@@ -311,7 +320,7 @@ class Wording:
             (tested if is_test else summed)[weight != 0] = True
         for place in () if tree.leaf_weight is None else np.ndindex(tree.leaf_bias.shape):
             summed |= self.linear_value(*place)[0] != 0
-        return notes(tree, tested, summed, self.feature_value)
+        return notes(tree, tested, summed, self.cell_value)
 
     def _membership(self, category: Category, listed: np.ndarray, yes_goes_left: bool) -> Condition:
         pieces = [_bracketed(category.name)]

@@ -122,6 +122,18 @@ def test_notes_are_only_for_the_columns_that_need_them():
     )
 
 
+def test_nested_rules_say_on_which_side_a_gap_goes():
+    assert "IF age <= 20 THEN\n    y = 0\nELSE  # also if age is missing\n" in to_rules(stump({"age": 1}, 20))
+    assert "IF age <= 30 or missing THEN\n    y = 0\nELSE\n" in to_rules(stump({"age": 1}, 30))
+
+
+def test_values_of_the_data_are_not_rounded_to_halves():
+    tree = FrozenTree.from_arrays([[1]], [200], [[0], [1]], columns=[Column("size", "number", fill=125.3)])
+    assert to_rules(tree, digits=3).startswith("A missing value counts as: size = 125.3.")
+    assert "# size = 184.6," in str(explain(tree, {"size": 184.62}, digits=3))
+    assert "size is missing and counts as 125.3" in str(explain(tree, {"size": None}, digits=3))
+
+
 @pytest.mark.parametrize("form", [dict, pd.Series, lambda row: pd.DataFrame([row])])
 def test_an_explanation_shows_the_raw_cells(form):
     assert str(explain(stump({"age": 1}, 30), form(ROW))).endswith("age <= 30 or missing")

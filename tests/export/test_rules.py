@@ -68,7 +68,10 @@ def test_a_level_is_printed_while_it_describes_its_feature():
 
 def test_the_ranges_of_a_fitted_tree_take_one_line():
     first = to_rules(TREE.replace(input_clip=[[-1, -2], [3, 4]])).splitlines()[0]
-    assert first == "A value outside its range counts as the nearer end: a from -1 to 3; b from -2 to 4."
+    assert first == (
+        "An extreme value is capped at these limits, which are not the range of the data: "
+        "a from -1 to 3; b from -2 to 4."
+    )
 
 
 def run_flat_rules(text, row):
@@ -89,7 +92,9 @@ def test_the_rules_are_the_tree(tree):
 
 def test_rounding_is_measured_on_the_given_rows():
     tree, x = FrozenTree.from_arrays([[1]], [1.26], [[0], [1]]), [[1.0], [1.28], [2.0]]
-    assert "of 3 rows, 1 reach another leaf" in to_rules(tree, digits=2, x=x)
+    assert "of 3 rows, 1 reaches another leaf" in to_rules(tree, digits=2, x=x)
+    assert "of 6 rows, 2 reach another leaf" in to_rules(tree, digits=2, x=x * 2)
+    assert "of 1 row, 0 reach another leaf" in to_rules(tree, digits=2, x=x[:1])
     assert "Rounding" in to_rules(tree, digits=2)
     assert "Rounding" not in to_rules(tree, digits=3)
 
