@@ -1,6 +1,7 @@
 """Mixtures of experts whose routing is a hard tree."""
 
 import math
+import warnings
 from collections.abc import Iterable
 from functools import cached_property
 
@@ -217,6 +218,12 @@ def _checked_experts(experts: Iterable[nn.Module]) -> list[nn.Module]:
     if len(modules).bit_count() != 1:
         raise ValueError(
             f"experts must have one module for each leaf, so a power of two (1, 2, 4, 8, …), got {len(modules)}"
+        )
+    if len(modules) > 1 and all(module is modules[0] for module in modules):
+        warnings.warn(
+            f"experts holds the same module {len(modules)} times, so all leaves give the same output and the splits "
+            f"cannot learn: make one for each leaf, as in [make_expert() for _ in range({len(modules)})]",
+            stacklevel=3,
         )
     return modules
 

@@ -284,3 +284,13 @@ def test_one_outlier_leaves_the_routing_as_it_was():
 def test_an_additive_attention_mask_is_refused(make):
     with pytest.raises(ValueError, match=r"mask must be True or 1 .* got -1"):
         make()(torch.randn(3, WIDTH), mask=torch.tensor([0, 0, -1e9]))
+
+
+@pytest.mark.filterwarnings("error")
+def test_one_module_in_every_leaf_is_warned_about():
+    expert = nn.Linear(WIDTH, 1)
+    with pytest.warns(UserWarning, match="the same module 4 times") as caught:
+        TreeExperts(WIDTH, [expert] * 4)
+    assert caught[0].filename == __file__
+    TreeExperts(WIDTH, [expert])
+    TreeExperts(WIDTH, [expert, expert, expert, nn.Linear(WIDTH, 1)])
