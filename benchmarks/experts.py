@@ -181,14 +181,16 @@ def compare_speeds():
         steps = [training_step(block, x) for block in (BLOCKS[TREE](), dense(WIDTH, 1024))]
         times[f"training step of {TREE}", f"{n_rows:,}", "1,024"] = interleaved_milliseconds(steps, repeats=51)
 
-    x = torch.randn(4096, 512)
-    blocks = TreeFeedForward(512, 128, depth=5), dense(512, 4096)
-    with torch.no_grad():
-        calls = [partial(block.eval(), x) for block in blocks]
-        case = "`TreeFeedForward(512, 128, depth=5)` in `eval()`", "4,096", "4,096"
-        times[case] = interleaved_milliseconds(calls, repeats=9)
+    for width, hidden, depth in ((WIDTH, 64, 4), (512, 128, 5)):
+        dense_hidden = hidden * 2**depth
+        blocks = TreeFeedForward(width, hidden, depth), dense(width, dense_hidden)
+        for n_rows in (1, 4096):
+            calls = [partial(block.eval(), torch.randn(n_rows, width)) for block in blocks]
+            work = f"`TreeFeedForward({width}, {hidden}, depth={depth})` in `eval()`"
+            with torch.no_grad():
+                times[work, f"{n_rows:,}", f"{dense_hidden:,}"] = interleaved_milliseconds(calls, repeats=9)
 
-    rows = [[*case, f"{ours:.1f}", f"{peer:.1f}", f"{peer / ours:.1f}×"] for case, (ours, peer) in times.items()]
+    rows = [[*case, f"{ours:.3g}", f"{peer:.3g}", f"{peer / ours:.2f}×"] for case, (ours, peer) in times.items()]
     publish("experts speed", markdown(["work", "rows", "dense hidden", "tree, ms", "dense, ms", "speed-up"], rows))
 
 

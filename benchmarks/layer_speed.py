@@ -125,7 +125,8 @@ def step_rows():
 def small_call_rows():
     classifier = {"out_features": 10, "task": "classification"}
     linear = {"leaves": "linear"}
-    return map(small_call_row, [{}, {"normalize": False}, linear, classifier, classifier | linear])
+    shared = classifier | {"leaves": "shared"}
+    return map(small_call_row, [{}, {"normalize": False}, linear, classifier, classifier | linear, shared])
 
 
 TABLES = {
