@@ -49,6 +49,8 @@ class AlphaCallback(BaseCallback):
         self, start: float | None = None, end: float | None = None, *, total_timesteps: int | None = None
     ) -> None:
         super().__init__()
+        if isinstance(start, dict):  # SB3 took the class for a function, and calls it with its local variables
+            raise ValueError("callback must be an instance, AlphaCallback(), got the class itself")
         start = None if start is None else checks.positive("start", start)
         end = None if end is None else checks.positive("end", end)
         if total_timesteps is not None:

@@ -35,9 +35,11 @@ def freeze_policy(
         model: an SB3 model with a tree policy, which may have gone through `torch.compile`.
         vec_normalize: the `VecNormalize` that the model was trained in, or False for none. See the note for the
             default.
-        feature_names: a name for each entry of the observation. To name the options of discrete entries too, pass a
-            dict such as `{"speed": None, "gear": ["low", "high"]}`. A name for each feature of the flattened
-            observation is also accepted. A fine-tuned model keeps the names of its `init` by default.
+        feature_names: a name for each entry of the observation, that is, for each of its numbers. To name the options
+            of discrete entries too, pass a dict such as `{"gear": ["low", "high"], "speed": None}`. Either way they go
+            by position, and gymnasium sorts a Dict's keys, so follow the order of `print(env.observation_space)`. A
+            name for each feature of the flattened observation is also accepted. A fine-tuned model keeps the names of
+            its `init` by default.
         action_names: a name for each option of a Discrete action, or for each entry of any other action.
         prune_on: an environment, its id, a function that makes one, or a VecEnv. The policy plays in it, the leaves
             that it never visits are removed, and the others get their shares of the steps. The tree then differs from

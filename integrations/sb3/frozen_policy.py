@@ -31,18 +31,21 @@ class FrozenPolicy:
 
     Attributes:
         tree: the `FrozenTree`, which rules, plots, JSON, C and ONNX take.
-        report: a `PolicyReport` if the policy was distilled, polished or cloned, and else None.
+        report: a `PolicyReport` if the policy was distilled, polished or cloned, and else None. It is not saved.
 
     Note:
         Two Dict spaces can be equal and still order their keys differently. If the tree has its default feature names,
         the policy follows the order that they show, and so does fine-tuning. Names of your own show no order, so
-        restore such a tree with the keys in the order that they had in training.
+        restore such a tree with the keys in the order that they had in training. Another order is refused where the
+        places of the discrete entries reveal it.
     """
 
     report: Any = None
 
     def __init__(self, tree: FrozenTree, observation_space: Any, action_space: Any) -> None:
         n_features = len(spaces.feature_names(observation_space))
+        if getattr(action_space, "shape", None) is None:
+            raise ValueError(f"action_space must be a Box, Discrete, MultiDiscrete or MultiBinary, got {action_space}")
         n_outputs = int(np.prod(action_space.shape))
         if not isinstance(tree, FrozenTree) or (tree.n_features, tree.n_outputs) != (n_features, n_outputs):
             raise ValueError(
@@ -51,6 +54,7 @@ class FrozenPolicy:
         _check_actions(tree, action_space)
         self.tree = tree
         self.observation_space = spaces.in_order_of(tree.feature_names, observation_space)
+        spaces.check_key_order(self.observation_space, tree.feature_levels)
         self.action_space = action_space
         self._parts = spaces.parts(self.observation_space)
 
@@ -244,6 +248,7 @@ def tree_for(space: Any, source: Any) -> Any:
         tree = source
         names = list(getattr(source, "feature_names", None) or ())
     if not spaces.is_reordered(space, names):
+        spaces.check_key_order(space, getattr(tree, "feature_levels", None))
         return tree
     return _reorder_features(tree, [names.index(name) for name in spaces.feature_names(space)])
 

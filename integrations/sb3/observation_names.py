@@ -1,6 +1,7 @@
 """The user's names for an observation, as a tree's `feature_names` and `feature_levels`."""
 
 import os
+import warnings
 from collections.abc import Mapping, Sequence
 from itertools import islice
 from typing import Any
@@ -28,33 +29,57 @@ def names_and_levels(space: Any, given: FeatureNames | None) -> tuple[list[str],
             per_feature = f", or {n_features}, one per feature" if n_features > len(entries) else ""
             raise ValueError(
                 f"feature_names must be a sequence of {len(entries)} names, one per entry of the observation"
-                f"{per_feature}, got {given!r:.200}"
+                f"{per_feature}, got {given!r:.200}. {_order_of(entries)}"
             )
         return _with_levels(space, entries, [str(name) for name in given])
     names = [name for entry in entries for name in entry.feature_names]
     return names, [level for entry in entries for level in entry.feature_levels]
 
 
+def _order_of(entries: list[Entry]) -> str:
+    """For a message. gymnasium sorts the keys of a Dict, so this may not be the order that the user wrote."""
+    return f"The names go, in this order, to the entries {[entry.name for entry in entries]!r:.200}"
+
+
 def _renamed_entries(space: Any, entries: list[Entry], given: Any) -> list[Entry]:
     names = [str(name) for name in given]
-    defaults = [entry.name for entry in entries]
     has_options = any(entry.options for entry in entries)
     if len(names) != len(entries) or (has_options and len(set(names)) < len(names)):
-        raise ValueError(f"feature_names must have {len(entries)} different names, one per entry, got {names}")
-    has_keys = None not in spaces.parts(space)
-    if has_keys and names != defaults and sorted(names) == sorted(defaults):
-        raise ValueError(f"feature_names must be in the order of the observation space, {defaults}, got {names}")
+        raise ValueError(
+            f"feature_names must have {len(entries)} different names, one per entry, got {names}. {_order_of(entries)}"
+        )
     options = given.values() if isinstance(given, Mapping) else [None] * len(entries)
+    for name, entry, own in zip(names, entries, options, strict=True):
+        if own is not None and entry.options is None:
+            raise ValueError(
+                f"feature_names must map {name!r} to None, since the entry {entry.name!r} is not discrete, "
+                f"got {own!r}. {_order_of(entries)}"
+            )
+    if None not in spaces.parts(space):
+        _check_order(entries, names)
     return [
         Entry(name, _option_names(name, entry, own)) for name, entry, own in zip(names, entries, options, strict=True)
     ]
 
 
+def _check_order(entries: list[Entry], names: list[str]) -> None:
+    """An entry that gets the key of another one would make the rules speak of the wrong thing."""
+    defaults = [entry.name for entry in entries]
+    if names != defaults and sorted(names) == sorted(defaults):
+        raise ValueError(f"feature_names must be in the order of the observation space, {defaults}, got {names}")
+    for name, default in zip(names, defaults, strict=True):
+        if name != default and name in defaults:
+            warnings.warn(
+                f"feature_names calls the entry {default!r} {name!r}, which is another entry's key. "
+                f"{_order_of(entries)}",
+                stacklevel=2,
+            )
+            return
+
+
 def _option_names(name: str, entry: Entry, given: Sequence[str] | None) -> list[str] | None:
-    if given is None:
+    if given is None or entry.options is None:
         return entry.options
-    if entry.options is None:
-        raise ValueError(f"feature_names must map {name!r} to None, since that entry is not discrete, got {given!r}")
     count = len(entry.options)
     if np.array(given, object).shape != (count,) or len(set(map(str, given))) < count:
         raise ValueError(f"feature_names must map {name!r} to {count} different names, one per option, got {given!r}")

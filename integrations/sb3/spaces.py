@@ -1,6 +1,7 @@
 """Observations as a tree's features, and a tree's values as actions."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -119,6 +120,28 @@ def in_order_of(names: Sequence[str] | None, space: Any) -> Any:
     return ordered
 
 
+def check_key_order(space: Any, levels: Sequence[tuple[str, str] | None] | None) -> None:
+    """Refuse a Dict whose discrete entries lie elsewhere than in a tree with these `feature_levels`."""
+    if levels is None or not isinstance(space, spaces.Dict):
+        return
+    of_tree = _layout(levels)
+    of_space = _layout(feature_levels(space))
+    if of_tree != of_space and sorted(of_tree) == sorted(of_space):
+        raise ValueError(
+            f"the observation space must have its keys in the order that they had in training, got {list(space)}: its "
+            f"entries have {of_space} options, and the tree's have {of_tree}, where 0 is a plain number"
+        )
+
+
+def _layout(levels: Sequence[tuple[str, str] | None]) -> list[int]:
+    """For each entry its number of options, or 0 if it is not discrete."""
+    counts = []
+    for name, features in groupby(levels, key=lambda level: None if level is None else level[0]):
+        count = len(list(features))
+        counts += [0] * count if name is None else [count]
+    return counts
+
+
 def flatten(space_parts: dict[Any, Any], observation: Any) -> tuple[np.ndarray, bool]:
     """(rows, features) as SB3's default extractors give them, and whether the observation was a batch."""
     check_container(space_parts, observation)
@@ -154,6 +177,8 @@ def check_container(space_parts: dict[Any, Any], observation: Any) -> None:
 
 def _one_hot(rows: np.ndarray, space: spaces.Discrete | spaces.MultiDiscrete) -> np.ndarray:
     """From (rows, entries) to (rows, options of all entries)."""
+    if rows.dtype.kind in "SU":
+        raise ValueError(f"observation must give an option of {space} by its number, got {rows}")
     chosen = rows - np.ravel(space.start)
     blocks = [chosen[:, [entry]] == np.arange(count) for entry, count in enumerate(_n_options(space))]
     one_hot = np.concatenate(blocks, axis=1)

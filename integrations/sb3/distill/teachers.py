@@ -8,6 +8,8 @@ import numpy as np
 from gymnasium.spaces import Box
 from stable_baselines3.common.base_class import BaseAlgorithm
 
+from raddt_layer import FrozenTree
+
 from .. import normalization, spaces
 from ..arena import Actor, Arena, Episode
 from ..base import uncompiled
@@ -20,6 +22,11 @@ class Teacher:
     """An SB3 model, anything else with its `predict`, or a function from one raw observation to an action."""
 
     def __init__(self, source: Any, arena: Arena, statistics: normalization.Statistics | None) -> None:
+        if isinstance(source, FrozenTree):
+            raise ValueError(
+                "teacher must be a policy, such as FrozenPolicy(tree, observation_space, action_space), "
+                "got a FrozenTree"
+            )
         if not (hasattr(source, "predict") or callable(source)):
             raise ValueError(f"teacher must be an SB3 model or a function of one observation, got {source!r}")
         self._source = source

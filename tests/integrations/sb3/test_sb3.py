@@ -357,6 +357,7 @@ def test_a_zip_without_its_statistics_is_refused(tmp_path):
         (lambda: model_for(PPO, environment(), init="tree.json"), "init must be"),
         (lambda: AlphaCallback(60_000), "steps go in total_timesteps"),
         (lambda: freeze_policy(model_for(PPO, environment()), action_names=[["a", "b"], ["c", "d"]]), "one per option"),
+        (lambda: model_for(PPO, environment()).learn(1, AlphaCallback), "got the class itself"),
         (lambda: AlphaCallback(end=0), "end must be a positive"),
         (lambda: PPO("MlpPolicy", environment()).learn(1, AlphaCallback()), "needs a tree policy"),
         (lambda: freeze_policy(PPO("MlpPolicy", environment())), "distill_policy"),

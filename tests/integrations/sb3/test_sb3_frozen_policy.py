@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from raddt_integrations.sb3 import FrozenPolicy, spaces
-from raddt_integrations.sb3.frozen_policy import merge_equal_leaves, named
+from raddt_integrations.sb3.frozen_policy import merge_equal_leaves, named, tree_for
 
 from raddt_layer import FrozenTree
 
@@ -72,11 +72,27 @@ def test_names_are_per_entry_or_per_feature(given, names, column, options):
         (["speed", "gear"], "in the order of the observation space"),
         ({"g": ["R", "D"], "v": None}, "map 'g' to 3 different names"),
         ({"g": None, "v": ["slow"]}, "map 'v' to None"),
+        ({"v": None, "g": ["R", "N", "D"]}, r"in this order, to the entries \['gear', 'speed'\]"),
     ],
 )
 def test_bad_names_are_refused(given, message):
     with pytest.raises(ValueError, match=message):
         named(random_policy(CAR, CHOICE).tree, CAR, CHOICE, given, None)
+
+
+def test_a_key_that_names_another_entry_gives_a_warning():
+    with pytest.warns(UserWarning, match="calls the entry 'speed' 'gear'"):
+        named(random_policy(CAR, CHOICE).tree, CAR, CHOICE, ["v", "gear"], None)
+
+
+def test_a_tree_with_own_names_refuses_another_order_of_keys():
+    tree = named(random_policy(CAR, CHOICE).tree, CAR, CHOICE, ["g", "v"], None)
+    reordered = Dict([("speed", CAR["speed"]), ("gear", CAR["gear"])])
+    with pytest.raises(ValueError, match=r"have \[0, 3\] options, and the tree's have \[3, 0\]"):
+        FrozenPolicy(tree, reordered, CHOICE)
+    with pytest.raises(ValueError, match="order that they had in training"):
+        tree_for(reordered, tree)
+    assert tree_for(reordered, FrozenPolicy(tree, CAR, CHOICE)).feature_names == ("v", "g=-1", "g=0", "g=1")
 
 
 def test_tuples_and_shifted_options_are_encoded():
@@ -93,6 +109,7 @@ def test_tuples_and_shifted_options_are_encoded():
     [
         ((3, 1), "tuple of 3 parts"),
         ((3, 0, [0, 0]), "must lie in Discrete"),
+        (("ace", 1, [0, 0]), "by its number"),
         ((1.5, 1, [0, 0]), "must lie in Discrete"),
         (([3, 3], 1, [0, 0]), "as many rows"),
         (((3, 1, [0, 0]), {}), "pair"),

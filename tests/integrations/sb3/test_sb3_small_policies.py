@@ -257,6 +257,8 @@ ROWS = np.zeros((2, 3))
         (lambda: distill_policy(best_push, Aim(), n_jobs=2), "an id or a function"),
         (lambda: distill_policy(lambda _: None, Aim()), "teacher must give actions"),
         (lambda: FrozenPolicy(pusher().tree, SQUARE, Box(0, 1, (1,))), "must hold the tree's actions"),
+        (lambda: FrozenPolicy(pusher().tree, SQUARE, None), "action_space must be a Box"),
+        (lambda: distill_policy(pusher().tree, Aim()), "such as FrozenPolicy"),
         (lambda: polish_policy(pusher().tree, Aim()), "must be a FrozenPolicy"),
         (lambda: polish_policy(pusher(), "CartPole-v1"), "the policy's spaces"),
     ],
