@@ -79,7 +79,7 @@ def distill_mpc(
         seed: the same seed gives the same controller. None draws a new one.
         max_bytes: the limit for all tables in the C, by default 32,000. The result is often much smaller.
         max_excess_cost: the share by which the closed-loop cost may be above the exact controller's. 0.005 is 0.5 %.
-        max_violating: the share of runs that may pass a bound which the exact controller keeps.
+        max_violating: the share of runs that may pass a bound farther than the exact controller's. See `Report`.
         max_overshoot: the share of a bound's scale by which any run may pass it further than the exact controller's
             does. `Measures` defines the scale.
         shield: whether a `LinearMPC` with hard bounds on states or outputs gets a shield, which corrects the trees'

@@ -43,6 +43,10 @@ _REDESIGNED = (
     "made for another, they know this plant and it does not: pass that other problem, and this one as plant=, to "
     "compare like with like."
 )
+_OTHER_DESIGN = (
+    "The exact controller is that of the problem that was passed in. If the controller was made for another, such as "
+    "one with tighter bounds, expect an excess cost."
+)
 _ON_THE_PLANT = (
     "The scenarios run on the plant that was passed in, which neither the controller nor exact MPC knows. The sampled "
     "runs and the claims are on the problem's model."
@@ -71,14 +75,16 @@ class Report:
         tightening: the share by which the labels' state bounds were tightened. The controller's RMSE is against that
             law. Everything else is against the original.
         nbytes: the size of the C's tables.
-        multiply_adds: the C's work for one call, in the worst case.
+        multiply_adds: the work of the C's `NAME_predict`, in the worst case. `NAME_step` adds the filter, and the
+            search for the nearest setpoint that the plant can hold.
         misses: in words, each way in which the controller is outside its tolerance.
         scenarios: the `ScenarioMeasures` of the whole loop, by the names that are printed. A `ControlLaw` has none.
 
     Note:
         Only what the exact controller does better counts as a miss. If noise or a disturbance pushes both past a
-        bound, the controller is blamed for how much further it goes. An offset counts if it is above 1.1 times the
-        exact controller's, plus 0.1 % of the setpoint's range.
+        bound, the controller is blamed for how much further it goes, and in a scenario that run counts against
+        `max_violating` if this is over 1 % of the bound's scale. An offset counts if it is above 1.1 times the exact
+        controller's, plus 0.1 % of the setpoint's range.
 
         There are two exceptions. A loop that diverges in most runs of a scenario misses, whatever the exact controller
         does. And if a proved shield holds at least 95 % of the sampled starts, the runs from the other starts, which
@@ -186,7 +192,11 @@ def check_controller(
     )
 
     may_be_foreign = is_foreign or guard is None
-    remarks = ((_REDESIGNED, may_be_foreign), (_NO_ESTIMATOR, needs_estimator), (_ON_THE_PLANT, plant is not None))
+    remarks = (
+        (_REDESIGNED if plant is None else _OTHER_DESIGN, may_be_foreign),
+        (_NO_ESTIMATOR, needs_estimator),
+        (_ON_THE_PLANT, plant is not None),
+    )
     return replace(
         report,
         _claims_on=_PASSED_PROBLEM if plant is None else _NOT_THE_PLANT,
@@ -227,6 +237,10 @@ def make_report(
 
     lqr = _clipped_lqr(formulation, law.safeguards)
     margin_may_cost = is_shielded and _has_unknown_pushes(formulation) and _is_too_cautious(faults, tolerance)
+    missed = misses(faults, tolerance) or _hopeless(scenarios)
+    remarks = _faults_of_the_design(scenarios, tolerance) if missed else []  # a pass has them in its summary
+    if margin_may_cost:
+        remarks.append(_SHIELD_MARGIN)
     return Report(
         controller=trial.measures(runs, trial.rmse(controller, tightening)),
         exact=trial.measures(trial.exact, rmse=0.0),
@@ -235,12 +249,12 @@ def make_report(
         tightening=tightening,
         nbytes=law.nbytes,
         multiply_adds=law.multiply_adds,
-        misses=misses(faults, tolerance) or _hopeless(scenarios),
+        misses=missed,
         scenarios=scenarios,
         _problem=problem,
         _paths=_shown_paths(controller, trial, runs),
         _responses=shown,
-        _remarks=(_SHIELD_MARGIN,) if margin_may_cost else (),
+        _remarks=tuple(remarks),
         _summary=" ".join(
             [summary(faults), *_outside_the_shield(runs, flagged), *_shared_faults(scenarios, tolerance)]
         ),
@@ -289,19 +303,31 @@ def _outside_the_shield(runs: Runs, flagged: np.ndarray | None) -> list[str]:
 
 def _shared_faults(scenarios: dict[str, ScenarioMeasures], tolerance: Tolerance) -> list[str]:
     """Sentences on what is not blamed on a controller that passes, since exact MPC does it too."""
+    faults = _scenario_faults(scenarios, tolerance)
+    return (
+        [f"But it shares these faults with exact MPC, which only another design can mend: {faults}."] if faults else []
+    )
+
+
+def _faults_of_the_design(scenarios: dict[str, ScenarioMeasures], tolerance: Tolerance) -> list[str]:
+    """Sentences on what would be left if a controller that misses were exact."""
+    faults = _scenario_faults(scenarios, tolerance, prefix="exact_")
+    return [f"Exact MPC has faults of its own, which only another design can mend: {faults}."] if faults else []
+
+
+def _scenario_faults(scenarios: dict[str, ScenarioMeasures], tolerance: Tolerance, prefix: str = "") -> str:
+    """In words, the worst of each kind of fault, among the measures whose names have this prefix."""
     faults = []
     for measure, limit, text in (
         ("diverged", 0, "{} of runs diverge"),
         ("overshoot", tolerance.overshoot + ROUNDING, "a bound is passed by up to {}"),
         ("offset", MAX_OFFSET, "runs end up to {} of the range away from where they should"),
     ):
-        sizes = {name: getattr(scenario, measure) for name, scenario in scenarios.items()}
+        sizes = {name: getattr(scenario, prefix + measure) for name, scenario in scenarios.items()}
         worst = max(sizes, key=sizes.__getitem__, default=None)
         if worst is not None and sizes[worst] > limit:
             faults.append(f"{text.format(percent(sizes[worst]))} ({worst})")
-    if not faults:
-        return []
-    return [f"But it shares these faults with exact MPC, which only another design can mend: {'; '.join(faults)}."]
+    return "; ".join(faults)
 
 
 def _clipped_lqr(formulation: Formulation, safeguards: Safeguards) -> Feedback:

@@ -36,9 +36,8 @@ def sampled(columns: list[Measures], formulation: Formulation, tightening: float
     names = formulation.model.rows.names
     if len(names):
         allowed = [f"{VIOLATION * scale:.3g} for {name}" for name, scale in zip(names, formulation.scales, strict=True)]
-        lines.append(
-            _note(f"A run violates if it passes a bound by more than {percent(VIOLATION)}: {', '.join(allowed)}.")
-        )
+        rule = f"A run violates if it passes a bound by more than {percent(VIOLATION)} of its scale"
+        lines.append(_note(f"{rule}: {', '.join(allowed)}. Overshoots are shares of that scale too."))
     if tightening:
         lines.append(
             _note(f"The controller's RMSE is against the law with state bounds tightened by {tightening:.0%}.")

@@ -30,7 +30,8 @@ class Faults(NamedTuple):
     """How a controller does worse than the exact one, on one set of runs. All are shares of 1.
 
     Attributes:
-        violating: the runs that pass a bound which the exact controller keeps.
+        violating: the runs that pass a bound which the exact controller keeps. In a scenario, where noise may push both
+            past it, these are the runs that go farther than the exact controller's by 1 % of the bound's scale.
         overshoot: the most by which a run passes a bound farther than the exact controller's, over the bound's scale.
         diverged: the runs that leave for good, where the exact controller's do not.
         restless: the runs that never come to rest, where the exact controller's arrive.
@@ -73,7 +74,10 @@ def misses(faults: dict[str, Faults], tolerance: Tolerance) -> tuple[str, ...]:
             "end nearer"
         )
     if worst.violating > tolerance.violating:
-        sentences["violating"] = f"{percent(worst.violating)} of runs pass a bound that the exact controller keeps"
+        sentences["violating"] = (
+            f"{percent(worst.violating)} of runs pass a bound farther than the exact controller's, "
+            f"above {percent(tolerance.violating)}"
+        )
     if worst.overshoot > tolerance.overshoot + ROUNDING:
         sentences["overshoot"] = (
             f"a bound is passed by {percent(worst.overshoot)} more than by the exact controller, "
@@ -96,7 +100,7 @@ def summary(faults: dict[str, Faults]) -> str:
         cost = f"at most {percent(worst.excess_cost)} more"
     bounds = "keeps the bounds wherever that does"
     if worst.violating > 0:
-        bounds = f"passes a bound which that keeps in at most {percent(worst.violating)} of runs"
+        bounds = f"passes a bound farther than that does in at most {percent(worst.violating)} of runs"
         if worst.overshoot > 0:
             bounds += f", by up to {percent(worst.overshoot)}"
     return f"In the runs below, the controller costs {cost} than the exact one, {bounds}, and settles as well."

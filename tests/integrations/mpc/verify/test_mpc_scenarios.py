@@ -110,6 +110,16 @@ def test_an_offset_is_called_an_offset():
     assert "diverge" not in " ".join(report.misses)
 
 
+def test_a_miss_does_not_hide_the_faults_of_exact_mpc():
+    problem = heater(False, gain=0.24)
+    report = check_controller(distilled(False).controller, problem, 0, effort=0.01, plant=problem)
+    offset = max(scenario.exact_offset for scenario in report.scenarios.values())
+    assert not report.meets_tolerance
+    assert f"of its own, which only another design can mend: runs end up to {100 * offset:.3g} %" in text_of(report)
+    assert "expect an excess cost" in text_of(report)
+    assert "as plant=" not in text_of(report)  # that has been done
+
+
 def test_the_step_response_is_in_the_plants_units():
     figure = distilled().report.plot_trajectories()
     temperature, power, inlet, _ = (axes for axes in figure.axes if axes.get_ylabel())
