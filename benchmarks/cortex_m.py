@@ -16,6 +16,17 @@ SAMPLES = ROOT / "tests/samples"
 N_ROWS = 40
 FEATURES = 8
 DEPTH = 6
+FIRST_STEP = """
+int first_step(const float *x, float *u)
+{
+    m_loop loop;
+    m_init(&loop);
+    return m_step(&loop, x, x + 3, 0, u);
+}
+"""
+# The reactor's three measurements and two setpoints.
+REACTOR_SIGNALS = np.array([0.8778, 324.5, 0.659, 0.8778, 0.659])
+REACTOR_RANGES = np.array([0.01, 2, 0.05, 0.01, 0.05])
 
 
 def random_tree(rng, linear):
@@ -26,15 +37,20 @@ def random_tree(rng, linear):
 
 
 def cases():
-    """For each model: its label, its C, some rows, and Python's outputs for them."""
+    """For each model: its label, its C, the function to call, some rows, and Python's outputs for them."""
     rng = np.random.default_rng(0)
     x = rng.normal(size=(N_ROWS, FEATURES))
     for leaves in ("constant", "linear"):
         tree = random_tree(rng, leaves == "linear")
-        yield f"tree, {leaves} leaves", to_c(tree, "m", x=x), x, tree.predict(x)
+        yield f"tree, {leaves} leaves", to_c(tree, "m", x=x), "m_predict", x, tree.predict(x)
     controller = PiecewiseAffineController.load(SAMPLES / "controller_v1.json")
     states = rng.uniform(*controller.domain, (N_ROWS, len(controller.domain[0])))
-    yield "controller", controller.to_c("m"), states, controller(states)
+    yield "controller, the law alone", controller.to_c("m"), "m_predict", states, controller(states)
+
+    reactor = PiecewiseAffineController.load(SAMPLES / "controller_v2.json")
+    signals = np.float32(REACTOR_SIGNALS + REACTOR_RANGES * rng.uniform(-1, 1, (N_ROWS, len(REACTOR_SIGNALS))))
+    moves = np.array([reactor.start().step(row[:3], row[3:]) for row in signals])
+    yield "controller, the whole loop", reactor.to_c("m") + FIRST_STEP, "first_step", signals, moves
 
 
 def check_self_tests(chip):
@@ -46,10 +62,10 @@ def check_self_tests(chip):
     print(f"On the {chip} these pass their self-tests: {', '.join(sorted(sources))}")
 
 
-def cost_row(chip, label, source, x, expected):
-    program = Program(source, "m_predict", chip)
+def cost_row(chip, label, source, function, x, expected):
+    program = Program(source, function, chip)
     calls = [program.predict(row, expected.shape[1]) for row in x]
-    np.testing.assert_allclose([call.outputs for call in calls], expected, atol=1e-5)
+    np.testing.assert_allclose([call.outputs for call in calls], expected, rtol=1e-5, atol=1e-5)
     instructions = [call.instructions for call in calls]
     stack = max(call.stack_bytes for call in calls)
     return [label, chip, *(f"{n:,.0f}" for n in (np.mean(instructions), max(instructions), program.flash_bytes, stack))]

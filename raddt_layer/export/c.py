@@ -132,7 +132,7 @@ def _output_descriptions(tree: FrozenTree) -> list[str]:
         return [f"log-probability of {output}" for output in outputs]
     if tree.class_names and (choices := choice_names(tree)):
         return [
-            f"{output}, in order: {', '.join(map(quoted, names))}"
+            f"{output}, as its number from 0 among: {', '.join(map(quoted, names))}"
             for output, names in zip(outputs, choices, strict=True)
         ]
     return outputs
