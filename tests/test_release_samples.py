@@ -1,0 +1,42 @@
+"""What each release from 0.2.0 on stored still opens, and gives the answers that it gave then."""
+
+import json
+import pickle
+
+import numpy as np
+import pytest
+from numpy.testing import assert_allclose
+from raddt_integrations.mpc import LinearMPC, PiecewiseAffineController
+from release_samples import AGENTS, LAYERS, QUESTIONS, SAMPLES
+from safetensors.torch import load_file
+
+from raddt_layer import FrozenTree
+
+JSON_READERS = {
+    "frozen_tree": FrozenTree.load,
+    "controller": PiecewiseAffineController.load,
+    "problem": LinearMPC.from_json,
+}
+FILES = [path for path in sorted(SAMPLES.glob("release_*/*")) if path.stem != "answers"]
+
+
+def load(path):
+    if path.suffix == ".pickle":
+        return pickle.loads(path.read_bytes())
+    if path.suffix == ".zip":
+        return AGENTS[path.stem][0].load(path)
+    if path.suffix == ".json":
+        return JSON_READERS[path.stem](path)
+    layer = LAYERS[path.stem]()
+    layer.load_state_dict(load_file(path))
+    return layer
+
+
+def test_there_is_a_sample_for_each_question():
+    assert {path.stem for path in FILES} == set(QUESTIONS)
+
+
+@pytest.mark.parametrize("path", FILES, ids=lambda path: f"{path.parent.name}/{path.name}")
+def test_answers(path):
+    recorded = json.loads((path.parent / "answers.json").read_text())[path.stem]
+    assert_allclose(np.asarray(QUESTIONS[path.stem](load(path)), float), recorded, rtol=1e-5, atol=1e-5)
