@@ -82,7 +82,7 @@ class Sampler:
         self._expert = self._formulation.expert(share, recover=True)
         self.labels = self._label(self.labels.x)
 
-    def refine(self, controller: PiecewiseAffineController) -> None:
+    def refine(self, controller: Feedback) -> None:
         """Add the states at which `controller` errs most, on runs that fail, among fresh states and in scenarios."""
         self._hard_starts = self._find_hard_starts(controller)
         self._refine_on_hard_runs(controller)
@@ -175,7 +175,7 @@ class Sampler:
         diverged_first = feasible[np.argsort(~runs.diverged[feasible], kind="stable")]
         return starts[diverged_first[: self._count(_HARD_STARTS)]]
 
-    def _refine_on_hard_runs(self, controller: PiecewiseAffineController) -> None:
+    def _refine_on_hard_runs(self, controller: Feedback) -> None:
         runs = self._run(controller, self._hard_starts, record=True)
         visits = runs.visits
         drawn = self._rng.random(len(visits.late)) < _LATE_VISITS
@@ -184,13 +184,13 @@ class Sampler:
         compared, errors = self._compare(controller, states)
         self._add_worst(compared.x, errors, _LARGE_ERROR, _HARD_NEIGHBOURS)
 
-    def _refine_on_fresh_states(self, controller: PiecewiseAffineController) -> None:
+    def _refine_on_fresh_states(self, controller: Feedback) -> None:
         fresh = self._fresh_states(self._count(_FRESH_STATES))
         runs = self._run(controller, fresh[: self._trial.budget.runs // 2], record=True)
         visited = self._rng.permutation(self._within_domain(runs.visits.x))[: self._count(_FRESH_VISITS)]
         self._refine_on(controller, np.vstack([fresh, visited]))
 
-    def _refine_on(self, controller: PiecewiseAffineController, states: np.ndarray) -> None:
+    def _refine_on(self, controller: Feedback, states: np.ndarray) -> None:
         compared, errors = self._compare(controller, states)
         faults_are_rare = np.count_nonzero(errors > _LARGE_ERROR) <= _WIDESPREAD * len(errors)
         if faults_are_rare:
@@ -200,13 +200,15 @@ class Sampler:
         else:
             self._add(self._label(compared.x))
 
-    def _compare(self, controller: PiecewiseAffineController, states: np.ndarray) -> tuple[Labels, np.ndarray]:
+    def _compare(self, controller: Feedback, states: np.ndarray) -> tuple[Labels, np.ndarray]:
         """The expert's answers, without their pieces, and the controller's largest error (rows,) at each.
 
         What the shield would change of the expert's own move is no error: no tree could mend it.
         """
         labels = self._label(states, with_pieces=False)
-        best_possible = law_of(controller).safeguards.wrap(lambda _: labels.u)(labels.x)
+        best_possible = labels.u
+        if isinstance(controller, PiecewiseAffineController):  # and not a bare function, such as a benchmark's peer
+            best_possible = law_of(controller).safeguards.wrap(lambda _: labels.u)(labels.x)
         errors = np.abs((controller(labels.x) - best_possible) / self._formulation.input_range)
         return labels, errors.max(axis=1)
 
