@@ -14,11 +14,15 @@ from raddt_layer import FrozenTree, OutputMap
 
 EPISODES = 30
 FIRST_SEED = 1000  # of the episodes that score a tree, which training does not use
+QUICK_PPO = {"n_steps": 128, "batch_size": 256}
 SMALL_CRITICS = {"net_arch": [64, 64]}  # SAC's usual ones take several times as long
 
 TREES = {
     "distilled, dense": FrozenTree.load(ROOT / "benchmarks/students/hopper_dense.json"),
     "distilled, sparse": FrozenTree.load(ROOT / "benchmarks/students/hopper_sparse.json"),
+    "push as far as the pole leans": FrozenTree.from_arrays(
+        np.zeros((0, 4)), [], [[0]], [[[0.01, 1, 0.01, 0.01]]], output_map=OutputMap("clip", (-3,), (3,))
+    ),
     "push where the pole leans": FrozenTree.from_arrays(
         [[0, 0, 1, 0.01]], [0], [[1, 0], [0, 1]], output_map=OutputMap("argmax", groups=(2,))
     ),
@@ -37,9 +41,11 @@ class Task(NamedTuple):
 
 TASKS = [
     Task("Hopper-v5", "distilled, dense", PPO, 20_000, 1),
-    Task("Hopper-v5", "distilled, sparse", PPO, 20_000, 2),
+    Task("Hopper-v5", "distilled, sparse", PPO, 20_000, 4),
+    Task("Hopper-v5", "distilled, sparse", PPO, 150_000, 1),
     Task("Hopper-v5", "distilled, sparse", SAC, 8_000, 1),
-    Task("CartPole-v1", "push where the pole leans", PPO, 100_000, 1, 16, {"n_steps": 128, "batch_size": 256}),
+    Task("CartPole-v1", "push where the pole leans", PPO, 100_000, 1, 16, QUICK_PPO),
+    Task("InvertedPendulum-v5", "push as far as the pole leans", PPO, 100_000, 1, 16, QUICK_PPO),
 ]
 
 

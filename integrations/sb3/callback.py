@@ -12,7 +12,7 @@ from raddt_layer import AlphaScheduler, agreement, checks
 
 from . import normalization
 from .base import TreePolicyBase, default_alpha_range, refuse_init, set_annealing, tuned_head, uncompiled
-from .guard import ReturnGuard
+from .guard import FinalGuard, ReturnGuard
 from .rollouts import join
 
 _RISE = 0.8  # the share of training over which α rises; the rest trains the nearly hard tree
@@ -35,18 +35,30 @@ class AlphaCallback(BaseCallback):
         end: the last α. By default it is 10 for a new `TreePolicy`, and else 30.
         total_timesteps: the steps of all calls of `learn` together, if you train in parts. By default they are those
             of this call.
+        guard: whether to undo the fine-tuning of an `init` if the returns of the training episodes fall. Turn it off
+            if the task gets harder during training.
 
     Note:
-        When an off-policy algorithm fine-tunes an `init`, the callback also guards the tree. It judges the returns of
-        the training episodes, five or more at a time, as SB3's `Monitor` reports them. If they fall clearly, it goes
+        The guard reads the returns that SB3's `Monitor` reports, and starts anew with each `learn()`.
+
+        With an on-policy algorithm, it compares the last 20 or so episodes with the first, if there were ten or more.
+        If their mean is lower by over a standard error, `learn()` warns and ends on the tree that it began with.
+
+        With an off-policy algorithm, it judges five or more episodes at a time. If their returns fall clearly, it goes
         back to the last tree whose returns were good, and counts that in `tree/rollbacks`. After a rollback, `learn()`
-        also ends on such a tree, which may be `init` itself. The guard starts anew with each `learn()`.
+        also ends on such a tree, which may be `init` itself.
     """
 
-    _guard: ReturnGuard | None = None
+    guard = True  # for older pickles
+    _guard: ReturnGuard | FinalGuard | None = None
 
     def __init__(
-        self, start: float | None = None, end: float | None = None, *, total_timesteps: int | None = None
+        self,
+        start: float | None = None,
+        end: float | None = None,
+        *,
+        total_timesteps: int | None = None,
+        guard: bool = True,
     ) -> None:
         super().__init__()
         if isinstance(start, dict):  # SB3 took the class for a function, and calls it with its local variables
@@ -60,6 +72,7 @@ class AlphaCallback(BaseCallback):
         self.start = start
         self.end = end
         self.total_timesteps = total_timesteps
+        self.guard = checks.choice("guard", guard, (True, False))
 
     def _on_training_start(self) -> None:
         self._policy = self._checked_policy()
@@ -75,8 +88,15 @@ class AlphaCallback(BaseCallback):
         self._observations: deque[Any] = deque(maxlen=math.ceil(_LOG_EVERY / self.training_env.num_envs))
         self._logged = -math.inf  # the step at which the agreement was last measured
 
+        self._guard = self._new_guard()
+
+    def _new_guard(self) -> ReturnGuard | FinalGuard | None:
         head = tuned_head(self._policy)
-        self._guard = ReturnGuard(head) if head is not None and isinstance(self.model, OffPolicyAlgorithm) else None
+        if head is None or not self.guard:
+            return None
+        if isinstance(self.model, OffPolicyAlgorithm):
+            return ReturnGuard(head)
+        return FinalGuard(head, self.training_env.num_envs)
 
     def _checked_policy(self) -> TreePolicyBase:
         policy = uncompiled(self.model.policy)
@@ -104,9 +124,13 @@ class AlphaCallback(BaseCallback):
 
     def _on_step(self) -> bool:
         self._observations.append(self.locals["new_obs"])
-        if self._guard is not None:
+        if isinstance(self._guard, ReturnGuard):
             for episode_return in self._returns_of_ended_episodes():
                 self._guard.add(episode_return)
+        elif isinstance(self._guard, FinalGuard):
+            for env_index, info in enumerate(self.locals["infos"]):
+                if "episode" in info:
+                    self._guard.add(env_index, float(info["episode"]["r"]))
         return True
 
     def _returns_of_ended_episodes(self) -> list[float]:
@@ -125,12 +149,12 @@ class AlphaCallback(BaseCallback):
         self.logger.record("tree/alpha", policy.tree.alpha)
         self.logger.record("tree/leaves_in_use", self._leaves)
         self.logger.record("tree/agreement", self._agreement)
-        if self._guard is not None:
+        if isinstance(self._guard, ReturnGuard):
             self.logger.record("tree/rollbacks", self._guard.rollbacks)
 
     def _on_training_end(self) -> None:
         self._update_alpha()
-        if self._guard is not None:
-            self._guard.finish()
         set_annealing(self._policy, False)
         normalization.note_end(self.model)
+        if self._guard is not None:
+            self._guard.finish()

@@ -23,6 +23,8 @@ _CRITIC_LAYERS = (64, 64)  # SB3's default
 _HIDDEN_GAIN = 2**0.5  # of SB3's orthogonal initialisation
 # A good tree's values are large, and at the usual rate the critic's last layer would take long to reach them.
 _CATCH_UP = 30.0
+# Any change to a leaf changes a continuous action, whereas logits must travel far before another option wins.
+_CONTINUOUS_TUNING_RATES = RateFactors(splits=1.0, leaf_constants=1.0, leaf_slopes=1.0)
 _FORMER_ALPHA_RANGE = (10.0, 30.0)  # of the first release, with `init`
 
 
@@ -58,6 +60,8 @@ class MixturePolicy(TreePolicyBase):
         self._configure(observation_space, action_space, depth, leaves, tree_lr_scale, options)
         self._mapping = spaces.output_map(action_space)
         self._configure_init(observation_space, init, critic_warmup)
+        if isinstance(action_space, Box):
+            self._tuning = self._tuning._replace(rates=_CONTINUOUS_TUNING_RATES)
         self._sets_noise = "log_std_init" not in options
         if isinstance(action_space, Box) and init is None:
             _warn_of_wide_bounds(action_space)

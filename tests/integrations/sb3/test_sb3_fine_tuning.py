@@ -10,8 +10,8 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
-from raddt_integrations.sb3 import AlphaCallback, FrozenPolicy, TreeSACPolicy, freeze_policy, spaces
-from raddt_integrations.sb3.guard import ReturnGuard
+from raddt_integrations.sb3 import AlphaCallback, FrozenPolicy, TreePolicy, TreeSACPolicy, freeze_policy, spaces
+from raddt_integrations.sb3.guard import FinalGuard, ReturnGuard
 from raddt_integrations.sb3.shaped_tree import ShapedTree
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 from stable_baselines3.common.evaluation import evaluate_policy
@@ -160,7 +160,7 @@ def test_a_discrete_policy_mostly_acts_as_its_tree_and_keeps_its_second_choices(
     assert_array_equal(*np.argsort(values))
 
 
-@pytest.mark.parametrize(("algorithm", "steps", "scale"), [(PPO, 1000, 90), (SAC, 900, 80), (TD3, 1100, 200)])
+@pytest.mark.parametrize(("algorithm", "steps", "scale"), [(PPO, 1000, 900), (SAC, 900, 80), (TD3, 1100, 200)])
 def test_a_mediocre_tree_improves(algorithm, steps, scale):
     leaves = [[0.5, 0], [0.5, 0]]  # 0 and 1 are best
     init = FrozenTree.from_arrays([[1, 0]], [1030], leaves, output_map=spaces.output_map(BOX))
@@ -206,6 +206,46 @@ def test_an_off_policy_update_that_ruins_the_tree_is_undone():
     model.learn(400, AlphaCallback())
     assert model.logger.name_to_value["tree/rollbacks"] > 0
     assert_array_equal(freeze_policy(model).tree.leaf_bias, init.leaf_bias)
+
+
+def test_an_on_policy_run_that_ruins_the_tree_is_undone_unless_the_guard_is_off():
+    class Misled(PPO):
+        def train(self):
+            self.policy.tree.leaf_bias.data += 0.1
+
+    def tuned(callback):
+        options = {"init": init, "critic_warmup": 0}
+        model = Misled(TreePolicy, environment(action_space=BOX), n_steps=64, seed=0, policy_kwargs=options)
+        return freeze_policy(model.learn(400, callback)).tree
+
+    init = FrozenTree.from_arrays([[1, 0]], [1030], [[0, 0], [1, 0]], output_map=spaces.output_map(BOX))
+    with pytest.warns(UserWarning, match="fine-tuning was undone.* fell from") as caught:
+        assert_array_equal(tuned(AlphaCallback()).leaf_bias, init.leaf_bias)
+    assert caught[0].filename == __file__
+    assert_allclose(tuned(AlphaCallback(guard=False)).leaf_bias, init.leaf_bias + 0.2, atol=1e-6)  # two updates
+
+
+@pytest.mark.parametrize(
+    "returns_by_env",
+    [
+        [[10] * 20 + [0] * 40 + [11] * 20],
+        [[9, 11] * 10 + [8.9, 10.9] * 10],
+        [[10] * 4 + [0] * 4],
+        [[10] * 80, [0] * 10 + [1] * 10],
+    ],
+    ids=["a dip", "within the noise", "too few episodes", "an environment with short episodes"],
+)
+def test_the_final_guard_keeps_a_tree_that_is_not_shown_to_be_worse(returns_by_env):
+    init = FrozenTree.from_arrays(np.zeros((0, 2)), [], [[0, 0]], output_map=spaces.output_map(BOX))
+    head = model_for(PPO, environment(action_space=BOX), init=init, critic_warmup=0).policy.action_net
+    guard = FinalGuard(head, len(returns_by_env))
+    head.ticks += 1
+    head.tree.leaf_bias.data.fill_(1)
+    for env_index, returns in enumerate(returns_by_env):
+        for episode_return in returns:
+            guard.add(env_index, episode_return)
+    guard.finish()
+    assert head.tree.leaf_bias[0, 0] == 1
 
 
 @pytest.mark.skipif(sys.version_info[:2] != (3, 11), reason="the zip holds bytecode of Python 3.11")
