@@ -3,6 +3,9 @@
 They are scaled on the states that the policy visits, so that a random step of size 1 changes a leaf's value by about
 its usual spread, and a split's margin by about its spread, whatever the units and however the features correlate.
 Zero weights stay zero, and levels that share a weight go on sharing it, so the rules keep their form.
+
+A large tree has too many numbers for a few episodes to judge each. Its leaves often need the same correction, though,
+so it also gets directions that move all of them alike.
 """
 
 from typing import NamedTuple
@@ -11,15 +14,21 @@ import numpy as np
 
 from raddt_layer import FrozenTree
 
+FEW_DIRECTIONS = 100  # with more, little of a random step points the right way
+
+_HALF_THE_VARIANCE = 0.5**0.5  # of a step goes to the leaves' shared directions, where there are any
 _PRIOR_ROWS = 30  # a node's covariance is pulled toward the spread of all states, with the weight of so many
 _RIDGE = 0.05  # added to the correlations' eigenvalues: a direction with hardly any spread gets no huge step
 _LEAST_SPREAD = 0.1  # of a bounded action, as a share of half its range, so that a constant action can still move
 
 
+_Place = tuple[int] | tuple[list[int], int]  # (split,) or (leaves, value)
+
+
 class _Block(NamedTuple):
     """The directions of one affine map `weights @ x + bias`: a split's margin, or one value of a leaf."""
 
-    place: tuple[int, ...]  # (split,) or (leaf, value)
+    place: _Place
     features: np.ndarray  # as in `_Terms`
     weights: np.ndarray  # (directions, terms)
     biases: np.ndarray  # (directions,)
@@ -52,11 +61,16 @@ class Directions:
             if len(states_at[split]) and self._has_number(tree.split_weight[split]):
                 self._splits.append(self._of_split(split, states_at[split]))
         self._leaves: list[_Block] = []
-        if not has_constant_choices(tree):
-            spreads = value_spreads(tree, states)
-            for leaf in range(tree.n_leaves):
-                if len(states_at[n_splits + leaf]):
-                    self._leaves += self._of_leaf(leaf, states_at[n_splits + leaf], spreads)
+        self._scale = 1.0
+        if has_constant_choices(tree):
+            return
+        spreads = value_spreads(tree, states)
+        reached = [leaf for leaf in range(tree.n_leaves) if len(states_at[n_splits + leaf])]
+        for leaf in reached:
+            self._leaves += self._of_leaves([leaf], states_at[n_splits + leaf], spreads)
+        if len(self) > FEW_DIRECTIONS and len(reached) > 1:
+            self._leaves += self._of_leaves(reached, states, spreads)
+            self._scale = _HALF_THE_VARIANCE
 
     def __len__(self) -> int:
         return sum(len(block.biases) for block in self._splits + self._leaves)
@@ -69,7 +83,7 @@ class Directions:
         leaf_bias = tree.leaf_bias.copy()
         leaf_weight = None if tree.leaf_weight is None else tree.leaf_weight.copy()
         ends = np.cumsum([len(block.biases) for block in self._splits + self._leaves])
-        parts = iter(np.split(step, ends[:-1]))
+        parts = iter(np.split(self._scale * step, ends[:-1]))
         for block in self._splits:
             part = next(parts)
             split_weight[block.place] += part @ block.weights @ block.features
@@ -100,16 +114,28 @@ class Directions:
         turns = axes[1:] @ terms.whitening.T / np.sqrt(max(len(axes) - 1, 1))
         return _shift_and_turns((split,), terms, spread, turns, pivot)
 
-    def _of_leaf(self, leaf: int, states: np.ndarray, spreads: np.ndarray) -> list[_Block]:
-        tree = self._tree
+    def _of_leaves(self, leaves: list[int], states: np.ndarray, spreads: np.ndarray) -> list[_Block]:
+        """One block for each value, which moves these leaves alike."""
         blocks = []
         for value, spread in enumerate(spreads):
-            weight = np.zeros(tree.n_features) if tree.leaf_weight is None else tree.leaf_weight[leaf, value]
-            terms = self._terms(weight, states)
+            terms = self._terms(self._common_weights(leaves, value), states)
             slopes = terms.whitening.T
             size = spread / np.sqrt(len(slopes) + 1)
-            blocks.append(_shift_and_turns((leaf, value), terms, size, slopes, terms.mean))
+            blocks.append(_shift_and_turns((leaves, value), terms, size, slopes, terms.mean))
         return blocks
+
+    def _common_weights(self, leaves: list[int], value: int) -> np.ndarray:
+        """(features,): one leaf's weights; or for several, 1 for each number that all of them use.
+
+        Each leaf groups the levels of a column in its own way, so several have no such term in common.
+        """
+        if self._tree.leaf_weight is None:
+            return np.zeros(self._tree.n_features)
+        weights = self._tree.leaf_weight[leaves, value]
+        if len(leaves) == 1:
+            return weights[0]
+        is_number = np.array([column is None for column in self._columns])
+        return (weights.all(axis=0) & is_number).astype(float)
 
     def _terms(self, weight: np.ndarray, states: np.ndarray) -> _Terms:
         """A number is a term by itself. The levels of one column that have the same weight are one term together."""
@@ -136,9 +162,7 @@ def has_constant_choices(tree: FrozenTree) -> bool:
     return tree.leaf_weight is None and tree.output_map is not None and tree.output_map.groups is not None
 
 
-def _shift_and_turns(
-    place: tuple[int, ...], terms: _Terms, size: float, turns: np.ndarray, pivot: np.ndarray
-) -> _Block:
+def _shift_and_turns(place: _Place, terms: _Terms, size: float, turns: np.ndarray, pivot: np.ndarray) -> _Block:
     """A direction for the bias alone, and one for each of `turns` (turns, terms) that is 0 at the pivot."""
     weights = np.vstack([np.zeros(turns.shape[1]), turns])
     return _Block(place, terms.features, size * weights, size * np.append(1, -turns @ pivot))

@@ -15,7 +15,7 @@ from .. import spaces
 from ..arena import Episode, new_seeds, total_rewards, visited_states
 from ..frozen_policy import FrozenPolicy, with_tree
 from .budget import Budget
-from .directions import Directions, has_constant_choices
+from .directions import FEW_DIRECTIONS, Directions, has_constant_choices
 from .racing import race
 from .report import count_weights
 
@@ -40,7 +40,6 @@ _RACE_SHARE = 0.15  # of a stage
 _CHOICES_SHARE = 0.2  # of a search from one policy, for trying other discrete actions in its leaves
 _EPISODES_PER_CHOICE = 6
 
-_FEW_DIRECTIONS = 100  # with more, less of a random step points the right way, and it must be smaller
 _PAIRS = 10  # of episodes in a generation
 _GENERATIONS_PER_SURVEY = 5  # after so many, the states are recorded again, and the directions scaled anew
 _SURVEYED_EPISODES = 3  # before the first generation
@@ -89,7 +88,7 @@ class ReturnSearch:
             directions = Directions(policy.tree, self._states(policy, survey))
             if len(directions) == 0:
                 break
-            size = stage.size * min(_FEW_DIRECTIONS / len(directions), 1) ** 0.25
+            size = stage.size * min(FEW_DIRECTIONS / len(directions), 1) ** 0.25
             position = np.zeros(len(directions))
             for generation in range(_GENERATIONS_PER_SURVEY):
                 steps = growth * size * self._rng.normal(size=(n_pairs, len(directions)))

@@ -109,6 +109,24 @@ def test_a_step_keeps_zeros_and_sets_and_does_not_depend_on_units(seed, unit):
     assert_allclose(rescaled.predict(states * scale), moved.predict(states), atol=1e-6)
 
 
+def test_a_large_tree_can_move_its_leaves_alike_in_the_numbers_that_all_of_them_use():
+    rng = np.random.default_rng(0)
+    states = np.column_stack([rng.normal(size=(400, 20)), rng.random(400) < 0.5])
+    slopes = rng.normal(size=(2, 3, 21))
+    slopes[0, :, 0] = 0
+    levels = [None] * 20 + [("gear", "a")]
+    tree = FrozenTree.from_arrays(np.eye(1, 21), [0], np.zeros((2, 3)), slopes, feature_levels=levels)
+    directions = Directions(tree, states)
+    n_shared = 3 * (1 + 19)
+    step = np.append(np.zeros(len(directions) - n_shared), rng.normal(size=n_shared))
+    moved = directions.moved(step)
+    change = moved.leaf_weight - slopes
+    assert_allclose(change[0], change[1], atol=1e-12)
+    assert np.flatnonzero(change.any(axis=(0, 1))).tolist() == list(range(1, 20))
+    assert_array_equal(*moved.leaf_bias)
+    assert moved.leaf_bias.all()
+
+
 def test_an_episode_depends_on_its_seed_alone():
     players = [pusher(threshold=threshold) for threshold in (0, 0.5, -0.5, 0.9, 0.1)]
     seeds = [3, 4, 5, 6, 3]
