@@ -1,6 +1,7 @@
 """Annealing of α over `learn()`."""
 
 import math
+import warnings
 from collections import deque
 from typing import Any
 
@@ -43,6 +44,7 @@ class AlphaCallback(BaseCallback):
 
         With an on-policy algorithm, it compares the last 20 or so episodes with the first, if there were ten or more.
         If their mean is lower by over a standard error, `learn()` warns and ends on the tree that it began with.
+        That takes two rollouts or more, and the update after the last one is never judged.
 
         With an off-policy algorithm, it judges five or more episodes at a time. If their returns fall clearly, it goes
         back to the last tree whose returns were good, and counts that in `tree/rollbacks`. After a rollback, `learn()`
@@ -89,6 +91,8 @@ class AlphaCallback(BaseCallback):
         self._logged = -math.inf  # the step at which the agreement was last measured
 
         self._guard = self._new_guard()
+        self._has_ended_episodes = False
+        self._has_returns = False
 
     def _new_guard(self) -> ReturnGuard | FinalGuard | None:
         head = tuned_head(self._policy)
@@ -96,7 +100,10 @@ class AlphaCallback(BaseCallback):
             return None
         if isinstance(self.model, OffPolicyAlgorithm):
             return ReturnGuard(head)
-        return FinalGuard(head, self.training_env.num_envs)
+        n_envs = self.training_env.num_envs
+        steps_to_go = self.locals["total_timesteps"] - self.model.num_timesteps
+        has_one_rollout = steps_to_go <= self.model.n_steps * n_envs  # type: ignore[attr-defined]
+        return None if has_one_rollout else FinalGuard(head, n_envs)  # one tree would play all the episodes
 
     def _checked_policy(self) -> TreePolicyBase:
         policy = uncompiled(self.model.policy)
@@ -124,20 +131,26 @@ class AlphaCallback(BaseCallback):
 
     def _on_step(self) -> bool:
         self._observations.append(self.locals["new_obs"])
-        if isinstance(self._guard, ReturnGuard):
-            for episode_return in self._returns_of_ended_episodes():
-                self._guard.add(episode_return)
-        elif isinstance(self._guard, FinalGuard):
-            for env_index, info in enumerate(self.locals["infos"]):
-                if "episode" in info:
-                    self._guard.add(env_index, float(info["episode"]["r"]))
+        if self._guard is not None:
+            self._pass_returns_to(self._guard)
         return True
 
-    def _returns_of_ended_episodes(self) -> list[float]:
-        """As SB3's Monitor reports them, without those that began among the random actions of the first steps."""
-        episodes = [info["episode"] for info in self.locals["infos"] if "episode" in info]
-        steps_by_tree = (self.num_timesteps - self.locals["learning_starts"]) / self.training_env.num_envs
-        return [float(episode["r"]) for episode in episodes if episode["l"] <= steps_by_tree]
+    def _pass_returns_to(self, guard: ReturnGuard | FinalGuard) -> None:
+        """Those of the episodes that have just ended, as SB3's Monitor reports them."""
+        self._has_ended_episodes |= any(self.locals["dones"])
+        for env_index, info in enumerate(self.locals["infos"]):
+            if "episode" not in info:
+                continue
+            self._has_returns = True
+            episode = info["episode"]
+            if isinstance(guard, FinalGuard):
+                guard.add(env_index, float(episode["r"]))
+            elif episode["l"] <= self._steps_since_random_actions():
+                guard.add(float(episode["r"]))
+
+    def _steps_since_random_actions(self) -> float:
+        """In each environment. An off-policy algorithm begins with such actions, which say nothing of the tree."""
+        return (self.num_timesteps - self.locals["learning_starts"]) / self.training_env.num_envs
 
     @torch.no_grad()
     def _on_rollout_end(self) -> None:
@@ -156,5 +169,12 @@ class AlphaCallback(BaseCallback):
         self._update_alpha()
         set_annealing(self._policy, False)
         normalization.note_end(self.model)
-        if self._guard is not None:
-            self._guard.finish()
+        if self._guard is None:
+            return
+        self._guard.finish()
+        if self._has_ended_episodes and not self._has_returns:
+            warnings.warn(
+                "no returns were reported, so nothing guarded the tree of init: wrap the environments in SB3's "
+                "VecMonitor, or pass AlphaCallback(guard=False)",
+                stacklevel=5,
+            )

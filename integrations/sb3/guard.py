@@ -96,7 +96,8 @@ class FinalGuard:
             _restore(self._head, self._start)
             warnings.warn(
                 f"fine-tuning was undone, as the mean return in training fell from {np.mean(first):.4g} to "
-                f"{np.mean(last):.4g}: lower tree_lr_scale, try polish_policy, or pass AlphaCallback(guard=False)",
+                f"{np.mean(last):.4g}: a small fall may be chance, and a large one calls for a lower tree_lr_scale. "
+                "AlphaCallback(guard=False) keeps the tree anyway",
                 stacklevel=6,
             )
 

@@ -15,6 +15,7 @@ from raddt_integrations.sb3.guard import FinalGuard, ReturnGuard
 from raddt_integrations.sb3.shaped_tree import ShapedTree
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.vec_env import DummyVecEnv
 from test_sb3 import BOX, CHOICE, UNSCALED, environment, model_for, observations
 
 from raddt_layer import FrozenTree, HardObliqueTree, agreement, sparsify
@@ -99,9 +100,9 @@ def test_init_is_held_exactly_and_then_moves_within_its_shape(algorithm, action_
     raw = observations(env)
     raw["speed"][:20, 2] = 0  # a tie
     expected = FrozenPolicy(init, GEARED, action_space).predict(raw)[0]
-    model = model_for(
-        algorithm, env, init=init, critic_warmup=24 if algorithm is SAC else 12 if algorithm is TD3 else 140
-    )
+    warmup = {SAC: 24, TD3: 12}.get(algorithm, 140)
+    scale = 30 if algorithm is PPO else 1  # its first steps would be lost in rounding
+    model = model_for(algorithm, env, init=init, critic_warmup=warmup, tree_lr_scale=scale)
     critic = model.policy.critic if algorithm in (SAC, TD3) else model.policy.value_net
     untrained = copy.deepcopy(next(critic.parameters()))
     for steps in (0, 128):
@@ -213,9 +214,11 @@ def test_an_on_policy_run_that_ruins_the_tree_is_undone_unless_the_guard_is_off(
         def train(self):
             self.policy.tree.leaf_bias.data += 0.1
 
-    def tuned(callback):
-        options = {"init": init, "critic_warmup": 0}
-        model = Misled(TreePolicy, environment(action_space=BOX), n_steps=64, seed=0, policy_kwargs=options)
+    def tuned(callback, has_monitor=True):
+        env = environment(action_space=BOX)
+        if not has_monitor:
+            env = DummyVecEnv([lambda inner=inner: inner.unwrapped for inner in env.envs])
+        model = Misled(TreePolicy, env, n_steps=64, seed=0, policy_kwargs={"init": init, "critic_warmup": 0})
         return freeze_policy(model.learn(400, callback)).tree
 
     init = FrozenTree.from_arrays([[1, 0]], [1030], [[0, 0], [1, 0]], output_map=spaces.output_map(BOX))
@@ -223,6 +226,9 @@ def test_an_on_policy_run_that_ruins_the_tree_is_undone_unless_the_guard_is_off(
         assert_array_equal(tuned(AlphaCallback()).leaf_bias, init.leaf_bias)
     assert caught[0].filename == __file__
     assert_allclose(tuned(AlphaCallback(guard=False)).leaf_bias, init.leaf_bias + 0.2, atol=1e-6)  # two updates
+    with pytest.warns(UserWarning, match="nothing guarded the tree") as caught:
+        tuned(AlphaCallback(), has_monitor=False)
+    assert caught[0].filename == __file__
 
 
 @pytest.mark.parametrize(
