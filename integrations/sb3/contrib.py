@@ -3,8 +3,11 @@
 Only this module imports sb3-contrib, and it is imported only when one of those algorithms asks.
 """
 
+from typing import Any
+
 from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
 from sb3_contrib.tqc.policies import TQCPolicy
+from torch import Tensor
 
 from .off_policy import SquashedGaussianPolicy
 from .on_policy import MixturePolicy
@@ -14,6 +17,17 @@ class TreeMaskablePolicy(MixturePolicy, MaskableActorCriticPolicy):  # type: ign
     """`TreePolicy` for MaskablePPO. Each leaf chooses among the actions that the mask allows."""
 
     _takes_masks = True
+
+    def forward(self, *arguments: Any, **options: Any) -> tuple[Tensor, Tensor, Tensor]:
+        actions, values, log_probabilities = super().forward(*arguments, **options)
+        return self._shaped(actions), values, log_probabilities
+
+    def _predict(self, *arguments: Any, **options: Any) -> Tensor:
+        return self._shaped(super()._predict(*arguments, **options))
+
+    def _shaped(self, actions: Tensor) -> Tensor:
+        """sb3-contrib 2.6 does not give actions the shape of their space itself, as SB3 does."""
+        return actions.reshape(-1, *self.action_space.shape or ())
 
 
 class TreeTQCPolicy(SquashedGaussianPolicy, TQCPolicy):

@@ -54,8 +54,8 @@ class SoftTree(NamedTuple):
     loss: Loss
     backend: str
 
-    @property
     def parameters(self) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
+        """A method, since torch 2.6 cannot compile a named tuple's property."""
         return self.split_weight, self.split_threshold, self.leaf_bias, self.leaf_weight
 
 
@@ -151,7 +151,7 @@ def nan_unless_finite(result: Tensor, *parameters: Tensor | None) -> Tensor:
 
 def _may_prune(x: Tensor, tree: SoftTree) -> bool:
     """The pruned paths look at values, and give α no gradient."""
-    if tree.backend == "dense" or not is_ordinary(x, tree.alpha, *tree.parameters):
+    if tree.backend == "dense" or not is_ordinary(x, tree.alpha, *tree.parameters()):
         return False
     return len(x) > 0 and not tree.alpha.requires_grad
 
@@ -270,7 +270,7 @@ def _for_each_row(x: Tensor, tree: SoftTree, plan: Plan, objective: int, softmax
     kernels = lazy.module("autograd")
     job = calls.Job(plan.alpha, plan.tau, objective, softmax)
     step = kernels.Step(plan.arrays, job, plan.scaling, partial(_reference_blend, tree, plan, objective))
-    return kernels.for_each_row(step, x, *tree.parameters)
+    return kernels.for_each_row(step, x, *tree.parameters())
 
 
 def kernel_loss(x: Tensor, target: Tensor, row_weight: Tensor, tree: SoftTree, plan: Plan) -> Tensor:
@@ -288,11 +288,11 @@ def kernel_loss(x: Tensor, target: Tensor, row_weight: Tensor, tree: SoftTree, p
     kernels = lazy.module("autograd")
     job = calls.Job(plan.alpha, plan.tau, objective, objective == losses.CROSS_ENTROPY)
     step = kernels.Step(plan.arrays, job, plan.scaling, reference)
-    return kernels.WeightedLoss.apply(step, kernel_target, row_weight, torch.is_grad_enabled(), x, *tree.parameters)
+    return kernels.WeightedLoss.apply(step, kernel_target, row_weight, torch.is_grad_enabled(), x, *tree.parameters())
 
 
 def _unscaled_plan(x: Tensor, tree: SoftTree, tau: float) -> Plan:
-    return Plan(calls.arrays_of(x, *tree.parameters), float(tree.alpha), tau)
+    return Plan(calls.arrays_of(x, *tree.parameters()), float(tree.alpha), tau)
 
 
 def _with_leaves(outputs: Tensor, tree: SoftTree, plan: Plan) -> tuple[SoftTree, Plan]:

@@ -382,14 +382,14 @@ class HardObliqueTree(RouterWithLeaves):
             outputs = self._all_outputs(inputs.rows)
             leaf_losses = self._loss.tensor_value(outputs, y.unsqueeze(-2)) if custom is None else custom(outputs, y)
             total = functional.expected_loss(self._shares(inputs.rows), leaf_losses) @ finite_weight
-        return _nan_unless_defined(dispatch.nan_unless_finite(total, *tree.parameters), inputs, row_weight)
+        return _nan_unless_defined(dispatch.nan_unless_finite(total, *tree.parameters()), inputs, row_weight)
 
     def _blend(self, rows: Tensor, tree: dispatch.SoftTree) -> Tensor:
         if self._slope_limits is None:
             outputs = dispatch.blend(rows, tree)
         else:  # the fast paths know no limits
             outputs = functional.blend(self._shares(rows), self._all_outputs(rows))
-        return dispatch.nan_unless_finite(outputs, *tree.parameters)
+        return dispatch.nan_unless_finite(outputs, *tree.parameters())
 
     def _hard_outputs(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:
         """The outputs, and which rows were finite."""
