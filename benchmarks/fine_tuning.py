@@ -6,6 +6,7 @@ from typing import NamedTuple
 import gymnasium as gym
 import numpy as np
 from common import ROOT, markdown, parser, publish, remembered, timed, use_one_thread
+from policies import QUICK_PPO
 from raddt_integrations.sb3 import AlphaCallback, FrozenPolicy, TreePolicy, TreeSACPolicy, freeze_policy
 from stable_baselines3 import PPO, SAC
 from stable_baselines3.common.env_util import make_vec_env
@@ -14,7 +15,6 @@ from raddt_layer import FrozenTree, OutputMap
 
 EPISODES = 30
 FIRST_SEED = 1000  # of the episodes that score a tree, which training does not use
-QUICK_PPO = {"n_steps": 128, "batch_size": 256}
 SMALL_CRITICS = {"net_arch": [64, 64]}  # SAC's usual ones take several times as long
 
 TREES = {

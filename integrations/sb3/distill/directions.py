@@ -16,7 +16,7 @@ from raddt_layer import FrozenTree
 
 FEW_DIRECTIONS = 100  # with more, little of a random step points the right way
 
-_HALF_THE_VARIANCE = 0.5**0.5  # of a step goes to the leaves' shared directions, where there are any
+_SCALE_WITH_SHARED = 0.5**0.5  # of a step: a leaf's own and shared directions add up, and so do their variances
 _PRIOR_ROWS = 30  # a node's covariance is pulled toward the spread of all states, with the weight of so many
 _RIDGE = 0.05  # added to the correlations' eigenvalues: a direction with hardly any spread gets no huge step
 _LEAST_SPREAD = 0.1  # of a bounded action, as a share of half its range, so that a constant action can still move
@@ -70,7 +70,7 @@ class Directions:
             self._leaves += self._of_leaves([leaf], states_at[n_splits + leaf], spreads)
         if len(self) > FEW_DIRECTIONS and len(reached) > 1:
             self._leaves += self._of_leaves(reached, states, spreads)
-            self._scale = _HALF_THE_VARIANCE
+            self._scale = _SCALE_WITH_SHARED
 
     def __len__(self) -> int:
         return sum(len(block.biases) for block in self._splits + self._leaves)
