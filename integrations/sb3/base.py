@@ -18,7 +18,6 @@ from torch import Tensor, nn
 from raddt_layer import FrozenTree, HardObliqueTree, OutputMap, checks
 
 from . import algorithms, fine_tuning, spaces
-from .adam import LeanAdam
 from .fine_tuning import TunedHead
 from .frozen_policy import tree_for
 from .head import Head, TreeRates, leaf_parameters
@@ -185,8 +184,10 @@ class TreePolicyBase(BasePolicy):
         others = [parameter for parameter in parameters if parameter not in in_tree]
 
         options: dict[str, Any] = self.optimizer_kwargs | {"lr": float(rate)}
+        if self.optimizer_class is torch.optim.Adam and "foreach" not in options:
+            options.setdefault("fused", True)  # on tensors this small, the number of calls decides the time
         groups: list[dict[str, Any]] = [{"params": others}, *tree_groups]
-        optimizer = _new_optimizer(self.optimizer_class, groups, options)
+        optimizer = self.optimizer_class(groups, **options)
         head.rates = TreeRates(optimizer, tree)
         head.rates.keep_pace_of(head)
         return optimizer
@@ -236,16 +237,6 @@ def uncompiled(policy: Any) -> Any:
 
 def has_parameters(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None
-
-
-def _new_optimizer(optimizer_class: Any, groups: list[dict[str, Any]], options: dict[str, Any]) -> Any:
-    """Adam comes in its quickest form: on tensors this small, the number of calls decides the time."""
-    if optimizer_class is not torch.optim.Adam or "foreach" in options:
-        return optimizer_class(groups, **options)
-    if LeanAdam.accepts(options):
-        return LeanAdam(groups, **options)
-    options = {"fused": True} | options
-    return torch.optim.Adam(groups, **options)
 
 
 def _default_extractor(observation_space: Any) -> type:

@@ -1,4 +1,4 @@
-import copy
+import pickle
 import subprocess
 import sys
 from pathlib import Path
@@ -19,13 +19,12 @@ from raddt_integrations.sb3 import (
     distill_policy,
     freeze_policy,
 )
-from raddt_integrations.sb3.adam import LeanAdam
 from raddt_integrations.sb3.rollouts import join, raw_env
+from release_samples import AGENTS, SAMPLES
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
-from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from raddt_layer import FrozenTree
 from raddt_layer.export import to_rules
@@ -164,42 +163,27 @@ def test_the_gaussian_mixture_is_torchs():
     torch.testing.assert_close(drawn.std(dim=0), expected.stddev[0], atol=0.06, rtol=0)
 
 
-@pytest.mark.parametrize("options", [{}, {"betas": (0.5, 0.9), "eps": 0.1, "weight_decay": 0.2, "maximize": True}])
-def test_the_lean_adam_is_adam_and_takes_its_state(options):
-    networks = [torch.nn.Linear(3, 2)]
-    networks.append(copy.deepcopy(networks[0]))
-    optimizers = [
-        kind([{"params": [network.weight], "lr": 0.1}, {"params": [network.bias]}, {"params": []}], **options)
-        for kind, network in zip((torch.optim.Adam, LeanAdam), networks, strict=True)
-    ]
-    for step, x in enumerate(torch.randn(6, 4, 3)):
-        for network, optimizer in zip(networks, optimizers, strict=True):
-            network.bias.requires_grad_(step % 2 == 1)
-            optimizer.zero_grad()
-            optimizer.step(lambda network=network, x=x: network(x).square().sum().backward())
-        torch.testing.assert_close(optimizers[1].state_dict()["state"], optimizers[0].state_dict()["state"])
-        if step == 3:
-            optimizers[1].load_state_dict(copy.deepcopy(optimizers[0].state_dict()))
-    torch.testing.assert_close(networks[1].state_dict(), networks[0].state_dict())
-
-
-@pytest.mark.parametrize("kind", [torch.optim.Adam, LeanAdam])
-def test_each_hook_of_a_step_runs_once_and_in_order(kind):
-    optimizer = kind([torch.zeros(1, requires_grad=True)])
-    calls = []
-    with (
-        register_optimizer_step_pre_hook(lambda *_: calls.append(1)),
-        optimizer.register_step_pre_hook(lambda *_: ((optimizer,), {"closure": lambda: calls.append(2)})),
-        optimizer.register_step_post_hook(lambda *_: calls.append(3)),
-        register_optimizer_step_post_hook(lambda *_: calls.append(4)),
-    ):
-        optimizer.step()
-    assert calls == [1, 2, 3, 4]
-
-
-@pytest.mark.parametrize(("options", "kind"), [({}, LeanAdam), ({"amsgrad": True}, torch.optim.Adam)])
-def test_other_options_get_torchs_adam(options, kind):
-    assert type(model_for(DQN, environment(), optimizer_kwargs=options).policy.optimizer) is kind
+@pytest.mark.filterwarnings("ignore:no returns were reported")
+@pytest.mark.parametrize("name", AGENTS)
+def test_stored_zips_and_pickles_learn_on_alike_with_torchs_adam(name):
+    algorithm, _, env = AGENTS[name]
+    path = SAMPLES / "release_0.2.0" / name
+    unmasked = {"use_masking": False} if name == "maskable_ppo" else {}
+    states = []
+    for is_pickled in (False, True):
+        model = algorithm.load(path, gym.make(env), buffer_size=100)
+        if is_pickled:
+            model.policy = pickle.loads(path.with_suffix(".pickle").read_bytes())
+            getattr(model, "_create_aliases", lambda: None)()
+        optimizer = getattr(model.policy, "actor", model.policy).optimizer
+        bias = model.policy.tree.leaf_bias
+        steps_before = int(optimizer.state[bias]["step"])
+        model.set_random_seed(0)
+        model.learn(20, AlphaCallback(), **unmasked)
+        assert type(optimizer) is torch.optim.Adam
+        assert optimizer.state[bias]["step"] > steps_before > 0
+        states.append(optimizer.state[bias])
+    torch.testing.assert_close(*states)
 
 
 def test_predicting_puts_a_q_networks_extractor_into_evaluation():
