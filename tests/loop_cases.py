@@ -22,6 +22,21 @@ SMALL = {
     "spare input": TWO_INPUTS | BOX | {"tracked_outputs": [0], "reference_min": -1, "reference_max": 1},
 }
 SMALL["rate limits"] |= {"sample_min": [2, -3], "sample_max": [8, 3]}
+SMALL["dead time"] = {  # a level, whose outflow has no sensor
+    **{"A": [[1, 0, 0.1], [0, 0, 0], [0, 1, 0]], "B": [0, 1, 0], "Q": [1, 0, 0], "R_du": 0.1, "horizon": 12},
+    **{"x_op": [5, 0, 0], "u_op": 2, "u_min": 0, "u_max": 4, "du_max": 0.3},
+    **{"sample_min": [3, -2, -2], "sample_max": [7, 2, 2], "measured_outputs": [0], "sensor_noise": 0.03},
+    **{"tracked_outputs": [0], "reference_min": 4, "reference_max": 6, "offset_free": True},
+    **{"B_measured": [0.05, 0, 0], "measured_op": 2, "measured_min": 1, "measured_max": 3},
+    **{"B_unmeasured": [-0.1, 0, 0], "unmeasured_min": -0.5, "unmeasured_max": 0.5},
+}
+SMALL["unknown load"] = MASS | BOX | {"C": [[1, 0]], "reference_min": -1, "reference_max": 1, "offset_free": True}
+SMALL["unknown load"] |= {"B_unmeasured": [0, 0.1], "unmeasured_min": -0.5, "unmeasured_max": 0.5}
+RESTS = {  # the signals under which an offset-free plant is found at rest
+    "cstr": {"reference": [0.8878, 0.709], "measured": [353], "unmeasured": [0.005]},
+    "dead time": {"reference": [5.5], "measured": [2.2], "unmeasured": [0.4]},
+    "unknown load": {"reference": [0.5], "measured": None, "unmeasured": [0.3]},
+}
 
 
 def stated(name):
@@ -56,6 +71,18 @@ class Simulation:
         self.plant = mpc._formulation.plant
         self.x = np.array(self.plant.x_op if x0 is None else x0, float)
         self.gain = gain
+
+    @classmethod
+    def at_rest(cls, mpc, reference, measured, unmeasured):
+        """The plant, with a wrong gain, as it rests at the setpoint; and the input that keeps it there."""
+        self = cls(mpc, gain=0.9)
+        plant = self.plant
+        n, m = plant.B.shape
+        self.apply(plant.u_op, measured, unmeasured)
+        equations = np.block([[np.eye(n) - plant.A, -self.gain * plant.B], [plant.tracked, np.zeros((m, m))]])
+        rest = np.linalg.solve(equations, np.append(self.x - plant.x_op, reference - plant.tracked @ plant.x_op))
+        self.x = plant.x_op + rest[:n]
+        return self, plant.u_op + rest[n:]
 
     @property
     def y(self):

@@ -5,8 +5,8 @@ Each leads to the other. Both only wrap a `Law`, and leave the work to the other
 
 import json
 import os
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -80,8 +80,13 @@ class PiecewiseAffineController(nn.Module):
     def start(self, x0: Any = None, u0: Any = None) -> Loop:
         """A loop whose `step(y, reference, measured)` gives each sample's input, all in the plant's own units.
 
-        The plant is at the state `x0` and its last input was `u0`, by default those of the operating point. Each call
-        gives a loop of its own, and leaves the controller as it is.
+        Each call gives a loop of its own, and leaves the controller as it is.
+
+        Args:
+            x0: the plant's state, by default that of the operating point.
+            u0: the input under which the plant rests, by default that of the operating point. If it is given, an
+                offset-free loop takes over with no jolt: its first step finds the state and the disturbances that
+                explain this rest. Leave it out for a plant that is moving through `x0`.
         """
         law = law_of(self)
         return Loop(law.loop_design, law.__call__, law.safeguards.status, x0, u0)
@@ -167,7 +172,7 @@ class TrainableController(nn.Module):
     """What `PiecewiseAffineController.trainable()` returns: the same law, for tensors.
 
     It starts in `eval()`, where the law is exact and gradients reach the states and the leaves. In `train()` the splits
-    are soft, and learn too. Guard and limits stay as they are.
+    are soft, and learn too. Guard and limits stay as they are. It is in float64, unless its device has none.
 
     Attributes:
         trees: one `HardObliqueTree` for each input, on standardised states. A leaf above the last level is padded with
@@ -189,6 +194,14 @@ class TrainableController(nn.Module):
         """The tuned law, with trees of the shapes that they had."""
         return PiecewiseAffineController(*from_layers(self.trees, self._original))
 
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """torch's hook for `to`. A device that refuses float64, as Apple's MPS does, gets the law in float32."""
+        try:
+            fn(torch.zeros(1, dtype=torch.float64))
+        except TypeError:
+            self.float()
+        return super()._apply(fn, recurse)
+
     def __reduce__(self) -> tuple[Any, ...]:
         """torch cannot pickle the parametrisation that ties a leaf's copies, so it is built anew."""
         controller = PiecewiseAffineController(*self._original)
@@ -200,6 +213,7 @@ class TrainableController(nn.Module):
         for name, parameter in self.named_parameters():
             parameter.requires_grad_(state["tensors"][name].requires_grad)
         self.load_state_dict(state["tensors"], assign=True)
+        self.to(next(self.parameters()).device)  # for the buffers that are not stored
         self.train(state["training"])
 
 

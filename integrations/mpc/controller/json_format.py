@@ -15,8 +15,7 @@ from .law import Law
 from .safeguards import Safeguards, round_inward, round_to_float32
 
 _FORMAT = "raddt-controller"
-_VERSION = 2
-_KEYS_OF_VERSION_2 = ("loop", "shield")  # a law that has none of these is written as version 1
+_VERSION = 3
 
 _SAFEGUARD_KEYS = tuple(field.name for field in fields(Safeguards))
 _ALL_KEYS = ("format", "version", "trees", "loop", *_SAFEGUARD_KEYS)
@@ -25,15 +24,13 @@ _OPTIONAL_PAIRS = (("du_bounds", "previous_input"), ("guard_gain", "guard_shape"
 
 
 def to_dict(law: Law) -> dict[str, Any]:
-    document: dict[str, Any] = {"format": _FORMAT, "version": 1}
+    document: dict[str, Any] = {"format": _FORMAT, "version": _VERSION}
     for key in _SAFEGUARD_KEYS:
         value = getattr(law.safeguards, key)
         if value is not None:
             document[key] = shield_json.to_dict(value) if key == "shield" else as_lists(value)
     if law.loop is not None:
         document["loop"] = loop_json.to_dict(law.loop)
-    if any(key in document for key in _KEYS_OF_VERSION_2):
-        document["version"] = 2
     document["trees"] = [tree.to_dict() for tree in law.trees]
     return document
 
@@ -47,7 +44,7 @@ def from_dict(document: Any) -> Law:
     law = Law(trees, _read_safeguards(document, n_states, n_inputs=len(trees)))
     if document.get("loop") is None:
         return law
-    return law._replace(loop=loop_json.from_dict(document["loop"], n_states, law.input_names, law.safeguards.du_bounds))
+    return law._replace(loop=loop_json.from_dict(document["loop"], law.input_names, law.safeguards))
 
 
 def _check_format(document: Any) -> None:

@@ -6,6 +6,7 @@ import re
 import numpy as np
 
 from ..problem import target
+from ..problem.estimator import LEAST_DOUBT
 from ..problem.formulation import uniform
 from ..problem.loop import LARGEST_SIGNAL, RANGE_SLACK, BatchLoop
 from ..problem.loop_design import LoopDesign
@@ -20,7 +21,7 @@ _PARALLEL = 1e-10  # the squared sine below which a normal lies in the span of o
 _TURNS_PER_SIDE = 4  # each turn takes or frees one side, and a side is seldom taken twice
 
 _TEST_SIZES = (1.0, 0.5, 0.2, 0.05, 0.01, 0.01)  # of each test's signals, as a share of the domain
-_TEST_STEPS = 2  # the second starts from the first one's prediction
+_TEST_STEPS = 3  # so that a missing reading can have a step before it and one after
 _TEST_INNOVATION = 0.01  # of the domain: by so much the measured state differs from x0
 _TEST_FAR = 30  # times its range: the last test's setpoint, which is then likely to be unreachable
 _TEST_NEIGHBOURS = 64  # slightly moved copies of each test
@@ -32,12 +33,19 @@ def declarations(law: Law) -> str:
     """The loop's type and prototypes, with their comment."""
     design = law.loop_design
     sizes = _sizes(design)
-    fields = ""
-    if design.estimator is not None:
-        fields += templates.PREDICTION_FIELD.format(**sizes)
-    if sizes["n_given"]:
-        fields += templates.GIVEN_FIELD.format(**sizes)
-    return templates.DECLARATIONS.format(**sizes, fields=fields, signals=_signal_list(design), largest=LARGEST_SIGNAL)
+    fields = _needed(
+        (templates.PREDICTION_FIELD, design.filter),
+        (templates.DOUBT_FIELDS, design.bridges_gaps),
+        (templates.GIVEN_FIELD, sizes["n_given"]),
+        (templates.TAKE_OVER_FIELD, design.n_estimated),
+    )
+    return templates.DECLARATIONS.format(
+        **sizes,
+        fields="".join(fields).format(**sizes),
+        signals=_signal_list(design),
+        largest=LARGEST_SIGNAL,
+        on_gap=templates.GAP_IS_BRIDGED if design.bridges_gaps else templates.GAP_FAILS,
+    )
 
 
 def size_macros(law: Law) -> str:
@@ -51,18 +59,26 @@ def functions(law: Law, predict_ram_bytes: int) -> str:
     tables = loop_tables.tables(law.loop)
     pieces = []
     if tables:
-        pieces.append(templates.RAM_CHECK.format(ram_bytes=predict_ram_bytes + _ram_bytes(sizes)))
+        pieces.append(templates.RAM_CHECK.format(ram_bytes=predict_ram_bytes + _ram_bytes(design, sizes)))
         pieces.append(table_text(tables) + "\n")
     pieces.append(_table_readers(tables, sizes))
-    pieces.append(templates.SIGNALS.format(largest=LARGEST_SIGNAL))
-    if sizes["n_given"]:
-        pieces.append(templates.STORE.format(slack=RANGE_SLACK))
-    if design.estimator is not None:
-        pieces.append(templates.ESTIMATOR.format(**sizes))
+    helpers = _needed(
+        (templates.SIGNALS, True),
+        (templates.IS_MISSING, sizes["n_given"] or design.bridges_gaps or design.n_estimated),
+        (templates.STORE, sizes["n_given"]),
+        (templates.SENSE, design.filter),
+        (templates.CORRECT, design.estimator),
+        (templates.TAKE_OVER, design.n_estimated),
+        (templates.BRIDGE, design.bridges_gaps),
+        (templates.ADVANCE, design.filter),
+    )
+    pieces.append(
+        "\n".join(helpers).format(**sizes, largest=LARGEST_SIGNAL, slack=RANGE_SLACK, least_doubt=LEAST_DOUBT)
+    )
     if design.target is not None:
         pieces.append(_target_functions(design.target, sizes))
-    first_prediction = "" if design.estimator is None else templates.FIRST_PREDICTION.format(**sizes)
-    pieces.append(templates.INIT.format(**sizes, first_prediction=first_prediction))
+    starts = _needed((templates.FIRST_PREDICTION, design.filter), (templates.WILL_TAKE_OVER, design.n_estimated))
+    pieces.append(templates.INIT.format(**sizes, first_estimate="".join(starts).format(**sizes)))
     pieces.append(_step_function(design, sizes, has_shield=law.safeguards.shield is not None))
     return "\n".join(pieces)
 
@@ -84,6 +100,11 @@ def self_test(law: Law) -> tuple[str, int]:
     return text, FLOAT_BYTES * sum(table.size for table in tables.values())
 
 
+def _needed(*pieces: tuple[str, object]) -> list[str]:
+    """Those of the pieces for which this loop has what stands beside them."""
+    return [text for text, reason in pieces if reason]
+
+
 def _sizes(design: LoopDesign) -> dict[str, int]:
     """The fields that the templates share."""
     n_plant = len(design.state_names)
@@ -101,19 +122,25 @@ def _sizes(design: LoopDesign) -> dict[str, int]:
         "n_disturbances": n_disturbances,
         "n_estimate": n_plant + design.n_estimated,
         "n_known": n_plant + n_disturbances + n_inputs,
+        "n_unknowns": n_plant + design.n_estimated + len(design.sensor_names),
+        "n_rest": len(design.sensor_names) + n_measured + n_inputs,
         "n_longer": design.n_longer_states,
         "first_measured": design.n_longer_states - n_references - n_disturbances,
         "first_reference": design.n_longer_states - n_references,
     }
 
 
-def _ram_bytes(sizes: dict[str, int]) -> int:
+def _ram_bytes(design: LoopDesign, sizes: dict[str, int]) -> int:
     """Beyond `NAME_predict`'s: the rest of the loop, the caller's signals, and the arrays of the deepest call."""
-    in_loop = sizes["n_inputs"] + sizes["n_estimate"] + sizes["n_given"] + 1
+    in_loop = sizes["n_inputs"] + sizes["n_estimate"] + sizes["n_given"] + 2
     signals = sizes["n_sensors"] + sizes["n_given"] + sizes["n_inputs"]
     n_sides = sizes["n_references"] + 1
     in_target = 2 * n_sides**2 + 8 * n_sides
-    return FLOAT_BYTES * (in_loop + signals + max(in_target, sizes["n_known"], sizes["n_sensors"]))
+    in_filter = max(sizes["n_known"], sizes["n_rest"])
+    if design.bridges_gaps:
+        in_loop += sizes["n_estimate"] * (sizes["n_estimate"] + 1)
+        in_filter += sizes["n_unknowns"] * (sizes["n_unknowns"] + 6)
+    return FLOAT_BYTES * (in_loop + signals + max(in_target, in_filter))
 
 
 def _signal_list(design: LoopDesign) -> str:
@@ -148,7 +175,10 @@ def _table_readers(tables: dict[str, np.ndarray], sizes: dict[str, int]) -> str:
     elif sizes["n_given"]:  # the references of a loop that is not stored
         readers["given_low"] = f"@_READ(@_domain, {sizes['first_reference']}u + (i))"
         readers["given_high"] = f"@_READ(@_domain, {sizes['n_longer'] + sizes['first_reference']}u + (i))"
-    return "".join(f"#define @_{name.upper()}(i) {reader}\n" for name, reader in readers.items())
+    text = "".join(f"#define @_{name.upper()}(i) {reader}\n" for name, reader in readers.items())
+    if "estimator_gain" in tables:
+        return text + templates.ESTIMATOR_READERS.format(**sizes)
+    return text + templates.PREDICTOR_READERS if "estimator_transition" in tables else text
 
 
 def _target_functions(polytope: target.Target, sizes: dict[str, int]) -> str:
@@ -169,20 +199,26 @@ def _step_function(design: LoopDesign, sizes: dict[str, int], has_shield: bool) 
     """A shield's move is safe even if the trees overflow, while the last input may not be."""
     return templates.STEP.format(
         **sizes,
-        overflow_fails="!is_usable" if has_shield else "status == 2",
+        is_usable="1" if design.bridges_gaps else "of_readings == 0",
+        overflow_fails="" if has_shield else " || status == 2",
         store=templates.STORE_CALLS.format(**sizes) if sizes["n_given"] else "",
         longer_state=_longer_state(design, sizes),
         range_check=templates.RANGE_CHECK.format(**sizes) if design.tracked_names else "",
         way_back="0" if design.du_bounds is None else templates.WAY_BACK_AT_RATE.format(**sizes),
         absolute_input=templates.ABSOLUTE_INPUT.format(**sizes) if design.u_op.any() else "loop->input[j]",
-        advance="" if design.estimator is None else templates.ADVANCE_CALL,
+        advance="" if design.filter is None else templates.ADVANCE_CALL,
     )
 
 
 def _longer_state(design: LoopDesign, sizes: dict[str, int]) -> str:
     """The statements that fill `loop->state`."""
-    first_part = templates.MEASURED_STATE if design.estimator is None else templates.ESTIMATED_STATE
-    statements = first_part.format(**sizes)
+    if design.estimator is None:
+        statements = templates.MEASURED_STATE if design.predictor is None else templates.MEASURED_OR_PREDICTED_STATE
+    else:
+        statements = templates.BRIDGED_STATE if design.bridges_gaps else templates.CORRECTED_STATE
+    if design.n_estimated:
+        statements = templates.TAKE_OVER_CALL + statements
+    statements = statements.format(**sizes)
     further_parts = [
         ("loop->input", sizes["n_inputs"] if design.has_previous_input else 0),
         ("loop->given", sizes["n_measured"]),
@@ -230,9 +266,12 @@ def _accepted_results(law: Law, signals: np.ndarray, rng: np.random.Generator) -
     moved = (signals + _TEST_MOVE * np.abs(signals) * signs).reshape(-1, signals.shape[1])
     ends = np.cumsum([len(point) for point in _operating_points(design)])
     x0, u0, y, reference, measured = np.hsplit(moved, ends[:-1])
-    loop = BatchLoop(design, law.__call__, len(moved), x0, u0)
-    for _ in range(_TEST_STEPS):
-        u = loop.step(y, reference, measured)
+    loop = BatchLoop(design, law.__call__, len(moved), x0, u0, at_rest=True)
+    test = np.arange(len(moved))[:, None] % len(signals)
+    is_failing_sensor = np.arange(y.shape[1]) == test % y.shape[1]
+    for step in range(_TEST_STEPS):
+        is_missing = is_failing_sensor & (step == test % (_TEST_STEPS + 1))
+        u = loop.step(np.where(is_missing, np.nan, y), reference, measured)
     results = np.hstack([loop.state, u]).reshape(_TEST_NEIGHBOURS, len(signals), -1)
     tolerance = _TEST_TOLERANCE * np.ptp(results, axis=(0, 1)) + RANGE_SLACK * np.abs(results).max(axis=0)
     return results.min(axis=0) - tolerance, results.max(axis=0) + tolerance

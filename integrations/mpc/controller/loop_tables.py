@@ -1,7 +1,7 @@
 """What a controller stores of its loop, and what that costs in C.
 
-A loop that only joins the measured state, the previous input and the references follows from the law itself. It is
-not stored and has no tables, so such a controller stays within version 1 of the file format.
+A loop that has no model, and only joins the measured state, the previous input and the references, follows from the
+law itself. It is not stored and has no tables.
 """
 
 from dataclasses import replace
@@ -54,14 +54,13 @@ def tables(loop: LoopDesign | None) -> dict[str, np.ndarray]:
         "u_op": loop.u_op,
         "given_op": np.append(loop.measured_op, loop.reference_op),
     }
-    if loop.estimator is not None:  # nothing else reads the first state
+    if loop.filter is not None:  # nothing else reads the first state
         operating_points["x_op"] = loop.x_op
     arrays = {name: values[None] for name, values in operating_points.items() if values.any()}
     if loop.u_op.any():
         arrays["absolute_bounds"] = round_inward(loop.u_bounds)
     arrays["given_box"] = np.hstack([loop.measured_box, loop.reference_box])
-    if loop.estimator is not None:
-        arrays |= {f"estimator_{name}": array for name, array in loop.estimator._asdict().items()}
+    arrays |= {f"estimator_{name}": np.atleast_2d(array) for name, array in _estimator_arrays(loop).items()}
     if loop.target is not None:
         arrays |= {f"target_{name}": np.atleast_2d(array) for name, array in loop.target._asdict().items()}
     return {
@@ -73,6 +72,18 @@ def tables(loop: LoopDesign | None) -> dict[str, np.ndarray]:
 
 def nbytes(loop: LoopDesign | None) -> int:
     return sum(table.nbytes for table in tables(loop).values())
+
+
+def _estimator_arrays(loop: LoopDesign) -> dict[str, np.ndarray]:
+    if loop.filter is None:
+        return {}
+    arrays = {name: array for name, array in loop.filter._asdict().items() if array is not None}
+    if loop.predictor is not None:  # its sensors and its gain are the identity, and its innovations are independent
+        arrays = {name: array for name, array in arrays.items() if name not in ("sensors", "gain")}
+        arrays["innovations"] = arrays["innovations"].diagonal()
+    if loop.n_estimated:
+        arrays["at_rest"] = loop.filter.at_rest
+    return arrays
 
 
 def _count_references(state_names: tuple[str, ...]) -> int:

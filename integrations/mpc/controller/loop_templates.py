@@ -7,12 +7,14 @@ DECLARATIONS = """\
 /* The loop around @_predict, in the plant's own units. Call @_init once, and then @_step in each sample:
 {signals}
  * A reference or measured that is NULL stays as it was, at first the operating point.
- * @_init_at starts from the plant's state x0 and its last input u0. NULL stands for the operating point.
+ * @_init_at starts from the plant's state x0 and its input u0. NULL stands for the operating point. Given u0, an
+ * offset-free loop takes the plant to be at rest, and takes it over with no jolt.
  *
  * @_step returns the statuses of @_predict, and 3 also for a setpoint outside its stated range.
- * An unreachable setpoint is replaced by the nearest one that the plant can hold.
- * If a value is NaN or infinite (1), or beyond {largest:g} (2), the estimator stays as it was. The last input is
- * then held for one step, and after that it goes back to the operating point. In every case u is within its bounds.
+ * An unreachable setpoint is replaced by the nearest one that the plant can hold. In every case u is within its bounds.
+ * A value that is NaN or infinite (1), or beyond {largest:g} (2), is missing, and so is all of a y that is NULL (1).
+ * A missing reference or measured stays as it was.
+ * {on_gap}
  * For such a value, @_init_at returns 1 or 2 and starts at the operating point.
  */
 #ifndef @_LOOP_TYPE
@@ -35,6 +37,9 @@ int @_step(@_loop *loop, const float *y, const float *reference, const float *me
 #endif
 """
 
+GAP_IS_BRIDGED = "The filter predicts through a missing reading, and goes on using the other sensors."
+GAP_FAILS = "Without a reading the last input is held for one step, and then goes back to the operating point."
+
 SIZES = """\
 #define @_N_PLANT_STATES {n_plant}
 #define @_N_SENSORS {n_sensors}
@@ -46,6 +51,15 @@ PREDICTION_FIELD = """\
     float prediction[{n_estimate}]; /* of the plant's states and the estimated disturbances */
 """
 
+DOUBT_FIELDS = """\
+    float doubt[{n_estimate}][{n_estimate}]; /* each row is a cause of error that missing readings have left */
+    float variance[{n_estimate}]; /* of each cause */
+"""
+
+TAKE_OVER_FIELD = """\
+    int is_taking_over; /* until the first step */
+"""
+
 GIVEN_FIELD = """\
     float given[{n_given}]; /* the measured disturbances, and then the setpoints */
 """
@@ -54,6 +68,20 @@ RAM_CHECK = """\
 #if !@_tree0_HAS_RAM({ram_bytes})
 #error "@: the loop, its signals and the stack need {ram_bytes} bytes of RAM, more than this chip has."
 #endif
+"""
+
+ESTIMATOR_READERS = """\
+#define @_SENSORS(k, i) @_READ(@_estimator_sensors, (k) * {n_plant}u + (i))
+#define @_GAIN(i, k) @_READ(@_estimator_gain, (i) * {n_sensors}u + (k))
+#define @_INNOVATIONS(k, c) @_READ(@_estimator_innovations, (k) * {n_sensors}u + (c))
+#define @_SPREAD(k) @_INNOVATIONS(k, k)
+"""
+
+PREDICTOR_READERS = """\
+#define @_SENSORS(k, i) ((k) == (i) ? 1.0f : 0.0f)
+#define @_GAIN(i, k) @_SENSORS(k, i)
+#define @_INNOVATIONS(k, c) ((k) == (c) ? @_SPREAD(k) : 0.0f)
+#define @_SPREAD(k) @_READ(@_estimator_innovations, k)
 """
 
 SIGNALS = """\
@@ -79,9 +107,9 @@ STORE = """\
 /* Keeps usable values, as deviations. One that only rounding has put beyond its range goes back to the range's end. */
 static void @_store(@_loop *loop, uint32_t first, const float *values, uint32_t count)
 {{
-    if (values == NULL || @_check_signals(0, values, count) != 0)
-        return;
     for (uint32_t i = first; i < first + count; ++i) {{
+        if (@_is_missing(values, i - first))
+            continue;
         const float deviation = values[i - first] - @_GIVEN_OP(i);
         const float in_range = @_between(deviation, @_GIVEN_LOW(i), @_GIVEN_HIGH(i));
         const float slack = {slack:.8e}f * (@_size_of(@_GIVEN_OP(i)) + @_size_of(in_range));
@@ -90,21 +118,158 @@ static void @_store(@_loop *loop, uint32_t first, const float *values, uint32_t 
 }}
 """
 
-ESTIMATOR = """\
-/* Turns the prediction into the estimate, by the Kalman gain. */
+IS_MISSING = """\
+static int @_is_missing(const float *values, uint32_t i)
+{{
+    return values == NULL || @_check_signals(0, values + i, 1) != 0;
+}}
+"""
+
+SENSE = """\
+/* What sensor k reads at these states. */
+static float @_sense(uint32_t k, const float *states)
+{{
+    float sum = 0;
+    for (uint32_t i = 0; i < {n_plant}u; ++i)
+        sum += @_SENSORS(k, i) * states[i];
+    return sum;
+}}
+"""
+
+CORRECT = """\
+/* Turns the prediction into the estimate, by the steady Kalman gain. */
 static void @_correct(float *estimate, const float *y)
 {{
     float innovation[{n_sensors}];
-    for (uint32_t k = 0; k < {n_sensors}u; ++k) {{
-        innovation[k] = y[k] - @_Y_OP(k);
-        for (uint32_t i = 0; i < {n_plant}u; ++i)
-            innovation[k] -= @_READ(@_estimator_sensors, k * {n_plant}u + i) * estimate[i];
-    }}
+    for (uint32_t k = 0; k < {n_sensors}u; ++k)
+        innovation[k] = y[k] - @_Y_OP(k) - @_sense(k, estimate);
     for (uint32_t i = 0; i < {n_estimate}u; ++i)
         for (uint32_t k = 0; k < {n_sensors}u; ++k)
-            estimate[i] += @_READ(@_estimator_gain, i * {n_sensors}u + k) * innovation[k];
+            estimate[i] += @_GAIN(i, k) * innovation[k];
+}}
+"""
+
+TAKE_OVER = """\
+/* Starts as if the filter had long watched the plant rest. The first state stands in for a missing reading. */
+static void @_take_over(@_loop *loop, const float *y)
+{{
+    float known[{n_rest}]; /* the readings, the measured disturbances and the input */
+    for (uint32_t k = 0; k < {n_sensors}u; ++k)
+        known[k] = @_is_missing(y, k) ? @_sense(k, loop->prediction) : y[k] - @_Y_OP(k);
+    memcpy(known + {n_sensors}, loop->given, {n_measured}u * sizeof *known);
+    memcpy(known + {n_sensors} + {n_measured}, loop->input, sizeof loop->input);
+    for (uint32_t i = 0; i < {n_estimate}u; ++i) {{
+        loop->prediction[i] = 0;
+        for (uint32_t k = 0; k < {n_rest}u; ++k)
+            loop->prediction[i] += @_READ(@_estimator_at_rest, i * {n_rest}u + k) * known[k];
+    }}
+    loop->is_taking_over = 0;
+}}
+"""
+
+BRIDGE = """\
+typedef struct {{ /* the unknowns are the prediction and then the innovations */
+    float effect[{n_unknowns}][{n_unknowns}]; /* of each independent cause of error, on each unknown */
+    float variance[{n_unknowns}];
+}} @_causes;
+
+/* One step of Gram-Schmidt: the causes lose what they share with a sum of the unknowns, on which they have these
+ * effects. Gives the unknowns' slopes on the sum, and returns its variance. */
+static float @_take_out(@_causes *causes, const float *on_sum, float *slope)
+{{
+    float variance = 0;
+    memset(slope, 0, sizeof causes->effect[0]);
+    for (uint32_t c = 0; c < {n_unknowns}u; ++c)
+        variance += causes->variance[c] * on_sum[c] * on_sum[c];
+    if (!(variance > {least_doubt:.1e}f))
+        return 0;
+    for (uint32_t c = 0; c < {n_unknowns}u; ++c) {{
+        const float share = causes->variance[c] * on_sum[c] / variance;
+        for (uint32_t i = 0; i < {n_unknowns}u; ++i)
+            slope[i] += causes->effect[c][i] * share;
+    }}
+    for (uint32_t c = 0; c < {n_unknowns}u; ++c)
+        for (uint32_t i = 0; i < {n_unknowns}u; ++i)
+            causes->effect[c][i] -= slope[i] * on_sum[c];
+    return variance;
 }}
 
+static void @_to_estimate(const float *unknowns, float *estimate)
+{{
+    for (uint32_t i = 0; i < {n_estimate}u; ++i) {{
+        estimate[i] = unknowns[i];
+        for (uint32_t k = 0; k < {n_sensors}u; ++k)
+            estimate[i] += @_GAIN(i, k) * unknowns[{n_estimate}u + k];
+    }}
+}}
+
+/* Carries the causes one step on, and sums them up in the loop's doubt. None may span more than the range. */
+static void @_carry_doubt(@_loop *loop, @_causes *causes)
+{{
+    float values[{n_unknowns}], slope[{n_unknowns}];
+    for (uint32_t c = 0; c < {n_unknowns}u; ++c) {{
+        float *const effect = causes->effect[c];
+        @_to_estimate(effect, values);
+        memcpy(effect, values, sizeof loop->prediction);
+        for (uint32_t i = 0; i < {n_plant}u; ++i) {{
+            effect[i] = 0;
+            for (uint32_t k = 0; k < {n_estimate}u; ++k)
+                effect[i] += @_READ(@_estimator_transition, i * {n_known}u + k) * values[k];
+        }}
+    }}
+    for (uint32_t j = 0; j < {n_estimate}u; ++j) {{
+        for (uint32_t c = 0; c < {n_unknowns}u; ++c)
+            values[c] = causes->effect[c][j] / @_READ(@_estimator_scale, j);
+        loop->variance[j] = @_take_out(causes, values, slope);
+        memcpy(loop->doubt[j], slope, sizeof loop->prediction);
+        for (uint32_t i = 0; i < {n_estimate}u; ++i) {{
+            const float share = slope[i] / @_READ(@_estimator_scale, i);
+            if (loop->variance[j] * share * share > 1)
+                loop->variance[j] = 1 / (share * share);
+        }}
+    }}
+}}
+
+/* Turns the prediction into the estimate by a time-varying Kalman filter, one reading at a time. */
+static void @_bridge(@_loop *loop, const float *y)
+{{
+    @_causes causes;
+    float mean[{n_unknowns}] = {{0}}, on_reading[{n_unknowns}], slope[{n_unknowns}];
+    memset(&causes, 0, sizeof causes);
+    memcpy(mean, loop->prediction, sizeof loop->prediction);
+    memcpy(causes.variance, loop->variance, sizeof loop->variance);
+    for (uint32_t c = 0; c < {n_estimate}u; ++c)
+        memcpy(causes.effect[c], loop->doubt[c], sizeof loop->prediction);
+    for (uint32_t c = 0; c < {n_sensors}u; ++c) {{
+        causes.variance[{n_estimate}u + c] = 1;
+        for (uint32_t k = 0; k < {n_sensors}u; ++k)
+            causes.effect[{n_estimate}u + c][{n_estimate}u + k] = @_INNOVATIONS(k, c);
+    }}
+    for (uint32_t k = 0; k < {n_sensors}u; ++k) {{
+        if (@_is_missing(y, k))
+            continue;
+        const float spread = @_SPREAD(k);
+        const float surprise = (y[k] - @_Y_OP(k) - @_sense(k, mean) - mean[{n_estimate}u + k]) / spread;
+        for (uint32_t c = 0; c < {n_unknowns}u; ++c)
+            on_reading[c] = (@_sense(k, causes.effect[c]) + causes.effect[c][{n_estimate}u + k]) / spread;
+        (void)@_take_out(&causes, on_reading, slope);
+        for (uint32_t i = 0; i < {n_unknowns}u; ++i)
+            mean[i] += slope[i] * surprise;
+    }}
+    @_to_estimate(mean, loop->prediction);
+    @_carry_doubt(loop, &causes);
+}}
+
+/* Whether the steady gain will not do: a reading is missing, or some doubt is left of one that was. */
+static int @_is_in_doubt(const @_loop *loop, int has_gap)
+{{
+    for (uint32_t i = 0; i < {n_estimate}u; ++i)
+        has_gap |= loop->variance[i] > 0;
+    return has_gap;
+}}
+"""
+
+ADVANCE = """\
 /* Turns the estimate into the next step's prediction, by the model and the input that is applied. */
 static void @_advance(@_loop *loop)
 {{
@@ -116,7 +281,7 @@ static void @_advance(@_loop *loop)
         float sum = 0;
         for (uint32_t k = 0; k < {n_known}u; ++k)
             sum += @_READ(@_estimator_transition, i * {n_known}u + k) * known[k];
-        loop->prediction[i] = sum;
+        loop->prediction[i] = @_between(sum, -{largest:.1e}f, {largest:.1e}f);
     }}
 }}
 """
@@ -260,7 +425,7 @@ int @_init_at(@_loop *loop, const float *x0, const float *u0)
     memset(loop, 0, sizeof *loop);
     for (uint32_t j = 0; j < {n_inputs}u; ++j)
         loop->input[j] = @_within_bounds(u0 != NULL && status == 0 ? u0[j] - @_U_OP(j) : 0, j);
-{first_prediction}    return status;
+{first_estimate}    return status;
 }}
 
 void @_init(@_loop *loop)
@@ -274,20 +439,25 @@ FIRST_PREDICTION = """\
         loop->prediction[i] = x0[i] - @_X_OP(i);
 """
 
+WILL_TAKE_OVER = """\
+    loop->is_taking_over = u0 != NULL && status == 0;
+"""
+
 STEP = """\
 int @_step(@_loop *loop, const float *y, const float *reference, const float *measured, float *u)
 {{
     float move[{n_inputs}] = {{0}};
-    int status = @_check_signals(y == NULL, y, {n_sensors}u);
-    status = @_check_signals(status, reference, {n_references}u);
-    status = @_check_signals(status, measured, {n_measured}u);
+    const int of_readings = @_check_signals(y == NULL, y, {n_sensors}u);
+    int of_signals = @_check_signals(of_readings, reference, {n_references}u);
+    of_signals = @_check_signals(of_signals, measured, {n_measured}u);
 {store}
-    const int is_usable = status == 0;
+    int status = 1;
+    const int is_usable = {is_usable};
     if (is_usable) {{
 {longer_state}        status = @_predict(loop->state, move);
 {range_check}    }}
 
-    const int has_failed = status == 1 || {overflow_fails};
+    const int has_failed = status == 1{overflow_fails};
     for (uint32_t j = 0; j < {n_inputs}u; ++j) {{
         if (!has_failed)
             loop->input[j] = move[j];
@@ -296,7 +466,7 @@ int @_step(@_loop *loop, const float *y, const float *reference, const float *me
         u[j] = {absolute_input};
     }}
     loop->has_failed = has_failed;
-{advance}    return status;
+{advance}    return of_signals != 0 ? of_signals : status;
 }}
 """
 
@@ -310,7 +480,29 @@ MEASURED_STATE = """\
             loop->state[i] = y[i] - @_Y_OP(i);
 """
 
-ESTIMATED_STATE = """\
+TAKE_OVER_CALL = """\
+        if (loop->is_taking_over)
+            @_take_over(loop, y);
+"""
+
+MEASURED_OR_PREDICTED_STATE = """\
+        if (@_is_in_doubt(loop, of_readings != 0))
+            @_bridge(loop, y);
+        for (uint32_t i = 0; i < {n_plant}u; ++i)
+            if (of_readings == 0 || !@_is_missing(y, i))
+                loop->prediction[i] = y[i] - @_Y_OP(i);
+        memcpy(loop->state, loop->prediction, {n_plant}u * sizeof(float));
+"""
+
+BRIDGED_STATE = """\
+        if (@_is_in_doubt(loop, of_readings != 0))
+            @_bridge(loop, y);
+        else
+            @_correct(loop->prediction, y);
+        memcpy(loop->state, loop->prediction, {n_plant}u * sizeof(float));
+"""
+
+CORRECTED_STATE = """\
         @_correct(loop->prediction, y);
         memcpy(loop->state, loop->prediction, {n_plant}u * sizeof(float));
 """
@@ -343,7 +535,7 @@ ADVANCE_CALL = """\
 SELF_TEST = """\
 {tables}
 
-/* Each test starts the loop, takes {n_steps} steps and checks the longer state and the input. Then a sensor fails. */
+/* Each test starts the loop, takes {n_steps} steps and checks the longer state and the input. Some lack a reading. */
 static int @_loop_self_test(void)
 {{
     const uint32_t not_a_number = 0x7fc00000u;
@@ -352,18 +544,23 @@ static int @_loop_self_test(void)
         @_loop loop;
         float signals[{n_signals}], u[{n_inputs}] = {{0}};
         float *const y = signals + {n_plant} + {n_inputs}; /* after x0 and u0, and before reference and measured */
-        for (uint32_t i = 0; i < {n_signals}u; ++i)
-            signals[i] = @_READ(@_loop_test_signals, k * {n_signals}u + i);
-        int wrong = @_init_at(&loop, signals, signals + {n_plant}) != 0;
-        for (int step = 0; step < {n_steps}; ++step)
-            (void)@_step(&loop, y, y + {n_sensors}, y + {n_sensors} + {n_references}, u);
+        int wrong = 0;
+        for (uint32_t step = 0; step < {n_steps}u; ++step) {{
+            for (uint32_t i = 0; i < {n_signals}u; ++i)
+                signals[i] = @_READ(@_loop_test_signals, k * {n_signals}u + i);
+            if (step == 0)
+                wrong |= @_init_at(&loop, signals, signals + {n_plant}) != 0;
+            const int has_gap = step == k % ({n_steps}u + 1);
+            if (has_gap)
+                memcpy(y + k % {n_sensors}u, &not_a_number, sizeof not_a_number);
+            wrong |= (@_step(&loop, y, y + {n_sensors}, y + {n_sensors} + {n_references}, u) == 1) != has_gap;
+        }}
         for (uint32_t i = 0; i < {n_results}u; ++i) {{
             const float result = i < {n_longer}u ? loop.state[i] : u[i - {n_longer}u];
             wrong |= !(result >= @_READ(@_loop_test_low, k * {n_results}u + i));
             wrong |= !(result <= @_READ(@_loop_test_high, k * {n_results}u + i));
         }}
-        memcpy(y, &not_a_number, sizeof not_a_number);
-        failures += wrong | (@_step(&loop, y, NULL, NULL, u) != 1);
+        failures += wrong;
     }}
     return failures;
 }}

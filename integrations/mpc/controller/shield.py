@@ -102,7 +102,7 @@ class Shield:
             for start in range(0, len(doubtful), _CHUNK):
                 chunk = doubtful[start : start + _CHUNK]
                 worst[chunk] = (self._sides @ variables[:, chunk]).max(axis=0, initial=0)
-        return torch.from_numpy(worst).reshape(u.shape[:-1]).to(u.device)
+        return torch.from_numpy(worst).reshape(u.shape[:-1]).to(u.device, u.dtype)
 
     @cached_property
     def _inner_ellipsoid(self) -> np.ndarray:

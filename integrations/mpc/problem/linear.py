@@ -63,7 +63,7 @@ class LinearMPC(Problem):
             state bound does. Any other holds on steps 0 to `horizon` - 1.
         soft_weight: makes all constraints on states alone soft. Each violation then costs its square times this.
         tracked_outputs: the outputs that have a setpoint, by name or counted from 0, and no more than there are inputs.
-            By default they are all outputs, if C and the setpoints' range are given.
+            By default they are all outputs, if the setpoints' range is given.
         track: gives the tracked outputs as a matrix (outputs, states), in place of `tracked_outputs`.
         reference_min, reference_max: the range of the setpoints.
         measured_outputs: the outputs that have a sensor, by default all. The plant must be detectable from them.
@@ -217,9 +217,9 @@ class LinearMPC(Problem):
             system: discrete or continuous, with D = 0. If it is continuous, so are the disturbances' matrices.
             Q, R, horizon: as in the constructor.
             sample_time: needed for a continuous system.
-            options: the constructor's other arguments. If none of them is about outputs, the operating point,
-                disturbances, `R_du` or `control_horizon`, the problem is one of state feedback: every state counts as
-                measured, and the system's C and D are ignored.
+            options: the constructor's other arguments. If none of them is about outputs or their setpoints, the
+                operating point, disturbances, `R_du` or `control_horizon`, the problem is one of state feedback: every
+                state counts as measured, and the system's C and D are ignored.
         """
         return cls(Q=Q, R=R, horizon=horizon, **state_space.keywords_of(system, sample_time, options))
 
@@ -273,8 +273,8 @@ class LinearMPC(Problem):
     def start(self, x0: Any = None, u0: Any = None) -> Loop:
         """The loop that a controller's `start` gives, around exact MPC.
 
-        The plant is at the state `x0` and its last input was `u0`, by default those of the operating point. Where the
-        MPC is not feasible the status is 4, and the input is the one that passes the bounds the least.
+        `x0` and `u0` are as there: with `u0` it takes over a plant at rest. Where the MPC is not feasible the status is
+        4, and the input is the one that passes the bounds the least.
         """
         return self._formulation.start(x0, u0)
 

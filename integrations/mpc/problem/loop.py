@@ -20,7 +20,7 @@ NO_SAFE_MOVE = 4
 # Of a signal's absolute size. A value on the end of its range may pass it by this, once the operating point is taken
 # off in float32.
 RANGE_SLACK = 2 * float(np.finfo(np.float32).eps)
-# A larger signal counts as an overflow. So the estimator, which is stable, can never overflow and stay stuck there.
+# A larger signal counts as missing, and a prediction stops here. So the estimator can never overflow and stay stuck.
 LARGEST_SIGNAL = 1e20
 
 OnStates = Callable[[np.ndarray], np.ndarray]  # a function of longer states (rows, states)
@@ -34,11 +34,15 @@ class BatchLoop:
         law: gives the inputs (rows, inputs), as deviations, or NaN where it has none.
         x0, u0: the plant's states at the first step, and the inputs before it. By default the operating point.
         status_of: gives the law's own statuses (rows,).
+        at_rest: whether the plant rests under `u0`, at the first step's readings and measured disturbances. An
+            offset-free loop then starts with the estimate that explains this, and otherwise with no disturbance.
 
     Attributes:
         status: (runs,), of the last step.
         state: (runs, longer states), what the law was last given.
     """
+
+    _is_taking_over = False  # a released pickle has none
 
     def __init__(
         self,
@@ -48,6 +52,7 @@ class BatchLoop:
         x0: Any = None,
         u0: Any = None,
         status_of: StatusOf | None = None,
+        at_rest: bool = False,
     ) -> None:
         self.design = design
         self.status = np.zeros(n_runs, int)
@@ -61,6 +66,8 @@ class BatchLoop:
         self._reference = np.zeros((n_runs, len(design.tracked_names)))
         self._measured = np.zeros((n_runs, len(design.measured_names)))
         self._has_failed = np.zeros(n_runs, bool)
+        self._doubt = np.zeros((n_runs, self._prediction.shape[1], self._prediction.shape[1]))
+        self._is_taking_over = at_rest and design.n_estimated > 0
         self.state = self._longer_state(self._prediction)
 
     def step(self, y: Any, reference: Any = None, measured: Any = None) -> np.ndarray:
@@ -72,42 +79,64 @@ class BatchLoop:
             signals.append(self._store(self._reference, reference, design.reference_op, design.reference_box))
         if measured is not None and design.measured_names:
             signals.append(self._store(self._measured, measured, design.measured_op, design.measured_box))
-        self.status = _signal_status(np.hstack(signals))
-        usable = self.status == 0
+        signal_status = _signal_status(np.hstack(signals))
 
-        estimate = y[usable]
-        if design.estimator is not None:
-            estimate = design.estimator.correct(self._prediction[usable], y[usable])
+        y = np.where(np.abs(y) <= LARGEST_SIGNAL, y, np.nan)
+        if self._is_taking_over:
+            self._take_over(y)
+        estimate = self._estimate(y)
+        usable = ~np.isnan(estimate).any(axis=1)
+        status = np.zeros_like(signal_status)
         u = np.full_like(self._input, np.nan)
         if usable.any():
-            states = self._longer_state(estimate, usable)
+            states = self._longer_state(estimate[usable], usable)
             u[usable] = self._law(states)
-            self.status[usable] = self._law_status(states, u[usable], self._reference[usable])
+            status[usable] = self._law_status(states, u[usable], self._reference[usable])
             self.state = self.state.copy()  # the caller may have kept the last one
             self.state[usable] = states
         failed = ~np.isfinite(u).all(axis=1)
         if failed.any():
-            self.status[failed & usable & (self.status != NO_SAFE_MOVE)] = OVERFLOW
+            status[failed & (status != NO_SAFE_MOVE)] = OVERFLOW
             u[failed] = self._safe_input()[failed]
+        self.status = np.where(signal_status != 0, signal_status, status)
 
         self._input = u.clip(*self._u_bounds)
         self._has_failed = failed
-        if design.estimator is not None:
-            self._prediction[usable] = design.estimator.predict(estimate, self._measured[usable], self._input[usable])
+        if design.filter is not None:
+            prediction = design.filter.predict(estimate, self._measured, self._input)
+            self._prediction[usable] = prediction[usable].clip(-LARGEST_SIGNAL, LARGEST_SIGNAL)
         return np.asarray((self._input + design.u_op).clip(*design.u_bounds))
+
+    def _take_over(self, y: np.ndarray) -> None:
+        """Start as if the filter had long watched the plant rest. The first state stands in for a missing reading."""
+        estimator = self.design.estimator
+        assert estimator is not None
+        y = np.where(np.isnan(y), self._prediction[:, : len(estimator.transition)] @ estimator.sensors.T, y)
+        self._prediction = np.hstack([y, self._measured, self._input]) @ estimator.at_rest.T
+        self._is_taking_over = False
+
+    def _estimate(self, y: np.ndarray) -> np.ndarray:
+        """(runs, estimate), from readings that are NaN where they are missing. Without a model, so is the estimate."""
+        design = self.design
+        estimate = y.copy() if design.estimator is None else design.estimator.correct(self._prediction, y)
+        if design.filter is None or not design.bridges_gaps:
+            return estimate
+        runs = np.isnan(y).any(axis=1) | self._doubt.any(axis=(1, 2))
+        if runs.any():
+            estimate[runs], self._doubt[runs] = design.filter.bridge(self._prediction[runs], self._doubt[runs], y[runs])
+        return estimate if design.predictor is None else np.where(np.isnan(y), estimate, y)
 
     def _deviations(self, values: Any, operating_point: np.ndarray) -> np.ndarray:
         deviations = np.empty((len(self.status), len(operating_point)))
         return np.subtract(values, operating_point, out=deviations)
 
     def _store(self, stored: np.ndarray, values: Any, operating_point: np.ndarray, box: np.ndarray) -> np.ndarray:
-        """Return the values as deviations, and put the rows that are usable into `stored`."""
+        """Return the values as deviations, and put those that are not missing into `stored`."""
         deviations = self._deviations(values, operating_point)
         in_box = deviations.clip(*box)
         slack = RANGE_SLACK * (np.abs(operating_point) + np.abs(in_box))
         deviations = np.where(np.abs(deviations - in_box) <= slack, in_box, deviations)
-        usable = _signal_status(deviations) == 0
-        stored[usable] = deviations[usable]
+        np.copyto(stored, deviations, where=np.abs(deviations) <= LARGEST_SIGNAL)
         return deviations
 
     def _longer_state(self, estimate: np.ndarray, runs: np.ndarray | slice = slice(None)) -> np.ndarray:
@@ -146,15 +175,16 @@ class Loop:
     def __init__(self, design: LoopDesign, law: OnStates, status_of: StatusOf, x0: Any, u0: Any) -> None:
         x0 = _initial("x0", x0, design.state_names)
         u0 = _initial("u0", u0, design.input_names)
-        self._batch = BatchLoop(design, law, 1, x0, u0, status_of)
+        self._batch = BatchLoop(design, law, 1, x0, u0, status_of, at_rest=u0 is not None)
 
     def step(self, y: Any, reference: Any = None, measured: Any = None) -> np.ndarray:
         """The input (inputs,) to apply until the next sample. It is always within its bounds and rate limits.
 
-        If a value is NaN or infinite, the estimator stays as it was and the status is 1. The last input is then held
-        for one step. If the next steps fail too, it goes back to the operating point, within its rate limits. A value
-        beyond 1e20 is treated alike, with the status 2. Around an operating point, the rate limits hold up to the
-        rounding of the absolute input.
+        A value that is NaN, None or infinite is missing, and gives the status 1. So is one beyond 1e20, with the status
+        2. A missing setpoint or measured disturbance keeps its last value. The filter predicts through a missing
+        reading, and goes on using the other sensors. A loop that has no model, such as a `ControlLaw`'s, instead holds
+        the last input for one step, and then goes back to the operating point. Around an operating point, the rate
+        limits hold up to the rounding of the absolute input.
 
         Args:
             y: the measured outputs.
@@ -173,20 +203,21 @@ class Loop:
     def status(self) -> int:
         """Of the last step, as in C.
 
-        It is 0 if all is well; 1 if a value was not finite; 2 for an overflow; 3 if the state is outside the trained
+        It is 0 if all is well; 1 if a value was missing; 2 for an overflow; 3 if the state is outside the trained
         domain, or the setpoint outside its stated range; 4 if no input is known to keep the bounds from this state.
+        A missing value is reported before all else.
         """
         return int(self._batch.status[0])
 
     @property
     def estimate(self) -> np.ndarray:
-        """(states,): the plant's states, as the last good step estimated them."""
+        """(states,): the plant's states, as the last step estimated them."""
         x_op = self._batch.design.x_op
         return np.asarray(self._batch.state[0, : len(x_op)] + x_op)
 
     @property
     def target(self) -> np.ndarray:
-        """(references,): the setpoints that the last good step steered to. They differ from unreachable ones."""
+        """(references,): the setpoints that the last step steered to. They differ from unreachable ones."""
         design = self._batch.design
         first = design.n_longer_states - len(design.tracked_names)
         return np.asarray(self._batch.state[0, first:] + design.reference_op)
@@ -206,11 +237,11 @@ def _signal_status(signals: np.ndarray) -> np.ndarray:
 
 
 def _signals(name: str, value: Any, signal_names: tuple[str, ...]) -> np.ndarray:
-    """(signals,) in float64, from a list, a row, a column or a tensor. It may hold NaN."""
+    """(signals,) in float64, from a list, a row, a column or a tensor. None in it becomes NaN."""
     size = len(signal_names)
     cells = np.array(value.tolist() if hasattr(value, "tolist") else value, dtype=object)
     is_vector = cells.size == size and cells.squeeze().ndim <= 1
-    if not (is_vector and all(isinstance(cell, int | float | np.number) for cell in cells.flat)):
+    if not (is_vector and all(isinstance(cell, int | float | np.number | None) for cell in cells.flat)):
         accepted = f"hold one number for each of {list(signal_names)}" if size else "be None, as the plant has none"
         raise ValueError(f"{name} must {accepted}, got {reprlib.repr(value)}")
     return cells.astype(np.float64).ravel()

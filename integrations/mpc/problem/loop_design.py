@@ -24,6 +24,7 @@ class LoopDesign:
         measured_box, reference_box: (2, size), the stated ranges, as deviations.
         estimator: None where the measurement is the state.
         target: None where every setpoint is passed on as it is.
+        predictor: where the measurement is the state, the estimator that stands in for a missing reading.
     """
 
     state_names: tuple[str, ...]
@@ -43,6 +44,7 @@ class LoopDesign:
     reference_box: np.ndarray
     estimator: Estimator | None = None
     target: Target | None = None
+    predictor: Estimator | None = None
 
     @classmethod
     def plain(
@@ -77,8 +79,18 @@ class LoopDesign:
     def is_plain(self) -> bool:
         """Whether it does no more than a loop made by `plain`."""
         has_operating_point = self.x_op.any() or self.u_op.any()
-        has_parts = self.estimator is not None or self.target is not None or len(self.measured_names) > 0
+        has_parts = self.filter is not None or self.target is not None or len(self.measured_names) > 0
         return not (has_operating_point or has_parts) and self.has_previous_input == (self.du_bounds is not None)
+
+    @property
+    def filter(self) -> Estimator | None:
+        """The estimator or the predictor."""
+        return self.estimator or self.predictor
+
+    @property
+    def bridges_gaps(self) -> bool:
+        """Whether it has a model of the plant, by which it predicts through missing readings."""
+        return self.filter is not None and self.filter.innovations is not None
 
     @property
     def n_estimated(self) -> int:
@@ -97,6 +109,7 @@ def design_loop(model: Model, plant: Plant, input_scale: np.ndarray) -> LoopDesi
     first_estimated = model.n_errors + len(plant.measured_names)
     estimated = slice(first_estimated, first_estimated + plant.B_estimated.shape[1])
     estimate_scale = np.append(model.half_width[: len(plant.A)], model.half_width[estimated])
+    estimator = design_estimator(plant, estimate_scale, input_scale)
     return LoopDesign(
         state_names=plant.state_names,
         input_names=plant.input_names,
@@ -113,7 +126,8 @@ def design_loop(model: Model, plant: Plant, input_scale: np.ndarray) -> LoopDesi
         has_previous_input=plant.has_previous_input,
         measured_box=plant.measured_box,
         reference_box=plant.reference_box,
-        estimator=design_estimator(plant, estimate_scale, input_scale),
+        estimator=None if plant.is_state_measured else estimator,
+        predictor=estimator if plant.is_state_measured else None,
         target=design_target(model, plant.tracked, input_scale),
     )
 

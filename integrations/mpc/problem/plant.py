@@ -108,6 +108,12 @@ class Plant:
         return np.concatenate([self.x_op, previous_input, self.measured_op, estimated, self.tracked @ self.x_op])
 
     @property
+    def is_state_measured(self) -> bool:
+        """Whether the readings are the state, which then needs no estimator."""
+        is_filtered = self.B_estimated.size > 0 or self.sensor_noise is not None
+        return not is_filtered and np.array_equal(self.sensors, np.eye(len(self.A)))
+
+    @property
     def has_operating_point(self) -> bool:
         """Whether absolute states or inputs differ from their deviations."""
         return bool(self.x_op.any() or self.u_op.any())

@@ -23,7 +23,8 @@ def keywords_of(system: Any, sample_time: float | None, options: dict[str, Any])
 
     keywords = {"A": system.A, "B": system.B} | _time(system, sample_time)
     keywords |= _names(system, "state", default="x[0]") | _names(system, "input", default="u[0]")
-    if options.keys() - _STATE_FEEDBACK_OPTIONS:
+    tracks_outputs = options.get("reference_max") is not None and options.get("track") is None
+    if tracks_outputs or options.keys() - _STATE_FEEDBACK_OPTIONS:
         if np.any(system.D):
             raise ValueError(
                 f"the system's D must be 0, since outputs are C x, got {np.asarray(system.D).tolist()}: "

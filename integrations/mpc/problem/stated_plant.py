@@ -60,10 +60,10 @@ def with_sensor_noise(plant: Plant, sensor_noise: Any) -> Plant:
 def with_references(plant: Plant, track: Any, tracked_outputs: Any, reference_min: Any, reference_max: Any) -> Plant:
     """The outputs `track @ x`, or the rows `tracked_outputs` of C, follow references within this range.
 
-    A range alone is for all outputs, unless these are just the states.
+    A range alone is for all outputs, if there are inputs enough.
     """
     has_range = reference_min is not None or reference_max is not None
-    if track is None and tracked_outputs is None and has_range and not np.array_equal(plant.C, np.eye(len(plant.A))):
+    if track is None and tracked_outputs is None and has_range and len(plant.C) <= len(plant.input_names):
         tracked_outputs = plant.output_names
     if track is not None and tracked_outputs is not None:
         raise ValueError(
@@ -80,7 +80,7 @@ def with_references(plant: Plant, track: Any, tracked_outputs: Any, reference_mi
         tracked = plant.C[rows]
         names = tuple(plant.output_names[row] for row in rows)
     else:
-        followers = "tracked_outputs or track, the outputs that follow them"
+        followers = "tracked_outputs or track, to choose no more tracked outputs than inputs"
         arguments.refuse_without(followers, reference_min=reference_min, reference_max=reference_max)
         return plant
 

@@ -85,7 +85,7 @@ def test_saved_sample_still_opens():
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 3}, "newer than this release"),
+        ({"version": 4}, "newer than this release"),
         ({"guard_gain": None}, "lacks the key 'guard_gain'"),
         ({"du_bound": 1}, "unknown key 'du_bound'"),
         ({"u_bounds": [[1], [0]]}, "crossed bounds"),

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from loop_cases import Simulation, linear_controller, problem, stated
+from loop_cases import RESTS, Simulation, linear_controller, problem, stated
 from mpc_cases import changed
 from numpy.testing import assert_allclose, assert_array_equal
 from oracle import HOSTILE_NAMES, STRICT_C
@@ -22,7 +22,8 @@ from raddt_integrations.mpc.problem.target import Target
 from raddt_layer import FrozenTree
 
 SAMPLES = Path(__file__).parents[3] / "samples"
-SENSOR_FAULTS = {5: np.nan, 6: np.inf, 7: np.nan, 40: 1e30}  # by step
+SENSOR_FAULTS = {5: np.nan, 6: np.inf, 7: np.nan, 40: 1e30}  # by step, of all sensors
+FLAKY_STEPS = range(50, 80)  # in most of these one sensor is missing
 
 
 def compiled(controller, folder, optimise="-O1", change=str):
@@ -64,6 +65,7 @@ class CLoop:
         ("afti16", "-O1", None, [[0, 0.5], [0.05, 0], None], (None, None)),
         ("rate limits", "-O1", [7, 0], [None] * 3, (None, None)),
         ("mixed sensors", "-O1", [2, 1], [None] * 3, (None, None)),
+        ("dead time", "-O1", None, [[5.5], [4], None], ([2.2], [0.4])),
         ("plain", "-O1", [2, 1], [None] * 3, (None, None)),
     ],
 )
@@ -81,6 +83,8 @@ def test_c_agrees_with_python_in_closed_loop(name, optimise, x0, references, dis
         statuses = []
         for step in range(90):
             y = plant.y + SENSOR_FAULTS.get(step, 0)
+            if step in FLAKY_STEPS and step % 4:
+                y[step // 8 % len(y)] = np.nan
             inputs.append(loop.step(y, references[step // 30], measured))
             statuses.append(loop.status)
             plant.apply(inputs[-1], measured, unmeasured)
@@ -90,6 +94,18 @@ def test_c_agrees_with_python_in_closed_loop(name, optimise, x0, references, dis
     assert_allclose(c_inputs, python_inputs, rtol=0, atol=2e-4)
     assert c_statuses == python_statuses
     assert {1, 2} <= set(c_statuses)
+
+
+@pytest.mark.parametrize("name", RESTS)
+def test_c_takes_over_a_plant_at_rest_with_no_jolt(name, tmp_path):
+    library = compiled(linear_controller(name), tmp_path, "-O0")
+    plant, u0 = Simulation.at_rest(problem(name), **RESTS[name])
+    loop = CLoop(library, len(u0), plant.x, u0)
+    assert_allclose(loop.step(None, RESTS[name]["reference"], RESTS[name]["measured"]), u0, rtol=1e-4)
+    assert loop.status == 1
+    for resting in loop, CLoop(library, len(u0), None, u0):
+        assert_allclose(plant.run(resting, 10, **RESTS[name]), np.tile(u0, (10, 1)), rtol=1e-4)
+        assert resting.status == 0
 
 
 @pytest.mark.parametrize("n_references", [1, 2, 4])
@@ -121,7 +137,9 @@ def test_c_finds_the_same_target_in_any_polytope(n_references, tmp_path):
         assert_allclose(c.memory[2 : len(names)], python.target, atol=1e-4 + 3e-6 * min(size, 1e3))
 
 
-@pytest.mark.parametrize("table", ["estimator_gain", "estimator_transition", "target_limits", "u_op"])
+@pytest.mark.parametrize(
+    "table", ["estimator_gain", "estimator_transition", "estimator_at_rest", "target_limits", "u_op"]
+)
 def test_the_self_test_finds_a_wrong_table(table, tmp_path):
     def halve(source):
         assert f"law_READ(law_{table}," in source
@@ -156,10 +174,25 @@ def test_copies_keep_the_loop(name, tmp_path):
         assert twin.nbytes == controller.nbytes
 
 
-@pytest.mark.parametrize(("name", "version"), [("plain", 1), ("rate limits", 2), ("mixed sensors", 2)])
-def test_only_a_loop_that_the_law_does_not_imply_needs_version_2(name, version, tmp_path):
-    linear_controller(name).save(tmp_path / "c.json")
-    assert json.loads((tmp_path / "c.json").read_text())["version"] == version
+@pytest.mark.parametrize("name", ["cstr", "mixed sensors"])
+def test_a_filter_of_version_2_predicts_through_gaps_if_it_has_a_model(name, tmp_path):
+    has_model = name == "cstr"
+
+    def as_version_2(document):
+        document["version"] = 2
+        estimator = document["loop"]["estimator"]
+        del estimator["scale"], estimator["innovations"]
+        estimator["transition"] = np.multiply(estimator["transition"], has_model).tolist()
+
+    controller = changed(linear_controller(name), tmp_path, as_version_2)
+    library = compiled(controller, tmp_path, "-O0")
+    assert library.law_self_test() == 0
+    x0 = Simulation(problem(name)).x + 0.01
+    expected = Simulation(problem(name), x0).run(linear_controller(name).start(x0), 4)
+    for loop in controller.start(x0), CLoop(library, len(controller.trees), x0):
+        plant = Simulation(problem(name), x0)
+        assert_allclose(plant.run(loop, 3), expected[:3], rtol=1e-4)
+        assert_allclose(loop.step([np.nan, *plant.y[1:]]), expected[3 if has_model else 2], rtol=1e-4)
 
 
 def test_the_saved_sample_of_version_2_still_opens():
@@ -178,6 +211,17 @@ def test_a_released_controller_runs_in_a_loop(tmp_path):
         assert_array_equal(python.step(y, 0.5), u)
         assert_allclose(c.step(y, 0.5), u, atol=1e-6)
 
+    # It has no model: the input is held once, and then returns to the operating point within the rate limits.
+    for loop in python, c:
+        inputs = np.ravel([loop.step([np.nan, 0]) for _ in range(8)])
+        assert_allclose(inputs[[0, -1]], [u[0], 0], atol=1e-6)
+        assert np.abs(np.diff(inputs)).max() <= np.abs(law_of(controller).safeguards.du_bounds).max() + 1e-6
+        assert loop.status == 1
+
+
+SHAPES = {"sensors": (3, 3), "gain": (6, 3), "transition": (3, 9), "scale": 6, "innovations": (3, 3)}
+NO_SCALE = {key: np.zeros(shape).tolist() for key, shape in SHAPES.items()}
+
 
 @pytest.mark.parametrize(
     ("change", "message"),
@@ -185,6 +229,7 @@ def test_a_released_controller_runs_in_a_loop(tmp_path):
         ({"x_op": [1]}, r"x_op must have shape \(3,\)"),
         ({"estimator": None}, "signals must make up the 9 states"),
         ({"estimator": {"gain": 1}}, "estimator must be an object with the keys"),
+        ({"estimator": NO_SCALE}, "scale and the diagonal of innovations must be positive"),
         ({"target": {"scale": [0, 1], "normals": [], "limits": []}}, "scale must be positive"),
         ({"has_previous_input": 1}, "true or false"),
         ({"sensor_names": "cTh"}, "sensor_names must be a list of names"),

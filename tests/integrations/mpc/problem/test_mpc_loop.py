@@ -2,12 +2,15 @@
 
 import numpy as np
 import pytest
-from loop_cases import Simulation, linear_controller, problem, stated
+from loop_cases import RESTS, Simulation, linear_controller, problem, stated
 from mpc_cases import MASS
 from numpy.testing import assert_allclose, assert_array_equal
 from raddt_integrations.mpc import ControlLaw, LinearMPC
+from raddt_integrations.mpc.problem.estimator import Estimator
 from raddt_integrations.mpc.problem.loop import BatchLoop
+from scipy.linalg import solve_discrete_are
 from scipy.optimize import linprog
+from scipy.signal import StateSpace
 
 CORNER = [0.8878, 0.709]  # of the reactor's setpoints
 RANGE = np.array([0.02, 0.1])
@@ -127,25 +130,90 @@ def test_a_reachable_setpoint_beyond_the_range_is_met_and_flagged():
     assert loop.status == 3
 
 
-@pytest.mark.parametrize(
-    ("bad", "status"),
-    [({"y": [np.nan, 1, 1]}, 1), ({"reference": [np.inf, 1]}, 1), ({"measured": np.nan}, 1), ({"y": [1e30] * 3}, 2)],
-)
-def test_a_bad_sample_leaves_the_loop_as_it_was(bad, status):
+@pytest.mark.parametrize("source", [problem, linear_controller])
+@pytest.mark.parametrize("name", RESTS)
+def test_a_plant_at_rest_is_taken_over_with_no_jolt(name, source):
+    plant, u0 = Simulation.at_rest(problem(name), **RESTS[name])
+    for x0 in plant.x, None:
+        inputs = plant.run(source(name).start(x0, u0), 10, **RESTS[name])
+        assert_allclose(inputs, np.tile(u0, (10, 1)), rtol=1e-5)
+
+
+def test_the_first_state_stands_in_for_a_missing_first_reading():
+    plant, u0 = Simulation.at_rest(problem("dead time"), **RESTS["dead time"])
+    assert_allclose(problem("dead time").start(plant.x, u0).step([None], 5.5, 2.2), u0)
+
+
+@pytest.mark.parametrize(("bad", "status"), [(np.nan, 1), (None, 1), (-np.inf, 1), (1e30, 2)])
+def test_a_missing_setpoint_or_disturbance_keeps_its_last_value(bad, status):
     hit, spared = problem("cstr").start(), problem("cstr").start()
     y = [0.87, 325, 0.66]
-    last = hit.step(y, CORNER, 351)
+    hit.step(y, CORNER, 351)
     spared.step(y, CORNER, 351)
-    assert_array_equal(hit.step(**({"y": y} | bad)), last)
+    assert_array_equal(hit.step(y, [bad, 0.65], [bad]), spared.step(y, [CORNER[0], 0.65], 351))
     assert hit.status == status
     assert_array_equal(hit.step(y), spared.step(y))
     assert hit.status == 0
 
 
-def test_a_dead_sensor_leads_back_to_the_operating_point_within_the_rate_limits():
-    loop = problem("rate limits").start(u0=1)
-    inputs = [loop.step([np.nan, 0])[0] for _ in range(6)]
-    assert_allclose(inputs, [1, 0.8, 0.6, 0.4, 0.3, 0.3])
+@pytest.mark.parametrize("name", ["cstr", "afti16", "cart_pendulum", "mixed sensors", "rate limits"])
+def test_on_the_exact_model_missing_readings_change_only_the_status(name):
+    mpc = problem(name)
+    x0 = Simulation(mpc).x + 0.01
+    plant, hit, spared = Simulation(mpc, x0), mpc.start(x0), mpc.start(x0)
+    for is_missing in np.random.default_rng(0).random((20, len(plant.y))) < 0.5:
+        u = spared.step(plant.y)
+        assert_allclose(hit.step(np.where(is_missing, np.nan, plant.y)), u, atol=1e-7)
+        assert hit.status == is_missing.any()
+        plant.apply(u)
+
+
+@pytest.mark.parametrize("periods", [[1, 1, 4], [7, 1, 1], [2, 3, 5]])
+def test_sensors_that_are_read_seldom_leave_no_offset(periods):
+    plant, loop = Simulation(problem("cstr"), gain=0.9), linear_controller("cstr").start()
+    for step in range(200):
+        u = loop.step(np.where(step % np.array(periods), np.nan, plant.y), CORNER, [353])
+        plant.apply(u, [353], [0.005])
+    assert (np.abs(plant.tracked - CORNER) < 1e-2 * RANGE).all()
+
+
+def test_the_other_sensors_hold_an_unstable_plant_when_one_is_dead():
+    plant, loop = Simulation(problem("cart_pendulum"), [0, 0, 0, 0.1], gain=0.9), problem("cart_pendulum").start()
+    for _ in range(200):
+        plant.apply(loop.step([*plant.y[:3], np.nan]))
+    assert_allclose(plant.x, 0, atol=1e-4)
+
+
+def test_gaps_are_bridged_as_by_the_textbook_kalman_filter():
+    rng = np.random.default_rng(0)
+    A, C, noise = rng.normal(size=(3, 3)) / 2, rng.normal(size=(2, 3)), 0.01 * rng.normal(size=(3, 3))
+    Q, R = noise @ noise.T, np.diag([1e-4, 4e-4])
+    P = solve_discrete_are(A.T, C.T, Q, R)
+    S = C @ P @ C.T + R
+    estimator = Estimator(C, P @ C.T @ np.linalg.inv(S), A, np.ones(3), np.linalg.cholesky(S))
+    expected, prediction, doubt = np.zeros(3), np.zeros((1, 3)), np.zeros((1, 3, 3))
+    for y, is_read in zip(rng.normal(size=(30, 2)), rng.random((30, 2)) < 0.6, strict=True):
+        seen = C[is_read]
+        gain = P @ seen.T @ np.linalg.inv(seen @ P @ seen.T + R[is_read][:, is_read])
+        expected = A @ (expected + gain @ (y[is_read] - seen @ expected))
+        P = A @ (P - gain @ seen @ P) @ A.T + Q
+        estimate, doubt = estimator.bridge(prediction, doubt, np.where(is_read, y, np.nan)[None])
+        prediction = estimate @ A.T
+        assert_allclose(prediction[0], expected, atol=1e-5)
+
+
+@pytest.mark.parametrize("n", [1, 2])
+def test_a_range_alone_gives_every_output_a_setpoint_whatever_c_is(n):
+    case = {"Q_y": 1, "R": 0.1, "horizon": 5, "reference_min": -1, "reference_max": 1}
+    A, B = 0.9 * np.eye(n), 0.1 * np.eye(n)
+    expected = LinearMPC(A, B, tracked_outputs=range(n), **case).start().step([0] * n, [0.5] * n)
+    system = StateSpace(A, B, np.eye(n), 0 * B, dt=1)
+    for mpc in (
+        LinearMPC(A, B, C=np.eye(n), **case),
+        LinearMPC(A, B, **case),
+        LinearMPC.from_state_space(system, **case),
+    ):
+        assert_allclose(mpc.start().step([0] * n, [0.5] * n), expected)
 
 
 def test_exact_mpc_recovers_where_it_is_infeasible_even_without_a_sample_box():
@@ -166,6 +234,7 @@ def test_a_function_runs_in_the_loop_too():
     loop = ControlLaw(law, lambda x, u: x + u, sample_min=-1, sample_max=1, u_min=-1, u_max=1).start()
     assert (loop.step(0.5).tolist(), loop.status) == ([-0.25], 0)
     assert (loop.step(3).tolist(), loop.status) == ([-0.25], 4)
+    assert (loop.step(np.nan).tolist(), loop.status) == ([0], 1)
 
 
 def test_the_loop_does_not_depend_on_units():
@@ -193,7 +262,7 @@ def test_stated_sensor_noise_calms_the_input():
 
 def test_runs_of_a_batch_do_not_touch_each_other():
     formulation = problem("cstr")._formulation
-    y = np.array([[0.87, 325, 0.66], [np.nan, 0, 0], [0.88, 322, 0.7]])
+    y = np.array([[0.87, 325, 0.66], [np.nan, 324, 0.65], [0.88, 322, 0.7]])
     references = np.array([CORNER, CORNER, [0.5, 2]])
     batch = BatchLoop(formulation.loop_design, lambda x: formulation.program.solve(x).u, 3)
     singles = [problem("cstr").start() for _ in y]
