@@ -78,7 +78,7 @@ def walk(tree, row):
             value = np.add(mapping.low, mapping.high) / 2 + np.tanh(value) * np.subtract(mapping.high, mapping.low) / 2
         case "argmax":
             value = np.add([part.argmax() for part in np.split(value, np.cumsum(mapping.groups)[:-1])], mapping.offsets)
-    return leaf, value
+    return leaf, np.floor(value + 0.5) if mapping and mapping.rounded else value
 
 
 def random_children(n_splits, rng):
@@ -108,6 +108,7 @@ def frozen_trees(draw, plain=False):
 
     maps = [OutputMap("sigmoid"), OutputMap("clip", *bounds(n_values)), OutputMap("argmax", groups=[n_values])]
     maps.append(OutputMap("tanh", -rng.random(n_values), 2 + rng.random(n_values)))
+    maps += [OutputMap(kind, [-2] * n_values, [5] * n_values, rounded=True) for kind in ("clip", "tanh")]
     if n_values > 1:
         maps += [OutputMap("log_softmax"), OutputMap("argmax", groups=[1, n_values - 1], offsets=[3, -1])]
     parts = {

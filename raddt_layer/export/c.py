@@ -25,8 +25,8 @@ def to_c(frozen: FrozenTree, name: str, *, dtype: Any = "float", x: Any = None, 
     exponential overflows; `y` then holds what leaf values of 0 would give. The file's first comment documents it.
 
     The file keeps its checks under `-Ofast`, and is clean under `-Wall -Wextra -Wconversion -Wdouble-promotion`. The
-    output maps exp, log-softmax, sigmoid and tanh need `-lm`. Tables use the narrowest index types, and sparse rows
-    where those are smaller.
+    output maps exp, log-softmax, sigmoid and tanh need `-lm`, and so does rounding. Tables use the narrowest index
+    types, and sparse rows where those are smaller.
 
     A tree with `columns` also gets `int NAME_predict_columns(const float *columns, float *y)`, for a raw row. A
     column's position is `NAME_COLUMN_color`, a category is a constant like `NAME_CATEGORY_color_H`, and a gap is NAN,
@@ -63,7 +63,7 @@ def to_c(frozen: FrozenTree, name: str, *, dtype: Any = "float", x: Any = None, 
     warning = warn_if_too_coarse(frozen, real, x) if check_precision else None
 
     headers = ["float.h", "stdint.h", "string.h"]
-    if kind_of(frozen) in _MAPS_THAT_NEED_MATH:
+    if kind_of(frozen) in _MAPS_THAT_NEED_MATH or (frozen.output_map and frozen.output_map.rounded):
         headers.append("math.h")
     parts = [
         "\n".join(f"#include <{header}>" for header in sorted(headers)),

@@ -12,6 +12,7 @@ import numpy as np
 from ..frozen.tree import FrozenTree
 from . import c_tables
 from .names import kind_of
+from .precision import inward
 
 _MAX_UNROLLED = 8  # features; a dense row of up to so many is summed without a loop
 
@@ -110,6 +111,7 @@ const REAL low = @_output_low[k];
 const REAL high = @_output_high[k];
 y[k] = @_clip(low + ((REAL)tanh{f}(value[k]) + 1) * (high / 2 - low / 2), low, high);""",
 }
+_ROUND = "y[k] = @_clip((REAL)floor{f}(y[k] + (REAL)0.5), @_output_low[k], @_output_high[k]);"
 
 
 def functions(tree: FrozenTree, real: Any, arrays: dict[str, np.ndarray]) -> str:
@@ -134,7 +136,10 @@ def fallback(tree: FrozenTree) -> np.ndarray:
 
 
 def _fail(tree: FrozenTree, real: Any) -> str:
-    assignments = [f"y[{k}] = {c_tables.literal(value, real)};" for k, value in enumerate(fallback(tree))]
+    values = fallback(tree)
+    if tree.output_map is not None and tree.output_map.low:
+        values = values.clip(*inward(tree.output_map.low, tree.output_map.high, real))
+    assignments = [f"y[{k}] = {c_tables.literal(value, real)};" for k, value in enumerate(values)]
     return function("static int @_fail(REAL *y, int status)", [*assignments, "return status;"])
 
 
@@ -186,7 +191,8 @@ def _outputs(tree: FrozenTree, precision: dict[str, str]) -> list[str]:
         return statements
 
     n_values = tree.leaf_bias.shape[1]
-    loop = _for_each_value(n_values, [_EACH_OUTPUT[kind_of(tree)].format(**precision)])
+    steps = [_EACH_OUTPUT[kind_of(tree)], *([_ROUND] if mapping is not None and mapping.rounded else [])]
+    loop = _for_each_value(n_values, [step.format(**precision) for step in steps])
     if kind_of(tree) == "log_softmax":
         return [_LOG_SOFTMAX_NORM.format(n_values=n_values, **precision), loop]
     return [loop]

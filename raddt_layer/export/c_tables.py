@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..frozen.tree import FrozenTree, children_of
-from .precision import narrow
+from .precision import inward, narrow
 
 # The "least" types, since a chip whose char has 16 bits has no uint8_t.
 _C_TYPES = {
@@ -46,7 +46,7 @@ def tables(tree: FrozenTree, dtype: type[np.floating[Any]]) -> dict[str, np.ndar
     if tree.leaf_weight is not None and tree.leaf_weight.any():
         found |= _weights("leaf", narrow("leaf_weight", tree.leaf_weight.reshape(-1, tree.n_features), dtype))
     mapping = tree.output_map
-    output_bounds = None if mapping is None or mapping.low is None else (mapping.low, mapping.high)
+    output_bounds = None if mapping is None or mapping.low is None else inward(mapping.low, mapping.high, dtype)
     for name, bounds in {"input": tree.input_clip, "leaf": tree.leaf_bounds, "output": output_bounds}.items():
         if bounds is not None:
             found[f"{name}_low"], found[f"{name}_high"] = narrow(name, bounds, dtype, bounds=True)

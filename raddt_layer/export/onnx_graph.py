@@ -12,7 +12,7 @@ from ..frozen.tree import FrozenTree, check_frozen
 from . import onnx_columns
 from .input_stage import columns_of
 from .onnx_builder import Graph
-from .precision import real_type, warn_if_too_coarse
+from .precision import inward, real_type, warn_if_too_coarse
 
 
 def to_onnx(
@@ -120,7 +120,9 @@ def _map_outputs(graph: Graph, output_map: OutputMap, values: str) -> str:
     if output_map.kind == "tanh":
         stretched = graph.op("Mul", graph.op("Tanh", values), graph.reals((high - low) / 2))
         values = graph.op("Add", stretched, graph.reals((high + low) / 2))
-    return graph.clip(values, graph.bounds(low), graph.bounds(high))
+    if output_map.rounded:
+        values = graph.op("Floor", graph.op("Add", values, graph.reals(0.5)))
+    return graph.clip(values, *map(graph.bounds, inward(low, high, graph.real)))
 
 
 def _argmax_by_group(graph: Graph, values: str, groups: tuple[int, ...], offsets: tuple[int, ...]) -> str:

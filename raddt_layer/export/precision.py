@@ -35,6 +35,14 @@ def narrow(name: str, values: Any, dtype: type[np.floating[Any]], bounds: bool =
     return np.where(np.abs(array) < info.tiny, 0, array.clip(-info.max, info.max)).astype(dtype)
 
 
+def inward(low: Any, high: Any, dtype: type[np.floating[Any]]) -> np.ndarray:
+    """(2, ...): bounds as `dtype`, rounded toward each other so that what they clip lies within the exact ones."""
+    near_low, near_high = narrow("a bound", [low, high], dtype, bounds=True)
+    inner_low = np.where(near_low < np.asarray(low), np.nextafter(near_low, near_high), near_low)
+    inner_high = np.where(near_high > np.asarray(high), np.nextafter(near_high, inner_low), near_high)
+    return narrow("a bound", [inner_low, inner_high], dtype, bounds=True)
+
+
 def band_factor(tree: FrozenTree, dtype: type[np.floating[Any]]) -> float:
     """An export takes Python's side of a split where |w·x - t| exceeds this times Σ|w_i x_i| + |t|."""
     terms = int(np.count_nonzero(tree.split_weight, axis=1).max(initial=0))

@@ -183,8 +183,9 @@ def _output_map_sentences(words: Wording) -> list[str]:
     if output_map.low is None or output_map.high is None:
         return [_AFTER_A_FORMULA[output_map.kind]]
     how = "is kept within" if output_map.kind == "clip" else "goes through tanh, scaled to"
+    end = ", and is rounded to a whole number." if output_map.rounded else "."
     limits = zip(words.outputs, output_map.low, output_map.high, strict=True)
-    return [f"The result of a formula for {name} {how} {words.interval(low, high)}." for name, low, high in limits]
+    return [f"The result of a formula for {name} {how} {words.interval(low, high)}{end}" for name, low, high in limits]
 
 
 def _rounding_note(words: Wording, x: Any) -> str:

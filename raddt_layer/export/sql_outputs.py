@@ -83,5 +83,7 @@ def _within_bounds(mapping: OutputMap, values: list[str]) -> list[str]:
     for value, low, high in zip(values, mapping.low or (), mapping.high or (), strict=True):
         if mapping.kind == "tanh":
             value = f"({sql.number(low)} + (TANH({value}) + 1e0) / 2e0 * {sql.number(high - low)})"
+        if mapping.rounded:
+            value = f"FLOOR({value} + 5e-1)"
         results.append(sql.clipped(value, low, high))
     return results

@@ -62,7 +62,7 @@ def _encode_value(kind: Kind, value: Any) -> Any:
             for argument in _output_map_arguments():
                 if getattr(value, argument) is not None:
                     encoded[argument] = _with_nulls(np.array(getattr(value, argument)))
-            return encoded
+            return encoded | ({"rounded": True} if value.rounded else {})
         case Kind.COLUMNS:
             return [_encode_column(column) for column in value]
 
@@ -78,7 +78,8 @@ def _encode_column(column: Column) -> dict[str, Any]:
 
 
 def _output_map_arguments() -> list[str]:
-    return [field.name for field in dataclasses.fields(OutputMap) if field.name != "kind"]
+    """Those that are lists of numbers."""
+    return [field.name for field in dataclasses.fields(OutputMap) if field.default is None]
 
 
 def _with_nulls(numbers: np.ndarray) -> Any:
@@ -133,9 +134,9 @@ def _decode_value(field: Field, value: Any) -> Any:
         case Kind.LEVELS:  # the tree's own check is strict enough
             return value
         case Kind.OUTPUT_MAP:
-            _check_keys(name, value, required=["kind"], optional=_output_map_arguments())
-            arguments: Any = {key: _numbers(name, value[key], _NULL_MEANS.get(key)) for key in value if key != "kind"}
-            return OutputMap(value["kind"], **arguments)
+            _check_keys(name, value, required=["kind"], optional=[*_output_map_arguments(), "rounded"])
+            lists = [key for key in _output_map_arguments() if key in value]
+            return OutputMap(**value | {key: _numbers(name, value[key], _NULL_MEANS.get(key)) for key in lists})
         case Kind.COLUMNS:
             if not isinstance(value, list):
                 raise ValueError(f"{name} must be a list of JSON objects, got {reprlib.repr(value)}")

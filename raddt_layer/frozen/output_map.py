@@ -29,6 +29,8 @@ class OutputMap:
     | `"tanh"` | `low`, `high` per value | `low + (tanh(value) + 1) / 2 * (high - low)` |
     | `"argmax"` | `groups`: sizes; `offsets`, 0 by default | per group, its first largest value's index plus offset |
 
+    With `rounded=True`, "clip" and "tanh" give the nearest whole number, and a half goes up. Their bounds are whole.
+
     >>> import numpy as np
     >>> OutputMap("argmax", groups=(2, 3), offsets=(0, -1))(np.array([0.0, 1.0, 5.0, 4.0, 5.0]))
     array([ 1., -1.])
@@ -39,6 +41,7 @@ class OutputMap:
     high: tuple[float, ...] | None = None
     groups: tuple[int, ...] | None = None
     offsets: tuple[int, ...] | None = None
+    rounded: bool = False
 
     def __post_init__(self) -> None:
         needed = _ARGUMENTS[checks.choice("output_map kind", self.kind, list(_ARGUMENTS))]
@@ -55,6 +58,10 @@ class OutputMap:
             raise ValueError(f"output_map's {needed[0]} and {needed[1]} must have the same length, got {self}")
         if self.low is not None:
             checks.interval("output_map", np.array(self.low), np.array(self.high))
+        object.__setattr__(self, "rounded", bool(checks.choice("output_map's rounded", self.rounded, (True, False))))
+        bounds = [*(self.low or ()), *(self.high or ())]
+        if self.rounded and not (bounds and np.array_equal(bounds, np.floor(bounds))):
+            raise ValueError(f"output_map can be rounded only if its low and high are whole numbers, got {self}")
 
     def __call__(self, values: np.ndarray) -> np.ndarray:
         """(..., values) → (..., outputs). NaN stays NaN."""
@@ -71,6 +78,8 @@ class OutputMap:
         high = np.array(self.high)
         if self.kind == "tanh":
             values = low + (np.tanh(values) + 1) / 2 * (high - low)
+        if self.rounded:
+            values = np.floor(values + 0.5)
         return np.minimum(np.maximum(values, low), high)
 
 
