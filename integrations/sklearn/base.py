@@ -68,10 +68,7 @@ class BaseObliqueTree(BaseEstimator):
         check_is_fitted(self)
         if self._columns is None:
             self._columns = columns.of_first_release(self._column_names(), self.categories_, self.tree_)
-        cells = self._cells(X)
-        if not isinstance(cells, np.ndarray):
-            columns.warn(columns.doubts_in_predict(self._columns, cells))
-        return columns.encode(self._columns, cells)
+        return columns.encode(self._columns, self._cells(X))
 
     def _cells(self, X: Any) -> Any:
         """Those of each fitted column. A frame is matched by name, unless it or the fitted table has no names."""
@@ -166,8 +163,7 @@ class BaseObliqueTree(BaseEstimator):
         if not counted.any():
             raise ValueError("sample_weight must be positive for some row, got weights that are all zero")
         found = tuple(find_column(name, own, counted) for name, own in zip(blank._column_names(), cells, strict=True))
-        columns.warn(columns.doubts_in_fit(found, cells))
-        features = columns.encode(found, cells)
+        features = columns.encode(found, cells, warn=False)  # `find_column` has judged them
 
         seed = int(check_random_state(self.random_state).randint(_SEED_LIMIT))
         result = fit_tree(

@@ -1,7 +1,5 @@
 """From the X that an estimator is given to its columns' cells, and from those to the tree's features."""
 
-import re
-import warnings
 from collections.abc import Sequence
 from typing import Any
 
@@ -12,10 +10,6 @@ from sklearn.utils import check_array
 from raddt_layer import Column, FrozenTree
 
 Categories = list[list[Any] | None]
-
-_MANY_TEXTS = 20  # fewer different numbers as text are probably codes
-_CATEGORIES_SHOWN = 5
-_DATE = re.compile(r"\d{4}[-/]\d\d[-/]\d\d|\d\d?[./]\d\d?[./]\d{4}")  # as in 2024-01-31, 31.1.2024 or 1/31/2024
 
 
 def is_frame(X: Any) -> bool:
@@ -35,13 +29,13 @@ def as_array(X: Any, estimator: Any) -> np.ndarray:
     return array if array.dtype.kind in "iuf" else array.astype(np.float64)
 
 
-def encode(columns: Sequence[Column], cells: Any) -> np.ndarray:
+def encode(columns: Sequence[Column], cells: Any, *, warn: bool = True) -> np.ndarray:
     """(rows, features) finite numbers. `cells` has an entry for each column: it is a list, or an array's transpose."""
     if isinstance(cells, np.ndarray) and _is_finite(cells) and not _any_is_changed(columns):
         return cells.T  # a large array is not copied, and a single row is quick
     blocks = []
     for column, own in zip(columns, cells, strict=True):
-        block = column.encode(own)
+        block = column.encode(own, warn=warn)
         if not _is_finite(block):
             raise ValueError(
                 f"X contains inf in column {column.name!r}, first in row {np.isinf(block[:, 0]).argmax()}: "
@@ -81,45 +75,3 @@ def of_first_release(names: Sequence[str], found: Categories, tree: FrozenTree) 
 
 def _is_float(value: Any) -> bool:
     return isinstance(value, float) and bool(np.isfinite(value))
-
-
-def doubts_in_fit(columns: Sequence[Column], cells: Any) -> list[str]:
-    """Warnings of text columns that were probably meant to be numbers or dates."""
-    doubts = []
-    for column, own in zip(columns, cells, strict=True):
-        texts = column.categories + column.pooled
-        if len(texts) <= _MANY_TEXTS or own.dtype != nw.String:
-            continue
-        if all(map(_is_decimal, texts)):
-            doubts.append(f"column {column.name!r} holds numbers as text, which count as categories: see pd.to_numeric")
-        elif all(_DATE.match(str(text)) for text in texts):
-            doubts.append(
-                f"column {column.name!r} holds dates as text, which count as categories: "
-                "turn them into numbers, such as the year or an age in days, or drop the column"
-            )
-    return doubts
-
-
-def _is_decimal(text: Any) -> bool:
-    return bool(text.strip().lstrip("+-").replace(".", "", 1).isdigit())
-
-
-def doubts_in_predict(columns: Sequence[Column], cells: Any) -> list[str]:
-    """Warnings of new values in columns that had no rare ones, where a new value is probably a mistake."""
-    doubts = []
-    for index, column in enumerate(columns):
-        if column.is_categorical and not column.has_pool:
-            unseen = np.flatnonzero(column.codes(cells[index]) == len(column.categories))
-            if len(unseen):
-                more = " and more" if len(column.categories) > _CATEGORIES_SHOWN else ""
-                doubts.append(
-                    f"column {column.name!r} has {len(unseen)} values that fit did not see, such as "
-                    f"{cells[index][int(unseen[0])]!r}; it saw {list(column.categories[:_CATEGORIES_SHOWN])}{more}"
-                )
-    return doubts
-
-
-def warn(doubts: list[str]) -> None:
-    """At the user's call of `fit` or `predict`. Between that and here lies one function in either case."""
-    for doubt in doubts:
-        warnings.warn(doubt, stacklevel=4)

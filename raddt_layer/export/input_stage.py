@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from ..frozen.cells import spelling
 from ..frozen.columns import Column, table_of
+from ..frozen.spellings import places_by_text
 from ..frozen.tree import FrozenTree
 
 
@@ -15,23 +15,10 @@ def columns_of(tree: FrozenTree) -> tuple[Column, ...]:
     return tuple(Column(name, "number", fill=0) for name in names)
 
 
-def other_spellings(column: Column) -> dict[str, int]:
-    """Texts that stand for a category once a table's cells are turned into text, each with that category's place.
-
-    A whole number is written 1.0 if its column holds floats, as one with gaps often does.
-    """
-    found = {}
-    for place, category in enumerate(column.categories):
-        text = spelling(category)
-        if text.removeprefix("-").isdecimal():
-            found[f"{text}.0"] = place
-    return without_real_categories(column, found)
-
-
-def without_real_categories(column: Column, codes: dict[str, int]) -> dict[str, int]:
-    """A text that training saw as a category means that category, and nothing else."""
-    real = {spelling(category) for category in column.categories + column.pooled}
-    return {text: code for text, code in codes.items() if text not in real}
+def codes_by_text(column: Column) -> dict[str, int]:
+    """From each text that stands for a category, with a feature or pooled, to what `Column.codes` gives it."""
+    places = places_by_text(column.categories + column.pooled)
+    return {text: min(place, len(column.categories)) for text, place in places.items()}
 
 
 def feature_of_code(column: Column) -> np.ndarray:

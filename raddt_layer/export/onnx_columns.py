@@ -2,10 +2,9 @@
 
 import numpy as np
 
-from ..frozen.cells import spelling
 from ..frozen.columns import Column, table_of
 from ..frozen.tree import FrozenTree
-from .input_stage import columns_of, feature_of_code, other_spellings, without_real_categories
+from .input_stage import codes_by_text, columns_of, feature_of_code
 from .onnx_builder import Graph
 
 # A tensor of strings has no gaps. These stand for one: the empty text, and what `str` makes of Python's gaps.
@@ -39,10 +38,7 @@ def _of_numbers(graph: Graph, column: Column) -> list[str]:
 def _of_categories(graph: Graph, column: Column) -> str:
     """(rows, its features), by way of the codes of `Column.codes`."""
     other = len(column.categories)
-    codes = {spelling(category): place for place, category in enumerate(column.categories)}
-    codes |= {spelling(category): other for category in column.pooled}
-    codes |= other_spellings(column)
-    codes |= without_real_categories(column, dict.fromkeys(_GAP_TEXTS, other + 1))
+    codes = dict.fromkeys(_GAP_TEXTS, other + 1) | codes_by_text(column)
     code = graph.look_up(column.name, codes, default=other)
     if column.kind == "ordered":
         return graph.op("Gather", graph.reals(table_of(column)), code)

@@ -28,7 +28,11 @@ def to_sql(
     """One SELECT, for SQLite and DuckDB, with a row for each row of `table` and a column for each output, in order.
 
     It reads by name the raw columns that the tree uses, and computes in double precision. A gap is NULL or NaN. A
-    category is found whatever type the table gives its column: 3.0 matches 3, and a boolean matches "True" or "yes".
+    category is found whatever collation the table gives its column, and also as a number or a boolean: 7.0 matches
+    "007", and true matches "yes". Where the type has lost the category, the row's results are NULL: for a 7 that could
+    be "07" or "007", and for an unmatched number, date or time if some category, such as "08:00", has digits but is no
+    plain number. A column of text avoids both.
+
     A tree without `columns` reads all its features, and there a gap gives NULL, as it gives NaN in Python.
 
     A row's results are also NULL if a column of numbers holds an infinity, or in SQLite a text that is no number.

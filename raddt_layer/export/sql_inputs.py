@@ -8,16 +8,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..frozen.cells import spelling
-from ..frozen.columns import Column, feature_ranges, table_of
+from ..frozen.columns import feature_ranges, table_of
+from ..frozen.spellings import spelling
 from ..frozen.tree import FrozenTree
+from . import sql_cells
 from . import sql_text as sql
-from .input_stage import columns_of, other_spellings, without_real_categories
+from .input_stage import columns_of
 
-_LARGEST_EXACT_INTEGER = 2**53  # of a double
 _LARGEST_NUMBER = "1.797e308"
-# How an engine writes a boolean as text. DuckDB also takes a CSV file's yes and no for booleans.
-_BOOLEAN_TEXTS = {"true": ("true", "1"), "false": ("false", "0"), "yes": ("true",), "no": ("false",)}
 _ALWAYS = "1 = 1"
 _NEVER = "1 = 0"
 
@@ -150,15 +148,17 @@ def read(query: sql.Query, tree: FrozenTree, table_names: list[str], *, once: bo
         alias = query.names.new(column.name)
         bounds = (low[features], high[features])
         if column.is_categorical:
-            typed[alias], literals = _as_category(cell, column)
+            typed[alias], unreadable = sql_cells.as_category(cell, column)
+            literals = [sql.text(spelling(category)) for category in column.categories]
+            value_tests.append(f"{alias} = {unreadable}")
             clipped[alias] = alias
             found.append(Levels(alias, features, np.array(literals, object), table_of(column).clip(*bounds)))
         else:
-            typed[alias] = _as_number(cell)
+            typed[alias] = sql_cells.as_number(cell)
             clipped[alias] = sql.clipped(alias, low[features.start], high[features.start])
             gap = None if tree.columns is None else column.encode([None])[0].clip(*bounds)
             found.append(Numbers(alias, features, gap, np.zeros(len(features)).clip(*bounds)[1:]))
-            text_tests.append(_holds_text(cell))
+            text_tests.append(sql_cells.holds_text(cell))
             is_infinite = f"ABS({alias}) > {_LARGEST_NUMBER}"
             value_tests.append(f"{alias} IS NULL OR {is_infinite}" if gap is None else is_infinite)
 
@@ -176,39 +176,6 @@ def _needed_features(tree: FrozenTree) -> np.ndarray:
     if tree.leaf_weight is not None:
         is_needed |= tree.leaf_weight.any(axis=(0, 1))
     return is_needed
-
-
-def _as_double(cell: str) -> str:
-    return f"CAST({cell} AS DOUBLE PRECISION)"
-
-
-def _as_number(cell: str) -> str:
-    """DuckDB's NaN becomes NULL. SQLite has no NaN, and there no number equals the text."""
-    return f"NULLIF({_as_double(cell)}, 'NaN')"
-
-
-def _holds_text(cell: str) -> str:
-    """SQLite casts a text that is no number, even an empty one, to some number. Only that and a huge integer change."""
-    return f"{cell} <> {_as_double(cell)} AND ABS({_as_double(cell)}) < 9e15"
-
-
-def _as_category(cell: str, column: Column) -> tuple[str, list[str]]:
-    """The cell in a type that does not depend on the table's, and each category as a literal of that type."""
-    numbers = [value for value in column.categories if not isinstance(value, str | bool)]
-    is_exact = all(isinstance(value, float) or abs(value) <= _LARGEST_EXACT_INTEGER for value in numbers)
-    has_only_numbers = not any(isinstance(value, str | bool) for value in column.categories + column.pooled)
-    if numbers and has_only_numbers and is_exact:  # the engines write a fraction with different digits
-        return _as_number(cell), [sql.number(value) for value in numbers]
-
-    spellings = [spelling(value) for value in column.categories]
-    literals = [sql.text(text) for text in spellings]
-    places = other_spellings(column)
-    if all(text.lower() in _BOOLEAN_TEXTS for text in spellings):
-        booleans = {other: place for place, text in enumerate(spellings) for other in _BOOLEAN_TEXTS[text.lower()]}
-        places |= without_real_categories(column, booleans)
-    as_text = f"CAST({cell} AS TEXT)"
-    branches = [(sql.text(text), literals[place]) for text, place in places.items()]
-    return sql.case(branches, as_text, subject=as_text) if branches else as_text, literals
 
 
 def _one_if_any(tests: list[str]) -> str:

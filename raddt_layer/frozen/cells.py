@@ -1,7 +1,6 @@
-"""Reads the cells of a raw table: a pandas or polars frame through narwhals, a single row, or an array's column."""
+"""Reads the cells of a raw table: a pandas, polars or Arrow frame through narwhals, one row, or an array's column."""
 
 import datetime
-import numbers
 import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -10,13 +9,11 @@ import numpy as np
 
 from .. import checks
 
-Value = str | bool | int | float  # a category, as JSON holds it
-
 _TIMES = (datetime.date, datetime.time, datetime.timedelta, np.datetime64, np.timedelta64)
 
 
 def read_columns(X: Any, names: Sequence[str] | None = None) -> dict[str, Any]:
-    """The cells of a pandas or polars frame's columns `names`, or of all, for `find_column` and `Column.encode`.
+    """The cells of a pandas, polars or Arrow frame's columns `names`, or of all, for `find_column` and `Column.encode`.
 
     They come as a dict by label. A label that is not text, such as a year, is known by its text.
     """
@@ -71,11 +68,52 @@ def repeated_column(name: str) -> ValueError:
     return ValueError(f"X has more than one column named {name!r}: rename or drop all but one")
 
 
+def _wrapped(cells: Any) -> Any:
+    """A Series of any library as one of narwhals. Anything else stays as it is."""
+    if isinstance(cells, np.ndarray | list | tuple):
+        return cells
+    import narwhals as nw
+
+    return nw.from_native(cells, series_only=True, pass_through=True)
+
+
+def has_plain_numbers(cells: Any) -> bool:
+    """Whether it is a Series of numbers that NumPy holds as they are. Of any other, `to_numpy` fails or loses gaps."""
+    if not hasattr(cells, "to_native"):
+        return False
+    import narwhals as nw
+
+    return (cells.dtype.is_integer() or cells.dtype.is_float()) and cells.dtype not in (nw.Int128, nw.UInt128)
+
+
+def declared_categories(series: Any) -> tuple[list[Any], bool] | None:
+    """Of a narwhals Series: the categories that its dtype lists, and whether they are ordered. None for other dtypes.
+
+    The list is empty where it would only say in which order the rows came.
+    """
+    import narwhals as nw
+
+    native = series.to_native()
+    if series.dtype not in (nw.Categorical, nw.Enum):
+        return None
+    if hasattr(native, "iloc") and native.dtype == "category":
+        return native.cat.categories.to_list(), native.cat.ordered
+    if series.dtype == nw.Enum:
+        return list(series.dtype.categories), True
+    if series.implementation.is_polars():
+        return [], False
+    array = series.to_arrow()
+    if hasattr(array, "combine_chunks"):  # each chunk has its own dictionary
+        array = array.combine_chunks()
+    return (array.dictionary.to_pylist(), True) if array.type.ordered else ([], False)
+
+
 def as_numbers(name: str, cells: Any) -> np.ndarray:
     """(rows,) float64, with NaN for a gap."""
-    array = cells.to_numpy() if hasattr(cells, "to_numpy") else cells
+    cells = _wrapped(cells)
+    array = cells.to_numpy() if has_plain_numbers(cells) else cells
     if isinstance(array, np.ndarray) and array.dtype.kind in "biuf":
-        return array.astype(np.float64, copy=False)
+        return np.ma.filled(array.astype(np.float64, copy=False), np.nan)
     found = np.full(len(cells), np.nan)
     for row, cell in enumerate(as_objects(name, cells)):
         try:
@@ -90,9 +128,7 @@ def as_numbers(name: str, cells: Any) -> np.ndarray:
 
 def as_objects(name: str, cells: Any, *, allow_times: bool = False) -> list[Any]:
     """The cells as Python's objects, with None for a gap."""
-    if isinstance(cells, np.ndarray) and cells.dtype.kind not in "mM":
-        cells = cells.tolist()
-    objects = cells.to_list() if hasattr(cells, "to_list") else list(cells)
+    objects = _as_list(cells)
     if set(map(type, objects)) <= {str, type(None)}:
         return objects
     objects = [None if checks.is_missing(cell) else cell for cell in objects]
@@ -105,18 +141,13 @@ def as_objects(name: str, cells: Any, *, allow_times: bool = False) -> list[Any]
     return objects
 
 
-def as_value(cell: Any) -> Value:
-    """A category in a type that JSON holds. Any other, such as an interval of `pd.cut`, is known by its text."""
-    if isinstance(cell, bool | np.bool_):
-        return bool(cell)
-    if isinstance(cell, numbers.Integral):
-        return int(cell)
-    return float(cell) if isinstance(cell, float | np.floating) and np.isfinite(cell) else str(cell)
-
-
-def spelling(cell: Any) -> str:
-    """The text by which a cell is matched with a category. It is the same for 1, 1.0 and "1"."""
-    if isinstance(cell, str):
-        return cell
-    value = as_value(cell)
-    return str(int(value) if isinstance(value, float) and value.is_integer() else value)
+def _as_list(cells: Any) -> list[Any]:
+    if isinstance(cells, np.ndarray) and cells.dtype.kind not in "mM":
+        return cells.tolist()
+    native = cells.to_native() if hasattr(cells, "to_native") else cells
+    if hasattr(native, "iloc") and native.dtype == "category":  # for one gap, pandas would give all in another type
+        categories = [*native.cat.categories, None]
+        return [categories[code] for code in native.cat.codes.tolist()]
+    if hasattr(native, "to_pylist"):
+        return native.to_pylist()
+    return cells.to_list() if hasattr(cells, "to_list") else list(cells)

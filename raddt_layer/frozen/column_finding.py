@@ -8,8 +8,10 @@ from typing import Any
 
 import numpy as np
 
-from .cells import Value, as_numbers, as_objects, as_value, spelling
+from .cells import as_numbers, as_objects, declared_categories, has_plain_numbers
 from .columns import Column
+from .pooling import is_almost_all, warn_user
+from .spellings import Value, as_value, spelling
 
 # A category, or a column's gaps, needs so many rows to have a feature of its own. A small table asks for its share.
 _ENOUGH_ROWS = 10
@@ -28,7 +30,8 @@ def find_column(name: str, cells: Any, rows: np.ndarray | None = None) -> Column
 
     A gap is filled with the median. Gaps are marked, and a category has a feature, if enough rows show them: 10, or one
     row in thirty if there are fewer than 300. Rarer categories are pooled, and so are all but the 500 commonest. If
-    that would pool most rows, three rows are enough.
+    that would pool most rows, three rows are enough. If four fifths of the cells are still pooled, or alone in their
+    category, a warning names the column: it may hold identifiers, or numbers or dates as text.
 
     Dates and times are refused. So are numbers with stray text among them: over 20 different texts, of which over 90%
     but not all are numbers. Use `pd.to_numeric(column, errors="coerce")`, or `astype("category")` if they are codes.
@@ -41,23 +44,24 @@ def find_column(name: str, cells: Any, rows: np.ndarray | None = None) -> Column
     >>> find_column("age", np.array([20, 30, 70, np.nan])).fill
     30.0
     """
-    if rows is not None and not rows.all():
-        cells = cells[np.flatnonzero(rows)]
+    counted = np.arange(len(cells)) if rows is None else np.flatnonzero(rows)
     if isinstance(cells, np.ndarray):
-        return _numeric(name, "flag" if cells.dtype == bool else "number", as_numbers(name, cells))
-    import narwhals as nw
+        return _numeric(name, "flag" if cells.dtype == bool else "number", as_numbers(name, cells)[counted])
+    if has_plain_numbers(cells) and not np.isnan(values := as_numbers(name, cells)[counted]).all():
+        return _numeric(name, "number", values)
 
-    if cells.dtype.is_numeric() and cells.null_count() < len(cells):
-        return _numeric(name, "number", as_numbers(name, cells))
-    is_declared = cells.dtype in (nw.Categorical, nw.Enum)
-    objects = as_objects(name, cells, allow_times=is_declared)
+    declared = declared_categories(cells)
+    all_objects = as_objects(name, cells, allow_times=declared is not None)
+    objects = [all_objects[row] for row in counted]
     one_of_each_type = list({type(cell): cell for cell in objects if cell is not None}.values())
     if not one_of_each_type:  # nothing tells its kind, so it takes whatever comes later
         return Column(name, "category", has_pool=True)
-    if cells.dtype == nw.Enum:
-        return _ordered(name, list(map(as_value, cells.dtype.categories)), objects)
-    if is_declared:
-        return _category(name, cells.drop_nulls().unique().sort().to_list(), objects)
+    if declared is not None:
+        categories, is_ordered = declared
+        if is_ordered:
+            return _ordered(name, [as_value(category) for category in categories if category is not None], objects)
+        seen = set(objects) - {None}
+        return _category(name, [category for category in categories if category in seen] or sorted(seen), objects)
     if all(isinstance(cell, str) for cell in one_of_each_type):
         texts = sorted(set(objects) - {None})
         _refuse_stray_text(name, texts)
@@ -106,6 +110,13 @@ def _category(name: str, seen: list[Any], objects: list[Any]) -> Column:
         least = min(enough, _ENOUGH_IF_MOST_ARE_RARE)
         common = {text for text, count in counts.most_common(_MAX_CATEGORIES) if count >= least}
     rare = [value for text, value in values.items() if text not in common]
+    lost = [text for text in values if text not in common or counts[text] == 1]  # a tiny table pools nothing
+    if is_almost_all(n_lost := sum(counts[text] for text in lost), counts.total()):
+        warn_user(
+            f"column {name!r} is almost wholly pooled: {n_lost} of its {counts.total()} values, such as "
+            f"{reprlib.repr(values[lost[0]])}, are too rare to learn from. If they are numbers or dates held as text, "
+            "turn them into numbers; if they are identifiers, drop the column"
+        )
     return Column(
         name,
         "category",

@@ -7,6 +7,7 @@ The columns fill the features from left to right, each as many as it has `featur
 import math
 import reprlib
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
@@ -15,9 +16,14 @@ from typing import Any
 import numpy as np
 
 from .. import checks
-from .cells import Value, as_numbers, as_objects, by_name, labelled_columns, spelling
+from .cells import as_numbers, as_objects, by_name, labelled_columns
+from .pooling import is_almost_all, warn_user
+from .spellings import Form, Value, are_numbers, as_value, form_of, places_by_form, places_by_text, spelling
 
 KINDS = ("number", "flag", "category", "ordered")
+
+_NEW = -1  # the place of a value that training did not see
+_GAP = -2
 
 
 @dataclass(frozen=True)
@@ -33,6 +39,9 @@ class Column:
     None, NaN, `pd.NA` and a polars null are all gaps. If a real category is called "missing" or "other", the added
     feature of that name has the word in parentheses.
 
+    A cell whose type a reader has changed is still its category: the number 7 is "007", and True is "yes". If it could
+    be either of two, such as "07" and "007", it is refused.
+
     Attributes:
         name: its label, by which it is found in a frame.
         kind: "number", "flag" (true or false), "category" or "ordered" (categories with an order).
@@ -43,7 +52,7 @@ class Column:
         marks_gaps: whether a gap has a feature of its own, `name=missing`, which is 1 for a gap and else 0.
         has_pool: whether a "category" has a last feature, `name=other`, for all other values and for gaps that are
             not marked. Without it, these are 0 in all of the column's features.
-        pooled: up to 1,000 of the rare categories that training put in the pool. They change no prediction.
+        pooled: up to 1,000 of the rare categories that training put in the pool. They tell a rare value from a new one.
 
     >>> Column("age", "number", fill=28, marks_gaps=True).encode([40, None])
     array([[40.,  0.],
@@ -128,23 +137,76 @@ class Column:
 
     def codes(self, cells: Any) -> np.ndarray:
         """(rows,) each cell's place in `categories`. With n categories, any other value gets n, and a gap n + 1."""
+        return self._codes_of_places(self._places_of(as_objects(self.name, cells, allow_times=True)))
+
+    def _codes_of_places(self, places: np.ndarray) -> np.ndarray:
         other = len(self.categories)
-        objects = as_objects(self.name, cells, allow_times=True)
-        codes = [other + 1 if cell is None else self._places.get(spelling(cell), other) for cell in objects]
-        return np.array(codes, np.int64)
+        return np.where(places >= 0, np.minimum(places, other), other + (places == _GAP))
+
+    def _places_of(self, objects: list[Any]) -> np.ndarray:
+        """(rows,) each cell's place in `categories + pooled`, or _NEW or _GAP."""
+        return np.array([_GAP if cell is None else self._place_of(cell) for cell in objects], np.int64)
+
+    def _place_of(self, cell: Any) -> int:
+        value = cell if isinstance(cell, str) else as_value(cell)
+        place = self._by_text.get(spelling(value), _NEW)
+        if not isinstance(value, str):
+            is_as_in_fit = place != _NEW and not isinstance(self._known[place], str)
+            return place if is_as_in_fit else self._place_of_retyped(value)
+        if place == _NEW and self._has_numbers:
+            with suppress(ValueError):
+                return self._place_of_retyped(float(value))
+        return place
+
+    def _place_of_retyped(self, cell: bool | int | float) -> int:
+        places = self._by_form.get(form_of(cell), [_NEW])
+        if len(places) > 1 and places[0] < len(self.categories):  # among pooled ones it does not matter
+            candidates = reprlib.repr([self._known[place] for place in places])
+            raise ValueError(
+                f"column {self.name!r} holds {cell!r}, which could be any of its categories {candidates}: "
+                "read the column in the type that it had in fit, as with dtype=str"
+            )
+        return places[0]
 
     @cached_property
-    def _places(self) -> dict[str, int]:
-        """A number is also known by its text as a float, which is how a CSV file with gaps spells whole numbers."""
-        numbered = list(enumerate(self.categories))
-        as_floats = {f"{spelling(value)}.0": place for place, value in numbered if type(value) in (int, float)}
-        return as_floats | {spelling(value): place for place, value in numbered}
+    def _known(self) -> tuple[Value, ...]:
+        return self.categories + self.pooled
 
-    def encode(self, cells: Any) -> np.ndarray:
-        """(rows, its features) float64, for a Series, an array or a list of this column's cells."""
-        if self.is_categorical:
-            return self._features_of_codes(self.codes(cells))
-        return self._features_of_numbers(as_numbers(self.name, cells))
+    @cached_property
+    def _by_text(self) -> dict[str, int]:
+        return places_by_text(self._known)
+
+    @cached_property
+    def _by_form(self) -> dict[Form, list[int]]:
+        return places_by_form(self._known)
+
+    @cached_property
+    def _has_numbers(self) -> bool:
+        return are_numbers(self._known)
+
+    def encode(self, cells: Any, *, warn: bool = True) -> np.ndarray:
+        """(rows, its features) float64, for a Series, an array or a list of this column's cells.
+
+        With `warn`, values that training did not see get a warning if the column has no pool, or if they are almost
+        all of the batch: at least 5, and four fifths of the cells that are no gaps.
+        """
+        if not self.is_categorical:
+            return self._features_of_numbers(as_numbers(self.name, cells))
+        objects = as_objects(self.name, cells, allow_times=True)
+        places = self._places_of(objects)
+        if warn and self.categories:  # without categories, no spelling would change a prediction
+            self._warn_of_new(objects, places)
+        return self._features_of_codes(self._codes_of_places(places))
+
+    def _warn_of_new(self, objects: list[Any], places: np.ndarray) -> None:
+        new = np.flatnonzero(places == _NEW)
+        n_cells = int(np.count_nonzero(places != _GAP))
+        if is_almost_all(len(new), n_cells) or (len(new) and not self.has_pool):
+            warn_user(
+                f"column {self.name!r} has {len(new)} values that fit did not see, such as {objects[new[0]]!r}, among "
+                f"{n_cells}. They are pooled, so the tree cannot tell them apart: check their spelling against "
+                f"{reprlib.repr(list(self.categories))}"
+            )
 
     def _features_of_numbers(self, values: np.ndarray) -> np.ndarray:
         assert self.fill is not None

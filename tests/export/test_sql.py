@@ -1,6 +1,7 @@
 """Queries are run, in SQLite and in DuckDB."""
 
 import sqlite3
+from contextlib import closing
 
 import duckdb
 import numpy as np
@@ -203,3 +204,63 @@ def test_sqlite_hides_neither_text_among_numbers_nor_a_missing_column():
 def test_bad_input(arguments, message):
     with pytest.raises(ValueError, match=message):
         to_sql(STUMP, **{"table": "rows"} | arguments)
+
+
+def places_in(connect, categories, declaration, cells, setting=None):
+    """What the query takes each cell for: its place in `categories`, -1 for any other value, or None."""
+    n = len(categories)
+    column = Column("c", "category", categories, has_pool=True)
+    tree = FrozenTree.from_arrays(np.zeros((0, n + 1)), [], [[0]], [[[*range(n), -1]]], columns=[column])
+    with closing(connect(":memory:")) as database:
+        if setting:
+            database.execute(setting)
+        database.execute(f"CREATE TABLE s (c {declaration})")
+        database.executemany("INSERT INTO s VALUES (?)", [(cell,) for cell in cells])
+        return [row[0] for row in database.execute(to_sql(tree, "s")).fetchall()]
+
+
+BOTH = (sqlite3.connect, duckdb.connect)
+SQLITE, DUCKDB = BOTH[:1], BOTH[1:]
+UUID = "0a1b2c3d-0000-4000-8000-00000000000f"
+
+
+@pytest.mark.parametrize(
+    ("engines", "categories", "declaration", "cells", "places"),
+    [
+        (SQLITE, (0, 1), "INTEGER", ["unknown", "", "1st", 0, 1.0, 5], [-1, -1, -1, 0, 1, -1]),
+        (BOTH, (7, 7.5), "TEXT", ["007", "7.0", "7.50", "8", None], [0, 0, 1, -1, -1]),
+        (BOTH, ("007", "12", "top"), "INTEGER", ["007", "12", "9"], [0, 1, -1]),
+        (BOTH, ("007", "7", "8"), "INTEGER", ["007", "8"], [None, 2]),
+        (BOTH, ("007", "7"), "TEXT", ["007", "7", "07"], [0, 1, -1]),
+        (BOTH, ("1.1", "1.10", "2.50", "1e3"), "DOUBLE", ["1.10", "2.50", "1e3"], [None, 2, 3]),
+        (BOTH, ("1.5", "2"), "DECIMAL(5, 2)", ["1.5", "2"], [0, 1]),
+        (BOTH, (0.1, 0.123456789), "FLOAT", [0.1, 0.123456789, 0.3], [0, 1, -1]),
+        (BOTH, (float(np.float32(0.1)), 1.0), "DOUBLE", [0.1], [0]),
+        (DUCKDB, (2**24, 2**24 + 1), "FLOAT", [2**24 + 1], [None]),
+        (BOTH, (10**18, 10**18 + 1), "BIGINT", [10**18 + 1, 10**18], [1, 0]),
+        (BOTH, (10**18, 10**18 + 1), "DOUBLE", [10**18 + 1], [None]),
+        (BOTH, ("1,5", "2,5"), "DOUBLE", [1.5], [None]),
+        (BOTH, ("1", "inf"), "DOUBLE", [1.0, np.inf], [0, None]),
+        (BOTH, (False, True), "BOOLEAN", [True, False], [1, 0]),
+        (BOTH, (False, True), "TEXT", [True, "FALSE"], [1, 0]),
+        (BOTH, (0, 1), "BOOLEAN", [True, False], [1, 0]),
+        (DUCKDB, ("M", "F"), "BOOLEAN", ["F"], [1]),
+        (DUCKDB, ("yes", "Y", "no"), "BOOLEAN", ["Y", "no"], [None, 2]),
+        (DUCKDB, ("08:00", "12:30:00"), "TIME", ["08:00", "12:30:00"], [None, 1]),
+        (DUCKDB, ("2024-01-31", "1/2/2024"), "DATE", ["2024-01-31", "2024-02-01"], [0, None]),
+        (BOTH, ("2024-01-31", "x"), "TIMESTAMP", ["2024-01-31 00:00:00"], [0]),
+        (DUCKDB, (UUID.upper(), "x"), "UUID", [UUID], [None]),
+        (DUCKDB, ("b", "a"), "ENUM('a', 'b', 'c')", ["a", "b", "c"], [1, 0, -1]),
+        (BOTH, ("a", "A"), "TEXT COLLATE NOCASE", ["a", "A"], [0, 1]),
+        (SQLITE, ("a", "a "), "TEXT COLLATE RTRIM", ["a", "a ", "a  "], [0, 1, -1]),
+        (DUCKDB, ("e", "é", "1"), "TEXT COLLATE NOACCENT", ["e", "é", "è"], [0, 1, -1]),
+        (BOTH, ("(other)", "(unreadable)"), "TEXT", ["(other)", "(unreadable)"], [0, 1]),
+    ],
+)
+def test_a_retyped_or_collated_category_is_itself_or_null(engines, categories, declaration, cells, places):
+    for connect in engines:
+        assert places_in(connect, categories, declaration, cells) == places
+
+
+def test_duckdbs_default_collation_merges_no_categories():
+    assert places_in(duckdb.connect, ("a", "A"), "TEXT", ["a", "A"], "SET default_collation = 'nocase'") == [0, 1]

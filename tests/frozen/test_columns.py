@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
@@ -50,7 +51,12 @@ def test_a_version_3_tree_opens_whole():
         pd.DataFrame(RAW).astype({"zone": "category", "floor": "category", "size": "category"}),
         pd.DataFrame(RAW | {"floor": ["2", None, "9"], "more": pd.date_range("2020", periods=3)}).iloc[:, ::-1],
         pd.DataFrame(RAW | {"floor": ["2.0", np.nan, "9.0"]}, index=[5, 5, 1]),
+        pd.DataFrame(RAW).convert_dtypes(dtype_backend="pyarrow"),
+        pa.table(RAW),
+        pa.table(RAW | {name: pa.array(RAW[name]).dictionary_encode() for name in ("age", "zone", "floor")}),
         pl.DataFrame(RAW),
+        pl.DataFrame(RAW).cast({"age": pl.Int128, "floor": pl.Int128}),
+        pl.DataFrame(RAW).cast({"age": pl.Decimal(9, 2), "floor": pl.Decimal(9, 2)}),
         pl.DataFrame(RAW | {"age": [40.0, np.nan, 7.0], "floor": [2.0, np.nan, 9.0]}).cast({"zone": pl.Categorical}),
     ],
 )
@@ -157,3 +163,70 @@ def test_layers_and_fits_start_from_the_features():
     assert_allclose(HardObliqueTree.from_frozen(TREE).freeze().predict(x), TREE.predict(x))
     refitted = fit_tree(x, [3.0, 2.0, 1.0], depth=2, init=TREE, effort=0, seed=0).tree
     assert_allclose(refitted.predict(x)[:, 0], [3, 2, 1])
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+@pytest.mark.parametrize("in_pandas", [False, True])
+@pytest.mark.parametrize("values", [("b", "a"), (2, 1)])
+def test_an_arrow_dictionary_is_categorical(values, in_pandas, ordered):
+    chunk = pa.DictionaryArray.from_arrays(pa.array([0, 1, None] * 10, pa.int8()), values, ordered=ordered)
+    table = pa.table({"c": pa.chunked_array([chunk, chunk])})
+    cells = read_columns(table.to_pandas(types_mapper=pd.ArrowDtype) if in_pandas else table)["c"]
+    column = find_column("c", cells)
+    assert (column.kind, column.categories) == (("ordered", values) if ordered else ("category", values[::-1]))
+    assert column.codes(cells)[:3].tolist() == ([0, 1, 3] if ordered else [1, 0, 3])
+
+
+@pytest.mark.parametrize("dtype", [pl.Int128, pl.UInt128, pl.Decimal(38, 0)])
+def test_wide_integers_are_numbers(dtype):
+    cells = pl.Series([1, None, 2**100], dtype=pl.Int128).cast(dtype)
+    assert found(cells).encode(cells)[:, 0].tolist() == [1, 1, 2.0**100]
+
+
+@pytest.mark.parametrize("ordered", [False, True])
+@pytest.mark.parametrize("gap_in_fit", [[], [np.nan]])
+@pytest.mark.parametrize("gap", [[], [np.nan]])
+def test_a_gap_changes_no_other_cell_of_a_binned_column(gap, gap_in_fit, ordered):
+    def binned(values):
+        return pd.Series(pd.cut(values, [0, 10, 20])).cat.set_categories(pd.interval_range(0, 20, 2), ordered=ordered)
+
+    column = found(binned([5, 15] * 20 + gap_in_fit))
+    stored_with_a_gap = Column("c", "category", ("(0.0, 10.0]", "(10.0, 20.0]"))
+    cells = binned([15, 5, *gap])
+    for given in (cells, cells.astype(str), cells.to_numpy(), list(cells)):
+        assert column.codes(given)[:2].tolist() == stored_with_a_gap.codes(given)[:2].tolist() == [1, 0]
+
+
+@pytest.mark.parametrize(
+    ("categories", "cells", "codes"),
+    [
+        (("007", "A12", "2.50"), [7, 7.0, 2.5, "7", 8], [0, 0, 2, 3, 3]),
+        (("no", "yes"), [True, False, 1], [1, 0, 2]),
+        ((False, True), ["TRUE", 0, 1.0], [1, 0, 1]),
+        ((0.1, 7), [np.float32(0.1), "0.10", "007", "seven"], [0, 0, 1, 2]),
+        ((10**18, 10**18 + 1), [10**18 + 1, str(10**18)], [1, 0]),
+    ],
+)
+def test_a_category_is_found_in_the_type_that_a_reader_gave_it(categories, cells, codes):
+    assert Column("c", "category", categories).codes(cells).tolist() == codes
+
+
+def test_a_number_that_could_be_two_codes_is_refused():
+    with pytest.raises(ValueError, match=r"'c' holds 1.1, which could be any of its categories \['1.1', '1.10'\]"):
+        Column("c", "category", ("1.1",), has_pool=True, pooled=("1.10",)).encode([1.1])
+
+
+@pytest.mark.parametrize("n_rows", [21, 400])
+@pytest.mark.parametrize("form", ["{0}", "{0},5", "${0:,.2f}", "{0} kg", "{1:%Y-%m-%d}", "{1:%d %b %y}", "id{0}"])
+def test_a_column_that_is_almost_wholly_pooled_is_named(form, n_rows):
+    with pytest.warns(UserWarning, match=f"'c' is almost wholly pooled: {n_rows} of its {n_rows} values"):
+        found([form.format(day, pd.Timestamp(day, unit="D")) for day in range(n_rows)] + [None] * 5)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_batch_in_another_case_is_named_but_a_long_tail_is_not():
+    column = found(["North", "South"] * 50 + [f"village {number}" for number in range(100)])
+    column.encode(["North", "village 1", "new", None] * 10)
+    column.encode(["new"])
+    with pytest.warns(UserWarning, match="'c' has 20 values that fit did not see, such as 'north', among 20"):
+        column.encode(["north", "south", None] * 10)

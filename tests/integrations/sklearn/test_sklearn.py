@@ -262,15 +262,8 @@ def test_bad_parameters_are_named(parameters, weight, message):
 
 def test_warnings_about_columns_point_at_the_callers_line():
     table = pd.DataFrame({"code": [str(row) for row in range(30)]})
-    with pytest.warns(UserWarning, match="numbers as text") as in_fit:
+    with pytest.warns(UserWarning, match="almost wholly pooled") as in_fit:
         model = ObliqueTreeRegressor(0, effort=0.1).fit(table, Y[:30])
     with pytest.warns(UserWarning, match="did not see") as in_predict:
         model.predict(pd.DataFrame({"code": ["new"]}))
     assert in_fit[0].filename == in_predict[0].filename == __file__
-
-
-@pytest.mark.parametrize("form", ["%Y-%m-%d", "%Y-%m-%d %H:%M", "%d.%m.%Y", "%m/%d/%Y"])
-def test_dates_that_a_csv_reader_left_as_text_get_a_warning(form):
-    table = pd.DataFrame({"day": pd.date_range("2024-01-01", periods=30).strftime(form)})
-    with pytest.warns(UserWarning, match="'day' holds dates as text"):
-        ObliqueTreeRegressor(0, effort=0.1).fit(table[:21], Y[:21])
