@@ -103,7 +103,7 @@ class Head(nn.Module):
         log_shares = tree.route_standardized(rows)
         if tree.leaf_weight is None:
             return log_shares, tree.leaf_bias.unsqueeze(0)
-        if hasattr(tree, "leaf_mask"):  # it was sparsified
+        if tree.leaf_mask is not None:  # it was sparsified
             return log_shares, tree.leaf_outputs(features)
         return log_shares, functional.leaf_outputs(rows, tree.leaf_bias, tree.leaf_weight)
 

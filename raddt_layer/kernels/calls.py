@@ -17,6 +17,8 @@ UNPRUNED = 60.0  # a cutoff that drops only weights whose products would be deno
 
 VARIANCE_FLOOR = 1e-5  # BatchNorm's epsilon
 LEAST_MEAN_VARIANCE = 1e-10  # the floor shrinks with inputs that are all small, down to here
+ROUNDING_NOISE = 2e-6  # of a feature's mean: a smaller spread is that of a constant, as float32 rounds it
+LEAST_VARIANCE = 1e-30  # times the floor, this is still a normal float32
 
 _MAX_SMALL_WORK = 3 * 2**14  # in vector operations. About there, `sweep` has made up for its longer start
 _WORK_PER_VALUE = 4  # for a margin or a leaf's value, apart from its multiply-adds

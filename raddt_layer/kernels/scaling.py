@@ -8,7 +8,7 @@ import math
 
 import numpy as np
 
-from .calls import LEAST_MEAN_VARIANCE, VARIANCE_FLOOR
+from .calls import LEAST_MEAN_VARIANCE, LEAST_VARIANCE, ROUNDING_NOISE, VARIANCE_FLOOR
 from .jit import kernel, subroutine
 from .layout import LANES
 from .loops import steps
@@ -45,6 +45,7 @@ def _finish_statistics(
     width: int,
     stored_mean: Pointer,
     stored_var: Pointer,
+    peak_var: Pointer,
     share: float,
     means: Pointer,
     factors: Pointer,
@@ -60,7 +61,9 @@ def _finish_statistics(
             batch_var = factors[f] / n_rows - offset * offset
             shift = first_row[f] + offset - mean
             stored_mean[f] = mean + share * shift
-            stored_var[f] = var + share * (batch_var - var + (1 - share) * shift * shift)
+            stored_var[f] = (1 - share) * var + share * (batch_var + (1 - share) * shift * shift)
+            if stored_var[f] > max(peak_var[f], (ROUNDING_NOISE * stored_mean[f]) ** 2 + LEAST_VARIANCE):
+                peak_var[f] = min(stored_var[f], 1)
             mean = first_row[f] + offset
             var = batch_var
         means[f] = mean
@@ -69,12 +72,19 @@ def _finish_statistics(
     mean_var = total_var / width
     mean_var = 1.0 if mean_var > 1 else LEAST_MEAN_VARIANCE if mean_var < LEAST_MEAN_VARIANCE else mean_var
     for f in steps(0, width):
-        factors[f] = 1 / math.sqrt(factors[f] + VARIANCE_FLOOR * mean_var)
+        usual_var = peak_var[f] if 0 < peak_var[f] < mean_var else mean_var
+        factors[f] = 1 / math.sqrt(factors[f] + VARIANCE_FLOOR * usual_var)
 
 
 @kernel
 def standardize(
-    x: np.ndarray, stored_mean: np.ndarray, stored_var: np.ndarray, share: float, used: np.ndarray, out: np.ndarray
+    x: np.ndarray,
+    stored_mean: np.ndarray,
+    stored_var: np.ndarray,
+    peak_var: np.ndarray,
+    share: float,
+    used: np.ndarray,
+    out: np.ndarray,
 ) -> None:
     """Write (x - mean) / scale to `out`, and the mean and 1 / scale to `used`, (2, features). Sums are in float64.
 
@@ -90,7 +100,9 @@ def standardize(
             deviation = np.float64(raw[start + f]) - raw[f]
             means[f] += deviation
             factors[f] += deviation * deviation
-    _finish_statistics(raw, n_rows, width, pointer(stored_mean, 0), pointer(stored_var, 0), share, means, factors)
+    _finish_statistics(
+        raw, n_rows, width, pointer(stored_mean, 0), pointer(stored_var, 0), pointer(peak_var, 0), share, means, factors
+    )
     rows = pointer(out, 0)
     for start in steps(0, x.size, width):
         for f in steps(0, width):
@@ -166,7 +178,7 @@ def unit_splits_backward(
 class Scaling:
     """How one batch's rows are standardised: see `standardize` for the `share`. Without statistics they stay raw."""
 
-    def __init__(self, statistics: tuple[np.ndarray, np.ndarray] | None = None, share: float = STORED) -> None:
+    def __init__(self, statistics: tuple[np.ndarray, ...] | None = None, share: float = STORED) -> None:
         self.statistics = statistics
         self.by_batch = share != STORED
         self._share = share

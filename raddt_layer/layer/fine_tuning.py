@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import checks, functional, losses
-from .router import sample_rows
+from .router import tensor_rows
 from .tree import HardObliqueTree, check_layer, trees_in
 
 _CELLS = 2**22  # rows × leaves × outputs, at a time
@@ -41,7 +41,7 @@ def agreement(tree: HardObliqueTree, x: Tensor) -> Agreement:
     """
     check_layer(tree)
     has_classes = losses.for_task(tree.task).has_classes
-    rows = torch.tensor(sample_rows(tree, x), device=tree.leaf_bias.device)
+    rows = tensor_rows(tree, x)
     parts = []
     for chunk in rows.split(max(_CELLS // tree.leaf_bias.numel(), 1)):
         shares = tree.routing_weights(chunk).float()

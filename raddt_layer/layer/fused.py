@@ -17,7 +17,8 @@ from ..kernels import calls, lazy
 from ..kernels.eligibility import is_plain_single
 from . import costs, dispatch
 from .dispatch import Plan, SoftTree
-from .standardizer import MAX_MAGNITUDE, Standardizer, by_own_statistics
+from .replay import Call
+from .standardizer import MAX_MAGNITUDE, MEMORY, MIN_BATCH, Standardizer, Statistics, moments
 
 if TYPE_CHECKING:
     from ..kernels.scaling import Scaling
@@ -27,9 +28,9 @@ _FEW_THREADS = 2
 _MAX_SCALED_CELLS = 2**16  # rows × features, and leaves × features
 
 
-def blend(x: Tensor, tree: SoftTree, standardizer: Standardizer | None, by_batch: bool) -> Tensor | None:
-    """`dispatch.blend` of raw rows `x` and a `tree` with raw splits. `by_batch` adds the rows to the statistics."""
-    route = _route(x, tree, standardizer, by_batch, tree.loss.has_classes)
+def blend(x: Tensor, tree: SoftTree, standardizer: Standardizer | None, call: Call | None) -> Tensor | None:
+    """`dispatch.blend` of raw rows `x` and a `tree` with raw splits. A `call` adds the rows to the statistics."""
+    route = _route(x, tree, standardizer, call, tree.loss.has_classes)
     if route is None:
         return None
     if isinstance(route, Plan):
@@ -39,10 +40,10 @@ def blend(x: Tensor, tree: SoftTree, standardizer: Standardizer | None, by_batch
 
 
 def expected_loss(
-    x: Tensor, target: Tensor, row_weight: Tensor, tree: SoftTree, standardizer: Standardizer | None, by_batch: bool
+    x: Tensor, target: Tensor, row_weight: Tensor, tree: SoftTree, standardizer: Standardizer | None, call: Call | None
 ) -> Tensor | None:
     """`dispatch.expected_loss` in the same way. Autocast must be off."""
-    route = _route(x, tree, standardizer, by_batch, is_log_blend=False)
+    route = _route(x, tree, standardizer, call, is_log_blend=False)
     if route is None:
         return None
     if isinstance(route, Plan):
@@ -83,7 +84,7 @@ def unit_splits(weight: Tensor, threshold: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _route(
-    x: Tensor, tree: SoftTree, standardizer: Standardizer | None, by_batch: bool, is_log_blend: bool
+    x: Tensor, tree: SoftTree, standardizer: Standardizer | None, call: Call | None, is_log_blend: bool
 ) -> "Plan | Scaling | None":
     """A plan if the kernels take the whole step, and a scaling if they only scale. The sizes are judged first."""
     weight, threshold, bias, slopes, alpha, _, _ = tree
@@ -106,7 +107,7 @@ def _route(
         spread = math.log(n_outputs) if is_small_log_blend else _log_spread(arrays.leaf_bias)
     scaling = None
     if standardizer is not None:
-        scaling = standardizer.for_kernel(x, by_batch)
+        scaling = _scaling(arrays.x, standardizer, call)
         if scaling is None:
             return None
     if not takes_kernel or spread > dispatch.MAX_LOG_SPREAD:
@@ -114,6 +115,35 @@ def _route(
     sharpness = alpha.item()
     tau = dispatch.cutoff(n_leaves, sharpness) + spread
     return Plan(arrays, sharpness, tau, scaling, None if scaling is None else _scale_in_torch)
+
+
+def _scaling(x: np.ndarray, standardizer: Standardizer, call: Call | None) -> "Scaling | None":
+    """`Statistics.by_batch`, or without a `call` the stored statistics, for a kernel that must then run.
+
+    None for a batch that needs torch, such as one of several ranks.
+    """
+    statistics = standardizer.running if call is None else Statistics(*call.state)
+    stored = stored_arrays(statistics)
+    if stored is None or (call is not None and call.group is not None):
+        return None
+    kernels = lazy.module("scaling")
+    if call is None:
+        return kernels.Scaling(stored)
+    seen = int(statistics.rows_seen) + len(x)
+    statistics.rows_seen.fill_(min(seen, MEMORY))
+    scaling = kernels.Scaling(stored, len(x) / seen)
+    if len(x) >= MIN_BATCH:
+        return scaling
+    scaling.forward(x)  # only to add the rows to the stored statistics
+    return kernels.Scaling(stored)
+
+
+def stored_arrays(statistics: Statistics) -> tuple[np.ndarray, ...] | None:
+    """Views of the mean, the variance and its peak. None unless they are plain, contiguous float32."""
+    tensors = statistics[:3]
+    if is_plain_single(*tensors) and all(tensor.is_contiguous() and not tensor.requires_grad for tensor in tensors):
+        return tuple(tensor.numpy() for tensor in tensors)
+    return None
 
 
 def _suits_scaling(n_rows: int, n_features: int, n_leaves: int) -> bool:
@@ -149,7 +179,9 @@ def _scale_in_torch(scaling: "Scaling", x: Tensor, weight: Tensor, threshold: Te
 
 def _standardize_in_torch(scaling: "Scaling", x: Tensor) -> Tensor:
     if scaling.by_batch:
-        return by_own_statistics(x)
+        _, mean, var = moments(x, None, None)
+        floor = (torch.from_numpy(scaling.used[1] ** -2) - x.detach().double().var(dim=0, correction=0)).clamp(min=0)
+        return (x - mean) / (var + floor.float()).sqrt()
     mean, inverse_scale = torch.from_numpy(scaling.used).float()
     return (x - mean) * inverse_scale
 

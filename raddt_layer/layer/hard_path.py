@@ -7,7 +7,7 @@ from torch import Tensor
 from ..kernels import lazy
 from ..kernels.calls import contiguous, heap_children
 from ..kernels.eligibility import is_plain, is_plain_single, is_readable
-from . import dispatch
+from . import dispatch, fused
 from .standardizer import Standardizer, widest_float
 
 _FEW_ROWS = 16
@@ -49,12 +49,12 @@ def route_few(
     if standardizer is None:
         rows = raw.astype(np.float64)
     else:
-        views = standardizer.views()
-        if views is None:
+        stored = fused.stored_arrays(standardizer.running)
+        if stored is None:
             return None
         rows = np.empty(raw.shape)
         scaling = lazy.module("scaling")
-        scaling.standardize(raw, *views.statistics, scaling.STORED, np.empty((2, raw.shape[1])), rows)
+        scaling.standardize(raw, *stored, scaling.STORED, np.empty((2, raw.shape[1])), rows)
     hard = lazy.module("hard")
     leaf = hard.leaf_index(rows, heap_children(threshold.shape[0]), contiguous(weight), contiguous(threshold))
     return None if -1 in leaf.tolist() else (leaf, rows)

@@ -66,11 +66,9 @@ def start_regressor(split_weight: Tensor, split_threshold: Tensor, leaf_bias: Te
     common = normalize(torch.randn(split_weight.shape[1], device=device), dim=0)
     split_weight.copy_(normalize(ordered_share * common + max(_FAN, random_share) * directions, dim=1))
 
-    node = torch.arange(1, n_leaves, device=device)  # counted from 1, so that a level starts at a power of 2
-    level_size = 2 ** node.log2().floor()
-    split_threshold.copy_(ordered_share * torch.special.ndtri((node - level_size + 0.5) / level_size))
-    leaf = torch.arange(n_leaves, device=device)
-    leaf_bias.copy_(ordered_share * torch.special.ndtri((leaf + 0.5) / n_leaves).unsqueeze(1))
+    levels = [_normal_slices(2**level) for level in range(n_leaves.bit_length())]
+    split_threshold.copy_((ordered_share * torch.cat(levels)[: n_leaves - 1]).to(split_threshold.dtype))
+    leaf_bias.copy_((ordered_share * levels[-1]).unsqueeze(1).to(leaf_bias.dtype))
     if random_share:
         leaf_bias.add_(random_share**0.5 * torch.randn(leaf_bias.shape, device=device))
 
@@ -87,6 +85,11 @@ def start_shared(split_weight: Tensor, split_threshold: Tensor, shared_weight: T
 @torch.no_grad()
 def start_slopes(leaf_weight: Tensor) -> None:
     leaf_weight.normal_(std=_SLOPE / leaf_weight.shape[-1] ** 0.5)
+
+
+def _normal_slices(count: int) -> Tensor:
+    """The medians of so many equal slices of a normal distribution. float32 would round the last share to 1."""
+    return torch.special.ndtri((torch.arange(count, dtype=torch.float64, device="cpu") + 0.5) / count)
 
 
 def _random_directions(split_weight: Tensor) -> Tensor:

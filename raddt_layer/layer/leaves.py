@@ -7,8 +7,8 @@ from torch import Tensor, nn
 
 from .. import checks, losses
 from ..losses import Loss
-from . import confidence, dispatch, grouped, initialization, optional_buffers, parameters
-from .optional_buffers import INPUT_CLIP, LEAF_MASK, SLOPE_LIMITS
+from . import confidence, constraints, dispatch, grouped, initialization, parameters
+from .constraints import INPUT_CLIP, LEAF_MASK, SLOPE_LIMITS
 from .router import Router, at_least_single
 from .shared_leaves import SharedLeaves, bias_correction
 
@@ -47,10 +47,6 @@ class RouterWithLeaves(Router):
         """(leaves,): see `confidence.py`. Only a wide classifier with constant leaves has it."""
         return self._buffers.get("leaf_confidence")
 
-    @property
-    def _slope_limits(self) -> Tensor | None:
-        return self._buffers.get(SLOPE_LIMITS)
-
     def _draw_parameters(self) -> None:
         if self.leaves == "shared":
             assert self.leaf_weight is not None
@@ -69,7 +65,7 @@ class RouterWithLeaves(Router):
 
     def _forget_leaves(self) -> None:
         """Drop what held for the leaves' old values."""
-        optional_buffers.write(self, SLOPE_LIMITS, None)
+        constraints.write(self, SLOPE_LIMITS, None)
         if self._confidence is not None:
             self._confidence.fill_(1)
 
@@ -79,7 +75,7 @@ class RouterWithLeaves(Router):
         if slopes is None:
             return
         moved = slopes @ shift
-        bounds = self._slope_limits
+        bounds = self.slope_limits
         if bounds is not None:
             bounds.sub_(moved)
         assert self.leaf_weight is not None
@@ -88,7 +84,7 @@ class RouterWithLeaves(Router):
         if self.leaves == "shared":
             self.shared_weight.mul_(stretch)
 
-    def _optional_shapes(self) -> optional_buffers.Shapes:
+    def _optional_shapes(self) -> constraints.Shapes:
         n_leaves = 2**self.depth
         shapes = super()._optional_shapes()
         shapes[INPUT_CLIP] = (2, self.in_features)
@@ -107,10 +103,10 @@ class RouterWithLeaves(Router):
     def _rows(self, x: Tensor) -> Tensor:
         """Within the input clip, if there is one. Values that are not finite stay so."""
         rows = super()._rows(x)
-        clip = self._buffers.get(INPUT_CLIP)
+        clip = self.input_clip
         if clip is None:
             return rows
-        return torch.where(rows.isfinite(), rows.to(clip.dtype).clamp(clip[0], clip[1]), rows)
+        return torch.where(rows.isfinite(), rows.clamp(clip[0], clip[1]), rows)
 
     def _leaves(self) -> tuple[Tensor, Tensor | None]:
         """Each leaf's whole bias and slopes."""
@@ -136,12 +132,12 @@ class RouterWithLeaves(Router):
         """(rows, leaves, outputs), for standardised rows."""
         bias, slopes = self._hard_leaves()
         outputs = dispatch.leaf_outputs(rows, bias, slopes, self._loss)
-        bounds = self._slope_limits
+        bounds = self.slope_limits
         return outputs if bounds is None else outputs.clamp(*(bias + bounds).to(outputs.dtype))
 
     def _own_values(self, rows: Tensor, leaf: Tensor) -> Tensor:
         """(rows, outputs): what each standardised row's leaf gives, before the link."""
-        bounds = self._slope_limits
+        bounds = self.slope_limits
         if self.leaves == "shared" and bounds is None and parameters.mask(self, "leaf_weight") is None:
             return self._shared_leaves().own_values(rows, leaf)
         bias, slopes = self._leaves()

@@ -12,8 +12,8 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from ..kernels.eligibility import is_readable
-from . import optional_buffers
-from .optional_buffers import MASKS
+from . import constraints
+from .constraints import MASKS
 
 _ROUND_TRIP = 4  # roundings by which a value may change on its way through a parametrisation's inverse and back
 
@@ -36,12 +36,12 @@ def read(layer: nn.Module, name: str) -> Tensor:
 def masked(layer: nn.Module, name: str, tensor: Tensor) -> Tensor:
     """`tensor`, which has the shape of the weight `name`, with zeros for the features that this may not use."""
     allowed = mask(layer, name)
-    return tensor if allowed is None else torch.where(allowed, tensor, 0)
+    return tensor if allowed is None else torch.where(allowed.to(tensor.device), tensor, 0)
 
 
 def mask(layer: nn.Module, name: str) -> Tensor | None:
     """Which features the weight `name` may use: (splits, features) or (leaves, 1, features). None if all."""
-    return layer._buffers.get(MASKS[name]) if name in MASKS else None
+    return getattr(layer, MASKS[name]) if name in MASKS else None
 
 
 def allowed_features(layer: nn.Module, name: str) -> np.ndarray | None:
@@ -52,7 +52,7 @@ def allowed_features(layer: nn.Module, name: str) -> np.ndarray | None:
 
 def set_mask(layer: nn.Module, name: str, allowed: np.ndarray) -> None:
     """Hold the weight `name` to the `allowed` features (splits or leaves, features). A leaf's outputs share them."""
-    optional_buffers.write(layer, MASKS[name], allowed[:, None] if name == "leaf_weight" else allowed)
+    constraints.write(layer, MASKS[name], allowed[:, None] if name == "leaf_weight" else allowed)
 
 
 def clear_masked(layer: nn.Module) -> None:
@@ -66,7 +66,7 @@ def clear_masked(layer: nn.Module) -> None:
             continue
         weight = layer._parameters.get(name)
         if isinstance(weight, nn.Parameter) and is_readable(weight) and not weight.is_inference():
-            weight.data.masked_fill_(~allowed, 0)
+            weight.data.masked_fill_(~allowed.to(weight.device), 0)
 
 
 @torch.no_grad()

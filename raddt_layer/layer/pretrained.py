@@ -9,7 +9,7 @@ from collections.abc import Callable, Collection
 import torch
 from torch import Tensor, nn
 
-from . import optional_buffers
+from . import constraints
 
 
 def is_loading() -> bool:
@@ -17,14 +17,14 @@ def is_loading() -> bool:
     return any(frame.f_code.co_name == "_initialize_missing_keys" for frame, _ in traceback.walk_stack(None))
 
 
-def expect_buffers(tree: nn.Module, shapes: optional_buffers.Shapes, prefix: str) -> None:
+def expect_buffers(tree: nn.Module, shapes: constraints.Shapes, prefix: str) -> None:
     """Make room for the optional buffers that the checkpoint has for this tree, if `from_pretrained` is loading one.
 
     It does not call `load_state_dict`, and loads only the keys that it finds in the empty model's `state_dict`.
     """
     for name, shape in shapes.items():
-        if _checkpoint_has(prefix + name):
-            optional_buffers.make_room(tree, name, shape)
+        if getattr(tree, name) is None and _checkpoint_has(prefix + name):
+            constraints.make_room(tree, name, shape)
 
 
 def _checkpoint_has(key: str) -> bool:
@@ -49,10 +49,12 @@ def initialize_missing(tree: nn.Module, reset: Callable[[], None]) -> bool:
     for name, tensor in tensors.items():  # `reset` does not reach what lies behind a pruned or parametrised tensor
         if name.startswith(("split_", "leaf_", "parametrizations.")):
             tensor.copy_(torch.randn_like(tensor) if isinstance(tensor, nn.Parameter) else torch.ones_like(tensor))
+    limits = {module: constraints.present(module) for module in tree.modules()}
     reset()
     for name, value in loaded.items():
         tensors[name].copy_(value)
-    for name, owner in optional_buffers.OWNERS.items():  # `reset` removed them. A parameter that starts anew has none.
-        if name in loaded and owner in loaded:
-            tree.register_buffer(name, tensors[name])
+    for prefix, module in tree.named_modules():  # `reset` removed them. A parameter that starts anew has none.
+        for name, value in limits[module].items():
+            if f"{prefix}.{constraints.OWNERS[name]}".lstrip(".") in loaded:
+                setattr(module, name, value)
     return False

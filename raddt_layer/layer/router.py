@@ -12,9 +12,9 @@ from torch import Tensor, nn
 
 from .. import checks, functional
 from ..kernels.eligibility import in_torch_func, is_readable
-from . import dispatch, fused, hard_path, optional_buffers, parameters, pretrained
+from . import constraints, dispatch, fused, hard_path, parameters, pretrained, replay
 from .recent_rows import RecentRows
-from .standardizer import MAX_MAGNITUDE, PreciseBuffers, Standardizer, widest_float
+from .standardizer import MAX_MAGNITUDE, PreciseBuffers, Standardizer, Statistics, keeping_single, widest_float
 
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
@@ -30,6 +30,10 @@ class Router(PreciseBuffers):
     """The base of the trainable trees. A subclass adds leaves, and ends its constructor with `reset_parameters`."""
 
     softmin_alpha: Tensor
+    split_mask: Tensor | None = None  # these four are the `constraints`
+    leaf_mask: Tensor | None = None
+    input_clip: Tensor | None = None
+    slope_limits: Tensor | None = None
 
     def __init__(
         self,
@@ -54,7 +58,7 @@ class Router(PreciseBuffers):
         self.split_weight = nn.Parameter(torch.empty(n_splits, self.in_features, device=device, dtype=dtype))
         self.split_threshold = nn.Parameter(torch.empty(n_splits, device=device, dtype=dtype))
         device = self.split_weight.device
-        self.register_buffer("softmin_alpha", torch.empty((), device=device, dtype=widest_float(device)))
+        self.register_buffer("softmin_alpha", torch.empty((), device=device, dtype=self._dtype))
         self.standardizer = Standardizer(self.in_features, normalize is True, device, dtype) if normalize else None
 
     def reset_parameters(self) -> None:
@@ -69,7 +73,8 @@ class Router(PreciseBuffers):
     @property
     def alpha(self) -> float:
         """The sharpness of Softmin. Settable, and part of `state_dict`."""
-        return float(self.softmin_alpha)
+        value = float(self.softmin_alpha)
+        return value if self.softmin_alpha.dtype == torch.float64 else float(str(np.float32(value)))  # 0.1 stays 0.1
 
     @alpha.setter
     def alpha(self, value: float) -> None:
@@ -141,8 +146,8 @@ class Router(PreciseBuffers):
         """All that is not a parameter."""
         self.alpha = self._initial_alpha
         self._recent_rows.clear()
-        for name in optional_buffers.OWNERS:
-            optional_buffers.write(self, name, None)
+        for name in constraints.OWNERS:
+            constraints.write(self, name, None)
         if self.standardizer is not None:
             self.standardizer.reset_parameters()
 
@@ -154,19 +159,32 @@ class Router(PreciseBuffers):
         self.split_weight.div_(norm.unsqueeze(1))
         self.split_threshold.div_(norm)
 
-    def _optional_shapes(self) -> optional_buffers.Shapes:
+    def _optional_shapes(self) -> constraints.Shapes:
         """The optional buffers that this layer can load."""
-        return {optional_buffers.SPLIT_MASK: (2**self.depth - 1, self.in_features)}
+        return {constraints.SPLIT_MASK: (2**self.depth - 1, self.in_features)}
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         if self.split_threshold.is_meta:
             pretrained.expect_buffers(self, self._optional_shapes(), prefix)
         parameters.clear_masked(self)
         super()._save_to_state_dict(destination, prefix, keep_vars)
+        destination.update({prefix + name: tensor for name, tensor in constraints.present(self).items()})
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        optional_buffers.match(self, self._optional_shapes(), state_dict, prefix)
+        constraints.load(self, self._optional_shapes(), state_dict, prefix, errors=args[-1])
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name in constraints.OWNERS and isinstance(value, nn.Parameter):  # as transformers loads what is no buffer
+            value = value.detach()
+        super().__setattr__(name, value)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        for name in constraints.OWNERS.keys() & self._buffers.keys():
+            constraints.write(self, name, self._buffers.pop(name))
+        if self._dtype != torch.float64:
+            self.softmin_alpha = self.softmin_alpha.float()
 
     @cached_property
     def _recent_rows(self) -> RecentRows:
@@ -181,6 +199,8 @@ class Router(PreciseBuffers):
         """`to_empty` from the meta device leaves NaN, and not stray numbers on which the layer would run."""
         was_meta = all(tensor.is_meta for tensor in (*self.parameters(), *self.buffers()))
         super()._apply(fn, recurse)
+        for name, tensor in constraints.present(self).items():
+            setattr(self, name, keeping_single(fn, tensor))
         if was_meta and not self.softmin_alpha.is_meta:
             self._reset_state()
             for parameter in self.parameters(recurse):
@@ -196,6 +216,22 @@ class Router(PreciseBuffers):
     def _dtype(self) -> torch.dtype:
         """The dtype of all arithmetic: half precision would flip splits."""
         return torch.float64 if self.split_threshold.dtype == torch.float64 else torch.float32
+
+    @property
+    def _adapts(self) -> bool:
+        """Whether a call changes the tree's buffers. Those of a frozen tree stay, as no optimiser would follow them."""
+        if not self.training:
+            return False
+        splits = (tensor for name, tensor in self.named_parameters() if "split_" in name)
+        return self.split_threshold.requires_grad or any(tensor.requires_grad for tensor in splits)
+
+    def _begin(self, rows: Tensor) -> replay.Call | None:
+        """None unless the rows are standardised by their batch."""
+        if self.normalize is not True or not self._adapts:
+            return None
+        if in_torch_func():
+            raise RuntimeError("torch.func cannot update running statistics: use eval(), or normalize='manual'")
+        return replay.begin(self, rows, self._standardizer.running)
 
     def _fixed_alpha(self) -> Tensor:
         """A copy, since a scheduler may change α before the backward pass."""
@@ -227,23 +263,23 @@ class Router(PreciseBuffers):
         checks.width("x", x.shape, self.in_features)
         return x if x.ndim == 2 else x.reshape(-1, self.in_features)
 
-    def _fused(self, function: Callable[..., Tensor | None], rows: Tensor, *arguments: Any) -> Tensor | None:
+    def _fused(
+        self, function: Callable[..., Tensor | None], rows: Tensor, call: replay.Call | None, *arguments: Any
+    ) -> Tensor | None:
         """A `function` of `fused.py`, in place of `_soft_inputs` and `_splits`, if all rows count."""
-        result = function(rows, *arguments, self._standardizer, self.training and self.normalize is True)
+        result = function(rows, *arguments, self._standardizer, call)
         if result is not None and self.training:
             self._recent_rows.add(rows, None)
         return result
 
-    def _soft_inputs(self, rows: Tensor, counted: Tensor | None, by_batch: bool = True) -> Inputs:
-        """For Softmin. `by_batch` lets a tree in training use the statistics of the `counted` rows (None: all)."""
-        rows, finite, counted = self._screened(rows, counted, is_batch=by_batch)
-        if self.standardizer is None:
-            return Inputs(rows, finite)
-        if not (by_batch and self.training and self.normalize is True):
-            return Inputs(self.standardizer(rows), finite)
-        if in_torch_func():
-            raise RuntimeError("torch.func cannot update running statistics: use eval(), or normalize='manual'")
-        return Inputs(self.standardizer.by_batch(rows, counted), finite)
+    def _soft_inputs(
+        self, rows: Tensor, counted: Tensor | None, call: replay.Call | None, is_batch: bool = True
+    ) -> Inputs:
+        """For Softmin. A `call` uses the statistics of the `counted` rows (None: all)."""
+        rows, finite, counted = self._screened(rows, counted, is_batch)
+        if call is not None:
+            return Inputs(Statistics(*call.state).by_batch(rows, counted, call.group), finite)
+        return Inputs(rows if self.standardizer is None else self.standardizer(rows), finite)
 
     def _screened(
         self, rows: Tensor, counted: Tensor | None, is_batch: bool = True
@@ -269,7 +305,7 @@ class Router(PreciseBuffers):
         """`function` of the rows as the stored statistics standardise them."""
         rows = self._rows(x)
         with full_precision(x):
-            inputs = self._soft_inputs(rows, None, by_batch=False)
+            inputs = self._soft_inputs(rows, None, None, is_batch=False)
             return self._shaped_like(x, function(inputs.rows), inputs.finite)
 
     def _shaped_like(self, x: Tensor, result: Tensor, finite: Tensor | None) -> Tensor:
@@ -287,6 +323,12 @@ def sample_rows(tree: Router, x: Any) -> np.ndarray:
     if array.size == 0:
         raise ValueError(f"x must have at least one row, got shape {array.shape}")
     return np.ascontiguousarray(checks.finite("x", array.reshape(-1, tree.in_features)))
+
+
+def tensor_rows(tree: Router, x: Any) -> Tensor:
+    """`sample_rows` on the tree's device."""
+    device = tree.split_weight.device
+    return torch.tensor(sample_rows(tree, x), device=device, dtype=widest_float(device))
 
 
 @torch.no_grad()
@@ -307,8 +349,7 @@ def route_sample(tree: Router, x: Any) -> tuple[np.ndarray, np.ndarray]:
     parameters.refresh(tree)
     for name in ("split_weight", "split_threshold"):
         checks.finite(name, checks.floats(name, parameters.read(tree, name)))
-    device = tree.split_weight.device
-    rows = tree._rows(torch.tensor(sample_rows(tree, x), device=device, dtype=widest_float(device)))
+    rows = tree._rows(tensor_rows(tree, x))
     inputs = rows if tree.standardizer is None else tree.standardizer(rows)
     return inputs.numpy(force=True).astype(np.float64), tree.leaf_index(rows).numpy(force=True)
 

@@ -40,7 +40,7 @@ def sparsify(
     features at depth 6.
 
     The other weights are exactly 0. They stay so under any optimiser, also one from before the call, and through
-    `refit_leaves`, `adjust_margins` and `freeze`. The buffers `split_mask` and `leaf_mask` hold them, which
+    `refit_leaves`, `adjust_margins` and `freeze`. The tensors `split_mask` and `leaf_mask` hold them, which
     `load_state_dict` and `from_pretrained` bring into a fresh layer. A further call chooses among the features that are
     left. `reset_parameters`, or loading a dense `state_dict`, frees them all.
 

@@ -15,18 +15,28 @@ from .. import checks, functional, losses
 from ..frozen.output_map import OutputMap
 from ..frozen.tree import FrozenTree
 from ..kernels.eligibility import is_plain, is_readable
-from . import confidence, conversion, dispatch, fused, hard_path, initialization, optional_buffers, parameters, targets
+from . import (
+    confidence,
+    constraints,
+    conversion,
+    dispatch,
+    fused,
+    hard_path,
+    initialization,
+    parameters,
+    replay,
+    targets,
+)
+from .constraints import INPUT_CLIP, SLOPE_LIMITS
 from .leaves import RouterWithLeaves
-from .optional_buffers import INPUT_CLIP, SLOPE_LIMITS
-from .router import Inputs, Router, full_precision, sample_rows
-from .standardizer import in_backward_pass, widest_float
+from .router import Inputs, Router, full_precision, sample_rows, tensor_rows
+from .standardizer import widest_float
 
 DEFAULT_ALPHA = 5.0
 IGNORE_INDEX = -100  # as in torch's own losses
 
 _LEAF_KINDS = (*checks.LEAF_KINDS, "shared")
 _PLAIN_PARAMETERS = {"split_weight", "split_threshold", "leaf_bias", "leaf_weight"}
-_UNUSUAL_BUFFERS = (INPUT_CLIP, SLOPE_LIMITS, "leaf_confidence")
 
 
 class HardObliqueTree(RouterWithLeaves):
@@ -63,10 +73,10 @@ class HardObliqueTree(RouterWithLeaves):
         torch.Size([10, 3])
 
     Note: Batch statistics
-        With `normalize=True`, only `forward` and `expected_loss` in `train()` use or update them. A batch of fewer than
-        8 rows updates the running statistics and is standardised by those. Rows that are not finite, exceed 1e15, have
-        weight 0 or are masked are left out. As with BatchNorm, an outlier disturbs the running statistics for some
-        hundred batches.
+        With `normalize=True`, only `forward` and `expected_loss` in `train()` use or update them, and only while
+        the splits require a gradient. A batch of fewer than 8 rows updates the running statistics and is standardised
+        by those. Rows that are not finite, exceed 1e15, have weight 0 or are masked are left out. As with BatchNorm, an
+        outlier disturbs the running statistics for some hundred batches.
 
     Note: Values that are not finite
         Such a row gives NaN, and makes `expected_loss` NaN. It adds nothing to the tree's gradients, and does not
@@ -129,14 +139,16 @@ class HardObliqueTree(RouterWithLeaves):
             if outputs is not None:
                 return outputs
         rows = self._rows(x)
+        counted = targets.row_mask(mask, x.shape[:-1]) if self.training else None
+        call = self._begin(rows)
         if self.training and mask is None and self._is_usual():
             rows = rows.float() if rows.dtype.itemsize < 4 else rows  # as autocast leaves them
-            outputs = self._fused(fused.blend, rows, self._raw_tree())
+            outputs = self._fused(fused.blend, rows, call, self._raw_tree())
             if outputs is not None:
                 return outputs if rows is x else self._shaped_like(x, outputs, None)
         with full_precision(x):
             if self.training:
-                outputs, finite = self._soft_outputs(rows, targets.row_mask(mask, x.shape[:-1]))
+                outputs, finite = self._soft_outputs(rows, counted, call)
             else:
                 outputs, finite = self._hard_outputs(rows)
         return self._shaped_like(x, outputs, finite)
@@ -162,7 +174,7 @@ class HardObliqueTree(RouterWithLeaves):
             weights: (...,) for a weighted mean. Rows of weight 0 count for nothing, in the batch statistics too.
             loss: replaces squared error or cross-entropy. Called as `loss(outputs, targets)` on one row for each pair
                 of a row and a leaf, and must not reduce: `partial(F.l1_loss, reduction="none")`. Takes the dense path.
-                `refit_leaves` does not know this loss, and would undo its fit.
+                Give `refit_leaves` the same loss.
             ignore_index: for classification, a class index that gives its row the weight 0.
         """
         rows = self._rows(x)
@@ -171,12 +183,13 @@ class HardObliqueTree(RouterWithLeaves):
             weights = targets.without_ignored(weights, y, shape, ignore_index)
         with full_precision(x):
             row_weight, counted = targets.row_weights(weights, shape, self.leaf_bias.new_empty(0, dtype=self._dtype))
+            call = self._begin(rows)
             if loss is None:
                 y = targets.for_own_loss(y, shape, self.out_features, self._loss, counted).to(self._dtype)
                 if not self._loss.has_classes:
                     row_weight = row_weight / self.out_features
                 if counted is None and self._is_usual() and is_plain(y) and not y.requires_grad:
-                    total = self._fused(fused.expected_loss, rows, y, row_weight, self._raw_tree())
+                    total = self._fused(fused.expected_loss, rows, call, y, row_weight, self._raw_tree())
                     if total is not None:
                         return total
             else:
@@ -184,13 +197,15 @@ class HardObliqueTree(RouterWithLeaves):
                 y = y.to(self._dtype) if y.dtype == torch.bool else y
                 if torch.is_grad_enabled() and not is_compiling():  # a compiled checkpoint forbids it
                     self._trained_with_custom_loss = True
-            return self._stepwise_loss(rows, y, row_weight, counted, None if loss is None else targets.per_leaf(loss))
+            return self._stepwise_loss(
+                rows, y, row_weight, counted, call, None if loss is None else targets.per_leaf(loss)
+            )
 
     def soft_outputs(self, x: Tensor) -> Tensor:
         """The blend that `train()` gives for the rows `x`, in either mode, by the stored statistics, which stay."""
         rows = self._rows(x)
         if self._is_usual():
-            outputs = fused.blend(rows, self._raw_tree(), self._standardizer, by_batch=False)
+            outputs = fused.blend(rows, self._raw_tree(), self._standardizer, None)
             if outputs is not None:
                 return outputs if rows is x else self._shaped_like(x, outputs, None)
         return self._for_each_row(x, lambda standardized: self._blend(standardized, self._soft_tree()))
@@ -211,7 +226,7 @@ class HardObliqueTree(RouterWithLeaves):
         """
         parameters.refresh(self)
         bias, slopes = self._hard_leaves()
-        bounds = self._slope_limits
+        bounds = self.slope_limits
         link = self._loss.link
         frozen = FrozenTree.from_arrays(
             checks.floats("split_weight", parameters.read(self, "split_weight")),
@@ -223,7 +238,7 @@ class HardObliqueTree(RouterWithLeaves):
         )
         if self.standardizer is not None:
             frozen = frozen.fold_input_scaling(*self._exact_statistics())
-        clip = optional_buffers.read(self, INPUT_CLIP)
+        clip = self.input_clip
         if clip is not None:
             frozen = frozen.replace(input_clip=clip)
         return frozen if x is None else conversion.with_shares(frozen, sample_rows(self, x))
@@ -262,11 +277,11 @@ class HardObliqueTree(RouterWithLeaves):
             device="meta",  # draws no random numbers
             dtype=dtype,
         ).to_empty(device=torch.get_default_device())
-        optional_buffers.write(tree, INPUT_CLIP, frozen.input_clip)
+        constraints.write(tree, INPUT_CLIP, frozen.input_clip)
         if x is None:
             complete = conversion.padded(frozen)
         else:
-            tree.update_statistics(torch.tensor(sample_rows(tree, x), device=tree.leaf_bias.device))
+            tree.update_statistics(tensor_rows(tree, x))
             mean, scale = tree._exact_statistics()
             standardized = frozen.fold_input_scaling(-mean / scale, 1 / scale)
             complete = conversion.with_unit_splits(conversion.padded(standardized))
@@ -278,7 +293,7 @@ class HardObliqueTree(RouterWithLeaves):
             leaf_weight=complete.leaf_weight,
         )
         if complete.leaf_bounds is not None:
-            optional_buffers.write(tree, SLOPE_LIMITS, complete.leaf_bounds - complete.leaf_bias)
+            constraints.write(tree, SLOPE_LIMITS, complete.leaf_bounds - complete.leaf_bias)
         return tree
 
     def extra_repr(self) -> str:
@@ -321,13 +336,14 @@ class HardObliqueTree(RouterWithLeaves):
 
     def _is_usual(self) -> bool:
         """Whether the short paths know all that the layer does: it has no limits and no record of its confidence."""
-        return self._backend == "auto" and not is_compiling() and self._buffers.keys().isdisjoint(_UNUSUAL_BUFFERS)
+        has_limits = self.input_clip is not None or self.slope_limits is not None or self._confidence is not None
+        return self._backend == "auto" and not is_compiling() and not has_limits
 
     def _raw_tree(self) -> dispatch.SoftTree:
         """`_soft_tree` before the splits are scaled."""
         own: Any = self._parameters
         buffers: Any = self._buffers
-        if own.keys() == _PLAIN_PARAMETERS and len(buffers) == 1:  # nothing is masked, shared or parametrised
+        if own.keys() == _PLAIN_PARAMETERS and self.split_mask is self.leaf_mask is None:
             tensors = own["split_weight"], own["split_threshold"], own["leaf_bias"], own["leaf_weight"]
             return dispatch.SoftTree(*tensors, buffers["softmin_alpha"], self._loss, self._backend)
         splits = parameters.read(self, "split_weight"), self.split_threshold
@@ -351,7 +367,7 @@ class HardObliqueTree(RouterWithLeaves):
         leaf, rows = routed
         if self.leaves == "constant":
             return self._loss.tensor_link(bias.index_select(0, torch.from_numpy(leaf)))
-        if own.keys() == _PLAIN_PARAMETERS and len(self._buffers) == 1:
+        if own.keys() == _PLAIN_PARAMETERS and self.leaf_mask is None:
             values = hard_path.few_linear_values(rows, leaf, bias, own["leaf_weight"])
             if values is not None:
                 return self._loss.tensor_link(values)
@@ -359,24 +375,36 @@ class HardObliqueTree(RouterWithLeaves):
         with full_precision(x):
             return self._loss.tensor_link(self._own_values(torch.from_numpy(rows).float(), torch.from_numpy(leaf)))
 
-    def _soft_outputs(self, rows: Tensor, counted: Tensor | None) -> tuple[Tensor, Tensor | None]:
+    def _soft_outputs(
+        self, rows: Tensor, counted: Tensor | None, call: replay.Call | None
+    ) -> tuple[Tensor, Tensor | None]:
         """The outputs, and which rows were finite."""
-        inputs = self._soft_inputs(rows, counted)
+        inputs = self._soft_inputs(rows, counted, call)
         tree = self._soft_tree()
         outputs = self._blend(inputs.rows, tree)
-        if self._confidence is not None and not in_backward_pass():
+        if (
+            self._confidence is not None
+            and any(tensor.requires_grad for tensor in self.parameters())
+            and not replay.in_backward_pass()
+        ):
             leaf = dispatch.leaf_index(inputs.rows, tree.split_weight, tree.split_threshold, self._backend).clamp(min=0)
             confidence.record(self._confidence, tree.leaf_bias, leaf, outputs, [counted, inputs.finite])
         return outputs, inputs.finite
 
     def _stepwise_loss(
-        self, rows: Tensor, y: Tensor, row_weight: Tensor, counted: Tensor | None, custom: dispatch.LeafLosses | None
+        self,
+        rows: Tensor,
+        y: Tensor,
+        row_weight: Tensor,
+        counted: Tensor | None,
+        call: replay.Call | None,
+        custom: dispatch.LeafLosses | None,
     ) -> Tensor:
         """`expected_loss` of checked rows and targets, for a batch that `fused.py` does not take."""
-        inputs = self._soft_inputs(rows, counted)
+        inputs = self._soft_inputs(rows, counted, call)
         finite_weight = row_weight if inputs.finite is None else row_weight * inputs.finite
         tree = self._soft_tree()
-        if self._slope_limits is None:
+        if self.slope_limits is None:
             total = dispatch.expected_loss(inputs.rows, y, finite_weight, tree, custom)
         else:  # the fast paths know no limits
             outputs = self._all_outputs(inputs.rows)
@@ -385,7 +413,7 @@ class HardObliqueTree(RouterWithLeaves):
         return _nan_unless_defined(dispatch.nan_unless_finite(total, *tree.parameters()), inputs, row_weight)
 
     def _blend(self, rows: Tensor, tree: dispatch.SoftTree) -> Tensor:
-        if self._slope_limits is None:
+        if self.slope_limits is None:
             outputs = dispatch.blend(rows, tree)
         else:  # the fast paths know no limits
             outputs = functional.blend(self._shares(rows), self._all_outputs(rows))

@@ -1,17 +1,18 @@
 """TreeRouter: a hard tree without leaf values, which tells each row where to go."""
 
-from typing import NamedTuple
+from collections.abc import Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize, softshrink
 
 from .. import checks, functional
-from ..kernels.eligibility import in_torch_func, is_readable
-from ..ranks import SumOverRanks, data_parallel_group
+from ..kernels.eligibility import in_torch_func
+from ..ranks import SumOverRanks
 from . import beam, dispatch, parameters, replay, targets
 from .router import Router, full_precision
-from .standardizer import Standardizer, in_backward_pass
+from .standardizer import Standardizer, Statistics
 
 DEFAULT_ALPHA = 1.5
 
@@ -37,6 +38,7 @@ class TreeRouter(Router):
     The splits act on inputs that are standardised by running statistics. In `train()`, each call adds its rows to
     those, and moves every lopsided split toward the median of its rows, which keeps the leaves in use with no term in
     the loss. Both happen after the call's result is fixed, so that a row's result depends on no other row of its batch.
+    Neither happens while the splits are frozen.
 
     Args:
         in_features: the width of a row.
@@ -128,9 +130,13 @@ class TreeRouter(Router):
         self.balance_offset.zero_()
         super()._follow_inputs(shift, stretch)
 
-    def _state(self) -> _State:
+    def _buffers_that_adapt(self) -> list[Tensor]:
+        return [*self.standardizer.running, self.balance_offset]
+
+    def _state(self, buffers: Sequence[Tensor]) -> _State:
         """A copy, which a later call does not change."""
-        state = _State(*self.input_statistics(), self.balance_offset.clone())
+        mean, scale = Statistics(*buffers[:-1]).stored(self._dtype)
+        state = _State(mean.clone(), scale, buffers[-1].clone())
         if self.training and torch.compiler.is_compiling():
             return _State(*(_opaque_copy(tensor) for tensor in state))
         return state
@@ -140,7 +146,7 @@ class TreeRouter(Router):
         return weight, threshold + (self.balance_offset if state is None else state.offset)
 
     def _leaf_of(self, rows: Tensor) -> Tensor:
-        return self._own_leaf(rows, *self._splits(), self._state())
+        return self._own_leaf(rows, *self._splits(), self._state(self._buffers_that_adapt()))
 
     def _own_leaf(self, rows: Tensor, weight: Tensor, threshold: Tensor, state: _State) -> Tensor:
         """The statistics are folded into the splits, which spares several passes over the rows."""
@@ -151,26 +157,23 @@ class TreeRouter(Router):
     def _search(self, raw_rows: Tensor, k: int, counted: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
         """Each row's own leaf or -1, its `k` leaves, and their weights."""
         rows, _, counted = self._screened(raw_rows, counted)
-        is_repeated = self.training and in_backward_pass()
-        state = (replay.recall(self, rows) if is_repeated else None) or self._state()
+        call = replay.begin(self, rows, self._buffers_that_adapt()) if self._adapts else None
+        state = self._state(self._buffers_that_adapt() if call is None else call.state)
 
         weight, threshold = self._splits(state)
         own_leaf = self._own_leaf(raw_rows, weight, threshold, state)
         found = beam.search((rows - state.mean) / state.scale, weight, threshold, own_leaf.clamp(min=0), k)
         weights = functional.softmin(found.violations, self._fixed_alpha())
 
-        if self.training and not is_repeated:
+        if call is not None and not call.is_repeated:
             if in_torch_func():
                 raise RuntimeError("torch.func cannot update a router's statistics: call eval() on the TreeRouter")
-            if is_readable(rows):
-                replay.remember(self, rows, state)
-            self._adapt(rows.detach(), found.path, counted)
+            self._adapt(rows.detach(), found.path, counted, call.group)
         return own_leaf, found.leaves, weights
 
     @torch.no_grad()
-    def _adapt(self, rows: Tensor, path: beam.Path, counted: Tensor | None) -> None:
+    def _adapt(self, rows: Tensor, path: beam.Path, counted: Tensor | None, group: Any) -> None:
         """Balance the splits and update the statistics, by the `counted` rows (None: all) of all ranks."""
-        group = data_parallel_group()
         tally = _tally(path, counted, n_splits=self.balance_offset.shape[0])
         if group is not None:
             tally = SumOverRanks.apply(tally, group)

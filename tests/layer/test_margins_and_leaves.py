@@ -156,5 +156,5 @@ def test_a_refit_after_a_custom_loss_says_what_it_fits():
         tree.expected_loss(x, x[:, 0], loss=absolute_error)
         refit_leaves(tree, x, x[:, 0])
     tree.expected_loss(x, x[:, 0], loss=absolute_error).backward()
-    with pytest.warns(UserWarning, match=r"fits means \(squared error\)"):
+    with pytest.raises(ValueError, match="fits means with loss=None"):
         refit_leaves(tree, x, x[:, 0])
