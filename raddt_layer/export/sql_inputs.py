@@ -164,7 +164,7 @@ def read(query: sql.Query, tree: FrozenTree, table_names: list[str], *, once: bo
 
     has_text = query.names.new("has_text")
     is_invalid = query.names.new("is_invalid")
-    query.step("typed", typed | {has_text: _one_if_any(text_tests)})
+    query.step("typed", typed | {has_text: _one_if_any(text_tests)}, once=any(isinstance(c, Levels) for c in found))
     query.step("checked", clipped | {is_invalid: _one_if_any([f"{has_text} = 1", *value_tests])}, once=once)
     return Inputs(found, is_invalid)
 
