@@ -30,8 +30,8 @@ def to_sql(
     It reads by name the raw columns that the tree uses, and computes in double precision. A gap is NULL or NaN. A
     category is found whatever collation the table gives its column, and also as a number or a boolean: 7.0 matches
     "007", and true matches "yes". Where the type has lost the category, the row's results are NULL: for a 7 that could
-    be "07" or "007", and for an unmatched number, date or time if some category, such as "08:00", has digits but is no
-    plain number. A column of text avoids both.
+    be "07" or "007"; for a number, date or time with no sure match, if some category, such as "08:00", has digits but
+    is no plain number; and for DuckDB's BLOB and JSON. A column of text avoids all this.
 
     A tree without `columns` reads all its features, and there a gap gives NULL, as it gives NaN in Python.
 

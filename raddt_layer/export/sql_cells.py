@@ -15,6 +15,7 @@ from .input_stage import codes_by_text
 # Types by their first four letters, as some have parameters.
 _TEXT_TYPES = ("text", "blob", "VARC", "ENUM")
 _FRACTION_TYPES = ("real", "FLOA", "DOUB", "DECI")
+_ESCAPED_TYPES = ("BLOB", "JSON")  # DuckDB writes their text with escapes or quotes
 _EXACT_IN_SINGLE = 2**24  # DuckDB's FLOAT merges whole numbers from here on
 _AS_WRITTEN = re.compile(r"[0-9a-f]+[-:][0-9a-f]{2}")  # how DuckDB begins a date, a time or a UUID
 _BY_BYTES = 'COLLATE "binary"'  # else the column's own collation may take "a" for "A"
@@ -43,10 +44,14 @@ def as_category(cell: str, column: Column) -> tuple[str, str]:
     of_text = {text: literals[code] for text, code in codes.items()}
 
     # Dates, times and "1,5" have too many notations to follow. A cell that is not text is matched with one of them only
-    # if the database writes it as training did. Else nothing shows that it is a new value.
+    # if the database writes it as training did. Else nothing shows that it is a new value. Nor may training have had
+    # two notations, since "08:00" would be taken for "08:00:00".
     unmatched = unreadable if any(map(_has_unknown_notation, spellings)) else other
-    of_form: dict[Form, str] = {text: literal for text, literal in of_text.items() if _AS_WRITTEN.match(text)}
     known = column.categories + column.pooled
+    notations = {re.sub("[0-9a-f]", "0", text) for text in map(spelling, known) if _has_unknown_notation(text)}
+    of_form: dict[Form, str] = {}
+    if len(notations) == 1:
+        of_form |= {text: literal for text, literal in of_text.items() if _AS_WRITTEN.match(text)}
     for form, places in places_by_form(known).items():
         candidates = {literals[min(place, len(spellings))] for place in places}
         of_form[form] = candidates.pop() if len(candidates) == 1 else unreadable
@@ -56,10 +61,11 @@ def as_category(cell: str, column: Column) -> tuple[str, str]:
     text = f"CAST({cell} AS TEXT) {_BY_BYTES}"
     double = _as_double(cell)
     respelt = [(sql.text(given), own) for given, own in of_text.items() if own not in (other, sql.text(given))]
-    doubles = [("'NaN'", "NULL"), *((sql.number(form), own) for form, own in of_double.items())]
+    of_nan = unreadable if "nan" in map(str.lower, codes) else "NULL"  # it may be a gap, or that category
+    doubles = [("'NaN'", of_nan), *((sql.number(form), own) for form, own in of_double.items())]
     written = [(sql.text(form), own) for form, own in of_form.items() if isinstance(form, str)]
 
-    branches = [(f"{cell} IS NULL", "NULL")]
+    branches = [(f"{cell} IS NULL", "NULL"), (_has_type(cell, _ESCAPED_TYPES), unreadable)]
     if any(abs(number) >= _EXACT_IN_SINGLE for number in of_double):
         branches.append((f"TYPEOF({cell}) = 'FLOAT'", unreadable))
     if spellings and are_numbers(known):  # then a text is read as a number

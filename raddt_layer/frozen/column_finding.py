@@ -30,8 +30,8 @@ def find_column(name: str, cells: Any, rows: np.ndarray | None = None) -> Column
 
     A gap is filled with the median. Gaps are marked, and a category has a feature, if enough rows show them: 10, or one
     row in thirty if there are fewer than 300. Rarer categories are pooled, and so are all but the 500 commonest. If
-    that would pool most rows, three rows are enough. If four fifths of the cells are still pooled, or alone in their
-    category, a warning names the column: it may hold identifiers, or numbers or dates as text.
+    that would pool most rows, three rows are enough. A warning names a column of which the first limits pool four
+    fifths, unless the lower one saves as much: it may hold identifiers, or numbers or dates as text.
 
     Dates and times are refused. So are numbers with stray text among them: over 20 different texts, of which over 90%
     but not all are numbers. Use `pd.to_numeric(column, errors="coerce")`, or `astype("category")` if they are codes.
@@ -105,18 +105,11 @@ def _category(name: str, seen: list[Any], objects: list[Any]) -> Column:
     counts = Counter(spelling(cell) for cell in objects if cell is not None)
     n_gaps = len(objects) - counts.total()
     enough = _enough_rows(len(objects))
-    common = {text for text, count in counts.most_common(_MAX_CATEGORIES) if count >= enough}
-    if sum(counts[text] for text in common) < counts.total() / 2:  # pooling would erase the column
-        least = min(enough, _ENOUGH_IF_MOST_ARE_RARE)
-        common = {text for text, count in counts.most_common(_MAX_CATEGORIES) if count >= least}
+    common = _commonest(counts, enough)
+    if common.total() < counts.total() / 2:  # pooling would erase the column
+        common = _commonest(counts, min(enough, _ENOUGH_IF_MOST_ARE_RARE))
     rare = [value for text, value in values.items() if text not in common]
-    lost = [text for text in values if text not in common or counts[text] == 1]  # a tiny table pools nothing
-    if is_almost_all(n_lost := sum(counts[text] for text in lost), counts.total()):
-        warn_user(
-            f"column {name!r} is almost wholly pooled: {n_lost} of its {counts.total()} values, such as "
-            f"{reprlib.repr(values[lost[0]])}, are too rare to learn from. If they are numbers or dates held as text, "
-            "turn them into numbers; if they are identifiers, drop the column"
-        )
+    _warn_if_pooled_away(name, counts, enough)
     return Column(
         name,
         "category",
@@ -125,6 +118,26 @@ def _category(name: str, seen: list[Any], objects: list[Any]) -> Column:
         has_pool=bool(rare) or 0 < n_gaps < enough,
         pooled=tuple(rare[:_MAX_POOLED_ON_RECORD]),
     )
+
+
+def _commonest(counts: Counter[str], least_rows: int) -> Counter[str]:
+    return Counter({text: count for text, count in counts.most_common(_MAX_CATEGORIES) if count >= least_rows})
+
+
+def _warn_if_pooled_away(name: str, counts: Counter[str], enough: int) -> None:
+    """Names a column that the usual limit pools almost wholly, unless the lower limit saves almost all of it.
+
+    The lower limit alone would hide dates and prices, of which many come three times by chance.
+    """
+    enough = max(enough, 2)  # a tiny table pools nothing, but learns no more from a category of one row
+    rare = counts - _commonest(counts, enough)
+    n_saved = _commonest(counts, min(enough, _ENOUGH_IF_MOST_ARE_RARE)).total()
+    if is_almost_all(rare.total(), counts.total()) and not is_almost_all(n_saved, counts.total()):
+        warn_user(
+            f"column {name!r} is almost wholly pooled or rare: {rare.total()} of its {counts.total()} values, such as "
+            f"{reprlib.repr(next(iter(rare)))}, are too rare to learn from. If they are numbers or dates held as text, "
+            "turn them into numbers; if they are identifiers, drop the column"
+        )
 
 
 def _refuse_stray_text(name: str, texts: list[str]) -> None:

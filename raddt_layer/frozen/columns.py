@@ -204,7 +204,7 @@ class Column:
         if is_almost_all(len(new), n_cells) or (len(new) and not self.has_pool):
             warn_user(
                 f"column {self.name!r} has {len(new)} values that fit did not see, such as {objects[new[0]]!r}, among "
-                f"{n_cells}. They are pooled, so the tree cannot tell them apart: check their spelling against "
+                f"{n_cells}. The tree cannot tell them apart: check their spelling against "
                 f"{reprlib.repr(list(self.categories))}"
             )
 

@@ -219,8 +219,20 @@ def test_a_number_that_could_be_two_codes_is_refused():
 @pytest.mark.parametrize("n_rows", [21, 400])
 @pytest.mark.parametrize("form", ["{0}", "{0},5", "${0:,.2f}", "{0} kg", "{1:%Y-%m-%d}", "{1:%d %b %y}", "id{0}"])
 def test_a_column_that_is_almost_wholly_pooled_is_named(form, n_rows):
-    with pytest.warns(UserWarning, match=f"'c' is almost wholly pooled: {n_rows} of its {n_rows} values"):
+    with pytest.warns(UserWarning, match=f"'c' is almost wholly pooled or rare: {n_rows} of its {n_rows} values"):
         found([form.format(day, pd.Timestamp(day, unit="D")) for day in range(n_rows)] + [None] * 5)
+
+
+@pytest.mark.parametrize(("n_rows", "n_days"), [(400, 365), (1000, 730), (5000, 1095), (60000, 3650)])
+def test_dates_are_named_although_some_repeat(n_rows, n_days):
+    days = np.datetime64("2020-01-01") + np.random.default_rng(0).integers(n_days, size=n_rows)
+    with pytest.warns(UserWarning, match="'c' is almost wholly pooled"):
+        found(days.astype(str).tolist())
+
+
+@pytest.mark.filterwarnings("error")
+def test_small_categories_that_keep_their_features_are_not_named():
+    assert len(found([f"shop {row % 100}" for row in range(500)]).categories) == 100
 
 
 @pytest.mark.filterwarnings("error")
