@@ -28,7 +28,7 @@ def problem(name):
 @cache
 def distilled(name, max_bytes=4000, shield=True):
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "The controller MISSES")
+        warnings.filterwarnings("ignore", "The controller M.* ITS TOLERANCE")
         effort = 0.2 if name == "bounded" else 0.03
         return distill_mpc(problem(name), seed=0, effort=effort, max_bytes=max_bytes, shield=shield, progress=False)
 

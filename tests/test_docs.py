@@ -11,7 +11,7 @@ import pytest
 from numpy.testing import assert_allclose
 from scipy.linalg import expm
 
-pytestmark = pytest.mark.filterwarnings("error:The controller MISSES")
+pytestmark = pytest.mark.filterwarnings("error:The controller M.* ITS TOLERANCE")
 
 ROOT = Path(__file__).parent.parent
 SNIPPETS = {

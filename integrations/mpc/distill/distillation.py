@@ -24,7 +24,7 @@ from ..verify.closed_loop import Trial
 from ..verify.loop_runs import LoopTrial
 from ..verify.report import Report, make_report, with_obstacle
 from ..verify.scenarios import has_events
-from ..verify.verdict import Faults, Tolerance
+from ..verify.verdict import Faults, Tolerance, headline
 from .building import Builder, least_bytes_for, leaves_within, methods_for
 from .sampling import Sampler
 from .selection import SAFE_MISS, Candidate, Judge, choose
@@ -72,7 +72,7 @@ def distill_mpc(
 
     The *exact* controller is the one that `problem` states. If the result misses its tolerance there is a warning, and
     `report.meets_tolerance` is False. It also misses if any run diverges, never comes to rest or ends with an offset,
-    where the exact controller's run does not.
+    where the exact controller's run does not, and if the runs are too few to tell.
 
     Args:
         problem: a `LinearMPC`, or a `ControlLaw` for any other controller.
@@ -136,7 +136,7 @@ def distill_mpc(
         interrupt.result = None if best is None else best.controller  # type: ignore[attr-defined]
         raise
     if not report.meets_tolerance:
-        warnings.warn(f"The controller MISSES ITS TOLERANCE: {'; '.join(report.misses)}", UserWarning, stacklevel=2)
+        warnings.warn(f"The controller {headline(report.misses)}", UserWarning, stacklevel=2)
     return Distillation(best.controller, report)
 
 
@@ -156,8 +156,7 @@ def _best_after_each_round(
     loop_trial = _loop_trial(trial, rng)
     sampler = Sampler(trial, loop_trial, rng)
     safeguards = Safeguards.around(formulation.model, trial.guard, sampler.domain, shield)
-    is_proved = shield is not None and shield.in_turn  # a look-ahead has no turns
-    judge = Judge(trial, loop_trial, tolerance, trial.flagged_starts(safeguards) if is_proved else None)
+    judge = Judge(trial, loop_trial, tolerance)
     builder = Builder(formulation, safeguards, max_bytes, rng)
     methods = methods_for(sampler.labels)
     tightenings = iter(_TIGHTENINGS)
@@ -204,4 +203,4 @@ def _is_good_enough(candidate: Candidate, tolerance: Tolerance, round_number: in
         return False
     accepted_violating = round_number * tolerance.violating * _VIOLATING_PER_ROUND
     accepted_miss = SAFE_MISS * min(round_number * _MISS_PER_ROUND, 1)
-    return candidate.unflagged_violating <= accepted_violating and candidate.miss <= accepted_miss
+    return candidate.faults.violating <= accepted_violating and candidate.miss <= accepted_miss

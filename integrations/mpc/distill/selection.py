@@ -3,8 +3,6 @@
 from collections.abc import Iterable
 from typing import NamedTuple
 
-import numpy as np
-
 from ..controller.controller import PiecewiseAffineController
 from ..verify.closed_loop import Trial
 from ..verify.loop_runs import LoopTrial
@@ -21,7 +19,6 @@ _LOST_RUNS_MISS = 1000  # for losing all runs: one lost run in 1,000 weighs as m
 # In each respect, a candidate within this factor of the best counts as about as good, and the next respect decides.
 _SIMILAR_MISS = 1.1
 _SIMILAR_VIOLATING = 2  # a count of rare runs is noisy
-_FEW_FLAGGED = 0.005  # of the runs: so few violations from outside a proved shield's set are not worth more bytes
 _SIMILAR_RMSE = 1.3  # so a larger controller must divide the RMSE by this to be worth its bytes
 _SIMILAR_BYTES = 1.2  # less than the factor between two sizes of one tree
 
@@ -36,11 +33,6 @@ class Candidate(NamedTuple):
     faults: Faults  # the worst of the sampled runs and the scenarios
     miss: float  # how badly it behaves, as one number: 1 is just at the tolerance, and any lost run is beyond it
 
-    @property
-    def unflagged_violating(self) -> float:
-        """The share of violating runs, or 0 if all of them start where the shield's status warns."""
-        return self.faults.violating if self.faults.overshoot > 0 else 0.0
-
 
 class Judge(NamedTuple):
     """The runs on which candidates are compared. A `loop_trial` needs setpoints or disturbances."""
@@ -48,7 +40,6 @@ class Judge(NamedTuple):
     trial: Trial
     loop_trial: LoopTrial | None
     tolerance: Tolerance
-    flagged: np.ndarray | None  # see `Trial.flagged_starts`
 
     def evaluate_by_size(
         self, controllers: Iterable[PiecewiseAffineController], method: Method, tightening: float
@@ -63,10 +54,9 @@ class Judge(NamedTuple):
         return candidates
 
     def evaluate(self, controller: PiecewiseAffineController, method: Method, tightening: float) -> Candidate:
-        runs = self.trial.run(controller)
-        all_faults = [self.trial.faults(controller, runs, self.tolerance, thorough=False, flagged=self.flagged)]
+        all_faults = [self.trial.faults(controller, self.tolerance)]
         if self.loop_trial is not None:
-            all_faults += self.loop_trial.faults(self.loop_trial.run(controller)).values()
+            all_faults += self.loop_trial.faults(self.loop_trial.run(controller), self.tolerance).values()
         faults = Faults.worst(all_faults)
         rmse = self.trial.rmse(controller, tightening)
         return Candidate(controller, method, tightening, rmse, faults, self._miss(faults))
@@ -91,11 +81,8 @@ def choose(candidates: list[Candidate]) -> Candidate:
     least_miss = min(c.miss for c in candidates)
     shortlist = [c for c in candidates if c.miss <= max(_SIMILAR_MISS * least_miss, SAFE_MISS)]
 
-    least_violating = min(c.unflagged_violating for c in shortlist)
-    shortlist = [c for c in shortlist if c.unflagged_violating <= _SIMILAR_VIOLATING * least_violating]
-    if least_violating == 0:  # a tree that often fails from flagged starts may lose a run there, so those count next
-        accepted = max(min(c.faults.violating for c in shortlist), _FEW_FLAGGED)
-        shortlist = [c for c in shortlist if c.faults.violating <= accepted]
+    least_violating = min(c.faults.violating for c in shortlist)
+    shortlist = [c for c in shortlist if c.faults.violating <= _SIMILAR_VIOLATING * least_violating]
 
     least_bytes = min(c.controller.nbytes for c in shortlist)
     shortlist = [c for c in shortlist if c.controller.nbytes <= max(_SIMILAR_BYTES * least_bytes, _SMALL_BYTES)]

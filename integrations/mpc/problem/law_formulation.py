@@ -133,8 +133,11 @@ class LawFormulation(Formulation):
 
 
 def returned_vector(name: str, value: Any, size: int) -> np.ndarray:
-    """(size,): what the user's function `name` returned. None, which says that it failed, becomes NaN."""
-    array = np.full(size, np.nan) if value is None else np.asarray(value, np.float64).ravel()
+    """(size,): a copy of what the user's function `name` returned, since it may fill the same array in every call.
+
+    None, which says that it failed, becomes NaN.
+    """
+    array = np.full(size, np.nan) if value is None else np.asarray(value, np.float64).flatten()
     if array.size != size:
         raise ValueError(f"{name} must return {size} numbers, as many as its bounds have, got {reprlib.repr(value)}")
     return array

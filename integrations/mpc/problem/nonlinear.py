@@ -31,7 +31,8 @@ class ControlLaw(Problem):
 
     Note:
         At `effort=1`, `distill_mpc` calls `law` some 10,000 to 20,000 times. A failed call never becomes a label. The
-        report then rests on 300 runs, of which 12 are costed. For more, call `check_controller` with a higher `effort`.
+        report runs the controller 3,000 times, which calls only `step`. It runs `law` beside those runs that fail, and
+        beside as many others as it takes to know the cost.
     """
 
     def __init__(

@@ -3,18 +3,18 @@
 A run starts at one state, and ends when it arrives near the equilibrium, diverges, or has used up its steps.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import betaincinv
 
-from ..controller.safeguards import Safeguards
 from ..problem.formulation import VIOLATION, Budget, Formulation
 from ..problem.guard import Guard
-from ..problem.loop import NO_SAFE_MOVE
 from ..problem.model import FAR, Constraints
 from ..problem.qp import Labels
+from .comparison import Blame, Outcomes, compare, excess_cost, upper_confidence_bound
+from .failure_search import as_found, search_failures
 from .verdict import ROUNDING, Faults, Tolerance
 
 Feedback = Callable[[np.ndarray], np.ndarray]  # from states (rows, states) to inputs (rows, inputs)
@@ -25,12 +25,17 @@ _DIVERGED = 100  # a run has diverged once a state is this many times its usual 
 _ASTRAY = 1  # or if it ends still moving, and beyond a bound by this much of its scale
 _LAST_STEPS = 10  # in which a run that does not arrive shows whether it is at rest
 _HUGE = 1e100  # stands in for an infinite state, as infinity times a constraint's 0 would be NaN
-_CONFIDENCE = 0.95
-_MOST_FLAGGED = 0.05  # of the starts: a shield that leaves out more excuses none
 _FIRST_DRAWS = 10_000  # of initial states, before the feasible set may be called too small
 _DRAWS_PER_FEASIBLE = 1000  # so at least 0.1 % of the sample box must be feasible
 _SPARE_STEPS = 20  # a run may take twice the steps of the exact controller's longest, and this many more
-_FEWEST_COMPARED = 6  # failed runs that are compared with the exact controller's at a time
+_VERDICT_RUNS = 3000  # at least, whatever the effort: they show a fault that comes once in 1,000, with 95 % confidence
+_MOSTLY_FEASIBLE = 0.9  # of the sample box: then the solver is asked whether a start is feasible only if its run fails
+
+# How many runs of the exact controller are made beside the controller's.
+_FEWEST_COMPARED = 6  # at a time
+_AMPLE_COMPARED = 400  # so many show that under 1 % are to blame, even if all runs fail
+_MOST_COMPARED = 25  # times the budget's, beside runs that fail
+_MOST_COSTED = 8  # times the budget's, while the excess cost is in doubt
 
 
 class Visits(NamedTuple):
@@ -42,25 +47,12 @@ class Visits(NamedTuple):
     late: np.ndarray  # the run has passed a bound before
 
 
-class Runs(NamedTuple):
-    """One entry for each initial state."""
+@dataclass(frozen=True)
+class Runs(Outcomes):
+    """From initial states. The offset of a run that arrives is 0."""
 
-    cost: np.ndarray
-    overshoot: np.ndarray  # the most by which a bound is passed, over its scale
-    diverged: np.ndarray  # or the controller gave no answer
-    unsettled: np.ndarray  # it did not diverge, but did not arrive either
-    at_rest: np.ndarray  # it is unsettled, but no longer moves: it has an offset
-    offset: np.ndarray  # its largest error at the end, over that state's range in the sample box
     steps: int  # of the longest run
     visits: Visits  # empty unless recorded
-
-    @property
-    def violated(self) -> np.ndarray:
-        return self.overshoot > VIOLATION
-
-    @property
-    def failed(self) -> np.ndarray:
-        return self.violated | self.diverged | self.unsettled
 
 
 class Measures(NamedTuple):
@@ -103,7 +95,8 @@ def simulate(
     """
     model = formulation.model
     cost = np.zeros(len(starts))
-    overshoot = np.zeros(len(starts))
+    peaks = no_peaks(model.rows, len(starts))
+    offset = np.zeros(len(starts))
     diverged = np.zeros(len(starts), bool)
     ends = starts.copy()
     frame = formulation.frame
@@ -132,15 +125,18 @@ def simulate(
             u = u[answered]
             active = active[answered]
         if record:
-            visits.append(Visits(active, x, u, late=overshoot[active] > VIOLATION))
+            visits.append(Visits(active, x, u, late=(peaks[active] > VIOLATION).any(axis=1)))
 
         after = formulation.step(x, u)
         state_and_input = np.hstack([x, u])
         cost[active] += np.einsum("ij,ij->i", state_and_input @ model.stage, state_and_input)
-        passed[active] = passed_by(formulation, model.rows, x, u, after)
-        overshoot[active] = np.maximum(overshoot[active], passed[active])
+        beyond = passed_by(formulation, model.rows, x, u, after)
+        peaks[active] = np.maximum(peaks[active], beyond)
         if step > steps - _LAST_STEPS:
-            movement[active] += (np.abs(frame.errors(after) - frame.errors(x)) / ranges).max(axis=1)
+            errors = frame.errors(after) / ranges
+            passed[active] = beyond.max(axis=1, initial=0)
+            movement[active] += np.abs(errors - frame.errors(x) / ranges).max(axis=1)
+            offset[active] = np.maximum(offset[active], np.abs(errors).max(axis=1))
 
         near = ~has_left(formulation, after)
         diverged[active[~near]] = True
@@ -154,23 +150,29 @@ def simulate(
     columns = (np.concatenate(column) for column in zip(*visits, strict=True))
     return Runs(
         cost=np.where(diverged, np.inf, cost + formulation.remaining_cost(ends, guard)),
-        overshoot=overshoot,
+        peaks=peaks,
         diverged=diverged,
         unsettled=unsettled & ~diverged,
         at_rest=at_rest,
-        offset=(np.abs(frame.errors(ends)) / ranges).max(axis=1),
+        offset=np.where(unsettled, offset, 0),
         steps=step,
         visits=Visits(*columns),
     )
 
 
+def no_peaks(rows: Constraints, n_runs: int) -> np.ndarray:
+    """`Outcomes.peaks` before the first step."""
+    return np.full((n_runs, np.isfinite(rows.bounds).sum()), -np.inf)
+
+
 def passed_by(
     formulation: Formulation, rows: Constraints, x: np.ndarray, u: np.ndarray, after: np.ndarray
 ) -> np.ndarray:
-    """(runs,): the most by which the step from `x` to `after` passes a bound, over that bound's scale."""
+    """(runs, bounds): by how much of its scale the step from `x` to `after` passes each finite bound."""
     after = np.nan_to_num(after, posinf=_HUGE, neginf=-_HUGE)
     values = x @ rows.now.T + u @ rows.input.T + after @ rows.after.T
-    return formulation.excess(values).max(axis=1, initial=0)
+    row, is_upper = np.nonzero(np.isfinite(rows.bounds))
+    return np.asarray((values[:, row] - rows.bounds[row, is_upper]) * (2 * is_upper - 1) / formulation.scales[row])
 
 
 def has_left(formulation: Formulation, x: np.ndarray) -> np.ndarray:
@@ -222,18 +224,15 @@ def _may_be_feasible(formulation: Formulation, x: np.ndarray) -> np.ndarray:
     return (formulation.excess(x @ on_x.T) <= reach + ROUNDING).all(axis=1)
 
 
-def _upper_confidence_bound(events: int, trials: int) -> float:
-    """On the probability of an event, by Clopper and Pearson's one-sided interval."""
-    if events == trials:
-        return 1.0
-    return float(betaincinv(events + 1, trials - events, _CONFIDENCE))
-
-
 class Trial:
     """Fresh initial states, on which controllers are compared with the exact one.
 
     The exact controller is slow. It is run from the first few states, which give the costs, and from the others only
-    where a controller has failed.
+    where a controller has failed. No run of it is made twice.
+
+    Args:
+        judges_rest: whether a verdict counts the cost, and where runs end. Both are unfair to a controller whose
+            estimator would make up for a wrong model, as these runs have none.
 
     Attributes:
         starts: the initial states, with the exact controller's first moves.
@@ -241,12 +240,21 @@ class Trial:
         exact_law: the exact controller, which passes its bounds as little as it can where it cannot keep them.
         exact: its recorded runs from the first `budget.exact_runs` states.
         steps: the most that any later run may take.
+        first_compared, most_compared: the numbers of exact runs for `compare`, in a verdict.
     """
 
-    def __init__(self, formulation: Formulation, guard: Guard | None, budget: Budget, rng: np.random.Generator) -> None:
+    def __init__(
+        self,
+        formulation: Formulation,
+        guard: Guard | None,
+        budget: Budget,
+        rng: np.random.Generator,
+        judges_rest: bool = True,
+    ) -> None:
         self.formulation = formulation
         self.guard = guard
         self.budget = budget
+        self.judges_rest = judges_rest
         self.starts, self.feasible_share = _draw_feasible(formulation, budget.runs, rng)
         self._first_moves = {0.0: self.starts}  # by tightening
 
@@ -258,16 +266,42 @@ class Trial:
             raise ValueError("the exact controller must bring the plant to 0, but all of its runs diverged or failed")
         self.steps = min(2 * self.exact.steps + _SPARE_STEPS, budget.steps)
 
-        # What is known of the exact controller's run from each start: whether it was made, and how it failed.
-        self._compared = np.zeros(len(self.starts.x), bool)
-        self._exact_overshoot = np.zeros(len(self.starts.x))
-        self._exact_diverged = self._compared.copy()
-        self._exact_unsettled = self._compared.copy()
-        self._note_exact_runs(np.arange(len(costed)), self.exact)
+        self.first_compared = max(budget.exact_runs // 10, _FEWEST_COMPARED)
+        self.most_compared = min(max(budget.exact_runs, _AMPLE_COMPARED), _MOST_COMPARED * budget.exact_runs)
 
-    def run(self, law: Feedback, count: int | None = None, record: bool = False) -> Runs:
-        """From the first `count` initial states, or from all."""
-        return simulate(self.formulation, law, self.starts.x[:count], self.guard, self.steps, record)
+        self._solve = formulation.expert()
+        self._known: dict[bytes, tuple[np.ndarray, ...]] = {}  # by its start, the `Outcomes` of an exact run
+        self._remember(costed, self.exact)
+
+    def run(self, law: Feedback, starts: np.ndarray | None = None, record: bool = False) -> Runs:
+        """From these `starts`, or from the trial's."""
+        starts = self.starts.x if starts is None else starts
+        return simulate(self.formulation, law, starts, self.guard, self.steps, record)
+
+    def run_many(self, law: Feedback, rng: np.random.Generator) -> tuple[np.ndarray, Outcomes]:
+        """Enough starts for a verdict, of which the first are the trial's, and the runs from them."""
+        missing = _VERDICT_RUNS - len(self.starts.x)
+        if missing <= 0:
+            more = self.starts.x[:0]
+        elif self.feasible_share < _MOSTLY_FEASIBLE:
+            more = feasible_starts(self.formulation, missing, rng).x
+        else:
+            more = self.formulation.draw_starts(missing, rng)
+        return self._run_feasible(law, np.vstack([self.starts.x, more]), n_known=len(self.starts.x))
+
+    def search(
+        self, law: Feedback, starts: np.ndarray, runs: Outcomes, rng: np.random.Generator
+    ) -> tuple[np.ndarray, Outcomes]:
+        """The worst starts in the sample box that a search finds, which begins with these, and the runs from them."""
+        model = self.formulation.model
+
+        def vary(x: np.ndarray, parents: np.ndarray, steps: np.ndarray) -> tuple[np.ndarray, Outcomes]:
+            moves = steps[:, None] * (rng.choice(starts, len(parents)) - x[parents])
+            outward = rng.random(len(parents)) < 0.5
+            moves[outward, : model.n_errors] *= -1  # references only move inward, where the plant can hold them
+            return self._run_feasible(law, (x[parents] + moves).clip(*model.sample_box), n_known=0)
+
+        return search_failures(starts, runs, vary, rng)
 
     def rmse(self, law: Feedback, tightening: float = 0.0) -> float:
         """Of the first move, over the input range, against the exact controller with its state bounds so tightened."""
@@ -278,126 +312,84 @@ class Trial:
         errors = (law(exact.x) - exact.u) / self.formulation.input_range
         return float(np.sqrt(np.mean(np.square(errors))))
 
-    def measures(self, runs: Runs, rmse: float) -> Measures:
+    def measures(self, runs: Outcomes, rmse: float, cost: float | None = None) -> Measures:
+        """The excess `cost` is by default that of the first runs."""
         count = len(runs.cost)
         violating = int(runs.violated.sum())
         return Measures(
             runs=count,
             rmse=rmse,
-            excess_cost=self._excess_cost(runs),
+            excess_cost=self._first_excess_cost(runs) if cost is None else cost,
             violating=violating / count,
-            violating_bound=_upper_confidence_bound(violating, count),
+            violating_bound=upper_confidence_bound(violating, count),
             overshoot=float(runs.overshoot[~runs.diverged].max(initial=0)),
             diverged=float(runs.diverged.mean()),
             unsettled=float(runs.unsettled.mean()),
         )
 
-    def faults(
-        self, law: Feedback, runs: Runs, tolerance: Tolerance, thorough: bool, flagged: np.ndarray | None = None
-    ) -> Faults:
-        """How the `runs` of this law fail where the exact controller's do not fail so.
+    def faults(self, law: Feedback, tolerance: Tolerance) -> Faults:
+        """An estimate from the trial's own starts, by which to choose among controllers."""
+        runs = self.run(law)
+        faults = self._compare(law, self.starts.x, runs, tolerance, self.budget.exact_runs)
+        return faults._replace(excess_cost=self._first_excess_cost(runs))
 
-        A run is blamed only once it has been compared. For a verdict, be `thorough`: failed runs are then compared
-        until none is left or a miss is certain. Otherwise the shares are estimated from a sample. The runs
-        under the mask `flagged`, from `flagged_starts`, count in all but the size of a violation.
-        """
+    def verdict(
+        self, law: Feedback, starts: np.ndarray, runs: Outcomes, tolerance: Tolerance, rng: np.random.Generator
+    ) -> tuple[Faults, Faults]:
+        """The faults of the runs from `run_many`, and those that a search finds."""
+        sampled = self._compare(law, starts, runs, tolerance, self.most_compared)
+        if self.judges_rest:
+            cost, cost_bound = self._excess_cost(starts, runs, tolerance)
+            sampled = sampled._replace(excess_cost=cost, cost_bound=cost_bound)
+        searched = self._compare(law, *self.search(law, starts, runs, rng), tolerance, self.budget.exact_runs)
+        return sampled, as_found(searched)
 
-        def violates_alone(which: np.ndarray) -> np.ndarray:
-            return self._exact_overshoot[which] <= VIOLATION
+    def _run_feasible(self, law: Feedback, starts: np.ndarray, n_known: int) -> tuple[np.ndarray, Outcomes]:
+        """The runs, but for those that fail from a start that is not feasible. The first `n_known` starts are."""
+        runs = self.run(law, starts)
+        doubtful = n_known + np.flatnonzero(runs.failed[n_known:])
+        kept = np.delete(np.arange(len(starts)), doubtful[~self._solve(starts[doubtful], False).solved])
+        return starts[kept], runs.take(kept)
 
-        def diverges_alone(which: np.ndarray) -> np.ndarray:
-            return ~self._exact_diverged[which]
+    def _compare(self, law: Feedback, starts: np.ndarray, runs: Outcomes, tolerance: Tolerance, most: int) -> Faults:
+        if not self.judges_rest:
+            runs = replace(runs, unsettled=np.zeros_like(runs.unsettled))
 
-        def is_unsettled_alone(which: np.ndarray) -> np.ndarray:
-            alone = ~self._exact_diverged[which] & ~self._exact_unsettled[which]
+        def blame_of(which: np.ndarray) -> Blame:
+            own = runs.take(which)
+            exact = self._exact_from(starts[which])
+            blame = Blame.of(own, exact)
             # The exact controller may have arrived in its last steps, so a run that is merely slow gets more time.
-            longer = simulate(self.formulation, law, self.starts.x[which[alone]], self.guard, 2 * self.steps)
-            alone[alone.copy()] = longer.unsettled | longer.diverged
-            return alone
+            late = blame.unsettled | (own.unsettled & ~exact.unsettled & ~exact.diverged)
+            longer = simulate(self.formulation, law, starts[which[late]], self.guard, 2 * self.steps)
+            blame.unsettled[late] = longer.unsettled | longer.diverged
+            return blame
 
-        sized = runs if flagged is None else runs._replace(overshoot=np.where(flagged, 0, runs.overshoot))
-        allowed = int(tolerance.violating * len(runs.cost)) if thorough else 0
-        return Faults(
-            excess_cost=self._excess_cost(runs),
-            violating=self._blamed_share(runs.violated, violates_alone, allowed, thorough),
-            overshoot=self._blamed_overshoot(sized, tolerance, thorough),
-            diverged=self._blamed_share(runs.diverged, diverges_alone, 0, thorough),
-            restless=self._blamed_share(runs.unsettled & ~runs.at_rest, is_unsettled_alone, 0, thorough),
-            displaced=self._blamed_share(runs.at_rest, is_unsettled_alone, 0, thorough),
-            offset=float(runs.offset[runs.at_rest].max(initial=0)),
-        )
+        return compare(runs, blame_of, tolerance, self.first_compared, most)
 
-    def flagged_starts(self, safeguards: Safeguards) -> np.ndarray:
-        """(runs,): the starts outside the set of a proved shield, if they are few. The status warns of each at once.
+    def _first_excess_cost(self, runs: Outcomes) -> float:
+        return excess_cost(runs.cost[: len(self.exact.cost)], self.exact.cost)[0]
 
-        They lie on the very edge of the feasible set, where only an exact move keeps the bounds.
-        """
-        outside = safeguards.status(self.starts.x) == NO_SAFE_MOVE
-        return outside & (outside.mean() <= _MOST_FLAGGED)
+    def _excess_cost(self, starts: np.ndarray, runs: Outcomes, tolerance: Tolerance) -> tuple[float, float]:
+        """As `excess_cost`. The dearest runs count for themselves, and a sample of the others stands for the rest."""
+        dearest = np.argsort(np.where(runs.diverged, 0, -runs.cost), kind="stable")[: self.first_compared]
+        others = np.delete(np.arange(len(starts)), dearest)
+        size = self.budget.exact_runs
+        while True:
+            drawn = others[:size]
+            costed = np.append(dearest, drawn)
+            weights = np.append(np.ones(len(dearest)), np.full(len(drawn), len(others) / len(drawn)))
+            cost, bound = excess_cost(runs.cost[costed], self._exact_from(starts[costed]).cost, weights)
+            if not cost <= tolerance.excess_cost + ROUNDING < bound or size >= _MOST_COSTED * self.budget.exact_runs:
+                return cost, bound
+            size *= 2
 
-    def _excess_cost(self, runs: Runs) -> float:
-        """Over the starts that the exact controller saves. From the others, it buys its cost with a hard bound."""
-        saved = ~self.exact.diverged
-        if self.formulation.can_tighten and not self.exact.failed.all():
-            saved &= ~self.exact.violated
-        costed = np.flatnonzero(saved)
-        exact_cost = float(self.exact.cost[costed].sum())
-        return float(runs.cost[costed].sum()) / exact_cost - 1 if exact_cost else 0.0
+    def _exact_from(self, starts: np.ndarray) -> Outcomes:
+        new = starts[[start.tobytes() not in self._known for start in starts]]
+        self._remember(new, self.run(self.exact_law, new))
+        rows = [self._known[start.tobytes()] for start in starts]
+        return Outcomes(*(np.array(column) for column in zip(*rows, strict=True)))
 
-    def _blamed_overshoot(self, runs: Runs, tolerance: Tolerance, thorough: bool) -> float:
-        """The most by which a run passes a bound farther than the exact controller's, where that does not violate.
-
-        The runs are compared from the worst down, until no other can be worse, or matter to the tolerance.
-        """
-        least = min(VIOLATION, tolerance.overshoot + ROUNDING)
-        suspects = np.flatnonzero((runs.overshoot > least) & ~runs.diverged)
-        suspects = suspects[np.argsort(-runs.overshoot[suspects], kind="stable")]
-        worst = 0.0
-        for batch in self._compared_batches(suspects, thorough):
-            exact = self._exact_overshoot[batch]
-            saved = (exact <= VIOLATION) & ~self._exact_diverged[batch]
-            worst = (runs.overshoot[batch] - exact)[saved].max(initial=worst)
-            if worst + ROUNDING >= runs.overshoot[batch[-1]]:
-                break
-        return float(worst)
-
-    def _blamed_share(
-        self, failed: np.ndarray, is_blamed: Callable[[np.ndarray], np.ndarray], allowed: int, thorough: bool
-    ) -> float:
-        """The share of all runs that have `failed` and are blamed for it.
-
-        The failed runs are compared in batches that grow, until more than `allowed` are blamed. Of those that are not
-        compared, the same share is taken to be blamed.
-        """
-        suspects = np.flatnonzero(failed)
-        enough_blamed = max(allowed + 1, self._first_batch // 2)  # the second keeps the share from resting on one run
-        compared = 0
-        blamed = 0
-        for batch in self._compared_batches(suspects, thorough):
-            compared += len(batch)
-            blamed += int(is_blamed(batch).sum())
-            if blamed >= enough_blamed:
-                break
-        return blamed / max(compared, 1) * len(suspects) / len(failed)
-
-    @property
-    def _first_batch(self) -> int:
-        return max(self.budget.exact_runs // 10, _FEWEST_COMPARED)
-
-    def _compared_batches(self, suspects: np.ndarray, thorough: bool) -> Iterator[np.ndarray]:
-        """These runs in batches that grow, each once the exact controller has been run from its starts."""
-        limit = len(suspects) if thorough else min(len(suspects), self.budget.exact_runs)
-        compared = 0
-        while compared < limit:
-            batch = suspects[compared : 2 * compared + self._first_batch]
-            new = batch[~self._compared[batch]]
-            exact = simulate(self.formulation, self.exact_law, self.starts.x[new], self.guard, self.steps)
-            self._note_exact_runs(new, exact)
-            compared += len(batch)
-            yield batch
-
-    def _note_exact_runs(self, which: np.ndarray, exact: Runs) -> None:
-        self._compared[which] = True
-        self._exact_overshoot[which] = exact.overshoot
-        self._exact_diverged[which] = exact.diverged
-        self._exact_unsettled[which] = exact.unsettled
+    def _remember(self, starts: np.ndarray, exact: Outcomes) -> None:
+        rows = zip(*exact.columns(), strict=True)
+        self._known.update(zip((start.tobytes() for start in starts), rows, strict=True))

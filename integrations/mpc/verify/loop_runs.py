@@ -1,5 +1,7 @@
 """Runs of the whole loop, with its estimator and its target, through the scenarios and beside exact MPC."""
 
+from collections import deque
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
@@ -7,17 +9,21 @@ import numpy as np
 from ..problem.formulation import VIOLATION, Formulation
 from ..problem.loop import BatchLoop
 from ..problem.loop_design import LoopDesign
-from .closed_loop import AT_REST, Feedback, Trial, has_left, is_astray, passed_by
+from .closed_loop import AT_REST, Feedback, Trial, has_left, is_astray, no_peaks, passed_by
+from .comparison import Blame, Outcomes, compare, excess_cost
+from .failure_search import as_found, search_failures
 from .scenarios import Scenarios, draw_scenarios
 from .true_plant import TruePlant, true_plant
-from .verdict import MAX_OFFSET, Faults
+from .verdict import MAX_OFFSET, Faults, Tolerance
 
 _PACE_LIMITS = (10, 30)  # in steps: long enough for a change to show, and short enough to simulate
 _RUNS_PER_SCENARIO_RUN = 4  # a scenario has one run for so many sampled runs of the exact controller
 _RUN_LIMITS = (4, 2500)  # of a scenario. All steps of all runs are kept, so more would take gigabytes
 _FUNCTION_SLOWNESS = 20  # a plant that is called run by run gets so many times fewer
 _SPARE_TIME = 1.5  # a controller may take so many times the steps after which the exact one is at rest
-_SIMILAR_OFFSET = 1.1  # where the exact controller has an offset too, one within this factor of it is as good
+_RUNS_PER_OWN_RUN = 5  # for a verdict, the controller alone runs each scenario once for so many of its sampled runs
+_OWN_RUN_LIMITS = (600, 20_000)  # of a scenario. The first shows a fault that comes once in 200, with 95 % confidence
+_OWN_FUNCTION_SLOWNESS = 4  # with a plant that is called run by run it makes so many times fewer, and has no floor
 
 
 class Signals(NamedTuple):
@@ -28,14 +34,10 @@ class Signals(NamedTuple):
     state: np.ndarray
 
 
-class LoopRuns(NamedTuple):
-    """One entry for each run."""
+@dataclass(frozen=True)
+class LoopRuns(Outcomes):
+    """Through scenarios. A run is unsettled if its offset is above `MAX_OFFSET`."""
 
-    cost: np.ndarray
-    overshoot: np.ndarray  # the most by which a bound is passed, over its scale
-    offset: np.ndarray  # the largest over the last steps, as a share of the range
-    at_rest: np.ndarray
-    diverged: np.ndarray
     signals: Signals
 
 
@@ -75,10 +77,20 @@ class ScenarioMeasures(NamedTuple):
 
 
 class _Simulation:
-    """A law in its loop, in all runs of the scenarios at once."""
+    """A law in its loop, in all runs of the scenarios at once.
+
+    Rest and offset are judged over the last `window` steps, so that an oscillation cannot hide at its zero.
+    """
 
     def __init__(
-        self, formulation: Formulation, plant: TruePlant, scenarios: Scenarios, design: LoopDesign, law: Feedback
+        self,
+        formulation: Formulation,
+        plant: TruePlant,
+        scenarios: Scenarios,
+        design: LoopDesign,
+        law: Feedback,
+        window: int,
+        record: bool,
     ) -> None:
         assert formulation.plant is not None
         self._formulation = formulation
@@ -89,33 +101,32 @@ class _Simulation:
         self._loop = BatchLoop(design, law, n_runs, scenarios.x0, scenarios.u0)
         self._x = scenarios.x0
         self._cost = np.zeros(n_runs)
-        self._overshoot = np.zeros(n_runs)
+        self._peaks = no_peaks(plant.rows, n_runs)
         self._diverged = np.zeros(n_runs, bool)
         self._astray = np.zeros(n_runs, bool)
-        self._signals: list[Signals] = []
-        self._errors: list[np.ndarray] = []
-
-    @property
-    def steps(self) -> int:
-        return len(self._signals)
+        self._signals: deque[Signals] = deque(maxlen=None if record else 1)
+        self._errors: deque[np.ndarray] = deque(maxlen=window)
+        self.steps = 0
 
     def advance(self, steps: int) -> None:
         for _ in range(steps):
             self._step()
+            self.steps += 1
 
-    def at_rest(self, window: int) -> np.ndarray:
-        """(runs,): which have hardly moved in the last `window` steps. Those that diverged move no more."""
-        movement = np.ptp(self._errors[-window:], axis=0).max(axis=1, initial=0)
+    def at_rest(self) -> np.ndarray:
+        """(runs,): which hardly move. Those that diverged move no more."""
+        movement = np.ptp(np.array(self._errors), axis=0).max(axis=1, initial=0)
         return self._diverged | (movement < AT_REST)
 
-    def result(self, window: int) -> LoopRuns:
-        """The offset is taken over the last `window` steps, so that an oscillation cannot hide at its zero."""
-        at_rest = self.at_rest(window)
+    def result(self) -> LoopRuns:
+        at_rest = self.at_rest()
         diverged = self._diverged | (self._astray & ~at_rest)
+        offset = np.abs(np.array(self._errors)).max(axis=(0, 2), initial=0)
         return LoopRuns(
             cost=np.where(diverged, np.inf, self._cost),
-            overshoot=self._overshoot.copy(),
-            offset=np.abs(self._errors[-window:]).max(axis=(0, 2), initial=0),
+            peaks=self._peaks,
+            offset=offset,
+            unsettled=(offset > MAX_OFFSET) & ~diverged,
             at_rest=at_rest,
             diverged=diverged,
             signals=Signals(*(np.array(signal) for signal in zip(*self._signals, strict=True))),
@@ -153,8 +164,8 @@ class _Simulation:
         state_and_input = np.hstack([state, u])
         self._cost += np.einsum("ij,ij->i", state_and_input @ self._formulation.model.stage, state_and_input)
         passed = passed_by(self._formulation, self._plant.rows, state, u, after)
-        self._overshoot = np.fmax(self._overshoot, passed)
-        self._astray = is_astray(self._formulation, after, passed)
+        self._peaks = np.fmax(self._peaks, passed)
+        self._astray = is_astray(self._formulation, after, passed.max(axis=1, initial=0))
 
     def _error(self, x: np.ndarray, reference: np.ndarray) -> np.ndarray:
         """(runs, size): the distances of which `ScenarioMeasures.offset` is the largest."""
@@ -185,6 +196,7 @@ class LoopTrial:
         self.formulation = trial.formulation
         self.plant = plant or true_plant(trial.formulation)
         self._trial = trial
+        self._to_rest = to_rest
         steps_taken = np.bincount(trial.exact.visits.run, minlength=len(trial.exact.cost))
         self._pace = int(np.clip(np.median(steps_taken), *_PACE_LIMITS))
         self.scenarios = self.draw(rng)
@@ -193,11 +205,11 @@ class LoopTrial:
         eventful_steps = len(self.scenarios.reference)
         exact.advance(eventful_steps + self._pace)
         if to_rest:
-            while not exact.at_rest(self._pace).all() and exact.steps < eventful_steps + trial.steps:
+            while not exact.at_rest().all() and exact.steps < eventful_steps + trial.steps:
                 exact.advance(self._pace)
             exact.advance(round((_SPARE_TIME - 1) * (exact.steps - eventful_steps)))
         self._steps = exact.steps
-        self.exact = exact.result(self._pace)
+        self.exact = exact.result()
 
     def draw(self, rng: np.random.Generator) -> Scenarios:
         """Other runs of the same scenarios."""
@@ -209,69 +221,92 @@ class LoopTrial:
 
     def run(self, law: Feedback, design: LoopDesign | None = None) -> LoopRuns:
         """The `law` in the trial's scenarios, inside the loop of this `design`, or else of the problem's."""
-        simulation = self._simulation(law, self.scenarios, design)
-        simulation.advance(self._steps)
-        return simulation.result(self._pace)
+        return self._run(law, self.scenarios, design, record=True)
 
     def visits(self, law: Feedback, rng: np.random.Generator) -> np.ndarray:
         """(rows, states): the longer states that the `law` is given in fresh scenarios, in runs that do not diverge."""
         scenarios = self.draw(rng)
         simulation = self._simulation(law, scenarios)
         simulation.advance(len(scenarios.reference) + self._pace)
-        runs = simulation.result(self._pace)
+        runs = simulation.result()
         return runs.signals.state[:, ~runs.diverged].reshape(-1, self.formulation.n_states)
 
     def measures(self, runs: LoopRuns) -> dict[str, ScenarioMeasures]:
         return {
             name: ScenarioMeasures(
-                len(which), self._excess_cost(runs, which), *_shares(runs, which), *_shares(self.exact, which)
+                len(which), self._excess_cost(runs, which)[0], *_shares(runs, which), *_shares(self.exact, which)
             )
             for name, which in self.scenarios.runs.items()
         }
 
-    def faults(self, runs: LoopRuns) -> dict[str, Faults]:
-        """By scenario. A disturbance may push exact MPC past a bound too, so a run is blamed for going farther."""
-        overshoot = self._excess_overshoot(runs)
-        diverged = runs.diverged & ~self.exact.diverged
-        off = self._has_excess_offset(runs)
-        displaced = off & runs.at_rest
-        return {
-            name: Faults(
-                excess_cost=self._excess_cost(runs, which),
-                violating=float(np.mean(overshoot[which] > VIOLATION)),
-                overshoot=float(overshoot[which].max()),
-                diverged=float(diverged[which].mean()),
-                restless=float((off & ~displaced)[which].mean()),
-                displaced=float(displaced[which].mean()),
-                offset=float(np.where(displaced, runs.offset, 0)[which].max()),
-            )
-            for name, which in self.scenarios.runs.items()
-        }
+    def faults(self, runs: LoopRuns, tolerance: Tolerance) -> dict[str, Faults]:
+        """By scenario, in the trial's own runs. How sure its shares are is left to `verdict`."""
+        blame = self._blame(runs, self.exact)
 
-    def blame(self, runs: LoopRuns) -> np.ndarray:
+        def faults_in(which: np.ndarray) -> Faults:
+            def blame_of(some: np.ndarray) -> Blame:
+                return Blame(*(column[which[some]] for column in blame))
+
+            faults = compare(runs.take(which), blame_of, tolerance, len(which), len(which))
+            cost, bound = self._excess_cost(runs, which)
+            return faults._replace(excess_cost=cost, cost_bound=bound, violating_bound=0, unseen=0)
+
+        return {name: faults_in(which) for name, which in self.scenarios.runs.items()}
+
+    def verdict(
+        self, law: Feedback, design: LoopDesign | None, tolerance: Tolerance, rng: np.random.Generator
+    ) -> tuple[dict[str, Faults], Faults]:
+        """The faults in many more runs of each scenario, and those that a search finds. Neither has a cost."""
+        trial = self._trial
+        fewest, most = _OWN_RUN_LIMITS
+        count = min(trial.budget.runs // _RUNS_PER_OWN_RUN, most)
+        count = max(count // _OWN_FUNCTION_SLOWNESS, _RUN_LIMITS[0]) if self.plant.is_function else max(count, fewest)
+        many = draw_scenarios(self.formulation, trial.starts.x, count, self._pace, rng)
+        runs = self._run(law, many, design)
+
+        def faults_in(scenarios: Scenarios, own: Outcomes, most_compared: int) -> Faults:
+            def blame_of(which: np.ndarray) -> Blame:
+                return self._blame(own.take(which), self._run(trial.exact_law, scenarios.take(which)))
+
+            return compare(own, blame_of, tolerance, most_compared, most_compared)
+
+        def vary(scenarios: Scenarios, parents: np.ndarray, steps: np.ndarray) -> tuple[Scenarios, Outcomes]:
+            others = many.take(rng.integers(len(many.x0), size=len(parents)))
+            children = scenarios.take(parents).toward(others, steps)
+            return children, self._run(law, children, design)
+
+        sampled = {
+            name: faults_in(many.take(which), runs.take(which), trial.most_compared)
+            for name, which in many.runs.items()
+        }
+        return sampled, as_found(faults_in(*search_failures(many, runs, vary, rng), trial.first_compared))
+
+    def harm(self, runs: LoopRuns) -> np.ndarray:
         """(runs,): above 0 for those that `faults` counts, and the larger the worse."""
-        overshoot = self._excess_overshoot(runs)
-        violation = np.where(overshoot > VIOLATION, overshoot, 0)
-        offset = np.where(self._has_excess_offset(runs), runs.offset, 0)
-        return np.where(runs.diverged & ~self.exact.diverged, np.inf, violation + offset)
+        blame = self._blame(runs, self.exact)
+        violation = np.where(blame.overshoot > VIOLATION, blame.overshoot, 0)
+        return np.where(blame.diverged, np.inf, violation + np.where(blame.unsettled, runs.offset, 0))
 
-    def _excess_overshoot(self, runs: LoopRuns) -> np.ndarray:
-        """(runs,): how much farther than exact MPC's each passes a bound; 0 if either diverges."""
-        return np.where(runs.diverged | self.exact.diverged, 0, (runs.overshoot - self.exact.overshoot).clip(0))
+    def _blame(self, runs: Outcomes, exact: Outcomes) -> Blame:
+        """Runs that are cut short show an offset only where exact MPC's have come to rest."""
+        blame = Blame.of(runs, exact)
+        return blame._replace(unsettled=blame.unsettled & (exact.at_rest | self._to_rest))
 
-    def _has_excess_offset(self, runs: LoopRuns) -> np.ndarray:
-        """(runs,): which end clearly farther from the setpoint than exact MPC's, where that has come to rest."""
-        comparable = self.exact.at_rest & ~self.exact.diverged & ~runs.diverged
-        return comparable & (runs.offset > _SIMILAR_OFFSET * self.exact.offset + MAX_OFFSET)
+    def _excess_cost(self, runs: LoopRuns, which: np.ndarray) -> tuple[float, float]:
+        return excess_cost(runs.cost[which], self.exact.cost[which])
 
-    def _excess_cost(self, runs: LoopRuns, which: np.ndarray) -> float:
-        costed = which[~self.exact.diverged[which]]
-        exact_cost = float(self.exact.cost[costed].sum())
-        return float(runs.cost[costed].sum()) / exact_cost - 1 if exact_cost else 0.0
+    def _run(
+        self, law: Feedback, scenarios: Scenarios, design: LoopDesign | None = None, record: bool = False
+    ) -> LoopRuns:
+        simulation = self._simulation(law, scenarios, design, record)
+        simulation.advance(self._steps)
+        return simulation.result()
 
-    def _simulation(self, law: Feedback, scenarios: Scenarios, design: LoopDesign | None = None) -> _Simulation:
+    def _simulation(
+        self, law: Feedback, scenarios: Scenarios, design: LoopDesign | None = None, record: bool = True
+    ) -> _Simulation:
         design = self.formulation.loop_design if design is None else design
-        return _Simulation(self.formulation, self.plant, scenarios, design, law)
+        return _Simulation(self.formulation, self.plant, scenarios, design, law, self._pace, record)
 
 
 def _shares(runs: LoopRuns, which: np.ndarray) -> tuple[float, float, float, float]:

@@ -10,16 +10,19 @@ from typing import NamedTuple
 import numpy as np
 
 from ..controller.controller import PiecewiseAffineController, law_of
+from ..controller.law import Law
 from ..controller.safeguards import Safeguards, rate_error
 from ..controller.shield import Shield
 from ..problem.formulation import VIOLATION, Formulation
 from ..problem.frame import Frame, plain_frame
 from ..problem.guard import Guard
+from ..problem.loop_design import LoopDesign
 from ..problem.model import Constraints, Model
 from ..problem.plant import Plant
 from ..problem.qp import Program
 from .closed_loop import Feedback, feasible_starts
 from .contraction import contraction_of, is_ellipsoid, keeps_constraints
+from .estimation import FILTER_PREMISE, is_filtered, misleading_of, mismatch_of
 from .invariance import flaw_of
 from .polytopes import Cell, search
 from .regions import Regions, rounding
@@ -43,8 +46,9 @@ class Claim(NamedTuple):
     """One statement of a report about all states.
 
     Attributes:
-        proved: False means that the claim is refuted if there is a `state`, and otherwise that it is not known. For
-            the largest jump, True only means that its size was found.
+        proved: True means for all time and for the loop that ships, with its filter, under the conditions in `text`.
+            A weaker claim says so in its name. False means that the claim is refuted if there is a `state`, and
+            otherwise that it is not known. For the largest jump, True only means that its size was found.
         text: the claim, or why it is not proved.
         bound: the number in it, if it has one. For a counterexample that is its own excess, and not the worst.
         state: the counterexample, or the place of the largest jump. It is a longer state in deviations, as
@@ -73,12 +77,14 @@ def prove(controller: PiecewiseAffineController, formulation: Formulation) -> di
         return claims
 
     frame = _frame_of(law.safeguards, formulation)
-    claims["local stability"] = _local_stability(law.safeguards, frame, formulation.plant)
+    assert formulation.plant is not None  # a plant that is a function has no program
+    stability = _local_stability(law.safeguards, frame, formulation.plant)
+    claims["local stability"] = _stability_in_loop(stability, law.loop_design, formulation.plant)
     if len(model.rows.names):
-        proved_everywhere = claims["local stability"].proved and frame.covers(law.safeguards.domain)
+        proved_everywhere = stability.proved and frame.covers(law.safeguards.domain)
         guard_is_safe = law.safeguards.guard is None or proved_everywhere
         refuter = _Refuter(controller, formulation, program, regions)
-        claims["state bounds"] = _state_bounds(law.safeguards, regions, formulation, refuter, guard_is_safe)
+        claims |= _state_bounds(law, regions, formulation, refuter, guard_is_safe)
     claims["largest jump"] = _largest_jump(regions, formulation, "the feasible part of the domain", law.safeguards)
     return claims
 
@@ -114,7 +120,7 @@ def _frame_of(safeguards: Safeguards, formulation: Formulation) -> Frame:
     return plain_frame(formulation.model) if bounds_all else formulation.frame
 
 
-def _local_stability(safeguards: Safeguards, frame: Frame, plant: Plant | None) -> Claim:
+def _local_stability(safeguards: Safeguards, frame: Frame, plant: Plant) -> Claim:
     """By induction: in the guard the input is the linear law's, unclipped, and that law leads into the guard again,
     nearer to the equilibrium. Each step of that needs the frame's parameters to lie in its core."""
     if safeguards.guard is None:
@@ -142,8 +148,21 @@ def _local_stability(safeguards: Safeguards, frame: Frame, plant: Plant | None) 
         f"a state in the guard stays there, keeps every constraint, and converges with {offset}. "
         f"Each step leaves at most {step.rate:.4g} of the distance, in the guard's norm."
     )
-    assert plant is not None  # a plant that is a function is only sampled
     return Claim(True, text + _limits_of_stability(frame, plant), step.rate)
+
+
+def _stability_in_loop(of_law: Claim, design: LoopDesign, plant: Plant) -> Claim:
+    """The claim about the law holds for its loop while that gives it the true state, and the plant is left alone."""
+    if not of_law.proved:
+        return of_law
+    if (mismatch := mismatch_of(design, plant)) is not None:
+        return Claim(False, f"it holds for the law on the true state, but {mismatch}.")
+    text = of_law.text
+    if plant.B_unmeasured.size:
+        text += " No unmeasured disturbance may act."
+    if is_filtered(design):
+        text += f" {FILTER_PREMISE}"
+    return of_law._replace(text=text)
 
 
 def _limits_of_stability(frame: Frame, plant: Plant) -> str:
@@ -238,43 +257,60 @@ class _Refuter:
 
 
 def _state_bounds(
-    safeguards: Safeguards, regions: Regions, formulation: Formulation, refuter: _Refuter, guard_is_safe: bool
-) -> Claim:
-    """For ever, if the shield's set is invariant. Otherwise for one step, if that can be shown."""
-    if safeguards.shield is None:
-        return _one_step(regions, formulation, refuter, guard_is_safe, harm=0)
-    flaw = flaw_of(safeguards, formulation)
-    if flaw is None and not _input_bounds(safeguards, formulation.model).proved:
-        flaw = "it may use inputs beyond the problem's limits"
-    if flaw is None:
-        return _for_ever(safeguards, formulation)
-    claim = _one_step(regions, formulation, refuter, guard_is_safe, _harm(safeguards.shield, safeguards, formulation))
-    return claim._replace(text=f"{claim.text} The shield is not proved: {flaw}.")
+    law: Law, regions: Regions, formulation: Formulation, refuter: _Refuter, guard_is_safe: bool
+) -> dict[str, Claim]:
+    """They hold if the shield's set is invariant, and the loop gives it the true state. Less is a claim of its own."""
+    safeguards = law.safeguards
+    harm = 0.0
+    why_not = "There is no shield."
+    if safeguards.shield is not None:
+        flaw = flaw_of(safeguards, formulation)
+        if flaw is None and not _input_bounds(safeguards, formulation.model).proved:
+            flaw = "it may use inputs beyond the problem's limits"
+        if flaw is None:
+            return _shielded_bounds(law, formulation)
+        harm = _harm(safeguards.shield, safeguards, formulation)
+        why_not = f"The shield is not proved: {flaw}."
+
+    one_step = _one_step(regions, formulation, refuter, guard_is_safe, harm)
+    if not one_step.proved:
+        return {"state bounds": one_step._replace(text=f"{one_step.text} {why_not}")}
+    only_one_step = Claim(False, f"only one step is proved, which may end where no move keeps them. {why_not}")
+    return {"state bounds": only_one_step, "state bounds, for one step": one_step}
 
 
-def _for_ever(safeguards: Safeguards, formulation: Formulation) -> Claim:
+def _shielded_bounds(law: Law, formulation: Formulation) -> dict[str, Claim]:
     """The words for what `invariance.flaw_of` has found no flaw in."""
     plant = formulation.plant
     assert plant is not None
+    design = law.loop_design
+    obstacle = mismatch_of(design, plant) or misleading_of(design, plant)
+    premise = "Every reading must arrive, and be exact."
+    if obstacle is not None:
+        premise = "The law must be given the true state, which its loop does not do."
+    elif is_filtered(design):
+        premise = FILTER_PREMISE
+
     starts = feasible_starts(formulation, _SHARE_STATES, np.random.default_rng(0)).x
-    share = np.floor(1000 * safeguards.share_held(starts)) / 10
-    given = ["setpoints"]
-    if plant.B_measured.size or plant.B_unmeasured.size or plant.B_estimated.size:
-        given.append("of disturbances within their ranges")
+    share = np.floor(1000 * law.safeguards.share_held(starts)) / 10
+    given = "setpoints"
+    if plant.B_measured.size or plant.B_unmeasured.size:
+        given += " and of the stated disturbances within their ranges"
     text = (
-        f"from the shield's set no bound is ever passed, for any sequence of {' and '.join(given)}, whatever the trees "
+        f"from the shield's set no bound is ever passed, for any sequence of {given}, whatever the trees "
         f"say. The set holds {share:g} % of {_SHARE_STATES:,} feasible sample states; outside it the status is 4. "
     )
     names = formulation.state_names
     for i, (low, high) in slow_ranges(formulation).items():
         text += f"It holds while {names[i]} is within [{low + plant.x_op[i]:.6g}, {high + plant.x_op[i]:.6g}]. "
-    if safeguards.du_bounds is not None:
+    if law.safeguards.du_bounds is not None:
         text += "The first previous input must be within its bounds. "
-    text += f"This is about the model and its true state, which may be off by {SIGNAL_ERROR:.0e} of its size in the set"
-    if np.linalg.matrix_rank(plant.sensors) < len(plant.A):
-        text += ": a margin for the float32 rounding of an estimator that starts at the true state, but not for noise"
-        text += " or disturbances that mislead it"
-    return Claim(True, f"{text}.", 0.0)
+    text += f"{premise} Rounding may put the state off by at most {SIGNAL_ERROR:.0e} of its size in the set."
+    claim = Claim(True, text, 0.0)
+    if obstacle is None:
+        return {"state bounds": claim}
+    not_in_loop = Claim(False, f"the shield needs the true state, but {obstacle}.")
+    return {"state bounds": not_in_loop, "state bounds, given the true state": claim}
 
 
 def _harm(shield: Shield, safeguards: Safeguards, formulation: Formulation) -> float:
@@ -319,7 +355,10 @@ def _one_step(regions: Regions, formulation: Formulation, refuter: _Refuter, gua
     if not guard_is_safe:
         return Claim(False, "they hold for the trees, but the guard may pass one.")
     most = _percent_rounded_up(bound)
-    text = f"from any feasible state within bounds and domain, one step passes no bound by more than {most}."
+    text = (
+        "from any feasible state within bounds and domain, one step of the law on the true state, with no unmeasured "
+        f"disturbance, passes no bound by more than {most}."
+    )
     return Claim(True, text, bound)
 
 

@@ -13,14 +13,15 @@ from ..controller.shield import guard_within
 from ..problem import arguments
 from ..problem.formulation import Formulation, Problem, formulation_of
 from . import tables
-from .closed_loop import Feedback, Measures, Runs, Trial
+from .closed_loop import Feedback, Measures, Trial
+from .comparison import Outcomes
 from .loop_runs import LoopTrial, ScenarioMeasures
 from .proofs import Claim, prove
 from .responses import Responses, plot_responses, responses
 from .scenarios import has_events
 from .trajectories import Paths, plot_trajectories
 from .true_plant import TruePlant, true_plant
-from .verdict import MAX_OFFSET, ROUNDING, Faults, Tolerance, misses, percent, summary
+from .verdict import MAX_OFFSET, ROUNDING, Faults, Tolerance, headline, misses, percent, summary
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -28,6 +29,8 @@ if TYPE_CHECKING:
 _SHOWN_RUNS = 5
 _HOPELESS = 0.5  # a loop that diverges in more than this share of a scenario's runs misses, whatever exact MPC does
 _SAMPLED = "from sampled states"  # the name of these runs in a miss, where others have that of their scenario
+_SEARCHED = "in a search for the worst starts"
+_SEARCHED_EVENTS = "in a search for the worst scenarios"
 
 _MEASURED = "MEASURED, over all states"
 _PROVED = "PROVED, for the float32 tables on {}"
@@ -53,7 +56,7 @@ _ON_THE_PLANT = (
 )
 _NO_ESTIMATOR = (
     "This problem differs from the controller's own, and the sampled runs lack the estimator that would make up for "
-    "that. So only the scenarios count in the verdict."
+    "that. So their cost and their offsets do not count in the verdict, while those of the scenarios do."
 )
 _SHIELD_MARGIN = (
     "The shield keeps a margin to the bounds, for the worst disturbance that is not measured and, with offset_free, "
@@ -71,25 +74,25 @@ class Report:
         exact: the exact controller's, on the first of those states.
         lqr: those of the LQR with its input clipped, as a baseline.
         claims: each `Claim` about the exported float32 tables. The keys are "input bounds", "local stability",
-            "largest jump" and, if there are any, "state bounds".
+            "largest jump" and, if there are any, "state bounds". Where those are not proved, a weaker claim may be:
+            "state bounds, given the true state" or "state bounds, for one step".
         tightening: the share by which the labels' state bounds were tightened. The controller's RMSE is against that
             law. Everything else is against the original.
         nbytes: the size of the C's tables.
         multiply_adds: the work of the C's `NAME_predict`, in the worst case. `NAME_step` adds the filter, and the
             search for the nearest setpoint that the plant can hold.
-        misses: in words, each way in which the controller is outside its tolerance.
+        misses: in words, each way in which the controller is outside its tolerance. If the runs show none but are
+            too few to rule one out, it holds the doubts, each of which begins with "not known".
         scenarios: the `ScenarioMeasures` of the whole loop, by the names that are printed. A `ControlLaw` has none.
 
     Note:
-        Only what the exact controller does better counts as a miss. If noise or a disturbance pushes both past a
-        bound, the controller is blamed for how much further it goes, and in a scenario that run counts against
-        `max_violating` if this is over 1 % of the bound's scale. An offset counts if it is above 1.1 times the exact
-        controller's, plus 0.1 % of the setpoint's range.
+        Only what the exact controller does better counts as a miss, in the run from the same start. If both pass a
+        bound, the controller is blamed for how much further it passes each, and the run counts against `max_violating`
+        if this is over 1 % of the bound's scale. An offset counts if it is above 1.1 times the exact controller's, plus
+        0.1 % of the range. A loop that diverges in most runs of a scenario misses, whatever the exact controller does.
 
-        There are two exceptions. A loop that diverges in most runs of a scenario misses, whatever the exact controller
-        does. And if a proved shield holds at least 95 % of the sampled starts, the runs from the other starts, which
-        get the status 4 at once, may overshoot by any amount. They still count as violating or diverged, and the
-        verdict names their overshoot.
+        The verdict is "not known" unless the runs show, with 95 % confidence, that the excess cost and the share of
+        violating runs are within the tolerance, and that under 1 % of runs fail in a way that none has shown.
     """
 
     controller: Measures
@@ -126,7 +129,7 @@ class Report:
     def __repr__(self) -> str:
         verdict = f"Within tolerance. {self._summary}"
         if self.misses:
-            verdict = f"*** MISSES ITS TOLERANCE: {'; '.join(self.misses)} ***"
+            verdict = f"*** {headline(self.misses)} ***"
         formulation = formulation_of(self._problem)
         sections = [fill(text, tables.WIDTH) for text in (verdict, *self._remarks)]
         if self.scenarios:
@@ -160,10 +163,11 @@ def check_controller(
     Args:
         controller: from `distill_mpc`, `PiecewiseAffineController.load` or `TrainableController.freeze`.
         problem: gives the exact controller, and the model that the claims are about. If the controller was made for
-            another problem, expect an excess cost. With `offset_free`, only the scenarios then count in the verdict.
+            another problem, expect an excess cost. With `offset_free`, only the scenarios then judge cost and offset.
         seed: the same seed gives the same runs. None draws a new one.
         max_excess_cost, max_violating, max_overshoot: the tolerance, as in `distill_mpc`.
-        effort: multiplies the numbers of runs. At 1, each scenario has 250 runs, or 12 if `plant` is a function.
+        effort: multiplies the numbers of runs, above a floor for the controller's own. At 1 it runs each scenario 2,000
+            times, or 500 if `plant` is a function.
         plant: a plant that differs from the problem's model, on which both loops run the scenarios. It is another
             `LinearMPC` with the same signals, of which only the plant is used. Or it is a function
             `plant(x, u, measured, unmeasured)` that returns the state one sample later. The function gets one state at
@@ -185,11 +189,10 @@ def check_controller(
     # A run may end in the guard only if the controller has this very one. That of another plant proves nothing here.
     guard = guard_within(law_of(controller).safeguards.shield, formulation.guard(rng), formulation.frame)
     is_foreign = guard is not None and not guard.is_close(law_of(controller).safeguards.guard, formulation.half_width)
-    trial = Trial(formulation, None if is_foreign else guard, formulation.budget.scaled(effort), rng)
     needs_estimator = is_foreign and formulation.plant is not None and formulation.plant.offset_free
-    report = make_report(
-        controller, problem, trial, tolerance, rng, plant=other_plant, judge_sampled=not needs_estimator
-    )
+    budget = formulation.budget.scaled(effort)
+    trial = Trial(formulation, None if is_foreign else guard, budget, rng, judges_rest=not needs_estimator)
+    report = make_report(controller, problem, trial, tolerance, rng, plant=other_plant)
 
     may_be_foreign = is_foreign or guard is None
     remarks = (
@@ -212,37 +215,37 @@ def make_report(
     rng: np.random.Generator,
     tightening: float = 0.0,
     plant: TruePlant | None = None,
-    judge_sampled: bool = True,
 ) -> Report:
     """The `trial` must be one of the `problem`, on states that played no part in choosing the controller."""
     formulation = trial.formulation
     law = law_of(controller)
-    runs = trial.run(controller)
     claims = prove(controller, formulation)
-    is_shielded = law.safeguards.shield is not None and "state bounds" in claims and claims["state bounds"].proved
-    flagged = trial.flagged_starts(law.safeguards) if is_shielded else None
+    starts, runs = trial.run_many(controller, rng)
     faults = {}
-    if judge_sampled:
-        faults[_SAMPLED] = trial.faults(controller, runs, tolerance, thorough=True, flagged=flagged)
+    faults[_SAMPLED], faults[_SEARCHED] = trial.verdict(controller, starts, runs, tolerance, rng)
+    cost = faults[_SAMPLED].excess_cost if trial.judges_rest else None
 
     scenarios = {}
     shown = None
     if formulation.plant is not None:
         loop_trial = LoopTrial(trial, rng, plant)
         loop_runs = loop_trial.run(controller, law.loop)
-        faults |= loop_trial.faults(loop_runs)
+        many, faults[_SEARCHED_EVENTS] = loop_trial.verdict(controller, law.loop, tolerance, rng)
+        for name, few in loop_trial.faults(loop_runs, tolerance).items():
+            faults[name] = Faults.worst([few._replace(violating=0), many[name]])
         scenarios = loop_trial.measures(loop_runs)
         if has_events(formulation.plant) or plant is not None:
             shown = responses(loop_trial, loop_runs)
 
     lqr = _clipped_lqr(formulation, law.safeguards)
+    is_shielded = law.safeguards.shield is not None and law.safeguards.shield.in_turn  # a look-ahead has no turns
     margin_may_cost = is_shielded and _has_unknown_pushes(formulation) and _is_too_cautious(faults, tolerance)
-    missed = misses(faults, tolerance) or _hopeless(scenarios)
+    missed = _hopeless(scenarios) or misses(faults, tolerance)
     remarks = _faults_of_the_design(scenarios, tolerance) if missed else []  # a pass has them in its summary
     if margin_may_cost:
         remarks.append(_SHIELD_MARGIN)
     return Report(
-        controller=trial.measures(runs, trial.rmse(controller, tightening)),
+        controller=trial.measures(runs, trial.rmse(controller, tightening), cost),
         exact=trial.measures(trial.exact, rmse=0.0),
         lqr=trial.measures(trial.run(lqr), trial.rmse(lqr)),
         claims=claims,
@@ -255,9 +258,7 @@ def make_report(
         _paths=_shown_paths(controller, trial, runs),
         _responses=shown,
         _remarks=tuple(remarks),
-        _summary=" ".join(
-            [summary(faults), *_outside_the_shield(runs, flagged), *_shared_faults(scenarios, tolerance)]
-        ),
+        _summary=" ".join([summary(faults), *_shared_faults(scenarios, tolerance)]),
     )
 
 
@@ -285,20 +286,9 @@ def _is_too_cautious(faults: dict[str, Faults], tolerance: Tolerance) -> bool:
 def _hopeless(scenarios: dict[str, ScenarioMeasures]) -> tuple[str, ...]:
     """To be as good as exact MPC is no pass where that cannot control the plant either."""
     for name, scenario in scenarios.items():
-        if scenario.diverged > _HOPELESS:
+        if min(scenario.diverged, scenario.exact_diverged) > _HOPELESS:
             return (f"{percent(scenario.diverged)} of runs diverge, and exact MPC cannot control them either ({name})",)
     return ()
-
-
-def _outside_the_shield(runs: Runs, flagged: np.ndarray | None) -> list[str]:
-    """A sentence on the violations whose size the verdict leaves out."""
-    if flagged is None or not runs.violated[flagged].any():
-        return []
-    overshoot = runs.overshoot[flagged & ~runs.diverged].max(initial=0)
-    return [
-        f"Beware of the status 4: {percent(flagged.mean())} of the sampled starts lie outside the shield's set, and "
-        f"from those a bound is passed by up to {percent(overshoot)}, which max_overshoot does not count."
-    ]
 
 
 def _shared_faults(scenarios: dict[str, ScenarioMeasures], tolerance: Tolerance) -> list[str]:
@@ -340,11 +330,11 @@ def _clipped_lqr(formulation: Formulation, safeguards: Safeguards) -> Feedback:
     return lqr
 
 
-def _shown_paths(controller: Feedback, trial: Trial, runs: Runs) -> Paths:
+def _shown_paths(controller: Feedback, trial: Trial, runs: Outcomes) -> Paths:
     """A few of the controller's `runs`, failed ones first, from states where the exact controller's were recorded."""
     failed = runs.failed[: len(trial.exact.cost)]
     shown = np.argsort(~failed, kind="stable")[:_SHOWN_RUNS]
-    recorded = trial.run(controller, shown.max() + 1, record=True)
+    recorded = trial.run(controller, trial.starts.x[: shown.max() + 1], record=True)
     paths = {}
     for name, visits in (("controller", recorded.visits), ("exact", trial.exact.visits)):
         steps = np.hstack([visits.x, visits.u])

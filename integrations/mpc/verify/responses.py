@@ -49,9 +49,9 @@ def responses(trial: LoopTrial, runs: LoopRuns) -> Responses:
     model = trial.formulation.plant
     assert model is not None
     signals = _signals(trial, model)
-    blame = trial.blame(runs)
+    harm = trial.harm(runs)
     columns = {
-        name: _column(trial, runs, int(which[blame[which].argmax()]), signals, model)
+        name: _column(trial, runs, int(which[harm[which].argmax()]), signals, model)
         for name, which in trial.scenarios.runs.items()
     }
     return Responses(columns, model.sample_time)

@@ -45,6 +45,15 @@ class Scenarios(NamedTuple):
     unmeasured: np.ndarray
     noise: np.ndarray
 
+    def take(self, which: np.ndarray) -> "Scenarios":
+        """These runs, without the names of their scenarios."""
+        return Scenarios({}, *(values[..., which, :] for values in self[1:]))
+
+    def toward(self, other: "Scenarios", shares: np.ndarray) -> "Scenarios":
+        """Each run, moved by its share (runs,) of the way to the other's. So all values stay within their ranges."""
+        pairs = zip(self[1:], other[1:], strict=True)
+        return Scenarios({}, *(own + shares[:, None] * (theirs - own) for own, theirs in pairs))
+
 
 def has_events(plant: Plant | None) -> bool:
     """Whether there are setpoints or disturbances. Without, a loop only returns from its initial state."""

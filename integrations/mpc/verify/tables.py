@@ -62,8 +62,8 @@ def scenarios(measures: dict[str, ScenarioMeasures], formulation: Formulation) -
     sizes = zip(plant.sensor_names, sensor_noise(formulation, plant), strict=True)
     noise = ", ".join(f"{size:.3g} for {name}" for name, size in sizes)
     note = (
-        f"Each has {scenario.runs:,} runs. The offset is a share of the range, once nothing changes any more. It "
-        "counts from the setpoint that was asked for, even if the bounds put that out of reach. The "
+        f"The table has {scenario.runs:,} runs of each. The offset is a share of the range, once nothing changes any "
+        "more. It counts from the setpoint that was asked for, even if the bounds put that out of reach. The "
         f"noise comes on top of all other changes, and its standard deviation is {noise}."
     )
     lines.append(_note(note))

@@ -8,6 +8,10 @@ from ..problem import arguments
 
 MAX_OFFSET = 0.001  # of a setpoint's range: a run that ends farther away than the exact controller's has an offset
 ROUNDING = 1e-6  # a share this far above its tolerance is no miss, so that an exact controller can meet 0
+CONFIDENCE = 0.95
+NOT_KNOWN = "not known"  # begins a miss that says only that the runs were too few to tell
+
+_MOST_UNSEEN = 0.01  # a set of runs is too small if it might overlook a fault that comes more often
 
 
 class Tolerance(NamedTuple):
@@ -30,22 +34,26 @@ class Faults(NamedTuple):
     """How a controller does worse than the exact one, on one set of runs. All are shares of 1.
 
     Attributes:
-        violating: the runs that pass a bound which the exact controller keeps. In a scenario, where noise may push both
-            past it, these are the runs that go farther than the exact controller's by 1 % of the bound's scale.
+        violating: the runs that pass a bound farther than the exact controller's, by 1 % of the bound's scale.
         overshoot: the most by which a run passes a bound farther than the exact controller's, over the bound's scale.
         diverged: the runs that leave for good, where the exact controller's do not.
         restless: the runs that never come to rest, where the exact controller's arrive.
         displaced: the runs that come to rest with an offset, where the exact controller's have none or a smaller one.
         offset: the largest such offset.
+        cost_bound, violating_bound: with `CONFIDENCE`, the true excess cost and violating share are below these.
+        unseen: with the same, a fault that none of the runs has shown is rarer than this.
     """
 
-    excess_cost: float
-    violating: float
-    overshoot: float
-    diverged: float
-    restless: float
-    displaced: float
-    offset: float
+    excess_cost: float = 0.0
+    violating: float = 0.0
+    overshoot: float = 0.0
+    diverged: float = 0.0
+    restless: float = 0.0
+    displaced: float = 0.0
+    offset: float = 0.0
+    cost_bound: float = 0.0
+    violating_bound: float = 0.0
+    unseen: float = 0.0
 
     @property
     def lost(self) -> float:
@@ -60,14 +68,14 @@ class Faults(NamedTuple):
 def misses(faults: dict[str, Faults], tolerance: Tolerance) -> tuple[str, ...]:
     """In words, each way in which the tolerance is missed, on the set of runs where it is missed the most.
 
-    The keys of `faults` name the sets of runs.
+    The keys of `faults` name the sets of runs. If there is no such way, it is each in which the runs cannot tell.
     """
     worst = Faults.worst(list(faults.values()))
     sentences = {}  # by the field of `Faults`
     if worst.diverged > 0:
-        sentences["diverged"] = f"{percent(worst.diverged)} of runs diverge where the exact controller's do not"
+        sentences["diverged"] = f"{_runs(worst.diverged)} diverge where the exact controller's do not"
     if worst.restless > 0:
-        sentences["restless"] = f"{percent(worst.restless)} of runs never come to rest where the exact controller's do"
+        sentences["restless"] = f"{_runs(worst.restless)} never come to rest where the exact controller's do"
     if worst.displaced > 0:
         sentences["offset"] = (
             f"runs end with an offset of up to {percent(worst.offset)} of the range where the exact controller's "
@@ -89,7 +97,34 @@ def misses(faults: dict[str, Faults], tolerance: Tolerance) -> tuple[str, ...]:
     def where(field: str) -> str:
         return max(faults, key=lambda name: getattr(faults[name], field))
 
-    return tuple(f"{sentence} ({where(field)})" for field, sentence in sentences.items())
+    return tuple(f"{sentence} ({where(field)})" for field, sentence in (sentences or _doubts(worst, tolerance)).items())
+
+
+def _doubts(worst: Faults, tolerance: Tolerance) -> dict[str, str]:
+    """By the field of `Faults`. No sample shows a share of 0, so that tolerance asks only that no run is found."""
+    doubts = {}
+    if worst.unseen > _MOST_UNSEEN:
+        doubts["unseen"] = f"up to {percent(worst.unseen)} of runs may fail"
+    elif worst.violating_bound > tolerance.violating > 0:
+        doubts["violating_bound"] = (
+            f"up to {percent(worst.violating_bound)} of runs may pass a bound, above {percent(tolerance.violating)}"
+        )
+    if worst.cost_bound > tolerance.excess_cost + ROUNDING:
+        doubts["cost_bound"] = (
+            f"the excess cost may be {percent(worst.cost_bound)}, above {percent(tolerance.excess_cost)}"
+        )
+    return {field: f"{NOT_KNOWN}, from too few runs: {doubt}" for field, doubt in doubts.items()}
+
+
+def _runs(share: float) -> str:
+    return f"{percent(share)} of runs" if share > ROUNDING else "some runs"
+
+
+def headline(missed: tuple[str, ...]) -> str:
+    """What to say of a controller with these `misses`."""
+    if missed[0].startswith(NOT_KNOWN):
+        return f"MAY MISS ITS TOLERANCE: {'; '.join(missed)}. Raise effort"
+    return f"MISSES ITS TOLERANCE: {'; '.join(missed)}"
 
 
 def summary(faults: dict[str, Faults]) -> str:
@@ -103,7 +138,7 @@ def summary(faults: dict[str, Faults]) -> str:
         bounds = f"passes a bound farther than that does in at most {percent(worst.violating)} of runs"
         if worst.overshoot > 0:
             bounds += f", by up to {percent(worst.overshoot)}"
-    return f"In the runs below, the controller costs {cost} than the exact one, {bounds}, and settles as well."
+    return f"In all its runs, the controller costs {cost} than the exact one, {bounds}, and settles as well."
 
 
 def percent(share: float) -> str:

@@ -11,7 +11,7 @@ from raddt_integrations.mpc.verify.verdict import Tolerance, misses
 
 def test_a_miss_is_loud_and_has_a_true_counterexample():
     with pytest.warns(UserWarning, match="MISSES ITS TOLERANCE"):
-        result = distill_mpc(problem("bounded"), 0, max_bytes=60, effort=0.02, progress=False)
+        result = distill_mpc(problem("bounded"), 0, max_bytes=100, effort=0.02, progress=False)
     assert str(result.report).startswith("*** MISSES")
     claim = result.report.claims["state bounds"]
     after = problem("bounded").step(claim.state, result.controller(claim.state))
@@ -25,7 +25,7 @@ def test_a_narrow_constraint_is_measured_against_its_limit():
     box = {"sample_min": [-10, -10], "sample_max": [10, 10], "u_min": -1, "u_max": 1}
     mpc = LinearMPC([[0.9, 0], [0, 0.8]], [1, 1], 1, 1, 3, H_x=[[1, 1], [-1, -1]], h=0.2, **box)
     with pytest.warns(UserWarning, match="MISSES"):
-        result = distill_mpc(mpc, 0, max_bytes=60, effort=0.02, progress=False)
+        result = distill_mpc(mpc, 0, max_bytes=100, effort=0.02, progress=False)
     claim = result.report.claims["state bounds"]
     assert abs(mpc.step(claim.state, result.controller(claim.state)).sum()) == pytest.approx(0.2 * (1 + claim.bound))
     assert result.report.controller.overshoot > 0.01 > result.report.exact.overshoot
@@ -51,10 +51,10 @@ def test_the_jump_is_not_printed_as_a_guarantee():
 def faults_of(mpc, law, max_overshoot=0.02):
     """With any share of violating runs and any cost allowed."""
     formulation = formulation_of(mpc)
-    trial = Trial(formulation, None, formulation.budget.scaled(0.005), np.random.default_rng(0))
+    trial = Trial(formulation, None, formulation.budget.scaled(0.1), np.random.default_rng(0))
     runs = trial.run(law)
     tolerance = Tolerance(np.inf, 1, max_overshoot)
-    return runs, misses({"here": trial.faults(law, runs, tolerance, thorough=True)}, tolerance)
+    return runs, misses({"here": trial.faults(law, tolerance)}, tolerance)
 
 
 def test_the_size_of_a_violation_counts():
@@ -74,16 +74,3 @@ def test_a_run_that_grows_slowly_has_diverged_and_one_that_cycles_has_not():
     assert growing.overshoot.max() < 99  # short of where a run is given up
     assert found == ("100 % of runs diverge where the exact controller's do not (here)",)
     assert "never come to rest" in faults_of(mpc, lambda x: -1.5 * x)[1][0]
-
-
-def test_a_flagged_start_counts_as_violating_but_not_in_the_overshoot():
-    formulation = formulation_of(LinearMPC([[0.5]], [[1]], 1, 1, 2, x_min=-1, x_max=1))
-    trial = Trial(formulation, None, formulation.budget.scaled(0.005), np.random.default_rng(0))
-
-    def law(x):
-        return np.where(x > 0.5, -1.1, 0) - 0.5 * x
-
-    flagged = trial.starts.x[:, 0] > 0.5
-    faults = trial.faults(law, trial.run(law), Tolerance(1, 1, 0.02), thorough=True, flagged=flagged)
-    assert faults.violating == pytest.approx(flagged.mean())
-    assert faults.overshoot == 0
