@@ -13,6 +13,7 @@ test: .venv/installed
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/mkdocs build --quiet
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 tests/device
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile
 
 docs: .venv/installed
