@@ -1,10 +1,11 @@
 """Where policies play whole episodes. Each episode has a seed, so that two policies can be given the same start."""
 
 import copy
+import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
-from typing import Any
+from typing import Any, SupportsFloat
 
 import gymnasium as gym
 import numpy as np
@@ -29,6 +30,7 @@ _STEPS_PER_RESET = 30  # what starting an episode counts as, so that very short 
 class Episode:
     """`observations` and `masks` have an entry for each step if they were recorded. `masks` is empty without masks."""
 
+    seed: int
     total_reward: float = 0.0
     length: int = 0
     has_ended: bool = False  # false if it was cut off
@@ -44,6 +46,15 @@ class Episode:
         self.observations.append(copy.deepcopy(observation))  # an environment may write the next one in its place
         if mask is not None:
             self.masks.append(mask)
+
+    def add_step(self, reward: SupportsFloat, has_ended: bool) -> None:
+        self.length += 1
+        if not math.isfinite(reward):
+            raise ValueError(
+                f"each reward of env must be finite, got {reward} at step {self.length} after reset(seed={self.seed})"
+            )
+        self.total_reward += float(reward)
+        self.has_ended = bool(has_ended)
 
 
 @dataclass(frozen=True)
@@ -157,16 +168,14 @@ def _new_actor(player: Player) -> Actor:
 
 def _play_alone(env: gym.Env[Any, Any], player: Player, seed: int, rules: _Rules) -> Episode:
     act = _new_actor(player)
-    episode = Episode()
+    episode = Episode(seed)
     observation, _ = env.reset(seed=seed)
     while not episode.has_ended and episode.length < rules.max_steps:
         mask = np.array(env.get_wrapper_attr("action_masks")(), bool).ravel() if rules.masked else None
         if rules.recorded:
             episode.record(observation, mask)
         observation, reward, terminated, truncated, _ = env.step(act(observation, mask))
-        episode.total_reward += float(reward)
-        episode.length += 1
-        episode.has_ended = bool(terminated or truncated)
+        episode.add_step(reward, terminated or truncated)
     return episode
 
 
@@ -191,7 +200,7 @@ def _play_in_step(env: VecEnv, wave: list[tuple[Player, int]], rules: _Rules) ->
     """Environments that have no game, or have finished theirs, must step too. Their steps count for nothing."""
     players, seeds = zip(*wave, strict=True)
     actors = [_new_actor(players[slot % len(wave)]) for slot in range(env.num_envs)]
-    episodes = [Episode() for _ in wave]
+    episodes = [Episode(seed) for seed in seeds]
     env.seed(seeds[0])
     observations = env.reset()
     for _ in range(rules.max_steps):
@@ -203,12 +212,9 @@ def _play_in_step(env: VecEnv, wave: list[tuple[Player, int]], rules: _Rules) ->
             masks = np.array(env.env_method("action_masks"), bool).reshape(env.num_envs, -1)
         seen = [take(observations, slot) for slot in range(env.num_envs)]
         actions = [act(observation, mask) for act, observation, mask in zip(actors, seen, masks, strict=True)]
+        for slot in playing if rules.recorded else ():  # before the step, which may overwrite the observations
+            episodes[slot].record(seen[slot], masks[slot])
         observations, rewards, ended, _infos = env.step(np.array(actions))
         for slot in playing:
-            episode = episodes[slot]
-            if rules.recorded:
-                episode.record(seen[slot], masks[slot])
-            episode.total_reward += float(rewards[slot])
-            episode.length += 1
-            episode.has_ended = bool(ended[slot])
+            episodes[slot].add_step(rewards[slot], ended[slot])
     return episodes

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from raddt_layer import FrozenTree, HardObliqueTree, OutputMap, checks
 
-from . import algorithms, fine_tuning, spaces
+from . import algorithms, fine_tuning, normalization, spaces
 from .fine_tuning import TunedHead
 from .frozen_policy import tree_for
 from .head import Head, TreeRates, leaf_parameters
@@ -49,6 +49,7 @@ class TreePolicyBase(BasePolicy):
     _rates: RateFactors
     _tuning: Tuning
     _takes_masks = False
+    _has_tanh = False
     _annealing = False  # whether an AlphaCallback is raising α
     _alpha_range = (1.0, 30.0)  # AlphaCallback's default start and end
 
@@ -58,6 +59,8 @@ class TreePolicyBase(BasePolicy):
             return super().__new__(cls)
         caller = inspect.stack(context=0)[1].frame.f_locals.get("self")
         suitable = algorithms.class_for(cls, caller)
+        normalization.note_start(caller)
+        _store_actions_as_floats(caller)
         return super().__new__(cls) if suitable is cls else suitable(*arguments, **options)
 
     def _configure(
@@ -111,7 +114,17 @@ class TreePolicyBase(BasePolicy):
     def output_map(self) -> OutputMap:
         """From the tree's values to the environment's action."""
         head = self._head()
-        return head.mapping if isinstance(head, TunedHead) else spaces.output_map(self.action_space, self.squash_output)
+        return head.mapping if isinstance(head, TunedHead) else spaces.output_map(self.action_space, self._has_tanh)
+
+    def scale_action(self, action: np.ndarray) -> np.ndarray:
+        return spaces.scaled(self.action_space, action)
+
+    def unscale_action(self, scaled_action: np.ndarray) -> np.ndarray:
+        """SB3's last step before the environment. It rounds an integer action, as the frozen tree will."""
+        space: Any = self.action_space
+        low, high = space.low.astype(float), space.high.astype(float)
+        actions = low + (scaled_action + 1) / 2 * (high - low) if self._has_tanh else scaled_action
+        return spaces.as_actions(space, actions.clip(low, high))
 
     def tree_features(self, observation: Any) -> Tensor:
         """The tree's input for observations from `obs_to_tensor`."""
@@ -209,6 +222,12 @@ def tuned_head(policy: TreePolicyBase) -> TunedHead | None:
     return head if isinstance(head, TunedHead) else None
 
 
+def has_learnt(policy: TreePolicyBase) -> bool:
+    """Whether training has begun on its tree, in this process or before it was saved."""
+    head = policy._head()
+    return bool(head.ticks) if isinstance(head, TunedHead) else not head.is_blank()
+
+
 def takes_masks(policy: TreePolicyBase) -> bool:
     """Whether it was trained to choose among the actions that a mask allows."""
     return policy._takes_masks
@@ -237,6 +256,14 @@ def uncompiled(policy: Any) -> Any:
 
 def has_parameters(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None
+
+
+def _store_actions_as_floats(model: Any) -> None:
+    """SB3's buffers take the dtype of an integer Box, and would cut off what they hold: a draw, or an action in ±1."""
+    buffer = getattr(model, "replay_buffer", getattr(model, "rollout_buffer", None))
+    if buffer is not None and spaces.is_integer_box(buffer.action_space):
+        buffer.action_space = gym_spaces.Box(-np.inf, np.inf, buffer.action_space.shape)
+        buffer.actions = buffer.actions.astype(np.float32)
 
 
 def _default_extractor(observation_space: Any) -> type:

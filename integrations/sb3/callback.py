@@ -12,7 +12,7 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from raddt_layer import AlphaScheduler, agreement, checks
 
 from . import normalization
-from .base import TreePolicyBase, default_alpha_range, refuse_init, set_annealing, tuned_head, uncompiled
+from .base import TreePolicyBase, default_alpha_range, has_learnt, refuse_init, set_annealing, tuned_head, uncompiled
 from .guard import FinalGuard, ReturnGuard
 from .rollouts import join
 
@@ -24,15 +24,16 @@ _LOG_EVERY = 500  # environment steps
 class AlphaCallback(BaseCallback):
     """Raises α during `learn()`, so that the soft tree that is trained comes to act as the hard tree that you ship.
 
-    α rises by a constant factor, only between rollouts, and reaches its end after four fifths of the steps. After
-    `learn(reset_num_timesteps=False)`, also of a loaded model, it goes on from where it was. The callback also makes
-    `model.save` keep the statistics of a `VecNormalize`, for `freeze_policy` and `distill_policy`.
+    α rises by a constant factor, only between rollouts, and reaches its end after four fifths of the steps. In a
+    later `learn()`, also of a loaded model, it goes on from where it was. The callback also makes `model.save` keep the
+    statistics of a `VecNormalize`, and raises at a reward that is not finite.
 
     It logs `tree/alpha`, `tree/leaves_in_use` and `tree/agreement`. The last is the mean weight that the soft tree
     gives to the hard tree's leaf, and should end near 1.
 
     Args:
-        start: the first α. By default it is 1, or 30 when an `init` is fine-tuned.
+        start: the first α. By default it is 1, or 30 when an `init` is fine-tuned. If you set it, a trained tree goes
+            back to it, unless you train in parts, with `total_timesteps` or `reset_num_timesteps=False`.
         end: the last α. By default it is 10 for a new `TreePolicy`, and else 30.
         total_timesteps: the steps of all calls of `learn` together, if you train in parts. By default they are those
             of this call.
@@ -81,11 +82,8 @@ class AlphaCallback(BaseCallback):
         normalization.remember(self.model)
         set_annealing(self._policy, True)
 
-        # The schedule counts from this step of the model. SB3's own total includes the steps that came before.
-        self._origin = self.model.num_timesteps if self.total_timesteps is None else 0
-        steps = (self.total_timesteps or self.locals["total_timesteps"]) - self._origin
-        start, end = self._alpha_range()
-        self._scheduler = AlphaScheduler(self._policy, max(int(_RISE * steps), 1), start=start, end=end)
+        self._origin = self.model.num_timesteps
+        self._scheduler = self._new_scheduler()
 
         self._observations: deque[Any] = deque(maxlen=math.ceil(_LOG_EVERY / self.training_env.num_envs))
         self._logged = -math.inf  # the step at which the agreement was last measured
@@ -114,13 +112,21 @@ class AlphaCallback(BaseCallback):
             refuse_init(policy)
         return policy
 
-    def _alpha_range(self) -> tuple[float, float]:
-        """The first and the last α. A default gives way to the other bound, so that it never makes α fall."""
+    def _new_scheduler(self) -> AlphaScheduler:
+        """For the rise of α from now on. A default gives way to the other bound, so that it never makes α fall."""
         default_start, default_end = default_alpha_range(self._policy)
         end = self.end or max(default_end, self.start or 0)
-        if self._origin > 0:  # training goes on
-            return self._policy.tree.alpha, end
-        return self.start or min(default_start, end), end
+        start = self.start or min(default_start, end)
+        steps = self.total_timesteps or self.locals["total_timesteps"] - self._origin  # SB3's includes earlier ones
+
+        may_restart = self.start is not None and self.total_timesteps is None
+        if self._origin > 0 or (has_learnt(self._policy) and not may_restart):
+            reached = self._policy.tree.alpha
+            end = self.end or max(end, reached)
+            if self.total_timesteps is not None and start != end:
+                steps *= math.log(end / reached) / math.log(end / start)  # the share of the rise that is left
+            start = reached
+        return AlphaScheduler(self._policy, max(round(_RISE * steps), 1), start=start, end=end)
 
     def _update_alpha(self) -> None:
         step = self.model.num_timesteps - self._origin
@@ -130,6 +136,9 @@ class AlphaCallback(BaseCallback):
         self._update_alpha()
 
     def _on_step(self) -> bool:
+        rewards = self.locals["rewards"]
+        if not math.isfinite(sum(rewards.tolist())):
+            raise ValueError(f"each reward of env must be finite, got {rewards} at step {self.num_timesteps:,}")
         self._observations.append(self.locals["new_obs"])
         if self._guard is not None:
             self._pass_returns_to(self._guard)

@@ -17,7 +17,8 @@ from .head import Head
 from .shaped_tree import ShapedTree
 
 ALPHA = 30.0  # a softer tree would not be the one that was given
-NOISE = 0.1  # the standard deviation of a continuous action, as a share of half its range
+NOISE = 0.1  # the standard deviation of a continuous action, as a share of its `reach`
+_MOST_REACH = 5.0  # times the largest usual action: bounds that it never nears say nothing of its scale
 _STRAY = 0.05  # how often a constant leaf tries a discrete action other than its own
 _RANK_STEP = 0.01  # between the logits of those other actions: it keeps their order, which an action mask asks for
 _LOGIT_SPREAD = 8.0  # the least by which a linear leaf's logits typically differ from their mean
@@ -58,7 +59,20 @@ class TunedHead(Head):
         return min(max(int(self.ticks) - self.warmup, 0) / self.ramp, 1.0)
 
     def leaf_unit(self) -> float:
-        return float(self.half_range.mean()) if self.mapping.kind == "clip" else 1.0
+        return float(self.reach().mean()) if self.mapping.kind == "clip" else 1.0
+
+    def reach(self) -> Tensor:
+        """(values,): the scale of a continuous action. It is half its range, unless `init` uses little of that."""
+        init = self.tree.init
+        sizes = np.abs(init.leaf_bias)
+        if init.leaf_weight is not None:
+            if init.feature_center is None or init.feature_scale is None:
+                return self.half_range
+            sizes = np.abs(init.leaf_bias + init.leaf_weight @ init.feature_center)
+            sizes += np.linalg.norm(init.leaf_weight * init.feature_scale, axis=2)
+        limit = self.half_range.new_tensor(_MOST_REACH * sizes.max(axis=0))
+        is_limited = (limit > 0) & (self.mapping.kind == "clip")
+        return torch.where(is_limited, self.half_range.minimum(limit), self.half_range)
 
     def hard(self, features: Tensor) -> Tensor:
         return self._unsquashed(self.tree(features))
@@ -85,7 +99,11 @@ class TunedHead(Head):
 def checked_init(tree: Any, action_space: Any, n_features: int) -> FrozenTree:
     """Raises unless the tree fits the policy. Its continuous actions may be clipped or squashed."""
     mapping = spaces.output_map(action_space)
-    if isinstance(tree, FrozenTree) and tree.n_features == n_features and _unsquashed_map(tree.output_map) == mapping:
+    if (
+        isinstance(tree, FrozenTree)
+        and tree.n_features == n_features
+        and _bounds_or_options(tree.output_map) == _bounds_or_options(mapping)
+    ):
         return tree
     raise ValueError(
         f"init must be a FrozenPolicy or its tree, with {n_features} features and {mapping}, "
@@ -102,8 +120,9 @@ def former_head(init: FrozenTree) -> Head:
     return Head(HardObliqueTree.from_frozen(bare, x=rows))
 
 
-def _unsquashed_map(mapping: OutputMap | None) -> OutputMap | None:
-    if mapping is None or mapping.kind != "tanh":
+def _bounds_or_options(mapping: OutputMap | None) -> OutputMap | None:
+    """The map without squashing or rounding."""
+    if mapping is None or not mapping.low:
         return mapping
     return OutputMap("clip", mapping.low, mapping.high)
 

@@ -13,7 +13,7 @@ from . import normalization, spaces
 from .arena import Arena, new_rng, new_seeds, visited_states
 from .base import TreePolicyBase, initial_tree, refuse_init, takes_masks, tree_extractor, uncompiled
 from .frozen_policy import FrozenPolicy, action_names_of, leaf_shares, merge_equal_leaves, named
-from .observation_names import FeatureNames
+from .observation_names import FeatureNames, check_order_is_known
 
 
 def freeze_policy(
@@ -36,10 +36,12 @@ def freeze_policy(
         vec_normalize: the `VecNormalize` that the model was trained in, or False for none. See the note for the
             default.
         feature_names: a name for each entry of the observation, that is, for each of its numbers. To name the options
-            of discrete entries too, pass a dict such as `{"gear": ["low", "high"], "speed": None}`. Either way they go
-            by position, and gymnasium sorts a Dict's keys, so follow the order of `print(env.observation_space)`. A
-            name for each feature of the flattened observation is also accepted. A fine-tuned model keeps the names of
-            its `init` by default.
+            of discrete entries too, pass a dict such as `{"gear": ["low", "high"], "speed": None}`. A name for each
+            feature of the flattened observation is also accepted. For a Dict space, pass a dict from the entries'
+            default names, in any order, to a new name, the options' names, or both:
+            `{"v": "speed", "xy[0]": "x", "gear": ["low", "high"], "m": {"mode": ["eco", "sport"]}}`. gymnasium sorts a
+            Dict's keys, so names that go by position are refused unless they show which key is meant. A fine-tuned
+            model keeps the names of its `init` by default.
         action_names: a name for each option of a Discrete action, or for each entry of any other action.
         prune_on: an environment, its id, a function that makes one, or a VecEnv. The policy plays in it, the leaves
             that it never visits are removed, and the others get their shares of the steps. The tree then differs from
@@ -53,8 +55,7 @@ def freeze_policy(
         the stored ones, so a new `VecNormalize` never replaces those.
 
         A zip has no statistics if the model was trained without `AlphaCallback`, and old ones if it learnt on without
-        it. Pass `vec_normalize=VecNormalize.load(path, env)` then. If you forget, you get an error, except for an
-        off-policy zip without statistics, which shows no sign that it needs them.
+        it. Pass `vec_normalize=VecNormalize.load(path, env)` then. If you forget, you get an error.
 
         `VecNormalize` must lie outside any wrapper that changes observations. One inside `VecFrameStack` is refused,
         because the frames that pad an episode's start would mean something else on raw observations.
@@ -66,6 +67,7 @@ def freeze_policy(
     policy = _freezable_policy(model)
     observation_space = policy.observation_space
     action_space = policy.action_space
+    check_order_is_known(observation_space, feature_names)
 
     tree = policy.tree.freeze().replace(output_map=policy.output_map)
     statistics = normalization.find(model, vec_normalize)

@@ -1,6 +1,7 @@
 """A finished tree as a policy."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -10,11 +11,12 @@ from gymnasium.spaces import Box, Discrete
 from raddt_layer import FrozenTree, OutputMap, checks
 
 from . import spaces
-from .observation_names import FeatureNames, names_and_levels
+from .observation_names import FeatureNames, names_and_levels, refuse_swapped_keys
 
 # The fields of a FrozenTree that have an entry for each feature, along their last axis.
 _LISTS_BY_FEATURE = ("feature_names", "feature_levels")
 _ARRAYS_BY_FEATURE = ("split_weight", "leaf_weight", "feature_center", "feature_scale", "input_clip")
+_RANGE_OF_LINK = {"sigmoid": (0, 1), "exp": (0, np.inf), "log_softmax": (-np.inf, 0)}
 
 
 class FrozenPolicy:
@@ -30,14 +32,16 @@ class FrozenPolicy:
         action_space: the environment's.
 
     Attributes:
-        tree: the `FrozenTree`, which rules, plots, JSON, C and ONNX take.
+        tree: the `FrozenTree`, which rules, plots, JSON, C and ONNX take. It gives only actions of the space: a tree
+            without an `output_map` gets one, which clips to a Box and rounds for a Box of integers. For discrete
+            actions, such a tree must have one of them in each leaf.
         report: a `PolicyReport` if the policy was distilled, polished or cloned, and else None. It is not saved.
 
     Note:
         Two Dict spaces can be equal and still order their keys differently. If the tree has its default feature names,
         the policy follows the order that they show, and so does fine-tuning. Names of your own show no order, so
         restore such a tree with the keys in the order that they had in training. Another order is refused where the
-        places of the discrete entries reveal it.
+        names, or the places of the discrete entries, reveal it.
     """
 
     report: Any = None
@@ -51,10 +55,10 @@ class FrozenPolicy:
             raise ValueError(
                 f"tree must be a FrozenTree with {n_features} features and {n_outputs} outputs, got {tree!r}"
             )
-        _check_actions(tree, action_space)
-        self.tree = tree
+        self.tree = _acting_in(action_space, tree)
         self.observation_space = spaces.in_order_of(tree.feature_names, observation_space)
         spaces.check_key_order(self.observation_space, tree.feature_levels)
+        refuse_swapped_keys(self.observation_space, tree.feature_names)
         self.action_space = action_space
         self._parts = spaces.parts(self.observation_space)
 
@@ -87,7 +91,7 @@ class FrozenPolicy:
         if np.count_nonzero(np.isnan(actions)):
             raise ValueError(f"observation must be finite, got {features[np.isnan(actions).any(axis=1)][0]}")
         shape = self.action_space.shape
-        return actions.astype(self.action_space.dtype).reshape((-1, *shape) if batched else shape), state
+        return spaces.as_actions(self.action_space, actions).reshape((-1, *shape) if batched else shape), state
 
     def rescale_action(self, action_space: Any) -> "FrozenPolicy":
         """The same policy with its continuous actions in other units, to undo gymnasium's `RescaleAction`.
@@ -154,6 +158,8 @@ def _in_other_units(tree: FrozenTree, old: OutputMap, new: OutputMap) -> FrozenT
         return np.where(actions == old_high, new_high, converted)  # the bound itself, without rounding
 
     mapping = tree.output_map or old
+    if not mapping.low or mapping.rounded:
+        raise ValueError(f"only continuous actions that are clipped or squashed can be rescaled, got {mapping}")
     low, high = convert(_action_range(mapping))
     tree = tree.replace(output_map=OutputMap(mapping.kind, tuple(low), tuple(high)))
     if mapping.kind == "tanh":  # its bounds alone set the units
@@ -165,24 +171,52 @@ def _in_other_units(tree: FrozenTree, old: OutputMap, new: OutputMap) -> FrozenT
     )
 
 
-def _check_actions(tree: FrozenTree, action_space: Any) -> None:
-    """Refuse a tree whose output map was made for actions that this space does not have."""
-    own = tree.output_map
-    if own is None or not (own.groups or own.low):
-        return
+def _acting_in(action_space: Any, tree: FrozenTree) -> FrozenTree:
+    """The tree with an output map that gives only actions of this space. Raises if it was made for other actions."""
     allowed = spaces.output_map(action_space)
-    low, high = _action_range(own)
-    least, most = _action_range(allowed)
-    is_within = np.allclose([low.clip(least), high.clip(max=most)], [low, high])
-    if not is_within or (allowed.groups and not own.groups):
-        raise ValueError(f"action_space must hold the tree's actions, from {low} to {high}, got {action_space}")
+    own = tree.output_map
+    if own == allowed:
+        return tree
+    if own is None:
+        return _choosing_in(action_space, tree) if allowed.groups else tree.replace(output_map=allowed)
+
+    given = _action_range(own)
+    held = given.clip(*_action_range(allowed))
+    if own.low and not allowed.groups and np.allclose(held, given):  # such as bounds that went through float32
+        rounded = own.rounded or allowed.rounded
+        low, high = np.floor(held + 0.5) if rounded else held
+        fitted = replace(own, low=low, high=high, rounded=rounded)
+        if fitted.kind == "clip" or np.allclose([low, high], given):  # other bounds would rescale a tanh
+            return tree if fitted == own else tree.replace(output_map=fitted)
+    needs_whole_numbers = allowed.groups or allowed.rounded
+    if (held != given).any() or (needs_whole_numbers and not own.groups):
+        raise ValueError(
+            f"action_space must hold the tree's actions, which its output_map {own.kind!r} gives from {given[0]} to "
+            f"{given[1]}, got {action_space}"
+        )
+    return tree
+
+
+def _choosing_in(action_space: Any, tree: FrozenTree) -> FrozenTree:
+    """From a tree whose leaves hold discrete actions, as one would write them, to one with a value for each option."""
+    mapping = spaces.output_map(action_space)
+    actions = tree.leaf_bias if tree.leaf_bounds is None else tree.leaf_bias.clip(*tree.leaf_bounds)
+    has_formulas = tree.leaf_weight is not None and tree.leaf_weight.any()
+    if has_formulas or not spaces.are_options(action_space, actions).all():
+        found = "formulas" if has_formulas else f"{actions.tolist()!r:.80}"
+        raise ValueError(
+            f"tree must have an action of {action_space} in each leaf, or a value for each option and the "
+            f"output_map {mapping}, got {found} and no output_map"
+        )
+    values = spaces.logit_targets(mapping, actions)
+    return tree.replace(leaf_bias=values, leaf_weight=None, leaf_bounds=None, class_names=None, output_map=mapping)
 
 
 def _action_range(mapping: OutputMap) -> np.ndarray:
-    """(2, entries): the lowest and the highest action."""
+    """(2, entries or 1): the lowest and the highest action."""
     if mapping.groups:
         return np.transpose([options[[0, -1]] for options in spaces.options(mapping)])
-    return np.array([mapping.low, mapping.high])
+    return np.array([mapping.low, mapping.high]) if mapping.low else np.reshape(_RANGE_OF_LINK[mapping.kind], (2, 1))
 
 
 def _checked_masks(action_masks: Any, n_rows: int, groups: tuple[int, ...]) -> np.ndarray:

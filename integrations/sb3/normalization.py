@@ -6,16 +6,19 @@ AlphaCallback *stores* them in an attribute of the model, which `save` writes. A
 from typing import Any, NamedTuple
 
 import numpy as np
-from gymnasium.spaces import Dict
+from gymnasium.spaces import Box, Dict
 from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
-from stable_baselines3.common.vec_env import VecNormalize
+from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
 from . import spaces
 
-# The names of two attributes of the model.
+# The names of attributes of the model.
 _STORED = "raddt_normalization"
 _END = "raddt_normalization_end"  # the model's steps and the statistics' count when AlphaCallback last ended
+_ONLY_RAW = "raddt_only_raw"  # whether a model with a tree policy was made, and ever since loaded, in raw environments
+
+_USUAL_CLIP = 10.0  # VecNormalize's default
 
 Statistics = dict[str, Any]  # a plain dict, so that a zip needs no class of ours to hold it
 
@@ -33,6 +36,13 @@ def statistics_of(env: VecNormalize | None) -> Statistics | None:
     if env is None or not env.norm_obs:
         return None
     return {"obs_rms": env.obs_rms, "epsilon": env.epsilon, "clip": env.clip_obs}
+
+
+def note_start(model: Any) -> None:
+    """Call it when a model builds a tree policy, as it does when it is made or loaded."""
+    if isinstance(model, OffPolicyAlgorithm):
+        was_raw = model.num_timesteps == 0 or getattr(model, _ONLY_RAW, False)
+        setattr(model, _ONLY_RAW, was_raw and statistics_of(model.get_vec_normalize_env()) is None)
 
 
 def remember(model: BaseAlgorithm) -> None:
@@ -55,14 +65,18 @@ def note_end(model: BaseAlgorithm) -> None:
 
 
 def find(
-    model: BaseAlgorithm, given: VecNormalize | bool | None, fallback: VecNormalize | None = None
+    model: BaseAlgorithm,
+    given: VecNormalize | bool | None,
+    fallback: VecNormalize | None = None,
+    raw_env: VecEnv | None = None,
 ) -> Statistics | None:
     """The statistics that the model's observations were normalised with, or None if they were raw.
 
-    `given` is the user's argument `vec_normalize`. `fallback` is an environment that may stand in for the model's own.
+    `given` is the user's argument `vec_normalize`. `fallback` is an environment that may stand in for the model's own,
+    and `raw_env` one that may be reset to see a raw observation.
     """
     if given is None:
-        statistics = _infer(model, fallback)
+        statistics = _infer(model, fallback, raw_env)
     elif given is False:
         statistics = None
     elif isinstance(given, VecNormalize):
@@ -84,7 +98,7 @@ def _check_shapes(statistics: Statistics | None, space: Any) -> None:
         )
 
 
-def _infer(model: BaseAlgorithm, fallback: VecNormalize | None) -> Statistics | None:
+def _infer(model: BaseAlgorithm, fallback: VecNormalize | None, raw_env: VecEnv | None) -> Statistics | None:
     """The most recent statistics that the model can have been trained with."""
     own = model.get_vec_normalize_env()
     envs = [env for env in (own, fallback) if env is not None]
@@ -99,13 +113,41 @@ def _infer(model: BaseAlgorithm, fallback: VecNormalize | None) -> Statistics | 
         return _stored_or_newer(model, live)
     if live:
         return live[0]
-    # An on-policy algorithm keeps the observation before normalisation only under a VecNormalize.
-    if not isinstance(model, OffPolicyAlgorithm) and model._last_original_obs is not None:
+    if _may_have_been_normalised(model, raw_env):
         raise ValueError(
-            "the model was trained with VecNormalize, and its zip does not hold the statistics: pass "
-            "vec_normalize=VecNormalize.load(path, env), or vec_normalize=False if only rewards were normalised"
+            "the model seems to have been trained with VecNormalize, and its zip does not hold the statistics: pass "
+            "vec_normalize=VecNormalize.load(path, env), or vec_normalize=False if its observations were raw"
         )
     return None
+
+
+def _may_have_been_normalised(model: BaseAlgorithm, raw_env: VecEnv | None) -> bool:
+    """For a model without statistics. Its last observations, which a zip holds, are the signs."""
+    seen, original = model._last_obs, model._last_original_obs
+    if not isinstance(model, OffPolicyAlgorithm):
+        return original is not None  # it keeps that only under a VecNormalize
+    if original is None:  # it has not learnt
+        return False
+    if not getattr(model, _ONLY_RAW, True):
+        return True
+    if seen is None or model.env is not None:  # there is no sign, or it has learnt in its raw env
+        return False
+    space = model.observation_space
+    start = raw_env.reset() if raw_env is not None and raw_env.observation_space == space else seen
+    batches: tuple[Any, ...] = (seen, original, start)
+    if isinstance(space, Dict):
+        return any(_looks_normalised(part, *(batch[key] for batch in batches)) for key, part in space.items())
+    return _looks_normalised(space, *batches)
+
+
+def _looks_normalised(space: Any, seen: np.ndarray, original: np.ndarray, start: np.ndarray) -> bool:
+    """Each is a batch. Without a VecNormalize, `seen` is one step after `original`, or the start of an episode."""
+    if not isinstance(space, Box):
+        return False
+    is_inside, original_is_inside = (((space.low <= rows) & (rows <= space.high)).all() for rows in (seen, original))
+    gap = min(np.abs(seen[0].astype(float) - raw[0]).max() for raw in (original, start))
+    has_shrunk = np.abs(seen).max() <= _USUAL_CLIP < gap
+    return bool(seen.dtype != original.dtype or (original_is_inside and not is_inside) or has_shrunk)
 
 
 def _stored_or_newer(model: BaseAlgorithm, live: list[Statistics | None]) -> Statistics | None:

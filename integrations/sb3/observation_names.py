@@ -1,29 +1,34 @@
 """The user's names for an observation, as a tree's `feature_names` and `feature_levels`."""
 
 import os
-import warnings
-from collections.abc import Mapping, Sequence
+import re
+from collections import Counter
+from collections.abc import Collection, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
 import numpy as np
+from gymnasium.spaces import Dict
 
 from . import spaces
 from .spaces import Entry
 
-FeatureNames = Sequence[str] | Mapping[str, Sequence[str] | None]
+FeatureNames = Sequence[str] | Mapping[str, str | Sequence[str] | Mapping[str, Sequence[str]] | None]
 
 
 def names_and_levels(space: Any, given: FeatureNames | None) -> tuple[list[str], list[tuple[str, str] | None]]:
     """The name of each feature, and its (entry, option) if it is a one-hot part.
 
     `given` may be None for the default names; a name for each entry of the observation; a dict from each entry's name
-    to the names of its options, or to None; or a name for each feature.
+    to the names of its options, or to None; a dict by the entries' default names; or a name for each feature.
     """
     entries = spaces.entries(space)
     n_features = sum(len(entry.feature_names) for entry in entries)
-    if isinstance(given, Mapping) or np.array(given, object).shape == (len(entries),):
-        entries = _renamed_entries(space, entries, given)
+    if isinstance(given, Mapping):
+        pairs = _in_order(entries, given) if _goes_by_key(entries, given) else given.items()
+        entries = _renamed_entries(entries, pairs)
+    elif np.array(given, object).shape == (len(entries),):
+        entries = _renamed_entries(entries, [(name, None) for name in np.array(given, object)])
     elif given is not None:
         if np.array(given, object).shape != (n_features,):  # unlike `len`, this refuses one string
             per_feature = f", or {n_features}, one per feature" if n_features > len(entries) else ""
@@ -31,7 +36,7 @@ def names_and_levels(space: Any, given: FeatureNames | None) -> tuple[list[str],
                 f"feature_names must be a sequence of {len(entries)} names, one per entry of the observation"
                 f"{per_feature}, got {given!r:.200}. {_order_of(entries)}"
             )
-        return _with_levels(space, entries, [str(name) for name in given])
+        return _with_levels(entries, [str(name) for name in given])
     names = [name for entry in entries for name in entry.feature_names]
     return names, [level for entry in entries for level in entry.feature_levels]
 
@@ -41,40 +46,103 @@ def _order_of(entries: list[Entry]) -> str:
     return f"The names go, in this order, to the entries {[entry.name for entry in entries]!r:.200}"
 
 
-def _renamed_entries(space: Any, entries: list[Entry], given: Any) -> list[Entry]:
-    names = [str(name) for name in given]
+def _goes_by_key(entries: list[Entry], given: Any) -> bool:
+    return isinstance(given, Mapping) and given.keys() <= {entry.name for entry in entries}
+
+
+def _in_order(entries: list[Entry], given: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    """For each entry its name and those of its options, from a dict by default names."""
+    pairs: list[tuple[str, Any]] = []
+    for entry in entries:
+        value = given.get(entry.name)
+        if isinstance(value, Mapping):
+            pairs += value.items()
+        else:
+            pairs.append((value, None) if isinstance(value, str) else (entry.name, value))
+    return pairs
+
+
+def _renamed_entries(entries: list[Entry], pairs: Collection[tuple[Any, Any]]) -> list[Entry]:
+    """`pairs` has each entry's name, and its options' names or None."""
+    names = [str(name) for name, _ in pairs]
+    options = [own for _, own in pairs]
     has_options = any(entry.options for entry in entries)
     if len(names) != len(entries) or (has_options and len(set(names)) < len(names)):
         raise ValueError(
             f"feature_names must have {len(entries)} different names, one per entry, got {names}. {_order_of(entries)}"
         )
-    options = given.values() if isinstance(given, Mapping) else [None] * len(entries)
     for name, entry, own in zip(names, entries, options, strict=True):
         if own is not None and entry.options is None:
             raise ValueError(
                 f"feature_names must map {name!r} to None, since the entry {entry.name!r} is not discrete, "
                 f"got {own!r}. {_order_of(entries)}"
             )
-    if None not in spaces.parts(space):
-        _check_order(entries, names)
     return [
         Entry(name, _option_names(name, entry, own)) for name, entry, own in zip(names, entries, options, strict=True)
     ]
 
 
-def _check_order(entries: list[Entry], names: list[str]) -> None:
-    """An entry that gets the key of another one would make the rules speak of the wrong thing."""
-    defaults = [entry.name for entry in entries]
-    if names != defaults and sorted(names) == sorted(defaults):
-        raise ValueError(f"feature_names must be in the order of the observation space, {defaults}, got {names}")
-    for name, default in zip(names, defaults, strict=True):
-        if name != default and name in defaults:
-            warnings.warn(
-                f"feature_names calls the entry {default!r} {name!r}, which is another entry's key. "
-                f"{_order_of(entries)}",
-                stacklevel=2,
-            )
-            return
+def check_order_is_known(space: Any, given: FeatureNames | None) -> None:
+    """Refuse names for a Dict's entries that go by position and may be in another order than the space's.
+
+    gymnasium sorts the keys, so the user's order may be the one that they typed. Then the names themselves must show
+    the place of all keys but one: by quoting the key, or by a number of options that only one entry has.
+    """
+    if given is None or not isinstance(space, Dict):
+        return
+    entries = spaces.entries(space)
+    names, _ = names_and_levels(space, given)
+    if spaces.is_reordered(space, names):  # a policy would take them for the order of the keys
+        raise ValueError(
+            f"feature_names must be in the order of the observation space, {spaces.feature_names(space)}, got {names}"
+        )
+    if _goes_by_key(entries, given):
+        return
+    keys = _key_of_each_feature(space)
+    meant = [_key_quoted_in(name, space) for name in names]
+    shown = set(keys) - {key for key, quoted in zip(keys, meant, strict=True) if key != quoted}
+    if isinstance(given, Mapping):
+        counts = [len(entry.feature_names) for entry in entries]
+        for own, count, stop in zip(given.values(), counts, np.cumsum(counts), strict=True):
+            if own is not None and counts.count(count) == 1:
+                shown.add(keys[stop - 1])
+    is_contradicted = any(quoted not in (None, key) for key, quoted in zip(keys, meant, strict=True))
+    may_be_resorted = list(space) == sorted(space, key=str) and len(shown) < len(space) - 1
+    if is_contradicted or may_be_resorted:
+        example = dict.fromkeys([entry.name for entry in entries], "new name")
+        raise ValueError(
+            f"feature_names must say which key each name is for, as in {example!r:.200}, got {given!r:.200}: gymnasium "
+            f"sorts a Dict's keys, so these may not be in the order of the observation space, {list(space)}"
+        )
+
+
+def refuse_swapped_keys(space: Any, names: Sequence[str] | None) -> None:
+    """For a finished tree, whose names quote all of a Dict's keys in another order."""
+    if names is None or not isinstance(space, Dict) or list(names) == spaces.feature_names(space):
+        return
+    keys = _key_of_each_feature(space)
+    meant = [_key_quoted_in(name, space) for name in names]
+    if meant != keys and Counter(meant) == Counter(keys):
+        raise ValueError(
+            f"the observation space must have its keys in the order of the tree's features, {list(names)!r:.200}, "
+            f"got {list(space)}: Dict([(key, space), ...]) keeps an order"
+        )
+
+
+def _key_of_each_feature(space: Dict) -> list[str]:
+    return [key for key, part in space.items() for _ in spaces.feature_names(part)]
+
+
+def _key_quoted_in(name: str, space: Dict) -> str | None:
+    """The key whose words are all in the name, in any letter case. Of several, the one that contains the others."""
+    words = _words(name.partition("=")[0])  # without the option
+    quoted = [key for key in space if _words(key) <= words]
+    fullest = [key for key in quoted if all(_words(other) <= _words(key) for other in quoted)]
+    return fullest[0] if len(fullest) == 1 else None
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"[^\W_]+", str(text).casefold()))
 
 
 def _option_names(name: str, entry: Entry, given: Sequence[str] | None) -> list[str] | None:
@@ -86,12 +154,8 @@ def _option_names(name: str, entry: Entry, given: Sequence[str] | None) -> list[
     return [str(option) for option in given]
 
 
-def _with_levels(space: Any, entries: list[Entry], names: list[str]) -> tuple[list[str], list[tuple[str, str] | None]]:
+def _with_levels(entries: list[Entry], names: list[str]) -> tuple[list[str], list[tuple[str, str] | None]]:
     """For a name per feature."""
-    if spaces.is_reordered(space, names):
-        raise ValueError(
-            f"feature_names must be in the order of the observation space, {spaces.feature_names(space)}, got {names}"
-        )
     remaining = iter(names)
     found = [_entry_of(entry, list(islice(remaining, len(entry.feature_names)))) for entry in entries]
     shown = [entry.name for entry in found]

@@ -31,12 +31,13 @@ class _TunedActor(BasePolicy):
     """
 
     head: TunedHead
+    noise: Tensor  # (entries,)
 
     def __init__(self, head: TunedHead, noise: float, **options: Any) -> None:
         names = ("observation_space", "action_space", "features_extractor", "normalize_images")
         super().__init__(squash_output=True, **{name: options[name] for name in names})
         self.head = head
-        self.noise = noise
+        self.register_buffer("noise", noise * head.reach() / head.half_range, persistent=False)
 
     def forward(self, obs: Any) -> Tensor:
         if self.training and torch.is_grad_enabled():  # once in each update of the actor
@@ -65,6 +66,7 @@ class _TunedActor(BasePolicy):
 class _WithCritics(TreePolicyBase):
     """What SAC and TD3 share: a tree as the actor, and MLPs that value a state and an action."""
 
+    _has_tanh = True
     _tuning = Tuning(RateFactors(splits=3.0, leaf_constants=3.0, leaf_slopes=3.0), warmup=2000, ramp=20_000)
     actor: Any
     actor_kwargs: dict[str, Any]
@@ -174,8 +176,9 @@ class TreeSACPolicy(SquashedGaussianPolicy, sac.SACPolicy):
     Args:
         critic_warmup (int | None): the updates of the actor for which `init` is held still, by default 2,000. The
             random steps before `learning_starts` do not count. The tree's rates then rise over 20,000 updates.
-        log_std_init (float): the logarithm of the noise, in units of half the action's range. By default the noise is
-            a tenth of that. It stays fixed, and an `action_noise` adds to it.
+        log_std_init (float): the logarithm of the noise, in units of half the action's range, or of five times
+            `init`'s usual actions if that is less. By default the noise is a tenth of that. It stays fixed, and an
+            `action_noise` adds to it.
 
     Note:
         With `init` there is no reward for entropy, which would trade the tree's skill for randomness. So `ent_coef`

@@ -68,6 +68,11 @@ class MixturePolicy(TreePolicyBase):
         options["net_arch"] = {"pi": [], "vf": _critic_layers(options.get("net_arch"))}
         super().__init__(observation_space, action_space, lr_schedule, **options)
 
+    @property
+    def squash_output(self) -> bool:
+        """Only then does SB3 pass actions through `unscale_action`, which rounds them."""
+        return spaces.is_integer_box(self.action_space)
+
     def _build(self, lr_schedule: Any) -> None:
         """As SB3's, with a tree for the action's layer."""
         self._build_mlp_extractor()
@@ -87,7 +92,7 @@ class MixturePolicy(TreePolicyBase):
 
     def _first_log_std(self) -> Tensor:
         if isinstance(self.action_net, TunedHead) and self._sets_noise:
-            return (fine_tuning.NOISE * self.action_net.half_range).log()
+            return (fine_tuning.NOISE * self.action_net.reach()).log()
         return torch.full((spaces.n_values(self._mapping),), float(self.log_std_init))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
@@ -147,7 +152,8 @@ class TreePolicy(MixturePolicy, ActorCriticPolicy):
         critic_warmup (int | None): the steps for which `init` is held still while the critic learns, by default 4,096.
             The tree's learning rates then rise from 0 over 100,000 steps.
         log_std_init (float): the logarithm of the first noise in a continuous action, in the action's units. The noise
-            is then learnt. With `init`, it starts at a tenth of half the action's range by default.
+            is then learnt. With `init`, it starts at a tenth of half the action's range by default, or at half the
+            size of `init`'s usual actions if that is less.
         net_arch (list | dict | None): sizes the critic. It never puts layers before the tree.
         features_extractor_class (type): by default what SB3 would choose for the space, so Dict observations and
             images need no setting.

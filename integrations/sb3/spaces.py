@@ -12,6 +12,8 @@ from raddt_layer import OutputMap
 
 _ONE_HOT = (spaces.Discrete, spaces.MultiDiscrete)  # each of their entries becomes one feature for each option
 _AS_THEY_ARE = (spaces.Box, spaces.MultiBinary)
+_LOGIT_SCALE = 6.0  # a discrete choice becomes a one-hot row of this height, which can then serve as logits
+_LARGEST_WHOLE = 2.0**53  # as a float, a bound of int64 would lie outside that type
 
 
 class Entry(NamedTuple):
@@ -190,12 +192,36 @@ def _one_hot(rows: np.ndarray, space: spaces.Discrete | spaces.MultiDiscrete) ->
 def output_map(space: spaces.Space[Any], squashed: bool = False) -> OutputMap:
     """From a leaf's values to the environment's action. A bit of a MultiBinary is a choice between two."""
     if isinstance(space, spaces.Box):
-        return OutputMap("tanh" if squashed else "clip", tuple(space.low.ravel()), tuple(space.high.ravel()))
+        rounded = is_integer_box(space)
+        limit = _LARGEST_WHOLE if rounded else np.inf
+        low, high = np.array([space.low.ravel(), space.high.ravel()], float).clip(-limit, limit)
+        return OutputMap("tanh" if squashed else "clip", low, high, rounded=rounded)
     if isinstance(space, spaces.MultiBinary):
         return OutputMap("argmax", groups=(2,) * int(np.prod(space.shape)))
     if isinstance(space, _ONE_HOT):
         return OutputMap("argmax", groups=tuple(_n_options(space)), offsets=tuple(np.ravel(space.start)))
     raise ValueError(f"the action space must be a Box, Discrete, MultiDiscrete or MultiBinary, got {space}")
+
+
+def is_integer_box(space: spaces.Space[Any]) -> bool:
+    return isinstance(space, spaces.Box) and space.low.dtype.kind != "f"
+
+
+def as_actions(space: Any, numbers: np.ndarray) -> np.ndarray:
+    """In the space's dtype. For integers they are rounded as by an `OutputMap`, where a cast would cut 6.99 to 6."""
+    return (np.floor(numbers + 0.5) if is_integer_box(space) else numbers).astype(space.dtype)
+
+
+def scaled(space: Any, actions: np.ndarray) -> np.ndarray:
+    """A Box's actions in SB3's units, in which the bounds are ±1. In the Box's own dtype, its width may overflow."""
+    low, high = space.low.astype(float), space.high.astype(float)
+    return 2 * (actions - low) / (high - low) - 1
+
+
+def logit_targets(mapping: OutputMap, actions: np.ndarray) -> np.ndarray:
+    """(rows, values): the leaf values that would give these discrete actions."""
+    entries = zip(actions.T, options(mapping), strict=True)
+    return _LOGIT_SCALE * np.hstack([chosen[:, None] == own for chosen, own in entries])
 
 
 def options(mapping: OutputMap) -> list[np.ndarray]:

@@ -35,7 +35,8 @@ def stakes_of(policy: Any, observations: Any, actions: np.ndarray, lstm_state: n
 
 def _q_values_nearby(policy: Any, states: Any, actions: np.ndarray) -> Tensor:
     """(rows, probes): the Q-values of the action, and of a step up and a step down in each of its entries."""
-    scaled = torch.tensor(policy.scale_action(actions).reshape(len(actions), -1), device=policy.device)
+    scaled = torch.tensor(spaces.scaled(policy.action_space, actions), dtype=torch.float32, device=policy.device)
+    scaled = scaled.reshape(len(actions), -1)
     steps = _PROBE * torch.eye(scaled.shape[1], device=policy.device)
     probes = [scaled, *(scaled + step for step in steps), *(scaled - step for step in steps)]
     return torch.stack([_first_critics_value(policy.critic(states, probe.clamp(-1, 1))) for probe in probes], dim=1)

@@ -1,6 +1,6 @@
 """`clone_policy`: a tree from a log of observations and actions."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,12 +11,15 @@ from raddt_layer import checks
 from .. import spaces
 from ..arena import new_rng
 from ..frozen_policy import FrozenPolicy
-from ..observation_names import FeatureNames
+from ..observation_names import FeatureNames, check_order_is_known
 from ..rollouts import stack
+from .finishing import keeping
 from .imitation import Examples, Imitator
 from .report import report_of
 
 _FITS_WITH_BOUNDS = 6  # each learns from the one before how far past a bound to aim
+_STRETCHES = 25  # into which the log is cut, since the next step is nearly a copy of this one
+_HELD_OUT_EVERY = 5  # stretches
 _ROUNDING = 1e-6  # relative: a bound that went through float32 or a text file still counts as that bound
 
 
@@ -59,14 +62,17 @@ def clone_policy(
         n_jobs: the number of threads of the fit, or -1 for one per core. By default there is one.
 
     Returns:
-        A policy whose `report` says how well it agrees with the log. Its return is not measured.
+        A policy whose `report` says how well such a tree agrees with rows of the log that it has not seen, which
+            takes a second fit. Its return is not measured.
 
     Raises:
-        KeyboardInterrupt: on Ctrl-C, with the best `FrozenPolicy` so far as `result`, or None before the first.
+        BaseException: whatever stops the work, such as Ctrl-C, has the best `FrozenPolicy` so far as its `result`, or
+            None before the first.
     """
     policy = None
-    try:
+    with keeping(lambda: policy):
         effort = checks.positive("effort", effort)
+        check_order_is_known(observation_space, feature_names)
         features = _logged_features(observations, observation_space)
         taken = _logged_actions(actions, action_space)
         if len(features) != len(taken):
@@ -87,26 +93,50 @@ def clone_policy(
         )
         examples = Examples(features, taken, np.ones(len(taken)))
         rng = new_rng(seed)
-        n_fits = _FITS_WITH_BOUNDS if isinstance(action_space, Box) else 1
-        fitted = None
-        for _ in range(n_fits):
-            fitted = imitator.imitate(examples, fitted, effort / n_fits, rng)
-            policy = imitator.tidy(fitted, features)
-            policy.report = report_of(policy, agreement=_agreement(policy, examples))
-    except KeyboardInterrupt as interrupt:
-        interrupt.result = policy  # type: ignore[attr-defined]
-        raise
-    assert policy is not None
+        for policy in _fits(imitator, examples, effort, rng):
+            policy.report = report_of(policy)
+        assert policy is not None
+        policy.report = report_of(policy, agreement=_held_out_agreement(imitator, examples, effort, rng))
     return policy
 
 
-def _agreement(policy: FrozenPolicy, examples: Examples) -> float:
-    """The share of the actions that the policy takes too; for continuous ones, of their variance that it explains."""
-    errors = policy.tree.predict(examples.features) - examples.actions
-    if not isinstance(policy.action_space, Box):
+def _fits(imitator: Imitator, examples: Examples, effort: float, rng: np.random.Generator) -> Iterator[FrozenPolicy]:
+    """Policies, of which the last is the best."""
+    n_fits = _FITS_WITH_BOUNDS if isinstance(imitator.action_space, Box) else 1
+    fitted = None
+    for _ in range(n_fits):
+        fitted = imitator.imitate(examples, fitted, effort / n_fits, rng)
+        yield imitator.tidy(fitted, examples.features)
+
+
+def _held_out_agreement(
+    imitator: Imitator, examples: Examples, effort: float, rng: np.random.Generator
+) -> float | None:
+    """The share of unseen actions that a clone takes too; for continuous ones, of their variance that it explains."""
+    held_out = _are_held_out(examples.features)
+    if not held_out.any():
+        return None
+    *_, clone = _fits(imitator, Examples(*(array[~held_out] for array in examples)), effort, rng)
+    errors = clone.tree.predict(examples.features[held_out]) - examples.actions[held_out]
+    if not isinstance(clone.action_space, Box):
         return float(np.mean(~errors.any(axis=1)))
-    variance = examples.actions.var(axis=0).sum()
-    return float(1 - np.square(errors).mean(axis=0).sum() / variance) if variance else 1.0
+    is_constant = not np.ptp(examples.actions, axis=0).any()
+    return 1.0 if is_constant else float(1 - np.square(errors).mean(axis=0).sum() / examples.actions.var(axis=0).sum())
+
+
+def _are_held_out(features: np.ndarray) -> np.ndarray:
+    """(rows,): a few stretches, spread over the log.
+
+    Where states are measured finely, one that comes again is a copy, and stays with its original. Where they have few
+    values, they will come again in use too.
+    """
+    place = np.arange(len(features))
+    if any(len(np.unique(column)) > _STRETCHES for column in features.T):
+        _, first_rows, state = np.unique(features, axis=0, return_index=True, return_inverse=True)
+        place = first_rows.argsort().argsort()[state.ravel()]  # among the distinct states, as they first appear
+    n_places = place.max() + 1
+    stretch = place * min(_STRETCHES, n_places) // n_places
+    return stretch % _HELD_OUT_EVERY == _HELD_OUT_EVERY // 2
 
 
 def _logged_features(observations: Any, space: Any) -> np.ndarray:

@@ -19,7 +19,9 @@ FEW_DIRECTIONS = 100  # with more, little of a random step points the right way
 _SCALE_WITH_SHARED = 0.5**0.5  # of a step: a leaf's own and shared directions add up, and so do their variances
 _PRIOR_ROWS = 30  # a node's covariance is pulled toward the spread of all states, with the weight of so many
 _RIDGE = 0.05  # added to the correlations' eigenvalues: a direction with hardly any spread gets no huge step
-_LEAST_SPREAD = 0.1  # of a bounded action, as a share of half its range, so that a constant action can still move
+_LEAST_SPREAD = 0.1  # of a bounded action, as a share of half its range, so that a timid action can grow
+_MOST_WIDENING = 2.0  # times the action's own spread: bounds that it never nears say nothing of its scale
+_CONSTANT = 1e-9  # a spread below this share of a value's size is rounding
 
 
 _Place = tuple[int] | tuple[list[int], int]  # (split,) or (leaves, value)
@@ -64,7 +66,7 @@ class Directions:
         self._scale = 1.0
         if has_constant_choices(tree):
             return
-        spreads = value_spreads(tree, states)
+        spreads = _step_spreads(tree, states)
         reached = [leaf for leaf in range(tree.n_leaves) if len(states_at[n_splits + leaf])]
         for leaf in reached:
             self._leaves += self._of_leaves([leaf], states_at[n_splits + leaf], spreads)
@@ -178,15 +180,29 @@ def states_by_node(tree: FrozenTree, states: np.ndarray) -> dict[int, np.ndarray
     return states_at
 
 
-def value_spreads(tree: FrozenTree, states: np.ndarray) -> np.ndarray:
-    """(values,): how much each of the leaves' values varies, as far as that changes the action."""
+def value_spreads(tree: FrozenTree, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """(values,) each: how much the leaves' values vary, as far as that changes the action, and their mean size."""
     values = tree.replace(output_map=None, output_names=None, class_names=None).predict(states)
-    mapping = tree.output_map
+    values = values.clip(*_value_bounds(tree))
     spreads = values.std(axis=0)
-    if mapping is not None and mapping.groups:  # only the differences between the options' values count
+    if tree.output_map is not None and tree.output_map.groups:  # only the differences between the options' values count
         spreads[:] = (values - values.mean(axis=1, keepdims=True)).std()
-    elif mapping is not None and mapping.low and mapping.high:
-        low, high = (-1.0, 1.0) if mapping.kind == "tanh" else (np.array(mapping.low), np.array(mapping.high))
-        floor = np.nan_to_num(_LEAST_SPREAD * (high - low) / 2, posinf=0)
-        spreads = np.maximum(values.clip(low, high).std(axis=0), floor)
-    return np.where(spreads > 0, spreads, 1.0)
+    return spreads, np.abs(values).mean(axis=0)
+
+
+def _value_bounds(tree: FrozenTree) -> np.ndarray:
+    """(2, values or 1): beyond these, a leaf's value changes the action little or not at all."""
+    mapping = tree.output_map
+    if mapping is None or not mapping.low:
+        return np.array([[-np.inf], [np.inf]])
+    return np.array([[-1.0], [1.0]] if mapping.kind == "tanh" else [mapping.low, mapping.high])
+
+
+def _step_spreads(tree: FrozenTree, states: np.ndarray) -> np.ndarray:
+    """(values,): how far a step of size 1 moves each of the leaves' values."""
+    spreads, sizes = value_spreads(tree, states)
+    low, high = _value_bounds(tree)
+    room = _LEAST_SPREAD * (high / 2 - low / 2)
+    widened = np.where(np.isfinite(room), room.clip(spreads, _MOST_WIDENING * spreads), spreads)
+    of_constants = np.minimum(room, np.where(sizes > 0, sizes, 1.0))
+    return np.where(spreads > _CONSTANT * sizes, widened, of_constants)

@@ -16,10 +16,10 @@ from raddt_layer.progress import Progress
 from .. import normalization
 from ..arena import MAX_EPISODE_STEPS, Arena, Player, new_rng, new_seeds
 from ..frozen_policy import FrozenPolicy, action_names_of, tree_for
-from ..observation_names import FeatureNames
+from ..observation_names import FeatureNames, check_order_is_known
 from ..rollouts import stack
 from .budget import Budget
-from .finishing import JUDGING_SHARE, finished, judge, survey
+from .finishing import JUDGING_SHARE, finished, judge, keeping, survey
 from .imitation import Imitator
 from .racing import compare, race, standard_error
 from .report import report_of, warn_of_endless_episodes
@@ -100,7 +100,8 @@ def distill_policy(
         max_episode_steps: an episode that has not ended by then is cut off, with a warning.
         n_jobs: the number of processes that play, or -1 for one per core. `env` must then be an id or a function.
         vec_normalize: the `VecNormalize` that the teacher was trained in, or False for none. By default it is found as
-            in `freeze_policy`, or is `env` if that is one.
+            in `freeze_policy`, or is `env` if that is one. The zip of an off-policy network may show no sign that it
+            needs one.
         feature_names: as in `freeze_policy`. A `FrozenPolicy` passes its own on by default.
         action_names: likewise.
         progress: whether to show a bar. By default there is one only on a terminal or in a notebook.
@@ -119,10 +120,11 @@ def distill_policy(
         The report is measured after that.
 
     Raises:
-        KeyboardInterrupt: on Ctrl-C, with the best `FrozenPolicy` so far as `result`, or None before the first.
+        BaseException: whatever stops the work, such as Ctrl-C or an error of the environment or the teacher, has the
+            best `FrozenPolicy` so far as its `result`, or None before the first.
     """
     job = None
-    try:
+    with keeping(lambda: None if job is None else job.best):
         checks.choice("polish", polish, (True, False, None))
         rounds = None if rounds is None else checks.integer("rounds", rounds, 1)
         n_episodes = None if n_episodes is None else checks.integer("n_episodes", n_episodes, 1)
@@ -130,6 +132,7 @@ def distill_policy(
         budget = Budget.for_effort(arena, effort, max_seconds)
         expert = _as_teacher(teacher, env, arena, vec_normalize)
         arena.masked = arena.has_masks
+        check_order_is_known(arena.observation_space, feature_names)
         if isinstance(teacher, FrozenPolicy):
             feature_names, action_names = _inherited_names(teacher, arena, feature_names, action_names)
         imitator = Imitator(
@@ -153,9 +156,8 @@ def distill_policy(
                 job.shorten()
             job.choose(polish)
             student, returns, teachers_returns = job.finish()
-    except KeyboardInterrupt as interrupt:
-        interrupt.result = None if job is None else job.best  # type: ignore[attr-defined]
-        raise
+        if arena.masked:
+            job.warn_if_masks_are_needed(student)
     warn_of_endless_episodes(arena)
     if _falls_short(returns, teachers_returns, _WELL_SHORT, benefit_of_doubt=True):
         warnings.warn(
@@ -163,8 +165,6 @@ def distill_policy(
             "raise effort, or try another seed",
             stacklevel=2,
         )
-    if arena.masked:
-        job.warn_if_masks_are_needed(student)
     return student
 
 
@@ -261,6 +261,7 @@ class _Distillation:
         budget = self._whole.at_most(judging_steps)
         returns, teachers_returns = judge(student, self._teacher.new_actor, budget, self._rng)
         student.report = report_of(student, returns, teacher_return=float(teachers_returns.mean()))
+        self.best = student
         return student, returns, teachers_returns
 
     def warn_if_masks_are_needed(self, student: FrozenPolicy) -> None:
@@ -315,4 +316,4 @@ def _as_teacher(source: Any, env: Any, arena: Arena, vec_normalize: VecNormalize
     if source.action_space != arena.action_space:
         raise ValueError(f"env must have the teacher's action space {source.action_space}, got {arena.action_space}")
     fallback = env if isinstance(env, VecNormalize) else None
-    return Teacher(source, arena, normalization.find(source, vec_normalize, fallback))
+    return Teacher(source, arena, normalization.find(source, vec_normalize, fallback, arena.env))

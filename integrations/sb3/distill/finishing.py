@@ -1,5 +1,8 @@
 """The last steps of distilling and of polishing: tidying the winner, and measuring it."""
 
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
 import numpy as np
 
 from ..arena import Arena, Episode, Player, new_seeds, visited_states
@@ -12,6 +15,18 @@ _LEAST_JUDGED_EPISODES = 10
 _MOST_JUDGED_EPISODES = 1000
 _SURVEYED_STEPS = 1000
 _LEAST_SURVEYED_EPISODES = 5
+
+
+@contextmanager
+def keeping(best: Callable[[], FrozenPolicy | None]) -> Iterator[None]:
+    """Any exception, such as a simulator's or Ctrl-C, leaves with the best policy so far as its `result`."""
+    try:
+        yield
+    except BaseException as error:
+        vars(error)["result"] = policy = best()
+        if policy is not None:
+            error.add_note("The best policy so far is this exception's attribute `result`.")
+        raise
 
 
 def survey(policy: FrozenPolicy, arena: Arena, rng: np.random.Generator) -> np.ndarray:

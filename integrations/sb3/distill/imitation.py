@@ -16,8 +16,7 @@ from .noise import without_noise
 _DEFAULT_DEPTH = 3  # without a limit on leaves
 _MAX_DEPTH = 24  # that of `fit_tree`
 
-_LOGIT_SCALE = 6.0  # discrete choices are fitted as one-hot rows of this height, which can then serve as logits
-_AT_BOUND = 0.01  # an action within this share of its range from a bound counts as saturated
+_AT_BOUND = 0.01  # an action counts as saturated within this share of the examples' range from a bound
 _WEIGHT_BEYOND_BOUND = 0.15
 
 
@@ -74,7 +73,7 @@ class Imitator:
         targets = examples.actions
         weight = examples.weight
         if mapping.groups:
-            targets = logit_targets(mapping, examples.actions)
+            targets = spaces.logit_targets(mapping, examples.actions)
         elif previous is not None:
             targets, weight = _one_sided(mapping, examples, _bare(previous.tree).predict(examples.features))
         init = None if previous is None or self.is_sparse else _bare(previous.tree)
@@ -130,12 +129,6 @@ def _bare(tree: FrozenTree) -> FrozenTree:
     return tree.replace(output_map=None, output_names=None, class_names=None, feature_names=None)
 
 
-def logit_targets(mapping: OutputMap, actions: np.ndarray) -> np.ndarray:
-    """(rows, values): the leaf values that would give these discrete actions."""
-    entries = zip(actions.T, spaces.options(mapping), strict=True)
-    return _LOGIT_SCALE * np.hstack([chosen[:, None] == options for chosen, options in entries])
-
-
 def _one_sided(mapping: OutputMap, examples: Examples, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Targets (rows, values) and weights (rows,) for actions that will be clipped, given the last tree's `values`.
 
@@ -145,7 +138,7 @@ def _one_sided(mapping: OutputMap, examples: Examples, values: np.ndarray) -> tu
     actions = examples.actions
     low = np.array(mapping.low)
     high = np.array(mapping.high)
-    span = np.where(np.isfinite(high - low), high - low, 0)
+    span = np.ptp(actions.astype(float), axis=0)
     both_low = (actions <= low + _AT_BOUND * span) & (values < low)
     both_high = (actions >= high - _AT_BOUND * span) & (values > high)
     is_right = both_low | both_high

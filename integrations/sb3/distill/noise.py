@@ -15,6 +15,7 @@ from .directions import states_by_node, value_spreads
 # value. Printing a weight with three digits can change its term by as much.
 _NEGLIGIBLE = 0.005
 _NEGLIGIBLE_CONSTANT = 1e-4  # of the spread of a leaf's value. It is smaller, since such an error never averages out
+_ROUNDING = 1e-7  # of a value's size: the spread that counts for one that is constant
 _MOST_REROUTED = 0.005  # of the states that reach a split
 
 
@@ -33,7 +34,8 @@ def without_noise(tree: FrozenTree, states: np.ndarray, *, in_splits: bool, in_l
             weight[split], threshold[split] = _tidy_split(weight[split], threshold[split], rows, sizes)
         tree = tree.replace(split_weight=weight, split_threshold=threshold)
     if in_leaves and tree.leaf_weight is not None:
-        spreads = value_spreads(tree, states)
+        spreads, value_sizes = value_spreads(tree, states)
+        spreads = np.maximum(spreads, _ROUNDING * value_sizes)
         noise = tree.leaf_weight * _are_negligible(np.abs(tree.leaf_weight) * sizes, spreads)
         means = np.array([rows.mean(axis=0) for rows in visitors[n_splits:]])
         bias = tree.leaf_bias + np.einsum("lvf,lf->lv", noise, means)

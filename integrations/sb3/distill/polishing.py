@@ -8,8 +8,7 @@ from .. import spaces
 from ..arena import MAX_EPISODE_STEPS, Arena, new_rng
 from ..frozen_policy import FrozenPolicy, with_tree
 from .budget import Budget
-from .finishing import JUDGING_SHARE, finished, judge, survey
-from .imitation import logit_targets
+from .finishing import JUDGING_SHARE, finished, judge, keeping, survey
 from .racing import standard_error
 from .report import report_of, warn_of_endless_episodes
 from .search import ReturnSearch
@@ -46,7 +45,8 @@ def polish_policy(
             did not use. Unless the new policy wins those by more than a standard error, you get `policy` itself back.
 
     Raises:
-        KeyboardInterrupt: on Ctrl-C, with the best `FrozenPolicy` so far as `result`.
+        BaseException: whatever stops the work, such as Ctrl-C or an error of the environment, has the best
+            `FrozenPolicy` so far as its `result`.
     """
     if not isinstance(policy, FrozenPolicy):
         raise ValueError(
@@ -54,14 +54,14 @@ def polish_policy(
             f"FrozenPolicy(tree, observation_space, action_space), got {type(policy).__name__}"
         )
     search = None
-    try:
+    with keeping(lambda: policy if search is None else search.best):
         arena = Arena(env, n_jobs, max_episode_steps)
         arena.masked = arena.has_masks
         _check_spaces(policy, arena)
         budget = Budget.for_effort(arena, effort, max_seconds)
         rng = new_rng(seed)
         with Progress("polish_policy", progress) as bar:
-            start = _with_output_map(policy)
+            start = with_tree(policy, policy.tree)
             search = ReturnSearch(start, rng, lambda: bar.advance(budget.used - bar.done))
             search.run([start], budget.part(1 - JUDGING_SHARE), is_enough=lambda: False)
             result = policy
@@ -71,28 +71,8 @@ def polish_policy(
                 if (new - old).mean() > standard_error(new - old):
                     polished.report = report_of(polished, new, original_return=float(old.mean()))
                     result = polished
-    except KeyboardInterrupt as interrupt:
-        interrupt.result = policy if search is None else search.best  # type: ignore[attr-defined]
-        raise
     warn_of_endless_episodes(arena)
     return result
-
-
-def _with_output_map(policy: FrozenPolicy) -> FrozenPolicy:
-    """A tree whose leaves hold the actions themselves gets the map that keeps moved leaves within the action space."""
-    tree = policy.tree
-    if tree.output_map is not None:
-        return policy
-    mapping = spaces.output_map(policy.action_space)
-    if not mapping.groups:
-        return with_tree(policy, tree.replace(output_map=mapping))
-    if tree.leaf_weight is not None or not spaces.are_options(policy.action_space, tree.leaf_bias).all():
-        raise ValueError(
-            f"policy must have an action of {policy.action_space} in each leaf, or a value for each option and "
-            f"the output_map {mapping}, got {tree!r} without one"
-        )
-    values = logit_targets(mapping, tree.leaf_bias)
-    return with_tree(policy, tree.replace(leaf_bias=values, leaf_bounds=None, class_names=None, output_map=mapping))
 
 
 def _check_spaces(policy: FrozenPolicy, arena: Arena) -> None:

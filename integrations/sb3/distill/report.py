@@ -29,7 +29,9 @@ class PolicyReport:
         interval: the 95 % confidence interval of that mean.
         teacher_return: the teacher's mean in the same episodes, after distilling.
         original_return: the given policy's mean in the same episodes, after polishing.
-        agreement: after cloning, the share of the logged actions that the tree takes, or R² for continuous ones.
+        agreement: after cloning, the share of the logged actions that a tree takes, or R² for continuous ones, on rows
+            that it has not seen. That tree is fitted as the policy is, but without a fifth of the log. None if the log
+            has fewer than three rows.
     """
 
     n_leaves: int
@@ -44,7 +46,8 @@ class PolicyReport:
     def __str__(self) -> str:
         size = f"leaves: {self.n_leaves}; weights: {self.n_weights:,}"
         if self.interval is None:
-            return f"return: not measured; agreement with the log: {self.agreement:.1%}; {size}"
+            agreement = "not measured" if self.agreement is None else f"{self.agreement:.1%}"
+            return f"return: not measured; agreement with the log: {agreement}; {size}"
         low, high = self.interval
         parts = [f"return: {self.mean_return:.5g} (95 %: {low:.5g} to {high:.5g}) in {self.n_episodes} fresh episodes"]
         if self.teacher_return is not None:

@@ -78,7 +78,7 @@ class Rounds:
         previous = self.students[-1].policy if self.students else None
         effort = _CLOSE_FIT_EFFORT if closely and not self._imitator.is_sparse else _FIT_EFFORT
         policy = self._imitator.imitate(examples, previous, effort, self._rng)
-        self.students.append(Student(policy, -np.inf))  # before it plays, so that Ctrl-C does not lose it
+        self.students.append(Student(policy, -np.inf))  # before it plays, so that an error does not lose it
         self._episodes = self._play(policy)
         self.students[-1] = Student(policy, float(total_rewards(self._episodes).mean()))
         return self.students[-1]

@@ -1,5 +1,6 @@
 """A teacher for distillation: what it would do in a state, and how much that choice matters."""
 
+import copy
 import inspect
 import math
 from typing import Any
@@ -89,8 +90,9 @@ class Teacher:
             actions, state = self._source.predict(batch, **options)
             memory = None if memory is None else np.stack(state)
         else:
-            actions = np.array([self._source(observation) for observation in observations])
-        return _checked_actions(actions, len(observations), self._action_space), memory
+            # A function may write into its argument, or return the same array each time.
+            actions = [np.array(self._source(copy.deepcopy(observation))) for observation in observations]
+        return _checked_actions(np.array(actions), len(observations), self._action_space), memory
 
 
 def _uses_masks(source: Any, arena: Arena) -> bool:
@@ -114,7 +116,7 @@ def _checked_actions(actions: np.ndarray, n_rows: int, space: Any) -> np.ndarray
     if is_numeric and actions.size == n_rows * math.prod(space.shape) and np.isfinite(actions).all():
         actions = actions.reshape(n_rows, *space.shape)
         if isinstance(space, Box):
-            return actions.clip(space.low, space.high).astype(space.dtype)
+            return spaces.as_actions(space, actions.clip(space.low, space.high))
         if spaces.are_options(space, actions).all():
             return actions.astype(space.dtype)
     raise ValueError(f"teacher must give actions in {space}, got {actions[:3]!r}. Pass a model itself, not its predict")

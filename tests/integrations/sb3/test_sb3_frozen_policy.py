@@ -7,8 +7,9 @@ import gymnasium as gym
 import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
-from raddt_integrations.sb3 import FrozenPolicy, spaces
+from raddt_integrations.sb3 import FrozenPolicy, clone_policy, spaces
 from raddt_integrations.sb3.frozen_policy import merge_equal_leaves, named, tree_for
+from raddt_integrations.sb3.observation_names import check_order_is_known
 
 from raddt_layer import FrozenTree
 
@@ -69,7 +70,6 @@ def test_names_are_per_entry_or_per_feature(given, names, column, options):
         (["a", "b", "c"], "2 names, one per entry of the observation, or 4"),
         ("ab", "sequence of 2 names"),
         (["a", "a"], "2 different names"),
-        (["speed", "gear"], "in the order of the observation space"),
         ({"g": ["R", "D"], "v": None}, "map 'g' to 3 different names"),
         ({"g": None, "v": ["slow"]}, "map 'v' to None"),
         ({"v": None, "g": ["R", "N", "D"]}, r"in this order, to the entries \['gear', 'speed'\]"),
@@ -80,9 +80,49 @@ def test_bad_names_are_refused(given, message):
         named(random_policy(CAR, CHOICE).tree, CAR, CHOICE, given, None)
 
 
-def test_a_key_that_names_another_entry_gives_a_warning():
-    with pytest.warns(UserWarning, match="calls the entry 'speed' 'gear'"):
-        named(random_policy(CAR, CHOICE).tree, CAR, CHOICE, ["v", "gear"], None)
+@pytest.mark.parametrize(
+    "given",
+    [
+        ["speed", "gear"],
+        ["Speed", "Gear"],
+        ["v", "gear"],
+        ["v", "g"],
+        {"v": None, "g": None},
+    ],
+)
+def test_names_that_may_be_in_another_order_than_a_dicts_keys_are_refused(given):
+    with pytest.raises(ValueError, match="order of the observation space"):
+        check_order_is_known(CAR, given)
+
+
+@pytest.mark.parametrize(
+    ("given", "names"),
+    [
+        ({"speed": "v", "gear": "g"}, "g=-1 g=0 g=1 v"),
+        ({"speed": None, "gear": ["R", "N", "D"]}, "gear=R gear=N gear=D speed"),
+        ({"gear": {"g": ["R", "N", "D"]}}, "g=R g=N g=D speed"),
+        ({"g": ["R", "N", "D"], "v": None}, "g=R g=N g=D v"),
+        (["g", "Road_Speed"], "g=-1 g=0 g=1 Road_Speed"),
+    ],
+)
+def test_names_that_show_their_keys_go_to_those(given, names):
+    check_order_is_known(CAR, given)
+    assert named(random_policy(CAR, CHOICE).tree, CAR, CHOICE, given, None).feature_names == tuple(names.split())
+
+
+def test_names_go_by_position_where_a_dict_has_kept_its_order():
+    space = Dict([("speed", CAR["speed"]), ("gear", CAR["gear"])])
+    clone = clone_policy([{"speed": [0.5], "gear": 0}], [1], space, CHOICE, feature_names=["v", "g"], effort=0.01)
+    assert clone.tree.feature_names == ("v", "g=-1", "g=0", "g=1")
+
+
+def test_names_that_are_the_keys_in_another_order_are_refused():
+    space = Dict({"speed": CAR["speed"], "angle": CAR["speed"]})
+    with pytest.raises(ValueError, match="order of the observation space"):
+        check_order_is_known(space, {"speed": "angle", "angle": "speed"})
+    tree = FrozenTree.from_arrays([[1, 0]], [0], [[0], [1]], feature_names=["Speed", "Angle"])
+    with pytest.raises(ValueError, match="order of the tree's features"):
+        FrozenPolicy(tree, space, CHOICE)
 
 
 def test_a_tree_with_own_names_refuses_another_order_of_keys():
