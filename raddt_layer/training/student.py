@@ -27,7 +27,9 @@ def finish_student(splits: Splits, taught: TaughtRows, plan: Plan) -> ScaledTree
     if not is_limited:
         splits = thin_splits(splits, leaves, rows, prices)
     splits = with_room_for_leaves(splits, taught.real, plan.min_leaf_rows)
-    splits = without_idle_terms(splits, taught.real)
+    is_meant_to_be_short = is_limited or plan.max_leaves is not None
+    # Few real rows reach a deep split, and new rows would miss a term that just those can do without.
+    splits = without_idle_terms(splits, taught.real if is_meant_to_be_short else rows)
 
     allowed = None
     slopes = rows.fit_shrunk_leaves(splits, shrinkage).weight if rows.model.linear else None
