@@ -21,6 +21,7 @@ from .units import ScaledTree
 
 _MOST_PILOT_ROWS = 50_000
 _CLEAR_GAIN = 15  # times a usual row's loss. Chance seldom gains as much.
+_PILOTS_SHARE = 0.1  # of the targets on which it is calibrated, so that counts of 0 do not give a mean of 0
 
 
 class WorkingProblem:
@@ -120,7 +121,25 @@ def fit_pilot(real: Problem, runner: Runner, rng: np.random.Generator) -> np.nda
     pilot = np.empty_like(real.y)
     for fold, values in enumerate(runner.map(predict_fold, list(range(FOLDS)))):
         pilot[fold_of_row == fold] = values
-    return pilot
+    return _calibrated(pilot, real) if real.model.loss.link == "exp" else pilot
+
+
+def _calibrated(log_means: np.ndarray, real: Problem) -> np.ndarray:
+    """The pilot's values in the same order, but so that the rows that share a value have the mean that it predicts.
+
+    With a heavy tail the pilot is far too low for some rows of a group. A Newton step from there overshoots, since
+    it goes by the ratio of target to prediction, where the logarithm of that ratio is due.
+    """
+    from scipy.optimize import isotonic_regression
+
+    targets = (1 - _PILOTS_SHARE) * real.y + _PILOTS_SHARE * np.exp(log_means)
+    calibrated = np.empty_like(log_means)
+    for output, column in enumerate(log_means.T):
+        _, rank = np.unique(column, return_inverse=True)
+        mass = np.bincount(rank, real.weight)
+        means = np.bincount(rank, real.weight * targets[:, output]) / mass
+        calibrated[:, output] = np.log(isotonic_regression(means, weights=mass).x)[rank]
+    return calibrated
 
 
 def _as_if_unseen(values: np.ndarray, taught: TaughtRows) -> np.ndarray:
