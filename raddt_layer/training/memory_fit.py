@@ -6,6 +6,7 @@ from ..trees.widening import widen
 from .data.problem import Problem
 from .data.splits import Splits
 from .data.table import Table
+from .large_targets import TargetParts, excess_of
 from .limited.search import search_for
 from .result import FitResult
 from .runner import TimeIsUp
@@ -33,7 +34,8 @@ class MemoryFit:
         real: the user's rows.
         search: the one that holds the best tree so far.
         taught: the rows of that search, if they come from a teacher.
-        working: what stands for the user's rows in that search, if their loss is not a direct one.
+        working: what stands for the user's rows in that search, if their loss is not a direct one, or a few of
+            their targets are very large.
     """
 
     def __init__(self, table: Table, real: Problem, plan: Plan, rng: np.random.Generator) -> None:
@@ -42,7 +44,7 @@ class MemoryFit:
         self.plan = plan
         self.rng = rng
         self._init_depth = 0 if plan.init is None else plan.init.depth
-        self.working = None if real.model.loss.is_direct else WorkingProblem(real)
+        self.working: WorkingProblem | TargetParts | None = None if real.model.loss.is_direct else WorkingProblem(real)
         untaught_plan = plan._replace(depth=self._least_depth()) if plan.regularize else plan
         self.search = search_for(self._rows_to_fit(self.working), untaught_plan, table.runner, rng)
         self.taught: TaughtRows | None = None
@@ -72,7 +74,7 @@ class MemoryFit:
             tree = self.working.restored(tree, self.taught)
         return make_result(self.table, self.real, tree, self.search.history)
 
-    def _rows_to_fit(self, working: WorkingProblem | None) -> Problem:
+    def _rows_to_fit(self, working: WorkingProblem | TargetParts | None) -> Problem:
         return self.real if working is None else working.problem
 
     def _least_depth(self) -> int:
@@ -97,7 +99,7 @@ class MemoryFit:
     def _learn_from_teacher(self) -> None:
         plan = self.plan
         runner = self.table.runner
-        working = None if self.working is None else WorkingProblem(self.real, fit_pilot(self.real, runner, self.rng))
+        working = self._working_rows_for_teacher()
         keep_levels = plan.init is not None or self.real.split_features is not None
         taught = TaughtRows(self._rows_to_fit(working), plan.effort, keep_levels, runner, self.rng)
         if plan.init is not None:  # its coding only selects features
@@ -113,6 +115,14 @@ class MemoryFit:
             self.working = working
 
         search.run_quickly(taught.negligible_loss, adopt)
+
+    def _working_rows_for_teacher(self) -> WorkingProblem | TargetParts | None:
+        real = self.real
+        if not real.model.loss.is_direct:
+            return WorkingProblem(real, fit_pilot(real, self.table.runner, self.rng))
+        if real.model.loss.has_classes or not (excess := excess_of(real.y)).any():
+            return None
+        return TargetParts(real, excess, is_small=self.plan.max_leaves is not None or self.plan.depth is not None)
 
     def _finish(self, splits: Splits) -> ScaledTree:
         """For a search without a teacher. The splits are moved away from the nearest rows, which keep their leaves."""

@@ -13,6 +13,8 @@ _ROUNDING = 1e-14  # values that differ by less than this share of their size co
 _TAIL_ONE_IN = 200  # the central range leaves out one row in so many at each end
 _MIN_ROWS_FOR_TAILS = 20  # of fewer rows, none is left out
 _OUTLIER_RANGES = 100  # an outlier lies this many central ranges outside of its column's central range
+_FILL_VALUE_RANGES = 1e8  # so far outside lies only a code for "unknown", such as 1e20
+_UNBOUNDED = np.array([[-np.inf], [np.inf]])
 
 
 class Moments(NamedTuple):
@@ -50,27 +52,57 @@ def central_range(sample: np.ndarray) -> np.ndarray:
     return np.partition(sample, positions, axis=0)[positions]
 
 
-def outlier_clip(blocks: Blocks, central: np.ndarray) -> np.ndarray | None:
-    """Bounds (2, columns) that take outliers to the range of the other values in their column; None if there is none.
+def feature_clip(blocks: Blocks, central: np.ndarray) -> np.ndarray | None:
+    """Bounds (2, columns) that bring outliers near the other values of their column; None if there is none.
 
     One outlier would flatten the rest of its column under scaling, and ruin every least-squares fit that it enters.
-    `central` is the `central_range`. Columns without outliers get infinite bounds.
+    But such rows may be what a model is for. So they stay as far from the others as those are wide, and a split can set
+    them apart. `central` is the `central_range`. Columns without outliers get infinite bounds.
     """
-    with np.errstate(over="ignore"):
-        margin = np.where(central[1] > central[0], _OUTLIER_RANGES * (central[1] - central[0]), np.inf)
-        low = central[0] - margin
-        high = central[1] + margin
-
-    def survey(x: np.ndarray, _: np.ndarray) -> list[np.ndarray]:
-        """For each column: the lowest and highest ordinary value, and whether there is an outlier."""
-        ordinary = (x >= low) & (x <= high)
-        if ordinary.all():
-            return [x.min(axis=0), x.max(axis=0), np.zeros(len(low))]
-        lowest = np.where(ordinary, x, np.inf).min(axis=0)
-        highest = np.where(ordinary, x, -np.inf).max(axis=0)
-        return [lowest, highest, ~ordinary.all(axis=0)]
-
-    lows, highs, has_outlier = np.swapaxes(blocks(survey), 0, 1)  # each (blocks, columns)
+    others, has_outlier = _range_within(blocks, _widened(central, _OUTLIER_RANGES))
     if not has_outlier.any():
         return None
-    return np.where(has_outlier.any(axis=0), [lows.min(axis=0), highs.max(axis=0)], [[-np.inf], [np.inf]])
+    return np.where(has_outlier.any(axis=0), np.where(has_outlier, _widened(others, 1), others), _UNBOUNDED)
+
+
+def target_clip(blocks: Blocks, central: np.ndarray) -> np.ndarray | None:
+    """As `feature_clip`, but rare large targets make up the mean, so only wild ones are taken to the others' range.
+
+    A value is wild if it is an outlier even to the range of all the other rows, or beyond any scale that they share.
+    """
+
+    def two_at_each_end(x: np.ndarray) -> np.ndarray:
+        return x if len(x) <= 4 else np.partition(x, [0, 1, -2, -1], axis=0)[[0, 1, -2, -1]]
+
+    ends = np.sort(np.concatenate(blocks(lambda x, _: two_at_each_end(x))), axis=0)
+    if len(ends) < 4:
+        return None
+    all_but_one = np.stack([np.minimum(ends[1], central[0]), np.maximum(ends[-2], central[1])])
+    fence = _widened(all_but_one, _OUTLIER_RANGES).clip(*_widened(central, _FILL_VALUE_RANGES))
+    others, is_wild = _range_within(blocks, np.where(central[1] > central[0], fence, _UNBOUNDED))
+    return np.where(is_wild, others, _UNBOUNDED) if is_wild.any() else None
+
+
+def _widened(ranges: np.ndarray, n_widths: float) -> np.ndarray:
+    """(2, columns), by so many of their widths on each side. One of width 0 says nothing of what is far: no bounds."""
+    low, high = ranges
+    with np.errstate(over="ignore"):
+        margin = np.where(high > low, n_widths * (high - low), np.inf)
+        return np.stack([low - margin, high + margin])
+
+
+def _range_within(blocks: Blocks, fence: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The lowest and highest value within the fence, and whether any lies below and above it. All are (2, columns)."""
+
+    def survey(x: np.ndarray, _: np.ndarray) -> list[np.ndarray]:
+        lowest = x.min(axis=0)
+        highest = x.max(axis=0)
+        is_beyond = [lowest < fence[0], highest > fence[1]]
+        if np.any(is_beyond):
+            is_within = (x >= fence[0]) & (x <= fence[1])
+            lowest = np.where(is_within, x, np.inf).min(axis=0)
+            highest = np.where(is_within, x, -np.inf).max(axis=0)
+        return [lowest, highest, *is_beyond]
+
+    lows, highs, below, above = np.swapaxes(blocks(survey), 0, 1)  # each (blocks, columns)
+    return np.stack([lows.min(axis=0), highs.max(axis=0)]), np.stack([below.any(axis=0), above.any(axis=0)])

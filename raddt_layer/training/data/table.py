@@ -11,7 +11,7 @@ from ... import checks
 from ...frozen.fields import Levels
 from ...losses import Loss
 from ...ranks import Ranks
-from ...trees.column_statistics import Blocks, central_range, moments, outlier_clip
+from ...trees.column_statistics import Blocks, central_range, feature_clip, moments, target_clip
 from ..runner import Runner
 from .categories import Categories
 from .shard import Layout, Shard
@@ -70,7 +70,7 @@ class Table:
         self.block_rows = max(_BLOCK_CELLS // layout.cells_per_row, _MIN_BLOCK_ROWS)
         self._class_numbers = _class_numbers(shard, layout)
         self._mean_weight = self._measure_mean_weight()
-        self.x_scaling = self._measure_scaling(shard.x, layout.n_features, clip_outliers=True)
+        self.x_scaling = self._measure_scaling(shard.x, layout.n_features, feature_clip)
         self.x_range = self._measure_x_range() if regularize else None
         self.y_scaling = self._measure_y_scaling(regularize)
 
@@ -170,18 +170,24 @@ class Table:
 
     def _measure_y_scaling(self, regularize: bool) -> Scaling:
         n_outputs = self.layout.n_outputs
+        unscaled = Scaling(np.zeros(n_outputs), np.ones(n_outputs), np.ones(n_outputs, bool), clip=None)
+        if self.loss.has_classes:
+            return unscaled
+        scaling = self._measure_scaling(self.shard.y, n_outputs, target_clip if regularize else None)
         if self.loss.link is not None:
-            return Scaling(np.zeros(n_outputs), np.ones(n_outputs), np.ones(n_outputs, bool), clip=None)
-        scaling = self._measure_scaling(self.shard.y, n_outputs, clip_outliers=regularize)
+            return unscaled._replace(clip=scaling.clip)
         if regularize:
             return scaling
         # With one scale for all outputs, the tree of least scaled loss is that of least loss in the user's units.
         largest = max(scaling.scale[scaling.varies], default=1.0)
         return scaling._replace(scale=np.full(n_outputs, largest))
 
-    def _measure_scaling(self, array: np.ndarray, width: int, clip_outliers: bool) -> Scaling:
-        central = self._measure_central_range(array, width) if clip_outliers else None
-        clip = None if central is None else outlier_clip(self._value_blocks(array, width, clip=None), central)
+    def _measure_scaling(
+        self, array: np.ndarray, width: int, find_clip: Callable[[Blocks, np.ndarray], np.ndarray | None] | None
+    ) -> Scaling:
+        clip = None
+        if find_clip is not None and (central := self._measure_central_range(array, width)) is not None:
+            clip = find_clip(self._value_blocks(array, width, clip=None), central)
         center, scale, varies = moments(self._value_blocks(array, width, clip))
         return Scaling(center, scale, varies, clip)
 

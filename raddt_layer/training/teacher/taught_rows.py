@@ -186,5 +186,7 @@ def _signal(mixed: Problem) -> float:
 def _least_tolerance(real: Problem) -> float:
     """The tolerance under a perfect teacher."""
     if real.model.loss.has_classes:
-        return _TOLERANCE_WITH_CLASSES + _TOTAL_TOLERANCE_WITH_CLASSES / len(real)
+        entropy = real.model.loss.least_value(real.weight[None] @ real.y / real.mass).item()
+        per_row = min(_TOLERANCE_WITH_CLASSES, _TOLERATED_SHARE * entropy)  # a rare class has few nats in all
+        return per_row + _TOTAL_TOLERANCE_WITH_CLASSES / len(real)
     return _TOLERANCE_PER_OUTPUT * real.y.shape[1]
