@@ -120,6 +120,7 @@ def tree(name, seed):
         "seconds": seconds,
         "bytes": controller.nbytes,
         "tightening": report.tightening,
+        "meets_tolerance": report.meets_tolerance,
         "proved": [name for name, claim in report.claims.items() if claim.proved],
         "jump": report.claims["largest jump"].bound,
         "daqp": case.daqp_microseconds(case.feasible(2000, 1000)[0]),
@@ -231,6 +232,7 @@ def main():
                 f"{1000 * (setup + solve) / ns:.0f} ({1000 * solve / ns:.0f})",
                 f"{max(run['c_error'] for run in runs):.0e}",
                 f"{max(run['tightening'] for run in runs):.0%}",
+                "meets it" if all(run["meets_tolerance"] for run in runs) else "misses it",
                 "proved" if all("state bounds" in run["proved"] for run in runs) else "no",
                 "not proved" if any(run["jump"] is None for run in runs) else f"{max(run['jump'] for run in runs):.2%}",
                 "not tried" if hopeless else remembered(("mpc", name, "ppopt"), partial(ppopt, name)),
@@ -239,7 +241,8 @@ def main():
         print(*rows[-3:], exact[-1], sep="\n", flush=True)
     measures = ["RMSE", "excess cost", "violating", "overshoot", "diverged", "offset", "bytes", "seconds", "C, ns"]
     publish("mpc", markdown(["problem", "", *measures], rows))
-    header = ["problem", "DAQP, µs", "C is faster by", "C − Python", "tightened", "state bounds", "jump", "PPOPT"]
+    of_report = ["tightened", "tolerance", "state bounds", "jump"]
+    header = ["problem", "DAQP, µs", "C is faster by", "C − Python", *of_report, "PPOPT"]
     publish("mpc-exact", markdown(header, exact))
 
 

@@ -286,7 +286,7 @@ class Trial:
         elif self.feasible_share < _MOSTLY_FEASIBLE:
             more = feasible_starts(self.formulation, missing, rng).x
         else:
-            more = self.formulation.draw_starts(missing, rng)
+            more = self.formulation.draw_starts(round(missing / self.feasible_share), rng)
         return self._run_feasible(law, np.vstack([self.starts.x, more]), n_known=len(self.starts.x))
 
     def search(
@@ -345,9 +345,9 @@ class Trial:
         return sampled, as_found(searched)
 
     def _run_feasible(self, law: Feedback, starts: np.ndarray, n_known: int) -> tuple[np.ndarray, Outcomes]:
-        """The runs, but for those that fail from a start that is not feasible. The first `n_known` starts are."""
+        """The runs, but for those that go wrong from a start that is not feasible. The first `n_known` starts are."""
         runs = self.run(law, starts)
-        doubtful = n_known + np.flatnonzero(runs.failed[n_known:])
+        doubtful = n_known + np.flatnonzero((runs.failed | (runs.overshoot > ROUNDING))[n_known:])
         kept = np.delete(np.arange(len(starts)), doubtful[~self._solve(starts[doubtful], False).solved])
         return starts[kept], runs.take(kept)
 

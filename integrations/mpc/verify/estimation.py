@@ -10,7 +10,10 @@ import numpy as np
 from ..problem.loop_design import LoopDesign
 from ..problem.plant import Plant
 
-FILTER_PREMISE = "The filter must start at the true state, with exact readings and nothing unmeasured to mislead it."
+FILTER_PREMISE = (
+    "The loop must be started with the plant's true state as x0, and neither noise nor anything unmeasured may mislead "
+    "its filter."
+)
 
 _STORED = 2 * float(np.finfo(np.float32).eps)  # a table may differ from its source by this share
 

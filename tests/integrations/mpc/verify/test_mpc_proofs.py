@@ -3,9 +3,10 @@
 import numpy as np
 import pytest
 from mpc_cases import CASES, changed, distilled, problem
-from raddt_integrations.mpc import LinearMPC, check_controller
+from raddt_integrations.mpc import LinearMPC
 from raddt_integrations.mpc.problem.formulation import formulation_of
 from raddt_integrations.mpc.verify.polytopes import Cell, Space, search
+from raddt_integrations.mpc.verify.proofs import prove
 from scipy import optimize
 
 
@@ -40,7 +41,7 @@ def test_a_thin_fault_is_found_by_the_proof(tmp_path):
         tree["leaf_weight"] += [[[0, 0]], [[0, 0]]]
 
     faulty = changed(distilled("bounded", shield=False).controller, tmp_path, add_slice)
-    claims = check_controller(faulty, problem("bounded"), 0, effort=0.01).claims
+    claims = prove(faulty, formulation_of(problem("bounded")))
     assert not claims["state bounds"].proved
     assert claims["state bounds"].state[0] < faulty.domain[0, 0] + 1.1e-3
     assert claims["largest jump"].bound == pytest.approx(0.7 / 1.7, abs=1e-3)
@@ -58,19 +59,25 @@ def test_a_changed_controller_loses_its_claim(key, factor, claim, tmp_path):
     other = changed(
         distilled("bounded").controller, tmp_path, lambda d: d.update({key: (factor * np.array(d[key])).tolist()})
     )
-    assert not check_controller(other, problem("bounded"), 0, effort=0.01).claims[claim].proved
+    assert not prove(other, formulation_of(problem("bounded")))[claim].proved
+
+
+def test_one_step_is_a_claim_of_its_own():
+    claims = distilled("bounded", shield=False).report.claims
+    assert claims["state bounds, for one step"].proved
+    assert not claims["state bounds"].proved
 
 
 def test_a_failed_lp_proves_nothing(monkeypatch):
     controller = distilled("bounded", shield=False).controller
     monkeypatch.setattr(optimize, "linprog", lambda *_, **__: optimize.OptimizeResult(status=4))
-    claims = check_controller(controller, problem("bounded"), 0, effort=0.01).claims
+    claims = prove(controller, formulation_of(problem("bounded")))
     assert [name for name, claim in claims.items() if not claim.proved] == ["state bounds", "largest jump"]
 
 
 def test_an_offset_on_another_plant_is_not_called_rounding():
     leaky = LinearMPC(**CASES["tracking"] | {"A": [[0.99999, 0.5], [0, 1]]})
-    claim = check_controller(distilled("tracking").controller, leaky, 0, effort=0.01).claims["local stability"]
+    claim = prove(distilled("tracking").controller, formulation_of(leaky))["local stability"]
     assert not claim.proved
     assert "there is an offset" in claim.text
 

@@ -12,9 +12,10 @@ import torch
 from mpc_cases import BOUNDED, CASES, changed, distilled, problem
 from numpy.testing import assert_allclose
 from oracle import STRICT_C
-from raddt_integrations.mpc import LinearMPC, PiecewiseAffineController, distill_mpc
+from raddt_integrations.mpc import LinearMPC, PiecewiseAffineController, check_controller, distill_mpc
 from raddt_integrations.mpc.controller.controller import law_of
 from raddt_integrations.mpc.controller.safeguards import Safeguards
+from raddt_integrations.mpc.controller.shield import guard_within
 from raddt_integrations.mpc.distill import shield_design
 from raddt_integrations.mpc.distill.shield_design import design_shield, explained_design
 from raddt_integrations.mpc.problem.formulation import formulation_of, uniform
@@ -27,6 +28,8 @@ from raddt_layer import FrozenTree
 PLANTS = Path(__file__).parents[4] / "benchmarks" / "mpc_problems"
 PUSHED = BOUNDED | {"B_unmeasured": [[0.05], [0.1]], "unmeasured_min": -1, "unmeasured_max": 1}
 PUSHED |= {"B_measured": [[0], [0.1]], "measured_min": -1, "measured_max": 1}
+LEVEL = {"A": [[1, 0, 0.1], [0, 0, 0], [0, 1, 0]], "B": [0, 1, 0]}
+OUTFLOW = {"B_unmeasured": [-0.1, 0, 0], "unmeasured_min": -0.3, "unmeasured_max": 0.3}
 BATCH_C = """
 void predict_all(int count, int n, int m, const float *x, float *u, int *status)
 {
@@ -256,6 +259,67 @@ def test_the_claims_of_a_shielded_controller(tmp_path):
     claims = prove(changed(result.controller, tmp_path, narrow), formulation_of(problem("tracking")))
     assert "the shield may correct its law" in claims["local stability"].text
     assert not claims["state bounds"].proved
+
+
+def one_leaf(formulation, safeguards, weight, bias):
+    """The controller of one input whose tree is `weight @ x + bias`, in the problem's loop."""
+    no_splits = {"left": [], "right": [], "split_weight": np.zeros((0, formulation.n_states)), "split_threshold": []}
+    names = {"feature_names": formulation.state_names, "output_names": formulation.input_names}
+    tree = FrozenTree(**no_splits, leaf_bias=[[bias]], leaf_weight=[weight], **names)
+    return PiecewiseAffineController([tree], safeguards, formulation.loop_design)
+
+
+def filling(**arguments):
+    """A level with a dead time of two steps, and a controller that fills it as far as its shield allows."""
+    bounds = {"u_min": -1, "u_max": 1, "x_min": [-1, None, None], "x_max": [1, None, None]}
+    mpc = LinearMPC(**LEVEL, Q=[1, 0, 0], R=0.1, horizon=15, sample_min=-1, sample_max=1, **bounds, **arguments)
+    formulation = formulation_of(mpc)
+    model = formulation.model
+    safeguards = Safeguards.around(model, None, 2 * model.sample_box, design_shield(formulation))
+    return mpc, one_leaf(formulation, safeguards, np.zeros((1, 3)), 1)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "is_proved"),
+    [
+        (OUTFLOW, True),
+        ({"measured_outputs": [0]}, True),
+        (OUTFLOW | {"measured_outputs": [0]}, False),
+        ({"sensor_noise": 0.3}, False),
+    ],
+)
+def test_state_bounds_are_proved_only_where_the_whole_loop_keeps_them(arguments, is_proved):
+    mpc, controller = filling(**arguments)
+    claims = prove(controller, formulation_of(mpc))
+    assert claims["state bounds"].proved == is_proved
+    assert is_proved or claims["state bounds, given the true state"].proved
+
+    rng = np.random.default_rng(0)
+    x = np.array([0.5, 0.2, -0.2])
+    loop = controller.start(x)
+    peak = 0
+    for outflow in np.repeat([-0.3, 0.3] * 3, 50):
+        y = x + arguments.get("sensor_noise", 0) * rng.normal(size=3)
+        x = mpc.step(x, loop.step(y[arguments.get("measured_outputs", slice(None))]))
+        x += outflow * np.array(arguments.get("B_unmeasured", 0))
+        peak = max(peak, abs(x[0]))
+    assert (peak <= 1) == is_proved
+
+
+def test_a_loop_with_other_sensors_is_not_proved():
+    claim = prove(filling(measured_outputs=[0])[1], formulation_of(filling()[0]))["state bounds"]
+    assert not claim.proved
+    assert "other sensors" in claim.text
+
+
+def test_a_start_outside_a_proved_shield_counts_like_any_other():
+    formulation, safeguards = shielded("cart_pendulum")
+    guard = guard_within(safeguards.shield, formulation.guard(np.random.default_rng(0)), formulation.frame)
+    safeguards = Safeguards.around(formulation.model, guard, safeguards.domain, safeguards.shield)
+    controller = one_leaf(formulation, safeguards, formulation.model.lqr, 0)
+    report = check_controller(controller, LinearMPC.from_json(PLANTS / "cart_pendulum.json"), 0, effort=0.001)
+    assert report.claims["state bounds"].proved
+    assert any(miss.startswith("a bound is passed by") for miss in report.misses)
 
 
 def test_a_proof_needs_the_input_limits_too(tmp_path):
