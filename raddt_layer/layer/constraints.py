@@ -39,7 +39,8 @@ def write(layer: nn.Module, name: str, values: Any) -> None:
     if values is not None:
         like = layer.get_buffer("softmin_alpha")
         dtype = torch.bool if name in MASKS.values() else like.dtype
-        values = torch.asarray(values, dtype=dtype, device=like.device, copy=True, requires_grad=False)
+        device = None if like.is_meta else like.device  # such a layer is about to be assigned its tensors
+        values = torch.asarray(values, dtype=dtype, device=device, copy=True, requires_grad=False)
     setattr(layer, name, values)
 
 
