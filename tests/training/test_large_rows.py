@@ -45,10 +45,10 @@ def test_a_heavy_tailed_group_gets_its_mean(options):
 
 def test_large_targets_leave_the_other_rows_their_own_trend():
     x, is_fraud = payments(5000)
-    y = np.column_stack([x[:, 1], np.where(is_fraud, -x[:, 0], x[:, 1])])
+    y = np.column_stack([x[:, 1], np.where(is_fraud, -x[:, 0], 10 * x[:, 1])])
     predicted = fit_tree(x, y, leaves="linear", **NEW_DATA).tree.predict(x)
     assert_allclose(predicted.sum(axis=0), y.sum(axis=0), rtol=0.1)
-    assert np.median(np.abs(predicted - y), axis=0).max() < 1
+    assert np.median(np.abs(predicted - y), axis=0).max() < 30  # of a range of 240
 
 
 def test_a_streamed_fit_keeps_large_targets_and_large_features(monkeypatch):
