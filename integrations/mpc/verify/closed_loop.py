@@ -33,8 +33,8 @@ _MOSTLY_FEASIBLE = 0.9  # of the sample box: then the solver is asked whether a 
 
 # How many runs of the exact controller are made beside the controller's.
 _FEWEST_COMPARED = 6  # at a time
-_AMPLE_COMPARED = 400  # so many show that under 1 % are to blame, even if all runs fail
-_MOST_COMPARED = 25  # times the budget's, beside runs that fail
+_AMPLE_COMPARED = 600  # so many show that under 0.5 % are to blame, even if all runs fail
+_MOST_COMPARED = 50  # times the budget's, beside runs that fail
 _MOST_COSTED = 8  # times the budget's, while the excess cost is in doubt
 
 

@@ -23,7 +23,7 @@ _FUNCTION_SLOWNESS = 20  # a plant that is called run by run gets so many times 
 _SPARE_TIME = 1.5  # a controller may take so many times the steps after which the exact one is at rest
 _RUNS_PER_OWN_RUN = 5  # for a verdict, the controller alone runs each scenario once for so many of its sampled runs
 _OWN_RUN_LIMITS = (600, 10_000)  # of a scenario. The first shows a fault that comes once in 200, with 95 % confidence
-_OWN_FUNCTION_SLOWNESS = 4  # with a plant that is called run by run it makes so many times fewer, and has no floor
+_OWN_FUNCTION_SLOWNESS = 3  # with a plant that is called run by run it makes so many times fewer, and has no floor
 
 
 class Signals(NamedTuple):

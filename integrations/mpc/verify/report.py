@@ -92,7 +92,7 @@ class Report:
         0.1 % of the range. A loop that diverges in most runs of a scenario misses, whatever the exact controller does.
 
         The verdict is "not known" unless the runs show, with 95 % confidence, that the excess cost and the share of
-        violating runs are within the tolerance, and that under 1 % of runs fail in a way that none has shown.
+        violating runs are within the tolerance, and that under 0.5 % of runs fail in a way that none has shown.
     """
 
     controller: Measures
@@ -167,7 +167,7 @@ def check_controller(
         seed: the same seed gives the same runs. None draws a new one.
         max_excess_cost, max_violating, max_overshoot: the tolerance, as in `distill_mpc`.
         effort: multiplies the numbers of runs, above a floor for the controller's own. At 1 it runs each scenario 2,000
-            times, or 500 if `plant` is a function.
+            times, or 666 if `plant` is a function.
         plant: a plant that differs from the problem's model, on which both loops run the scenarios. It is another
             `LinearMPC` with the same signals, of which only the plant is used. Or it is a function
             `plant(x, u, measured, unmeasured)` that returns the state one sample later. The function gets one state at
@@ -230,10 +230,11 @@ def make_report(
     if formulation.plant is not None:
         loop_trial = LoopTrial(trial, rng, plant)
         loop_runs = loop_trial.run(controller, law.loop)
-        many, faults[_SEARCHED_EVENTS] = loop_trial.verdict(controller, law.loop, tolerance, rng)
-        for name, few in loop_trial.faults(loop_runs, tolerance).items():
-            faults[name] = Faults.worst([few._replace(violating=0), many[name]])
         scenarios = loop_trial.measures(loop_runs)
+        if not _hopeless(scenarios):
+            many, faults[_SEARCHED_EVENTS] = loop_trial.verdict(controller, law.loop, tolerance, rng)
+            for name, few in loop_trial.faults(loop_runs, tolerance).items():
+                faults[name] = Faults.worst([few._replace(violating=0), many[name]])  # the many know that share better
         if has_events(formulation.plant) or plant is not None:
             shown = responses(loop_trial, loop_runs)
 

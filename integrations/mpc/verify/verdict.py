@@ -11,7 +11,7 @@ ROUNDING = 1e-6  # a share this far above its tolerance is no miss, so that an e
 CONFIDENCE = 0.95
 NOT_KNOWN = "not known"  # begins a miss that says only that the runs were too few to tell
 
-_MOST_UNSEEN = 0.01  # a set of runs is too small if it might overlook a fault that comes more often
+_MOST_UNSEEN = 0.005  # a set of runs is too small if it might overlook a fault that comes more often
 
 
 class Tolerance(NamedTuple):

@@ -51,7 +51,7 @@ def test_the_jump_is_not_printed_as_a_guarantee():
 def faults_of(mpc, law, max_overshoot=0.02):
     """With any share of violating runs and any cost allowed."""
     formulation = formulation_of(mpc)
-    trial = Trial(formulation, None, formulation.budget.scaled(0.1), np.random.default_rng(0))
+    trial = Trial(formulation, None, formulation.budget.scaled(0.3), np.random.default_rng(0))
     runs = trial.run(law)
     tolerance = Tolerance(np.inf, 1, max_overshoot)
     return runs, misses({"here": trial.faults(law, tolerance)}, tolerance)
