@@ -204,7 +204,7 @@ class BaseObliqueTree(BaseEstimator):
             "max_features_per_split": self.max_features_per_split,
             "max_features_per_leaf": self.max_features_per_leaf,
             "max_leaf_nodes": self.max_leaf_nodes,
-            "min_samples_leaf": 1 if self.min_samples_leaf is None else self.min_samples_leaf,
+            "min_samples_leaf": self.min_samples_leaf,
             "n_jobs": effective_n_jobs(self.n_jobs),
             "max_seconds": self.max_seconds,
             "distributed": False,

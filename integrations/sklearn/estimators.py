@@ -35,7 +35,7 @@ class ObliqueTreeRegressor(MultiOutputMixin, RegressorMixin, BaseObliqueTree):
         The most columns that a split, or a linear leaf, may use. A categorical column counts once.
     min_samples_leaf : int or None
         The fewest training rows in a leaf. Splits are moved or removed for this after the search, so the tree may end
-        with fewer than `max_leaf_nodes` leaves.
+        with fewer than `max_leaf_nodes` leaves. With None and no other limit, a leaf may lie between the training rows.
     loss : "squared_error", "absolute_error", "gamma", "poisson" or "quantile"
         What is minimised. "absolute_error" predicts the median. "poisson" is for targets of at least 0, such as counts,
         and "gamma" for positive amounts. With these two, leaves hold a logarithm, so that predictions are positive.

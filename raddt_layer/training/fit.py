@@ -61,7 +61,7 @@ def fit_tree(
     max_features_per_split: int | None = None,
     max_features_per_leaf: int | None = None,
     max_leaf_nodes: int | None = None,
-    min_samples_leaf: int = 1,
+    min_samples_leaf: int | None = None,
     loss: str | None = None,
     quantile: float | None = None,
     l1: float = 0.0,
@@ -100,6 +100,7 @@ def fit_tree(
             search of their own, in which `starts` and `alphas` count only for a tree of over 64 leaves.
         max_leaf_nodes: the most leaves that the tree may have.
         min_samples_leaf: the fewest rows that a leaf may have. After the search, splits are moved or removed for that.
+            By default 1, but with `regularize` and no other limit, a leaf may stay that only the teacher's rows reach.
         loss: for regression with `regularize`: "squared_error", which is the default, "absolute_error", "quantile",
             "poisson" or "gamma". The last two predict a positive mean. Only the first can be streamed.
         quantile: between 0 and 1, for `loss="quantile"`.

@@ -34,7 +34,7 @@ class FitOptions:
     task: str
     loss_name: str | None
     quantile: float | None
-    min_samples_leaf: int
+    min_samples_leaf: int | None
     max_leaf_nodes: int | None
     l1: float
     init: FrozenTree | None
@@ -56,7 +56,8 @@ class FitOptions:
         checks.choice("leaves", self.leaves, checks.LEAF_KINDS)
         checks.choice("regularize", self.regularize, (True, False))
         self.loss = _loss(self.task, self.loss_name, self.quantile, self.regularize)
-        self.min_samples_leaf = checks.integer("min_samples_leaf", self.min_samples_leaf, 1)
+        if self.min_samples_leaf is not None:
+            self.min_samples_leaf = checks.integer("min_samples_leaf", self.min_samples_leaf, 1)
         self.depth = _depth(self.depth, self.regularize)
         self.max_leaf_nodes = _limit("max_leaf_nodes", self.max_leaf_nodes)
         self.effort = _effort(self.effort)
@@ -98,7 +99,7 @@ class FitOptions:
             alphas=self.alphas,
             margins=self.margins,
             regularize=self.regularize,
-            min_leaf_rows=self.min_samples_leaf,
+            min_leaf_rows=self.min_samples_leaf or 0,
         )
 
 

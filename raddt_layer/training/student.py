@@ -26,10 +26,12 @@ def finish_student(splits: Splits, taught: TaughtRows, plan: Plan) -> ScaledTree
     is_limited = rows.split_features is not None  # such splits are thin already, and their sets must stay whole
     if not is_limited:
         splits = thin_splits(splits, leaves, rows, prices)
-    splits = with_room_for_leaves(splits, taught.real, plan.min_leaf_rows)
-    is_meant_to_be_short = is_limited or plan.max_leaves is not None
-    # Few real rows reach a deep split, and new rows would miss a term that just those can do without.
-    splits = without_idle_terms(splits, taught.real if is_meant_to_be_short else rows)
+    # Few real rows reach a deep split, so new rows may miss a leaf or a term that just those can do without.
+    whole = with_room_for_leaves(splits, taught.real if plan.min_leaf_rows else rows, plan.min_leaf_rows)
+    splits = without_idle_terms(with_room_for_leaves(splits, taught.real, plan.min_leaf_rows), taught.real)
+    if not is_limited and plan.max_leaves is None:
+        rise = _held_out_loss(splits, taught, shrinkage) - _held_out_loss(whole, taught, shrinkage)
+        splits = whole if rise > taught.tolerance else splits
 
     allowed = None
     slopes = rows.fit_shrunk_leaves(splits, shrinkage).weight if rows.model.linear else None
@@ -45,6 +47,12 @@ def finish_student(splits: Splits, taught: TaughtRows, plan: Plan) -> ScaledTree
         leaves = LeafFits(leaves.bias, taught.coding.decode(leaves.weight))
     tree = ScaledTree(splits, leaves, bounds)
     return _as_two_logits(tree) if taught.has_log_odds else tree
+
+
+def _held_out_loss(splits: Splits, taught: TaughtRows, shrinkage: float) -> float:
+    """The mean, with leaves that were fitted to the other rows."""
+    _, summed_loss = taught.held_out.leaf_scores(splits, taught.problem.fit_shrunk_leaves(splits, shrinkage))
+    return summed_loss / taught.held_out.mass
 
 
 def _as_two_logits(tree: ScaledTree) -> ScaledTree:

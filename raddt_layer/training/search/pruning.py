@@ -87,7 +87,7 @@ def with_room_for_leaves(splits: Splits, rows: Problem, least: int) -> Splits:
         left_rows, right_rows = problem.sides(split)
         return Node(split._replace(left=with_room(split.left, left_rows), right=with_room(split.right, right_rows)))
 
-    if least == 1:
+    if least <= 1:
         return splits.occupied(rows.x)
     return with_room(splits.nest(), rows).flatten(rows.n_features)
 

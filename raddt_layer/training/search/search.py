@@ -60,7 +60,7 @@ class Plan(NamedTuple):
     alphas: Sequence[float] | None
     margins: str | None
     regularize: bool
-    min_leaf_rows: int = 1
+    min_leaf_rows: int = 0  # 0: a leaf needs a row, but one of the teacher's will do
     init: Splits | None = None
     saved: bool = True  # False for a search that only proposes a start
 

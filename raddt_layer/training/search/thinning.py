@@ -103,14 +103,14 @@ def _best_threshold(position: np.ndarray, cost_of_right: np.ndarray) -> float:
     return float(position[cut : cut + 2].mean()) if position[cut + 1] - position[cut] > MIN_GAP else np.inf
 
 
-def without_idle_terms(splits: Splits, rows: Problem) -> Splits:
-    """Each split without the columns that move no row: those that could as well be held at their mean."""
-    columns = np.arange(rows.n_features) if rows.categories is None else rows.categories.column
+def without_idle_terms(splits: Splits, real: Problem) -> Splits:
+    """Each split without the columns that move no real row: those that could as well be held at their mean."""
+    columns = np.arange(real.n_features) if real.categories is None else real.categories.column
     weight = splits.weight.copy()
     threshold = splits.threshold.copy()
-    node_rows = topology.rows_by_node(splits.children, splits.route(rows.x))
+    node_rows = topology.rows_by_node(splits.children, splits.route(real.x))
     for split in range(splits.n_splits):
-        x = rows.x[node_rows[split]]
+        x = real.x[node_rows[split]]
         center = x.mean(axis=0)
         margin = x @ weight[split] - threshold[split]
         by_column = weight[split] * (columns == np.unique(columns[weight[split] != 0])[:, None])  # (terms, features)

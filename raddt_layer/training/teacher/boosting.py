@@ -14,8 +14,8 @@ _RATE = 0.2  # the share of each tree's correction that is taken: a high one, so
 _SAMPLED = 0.7  # the share of rows, and of columns, on which a tree's cuts are chosen
 _MAX_COLUMNS = 32  # for one tree, which bounds its time on a wide table
 _BINNING_ROWS = 20_000
-_WIDE_GAP = 0.05  # of a column's range,
-_ROWS_BEYOND_GAP = 3  # with at least so many rows on each side
+_LEAST_OUTLIERS = 3  # that are worth a bin
+_OUTLIER_GAP = np.log(2)  # standard deviations: so far do they lie from the rest, even on the teacher's log scale
 
 _ROWS_PER_LEAF = 16
 _DEPTHS = (2, 7)  # the kernels hold a leaf's number in a byte
@@ -160,7 +160,7 @@ def _bin_edges(column: np.ndarray, n_bins: int) -> np.ndarray:
     """Midpoints between distinct values: all of them, if they are few.
 
     Else half lie at quantiles of the rows, and half at quantiles of the distinct values, which keeps the tails apart.
-    Two of those give way to wide gaps, so that a few rows that lie far out have a bin of their own.
+    Outliers, which were clipped to one value at either end, get a bin of their own however few they are.
     """
     values, counts = np.unique(column, return_counts=True)
     gaps = np.arange(len(values) - 1)  # gap i lies between the values i and i + 1
@@ -169,9 +169,8 @@ def _bin_edges(column: np.ndarray, n_bins: int) -> np.ndarray:
         quantiles = np.quantile(column, (np.arange(half) + 0.5) / half, method="lower")
         by_rows = np.searchsorted(values, quantiles)
         by_values = (np.linspace(0, 1, half + 1)[1:-1] * len(gaps)).astype(int)
-        n_below = counts.cumsum()[:-1]
-        widths = np.diff(values) * (np.minimum(n_below, len(column) - n_below) >= _ROWS_BEYOND_GAP)
-        wide = [gap for gap in np.argsort(widths)[-2:] if widths[gap] > _WIDE_GAP * np.ptp(values)]
-        by_values[half // 2 : half // 2 + len(wide)] = wide
+        for end in (0, -1):
+            if counts[end] >= _LEAST_OUTLIERS and np.diff(values)[end] > _OUTLIER_GAP:
+                by_values[end] = gaps[end]
         gaps = np.union1d(by_rows, by_values).clip(max=gaps[-1])
     return (values[gaps] + values[gaps + 1]) / 2
