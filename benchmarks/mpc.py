@@ -27,6 +27,7 @@ COSTED_RUNS = 1000
 STEPS = 300
 VIOLATION = 0.01  # of a state's half-width
 PPOPT_SECONDS = 45
+DAQP_REPEATS = 3  # its clock is the wall's, so the quickest counts
 MLP_RATES = (5e-3, 3e-3, 2e-3, 1e-3, 5e-4, 2e-4)  # one for each round, of which the trees have at most as many
 DEAD_WEIGHT = 1e-12  # a dead unit's weights decay to subnormal numbers, which would make its C slow
 MLP_EPOCHS = 10  # in a round
@@ -83,8 +84,9 @@ class Case:
     def daqp_microseconds(self, states):
         """By DAQP's own clock: its setup and its solve."""
         H, F, G, S, low, high = self.condensed()
-        infos = [daqp.solve(H, F @ x, G, high - S @ x, low - S @ x)[3] for x in states]
-        return [1e6 * float(np.mean([info[key] for info in infos])) for key in ("setup_time", "solve_time")]
+        infos = [daqp.solve(H, F @ x, G, high - S @ x, low - S @ x)[3] for _ in range(DAQP_REPEATS) for x in states]
+        seconds = np.reshape([[info["setup_time"], info["solve_time"]] for info in infos], (DAQP_REPEATS, -1, 2))
+        return (1e6 * seconds.min(axis=0).mean(axis=0)).tolist()
 
 
 def judge(case, law):
