@@ -151,3 +151,12 @@ def test_leaves_in_a_long_tail_of_counts_stay_near_their_rows():
     medians = fit_tree(x, y, loss="absolute_error", max_leaf_nodes=6, **NEW_DATA).tree.predict(x)
     assert medians.min() == pytest.approx(0, abs=0.25)
     assert medians.max() > 5
+
+
+def test_leaves_between_the_rows_stay_only_without_a_limit():
+    x = X[:60]
+    y = np.column_stack([x[:, 0] + x[:, 1], x[:, 2]])  # so plain that the teacher is right between the rows
+    free, limited = (fit_tree(x, y, min_samples_leaf=least, **NEW_DATA).tree for least in (None, 1))
+    assert free.leaf_share.min() == 0 < limited.leaf_share.min()
+    errors = [np.square(tree.predict(X_NEW)[:, 1] - X_NEW[:, 2]).mean() for tree in (free, limited)]
+    assert errors[0] < errors[1]
