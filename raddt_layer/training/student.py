@@ -12,6 +12,7 @@ from .teacher.taught_rows import TaughtRows
 from .units import ScaledTree, bounds_for_new_data
 
 _WEIGHTS_PER_LEAF = 2  # the price of one more leaf, in that of a weight
+_CLEAR_RISE = 10  # tolerances: the held-out loss that is worth a much longer tree
 
 
 def finish_student(splits: Splits, taught: TaughtRows, plan: Plan) -> ScaledTree:
@@ -31,7 +32,7 @@ def finish_student(splits: Splits, taught: TaughtRows, plan: Plan) -> ScaledTree
     splits = without_idle_terms(with_room_for_leaves(splits, taught.real, plan.min_leaf_rows), taught.real)
     if not is_limited and plan.max_leaves is None:
         rise = _held_out_loss(splits, taught, shrinkage) - _held_out_loss(whole, taught, shrinkage)
-        splits = whole if rise > taught.tolerance else splits
+        splits = whole if rise > _CLEAR_RISE * taught.tolerance else splits
 
     allowed = None
     slopes = rows.fit_shrunk_leaves(splits, shrinkage).weight if rows.model.linear else None

@@ -21,7 +21,8 @@ from .units import ScaledTree
 
 _MOST_PILOT_ROWS = 50_000
 _CLEAR_GAIN = 15  # times a usual row's loss. Chance seldom gains as much.
-_PILOTS_SHARE = 0.1  # of the targets on which it is calibrated, so that counts of 0 do not give a mean of 0
+_HEAVY_TAIL = 20  # a target of so many times its predicted mean shows one
+_PILOTS_SHARE = 0.1  # of the targets on which a pilot is calibrated, so that counts of 0 do not give a mean of 0
 
 
 class WorkingProblem:
@@ -121,7 +122,8 @@ def fit_pilot(real: Problem, runner: Runner, rng: np.random.Generator) -> np.nda
     pilot = np.empty_like(real.y)
     for fold, values in enumerate(runner.map(predict_fold, list(range(FOLDS)))):
         pilot[fold_of_row == fold] = values
-    return _calibrated(pilot, real) if real.model.loss.link == "exp" else pilot
+    has_heavy_tail = real.model.loss.link == "exp" and (real.y > _HEAVY_TAIL * np.exp(pilot)).any()
+    return _calibrated(pilot, real) if has_heavy_tail else pilot
 
 
 def _calibrated(log_means: np.ndarray, real: Problem) -> np.ndarray:

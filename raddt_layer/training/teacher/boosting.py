@@ -15,7 +15,7 @@ _SAMPLED = 0.7  # the share of rows, and of columns, on which a tree's cuts are 
 _MAX_COLUMNS = 32  # for one tree, which bounds its time on a wide table
 _BINNING_ROWS = 20_000
 _LEAST_OUTLIERS = 3  # that are worth a bin
-_OUTLIER_GAP = np.log(2)  # standard deviations: so far do they lie from the rest, even on the teacher's log scale
+_OUTLIER_GAP = 0.1  # of a column's range: about so far do they lie from the rest on the teacher's log scale
 
 _ROWS_PER_LEAF = 16
 _DEPTHS = (2, 7)  # the kernels hold a leaf's number in a byte
@@ -170,7 +170,7 @@ def _bin_edges(column: np.ndarray, n_bins: int) -> np.ndarray:
         by_rows = np.searchsorted(values, quantiles)
         by_values = (np.linspace(0, 1, half + 1)[1:-1] * len(gaps)).astype(int)
         for end in (0, -1):
-            if counts[end] >= _LEAST_OUTLIERS and np.diff(values)[end] > _OUTLIER_GAP:
+            if counts[end] >= _LEAST_OUTLIERS and np.diff(values)[end] > _OUTLIER_GAP * np.ptp(values):
                 by_values[end] = gaps[end]
         gaps = np.union1d(by_rows, by_values).clip(max=gaps[-1])
     return (values[gaps] + values[gaps + 1]) / 2
