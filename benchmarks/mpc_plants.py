@@ -211,7 +211,7 @@ def main():
                 f"{max(run['bytes'] for run in runs):,}",
                 f"{max(run['seconds'] for run in runs):.0f}",
                 "meets it" if all(run["meets_tolerance"] for run in runs) else "misses it",
-                ", ".join(claim for claim in proved if claim != "largest jump"),
+                "; ".join(claim for claim in proved if claim != "largest jump"),
             ]
         )
     measures = ["violating", "overshoot", "exact MPC's", "excess cost", "offset", "C − Python"]

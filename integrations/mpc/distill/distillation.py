@@ -104,8 +104,8 @@ def distill_mpc(
         are tightened by 1 %, and then by 4 %. The report says if such a controller won.
 
     Raises:
-        KeyboardInterrupt: on Ctrl-C. Its attribute `result` is the best controller so far, which has no report yet
-            (see `check_controller`), or None before the first.
+        BaseException: whatever stops the work, such as Ctrl-C or an error of a `ControlLaw`'s functions, has the best
+            controller so far as its `result`, or None before the first. It has no report yet: see `check_controller`.
     """
     best: Candidate | None = None
     try:
@@ -132,8 +132,8 @@ def distill_mpc(
             fresh_trial = Trial(formulation, guard, budget, rng)  # the winner was chosen on the other's states
             report = make_report(best.controller, problem, fresh_trial, tolerance, rng, best.tightening)
             report = with_obstacle(report, design.obstacle)
-    except KeyboardInterrupt as interrupt:
-        interrupt.result = None if best is None else best.controller  # type: ignore[attr-defined]
+    except BaseException as error:
+        vars(error)["result"] = None if best is None else best.controller
         raise
     if not report.meets_tolerance:
         warnings.warn(f"The controller {headline(report.misses)}", UserWarning, stacklevel=2)

@@ -57,12 +57,17 @@ class Estimator(NamedTuple):
         return np.vstack([self.transition[:, :size], np.eye(size)[n:]])
 
     @property
+    def unseen(self) -> np.ndarray:
+        """(estimate, estimate): what a correction leaves of the prediction's error."""
+        n, size = len(self.transition), len(self.gain)
+        return np.asarray(np.eye(size) - self.gain @ np.pad(self.sensors, ((0, 0), (0, size - n))))
+
+    @property
     def at_rest(self) -> np.ndarray:
         """(estimate, sensors + measured disturbances + inputs): where the estimate settles if these never change."""
         n, size = len(self.transition), len(self.gain)
-        unseen = np.eye(size) - self.gain @ np.pad(self.sensors, ((0, 0), (0, size - n)))
-        drives = np.hstack([self.gain, unseen[:, :n] @ self.transition[:, size:]])
-        return np.linalg.solve(np.eye(size) - unseen @ self.dynamics, drives)
+        drives = np.hstack([self.gain, self.unseen[:, :n] @ self.transition[:, size:]])
+        return np.linalg.solve(np.eye(size) - self.unseen @ self.dynamics, drives)
 
     def correct(self, prediction: np.ndarray, y: np.ndarray) -> np.ndarray:
         """The estimates (runs, estimate), from their predictions and the measurements (runs, sensors)."""

@@ -9,10 +9,11 @@ import numpy as np
 
 from ..problem.loop_design import LoopDesign
 from ..problem.plant import Plant
+from ..problem.units import spectral_radius
 
-FILTER_PREMISE = (
-    "The loop must be started with the plant's true state as x0, and neither noise nor anything unmeasured may mislead "
-    "its filter."
+KNOWN_START = (
+    "The loop must be started with the plant's true state as x0, and if it is offset-free, with a u0 only where the "
+    "plant rests under it. No noise and no disturbance that the loop is not given may mislead its filter."
 )
 
 _STORED = 2 * float(np.finfo(np.float32).eps)  # a table may differ from its source by this share
@@ -30,7 +31,7 @@ def is_filtered(design: LoopDesign) -> bool:
 
 
 def mismatch_of(design: LoopDesign, plant: Plant) -> str | None:
-    """How the loop was made for another plant. None if it was made for this one."""
+    """How the loop does not fit this plant. None if it does."""
     sensors = np.eye(len(design.state_names)) if design.estimator is None else design.estimator.sensors
     if not _is_stored(sensors, plant.sensors):
         return "its loop reads other sensors than this plant has"
@@ -38,8 +39,11 @@ def mismatch_of(design: LoopDesign, plant: Plant) -> str | None:
     if not all(_is_stored(*pair) for pair in points):
         return "its loop has another operating point than this plant"
     model = np.hstack([plant.A, plant.B_estimated, plant.B_measured, plant.B])
-    if design.estimator is not None and is_filtered(design) and not _is_stored(design.estimator.transition, model):
-        return "its filter has the model of another plant"
+    if design.estimator is not None and is_filtered(design):
+        if not _is_stored(design.estimator.transition, model):
+            return "its filter has the model of another plant"
+        if spectral_radius(design.estimator.unseen @ design.estimator.dynamics) >= 1:
+            return "its filter is not stable"
     return None
 
 

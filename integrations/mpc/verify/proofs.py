@@ -22,7 +22,7 @@ from ..problem.plant import Plant
 from ..problem.qp import Program
 from .closed_loop import Feedback, feasible_starts
 from .contraction import contraction_of, is_ellipsoid, keeps_constraints
-from .estimation import FILTER_PREMISE, is_filtered, misleading_of, mismatch_of
+from .estimation import KNOWN_START, is_filtered, misleading_of, mismatch_of
 from .invariance import flaw_of
 from .polytopes import Cell, search
 from .regions import Regions, rounding
@@ -152,7 +152,7 @@ def _local_stability(safeguards: Safeguards, frame: Frame, plant: Plant) -> Clai
 
 
 def _stability_in_loop(of_law: Claim, design: LoopDesign, plant: Plant) -> Claim:
-    """The claim about the law holds for its loop while that gives it the true state, and the plant is left alone."""
+    """By separation: in the guard the loop is linear, and the error of its filter dies away whatever the law does."""
     if not of_law.proved:
         return of_law
     if (mismatch := mismatch_of(design, plant)) is not None:
@@ -161,7 +161,10 @@ def _stability_in_loop(of_law: Claim, design: LoopDesign, plant: Plant) -> Claim
     if plant.B_unmeasured.size:
         text += " No unmeasured disturbance may act."
     if is_filtered(design):
-        text += f" {FILTER_PREMISE}"
+        text += (
+            " The filter is stable, so the loop converges from an estimate that is slightly off, too. The guard's size "
+            "and the rate hold once the estimate is right."
+        )
     return of_law._replace(text=text)
 
 
@@ -283,14 +286,6 @@ def _shielded_bounds(law: Law, formulation: Formulation) -> dict[str, Claim]:
     """The words for what `invariance.flaw_of` has found no flaw in."""
     plant = formulation.plant
     assert plant is not None
-    design = law.loop_design
-    obstacle = mismatch_of(design, plant) or misleading_of(design, plant)
-    premise = "Every reading must arrive, and be exact."
-    if obstacle is not None:
-        premise = "The law must be given the true state, which its loop does not do."
-    elif is_filtered(design):
-        premise = FILTER_PREMISE
-
     starts = feasible_starts(formulation, _SHARE_STATES, np.random.default_rng(0)).x
     share = np.floor(1000 * law.safeguards.share_held(starts)) / 10
     given = "setpoints"
@@ -305,12 +300,24 @@ def _shielded_bounds(law: Law, formulation: Formulation) -> dict[str, Claim]:
         text += f"It holds while {names[i]} is within [{low + plant.x_op[i]:.6g}, {high + plant.x_op[i]:.6g}]. "
     if law.safeguards.du_bounds is not None:
         text += "The first previous input must be within its bounds. "
+
+    design = law.loop_design
+    obstacle = mismatch_of(design, plant) or misleading_of(design, plant)
+    if obstacle is not None:
+        name = "state bounds, given the true state"
+        premise = "The law must be given the true state, which its loop does not do."
+    elif is_filtered(design):
+        obstacle = "the filter's first estimate may be wrong"
+        name = "state bounds, from a known start"
+        premise = KNOWN_START
+    else:
+        name = "state bounds"
+        premise = "Every reading must arrive, and be exact."
     text += f"{premise} Rounding may put the state off by at most {SIGNAL_ERROR:.0e} of its size in the set."
-    claim = Claim(True, text, 0.0)
+    proved = {name: Claim(True, text, 0.0)}
     if obstacle is None:
-        return {"state bounds": claim}
-    not_in_loop = Claim(False, f"the shield needs the true state, but {obstacle}.")
-    return {"state bounds": not_in_loop, "state bounds, given the true state": claim}
+        return proved
+    return {"state bounds": Claim(False, f"the shield needs the true state, but {obstacle}.")} | proved
 
 
 def _harm(shield: Shield, safeguards: Safeguards, formulation: Formulation) -> float:

@@ -75,7 +75,7 @@ class Report:
         lqr: those of the LQR with its input clipped, as a baseline.
         claims: each `Claim` about the exported float32 tables. The keys are "input bounds", "local stability",
             "largest jump" and, if there are any, "state bounds". Where those are not proved, a weaker claim may be:
-            "state bounds, given the true state" or "state bounds, for one step".
+            "state bounds, from a known start", "state bounds, given the true state" or "state bounds, for one step".
         tightening: the share by which the labels' state bounds were tightened. The controller's RMSE is against that
             law. Everything else is against the original.
         nbytes: the size of the C's tables.

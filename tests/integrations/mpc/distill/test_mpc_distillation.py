@@ -91,11 +91,14 @@ def test_max_seconds_ends_the_work_after_a_round():
         distill_mpc(problem("unconstrained"), max_seconds=0)
 
 
-@pytest.mark.parametrize(("where", "found"), [("Sampler", False), ("make_report", True)])
-def test_ctrl_c_keeps_the_best_controller(where, found):
+@pytest.mark.parametrize(
+    ("where", "error", "found"),
+    [("Sampler", KeyboardInterrupt, False), ("make_report", KeyboardInterrupt, True), ("make_report", OSError, True)],
+)
+def test_ctrl_c_or_an_error_keeps_the_best_controller(where, error, found):
     with (
-        mock.patch(f"{distill_mpc.__module__}.{where}", side_effect=KeyboardInterrupt),
-        pytest.raises(KeyboardInterrupt) as stop,
+        mock.patch(f"{distill_mpc.__module__}.{where}", side_effect=error),
+        pytest.raises(error) as stop,
     ):
         distill_mpc(problem("unconstrained"), 0, effort=0.01)
     assert isinstance(stop.value.result, PiecewiseAffineController if found else type(None))

@@ -283,7 +283,6 @@ def filling(**arguments):
     ("arguments", "is_proved"),
     [
         (OUTFLOW, True),
-        ({"measured_outputs": [0]}, True),
         (OUTFLOW | {"measured_outputs": [0]}, False),
         ({"sensor_noise": 0.3}, False),
     ],
@@ -304,6 +303,34 @@ def test_state_bounds_are_proved_only_where_the_whole_loop_keeps_them(arguments,
         x += outflow * np.array(arguments.get("B_unmeasured", 0))
         peak = max(peak, abs(x[0]))
     assert (peak <= 1) == is_proved
+
+
+def test_state_bounds_with_a_filter_are_proved_only_from_a_known_start():
+    mpc, controller = filling(measured_outputs=[0])
+    claims = prove(controller, formulation_of(mpc))
+    assert not claims["state bounds"].proved
+    assert claims["state bounds, from a known start"].proved
+
+    def peak(loop, x):
+        levels = []
+        for _ in range(30):
+            x = mpc.step(x, loop.step(x[:1]))
+            levels.append(x[0])
+        return max(levels)
+
+    start = np.array([0.8, 0.9, 0.9])
+    assert peak(controller.start(start), start) <= 1 < peak(controller.start(), start)
+
+
+def test_a_loop_with_an_unstable_filter_is_not_proved():
+    mpc, controller = filling(measured_outputs=[0])
+    formulation = formulation_of(mpc)
+    design = formulation.loop_design
+    unstable = replace(design, estimator=design.estimator._replace(gain=-design.estimator.gain))
+    trees, safeguards, _ = law_of(controller)
+    claims = prove(PiecewiseAffineController(trees, safeguards, unstable), formulation)
+    assert "not stable" in claims["state bounds"].text
+    assert "state bounds, from a known start" not in claims
 
 
 def test_a_loop_with_other_sensors_is_not_proved():
