@@ -72,6 +72,7 @@ class BaseObliqueTree(BaseEstimator):
 
     def _cells(self, X: Any) -> Any:
         """Those of each fitted column. A frame is matched by name, unless it or the fitted table has no names."""
+        X = columns.as_table(X)
         if not columns.is_frame(X):
             array = columns.as_array(X, self)
             validate_data(self, array, reset=False, skip_check_array=True)
@@ -150,6 +151,7 @@ class BaseObliqueTree(BaseEstimator):
         options = self._options(y)
         blank = BaseObliqueTree()
         cells: Any
+        X = columns.as_table(X)
         if columns.is_frame(X):
             by_label = read_columns(X)
             blank._labels = list(by_label)

@@ -12,7 +12,15 @@ from raddt_layer import Column, FrozenTree
 Categories = list[list[Any] | None]
 
 
+def as_table(X: Any) -> Any:
+    """An Arrow batch as a table, whose names scikit-learn can read. Anything else stays as it is."""
+    arrow = nw.dependencies.get_pyarrow()
+    return arrow.table(X) if arrow is not None and isinstance(X, arrow.RecordBatch) else X
+
+
 def is_frame(X: Any) -> bool:
+    if nw.dependencies.is_polars_lazyframe(X):
+        return True  # `read_columns` refuses it, and names the remedy
     return not isinstance(X, np.ndarray) and nw.dependencies.is_into_dataframe(X) and 0 not in X.shape
 
 

@@ -34,13 +34,25 @@ def labelled_columns(X: Any) -> list[tuple[str, Any]] | None:
     import narwhals as nw
 
     try:
-        frame = nw.from_native(X, eager_only=True, pass_through=True)
+        frame = nw.from_native(_as_eager(X), eager_only=True, pass_through=True)
     except nw.exceptions.DuplicateError:
         labels = [str(label) for label in X.columns]
         raise repeated_column(max(labels, key=labels.count)) from None
     if not isinstance(frame, nw.DataFrame):
         return None
     return [(str(series.name), series) for series in frame.iter_columns()]
+
+
+def _as_eager(X: Any) -> Any:
+    """An Arrow batch as a table, so that its columns are found by name. A lazy frame is refused, and all else stays."""
+    import narwhals as nw
+
+    arrow = nw.dependencies.get_pyarrow()
+    if arrow is not None and isinstance(X, arrow.RecordBatch):
+        return arrow.Table.from_batches([X])
+    if nw.dependencies.is_polars_lazyframe(X):
+        raise ValueError("X must hold its rows, got a LazyFrame: pass X.collect()")
+    return X
 
 
 def is_row(X: Any) -> bool:

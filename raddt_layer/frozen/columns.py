@@ -18,7 +18,18 @@ import numpy as np
 from .. import checks
 from .cells import as_numbers, as_objects, by_name, labelled_columns
 from .pooling import is_almost_all, warn_user
-from .spellings import Form, Value, are_numbers, as_value, form_of, places_by_form, places_by_text, spelling
+from .spellings import (
+    Form,
+    Value,
+    are_numbers,
+    as_value,
+    first_in_other_notation,
+    form_of,
+    is_time,
+    places_by_form,
+    places_by_text,
+    spelling,
+)
 
 KINDS = ("number", "flag", "category", "ordered")
 
@@ -153,6 +164,11 @@ class Column:
         if not isinstance(value, str):
             is_as_in_fit = place != _NEW and not isinstance(self._known[place], str)
             return place if is_as_in_fit else self._place_of_retyped(value)
+        if place == _NEW and is_time(cell) and (category := first_in_other_notation(cell, self.categories)) is not None:
+            raise ValueError(
+                f"column {self.name!r} holds the date or time {cell}, but its categories are written as {category!r}: "
+                "read the column in the type that it had in fit, as with dtype=str"
+            )
         if place == _NEW and self._has_numbers:
             with suppress(ValueError):
                 return self._place_of_retyped(float(value))

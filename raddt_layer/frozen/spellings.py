@@ -4,6 +4,7 @@ Such a reader chooses a type for the whole column, so the code "007" comes as th
 and as 7.0 if it has a gap. A cell that is still text is matched by `places_by_text`, and any other by `places_by_form`.
 """
 
+import datetime
 import numbers
 import re
 from collections.abc import Callable, Sequence
@@ -23,6 +24,7 @@ _NUMBER_OF_BOOLEAN = {"true": "1", "false": "0"}
 _END = r"-?\d+(?:\.\d+)?(?:e[-+]\d+)?|-?inf"
 _INTERVAL = re.compile(rf"([\[(])({_END}), ({_END})([\])])")  # as pandas writes one
 _DAY = re.compile(r"(\d{4}-\d\d-\d\d)( 00:00:00)?")
+_DIGIT_OR_ZONE = re.compile(r"([-+]\d\d:\d\d$)|\d")
 
 
 def as_value(cell: Any) -> Value:
@@ -56,6 +58,28 @@ def places_by_text(categories: Sequence[Value]) -> dict[str, int]:
 def places_by_form(categories: Sequence[Value]) -> dict[Form, list[int]]:
     """From each form that a change of type can give to the places of all the categories that would have it."""
     return _places_by(_forms, categories)
+
+
+def is_time(cell: Any) -> bool:
+    return isinstance(cell, datetime.date | datetime.time | np.datetime64)
+
+
+def first_in_other_notation(time: Any, categories: Sequence[Value]) -> Value | None:
+    """A category that a reader may have turned into this date or time, as "8:00" into 08:00:00. None if there is none.
+
+    There are too many notations to follow, so that is any category with a digit that is not written as `time` is.
+    """
+    notation = _notation(str(time))
+    for category in categories:
+        text = spelling(category)
+        if re.search(r"\d", text) and notation not in map(_notation, [text, *_other_spellings(text)]):
+            return category
+    return None
+
+
+def _notation(text: str) -> str:
+    """The text with zeros for its digits, but for those of a time zone, since a reader may shift to another."""
+    return _DIGIT_OR_ZONE.sub(lambda found: found[1] or "0", text)
 
 
 def are_numbers(categories: Sequence[Value]) -> bool:

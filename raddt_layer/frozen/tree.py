@@ -168,7 +168,7 @@ class FrozenTree:
 
     def _check_labels(self, X: Any) -> None:
         if self.feature_names:
-            names = checks.column_names(X)
+            names = checks.column_names(X) or tuple(getattr(X, "column_names", ()))  # the latter is Arrow's
             if names and names != self.feature_names:
                 raise ValueError(
                     f"X must have the columns {list(self.feature_names)}, in this order, got {list(names)}"

@@ -242,3 +242,35 @@ def test_a_batch_in_another_case_is_named_but_a_long_tail_is_not():
     column.encode(["new"])
     with pytest.warns(UserWarning, match="'c' has 20 values that fit did not see, such as 'north', among 20"):
         column.encode(["north", "south", None] * 10)
+
+
+@pytest.mark.parametrize("text", ["8:00", "01/02/2020", "2020-01-02T03:04:05", "2020-01-02 03:04:05+02:00"])
+def test_a_category_that_a_reader_turned_into_a_time_is_not_pooled(text):
+    column = Column("c", "category", ("never", text), has_pool=True)
+    cells = pl.read_csv(f"c\n{text}\n".encode(), try_parse_dates=True)["c"]
+    with pytest.raises(ValueError, match=r"'c' holds the date or time .* dtype=str"):
+        column.encode(cells)
+
+
+def test_a_new_day_in_the_notation_of_training_is_pooled():
+    column = Column("c", "category", ("never", "2020-01-02"), has_pool=True)
+    days = pd.to_datetime(["2020-01-02", "2021-11-12"])
+    for cells in list(days), list(days.date):
+        assert_array_equal(column.codes(cells), [1, 2])
+
+
+def test_an_arrow_batch_is_read_by_name():
+    assert_array_equal(TREE.encode(pa.record_batch(dict(reversed(RAW.items())))), FEATURES)
+
+
+def test_a_lazy_frame_is_refused_with_the_remedy():
+    with pytest.raises(ValueError, match=r"X.collect\(\)"):
+        TREE.predict(pl.LazyFrame(RAW))
+
+
+@pytest.mark.parametrize("frame", [pa.table, pa.record_batch, pl.DataFrame])
+def test_a_tree_without_an_input_stage_refuses_swapped_columns(frame):
+    tree = FrozenTree.from_arrays([[1, 0]], [0], [[0], [1]], feature_names=["a", "b"])
+    assert tree.predict(frame({"a": [-1.0], "b": [1.0]})).tolist() == [[0]]
+    with pytest.raises(ValueError, match="in this order"):
+        tree.predict(frame({"b": [1.0], "a": [-1.0]}))

@@ -3,6 +3,7 @@
 import numpy as np
 import pandas as pd
 import polars as pl
+import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from raddt_integrations.sklearn import ObliqueTreeClassifier, ObliqueTreeRegressor
@@ -91,3 +92,13 @@ def test_the_loss_and_the_least_leaf_reach_the_fit():
     assert 85 < upper.predict(x[:1])[0] < 95
     coarse = ObliqueTreeClassifier(min_samples_leaf=30, effort=0.1, random_state=0).fit(x, x[:, 0] > 89)
     assert np.unique(coarse.apply(x), return_counts=True)[1].min() >= 30
+
+
+def test_an_arrow_batch_is_read_by_name_and_a_lazy_frame_is_refused():
+    cells = {"size": np.arange(40.0), "zone": ["city", "rural"] * 20}
+    y = [1.0, 5.0] * 20
+    model = ObliqueTreeRegressor(max_leaf_nodes=2, effort=0.02, random_state=0).fit(pa.record_batch(cells), y)
+    assert list(model.feature_names_in_) == ["size", "zone"]
+    assert model.score(pa.record_batch(cells).select(["zone", "size"]), y) > 0.95
+    with pytest.raises(ValueError, match=r"X.collect\(\)"):
+        model.predict(pl.LazyFrame(cells))
