@@ -42,7 +42,7 @@ class TargetParts:
         spread = np.sqrt(np.average(np.square(parts - self._center), axis=0, weights=real.weight))
         self._scale = np.where(is_small | (spread == 0), 1.0, spread)
         self.problem = replace(real, y=(parts - self._center) / self._scale)
-        outputs = np.eye(len(has_excess))
+        outputs = np.eye(excess.shape[1])
         self._adding = np.vstack([outputs, outputs[has_excess]])  # (parts, outputs)
 
     def restored(self, tree: ScaledTree, taught: TaughtRows | None) -> ScaledTree:
