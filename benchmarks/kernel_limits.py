@@ -11,7 +11,7 @@ from raddt_layer.kernels import hard, ordering
 from raddt_layer.kernels.layout import LANES, NO_ROWS, UNIT_WEIGHTS, Parameters, Settings, SweepInputs, SweepOutputs
 from raddt_layer.kernels.softmin import sweep
 from raddt_layer.kernels.walk import scratch_for
-from raddt_layer.layer.dispatch import cutoff
+from raddt_layer.layer.backends.pruning import cutoff
 from raddt_layer.losses import BLEND, INNER_PRODUCT
 
 ROWS = 4096

@@ -7,14 +7,14 @@ from .frozen.columns import Column
 from .frozen.output_map import OutputMap
 from .frozen.tree import FrozenTree
 from .layer.experts import TreeExperts, TreeFeedForward
-from .layer.fine_tuning import Agreement, agreement, parameter_groups
-from .layer.margins import adjust_margins
-from .layer.refit import refit_leaves
-from .layer.schedule import AlphaScheduler
-from .layer.sparsity import sparsify
+from .layer.router import TreeRouter
 from .layer.standardizer import Standardizer as _Standardizer  # noqa: F401  (its name in released pickles)
+from .layer.tools.heads import Agreement, agreement, parameter_groups
+from .layer.tools.margins import adjust_margins
+from .layer.tools.refit import refit_leaves
+from .layer.tools.schedule import AlphaScheduler
+from .layer.tools.sparsify import sparsify
 from .layer.tree import HardObliqueTree
-from .layer.tree_router import TreeRouter
 from .training.fit import fit_tree
 from .training.result import Candidate, FitResult
 

@@ -1,20 +1,72 @@
 """The maths of RADDT as plain torch functions: the reference that every fast path is tested against.
 
-A complete tree of depth D has 2**D - 1 splits in heap order (the children of j are 2j + 1 and 2j + 2) and 2**D leaves,
-numbered from the left. Split j has the margin z_j = a_j · x - b_j. A row goes left if z_j ≤ 0, else right.
+Split j has the margin z_j = a_j · x - b_j. A row goes left if z_j ≤ 0, else right. Splits are numbered level by level,
+and leaves from the left. Without a `shape` the tree is complete: 2**D - 1 splits, of which j has the children 2j + 1
+and 2j + 2.
 
 Shapes: `x` (..., features), `split_weight` (splits, features), `split_threshold` (splits,),
 `leaf_bias` (leaves, outputs), `leaf_weight` (leaves, outputs, features) or None for constant leaves.
 """
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-__all__ = ["argmin", "blend", "expected_loss", "leaf_outputs", "log_blend", "softmin", "violations"]
+from . import topology
+
+__all__ = [
+    "Shape",
+    "argmin",
+    "blend",
+    "expected_loss",
+    "leaf_outputs",
+    "log_blend",
+    "margins",
+    "softmin",
+    "sum_violations",
+    "violations",
+]
+
+# With up to so many leaves for each level, one matrix product sums the paths sooner than a few operators a level.
+_LEAVES_PER_LEVEL = 32
 
 
-def violations(x: Tensor, split_weight: Tensor, split_threshold: Tensor) -> Tensor:
+class Shape:
+    """The shape of a binary tree, with the tables by which torch follows it.
+
+    With S splits, the splits are the nodes 0 to S - 1, and leaf t is node S + t. An *edge* leads from a split to a
+    child, and edge 2j + 1 is the right one of split j.
+
+    Args:
+        children: (splits, 2) each split's left and right node, such as a `FrozenTree`'s `left` and `right`.
+        device: where to keep the tables.
+    """
+
+    @torch.inference_mode(False)
+    def __init__(self, children: np.ndarray, device: torch.device | str = "cpu") -> None:
+        self.children = np.require(children, np.int64, ["C", "W"]).reshape(-1, 2)
+        self.n_leaves = len(children) + 1
+        self.level_sizes = [len(level) for level in topology.levels(self.children)]
+        self.depth = len(self.level_sizes)
+        self.is_complete = self.n_leaves == 2**self.depth
+
+        self._child = self._edge_into = self._paths = None
+        if not self.is_complete:
+            self._child = torch.tensor(self.children.ravel(), device=device)
+            self._edge_into = torch.tensor(np.append(0, self.children.ravel().argsort()), device=device)
+        if self.n_leaves <= _LEAVES_PER_LEVEL * self.depth:
+            first, stop = (bound[self.children.T.reshape(-1, 1)] for bound in topology.leaf_ranges(self.children))
+            leaves = np.arange(self.n_leaves)
+            self._paths = torch.tensor((first <= leaves) & (leaves < stop), dtype=torch.float32, device=device)
+
+
+def margins(x: Tensor, split_weight: Tensor, split_threshold: Tensor) -> Tensor:
+    """z, (..., splits): positive where a row goes right."""
+    return linear(x, split_weight, -split_threshold)
+
+
+def violations(x: Tensor, split_weight: Tensor, split_threshold: Tensor, shape: Shape | None = None) -> Tensor:
     """U, (..., leaves): how far a row is from being sent to each leaf.
 
     Going left at split j costs relu(z_j), going right relu(-z_j), and U_t sums these on the path to leaf t.
@@ -22,14 +74,29 @@ def violations(x: Tensor, split_weight: Tensor, split_threshold: Tensor) -> Tens
     >>> violations(torch.tensor([3.0]), torch.tensor([[1.0]]), torch.tensor([1.0]))
     tensor([2., 0.])
     """
-    margins = linear(x, split_weight, -split_threshold)
-    total = x.new_zeros((*x.shape[:-1], 1))
-    sizes = [2**level for level in range(int(split_threshold.shape[0]).bit_length())]
-    for margin in margins.split(sizes, dim=-1) if sizes else ():
-        left = margin.relu()
-        right = left - margin  # relu(-z), but with the left side's slope at z = 0, so that a split of zeros can train
-        total = torch.stack([total + left, total + right], dim=-1).flatten(-2)
-    return total
+    return sum_violations(margins(x, split_weight, split_threshold), shape)
+
+
+def sum_violations(margins: Tensor, shape: Shape | None = None) -> Tensor:
+    """`violations`, from the margins (..., splits)."""
+    left = margins.relu()
+    right = left - margins  # relu(-z), but with the left side's slope at z = 0, so that a split of zeros can train
+    if shape is not None and shape._paths is not None:  # (edges, leaves), the left edges first: 1 on the leaf's path
+        return torch.cat([left, right], dim=-1) @ shape._paths.to(margins)
+
+    n_splits = int(margins.shape[-1])
+    edge_into = None if shape is None or shape._edge_into is None else shape._edge_into.to(margins.device)
+    sizes = [2**level for level in range(n_splits.bit_length())] if shape is None else shape.level_sizes
+    total = margins.new_zeros((*margins.shape[:-1], 1))
+    at_edges: list[Tensor] = []  # for each level, the sum down to the end of each of its edges
+    first_split = first_edge = 0
+    for size, *costs in zip(sizes, left.split(sizes, -1), right.split(sizes, -1), strict=True) if sizes else ():
+        if size < total.shape[-1] and edge_into is not None:  # some edges of the level above end in leaves
+            total = total.index_select(-1, edge_into[first_split : first_split + size] - first_edge)
+        total = torch.stack([total + cost for cost in costs], dim=-1).flatten(-2)
+        at_edges.append(total)
+        first_split, first_edge = first_split + size, 2 * first_split
+    return total if edge_into is None else torch.cat(at_edges, dim=-1).index_select(-1, edge_into[n_splits:])
 
 
 def softmin(violations: Tensor, alpha: float | Tensor) -> Tensor:
@@ -37,7 +104,7 @@ def softmin(violations: Tensor, alpha: float | Tensor) -> Tensor:
     return torch.softmax(-alpha * violations, dim=-1)
 
 
-def argmin(x: Tensor, split_weight: Tensor, split_threshold: Tensor) -> Tensor:
+def argmin(x: Tensor, split_weight: Tensor, split_threshold: Tensor, shape: Shape | None = None) -> Tensor:
     """The leaf with U = 0, (...,) int64; -1 where the row is not finite or a margin is NaN.
 
     Walks the tree, which costs O(depth) a row and settles ties: at z = 0 neither side has a violation.
@@ -45,10 +112,12 @@ def argmin(x: Tensor, split_weight: Tensor, split_threshold: Tensor) -> Tensor:
     n_splits = int(split_threshold.shape[0])
     node = torch.zeros_like(x[..., 0], dtype=torch.int64)
     valid = x.isfinite().all(dim=-1)
-    for _ in range(n_splits.bit_length()):
-        margin = (_take(split_weight, node) * x).sum(dim=-1) - _take(split_threshold, node)
-        valid = valid & ~margin.isnan()
-        node = 2 * node + 1 + (margin > 0).long()
+    for _ in range(n_splits.bit_length() if shape is None else shape.depth):
+        split = node.clamp(max=n_splits - 1)  # a row that has reached its leaf stays there
+        is_moving = node == split
+        margin = (_take(split_weight, split) * x).sum(dim=-1) - _take(split_threshold, split)
+        valid = valid & ~(is_moving & margin.isnan())
+        node = torch.where(is_moving, _child(shape, 2 * split + (margin > 0).long()), node)
     return torch.where(valid, node - n_splits, -1)
 
 
@@ -78,6 +147,10 @@ def expected_loss(weights: Tensor, losses: Tensor) -> Tensor:
     This is the paper's objective. Unlike the loss of the blended output, it is low only if the leaves agree.
     """
     return (weights * losses).sum(dim=-1)
+
+
+def _child(shape: Shape | None, edge: Tensor) -> Tensor:
+    return edge + 1 if shape is None or shape._child is None else _take(shape._child.to(edge.device), edge)
 
 
 def _take(table: Tensor, index: Tensor) -> Tensor:

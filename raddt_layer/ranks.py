@@ -9,7 +9,6 @@ import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.nn.parallel import DistributedDataParallel
 
 _ERRORS_PASSED_ON = (TypeError, FileExistsError, MemoryError)  # any other reaches the other ranks as a ValueError
 
@@ -109,16 +108,6 @@ def _explaining_a_lost_rank() -> Iterator[None]:
         yield
     except RuntimeError as error:
         raise RuntimeError(f"fit_tree stops, as another rank has died or does not answer: {error}") from None
-
-
-def data_parallel_group() -> Any:
-    """The process group of the DistributedDataParallel whose forward pass is running, if all its ranks take part."""
-    if torch.compiler.is_compiling():
-        return None
-    wrapper = DistributedDataParallel._get_active_ddp_module()  # torch has no public way to ask
-    if wrapper is None or wrapper._join_config.enable:  # under join(), a rank may have left
-        return None
-    return wrapper.process_group
 
 
 class SumOverRanks(torch.autograd.Function):

@@ -5,6 +5,9 @@ from the left, is node S + t. `children` is an int64 array (S, 2) of each split'
 tree this is heap order.
 """
 
+import reprlib
+from typing import Any
+
 import numpy as np
 
 MAX_DEPTH = 200  # levels. Many functions here take a step of Python for each.
@@ -13,6 +16,33 @@ MAX_DEPTH = 200  # levels. Many functions here take a step of Python for each.
 def heap(depth: int) -> np.ndarray:
     """The `children` of the complete tree: split i has the nodes 2i + 1 and 2i + 2."""
     return np.arange(1, 2 ** (depth + 1) - 1, dtype=np.int64).reshape(-1, 2)
+
+
+def is_heap(children: np.ndarray) -> bool:
+    """Whether a tree in the standard order is complete."""
+    return len(children) + 1 == 2 ** len(levels(children))
+
+
+def from_pairs(shape: Any, max_leaves: int) -> tuple[np.ndarray, list[Any]]:
+    """The `children` of nested pairs, such as ((0, 1), 2), and what stands at each leaf, from the left."""
+    level = [shape]
+    nodes: list[Any] = []
+    for _ in range(MAX_DEPTH + 1):
+        nodes += level
+        pairs = [node for node in level if isinstance(node, tuple | list)]
+        for pair in pairs:
+            if len(pair) != 2:
+                raise ValueError(f"shape must be nested pairs, such as ((0, 1), 2), got the part {reprlib.repr(pair)}")
+        level = [child for pair in pairs for child in pair]
+        if len(nodes) + len(level) >= 2 * max_leaves:
+            raise ValueError(f"shape must have at most {max_leaves:,} leaves, got more")
+    if level:
+        raise ValueError(f"shape must have at most {MAX_DEPTH} levels of splits, got more")
+
+    # In `nodes`, the children of the i-th pair stand at 2i + 1 and 2i + 2.
+    splits_first = np.argsort([not isinstance(node, tuple | list) for node in nodes], kind="stable")
+    children, old_number = renumber(splits_first.argsort()[1:].reshape(-1, 2))
+    return children, [nodes[index] for index in splits_first[old_number[len(children) :]]]
 
 
 def levels(children: np.ndarray, root: int = 0) -> list[np.ndarray]:
@@ -92,6 +122,27 @@ def rows_by_node(children: np.ndarray, leaf: np.ndarray) -> list[np.ndarray]:
     order = np.argsort(leaf, kind="stable")
     starts, stops = np.searchsorted(leaf[order], leaf_ranges(children))
     return [order[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
+
+
+def check_standard(n_splits: int, children: np.ndarray | None) -> None:
+    """Raise unless `children` is a tree of so many splits in the standard order. None stands for a complete one."""
+    if children is None and (n_splits + 1).bit_count() != 1:
+        raise ValueError(f"a tree of {n_splits} splits is not complete, so it needs this table, got none")
+    if children is None:
+        return
+    if children.shape != (n_splits, 2):
+        raise ValueError(f"the table must have the shape {(n_splits, 2)}, got {children.shape}")
+    check(children)
+    if not np.array_equal(renumber(children.astype(np.int64))[0], children):
+        raise ValueError("the splits must come level by level and the leaves from the left, got another order")
+
+
+def to_pairs(children: np.ndarray) -> Any:
+    """The reverse of `from_pairs`, with 0 at each leaf."""
+    nodes: list[Any] = [0] * (2 * len(children) + 1)
+    for split, (left, right) in reversed(list(enumerate(children.tolist()))):
+        nodes[split] = nodes[left], nodes[right]
+    return nodes[0]
 
 
 def check(children: np.ndarray) -> None:

@@ -11,7 +11,10 @@ NEEDS_CUDA = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is 
 VARIANTS = [(leaves, task) for leaves in ("constant", "linear") for task in ("regression", "classification")]
 
 
-def random_layer(n_features=5, n_outputs=3, depth=3, **options):
+shapes = st.recursive(st.just(0), lambda parts: st.tuples(parts, parts), max_leaves=30)
+
+
+def random_layer(n_features=5, n_outputs=3, depth=None, **options):
     tree = HardObliqueTree(n_features, n_outputs, depth, **options)
     with torch.no_grad():
         for parameter in tree.parameters():
@@ -20,23 +23,75 @@ def random_layer(n_features=5, n_outputs=3, depth=3, **options):
     return tree
 
 
+def paths(tree):
+    """For each leaf from the left: its row in the parameters, and the row and the side of each split above it."""
+    state = tree.state_dict()
+    n_splits = len(state["split_threshold"])
+
+    def under(node):
+        if node >= n_splits:
+            return [(node - n_splits, [])] if "leaf_kept" not in state or state["leaf_kept"][node - n_splits] else []
+        children = state["split_children"][node].tolist() if "split_children" in state else (2 * node + 1, 2 * node + 2)
+        left, right = map(under, children)
+        if not (left and right):
+            return left + right
+        return [(leaf, [(node, side), *path]) for side, below in enumerate((left, right)) for leaf, path in below]
+
+    return under(0)
+
+
+def standardized(tree, x):
+    mean, scale = tree.input_statistics()
+    return ((x if tree.input_clip is None else x.clamp(*tree.input_clip)) - mean) / scale
+
+
+def margin(tree, split, rows):
+    weight = tree.split_weight[split] * (1 if tree.split_mask is None else tree.split_mask[split])
+    return (rows @ weight - tree.split_threshold[split]) / (weight.norm() if tree.normalize and weight.any() else 1)
+
+
+def margins(tree, x):
+    """(rows, splits), level by level and from the left."""
+    splits = {
+        split: (level, [side for _, side in path[:level]])
+        for _, path in paths(tree)
+        for level, (split, _) in enumerate(path)
+    }
+    columns = [margin(tree, split, standardized(tree, x))[:, None] for split in sorted(splits, key=splits.get)]
+    return torch.cat([x[:, :0], *columns], dim=1)
+
+
+def leaf_output(tree, leaf, rows):
+    bias, slopes = tree.leaf_bias[leaf], None if tree.leaf_weight is None else tree.leaf_weight[leaf]
+    if tree.leaves == "shared":
+        bias, slopes = tree.shared_bias + 0.1 * bias, 0.3 * (tree.shared_weight + slopes)
+    value = bias.expand(len(rows), -1)
+    if slopes is not None:
+        added = rows @ (slopes * (1 if tree.leaf_mask is None else tree.leaf_mask[leaf])).T
+        value = value + (added if tree.slope_limits is None else added.clamp(*tree.slope_limits[:, leaf]))
+    if tree.leaf_bounds is not None:
+        value = value.clamp(*tree.leaf_bounds[:, leaf])
+    return value.log_softmax(dim=1) if tree.task == "classification" else value
+
+
+def violations(tree, x):
+    rows = standardized(tree, x)
+    totals = [
+        sum((torch.relu((-1) ** side * margin(tree, split, rows)) for split, side in path), x.new_zeros(len(x)))
+        for _, path in paths(tree)
+    ]
+    return torch.stack(totals, dim=1)
+
+
 def per_leaf(tree, x):
-    """Softmin weights (rows, leaves) and outputs (rows, leaves, outputs) of a plain layer, one leaf at a time."""
-    violations, outputs = [], []
-    for leaf in range(2**tree.depth):
-        node, total = leaf + 2**tree.depth - 1, x.new_zeros(len(x))
-        while node > 0:
-            parent = (node - 1) // 2
-            margin = x @ tree.split_weight[parent] - tree.split_threshold[parent]
-            total = total + torch.relu(margin if node == 2 * parent + 1 else -margin)
-            node = parent
-        value = tree.leaf_bias[leaf].expand(len(x), -1)
-        if tree.leaf_weight is not None:
-            value = value + x @ tree.leaf_weight[leaf].T
-        violations.append(total)
-        outputs.append(value.log_softmax(dim=1) if tree.task == "classification" else value)
-    weights = torch.exp(-tree.alpha * torch.stack(violations, dim=1))
+    """Softmin weights (rows, leaves) and outputs (rows, leaves, outputs) by the stored statistics, a leaf at a time."""
+    weights = torch.exp(-tree.alpha * violations(tree, x))
+    outputs = [leaf_output(tree, leaf, standardized(tree, x)) for leaf, _ in paths(tree)]
     return weights / weights.sum(dim=1, keepdim=True), torch.stack(outputs, dim=1)
+
+
+def hard(tree, x):
+    return per_leaf(tree, x)[1][torch.arange(len(x)), violations(tree, x).argmin(dim=1)]
 
 
 def blend(tree, x):

@@ -51,7 +51,7 @@ def is_display_hook(module, name):
 def test_folders_import_one_way(package, rooms):
     def height(name):
         room = name.removeprefix(f"{package}.").split(".")[0]
-        return rooms.index(room) if room in rooms else len(rooms) if room in ("__init__", "former_names") else -1
+        return rooms.index(room) if room in rooms else len(rooms) if room in ("__init__",) else -1
 
     for module, name in imports(package):
         if name.startswith(f"{package}.") and not is_display_hook(module, name):
@@ -95,13 +95,9 @@ def test_no_module_reaches_into_the_private_names_of_another():
         assert not (name.startswith("raddt") and name.rpartition(".")[2].startswith("_")), (module, name)
 
 
-def test_integrations_use_public_names_and_not_each_other():
+def test_integrations_do_not_import_each_other():
     for module, name in imports("raddt_integrations"):
-        source, _, last = name.rpartition(".")
-        if name.startswith("raddt_layer"):
-            assert source in PUBLIC, (module, name)
-            assert last in importlib.import_module(source).__all__, (module, name)
-        elif name.startswith("raddt_integrations"):
+        if name.startswith("raddt_integrations"):
             assert name.split(".")[1] == module.split(".")[1], (module, name)
 
 

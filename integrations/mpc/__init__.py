@@ -1,6 +1,6 @@
 """From an MPC problem to a checked piecewise-affine controller."""
 
-from . import former_names
+from . import migrations
 from .controller.controller import PiecewiseAffineController, TrainableController
 from .distill.distillation import Distillation, distill_mpc
 from .problem.linear import LinearMPC, Solution
@@ -29,4 +29,4 @@ __all__ = [
     "distill_mpc",
 ]
 
-former_names.register()
+migrations.register()

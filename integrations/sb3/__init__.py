@@ -5,7 +5,7 @@ from importlib.util import find_spec
 if find_spec("stable_baselines3") is None:
     raise ImportError("raddt_integrations.sb3 needs Stable-Baselines3: install raddt-layer with the extra 'rl'")
 
-from . import former_names  # noqa: F401
+from . import migrations  # noqa: F401
 from .callback import AlphaCallback
 from .distill.cloning import clone_policy
 from .distill.distillation import distill_policy

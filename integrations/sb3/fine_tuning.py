@@ -4,17 +4,20 @@ Three things spoil a good tree: exploration that makes it fail, a critic that kn
 that suits a blank tree. So the tree explores little, is held while the critic learns, and then gathers speed slowly.
 """
 
+import copy
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from raddt_layer import FrozenTree, HardObliqueTree, OutputMap
+from raddt_layer import FrozenTree, HardObliqueTree, OutputMap, functional
+from raddt_layer.layer.leaves import Leaves
+from raddt_layer.layer.routing import Router
+from raddt_layer.layer.tools.conversion import exact_statistics, take_numbers
 
-from . import spaces
+from . import migrations, spaces
 from .head import Head
-from .shaped_tree import ShapedTree
 
 ALPHA = 30.0  # a softer tree would not be the one that was given
 NOISE = 0.1  # the standard deviation of a continuous action, as a share of its `reach`
@@ -22,11 +25,17 @@ _MOST_REACH = 5.0  # times the largest usual action: bounds that it never nears 
 _STRAY = 0.05  # how often a constant leaf tries a discrete action other than its own
 _RANK_STEP = 0.01  # between the logits of those other actions: it keeps their order, which an action mask asks for
 _LOGIT_SPREAD = 8.0  # the least by which a linear leaf's logits typically differ from their mean
+_SET_MARGIN = 1e3  # a test of one-hot features has no near misses, so every row counts as this far from it
+_TIE = 1e-5  # a margin below this is rounding, and a tie goes left
+_UNMOVED = 1e-6  # of a parameter's size: a smaller change is rounding
 _FORMER_PAIRS = 2000  # of rows, as which the first release counted the statistics of `init`
 
 
 class TunedHead(Head):
-    """A `ShapedTree`, and the clock that says how fast it may move.
+    """A layer that starts as `init`, and the clock that says how fast it may move.
+
+    What would make the rules longer gets no gradient: a weight of zero, the weight of a split on one feature, and a
+    split's weights on one-hot features. A split on those alone is a test of a set, and does not move at all.
 
     The policy winds the clock: by the steps in the environment, or by the actor's updates if it learns off-policy.
 
@@ -35,7 +44,7 @@ class TunedHead(Head):
         ramp: the ticks after those, over which its pace rises to the full one.
     """
 
-    tree: ShapedTree
+    one_hot: Tensor  # (features,)
     ticks: Tensor
     middle: Tensor  # (values,), of the range of a continuous action
     half_range: Tensor
@@ -47,7 +56,11 @@ class TunedHead(Head):
             one_hot = np.zeros(init.n_features, bool)
         if init.feature_levels is not None:
             one_hot |= [level is not None for level in init.feature_levels]
-        super().__init__(ShapedTree(_decisive(init) if init.output_map.groups else init, one_hot, ALPHA))
+        start = _decisive(init) if init.output_map.groups else init
+        start = start.replace(output_map=None, output_names=None, class_names=None)
+        super().__init__(_layer_of(start))
+        self.init = start
+        self.register_buffer("one_hot", torch.from_numpy(one_hot), persistent=False)
         self.mapping = init.output_map
         self.warmup = warmup
         self.ramp = ramp
@@ -63,7 +76,7 @@ class TunedHead(Head):
 
     def reach(self) -> Tensor:
         """(values,): the scale of a continuous action. It is half its range, unless `init` uses little of that."""
-        init = self.tree.init
+        init = self.init
         sizes = np.abs(init.leaf_bias)
         if init.leaf_weight is not None:
             if init.feature_center is None or init.feature_scale is None:
@@ -79,14 +92,64 @@ class TunedHead(Head):
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """As `Head`'s. Continuous values are in the environment's units, whatever the output map, and not clipped."""
-        if self.training and self.tree.init.feature_scale is None and self.pace() == 0:
+        if self.training and self.init.feature_scale is None and self.pace() == 0:
             self._keep_for_statistics(features)
-        rows = self.tree.standardize(features)
-        return self.tree.route_standardized(rows), self._unsquashed(self.tree.values_standardized(rows))
+        clip = self.tree.input_clip
+        rows = self.standardize(features if clip is None else features.clamp(*clip)).to(self.mean.dtype)
+        router, leaves = Router.of(self.tree), Leaves.of(self.tree)
+
+        used = router.weight != 0
+        is_numeric = used & ~self.one_hot
+        learns = is_numeric & (used.sum(dim=1, keepdim=True) > 1)
+        margins = router._replace(weight=_only_where(learns, router.weight)).margins(rows)
+        margins = torch.where(is_numeric.any(dim=1), margins, torch.where(margins > _TIE, _SET_MARGIN, -_SET_MARGIN))
+        log_shares = torch.log_softmax(-router.alpha * functional.sum_violations(margins, router.shape), dim=-1)
+        if leaves.slopes is not None:
+            leaves = leaves._replace(slopes=_only_where(leaves.slopes != 0, leaves.slopes))
+        return log_shares, self._unsquashed(leaves.outputs(rows))
 
     def restandardize(self, features: Tensor) -> None:
-        self.tree.restandardize(features)
+        """By way of float64, so that a tree that has not moved stays `init` to the last bit."""
+        before = self.freeze()
+        self.tree.update_statistics(features)
+        take_numbers(self.tree, before.replace(leaf_bounds=None))
         self._read_statistics()
+
+    @torch.no_grad()
+    def freeze(self) -> FrozenTree:
+        """`init`, plus what training has changed. So it has the names, and the exact numbers that have not moved."""
+        kept = self.tree.leaf_kept
+        init = self.init if kept is None else self.init.prune(np.flatnonzero(~kept.numpy()))
+        untrained = copy.deepcopy(self.tree)
+        untrained.split_mask = untrained.leaf_mask = None
+        take_numbers(untrained, init.replace(leaf_bounds=None))
+        for first, now in zip(untrained.parameters(), self.tree.parameters(), strict=True):
+            first.copy_(torch.where(torch.isclose(first, now, rtol=_UNMOVED, atol=0), now, first))
+        start, tuned = untrained.freeze(), self.tree.freeze()
+
+        def moved(name: str, factor: Any = 1) -> np.ndarray:
+            return getattr(init, name) + factor * (getattr(tuned, name) - getattr(start, name))
+
+        norm = np.linalg.norm(init.split_weight * exact_statistics(self.tree)[1], axis=1)  # the layer's splits have 1
+        norm[norm == 0] = 1
+        splits = {
+            "split_weight": np.where(tuned.split_weight == 0, 0, moved("split_weight", norm[:, None])),
+            "split_threshold": moved("split_threshold", norm),
+        }
+        has_moved = any((array != getattr(init, name)).any() for name, array in splits.items())
+        return init.replace(
+            **splits,
+            leaf_bias=moved("leaf_bias"),
+            leaf_weight=None if init.leaf_weight is None else np.where(tuned.leaf_weight == 0, 0, moved("leaf_weight")),
+            leaf_share=None if has_moved else init.leaf_share,
+        )
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        migrations.tuned_tree_state(self.tree, state_dict, f"{prefix}tree.")
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(migrations.tuned_head_attributes(state))
 
     def scaled(self, actions: Tensor) -> Tensor:
         """From the environment's units to those of SAC and TD3, in which the bounds are ±1."""
@@ -94,6 +157,23 @@ class TunedHead(Head):
 
     def _unsquashed(self, values: Tensor) -> Tensor:
         return self.middle + self.half_range * values.tanh() if self.mapping.kind == "tanh" else values
+
+
+def _layer_of(init: FrozenTree) -> HardObliqueTree:
+    """With `init`'s `feature_center` and `feature_scale` as its statistics, and bounds that stay where they are."""
+    has_statistics = init.feature_scale is not None
+    center = init.feature_center if has_statistics and init.feature_center is not None else 0
+    rows = center + np.outer([-1, 1], init.feature_scale if has_statistics else np.ones(init.n_features))
+    tree = HardObliqueTree.from_frozen(init.replace(input_clip=None, leaf_bounds=None), ALPHA, x=rows)
+    if not has_statistics:
+        tree.get_buffer("standardizer.rows_seen").zero_()  # the first observations are to replace those rows
+    tree.input_clip, tree.leaf_bounds = init.input_clip, init.leaf_bounds  # type: ignore[assignment]
+    return tree
+
+
+def _only_where(learns: Tensor, weight: Tensor) -> Tensor:
+    """The same numbers, of which only those that `learns` marks get a gradient."""
+    return torch.where(learns, weight, weight.detach())
 
 
 def checked_init(tree: Any, action_space: Any, n_features: int) -> FrozenTree:
@@ -117,7 +197,8 @@ def former_head(init: FrozenTree) -> Head:
     scale = 1 if init.feature_scale is None else init.feature_scale
     rows = np.tile([center - scale, center + scale], (_FORMER_PAIRS, 1))  # they have that mean and that spread
     bare = init.replace(output_map=None, output_names=None, input_clip=None, leaf_bounds=None)
-    return Head(HardObliqueTree.from_frozen(bare, x=rows))
+    tree = HardObliqueTree.from_frozen(bare, x=rows)  # loading gives it the stored, padded shape
+    return Head(tree)
 
 
 def _bounds_or_options(mapping: OutputMap | None) -> OutputMap | None:

@@ -11,7 +11,7 @@ from raddt_layer import FrozenTree, checks
 
 from . import normalization, spaces
 from .arena import Arena, new_rng, new_seeds, visited_states
-from .base import TreePolicyBase, initial_tree, refuse_init, takes_masks, tree_extractor, uncompiled
+from .base import TreePolicyBase, initial_tree, refuse_init, takes_masks, tree_extractor, tuned_head, uncompiled
 from .frozen_policy import FrozenPolicy, action_names_of, leaf_shares, merge_equal_leaves, named
 from .observation_names import FeatureNames, check_order_is_known
 
@@ -69,7 +69,8 @@ def freeze_policy(
     action_space = policy.action_space
     check_order_is_known(observation_space, feature_names)
 
-    tree = policy.tree.freeze().replace(output_map=policy.output_map)
+    head = tuned_head(policy)
+    tree = (policy.tree if head is None else head).freeze().replace(output_map=policy.output_map)
     statistics = normalization.find(model, vec_normalize)
     if statistics is not None:
         refuse_init(policy)

@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from raddt_layer import HardObliqueTree, functional
+from raddt_layer import HardObliqueTree
+from raddt_layer.layer.leaves import Leaves
 
 _SAMPLE_EVERY = 16  # training batches, of which one is kept for the statistics: more would only cost time
 _CRITIC_SPREAD = (1, 5)
@@ -98,14 +99,9 @@ class Head(nn.Module):
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """log S (rows, leaves), and the leaves' values (rows or 1, leaves, values)."""
         self._observe(features)
-        tree = self.tree
         rows = self.standardize(features)
-        log_shares = tree.route_standardized(rows)
-        if tree.leaf_weight is None:
-            return log_shares, tree.leaf_bias.unsqueeze(0)
-        if tree.leaf_mask is not None:  # it was sparsified
-            return log_shares, tree.leaf_outputs(features)
-        return log_shares, functional.leaf_outputs(rows, tree.leaf_bias, tree.leaf_weight)
+        values = Leaves.of(self.tree).values(rows)
+        return self.tree.route_standardized(rows), values.unsqueeze(0) if values.ndim == 2 else values
 
     def soft(self, features: Tensor) -> Tensor:
         """(rows, values): the blend of the leaves."""

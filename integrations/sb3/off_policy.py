@@ -142,7 +142,9 @@ class _SACActor(sac.Actor):
 
     def get_action_dist_params(self, obs: Any) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
         log_shares, values = self.head(self.extract_features(obs, self.features_extractor))
-        log_std = (log_shares.exp() @ self.leaf_log_std).clamp(sac.LOG_STD_MIN, sac.LOG_STD_MAX)
+        in_use = self.head.tree.rows_in_use
+        leaf_log_std = self.leaf_log_std if in_use is None else self.leaf_log_std[in_use.leaves]
+        log_std = (log_shares.exp() @ leaf_log_std).clamp(sac.LOG_STD_MIN, sac.LOG_STD_MAX)
         return blend(log_shares, values), log_std, {}
 
     def forward(self, obs: Any, deterministic: bool = False) -> Tensor:

@@ -169,8 +169,7 @@ class TreePolicy(MixturePolicy, ActorCriticPolicy):
 
         With `init`, the tree keeps its shape, zeros, names, input clip, leaf bounds and output map. Until it moves,
         freezing gives exactly the actions of `init`. A constant leaf tries another discrete action in 5 % of its
-        steps; for that, its values are rescaled in a way that keeps their ranking. Tools that rebuild a layer, such as
-        `sparsify` and `refit_leaves`, work on `tree` only if `init` is a complete tree.
+        steps; for that, its values are rescaled in a way that keeps their ranking.
 
         TRPO applies `target_kl` to the leaf and the action together, which is never looser than a limit on the action
         alone. It uses no learning rate for the tree, so `tree_lr_scale` has no effect.

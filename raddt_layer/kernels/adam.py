@@ -11,7 +11,6 @@ import numpy as np
 
 from .jit import subroutine
 from .layout import CHUNK, pad
-from .loops import steps
 from .simd import Pointer, fma, larger, load_chunk, pointer, short_loops, smaller, splat_chunk, store, total
 
 _BETA1 = 0.9
@@ -56,10 +55,10 @@ def _shrink(weight: Pointer, bias: Pointer, center: Pointer, stride: int, amount
     """The proximal step of the L1 penalty on one map, short of erasing it."""
     short_loops()
     largest = 0.0
-    for f in steps(0, stride):
+    for f in range(0, stride):
         largest = larger(largest, abs(weight[f]))
     cut = smaller(amount, largest / 2)
-    for f in steps(0, stride):
+    for f in range(0, stride):
         shrink = larger(-cut, smaller(cut, weight[f]))
         weight[f] -= shrink
         bias[0] += shrink * center[f]
@@ -70,10 +69,10 @@ def _normalize(weight: Pointer, bias: Pointer, stride: int) -> None:
     """Scale one map so that its weights have length 1."""
     short_loops()
     square = splat_chunk(0.0)
-    for f in steps(0, stride, CHUNK):
+    for f in range(0, stride, CHUNK):
         square = fma(load_chunk(weight, f), load_chunk(weight, f), square)
     inverse = 1 / np.sqrt(larger(total(square), 1e-30))
-    for f in steps(0, stride, CHUNK):
+    for f in range(0, stride, CHUNK):
         store(weight, f, load_chunk(weight, f) * splat_chunk(inverse))
     bias[0] *= inverse
 
@@ -86,7 +85,7 @@ def update(
     short_loops()
     stride = weights.shape[1]
     zero = splat_chunk(0.0)
-    for j in steps(0, len(biases)):
+    for j in range(0, len(biases)):
         grad_bias = grad_biases[j]
         if not abs(grad_bias) > _UNREACHED:
             continue
@@ -101,7 +100,7 @@ def update(
 
         # Take the weights' gradient about the centre, and measure its part along the weights themselves.
         along = zero
-        for f in steps(0, stride, CHUNK):
+        for f in range(0, stride, CHUNK):
             grad = fma(splat_chunk(-grad_bias), load_chunk(center, f), load_chunk(grad_weight, f)) * load_chunk(mask, f)
             along = fma(grad, load_chunk(weight, f), along)
             store(grad_weight, f, grad)
@@ -109,7 +108,7 @@ def update(
         # Update the moments. At unit norm that part is left out, for it would only change the length.
         radial = splat_chunk(-total(along) if adam.unit_norm else np.float32(0))
         square = zero
-        for f in steps(0, stride, CHUNK):
+        for f in range(0, stride, CHUNK):
             grad = fma(radial, load_chunk(weight, f), load_chunk(grad_weight, f))
             square = fma(grad, grad, square)
             store(momentum, f, fma(splat_chunk(_BETA1), load_chunk(momentum, f), splat_chunk(1 - _BETA1) * grad))
@@ -124,7 +123,7 @@ def update(
         corrected_rate = rate / state[_MEAN_CORRECTION] * np.sqrt(state[_SQUARE_CORRECTION])
         step = _WEIGHT_STEP * corrected_rate / (np.sqrt(state[_WEIGHT_SQUARE]) + _EPSILON)
         at_center = zero
-        for f in steps(0, stride, CHUNK):
+        for f in range(0, stride, CHUNK):
             decay = splat_chunk(-rate * adam.decay) * load_chunk(weight, f)
             change = fma(splat_chunk(-step), load_chunk(momentum, f), decay)
             at_center = fma(change, load_chunk(center, f), at_center)

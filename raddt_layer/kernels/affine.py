@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 from .jit import subroutine
 from .layout import CHUNK, LANES
-from .loops import steps
 from .simd import (
     Pointer,
     Vec,
@@ -55,13 +54,13 @@ class Group(NamedTuple):
 def load_group(x: Pointer, rows: Pointer, stride: int, group: Group) -> None:
     """Copy LANES `rows` of x into the group, in both layouts, and clear their gradients."""
     short_loops()
-    for f in steps(0, stride, CHUNK):
-        for lane in steps(0, LANES):
+    for f in range(0, stride, CHUNK):
+        for lane in range(0, LANES):
             store(group.rows, lane * stride + f, load_chunk(x, rows[lane] * stride + f))
-        for lane in steps(0, LANES, CHUNK):
+        for lane in range(0, LANES, CHUNK):
             transpose(group.rows, lane * stride + f, stride, group.columns, f * LANES + lane, LANES)
     if group.needs_grad:
-        for f in steps(0, stride):
+        for f in range(0, stride):
             store(group.grad_columns, f * LANES, splat(0.0))
 
 
@@ -69,10 +68,10 @@ def load_group(x: Pointer, rows: Pointer, stride: int, group: Group) -> None:
 def store_row_gradients(group: Group, rows: Pointer, count: int, stride: int, grad_x: Pointer) -> None:
     """Copy the gradients of the group's first `count` rows to those `rows` of grad_x. It overwrites `group.rows`."""
     short_loops()
-    for f in steps(0, stride, CHUNK):
-        for lane in steps(0, LANES, CHUNK):
+    for f in range(0, stride, CHUNK):
+        for lane in range(0, LANES, CHUNK):
             transpose(group.grad_columns, f * LANES + lane, LANES, group.rows, lane * stride + f, stride)
-        for lane in steps(0, count):
+        for lane in range(0, count):
             store(grad_x, rows[lane] * stride + f, load_chunk(group.rows, lane * stride + f))
 
 
@@ -83,11 +82,11 @@ def apply(maps: Maps, group: Group, ids: Pointer, start: int, stop: int, values:
     weight = maps.weight
     bias = maps.bias
     ids[stop] = ids[stop + 1] = ids[stop + 2] = 0
-    for i in steps(start, stop, MAPS_AT_ONCE):
+    for i in range(start, stop, MAPS_AT_ONCE):
         a, b, c, d = ids[i], ids[i + 1], ids[i + 2], ids[i + 3]
         sum_a, sum_b, sum_c, sum_d = splat(bias[a]), splat(bias[b]), splat(bias[c]), splat(bias[d])
         a, b, c, d = a * maps.stride, b * maps.stride, c * maps.stride, d * maps.stride
-        for f in steps(0, maps.width):
+        for f in range(0, maps.width):
             column = load(group.columns, f * LANES)
             sum_a = fma(splat(weight[a + f]), column, sum_a)
             sum_b = fma(splat(weight[b + f]), column, sum_b)
@@ -105,7 +104,7 @@ def _add_weight_gradients(zero: Vec, maps: Maps, rows: Pointer, f: int, ids: Poi
     always_inline()
     stride = maps.stride
     sum_a = sum_b = sum_c = sum_d = zero
-    for lane in steps(0, LANES):
+    for lane in range(0, LANES):
         row = load_like(zero, rows, lane * stride + f)
         at = i * LANES + lane
         sum_a = fma(splat_like(zero, grads[at]), row, sum_a)
@@ -128,7 +127,7 @@ def backpropagate(maps: Maps, group: Group, ids: Pointer, count: int, grads: Poi
     weight = maps.weight
     stride = maps.stride
     stop = 0
-    for i in steps(0, count):
+    for i in range(0, count):
         grad = load(grads, i * LANES)
         maps.grad_bias[ids[i]] += total(grad)
         ids[stop] = ids[i]
@@ -136,12 +135,12 @@ def backpropagate(maps: Maps, group: Group, ids: Pointer, count: int, grads: Poi
         stop += any_nonzero(grad)
     if stride == 0:
         return
-    for i in steps(stop, stop + MAPS_AT_ONCE - 1):
+    for i in range(stop, stop + MAPS_AT_ONCE - 1):
         ids[i] = 0
         store(grads, i * LANES, splat(0.0))
     in_whole_vectors = stride & -LANES
-    for i in steps(0, stop, MAPS_AT_ONCE):
-        for f in steps(0, in_whole_vectors, LANES):
+    for i in range(0, stop, MAPS_AT_ONCE):
+        for f in range(0, in_whole_vectors, LANES):
             _add_weight_gradients(splat(0.0), maps, group.rows, f, ids, i, grads)
         if in_whole_vectors < stride:
             _add_weight_gradients(splat_chunk(0.0), maps, group.rows, in_whole_vectors, ids, i, grads)
@@ -152,7 +151,7 @@ def backpropagate(maps: Maps, group: Group, ids: Pointer, count: int, grads: Poi
             grad_b = load(grads, at + LANES)
             grad_c = load(grads, at + 2 * LANES)
             grad_d = load(grads, at + 3 * LANES)
-            for f in steps(0, maps.width):
+            for f in range(0, maps.width):
                 column = fma(splat(weight[a + f]), grad_a, load(group.grad_columns, f * LANES))
                 column = fma(splat(weight[b + f]), grad_b, column)
                 column = fma(splat(weight[c + f]), grad_c, column)

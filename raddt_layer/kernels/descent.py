@@ -8,7 +8,6 @@ from ..losses import INNER_PRODUCT
 from .adam import Adam, update
 from .jit import kernel, subroutine
 from .layout import CHUNK, Parameters, Settings, SweepInputs, SweepOutputs
-from .loops import steps
 from .simd import fma, load_chunk, pointer, short_loops, splat_chunk, store
 from .softmin import sweep_rows
 from .walk import Scratch
@@ -32,13 +31,13 @@ class Minibatches(NamedTuple):
 def _log_softmax(logits: np.ndarray, n_classes: int) -> None:
     """In place. The logits were log-probabilities one small step ago, so none overflows."""
     short_loops()
-    for start in steps(0, len(logits), n_classes):
+    for start in range(0, len(logits), n_classes):
         leaf = pointer(logits, start)
         norm = np.float32(0)
-        for k in steps(0, n_classes):
+        for k in range(0, n_classes):
             norm += np.exp(leaf[k])
         shift = np.log(norm)
-        for k in steps(0, n_classes):
+        for k in range(0, n_classes):
             leaf[k] -= shift
 
 
@@ -46,13 +45,13 @@ def _log_softmax(logits: np.ndarray, n_classes: int) -> None:
 def _log_softmax_backward(log_probabilities: np.ndarray, grads: np.ndarray, n_classes: int) -> None:
     """Turn gradients by the log-probabilities into gradients by the logits, in place."""
     short_loops()
-    for start in steps(0, len(grads), n_classes):
+    for start in range(0, len(grads), n_classes):
         leaf = pointer(log_probabilities, start)
         grad = pointer(grads, start)
         mass = np.float32(0)
-        for k in steps(0, n_classes):
+        for k in range(0, n_classes):
             mass += grad[k]
-        for k in steps(0, n_classes):
+        for k in range(0, n_classes):
             grad[k] -= np.exp(leaf[k]) * mass
 
 
@@ -90,7 +89,7 @@ def descend(
     Without `settings.backward` it only evaluates them. That spares a fit in memory from compiling `sweep` as well.
     """
     order, starts, size, rates = batches
-    for i in steps(0, len(starts)):
+    for i in range(0, len(starts)):
         sweep_rows(order[starts[i] : starts[i] + size], inputs, children, parameters, settings, outputs, scratch)
         if settings.backward:
             _step(parameters, outputs.grads, settings.objective, optimizer, rates[i, 0], rates[i, 1])
@@ -108,9 +107,9 @@ def step(
 def collect(parts: np.ndarray) -> None:
     """Add the other rows to the first, in order, and clear them."""
     first = pointer(parts, 0)
-    for i in steps(1, len(parts)):
+    for i in range(1, len(parts)):
         part = pointer(parts, i * parts.shape[1])
-        for j in steps(0, parts.shape[1]):
+        for j in range(0, parts.shape[1]):
             first[j] += part[j]
             part[j] = 0
 
@@ -119,11 +118,11 @@ def collect(parts: np.ndarray) -> None:
 def change_basis(matrices: np.ndarray, vectors: np.ndarray, out: np.ndarray) -> None:
     """out[j] = vectors[j] @ matrices[j], for matrices (maps, width, stride) and the others (maps, stride)."""
     _, width, stride = matrices.shape
-    for j in steps(0, len(matrices)):
+    for j in range(0, len(matrices)):
         matrix = pointer(matrices, j * width * stride)
         vector = pointer(vectors, j * stride)
-        for f in steps(0, stride, CHUNK):
+        for f in range(0, stride, CHUNK):
             result = splat_chunk(0.0)
-            for i in steps(0, width):
+            for i in range(0, width):
                 result = fma(splat_chunk(vector[i]), load_chunk(matrix, i * stride + f), result)
             store(pointer(out, j * stride), f, result)

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from .jit import kernel, map_rows, subroutine
-from .loops import steps
+from .scaling import stored_scaling
 from .simd import (
     Pointer,
     ahead,
@@ -36,16 +36,16 @@ def _dot(a: Pointer, b: Pointer, width: int) -> float:
     sums = splat_double(0.0)
     if unrolled:  # four sums at once, since each multiply-add waits for the one before it
         second = third = fourth = sums
-        for f in steps(0, unrolled, 16):
+        for f in range(0, unrolled, 16):
             sums = fma(load_double(a, f), load_double(b, f), sums)
             second = fma(load_double(a, f + 4), load_double(b, f + 4), second)
             third = fma(load_double(a, f + 8), load_double(b, f + 8), third)
             fourth = fma(load_double(a, f + 12), load_double(b, f + 12), fourth)
         sums = (sums + second) + (third + fourth)
-    for f in steps(unrolled, whole, 4):
+    for f in range(unrolled, whole, 4):
         sums = fma(load_double(a, f), load_double(b, f), sums)
     result = total(sums)
-    for f in steps(whole, width):
+    for f in range(whole, width):
         result += np.float64(a[f]) * b[f]
     return result
 
@@ -54,7 +54,7 @@ def _dot(a: Pointer, b: Pointer, width: int) -> float:
 def _is_finite(row: Pointer, width: int) -> bool:
     short_loops()
     finite = True
-    for f in steps(0, width):
+    for f in range(0, width):
         finite &= abs(row[f]) < np.inf
     return finite
 
@@ -71,12 +71,12 @@ def _walk_down(
     invalid = 2 * n_splits + 1  # one past the last node
 
     # A value that is not finite shows in the root's margin, so only a tree without splits must look for one.
-    for i in steps(0, n_rows):
+    for i in range(0, n_rows):
         nodes[i] = 0 if n_splits or _is_finite(ahead(x, i * width), width) else invalid
     moving = True
     while moving:
         moving = False
-        for i in steps(0, n_rows):
+        for i in range(0, n_rows):
             node = nodes[i]
             if node < n_splits:
                 row = ahead(x, i * width)
@@ -86,14 +86,14 @@ def _walk_down(
                     node = invalid
                 nodes[i] = node
                 moving |= node < n_splits
-    for i in steps(0, n_rows):
+    for i in range(0, n_rows):
         nodes[i] = -1 if nodes[i] == invalid else nodes[i] - n_splits
 
 
 @kernel
 def _descend(x: np.ndarray, children: np.ndarray, weight: np.ndarray, threshold: np.ndarray, out: np.ndarray) -> None:
     n_rows, width = x.shape
-    for start in steps(0, n_rows, _BLOCK):
+    for start in range(0, n_rows, _BLOCK):
         count = smaller(_BLOCK, n_rows - start)
         _walk_down(pointer(x, start * width), count, children, weight, threshold, pointer(out, start))
 
@@ -119,56 +119,61 @@ def _routing_work(children: np.ndarray, width: int) -> int:
 @kernel
 def _standardize_and_descend(
     x: np.ndarray,
-    mean: np.ndarray,
-    inverse_scale: np.ndarray,
+    statistics: tuple[np.ndarray, ...],
     children: np.ndarray,
     weight: np.ndarray,
     threshold: np.ndarray,
     leaf: np.ndarray,
     rows: np.ndarray,
     block: np.ndarray,
-) -> None:
+) -> int:
     """A few rows at a time are standardised into the float64 `block`, and sent down while they are in the cache."""
     width = x.shape[1]
-    for start in steps(0, len(x), _WIDE_BLOCK):
+    stored_scaling(statistics[0], statistics[1], statistics[2], block)
+    mean, inverse_scale, scaled = pointer(block, 0), pointer(block, width), pointer(block, 2 * width)
+    n_lost = 0
+    for start in range(0, len(x), _WIDE_BLOCK):
         count = smaller(_WIDE_BLOCK, len(x) - start)
-        for i in steps(0, count):
-            for f in steps(0, width):
-                block[i, f] = (x[start + i, f] - mean[f]) * inverse_scale[f]
-        _walk_down(pointer(block, 0), count, children, weight, threshold, pointer(leaf, start))
-        if len(rows):
-            for i in steps(0, count):
-                has_leaf = leaf[start + i] >= 0
-                for f in steps(0, width):
-                    rows[start + i, f] = block[i, f] if has_leaf else 0.0
+        for i in range(0, count):
+            for f in range(0, width):
+                scaled[i * width + f] = (x[start + i, f] - mean[f]) * inverse_scale[f]
+        _walk_down(scaled, count, children, weight, threshold, pointer(leaf, start))
+        for i in range(0, count):
+            has_leaf = leaf[start + i] >= 0
+            n_lost += not has_leaf
+            for f in range(0, width if len(rows) else 0):
+                rows[start + i, f] = scaled[i * width + f] if has_leaf else 0.0
+    return n_lost
 
 
 def route(
     x: np.ndarray,
-    mean: np.ndarray,
-    scale: np.ndarray,
+    statistics: tuple[np.ndarray, ...],
     children: np.ndarray,
     weight: np.ndarray,
     threshold: np.ndarray,
     rows: np.ndarray,
-) -> np.ndarray:
-    """`leaf_index` of `(x - mean) / scale`. Unless `rows` is empty, those are written to it, or zeros for leaf -1."""
+) -> tuple[np.ndarray, int]:
+    """`leaf_index` of the rows as a layer's stored `statistics` standardise them, and the number that have the leaf -1.
+
+    Unless `rows` is empty, the standardised rows are written to it, with zeros for those.
+    """
     leaf = np.empty(len(x), np.int64)
-    inverse = 1 / scale
 
-    def route_share(start: int, stop: int) -> None:
+    def route_share(start: int, stop: int) -> int:
+        block = np.empty((2 + _WIDE_BLOCK, x.shape[1]))  # the mean and 1 / scale come first
         share = slice(start, stop)
-        block = np.empty((_WIDE_BLOCK, x.shape[1]))
-        _standardize_and_descend(x[share], mean, inverse, children, weight, threshold, leaf[share], rows[share], block)
+        return _standardize_and_descend(
+            x[share], statistics, children, weight, threshold, leaf[share], rows[share], block
+        )
 
-    map_rows(route_share, len(x), _routing_work(children, x.shape[1]))
-    return leaf
+    return leaf, sum(map_rows(route_share, len(x), _routing_work(children, x.shape[1])))
 
 
 @kernel
 def _clip(x: np.ndarray, bounds: np.ndarray, out: np.ndarray) -> None:
-    for i in steps(0, len(x)):
-        for f in steps(0, x.shape[1]):
+    for i in range(0, len(x)):
+        for f in range(0, x.shape[1]):
             out[i, f] = smaller(larger(x[i, f], bounds[0, f]), bounds[1, f]) if abs(x[i, f]) < np.inf else np.nan
 
 
@@ -183,8 +188,8 @@ def clip(x: np.ndarray, bounds: np.ndarray) -> np.ndarray:
 def add_linear_terms(x: np.ndarray, leaf: np.ndarray, weight: np.ndarray, out: np.ndarray) -> None:
     """out[i] += weight[leaf[i]] @ x[i], where leaf[i] is not -1."""
     _, n_outputs, width = weight.shape
-    for i in steps(0, len(x)):
+    for i in range(0, len(x)):
         if leaf[i] < 0:
             continue
-        for k in steps(0, n_outputs):
+        for k in range(0, n_outputs):
             out[i, k] += _dot(pointer(x, i * width), pointer(weight, (leaf[i] * n_outputs + k) * width), width)

@@ -16,8 +16,6 @@ import numba
 import torch
 from numba.core import caching, serialize
 
-from .linking import KernelCompiler, SubroutineCompiler
-
 T = TypeVar("T")
 
 _SOURCES = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
@@ -59,9 +57,7 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile an entry point: serial, without the GIL, and cached on disk where there is a writable place."""
     # numba checks only a kernel's own file for changes, not those of its callees. It names cache files after this.
     function.__qualname__ += f"_{_DIGEST}"
-    dispatcher = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, pipeline_class=KernelCompiler)(
-        function
-    )
+    dispatcher = numba.njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True)(function)
     with suppress(RuntimeError):  # a read-only install with no writable home
         dispatcher._cache = _Cache(function)
     return dispatcher
@@ -69,8 +65,12 @@ def kernel(function: Callable[..., Any]) -> Callable[..., Any]:
 
 def subroutine(function: Callable[..., Any]) -> Callable[..., Any]:
     """Compile a function that only kernels call."""
-    options = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True, "pipeline_class": SubroutineCompiler}
-    return numba.njit(error_model="numpy", **options)(function)
+    return numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
+
+
+def inlined(function: Callable[..., Any]) -> Callable[..., Any]:
+    """A `subroutine` that is long and has one caller. numba optimises any other by itself, and again in each caller."""
+    return numba.njit(inline="always")(function)
 
 
 @cache
@@ -85,8 +85,8 @@ if hasattr(os, "register_at_fork"):
 
 def map_rows(function: Callable[[int, int], T], n_rows: int, work_per_row: float) -> Sequence[T]:
     """Call `function(start, stop)` on even shares of the rows, on at most as many threads as torch is set to."""
-    n_shares = min(torch.get_num_threads(), n_rows, int(n_rows * work_per_row) // _MIN_WORK_PER_THREAD)
-    if n_shares <= 1:
+    n_shares = int(n_rows * work_per_row) // _MIN_WORK_PER_THREAD
+    if n_shares <= 1 or (n_shares := min(n_shares, n_rows, torch.get_num_threads())) <= 1:
         return [function(0, n_rows)]
     bounds = [n_rows * share // n_shares for share in range(n_shares + 1)]
     futures = [_pool().submit(function, start, stop) for start, stop in pairwise(bounds[1:])]

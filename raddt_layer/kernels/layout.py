@@ -10,6 +10,17 @@ import numpy as np
 LANES = 16  # data rows that are computed on together: a *group*
 CHUNK = 8  # consecutive features of one row
 
+# Of the input's statistics, which `scaling.py` and the layer's standardiser must treat alike.
+MEMORY = 1152  # rows. With batches of 128 this is BatchNorm's momentum of 0.1.
+MIN_BATCH = 8  # standardising fewer rows by their own statistics erases the signal
+VARIANCE_FLOOR = 1e-5  # BatchNorm's epsilon
+LEAST_MEAN_VARIANCE = 1e-10  # the floor shrinks with inputs that are all small, down to here
+ROUNDING_NOISE = 2e-6  # of a feature's mean: a smaller spread is that of a constant, as float32 rounds it
+LEAST_VARIANCE = 1e-30  # times the floor, this is still a normal float32
+
+RAW, BY_STORED, BY_BATCH = range(3)  # how a layer's step standardises its rows
+NO_LINK, SOFTMAX, LOG_SOFTMAX = range(3)  # what it makes of constant leaves' values first
+
 # An array that is not wanted is empty, and not None, so that one compiled kernel serves all callers.
 NO_ROWS = np.empty((0, 0), np.float32)
 UNIT_WEIGHTS = np.empty(0, np.float32)
@@ -31,7 +42,7 @@ class Parameters(NamedTuple):
         return Parameters(*(array.copy() for array in self))
 
     def zeros(self) -> "Parameters":
-        return Parameters(*(np.zeros(array.shape, np.float32) for array in self))
+        return Parameters._make([np.zeros(array.shape, np.float32) for array in self])
 
 
 class Settings(NamedTuple):

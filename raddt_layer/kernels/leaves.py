@@ -8,9 +8,8 @@ import numpy as np
 
 from ..losses import BLEND, CROSS_ENTROPY, INNER_PRODUCT, SQUARED_ERROR
 from .affine import Group, Maps, apply, backpropagate
-from .jit import subroutine
+from .jit import inlined, subroutine
 from .layout import LANES, Settings
-from .loops import steps
 from .simd import (
     Pointer,
     Vec,
@@ -33,10 +32,10 @@ def _softmax(values: Pointer, at: int, span: int, targets: Pointer, with_loss: b
     """Turn one leaf's logits into probabilities, in place. Returns their cross-entropy if asked."""
     short_loops()
     top = load(values, at)
-    for k in steps(LANES, span, LANES):
+    for k in range(LANES, span, LANES):
         top = if_greater(load(values, at + k), top, load(values, at + k), top)
     norm = loss = mass = splat(0.0)
-    for k in steps(0, span, LANES):
+    for k in range(0, span, LANES):
         logit = load(values, at + k) - top
         if with_loss:
             loss = loss - load(targets, k) * logit
@@ -44,7 +43,7 @@ def _softmax(values: Pointer, at: int, span: int, targets: Pointer, with_loss: b
         store(values, at + k, exp(logit))
         norm = norm + load(values, at + k)
     inverse = splat(1.0) / norm
-    for k in steps(at, at + span, LANES):
+    for k in range(at, at + span, LANES):
         store(values, k, load(values, k) * inverse)
     return fma(mass, log(norm), loss) if with_loss else loss
 
@@ -58,27 +57,27 @@ def _costs(
     Each objective has one branch here, which serves the expected loss and the loss of the blend alike.
     """
     short_loops()
-    for t in steps(first, last):
+    for t in range(first, last):
         at = (t - first) * span
         share = load(walk.shares, t * LANES)
         cost = splat(0.0)
         if softmax or objective == CROSS_ENTROPY:
             cost = _softmax(values, at, span, targets, objective == CROSS_ENTROPY)
         if objective == SQUARED_ERROR:
-            for k in steps(0, span, LANES):
+            for k in range(0, span, LANES):
                 error = load(values, at + k) - load(targets, k)
                 cost = fma(error, error, cost)
                 store(values, at + k, (error + error) * share)
         elif objective == CROSS_ENTROPY:
             mass = splat(0.0)
-            for k in steps(0, span, LANES):
+            for k in range(0, span, LANES):
                 mass = mass + load(targets, k)
-            for k in steps(0, span, LANES):
+            for k in range(0, span, LANES):
                 store(values, at + k, (load(values, at + k) * mass - load(targets, k)) * share)
         elif objective == INNER_PRODUCT:
-            for k in steps(0, span, LANES):
+            for k in range(0, span, LANES):
                 cost = fma(load(values, at + k), load(targets, k), cost)
-            for k in steps(0, span, LANES):
+            for k in range(0, span, LANES):
                 grad = load(targets, k)
                 if softmax:
                     grad = (grad - cost) * load(values, at + k)
@@ -92,12 +91,12 @@ def _costs(
 def _blend(first: int, last: int, span: int, softmax: bool, walk: Walk) -> None:
     """Add share · values of live leaves first:last to `walk.results`."""
     short_loops()
-    for t in steps(first, last):
+    for t in range(first, last):
         at = (t - first) * span
         share = load(walk.shares, t * LANES)
         if softmax:
             _softmax(walk.values, at, span, walk.targets, np.bool_(False))
-        for k in steps(0, span, LANES):
+        for k in range(0, span, LANES):
             store(walk.results, k, fma(share, load(walk.values, at + k), load(walk.results, k)))
 
 
@@ -112,13 +111,13 @@ def _visit_leaves(
     short_loops()
     span = n_outputs * LANES
     per_pass = VALUES_PER_PASS // smaller(n_outputs, VALUES_PER_PASS)
-    for first in steps(0, live, per_pass):
+    for first in range(0, live, per_pass):
         last = smaller(first + per_pass, live)
         n_values = (last - first) * n_outputs
-        for t in steps(first, last):
+        for t in range(first, last):
             store(walk.shares, t * LANES, load(walk.slots, walk.leaf_slots[t] * LANES) * scale)
-        for k in steps(0, n_outputs):
-            for t in steps(first, last):
+        for k in range(0, n_outputs):
+            for t in range(first, last):
                 walk.value_ids[(t - first) * n_outputs + k] = walk.leaf_ids[t] * n_outputs + k
         apply(leaves, group, walk.value_ids, np.int64(0), n_values, walk.values)
         if objective == BLEND:
@@ -139,12 +138,12 @@ def _cost_blend(span: int, settings: Settings, walk: Walk) -> Vec:
     short_loops()
     store(walk.shares, 0, splat(1.0))
     _costs(np.int64(0), np.int64(1), span, settings.objective, settings.softmax, walk.results, walk.targets, walk)
-    for k in steps(0, span, LANES):
+    for k in range(0, span, LANES):
         store(walk.targets, k, load(walk.results, k))
     return load(walk.costs, 0)
 
 
-@subroutine
+@inlined
 def evaluate(leaves: Maps, group: Group, live: int, n_outputs: int, settings: Settings, walk: Walk) -> None:
     """Put the rows' results in `walk.results`, given the live leaves' weights in their slots.
 
@@ -153,12 +152,12 @@ def evaluate(leaves: Maps, group: Group, live: int, n_outputs: int, settings: Se
     """
     short_loops()
     norm = splat(0.0)  # S_t is a leaf's weight divided by this
-    for t in steps(0, live):
+    for t in range(0, live):
         norm = norm + load(walk.slots, walk.leaf_slots[t] * LANES)
     scale = load(walk.shares, 0) / norm
 
     if settings.objective == BLEND or settings.blended:
-        for k in steps(0, n_outputs):
+        for k in range(0, n_outputs):
             store(walk.results, k * LANES, splat(0.0))
         _visit_leaves(leaves, group, live, n_outputs, np.int64(BLEND), settings, splat(1.0) / norm, walk)
     if settings.objective == BLEND:
@@ -168,14 +167,14 @@ def evaluate(leaves: Maps, group: Group, live: int, n_outputs: int, settings: Se
     objective = INNER_PRODUCT if settings.blended else settings.objective
     _visit_leaves(leaves, group, live, n_outputs, objective, settings, scale, walk)
     mean_cost = splat(0.0)
-    for t in steps(0, live):
+    for t in range(0, live):
         mean_cost = fma(load(walk.slots, walk.leaf_slots[t] * LANES), load(walk.costs, t * LANES), mean_cost)
     mean_cost = mean_cost / norm
     store(walk.results, 0, blend_loss if settings.blended else mean_cost)
 
     if settings.backward:
         scale = scale * splat(settings.alpha)
-        for t in steps(0, live):
+        for t in range(0, live):
             at = walk.leaf_slots[t] * LANES
             store(walk.slots, at, scale * load(walk.slots, at) * (load(walk.costs, t * LANES) - mean_cost))
 
@@ -185,7 +184,7 @@ def has_scalar_shortcut(settings: Settings) -> bool:
     return settings.objective in (BLEND, SQUARED_ERROR, INNER_PRODUCT) and not settings.softmax
 
 
-@subroutine
+@inlined
 def evaluate_scalars(leaves: Maps, live: int, settings: Settings, walk: Walk) -> None:
     """`evaluate` for the commonest case, one constant a leaf, in one pass forward and one backward.
 
@@ -195,7 +194,7 @@ def evaluate_scalars(leaves: Maps, live: int, settings: Settings, walk: Walk) ->
     target = load(walk.targets, 0)
     per_leaf = settings.objective == SQUARED_ERROR and not settings.blended
     norm = mean = splat(0.0)
-    for t in steps(0, live):
+    for t in range(0, live):
         weight = load(walk.slots, walk.leaf_slots[t] * LANES)
         value = splat(leaves.bias[walk.leaf_ids[t]])
         norm = norm + weight
@@ -217,7 +216,7 @@ def evaluate_scalars(leaves: Maps, live: int, settings: Settings, walk: Walk) ->
 
     scale = grad_mean * load(walk.shares, 0) / norm
     alpha = splat(settings.alpha)
-    for t in steps(0, live):
+    for t in range(0, live):
         at = walk.leaf_slots[t] * LANES
         share = scale * load(walk.slots, at)
         term = splat(leaves.bias[walk.leaf_ids[t]])

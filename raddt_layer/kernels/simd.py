@@ -170,20 +170,6 @@ def load_double(base: Any, _offset: Any) -> Any:
 
 
 @_instruction
-def prefetch(base: Any, _offset: Any) -> Any:
-    """Start to bring `base[offset]` to the second-level cache. The address need not be valid."""
-    to_read, second_level, as_data = _INT(0), _INT(2), _INT(1)
-
-    def emit(builder: Any, address: Any, offset: Any) -> None:
-        byte = builder.bitcast(builder.gep(address, [offset]), cgutils.voidptr_t)
-        signature = ir.FunctionType(ir.VoidType(), [byte.type, _INT, _INT, _INT])
-        function = cgutils.get_or_insert_function(builder.module, signature, "llvm.prefetch.p0")
-        builder.call(function, [byte, to_read, second_level, as_data])
-
-    return types.void(base, types.intp), emit
-
-
-@_instruction
 def store(base: Any, _offset: Any, vector: Any) -> Any:
     signature = types.void(base, types.intp, vector)
     return signature, lambda b, p, i, v: b.store(v, _address(b, p, i, ir.FloatType(), vector.llvm.count), align=4)
@@ -266,17 +252,6 @@ def total(a: Any) -> Any:
         return builder.extract_element(vector, _INT(0))
 
     return a.dtype(a), emit
-
-
-@_instruction
-def pair_sums(a: Any, _b: Any) -> Any:
-    """The sums of neighbouring lanes: those of `a`, then those of `b`."""
-
-    def emit(builder: Any, first: Any, second: Any) -> Any:
-        even, odd = (_shuffle(builder, first, second, range(start, 2 * a.llvm.count, 2)) for start in (0, 1))
-        return builder.fadd(even, odd)
-
-    return a(a, a), emit
 
 
 @_instruction

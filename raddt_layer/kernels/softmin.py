@@ -10,7 +10,6 @@ from .affine import Group, Maps, backpropagate, load_group, store_row_gradients
 from .jit import kernel, subroutine
 from .layout import LANES, Parameters, Settings, SweepInputs, SweepOutputs
 from .leaves import evaluate, evaluate_scalars, has_scalar_shortcut
-from .loops import steps
 from .simd import Pointer, pointer, short_loops, smaller
 from .walk import Scratch, Walk, decay_of, go_down, go_up, walk_in
 
@@ -46,7 +45,7 @@ def _pick_rows(order: Pointer, size: int, row_weight: np.ndarray, walk: Walk) ->
     A short group repeats its last row, with weight 0.
     """
     short_loops()
-    for lane in steps(0, LANES):
+    for lane in range(0, LANES):
         row = order[smaller(lane, size - 1)]
         walk.rows[lane] = row
         walk.shares[lane] = lane < size
@@ -58,8 +57,8 @@ def _pick_rows(order: Pointer, size: int, row_weight: np.ndarray, walk: Walk) ->
 def _gather(source: Pointer, rows: Pointer, width: int, out: Pointer) -> None:
     """The group's rows of a (rows, width) array, as one vector for each column."""
     short_loops()
-    for k in steps(0, width):
-        for lane in steps(0, LANES):
+    for k in range(0, width):
+        for lane in range(0, LANES):
             out[k * LANES + lane] = source[rows[lane] * width + k]
 
 
@@ -67,13 +66,12 @@ def _gather(source: Pointer, rows: Pointer, width: int, out: Pointer) -> None:
 def _scatter(source: Pointer, rows: Pointer, size: int, width: int, out: Pointer) -> None:
     """The reverse of `_gather`, for the first `size` rows."""
     short_loops()
-    for k in steps(0, width):
-        for lane in steps(0, size):
+    for k in range(0, width):
+        for lane in range(0, size):
             out[rows[lane] * width + k] = source[k * LANES + lane]
 
 
-@subroutine
-def sweep_rows(
+def _sweep(
     order: np.ndarray,
     inputs: SweepInputs,
     children: np.ndarray,
@@ -96,7 +94,7 @@ def sweep_rows(
     walk = walk_in(scratch)
     is_scalar = n_outputs == 1 and leaves.stride == 0 and has_scalar_shortcut(settings)
 
-    for start in steps(0, len(order), LANES):
+    for start in range(0, len(order), LANES):
         size = smaller(LANES, len(order) - start)
         _pick_rows(pointer(order, start), size, row_weight, walk)
         load_group(pointer(x, 0), walk.rows, stride, group)
@@ -116,15 +114,5 @@ def sweep_rows(
             store_row_gradients(group, walk.rows, size, stride, pointer(grad_x, 0))
 
 
-@kernel
-def sweep(
-    order: np.ndarray,
-    inputs: SweepInputs,
-    children: np.ndarray,
-    parameters: Parameters,
-    settings: Settings,
-    outputs: SweepOutputs,
-    scratch: Scratch,
-) -> None:
-    """`sweep_rows`, for Python to call. Another kernel that called this one would have it optimised twice."""
-    sweep_rows(order, inputs, children, parameters, settings, outputs, scratch)
+sweep_rows = subroutine(_sweep)  # for another kernel to call
+sweep = kernel(_sweep)  # for Python

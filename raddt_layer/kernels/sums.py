@@ -3,7 +3,6 @@
 import numpy as np
 
 from .jit import kernel
-from .loops import steps
 from .simd import add_to, load_double, pointer, short_loops, splat_double
 
 
@@ -17,17 +16,17 @@ def _accumulate(
     length = len(row)
     whole = length & ~3  # rounded down to whole vectors of four
     values = pointer(row, 0)
-    for i in steps(0, len(leaf)):
-        for f in steps(0, width):
+    for i in range(0, len(leaf)):
+        for f in range(0, width):
             values[1 + f] = x[i, f]
-        for k in steps(0, y.shape[1]):
+        for k in range(0, y.shape[1]):
             values[1 + width + k] = y[i, k]
-        for a in steps(0, width + 1):
+        for a in range(0, width + 1):
             factor = weight[i] * values[a]
             sums = pointer(out, (leaf[i] * (width + 1) + a) * length)
-            for b in steps(0, whole, 4):
+            for b in range(0, whole, 4):
                 add_to(sums, b, splat_double(factor) * load_double(values, b))
-            for b in steps(whole, length):
+            for b in range(whole, length):
                 sums[b] += factor * values[b]
 
 

@@ -16,9 +16,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .affine import MAPS_AT_ONCE, Group, Maps, apply
-from .jit import subroutine
+from .jit import inlined, subroutine
 from .layout import LANES, Parameters
-from .loops import steps
 from .simd import (
     LOG2_E,
     LOWEST_POWER,
@@ -156,7 +155,7 @@ def far_weight(near: Vec, margin: Vec, decay: Decay) -> Vec:
     return if_greater(decay.floor, far, splat(0.0), far)
 
 
-@subroutine
+@inlined
 def go_down(splits: Maps, group: Group, children: Pointer, n_splits: int, decay: Decay, walk: Walk) -> tuple[int, int]:
     """List the live splits and leaves with their weights, and return how many there are of each."""
     short_loops()
@@ -172,13 +171,13 @@ def go_down(splits: Maps, group: Group, children: Pointer, n_splits: int, decay:
     while level_start < live_splits:
         level_end = live_splits
         apply(splits, group, walk.split_ids, level_start, level_end, walk.margins)
-        for i in steps(level_start, level_end):
+        for i in range(level_start, level_end):
             margin = load(walk.margins, i * LANES)
             near = load(walk.slots, walk.split_slots[i] * LANES)
             far = far_weight(near, margin, decay)
             store(walk.slots, (2 * i + 1) * LANES, if_greater(margin, zero, far, near))
             store(walk.slots, (2 * i + 2) * LANES, if_greater(margin, zero, near, far))
-        for i in steps(level_start, level_end):
+        for i in range(level_start, level_end):
             first = 2 * walk.split_ids[i]
             live_splits, live_leaves = _enter(children[first], 2 * i + 1, n_splits, live_splits, live_leaves, walk)
             live_splits, live_leaves = _enter(children[first + 1], 2 * i + 2, n_splits, live_splits, live_leaves, walk)
@@ -194,7 +193,7 @@ def go_up(live_splits: int, walk: Walk) -> None:
     """
     short_loops()
     zero = splat(0.0)
-    for i in steps(live_splits - 1, -1, -1):
+    for i in range(live_splits - 1, -1, -1):
         left = load(walk.slots, (2 * i + 1) * LANES)
         right = load(walk.slots, (2 * i + 2) * LANES)
         store(walk.slots, walk.split_slots[i] * LANES, left + right)

@@ -10,11 +10,12 @@ from torch import Tensor, nn
 from torch.nn.functional import gelu
 
 from .. import checks
-from ..kernels.eligibility import is_readable
-from . import pretrained, targets
+from ..torch_state import is_on_host, is_readable
+from .batch import nan_where_not, row_mask
 from .grouped import Groups
+from .router import DEFAULT_ALPHA, TreeRouter
 from .standardizer import MAX_MAGNITUDE
-from .tree_router import DEFAULT_ALPHA, TreeRouter
+from .state import pretrained
 
 # Leaves that start alike add little noise while the routing is random. Were they equal, no split would get a gradient.
 _OWN_SHARE = 0.1
@@ -40,10 +41,10 @@ class _Mixture(nn.Module):
         leaves = leaves.reshape(-1, n_choices)
 
         finite = leaves[:, 0] >= 0
-        all_finite = is_readable(finite) and bool(finite.all())
+        all_finite = is_on_host(finite) and bool(finite.all())
         if not all_finite:  # zeros stand in, so that no gradient is NaN
             rows = torch.where(finite.unsqueeze(1), rows, 0)
-        counted = targets.row_mask(mask, x.shape[:-1])
+        counted = row_mask(mask, x.shape[:-1])
         if self.training and counted is not None:
             rows = _without_huge_padding(rows, counted)
 
@@ -53,7 +54,7 @@ class _Mixture(nn.Module):
                 gain = self._run(rows, leaves[:, 1]) - outputs
             outputs = _straight_through(outputs, gain, share=weights.reshape(-1, 2)[:, 1])
         if not all_finite:
-            outputs = torch.where(_for_each_output(finite, outputs), outputs, math.nan)
+            outputs = nan_where_not(finite, outputs)
         return outputs.reshape((*x.shape[:-1], *outputs.shape[1:]))
 
     def _run(self, rows: Tensor, leaf: Tensor) -> Tensor:
@@ -170,7 +171,7 @@ class TreeFeedForward(_Mixture):
 
     @cached_property
     def _is_hf_initialized(self) -> bool:
-        """As in `Router`."""
+        """As in `TreeModule`."""
         return pretrained.is_loading() and pretrained.initialize_missing(self, self.reset_parameters)
 
     @torch.no_grad()
@@ -195,11 +196,7 @@ def _draw_alike(stacked: Tensor, bound: float) -> None:
 def _straight_through(outputs: Tensor, gain: Tensor, share: Tensor) -> Tensor:
     """`outputs`, with the gradient for `share` (rows,) that `outputs + share * gain` has."""
     zero = (share - share.detach()).to(outputs.dtype)
-    return outputs + _for_each_output(zero, outputs) * gain
-
-
-def _for_each_output(per_row: Tensor, outputs: Tensor) -> Tensor:
-    return per_row.reshape(-1, *[1] * (outputs.ndim - 1))
+    return outputs + zero.reshape(-1, *[1] * (outputs.ndim - 1)) * gain
 
 
 def _without_huge_padding(rows: Tensor, counted: Tensor) -> Tensor:

@@ -7,8 +7,7 @@ import torch
 from torch import Tensor
 
 from .. import functional
-from ..kernels.eligibility import is_ordinary, is_plain
-from ..kernels.layout import LANES
+from ..torch_state import is_ordinary
 
 # Gathering a copy of its leaf's matrix for each row is quickest while the copies are small. In copied numbers:
 _NARROW_CELLS = 4  # for each of a row's inputs and outputs; a matrix with no more is narrow
@@ -21,17 +20,8 @@ def own_leaf_values(x: Tensor, leaf: Tensor, leaf_bias: Tensor, leaf_weight: Ten
     """`functional.leaf_outputs` for each row's `leaf`, in memory that does not grow with rows × inputs × outputs."""
     if leaf_weight is None or _is_cheap_to_gather(x, leaf_weight):
         return functional.leaf_outputs(x, leaf_bias, leaf_weight, leaf)
-    if _takes_kernel(x, leaf_weight, leaf_bias):
-        return _LinearByKernel.apply(x, leaf_weight, leaf_bias, leaf)
     groups = Groups(leaf, leaf_weight.shape[0])
     return groups.unsort(groups.linear(groups.sort(x), leaf_weight, leaf_bias))
-
-
-def _takes_kernel(x: Tensor, leaf_weight: Tensor, leaf_bias: Tensor) -> bool:
-    """Its sums fit only in AVX-512's registers, and it reads rows in whole vectors."""
-    if not (is_plain(x, leaf_weight, leaf_bias) and x.dtype == leaf_weight.dtype == leaf_bias.dtype == torch.float32):
-        return False
-    return x.shape[1] % LANES == 0 and torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def _is_cheap_to_gather(x: Tensor, leaf_weight: Tensor) -> bool:
@@ -166,27 +156,6 @@ class _LinearByLeaf(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
         return *_gradients(grad, x, weight, ctx.runs, ctx.needs_input_grad), None
-
-
-class _LinearByKernel(torch.autograd.Function):
-    """Sorting, `_LinearByLeaf` and unsorting in one kernel, which copies neither the rows nor the weights."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, leaf: Tensor) -> Tensor:
-        from ..kernels import wide
-
-        ctx.save_for_backward(x, weight, leaf)
-        result = x.new_empty(len(x), weight.shape[1])
-        arrays = (tensor.contiguous().numpy(force=True) for tensor in (x, leaf, weight, bias, result))
-        wide.linear_leaves(*arrays)
-        return result
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-        x, weight, leaf = ctx.saved_tensors
-        groups = Groups(leaf, len(weight))
-        grad_x, *others = _gradients(groups.sort(grad), groups.sort(x), weight, groups._runs, ctx.needs_input_grad)
-        return None if grad_x is None else groups.unsort(grad_x), *others, None
 
 
 def _gradients(

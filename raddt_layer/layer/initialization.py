@@ -5,9 +5,12 @@ All are written in place, and drawn from torch's global generator.
 
 import math
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot
+
+from .. import topology
 
 _CLASS_LOGIT = 3.0  # a leaf's least lead for its class: clear, and yet soft enough to be changed
 _LOGIT_PER_LOG_CLASSES = 1.6  # the lead must outweigh all other classes together, which takes more than their logarithm
@@ -40,18 +43,20 @@ def alpha_range(n_features: int, has_classes: bool, leaves: str) -> tuple[float,
 
 
 @torch.no_grad()
-def start_classifier(split_weight: Tensor, split_threshold: Tensor, leaf_bias: Tensor) -> None:
-    """Random splits through the centre, and leaves that take the classes in turn."""
-    n_leaves, n_classes = leaf_bias.shape
+def start_splits(split_weight: Tensor, split_threshold: Tensor) -> None:
+    """Random splits through the centre."""
     split_weight.copy_(_random_directions(split_weight))
     split_threshold.zero_()
-    leaf = torch.arange(n_leaves, device=leaf_bias.device)
-    lead = max(_CLASS_LOGIT, _LOGIT_PER_LOG_CLASSES * math.log(n_classes))
-    leaf_bias.copy_(lead * one_hot(leaf % n_classes, n_classes))
+
+
+def class_logits(leaf_classes: np.ndarray, like: Tensor) -> Tensor:
+    """Logits with the shape (leaves, classes) and the device of `like`, by which each leaf gives its class."""
+    lead = max(_CLASS_LOGIT, _LOGIT_PER_LOG_CLASSES * math.log(like.shape[1]))
+    return lead * one_hot(torch.tensor(leaf_classes, device=like.device), like.shape[1])
 
 
 @torch.no_grad()
-def start_regressor(split_weight: Tensor, split_threshold: Tensor, leaf_bias: Tensor) -> None:
+def start_regressor(children: np.ndarray, split_weight: Tensor, split_threshold: Tensor, leaf_bias: Tensor) -> None:
     """Nearly parallel splits cut a normal input into equal slices, whose values rise from left to right.
 
     That suits a head. But it gives every output the same value, and a hidden layer should start at full rank. So the
@@ -66,20 +71,12 @@ def start_regressor(split_weight: Tensor, split_threshold: Tensor, leaf_bias: Te
     common = normalize(torch.randn(split_weight.shape[1], device=device), dim=0)
     split_weight.copy_(normalize(ordered_share * common + max(_FAN, random_share) * directions, dim=1))
 
-    levels = [_normal_slices(2**level) for level in range(n_leaves.bit_length())]
-    split_threshold.copy_((ordered_share * torch.cat(levels)[: n_leaves - 1]).to(split_threshold.dtype))
-    leaf_bias.copy_((ordered_share * levels[-1]).unsqueeze(1).to(leaf_bias.dtype))
+    first_leaf, _ = topology.leaf_ranges(children)
+    cuts, medians = (_normal_quantiles(at / n_leaves) for at in (first_leaf[children[:, 1]], np.arange(n_leaves) + 0.5))
+    split_threshold.copy_((ordered_share * cuts).to(split_threshold.dtype))
+    leaf_bias.copy_((ordered_share * medians).unsqueeze(1).to(leaf_bias.dtype))
     if random_share:
         leaf_bias.add_(random_share**0.5 * torch.randn(leaf_bias.shape, device=device))
-
-
-@torch.no_grad()
-def start_shared(split_weight: Tensor, split_threshold: Tensor, shared_weight: Tensor, shared_bias: Tensor) -> None:
-    """Random splits through the centre, and a small linear map."""
-    split_weight.copy_(_random_directions(split_weight))
-    split_threshold.zero_()
-    start_slopes(shared_weight)
-    shared_bias.zero_()
 
 
 @torch.no_grad()
@@ -87,9 +84,9 @@ def start_slopes(leaf_weight: Tensor) -> None:
     leaf_weight.normal_(std=_SLOPE / leaf_weight.shape[-1] ** 0.5)
 
 
-def _normal_slices(count: int) -> Tensor:
-    """The medians of so many equal slices of a normal distribution. float32 would round the last share to 1."""
-    return torch.special.ndtri((torch.arange(count, dtype=torch.float64, device="cpu") + 0.5) / count)
+def _normal_quantiles(shares: np.ndarray) -> Tensor:
+    """In float64, as float32 would round the last share of a deep tree to 1."""
+    return torch.special.ndtri(torch.from_numpy(shares))
 
 
 def _random_directions(split_weight: Tensor) -> Tensor:

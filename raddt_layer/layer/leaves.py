@@ -1,168 +1,148 @@
-"""What a `HardObliqueTree` keeps beside its splits: the leaves' parameters, their limits and their confidence."""
+"""The leaves of a tree: the part that gives the outputs. They are constant, linear, or share one linear map."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from .. import checks, losses
+from .. import checks, functional, losses
 from ..losses import Loss
-from . import confidence, constraints, dispatch, grouped, initialization, parameters
-from .constraints import INPUT_CLIP, LEAF_MASK, SLOPE_LIMITS
-from .router import Router, at_least_single
-from .shared_leaves import SharedLeaves, bias_correction
+from . import grouped
+from .state import parameters
+
+KINDS = (*checks.LEAF_KINDS, "shared")
+
+# The parameters of shared leaves are multiplied by these, so that under Adam they learn so much slower than the splits.
+# At the splits' rate the slopes are too noisy, and the leaves' own biases too sure.
+SHARED_SLOPE_SCALE = 0.3
+SHARED_BIAS_SCALE = 0.1
+
+# With many features, splits must stay soft in training, or they learn the rows by heart. The doubt about a row then
+# lies in its Softmin weights, which the hard tree drops, and each constant leaf learns to be certain of one class.
+# So the layer records each leaf's *confidence*, how sure the soft tree is on its rows, and `eval()` makes it no surer.
+WIDE = 32  # with at most so many features, α ends high, and the hard tree is about as sure as the soft one
+_CONFIDENCE_MEMORY = 16  # a leaf's record follows about so many of its latest rows
+_CONFIDENCE_FLOOR = 1.05  # times the uniform probability: a leaf's class keeps that much, and so stays the likeliest
 
 
-class RouterWithLeaves(Router):
-    """Stores the leaves and reads their values, whatever their kind. A subclass's constructor calls `_add_leaves`."""
+class Leaves(NamedTuple):
+    """A layer's leaves as they are in one call. They act on standardised rows (rows, features).
 
-    leaf_weight: nn.Parameter | None
-    shared_weight: nn.Parameter
-    shared_bias: nn.Parameter
+    A leaf's *values* are `bias + slopes @ row`, and its *outputs* are those after the loss's link, such as log-softmax.
+    """
 
-    def _add_leaves(self, n_outputs: int, leaves: str, task: str) -> None:
-        self.out_features = n_outputs
-        self.leaves = leaves
-        self.task = task
-        n_features = self.in_features
-        linear = leaves != "constant"
+    bias: Tensor  # (leaves, outputs)
+    slopes: Tensor | None  # (leaves, outputs, features)
+    loss: Loss
+    bounds: Tensor | None = None  # (2, leaves, outputs), of the values
+    shared_slopes: Tensor | None = None  # (outputs, features). With it, `slopes` are corrections: see `whole`
+    confidence: Tensor | None = None  # (leaves,)
 
-        def parameter(*shape: int) -> nn.Parameter:
-            return nn.Parameter(self.split_weight.new_empty(2**self.depth, *shape))
+    @staticmethod
+    def of(tree: Any, hard: bool = False, in_use: bool = True) -> "Leaves":
+        """Those of a `HardObliqueTree`, as its soft tree has them, or as its `hard` one does.
 
-        self.leaf_bias = parameter(n_outputs)
-        self.register_parameter("leaf_weight", parameter(n_outputs, n_features) if linear else None)
-        if leaves == "shared":
-            self.shared_weight = nn.Parameter(self.split_weight.new_empty(n_outputs, n_features))
-            self.shared_bias = nn.Parameter(self.split_weight.new_empty(n_outputs))
-        if self._loss.has_classes and not linear and self.normalize is True and n_features > confidence.WIDE:
-            self.register_buffer("leaf_confidence", self.leaf_bias.new_empty(2**self.depth, dtype=self._dtype))
+        Unless `in_use`, there is one for each row of the parameters, though `sparsify` may have removed it.
+        """
+        bias = parameters.single(tree.leaf_bias)
+        slopes = None if tree.leaves == "constant" else parameters.single(tree.leaf_weight)
+        leaves = Leaves(bias, slopes, losses.for_task(tree.task), tree.leaf_bounds)
+        if tree.leaves == "shared":
+            bias = parameters.single(tree.shared_bias) + SHARED_BIAS_SCALE * bias
+            leaves = leaves._replace(bias=bias, shared_slopes=parameters.single(tree.shared_weight))
+            if not hard or tree.leaf_mask is not None:
+                leaves = leaves.whole()
+        elif hard and tree.records_confidence:
+            leaves = leaves._replace(confidence=tree.leaf_confidence)
+        if tree.slope_limits is not None:
+            leaves = leaves._replace(bounds=bias + tree.slope_limits.to(bias.device))
+        if tree.leaf_mask is not None:
+            leaves = leaves._replace(slopes=parameters.masked(leaves.slopes, tree.leaf_mask))
+        return leaves if tree.rows_in_use is None or not in_use else leaves.take(tree.rows_in_use.leaves)
 
     @property
-    def _loss(self) -> Loss:
-        return losses.for_task(self.task)
+    def are_plain(self) -> bool:
+        """Whether `bias` and `slopes` say all."""
+        return self.bounds is None and self.shared_slopes is None and self.confidence is None
 
-    @property
-    def _confidence(self) -> Tensor | None:
-        """(leaves,): see `confidence.py`. Only a wide classifier with constant leaves has it."""
-        return self._buffers.get("leaf_confidence")
+    def take(self, leaf: Tensor) -> "Leaves":
+        """Only these leaves."""
+        leaf = leaf.to(self.bias.device)
+        return self._replace(
+            bias=self.bias.index_select(0, leaf),
+            slopes=None if self.slopes is None else self.slopes.index_select(0, leaf),
+            bounds=None if self.bounds is None else self.bounds.index_select(1, leaf),
+            confidence=None if self.confidence is None else self.confidence.index_select(0, leaf),
+        )
 
-    def _draw_parameters(self) -> None:
-        if self.leaves == "shared":
-            assert self.leaf_weight is not None
-            initialization.start_shared(self.split_weight, self.split_threshold, self.shared_weight, self.shared_bias)
-            nn.init.zeros_(self.leaf_bias)
-            nn.init.zeros_(self.leaf_weight)
-            return
-        start = initialization.start_classifier if self._loss.has_classes else initialization.start_regressor
-        start(self.split_weight, self.split_threshold, self.leaf_bias)
-        if self.leaf_weight is not None:
-            initialization.start_slopes(self.leaf_weight)
+    def whole(self) -> "Leaves":
+        """The same leaves, with the shared slopes and the confidence worked into `slopes` and `bias`."""
+        bias = self.bias if self.confidence is None else _no_surer_than(self.confidence, self.bias)
+        slopes = self.slopes
+        if slopes is not None and self.shared_slopes is not None:
+            slopes = SHARED_SLOPE_SCALE * (self.shared_slopes + slopes)
+        return Leaves(bias, slopes, self.loss, self.bounds)
 
-    def _reset_state(self) -> None:
-        super()._reset_state()
-        self._forget_leaves()
+    def values(self, rows: Tensor) -> Tensor:
+        """Of whole leaves: (rows, leaves, outputs), or (leaves, outputs) if they are constant."""
+        values = self.bias if self.slopes is None else functional.leaf_outputs(rows, self.bias, self.slopes)
+        return values if self.bounds is None else values.clamp(*self.bounds.unbind())
 
-    def _forget_leaves(self) -> None:
-        """Drop what held for the leaves' old values."""
-        constraints.write(self, SLOPE_LIMITS, None)
-        if self._confidence is not None:
-            self._confidence.fill_(1)
+    def outputs(self, rows: Tensor) -> Tensor:
+        """Of whole leaves: (rows, leaves, outputs)."""
+        return self.loss.tensor_link(self.values(rows)).expand(rows.shape[0], *self.bias.shape)
 
-    def _follow_inputs(self, shift: Tensor, stretch: Tensor) -> None:
-        super()._follow_inputs(shift, stretch)
-        _, slopes = self._leaves()
-        if slopes is None:
-            return
-        moved = slopes @ shift
-        bounds = self.slope_limits
-        if bounds is not None:
-            bounds.sub_(moved)
-        assert self.leaf_weight is not None
-        self.leaf_bias.add_(bias_correction(moved) if self.leaves == "shared" else moved)
-        self.leaf_weight.mul_(stretch)
-        if self.leaves == "shared":
-            self.shared_weight.mul_(stretch)
+    def own_outputs(self, rows: Tensor, leaf: Tensor) -> Tensor:
+        """(rows, outputs): what each row's `leaf` gives. The other leaves cost nothing."""
+        if self.shared_slopes is None:
+            values = grouped.own_leaf_values(rows, leaf, self.bias, self.slopes)
+        else:
+            rows = SHARED_SLOPE_SCALE * rows
+            values = grouped.own_leaf_values(rows, leaf, self.bias, self.slopes) + rows @ self.shared_slopes.T
+        if self.confidence is not None:
+            values = _no_surer_than(self.confidence.index_select(0, leaf), values)
+        if self.bounds is not None:
+            values = values.clamp(*self.bounds.index_select(1, leaf).unbind())
+        return self.loss.tensor_link(values)
 
-    def _optional_shapes(self) -> constraints.Shapes:
-        n_leaves = 2**self.depth
-        shapes = super()._optional_shapes()
-        shapes[INPUT_CLIP] = (2, self.in_features)
-        if self.leaves != "constant":
-            shapes[LEAF_MASK] = (n_leaves, 1, self.in_features)
-            shapes[SLOPE_LIMITS] = (2, n_leaves, self.out_features)
-        return shapes
 
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        threshold = state_dict.get(prefix + "split_threshold")
-        if threshold is not None and self._confidence is not None:  # a state that has no record was trained without
-            ones = torch.ones_like(self._confidence, device=threshold.device)
-            state_dict.setdefault(prefix + "leaf_confidence", ones)
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+def assign_leaves(tree: Any, bias: np.ndarray, slopes: np.ndarray | None) -> None:
+    """Give the leaves this whole bias and these slopes. Shared leaves keep their common map."""
+    if slopes is not None and tree.leaves == "shared":
+        bias = (bias - checks.floats("shared_bias", tree.shared_bias)) / SHARED_BIAS_SCALE
+        slopes = slopes / SHARED_SLOPE_SCALE - checks.floats("shared_weight", tree.shared_weight)
+    parameters.assign(tree, leaf_bias=bias, leaf_weight=slopes)
+    forget_records(tree)
 
-    def _rows(self, x: Tensor) -> Tensor:
-        """Within the input clip, if there is one. Values that are not finite stay so."""
-        rows = super()._rows(x)
-        clip = self.input_clip
-        if clip is None:
-            return rows
-        return torch.where(rows.isfinite(), rows.clamp(clip[0], clip[1]), rows)
 
-    def _leaves(self) -> tuple[Tensor, Tensor | None]:
-        """Each leaf's whole bias and slopes."""
-        if self.leaf_weight is None:
-            return at_least_single(self.leaf_bias), None
-        if self.leaves == "shared":
-            shared = self._shared_leaves()
-            return shared.whole_bias(), parameters.masked(self, "leaf_weight", shared.whole_slopes())
-        slopes = at_least_single(self.leaf_weight)
-        return at_least_single(self.leaf_bias), parameters.masked(self, "leaf_weight", slopes)
-
-    def _shared_leaves(self) -> SharedLeaves:
-        assert self.leaf_weight is not None
-        own = self.shared_bias, self.shared_weight, self.leaf_bias, self.leaf_weight
-        return SharedLeaves(*(at_least_single(parameter) for parameter in own))
-
-    def _hard_leaves(self) -> tuple[Tensor, Tensor | None]:
-        """The same as `eval()` has them."""
-        bias, slopes = self._leaves()
-        return bias if self._confidence is None else confidence.limited(bias, self._confidence), slopes
-
-    def _all_outputs(self, rows: Tensor) -> Tensor:
-        """(rows, leaves, outputs), for standardised rows."""
-        bias, slopes = self._hard_leaves()
-        outputs = dispatch.leaf_outputs(rows, bias, slopes, self._loss)
-        bounds = self.slope_limits
-        return outputs if bounds is None else outputs.clamp(*(bias + bounds).to(outputs.dtype))
-
-    def _own_values(self, rows: Tensor, leaf: Tensor) -> Tensor:
-        """(rows, outputs): what each standardised row's leaf gives, before the link."""
-        bounds = self.slope_limits
-        if self.leaves == "shared" and bounds is None and parameters.mask(self, "leaf_weight") is None:
-            return self._shared_leaves().own_values(rows, leaf)
-        bias, slopes = self._leaves()
-        values = grouped.own_leaf_values(rows, leaf, bias, slopes)
-        if self._confidence is not None:
-            values = confidence.limited(values, self._confidence.index_select(0, leaf))
-        if bounds is not None:
-            low, high = (bias + bounds).to(values.dtype).index_select(1, leaf)
-            values = values.clamp(low, high)
-        return values
+def forget_records(tree: Any) -> None:
+    """Drop what held for the leaves' old values."""
+    tree.slope_limits = None
+    if tree.records_confidence:
+        tree.leaf_confidence.fill_(1)
 
 
 @torch.no_grad()
-def whole_leaves(tree: RouterWithLeaves) -> tuple[Tensor, Tensor | None]:
-    """The bias and the slopes with which each leaf acts on standardised rows, whatever parameters they are made of."""
-    parameters.refresh(tree)
-    return tree._leaves()
+def record_confidence(tree: Any, leaf: Tensor, soft_outputs: Tensor, counted: Tensor | None) -> None:
+    """Move each leaf's confidence toward the probability that the soft tree gives its class, on its `counted` rows."""
+    confidence = tree.leaf_confidence
+    if tree.rows_in_use is not None:
+        leaf = tree.rows_in_use.leaves.to(leaf.device)[leaf]
+    leaf_class = tree.leaf_bias.argmax(dim=-1)[leaf]
+    probability = soft_outputs.gather(1, leaf_class.unsqueeze(1)).squeeze(1).exp().to(confidence.dtype)
+    usable = probability.isfinite() if counted is None else probability.isfinite() & counted
+    counts = torch.zeros_like(confidence).index_add(0, leaf, usable.to(confidence.dtype))
+    sums = torch.zeros_like(confidence).index_add(0, leaf, torch.where(usable, probability, 0))
+    confidence.copy_((_CONFIDENCE_MEMORY * confidence + sums) / (_CONFIDENCE_MEMORY + counts))
 
 
-def assign_leaves(tree: RouterWithLeaves, bias: Any, weight: Any) -> None:
-    """Make `whole_leaves` give these. Shared leaves keep their common map. The old leaves' bounds are dropped."""
-    bias = checks.floats("leaf_bias", bias)
-    weight = None if weight is None else checks.floats("leaf_weight", weight)
-    if tree.leaves == "shared":
-        assert weight is not None
-        bias, weight = tree._shared_leaves().corrections_for(bias, weight)
-    parameters.assign(tree, leaf_bias=bias, leaf_weight=weight)
-    tree._forget_leaves()
+def _no_surer_than(confidence: Tensor, logits: Tensor) -> Tensor:
+    """Logits (..., classes), mixed with the uniform distribution as far as keeps each to its `confidence` (...,)."""
+    uniform = 1 / logits.shape[-1]
+    probabilities = logits.softmax(dim=-1)
+    top = probabilities.amax(dim=-1, keepdim=True)
+    allowed = confidence.unsqueeze(-1).to(logits.dtype).clamp(min=_CONFIDENCE_FLOOR * uniform)
+    too_sure = top > allowed
+    kept = torch.where(too_sure, (allowed - uniform) / torch.where(too_sure, top - uniform, 1), 0.5)
+    return torch.where(too_sure, (kept * probabilities + (1 - kept) * uniform).log(), logits)

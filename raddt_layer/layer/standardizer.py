@@ -6,12 +6,11 @@ from typing import Any, NamedTuple, Self
 import torch
 from torch import Tensor, nn
 
-from ..kernels.calls import LEAST_MEAN_VARIANCE, LEAST_VARIANCE, ROUNDING_NOISE, VARIANCE_FLOOR
+from .. import migrations
+from ..kernels.layout import LEAST_MEAN_VARIANCE, LEAST_VARIANCE, MEMORY, MIN_BATCH, ROUNDING_NOISE, VARIANCE_FLOOR
 from ..ranks import SumOverRanks
 
 MAX_MAGNITUDE = 1e15  # a row beyond this could overflow a float32 variance, so it is left out of the statistics
-MEMORY = 1152  # rows. With batches of 128 this is BatchNorm's momentum of 0.1.
-MIN_BATCH = 8  # standardising fewer rows by their own statistics erases the signal
 
 
 class PreciseBuffers(nn.Module):
@@ -86,16 +85,15 @@ class Statistics(NamedTuple):
 
 
 class Standardizer(PreciseBuffers):
-    """(x - mean) / scale per feature, without learned terms. With `forgets`, the statistics follow recent rows."""
+    """Holds the `Statistics` by which a tree's rows become (x - mean) / scale."""
 
     running_mean: Tensor
     running_var: Tensor
     running_peak_var: Tensor
     rows_seen: Tensor  # not "running_": SB3 averages such buffers into target networks, which fails for integers
 
-    def __init__(self, n_features: int, forgets: bool, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(self, n_features: int, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__()
-        self.forgets = forgets
         dtype = torch.promote_types(dtype, torch.float32)
         self.register_buffer("running_mean", torch.zeros(n_features, device=device, dtype=dtype))
         self.register_buffer("running_var", torch.ones(n_features, device=device, dtype=dtype))
@@ -110,27 +108,15 @@ class Standardizer(PreciseBuffers):
 
     @property
     def running(self) -> Statistics:
-        return Statistics(self.running_mean, self.running_var, self.running_peak_var, self.rows_seen)
-
-    def statistics(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-        """The stored mean and scale."""
-        return self.running.stored(dtype)
-
-    def forward(self, x: Tensor) -> Tensor:
-        mean, scale = self.statistics(x.dtype)
-        return (x - mean) / scale
-
-    def update(self, x: Tensor, counted: Tensor | None, group: Any = None) -> None:
-        """Add the `counted` rows (None: all, at least one) to the stored statistics."""
-        self.running.add(x, counted, group, self.forgets)
+        own: Any = self._buffers  # as attributes, they would take a thirtieth of a small step
+        return Statistics(own["running_mean"], own["running_var"], own["running_peak_var"], own["rows_seen"])
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        if prefix + "running_var" in state_dict:  # statistics that lack the peak had the floor of a peak of 1
-            state_dict.setdefault(prefix + "running_peak_var", torch.ones_like(state_dict[prefix + "running_var"]))
+        migrations.add_peak_variance(state_dict, prefix)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        state["_buffers"].setdefault("running_peak_var", torch.ones_like(state["_buffers"]["running_var"]))
+        migrations.add_peak_variance(state["_buffers"])
         super().__setstate__(state)
 
 

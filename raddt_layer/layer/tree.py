@@ -3,43 +3,33 @@
 import math
 import warnings
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
-from torch.compiler import is_compiling
 
-from .. import checks, functional, losses
-from ..frozen.output_map import OutputMap
+from .. import checks, losses, topology
 from ..frozen.tree import FrozenTree
-from ..kernels.eligibility import is_plain, is_readable
-from . import (
-    confidence,
-    constraints,
-    conversion,
-    dispatch,
-    fused,
-    hard_path,
-    initialization,
-    parameters,
-    replay,
-    targets,
-)
-from .constraints import INPUT_CLIP, SLOPE_LIMITS
-from .leaves import RouterWithLeaves
-from .router import Inputs, Router, full_precision, sample_rows, tensor_rows
-from .standardizer import widest_float
+from ..torch_state import backward_pass, in_torch_func
+from . import backends, initialization
+from . import batch as batches
+from . import leaves as leaf_kinds
+from .batch import Batch, nan_where_not
+from .leaves import Leaves
+from .module import TreeModule, full_precision
+from .routing import Router
+from .standardizer import Statistics
+from .state import constraints, replay
+from .tools import conversion
 
 DEFAULT_ALPHA = 5.0
+DEFAULT_DEPTH = 3
 IGNORE_INDEX = -100  # as in torch's own losses
 
-_LEAF_KINDS = (*checks.LEAF_KINDS, "shared")
-_PLAIN_PARAMETERS = {"split_weight", "split_threshold", "leaf_bias", "leaf_weight"}
 
-
-class HardObliqueTree(RouterWithLeaves):
+class HardObliqueTree(TreeModule):
     """A decision tree as a torch layer, whose splits compare a weighted sum of the features with a threshold.
 
     It maps (..., in_features) to (..., out_features). In `eval()` each row goes down to one leaf and gets that leaf's
@@ -50,7 +40,9 @@ class HardObliqueTree(RouterWithLeaves):
     Args:
         in_features: the width of a row.
         out_features: the number of outputs, or of classes.
-        depth: the tree has 2**depth leaves. At most 24.
+        depth: that of a complete tree, which has 2**depth leaves. By default 3, and at most 24.
+        shape: any other binary tree, in place of `depth`: nested pairs, such as `((0, 1), (2, (3, 4)))`, up to 200
+            levels deep. A classifier's leaf starts as the class that it names. A regressor ignores the numbers.
         leaves: "constant", for a value in each leaf; "linear", for an affine function of the row in each; or "shared",
             for one affine function that all leaves share, plus a small correction in each.
         task: "regression", or "classification", whose outputs are log-probabilities.
@@ -71,6 +63,8 @@ class HardObliqueTree(RouterWithLeaves):
         >>> tree = HardObliqueTree(4, 3, depth=2, task="classification")
         >>> tree(torch.randn(10, 4)).shape
         torch.Size([10, 3])
+        >>> HardObliqueTree(4, 3, shape=((0, 1), 2), task="classification").n_leaves
+        3
 
     Note: Batch statistics
         With `normalize=True`, only `forward` and `expected_loss` in `train()` use or update them, and only while
@@ -93,18 +87,26 @@ class HardObliqueTree(RouterWithLeaves):
         - Parameters may be pruned or parametrised. `refit_leaves`, `adjust_margins` and `sparsify` write through a
           pruning mask or a `right_inverse`. If that would not give the fitted values, they raise and change nothing.
           Call `prune.remove` before you save, since a pruned tensor has other keys, which a new layer does not load.
+        - The shape is part of the `state_dict`. If the stored tree or this one is not complete, loading makes this one
+          take the stored shape, and resizes its parameters. So load an optimiser's state after the layer's.
         - After `to_empty` from the meta device the parameters are NaN, until `reset_parameters` or `load_state_dict`.
         - The compiled kernels use as many threads as `torch.get_num_threads()`, and survive a fork.
     """
 
-    _trained_with_custom_loss = False
+    leaf_weight: nn.Parameter | None
+    shared_weight: nn.Parameter
+    shared_bias: nn.Parameter
+    leaf_confidence: Tensor
+    trained_with_custom_loss = False
+    _leaf_classes: np.ndarray | None = None  # those that `shape` names
 
     def __init__(
         self,
         in_features: int,
         out_features: int = 1,
-        depth: int = 3,
+        depth: int | None = None,
         *,
+        shape: Any = None,
         leaves: str = "constant",
         task: str = "regression",
         alpha: float | None = None,
@@ -115,16 +117,27 @@ class HardObliqueTree(RouterWithLeaves):
     ) -> None:
         n_features = checks.integer("in_features", in_features, 1, checks.MAX_WIDTH)
         n_outputs = checks.integer("out_features", out_features, 1, checks.MAX_WIDTH)
-        linear = checks.choice("leaves", leaves, _LEAF_KINDS) != "constant"
-        numbers_per_leaf = n_outputs * (n_features + 1) if linear else n_outputs
+        is_linear = checks.choice("leaves", leaves, leaf_kinds.KINDS) != "constant"
         has_classes = losses.for_task(task).has_classes
+        numbers_per_leaf = n_features + 1 + n_outputs * (n_features + 1 if is_linear else 1)
+        children, labels = _checked_shape(depth, shape, numbers_per_leaf * getattr(dtype, "itemsize", 4))
         if alpha is None:
             _, last_alpha = initialization.alpha_range(n_features if normalize else 1, has_classes, leaves)
             alpha = min(DEFAULT_ALPHA, last_alpha)
-        super().__init__(n_features, depth, alpha, normalize, backend, device, dtype, numbers_per_leaf)
-        self._add_leaves(n_outputs, leaves, task)
+        super().__init__(n_features, children, alpha, normalize, backend, device, dtype)
+        self.out_features, self.leaves, self.task = n_outputs, leaves, task
+
+        def parameter(*size: int) -> nn.Parameter:
+            return nn.Parameter(self.split_weight.new_empty(size))
+
+        self.leaf_bias = parameter(self.n_leaves, n_outputs)
+        self.register_parameter("leaf_weight", parameter(self.n_leaves, n_outputs, n_features) if is_linear else None)
+        if leaves == "shared":
+            self.shared_weight, self.shared_bias = parameter(n_outputs, n_features), parameter(n_outputs)
+        if has_classes and not is_linear and normalize is True and n_features > leaf_kinds.WIDE:
+            self.register_buffer("leaf_confidence", self.leaf_bias.new_empty(self.n_leaves, dtype=self._dtype))
         if has_classes:
-            self._check_classes(warn=device != "meta")
+            self._check_classes(labels, warn=device != "meta")
         self.reset_parameters()
 
     def forward(self, x: Tensor, mask: Tensor | None = None) -> Tensor:
@@ -134,24 +147,13 @@ class HardObliqueTree(RouterWithLeaves):
             x: the rows, (..., in_features).
             mask: (...,). Rows where it is False, such as padding, are left out of the batch statistics.
         """
-        if not self.training:
-            outputs = self._few_hard_outputs(x)
-            if outputs is not None:
-                return outputs
         rows = self._rows(x)
-        counted = targets.row_mask(mask, x.shape[:-1]) if self.training else None
-        call = self._begin(rows)
-        if self.training and mask is None and self._is_usual():
-            rows = rows.float() if rows.dtype.itemsize < 4 else rows  # as autocast leaves them
-            outputs = self._fused(fused.blend, rows, call, self._raw_tree())
-            if outputs is not None:
-                return outputs if rows is x else self._shaped_like(x, outputs, None)
         with full_precision(x):
             if self.training:
-                outputs, finite = self._soft_outputs(rows, counted, call)
+                outputs = self._blend(self._training_batch(rows, batches.row_mask(mask, x.shape[:-1])))
             else:
-                outputs, finite = self._hard_outputs(rows)
-        return self._shaped_like(x, outputs, finite)
+                outputs = self._predict(Batch(rows, self._statistics))
+        return self._shaped_like(x, outputs)
 
     def expected_loss(
         self,
@@ -177,44 +179,41 @@ class HardObliqueTree(RouterWithLeaves):
                 Give `refit_leaves` the same loss.
             ignore_index: for classification, a class index that gives its row the weight 0.
         """
-        rows = self._rows(x)
-        shape = x.shape[:-1]
-        if self._loss.has_classes:
-            weights = targets.without_ignored(weights, y, shape, ignore_index)
+        rows, shape, own_loss = self._rows(x), x.shape[:-1], losses.for_task(self.task)
+        if own_loss.has_classes:
+            weights = batches.without_ignored(weights, y, shape, ignore_index)
         with full_precision(x):
-            row_weight, counted = targets.row_weights(weights, shape, self.leaf_bias.new_empty(0, dtype=self._dtype))
-            call = self._begin(rows)
+            row_weight, counted = batches.row_weights(weights, shape, self.softmin_alpha)
             if loss is None:
-                y = targets.for_own_loss(y, shape, self.out_features, self._loss, counted).to(self._dtype)
-                if not self._loss.has_classes:
-                    row_weight = row_weight / self.out_features
-                if counted is None and self._is_usual() and is_plain(y) and not y.requires_grad:
-                    total = self._fused(fused.expected_loss, rows, call, y, row_weight, self._raw_tree())
-                    if total is not None:
-                        return total
+                y = batches.for_own_loss(y, shape, self.out_features, own_loss, counted).to(self._dtype)
+                row_weight = row_weight if own_loss.has_classes else row_weight / self.out_features
             else:
-                y = targets.for_custom_loss(y, shape, self.out_features, self._loss, counted)
+                y = batches.for_custom_loss(y, shape, self.out_features, own_loss, counted)
                 y = y.to(self._dtype) if y.dtype == torch.bool else y
-                if torch.is_grad_enabled() and not is_compiling():  # a compiled checkpoint forbids it
-                    self._trained_with_custom_loss = True
-            return self._stepwise_loss(
-                rows, y, row_weight, counted, call, None if loss is None else targets.per_leaf(loss)
-            )
+                if torch.is_grad_enabled() and not torch.compiler.is_compiling():  # a compiled checkpoint forbids it
+                    self.trained_with_custom_loss = True
+
+            batch, router, leaves = self._training_batch(rows, counted), Router.of(self), Leaves.of(self)
+            finite_weight = row_weight if batch.finite is None else row_weight * batch.finite
+            if loss is None:
+                backend = backends.choose(self._backend, batch, router, leaves, y, row_weight, soft=True)
+                total = backend.expected_loss(batch, router, leaves, y, finite_weight)
+            else:
+                total = backends.reference.expected_loss(
+                    batch, router, leaves, y, finite_weight, batches.per_leaf(loss)
+                )
+        return _nan_unless_defined(total, batch, row_weight)
 
     def soft_outputs(self, x: Tensor) -> Tensor:
         """The blend that `train()` gives for the rows `x`, in either mode, by the stored statistics, which stay."""
-        rows = self._rows(x)
-        if self._is_usual():
-            outputs = fused.blend(rows, self._raw_tree(), self._standardizer, None)
-            if outputs is not None:
-                return outputs if rows is x else self._shaped_like(x, outputs, None)
-        return self._for_each_row(x, lambda standardized: self._blend(standardized, self._soft_tree()))
+        batch = Batch(self._rows(x).to(self._dtype), self._statistics).screened()
+        with full_precision(x):
+            return self._shaped_like(x, self._blend(batch))
 
     def leaf_outputs(self, x: Tensor) -> Tensor:
         """What every leaf would give for the rows `x`, (..., leaves, out_features), in either mode."""
-        return self._for_each_row(x, self._all_outputs)
+        return self._for_each_row(x, lambda rows: Leaves.of(self, hard=True).whole().outputs(rows))
 
-    @torch.no_grad()
     def freeze(self, x: ArrayLike | None = None) -> FrozenTree:
         """What `eval()` computes, as a `FrozenTree` on the layer's raw input.
 
@@ -224,24 +223,7 @@ class HardObliqueTree(RouterWithLeaves):
             x: sample rows (..., in_features). The result then has only the leaves that they reach, and records each
                 leaf's share of them. A new row that the layer sends to a removed leaf goes to another one.
         """
-        parameters.refresh(self)
-        bias, slopes = self._hard_leaves()
-        bounds = self.slope_limits
-        link = self._loss.link
-        frozen = FrozenTree.from_arrays(
-            checks.floats("split_weight", parameters.read(self, "split_weight")),
-            checks.floats("split_threshold", self.split_threshold),
-            checks.floats("leaf_bias", bias),
-            None if slopes is None else checks.floats("leaf_weight", slopes),
-            leaf_bounds=None if bounds is None else checks.floats("leaf_bounds", bias + bounds),
-            output_map=None if link is None else OutputMap(link),
-        )
-        if self.standardizer is not None:
-            frozen = frozen.fold_input_scaling(*self._exact_statistics())
-        clip = self.input_clip
-        if clip is not None:
-            frozen = frozen.replace(input_clip=clip)
-        return frozen if x is None else conversion.with_shares(frozen, sample_rows(self, x))
+        return conversion.to_frozen(self, x)
 
     @classmethod
     def from_frozen(
@@ -251,8 +233,8 @@ class HardObliqueTree(RouterWithLeaves):
         dtype: torch.dtype | None = None,
         *,
         x: ArrayLike | None = None,
-    ) -> "HardObliqueTree":
-        """A layer whose `eval()` predicts as `frozen` does. A pruned tree is padded with copies of its leaves.
+    ) -> Self:
+        """A layer whose `eval()` predicts as `frozen` does, and has its shape.
 
         It takes every tree that the estimators make. An input clip stays as it is, and the bounds of a linear leaf move
         with its bias until a refit. An output map other than log-softmax is refused.
@@ -265,201 +247,159 @@ class HardObliqueTree(RouterWithLeaves):
                 with their statistics, so that α and learning rates have their usual meaning. Without them it has
                 `normalize=False` and the arrays as they are, so that α depends on their units.
         """
-        loss = conversion.loss_to_reproduce(frozen)
-        tree = cls(
-            frozen.n_features,
-            frozen.n_outputs,
-            frozen.depth,
-            leaves="constant" if frozen.leaf_weight is None else "linear",
-            task=loss.task,
-            alpha=alpha,
-            normalize=False if x is None else "manual",
-            device="meta",  # draws no random numbers
-            dtype=dtype,
-        ).to_empty(device=torch.get_default_device())
-        constraints.write(tree, INPUT_CLIP, frozen.input_clip)
-        if x is None:
-            complete = conversion.padded(frozen)
-        else:
-            tree.update_statistics(tensor_rows(tree, x))
-            mean, scale = tree._exact_statistics()
-            standardized = frozen.fold_input_scaling(-mean / scale, 1 / scale)
-            complete = conversion.with_unit_splits(conversion.padded(standardized))
-        parameters.assign(
-            tree,
-            split_weight=complete.split_weight,
-            split_threshold=complete.split_threshold,
-            leaf_bias=complete.leaf_bias,
-            leaf_weight=complete.leaf_weight,
-        )
-        if complete.leaf_bounds is not None:
-            constraints.write(tree, SLOPE_LIMITS, complete.leaf_bounds - complete.leaf_bias)
-        return tree
+        return conversion.from_frozen(cls, frozen, alpha, dtype, x)
 
     def extra_repr(self) -> str:
         alpha = "" if self.softmin_alpha.is_meta else f"alpha={self.alpha:.3g}, "
+        size = f"depth={self.depth}" if self.nodes.is_complete else f"depth={self.depth}, n_leaves={self.n_leaves}"
         return (
-            f"in_features={self.in_features}, out_features={self.out_features}, depth={self.depth}, "
+            f"in_features={self.in_features}, out_features={self.out_features}, {size}, "
             f"leaves={self.leaves!r}, task={self.task!r}, {alpha}normalize={self.normalize!r}"
         )
 
-    def _check_classes(self, warn: bool) -> None:
-        if self.out_features == 1:
+    @property
+    def records_confidence(self) -> bool:
+        """Whether `eval()` keeps each leaf to the soft tree's confidence, as in a wide, constant classifier."""
+        return "leaf_confidence" in self._buffers
+
+    # The steps of a call.
+
+    def _training_batch(self, rows: Tensor, counted: Tensor | None) -> Batch:
+        """Screened, and to be standardised by its own `counted` rows if the statistics follow the batches."""
+        batch = self._screened(rows, counted)
+        if self.normalize is not True or not self._adapts or batch.statistics is None:
+            return batch
+        if in_torch_func():
+            raise RuntimeError("torch.func cannot update running statistics: use eval(), or normalize='manual'")
+        call = replay.begin(self, batch.rows, batch.statistics)
+        return Batch(batch.rows, Statistics(*call.state), batch.finite, batch.counted, True, call.group)
+
+    def _blend(self, batch: Batch) -> Tensor:
+        """The soft tree: every leaf, weighted by Softmin."""
+        router, leaves = Router.of(self), Leaves.of(self)
+        outputs = backends.choose(self._backend, batch, router, leaves, soft=True).blend(batch, router, leaves)
+        if self.records_confidence and batch.adapts and backward_pass() is None:
+            leaf_kinds.record_confidence(self, self._leaf_of(batch.rows).clamp(min=0), outputs, batch.counted)
+        return nan_where_not(batch.finite, outputs)
+
+    def _predict(self, batch: Batch) -> Tensor:
+        """The hard tree: each row's one leaf."""
+        router, leaves = Router.of(self), Leaves.of(self, hard=True)
+        return backends.choose(self._backend, batch, router, leaves, soft=False).predict(batch, router, leaves)
+
+    # Starting, and changing the state.
+
+    def _check_classes(self, labels: list[Any] | None, warn: bool) -> None:
+        n_classes = self.out_features
+        if n_classes == 1:
             raise ValueError(
                 "task='classification' needs out_features of at least 2, got 1, whose log-softmax is always 0. Use "
                 "out_features=2; or, for binary and multi-label targets, task='regression' to get logits for "
                 "F.binary_cross_entropy_with_logits"
             )
-        if warn and self.leaves == "constant" and 2**self.depth < self.out_features:
+        if labels is not None:
+            name = f"each leaf of shape, which names one of {n_classes} classes,"
+            self._leaf_classes = np.array([checks.integer(name, label, 0, n_classes - 1) for label in labels])
+        if warn and self.leaves == "constant" and self.n_leaves < n_classes:
+            given = f"depth={self.depth}" if labels is None else "shape"
             warnings.warn(
-                f"depth={self.depth} gives {2**self.depth} constant leaves, so the hard tree cannot predict all "
-                f"{self.out_features} classes: use a depth above {(self.out_features - 1).bit_length()}, "
-                "or leaves='linear'",
+                f"{given} gives {self.n_leaves} constant leaves, so the hard tree cannot predict all "
+                f"{n_classes} classes: use a depth above {(n_classes - 1).bit_length()}, or leaves='linear'",
                 stacklevel=3,
             )
 
+    @torch.no_grad()
+    def _draw_parameters(self) -> None:
+        has_classes, classes = losses.for_task(self.task).has_classes, self._leaf_classes
+        if self.leaves == "shared":  # a small linear map, which no leaf corrects unless it was given a class
+            initialization.start_splits(self.split_weight, self.split_threshold)
+            initialization.start_slopes(self.shared_weight)
+            for parameter in (self.shared_bias, self.leaf_bias, self.leaf_weight):
+                nn.init.zeros_(parameter)  # type: ignore[arg-type]
+            if classes is not None:
+                self.leaf_bias.copy_(
+                    initialization.class_logits(classes, self.leaf_bias) / leaf_kinds.SHARED_BIAS_SCALE
+                )
+            return
+        if has_classes:
+            initialization.start_splits(self.split_weight, self.split_threshold)
+            classes = np.arange(self.n_leaves) % self.out_features if classes is None else classes
+            self.leaf_bias.copy_(initialization.class_logits(classes, self.leaf_bias))
+        else:
+            initialization.start_regressor(self.nodes.children, self.split_weight, self.split_threshold, self.leaf_bias)
+        if self.leaf_weight is not None:
+            initialization.start_slopes(self.leaf_weight)
+
     def _reset_state(self) -> None:
         super()._reset_state()
-        self._trained_with_custom_loss = False
+        leaf_kinds.forget_records(self)
+        self.trained_with_custom_loss = False
 
-    def _exact_statistics(self) -> tuple[np.ndarray, np.ndarray]:
-        """`input_statistics`, in the precision in which `eval()` routes."""
-        assert self.standardizer is not None
-        mean, scale = self.standardizer.statistics(widest_float(self.leaf_bias.device))
-        return mean.numpy(force=True), scale.numpy(force=True)
+    def _follow_inputs(self, shift: Tensor, stretch: Tensor) -> None:
+        super()._follow_inputs(shift, stretch)
+        slopes = Leaves.of(self, in_use=False).slopes
+        if slopes is None or self.leaf_weight is None:
+            return
+        moved = slopes @ shift
+        if self.slope_limits is not None:
+            self.slope_limits.sub_(moved)
+        self.leaf_bias.add_(moved / leaf_kinds.SHARED_BIAS_SCALE if self.leaves == "shared" else moved)
+        self.leaf_weight.mul_(stretch)
+        if self.leaves == "shared":
+            self.shared_weight.mul_(stretch)
 
-    def _shares(self, rows: Tensor) -> Tensor:
-        return functional.softmin(self._violations(rows), self._fixed_alpha())
+    # torch's hooks for loading.
 
-    def _soft_tree(self) -> dispatch.SoftTree:
-        return dispatch.SoftTree(*self._splits(), *self._leaves(), self._fixed_alpha(), self._loss, self._backend)
+    def _constraint_shapes(self) -> constraints.Shapes:
+        n_leaves = len(self.leaf_bias)
+        shapes = super()._constraint_shapes()
+        shapes |= {"split_children": (n_leaves - 1, 2), "leaf_kept": (n_leaves,), "input_clip": (2, self.in_features)}
+        shapes["leaf_bounds"] = (2, n_leaves, self.out_features)
+        if self.leaves != "constant":
+            shapes |= {"leaf_mask": (n_leaves, 1, self.in_features), "slope_limits": (2, n_leaves, self.out_features)}
+        return shapes
 
-    def _is_usual(self) -> bool:
-        """Whether the short paths know all that the layer does: it has no limits and no record of its confidence."""
-        has_limits = self.input_clip is not None or self.slope_limits is not None or self._confidence is not None
-        return self._backend == "auto" and not is_compiling() and not has_limits
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
+        threshold, children = (state_dict.get(prefix + name) for name in ("split_threshold", "split_children"))
+        if threshold is not None and (children is not None or self.split_children is not None):
+            try:
+                topology.check_standard(len(threshold), None if children is None else children.numpy(force=True))
+            except ValueError as error:
+                args[-1].append(f"{prefix}split_children: {error}")
+                return
+            self._resize(len(threshold) + 1)
+        if threshold is not None and self.records_confidence:  # a state that has no record was trained without
+            ones = torch.ones_like(self.leaf_confidence, device=threshold.device)
+            state_dict.setdefault(prefix + "leaf_confidence", ones)
+        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
-    def _raw_tree(self) -> dispatch.SoftTree:
-        """`_soft_tree` before the splits are scaled."""
-        own: Any = self._parameters
-        buffers: Any = self._buffers
-        if own.keys() == _PLAIN_PARAMETERS and self.split_mask is self.leaf_mask is None:
-            tensors = own["split_weight"], own["split_threshold"], own["leaf_bias"], own["leaf_weight"]
-            return dispatch.SoftTree(*tensors, buffers["softmin_alpha"], self._loss, self._backend)
-        splits = parameters.read(self, "split_weight"), self.split_threshold
-        return dispatch.SoftTree(*splits, *self._leaves(), self.softmin_alpha, self._loss, self._backend)
-
-    def _few_hard_outputs(self, x: Tensor) -> Tensor | None:
-        """`forward` in `eval()` for a few usual rows, whose time is all in the calls. None for any others."""
-        if type(x) is not Tensor or x.ndim != 2 or not self._is_usual():
-            return None
-        own: Any = self._parameters  # quicker than the attributes. It lacks one that is pruned or parametrised.
-        try:
-            weight, threshold, bias = own["split_weight"], own["split_threshold"], own["leaf_bias"]
-        except KeyError:
-            return None
-        if x.shape[1] != self.in_features:
-            return None
-        weight = parameters.masked(self, "split_weight", weight)
-        routed = hard_path.route_few(x, self._standardizer, weight, threshold)
-        if routed is None:
-            return None
-        leaf, rows = routed
-        if self.leaves == "constant":
-            return self._loss.tensor_link(bias.index_select(0, torch.from_numpy(leaf)))
-        if own.keys() == _PLAIN_PARAMETERS and self.leaf_mask is None:
-            values = hard_path.few_linear_values(rows, leaf, bias, own["leaf_weight"])
-            if values is not None:
-                return self._loss.tensor_link(values)
-        parameters.refresh(self)
-        with full_precision(x):
-            return self._loss.tensor_link(self._own_values(torch.from_numpy(rows).float(), torch.from_numpy(leaf)))
-
-    def _soft_outputs(
-        self, rows: Tensor, counted: Tensor | None, call: replay.Call | None
-    ) -> tuple[Tensor, Tensor | None]:
-        """The outputs, and which rows were finite."""
-        inputs = self._soft_inputs(rows, counted, call)
-        tree = self._soft_tree()
-        outputs = self._blend(inputs.rows, tree)
-        if (
-            self._confidence is not None
-            and any(tensor.requires_grad for tensor in self.parameters())
-            and not replay.in_backward_pass()
-        ):
-            leaf = dispatch.leaf_index(inputs.rows, tree.split_weight, tree.split_threshold, self._backend).clamp(min=0)
-            confidence.record(self._confidence, tree.leaf_bias, leaf, outputs, [counted, inputs.finite])
-        return outputs, inputs.finite
-
-    def _stepwise_loss(
-        self,
-        rows: Tensor,
-        y: Tensor,
-        row_weight: Tensor,
-        counted: Tensor | None,
-        call: replay.Call | None,
-        custom: dispatch.LeafLosses | None,
-    ) -> Tensor:
-        """`expected_loss` of checked rows and targets, for a batch that `fused.py` does not take."""
-        inputs = self._soft_inputs(rows, counted, call)
-        finite_weight = row_weight if inputs.finite is None else row_weight * inputs.finite
-        tree = self._soft_tree()
-        if self.slope_limits is None:
-            total = dispatch.expected_loss(inputs.rows, y, finite_weight, tree, custom)
-        else:  # the fast paths know no limits
-            outputs = self._all_outputs(inputs.rows)
-            leaf_losses = self._loss.tensor_value(outputs, y.unsqueeze(-2)) if custom is None else custom(outputs, y)
-            total = functional.expected_loss(self._shares(inputs.rows), leaf_losses) @ finite_weight
-        return _nan_unless_defined(dispatch.nan_unless_finite(total, *tree.parameters()), inputs, row_weight)
-
-    def _blend(self, rows: Tensor, tree: dispatch.SoftTree) -> Tensor:
-        if self.slope_limits is None:
-            outputs = dispatch.blend(rows, tree)
-        else:  # the fast paths know no limits
-            outputs = functional.blend(self._shares(rows), self._all_outputs(rows))
-        return dispatch.nan_unless_finite(outputs, *tree.parameters())
-
-    def _hard_outputs(self, rows: Tensor) -> tuple[Tensor, Tensor | None]:
-        """The outputs, and which rows were finite."""
-        if self.leaves == "constant":
-            leaf = self._leaf_of(rows)
-        else:
-            weight = parameters.read(self, "split_weight")
-            leaf, rows = hard_path.route(rows, self.standardizer, weight, self.split_threshold, self._backend)
-        finite = leaf >= 0
-        values = self._own_values(rows, leaf.clamp(min=0))
-        return self._loss.tensor_link(values), None if is_readable(finite) and finite.all() else finite
+    def _resize(self, n_leaves: int) -> None:
+        """Make room for a stored tree of another size. The parameters stay the objects that an optimiser may hold."""
+        if n_leaves == len(self.split_threshold) + 1:
+            return
+        self._leaf_classes = None
+        for name, tensor in (*self.named_parameters(recurse=False), *self.named_buffers(recurse=False)):
+            if name.startswith(("split_", "leaf_")):
+                n_rows = n_leaves - name.startswith("split_")
+                tensor.data, tensor.grad = tensor.new_full((n_rows, *tensor.shape[1:]), math.nan), None
 
 
-def check_layer(tree: object, or_router: bool = False) -> None:
-    """Refuse anything but a tree. The usual mistake is to pass the model around it, so say where its trees are."""
-    kind = Router if or_router else HardObliqueTree
-    if isinstance(tree, kind):
-        return
-    accepted = "a HardObliqueTree or a TreeRouter" if or_router else "a HardObliqueTree"
-    modules = tree.named_modules() if isinstance(tree, nn.Module) else ()
-    inside = [name for name, module in modules if isinstance(module, kind)]
-    hint = f": pass one of its submodules {inside}, with the rows that reach it" if inside else ""
-    raise TypeError(f"tree must be {accepted} itself, got {type(tree).__name__}{hint}")
+def _checked_shape(depth: Any, shape: Any, bytes_per_leaf: int) -> tuple[np.ndarray, list[Any] | None]:
+    """The tree's `children`, and what `shape` has at its leaves."""
+    if shape is None:
+        return topology.heap(checks.complete_depth(DEFAULT_DEPTH if depth is None else depth, bytes_per_leaf)), None
+    if depth is not None:
+        raise ValueError(f"give depth or shape and not both, got depth={depth!r} with a shape")
+    children, labels = topology.from_pairs(shape, max_leaves=2**checks.MAX_COMPLETE_DEPTH)
+    checks.fits_in_memory(f"a shape of {len(labels):,} leaves", len(labels) * bytes_per_leaf)
+    return children, [checks.integer("each leaf of shape, which is nested pairs,", label, 0) for label in labels]
 
 
-def trees_in(model: nn.Module) -> list[Router]:
-    modules = model.modules() if isinstance(model, nn.Module) else ()
-    trees = [module for module in modules if isinstance(module, Router)]
-    if not trees:
-        raise ValueError(f"model must be a module that contains a HardObliqueTree, got {type(model).__name__}")
-    return trees
-
-
-def trained_with_custom_loss(tree: HardObliqueTree) -> bool:
-    return tree._trained_with_custom_loss
-
-
-def _nan_unless_defined(total: Tensor, inputs: Inputs, row_weight: Tensor) -> Tensor:
+def _nan_unless_defined(total: Tensor, batch: Batch, row_weight: Tensor) -> Tensor:
     """A mean loss needs a row, and every row that counts must be finite."""
-    if len(inputs.rows) == 0:
+    if len(batch.rows) == 0:
         return total * math.nan
-    if inputs.finite is None:
+    if batch.finite is None:
         return total
-    is_defined = (inputs.finite | (row_weight == 0)).all()
+    is_defined = (batch.finite | (row_weight == 0)).all()
     return total + torch.where(is_defined, 0.0, math.nan).to(total.dtype)  # a sum keeps the other rows' gradients

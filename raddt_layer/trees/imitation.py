@@ -1,4 +1,4 @@
-"""A complete tree whose splits have few features, and which gives on sample rows what a dense one gives.
+"""A tree with few leaves, and few features in each split, which gives on sample rows what a dense one gives.
 
 Cutting each split by itself loses much, since the dense tree chose its questions with all features at hand. So each
 split is fitted to the subtrees below it, as in tree alternating optimisation. Above constant leaves, subtrees are also
@@ -9,42 +9,44 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from .. import topology
 from ..losses import Loss
-from .leaf_fits import LeafFits
+from .leaf_fits import LeafFits, LeafModel, refine_on_rows
+from .pruning import leaves_after_pruning, stops_by_count
 from .sparse_splits import Split, best_constant, best_split, closest_map, dividing_split
 
 _PASSES = 3  # over all splits. Later ones change little.
-_REGROWN_LEVELS = 3  # each takes as long as growing the whole tree, and the upper questions matter most
+_REGROWN_SPLITS = 7  # the upper three levels. Each takes as long as growing the whole tree, and they matter most
 
 
-def imitate(
-    x: np.ndarray, splits: list[Split], leaves: LeafFits | None, loss: Loss, allowed: np.ndarray, size: int
-) -> tuple[list[Split], LeafFits | None]:
-    """New splits of at most `size` features, in heap order, and their leaves. Only constant leaves change.
+class Imitation:
+    """A tree that starts as the dense one, and that `fit` brings within the limits. `rows` are indices into `x`.
 
     Args:
         x: (rows, features), standardised. Without rows, each split keeps its largest weights.
         leaves: None if nothing is known of them. Then each row is to keep its leaf.
         allowed: (splits, features), the features that each split may choose from.
+        size: the most features in a split.
+
+    Attributes:
+        old_nodes: for each node, the one of the dense tree in whose place it stands.
     """
-    tree = _Imitation(x, splits, leaves, loss, allowed, size)
-    tree.cut()
-    tree.polish()
-    if tree.has_constant_leaves:
-        tree.regrow()
-        tree.polish()
-    return tree.splits, tree.leaves
-
-
-class _Imitation:
-    """A tree that starts as the dense one. `rows` are always indices into `x`."""
 
     def __init__(
-        self, x: np.ndarray, splits: list[Split], leaves: LeafFits | None, loss: Loss, allowed: np.ndarray, size: int
+        self,
+        x: np.ndarray,
+        children: np.ndarray,
+        splits: list[Split],
+        leaves: LeafFits | None,
+        loss: Loss,
+        allowed: np.ndarray,
+        size: int,
     ) -> None:
         self.x = x
+        self.children = children
         self.splits = list(splits)
         self.leaves = None if leaves is None else LeafFits(leaves.bias.copy(), leaves.weight)
+        self.old_nodes = np.arange(2 * len(splits) + 1)
         self.has_constant_leaves = leaves is not None and leaves.weight is None
         self.loss = loss
         self.allowed = allowed
@@ -55,6 +57,53 @@ class _Imitation:
         self.target = np.zeros((len(x), 1 if leaves is None else leaves.bias.shape[1]))
         for leaf, rows in self._reached_leaves(0, self.all_rows):
             self.target[rows] = leaf if leaves is None else loss.mean(self._values(leaf, rows))
+
+    def fit(self, max_leaves: int, leaf_features: np.ndarray | None) -> None:
+        """Linear leaves change only if some must go. They then keep to their `leaf_features` (leaves, features)."""
+        if any(np.count_nonzero(split.weight) > self.size for split in self.splits):
+            self.cut()
+            self.improve()
+        if max_leaves <= len(self.splits):
+            self.prune(max_leaves, leaf_features)
+            self.improve()
+
+    def improve(self) -> None:
+        self.polish()
+        if self.has_constant_leaves:
+            self.regrow()
+            self.polish()
+
+    def prune(self, max_leaves: int, leaf_features: np.ndarray | None) -> None:
+        """Keep the subtree of least loss. A merged leaf is the *heir* of the old one that had the most rows."""
+        assert self.leaves is not None
+        n_splits = len(self.splits)
+        node_rows = [self.all_rows[:0]] * (2 * n_splits + 1)
+        for node, rows in self._walk(0, self.all_rows):
+            node_rows[node] = rows
+        counts = np.array([len(rows) for rows in node_rows[n_splits:]])
+        ranges = zip(*topology.leaf_ranges(self.children), strict=True)
+        heirs = np.array([first + counts[first:stop].argmax() for first, stop in ranges])
+
+        fits = self.leaves.take(heirs)
+        merged = np.flatnonzero(topology.sum_up(self.children, counts) > counts[heirs])
+        fits.bias[merged] = np.reshape(
+            [best_constant(self.loss, self.target[node_rows[node]]) for node in merged], (-1, fits.bias.shape[1])
+        )
+        if fits.weight is not None and leaf_features is not None:
+            rows_of_merged, allowed = [node_rows[node] for node in merged], leaf_features[heirs[merged]]
+            model, ones = LeafModel(self.loss, linear=True), np.ones(len(self.x))
+            linear = refine_on_rows(model, fits.take(merged), rows_of_merged, self.x, self.target, ones, 0.0, allowed)
+            fits.bias[merged], fits.weight[merged] = linear
+
+        self.leaves = fits  # for the moment, one for each node
+        losses = [
+            self.loss.value(self._values(node, rows), self.target[rows]).sum() for node, rows in enumerate(node_rows)
+        ]
+        ends = leaves_after_pruning(self.children, stops_by_count(self.children, np.array(losses), max_leaves))
+        self.children, self.old_nodes = topology.renumber(self.children, np.isin(np.arange(n_splits + 1), heirs[ends]))
+        old_splits = self.old_nodes[: len(self.children)]
+        self.splits, self.allowed = [self.splits[old] for old in old_splits], self.allowed[old_splits]
+        self.leaves = fits.take(ends)
 
     def cut(self) -> None:
         """Bring every split within the limit, from the root down, on the rows that then reach it."""
@@ -71,7 +120,7 @@ class _Imitation:
 
     def regrow(self) -> None:
         """Replace each of the upper subtrees by a greedily grown one, if that is closer to the dense tree."""
-        n_regrown = min(2**_REGROWN_LEVELS - 1, len(self.splits))
+        n_regrown = min(_REGROWN_SPLITS, len(self.splits))
         for node, rows in self._walk(0, self.all_rows):
             if node >= n_regrown:
                 continue
@@ -104,7 +153,8 @@ class _Imitation:
                 self._fill_leaves(node, rows)
 
     def _refit_split(self, node: int, rows: np.ndarray) -> None:
-        gain = self._costs(2 * node + 1, rows) - self._costs(2 * node + 2, rows)
+        left, right = self.children[node]
+        gain = self._costs(left, rows) - self._costs(right, rows)
         self.splits[node] = best_split(self.x[rows], gain, self.splits[node], self.allowed[node], self.size)
 
     def _fill_leaves(self, node: int, rows: np.ndarray) -> None:
@@ -112,8 +162,9 @@ class _Imitation:
         assert self.leaves is not None
         first = last = node
         while first < len(self.splits):
-            first = 2 * first + 1
-            last = 2 * last + 2
+            first = self.children[first, 0]
+        while last < len(self.splits):
+            last = self.children[last, 1]
         under = slice(first - len(self.splits), last - len(self.splits) + 1)
         self.leaves.bias[under] = best_constant(self.loss, self.target[rows])
 
@@ -144,5 +195,5 @@ class _Imitation:
         yield node, rows
         if node < len(self.splits):
             right = self.splits[node].goes_right(self.x[rows])
-            yield from self._walk(2 * node + 1, rows[~right], with_empty)
-            yield from self._walk(2 * node + 2, rows[right], with_empty)
+            yield from self._walk(self.children[node, 0], rows[~right], with_empty)
+            yield from self._walk(self.children[node, 1], rows[right], with_empty)

@@ -1,28 +1,16 @@
 """The building blocks of the kernels, against NumPy and Python."""
 
-import itertools
-
 import numba
 import numpy as np
 
 from raddt_layer.kernels.layout import LANES
-from raddt_layer.kernels.loops import steps
 from raddt_layer.kernels.simd import exp, load, pointer, store
 
 
 @numba.njit
 def exp_in_place(values):
-    for at in steps(0, len(values), LANES):
+    for at in range(0, len(values), LANES):
         store(pointer(values, 0), at, exp(load(pointer(values, 0), at)))
-
-
-@numba.njit
-def turns_and_sum(start, stop, step):
-    turns = total = 0
-    for i in steps(start, stop, step):
-        turns += 1
-        total += i
-    return turns, total
 
 
 def test_exp_keeps_its_stated_error():
@@ -38,8 +26,3 @@ def test_exp_gives_no_denormal_and_passes_nan_on():
     exp_in_place(values)
     assert np.all((np.finfo(np.float32).tiny <= values[:2]) & (values[:2] < 1e-37))
     assert np.isnan(values[2])
-
-
-def test_steps_equals_range():
-    for arguments in itertools.product((-1, 0, 7), (-1, 0, 8), (-3, -1, 1, 4)):
-        assert turns_and_sum(*arguments) == (len(range(*arguments)), sum(range(*arguments)))

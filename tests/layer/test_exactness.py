@@ -3,18 +3,17 @@
 import copy
 import math
 import tracemalloc
-from unittest import mock
 
 import oracle
 import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import NEEDS_CUDA, VARIANTS, random_layer
+from oracle import VARIANTS, random_layer, shapes
 
 from raddt_layer import HardObliqueTree, functional
-from raddt_layer.kernels import calls, jit
-from raddt_layer.layer import dispatch, fused
+from raddt_layer.kernels import jit
+from raddt_layer.layer.backends import reference
 
 
 def value_and_gradients(function, tree, x):
@@ -50,42 +49,39 @@ def compare(tree, x):
 @pytest.mark.parametrize(("leaves", "task"), VARIANTS)
 @given(
     seed=st.integers(0, 999),
-    depth=st.integers(0, 5),
+    size=st.fixed_dictionaries({"depth": st.integers(0, 5)}) | st.fixed_dictionaries({"shape": shapes}),
     n_rows=st.integers(1, 70),
     n_features=st.integers(1, 19),
     n_outputs=st.sampled_from([1, 2, 5, 70]),
     alpha=st.sampled_from([0.3, 2, 20, 100]),
-    small_work=st.sampled_from([0, 10**9]),
 )
-def test_values_and_gradients(backend, leaves, task, seed, depth, n_rows, n_features, n_outputs, alpha, small_work):
+def test_values_and_gradients(backend, leaves, task, seed, size, n_rows, n_features, n_outputs, alpha):
     torch.manual_seed(seed)
     n_outputs = max(n_outputs, 1 + (task == "classification"))
     options = {"leaves": leaves, "task": task, "alpha": alpha, "backend": backend, "normalize": False}
-    with mock.patch.object(calls, "_MAX_SMALL_WORK", small_work):  # each of the two kernels
-        compare(random_layer(n_features, n_outputs, depth, **options), torch.randn(n_rows, n_features))
+    compare(random_layer(n_features, n_outputs, **size, **options), torch.randn(n_rows, n_features))
 
 
 @pytest.mark.parametrize(("leaves", "task"), VARIANTS)
 def test_sorted_rows_on_several_threads(leaves, task, monkeypatch):
     monkeypatch.setattr(jit, "_MIN_WORK_PER_THREAD", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
-    monkeypatch.setattr(calls, "_MAX_SMALL_WORK", 0)
     compare(random_layer(depth=7, leaves=leaves, task=task, alpha=10, normalize=False), torch.randn(203, 5))
 
 
-@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_CUDA)])
-@pytest.mark.parametrize(("depth", "alpha", "path"), [(3, 2, "_in_chunks"), (8, 200, "_live_outputs")])
 @pytest.mark.parametrize(("leaves", "task"), VARIANTS)
-def test_what_accelerators_choose(leaves, task, depth, alpha, path, device, monkeypatch):
-    taken, function = [], getattr(dispatch, path)
-    monkeypatch.setattr(dispatch, path, lambda *arguments: taken.append(1) or function(*arguments))
-    monkeypatch.setattr(fused, "_route", lambda *_: None)
-    monkeypatch.setattr(dispatch, "_has_kernel", lambda _: False)
-    monkeypatch.setattr(dispatch, "_DENSE_CELLS", 200)
-    tree = random_layer(depth=depth, leaves=leaves, task=task, alpha=alpha, normalize=False)
-    with torch.device(device):
-        compare(tree.to(device), torch.randn(30, 5))
-    assert len(taken) == 2
+def test_the_reference_in_chunks(leaves, task, monkeypatch):
+    monkeypatch.setattr(reference, "_CHUNK_CELLS", 200)
+    compare(random_layer(leaves=leaves, task=task, alpha=2, normalize=False, backend="dense"), torch.randn(30, 5))
+
+
+@given(shapes)
+def test_summing_level_by_level_equals_the_product(shape):
+    tree, x = random_layer(shape=shape, normalize=False, dtype=torch.float64), torch.randn(9, 5).double()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(functional, "_LEAVES_PER_LEVEL", 0)
+        by_levels = copy.deepcopy(tree)
+    torch.testing.assert_close(by_levels.violations(x), oracle.violations(tree, x))
 
 
 def test_the_frontier_has_second_derivatives():

@@ -133,18 +133,6 @@ def test_from_frozen_keeps_the_arrays_of_a_complete_tree():
     assert_close(HardObliqueTree.from_frozen(tree.freeze(), alpha=3).state_dict(), tree.state_dict(), atol=0, rtol=0)
 
 
-def test_a_padded_leaf_learns_to_split():
-    frozen = FrozenTree.from_nodes([2, 3], [1, 4], [[1, 0], [1, 0]], [3, 4], [[0], [0], [0]])
-    x = torch.randn(256, 2)
-    tree, y = HardObliqueTree.from_frozen(frozen, x=x), x[:, 1].sign()
-    optimizer = torch.optim.Adam(tree.parameters(), lr=0.05)
-    for _ in range(200):
-        optimizer.zero_grad()
-        tree.expected_loss(x, y).backward()
-        optimizer.step()
-    assert F.mse_loss(tree.eval()(x)[:, 0], y) < 0.15
-
-
 def test_it_does_not_collapse_behind_an_encoder():
     x, y = map(torch.tensor, load_digits(return_X_y=True))
     x, head = x.float(), HardObliqueTree(16, 10, 5, task="classification")

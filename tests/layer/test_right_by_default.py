@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from raddt_layer import AlphaScheduler, HardObliqueTree, TreeFeedForward, refit_leaves, sparsify
-from raddt_layer.layer import replay
+from raddt_layer.layer.state import replay
 
 MODULES = {
     "regressor": lambda: HardObliqueTree(40, 3, leaves="linear"),

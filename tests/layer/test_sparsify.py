@@ -11,7 +11,6 @@ from torch.nn.utils import parametrizations
 from torch.testing import assert_close
 
 from raddt_layer import HardObliqueTree, TreeRouter, adjust_margins, refit_leaves, sparsify
-from raddt_layer.layer.router import recent_rows
 
 WIDTH = 6
 
@@ -244,7 +243,7 @@ def test_the_sample_of_rows_is_bounded_private_and_free_of_padding():
     for _ in range(40):
         tree(x, mask=x[:, 0] != 777)
     tree.eval()(x)
-    kept = recent_rows(tree)
+    kept = tree.recent_rows.rows()
     assert 1000 < len(kept) <= 4096
     assert len(kept.unique(dim=0)) == 499
     assert kept.max() < 777

@@ -11,20 +11,21 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.utils import parametrize
 
-from raddt_layer import FrozenTree, storage
+from raddt_layer import FrozenTree, HardObliqueTree, storage
 
+from .. import migrations
 from ..problem import arguments
 from ..problem.loop import Loop
 from ..problem.loop_design import LoopDesign
 from . import c_code, display, json_format
 from .law import Law
 from .safeguards import Safeguards, round_to_float32
-from .trainable import from_layers, to_layers
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
+
+_ALPHA = 100.0  # the splits' sharpness in train(): high, so that the soft law stays near the one that was checked
 
 
 class PiecewiseAffineController(nn.Module):
@@ -175,24 +176,34 @@ class TrainableController(nn.Module):
     are soft, and learn too. Guard and limits stay as they are. It is in float64, unless its device has none.
 
     Attributes:
-        trees: one `HardObliqueTree` for each input, on standardised states. A leaf above the last level is padded with
-            copies, which share its parameters.
+        trees: one `HardObliqueTree` for each input, on states that are standardised over the domain.
     """
 
     def __init__(self, controller: PiecewiseAffineController) -> None:
         super().__init__()
         self._original = law_of(controller)
-        self.trees = nn.ModuleList(to_layers(self._original))
+        low, high = self._original.safeguards.domain
+        quartiles = np.stack([0.75 * low + 0.25 * high, 0.25 * low + 0.75 * high])
+        layers = (HardObliqueTree.from_frozen(tree, _ALPHA, torch.float64, x=quartiles) for tree in controller.trees)
+        self.trees: Any = nn.ModuleList(layers)
         self.eval()
 
     def forward(self, x: Tensor) -> Tensor:
-        with parametrize.cached():  # the shared leaves are then copied out once in a call
-            values = torch.cat([tree(x) for tree in self.trees], dim=-1)
+        values = torch.cat([tree(x) for tree in self.trees], dim=-1)
         return self._original.safeguards(x, values.to(x.dtype))
 
     def freeze(self) -> PiecewiseAffineController:
         """The tuned law, with trees of the shapes that they had."""
-        return PiecewiseAffineController(*from_layers(self.trees, self._original))
+        trees = [
+            layer.freeze().replace(feature_names=tree.feature_names, output_names=tree.output_names)
+            for layer, tree in zip(self.trees, self._original.trees, strict=True)
+        ]
+        return PiecewiseAffineController(*self._original._replace(trees=tuple(trees)))
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        for index, layer in enumerate(self.trees):
+            migrations.pad_as_stored(layer, state_dict, f"{prefix}trees.{index}.")
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """torch's hook for `to`. A device that refuses float64, as Apple's MPS does, gets the law in float32."""
@@ -203,16 +214,17 @@ class TrainableController(nn.Module):
         return super()._apply(fn, recurse)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """torch cannot pickle the parametrisation that ties a leaf's copies, so it is built anew."""
+        """As the controller's file and the tensors, so that a pickle names no internal class."""
         controller = PiecewiseAffineController(*self._original)
         state = {"tensors": self.state_dict(keep_vars=True), "training": self.training}
         return type(self), (controller,), state
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """The stored parameters themselves are taken, so that an optimiser that was saved with them still has them."""
-        for name, parameter in self.named_parameters():
-            parameter.requires_grad_(state["tensors"][name].requires_grad)
+        learns = {name: tensor.requires_grad for name, tensor in state["tensors"].items()}
         self.load_state_dict(state["tensors"], assign=True)
+        for name, parameter in self.named_parameters():
+            parameter.requires_grad_(learns[name])
         self.to(next(self.parameters()).device)  # for the buffers that are not stored
         self.train(state["training"])
 

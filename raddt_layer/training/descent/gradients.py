@@ -6,8 +6,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...kernels import frontier
 from ...kernels.layout import Parameters, Settings, SweepInputs, SweepOutputs, pad
+from ...layer.backends import frontier
 from ...losses import INNER_PRODUCT
 from ..data.problem import Problem
 from .base import Descent, kernel_target

@@ -7,18 +7,15 @@ import numpy as np
 import pytest
 import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from raddt_integrations.sb3 import AlphaCallback, FrozenPolicy, TreePolicy, TreeSACPolicy, freeze_policy, spaces
 from raddt_integrations.sb3.guard import FinalGuard, ReturnGuard
-from raddt_integrations.sb3.shaped_tree import ShapedTree
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv
 from test_sb3 import BOX, CHOICE, UNSCALED, environment, model_for, observations
 
-from raddt_layer import FrozenTree, HardObliqueTree, agreement, sparsify
+from raddt_layer import FrozenTree, HardObliqueTree, sparsify
 
 SAMPLES = Path(__file__).parents[2] / "samples"
 GEARED = Dict(gear=Discrete(4), speed=Box(-1, 1, (3,)))
@@ -45,38 +42,23 @@ def chain(n_leaves, rng):
     return FrozenTree.from_nodes(np.arange(n) + n, [*range(1, n), 2 * n][:n], *arrays)
 
 
-@settings(max_examples=15, derandomize=True, deadline=None)
-@given(n_leaves=st.integers(1, 5), seed=st.integers(0, 99))
-def test_the_soft_tree_is_that_of_a_literal_walk(n_leaves, seed):
-    rng = np.random.default_rng(seed)
-    init = chain(n_leaves, rng)
-    x = rng.normal(size=(6, 2))
-    margins = (x @ init.split_weight.T - init.split_threshold) / np.linalg.norm(init.split_weight, axis=1)
-    expected = np.zeros((6, n_leaves))
-    for leaf in range(n_leaves):
-        expected[:, leaf] = np.maximum(-margins[:, :leaf], 0).sum(axis=1)
-        if leaf < n_leaves - 1:
-            expected[:, leaf] += np.maximum(margins[:, leaf], 0)
-    tree = ShapedTree(init, np.zeros(2, bool), 5)
-    assert_allclose(tree.violations(torch.tensor(x)).detach(), expected, atol=1e-4)
-
-
-def test_freezing_follows_the_parameters_as_a_layer_does():
-    torch.manual_seed(0)
-    x = 3 * torch.randn(200, 4) + 5
-    layer = HardObliqueTree(4, 2, 2, leaves="linear", normalize="manual").eval()
-    layer.update_statistics(x)
-    tree = ShapedTree(layer.freeze(), np.zeros(4, bool), 5).eval()
+def test_freezing_follows_the_layer_through_its_tools():
+    env = environment(GEARED, BOX)
+    model = model_for(PPO, env, init=lopsided(BOX, **STATISTICS))
+    tree, raw = model.policy.tree, observations(env)
+    x = model.policy.tree_features(model.policy.obs_to_tensor(raw)[0])
+    assert type(tree) is HardObliqueTree
     with torch.no_grad():
         for parameter in tree.parameters():
             parameter.add_(0.3 * torch.randn_like(parameter))
-    layer.load_state_dict(tree.state_dict())
-    torch.testing.assert_close(tree(x), layer(x), atol=1e-4, rtol=0)
-    assert agreement(tree, x) == pytest.approx(agreement(layer, x), abs=1e-4)
-    tree.restandardize(2 * x)
-    torch.testing.assert_close(tree(x), layer(x), atol=1e-4, rtol=0)
-    sparsify(tree, 2, 1, x=x)
-    assert np.count_nonzero(tree.freeze().split_weight, axis=1).max() == 2
+    for step in (
+        lambda: model.policy.action_net.restandardize(2 * x),
+        lambda: sparsify(tree, 2, 1, max_leaf_nodes=3, x=x),
+    ):
+        step()
+        assert_allclose(freeze_policy(model).predict(raw)[0], model.predict(raw, deterministic=True)[0], atol=1e-4)
+    tuned = freeze_policy(model.learn(128, AlphaCallback())).tree
+    assert (tuned.n_leaves, np.count_nonzero(tuned.split_weight, axis=1).max()) == (3, 2)
 
 
 LIMITS = {

@@ -1,0 +1,106 @@
+"""The reference backend: the formulas of `functional`, for every leaf and row, in chunks that bound the memory."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import checkpoint
+
+from ... import functional, losses
+from ...torch_state import is_on_host, is_ordinary, is_readable
+from ..batch import Batch, LeafLosses, nan_where_not
+from ..leaves import Leaves
+from ..routing import Router
+from ..standardizer import widest_float
+from .pruning import MAX_SPREAD
+
+_CHUNK_CELLS = 2**24  # rows × leaves × outputs
+_NEGLIGIBLE_SHARE = 1e-30  # far below e**-MAX_SPREAD. Smaller ones are dropped, as denormal numbers are slow
+
+
+def blend(batch: Batch, router: Router, leaves: Leaves) -> Tensor:
+    rows, router = batch.standardized().rows, _held(router)
+    cells = router.shape.n_leaves if leaves.slopes is None else leaves.bias.numel()
+
+    def of_values(rows: Tensor) -> Tensor:
+        return functional.blend(router.shares(rows), leaves.values(rows))
+
+    def of_probabilities(rows: Tensor) -> Tensor:
+        shares = torch.nn.functional.threshold(router.shares(rows), _NEGLIGIBLE_SHARE, 0.0)
+        return functional.blend(shares, leaves.values(rows).softmax(dim=-1))
+
+    def of_log_probabilities(rows: Tensor) -> Tensor:
+        return functional.log_blend(router.violations(rows), router.alpha, leaves.outputs(rows))
+
+    if not leaves.loss.has_classes:
+        return nan_unless_finite(_in_chunks(of_values, cells, rows), router, leaves)
+    if is_on_host(rows):  # then it is free to try the far quicker way, and to see whether that underflowed
+        probabilities = _in_chunks(of_probabilities, cells, rows)
+        if (probabilities >= math.exp(-MAX_SPREAD)).all():
+            return nan_unless_finite(probabilities.log(), router, leaves)
+    return nan_unless_finite(_in_chunks(of_log_probabilities, leaves.bias.numel(), rows), router, leaves)
+
+
+def expected_loss(
+    batch: Batch, router: Router, leaves: Leaves, y: Tensor, row_weight: Tensor, own_loss: LeafLosses | None = None
+) -> Tensor:
+    """This backend alone also takes the user's `own_loss`."""
+    rows, router = batch.standardized().rows, _held(router)
+    is_product = own_loss is None and leaves.loss.objective(leaves.slopes is not None) == losses.INNER_PRODUCT
+
+    def row_losses(rows: Tensor, y: Tensor) -> Tensor:
+        if is_product:  # which needs no rows × leaves × classes
+            leaf_losses = -y @ leaves.loss.tensor_link(leaves.values(rows)).T
+        elif own_loss is None:
+            leaf_losses = leaves.loss.tensor_value(leaves.outputs(rows), y.unsqueeze(-2))
+        else:
+            leaf_losses = own_loss(leaves.outputs(rows), y)
+        return functional.expected_loss(router.shares(rows), leaf_losses)
+
+    cells = router.shape.n_leaves if is_product else leaves.bias.numel()
+    return nan_unless_finite((_in_chunks(row_losses, cells, rows, y) * row_weight).sum(), router, leaves)
+
+
+def leaf_index(batch: Batch, router: Router) -> Tensor:
+    return _route(batch, router)[0]
+
+
+def predict(batch: Batch, router: Router, leaves: Leaves) -> Tensor:
+    leaf, rows = _route(batch, router)
+    has_leaf = leaf >= 0
+    rows = torch.where(has_leaf.unsqueeze(-1), rows, 0).to(router.weight.dtype)  # so that no gradient is NaN
+    return nan_where_not(has_leaf, leaves.own_outputs(rows, leaf.clamp(min=0)))
+
+
+def nan_unless_finite(result: Tensor, router: Router, leaves: Leaves) -> Tensor:
+    """NaN, with NaN gradients, if a parameter is not finite, whether or not a row has met it."""
+    tensors = [
+        part.detach() for part in (router.weight, router.threshold, leaves.bias, leaves.slopes) if part is not None
+    ]
+    if is_on_host(result) and is_readable(*tensors) and math.isfinite(sum(part.sum().item() for part in tensors)):
+        return result
+    is_finite = torch.cat([part.flatten() for part in tensors]).isfinite().all()
+    return result * torch.where(is_finite, 1.0, math.nan).to(result.dtype)
+
+
+def _route(batch: Batch, router: Router) -> tuple[Tensor, Tensor]:
+    """The leaves, and the standardised rows. Where it can, this works in float64, as a frozen tree does."""
+    dtype = widest_float(batch.rows.device) if is_readable(batch.rows) else router.weight.dtype
+    rows = batch._replace(rows=batch.rows.to(dtype)).standardized().rows
+    weight, threshold = router.weight.detach().to(dtype), router.threshold.detach().to(dtype)
+    return functional.argmin(rows.detach(), weight, threshold, router.shape), rows
+
+
+def _held(router: Router) -> Router:
+    """With a copy of α, which a scheduler may change before the backward pass."""
+    return router._replace(alpha=router.alpha.clone())
+
+
+def _in_chunks(function: Callable[..., Tensor], cells_per_row: int, *per_row: Tensor) -> Tensor:
+    """Each chunk is computed again in the backward pass, so that only one is in memory at a time."""
+    size = max(_CHUNK_CELLS // cells_per_row, 1)
+    if not is_ordinary(*per_row) or len(per_row[0]) <= size:
+        return function(*per_row)
+    chunks = zip(*(tensor.split(size) for tensor in per_row), strict=True)
+    return torch.cat([checkpoint(function, *chunk, use_reentrant=False) for chunk in chunks])

@@ -1,0 +1,190 @@
+"""Limits on the number of a layer's leaves, and on the features that its splits and leaves use."""
+
+import warnings
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+
+from ... import checks, losses, topology
+from ...trees.column_statistics import moments
+from ...trees.imitation import Imitation
+from ...trees.leaf_fits import LeafFits
+from ...trees.sparse_splits import Split, closest_map
+from ..leaves import Leaves, assign_leaves
+from ..module import TreeModule
+from ..router import TreeRouter, fold_balance
+from ..state import parameters
+from ..tree import HardObliqueTree
+from .samples import check_layer, checked_rows, finite_array, routed_rows, split_arrays
+
+
+class _Sample(NamedTuple):
+    """Rows of mean 0 and variance 1, which the fits are meant for. The parameters act on `center + scale * rows`."""
+
+    rows: np.ndarray
+    center: np.ndarray
+    scale: np.ndarray
+
+
+@torch.no_grad()
+def sparsify(
+    tree: HardObliqueTree | TreeRouter,
+    max_features_per_split: int | None = None,
+    max_features_per_leaf: int | None = None,
+    *,
+    max_leaf_nodes: int | None = None,
+    x: Any = None,
+) -> None:
+    """Limit the leaves of a trained `tree`, and the features that each split and leaf uses, in place. Then train on.
+
+    The sparse tree is fitted to give what the dense one gave in `eval()`. With constant leaves it may ask other
+    questions and number its leaves otherwise. The fit takes seconds on a table, and up to a minute for hundreds of
+    features at depth 6.
+
+    The other weights are exactly 0, and the other leaves are gone. That lasts under any optimiser, also one from
+    before the call, and through `refit_leaves`, `adjust_margins` and `freeze`. The tensors `split_mask`, `leaf_mask`
+    and `leaf_kept` hold it, which `load_state_dict` and `from_pretrained` bring into a fresh layer. The parameters keep
+    their sizes, so read a smaller tree by its methods or by `freeze()`. A further call chooses among what is left.
+    `reset_parameters`, or loading a dense `state_dict`, lifts all limits.
+
+    Args:
+        tree: a `HardObliqueTree`, or a `TreeRouter`, such as a block's `router`, whose rows are to keep their leaves.
+        max_features_per_split: the most features that one split may use, or None for no limit.
+        max_features_per_leaf: the same for a linear leaf, counted over all its outputs. A constant leaf uses none.
+        max_leaf_nodes: the most leaves, or None for no limit. It needs rows, and a `HardObliqueTree`.
+        x: a few thousand rows of the tree's own input, (..., in_features), on which to fit. With several ranks, pass
+            the same rows on each. By default it is the layer's own sample of recent rows.
+
+    Examples:
+        >>> tree = HardObliqueTree(10, depth=2)
+        >>> sparsify(tree, max_features_per_split=2, x=torch.randn(200, 10))
+        >>> (tree.freeze().split_weight != 0).sum(axis=1)
+        array([2, 2, 2])
+
+    Note: The sample of recent rows
+        A layer keeps up to 4,096 of the rows that it last saw in `train()`, 4 MB at most, outside its `state_dict` and
+        its pickles. It has none after it was loaded from a file, nor if it was trained compiled or in
+        `DistributedDataParallel`. Without `x`, this function then warns and keeps the largest weights, which is far
+        less accurate.
+    """
+    check_layer(tree, HardObliqueTree, TreeRouter)
+    split_limit = _limit("max_features_per_split", max_features_per_split)
+    leaf_limit = _limit("max_features_per_leaf", max_features_per_leaf)
+    max_leaves = _limit("max_leaf_nodes", max_leaf_nodes)
+    for name, value in (("max_features_per_leaf", leaf_limit), ("max_leaf_nodes", max_leaves)):
+        if value is not None and isinstance(tree, TreeRouter):
+            raise ValueError(f"{name} must be None for a TreeRouter, whose leaves are not its own, got {value}")
+    x = tree.recent_rows.rows() if x is None else checked_rows(tree, x)
+    if x is None and max_leaves is not None and max_leaves < tree.n_leaves:
+        raise ValueError("max_leaf_nodes needs rows to choose the leaves by, got none: pass x=, the tree's own input")
+    if x is None and (split_limit or leaf_limit):
+        warnings.warn(
+            "sparsify has no rows to fit on, and keeps the largest weights, which loses accuracy: "
+            "pass x=, some rows of the tree's own input",
+            stacklevel=3,
+        )
+    parameters.refresh(tree)
+    with parameters.all_or_nothing(tree):
+        if split_limit is not None or max_leaves is not None:
+            _limit_splits(tree, x, split_limit, max_leaves or tree.n_leaves)
+        if leaf_limit is not None and isinstance(tree, HardObliqueTree) and tree.leaf_weight is not None:
+            _limit_leaves(tree, x, leaf_limit)
+    parameters.refresh(tree)
+
+
+def _limit(name: str, value: Any) -> int | None:
+    return None if value is None else checks.integer(name, value, 1)
+
+
+def _limit_splits(tree: HardObliqueTree | TreeRouter, x: Any, max_features: int | None, max_leaves: int) -> None:
+    if isinstance(tree, TreeRouter):
+        fold_balance(tree)
+    weight, threshold = split_arrays(tree)
+    size = max_features or tree.in_features
+    if (np.count_nonzero(weight, axis=1) > size).any() or max_leaves < tree.n_leaves:
+        sample, _ = _sample(tree, x)
+        dense = [Split(*pair) for pair in zip(weight * sample.scale, threshold - weight @ sample.center, strict=True)]
+        leaves = _leaves(tree, sample) if isinstance(tree, HardObliqueTree) else None
+        loss = losses.for_task(tree.task if isinstance(tree, HardObliqueTree) else "regression")
+        small = Imitation(sample.rows, tree.nodes.children, dense, leaves, loss, _allowed(tree, "split_weight"), size)
+        small.fit(max_leaves, None if leaves is None or leaves.weight is None else _allowed(tree, "leaf_weight"))
+
+        is_pruned = len(small.splits) < len(dense)
+        if is_pruned:
+            _keep_leaves(tree, small.old_nodes[len(small.splits) :] - len(dense))
+        sparse = [_as_sharp_as(dense[old], new) for old, new in zip(small.old_nodes, small.splits, strict=False)]
+        weight = np.reshape([split.weight for split in sparse], (-1, tree.in_features)) / sample.scale
+        threshold = np.array([split.threshold for split in sparse]) + weight @ sample.center
+        parameters.assign(tree, split_weight=weight, split_threshold=threshold)
+        if small.leaves is not None and (small.leaves.weight is None or is_pruned):
+            _assign_leaves(tree, small.leaves, sample)
+    if max_features is not None:
+        parameters.allow_features(tree, "split_weight", weight != 0)
+
+
+def _keep_leaves(tree: TreeModule, leaves: np.ndarray) -> None:
+    kept = np.zeros(len(tree.split_threshold) + 1, bool)
+    kept[leaves if tree.rows_in_use is None else tree.rows_in_use.leaves.numpy(force=True)[leaves]] = True
+    tree.leaf_kept = torch.from_numpy(kept)
+
+
+def _assign_leaves(tree: TreeModule, leaves: LeafFits, sample: _Sample) -> None:
+    """The reverse of `_leaves`."""
+    slopes = None if leaves.weight is None else leaves.weight / sample.scale
+    assign_leaves(tree, leaves.bias if slopes is None else leaves.bias - slopes @ sample.center, slopes)
+
+
+def _limit_leaves(tree: HardObliqueTree, x: Any, limit: int) -> None:
+    sample, leaf_of_row = _sample(tree, x)
+    bias, slopes = _leaves(tree, sample)
+    assert slopes is not None
+    allowed = _allowed(tree, "leaf_weight")
+    leaf_rows = topology.rows_by_node(tree.nodes.children, leaf_of_row)[-len(bias) :]
+    too_wide = np.flatnonzero(slopes.any(axis=1).sum(axis=1) > limit)
+    for leaf in too_wide:
+        dense = slopes[leaf].T
+        if losses.for_task(tree.task).has_classes:  # what a feature adds to all logits alike changes no probability
+            dense = dense - dense.mean(axis=1, keepdims=True)
+        sparse, shift = closest_map(sample.rows[leaf_rows[leaf]], dense, allowed[leaf], limit)
+        slopes[leaf] = sparse.T
+        bias[leaf] += shift
+    if len(too_wide):
+        _assign_leaves(tree, LeafFits(bias, slopes), sample)
+    parameters.allow_features(tree, "leaf_weight", np.count_nonzero(slopes, axis=1) > 0)
+
+
+def _sample(tree: TreeModule, x: Any) -> tuple[_Sample, np.ndarray]:
+    """The rows `x`, or none, and their leaves."""
+    if x is None:
+        width = tree.in_features
+        return _Sample(np.zeros((0, width)), np.zeros(width), np.ones(width)), np.zeros(0, np.int64)
+    inputs, leaf = routed_rows(tree, x)
+    center, scale, _ = moments(lambda function: [function(inputs, np.ones(len(inputs)))])
+    return _Sample((inputs - center) / scale, center, scale), leaf
+
+
+def _leaves(tree: HardObliqueTree, sample: _Sample) -> LeafFits:
+    """As they act on the sample's rows."""
+    leaves = Leaves.of(tree)
+    bias = finite_array("leaf_bias", leaves.bias)
+    if leaves.slopes is None:
+        return LeafFits(bias, None)
+    slopes = finite_array("leaf_weight", leaves.slopes)
+    return LeafFits(bias + slopes @ sample.center, slopes * sample.scale)
+
+
+def _allowed(tree: TreeModule, name: str) -> np.ndarray:
+    """(splits or leaves, features): what earlier calls have left."""
+    allowed = parameters.allowed_features(tree, name)
+    n_rows = tree.n_leaves - (name == "split_weight")
+    return np.ones((n_rows, tree.in_features), bool) if allowed is None else allowed
+
+
+def _as_sharp_as(old: Split, new: Split) -> Split:
+    """`new`, with the norm of `old`, so that α and the learning rate keep their meaning."""
+    old_norm = np.linalg.norm(old.weight)
+    new_norm = np.linalg.norm(new.weight)
+    if old_norm == 0 or new_norm == 0:
+        return new
+    return Split(new.weight * (old_norm / new_norm), new.threshold * (old_norm / new_norm))
