@@ -1,14 +1,15 @@
 """Hard oblique decision trees that train by gradient descent."""
 
-from . import checks, functional, progress, storage
+from . import checks, functional, migrations, progress, storage
 from .frozen.cells import read_columns
 from .frozen.column_finding import find_column
 from .frozen.columns import Column
 from .frozen.output_map import OutputMap
-from .frozen.tree import FrozenTree
+from .frozen.tree import FrozenTree, unpickle_tree
 from .layer.experts import TreeExperts, TreeFeedForward
 from .layer.router import TreeRouter
-from .layer.standardizer import Standardizer as _Standardizer  # noqa: F401  (its name in released pickles)
+from .layer.standardizer import Standardizer
+from .layer.state.recent_rows import RecentRows
 from .layer.tools.heads import Agreement, agreement, parameter_groups
 from .layer.tools.margins import adjust_margins
 from .layer.tools.refit import refit_leaves
@@ -43,3 +44,11 @@ __all__ = [
     "sparsify",
     "storage",
 ]
+
+migrations.name_for_pickles(
+    __name__,
+    RecentRows,
+    Standardizer,
+    unpickle_tree,
+    former={"_Standardizer": Standardizer, "_unpickle": unpickle_tree},
+)

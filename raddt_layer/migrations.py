@@ -1,29 +1,56 @@
 """All that knows an earlier release: how to open what it stored."""
 
 import sys
-from importlib import import_module
+from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
 import torch
 
-# A pickle names a class by its module. These are the modules that released pickles name, and where their classes are.
-_MOVED = {
-    "raddt_layer.layer.fine_tuning": "raddt_layer",
-    "raddt_layer.layer.recent_rows": "raddt_layer.layer.state.recent_rows",
-    "raddt_layer.layer.schedule": "raddt_layer",
-    "raddt_layer.layer.tree_router": "raddt_layer",
+# Pickles of 0.2.0 name a class by the file that it was in, and those of 0.1.0 name a few so. This list never changes.
+_FORMER_MODULES = {
+    "raddt_layer": (
+        "frozen.columns frozen.output_map frozen.tree layer.experts layer.fine_tuning layer.recent_rows layer.schedule "
+        "layer.standardizer layer.tree layer.tree_router training.result"
+    ),
+    "raddt_layer.export": "c_tables explanation",
+    "raddt_integrations.huggingface": "callback",
+    "raddt_integrations.mpc": (
+        "controller.controller distill.distillation model problem.linear problem.loop problem.model problem.nonlinear "
+        "problem.plant problem.solvers qp verify.closed_loop verify.loop_runs verify.proofs verify.report "
+        "verify.responses"
+    ),
+    "raddt_integrations.sb3": (
+        "adam callback distill.report fine_tuning frozen_policy head off_policy on_policy shaped_tree"
+    ),
+    "raddt_integrations.sklearn": "estimators",
 }
 
 
-class _FormerModule(ModuleType):
-    def __getattr__(self, name: str) -> Any:
-        if name.startswith("__"):
-            raise AttributeError(name)
-        return getattr(import_module(_MOVED[self.__name__]), name)
+def name_for_pickles(package: str, *internal: Callable[..., Any], former: Mapping[str, Any] = {}) -> None:
+    """Let pickles find a package's classes in the package itself, whichever file they are in, or were in.
 
+    Each public package ends with this call.
 
-sys.modules.update({name: _FormerModule(name) for name in _MOVED})
+    Args:
+        internal: the classes and functions that reach a pickle without being public.
+        former: what answers to a name that a released pickle holds, and that no class has any more.
+    """
+    names = vars(sys.modules[package])
+    public = [names[name] for name in names["__all__"] if isinstance(names[name], type)]
+    for cls in (*public, *internal):
+        cls.__module__ = package
+        names[cls.__name__] = cls
+    names.update(former)
+
+    def find(name: str) -> Any:
+        if name.startswith("__") or name not in names:
+            raise AttributeError(f"{package} has no {name!r}")
+        return names[name]
+
+    for name in _FORMER_MODULES[package].split():
+        module = sys.modules.setdefault(f"{package}.{name}", ModuleType(f"{package}.{name}"))
+        vars(module)["__getattr__"] = find
 
 
 def layer_state(state: dict[str, Any]) -> dict[str, Any]:

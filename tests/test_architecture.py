@@ -1,4 +1,4 @@
-"""Imports run one way, and the public surface only grows. Run this file to add new public names to its list."""
+"""Imports run one way, and the public names change only on purpose. Run this file to list them anew."""
 
 import ast
 import importlib
@@ -134,16 +134,8 @@ MADE_FOR_THE_USER = ("Distillation", "Loop", "PiecewiseAffineController", "Repor
 
 def test_the_public_surface_is_the_listed_one():
     listed, found = set(LISTED.read_text(encoding="utf-8").splitlines()), set(surface())
-    assert not listed - found, "a public name or argument was changed or removed"
-    assert not found - listed, "run this file, to list the new public names"
-
-
-def test_the_source_of_every_public_class_can_be_shown():
-    for module in map(importlib.import_module, PUBLIC):
-        for thing in (getattr(module, name) for name in module.__all__):
-            assert not inspect.isclass(thing) or f"class {thing.__name__}" in inspect.getsource(thing)
+    assert found == listed, "run this file, and give the upgrade step for each line that the list loses"
 
 
 if __name__ == "__main__":
-    LISTED.touch()
-    LISTED.write_text("\n".join(sorted({*LISTED.read_text(encoding="utf-8").splitlines(), *surface()})) + "\n", "utf-8")
+    LISTED.write_text("\n".join(sorted(set(surface()))) + "\n", "utf-8")

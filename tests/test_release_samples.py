@@ -2,6 +2,7 @@
 
 import json
 import pickle
+import pickletools
 
 import numpy as np
 import pytest
@@ -17,6 +18,8 @@ JSON_READERS = {
     "controller": PiecewiseAffineController.load,
     "problem": LinearMPC.from_json,
 }
+INTEGRATIONS = ("huggingface", "mpc", "sb3", "sb3.contrib", "sklearn")
+PACKAGES = {"raddt_layer", "raddt_layer.export", *(f"raddt_integrations.{name}" for name in INTEGRATIONS)}
 FILES = [path for path in sorted(SAMPLES.glob("release_*/*")) if path.stem != "answers"]
 
 
@@ -40,3 +43,11 @@ def test_there_is_a_sample_for_each_question():
 def test_answers(path):
     recorded = json.loads((path.parent / "answers.json").read_text())[path.stem]
     assert_allclose(np.asarray(QUESTIONS[path.stem](load(path)), float), recorded, rtol=1e-5, atol=1e-5)
+
+
+@pytest.mark.parametrize("path", sorted(SAMPLES.glob("*/*.pickle")), ids=lambda path: f"{path.parent.name}/{path.stem}")
+def test_a_new_pickle_names_public_packages_alone(path):
+    words = [word for _, word, _ in pickletools.genops(pickle.dumps(load(path))) if isinstance(word, str)]
+    modules = {word for word in words if word.startswith(("raddt_layer", "raddt_integrations"))}
+    assert modules
+    assert modules <= PACKAGES

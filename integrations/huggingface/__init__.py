@@ -7,6 +7,10 @@ if find_spec("transformers") is None:
         "raddt_integrations.huggingface needs transformers: install raddt-layer with the extra 'huggingface'"
     )
 
+from raddt_layer.migrations import name_for_pickles
+
 from .callback import AlphaCallback
 
 __all__ = ["AlphaCallback"]
+
+name_for_pickles(__name__)

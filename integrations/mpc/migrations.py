@@ -1,7 +1,5 @@
-"""A pickle names a class by its module. These are the names that released pickles use for classes that have moved."""
+"""How to open the controllers and problems that earlier releases stored."""
 
-import sys
-from types import ModuleType
 from typing import Any
 
 import numpy as np
@@ -11,21 +9,9 @@ from torch.nn.utils import parametrize
 
 from raddt_layer import HardObliqueTree
 
-from .problem.model import Constraints, Model
-from .problem.qp import Program
+from .problem.model import Constraints
 
-_FORMER_MODULES: dict[str, dict[str, type]] = {
-    "model": {"Model": Model, "Rows": Constraints},
-    "qp": {"Program": Program},
-}
-
-
-def register() -> None:
-    """Make each former module importable."""
-    for name, classes in _FORMER_MODULES.items():
-        module = ModuleType(f"{__package__}.{name}")
-        vars(module).update(classes)
-        sys.modules[module.__name__] = module
+FORMER_NAMES = {"Rows": Constraints}
 
 
 class _Copies(nn.Module):

@@ -5,8 +5,6 @@ copied the code of that release's `FrozenTree.from_dict`. A pickle of 0.2.0 name
 """
 
 import dataclasses
-import sys
-from types import ModuleType
 from typing import Any
 
 import torch
@@ -23,10 +21,6 @@ def _decode(document: dict[str, Any]) -> dict[str, Any]:
 
 
 vars(storage).setdefault("decode", _decode)
-
-_adam = ModuleType(f"{__package__}.adam")
-vars(_adam)["LeanAdam"] = torch.optim.Adam
-sys.modules[_adam.__name__] = _adam
 
 
 class _ShapedTree(HardObliqueTree):
@@ -49,9 +43,7 @@ class _ShapedTree(HardObliqueTree):
         self.__setstate__(state)
 
 
-_shaped_tree = ModuleType(f"{__package__}.shaped_tree")
-vars(_shaped_tree)["ShapedTree"] = _ShapedTree
-sys.modules[_shaped_tree.__name__] = _shaped_tree
+FORMER_NAMES = {"LeanAdam": torch.optim.Adam, "ShapedTree": _ShapedTree}
 
 
 def tuned_head_attributes(state: dict[str, Any]) -> dict[str, Any]:

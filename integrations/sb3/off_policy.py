@@ -318,3 +318,6 @@ class TreeDQNPolicy(TreePolicyBase, DQNPolicy):
 
     def _tree_extractor(self) -> Any:
         return self.q_net.features_extractor
+
+
+ACTORS = (_QNetwork, _SACActor, _TD3Actor, _TunedActor)  # they reach pickles

@@ -22,6 +22,7 @@ every step of a prediction that `FrozenTree`'s docstring lists, and answer a row
 optional package with `checks.import_extra`, and write files with `storage.write_atomically`.
 """
 
+from .. import migrations
 from .c import CCost, c_cost, to_c, to_c_header
 from .explanation import Explanation, Step, explain
 from .history_plot import plot_history
@@ -46,3 +47,5 @@ __all__ = [
     "to_rules",
     "to_sql",
 ]
+
+migrations.name_for_pickles(__name__)

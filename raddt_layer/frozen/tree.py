@@ -314,7 +314,7 @@ class FrozenTree:
             raise ValueError(f"cannot load a tree from {os.fspath(path)!r}: {error}") from None
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self.to_dict(),)
+        return unpickle_tree, (self.to_dict(),)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, FrozenTree) and self.to_dict() == other.to_dict()
@@ -345,7 +345,7 @@ class FrozenTree:
         return tree_png(self) if find_spec("matplotlib") else None
 
 
-def _unpickle(document: dict[str, Any]) -> FrozenTree:
+def unpickle_tree(document: dict[str, Any]) -> FrozenTree:
     """Pickles name this function. Of a method, cloudpickle would store the code, which ties it to one Python."""
     return FrozenTree.from_dict(document)
 

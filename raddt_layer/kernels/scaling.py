@@ -132,7 +132,7 @@ def prepare(
     Args:
         raw: the rows, the splits' weights and thresholds, and the leaves' bias and flat slopes.
         statistics: the mean, the variance, its peak and the number of rows seen. The `mode` BY_BATCH changes them.
-        ready: zeros for the scaling (4, features), and for the padded rows, split weights, split biases and leaf values.
+        ready: zeros for the scaling (4, features), the padded rows, the split weights and biases, and the leaf values.
     """
     x, weight, threshold, bias, slopes = raw
     mean, var, peak_var, seen = statistics
