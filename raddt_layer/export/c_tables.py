@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..frozen.tree import FrozenTree, children_of
+from ..frozen.tree import FrozenTree
 from .precision import inward, narrow
 
 # The "least" types, since a chip whose char has 16 bits has no uint8_t.
@@ -39,7 +39,7 @@ def tables(tree: FrozenTree, dtype: type[np.floating[Any]]) -> dict[str, np.ndar
     """Flat arrays by name. Weights come with `_start` and `_column` where compressed rows are smaller."""
     found = {}
     if len(tree.left):
-        found["child"] = _indices(children_of(tree))
+        found["child"] = _indices(tree.children)
         found["threshold"] = narrow("split_threshold", tree.split_threshold, dtype)
         found |= _weights("split", narrow("split_weight", tree.split_weight, dtype))
     found["bias"] = narrow("leaf_bias", tree.leaf_bias, dtype)
@@ -63,7 +63,7 @@ def cost(tree: FrozenTree, arrays: dict[str, np.ndarray]) -> CCost:
     split_work = terms("split", len(tree.left))
     leaf_work = terms("leaf", tree.leaf_bias.size).reshape(tree.n_leaves, -1).sum(axis=1)
     work = split_work.tolist() + leaf_work.tolist()
-    for split, (left, right) in reversed(list(enumerate(children_of(tree).tolist()))):
+    for split, (left, right) in reversed(list(enumerate(tree.children.tolist()))):
         work[split] += max(work[left], work[right])
     return CCost(sum(array.nbytes for array in arrays.values()), work[0], tree.depth)
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .. import topology
-from ..frozen.tree import FrozenTree, children_of, clipped_rows
+from ..frozen.tree import FrozenTree, clipped_rows
 from .row_cells import Cell, cells_of, cells_with_weight
 from .samples import sample_rows
 from .wording import Wording, share_text
@@ -111,7 +111,7 @@ def _one_row(tree: FrozenTree, row: Any) -> np.ndarray:
 def _path(words: Wording, x: np.ndarray, leaf: int) -> tuple[Step, ...]:
     """The steps from the root. They are found by climbing from the leaf, so they agree with `leaf_index` on a tie."""
     tree = words.tree
-    parents = topology.parents(children_of(tree))
+    parents = topology.parents(tree.children)
     steps = []
     node = len(tree.left) + leaf
     while node != 0:

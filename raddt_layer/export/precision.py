@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .. import topology
-from ..frozen.tree import FrozenTree, children_of, clipped_rows
+from ..frozen.tree import FrozenTree, clipped_rows
 from .names import kind_of
 from .samples import sample_rows, typical
 
@@ -53,7 +53,7 @@ def in_band(tree: FrozenTree, rows: Any, dtype: type[np.floating[Any]]) -> np.nd
     """(rows,) which are so near a split on their path that an export may send them the other way."""
     x = clipped_rows(tree, rows)
     factor = band_factor(tree, dtype)
-    rows_at_node = topology.rows_by_node(children_of(tree), tree.leaf_index(x))
+    rows_at_node = topology.rows_by_node(tree.children, tree.leaf_index(x))
     is_near = np.zeros(len(x), bool)
     for weight, threshold, at_split in zip(tree.split_weight, tree.split_threshold, rows_at_node, strict=False):
         size = np.abs(x[at_split]) @ np.abs(weight) + abs(threshold)

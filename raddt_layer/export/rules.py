@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .. import checks, topology
-from ..frozen.tree import FrozenTree, children_of, has_drift_clip
+from ..frozen.tree import FrozenTree, has_drift_clip
 from .samples import sample_rows
 from .wording import Wording, share_text
 
@@ -88,7 +88,7 @@ def summary(frozen: FrozenTree) -> str:
 
 def _nested(words: Wording, in_short: bool = False) -> list[str]:
     tree = words.tree
-    first_leaf, end_leaf = topology.leaf_ranges(children_of(tree))
+    first_leaf, end_leaf = topology.leaf_ranges(tree.children)
     lines: list[str] = []
 
     def write(node: int, depth: int) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from .. import topology
-from ..frozen.tree import FrozenTree, children_of
+from ..frozen.tree import FrozenTree
 from . import sql_text as sql
 from .sql_inputs import Inputs
 
@@ -29,7 +29,7 @@ class Routing:
         self.inputs = inputs
         self.results = results
         self.n_splits = len(tree.left)
-        self.n_leaves_below = topology.sum_up(children_of(tree), np.ones(tree.n_leaves))
+        self.n_leaves_below = topology.sum_up(tree.children, np.ones(tree.n_leaves))
         self.unfinished: list[int] = []  # the splits at which the current step stops
 
     @staticmethod
@@ -66,7 +66,7 @@ class Routing:
 
     def _smaller_side(self, split: int) -> tuple[str, int, int]:
         """Its test, its node, and the other side's node. Of equal sides it is the left, unless that needs a NOT IN."""
-        left, right = children_of(self.tree)[split].tolist()
+        left, right = self.tree.children[split].tolist()
         weight = self.tree.split_weight[split]
         threshold = self.tree.split_threshold[split]
         if self.n_leaves_below[left] <= self.n_leaves_below[right]:

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import topology
-from ..frozen.tree import FrozenTree, children_of
+from ..frozen.tree import FrozenTree
 from . import canvas
 from .wording import Wording, share_text
 
@@ -56,7 +56,7 @@ class Layout(NamedTuple):
 def lay_out(words: Wording, max_depth: int) -> Layout:
     """Each level is a column. Each subtree gets a horizontal band of its own, so that no boxes overlap."""
     tree = words.tree
-    levels = topology.levels(children_of(tree))[:max_depth]
+    levels = topology.levels(tree.children)[:max_depth]
     open_splits = {split for splits in levels for split in splits.tolist()}
     if 2 * len(open_splits) + 1 > _MAX_BOXES:
         raise ValueError(f"max_depth={max_depth} would draw more than {_MAX_BOXES} boxes: lower it, or use to_rules")
@@ -74,7 +74,7 @@ def lay_out(words: Wording, max_depth: int) -> Layout:
         band_height = own_height
         middle = top + own_height / 2
         if node in open_splits:
-            left, right = children_of(tree)[node].tolist()
+            left, right = tree.children[node].tolist()
             upper_height = place(left, depth + 1, top)
             lower_height = place(right, depth + 1, top + upper_height)
             band_height = max(own_height, upper_height + lower_height)
@@ -92,9 +92,9 @@ def lay_out(words: Wording, max_depth: int) -> Layout:
 def _texts(words: Wording, open_splits: set[int]) -> dict[int, str]:
     """For each node that is shown."""
     tree = words.tree
-    first_leaf, end_leaf = topology.leaf_ranges(children_of(tree))
+    first_leaf, end_leaf = topology.leaf_ranges(tree.children)
     texts = {}
-    for node in [0, *children_of(tree)[sorted(open_splits)].ravel().tolist()]:
+    for node in [0, *tree.children[sorted(open_splits)].ravel().tolist()]:
         if node in open_splits:
             lines = _split_lines(words, node)
         elif node >= len(tree.left):

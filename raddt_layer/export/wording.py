@@ -11,7 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import checks, topology
-from ..frozen.tree import FrozenTree, binary_features, check_frozen, children_of, leaf_outputs
+from ..frozen.tree import FrozenTree, binary_features, check_frozen, leaf_outputs
 from .categories import Category, categories_of, listed_side, quoted, shortest_sum, sole_category
 from .names import choice_names, feature_names, kind_of, output_names, printable
 from .raw_columns import Measure, columns_with_features, measures_of, notes, plain_test, sole_measure
@@ -294,7 +294,7 @@ class Wording:
 
     @cached_property
     def _parents(self) -> np.ndarray:
-        return topology.parents(children_of(self.tree))
+        return topology.parents(self.tree.children)
 
     def gaps_in_sum(self, split: int) -> list[str]:
         """For a plot: what a gap counts as in the terms shown of a split's sum, for columns that often have one."""

@@ -138,15 +138,16 @@ class FrozenTree:
     @cached_property
     def depth(self) -> int:
         """The number of splits on the longest path."""
-        return len(topology.levels(self._children))
+        return len(topology.levels(self.children))
 
     @cached_property
     def node_share(self) -> np.ndarray | None:
         """(nodes,) each node's share of the training rows, if `leaf_share` is known."""
-        return None if self.leaf_share is None else _read_only(topology.sum_up(self._children, self.leaf_share))
+        return None if self.leaf_share is None else _read_only(topology.sum_up(self.children, self.leaf_share))
 
     @cached_property
-    def _children(self) -> np.ndarray:
+    def children(self) -> np.ndarray:
+        """(splits, 2) `left` and `right` side by side."""
         return _read_only(np.stack([self.left, self.right], axis=1))
 
     def encode(self, X: Any) -> np.ndarray:
@@ -214,7 +215,7 @@ class FrozenTree:
         return rows, array.shape[:-1]
 
     def _route(self, rows: np.ndarray) -> np.ndarray:
-        return _kernels().leaf_index(rows, self._children, self.split_weight, self.split_threshold)
+        return _kernels().leaf_index(rows, self.children, self.split_weight, self.split_threshold)
 
     def replace(self, **changes: Any) -> "FrozenTree":
         """A copy with the given attributes changed, such as `feature_names`.
@@ -284,7 +285,7 @@ class FrozenTree:
             raise ValueError(f"leaves must spare at least one leaf, got all {self.n_leaves}")
         values = self._values()
         if self.node_share is not None:
-            values["leaf_share"] = _shares_after_pruning(self._children, self.node_share, keep)
+            values["leaf_share"] = _shares_after_pruning(self.children, self.node_share, keep)
         return self.replace(**fields.select_nodes(values, keep))
 
     def to_dict(self) -> dict[str, Any]:
@@ -365,11 +366,6 @@ def check_frozen(frozen: Any, name: str = "frozen") -> FrozenTree:
             f"FrozenTree.load(path), got {type(frozen).__name__}"
         )
     return frozen
-
-
-def children_of(tree: FrozenTree) -> np.ndarray:
-    """(splits, 2) each split's left and right node, as `topology` takes them. Read-only."""
-    return tree._children
 
 
 def clipped_rows(tree: FrozenTree, X: ArrayLike) -> np.ndarray:

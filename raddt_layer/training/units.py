@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..frozen.output_map import OutputMap
-from ..frozen.tree import FrozenTree, children_of, summed_features
+from ..frozen.tree import FrozenTree, summed_features
 from ..losses import CrossEntropy, Loss
 from ..trees.leaf_fits import LeafFits
 from .data.categories import Categories
@@ -53,7 +53,7 @@ def scaled_splits(table: Table, tree: FrozenTree) -> Splits:
     """The tree's splits, for the rows that `table.read` gives."""
     weight = (tree.split_weight * table.x_scaling.scale).take(table.columns, axis=1)
     threshold = tree.split_threshold - tree.split_weight @ table.x_scaling.center
-    return Splits(np.array(children_of(tree)), weight, threshold)
+    return Splits(np.array(tree.children), weight, threshold)
 
 
 def bounds_for_new_data(rows: RowSource, splits: Splits) -> np.ndarray | None:

@@ -8,7 +8,7 @@ import torch
 
 from ... import checks, losses, topology
 from ...frozen.output_map import OutputMap
-from ...frozen.tree import FrozenTree, check_frozen, children_of
+from ...frozen.tree import FrozenTree, check_frozen
 from ..leaves import Leaves
 from ..module import TreeModule
 from ..routing import Router
@@ -55,7 +55,7 @@ def from_frozen(make: Callable[..., Layer], frozen: FrozenTree, alpha: float, dt
     tree = make(
         frozen.n_features,
         frozen.n_outputs,
-        shape=topology.to_pairs(children_of(frozen)),
+        shape=topology.to_pairs(frozen.children),
         leaves="constant" if frozen.leaf_weight is None else "linear",
         task=loss.task,
         alpha=alpha,
