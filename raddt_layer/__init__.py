@@ -1,6 +1,6 @@
 """Hard oblique decision trees that train by gradient descent."""
 
-from . import checks, functional, migrations, progress, storage
+from . import checks, export, functional, migrations, progress, storage
 from .frozen.cells import read_columns
 from .frozen.column_finding import find_column
 from .frozen.columns import Column
@@ -34,6 +34,7 @@ __all__ = [
     "adjust_margins",
     "agreement",
     "checks",
+    "export",
     "find_column",
     "fit_tree",
     "functional",

@@ -43,10 +43,6 @@ def imports(package=""):
                 yield from ((module, f"{source}.{alias.name}") for alias in node.names)
 
 
-def is_display_hook(module, name):
-    return module == "raddt_layer.frozen.tree" and name.startswith("raddt_layer.export")
-
-
 @pytest.mark.parametrize(("package", "rooms"), [("raddt_layer", CORE_ROOMS), ("raddt_integrations.mpc", MPC_ROOMS)])
 def test_folders_import_one_way(package, rooms):
     def height(name):
@@ -54,7 +50,7 @@ def test_folders_import_one_way(package, rooms):
         return rooms.index(room) if room in rooms else len(rooms) if room in ("__init__",) else -1
 
     for module, name in imports(package):
-        if name.startswith(f"{package}.") and not is_display_hook(module, name):
+        if name.startswith(f"{package}."):
             assert height(module) >= height(name), (module, name)
 
 
@@ -65,8 +61,7 @@ def test_the_core_imports_no_integration():
 def test_modules_import_in_no_circle():
     needs = {module: set() for module, _ in sources()}
     for module, name in imports():
-        if not is_display_hook(module, name):
-            needs[module] |= {name, name.rpartition(".")[0]} & needs.keys()
+        needs[module] |= {name, name.rpartition(".")[0]} & needs.keys()
     assert len(list(TopologicalSorter(needs).static_order())) == len(needs)  # a circle raises CycleError
 
 

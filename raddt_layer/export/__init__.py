@@ -1,36 +1,29 @@
 """Read a `FrozenTree`, see it, and run it without Python.
 
-Each format is a module whose public functions take a `FrozenTree` first:
+Each format is a folder, whose public functions take a `FrozenTree` first: text/, plot/, c/, sql/ and onnx/. The files
+beside them are what they share:
 
-    text      rules.py, explanation.py
-    plots     tree_plot.py, region_plot.py; history_plot.py, which draws a fit and not a tree
-    programs  c.py, sql.py and onnx_graph.py, with their parts c_*.py, sql_*.py and onnx_*.py
+    names.py        what features, outputs and classes are called
+    input_stage.py  the columns behind the features
+    samples.py      the user's sample rows, or typical ones
+    precision.py    the tree's numbers in float32, and whether that is enough
 
-They share:
-
-    names.py      what features, outputs and classes are called
-    wording.py    splits and leaves as rounded text
-    samples.py    the user's sample rows, or typical ones
-    precision.py  the tree's numbers in float32, and whether that is enough
-    canvas.py     axes and colours
-
-The programs read the columns of a raw table through input_stage.py.
-
-To add a format, write a module with its `to_<format>(frozen, ...)`, and list that function below. A program must take
-every step of a prediction that `FrozenTree`'s docstring lists, and answer a row that is not finite;
-`_predict` in onnx_graph.py is a short model. Load an
-optional package with `checks.import_extra`, and write files with `storage.write_atomically`.
+To add a format, add a folder with its `to_<format>(frozen, ...)`, and list that function below. A program must take
+every step of a prediction that `FrozenTree`'s docstring lists, and answer a row that is not finite; `_predict` in
+onnx/model.py is a short model. Load an optional package with `checks.import_extra`, and write files with
+`storage.write_atomically`.
 """
 
 from .. import migrations
+from ..frozen.tree import DISPLAYS
 from .c import CCost, c_cost, to_c, to_c_header
-from .explanation import Explanation, Step, explain
-from .history_plot import plot_history
-from .onnx_graph import to_onnx
-from .region_plot import plot_regions
-from .rules import to_rules
-from .sql import to_sql
-from .tree_plot import plot_tree
+from .onnx.model import to_onnx
+from .plot.history import plot_history
+from .plot.regions import plot_regions
+from .plot.tree import plot_tree, tree_png
+from .sql.query import to_sql
+from .text.explanation import Explanation, Step, explain
+from .text.rules import summary, to_rules
 
 __all__ = [
     "CCost",
@@ -48,4 +41,5 @@ __all__ = [
     "to_sql",
 ]
 
+DISPLAYS.update(text=summary, png=tree_png)
 migrations.name_for_pickles(__name__)

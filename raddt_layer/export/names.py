@@ -1,5 +1,8 @@
 """What a tree's features, outputs, classes and actions are called in any export."""
 
+import re
+
+from ..frozen.output_map import option_groups
 from ..frozen.tree import FrozenTree
 
 _OUTPUT_PREFIXES: dict[str | None, str] = {"log_softmax": "class ", "argmax": "action"}
@@ -10,6 +13,24 @@ def printable(text: str) -> str:
     if text.isprintable():
         return text
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
+
+
+def quoted_level(level: str, in_set: bool, is_real: bool = False) -> str:
+    """In quotes if it could be read as something else: as several members of a set, or as part of `is not`.
+
+    `is_real` says that the level is a value of a raw column, which must not pass for a gap or for the pool.
+    """
+    ambiguous = r"""^$|^\s|\s$|^not\b|^["']""" + (r"""|[,{}"'\]…]""" if in_set else "")
+    if is_real:
+        ambiguous += r"|^\(*other\)*$|(^|\bor )\(*missing\)*$"
+    if not re.search(ambiguous, level):
+        return level
+    return '"' + re.sub(r'(["\\])', r"\\\1", level) + '"'
+
+
+def level_text(value: object) -> str:
+    """A category of a raw column."""
+    return quoted_level(printable(str(value)), in_set=True, is_real=True)
 
 
 def kind_of(tree: FrozenTree) -> str | None:
@@ -42,14 +63,9 @@ def choice_names(tree: FrozenTree) -> list[list[str]] | None:
     """
     if kind_of(tree) == "log_softmax":
         return [[printable(name) for name in tree.class_names or output_names(tree)]]
-    if tree.output_map is None or not (tree.output_map.groups and tree.output_map.offsets):
+    if tree.output_map is None or not tree.output_map.groups:
         return None
-    choices = []
-    start = 0
-    for size, offset in zip(tree.output_map.groups, tree.output_map.offsets, strict=True):
-        if tree.class_names is None:
-            choices.append([str(offset + option) for option in range(size)])
-        else:
-            choices.append([printable(name) for name in tree.class_names[start : start + size]])
-        start += size
-    return choices
+    groups = option_groups(tree.output_map)
+    if tree.class_names is None:
+        return [[str(option) for option in options] for _, options in groups]
+    return [[printable(name) for name in tree.class_names[values]] for values, _ in groups]

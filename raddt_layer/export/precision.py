@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from .. import topology
-from ..frozen.tree import FrozenTree, clipped_rows
+from ..frozen.tree import FrozenTree, clipped_rows, without_output_map
 from .names import kind_of
 from .samples import sample_rows, typical
 
@@ -93,7 +93,7 @@ def _value_error(tree: FrozenTree, rows: np.ndarray) -> float:
         errors = np.abs(narrow("leaf_bias", values, np.float32) - values)
     else:
         leaf = tree.leaf_index(rows)
-        values = tree.replace(output_map=None, output_names=None).predict(rows)
+        values = without_output_map(tree).predict(rows)
         errors = _affine_error(tree.leaf_weight[leaf], tree.leaf_bias[leaf], np.abs(rows[:, None]))
     if kind_of(tree) == "exp":
         if values.max() > _LARGEST_EXPONENT:

@@ -6,8 +6,7 @@ import numpy as np
 
 from .. import checks
 from ..frozen.tree import FrozenTree
-from .categories import categories_of
-from .raw_columns import measures_of
+from .input_stage import categories_of, measures_of
 
 # These bound the time and memory that a very large or very wide tree takes.
 _MAX_SPLITS_FOR_CENTER = 1000

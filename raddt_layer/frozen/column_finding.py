@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 
 from .cells import as_numbers, as_objects, declared_categories, has_plain_numbers
-from .columns import Column
-from .pooling import is_almost_all, warn_user
+from .columns import Column, is_almost_all, warn_user
 from .spellings import Value, as_value, spelling
 
 # A category, or a column's gaps, needs so many rows to have a feature of its own. A small table asks for its share.

@@ -4,8 +4,10 @@ The columns fill the features from left to right, each as many as it has `featur
 `Column` says what they are. For a categorical column, an exporter can look them up in `table_of`.
 """
 
+import inspect
 import math
 import reprlib
+import warnings
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import KW_ONLY, dataclass, replace
@@ -17,7 +19,6 @@ import numpy as np
 
 from .. import checks
 from .cells import as_numbers, as_objects, by_name, labelled_columns
-from .pooling import is_almost_all, warn_user
 from .spellings import (
     Form,
     Value,
@@ -35,6 +36,11 @@ KINDS = ("number", "flag", "category", "ordered")
 
 _NEW = -1  # the place of a value that training did not see
 _GAP = -2
+
+# A column that is almost wholly pooled gets a warning, as the tree cannot tell its rows apart. That guesses at no
+# format: in training it names identifiers, and numbers or dates held as text; later, a batch spelt in another way.
+_LEAST_CELLS = 5  # fewer say nothing about their column
+_ALMOST_ALL = 0.8
 
 
 @dataclass(frozen=True)
@@ -241,6 +247,21 @@ class Column:
 
 def _is_value(value: Any) -> bool:
     return isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))
+
+
+def is_almost_all(n_pooled: int, n_cells: int) -> bool:
+    """Whether so many of a column's cells, gaps aside, are too many to be its rare values."""
+    return n_pooled >= max(_LEAST_CELLS, _ALMOST_ALL * n_cells)
+
+
+def warn_user(message: str) -> None:
+    """Calls of many depths lead here, and the warning should point at the user's line."""
+    frame = inspect.currentframe()
+    level = 1
+    while frame is not None and frame.f_globals.get("__name__", "").startswith(("raddt_layer.", "raddt_integrations.")):
+        frame = frame.f_back
+        level += 1
+    warnings.warn(message, stacklevel=level)
 
 
 def table_of(column: Column) -> np.ndarray:

@@ -72,8 +72,8 @@ class OutputMap:
             return np.where(values >= 0, 1, odds) / (1 + odds)
         if self.kind == "exp":
             return np.exp(values)
-        if self.groups and self.offsets:
-            return _argmax_by_group(values, self.groups, self.offsets)
+        if self.groups:
+            return _argmax_by_group(self, values)
         low = np.array(self.low)
         high = np.array(self.high)
         if self.kind == "tanh":
@@ -88,6 +88,16 @@ def count_outputs(output_map: OutputMap | None, n_values: int) -> int:
     return len(output_map.groups) if output_map is not None and output_map.groups else n_values
 
 
+def option_groups(output_map: OutputMap) -> list[tuple[slice, range]]:
+    """For each output of an "argmax": which of a leaf's values score its options, and the numbers of those options."""
+    found = []
+    start = 0
+    for size, offset in zip(output_map.groups or (), output_map.offsets or (), strict=True):
+        found.append((slice(start, start + size), range(offset, offset + size)))
+        start += size
+    return found
+
+
 def check_fits_leaves(output_map: OutputMap, n_values: int) -> None:
     expected = n_values
     if output_map.groups:
@@ -100,12 +110,11 @@ def check_fits_leaves(output_map: OutputMap, n_values: int) -> None:
         raise ValueError("output_map 'log_softmax' needs at least 2 values per leaf, got 1: use 'sigmoid'")
 
 
-def _argmax_by_group(values: np.ndarray, groups: tuple[int, ...], offsets: tuple[int, ...]) -> np.ndarray:
+def _argmax_by_group(output_map: OutputMap, values: np.ndarray) -> np.ndarray:
+    groups = option_groups(output_map)
     outputs = np.empty((*values.shape[:-1], len(groups)))
-    start = 0
-    for index, (size, offset) in enumerate(zip(groups, offsets, strict=True)):
-        outputs[..., index] = values[..., start : start + size].argmax(axis=-1) + offset
-        start += size
+    for index, (group, options) in enumerate(groups):
+        outputs[..., index] = values[..., group].argmax(axis=-1) + options.start
     missing = np.isnan(values)
     if np.count_nonzero(missing):
         outputs[missing.any(axis=-1)] = np.nan

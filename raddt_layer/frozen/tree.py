@@ -1,10 +1,9 @@
 """FrozenTree: the finished tree, which everything that predicts, explains, saves or exports reads."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
 from functools import cache, cached_property
-from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
@@ -14,7 +13,7 @@ from .. import checks, storage, topology
 from . import fields
 from .cells import is_row
 from .columns import Column, names_and_levels, raw_cells, renamed, rescaled
-from .document import decode, encode, implied_levels
+from .document import decode, encode
 from .fields import FIELDS, Levels, Values
 from .output_map import OutputMap, count_outputs
 
@@ -290,17 +289,12 @@ class FrozenTree:
 
     def to_dict(self) -> dict[str, Any]:
         """The content of the JSON file, for storing a tree inside another document."""
-        return encode(self._values(), self._version_1_levels())
+        return encode(self._values())
 
     @classmethod
     def from_dict(cls, document: dict[str, Any]) -> "FrozenTree":
         """The inverse of `to_dict`. The first release's pickles call it too."""
-        tree = cls(**decode(document))
-        levels = tree._version_1_levels() if document["version"] == 1 else None
-        return tree if levels is None else tree.replace(feature_levels=levels)
-
-    def _version_1_levels(self) -> Levels | None:
-        return None if self.feature_names is None else implied_levels(self.feature_names, binary_features(self))
+        return cls(**decode(document))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write versioned JSON, atomically: a failed save leaves what was at `path` as it was."""
@@ -309,10 +303,7 @@ class FrozenTree:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "FrozenTree":
         """Read a file written by `save`. Raises ValueError, with the cause, if it is damaged or of a newer format."""
-        try:
-            return cls.from_dict(storage.read_json(path))
-        except ValueError as error:
-            raise ValueError(f"cannot load a tree from {os.fspath(path)!r}: {error}") from None
+        return storage.load(path, "a tree", cls.from_dict)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return unpickle_tree, (self.to_dict(),)
@@ -330,20 +321,18 @@ class FrozenTree:
             f"n_leaves={self.n_leaves}, leaves={kind!r})"
         )
 
-    # The display hooks. They import `export` when called, since it imports this module.
-
     def __str__(self) -> str:
-        from ..export.rules import summary
-
-        return summary(self)
+        return DISPLAYS["text"](self)
 
     def _repr_pretty_(self, printer: Any, _cycle: bool) -> None:
         printer.text(str(self))
 
     def _repr_png_(self) -> bytes | None:
-        from ..export.tree_plot import tree_png
+        return DISPLAYS["png"](self)
 
-        return tree_png(self) if find_spec("matplotlib") else None
+
+# How a tree shows itself, to `print` and in a notebook. `export` lies above this folder, and so enters its own.
+DISPLAYS: dict[str, Callable[[FrozenTree], Any]] = {}
 
 
 def unpickle_tree(document: dict[str, Any]) -> FrozenTree:
@@ -373,6 +362,11 @@ def clipped_rows(tree: FrozenTree, X: ArrayLike) -> np.ndarray:
     return tree._rows(X)[0]
 
 
+def without_output_map(tree: FrozenTree) -> FrozenTree:
+    """The tree that predicts its leaves' values."""
+    return tree.replace(output_map=None, output_names=None, class_names=None)
+
+
 def leaf_outputs(tree: FrozenTree, values: np.ndarray, leaf: np.ndarray) -> np.ndarray:
     """The last steps of a prediction: the `values` (rows, values) of the leaves `leaf` (rows,), bounded and mapped."""
     if tree.leaf_bounds is not None:
@@ -394,19 +388,6 @@ def summed_features(tree: FrozenTree) -> np.ndarray:
     oblique = np.count_nonzero(tree.split_weight, axis=1) > 1
     in_splits = tree.split_weight[oblique].any(axis=0)
     return in_splits if tree.leaf_weight is None else in_splits | tree.leaf_weight.any(axis=(0, 1))
-
-
-def has_drift_clip(tree: FrozenTree) -> bool:
-    """Whether `input_clip` looks like the one that a regularised fit to a table adds.
-
-    That clip bounds every summed feature, at or beyond the ends of the training rows. It changes no training row: it
-    only keeps a value that drifts later from swamping a sum. A policy's clip, in contrast, is part of what it computes.
-    """
-    is_policy = tree.output_map is not None and tree.output_map.kind not in ("log_softmax", "exp")
-    if tree.input_clip is None or tree.leaf_share is None or is_policy:
-        return False
-    summed = summed_features(tree)
-    return bool(summed.any() and np.isfinite(tree.input_clip[:, summed]).all())
 
 
 def _shares_after_pruning(children: np.ndarray, node_share: np.ndarray, keep: np.ndarray) -> np.ndarray:

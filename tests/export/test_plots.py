@@ -9,7 +9,7 @@ from oracle import HOSTILE_NAMES, frozen_trees, random_layer, rows_for
 
 from raddt_layer import FrozenTree, OutputMap, fit_tree
 from raddt_layer.export import plot_history, plot_regions, plot_tree
-from raddt_layer.export.polygons import regions
+from raddt_layer.export.plot.regions import leaf_polygons
 
 plt.switch_backend("agg")
 pytestmark = pytest.mark.filterwarnings("ignore:Glyph")
@@ -52,7 +52,7 @@ def test_deep_levels_fold_and_given_axes_are_used():
 @given(frozen_trees().filter(lambda tree: tree.n_features > 1))
 def test_regions_are_exact(tree):
     point, rng = rows_for(tree, 1)[0], np.random.default_rng(0)
-    polygons, _ = regions(tree, [1, 0], point, np.array([[-3.0, 3.0], [-1.0, 2.0]]))
+    polygons, _ = leaf_polygons(tree, [1, 0], point, np.array([[-3.0, 3.0], [-1.0, 2.0]]))
     areas = [np.sum(p[:, 0] * np.roll(p[:, 1], -1) - p[:, 1] * np.roll(p[:, 0], -1)) / 2 for p in polygons]
     assert sum(areas) == pytest.approx(18)
     for polygon in polygons:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .precision import narrow
+from ..precision import narrow
 
 # Old enough for any runtime since 2022. The domain ai.onnx.ml has the one operator that reads strings.
 _ML_DOMAIN = "ai.onnx.ml"

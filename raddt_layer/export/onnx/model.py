@@ -6,13 +6,16 @@ from typing import Any
 
 import numpy as np
 
-from .. import checks, storage
-from ..frozen.output_map import OutputMap
-from ..frozen.tree import FrozenTree, check_frozen
-from . import onnx_columns
-from .input_stage import columns_of
-from .onnx_builder import Graph
-from .precision import inward, real_type, warn_if_too_coarse
+from ... import checks, storage
+from ...frozen.columns import Column, table_of
+from ...frozen.output_map import OutputMap, option_groups
+from ...frozen.tree import FrozenTree, check_frozen
+from ..input_stage import codes_by_text, columns_of, feature_of_code
+from ..precision import inward, real_type, warn_if_too_coarse
+from .graph import Graph
+
+# A tensor of strings has no gaps. These stand for one: the empty text, and what `str` makes of Python's gaps.
+_GAP_TEXTS = ("", "nan", "None", "<NA>")
 
 
 def to_onnx(
@@ -45,7 +48,7 @@ def to_onnx(
     by_column = checks.choice("inputs", inputs, ("features", "columns")) == "columns"
     input_names = [column.name for column in columns_of(tree)] if by_column else ["x"]
     graph = Graph(checks.import_extra("onnx", "onnx"), real_type(dtype), input_names)
-    features = onnx_columns.features(graph, tree) if by_column else graph.declare_input("x", ["rows", tree.n_features])
+    features = _input_stage(graph, tree) if by_column else graph.declare_input("x", ["rows", tree.n_features])
     y, leaf = _predict(graph, tree, features)
     warn_if_too_coarse(tree, graph.real, x)
     graph.declare_output(y, "y", graph.real, ["rows", tree.n_outputs])
@@ -53,6 +56,43 @@ def to_onnx(
     names = {key: getattr(tree, key) for key in ("feature_names", "output_names", "class_names")}
     model = graph.model(metadata={key: json.dumps(value) for key, value in names.items() if value})
     storage.write_atomically(path, model.SerializeToString())
+
+
+def _input_stage(graph: Graph, tree: FrozenTree) -> str:
+    """Declare an input (rows,) for each column, and return the features (rows, features)."""
+    parts = []
+    for column in columns_of(tree):
+        if not column.name:
+            raise ValueError("ONNX cannot name an input '': rename that column, or use inputs='features'")
+        graph.declare_input(column.name, ["rows"], is_text=column.is_categorical)
+        if column.is_categorical:
+            parts.append(_of_categories(graph, column))
+        elif tree.columns is None:
+            parts.append(graph.with_second_axis(column.name))
+        else:
+            parts += _of_numbers(graph, column)
+    return graph.op("Concat", *parts, axis=1)
+
+
+def _of_numbers(graph: Graph, column: Column) -> list[str]:
+    """Each of its features, as (rows, 1)."""
+    values = graph.with_second_axis(column.name)
+    is_gap = graph.op("IsNaN", values)
+    filled = graph.op("Where", is_gap, graph.reals(column.fill, f"the fill of column {column.name!r}"), values)
+    return [filled, graph.op("Cast", is_gap, to=graph.real_code)] if column.marks_gaps else [filled]
+
+
+def _of_categories(graph: Graph, column: Column) -> str:
+    """(rows, its features), by way of the codes of `Column.codes`."""
+    other = len(column.categories)
+    codes = dict.fromkeys(_GAP_TEXTS, other + 1) | codes_by_text(column)
+    code = graph.look_up(column.name, codes, default=other)
+    if column.kind == "ordered":
+        return graph.op("Gather", graph.reals(table_of(column)), code)
+    # By a comparison, since a table of these features would grow with the square of the categories.
+    feature = graph.with_second_axis(graph.op("Gather", graph.integers(feature_of_code(column)), code))
+    is_feature = graph.op("Equal", feature, graph.integers(np.arange(len(column.feature_names))))
+    return graph.op("Cast", is_feature, to=graph.real_code)
 
 
 def _predict(graph: Graph, tree: FrozenTree, x: str) -> tuple[str, str]:
@@ -113,8 +153,8 @@ def _map_outputs(graph: Graph, output_map: OutputMap, values: str) -> str:
         return graph.op("Sigmoid", values)
     if output_map.kind == "exp":
         return graph.op("Exp", values)
-    if output_map.groups and output_map.offsets:
-        return _argmax_by_group(graph, values, output_map.groups, output_map.offsets)
+    if output_map.groups:
+        return _argmax_by_group(graph, output_map, values)
     low = np.array(output_map.low)
     high = np.array(output_map.high)
     if output_map.kind == "tanh":
@@ -125,13 +165,11 @@ def _map_outputs(graph: Graph, output_map: OutputMap, values: str) -> str:
     return graph.clip(values, *map(graph.bounds, inward(low, high, graph.real)))
 
 
-def _argmax_by_group(graph: Graph, values: str, groups: tuple[int, ...], offsets: tuple[int, ...]) -> str:
+def _argmax_by_group(graph: Graph, output_map: OutputMap, values: str) -> str:
     second_axis = graph.integers([1])
     picks = []
-    start = 0
-    for size in groups:
-        scores = graph.op("Slice", values, graph.integers([start]), graph.integers([start + size]), second_axis)
+    for group, _ in option_groups(output_map):
+        scores = graph.op("Slice", values, graph.integers([group.start]), graph.integers([group.stop]), second_axis)
         picks.append(graph.op("ArgMax", scores, axis=1, keepdims=1))
-        start += size
-    actions = graph.op("Add", graph.op("Concat", *picks, axis=1), graph.integers(offsets))
+    actions = graph.op("Add", graph.op("Concat", *picks, axis=1), graph.integers(output_map.offsets))
     return graph.op("Cast", actions, to=graph.real_code)

@@ -1,18 +1,18 @@
-"""The leaves' regions in a plane through two features."""
+"""The leaves' regions in a plane through two features. A polygon is its corners, (corners, 2)."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from itertools import pairwise, product
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from .. import checks
-from ..frozen.tree import FrozenTree, check_frozen
+from ... import checks
+from ...frozen.tree import FrozenTree, check_frozen
+from ..input_stage import Measure, measures_of
+from ..names import choice_names, feature_names, kind_of, output_names, printable
+from ..samples import sample_rows, typical
 from . import canvas
-from .names import choice_names, feature_names, kind_of, output_names, printable
-from .polygons import regions
-from .raw_columns import Measure, measures_of
-from .samples import sample_rows, typical
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -171,7 +171,7 @@ def _target_shades(tree: FrozenTree, output: int, y: Any, n_rows: int) -> np.nda
 def _draw_regions(ax: Any, view: _View, targets: np.ndarray | None) -> _Colouring:
     """Constant leaves are filled polygons, and linear leaves an image. The key to the colours covers `targets` too."""
     collections = checks.import_extra("matplotlib.collections", "plot")
-    polygons, cuts = regions(view.tree, view.pair, view.point, view.limits)
+    polygons, cuts = leaf_polygons(view.tree, view.pair, view.point, view.limits)
     if view.tree.leaf_weight is None:
         shades = view.shades_at(np.array([polygon.mean(axis=0) for polygon in polygons]))
         colouring = _add_key(ax, view, shades, targets)
@@ -210,3 +210,76 @@ def _draw_rows(ax: Any, positions: np.ndarray, targets: np.ndarray | None, colou
     colour = "0.2" if targets is None else colouring.of_rows(targets[::step])
     size = 18 if len(positions) < 1000 else 6
     ax.scatter(xs, ys, color=colour, s=size, edgecolors="white", linewidths=0.3, zorder=3)
+
+
+class _Halves(NamedTuple):
+    left: np.ndarray
+    right: np.ndarray
+    cut: np.ndarray  # the two ends of the segment between them
+
+
+def leaf_polygons(
+    tree: FrozenTree, pair: list[int], point: np.ndarray, limits: np.ndarray
+) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """Convex polygons that tile `limits`, each within one leaf, and the segments along which splits part them.
+
+    Args:
+        pair: the two features that vary.
+        point: (features,) the values of all others.
+        limits: (2, 2) the low and high end of each of the two.
+    """
+    unbounded = np.tile([[-np.inf], [np.inf]], tree.n_features)
+    low, high = unbounded if tree.input_clip is None else tree.input_clip
+    fixed = point.clip(low, high)
+    fixed[pair] = 0
+    polygons = []
+    cuts = []
+    pending = [(0, rectangle) for rectangle in _rectangles(limits, low[pair], high[pair])]
+    while pending:
+        node, polygon = pending.pop()
+        if node >= len(tree.left):
+            polygons.append(polygon)
+            continue
+        weight = tree.split_weight[node]
+        margins = polygon.clip(low[pair], high[pair]) @ weight[pair] + weight @ fixed - tree.split_threshold[node]
+        if margins.max() <= 0:
+            pending.append((tree.left[node], polygon))
+        elif margins.min() >= 0:
+            pending.append((tree.right[node], polygon))
+        else:
+            halves = _divide(polygon, margins)
+            cuts.append(halves.cut)
+            pending.append((tree.left[node], halves.left))
+            pending.append((tree.right[node], halves.right))
+    return polygons, cuts
+
+
+def _rectangles(limits: np.ndarray, low: np.ndarray, high: np.ndarray) -> Iterator[np.ndarray]:
+    """`limits`, divided where the input clip sets in. Within each part the clip is affine, so splits are straight."""
+    edges = []
+    for (start, stop), bounds in zip(limits, np.column_stack([low, high]), strict=True):
+        edges.append(np.unique([start, stop, *bounds.clip(start, stop)]))
+    for (left, right), (bottom, top) in product(pairwise(edges[0]), pairwise(edges[1])):
+        yield np.array([[left, bottom], [right, bottom], [right, top], [left, top]])
+
+
+def _divide(polygon: np.ndarray, margins: np.ndarray) -> _Halves:
+    """Cut a convex polygon where an affine function, whose values at the corners are `margins`, is 0."""
+    left = []
+    right = []
+    cut = []
+    for index, (corner, margin) in enumerate(zip(polygon, margins, strict=True)):
+        if margin <= 0:
+            left.append(corner)
+        if margin >= 0:
+            right.append(corner)
+        if margin == 0:
+            cut.append(corner)
+        following = (index + 1) % len(polygon)
+        next_margin = margins[following]
+        if margin < 0 < next_margin or next_margin < 0 < margin:
+            crossing = corner + (polygon[following] - corner) * margin / (margin - next_margin)
+            left.append(crossing)
+            right.append(crossing)
+            cut.append(crossing)
+    return _Halves(np.array(left), np.array(right), np.array(cut))

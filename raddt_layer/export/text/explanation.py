@@ -1,14 +1,17 @@
 """Why a row gets its prediction."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from .. import topology
-from ..frozen.tree import FrozenTree, clipped_rows
-from .row_cells import Cell, cells_of, cells_with_weight
-from .samples import sample_rows
+from ... import topology
+from ...frozen.cells import as_objects
+from ...frozen.columns import raw_cells
+from ...frozen.tree import FrozenTree, clipped_rows
+from ..input_stage import Category, columns_with_features
+from ..names import level_text, printable
+from ..samples import sample_rows
 from .wording import Wording, share_text
 
 _MAX_VALUES_SHOWN = 3  # a split of more columns is shown without the row's values, which would crowd its line
@@ -57,6 +60,14 @@ class Explanation:
         return self._text
 
 
+class _Cell(NamedTuple):
+    """What the row holds in one column, in words."""
+
+    features: np.ndarray  # those that its column fills
+    text: str  # such as `age = 30` or `age is missing`
+    is_gap: bool = False
+
+
 def explain(frozen: FrozenTree, row: Any, *, digits: int = 4) -> Explanation:
     """The path of one `row`, how far it lies from each split, and each feature's part in a linear leaf's value.
 
@@ -81,15 +92,15 @@ def explain(frozen: FrozenTree, row: Any, *, digits: int = 4) -> Explanation:
     contributions = weight * (x - center)
 
     lines = [_headline(words, prediction, leaf)]
-    cells = cells_of(words, row, x, words.features)
+    cells = _cells(words, row, x, words.features)
     lines += [_step_line(words, step, cells) for step in path]
     for feature in np.flatnonzero(given != x):
         lines.append(f"{words.features[feature]} was clipped from {given[feature]:g} to {x[feature]:g}")
     where = "at 0" if frozen.feature_center is None else "for the average row"
-    terms = cells_of(words, row, x, np.where(words.origin != 0, words.features, words.variables).tolist())
+    terms = _cells(words, row, x, np.where(words.origin != 0, words.features, words.variables).tolist())
     for value in np.flatnonzero(weight.any(axis=1)):
         lines.append(f"{words.values[value]} is {words.number(base[value])} {where}, and then")
-        lines += _contribution_lines(words, cells_with_weight(terms, weight[value]), contributions[value])
+        lines += _contribution_lines(words, _with_weight(terms, weight[value]), contributions[value])
         if frozen.leaf_bounds is not None:
             low, high = frozen.leaf_bounds[:, leaf, value]
             if not low <= base[value] + contributions[value].sum() <= high:
@@ -139,19 +150,19 @@ def _headline(words: Wording, prediction: np.ndarray, leaf: int) -> str:
     return ", ".join(parts)
 
 
-def _step_line(words: Wording, step: Step, cells: list[Cell]) -> str:
-    used = cells_with_weight(cells, words.tree.split_weight[step.split])
+def _step_line(words: Wording, step: Step, cells: list[_Cell]) -> str:
+    used = _with_weight(cells, words.tree.split_weight[step.split])
     notes = [cell.text for cell in used] if len(used) <= _MAX_VALUES_SHOWN else []
     is_of_a_gap = len(used) == 1 and used[0].is_gap
     if is_of_a_gap and step.condition.endswith(" missing"):  # which says it all
         return f"  {step.condition}"
-    if words.tested_category(step.split) is None and not is_of_a_gap:  # these are so or not, and never nearly so
+    if words.splits.tested_category(step.split) is None and not is_of_a_gap:  # these are so or not, and never nearly so
         unit = "" if words.tree.feature_scale is None else " sd"
         notes.append(f"{step.distance:.2g}{unit} from the split")
     return f"  {step.condition}  # {', '.join(notes)}"
 
 
-def _contribution_lines(words: Wording, cells: list[Cell], contributions: np.ndarray) -> list[str]:
+def _contribution_lines(words: Wording, cells: list[_Cell], contributions: np.ndarray) -> list[str]:
     """One line for each of the `cells`, the largest sum of `contributions` (features,) first."""
     width = words.digits + 6  # room for a sign, a point and an exponent such as e-05
     amounts = [contributions[cell.features].sum() for cell in cells]
@@ -159,3 +170,59 @@ def _contribution_lines(words: Wording, cells: list[Cell], contributions: np.nda
         f"  {amounts[index]:+{width}.{words.digits}g}  for {cells[index].text}"
         for index in np.argsort(-np.abs(amounts), kind="stable")
     ]
+
+
+def _with_weight(cells: list[_Cell], weight: np.ndarray) -> list[_Cell]:
+    return [cell for cell in cells if weight[cell.features].any()]
+
+
+def _cells(words: Wording, row: Any, x: np.ndarray, names: list[str]) -> list[_Cell]:
+    """One for each column. `x` (features,) is what the splits see of the `row`, and `names` are its features'."""
+    if words.tree.columns is not None:
+        return _raw_cells(words, row, x, names)
+    cells = []
+    for column in words.columns(np.arange(len(x))):
+        features = column.features if isinstance(column, Category) else np.array([column])
+        cells.append(_Cell(features, _cell_text(words, column, x, names)))
+    return cells
+
+
+def _cell_text(words: Wording, column: Category | int, x: np.ndarray, names: list[str]) -> str:
+    """What the features `x` hold in this column."""
+    if not isinstance(column, Category):
+        return f"{names[column]} = {words.cell_value(column, x[column])}"
+    own = column.features[x[column.features] != 0]
+    if len(own) == 0:
+        return f"{column.name} has none of the known levels"
+    if len(own) == 1 and x[own[0]] == 1:
+        return f"{column.name} = {words.level(own[0], in_set=True)}"
+    return ", ".join(_cell_text(words, feature, x, names) for feature in own.tolist())
+
+
+def _raw_cells(words: Wording, row: Any, x: np.ndarray, names: list[str]) -> list[_Cell]:
+    """Of a tree with an input stage. If the `row` is raw, it also shows gaps that are not marked, and pooled values."""
+    assert words.tree.columns is not None
+    raw = raw_cells(words.tree.columns, row)
+    measures = {measure.value: measure for measure in words.measures}
+    categories = {category.features[0]: category for category in words.categories}
+    cells = []
+    for index, (column, features) in enumerate(columns_with_features(words.tree)):
+        name = printable(column.name)
+        given = "" if raw is None else as_objects(name, raw[index], allow_times=True)[0]
+        measure = measures.get(features[0])
+        is_gap = given is None or (measure is not None and measure.gap is not None and x[measure.gap] == 1)
+        if column.kind == "ordered" and raw is not None and given is not None:
+            is_gap = column.codes([given])[0] == len(column.categories)
+        if is_gap:
+            text = f"{name} is missing"
+            if measure is not None:
+                text += f" and counts as {measure.fill_text(words.cell_value)}"
+        elif measure is not None:
+            word = measure.word_for(x[measure.value])
+            text = _cell_text(words, measure.value, x, names) if word is None else f"{name} = {word}"
+        elif raw is None:
+            text = _cell_text(words, categories[features[0]], x, names)
+        else:
+            text = f"{name} = {level_text(given)}"
+        cells.append(_Cell(np.array(features), text, bool(is_gap)))
+    return cells

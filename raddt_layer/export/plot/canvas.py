@@ -4,8 +4,8 @@ from typing import Any
 
 import numpy as np
 
-from .. import checks
-from ..frozen.tree import FrozenTree
+from ... import checks
+from ...frozen.tree import FrozenTree
 
 PLAIN_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}
 

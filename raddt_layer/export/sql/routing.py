@@ -4,10 +4,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .. import topology
-from ..frozen.tree import FrozenTree
-from . import sql_text as sql
-from .sql_inputs import Inputs
+from ... import topology
+from ...frozen.tree import FrozenTree
+from . import syntax as sql
+from .inputs import Inputs
 
 # Before version 3.46, SQLite's parser holds 100 symbols, and each open CASE takes six. This leaves room for a long sum
 # inside, and for the user's own query around ours.

@@ -1,20 +1,23 @@
-"""A tree as one SQL query. Its parts are in sql_*.py."""
+"""A tree as one SQL query."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
-from .. import checks
-from ..frozen.tree import FrozenTree, check_frozen
-from . import sql_inputs, sql_outputs, sql_text
-from .input_stage import columns_of
-from .names import kind_of
-from .sql_routing import Routing, find_leaves
+from ... import checks
+from ...frozen.output_map import OutputMap, option_groups
+from ...frozen.tree import FrozenTree, check_frozen, leaf_outputs
+from ..input_stage import columns_of
+from ..names import kind_of, output_names
+from . import syntax as sql
+from .inputs import Inputs, read_inputs
+from .routing import Routing, find_leaves
 
 _OUTPUTS = ("predict", "probability", "label")
 # With no more weights than this, it costs little if an engine converts a cell again for each use.
 _FEW_WEIGHTS = 50
+_LARGEST_EXPONENT = 700.0  # exp of a little more overflows a double
 
 
 def to_sql(
@@ -64,15 +67,16 @@ def to_sql(
     table_parts = _texts("table", table)
     if not table_parts:
         raise ValueError(f"table must be a name or a sequence of names, got {table!r}")
-    query = sql_text.Query(table_parts, _texts("keep", keep))
+    query = sql.Query(table_parts, _texts("keep", keep))
     n_leaf_weights = 0 if tree.leaf_weight is None else np.count_nonzero(tree.leaf_weight)
     n_weights = np.count_nonzero(tree.split_weight) + n_leaf_weights
-    inputs = sql_inputs.read(query, tree, _names_in_table(tree, column_names), once=bool(n_weights > _FEW_WEIGHTS))
+    inputs = read_inputs(query, tree, _names_in_table(tree, column_names), once=bool(n_weights > _FEW_WEIGHTS))
     if n_leaf_weights:
-        results = sql_outputs.mapped_results(query, tree, _linear_values(query, tree, inputs), output)
+        results = _mapped_results(query, tree, _linear_values(query, tree, inputs), output)
     else:
         results = _constant_results(query, tree, inputs, output)
-    return query.finish(list(zip(sql_outputs.result_names(tree, output), results, strict=True)))
+    names = ["label"] if output == "label" else output_names(tree)
+    return query.finish(list(zip(names, results, strict=True)))
 
 
 def _texts(name: str, value: Any) -> list[str]:
@@ -95,7 +99,7 @@ def _names_in_table(tree: FrozenTree, column_names: Mapping[str, str] | None) ->
     names = [given.get(own, own) for own in own_names]
     seen: dict[bytes, str] = {}
     for name in names:
-        key = sql_text.folded(name)
+        key = sql.folded(name)
         if key in seen:
             raise ValueError(
                 f"SQL takes the columns {seen[key]!r} and {name!r} for the same one: rename one in the table, "
@@ -105,16 +109,16 @@ def _names_in_table(tree: FrozenTree, column_names: Mapping[str, str] | None) ->
     return names
 
 
-def _constant_results(query: sql_text.Query, tree: FrozenTree, inputs: sql_inputs.Inputs, output: str) -> list[str]:
+def _constant_results(query: sql.Query, tree: FrozenTree, inputs: Inputs, output: str) -> list[str]:
     """One result column is the tree itself as a CASE. Several share a step that finds the leaf."""
-    columns = sql_outputs.constant_results(tree, output)
+    columns = _leaf_literals(tree, output)
     if len(columns) == 1 and Routing.fits_one_step(tree):
         return [Routing(tree, inputs, columns[0]).from_root()]
     leaf = find_leaves(query, tree, inputs, keep_inputs=False)
     return [_by_leaf(leaf, literals) for literals in columns]
 
 
-def _linear_values(query: sql_text.Query, tree: FrozenTree, inputs: sql_inputs.Inputs) -> list[str]:
+def _linear_values(query: sql.Query, tree: FrozenTree, inputs: Inputs) -> list[str]:
     """Add the steps that give the values of each row's leaf, within `leaf_bounds`. Returns their aliases."""
     assert tree.leaf_weight is not None
     leaf = find_leaves(query, tree, inputs, keep_inputs=True)
@@ -126,7 +130,7 @@ def _linear_values(query: sql_text.Query, tree: FrozenTree, inputs: sql_inputs.I
         sums[alias] = _by_leaf(leaf, [inputs.total(weight, bias) for weight, bias in models])
         if tree.leaf_bounds is not None:
             bounds = tree.leaf_bounds[:, :, value].T
-            bounded[alias] = _by_leaf(leaf, [sql_text.clipped(alias, low, high) for low, high in bounds])
+            bounded[alias] = _by_leaf(leaf, [sql.clipped(alias, low, high) for low, high in bounds])
     query.step("leaf_values", {leaf: leaf} | sums, once=True)
     if bounded:
         query.step("bounded", bounded, once=True)
@@ -134,4 +138,69 @@ def _linear_values(query: sql_text.Query, tree: FrozenTree, inputs: sql_inputs.I
 
 
 def _by_leaf(leaf: str, results: list[str]) -> str:
-    return sql_text.case([(str(index), result) for index, result in enumerate(results)], subject=leaf)
+    return sql.case([(str(index), result) for index, result in enumerate(results)], subject=leaf)
+
+
+def _leaf_literals(tree: FrozenTree, output: str) -> list[list[str]]:
+    """For each result column, the literal of each constant leaf. The query then needs no EXP or LN."""
+    outputs = leaf_outputs(tree, tree.leaf_bias, np.arange(tree.n_leaves))
+    if output == "label":
+        labels = _labels(tree)
+        return [[labels[best] for best in outputs.argmax(axis=1)]]
+    if output == "probability":
+        outputs = np.exp(outputs)
+    return [[sql.number(value) if np.isfinite(value) else "NULL" for value in column] for column in outputs.T]
+
+
+def _mapped_results(query: sql.Query, tree: FrozenTree, values: list[str], output: str) -> list[str]:
+    """The result columns, from the columns `values` of the query's last step. NULL stays NULL."""
+    mapping = tree.output_map
+    if mapping is None:
+        return values
+    if output == "label":
+        return [_at_largest(values, _labels(tree))]
+    if mapping.kind == "log_softmax":
+        logs = _log_softmax(query, values)
+        return [f"EXP({log})" for log in logs] if output == "probability" else logs
+    if mapping.kind == "exp":
+        return [f"EXP({value})" for value in values]
+    if mapping.kind == "sigmoid":
+        return [f"1e0 / (1e0 + EXP(-{sql.clipped(value, -_LARGEST_EXPONENT, np.inf)}))" for value in values]
+    if mapping.groups:
+        return [_at_largest(values[group], list(map(sql.number, options))) for group, options in option_groups(mapping)]
+    return _within_bounds(mapping, values)
+
+
+def _labels(tree: FrozenTree) -> list[str]:
+    return [sql.text(name) for name in tree.class_names or output_names(tree)]
+
+
+def _at_largest(values: list[str], results: list[str]) -> str:
+    """The result that belongs to the first largest value: the first one that no later value exceeds."""
+    branches = []
+    for position, (value, result) in enumerate(zip(values, results, strict=True)):
+        comparisons = [f"{value} >= {later}" for later in values[position + 1 :]]
+        branches.append((sql.chain("AND", comparisons or [f"{value} IS NOT NULL"]), result))
+    return sql.case(branches)
+
+
+def _log_softmax(query: sql.Query, values: list[str]) -> list[str]:
+    """The largest value is taken off first, so that no EXP overflows."""
+    largest = query.names.new("largest")
+    query.step("with_largest", sql.unchanged(values) | {largest: _at_largest(values, values)}, once=True)
+    log_total = query.names.new("log_total")
+    total = sql.chain("+", [f"EXP({value} - {largest})" for value in values])
+    query.step("with_total", sql.unchanged([*values, largest]) | {log_total: f"LN({total})"}, once=True)
+    return [f"{value} - {largest} - {log_total}" for value in values]
+
+
+def _within_bounds(mapping: OutputMap, values: list[str]) -> list[str]:
+    """The maps clip and tanh."""
+    results = []
+    for value, low, high in zip(values, mapping.low or (), mapping.high or (), strict=True):
+        if mapping.kind == "tanh":
+            value = f"({sql.number(low)} + (TANH({value}) + 1e0) / 2e0 * {sql.number(high - low)})"
+        if mapping.rounded:
+            value = f"FLOOR({value} + 5e-1)"
+        results.append(sql.clipped(value, low, high))
+    return results

@@ -5,16 +5,15 @@ A formula is a list of *pieces*, such as `["2*a", "- b", "+ 1"]`. Spaces join th
 
 import re
 from collections.abc import Mapping
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from .. import checks, topology
-from ..frozen.tree import FrozenTree, binary_features, check_frozen, leaf_outputs
-from .categories import Category, categories_of, listed_side, quoted, shortest_sum, sole_category
-from .names import choice_names, feature_names, kind_of, output_names, printable
-from .raw_columns import Measure, columns_with_features, measures_of, notes, plain_test, sole_measure
+from ... import checks
+from ...frozen.tree import FrozenTree, binary_features, check_frozen, leaf_outputs
+from ..input_stage import Category, Measure, categories_of, columns_with_features, measures_of
+from ..names import choice_names, feature_names, kind_of, output_names, printable, quoted_level
+from .shortest import ShortestSplits, shortest_sum
 
 _FAR_FROM_ZERO = 30  # spreads. Such a feature is printed relative to a round value, or its digits would say nothing.
 _MAX_DIGITS = 17  # enough to tell any two float64 apart
@@ -72,6 +71,7 @@ class Wording:
         scale: (features,) the spreads.
         origin: (features,) the round value from which a feature far from zero is counted; else 0.
         variables: each feature as it stands in a formula, such as `(year - 2020)`.
+        splits: the splits in the form in which they are written.
     """
 
     def __init__(
@@ -114,6 +114,7 @@ class Wording:
                 self._gaps[own[n_before_gap]] = printable(column.name)
 
         self.scale = np.ones(tree.n_features) if tree.feature_scale is None else tree.feature_scale
+        self.splits = ShortestSplits(tree, self.scale)
         self.origin = _origins(tree.feature_center, self.scale)
         self.origin[list(self.levels)] = 0
         self.origin[[measure.value for measure in self.measures if measure.n_values is not None]] = 0
@@ -188,7 +189,7 @@ class Wording:
         return sorted(terms, key=lambda term: (-sizes[term[1]].max(), term[1][0]))
 
     def level(self, feature: int, in_set: bool) -> str:
-        return quoted(self.levels[feature], in_set, is_real=feature in self._real_levels)
+        return quoted_level(self.levels[feature], in_set, is_real=feature in self._real_levels)
 
     def _set(self, features: np.ndarray) -> list[str]:
         """The pieces of `{a, b, c}`."""
@@ -202,54 +203,22 @@ class Wording:
 
     def plane(self, split: int | slice = slice(None)) -> Plane:
         """Of one split, or by default of all, with a leading axis of splits."""
-        all_weights, all_thresholds = self._shortest_splits
-        weight = all_weights[split]
+        weight = self.splits.weight[split]
         sizes = np.abs(weight * self.scale)
         sizes[..., [found.gap for found in self.measures if found.gap is not None]] *= _NEVER_LARGEST
         largest = sizes.argmax(axis=-1)
         divisor = np.take_along_axis(weight, largest[..., None], axis=-1)[..., 0]
         divisor = np.where(divisor == 0, 1, divisor)
-        threshold = all_thresholds[split] - weight @ self.origin
+        threshold = self.splits.threshold[split] - weight @ self.origin
         return Plane(weight / divisor[..., None], threshold / divisor, swapped=divisor < 0)
 
-    @cached_property
-    def _shortest_splits(self) -> tuple[np.ndarray, np.ndarray]:
-        """The weights and thresholds with the fewest levels. A test of one category has weights of 1 or -1."""
-        weights = self.tree.split_weight.copy()
-        thresholds = self.tree.split_threshold.copy()
-        for split in range(len(weights) if self.categories or self.measures else 0):
-            category = sole_category(self.categories, weights[split])
-            if category is None:
-                weights[split], constant = shortest_sum(self.categories, weights[split])
-                thresholds[split] -= constant
-                category = sole_category(self.categories, weights[split])
-            if category is not None:
-                listed, goes_right = listed_side(category, weights[split], thresholds[split])
-                weights[split] = 0
-                weights[split, listed] = 1 if goes_right else -1
-                thresholds[split] = 0.5 if goes_right else -0.5
-            measure = sole_measure(self.measures, weights[split])
-            if measure is not None:
-                spread = self.scale[measure.value]
-                weights[split], thresholds[split] = plain_test(measure, weights[split], thresholds[split], spread)
-        return weights, thresholds
-
-    def tested_category(self, split: int) -> Category | None:
-        """The column whose set of levels is all that the split tests, if that is so."""
-        weight = self._shortest_splits[0][split]
-        return sole_category(self.categories, weight if weight.any() else self.tree.split_weight[split])
-
-    def tested_measure(self, split: int) -> Measure | None:
-        """The number, flag or rank that is all that the split tests, if that is so."""
-        return sole_measure(self.measures, self._shortest_splits[0][split])
-
     def condition(self, split: int) -> Condition:
-        category = self.tested_category(split)
+        category = self.splits.tested_category(split)
         if category is not None:
-            weights, thresholds = self._shortest_splits
-            return self._membership(category, np.flatnonzero(weights[split]), yes_goes_left=thresholds[split] < 0)
+            listed = np.flatnonzero(self.splits.weight[split])
+            return self._membership(category, listed, yes_goes_left=self.splits.threshold[split] < 0)
         plane = self.plane(split)
-        measure = self.tested_measure(split)
+        measure = self.splits.tested_measure(split)
         if measure is not None:
             return self._test_of_measure(measure, split, plane)
         if np.count_nonzero(plane.weight) == 1:
@@ -271,56 +240,19 @@ class Wording:
             )
             if last_on_the_left is not None:
                 condition = _comparison([_bracketed(printable(measure.column.name))], last_on_the_left, plane)
-        if measure.gap is None or not self._gap_can_reach(measure, split):
-            return condition
-        weights, thresholds = self._shortest_splits
-        return condition._replace(gap_goes_right=measure.sends_gap_right(weights[split], thresholds[split]))
-
-    def _gap_can_reach(self, measure: Measure, node: int) -> bool:
-        """False if a split above the node sends every row with a gap in this column the other way."""
-        is_0_or_1 = np.zeros(self.tree.n_features, bool)
-        is_0_or_1[list(self.levels)] = True
-        is_0_or_1[[found.value for found in self.measures if found.column.kind == "flag"]] = True
-        weights, thresholds = self._shortest_splits
-        while node != 0:
-            split = self._parents[node]
-            least, most = measure.sums_with_gap(weights[split], is_0_or_1)
-            is_on_the_right = self.tree.right[split] == node
-            can_pass = most > thresholds[split] if is_on_the_right else least <= thresholds[split]
-            if not can_pass:
-                return False
-            node = split
-        return True
-
-    @cached_property
-    def _parents(self) -> np.ndarray:
-        return topology.parents(self.tree.children)
+        return condition._replace(gap_goes_right=self.splits.gap_goes_right(measure, split))
 
     def gaps_in_sum(self, split: int) -> list[str]:
         """For a plot: what a gap counts as in the terms shown of a split's sum, for columns that often have one."""
         marked = [measure for measure in self.measures if measure.gap is not None]
-        if not marked or self.tested_measure(split) is not None:
+        if not marked or self.splits.tested_measure(split) is not None:
             return []
         shown = {features[0] for _, features in self._terms(self.plane(split).weight)[: self.max_terms]}
         return [
             f"(missing {printable(measure.column.name)} counts as {measure.fill_text(self.cell_value)})"
             for measure in marked
-            if measure.value in shown and self._gap_can_reach(measure, split)
+            if measure.value in shown and self.splits.gap_can_reach(measure, split)
         ]
-
-    def notes(self) -> list[str]:
-        """Sentences on the raw columns that the splits and leaves name."""
-        tree = self.tree
-        if tree.columns is None:
-            return []
-        tested = np.zeros(tree.n_features, bool)
-        summed = np.zeros(tree.n_features, bool)
-        for split, weight in enumerate(self._shortest_splits[0]):
-            is_test = self.tested_measure(split) is not None or self.tested_category(split) is not None
-            (tested if is_test else summed)[weight != 0] = True
-        for place in () if tree.leaf_weight is None else np.ndindex(tree.leaf_bias.shape):
-            summed |= self.linear_value(*place)[0] != 0
-        return notes(tree, tested, summed, self.cell_value)
 
     def _membership(self, category: Category, listed: np.ndarray, yes_goes_left: bool) -> Condition:
         pieces = [_bracketed(category.name)]
