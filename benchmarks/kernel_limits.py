@@ -7,10 +7,11 @@ import numpy as np
 from common import markdown, parser, publish, use_one_thread
 
 from raddt_layer import topology
-from raddt_layer.kernels import hard, ordering
+from raddt_layer.kernels import hard
 from raddt_layer.kernels.layout import LANES, NO_ROWS, UNIT_WEIGHTS, Parameters, Settings, SweepInputs, SweepOutputs
-from raddt_layer.kernels.softmin import sweep
-from raddt_layer.kernels.walk import scratch_for
+from raddt_layer.kernels.softmin import ordering
+from raddt_layer.kernels.softmin.sweep import sweep
+from raddt_layer.kernels.softmin.walk import scratch_for
 from raddt_layer.layer.backends.pruning import cutoff
 from raddt_layer.losses import BLEND, INNER_PRODUCT
 

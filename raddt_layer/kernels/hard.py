@@ -4,8 +4,8 @@ import math
 
 import numpy as np
 
-from .jit import kernel, map_rows, subroutine
-from .scaling import stored_scaling
+from ..threads import map_rows
+from .jit import kernel, subroutine
 from .simd import (
     Pointer,
     ahead,
@@ -19,6 +19,7 @@ from .simd import (
     splat_double,
     total,
 )
+from .softmin.scaling import stored_scaling
 
 _BLOCK = 64  # rows that go down together, so that their memory loads overlap
 _WIDE_BLOCK = 8  # the same for rows that are standardised first: at 384 features they fill a first-level cache
@@ -54,7 +55,7 @@ def _dot(a: Pointer, b: Pointer, width: int) -> float:
 def _is_finite(row: Pointer, width: int) -> bool:
     short_loops()
     finite = True
-    for f in range(0, width):
+    for f in range(width):
         finite &= abs(row[f]) < np.inf
     return finite
 
@@ -71,12 +72,12 @@ def _walk_down(
     invalid = 2 * n_splits + 1  # one past the last node
 
     # A value that is not finite shows in the root's margin, so only a tree without splits must look for one.
-    for i in range(0, n_rows):
+    for i in range(n_rows):
         nodes[i] = 0 if n_splits or _is_finite(ahead(x, i * width), width) else invalid
     moving = True
     while moving:
         moving = False
-        for i in range(0, n_rows):
+        for i in range(n_rows):
             node = nodes[i]
             if node < n_splits:
                 row = ahead(x, i * width)
@@ -86,7 +87,7 @@ def _walk_down(
                     node = invalid
                 nodes[i] = node
                 moving |= node < n_splits
-    for i in range(0, n_rows):
+    for i in range(n_rows):
         nodes[i] = -1 if nodes[i] == invalid else nodes[i] - n_splits
 
 
@@ -134,14 +135,14 @@ def _standardize_and_descend(
     n_lost = 0
     for start in range(0, len(x), _WIDE_BLOCK):
         count = smaller(_WIDE_BLOCK, len(x) - start)
-        for i in range(0, count):
-            for f in range(0, width):
+        for i in range(count):
+            for f in range(width):
                 scaled[i * width + f] = (x[start + i, f] - mean[f]) * inverse_scale[f]
         _walk_down(scaled, count, children, weight, threshold, pointer(leaf, start))
-        for i in range(0, count):
+        for i in range(count):
             has_leaf = leaf[start + i] >= 0
             n_lost += not has_leaf
-            for f in range(0, width if len(rows) else 0):
+            for f in range(width if len(rows) else 0):
                 rows[start + i, f] = scaled[i * width + f] if has_leaf else 0.0
     return n_lost
 
@@ -172,8 +173,8 @@ def route(
 
 @kernel
 def _clip(x: np.ndarray, bounds: np.ndarray, out: np.ndarray) -> None:
-    for i in range(0, len(x)):
-        for f in range(0, x.shape[1]):
+    for i in range(len(x)):
+        for f in range(x.shape[1]):
             out[i, f] = smaller(larger(x[i, f], bounds[0, f]), bounds[1, f]) if abs(x[i, f]) < np.inf else np.nan
 
 
@@ -188,8 +189,8 @@ def clip(x: np.ndarray, bounds: np.ndarray) -> np.ndarray:
 def add_linear_terms(x: np.ndarray, leaf: np.ndarray, weight: np.ndarray, out: np.ndarray) -> None:
     """out[i] += weight[leaf[i]] @ x[i], where leaf[i] is not -1."""
     _, n_outputs, width = weight.shape
-    for i in range(0, len(x)):
+    for i in range(len(x)):
         if leaf[i] < 0:
             continue
-        for k in range(0, n_outputs):
+        for k in range(n_outputs):
             out[i, k] += _dot(pointer(x, i * width), pointer(weight, (leaf[i] * n_outputs + k) * width), width)

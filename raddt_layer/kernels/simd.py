@@ -7,15 +7,13 @@ take them only from a kernel's arguments, which outlive the call.
 
 import operator
 from collections.abc import Callable, Sequence
+from functools import wraps
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
-from numba.core.datamodel import default_manager
-from numba.core.typing import templates
-from numba.extending import lower_builtin, models, register_model
+from numba.extending import lower_builtin, models, register_model, type_callable
 
 from .jit import subroutine
 from .layout import CHUNK, LANES
@@ -47,33 +45,32 @@ _MANTISSA_BITS = 23  # of a float32
 
 
 def _instruction(typer: Callable[..., Any]) -> Callable[..., Any]:
-    """Make an intrinsic of a function from argument types to (signature, emit(builder, *values)).
+    """Teach numba a function, given as one from argument types to (signature, emit(builder, *values)).
 
-    numba's own `intrinsic` wraps each use in a tuple of arguments, which takes longer to compile.
+    This is numba's low-level extension API. Its `intrinsic` would do too, but takes longer to compile.
     """
-
-    class Template(templates.AbstractTemplate):
-        key = typer
-
-        def generic(self, arguments: Any, _keywords: Any) -> Any:
-            signature, _ = typer(*map(types.unliteral, arguments))
-            return signature
+    type_callable(typer)(lambda _context: wraps(typer)(lambda *kinds: typer(*map(types.unliteral, kinds))[0]))
 
     @lower_builtin(typer, types.VarArg(types.Any))
     def generate(context: Any, builder: Any, signature: Any, values: Any) -> Any:
         _, emit = typer(*signature.args)
-        result = emit(builder, *values)
+        given = zip(signature.args, values, strict=True)
+        result = emit(builder, *(_first_element(context, builder, kind, value) for kind, value in given))
         return context.get_dummy_value() if signature.return_type == types.void else result
 
-    templates.infer_global(typer, types.Function(Template))
     return typer
+
+
+def _first_element(context: Any, builder: Any, kind: Any, value: Any) -> Any:
+    """An instruction gets an array as the address of its data, and any other value as it is."""
+    return context.make_array(kind)(context, builder, value).data if isinstance(kind, types.Array) else value
 
 
 def _llvm(builder: Any, name: str, *vectors: Any) -> Any:
     kind = vectors[0].type
     full_name = f"llvm.{name}.v{kind.count}{kind.element.intrinsic_name}"
     signature = ir.FunctionType(kind, [kind] * len(vectors))
-    return builder.call(cgutils.get_or_insert_function(builder.module, signature, full_name), vectors)
+    return builder.call(builder.module.declare_intrinsic(full_name, fnty=signature), vectors)
 
 
 def _shuffle(builder: Any, first: Any, second: Any, lanes: Sequence[int]) -> Any:
@@ -106,8 +103,7 @@ def pointer(array: Any, _offset: Any) -> Any:
     """The address of element `offset` of a C-contiguous array."""
     if array.layout != "C":
         raise TypeError(f"pointer needs a C-contiguous array, got {array}")
-    data = default_manager[array].get_field_position("data")
-    return types.CPointer(array.dtype)(array, types.intp), lambda b, a, i: b.gep(b.extract_value(a, data), [i])
+    return types.CPointer(array.dtype)(array, types.intp), lambda b, data, offset: b.gep(data, [offset])
 
 
 @_instruction
@@ -167,6 +163,20 @@ def load_double(base: Any, _offset: Any) -> Any:
         return builder.fpext(builder.load(_address(builder, address, offset, ir.FloatType(), 4), align=4), _DOUBLE.llvm)
 
     return _DOUBLE(base, types.intp), emit
+
+
+@_instruction
+def prefetch(base: Any, _offset: Any) -> Any:
+    """Start to bring `base[offset]` to the second-level cache. The address need not be valid."""
+    to_read, second_level, as_data = _INT(0), _INT(2), _INT(1)
+
+    def emit(builder: Any, address: Any, offset: Any) -> None:
+        byte = builder.bitcast(builder.gep(address, [offset]), ir.IntType(8).as_pointer())
+        signature = ir.FunctionType(ir.VoidType(), [byte.type, _INT, _INT, _INT])
+        function = builder.module.declare_intrinsic("llvm.prefetch.p0", fnty=signature)
+        builder.call(function, [byte, to_read, second_level, as_data])
+
+    return types.void(base, types.intp), emit
 
 
 @_instruction
@@ -255,8 +265,19 @@ def total(a: Any) -> Any:
 
 
 @_instruction
-def transpose(base: Any, *_rest: Any) -> Any:
-    """transpose(source, offset, stride, target, offset, stride): one block of 8 × 8 float32 values."""
+def pair_sums(a: Any, _b: Any) -> Any:
+    """The sums of neighbouring lanes: those of `a`, then those of `b`."""
+
+    def emit(builder: Any, first: Any, second: Any) -> Any:
+        even, odd = (_shuffle(builder, first, second, range(start, 2 * a.llvm.count, 2)) for start in (0, 1))
+        return builder.fadd(even, odd)
+
+    return a(a, a), emit
+
+
+@_instruction
+def transpose(base: Any, _offset: Any, _stride: Any, _target: Any, _target_offset: Any, _target_stride: Any) -> Any:
+    """Write one block of 8 × 8 float32 values to the target, transposed."""
     # Each stage interleaves pairs of rows: the lanes of the first result, those of the second, and the pairs.
     stages = [
         ([0, 8, 1, 9, 4, 12, 5, 13], [2, 10, 3, 11, 6, 14, 7, 15], [(0, 1), (2, 3), (4, 5), (6, 7)]),
@@ -286,10 +307,7 @@ def _low_bits_as_exponent(a: Any) -> Any:
 
 
 def _define_operator(operation: Any, name: str) -> None:
-    @templates.infer_global(operation)
-    class Template(templates.ConcreteTemplate):
-        cases = tuple(vector(vector, vector) for vector in _VECTORS)
-
+    type_callable(operation)(lambda _context: lambda a, b: a if a == b and a in _VECTORS else None)
     for vector in _VECTORS:
         lower_builtin(operation, vector, vector)(lambda _context, b, _signature, pair: getattr(b, name)(*pair))
 

@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -29,12 +30,10 @@ class Batch(NamedTuple):
 
     def screened(self) -> "Batch":
         """With zeros for the rows that would make every gradient NaN. Those and huge ones do not count."""
-        if (
-            is_on_host(self.rows)
-            and self.rows.numel()
-            and torch.linalg.vector_norm(self.rows.detach()).item() < MAX_MAGNITUDE
-        ):
-            return self
+        if is_on_host(self.rows) and self.rows.numel():
+            cells = self.rows.numpy(force=True)
+            if np.vdot(cells, cells) < MAX_MAGNITUDE**2:
+                return self
         size = self.rows.detach().abs().amax(dim=-1)
         finite, moderate = size < math.inf, size < MAX_MAGNITUDE
         harmless = finite if self.counted is None else finite & (moderate | self.counted)  # padding may be huge

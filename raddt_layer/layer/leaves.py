@@ -1,5 +1,6 @@
 """The leaves of a tree: the part that gives the outputs. They are constant, linear, or share one linear map."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +11,8 @@ from .. import checks, functional, losses
 from ..losses import Loss
 from . import grouped
 from .state import parameters
+
+OwnValues = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]  # of the rows, their leaves, bias and slopes
 
 KINDS = (*checks.LEAF_KINDS, "shared")
 
@@ -61,11 +64,6 @@ class Leaves(NamedTuple):
             leaves = leaves._replace(slopes=parameters.masked(leaves.slopes, tree.leaf_mask))
         return leaves if tree.rows_in_use is None or not in_use else leaves.take(tree.rows_in_use.leaves)
 
-    @property
-    def are_plain(self) -> bool:
-        """Whether `bias` and `slopes` say all."""
-        return self.bounds is None and self.shared_slopes is None and self.confidence is None
-
     def take(self, leaf: Tensor) -> "Leaves":
         """Only these leaves."""
         leaf = leaf.to(self.bias.device)
@@ -93,13 +91,13 @@ class Leaves(NamedTuple):
         """Of whole leaves: (rows, leaves, outputs)."""
         return self.loss.tensor_link(self.values(rows)).expand(rows.shape[0], *self.bias.shape)
 
-    def own_outputs(self, rows: Tensor, leaf: Tensor) -> Tensor:
+    def own_outputs(self, rows: Tensor, leaf: Tensor, own_values: OwnValues = grouped.own_leaf_values) -> Tensor:
         """(rows, outputs): what each row's `leaf` gives. The other leaves cost nothing."""
         if self.shared_slopes is None:
-            values = grouped.own_leaf_values(rows, leaf, self.bias, self.slopes)
+            values = own_values(rows, leaf, self.bias, self.slopes)
         else:
             rows = SHARED_SLOPE_SCALE * rows
-            values = grouped.own_leaf_values(rows, leaf, self.bias, self.slopes) + rows @ self.shared_slopes.T
+            values = own_values(rows, leaf, self.bias, self.slopes).addmm(rows, self.shared_slopes.T)
         if self.confidence is not None:
             values = _no_surer_than(self.confidence.index_select(0, leaf), values)
         if self.bounds is not None:

@@ -64,7 +64,7 @@ def grow(
 
 def _survey_leaves(rows: Stream, splits: Splits, leaves: np.ndarray, mix: np.ndarray) -> _LeafSurvey:
     """Of the listed leaves, in one pass over the rows. The targets are y @ mix."""
-    from ..kernels.sums import leaf_sums
+    from ..kernels.fitting.sums import leaf_sums
 
     n_targets = mix.shape[1]
     whiten = can_whiten(rows, splits.n_leaves)

@@ -11,8 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from oracle import VARIANTS, random_layer, shapes
 
-from raddt_layer import HardObliqueTree, functional
-from raddt_layer.kernels import jit
+from raddt_layer import HardObliqueTree, functional, threads
 from raddt_layer.layer.backends import reference
 
 
@@ -64,7 +63,7 @@ def test_values_and_gradients(backend, leaves, task, seed, size, n_rows, n_featu
 
 @pytest.mark.parametrize(("leaves", "task"), VARIANTS)
 def test_sorted_rows_on_several_threads(leaves, task, monkeypatch):
-    monkeypatch.setattr(jit, "_MIN_WORK_PER_THREAD", 1)
+    monkeypatch.setattr(threads, "_MIN_WORK_PER_THREAD", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 3)
     compare(random_layer(depth=7, leaves=leaves, task=task, alpha=10, normalize=False), torch.randn(203, 5))
 

@@ -15,7 +15,7 @@ from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from raddt_layer import HardObliqueTree
+from raddt_layer import HardObliqueTree, threads
 from raddt_layer.kernels import jit
 
 LOOSE = {"atol": 1e-4, "rtol": 1e-4}
@@ -249,7 +249,7 @@ def test_concurrent_calls():
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_the_thread_pool_survives_a_fork(monkeypatch):
-    monkeypatch.setattr(jit, "_MIN_WORK_PER_THREAD", 1)
+    monkeypatch.setattr(threads, "_MIN_WORK_PER_THREAD", 1)
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     frozen, x = random_layer().freeze(), torch.randn(100, 5).numpy()
     expected = frozen.predict(x)

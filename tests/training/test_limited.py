@@ -11,8 +11,8 @@ from sklearn.tree import DecisionTreeRegressor
 
 from raddt_layer import fit_tree, topology
 from raddt_layer.export import to_rules
-from raddt_layer.kernels.binned_cuts import LARGEST_DIFFERENCE, LEAST_ENTROPY, LEAST_SQUARES, binned_cuts
-from raddt_layer.kernels.rollouts import BinnedRows, greedy_worth
+from raddt_layer.kernels.fitting.binned_cuts import LARGEST_DIFFERENCE, LEAST_ENTROPY, LEAST_SQUARES, binned_cuts
+from raddt_layer.kernels.fitting.rollouts import BinnedRows, greedy_worth
 from raddt_layer.training import fit
 from raddt_layer.trees.selection import select_columns
 

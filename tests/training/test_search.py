@@ -8,7 +8,7 @@ from sklearn.datasets import make_friedman1
 from sklearn.tree import DecisionTreeRegressor
 
 from raddt_layer import fit_tree
-from raddt_layer.kernels.cuts import best_cuts
+from raddt_layer.kernels.fitting.cuts import best_cuts
 from raddt_layer.losses import SquaredError
 from raddt_layer.training.data.problem import Problem
 from raddt_layer.training.teacher.boosting import Booster

@@ -7,6 +7,7 @@ that underflows, and a gradient that is to be differentiated again or is batched
 import math
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -14,8 +15,9 @@ import torch
 from torch import Tensor
 
 from ... import losses
-from ...kernels.layout import BY_BATCH, BY_STORED, LOG_SOFTMAX, MIN_BATCH, NO_LINK, RAW, SOFTMAX
+from ...kernels.layout import BY_BATCH, BY_STORED, LANES, LOG_SOFTMAX, MIN_BATCH, NO_LINK, RAW, SOFTMAX
 from ...torch_state import is_ordinary
+from .. import grouped
 from ..batch import Batch, nan_where_not
 from ..leaves import Leaves
 from ..routing import Router
@@ -29,7 +31,9 @@ _NO_STATISTICS = (*[np.empty(0, np.float32)] * 3, np.zeros((), np.int64))
 # The kernels scale on one thread, so with more than a few, torch scales a large batch or tree.
 _FEW_THREADS = 2
 _MAX_SCALED_CELLS = 2**16  # rows × features, and leaves × features
-_FEW_PRODUCTS = 2**17  # of linear leaves in `eval()`. More than that are worth the calls of `grouped.py`
+_FEW_PRODUCTS = 2**17  # of linear leaves in `eval()`. More than that are worth sorting the rows by their leaf
+_MIN_WIDE_OUTPUTS = 4
+_HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
 def blend(batch: Batch, router: Router, leaves: Leaves) -> Tensor:
@@ -70,19 +74,27 @@ def leaf_index(batch: Batch, router: Router) -> Tensor:
 
 
 def predict(batch: Batch, router: Router, leaves: Leaves) -> Tensor:
-    slopes, has_grad = leaves.slopes, torch.is_grad_enabled()
-    if slopes is not None and has_grad and batch.rows.requires_grad:
+    is_linear, has_grad = leaves.slopes is not None, torch.is_grad_enabled()
+    if is_linear and has_grad and batch.rows.requires_grad:
         return reference.predict(batch, router, leaves)
-    leaf, n_lost, rows = _route(batch, router, keeps_rows=slopes is not None)
-    if n_lost:
-        outputs = leaves.own_outputs(torch.from_numpy(rows), torch.from_numpy(leaf.clip(0)))
-        return nan_where_not(torch.from_numpy(leaf >= 0), outputs)
-    if has_grad or not leaves.are_plain or rows.size * leaves.bias.shape[1] > _FEW_PRODUCTS:
-        return leaves.own_outputs(torch.from_numpy(rows), torch.from_numpy(leaf))
-    values = _array(leaves.bias).take(leaf, axis=0)
-    if slopes is not None:
-        _kernels().hard.add_linear_terms(rows, leaf, _array(slopes), values)
-    return leaves.loss.tensor_link(torch.from_numpy(values))
+    leaf, n_lost, rows = _route(batch, router, keeps_rows=is_linear)
+    own_leaf = torch.from_numpy(leaf.clip(0) if n_lost else leaf)
+    outputs = leaves.own_outputs(torch.from_numpy(rows), own_leaf, grouped.own_leaf_values if has_grad else _own_values)
+    return nan_where_not(torch.from_numpy(leaf >= 0), outputs) if n_lost else outputs
+
+
+def _own_values(rows: Tensor, leaf: Tensor, bias: Tensor, slopes: Tensor | None) -> Tensor:
+    """`grouped.own_leaf_values`, without a gradient."""
+    if slopes is None:
+        return torch.from_numpy(_array(bias).take(leaf.numpy(), axis=0))
+    x, own, weight, offset = rows.numpy(), leaf.numpy(), _array(slopes), _array(bias)
+    if x.size * offset.shape[1] <= _FEW_PRODUCTS:
+        values = offset.take(own, axis=0)
+        _kernels().add_linear_terms(x, own, weight, values)
+        return torch.from_numpy(values)
+    if _HAS_AVX512 and x.dtype == np.float32 and x.shape[1] % LANES == 0 and offset.shape[1] >= _MIN_WIDE_OUTPUTS:
+        return torch.from_numpy(_kernels().linear_leaves(x, own, weight, offset))
+    return grouped.own_leaf_values(rows, leaf, bias, slopes)
 
 
 def _route(batch: Batch, router: Router, keeps_rows: bool) -> tuple[np.ndarray, int, np.ndarray]:
@@ -91,7 +103,7 @@ def _route(batch: Batch, router: Router, keeps_rows: bool) -> tuple[np.ndarray, 
     weight, threshold = _array(router.weight), _array(router.threshold)
     statistics = _NO_STATISTICS[:3] if batch.statistics is None else tuple(map(_array, batch.statistics[:3]))
     rows = np.empty((len(x) if keeps_rows else 0, x.shape[1]), weight.dtype)
-    return *_kernels().hard.route(x, statistics, router.shape.children, weight, threshold, rows), rows
+    return *_kernels().route(x, statistics, router.shape.children, weight, threshold, rows), rows
 
 
 class _Call:
@@ -120,7 +132,7 @@ class _Call:
             arrays.append(_array(leaves.slopes))
         alpha = router.alpha.item()
         self.tau = pruning.cutoff(router.shape.n_leaves, alpha)
-        self.step = _kernels().step.Step(
+        self.step = _kernels().Step(
             tuple(arrays), router.shape.children, alpha, statistics, mode, router.divides_by_norm, link, softmax
         )
         self._for_torch = in_torch, router, leaves, alpha, mode == BY_BATCH and n_rows >= MIN_BATCH
@@ -185,9 +197,10 @@ def _array(tensor: Tensor) -> np.ndarray:
 
 
 @cache
-def _kernels() -> Any:
+def _kernels() -> SimpleNamespace:
     """Imported on first use, as they import numba; and cached, as a small call would feel an import statement."""
-    from ... import kernels
-    from ...kernels import hard, step  # noqa: F401
+    from ...kernels.hard import add_linear_terms, route
+    from ...kernels.softmin.step import Step
+    from ...kernels.wide import linear_leaves
 
-    return kernels
+    return SimpleNamespace(Step=Step, route=route, add_linear_terms=add_linear_terms, linear_leaves=linear_leaves)

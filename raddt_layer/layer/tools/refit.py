@@ -120,7 +120,7 @@ def _check_meaning(
 def _fit_by_own_loss(
     tree: HardObliqueTree, x: np.ndarray, leaf: np.ndarray, y: np.ndarray, weight: np.ndarray, shrinkage: float
 ) -> LeafFits:
-    from ...kernels.sums import leaf_sums
+    from ...kernels.fitting.sums import leaf_sums
 
     model = LeafModel(losses.for_task(tree.task), linear=tree.leaf_weight is not None)
     allowed = parameters.allowed_features(tree, "leaf_weight")

@@ -184,7 +184,7 @@ class Problem(RowSource):
 
     def leaf_sums(self, leaf: np.ndarray, n_leaves: int) -> np.ndarray:
         """The sums that `trees.leaf_fits` takes, given each row's leaf."""
-        from ...kernels.sums import leaf_sums
+        from ...kernels.fitting.sums import leaf_sums
 
         return leaf_sums(self.x, self.model.summed_features(self.n_features), self.y, self.weight, leaf, n_leaves)
 

@@ -36,8 +36,8 @@ class MemoryDescent(Descent):
         self.check = check
 
     def run(self, alpha: float, steps: int, batch_size: int = BATCH_SIZE) -> float:
-        from ...kernels.descent import Minibatches, descend
-        from ...kernels.walk import scratch_for
+        from ...kernels.fitting.descent import Minibatches, descend
+        from ...kernels.softmin.walk import scratch_for
 
         coordinates = self.coordinates
         parameters = self.parameters
@@ -62,8 +62,8 @@ class MemoryDescent(Descent):
 
     def blend(self, x: np.ndarray, alpha: float) -> np.ndarray:
         """(rows, outputs): the Softmin-weighted raw values of the leaves. Rows and values are in `coordinates`."""
-        from ...kernels.descent import Minibatches, descend
-        from ...kernels.walk import scratch_for
+        from ...kernels.fitting.descent import Minibatches, descend
+        from ...kernels.softmin.walk import scratch_for
 
         parameters = self.parameters
         values = np.empty((len(x), self.problem.y.shape[1]), np.float32)

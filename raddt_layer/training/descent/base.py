@@ -18,7 +18,7 @@ from ..data.problem import Problem, RowSource
 from ..data.splits import Splits
 
 if TYPE_CHECKING:  # the module loads numba
-    from ...kernels.descent import Optimizer
+    from ...kernels.fitting.descent import Optimizer
 
 CUTOFF = 6.0  # τ. The dropped leaves move a gradient by far less than the noise of a minibatch.
 
@@ -100,7 +100,7 @@ class Descent(ABC):
 
     def grouped_order(self, x: np.ndarray, rng: np.random.Generator) -> np.ndarray:
         """The rows of the padded `x`, shuffled in groups from nearby leaves, which share the kernel's work."""
-        from ...kernels.ordering import by_leaf
+        from ...kernels.softmin.ordering import by_leaf
 
         order = by_leaf(x, self.children, self.parameters, rng.permutation(len(x)))
         n_groups = -(-len(order) // LANES)
@@ -109,8 +109,8 @@ class Descent(ABC):
 
     def _optimizer(self, centers: np.ndarray, batch_size: int) -> "Optimizer":
         """A new one, given the centre of each node's rows, (nodes, features)."""
-        from ...kernels.adam import Adam
-        from ...kernels.descent import Optimizer
+        from ...kernels.fitting.adam import Adam
+        from ...kernels.fitting.descent import Optimizer
 
         n_outputs = self.problem.y.shape[1]
         leaf_centers = centers[self.n_splits :, : self._leaf_width].repeat(n_outputs, axis=0)
@@ -136,7 +136,7 @@ class Descent(ABC):
 
     def _node_sums(self, *, squares: bool) -> np.ndarray:
         """For each node, the sum over its rows of weight · [1, x]; with `squares`, of weight · [1, x]ᵀ [1, x]."""
-        from ...kernels.sums import leaf_sums
+        from ...kernels.fitting.sums import leaf_sums
 
         splits = self.splits
         squared = self.problem.n_features if squares else 0

@@ -37,8 +37,8 @@ class KernelBatches:
         self._batches = np.array_split(descent.grouped_order(self._inputs.x, rng), count)
 
     def add_gradient(self, index: int, parameters: Parameters, grads: Parameters) -> None:
-        from ...kernels.softmin import sweep
-        from ...kernels.walk import scratch_for
+        from ...kernels.softmin.sweep import sweep
+        from ...kernels.softmin.walk import scratch_for
 
         outputs = SweepOutputs(self._losses, grads)
         scratch = scratch_for(parameters)

@@ -58,7 +58,7 @@ class StreamedDescent(Descent):
         super().__init__(sample, stream.blank, start, rng)
 
     def run(self, alpha: float, steps: int, batch_size: int) -> float:
-        from ...kernels.descent import step
+        from ...kernels.fitting.descent import step
 
         whitening, centers = self._whitening_and_centers()
         optimizer = self._optimizer(centers, batch_size)
@@ -164,7 +164,7 @@ class _SummedGradient:
 
     def compute(self, parts: list[Batches], index: int) -> Parameters:
         """The gradient on minibatch `index` of all parts of all ranks. It is valid until the next call."""
-        from ...kernels.descent import collect
+        from ...kernels.fitting.descent import collect
 
         self._flat[0] = 0  # `collect` has cleared the other rows
         pairs = zip(parts, self._grads, strict=False)

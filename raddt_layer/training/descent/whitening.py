@@ -41,14 +41,14 @@ class SplitWhitening:
 
     def whiten_gradients(self, grads: Parameters) -> Parameters:
         """From gradients by the original parameters to gradients by `whitened`."""
-        from ...kernels.descent import change_basis
+        from ...kernels.fitting.descent import change_basis
 
         change_basis(self._to_whitened, grads.split_weight, self._gradient)
         return grads._replace(split_weight=self._gradient)
 
     def update_original(self) -> None:
         """To be called after each change of `whitened`."""
-        from ...kernels.descent import change_basis
+        from ...kernels.fitting.descent import change_basis
 
         change_basis(self._to_original, self.whitened.split_weight, self._original.split_weight)
 

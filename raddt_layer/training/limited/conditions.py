@@ -54,7 +54,7 @@ def in_set(column: int, members: np.ndarray) -> Condition:
 
 def simplified(condition: Condition, table: ColumnTable, rows: np.ndarray) -> Condition:
     """The same division of the rows, without the terms and the levels that move none of them."""
-    from ...kernels.cuts import MIN_GAP
+    from ...kernels.fitting.cuts import MIN_GAP
 
     right = condition.goes_right(table, rows)
     for term in condition.terms[::-1]:

@@ -18,7 +18,7 @@ def single_cuts(
     table: ColumnTable, rows: np.ndarray, leaf: Leaf, count: int, rng: np.random.Generator
 ) -> list[Condition]:
     """The best cut of each of the `count` best columns, best first. `leaf` is the fit to these rows."""
-    from ...kernels.binned_cuts import LEAST_ENTROPY, LEAST_SQUARES
+    from ...kernels.fitting.binned_cuts import LEAST_ENTROPY, LEAST_SQUARES
 
     if table.model.linear:
         sample = rows if len(rows) <= _LINEAR_ROWS else rng.choice(rows, _LINEAR_ROWS, replace=False)
@@ -31,7 +31,7 @@ def best_cuts(
     table: ColumnTable, rows: np.ndarray, targets: np.ndarray, weight: np.ndarray, criterion: int, count: int
 ) -> list[Condition]:
     """As `single_cuts`, for `targets` (rows, targets) and a criterion of `binned_cuts`."""
-    from ...kernels.binned_cuts import binned_cuts
+    from ...kernels.fitting.binned_cuts import binned_cuts
 
     statistics = np.column_stack([weight, targets * weight[:, None]])
     ranks = table.ranks.take(rows, axis=1)
@@ -63,7 +63,7 @@ def _cut_between(table: ColumnTable, column: int, rows: np.ndarray, right: np.nd
 
 def _linear_cuts(table: ColumnTable, rows: np.ndarray, leaf: Leaf, count: int) -> list[Condition]:
     """By the squared error of a linear fit on each side."""
-    from ...kernels.sums import leaf_sums
+    from ...kernels.fitting.sums import leaf_sums
 
     assert table.regressors is not None
     x = table.regressors.take(rows, axis=0)
@@ -100,7 +100,7 @@ def _pulls(x: np.ndarray, residuals: np.ndarray) -> np.ndarray:
 
 def _likely_columns(table: ColumnTable, rows: np.ndarray, pulls: np.ndarray, weight: np.ndarray) -> list[int]:
     """Those along which the rows' pulls differ most. That is far cheaper to find than the fits themselves."""
-    from ...kernels.binned_cuts import LEAST_SQUARES, binned_cuts
+    from ...kernels.fitting.binned_cuts import LEAST_SQUARES, binned_cuts
 
     statistics = np.column_stack([weight, pulls * weight[:, None]])
     gains, _ = binned_cuts(table.ranks.take(rows, axis=1), statistics, LEAST_SQUARES)
@@ -109,7 +109,7 @@ def _likely_columns(table: ColumnTable, rows: np.ndarray, pulls: np.ndarray, wei
 
 def even_bins(values: np.ndarray, n_bins: int) -> tuple[np.ndarray, np.ndarray]:
     """Each value's bin, and the edges between the bins. They lie midway between values, and no bin is empty."""
-    from ...kernels.cuts import MIN_GAP
+    from ...kernels.fitting.cuts import MIN_GAP
 
     ordered = np.sort(values)
     gaps = np.flatnonzero(np.diff(ordered) > MIN_GAP)

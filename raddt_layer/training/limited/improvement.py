@@ -77,7 +77,7 @@ class Improvement:
         return best
 
     def _single_columns(self) -> list[Condition]:
-        from ...kernels.binned_cuts import LARGEST_DIFFERENCE
+        from ...kernels.fitting.binned_cuts import LARGEST_DIFFERENCE
 
         return best_cuts(self.table, self.rows, self.saving[:, None], self.weight, LARGEST_DIFFERENCE, count=1)
 
@@ -126,7 +126,7 @@ class Improvement:
 
     def _pool(self, condition: Condition) -> list[Term]:
         """A term of weight 1 for each column. A category keeps its set, or gets the best one for the gains."""
-        from ...kernels.binned_cuts import LEAST_SQUARES
+        from ...kernels.fitting.binned_cuts import LEAST_SQUARES
 
         pool = [Term(column) for column in range(len(self.table.values))]
         sets = {term.column: term.members for term in condition.terms}
@@ -165,7 +165,7 @@ def _without_each(terms: tuple[Term, ...]) -> list[tuple[Term, ...]]:
 
 
 def _cuts(values: np.ndarray, gain: np.ndarray, passes: int) -> tuple[np.ndarray, np.ndarray]:
-    from ...kernels.binned_cuts import LARGEST_DIFFERENCE, binned_cuts
+    from ...kernels.fitting.binned_cuts import LARGEST_DIFFERENCE, binned_cuts
 
     return binned_cuts(values, np.column_stack([np.ones(len(gain)), gain]), LARGEST_DIFFERENCE, passes)
 

@@ -39,7 +39,7 @@ def level_means(
     The pull is that of empirical Bayes: the more rows vary within levels, beside between them, the less a level with
     few rows is trusted. Levels whose own rows would count for less than the pull are pooled, and so stay together.
     """
-    from ...kernels.sums import leaf_sums
+    from ...kernels.fitting.sums import leaf_sums
 
     sums = leaf_sums(targets, 0, targets, weight, table.codes[column].take(rows), table.n_codes(column))[:, 0]
     codes = np.flatnonzero(sums[:, 0])
@@ -64,7 +64,7 @@ def level_means(
 
 def best_set(levels: LevelMeans, n_codes: int, criterion: int) -> tuple[float, np.ndarray]:
     """The gain of the best cut, or -1 if there is a single level; and the codes (n_codes,) on one side of it."""
-    from ...kernels.binned_cuts import binned_cuts
+    from ...kernels.fitting.binned_cuts import binned_cuts
 
     orders = levels.orders()
     statistics = np.column_stack([levels.mass, levels.means * levels.mass[:, None]])

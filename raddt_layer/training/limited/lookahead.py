@@ -26,7 +26,7 @@ class Lookahead:
     """For the rows of `guide`, a tree that has been fitted to them."""
 
     def __init__(self, moves: Moves, guide: Node) -> None:
-        from ...kernels.rollouts import BinnedRows
+        from ...kernels.fitting.rollouts import BinnedRows
 
         table = moves.table
         self.moves = moves
@@ -59,7 +59,7 @@ class Lookahead:
 
     def _bins(self, column: int) -> np.ndarray:
         """(rows,). A category with many levels is binned in the order of their targets."""
-        from ...kernels.rollouts import BINS
+        from ...kernels.fitting.rollouts import BINS
 
         table = self.moves.table
         if column in table.codes:
@@ -74,7 +74,7 @@ class Lookahead:
 
     def _price(self, n_leaves: int, depth: int) -> float:
         """The price of a split at which the greedy tree has about so many leaves."""
-        from ...kernels.rollouts import greedy_worth
+        from ...kernels.fitting.rollouts import greedy_worth
 
         high = self.binned.squares[self.rows].sum() - self._explained(self.rows)
         low = _LEAST_PRICE * high
@@ -90,7 +90,7 @@ class Lookahead:
         return float(sums[1:] @ sums[1:] / sums[0])
 
     def _subtree(self, rows: np.ndarray, price: float, depth: int) -> Node:
-        from ...kernels.rollouts import greedy_worth
+        from ...kernels.fitting.rollouts import greedy_worth
 
         self.moves.check()
         table = self.moves.table

@@ -121,7 +121,7 @@ class ColumnTable:
 
 def _ranks(values: np.ndarray) -> np.ndarray:
     """Values that differ by a rounding error share a rank, so that no threshold falls between them."""
-    from ...kernels.cuts import MIN_GAP
+    from ...kernels.fitting.cuts import MIN_GAP
 
     order = np.argsort(values)
     ranks = np.zeros(len(values))

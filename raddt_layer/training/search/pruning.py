@@ -69,7 +69,7 @@ def with_room_for_leaves(splits: Splits, rows: Problem, least: int) -> Splits:
 
     A split that cannot give both sides so many, as a test of a rare level cannot, is replaced by its larger side.
     """
-    from ...kernels.cuts import MIN_GAP
+    from ...kernels.fitting.cuts import MIN_GAP
 
     def with_room(node: Node, problem: Problem) -> Node:
         split = node.split

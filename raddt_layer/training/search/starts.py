@@ -56,7 +56,7 @@ def has_one_target(problem: Problem) -> bool:
 
 def _greedy_cut(problem: Problem, axes: np.ndarray | None) -> Plane | None:
     """None if the rows differ along no direction."""
-    from ...kernels.cuts import best_cuts
+    from ...kernels.fitting.cuts import best_cuts
 
     directions = np.eye(problem.n_features) if axes is None else axes
     if not problem.sparse:
@@ -68,7 +68,7 @@ def _greedy_cut(problem: Problem, axes: np.ndarray | None) -> Plane | None:
 
 def _median_cut(problem: Problem, kind: str, rng: np.random.Generator) -> Plane | None:
     """Midway through the gap between rows that is nearest to the median. None if there is no gap."""
-    from ...kernels.cuts import MIN_GAP
+    from ...kernels.fitting.cuts import MIN_GAP
 
     direction = rng.normal(size=problem.n_features) / problem.n_features**0.5  # of about unit length
     if kind == "guided":

@@ -44,7 +44,7 @@ def thin_splits(splits: Splits, leaves: LeafFits, rows: Problem, prices: np.ndar
 
 def thin_leaves(splits: Splits, rows: Problem, allowed: np.ndarray, prices: np.ndarray) -> np.ndarray:
     """(leaves, features): those of the `allowed` features that are worth their price to a linear leaf."""
-    from ...kernels.sums import leaf_sums
+    from ...kernels.fitting.sums import leaf_sums
 
     width = rows.n_features
     mass, mean, centered = center_sums(
@@ -94,7 +94,7 @@ def _cheapest_likeness(split: Split, problem: Problem, cost_of_right: np.ndarray
 
 def _best_threshold(position: np.ndarray, cost_of_right: np.ndarray) -> float:
     """Midway between the two rows from which on going right costs least."""
-    from ...kernels.cuts import MIN_GAP
+    from ...kernels.fitting.cuts import MIN_GAP
 
     order = np.argsort(position)
     position = position[order]

@@ -56,7 +56,7 @@ class Booster:
         rounds: int | None = None,
         most_columns: int = _MAX_COLUMNS,
     ) -> None:
-        from ...kernels.boosting import BINS
+        from ...kernels.fitting.boosting import BINS
 
         if rounds is None:
             rounds = int(np.clip(len(train) / _ROWS_PER_ROUND, *_ROUNDS))
@@ -75,7 +75,7 @@ class Booster:
         self._leaf_values = self._leaf_values[:n_useful]
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
-        from ...kernels.boosting import add_trees
+        from ...kernels.fitting.boosting import add_trees
 
         values = np.tile(self._offset, (len(x), 1))
         add_trees(self._bin(x), self._cuts, self._leaf_values, values)
@@ -88,7 +88,7 @@ class Booster:
 
     def _boost(self, train: Problem, held_out: Problem, rng: np.random.Generator, check: Callable[[], None]) -> int:
         """Fill in one tree after another. Returns how many of them give the least held-out loss."""
-        from ...kernels.boosting import add_trees
+        from ...kernels.fitting.boosting import add_trees
 
         bins = self._bin(train.x)
         values = np.tile(self._offset, (len(train), 1))
@@ -119,7 +119,7 @@ class Booster:
         self, tree: int, train: Problem, bins: np.ndarray, residuals: np.ndarray, rng: np.random.Generator
     ) -> None:
         """Set the tree's cuts to fit `residuals` (rows, outputs) on a random part of the rows and columns."""
-        from ...kernels.boosting import choose_cuts
+        from ...kernels.fitting.boosting import choose_cuts
 
         weight = np.where(rng.random(len(train)) < _SAMPLED, train.weight, 0)
         # Many outputs choose their cuts by one random mix of them.
@@ -142,8 +142,8 @@ def _leaf_steps(
     train: Problem, bins: np.ndarray, cuts: np.ndarray, residuals: np.ndarray, curvature: np.ndarray
 ) -> np.ndarray:
     """(leaves, outputs): for each leaf of one tree, a shrunken Newton step. The last two are (rows, outputs)."""
-    from ...kernels.boosting import find_cells
-    from ...kernels.sums import leaf_sums
+    from ...kernels.fitting.boosting import find_cells
+    from ...kernels.fitting.sums import leaf_sums
 
     leaf = np.empty(len(train), np.uint8)
     find_cells(bins, cuts, leaf)

@@ -2,8 +2,8 @@
 
 import numpy as np
 
+from ..jit import kernel, subroutine
 from .cuts import MIN_GAP
-from .jit import kernel, subroutine
 
 # What a cut is to achieve. A row's statistics are its weight, followed by its weighted targets.
 LEAST_SQUARES = 0  # a constant on each side, by squared error

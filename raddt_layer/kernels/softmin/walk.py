@@ -15,10 +15,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .affine import MAPS_AT_ONCE, Group, Maps, apply
-from .jit import inlined, subroutine
-from .layout import LANES, Parameters
-from .simd import (
+from ..jit import inlined, subroutine
+from ..layout import LANES, Parameters
+from ..simd import (
     LOG2_E,
     LOWEST_POWER,
     Pointer,
@@ -35,6 +34,7 @@ from .simd import (
     splat,
     store,
 )
+from .affine import MAPS_AT_ONCE, Group, Maps, apply
 
 VALUES_PER_PASS = 64  # leaves are evaluated in passes that stay in the first-level cache
 

@@ -1,10 +1,10 @@
-"""Sorting rows by their leaf, so that the groups of `softmin` share their work. No result depends on the order."""
+"""Sorting rows by their leaf, so that the groups of `sweep` share their work. No result depends on the order."""
 
 import numpy as np
 
-from .jit import kernel
-from .layout import CHUNK, Parameters
-from .simd import fma, load_chunk, pointer, splat_chunk, total
+from ..jit import kernel
+from ..layout import CHUNK, Parameters
+from ..simd import fma, load_chunk, pointer, splat_chunk, total
 
 _BLOCK = 16  # rows that go down together, so that their memory loads overlap
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from .jit import kernel
+from ..jit import kernel
 
 MIN_GAP = 1e-9  # rows whose projections are closer than this count as tied, and are not cut apart
 

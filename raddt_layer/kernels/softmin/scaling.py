@@ -8,8 +8,8 @@ import math
 
 import numpy as np
 
-from .jit import inlined, kernel, subroutine
-from .layout import (
+from ..jit import inlined, kernel, subroutine
+from ..layout import (
     BY_BATCH,
     LANES,
     LEAST_MEAN_VARIANCE,
@@ -22,7 +22,7 @@ from .layout import (
     ROUNDING_NOISE,
     VARIANCE_FLOOR,
 )
-from .simd import Pointer, exp, fma, larger, load, pointer, short_loops, smaller, splat, store, total
+from ..simd import Pointer, exp, fma, larger, load, pointer, short_loops, smaller, splat, store, total
 
 _MAX_SUM_OF_SQUARES = 1e30  # of all parameters. No product of two of them then overflows
 
@@ -47,13 +47,13 @@ def _add_batch(x: np.ndarray, mean: Pointer, var: Pointer, peak_var: Pointer, se
     n_rows, width = x.shape
     raw = pointer(x, 0)
     for start in range(0, x.size, width):  # sums about the first row lose nothing to a far mean
-        for f in range(0, width):
+        for f in range(width):
             deviation = np.float64(raw[start + f]) - raw[f]
             out[f] += deviation
             out[width + f] += deviation * deviation
     share = n_rows / (seen[0] + n_rows)
     seen[0] = smaller(seen[0] + n_rows, MEMORY)
-    for f in range(0, width):
+    for f in range(width):
         offset = out[f] / n_rows
         out[f] = raw[f] + offset
         out[width + f] = out[width + f] / n_rows - offset * offset
@@ -70,10 +70,10 @@ def _invert_variances(peak_var: Pointer, width: int, var: Pointer) -> None:
     """Replace each variance by 1 / scale, with the floor of the layer's `Statistics.scale`."""
     short_loops()
     total_var = 0.0
-    for f in range(0, width):
+    for f in range(width):
         total_var += var[f]
     typical = smaller(larger(total_var / width, LEAST_MEAN_VARIANCE), 1.0)
-    for f in range(0, width):
+    for f in range(width):
         var[f] = 1 / math.sqrt(var[f] + VARIANCE_FLOOR * (peak_var[f] if 0 < peak_var[f] < typical else typical))
 
 
@@ -83,7 +83,7 @@ def stored_scaling(mean: np.ndarray, var: np.ndarray, peak_var: np.ndarray, scal
     short_loops()
     width = scaling.shape[1]
     out = pointer(scaling, 0)
-    for f in range(0, width):
+    for f in range(width):
         out[f] = pointer(mean, f)[0] if len(mean) else 0.0
         out[width + f] = pointer(var, f)[0] if len(mean) else 1.0
     if len(mean):
@@ -147,20 +147,20 @@ def prepare(
         _invert_variances(pointer(peak_var, 0), width, factors)
     else:
         stored_scaling(mean, var, peak_var, scaling)
-    for i in range(0, n_rows if mode != RAW or stride != width else 0):  # else `rows` is x
+    for i in range(n_rows if mode != RAW or stride != width else 0):  # else `rows` is x
         source, target = pointer(x, i * width), pointer(rows, i * stride)
-        for f in range(0, width):
+        for f in range(width):
             target[f] = (source[f] - means[f]) * factors[f]
 
     squares = _dot(pointer(bias, 0), pointer(bias, 0), bias.size)
     squares += _dot(pointer(slopes, 0), pointer(slopes, 0), slopes.size)
     squares += _dot(pointer(threshold, 0), pointer(threshold, 0), threshold.size)
-    for j in range(0, len(weight)):
+    for j in range(len(weight)):
         source, target = pointer(weight, j * width), pointer(unit_weight, j * stride)
         square = _dot(source, source, width)
         squares += square
         factor = np.float32(1 / math.sqrt(square) if divides_by_norm and square > 0 else 1.0)
-        for f in range(0, width):
+        for f in range(width):
             target[f] = source[f] * factor
         pointer(split_bias, j)[0] = -pointer(threshold, j)[0] * factor
 
@@ -175,15 +175,15 @@ def _unscale_rows(rows: np.ndarray, scaling: np.ndarray, by_batch: bool, grad: n
     width, stride = scaling.shape[1], rows.shape[1]
     values, grads = pointer(rows, 0), pointer(grad, 0)
     factors, shifts, stretches = pointer(scaling, width), pointer(scaling, 2 * width), pointer(scaling, 3 * width)
-    for f in range(0, 2 * width):
+    for f in range(2 * width):
         shifts[f] = 0
     for start in range(0, grad.size if by_batch else 0, stride):
-        for f in range(0, width):
+        for f in range(width):
             shifts[f] += grads[start + f]
             stretches[f] += grads[start + f] * values[start + f]
     per_row = 1 / len(rows)
     for start in range(0, grad.size, stride):
-        for f in range(0, width):
+        for f in range(width):
             common = (shifts[f] + stretches[f] * values[start + f]) * per_row
             grads[start + f] = (grads[start + f] - common) * factors[f]
 
@@ -205,7 +205,7 @@ def finish(
     if mode != RAW:
         _unscale_rows(rows, scaling, mode == BY_BATCH and len(rows) >= MIN_BATCH, grad_rows)
 
-    for j in range(0, len(weight)):
+    for j in range(len(weight)):
         source, grad, grad_threshold = (
             pointer(weight, j * width),
             pointer(grad_weight, j * stride),
@@ -216,7 +216,7 @@ def finish(
         if square > 0:  # to stretch a split changes nothing, so its gradient has no part in that direction
             stretch = (_dot(source, grad, width) + grad_threshold[0] * pointer(threshold, j)[0]) / square
             factor = np.float32(1 / math.sqrt(square))
-            for f in range(0, width):
+            for f in range(width):
                 grad[f] = (grad[f] - stretch * source[f]) * factor
             grad_threshold[0] *= factor
 

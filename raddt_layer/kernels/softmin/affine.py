@@ -6,9 +6,9 @@ Each vector holds one value for all rows of the group. The maps are taken four a
 
 from typing import NamedTuple
 
-from .jit import subroutine
-from .layout import CHUNK, LANES
-from .simd import (
+from ..jit import subroutine
+from ..layout import CHUNK, LANES
+from ..simd import (
     Pointer,
     Vec,
     add_to,
@@ -55,12 +55,12 @@ def load_group(x: Pointer, rows: Pointer, stride: int, group: Group) -> None:
     """Copy LANES `rows` of x into the group, in both layouts, and clear their gradients."""
     short_loops()
     for f in range(0, stride, CHUNK):
-        for lane in range(0, LANES):
+        for lane in range(LANES):
             store(group.rows, lane * stride + f, load_chunk(x, rows[lane] * stride + f))
         for lane in range(0, LANES, CHUNK):
             transpose(group.rows, lane * stride + f, stride, group.columns, f * LANES + lane, LANES)
     if group.needs_grad:
-        for f in range(0, stride):
+        for f in range(stride):
             store(group.grad_columns, f * LANES, splat(0.0))
 
 
@@ -71,7 +71,7 @@ def store_row_gradients(group: Group, rows: Pointer, count: int, stride: int, gr
     for f in range(0, stride, CHUNK):
         for lane in range(0, LANES, CHUNK):
             transpose(group.grad_columns, f * LANES + lane, LANES, group.rows, lane * stride + f, stride)
-        for lane in range(0, count):
+        for lane in range(count):
             store(grad_x, rows[lane] * stride + f, load_chunk(group.rows, lane * stride + f))
 
 
@@ -86,7 +86,7 @@ def apply(maps: Maps, group: Group, ids: Pointer, start: int, stop: int, values:
         a, b, c, d = ids[i], ids[i + 1], ids[i + 2], ids[i + 3]
         sum_a, sum_b, sum_c, sum_d = splat(bias[a]), splat(bias[b]), splat(bias[c]), splat(bias[d])
         a, b, c, d = a * maps.stride, b * maps.stride, c * maps.stride, d * maps.stride
-        for f in range(0, maps.width):
+        for f in range(maps.width):
             column = load(group.columns, f * LANES)
             sum_a = fma(splat(weight[a + f]), column, sum_a)
             sum_b = fma(splat(weight[b + f]), column, sum_b)
@@ -104,7 +104,7 @@ def _add_weight_gradients(zero: Vec, maps: Maps, rows: Pointer, f: int, ids: Poi
     always_inline()
     stride = maps.stride
     sum_a = sum_b = sum_c = sum_d = zero
-    for lane in range(0, LANES):
+    for lane in range(LANES):
         row = load_like(zero, rows, lane * stride + f)
         at = i * LANES + lane
         sum_a = fma(splat_like(zero, grads[at]), row, sum_a)
@@ -127,7 +127,7 @@ def backpropagate(maps: Maps, group: Group, ids: Pointer, count: int, grads: Poi
     weight = maps.weight
     stride = maps.stride
     stop = 0
-    for i in range(0, count):
+    for i in range(count):
         grad = load(grads, i * LANES)
         maps.grad_bias[ids[i]] += total(grad)
         ids[stop] = ids[i]
@@ -151,7 +151,7 @@ def backpropagate(maps: Maps, group: Group, ids: Pointer, count: int, grads: Poi
             grad_b = load(grads, at + LANES)
             grad_c = load(grads, at + 2 * LANES)
             grad_d = load(grads, at + 3 * LANES)
-            for f in range(0, maps.width):
+            for f in range(maps.width):
                 column = fma(splat(weight[a + f]), grad_a, load(group.grad_columns, f * LANES))
                 column = fma(splat(weight[b + f]), grad_b, column)
                 column = fma(splat(weight[c + f]), grad_c, column)

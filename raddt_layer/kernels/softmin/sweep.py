@@ -5,12 +5,12 @@ For each group, `walk.py` finds the live leaves and their weights, and `leaves.p
 
 import numpy as np
 
-from ..losses import BLEND
+from ...losses import BLEND
+from ..jit import kernel, subroutine
+from ..layout import LANES, Parameters, Settings, SweepInputs, SweepOutputs
+from ..simd import Pointer, pointer, short_loops, smaller
 from .affine import Group, Maps, backpropagate, load_group, store_row_gradients
-from .jit import kernel, subroutine
-from .layout import LANES, Parameters, Settings, SweepInputs, SweepOutputs
 from .leaves import evaluate, evaluate_scalars, has_scalar_shortcut
-from .simd import Pointer, pointer, short_loops, smaller
 from .walk import Scratch, Walk, decay_of, go_down, go_up, walk_in
 
 
@@ -45,7 +45,7 @@ def _pick_rows(order: Pointer, size: int, row_weight: np.ndarray, walk: Walk) ->
     A short group repeats its last row, with weight 0.
     """
     short_loops()
-    for lane in range(0, LANES):
+    for lane in range(LANES):
         row = order[smaller(lane, size - 1)]
         walk.rows[lane] = row
         walk.shares[lane] = lane < size
@@ -57,8 +57,8 @@ def _pick_rows(order: Pointer, size: int, row_weight: np.ndarray, walk: Walk) ->
 def _gather(source: Pointer, rows: Pointer, width: int, out: Pointer) -> None:
     """The group's rows of a (rows, width) array, as one vector for each column."""
     short_loops()
-    for k in range(0, width):
-        for lane in range(0, LANES):
+    for k in range(width):
+        for lane in range(LANES):
             out[k * LANES + lane] = source[rows[lane] * width + k]
 
 
@@ -66,8 +66,8 @@ def _gather(source: Pointer, rows: Pointer, width: int, out: Pointer) -> None:
 def _scatter(source: Pointer, rows: Pointer, size: int, width: int, out: Pointer) -> None:
     """The reverse of `_gather`, for the first `size` rows."""
     short_loops()
-    for k in range(0, width):
-        for lane in range(0, size):
+    for k in range(width):
+        for lane in range(size):
             out[rows[lane] * width + k] = source[k * LANES + lane]
 
 

@@ -4,13 +4,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..losses import INNER_PRODUCT
+from ...losses import INNER_PRODUCT
+from ..jit import kernel, subroutine
+from ..layout import CHUNK, Parameters, Settings, SweepInputs, SweepOutputs
+from ..simd import fma, load_chunk, pointer, short_loops, splat_chunk, store
+from ..softmin.sweep import sweep_rows
+from ..softmin.walk import Scratch
 from .adam import Adam, update
-from .jit import kernel, subroutine
-from .layout import CHUNK, Parameters, Settings, SweepInputs, SweepOutputs
-from .simd import fma, load_chunk, pointer, short_loops, splat_chunk, store
-from .softmin import sweep_rows
-from .walk import Scratch
 
 
 class Optimizer(NamedTuple):
@@ -34,10 +34,10 @@ def _log_softmax(logits: np.ndarray, n_classes: int) -> None:
     for start in range(0, len(logits), n_classes):
         leaf = pointer(logits, start)
         norm = np.float32(0)
-        for k in range(0, n_classes):
+        for k in range(n_classes):
             norm += np.exp(leaf[k])
         shift = np.log(norm)
-        for k in range(0, n_classes):
+        for k in range(n_classes):
             leaf[k] -= shift
 
 
@@ -49,9 +49,9 @@ def _log_softmax_backward(log_probabilities: np.ndarray, grads: np.ndarray, n_cl
         leaf = pointer(log_probabilities, start)
         grad = pointer(grads, start)
         mass = np.float32(0)
-        for k in range(0, n_classes):
+        for k in range(n_classes):
             mass += grad[k]
-        for k in range(0, n_classes):
+        for k in range(n_classes):
             grad[k] -= np.exp(leaf[k]) * mass
 
 
@@ -89,7 +89,7 @@ def descend(
     Without `settings.backward` it only evaluates them. That spares a fit in memory from compiling `sweep` as well.
     """
     order, starts, size, rates = batches
-    for i in range(0, len(starts)):
+    for i in range(len(starts)):
         sweep_rows(order[starts[i] : starts[i] + size], inputs, children, parameters, settings, outputs, scratch)
         if settings.backward:
             _step(parameters, outputs.grads, settings.objective, optimizer, rates[i, 0], rates[i, 1])
@@ -109,7 +109,7 @@ def collect(parts: np.ndarray) -> None:
     first = pointer(parts, 0)
     for i in range(1, len(parts)):
         part = pointer(parts, i * parts.shape[1])
-        for j in range(0, parts.shape[1]):
+        for j in range(parts.shape[1]):
             first[j] += part[j]
             part[j] = 0
 
@@ -118,11 +118,11 @@ def collect(parts: np.ndarray) -> None:
 def change_basis(matrices: np.ndarray, vectors: np.ndarray, out: np.ndarray) -> None:
     """out[j] = vectors[j] @ matrices[j], for matrices (maps, width, stride) and the others (maps, stride)."""
     _, width, stride = matrices.shape
-    for j in range(0, len(matrices)):
+    for j in range(len(matrices)):
         matrix = pointer(matrices, j * width * stride)
         vector = pointer(vectors, j * stride)
         for f in range(0, stride, CHUNK):
             result = splat_chunk(0.0)
-            for i in range(0, width):
+            for i in range(width):
                 result = fma(splat_chunk(vector[i]), load_chunk(matrix, i * stride + f), result)
             store(pointer(out, j * stride), f, result)

@@ -4,10 +4,9 @@ import math
 
 import numpy as np
 
-from ..losses import BLEND, INNER_PRODUCT
-from . import ordering
-from .jit import map_rows
-from .layout import (
+from ...losses import BLEND, INNER_PRODUCT
+from ...threads import map_rows
+from ..layout import (
     CHUNK,
     LANES,
     NO_LINK,
@@ -20,8 +19,9 @@ from .layout import (
     SweepOutputs,
     pad,
 )
+from . import ordering
 from .scaling import finish, prepare
-from .softmin import sweep
+from .sweep import sweep
 from .walk import scratch_for
 
 Arrays = tuple[np.ndarray, ...]

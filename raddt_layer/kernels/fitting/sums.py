@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from .jit import kernel
-from .simd import add_to, load_double, pointer, short_loops, splat_double
+from ..jit import kernel
+from ..simd import add_to, load_double, pointer, short_loops, splat_double
 
 
 @kernel
@@ -16,12 +16,12 @@ def _accumulate(
     length = len(row)
     whole = length & ~3  # rounded down to whole vectors of four
     values = pointer(row, 0)
-    for i in range(0, len(leaf)):
-        for f in range(0, width):
+    for i in range(len(leaf)):
+        for f in range(width):
             values[1 + f] = x[i, f]
-        for k in range(0, y.shape[1]):
+        for k in range(y.shape[1]):
             values[1 + width + k] = y[i, k]
-        for a in range(0, width + 1):
+        for a in range(width + 1):
             factor = weight[i] * values[a]
             sums = pointer(out, (leaf[i] * (width + 1) + a) * length)
             for b in range(0, whole, 4):

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .jit import kernel, subroutine
+from ..jit import kernel, subroutine
 
 BINS = 16  # the most that a column has
 

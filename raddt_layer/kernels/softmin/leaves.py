@@ -6,11 +6,10 @@ Constants are passed on as NumPy scalars, or numba would compile a subroutine an
 
 import numpy as np
 
-from ..losses import BLEND, CROSS_ENTROPY, INNER_PRODUCT, SQUARED_ERROR
-from .affine import Group, Maps, apply, backpropagate
-from .jit import inlined, subroutine
-from .layout import LANES, Settings
-from .simd import (
+from ...losses import BLEND, CROSS_ENTROPY, INNER_PRODUCT, SQUARED_ERROR
+from ..jit import inlined, subroutine
+from ..layout import LANES, Settings
+from ..simd import (
     Pointer,
     Vec,
     exp,
@@ -24,6 +23,7 @@ from .simd import (
     store,
     total,
 )
+from .affine import Group, Maps, apply, backpropagate
 from .walk import VALUES_PER_PASS, Walk
 
 
@@ -83,7 +83,7 @@ def _costs(
                     grad = (grad - cost) * load(values, at + k)
                 store(values, at + k, grad * share)
         else:
-            raise ValueError("this objective has no branch in _costs, in kernels/leaves.py")
+            raise ValueError("this objective has no branch in _costs, in kernels/softmin/leaves.py")
         store(walk.costs, t * LANES, cost)
 
 
@@ -116,7 +116,7 @@ def _visit_leaves(
         n_values = (last - first) * n_outputs
         for t in range(first, last):
             store(walk.shares, t * LANES, load(walk.slots, walk.leaf_slots[t] * LANES) * scale)
-        for k in range(0, n_outputs):
+        for k in range(n_outputs):
             for t in range(first, last):
                 walk.value_ids[(t - first) * n_outputs + k] = walk.leaf_ids[t] * n_outputs + k
         apply(leaves, group, walk.value_ids, np.int64(0), n_values, walk.values)
@@ -152,12 +152,12 @@ def evaluate(leaves: Maps, group: Group, live: int, n_outputs: int, settings: Se
     """
     short_loops()
     norm = splat(0.0)  # S_t is a leaf's weight divided by this
-    for t in range(0, live):
+    for t in range(live):
         norm = norm + load(walk.slots, walk.leaf_slots[t] * LANES)
     scale = load(walk.shares, 0) / norm
 
     if settings.objective == BLEND or settings.blended:
-        for k in range(0, n_outputs):
+        for k in range(n_outputs):
             store(walk.results, k * LANES, splat(0.0))
         _visit_leaves(leaves, group, live, n_outputs, np.int64(BLEND), settings, splat(1.0) / norm, walk)
     if settings.objective == BLEND:
@@ -167,14 +167,14 @@ def evaluate(leaves: Maps, group: Group, live: int, n_outputs: int, settings: Se
     objective = INNER_PRODUCT if settings.blended else settings.objective
     _visit_leaves(leaves, group, live, n_outputs, objective, settings, scale, walk)
     mean_cost = splat(0.0)
-    for t in range(0, live):
+    for t in range(live):
         mean_cost = fma(load(walk.slots, walk.leaf_slots[t] * LANES), load(walk.costs, t * LANES), mean_cost)
     mean_cost = mean_cost / norm
     store(walk.results, 0, blend_loss if settings.blended else mean_cost)
 
     if settings.backward:
         scale = scale * splat(settings.alpha)
-        for t in range(0, live):
+        for t in range(live):
             at = walk.leaf_slots[t] * LANES
             store(walk.slots, at, scale * load(walk.slots, at) * (load(walk.costs, t * LANES) - mean_cost))
 
@@ -194,7 +194,7 @@ def evaluate_scalars(leaves: Maps, live: int, settings: Settings, walk: Walk) ->
     target = load(walk.targets, 0)
     per_leaf = settings.objective == SQUARED_ERROR and not settings.blended
     norm = mean = splat(0.0)
-    for t in range(0, live):
+    for t in range(live):
         weight = load(walk.slots, walk.leaf_slots[t] * LANES)
         value = splat(leaves.bias[walk.leaf_ids[t]])
         norm = norm + weight
@@ -216,7 +216,7 @@ def evaluate_scalars(leaves: Maps, live: int, settings: Settings, walk: Walk) ->
 
     scale = grad_mean * load(walk.shares, 0) / norm
     alpha = splat(settings.alpha)
-    for t in range(0, live):
+    for t in range(live):
         at = walk.leaf_slots[t] * LANES
         share = scale * load(walk.slots, at)
         term = splat(leaves.bias[walk.leaf_ids[t]])

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .jit import subroutine
-from .layout import CHUNK, pad
-from .simd import Pointer, fma, larger, load_chunk, pointer, short_loops, smaller, splat_chunk, store, total
+from ..jit import subroutine
+from ..layout import CHUNK, pad
+from ..simd import Pointer, fma, larger, load_chunk, pointer, short_loops, smaller, splat_chunk, store, total
 
 _BETA1 = 0.9
 _BETA2 = 0.99  # the second moment averages some hundred steps, which is about the length of a stage
@@ -55,10 +55,10 @@ def _shrink(weight: Pointer, bias: Pointer, center: Pointer, stride: int, amount
     """The proximal step of the L1 penalty on one map, short of erasing it."""
     short_loops()
     largest = 0.0
-    for f in range(0, stride):
+    for f in range(stride):
         largest = larger(largest, abs(weight[f]))
     cut = smaller(amount, largest / 2)
-    for f in range(0, stride):
+    for f in range(stride):
         shrink = larger(-cut, smaller(cut, weight[f]))
         weight[f] -= shrink
         bias[0] += shrink * center[f]
@@ -85,7 +85,7 @@ def update(
     short_loops()
     stride = weights.shape[1]
     zero = splat_chunk(0.0)
-    for j in range(0, len(biases)):
+    for j in range(len(biases)):
         grad_bias = grad_biases[j]
         if not abs(grad_bias) > _UNREACHED:
             continue

@@ -1,0 +1,1 @@
+"""The inner loops of `fit_tree`: gradient descent, cuts, sums for the leaves, and the teacher's boosting."""
