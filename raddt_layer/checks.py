@@ -29,6 +29,8 @@ MAX_COMPLETE_DEPTH = 24
 MAX_WIDTH = 1_000_000  # features, and outputs
 
 _MISSING_LABELS = ("None", "nan", "NaN", "NaT", "<NA>")  # how Python, NumPy and pandas print a missing value
+_NO_BOUND = 1e20  # solvers write infinity as 1e20 or 1e30
+_LARGEST_ENTRY = 1e100  # of a stated matrix, so that products do not overflow
 _PROBABILITY_TOLERANCE = 1e-2  # of a row's sum, which lets probabilities in half precision pass
 
 
@@ -40,9 +42,37 @@ def import_extra(module: str, extra: str) -> Any:
         raise ImportError(f"this needs {module.split('.')[0]}: install raddt-layer with the extra {extra!r}") from error
 
 
+def instance(name: str, value: Any, kind: Any, accepted: str) -> Any:
+    """`accepted` names the class `kind` in words, and may say where one comes from."""
+    if not isinstance(value, kind):
+        raise TypeError(f"{name} must be {accepted}, got {type(value).__name__}")
+    return value
+
+
+def refuse_without(missing: str, **dependent: Any) -> None:
+    """The arguments `dependent` mean nothing without another, which is `missing`."""
+    for name, value in dependent.items():
+        if value is not None:
+            raise ValueError(f"{name} needs {missing}, got None")
+
+
+def flag(name: str, value: Any) -> bool:
+    """True or False. A file from MATLAB may hold 1 or 0, and None is False."""
+    if value is None or (isinstance(value, numbers.Real | np.bool_) and value in (0, 1)):
+        return bool(value)
+    raise ValueError(f"{name} must be True or False, got {reprlib.repr(value)}")
+
+
 def choice(name: str, value: T, accepted: Sequence[Any]) -> T:
     if not any(isinstance(value, type(option)) and value == option for option in accepted):
         raise ValueError(f"{name} must be one of {', '.join(map(repr, accepted))}, got {reprlib.repr(value)}")
+    return value
+
+
+def whole(value: Any) -> Any:
+    """A whole number of any type as an int, such as the 6.0 of a JSON file. Anything else stays as it is."""
+    if _is_real(value) and value % 1 == 0:
+        return int(value)
     return value
 
 
@@ -53,13 +83,28 @@ def integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
     return int(value)
 
 
-def positive(name: str, value: Any, *, or_zero: bool = False) -> float:
+def positive(name: str, value: Any, *, or_zero: bool = False, at_most: float = math.inf) -> float:
     number = value.item() if isinstance(value, torch.Tensor | np.ndarray) and value.ndim == 0 else value
-    is_finite = isinstance(number, numbers.Real) and not isinstance(number, bool) and math.isfinite(number)
+    is_finite = _is_real(number) and math.isfinite(number)
     if not (is_finite and (number > 0 or (or_zero and number == 0))):
         accepted = "a finite number of at least 0" if or_zero else "a positive, finite number"
         raise ValueError(f"{name} must be {accepted}, got {reprlib.repr(value)}")
+    if number > at_most:
+        raise ValueError(f"{name} must be at most {at_most:,}, got {value!r}")
     return float(number)
+
+
+def share(name: str, value: Any, high: float) -> float:
+    """One number from 0 to `high`."""
+    array = numbers_in(name, value)
+    if array.ndim > 0 or not 0 <= array <= high:
+        raise ValueError(f"{name} must be a share from 0 to {high}, such as 0.01 for 1 %, got {reprlib.repr(value)}")
+    return float(array)
+
+
+def generator(seed: Any) -> np.random.Generator:
+    """The random numbers for the argument `seed`, which may be None."""
+    return np.random.default_rng(None if seed is None else integer("seed", whole(seed), 0))
 
 
 def time_limit(max_seconds: Any) -> float:
@@ -73,6 +118,14 @@ def alpha(name: str, value: Any) -> float:
     if not 1e-30 <= positive(name, value) <= 1e30:  # float32 must hold it
         raise ValueError(f"{name} must be between 1e-30 and 1e30, got {value!r}")
     return float(value)
+
+
+def shape(name: str, found: tuple[int, ...], accepted: tuple[int | str, ...]) -> None:
+    """A word in the accepted shape stands for any size."""
+    sizes_agree = (isinstance(size, str) or size == actual for size, actual in zip(accepted, found, strict=True))
+    if len(found) != len(accepted) or not all(sizes_agree):
+        without_quotes = str(accepted).replace("'", "")
+        raise ValueError(f"{name} must have shape {without_quotes}, got {found}")
 
 
 def width(name: str, shape: Sequence[int], n_features: int) -> None:
@@ -217,10 +270,11 @@ def _positions(count: int) -> tuple[str, ...]:
     return tuple(map(str, range(count)))
 
 
-def names(name: str, value: Any, length: int) -> tuple[str, ...]:
+def names(name: str, value: Any, length: int, *, different: bool = False) -> tuple[str, ...]:
     found = tuple(map(str, value)) if isinstance(value, Iterable) and not isinstance(value, str | dict | set) else None
-    if found is None or len(found) != length:
-        raise ValueError(f"{name} must be a sequence of {length} names, got {reprlib.repr(value)}")
+    if found is None or len(found) != length or (different and len(set(found)) != length):
+        accepted = f"a list of {length} different names" if different else f"a sequence of {length} names"
+        raise ValueError(f"{name} must be {accepted}, got {reprlib.repr(value)}")
     return found
 
 
@@ -281,3 +335,104 @@ def interval(name: str, low: np.ndarray, high: np.ndarray) -> None:
     bad = ~((low <= high) & (low < np.inf) & (high > -np.inf))
     if bad.any():
         raise ValueError(f"{name} must have low ≤ high around a finite value, got {low[bad][0]} and {high[bad][0]}")
+
+
+# Small arrays that a user types or a file states. Unlike data, they are read entry by entry, and copied.
+
+
+def numbers_in(name: str, value: Any, missing: float | None = None) -> np.ndarray:
+    """A float64 copy of any shape, with finite entries.
+
+    For bounds, give the infinity that None stands for as `missing`. Entries may then be infinite, and huge ones are.
+    """
+    is_bound = missing is not None
+    cells = np.array(value.tolist() if hasattr(value, "tolist") else value, dtype=object)
+    entries = [missing if is_bound and cell is None else _entry(name, cell, is_bound) for cell in cells.ravel()]
+    return np.array(entries, np.float64).reshape(cells.shape)
+
+
+def _entry(name: str, cell: Any, is_bound: bool) -> float:
+    if not _is_real(cell):
+        raise ValueError(f"{name} must be a rectangular array of real numbers, got the entry {reprlib.repr(cell)}")
+    if is_bound and abs(cell) >= _NO_BOUND:
+        return math.inf if cell > 0 else -math.inf
+    if abs(cell) > _LARGEST_ENTRY or math.isnan(cell):
+        accepted = "finite numbers, or None for no bound" if is_bound else "finite numbers"
+        raise ValueError(f"{name} must hold {accepted}, got {cell}")
+    return float(cell)
+
+
+def _is_real(value: Any) -> bool:
+    return isinstance(value, numbers.Real) and not isinstance(value, bool)
+
+
+def matrix(name: str, value: Any, rows: int | None, columns: int | None) -> np.ndarray:
+    """(rows, columns), where None is any size. A flat list is one row or one column, as the known size allows."""
+    given = numbers_in(name, value)
+    if given.ndim > 1:
+        array = given
+    elif columns == 1 or (columns is None and rows != 1):
+        array = given.reshape(-1, 1)
+    else:
+        array = given.reshape(1, -1)
+
+    is_matrix = array.ndim == 2 and array.size > 0
+    if not (is_matrix and rows in (None, array.shape[0]) and columns in (None, array.shape[1])):
+        raise ValueError(f"{name} must have shape ({rows or 'any'}, {columns or 'any'}), got {given.shape}")
+    return array
+
+
+def vector(name: str, value: Any, size: int, missing: float | None = None) -> np.ndarray:
+    """(size,), from a list, a row or a column. One number stands for all entries."""
+    array = numbers_in(name, value, missing)
+    if array.shape not in ((), (size,), (size, 1), (1, size)):
+        raise ValueError(f"{name} must be one number or a list of {size}, got shape {array.shape}")
+    return np.broadcast_to(array.ravel(), size).copy()
+
+
+def bounds(stem: str, low: Any, high: Any, size: int) -> np.ndarray:
+    """(2, size): lower and upper bounds, from the arguments `stem`_min and `stem`_max."""
+    low = vector(f"{stem}_min", low, size, -math.inf)
+    high = vector(f"{stem}_max", high, size, math.inf)
+    pair = np.stack([low, high])
+    crossed = (low > high) | (low == math.inf) | (high == -math.inf)
+    if crossed.any():
+        i = crossed.argmax()
+        raise ValueError(f"{stem}_min must be at most {stem}_max, got crossed bounds {pair[:, i].tolist()} at [{i}]")
+    return pair
+
+
+def box(stem: str, pair: np.ndarray) -> np.ndarray:
+    """The bounds `pair`, if they are all finite, so that one can sample between them."""
+    unbounded = ~np.isfinite(pair).all(axis=0)
+    if unbounded.any():
+        i = unbounded.argmax()
+        raise ValueError(f"{stem}_min and {stem}_max must be given and finite, got {pair[:, i].tolist()} at [{i}]")
+    return pair
+
+
+def range_of(stem: str, low: Any, high: Any, size: int) -> np.ndarray:
+    """(2, size): finite bounds, from the arguments `stem`_min and `stem`_max."""
+    return box(stem, bounds(stem, low, high, size))
+
+
+def states(x: Any, state_names: tuple[str, ...]) -> np.ndarray:
+    """The argument `x`, an array or a tensor (..., states), as a float64 array."""
+    array = np.asarray(x.detach().cpu().double() if hasattr(x, "detach") else x)
+    if array.dtype.kind not in "iuf" or array.shape[-1:] != (len(state_names),):
+        raise ValueError(
+            f"x must be numbers of shape (..., {len(state_names)}), for {', '.join(state_names)}, "
+            f"got {array.dtype} of shape {array.shape}"
+        )
+    return array.astype(np.float64, copy=False)
+
+
+def returned_vector(name: str, value: Any, size: int) -> np.ndarray:
+    """(size,): a copy of what the user's function `name` returned, since it may fill the same array in every call.
+
+    None, which says that it failed, becomes NaN.
+    """
+    array = np.full(size, np.nan) if value is None else np.asarray(value, np.float64).flatten()
+    if array.size != size:
+        raise ValueError(f"{name} must return {size} numbers, as many as its bounds have, got {reprlib.repr(value)}")
+    return array

@@ -5,7 +5,10 @@ from collections.abc import Callable, Mapping
 from types import ModuleType
 from typing import Any
 
+import numpy as np
 import torch
+
+from .storage import JsonObject
 
 # Pickles of 0.2.0 name a class by the file that it was in, and those of 0.1.0 name a few so. This list never changes.
 _FORMER_MODULES = {
@@ -18,10 +21,11 @@ _FORMER_MODULES = {
     "raddt_integrations.mpc": (
         "controller.controller distill.distillation model problem.linear problem.loop problem.model problem.nonlinear "
         "problem.plant problem.solvers qp verify.closed_loop verify.loop_runs verify.proofs verify.report "
-        "verify.responses"
+        "verify.responses controller.law controller.safeguards controller.shield problem.estimator problem.loop_design "
+        "problem.target"
     ),
     "raddt_integrations.sb3": (
-        "adam callback distill.report fine_tuning frozen_policy head off_policy on_policy shaped_tree"
+        "adam base callback distill.report fine_tuning frozen_policy guard head off_policy on_policy shaped_tree"
     ),
     "raddt_integrations.sklearn": "estimators",
 }
@@ -51,6 +55,28 @@ def name_for_pickles(package: str, *internal: Callable[..., Any], former: Mappin
     for name in _FORMER_MODULES[package].split():
         module = sys.modules.setdefault(f"{package}.{name}", ModuleType(f"{package}.{name}"))
         vars(module)["__getattr__"] = find
+
+
+def tree_document(document: dict[str, Any], version: int) -> dict[str, Any]:
+    """A tree's JSON of version 1 or 2, in the current one. Version 2 added `feature_levels`, and 3 `columns`."""
+    for key, since in ("feature_levels", 2), ("columns", 3):
+        if key in document and version < since:
+            raise ValueError(f"the tree has the unknown key {key!r}: it needs version {since}, got {version}")
+    return document | {"feature_levels": _version_1_levels(document)} if version == 1 else document
+
+
+def _version_1_levels(document: dict[str, Any]) -> list[list[str] | None] | None:
+    """A feature was `column=level` if its name has one "=", and its mean m has the variance m (1 - m) of 0 and 1."""
+    stored = JsonObject("the tree", document)
+    if not (stored.has("feature_names") and stored.has("feature_center")):
+        return None
+    names = stored.names("feature_names")
+    mean = stored.numbers("feature_center").clip(0, 1)
+    scale = stored.numbers("feature_scale").clip(0, 1) if stored.has("feature_scale") else np.ones_like(mean)
+    if not mean.shape == scale.shape == (len(names),):  # the reader will say which is wrong
+        return None
+    features = zip(names, np.isclose(scale**2, mean * (1 - mean), rtol=1e-9, atol=0), strict=True)
+    return [name.split("=") if is_binary and name.count("=") == 1 else None for name, is_binary in features]
 
 
 def layer_state(state: dict[str, Any]) -> dict[str, Any]:

@@ -1,7 +1,7 @@
 """The table of a `FrozenTree`'s fields. Checking, selecting nodes, `replace`, equality and the JSON follow from it.
 
-To add a field, give `FrozenTree` the attribute and `FIELDS` a row, with the next format version. Only a new `Kind`
-needs code: a branch in `_checked_value` here, and one each way in `document.py`.
+To add a field, give `FrozenTree` the attribute and `FIELDS` a row, and raise the version in `document.py`. Only a new
+`Kind` needs code: a branch in `_checked_value` here, and one in `document.py`.
 """
 
 import reprlib
@@ -36,7 +36,6 @@ class Field(NamedTuple):
     Attributes:
         axes: the shape, as names of sizes. Entries along "splits" and "leaves" move with their nodes.
         required: whether it must not be None.
-        version: the first version of the JSON format that has it.
         check: raises for a value of the right kind and shape that is still not accepted.
     """
 
@@ -44,7 +43,6 @@ class Field(NamedTuple):
     kind: Kind
     axes: tuple[str, ...]
     required: bool = False
-    version: int = 1
     check: Callable[[np.ndarray], None] | None = None
 
 
@@ -66,7 +64,7 @@ FIELDS = (
     Field("leaf_bias", Kind.NUMBERS, ("leaves", "values"), required=True),
     Field("leaf_weight", Kind.NUMBERS, ("leaves", "values", "features")),
     Field("feature_names", Kind.NAMES, ("features",)),
-    Field("feature_levels", Kind.LEVELS, ("features",), version=2),
+    Field("feature_levels", Kind.LEVELS, ("features",)),
     Field("output_names", Kind.NAMES, ("outputs",)),
     Field("class_names", Kind.NAMES, ("values",)),
     Field("leaf_share", Kind.NUMBERS, ("leaves",), check=_check_shares),
@@ -75,7 +73,7 @@ FIELDS = (
     Field("input_clip", Kind.BOUNDS, ("ends", "features")),
     Field("leaf_bounds", Kind.BOUNDS, ("ends", "leaves", "values")),
     Field("output_map", Kind.OUTPUT_MAP, ()),
-    Field("columns", Kind.COLUMNS, ("features",), version=3),
+    Field("columns", Kind.COLUMNS, ("features",)),
 )
 
 
@@ -169,10 +167,7 @@ def finite_array(name: str, value: Any, shape: tuple[int, ...]) -> np.ndarray:
 def _shaped(name: str, value: Any, shape: tuple[int | str, ...]) -> np.ndarray:
     """A float64 array of this shape, in which a word stands for any size."""
     array = checks.floats(name, value).astype(np.float64, copy=False)
-    sizes_agree = (isinstance(size, str) or size == found for size, found in zip(shape, array.shape, strict=True))
-    if array.ndim != len(shape) or not all(sizes_agree):
-        without_quotes = str(shape).replace("'", "")
-        raise ValueError(f"{name} must have shape {without_quotes}, got {array.shape}")
+    checks.shape(name, array.shape, shape)
     return array
 
 

@@ -144,6 +144,13 @@ def test_hostile_names_stay_text(folder):
     assert json.loads(onnx.load(folder / "names.onnx").metadata_props[0].value) == HOSTILE_NAMES
 
 
+def test_a_name_that_looks_like_a_template_stays_text():
+    marks = ["NAME_REAL ${1 + 1}", "//% if {{ 1 }}"]
+    source = to_c(STUMP.replace(feature_names=marks), "NAME_REAL")
+    assert all(f'"{mark}"' in source for mark in marks)
+    assert "int NAME_REAL_predict(const float *x, float *y)" in source
+
+
 def test_two_models_link_into_a_cpp_program(tmp_path):
     for name, tree in (("first", STUMP), ("second", STUMP.replace(leaf_bias=[[1], [2]]))):
         (tmp_path / f"{name}.c").write_text(to_c(tree, name))

@@ -39,7 +39,6 @@ def test_a_version_3_tree_opens_whole():
     assert TREE.to_dict() == json.loads(SAMPLE.read_text("utf-8"))
     assert TREE.predict(pd.DataFrame(RAW)).tolist() == [[30], [20], [10]]
     assert pickle.loads(pickle.dumps(TREE)) == TREE
-    assert TREE.replace(columns=None).to_dict()["version"] == 2
 
 
 @pytest.mark.parametrize(

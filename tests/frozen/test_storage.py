@@ -43,23 +43,23 @@ def test_a_version_2_tree_opens_whole(path):
     tree = FrozenTree.load(SAMPLES / "tree_v2.json")
     assert "IF income is not <=50K\nAND [sex!=male] is true\nTHEN y = 2" in to_rules(tree, style="flat")
     tree.save(path)
-    assert json.loads(path.read_text()) == json.loads((SAMPLES / "tree_v2.json").read_text())
+    assert json.loads(path.read_text()) | {"version": 2} == json.loads((SAMPLES / "tree_v2.json").read_text())
 
 
 @pytest.mark.parametrize(
-    ("name", "levels", "version", "read_as_version_1"),
+    ("name", "levels", "read_as_version_1"),
     [
-        ("zone=city", [("zone", "city")], 1, "zone is city"),
-        ("zone=city", None, 2, "zone is city"),
-        ("a=b=c", [("a=b", "c")], 2, "[a=b=c] is true"),
-        ("paid", None, 1, "paid is true"),
+        ("zone=city", [("zone", "city")], "zone is city"),
+        ("zone=city", None, "zone is city"),
+        ("a=b=c", [("a=b", "c")], "[a=b=c] is true"),
+        ("paid", None, "paid is true"),
     ],
 )
-def test_levels_are_stored_in_the_lowest_version_that_holds_them(name, levels, version, read_as_version_1):
+def test_levels_are_stored_and_version_1_implies_them(name, levels, read_as_version_1):
     parts = {"feature_names": [name], "feature_levels": levels, "feature_center": [0.5], "feature_scale": [0.5]}
     tree = FrozenTree.from_arrays([[1]], [0.5], [[0], [1]], **parts)
     document = tree.to_dict()
-    assert document["version"] == version
+    assert document["version"] == 3
     assert pickle.loads(pickle.dumps(tree)).feature_levels == tree.feature_levels
     document.pop("feature_levels", None)
     assert f"IF {read_as_version_1}\n" in to_rules(FrozenTree.from_dict(document | {"version": 1}), style="flat")
@@ -94,6 +94,8 @@ DAMAGED = [
     (TEXT.replace('"left"', '"lift"'), "unknown key 'lift'"),
     (changed(version=4), "version 4 is newer"),
     (changed(feature_levels=[None, None]), "unknown key 'feature_levels'"),
+    (changed(version=2, columns=[]), "unknown key 'columns'"),
+    (changed(feature_center=[0]), "feature_center must have shape"),
     (changed(version=2, feature_levels=["ab", None]), "feature_levels must be a list of 2 entries"),
     (changed(n_features=10**12), "n_features must be"),
     (changed(n_features=3), "split_weight must have shape"),

@@ -1,134 +1,131 @@
-"""A law as one C99 file: its trees' own C, and around that the guard, the limits, the shield and a self-test."""
+"""A law as one C99 file. The C is in `templates/`, from controller.c on, and this file gives it its values."""
+
+from typing import Any
 
 import numpy as np
 
-from raddt_layer.export import to_c, to_c_header
+from raddt_layer.export import to_c
+from raddt_layer.export.c.writer import check_name, nbytes, render
 
-from . import c_templates as templates
-from . import loop_code, shield_c
-from .c_tables import FLOAT_BYTES, table_text
+from ..loop import target
+from ..loop.design import LoopDesign
+from ..loop.estimator import LEAST_DOUBT
+from ..loop.loop import LARGEST_SIGNAL, RANGE_SLACK
+from . import c_self_test, loop_tables
 from .law import Law
 
+_FLOAT_BYTES = 4
 # Return addresses, saved registers and float routines, from the self-test down to a tree, on an ATmega with -Os.
 _CALL_BYTES = 256
-
-_TEST_STATES = 24  # more would try more leaves, and take more flash
-_TEST_NEIGHBOURS = 64  # slightly moved copies of each test state
-_TEST_MOVE = 2e-6  # of each state's size: some tens of float32 roundings
-_TEST_TOLERANCE = 1e-5  # of the spread of each input: room for the rounding of a leaf's sum
+# The loop in C takes these from the loop in Python.
+_CONSTANTS = {
+    "largest": LARGEST_SIGNAL,
+    "slack": RANGE_SLACK,
+    "least_doubt": LEAST_DOUBT,
+    "margin": target.MARGIN,
+    "farthest": target.FARTHEST,
+}
 
 
 def source(law: Law, name: str) -> str:
-    _check_name(law, name)
-    sizes = _sizes(law)
-    opening = [_comment(law), templates.PROTOTYPES.format(), loop_code.declarations(law)]
-    # The trees hold float32 already, and the report's proofs allow for its rounding.
-    trees = [to_c(tree, f"{name}_tree{j}", check_precision=False) for j, tree in enumerate(law.trees)]
-    closing = [
-        templates.CHIP_CHECKS.format(**sizes, ram_bytes=_ram_bytes(law)),
-        table_text(law.safeguards.tables()) + "\n",
-        _predict_function(law, sizes),
-        loop_code.functions(law, _ram_bytes(law)),
-        _self_test_function(law, sizes),
-    ]
-    # An @ in a tree's comment is the user's text, and stays.
-    return "\n".join([_named(opening, name), *trees, _named(closing, name)])
+    check_name(name)
+    law_test = c_self_test.of_law(law)
+    loop_test = c_self_test.of_loop(law)
+    values = _header_values(law) | {
+        # The trees hold float32 already, and the report's proofs allow for its rounding.
+        "trees": [to_c(tree, f"{name}_tree{j}", check_precision=False) for j, tree in enumerate(law.trees)],
+        "law_tables": law.safeguards.tables(),
+        "loop_tables": loop_tables.tables(law.loop),
+        "read_takes_kind": False,
+        "law_ram_bytes": _law_ram_bytes(law),
+        "loop_ram_bytes": _law_ram_bytes(law) + _loop_ram_bytes(law.loop_design),
+        "law_test": law_test,
+        "loop_test": loop_test,
+        "n_steps": c_self_test.LOOP_STEPS,
+        "test_flash_bytes": law.nbytes + nbytes(law_test) + nbytes(loop_test),
+    }
+    return render(__package__, "controller.c", name, np.float32, **values, is_header=False)
 
 
 def header(law: Law, name: str) -> str:
-    _check_name(law, name)
-    sizes = _sizes(law)
-    comment = _comment(law)
-    prototypes = [templates.PROTOTYPES.format(), loop_code.size_macros(law), loop_code.declarations(law)]
-    text = templates.HEADER.format(**sizes, comment=comment, prototypes="\n".join(prototypes))
-    return _named([text], name)
+    check_name(name)
+    return render(__package__, "controller.h", name, np.float32, **_header_values(law), is_header=True)
 
 
-def _check_name(law: Law, name: str) -> None:
-    """A controller may have the names that a tree may have, so a tree's export is left to refuse the others."""
-    to_c_header(law.trees[0], name)
-
-
-def _comment(law: Law) -> str:
-    shield_comment = "" if law.safeguards.shield is None else shield_c.COMMENT
-    return templates.COMMENT.format(**_sizes(law), shield_comment=shield_comment)
-
-
-def _named(pieces: list[str], name: str) -> str:
-    return "\n".join(pieces).replace("@", name)
-
-
-def _sizes(law: Law) -> dict[str, int]:
-    """The fields that the templates share."""
+def _header_values(law: Law) -> dict[str, Any]:
+    """The sizes of the controller, and which parts it has."""
+    design = law.loop_design
     return {
-        "n_states": len(law.state_names),
-        "n_inputs": len(law.trees),
+        **_sizes(design),
+        **_CONSTANTS,
         "nbytes": law.nbytes,
         "multiply_adds": law.multiply_adds,
+        "shield": law.safeguards.shield,
+        "has_rate_limits": law.safeguards.du_bounds is not None,
+        "first_previous": law.safeguards.previous_input,
+        "has_previous_input": design.has_previous_input,
+        "has_filter": design.filter is not None,
+        "has_estimator": design.estimator is not None,
+        "bridges_gaps": design.bridges_gaps,
+        "has_target": design.target is not None,
+        "signals": {
+            "y": design.sensor_names,
+            "reference": design.tracked_names,
+            "measured": design.measured_names,
+            "u": design.input_names,
+            "x0": design.state_names,
+        },
     }
 
 
-def _ram_bytes(law: Law) -> int:
+def _sizes(design: LoopDesign) -> dict[str, int]:
+    n_states = design.n_augmented_states
+    n_plant = len(design.state_names)
+    n_inputs = len(design.input_names)
+    n_sensors = len(design.sensor_names)
+    n_measured = len(design.measured_names)
+    n_references = len(design.tracked_names)
+    n_disturbances = n_measured + design.n_estimated
+    n_estimate = n_plant + design.n_estimated
+    return {
+        "n_states": n_states,
+        "n_plant": n_plant,
+        "n_inputs": n_inputs,
+        "n_sensors": n_sensors,
+        "n_measured": n_measured,
+        "n_estimated": design.n_estimated,
+        "n_references": n_references,
+        "n_given": n_measured + n_references,
+        "n_disturbances": n_disturbances,
+        "n_estimate": n_estimate,
+        "n_known": n_estimate + n_measured + n_inputs,  # what a prediction is made from
+        "n_unknowns": n_estimate + n_sensors,  # of the filter that bridges gaps
+        "n_rest": n_sensors + n_measured + n_inputs,  # what the estimate of a resting plant is made from
+        "first_measured": n_states - n_references - n_disturbances,
+        "first_reference": n_states - n_references,
+    }
+
+
+def _law_ram_bytes(law: Law) -> int:
     """The caller's x and u, the array `value`, the arrays of one tree and of the shield, and the calls."""
     n_states = len(law.state_names)
     n_inputs = len(law.trees)
     clips_states = any(tree.input_clip is not None for tree in law.trees)
     in_tree = 1 + n_states if clips_states else 1
-    in_shield = 0 if law.safeguards.shield is None else shield_c.stack_floats(law.safeguards.shield)
-    return (n_states + 2 * n_inputs + in_tree + in_shield) * FLOAT_BYTES + _CALL_BYTES
+    shield = law.safeguards.shield
+    in_shield = 0 if shield is None else 2 * shield.rows.shape[1] + 3 * n_inputs  # start, v; low, high, direction
+    return (n_states + 2 * n_inputs + in_tree + in_shield) * _FLOAT_BYTES + _CALL_BYTES
 
 
-def _predict_function(law: Law, sizes: dict[str, int]) -> str:
-    safeguards = law.safeguards
-    trees = "".join(templates.TREE_CALL.format(j=j) for j in range(len(law.trees)))
-    guard = ""
-    if safeguards.guard is not None:
-        guard = templates.GUARD.format(**sizes, n_errors=len(safeguards.guard.shape))
-    rates = ""
-    if safeguards.du_bounds is not None:
-        rates = templates.RATE_LIMITS.format(**sizes, previous=safeguards.previous_input)
-    shield = ""
-    shield_functions = ""
-    if safeguards.shield is not None:
-        shield = shield_c.call(safeguards.shield, safeguards.previous_input)
-        shield_functions = shield_c.functions(safeguards.shield)
-    return templates.PREDICT.format(
-        **sizes, trees=trees, guard=guard, rates=rates, shield=shield, shield_functions=shield_functions
-    )
-
-
-def _self_test_function(law: Law, sizes: dict[str, int]) -> str:
-    rng = np.random.default_rng(0)  # the same law always gives the same file
-    x = _test_states(law.safeguards.domain, rng)
-    nearby = x + _TEST_MOVE * np.abs(x) * rng.choice([-1, 1], (_TEST_NEIGHBOURS, *x.shape))
-    u = law(nearby)
-    status = law.safeguards.status(nearby, u)
-    is_clear = (status == status[0]).all(axis=0)  # on the border of the shield's set, rounding decides the status
-    x = x[is_clear]
-    status = status[:1, is_clear]
-    low, high = _accepted_inputs(u[:, is_clear])
-    loop_test, loop_test_bytes = loop_code.self_test(law)
-    flash_bytes = sizes["nbytes"] + loop_test_bytes + FLOAT_BYTES * (x.size + low.size + high.size + status.size)
-    tables = table_text({"test_x": x, "test_low": low, "test_high": high, "test_status": status})
-    return templates.SELF_TEST.format(
-        **sizes, tables=tables, count=len(x), flash_bytes=flash_bytes, loop_test=loop_test
-    )
-
-
-def _test_states(domain: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """(tests, states), in float32's values: from the whole domain down to the guard, and last one beyond the domain."""
-    low, high = domain
-    scales = np.minimum(np.geomspace(100, 0.003, _TEST_STATES), 1)  # about half keep their size, the rest near 0
-    inside = rng.uniform(low, high, (_TEST_STATES, len(low))) * scales[:, None]
-    beyond = 2 * high - low + 1
-    return np.vstack([inside.clip(low, high), beyond]).astype(np.float32).astype(np.float64)
-
-
-def _accepted_inputs(u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The lowest and highest inputs (tests, inputs) that pass the self-test.
-
-    They span the inputs u (neighbours, tests, inputs) at slightly moved states, so that rounding onto the other side of
-    a split is no failure.
-    """
-    tolerance = _TEST_TOLERANCE * np.ptp(u, axis=(0, 1))
-    return u.min(axis=0) - tolerance, u.max(axis=0) + tolerance
+def _loop_ram_bytes(design: LoopDesign) -> int:
+    """Beyond the law's: the rest of the loop, the caller's signals, and the arrays of the deepest call."""
+    sizes = _sizes(design)
+    in_loop = sizes["n_inputs"] + sizes["n_estimate"] + sizes["n_given"] + 2
+    signals = sizes["n_sensors"] + sizes["n_given"] + sizes["n_inputs"]
+    n_sides = sizes["n_references"] + 1
+    in_target = 2 * n_sides**2 + 8 * n_sides
+    in_filter = max(sizes["n_known"], sizes["n_rest"])
+    if design.bridges_gaps:
+        in_loop += sizes["n_estimate"] * (sizes["n_estimate"] + 1)
+        in_filter += sizes["n_unknowns"] * (sizes["n_unknowns"] + 6)
+    return _FLOAT_BYTES * (in_loop + signals + max(in_target, in_filter))

@@ -12,13 +12,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from raddt_layer import FrozenTree, HardObliqueTree, storage
+from raddt_layer import FrozenTree, HardObliqueTree, checks, storage
 
 from .. import migrations
-from ..problem import arguments
-from ..problem.loop import Loop
-from ..problem.loop_design import LoopDesign
-from . import c_code, display, json_format
+from ..loop.design import LoopDesign
+from ..loop.loop import Loop
+from . import c_code, display, document
 from .law import Law
 from .safeguards import Safeguards, round_to_float32
 
@@ -33,10 +32,10 @@ class PiecewiseAffineController(nn.Module):
 
     Get one from `distill_mpc` or `load`. To run a plant from its sensors, use `start`, or `to_c` for a chip.
 
-    Called as `controller(x)`, it is a law without memory on the longer state (see `LinearMPC`), in deviations from the
-    operating point. Near the equilibrium the LQR takes the trees' place. The result is clipped to the rate limits and
-    the bounds, and then corrected by the shield if there is one. It takes and gives tensors or arrays, in float32 or
-    float64. A state that is not finite gives NaN. No gradient passes: see `trainable`.
+    Called as `controller(x)`, it is a law without memory on the augmented state (see `LinearMPC`), in deviations from
+    the operating point. Near the equilibrium the LQR takes the trees' place. The result is clipped to the rate limits
+    and the bounds, and then corrected by the shield if there is one. It takes and gives tensors or arrays, in float32
+    or float64. A state that is not finite gives NaN. No gradient passes: see `trainable`.
 
     Attributes:
         trees: one `FrozenTree` for each input, before guard and clipping. Their numbers are those of the C.
@@ -50,7 +49,7 @@ class PiecewiseAffineController(nn.Module):
 
     def forward(self, x: Any) -> Any:
         law = law_of(self)
-        u = law(arguments.states(x, law.state_names))
+        u = law(checks.states(x, law.state_names))
         if isinstance(x, Tensor):
             dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
             return torch.from_numpy(u).to(x.device, dtype)
@@ -60,7 +59,7 @@ class PiecewiseAffineController(nn.Module):
 
     @property
     def state_names(self) -> tuple[str, ...]:
-        """Of the longer state, which `controller(x)` and the C's `NAME_predict` take."""
+        """Of the augmented state, which `controller(x)` and the C's `NAME_predict` take."""
         return law_of(self).state_names
 
     @property
@@ -125,9 +124,9 @@ class PiecewiseAffineController(nn.Module):
         """Draw one input over two states, with the leaves' borders and the guard.
 
         Args:
-            states: two entries of the longer state, by name or index. The axes are in deviations.
+            states: two entries of the augmented state, by name or index. The axes are in deviations.
             input: the input to draw, by name or index.
-            at: a longer state that gives the values of the other entries, by default 0.
+            at: an augmented state that gives the values of the other entries, by default 0.
             ax: the matplotlib axes to draw on, by default those of a new figure.
         """
         return display.regions(law_of(self), states, input, at, ax)
@@ -139,10 +138,7 @@ class PiecewiseAffineController(nn.Module):
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> "PiecewiseAffineController":
         """Read a file written by `save`. Raises ValueError, with the cause, if it is damaged or of a newer format."""
-        try:
-            return cls._from_dict(storage.read_json(path))
-        except ValueError as error:
-            raise ValueError(f"cannot load a controller from {os.fspath(path)!r}: {error}") from None
+        return storage.load(path, "a controller", cls._from_dict)
 
     def get_extra_state(self) -> Tensor:
         """`state_dict` holds the JSON, as bytes."""
@@ -150,8 +146,8 @@ class PiecewiseAffineController(nn.Module):
         return torch.frombuffer(bytearray(text.encode()), dtype=torch.uint8)
 
     def set_extra_state(self, state: Tensor) -> None:
-        document = json.loads(state.numpy(force=True).tobytes())
-        self.trees, self._safeguards, self._loop = law_of(self._from_dict(document))
+        stored = json.loads(state.numpy(force=True).tobytes())
+        self.trees, self._safeguards, self._loop = law_of(self._from_dict(stored))
 
     def extra_repr(self) -> str:
         leaves = {name: tree.n_leaves for name, tree in zip(self.input_names, self.trees, strict=True)}
@@ -161,12 +157,12 @@ class PiecewiseAffineController(nn.Module):
         return type(self)._from_dict, (self._to_dict(),)
 
     def _to_dict(self) -> dict[str, Any]:
-        return json_format.to_dict(law_of(self))
+        return document.encode(law_of(self))
 
     @classmethod
-    def _from_dict(cls, document: Any) -> "PiecewiseAffineController":
+    def _from_dict(cls, stored: Any) -> "PiecewiseAffineController":
         """Stored pickles call this by its name."""
-        return cls(*json_format.from_dict(document))
+        return cls(*document.decode(stored))
 
 
 class TrainableController(nn.Module):

@@ -9,7 +9,6 @@ import torch
 from raddt_layer import OutputMap, checks
 from raddt_layer.export import plot_regions, to_rules
 
-from ..problem import arguments
 from ..problem.guard import Guard
 from .law import Law
 from .safeguards import Safeguards
@@ -81,7 +80,7 @@ def regions(law: Law, states: Sequence[int | str], input: int | str, at: Any, ax
     """Draw one input over the plane of two states through the point `at`, as it is before the shield."""
     n_states = len(law.state_names)
     j = _input_index(input, law.input_names)
-    point = np.zeros(n_states) if at is None else arguments.vector("at", at, n_states)
+    point = np.zeros(n_states) if at is None else checks.vector("at", at, n_states)
     shown = _state_indices(states, law.state_names)
 
     low, high = law.safeguards.limits(torch.from_numpy(point))
@@ -99,7 +98,7 @@ def regions(law: Law, states: Sequence[int | str], input: int | str, at: Any, ax
 def _input_index(input: int | str, names: tuple[str, ...]) -> int:
     if input in names:
         return names.index(input)
-    return checks.integer("input, unless it is an input's name,", arguments.whole(input), 0, len(names) - 1)
+    return checks.integer("input, unless it is an input's name,", checks.whole(input), 0, len(names) - 1)
 
 
 def _state_indices(states: Sequence[int | str], names: tuple[str, ...]) -> list[int]:

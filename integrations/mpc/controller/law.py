@@ -8,7 +8,7 @@ import torch
 from raddt_layer import FrozenTree
 from raddt_layer.export import c_cost
 
-from ..problem.loop_design import LoopDesign
+from ..loop.design import LoopDesign
 from . import loop_tables
 from .safeguards import Safeguards
 

@@ -8,10 +8,10 @@ from dataclasses import replace
 
 import numpy as np
 
-from ..problem.loop_design import LoopDesign
-from .safeguards import Safeguards, round_inward, round_to_float32
+from raddt_layer.export.precision import narrow
 
-_LARGEST = float(np.finfo(np.float32).max)
+from ..loop.design import LoopDesign
+from .safeguards import Safeguards, round_inward
 
 
 def implied_loop(state_names: tuple[str, ...], input_names: tuple[str, ...], safeguards: Safeguards) -> LoopDesign:
@@ -35,7 +35,7 @@ def implied_loop(state_names: tuple[str, ...], input_names: tuple[str, ...], saf
 
 
 def loop_to_store(design: LoopDesign, state_names: tuple[str, ...], safeguards: Safeguards) -> LoopDesign | None:
-    """None if the law on these longer states implies the loop."""
+    """None if the law on these augmented states implies the loop."""
     implied = implied_loop(state_names, design.input_names, safeguards)
     if design.is_plain and design.state_names == implied.state_names == design.sensor_names:
         return None
@@ -43,7 +43,7 @@ def loop_to_store(design: LoopDesign, state_names: tuple[str, ...], safeguards: 
 
 
 def tables(loop: LoopDesign | None) -> dict[str, np.ndarray]:
-    """The C's matrices by name, in float32. An operating point of 0 needs none.
+    """The C's tables by name, in float32. An operating point of 0 needs none.
 
     The *given* signals are the measured disturbances and then the references.
     """
@@ -56,18 +56,14 @@ def tables(loop: LoopDesign | None) -> dict[str, np.ndarray]:
     }
     if loop.filter is not None:  # nothing else reads the first state
         operating_points["x_op"] = loop.x_op
-    arrays = {name: values[None] for name, values in operating_points.items() if values.any()}
+    arrays = {name: values for name, values in operating_points.items() if values.any()}
     if loop.u_op.any():
         arrays["absolute_bounds"] = round_inward(loop.u_bounds)
     arrays["given_box"] = np.hstack([loop.measured_box, loop.reference_box])
-    arrays |= {f"estimator_{name}": np.atleast_2d(array) for name, array in _estimator_arrays(loop).items()}
+    arrays |= {f"estimator_{name}": array for name, array in _estimator_arrays(loop).items()}
     if loop.target is not None:
-        arrays |= {f"target_{name}": np.atleast_2d(array) for name, array in loop.target._asdict().items()}
-    return {
-        name: round_to_float32(array.clip(-_LARGEST, _LARGEST)).astype(np.float32)
-        for name, array in arrays.items()
-        if array.size
-    }
+        arrays |= {f"target_{name}": array for name, array in loop.target._asdict().items()}
+    return {name: narrow(name, array, np.float32, bounds=True) for name, array in arrays.items() if array.size}
 
 
 def nbytes(loop: LoopDesign | None) -> int:

@@ -10,8 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..loop.loop import NO_SAFE_MOVE, NOT_FINITE, OUTSIDE_DOMAIN
 from ..problem.guard import Guard
-from ..problem.loop import NO_SAFE_MOVE, NOT_FINITE, OUTSIDE_DOMAIN
 from ..problem.model import Model
 from .shield import Shield
 

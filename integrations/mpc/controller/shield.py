@@ -1,7 +1,7 @@
 """The shield: linear rows on the state and the input, and the correction that makes a move keep them.
 
-The rows come from `distill/shield_design.py`, and `verify/invariance.py` proves what follows from them. This file and
-`shield_c.py` take the same steps, in torch and in C:
+The rows come from `distill/shield_design.py`, and `verify/proofs/` proves what follows from them. This file and
+`templates/shield.c` take the same steps, in torch and in C:
 
 1. A move that keeps all rows stays as it is.
 2. Each *sweep* projects the move onto one half-space that sums up the rows that it breaks. That brings it near to the
@@ -20,8 +20,7 @@ import torch
 from scipy.linalg import solve_triangular
 from torch import Tensor
 
-from ..problem.frame import Frame
-from ..problem.guard import Guard, room
+from ..problem.guard import Frame, Guard, room
 from ..problem.model import Constraints
 
 _GUARD_MARGIN = 0.998  # of the largest radius that the rows admit: room for float32
@@ -74,7 +73,7 @@ class Shield:
     def tables(self) -> dict[str, np.ndarray]:
         tables = {"shield_rows": self.rows, "shield_bounds": self.bounds}
         if self.sweeps:
-            tables["shield_weights"] = self.weights[None]
+            tables["shield_weights"] = self.weights
         return tables
 
     def __call__(self, x: Tensor, u: Tensor, low: Tensor, high: Tensor) -> Tensor:

@@ -51,7 +51,7 @@ def test_an_array_has_gaps_too():
     assert_allclose(plain(x, np.isnan(x[:, 0]) * 1.0).predict([[np.nan], [40]]), [1, 0], atol=0.05)
     without_gaps = plain([[1], [2], [9]] * 10, [1, 2, 9] * 10)
     assert without_gaps.predict([[np.nan]]) == without_gaps.predict([[2]])
-    assert without_gaps.tree_.to_dict()["version"] == 1
+    assert without_gaps.tree_.columns is None
 
 
 def test_a_new_value_goes_with_most_levels_and_then_most_rows():

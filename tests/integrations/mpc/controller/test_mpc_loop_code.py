@@ -5,7 +5,10 @@ import ctypes
 import json
 import pickle
 import subprocess
+from contextlib import suppress
 from dataclasses import replace
+from functools import reduce
+from operator import getitem
 from pathlib import Path
 
 import numpy as np
@@ -16,8 +19,8 @@ from numpy.testing import assert_allclose, assert_array_equal
 from oracle import HOSTILE_NAMES, STRICT_C
 from raddt_integrations.mpc import PiecewiseAffineController
 from raddt_integrations.mpc.controller.controller import law_of
-from raddt_integrations.mpc.problem.loop_design import LoopDesign
-from raddt_integrations.mpc.problem.target import Target
+from raddt_integrations.mpc.loop.design import LoopDesign
+from raddt_integrations.mpc.loop.target import Target
 
 from raddt_layer import FrozenTree
 
@@ -150,14 +153,14 @@ def test_the_self_test_finds_a_wrong_table(table, tmp_path):
 
 def test_nbytes_counts_the_loop_and_its_names_stay_text(tmp_path):
     def rename(document):
-        document["loop"] |= {"sensor_names": HOSTILE_NAMES[:3], "tracked_names": ["a@b ??/", "/*/"]}
+        document["loop"] |= {"sensor_names": HOSTILE_NAMES[:3], "tracked_names": ["NAME_${n_inputs} ??/", "/*/"]}
 
     controller = changed(linear_controller("cstr"), tmp_path, rename)
     (tmp_path / "c.c").write_text(controller.to_c("law"), encoding="utf-8")
     subprocess.run(["g++", *STRICT_C, "-trigraphs", "-c", "-x", "c++", "c.c"], cwd=tmp_path, check=True)
     symbols = [line.split() for line in subprocess.check_output(["nm", "-S", tmp_path / "c.o"], text=True).splitlines()]
     assert sum(int(s[1], 16) for s in symbols if len(s) == 4 and s[2] == "r") == controller.nbytes
-    assert "alawb" not in controller.to_c_header("law")
+    assert "NAME_${n_inputs}" in controller.to_c_header("law")
 
 
 @pytest.mark.parametrize("name", ["cstr", "dc_servo", "rate limits"])
@@ -202,6 +205,20 @@ def test_the_saved_sample_of_version_2_still_opens():
         assert loop.status == step["status"]
 
 
+@pytest.mark.parametrize("part", [(), ("loop",), ("loop", "estimator"), ("loop", "target")])
+def test_any_damaged_key_of_version_2_is_refused_or_harmless(part, tmp_path):
+    """The upgrade reads the document before the reader has checked it."""
+    document = json.loads((SAMPLES / "controller_v2.json").read_text())
+    document["trees"] = [tree.to_dict() for tree in linear_controller("cstr").trees]  # which are quicker to read
+    holder = reduce(getitem, part, document)
+    for key, sound in list(holder.items()):
+        for holder[key] in (True, "1", [], [[1.0]], {}):
+            (tmp_path / "c.json").write_text(json.dumps(document))
+            with suppress(ValueError):
+                assert PiecewiseAffineController.load(tmp_path / "c.json").nbytes > 0
+        holder[key] = sound
+
+
 def test_a_released_controller_runs_in_a_loop(tmp_path):
     controller = PiecewiseAffineController.load(SAMPLES / "controller_v1.json")
     python, c = controller.start(u0=0.1), CLoop(compiled(controller, tmp_path), 1, u0=0.1)
@@ -228,13 +245,13 @@ NO_SCALE = {key: np.zeros(shape).tolist() for key, shape in SHAPES.items()}
     [
         ({"x_op": [1]}, r"x_op must have shape \(3,\)"),
         ({"estimator": None}, "signals must make up the 9 states"),
-        ({"estimator": {"gain": 1}}, "estimator must be an object with the keys"),
+        ({"estimator": {"gain": 1}}, "the estimator lacks the key 'sensors'"),
         ({"estimator": NO_SCALE}, "scale and the diagonal of innovations must be positive"),
         ({"target": {"scale": [0, 1], "normals": [], "limits": []}}, "scale must be positive"),
         ({"has_previous_input": 1}, "true or false"),
-        ({"sensor_names": "cTh"}, "sensor_names must be a list of names"),
+        ({"sensor_names": "cTh"}, "sensor_names must be a list of strings"),
         ({"u_bounds": [[1, 1], [0, 0]]}, "crossed bounds"),
-        ({"extra": 1}, "loop must be an object with the keys"),
+        ({"extra": 1}, "the loop has the unknown key 'extra'"),
     ],
 )
 def test_damaged_loops(change, message, tmp_path):

@@ -1,0 +1,109 @@
+"""The cases of a controller's self-test, which templates/self_test.c runs. The same law always gives the same cases.
+
+A result passes within the span of Python's results for slightly moved copies of its case, so that rounding onto the
+other side of a split is no failure.
+"""
+
+import numpy as np
+
+from raddt_layer.export.c.writer import Tables, self_test_tables
+
+from ..loop.design import LoopDesign
+from ..loop.loop import NOT_FINITE, RANGE_SLACK, BatchLoop
+from .law import Law
+
+LOOP_STEPS = 3  # so that a missing reading can have a step before it and one after
+
+_COPIES = 64
+_MOVE = 2e-6  # of each number's size: some tens of float32 roundings
+
+_LAW_CASES = 24  # more would try more leaves, and take more flash
+_LAW_TOLERANCE = 1e-5  # of the spread of each input: room for the rounding of a leaf's sum
+
+_LOOP_SIZES = (1.0, 0.5, 0.2, 0.05, 0.01, 0.01)  # of each case's signals, as a share of the domain
+_LOOP_INNOVATION = 0.01  # of the domain: by so much the measured state differs from x0
+_LOOP_FAR = 30  # times its range: the last case's setpoint, which is then likely to be unreachable
+_LOOP_TOLERANCE = 1e-4  # of the spread of each result: room for the rounding of sums
+
+
+def of_law(law: Law) -> Tables:
+    """From a state to [input, status]. The last state has a NaN, and may give any input."""
+    rng = np.random.default_rng(0)
+    x = _law_states(law.safeguards.domain, rng)
+    copies = _moved_copies(x, rng)
+    u = law(copies)
+    status = law.safeguards.status(copies, u)
+    is_clear = (status == status[0]).all(axis=0)  # on the border of the shield's set, rounding decides the status
+    u = u[:, is_clear]
+    tolerance = _LAW_TOLERANCE * np.ptp(u, axis=(0, 1))
+    low = np.column_stack([u.min(axis=0) - tolerance, status[0, is_clear]])
+    high = np.column_stack([u.max(axis=0) + tolerance, status[0, is_clear]])
+
+    any_input = np.full(u.shape[-1], np.inf)
+    given = np.vstack([x[is_clear], [np.nan, *x[-1, 1:]]])
+    low = np.vstack([low, [*-any_input, NOT_FINITE]])
+    high = np.vstack([high, [*any_input, NOT_FINITE]])
+    return self_test_tables("test", given, low, high, np.float32)
+
+
+def of_loop(law: Law) -> Tables:
+    """From [x0, u0, y, reference, measured] to [augmented state, input] after some steps. One may lack a reading."""
+    design = law.loop_design
+    rng = np.random.default_rng(0)
+    signals = _loop_signals(law, rng)
+    copies = _moved_copies(signals, rng).reshape(-1, signals.shape[1])
+    ends = np.cumsum([len(point) for point in _operating_points(design)])
+    x0, u0, y, reference, measured = np.hsplit(copies, ends[:-1])
+
+    loop = BatchLoop(design, law.__call__, len(copies), x0, u0, at_rest=True)
+    case = np.arange(len(copies))[:, None] % len(signals)
+    is_failing_sensor = np.arange(y.shape[1]) == case % y.shape[1]
+    for step in range(LOOP_STEPS):
+        is_missing = is_failing_sensor & (step == case % (LOOP_STEPS + 1))
+        u = loop.step(np.where(is_missing, np.nan, y), reference, measured)
+    results = np.hstack([loop.state, u]).reshape(_COPIES, len(signals), -1)
+    tolerance = _LOOP_TOLERANCE * np.ptp(results, axis=(0, 1)) + RANGE_SLACK * np.abs(results).max(axis=0)
+    low = results.min(axis=0) - tolerance
+    high = results.max(axis=0) + tolerance
+    return self_test_tables("loop_test", signals, low, high, np.float32)
+
+
+def _moved_copies(cases: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """(copies, cases, numbers)."""
+    return cases + _MOVE * np.abs(cases) * rng.choice([-1, 1], (_COPIES, *cases.shape))
+
+
+def _law_states(domain: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """(cases, states), in float32's values: from the whole domain down to the guard, and last one beyond the domain."""
+    low, high = domain
+    scales = np.minimum(np.geomspace(100, 0.003, _LAW_CASES), 1)  # about half keep their size, the rest near 0
+    inside = rng.uniform(low, high, (_LAW_CASES, len(low))) * scales[:, None]
+    beyond = 2 * high - low + 1
+    return np.vstack([inside.clip(low, high), beyond]).astype(np.float32).astype(np.float64)
+
+
+def _loop_signals(law: Law, rng: np.random.Generator) -> np.ndarray:
+    """(cases, signals), absolute and in float32's values."""
+    design = law.loop_design
+    n_plant = len(design.state_names)
+    shares = np.array(_LOOP_SIZES)[:, None]
+
+    def draw(box: np.ndarray) -> np.ndarray:
+        return shares * rng.uniform(box[0], box[1], (len(shares), box.shape[1]))
+
+    domain = law.safeguards.domain
+    states = draw(domain)
+    x0 = states[:, :n_plant]
+    y = x0 + _LOOP_INNOVATION * draw(domain[:, :n_plant])
+    if design.estimator is not None:
+        y = y @ design.estimator.sensors.T
+    reference = draw(design.reference_box)
+    if design.target is not None:
+        reference[-1] = _LOOP_FAR * rng.uniform(*design.reference_box)
+    deviations = np.hstack([x0, law(states), y, reference, draw(design.measured_box)])
+    return np.asarray(deviations + np.concatenate(_operating_points(design)), np.float32).astype(np.float64)
+
+
+def _operating_points(design: LoopDesign) -> list[np.ndarray]:
+    """In the order of the loop's signals."""
+    return [design.x_op, design.u_op, design.y_op, design.reference_op, design.measured_op]

@@ -1,0 +1,186 @@
+"""Between a law and its JSON document, which docs/formats.md describes.
+
+The keys are the fields of `Safeguards`, `Shield`, `Estimator` and `Target`, and most of those of `LoopDesign`.
+"""
+
+import reprlib
+from dataclasses import asdict, fields
+from typing import Any
+
+import numpy as np
+
+from raddt_layer import FrozenTree, checks
+from raddt_layer.storage import Format, JsonObject, as_json
+
+from .. import migrations
+from ..loop.design import LoopDesign
+from ..loop.estimator import Estimator
+from ..loop.target import Target
+from .law import Law
+from .safeguards import Safeguards, round_inward, round_to_float32
+from .shield import Shield
+
+FORMAT = Format("raddt-controller", 3, migrations.controller_document)
+
+_LOOP_NAMES = ("state_names", "sensor_names", "measured_names", "tracked_names")
+_LOOP_ARRAYS = ("x_op", "u_op", "y_op", "measured_op", "reference_op", "measured_box", "reference_box", "u_bounds")
+_LOOP_VALUES = (*_LOOP_NAMES, *_LOOP_ARRAYS, "has_previous_input")
+_MOST_SWEEPS = 1000  # far more than any shield needs
+
+
+def encode(law: Law) -> dict[str, Any]:
+    document = FORMAT.header | _without_none(asdict(law.safeguards))
+    if law.loop is not None:
+        document["loop"] = {key: getattr(law.loop, key) for key in _LOOP_VALUES}
+        for key, part in ("estimator", law.loop.filter), ("target", law.loop.target):
+            document["loop"][key] = None if part is None else _without_none(part._asdict())
+    return as_json(document) | {"trees": [tree.to_dict() for tree in law.trees]}
+
+
+def _without_none(values: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in values.items() if value is not None}
+
+
+def decode(document: Any) -> Law:
+    """Raises ValueError, with the cause, if the document is damaged or of a newer format."""
+    stored = JsonObject("the controller", FORMAT.current(document))
+    stored.check_keys([*FORMAT.header, "trees"], optional=[*(field.name for field in fields(Safeguards)), "loop"])
+    trees = _read_trees(stored.entries("trees"))
+    law = Law(trees, _read_safeguards(stored, n_states=trees[0].n_features, n_inputs=len(trees)))
+    return law._replace(loop=_read_loop(JsonObject("the loop", stored["loop"]), law)) if stored.has("loop") else law
+
+
+def _read_trees(documents: list[Any]) -> tuple[FrozenTree, ...]:
+    if not documents:
+        raise ValueError("trees must be a list of one tree for each input, got []")
+    trees = tuple(FrozenTree.from_dict(document) for document in documents)
+    for tree in trees:
+        is_named = tree.feature_names and tree.output_names and tree.feature_names == trees[0].feature_names
+        is_plain = tree.input_clip is None and tree.leaf_bounds is None and tree.output_map is None
+        if not (is_named and is_plain and tree.n_outputs == 1 and tree.leaf_weight is not None):
+            raise ValueError(f"trees must name the same states and one input, with plain linear leaves, got {tree!r}")
+    return trees
+
+
+def _read_safeguards(stored: JsonObject, n_states: int, n_inputs: int) -> Safeguards:
+    values: dict[str, Any] = {
+        "u_bounds": round_inward(_bounds(stored, "u_bounds", n_inputs)),
+        "domain": round_inward(_box(stored, "domain", n_states)),
+    }
+    if stored.has("du_bounds", "previous_input"):
+        values["du_bounds"] = round_inward(_bounds(stored, "du_bounds", n_inputs))
+        values["previous_input"] = stored.integer("previous_input", 0, n_states - n_inputs)
+    if stored.has("guard_gain", "guard_shape"):
+        values["guard_gain"] = round_to_float32(_array(stored, "guard_gain", n_inputs, n_states))
+        values["guard_shape"] = round_to_float32(_array(stored, "guard_shape", "rows", n_states))
+    if stored.has("shield"):
+        values["shield"] = _read_shield(JsonObject("the shield", stored["shield"]), n_states, n_inputs)
+    return Safeguards(**values)
+
+
+def _read_shield(stored: JsonObject, n_states: int, n_inputs: int) -> Shield:
+    stored.check_keys([field.name for field in fields(Shield)])
+    states = stored.indices("states", n_states)
+    rows = _array(stored, "rows", "rows", len(states) + n_inputs)
+    slack = _array(stored, "slack")
+    weights = _array(stored, "weights", n_inputs)
+    if min(slack, weights.min()) < 0:
+        raise ValueError(f"the shield's slack and weights must not be negative, got {slack} and {weights.tolist()}")
+    return Shield(
+        states=states,
+        rows=round_to_float32(rows),
+        bounds=round_inward(_bounds(stored, "bounds", len(rows))),
+        slack=float(round_to_float32(slack)),
+        weights=round_to_float32(weights),
+        sweeps=stored.integer("sweeps", 0, _MOST_SWEEPS),
+        in_turn=stored.flag("in_turn"),
+    )
+
+
+def _read_loop(stored: JsonObject, law: Law) -> LoopDesign:
+    """Its numbers stay float64, and its rate limits are the law's."""
+    stored.check_keys([*_LOOP_VALUES, "estimator", "target"])
+    names = {key: stored.names(key) for key in _LOOP_NAMES}
+    n_plant, n_sensors, n_measured, n_references = map(len, names.values())
+    n_inputs = len(law.trees)
+    n_states = len(law.state_names)
+    has_previous_input = stored.flag("has_previous_input")
+
+    n_estimated = n_states - n_plant - (n_inputs if has_previous_input else 0) - n_measured - n_references
+    needs_estimator = n_estimated > 0 or n_sensors != n_plant
+    if n_estimated < 0 or (needs_estimator and not stored.has("estimator")):
+        raise ValueError(f"the loop's signals must make up the {n_states} states of the trees, got {names}")
+
+    estimator = None
+    is_state_measured = False
+    if stored.has("estimator"):
+        part = JsonObject("the estimator", stored["estimator"])
+        estimator = _read_estimator(part, n_plant, n_sensors, n_plant + n_estimated, n_measured + n_inputs)
+        is_identity = all(np.array_equal(matrix, np.eye(n_plant)) for matrix in (estimator.sensors, estimator.gain))
+        is_state_measured = is_identity and estimator.innovations is not None
+    target = None
+    if stored.has("target"):
+        target = _read_target(JsonObject("the target", stored["target"]), n_references, n_measured + n_estimated)
+
+    return LoopDesign(
+        **names,
+        input_names=law.input_names,
+        x_op=_array(stored, "x_op", n_plant),
+        u_op=_array(stored, "u_op", n_inputs),
+        y_op=_array(stored, "y_op", n_sensors),
+        measured_op=_array(stored, "measured_op", n_measured),
+        reference_op=_array(stored, "reference_op", n_references),
+        u_bounds=_bounds(stored, "u_bounds", n_inputs),
+        du_bounds=law.safeguards.du_bounds,
+        has_previous_input=has_previous_input,
+        measured_box=_box(stored, "measured_box", n_measured),
+        reference_box=_box(stored, "reference_box", n_references),
+        estimator=None if is_state_measured else estimator,
+        predictor=estimator if is_state_measured else None,
+        target=target,
+    )
+
+
+def _read_estimator(stored: JsonObject, n_plant: int, n_sensors: int, n_estimate: int, n_drives: int) -> Estimator:
+    """The drives are the measured disturbances and the inputs."""
+    stored.check_keys(["sensors", "gain", "transition"], optional=["scale", "innovations"])
+    estimator = Estimator(
+        sensors=_array(stored, "sensors", n_sensors, n_plant),
+        gain=_array(stored, "gain", n_estimate, n_sensors),
+        transition=_array(stored, "transition", n_plant, n_estimate + n_drives),
+    )
+    if not stored.has("scale", "innovations"):
+        return estimator
+    scale = _array(stored, "scale", n_estimate)
+    innovations = _array(stored, "innovations", n_sensors, n_sensors)
+    spreads = np.append(scale, innovations.diagonal())
+    if not (spreads > 0).all():
+        raise ValueError(f"scale and the diagonal of innovations must be positive, got {spreads.tolist()}")
+    return estimator._replace(scale=scale, innovations=innovations)
+
+
+def _read_target(stored: JsonObject, n_references: int, n_disturbances: int) -> Target:
+    stored.check_keys(Target._fields)
+    scale = _array(stored, "scale", n_references)
+    if not (scale.size and (scale > 0).all()):
+        raise ValueError(f"the target's scale must be positive, got {scale.tolist()}")
+    normals = _array(stored, "normals", "sides", n_references)
+    if not np.allclose(np.linalg.norm(normals, axis=1), 1):
+        raise ValueError(f"the target's normals must have the length 1, got {reprlib.repr(normals.tolist())}")
+    return Target(scale, normals, _array(stored, "limits", len(normals), n_disturbances + 1))
+
+
+# The numbers of a file must pass the same checks as those of a problem: none is huge, and no bounds cross.
+
+
+def _array(stored: JsonObject, key: str, *shape: int | str) -> np.ndarray:
+    return checks.numbers_in(stored.label(key), stored.numbers(key, shape))
+
+
+def _bounds(stored: JsonObject, key: str, size: int) -> np.ndarray:
+    low, high = stored.bounds(key, size)
+    return checks.bounds(stored.label(key), low, high, size)
+
+
+def _box(stored: JsonObject, key: str, size: int) -> np.ndarray:
+    return checks.box(stored.label(key), _bounds(stored, key, size))

@@ -1,0 +1,152 @@
+/*# A tree's file. It takes the steps that FrozenTree's docstring lists. An unused function would be a compiler's
+    warning, so each is written only for a tree that needs it. #*/
+//% import "parts.c" as parts with context
+//% include "tree.h"
+
+#include <float.h>
+//% if map in ("exp", "log_softmax", "sigmoid", "tanh") or is_rounded
+#include <math.h>
+//% endif
+#include <stdint.h>
+#include <string.h>
+
+//% include "chips.c"
+
+${parts.define(tables)}
+${parts.is_finite()}
+static int NAME_fail(REAL *y, int status)
+{
+    //% for value in fallback
+    y[${loop.index0}] = ${literal(value)};
+    //% endfor
+    return status;
+}
+
+//% if map == "sigmoid" or "input_low" in tables or "leaf_low" in tables or "output_low" in tables
+static REAL NAME_clip(REAL value, REAL low, REAL high)
+{
+    return value < low ? low : value > high ? high : value;
+}
+
+//% endif
+/*# The product of x and one row of the splits' or the leaves' weights. #*/
+//% for matrix in ("split", "leaf") if matrix ~ "_weight" in tables
+//% set MATRIX = matrix|upper
+static REAL NAME_${matrix}_dot(uint32_t row, const REAL *x)
+{
+    //% if matrix ~ "_start" in tables
+    const uint32_t stop = NAME_${MATRIX}_START(row + 1);
+    REAL sum = 0;
+    for (uint32_t i = NAME_${MATRIX}_START(row); i < stop; ++i)
+        sum += NAME_${MATRIX}_WEIGHT(i) * x[NAME_${MATRIX}_COLUMN(i)];
+    return sum;
+    //% elif brackets
+    const size_t first = (size_t)(row * ${n_features}u);
+    //% for before, after in brackets
+    //% set i = loop.index0
+    ${"    +" if i else "return"} ${before}NAME_${MATRIX}_WEIGHT(first + ${i}) * x[${i}]${after}${";" if loop.last}
+    //% endfor
+    //% else
+    const size_t first = (size_t)(row * ${n_features}u);
+    REAL sum = 0;
+    for (size_t i = 0; i < ${n_features}u; ++i)
+        sum += NAME_${MATRIX}_WEIGHT(first + i) * x[i];
+    return sum;
+    //% endif
+}
+
+//% endfor
+int NAME_predict(const REAL *x, REAL *y)
+{
+    REAL value[${n_values}];
+    uint32_t leaf = 0;
+    for (uint32_t i = 0; i < ${n_features}u; ++i) {
+        if (!NAME_is_finite(x[i]))
+            return NAME_fail(y, 1);
+    }
+
+    //% if "input_low" in tables
+    REAL clipped[${n_features}];
+    for (uint32_t i = 0; i < ${n_features}u; ++i)
+        clipped[i] = NAME_clip(x[i], NAME_INPUT_LOW(i), NAME_INPUT_HIGH(i));
+    x = clipped;
+
+    //% endif
+    //% if n_leaves > 1
+    while (leaf < ${n_leaves - 1}u) {
+        const uint32_t left = NAME_CHILD(2 * leaf);
+        const uint32_t right = NAME_CHILD(2 * leaf + 1);
+        const REAL sum = NAME_split_dot(leaf, x);
+        if (!NAME_is_finite(sum))
+            return NAME_fail(y, 2);
+        /* By a mask, since a branch would be mispredicted. */
+        leaf = left ^ ((left ^ right) & (sum > NAME_THRESHOLD(leaf) ? 0xffffffffu : 0u));
+    }
+    leaf -= ${n_leaves - 1}u;
+
+    //% endif
+    for (uint32_t k = 0; k < ${n_values}u; ++k) {
+        const uint32_t row = leaf * ${n_values}u + k;
+        //% if "leaf_weight" in tables
+        value[k] = NAME_BIAS(row) + NAME_leaf_dot(row, x);
+        if (!NAME_is_finite(value[k]))
+            return NAME_fail(y, 2);
+        //% else
+        value[k] = NAME_BIAS(row);
+        //% endif
+        //% if "leaf_low" in tables
+        value[k] = NAME_clip(value[k], NAME_LEAF_LOW(row), NAME_LEAF_HIGH(row));
+        //% endif
+    }
+
+    //% if map == "log_softmax"
+    REAL top = value[0], norm = 0;
+    for (uint32_t k = 1; k < ${n_values}u; ++k)
+        top = value[k] > top ? value[k] : top;
+    for (uint32_t k = 0; k < ${n_values}u; ++k) {
+        value[k] -= top;
+        if (!NAME_is_finite(value[k]))
+            return NAME_fail(y, 2);
+        norm += (REAL)exp${f}(value[k]);
+    }
+    norm = (REAL)log${f}(norm);
+
+    //% endif
+    //% if map == "argmax"
+    uint32_t best;
+    //% for values, options in groups
+    best = ${values.start}u;
+    for (uint32_t k = ${values.start}u; k < ${values.stop}u; ++k)
+        best = value[k] > value[best] ? k : best;
+    y[${loop.index0}] = (REAL)((int32_t)best + (${options.start - values.start}));
+    //% endfor
+    //% else
+    for (uint32_t k = 0; k < ${n_values}u; ++k) {
+        //% if map is none
+        y[k] = value[k];
+        //% elif map == "log_softmax"
+        y[k] = value[k] - norm;
+        //% elif map == "sigmoid"
+        y[k] = 1 / (1 + (REAL)exp${f}(-NAME_clip(value[k], -80, 80)));
+        //% elif map == "exp"
+        y[k] = (REAL)exp${f}(value[k]);
+        if (!NAME_is_finite(y[k]))
+            return NAME_fail(y, 2);
+        //% elif map == "clip"
+        y[k] = NAME_clip(value[k], NAME_OUTPUT_LOW(k), NAME_OUTPUT_HIGH(k));
+        //% elif map == "tanh"
+        const REAL low = NAME_OUTPUT_LOW(k);
+        const REAL high = NAME_OUTPUT_HIGH(k);
+        y[k] = NAME_clip(low + ((REAL)tanh${f}(value[k]) + 1) * (high / 2 - low / 2), low, high);
+        //% endif
+        //% if is_rounded
+        y[k] = NAME_clip((REAL)floor${f}(y[k] + (REAL)0.5), NAME_OUTPUT_LOW(k), NAME_OUTPUT_HIGH(k));
+        //% endif
+    }
+    //% endif
+    return 0;
+}
+//% if columns
+
+//% include "columns.c"
+//% endif

@@ -1,0 +1,155 @@
+"""`to_c`, and the values that it gives to the templates tree.c and tree.h."""
+
+from typing import Any
+
+import numpy as np
+
+from ...frozen.output_map import option_groups
+from ...frozen.tree import FrozenTree, check_frozen
+from ..names import choice_names, feature_names, kind_of, output_names
+from ..precision import band_factor, inward, real_type, warn_if_too_coarse
+from . import columns
+from .tables import CCost, cost_of, tables_of
+from .writer import Tables, check_name, quoted, render
+
+_MAX_UNROLLED = 8  # features; a dense row of up to so many is summed without a loop
+# The stack of one call, without its arrays: up to 110 bytes of frames from avr-gcc -Os, and the float routines.
+_CALL_BYTES = 160
+
+
+def to_c(frozen: FrozenTree, name: str, *, dtype: Any = "float", x: Any = None, check_precision: bool = True) -> str:
+    """One C99 file, also valid C++, that defines `int NAME_predict(const float *x, float *y)`.
+
+    It uses no heap, recursion or global state. It returns 0, or 1 for an input that is not finite, or 2 if a sum or its
+    exponential overflows; `y` then holds what leaf values of 0 would give. The file's first comment documents it.
+
+    The file keeps its checks under `-Ofast`, and is clean under `-Wall -Wextra -Wconversion -Wdouble-promotion`. The
+    output maps exp, log-softmax, sigmoid and tanh need `-lm`, and so does rounding. Tables use the narrowest index
+    types, and sparse rows where those are smaller.
+
+    A tree with `columns` also gets `int NAME_predict_columns(const float *columns, float *y)`, for a raw row. A
+    column's position is `NAME_COLUMN_color`, a category is a constant like `NAME_CATEGORY_color_H`, and a gap is NAN,
+    also under `-ffast-math`. Any number that is no category's code means the same as `NAME_OTHER_CATEGORY`. A constant
+    keeps only the ASCII letters and digits of its text. Where two would then be alike, as for "A+" and "A-", they are
+    numbered, and a comment gives each one's text.
+
+    The stack holds one number for each value of a leaf, one for each feature if the tree clips its input, and one more
+    for each feature in `NAME_predict_columns`. For the frames, the check on AVR allows 160 bytes, or 256 for a
+    controller. A build without optimisation needs more.
+
+    On AVR the tables lie in flash. With more than 64 kB of flash they lie among the code and are read by far addresses,
+    so your own `PROGMEM` data stays within reach of near reads. Code that you append to the file can treat its own
+    tables alike, with these macros:
+
+    | macro | use |
+    |---|---|
+    | `NAME_TABLE` | `static const float gain[2] NAME_TABLE = {1, 2};` |
+    | `NAME_READ(kind, table, i)` | `NAME_READ(float, gain, 1)`. Unsigned integers are `byte`, `word` or `dword` |
+    | `NAME_HAS_FLASH(bytes)`, `NAME_HAS_RAM(bytes)` | in an `#if`: whether the chip has so much; true if not known |
+
+    Args:
+        frozen: the tree.
+        name: a C identifier, the prefix of every symbol.
+        dtype: "float" or "double", for the arguments too.
+        x: sample rows, to judge whether float is precise enough. If it is not, there is a warning.
+        check_precision: False leaves that judgement out, and with it the warning.
+    """
+    real = real_type(dtype)
+    tables = tables_of(check_frozen(frozen), real)
+    check_name(name)
+    if not isinstance(check_precision, bool | np.bool_):
+        raise TypeError(f"check_precision must be True or False, got {check_precision!r}")
+    warning = warn_if_too_coarse(frozen, real, x) if check_precision else None
+    values = _header_values(frozen, real, tables) | _code_values(frozen, real, tables)
+    return render(__package__, "tree.c", name, real, **values, warning=warning, is_header=False)
+
+
+def to_c_header(frozen: FrozenTree, name: str, *, dtype: Any = "float") -> str:
+    """The header for `to_c`'s file, with `NAME_N_FEATURES`, `NAME_N_OUTPUTS` and the constants of any raw columns.
+
+    Pass the same `frozen`, `name` and `dtype` as to `to_c`.
+    """
+    real = real_type(dtype)
+    check_name(name)
+    values = _header_values(frozen, real, tables_of(check_frozen(frozen), real))
+    return render(__package__, "tree.h", name, real, **values, warning=None, is_header=True)
+
+
+def c_cost(frozen: FrozenTree, *, dtype: Any = "float") -> CCost:
+    """The table bytes and the worst-case operations of the file that `to_c` writes for this tree and `dtype`.
+
+    Where a `char` has 16 bits, as on the C2000, a table of 8-bit indices takes twice the bytes that are counted here.
+    """
+    return cost_of(frozen, tables_of(check_frozen(frozen), real_type(dtype)))
+
+
+def _header_values(tree: FrozenTree, real: Any, tables: Tables) -> dict[str, Any]:
+    return {
+        "depth": tree.depth,
+        "n_leaves": tree.n_leaves,
+        "features": feature_names(tree),
+        "outputs": _output_descriptions(tree),
+        "fallback_text": ", ".join(f"{value:.9g}" for value in _fallback(tree)),
+        "cost": cost_of(tree, tables),
+        "band": band_factor(tree, real),
+        **columns.template_values(tree, real),
+    }
+
+
+def _code_values(tree: FrozenTree, real: Any, tables: Tables) -> dict[str, Any]:
+    mapping = tree.output_map
+    fallback = _fallback(tree)
+    if mapping is not None and mapping.low:
+        fallback = fallback.clip(*inward(mapping.low, mapping.high, real))
+    return {
+        "n_features": tree.n_features,
+        "n_values": tree.leaf_bias.shape[1],
+        "tables": tables,
+        "read_takes_kind": True,
+        "ram_bytes": _ram_bytes(tree, real),
+        "brackets": _brackets(tree.n_features) if tree.n_features <= _MAX_UNROLLED else None,
+        "map": kind_of(tree),
+        "groups": option_groups(mapping) if mapping is not None and mapping.groups else None,
+        "is_rounded": mapping is not None and mapping.rounded,
+        "fallback": fallback,
+        "test_tables": None if tree.columns is None else columns.self_test(tree, real),
+    }
+
+
+def _output_descriptions(tree: FrozenTree) -> list[str]:
+    outputs = [quoted(output) for output in output_names(tree)]
+    if kind_of(tree) == "log_softmax":
+        return [f"log-probability of {output}" for output in outputs]
+    if tree.class_names and (choices := choice_names(tree)):
+        return [
+            f"{output}, as its number from 0 among: {', '.join(map(quoted, names))}"
+            for output, names in zip(outputs, choices, strict=True)
+        ]
+    return outputs
+
+
+def _fallback(tree: FrozenTree) -> np.ndarray:
+    """What y holds after a failure."""
+    zeros = np.zeros(tree.leaf_bias.shape[1])
+    return zeros if tree.output_map is None else tree.output_map(zeros)
+
+
+def _brackets(n_terms: int) -> list[tuple[str, str]]:
+    """Those before and after each term of a sum whose additions do not wait for each other.
+
+    A compiler may not reorder them itself.
+    """
+    if n_terms == 1:
+        return [("", "")]
+    first, *middle, last = _brackets(n_terms // 2) + _brackets(n_terms - n_terms // 2)
+    return [("(" + first[0], first[1]), *middle, (last[0], last[1] + ")")]
+
+
+def _ram_bytes(tree: FrozenTree, real: Any) -> int:
+    """The caller's x and y, and the stack of one call."""
+    numbers = tree.n_features + tree.n_outputs + tree.leaf_bias.shape[1]
+    if tree.input_clip is not None:
+        numbers += tree.n_features
+    if tree.columns is not None:  # the caller then holds these, and x lies on the stack
+        numbers += len(tree.columns)
+    return numbers * np.dtype(real).itemsize + _CALL_BYTES
