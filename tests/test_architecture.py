@@ -19,7 +19,8 @@ PUBLIC = [
 PUBLIC += [f"raddt_integrations.{name}" for name in ("huggingface", "mpc", "sb3", "sklearn")]
 FOLDERS = {"raddt_layer": "raddt_layer", "raddt_integrations": "integrations"}
 CORE_ROOMS = ["trees", "kernels", "frozen", "layer", "export", "training"]  # each imports only those before it
-MPC_ROOMS = ["problem", "controller", "verify", "distill"]
+MPC_ROOMS = ["loop", "problem", "controller", "verify", "distill"]
+SB3_ROOMS = ["frozen", "policies", "distill"]
 
 
 def sources():
@@ -43,10 +44,14 @@ def imports(package=""):
                 yield from ((module, f"{source}.{alias.name}") for alias in node.names)
 
 
-@pytest.mark.parametrize(("package", "rooms"), [("raddt_layer", CORE_ROOMS), ("raddt_integrations.mpc", MPC_ROOMS)])
+@pytest.mark.parametrize(
+    ("package", "rooms"),
+    [("raddt_layer", CORE_ROOMS), ("raddt_integrations.mpc", MPC_ROOMS), ("raddt_integrations.sb3", SB3_ROOMS)],
+)
 def test_folders_import_one_way(package, rooms):
     def height(name):
         room = name.removeprefix(f"{package}.").split(".")[0]
+        room = "policies" if room == "contrib" else room  # it lies outside that folder since its path is public
         return rooms.index(room) if room in rooms else len(rooms) if room in ("__init__",) else -1
 
     for module, name in imports(package):

@@ -8,17 +8,18 @@ if find_spec("stable_baselines3") is None:
 from raddt_layer.migrations import name_for_pickles
 
 from . import migrations
-from .callback import AlphaCallback
 from .distill.cloning import clone_policy
 from .distill.distillation import distill_policy
 from .distill.polishing import polish_policy
 from .distill.report import PolicyReport
-from .fine_tuning import TunedHead
-from .freezing import freeze_policy
-from .frozen_policy import FrozenPolicy
-from .head import Head, TreeRates
-from .off_policy import ACTORS, TreeDQNPolicy, TreeSACPolicy, TreeTD3Policy
-from .on_policy import TreePolicy
+from .frozen.policy import FrozenPolicy
+from .policies.callback import AlphaCallback
+from .policies.freezing import freeze_policy
+from .policies.head import Head
+from .policies.off_policy import SACActor, TD3Actor, TreeQNetwork, TunedActor
+from .policies.public import TreeDQNPolicy, TreePolicy, TreeSACPolicy, TreeTD3Policy
+from .policies.rollback import OffPolicyRollback, OnPolicyRollback
+from .policies.tuned_head import TunedHead
 
 __all__ = [
     "AlphaCallback",
@@ -34,4 +35,16 @@ __all__ = [
     "polish_policy",
 ]
 
-name_for_pickles(__name__, Head, TreeRates, TunedHead, *ACTORS, former=migrations.FORMER_NAMES)
+name_for_pickles(
+    __name__,
+    Head,
+    OffPolicyRollback,
+    OnPolicyRollback,
+    SACActor,
+    TD3Actor,
+    TreeQNetwork,
+    TunedActor,
+    TunedHead,
+    former=migrations.FORMER_NAMES
+    | {"_QNetwork": TreeQNetwork, "_SACActor": SACActor, "_TD3Actor": TD3Actor, "_TunedActor": TunedActor},
+)

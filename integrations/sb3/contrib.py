@@ -1,6 +1,7 @@
 """The policies that `TreePolicy` and `TreeSACPolicy` turn into for the algorithms that demand a base of their own.
 
-Only this module imports sb3-contrib, and it is imported only when one of those algorithms asks.
+Only this module imports sb3-contrib, and it is imported only when one of those algorithms asks. It belongs to
+policies/, and lies here because users and pickles name it by this path.
 """
 
 from typing import Any
@@ -9,14 +10,14 @@ from sb3_contrib.common.maskable.policies import MaskableActorCriticPolicy
 from sb3_contrib.tqc.policies import TQCPolicy
 from torch import Tensor
 
-from .off_policy import SquashedGaussianPolicy
-from .on_policy import MixturePolicy
+from .policies.off_policy import SquashedGaussianPolicy
+from .policies.on_policy import MixturePolicy
 
 
 class TreeMaskablePolicy(MixturePolicy, MaskableActorCriticPolicy):  # type: ignore[misc]  # another distribution
     """`TreePolicy` for MaskablePPO. Each leaf chooses among the actions that the mask allows."""
 
-    _takes_masks = True
+    takes_masks = True
 
     def forward(self, *arguments: Any, **options: Any) -> tuple[Tensor, Tensor, Tensor]:
         actions, values, log_probabilities = super().forward(*arguments, **options)

@@ -1,17 +1,22 @@
-"""The names that zips and pickles of earlier releases ask for. Either loads the policy's class first, and so this.
+"""All that knows an earlier release: how to open its zips and pickles. Either loads a policy's class, and so this.
 
 A zip of 0.1.0 whose policy has an `init` calls `storage.decode`: SB3 stores `policy_kwargs` with cloudpickle, which
-copied the code of that release's `FrozenTree.from_dict`. A pickle of 0.2.0 names a subclass of Adam with Adam's state.
+copied the code of that release's `FrozenTree.from_dict`.
 """
 
 import dataclasses
+from types import FunctionType, MethodType
 from typing import Any
 
+import numpy as np
 import torch
 
 from raddt_layer import FrozenTree, HardObliqueTree, storage
 from raddt_layer.layer.state import constraints
 from raddt_layer.layer.tools.conversion import tie_margin
+
+PADDED_ALPHA_RANGE = (10.0, 30.0)  # with which a `padded_tree` learns on, as it did then
+_PADDED_PAIRS = 2000  # of rows, as which 0.1.0 counted the statistics of `init`
 
 
 def _decode(document: dict[str, Any]) -> dict[str, Any]:
@@ -43,7 +48,45 @@ class _ShapedTree(HardObliqueTree):
         self.__setstate__(state)
 
 
-FORMER_NAMES = {"LeanAdam": torch.optim.Adam, "ShapedTree": _ShapedTree}
+class _Dropped:
+    """Stands for an object that is now made anew where it is needed. Its owner's migration drops it."""
+
+    def __new__(cls, *_: Any) -> "_Dropped":
+        return super().__new__(cls)
+
+
+FORMER_NAMES = {
+    "LeanAdam": torch.optim.Adam,  # a subclass with Adam's state
+    "ShapedTree": _ShapedTree,
+    **dict.fromkeys(["FinalGuard", "RateFactors", "ReturnGuard", "TreeRates", "Tuning"], _Dropped),
+}
+
+
+def _without_dropped(state: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in state.items() if not isinstance(value, _Dropped)}
+
+
+def callback_attributes(state: dict[str, Any]) -> dict[str, Any]:
+    """0.1.0's `AlphaCallback` had no `guard`."""
+    return {"guard": True} | _without_dropped(state)
+
+
+def policy_attributes(state: dict[str, Any]) -> dict[str, Any]:
+    """Up to 0.2.0, two of them began with an underscore."""
+    renamed = {"_alpha_range": "alpha_range", "_annealing": "annealing"}
+    return {renamed.get(name, name): value for name, value in _without_dropped(state).items()}
+
+
+def head_attributes(head: torch.nn.Module, state: dict[str, Any]) -> dict[str, Any]:
+    """Up to 0.2.0 its hook was the plain function `Head._read_statistics`, which a new pickle would name by its file.
+
+    Those pickles look that name up, so the method must keep it.
+    """
+    hooks = state["_load_state_dict_post_hooks"]
+    for key, hook in hooks.items():
+        if isinstance(hook, FunctionType) and hook.__qualname__ == "Head._read_statistics":
+            hooks[key] = MethodType(hook, head)
+    return _without_dropped(state)
 
 
 def tuned_head_attributes(state: dict[str, Any]) -> dict[str, Any]:
@@ -61,3 +104,17 @@ def tuned_tree_state(tree: HardObliqueTree, state_dict: dict[str, Any], prefix: 
         state_dict.update({prefix + name: tensor for name, tensor in constraints.present(tree).items()})
         weight, threshold = state_dict[f"{prefix}split_weight"], state_dict[f"{prefix}split_threshold"]
         state_dict[f"{prefix}split_threshold"] = threshold + tie_margin(weight, threshold, threshold.dtype)
+
+
+def padded_tree(init: FrozenTree | None, state_dict: dict[str, Any], prefix: str) -> HardObliqueTree | None:
+    """If this is 0.1.0's state of a head that started from `init`, a layer to load it into; else None.
+
+    That release kept a plain `Head`, whose tree was padded to a complete one, dense and without limits.
+    """
+    if init is None or f"{prefix}tree.leaf_bias" not in state_dict or f"{prefix}ticks" in state_dict:
+        return None
+    center = np.zeros(init.n_features) if init.feature_center is None else init.feature_center
+    scale = 1 if init.feature_scale is None else init.feature_scale
+    rows = np.tile([center - scale, center + scale], (_PADDED_PAIRS, 1))  # they have that mean and that spread
+    bare = init.replace(output_map=None, output_names=None, input_clip=None, leaf_bounds=None)
+    return HardObliqueTree.from_frozen(bare, x=rows)  # loading gives it the stored, padded shape

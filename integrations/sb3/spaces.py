@@ -1,7 +1,5 @@
 """Observations as a tree's features, and a tree's values as actions."""
 
-from collections.abc import Sequence
-from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,6 +7,7 @@ from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
 from raddt_layer import OutputMap
+from raddt_layer.frozen.output_map import option_groups
 
 _ONE_HOT = (spaces.Discrete, spaces.MultiDiscrete)  # each of their entries becomes one feature for each option
 _AS_THEY_ARE = (spaces.Box, spaces.MultiBinary)
@@ -100,48 +99,30 @@ def feature_levels(space: spaces.Space[Any]) -> list[tuple[str, str] | None]:
     return [level for entry in entries(space) for level in entry.feature_levels]
 
 
-def is_reordered(space: spaces.Space[Any], names: Sequence[str] | None) -> bool:
-    """Whether these are the names of a Dict's features in another order. Dicts that differ only so compare equal."""
-    expected = feature_names(space)
-    if names is None or not isinstance(space, spaces.Dict):
-        return False
-    return list(names) != expected and sorted(names) == sorted(expected)
+def stack(observations: list[Any]) -> Any:
+    """A batch from single observations, which are arrays or numbers, or dicts or tuples of those."""
+    first = observations[0]
+    if isinstance(first, dict):
+        return {key: np.array([observation[key] for observation in observations]) for key in first}
+    if isinstance(first, tuple):
+        return tuple(np.array(part) for part in zip(*observations, strict=True))
+    return np.array(observations)
 
 
-def in_order_of(names: Sequence[str] | None, space: Any) -> Any:
-    """The space, with its keys in the order that a tree's feature names show, if they show one."""
-    if names is None or not is_reordered(space, names):
-        return space
-
-    def place_of_first_feature(entry: tuple[str, Any]) -> int:
-        return names.index(feature_names(spaces.Dict([entry]))[0])
-
-    ordered = spaces.Dict(sorted(space.items(), key=place_of_first_feature))
-    if is_reordered(ordered, names):
-        raise ValueError(f"tree must have each entry's features in order, as in {feature_names(ordered)}, got {names}")
-    return ordered
+def join(batches: list[Any]) -> Any:
+    """One batch from several. A batch is an array with its rows first, or a dict of such arrays."""
+    if isinstance(batches[0], dict):
+        return {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
+    return np.concatenate(batches)
 
 
-def check_key_order(space: Any, levels: Sequence[tuple[str, str] | None] | None) -> None:
-    """Refuse a Dict whose discrete entries lie elsewhere than in a tree with these `feature_levels`."""
-    if levels is None or not isinstance(space, spaces.Dict):
-        return
-    of_tree = _layout(levels)
-    of_space = _layout(feature_levels(space))
-    if of_tree != of_space and sorted(of_tree) == sorted(of_space):
-        raise ValueError(
-            f"the observation space must have its keys in the order that they had in training, got {list(space)}: its "
-            f"entries have {of_space} options, and the tree's have {of_tree}, where 0 is a plain number"
-        )
-
-
-def _layout(levels: Sequence[tuple[str, str] | None]) -> list[int]:
-    """For each entry its number of options, or 0 if it is not discrete."""
-    counts = []
-    for name, features in groupby(levels, key=lambda level: None if level is None else level[0]):
-        count = len(list(features))
-        counts += [0] * count if name is None else [count]
-    return counts
+def take(batch: Any, rows: Any) -> Any:
+    """These rows of a batch, or one observation."""
+    if isinstance(batch, dict):
+        return {key: values[rows] for key, values in batch.items()}
+    if isinstance(batch, tuple):
+        return tuple(values[rows] for values in batch)
+    return batch[rows]
 
 
 def flatten(space_parts: dict[Any, Any], observation: Any) -> tuple[np.ndarray, bool]:
@@ -220,14 +201,8 @@ def scaled(space: Any, actions: np.ndarray) -> np.ndarray:
 
 def logit_targets(mapping: OutputMap, actions: np.ndarray) -> np.ndarray:
     """(rows, values): the leaf values that would give these discrete actions."""
-    entries = zip(actions.T, options(mapping), strict=True)
-    return _LOGIT_SCALE * np.hstack([chosen[:, None] == own for chosen, own in entries])
-
-
-def options(mapping: OutputMap) -> list[np.ndarray]:
-    """For each entry of a discrete action, the numbers that it can be."""
-    groups = zip(mapping.groups or (), mapping.offsets or (), strict=True)
-    return [offset + np.arange(size) for size, offset in groups]
+    entries = zip(actions.T, option_groups(mapping), strict=True)
+    return _LOGIT_SCALE * np.hstack([chosen[:, None] == options for chosen, (_, options) in entries])
 
 
 def are_options(space: spaces.Space[Any], actions: np.ndarray) -> np.ndarray:

@@ -11,9 +11,9 @@ from sklearn.base import BaseEstimator
 from sklearn.utils import check_consistent_length, check_random_state
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from raddt_layer import Column, checks, find_column, fit_tree, read_columns
+from raddt_layer import Column, checks, find_column, fit_tree, read_columns, topology
 
-from . import columns
+from . import columns, migrations
 from .importances import permutation_importances
 from .reference_levels import with_reference_levels
 
@@ -25,8 +25,7 @@ class BaseObliqueTree(BaseEstimator):
     """What the regressor and the classifier share."""
 
     _labels: list[str] | None = None  # of the fitted DataFrame's columns. scikit-learn keeps only those that are text.
-    _columns: tuple[Column, ...] | None = None
-    min_samples_leaf: int | None = None  # a parameter's default stands here if earlier pickles lack it
+    _columns: tuple[Column, ...]
 
     def __init__(
         self,
@@ -55,6 +54,11 @@ class BaseObliqueTree(BaseEstimator):
         self.n_jobs = n_jobs
         self.progress = progress
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(migrations.ADDED_PARAMETERS | state)
+        if "tree_" in state and "_columns" not in state:
+            self._columns = migrations.columns_from_categories(self._column_names(), self.categories_, self.tree_)
+
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "tree_")
 
@@ -66,8 +70,6 @@ class BaseObliqueTree(BaseEstimator):
     def encode(self, X: Any) -> np.ndarray:
         """The features of `tree_`: the columns of X with their gaps filled, and categories as `column=value`."""
         check_is_fitted(self)
-        if self._columns is None:
-            self._columns = columns.of_first_release(self._column_names(), self.categories_, self.tree_)
         return columns.encode(self._columns, self._cells(X))
 
     def _cells(self, X: Any) -> Any:
@@ -104,11 +106,8 @@ class BaseObliqueTree(BaseEstimator):
     def decision_path(self, X: Any) -> sparse.csr_matrix:
         """(rows, nodes): 1 for each node of `tree_` that the row passes. Node 0 is the root."""
         node = self.apply(X)
-        tree = self.tree_
         n_rows = len(node)
-        parent = np.full(2 * tree.n_leaves - 1, -1)
-        parent[tree.left] = np.arange(len(tree.left))
-        parent[tree.right] = np.arange(len(tree.right))
+        parent = topology.parents(self.tree_.children)
         row = np.arange(n_rows)
         visits = []
         while len(row):  # all rows climb one level at a time, and drop out at the root
@@ -186,7 +185,7 @@ class BaseObliqueTree(BaseEstimator):
 
         self._take_columns_of(blank)
         self._columns = found
-        self.categories_ = columns.categories(found)
+        self.categories_ = [list(own.categories + own.pooled) if own.is_categorical else None for own in found]
         self.feature_importances_ = importances
         self.history_ = result.history
         self.tree_ = tree

@@ -7,9 +7,7 @@ import narwhals as nw
 import numpy as np
 from sklearn.utils import check_array
 
-from raddt_layer import Column, FrozenTree
-
-Categories = list[list[Any] | None]
+from raddt_layer import Column
 
 
 def as_table(X: Any) -> Any:
@@ -39,7 +37,8 @@ def as_array(X: Any, estimator: Any) -> np.ndarray:
 
 def encode(columns: Sequence[Column], cells: Any, *, warn: bool = True) -> np.ndarray:
     """(rows, features) finite numbers. `cells` has an entry for each column: it is a list, or an array's transpose."""
-    if isinstance(cells, np.ndarray) and _is_finite(cells) and not _any_is_changed(columns):
+    adds_features = any(column.marks_gaps or column.has_pool for column in columns)
+    if isinstance(cells, np.ndarray) and not adds_features and _is_finite(cells):
         return cells.T  # a large array is not copied, and a single row is quick
     blocks = []
     for column, own in zip(columns, cells, strict=True):
@@ -55,31 +54,3 @@ def encode(columns: Sequence[Column], cells: Any, *, warn: bool = True) -> np.nd
 
 def _is_finite(array: np.ndarray) -> bool:
     return bool(np.isfinite([array.min(), array.max()]).all())  # needs no array of flags
-
-
-def _any_is_changed(columns: Sequence[Column]) -> bool:
-    """Whether, without gaps, the features of a numeric array would still differ from its columns."""
-    return any(column.marks_gaps or column.has_pool for column in columns)
-
-
-def categories(columns: Sequence[Column]) -> Categories:
-    return [list(column.categories + column.pooled) if column.is_categorical else None for column in columns]
-
-
-def of_first_release(names: Sequence[str], found: Categories, tree: FrozenTree) -> tuple[Column, ...]:
-    """The columns of an estimator that was pickled with no more than its `categories_`. A gap counts as the mean."""
-    columns = []
-    feature = 0
-    for name, values in zip(names, found, strict=True):
-        if values is None:
-            fill = 0 if tree.feature_center is None else tree.feature_center[feature]
-            columns.append(Column(name, "number", fill=fill))
-        else:
-            plain = [value if isinstance(value, str | int) or _is_float(value) else str(value) for value in values]
-            columns.append(Column(name, "category", tuple(plain)))
-        feature += len(columns[-1].feature_names)
-    return tuple(columns)
-
-
-def _is_float(value: Any) -> bool:
-    return isinstance(value, float) and bool(np.isfinite(value))

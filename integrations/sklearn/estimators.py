@@ -10,7 +10,7 @@ from sklearn.utils.multiclass import check_classification_targets
 
 from raddt_layer import checks
 
-from . import targets
+from . import migrations, targets
 from .base import BaseObliqueTree
 
 
@@ -82,9 +82,6 @@ class ObliqueTreeRegressor(MultiOutputMixin, RegressorMixin, BaseObliqueTree):
     and two equal rows have the same loss, but they fall into different folds and minibatches.
     """
 
-    loss = "squared_error"
-    quantile: float | None = None
-
     def __init__(
         self,
         max_depth: int | str | None = "auto",
@@ -117,6 +114,9 @@ class ObliqueTreeRegressor(MultiOutputMixin, RegressorMixin, BaseObliqueTree):
         )
         self.loss = loss
         self.quantile = quantile
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(migrations.ADDED_REGRESSOR_PARAMETERS | state)
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from raddt_layer import Column, FrozenTree
+from raddt_layer.frozen.columns import feature_ranges
 
 _DECIMALS = 10  # weights that agree so far, relative to the column's largest, differ only by rounding
 
@@ -22,10 +23,8 @@ def with_reference_levels(tree: FrozenTree, columns: Sequence[Column]) -> Frozen
     leaf_weight = None if tree.leaf_weight is None else tree.leaf_weight.copy()
     leaf_bias = tree.leaf_bias.copy()
     input_clip = None if tree.input_clip is None else tree.input_clip.copy()
-    end = 0
-    for column in columns:
-        own = slice(end, end + len(column.feature_names))
-        end = own.stop
+    for column, features in zip(columns, feature_ranges(columns), strict=True):
+        own = slice(features.start, features.stop)  # so that it gives views
         if column.kind != "category" or column.has_pool:
             continue
         shares = tree.feature_center[own]

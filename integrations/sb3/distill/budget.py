@@ -7,7 +7,7 @@ from gymnasium.spaces import Box
 
 from raddt_layer import checks
 
-from ..arena import Arena
+from ..frozen.arena import Arena
 
 # At an effort of 1. A choice among options has a noisier return than a continuous action, and needs more episodes.
 _STEPS_WITH_CONTINUOUS_ACTIONS = 1_400_000

@@ -9,13 +9,12 @@ from gymnasium.spaces import Box
 from raddt_layer import checks
 
 from .. import spaces
-from ..arena import new_rng
-from ..frozen_policy import FrozenPolicy
-from ..observation_names import FeatureNames, check_order_is_known
-from ..rollouts import stack
-from .finishing import keeping
+from ..frozen.arena import new_rng
+from ..frozen.names import FeatureNames, check_order_is_known
+from ..frozen.policy import FrozenPolicy
+from ..spaces import stack
 from .imitation import Examples, Imitator
-from .report import report_of
+from .report import keeping, report_of
 
 _FITS_WITH_BOUNDS = 6  # each learns from the one before how far past a bound to aim
 _STRETCHES = 25  # into which the log is cut, since the next step is nearly a copy of this one

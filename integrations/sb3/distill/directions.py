@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raddt_layer import FrozenTree
+from raddt_layer import FrozenTree, topology
+from raddt_layer.frozen.tree import without_output_map
 
 FEW_DIRECTIONS = 100  # with more, little of a random step points the right way
 
@@ -170,19 +171,14 @@ def _shift_and_turns(place: _Place, terms: _Terms, size: float, turns: np.ndarra
     return _Block(place, terms.features, size * weights, size * np.append(1, -turns @ pivot))
 
 
-def states_by_node(tree: FrozenTree, states: np.ndarray) -> dict[int, np.ndarray]:
+def states_by_node(tree: FrozenTree, states: np.ndarray) -> list[np.ndarray]:
     """The states that reach each node. With S splits, node S + t is leaf t."""
-    states_at = {0: states}
-    for split, children in enumerate(zip(tree.left.tolist(), tree.right.tolist(), strict=True)):
-        arriving = states_at[split]
-        goes_right = arriving @ tree.split_weight[split] > tree.split_threshold[split]
-        states_at |= zip(children, (arriving[~goes_right], arriving[goes_right]), strict=True)
-    return states_at
+    return [states[np.sort(rows)] for rows in topology.rows_by_node(tree.children, tree.leaf_index(states))]
 
 
 def value_spreads(tree: FrozenTree, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """(values,) each: how much the leaves' values vary, as far as that changes the action, and their mean size."""
-    values = tree.replace(output_map=None, output_names=None, class_names=None).predict(states)
+    values = without_output_map(tree).predict(states)
     values = values.clip(*_value_bounds(tree))
     spreads = values.std(axis=0)
     if tree.output_map is not None and tree.output_map.groups:  # only the differences between the options' values count

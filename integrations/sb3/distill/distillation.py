@@ -13,18 +13,17 @@ from stable_baselines3.common.vec_env import VecNormalize
 from raddt_layer import checks
 from raddt_layer.progress import Progress
 
-from .. import normalization
-from ..arena import MAX_EPISODE_STEPS, Arena, Player, new_rng, new_seeds
-from ..frozen_policy import FrozenPolicy, action_names_of, tree_for
-from ..observation_names import FeatureNames, check_order_is_known
-from ..rollouts import stack
+from ..frozen.arena import MAX_EPISODE_STEPS, Arena, Player, new_rng, new_seeds
+from ..frozen.names import FeatureNames, action_names_of, check_order_is_known
+from ..frozen.policy import FrozenPolicy, tree_for
+from ..policies import normalization
+from ..spaces import stack
 from .budget import Budget
-from .finishing import JUDGING_SHARE, finished, judge, keeping, survey
 from .imitation import Imitator
+from .polishing import ReturnSearch, count_starts
 from .racing import compare, race, standard_error
-from .report import report_of, warn_of_endless_episodes
+from .report import JUDGING_SHARE, finished, judge, keeping, report_of, survey, warn_of_endless_episodes
 from .rounds import Rounds
-from .search import ReturnSearch, count_starts
 from .teachers import Teacher
 
 # At an effort of 1. They grow with its root, and so does the length of each. The search can change less about a tree

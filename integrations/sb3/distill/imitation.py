@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raddt_layer import FrozenTree, OutputMap, checks, fit_tree
+from raddt_layer.frozen.tree import without_output_map
 
 from .. import spaces
-from ..frozen_policy import FrozenPolicy, merge_equal_leaves, named, with_tree
-from ..observation_names import FeatureNames
-from .noise import without_noise
+from ..frozen.names import FeatureNames, named
+from ..frozen.policy import FrozenPolicy, merge_equal_leaves, with_tree
+from .negligible import without_negligible_terms
 
 _DEFAULT_DEPTH = 3  # without a limit on leaves
 _MAX_DEPTH = 24  # that of `fit_tree`
@@ -81,8 +82,8 @@ class Imitator:
         return self._fit(examples.features, targets, sample_weight=weight, init=init, effort=effort, seed=seed)
 
     def tidy(self, policy: FrozenPolicy, states: np.ndarray) -> FrozenPolicy:
-        """A policy from `imitate`, without the noise that the fit leaves where it has no limit on features."""
-        tree = without_noise(
+        """A policy from `imitate`, without the negligible terms that a fit leaves where it has no limit on features."""
+        tree = without_negligible_terms(
             policy.tree, states, in_splits=not self.is_sparse, in_leaves=self.max_features_per_leaf is None
         )
         return with_tree(policy, tree)
@@ -126,7 +127,7 @@ class Imitator:
 
 def _bare(tree: FrozenTree) -> FrozenTree:
     """The tree that gives the leaves' values, without the user's names."""
-    return tree.replace(output_map=None, output_names=None, class_names=None, feature_names=None)
+    return without_output_map(tree).replace(feature_names=None)
 
 
 def _one_sided(mapping: OutputMap, examples: Examples, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -5,8 +5,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from ..arena import Player, new_seeds, total_rewards
-from ..frozen_policy import FrozenPolicy
+from ..frozen.arena import Player, new_seeds, total_rewards
+from ..frozen.policy import FrozenPolicy
 from .budget import Budget
 
 _LEAST_EPISODES = 2

@@ -1,6 +1,8 @@
-"""How well a policy does, and how much there is to read."""
+"""The last steps of distilling, polishing and cloning: tidying the winner, measuring it, and its `PolicyReport`."""
 
 import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,10 +11,16 @@ from scipy import stats
 
 from raddt_layer import FrozenTree
 
-from ..arena import Arena
-from ..frozen_policy import FrozenPolicy
-from .racing import standard_error
+from ..frozen.arena import Arena, Episode, Player, new_seeds, visited_states
+from ..frozen.policy import FrozenPolicy, leaf_shares, merge_equal_leaves, with_tree
+from .budget import Budget
+from .racing import compare, standard_error
 
+JUDGING_SHARE = 0.06  # of the whole budget
+_LEAST_JUDGED_EPISODES = 10
+_MOST_JUDGED_EPISODES = 1000
+_SURVEYED_STEPS = 1000
+_LEAST_SURVEYED_EPISODES = 5
 _CONFIDENCE = 0.95
 
 
@@ -55,6 +63,38 @@ class PolicyReport:
         if self.original_return is not None:
             parts.append(f"before polishing: {self.original_return:.5g}")
         return "; ".join([*parts, size])
+
+
+@contextmanager
+def keeping(best: Callable[[], FrozenPolicy | None]) -> Iterator[None]:
+    """Any exception, such as a simulator's or Ctrl-C, leaves with the best policy so far as its `result`."""
+    try:
+        yield
+    except BaseException as error:
+        vars(error)["result"] = policy = best()
+        if policy is not None:
+            error.add_note("The best policy so far is this exception's attribute `result`.")
+        raise
+
+
+def survey(policy: FrozenPolicy, arena: Arena, rng: np.random.Generator) -> np.ndarray:
+    """(steps, features): the states of a few new episodes."""
+    episodes: list[Episode] = []
+    while sum(episode.length for episode in episodes) < _SURVEYED_STEPS:
+        seeds = new_seeds(rng, max(arena.width, _LEAST_SURVEYED_EPISODES))
+        episodes += arena.play([policy] * len(seeds), seeds, recorded=True)
+    return visited_states(policy, episodes)
+
+
+def finished(policy: FrozenPolicy, states: np.ndarray, masked: bool) -> FrozenPolicy:
+    """The same actions, from a tree without needless splits. Its leaves get their shares of the states."""
+    tree = merge_equal_leaves(policy.tree, masked=masked)
+    return with_tree(policy, tree.replace(leaf_share=leaf_shares(tree, states)))
+
+
+def judge(policy: FrozenPolicy, other: Player, budget: Budget, rng: np.random.Generator) -> np.ndarray:
+    """(2, episodes): the returns of both in the same fresh episodes."""
+    return compare([policy, other], budget, rng, _LEAST_JUDGED_EPISODES, _MOST_JUDGED_EPISODES)
 
 
 def count_weights(tree: FrozenTree) -> int:

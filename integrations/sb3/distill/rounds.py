@@ -5,9 +5,8 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import spaces
-from ..arena import Arena, Episode, Player, new_seeds, total_rewards
-from ..frozen_policy import FrozenPolicy
-from ..rollouts import stack
+from ..frozen.arena import Arena, Episode, Player, new_seeds, total_rewards
+from ..frozen.policy import FrozenPolicy
 from .imitation import Examples, Imitator
 from .teachers import Teacher
 
@@ -20,9 +19,9 @@ _FITTED_STATES = 30_000
 _FIT_EFFORT = 0.15
 _CLOSE_FIT_EFFORT = 1.0
 
-# A state's weight is its stakes: how much the teacher's choice matters there.
-_STAKES_QUANTILE = 0.95  # higher stakes are cut to this, so that a few states cannot decide the fit
-_LEAST_WEIGHT = 0.1  # times the mean stakes, so that no state is ignored
+# A state's weight is its Q-value gap: how much the teacher's choice matters there.
+_GAP_QUANTILE = 0.95  # larger gaps are cut to this, so that a few states cannot decide the fit
+_LEAST_WEIGHT = 0.1  # times the mean gap, so that no state is ignored
 _TINY_WEIGHT = 1e-12  # for a teacher to which no choice matters
 
 # A state is far off, as when a robot lies on its back, if a feature is outside the range of the teacher's own episodes
@@ -106,7 +105,7 @@ class Rounds:
         batches = []
         for episode, count in zip(episodes, counts, strict=True):
             steps = self._rng.permutation(episode.length)[:count]
-            features, _ = spaces.flatten(parts, stack([episode.observations[step] for step in steps]))
+            features, _ = spaces.flatten(parts, spaces.stack([episode.observations[step] for step in steps]))
             batches.append(Examples(features, *self._teacher.label(episode, steps)))
         return _with_tempered_weights(Examples.joined(batches))
 
@@ -120,6 +119,6 @@ def _are_far_off(states: np.ndarray, teachers_states: np.ndarray) -> np.ndarray:
 
 
 def _with_tempered_weights(examples: Examples) -> Examples:
-    stakes = np.minimum(examples.weight, np.quantile(examples.weight, _STAKES_QUANTILE))
-    weight = stakes + _LEAST_WEIGHT * stakes.mean() + _TINY_WEIGHT
+    gaps = np.minimum(examples.weight, np.quantile(examples.weight, _GAP_QUANTILE))
+    weight = gaps + _LEAST_WEIGHT * gaps.mean() + _TINY_WEIGHT
     return examples._replace(weight=weight / weight.mean())

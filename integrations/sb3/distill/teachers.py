@@ -6,17 +6,23 @@ import math
 from typing import Any
 
 import numpy as np
+import torch
 from gymnasium.spaces import Box
 from stable_baselines3.common.base_class import BaseAlgorithm
+from stable_baselines3.common.policies import ActorCriticPolicy
+from torch import Tensor
 
 from raddt_layer import FrozenTree
+from raddt_layer.frozen.output_map import option_groups
 
-from .. import normalization, spaces
-from ..arena import Actor, Arena, Episode
-from ..base import uncompiled
-from ..frozen_policy import FrozenPolicy
-from ..rollouts import stack
-from ..stakes import stakes_of
+from .. import spaces
+from ..frozen.arena import Actor, Arena, Episode
+from ..frozen.policy import FrozenPolicy
+from ..policies import normalization
+from ..policies.base import uncompiled
+from ..spaces import stack
+
+_PROBE = 0.3  # of the half-range of a continuous action: how far from the teacher's the critic is asked
 
 
 class Teacher:
@@ -48,19 +54,16 @@ class Teacher:
         return act
 
     def label(self, episode: Episode, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For these steps of anyone's episode: the teacher's actions (steps, entries), and their stakes (steps,).
-
-        The stakes say how much worse another action would be. They are 1 everywhere if the teacher cannot tell.
-        """
+        """For these steps of anyone's episode: the teacher's actions (steps, entries), and its `q_value_gaps`."""
         observations = [episode.observations[step] for step in steps]
         masks = [episode.masks[step] for step in steps] if episode.masks else []
         memory = None if self._memory_shape is None else self._memories(episode)[:, :, steps]
         actions, _ = self._ask(observations, masks, memory)
-        stakes = np.ones(len(steps))
+        gaps = np.ones(len(steps))
         if isinstance(self._source, BaseAlgorithm):
             normalized = normalization.apply(self._statistics, stack(observations))
-            stakes = stakes_of(uncompiled(self._source.policy), normalized, actions, memory)
-        return actions.reshape(len(steps), -1), stakes
+            gaps = q_value_gaps(uncompiled(self._source.policy), normalized, actions, memory)
+        return actions.reshape(len(steps), -1), gaps
 
     def _blank_memory(self) -> np.ndarray | None:
         """An LSTM's memory is its hidden and its cell state: (2, layers, rows, width)."""
@@ -120,3 +123,56 @@ def _checked_actions(actions: np.ndarray, n_rows: int, space: Any) -> np.ndarray
         if spaces.are_options(space, actions).all():
             return actions.astype(space.dtype)
     raise ValueError(f"teacher must give actions in {space}, got {actions[:3]!r}. Pass a model itself, not its predict")
+
+
+@torch.no_grad()
+def q_value_gaps(policy: Any, observations: Any, actions: np.ndarray, lstm_state: np.ndarray | None) -> np.ndarray:
+    """(rows,): how far the best action's Q-value lies above the worst one's, for normalised observations.
+
+    `actions` are the policy's own. Without Q-values, log-probabilities stand in for them. Without either, a gap is 1.
+    """
+    states, _ = policy.obs_to_tensor(observations)
+    if hasattr(policy, "q_net"):  # DQN
+        q_values = policy.q_net(states)
+    elif hasattr(policy, "quantile_net"):  # QR-DQN
+        q_values = policy.quantile_net(states).mean(dim=1)
+    elif hasattr(policy, "critic") and not isinstance(policy, ActorCriticPolicy):  # SAC, TD3 and their like
+        q_values = _q_values_nearby(policy, states, actions)
+    elif isinstance(policy, ActorCriticPolicy) and not isinstance(policy.action_space, Box):
+        q_values = _log_probabilities_nearby(policy, states, actions, lstm_state)
+    else:
+        return np.ones(len(actions))
+    return (q_values.amax(dim=1) - q_values.amin(dim=1)).numpy(force=True)
+
+
+def _q_values_nearby(policy: Any, states: Any, actions: np.ndarray) -> Tensor:
+    """(rows, probes): the Q-values of the action, and of a step up and a step down in each of its entries."""
+    scaled = torch.tensor(spaces.scaled(policy.action_space, actions), dtype=torch.float32, device=policy.device)
+    scaled = scaled.reshape(len(actions), -1)
+    steps = _PROBE * torch.eye(scaled.shape[1], device=policy.device)
+    probes = [scaled, *(scaled + step for step in steps), *(scaled - step for step in steps)]
+    return torch.stack([_first_critics_value(policy.critic(states, probe.clamp(-1, 1))) for probe in probes], dim=1)
+
+
+def _first_critics_value(critics: Any) -> Tensor:
+    """(rows,). SB3 gives one (rows, 1) for each critic; TQC gives (rows, critics, quantiles)."""
+    first = critics[:, 0] if isinstance(critics, Tensor) else critics[0]
+    return first.mean(dim=1)
+
+
+def _log_probabilities_nearby(policy: Any, states: Any, actions: np.ndarray, lstm_state: np.ndarray | None) -> Tensor:
+    """(rows, probes): the log-probabilities of the discrete actions that differ from these in at most one entry."""
+    if lstm_state is None:
+        distribution = policy.get_distribution(states)
+    else:
+        memory = tuple(torch.tensor(lstm_state, device=policy.device))
+        starts = torch.zeros(len(actions), device=policy.device)  # the memory of a start is already blank
+        distribution, _ = policy.get_distribution(states, memory, starts)
+
+    log_probabilities = []
+    for entry, (_, options) in enumerate(option_groups(spaces.output_map(policy.action_space))):
+        for option in options:
+            probe = torch.tensor(actions.reshape(len(actions), -1), dtype=torch.float32, device=policy.device)
+            probe[:, entry] = option
+            log_probabilities.append(distribution.log_prob(probe.reshape(actions.shape)))
+    return torch.stack(log_probabilities, dim=1)

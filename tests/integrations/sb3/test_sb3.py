@@ -19,7 +19,8 @@ from raddt_integrations.sb3 import (
     distill_policy,
     freeze_policy,
 )
-from raddt_integrations.sb3.rollouts import join, raw_env
+from raddt_integrations.sb3.frozen.arena import raw_env
+from raddt_integrations.sb3.spaces import join
 from release_samples import AGENTS, SAMPLES
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 from stable_baselines3.common.env_util import make_vec_env
@@ -249,6 +250,11 @@ def test_version_1_zips_open_whole(algorithm):
     tree, expected = freeze_policy(algorithm.load(path)).tree, FrozenTree.load(path.with_suffix(".json"))
     x = np.random.default_rng(0).normal(expected.feature_center, 2 * expected.feature_scale, (200, expected.n_features))
     assert_allclose(tree.predict(x), expected.predict(x), atol=1e-6)
+
+
+def test_a_pickle_of_0_2_0_that_holds_its_tuning_rates_opens():
+    policy = pickle.loads((SAMPLES / "ppo_continuous_v2.pickle").read_bytes())
+    assert_allclose(policy.predict(np.float32([1, 0, 2]), deterministic=True)[0], [0.07297821], atol=1e-6)
 
 
 def test_subprocess_environments():

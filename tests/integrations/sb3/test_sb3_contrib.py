@@ -5,8 +5,8 @@ import torch
 from gymnasium.spaces import Discrete, MultiDiscrete
 from numpy.testing import assert_allclose, assert_array_equal
 from raddt_integrations.sb3 import AlphaCallback, TreeDQNPolicy, TreePolicy, TreeSACPolicy, TreeTD3Policy, freeze_policy
+from raddt_integrations.sb3.distill.teachers import q_value_gaps
 from raddt_integrations.sb3.spaces import output_map
-from raddt_integrations.sb3.stakes import stakes_of
 from sb3_contrib import ARS, QRDQN, TQC, TRPO, CrossQ, MaskablePPO, RecurrentPPO
 from stable_baselines3 import DDPG, DQN, PPO, SAC
 from stable_baselines3.common.distributions import kl_divergence
@@ -100,7 +100,7 @@ def test_qrdqn_weighs_a_state_as_a_dqn_with_the_same_values_does():
     quantiles.bias.data = layer.bias.repeat(2) + torch.tensor([-5.0, -1, 5, 1])
     raw = np.random.default_rng(0).normal(size=(8, 4))
     actions = plain.predict(raw)[0]
-    assert_allclose(stakes_of(spread, raw, actions, None), stakes_of(plain, raw, actions, None), atol=1e-5)
+    assert_allclose(q_value_gaps(spread, raw, actions, None), q_value_gaps(plain, raw, actions, None), atol=1e-5)
 
 
 class OwnPolicy(TreePolicy):

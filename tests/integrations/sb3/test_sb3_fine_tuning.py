@@ -9,7 +9,7 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from numpy.testing import assert_allclose, assert_array_equal
 from raddt_integrations.sb3 import AlphaCallback, FrozenPolicy, TreePolicy, TreeSACPolicy, freeze_policy, spaces
-from raddt_integrations.sb3.guard import FinalGuard, ReturnGuard
+from raddt_integrations.sb3.policies.rollback import OffPolicyRollback, OnPolicyRollback
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import DummyVecEnv
@@ -163,7 +163,7 @@ def test_the_guard_ends_on_a_tree_that_the_returns_vouch_for(windows, kept):
     init = FrozenTree.from_arrays(np.zeros((0, 2)), [], [[0, 0]], output_map=spaces.output_map(BOX))
     model = model_for(TD3, environment(action_space=BOX), init=init, critic_warmup=0)
     head = model.actor.head
-    guard = ReturnGuard(head)
+    guard = OffPolicyRollback(head)
     for episode_return in (9, 11):
         guard.add(episode_return)
     for number, mean in enumerate(windows, 1):
@@ -226,7 +226,7 @@ def test_an_on_policy_run_that_ruins_the_tree_is_undone_unless_the_guard_is_off(
 def test_the_final_guard_keeps_a_tree_that_is_not_shown_to_be_worse(returns_by_env):
     init = FrozenTree.from_arrays(np.zeros((0, 2)), [], [[0, 0]], output_map=spaces.output_map(BOX))
     head = model_for(PPO, environment(action_space=BOX), init=init, critic_warmup=0).policy.action_net
-    guard = FinalGuard(head, len(returns_by_env))
+    guard = OnPolicyRollback(head, len(returns_by_env))
     head.ticks += 1
     head.tree.leaf_bias.data.fill_(1)
     for env_index, returns in enumerate(returns_by_env):

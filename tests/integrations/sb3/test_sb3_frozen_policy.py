@@ -8,10 +8,11 @@ import numpy as np
 import pytest
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from raddt_integrations.sb3 import FrozenPolicy, clone_policy, spaces
-from raddt_integrations.sb3.frozen_policy import merge_equal_leaves, named, tree_for
-from raddt_integrations.sb3.observation_names import check_order_is_known
+from raddt_integrations.sb3.frozen.names import check_order_is_known, named
+from raddt_integrations.sb3.frozen.policy import merge_equal_leaves, tree_for
 
 from raddt_layer import FrozenTree
+from raddt_layer.frozen.output_map import option_groups
 
 CAR = Dict({"gear": Discrete(3, start=-1), "speed": Box(0, 1, (1,))})
 CARDS = Tuple([Discrete(4), Discrete(2, start=1), Box(0, 1, (2,))])
@@ -171,7 +172,7 @@ def test_what_sb3_cannot_encode_is_not_trainable(space):
 def test_a_mask_gives_the_best_allowed_option(action_space, linear):
     policy = random_policy(Box(-9, 9, (2,)), action_space, linear)
     tree = policy.tree
-    options = spaces.options(tree.output_map)
+    options = [own for _, own in option_groups(tree.output_map)]
     entry_masks = [[mask for mask in itertools.product([0, 1], repeat=len(own)) if any(mask)] for own in options]
     masks = np.array([sum(parts, ()) for parts in itertools.product(*entry_masks)], bool)
     rows = np.random.default_rng(1).normal(size=(len(masks), 2))

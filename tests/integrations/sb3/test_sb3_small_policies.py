@@ -13,9 +13,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from raddt_integrations.sb3 import FrozenPolicy, clone_policy, distill_policy, polish_policy
-from raddt_integrations.sb3.arena import Arena, total_rewards
 from raddt_integrations.sb3.distill.directions import Directions
-from raddt_integrations.sb3.distill.noise import without_noise
+from raddt_integrations.sb3.distill.negligible import without_negligible_terms
+from raddt_integrations.sb3.frozen.arena import Arena, total_rewards
 from stable_baselines3.common.vec_env import DummyVecEnv, VecCheckNan
 
 from raddt_layer import FrozenTree, OutputMap
@@ -165,11 +165,11 @@ def test_noise_is_judged_by_its_effect_and_a_rare_flag_is_none(unit):
     states = np.column_stack([unit * rng.normal(size=500), rng.normal(1000, 1, 500), np.zeros(500)])
     weight = [1 / unit, 1e-4, 0.5]
     tree = FrozenTree.from_arrays([weight], [0.1], [[-0.1], [0.2]], [[weight], [weight]])
-    tidy = without_noise(tree, states, in_splits=True, in_leaves=True)
+    tidy = without_negligible_terms(tree, states, in_splits=True, in_leaves=True)
     assert_array_equal(tidy.split_weight, [[1 / unit, 0, 0.5]])
     assert_array_equal(tidy.leaf_weight[:, 0], [[1 / unit, 0, 0.5]] * 2)
     assert_allclose(tidy.predict(states), tree.predict(states), atol=1e-3)
-    assert without_noise(tree, states, in_splits=False, in_leaves=False) == tree
+    assert without_negligible_terms(tree, states, in_splits=False, in_leaves=False) == tree
 
 
 @pytest.mark.parametrize("share_of_faults", [0.01, 0.9])
@@ -177,7 +177,7 @@ def test_a_huge_weight_does_not_make_noise_of_one_that_decides(share_of_faults):
     rng = np.random.default_rng(0)
     states = np.column_stack([rng.normal(size=500), rng.random(500) < share_of_faults])
     tree = FrozenTree.from_arrays([[1, 1e4]], [0], [[0], [1]])
-    assert without_noise(tree, states, in_splits=True, in_leaves=True) == tree
+    assert without_negligible_terms(tree, states, in_splits=True, in_leaves=True) == tree
 
 
 def test_a_student_that_falls_well_short_warns():

@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+import re
 
 import gymnasium as gym
 import numpy as np
@@ -10,8 +11,8 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 from numpy.testing import assert_allclose, assert_array_equal
 from raddt_integrations.sb3 import AlphaCallback, FrozenPolicy, distill_policy, freeze_policy
-from raddt_integrations.sb3.arena import Arena
 from raddt_integrations.sb3.distill.teachers import Teacher
+from raddt_integrations.sb3.frozen.arena import Arena
 from sb3_contrib import ARS, QRDQN, TQC, TRPO, CrossQ, MaskablePPO, RecurrentPPO
 from stable_baselines3 import DQN, PPO, SAC, TD3
 from stable_baselines3.common.env_util import make_vec_env
@@ -155,17 +156,17 @@ def test_a_recurrent_teacher_remembers_each_episode_and_no_other(action_space):
 @pytest.mark.parametrize(
     ("algorithm", "action_space"), [(TQC, BOX), (CrossQ, BOX), (QRDQN, CHOICE), (TRPO, CHOICE), (ARS, BOX)]
 )
-def test_the_stakes_of_a_state_are_its_own_also_when_compiled(algorithm, action_space):
+def test_the_q_value_gap_of_a_state_is_its_own_also_when_compiled(algorithm, action_space):
     env = environment(Box(-1, 1, (2,)), action_space)
     settings = {} if algorithm in (TRPO, ARS) else {"buffer_size": 100}
     model = algorithm("MlpPolicy", env, seed=0, policy_kwargs={"net_arch": [8]}, **settings)
     arena = Arena(env, None, 100)
     teacher = Teacher(model, arena, None)
     (episode,) = arena.play([teacher.new_actor], [0], recorded=True)
-    _, stakes = teacher.label(episode, np.arange(10))
-    assert stakes.shape == (10,)
-    assert (np.ptp(stakes) > 0) == (algorithm is not ARS)
-    assert_allclose(teacher.label(episode, np.array([5]))[1], stakes[5:6], atol=1e-6)
+    _, gaps = teacher.label(episode, np.arange(10))
+    assert gaps.shape == (10,)
+    assert (np.ptp(gaps) > 0) == (algorithm is not ARS)
+    assert_allclose(teacher.label(episode, np.array([5]))[1], gaps[5:6], atol=1e-6)
     expected = distill_policy(model, env, **QUICK).tree
     model.policy = torch.compile(model.policy, backend="eager")
     assert distill_policy(model, env, **QUICK).tree == expected
@@ -208,3 +209,18 @@ def test_a_copy_learns_on_as_the_original_does(algorithm, action_space, duplicat
         each.set_random_seed(1)
         each.learn(128, AlphaCallback())
     torch.testing.assert_close(twin.policy.state_dict(), model.policy.state_dict(), rtol=0, atol=0)
+
+
+def test_a_shallow_copy_leaves_the_rates_as_they_are():
+    model, twin = (model_for(PPO, environment()) for _ in range(2))
+    copy.copy(twin.policy)
+    for each in (twin, model):
+        each.set_random_seed(1)
+        each.learn(128, AlphaCallback())
+    torch.testing.assert_close(twin.policy.state_dict(), model.policy.state_dict(), rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("algorithm", [PPO, SAC])
+def test_the_pickle_of_a_new_policy_names_no_file(algorithm):
+    policy = model_for(algorithm, environment(action_space=BOX)).policy
+    assert set(re.findall(rb"raddt_integrations[a-z_.0-9]*", pickle.dumps(policy))) == {b"raddt_integrations.sb3"}

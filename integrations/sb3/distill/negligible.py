@@ -1,4 +1,4 @@
-"""Removing the terms that a fit leaves behind as noise, such as `3e-15*speed`.
+"""Removing the terms that a fit leaves behind and that mean nothing, such as `3e-15*speed`.
 
 Without a limit on features, a fit gives every feature a weight, even one that the teacher ignores. Such a term is more
 to read, and changes next to nothing. It is replaced by its mean, which goes into the threshold or the constant.
@@ -19,13 +19,12 @@ _ROUNDING = 1e-7  # of a value's size: the spread that counts for one that is co
 _MOST_REROUTED = 0.005  # of the states that reach a split
 
 
-def without_noise(tree: FrozenTree, states: np.ndarray, *, in_splits: bool, in_leaves: bool) -> FrozenTree:
+def without_negligible_terms(tree: FrozenTree, states: np.ndarray, *, in_splits: bool, in_leaves: bool) -> FrozenTree:
     """The tree without its negligible terms. `states` (rows, features) are those that it visits."""
     states = states.astype(np.float64)
     sizes = _feature_sizes(tree, states)
-    states_at = states_by_node(tree, states)
     n_splits = len(tree.left)
-    visitors = [states_at[node] if len(states_at[node]) else states for node in range(n_splits + tree.n_leaves)]
+    visitors = [own if len(own) else states for own in states_by_node(tree, states)]
 
     if in_splits:
         weight = tree.split_weight.copy()
@@ -36,20 +35,20 @@ def without_noise(tree: FrozenTree, states: np.ndarray, *, in_splits: bool, in_l
     if in_leaves and tree.leaf_weight is not None:
         spreads, value_sizes = value_spreads(tree, states)
         spreads = np.maximum(spreads, _ROUNDING * value_sizes)
-        noise = tree.leaf_weight * _are_negligible(np.abs(tree.leaf_weight) * sizes, spreads)
+        dropped = tree.leaf_weight * _are_negligible(np.abs(tree.leaf_weight) * sizes, spreads)
         means = np.array([rows.mean(axis=0) for rows in visitors[n_splits:]])
-        bias = tree.leaf_bias + np.einsum("lvf,lf->lv", noise, means)
+        bias = tree.leaf_bias + np.einsum("lvf,lf->lv", dropped, means)
         bias[np.abs(bias) < _NEGLIGIBLE_CONSTANT * spreads] = 0
-        tree = tree.replace(leaf_weight=tree.leaf_weight - noise, leaf_bias=bias)
+        tree = tree.replace(leaf_weight=tree.leaf_weight - dropped, leaf_bias=bias)
     return tree
 
 
 def _tidy_split(weight: np.ndarray, threshold: float, rows: np.ndarray, sizes: np.ndarray) -> tuple[np.ndarray, float]:
     """The weights and the threshold. They stay as they are if the small terms decide where many of the rows go."""
     margins = rows @ weight - threshold
-    noise = weight * _are_negligible(np.abs(weight) * sizes, np.median(np.abs(margins)))
-    new_weight = weight - noise
-    new_threshold = threshold - noise @ rows.mean(axis=0)
+    dropped = weight * _are_negligible(np.abs(weight) * sizes, np.median(np.abs(margins)))
+    new_weight = weight - dropped
+    new_threshold = threshold - dropped @ rows.mean(axis=0)
     rerouted = np.mean((rows @ new_weight > new_threshold) != (margins > 0))
     return (new_weight, new_threshold) if rerouted <= _MOST_REROUTED and new_weight.any() else (weight, threshold)
 

@@ -9,11 +9,12 @@ from stable_baselines3.common.vec_env import VecNormalize
 
 from raddt_layer import FrozenTree, checks
 
-from . import normalization, spaces
-from .arena import Arena, new_rng, new_seeds, visited_states
-from .base import TreePolicyBase, initial_tree, refuse_init, takes_masks, tree_extractor, tuned_head, uncompiled
-from .frozen_policy import FrozenPolicy, action_names_of, leaf_shares, merge_equal_leaves, named
-from .observation_names import FeatureNames, check_order_is_known
+from .. import spaces
+from ..frozen.arena import Arena, new_rng, new_seeds, visited_states
+from ..frozen.names import FeatureNames, action_names_of, check_order_is_known, named
+from ..frozen.policy import FrozenPolicy, leaf_shares, merge_equal_leaves
+from . import normalization
+from .base import TreePolicyBase, refuse_init, uncompiled
 
 
 def freeze_policy(
@@ -69,15 +70,14 @@ def freeze_policy(
     action_space = policy.action_space
     check_order_is_known(observation_space, feature_names)
 
-    head = tuned_head(policy)
-    tree = (policy.tree if head is None else head).freeze().replace(output_map=policy.output_map)
+    tree = policy.head.freeze().replace(output_map=policy.output_map)
     statistics = normalization.find(model, vec_normalize)
     if statistics is not None:
         refuse_init(policy)
         center, scale, clip = normalization.per_feature(statistics, observation_space)
         tree = tree.replace(input_clip=[-clip, clip]).fold_input_scaling(center, scale)
 
-    init = initial_tree(policy)
+    init = policy.init
     if init is not None and action_names is None:
         action_names = action_names_of(init, action_space)
     tree = named(tree, observation_space, action_space, feature_names, action_names)
@@ -87,10 +87,10 @@ def freeze_policy(
 
     if prune_on is not None:
         arena = Arena(prune_on)
-        arena.masked = takes_masks(policy) and arena.has_masks
+        arena.masked = policy.takes_masks and arena.has_masks
         unpruned = FrozenPolicy(tree, observation_space, action_space)
         tree = _without_unvisited_leaves(unpruned, arena, n_episodes, seed)
-    return FrozenPolicy(merge_equal_leaves(tree, masked=takes_masks(policy)), observation_space, action_space)
+    return FrozenPolicy(merge_equal_leaves(tree, masked=policy.takes_masks), observation_space, action_space)
 
 
 def _freezable_policy(model: Any) -> TreePolicyBase:
@@ -99,7 +99,7 @@ def _freezable_policy(model: Any) -> TreePolicyBase:
     if not isinstance(policy, TreePolicyBase):
         hint = "pass the algorithm, such as a PPO" if policy is None else "see distill_policy"
         raise ValueError(f"model must be an SB3 model with a tree policy, got {type(policy or model).__name__}: {hint}")
-    extractor = type(tree_extractor(policy))
+    extractor = type(policy.tree_extractor)
     if extractor not in (FlattenExtractor, CombinedExtractor) or spaces.has_image(policy.observation_space):
         raise ValueError(
             f"the tree comes after a {extractor.__name__} or an image, so it is no tree on raw observations. The tree "

@@ -10,12 +10,12 @@ from typing import Any, SupportsFloat
 import gymnasium as gym
 import numpy as np
 from joblib import Parallel, delayed, effective_n_jobs
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize, unwrap_vec_normalize
 
 from raddt_layer import checks
 
-from .frozen_policy import FrozenPolicy
-from .rollouts import raw_env, stack, take
+from ..spaces import stack, take
+from .policy import FrozenPolicy
 
 # An actor plays one episode: it gives the action for an observation and its mask, which may be None.
 Actor = Callable[[Any, np.ndarray | None], Any]
@@ -151,6 +151,20 @@ def new_seeds(rng: np.random.Generator, count: int) -> list[int]:
     """Consecutive ones, from a random start."""
     first = int(rng.integers(2**31 - count))
     return list(range(first, first + count))
+
+
+def raw_env(env: Any) -> VecEnv:
+    """An environment or a VecEnv, as a VecEnv whose observations and rewards are not normalised."""
+    if isinstance(env, gym.Env):
+        return DummyVecEnv([lambda: env])
+    if not isinstance(env, VecEnv):
+        raise ValueError(
+            f"env must be a gymnasium environment, its id, a function that makes one, or a VecEnv, got {env!r}"
+        )
+    env = env.venv if isinstance(env, VecNormalize) else env
+    if unwrap_vec_normalize(env) is not None:
+        raise ValueError(f"env must have VecNormalize as its outermost wrapper, got it inside {type(env).__name__}")
+    return env
 
 
 def _env_maker(env: Any) -> Callable[[], Any] | None:

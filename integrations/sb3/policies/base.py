@@ -1,9 +1,5 @@
-"""What all tree policies share: their options, their optimiser and the statistics of their features.
+"""What all tree policies share: their options, their optimiser and the statistics of their features."""
 
-A policy's members with an underscore are for its subclasses. Other modules use the functions below the class.
-"""
-
-import inspect
 import warnings
 from collections.abc import Iterable
 from typing import Any, NamedTuple
@@ -17,10 +13,11 @@ from torch import Tensor, nn
 
 from raddt_layer import FrozenTree, HardObliqueTree, OutputMap, checks
 
-from . import algorithms, fine_tuning, normalization, spaces
-from .fine_tuning import TunedHead
-from .frozen_policy import tree_for
+from .. import migrations, spaces
+from ..frozen.policy import FrozenPolicy, tree_for
+from . import algorithms, normalization
 from .head import Head, TreeRates, leaf_parameters
+from .tuned_head import ALPHA, TunedHead
 
 
 class RateFactors(NamedTuple):
@@ -46,61 +43,86 @@ class Tuning(NamedTuple):
 class TreePolicyBase(BasePolicy):
     """Comes before an SB3 policy among the bases of each tree policy."""
 
+    takes_masks = False  # whether it learns to choose among the actions that a mask allows
+    annealing = False  # whether an AlphaCallback is raising α. The policy warns once if it is trained without that
+    alpha_range = (1.0, 30.0)  # AlphaCallback's default start and end
     _rates: RateFactors
-    _tuning: Tuning
-    _takes_masks = False
     _has_tanh = False
-    _annealing = False  # whether an AlphaCallback is raising α
-    _alpha_range = (1.0, 30.0)  # AlphaCallback's default start and end
 
     def __new__(cls, *arguments: Any, **options: Any) -> Any:
         """Refuse an algorithm that cannot train this policy, and give one that needs a variant of it that variant."""
         if not arguments:  # a copy or a pickle is being restored
             return super().__new__(cls)
-        caller = inspect.stack(context=0)[1].frame.f_locals.get("self")
-        suitable = algorithms.class_for(cls, caller)
-        normalization.note_start(caller)
-        _store_actions_as_floats(caller)
-        return super().__new__(cls) if suitable is cls else suitable(*arguments, **options)
+        model = algorithms.calling_model()
+        needs_variant = algorithms.needs_variant(cls, model)
+        normalization.note_start(model)
+        _store_actions_as_floats(model)
+        return cls._variant()(*arguments, **options) if needs_variant else super().__new__(cls)
 
-    def _configure(
+    def __init__(
         self,
         observation_space: Any,
         action_space: Any,
-        depth: int,
-        leaves: str | None,
-        tree_lr_scale: float,
-        options: dict[str, Any],
+        lr_schedule: Any,
+        *,
+        depth: int = 3,
+        leaves: str | None = None,
+        tree_lr_scale: float = 1.0,
+        init: FrozenPolicy | FrozenTree | None = None,
+        critic_warmup: int | None = None,
+        **options: Any,
     ) -> None:
-        """Check the arguments, and fill in SB3's `options`. Call it before SB3's constructor."""
         if options.get("use_sde"):
             raise ValueError("use_sde=True is not supported by tree policies: pass use_sde=False")
         tree_lr_scale = checks.positive("tree_lr_scale", tree_lr_scale)
-        options.update(_without_numpy(options))
+        options = _without_numpy(options)
         options.setdefault("features_extractor_class", _default_extractor(observation_space))
         if leaves is None:
             leaves = spaces.default_leaves(action_space)
         checks.choice("leaves", leaves, ("constant", "linear"))
-        tree_options = {"depth": depth, "leaves": leaves, "tree_lr_scale": tree_lr_scale}
-        self._tree_options: dict[str, Any] = _without_numpy(tree_options)
-        self._warned = False
-
-    def _configure_init(self, observation_space: Any, init: Any, critic_warmup: int | None) -> None:
-        """Call it after `_configure`."""
         if critic_warmup is not None:
             if init is None:
                 raise ValueError(f"critic_warmup holds a tree that is given as init, got {critic_warmup!r} without one")
             critic_warmup = checks.integer("critic_warmup", critic_warmup, 0)
-        self._tree_options |= {"init": tree_for(observation_space, init), "critic_warmup": critic_warmup}
+        tree_options = _without_numpy({"depth": depth, "leaves": leaves, "tree_lr_scale": tree_lr_scale})
+        self._tree_options = tree_options | {"init": tree_for(observation_space, init), "critic_warmup": critic_warmup}
         if init is not None:
-            self._alpha_range = (fine_tuning.ALPHA, fine_tuning.ALPHA)
+            self.alpha_range = (ALPHA, ALPHA)
+        self._warned = False
+        self._prepare(action_space, options)
+        super().__init__(observation_space, action_space, lr_schedule, **options)
+
+    # What each family of policies supplies, beside its `_rates`.
+
+    @property
+    def head(self) -> Head:
+        """The module that holds `tree`, wherever SB3's policy keeps its actor."""
+        raise NotImplementedError
+
+    @property
+    def tree_extractor(self) -> Any:
+        """The features extractor in front of `tree`."""
+        raise NotImplementedError
+
+    def _prepare(self, action_space: Any, options: dict[str, Any]) -> None:
+        """Check what this family needs, and change the `options` that SB3's constructor is about to get."""
+        raise NotImplementedError
+
+    def _tuning(self) -> Tuning:
+        """Only if it takes an `init`."""
+        raise NotImplementedError
+
+    @staticmethod
+    def _variant() -> type:
+        """Only if an algorithm of sb3-contrib needs another class in this one's place."""
+        raise NotImplementedError
+
+    # What they share.
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        head = self._head()
-        if not hasattr(head, "rates"):  # a pickle of the first release
-            owner = getattr(self, "actor", self)  # SAC and TD3 keep the optimiser in their actor
-            head.rates = TreeRates(owner.optimizer, head.tree)
+        super().__setstate__(migrations.policy_attributes(state))
+        owner = getattr(self, "actor", self)  # SAC and TD3 keep the optimiser in their actor
+        TreeRates(self.head).attach(owner.optimizer)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return super()._get_constructor_parameters() | self._tree_options
@@ -108,12 +130,17 @@ class TreePolicyBase(BasePolicy):
     @property
     def tree(self) -> HardObliqueTree:
         """The actor. It takes the features of the policy's extractor."""
-        return self._head().tree
+        return self.head.tree
+
+    @property
+    def init(self) -> FrozenTree | None:
+        """The tree that was given to fine-tune, if any."""
+        return self._tree_options.get("init")
 
     @property
     def output_map(self) -> OutputMap:
         """From the tree's values to the environment's action."""
-        head = self._head()
+        head = self.head
         return head.mapping if isinstance(head, TunedHead) else spaces.output_map(self.action_space, self._has_tanh)
 
     def scale_action(self, action: np.ndarray) -> np.ndarray:
@@ -128,14 +155,14 @@ class TreePolicyBase(BasePolicy):
 
     def tree_features(self, observation: Any) -> Tensor:
         """The tree's input for observations from `obs_to_tensor`."""
-        return BasePolicy.extract_features(self, observation, self._tree_extractor())
+        return BasePolicy.extract_features(self, observation, self.tree_extractor)
 
     def set_training_mode(self, mode: bool) -> None:
         """Statistics move only here, after an update, so that a rollout and its update see the same policy."""
-        if mode and not self._annealing and not self._warned:
+        if mode and not self.annealing and not self._warned:
             self._warned = True
             risk = f"α stays at {self.tree.alpha:g}, so the hard tree may differ from the soft one that is trained"
-            if tuned_head(self) is not None and hasattr(self, "actor"):
+            if isinstance(self.head, TunedHead) and hasattr(self, "actor"):
                 risk = "nothing watches the returns, so the critic may spoil the tree of init"
             warnings.warn(f"{risk}: pass callback=AlphaCallback() to learn()", stacklevel=4)
         if self.training and not mode:
@@ -144,7 +171,7 @@ class TreePolicyBase(BasePolicy):
 
     def _update_statistics(self) -> None:
         """Add the features sampled during the update to the statistics of the tree and of its target networks."""
-        actor = self._head()
+        actor = self.head
         if not actor.sample:
             return
         features = torch.cat(actor.sample)
@@ -152,23 +179,19 @@ class TreePolicyBase(BasePolicy):
             head.restandardize(features)
             head.sample.clear()
 
-    def _head(self) -> Head:
-        """The module that holds the acting tree, wherever SB3's policy keeps its actor."""
-        raise NotImplementedError
-
-    def _tree_extractor(self) -> Any:
-        """The features extractor in front of that tree."""
-        raise NotImplementedError
-
     def _new_head(self, n_features: int) -> Head:
-        init = self._tree_options.get("init")
-        if init is not None:
-            init = fine_tuning.checked_init(init, self.action_space, n_features)
-            warmup = self._tree_options["critic_warmup"]
-            warmup = self._tuning.warmup if warmup is None else warmup
-            return TunedHead(init, self.observation_space, warmup, self._tuning.ramp)
-        n_values = spaces.n_values(spaces.output_map(self.action_space))
-        return Head.fresh(n_features, n_values, self._tree_options["depth"], self._tree_options["leaves"])
+        options = self._tree_options
+        mapping = spaces.output_map(self.action_space)
+        if self.init is None:
+            return Head.fresh(n_features, spaces.n_values(mapping), options["depth"], options["leaves"])
+        _check_init(self.init, mapping, n_features)
+        one_hot = [level is not None for level in spaces.feature_levels(self.observation_space)]
+        if len(one_hot) != n_features:  # the features are an extractor's
+            one_hot = [False] * n_features
+        _, warmup, ramp = self._tuning()
+        if options["critic_warmup"] is not None:
+            warmup = options["critic_warmup"]
+        return TunedHead(self.init, one_hot, warmup, ramp)
 
     def _tree_optimizer(
         self,
@@ -181,9 +204,9 @@ class TreePolicyBase(BasePolicy):
 
         Parameters in `per_leaf` learn at the rate of the leaves' constants.
         """
-        head = self._head()
+        head = self.head
         tree = head.tree
-        rates = self._tuning.rates if isinstance(head, TunedHead) else self._rates
+        rates = self._tuning().rates if isinstance(head, TunedHead) else self._rates
         scale = self._tree_options["tree_lr_scale"]
         leaf_scale = scale * head.leaf_unit()
         constants, *slopes = leaf_parameters(tree)
@@ -201,61 +224,43 @@ class TreePolicyBase(BasePolicy):
             options.setdefault("fused", True)  # on tensors this small, the number of calls decides the time
         groups: list[dict[str, Any]] = [{"params": others}, *tree_groups]
         optimizer = self.optimizer_class(groups, **options)
-        head.rates = TreeRates(optimizer, tree)
-        head.rates.keep_pace_of(head)
+        TreeRates(head).attach(optimizer)
         return optimizer
-
-
-def tree_extractor(policy: TreePolicyBase) -> nn.Module:
-    """The features extractor in front of the policy's tree."""
-    return policy._tree_extractor()
-
-
-def initial_tree(policy: TreePolicyBase) -> FrozenTree | None:
-    """The tree that was given as `init`, if any."""
-    return policy._tree_options.get("init")
-
-
-def tuned_head(policy: TreePolicyBase) -> TunedHead | None:
-    """The head of a policy that fine-tunes a given tree, and else None."""
-    head = policy._head()
-    return head if isinstance(head, TunedHead) else None
-
-
-def has_learnt(policy: TreePolicyBase) -> bool:
-    """Whether training has begun on its tree, in this process or before it was saved."""
-    head = policy._head()
-    return bool(head.ticks) if isinstance(head, TunedHead) else not head.is_blank()
-
-
-def takes_masks(policy: TreePolicyBase) -> bool:
-    """Whether it was trained to choose among the actions that a mask allows."""
-    return policy._takes_masks
 
 
 def refuse_init(policy: TreePolicyBase) -> None:
     """For a policy whose observations are normalised."""
-    if initial_tree(policy) is not None:
+    if policy.init is not None:
         raise ValueError("a policy with init takes raw observations: use VecNormalize(env, norm_obs=False)")
 
 
-def default_alpha_range(policy: TreePolicyBase) -> tuple[float, float]:
-    """The first and the last α that suit this policy."""
-    return policy._alpha_range
-
-
-def set_annealing(policy: TreePolicyBase, annealing: bool) -> None:
-    """Tell the policy whether its α is being raised. It warns once if it is trained without that."""
-    policy._annealing = annealing
-
-
 def uncompiled(policy: Any) -> Any:
-    """The module that `torch.compile` wrapped, or the policy itself."""
+    """The module that `torch.compile` wrapped, or the policy itself. torch has no public name for it."""
     return getattr(policy, "_orig_mod", policy)
 
 
 def has_parameters(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None
+
+
+def _check_init(tree: Any, mapping: OutputMap, n_features: int) -> None:
+    """Raises unless the tree fits the policy. Its continuous actions may be clipped or squashed."""
+    if not (
+        isinstance(tree, FrozenTree)
+        and tree.n_features == n_features
+        and _bounds_or_options(tree.output_map) == _bounds_or_options(mapping)
+    ):
+        raise ValueError(
+            f"init must be a FrozenPolicy or its tree, with {n_features} features and {mapping}, "
+            f"got {tree!r} with {getattr(tree, 'output_map', None)}"
+        )
+
+
+def _bounds_or_options(mapping: OutputMap | None) -> OutputMap | None:
+    """The map without squashing or rounding."""
+    if mapping is None or not mapping.low:
+        return mapping
+    return OutputMap("clip", mapping.low, mapping.high)
 
 
 def _store_actions_as_floats(model: Any) -> None:

@@ -1,4 +1,4 @@
-"""Tree policies for SAC, TQC, TD3 and DQN.
+"""A tree as the actor of SAC, TQC, TD3 and DQN.
 
 These differentiate through the action, or have no distribution at all, so their soft tree blends the leaves' values.
 """
@@ -7,24 +7,20 @@ import math
 from typing import Any
 
 import torch
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.torch_layers import FlattenExtractor, create_mlp
-from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
+from stable_baselines3.dqn.policies import QNetwork
 from stable_baselines3.sac import policies as sac
 from stable_baselines3.td3 import policies as td3
 from torch import Tensor, nn
 
-from raddt_layer import FrozenTree
-
-from . import fine_tuning
 from .base import RateFactors, TreePolicyBase, Tuning, has_parameters
-from .fine_tuning import TunedHead
-from .frozen_policy import FrozenPolicy
 from .head import Head, blend
+from .tuned_head import NOISE, TunedHead
 
 
-class _TunedActor(BasePolicy):
+class TunedActor(BasePolicy):
     """The actor of SAC, TQC and TD3 for a tree that was given: its own action, with Gaussian noise of a fixed size.
 
     It acts in SB3's units, in which the bounds are ±1. TD3 takes the action without noise, except to explore.
@@ -63,43 +59,32 @@ class _TunedActor(BasePolicy):
         return (actions + self.noise * torch.randn_like(actions)).clamp(-1, 1)
 
 
-class _WithCritics(TreePolicyBase):
+class PolicyWithCritics(TreePolicyBase):
     """What SAC and TD3 share: a tree as the actor, and MLPs that value a state and an action."""
 
     _has_tanh = True
-    _tuning = Tuning(RateFactors(splits=3.0, leaf_constants=3.0, leaf_slopes=3.0), warmup=2000, ramp=20_000)
     actor: Any
     actor_kwargs: dict[str, Any]
     critic: Any
     critic_target: Any
 
-    def __init__(
-        self,
-        observation_space: Any,
-        action_space: Any,
-        lr_schedule: Any,
-        *,
-        depth: int = 3,
-        leaves: str | None = None,
-        tree_lr_scale: float = 1.0,
-        init: FrozenPolicy | FrozenTree | None = None,
-        critic_warmup: int | None = None,
-        **options: Any,
-    ) -> None:
-        self._configure(observation_space, action_space, depth, leaves, tree_lr_scale, options)
-        self._configure_init(observation_space, init, critic_warmup)
-        if init is not None:
-            self._tree_options["log_std_init"] = float(options.pop("log_std_init", math.log(fine_tuning.NOISE)))
-        super().__init__(observation_space, action_space, lr_schedule, **options)
+    def _prepare(self, action_space: Any, options: dict[str, Any]) -> None:
+        if self.init is not None:
+            self._tree_options["log_std_init"] = float(options.pop("log_std_init", math.log(NOISE)))
+
+    def _tuning(self) -> Tuning:
+        return Tuning(RateFactors(splits=3.0, leaf_constants=3.0, leaf_slopes=3.0), warmup=2000, ramp=20_000)
 
     def _predict(self, observation: Any, deterministic: bool = False) -> Tensor:
         """TD3's own drops `deterministic`, which here chooses the hard tree."""
         return self.actor._predict(observation, deterministic)
 
-    def _head(self) -> Head:
+    @property
+    def head(self) -> Head:
         return self.actor.head
 
-    def _tree_extractor(self) -> Any:
+    @property
+    def tree_extractor(self) -> Any:
         return self.actor.features_extractor
 
     def _actor(self, actor_class: type, features_extractor: Any) -> Any:
@@ -107,7 +92,7 @@ class _WithCritics(TreePolicyBase):
         options = self._update_features_extractor(self.actor_kwargs | {"net_arch": []}, features_extractor)
         head = self._new_head(options["features_dim"])
         if isinstance(head, TunedHead):
-            return _TunedActor(head, math.exp(self._tree_options["log_std_init"]), **options).to(self.device)
+            return TunedActor(head, math.exp(self._tree_options["log_std_init"]), **options).to(self.device)
         return actor_class(head, **options).to(self.device)
 
     def _standardize_for_critics(self) -> None:
@@ -122,10 +107,10 @@ class _WithCritics(TreePolicyBase):
         n_features = self.tree.in_features
         features = inputs[0][:, :n_features]
         actions = inputs[0][:, n_features:]
-        return torch.cat([self._head().standardize(features), actions], dim=1)
+        return torch.cat([self.head.standardize(features), actions], dim=1)
 
 
-class _SACActor(sac.Actor):
+class SACActor(sac.Actor):
     """A squashed Gaussian whose mean and log standard deviation are both blended over the leaves."""
 
     def __init__(self, head: Head, **options: Any) -> None:
@@ -153,45 +138,22 @@ class _SACActor(sac.Actor):
         return super().forward(obs)
 
 
-class SquashedGaussianPolicy(_WithCritics):
+class SquashedGaussianPolicy(PolicyWithCritics):
     """Comes before the policy of SAC or TQC."""
 
     _rates = RateFactors(splits=10.0, leaf_constants=10.0, leaf_slopes=10.0)
 
     def make_actor(self, features_extractor: Any = None) -> Any:
-        return self._actor(_SACActor, features_extractor)
+        return self._actor(SACActor, features_extractor)
 
     def _build(self, lr_schedule: Any) -> None:
         super()._build(lr_schedule)  # type: ignore[misc]  # that of SB3's policy
-        per_leaf = [self.actor.leaf_log_std] if isinstance(self.actor, _SACActor) else []
+        per_leaf = [self.actor.leaf_log_std] if isinstance(self.actor, SACActor) else []
         self.actor.optimizer = self._tree_optimizer(self.actor.parameters(), lr_schedule(1), per_leaf)
         self._standardize_for_critics()
 
 
-class TreeSACPolicy(SquashedGaussianPolicy, sac.SACPolicy):
-    """A tree as the actor of SAC or TQC, for Box actions with any finite bounds.
-
-    In training, the soft tree blends the leaves' means and their log standard deviations. `predict(deterministic=True)`
-    is always the hard tree. The attributes, and the arguments for `policy_kwargs`, are those of `TreePolicy`. Two
-    differ, and both are for fine-tuning an `init`.
-
-    Args:
-        critic_warmup (int | None): the updates of the actor for which `init` is held still, by default 2,000. The
-            random steps before `learning_starts` do not count. The tree's rates then rise over 20,000 updates.
-        log_std_init (float): the logarithm of the noise, in units of half the action's range, or of five times
-            `init`'s usual actions if that is less. By default the noise is a tenth of that. It stays fixed, and an
-            `action_noise` adds to it.
-
-    Note:
-        With `init` there is no reward for entropy, which would trade the tree's skill for randomness. So `ent_coef`
-        has no effect.
-
-        For TQC, `model.policy` is a `raddt_integrations.sb3.contrib.TreeTQCPolicy`. To change that policy, subclass it
-        and not this class.
-    """
-
-
-class _TD3Actor(td3.Actor):
+class TD3Actor(td3.Actor):
     """Trains and explores with the blend of the leaves. A deterministic prediction is the hard tree's."""
 
     def __init__(self, head: Head, **options: Any) -> None:
@@ -209,27 +171,7 @@ class _TD3Actor(td3.Actor):
         return self(observation)
 
 
-class TreeTD3Policy(_WithCritics, td3.TD3Policy):
-    """A tree as the actor of TD3 or DDPG, for Box actions with any finite bounds.
-
-    In training, the soft tree blends the leaves' actions. `predict(deterministic=True)` is always the hard tree. The
-    arguments and attributes are those of `TreeSACPolicy`. With `init`, it also explores with that policy's fixed noise.
-    TD3 updates its actor at every second step, so `critic_warmup` lasts twice as many steps.
-    """
-
-    _rates = RateFactors(splits=10.0, leaf_constants=5.0, leaf_slopes=5.0)
-
-    def make_actor(self, features_extractor: Any = None) -> Any:
-        return self._actor(_TD3Actor, features_extractor)
-
-    def _build(self, lr_schedule: Any) -> None:
-        super()._build(lr_schedule)
-        self.actor.head.followers.append(self.actor_target.head)
-        self.actor.optimizer = self._tree_optimizer(self.actor.parameters(), lr_schedule(1))
-        self._standardize_for_critics()
-
-
-class _QNetwork(QNetwork):
+class TreeQNetwork(QNetwork):
     """Q = V + scale · advantage. An MLP gives V and the positive scale, so the tree alone decides the best action."""
 
     def __init__(self, head: Head, **options: Any) -> None:
@@ -260,64 +202,3 @@ class _QNetwork(QNetwork):
         features = self.extract_features(observation, self.features_extractor)
         advantage = self.head.hard(features) if deterministic else self.head.soft(features)
         return advantage.argmax(dim=1)
-
-
-class TreeDQNPolicy(TreePolicyBase, DQNPolicy):
-    """A tree as the policy of DQN, for a Discrete action that starts at 0.
-
-    The tree ranks the actions. An MLP, which `net_arch` sizes, adds the state's value and a scale to make Q-values of
-    that ranking. It plays no part in the choice of the action, and is left behind by freezing.
-
-    `depth`, `leaves`, `tree_lr_scale` and the attributes are those of `TreePolicy`. `init` is refused, because DQN
-    would overwrite the leaves with Q-values.
-    """
-
-    _rates = RateFactors(splits=10.0, leaf_constants=10.0, leaf_slopes=5.0)
-    q_net: Any
-    q_net_target: Any
-
-    def __init__(
-        self,
-        observation_space: Any,
-        action_space: Any,
-        lr_schedule: Any,
-        *,
-        depth: int = 3,
-        leaves: str | None = None,
-        tree_lr_scale: float = 1.0,
-        **options: Any,
-    ) -> None:
-        if options.pop("init", None) is not None:
-            raise ValueError(
-                "DQN cannot fine-tune init: it would overwrite the leaves with Q-values, which a frozen policy "
-                "does not hold, and it starts by acting at random. Use PPO with TreePolicy"
-            )
-        self._configure(observation_space, action_space, depth, leaves, tree_lr_scale, options)
-        super().__init__(observation_space, action_space, lr_schedule, **options)
-
-    def make_q_net(self) -> Any:
-        if not isinstance(self.action_space, Discrete) or self.action_space.start != 0:
-            raise ValueError(
-                f"DQN's action space must be a Discrete that starts at 0, got {self.action_space}: use PPO"
-            )
-        options = self._update_features_extractor(self.net_args, None)
-        return _QNetwork(self._new_head(options["features_dim"]), **options).to(self.device)
-
-    def _build(self, lr_schedule: Any) -> None:
-        super()._build(lr_schedule)
-        self.q_net.head.followers.append(self.q_net_target.head)
-        self.optimizer = self._tree_optimizer(self.q_net.parameters(), lr_schedule(1))
-
-    def set_training_mode(self, mode: bool) -> None:
-        """`predict` asks for evaluation at every step. Reading the modes is much quicker than setting them."""
-        if mode or self.training or self.q_net.acts_as_in_training():
-            super().set_training_mode(mode)
-
-    def _head(self) -> Head:
-        return self.q_net.head
-
-    def _tree_extractor(self) -> Any:
-        return self.q_net.features_extractor
-
-
-ACTORS = (_QNetwork, _SACActor, _TD3Actor, _TunedActor)  # they reach pickles

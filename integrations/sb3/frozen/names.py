@@ -1,22 +1,57 @@
-"""The user's names for an observation, as a tree's `feature_names` and `feature_levels`."""
+"""The user's names for the observation and the action, as those of a tree."""
 
 import os
-import re
-from collections import Counter
 from collections.abc import Collection, Mapping, Sequence
 from itertools import islice
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Dict
+from gymnasium.spaces import Dict, Discrete
 
-from . import spaces
-from .spaces import Entry
+from raddt_layer import FrozenTree
+
+from .. import spaces
+from ..spaces import Entry
+from .key_order import is_reordered, key_of_each_feature, key_quoted_in
 
 FeatureNames = Sequence[str] | Mapping[str, str | Sequence[str] | Mapping[str, Sequence[str]] | None]
 
 
-def names_and_levels(space: Any, given: FeatureNames | None) -> tuple[list[str], list[tuple[str, str] | None]]:
+def named(
+    tree: FrozenTree,
+    observation_space: Any,
+    action_space: Any,
+    feature_names: FeatureNames | None,
+    action_names: Sequence[str] | None,
+) -> FrozenTree:
+    """The tree with these names, or with default ones.
+
+    `feature_names` are as for `_names_and_levels`. `action_names` name the options of a Discrete space, and the entries
+    of any other.
+    """
+    names, levels = _names_and_levels(observation_space, feature_names)
+    output_names: Sequence[str] = spaces.entry_names("action", tree.n_outputs)
+    class_names = None
+    if action_names is not None:
+        if isinstance(action_space, Discrete):
+            class_names = _checked_action_names(action_names, int(action_space.n), "option")
+        else:
+            output_names = _checked_action_names(action_names, tree.n_outputs, "entry")
+    return tree.replace(feature_names=names, feature_levels=levels, output_names=output_names, class_names=class_names)
+
+
+def action_names_of(tree: FrozenTree, action_space: Any) -> Sequence[str] | None:
+    """The `action_names` that `named` gave this tree."""
+    return tree.class_names if isinstance(action_space, Discrete) else tree.output_names
+
+
+def _checked_action_names(names: Sequence[str], count: int, named_thing: str) -> Sequence[str]:
+    if np.array(names, object).shape != (count,):  # unlike `len`, this refuses one string
+        raise ValueError(f"action_names must be a sequence of {count} names, one per {named_thing}, got {names!r}")
+    return names
+
+
+def _names_and_levels(space: Any, given: FeatureNames | None) -> tuple[list[str], list[tuple[str, str] | None]]:
     """The name of each feature, and its (entry, option) if it is a one-hot part.
 
     `given` may be None for the default names; a name for each entry of the observation; a dict from each entry's name
@@ -91,15 +126,15 @@ def check_order_is_known(space: Any, given: FeatureNames | None) -> None:
     if given is None or not isinstance(space, Dict):
         return
     entries = spaces.entries(space)
-    names, _ = names_and_levels(space, given)
-    if spaces.is_reordered(space, names):  # a policy would take them for the order of the keys
+    names, _ = _names_and_levels(space, given)
+    if is_reordered(space, names):  # a policy would take them for the order of the keys
         raise ValueError(
             f"feature_names must be in the order of the observation space, {spaces.feature_names(space)}, got {names}"
         )
     if _goes_by_key(entries, given):
         return
-    keys = _key_of_each_feature(space)
-    meant = [_key_quoted_in(name, space) for name in names]
+    keys = key_of_each_feature(space)
+    meant = [key_quoted_in(name, space) for name in names]
     shown = set(keys) - {key for key, quoted in zip(keys, meant, strict=True) if key != quoted}
     if isinstance(given, Mapping):
         counts = [len(entry.feature_names) for entry in entries]
@@ -114,35 +149,6 @@ def check_order_is_known(space: Any, given: FeatureNames | None) -> None:
             f"feature_names must say which key each name is for, as in {example!r:.200}, got {given!r:.200}: gymnasium "
             f"sorts a Dict's keys, so these may not be in the order of the observation space, {list(space)}"
         )
-
-
-def refuse_swapped_keys(space: Any, names: Sequence[str] | None) -> None:
-    """For a finished tree, whose names quote all of a Dict's keys in another order."""
-    if names is None or not isinstance(space, Dict) or list(names) == spaces.feature_names(space):
-        return
-    keys = _key_of_each_feature(space)
-    meant = [_key_quoted_in(name, space) for name in names]
-    if meant != keys and Counter(meant) == Counter(keys):
-        raise ValueError(
-            f"the observation space must have its keys in the order of the tree's features, {list(names)!r:.200}, "
-            f"got {list(space)}: Dict([(key, space), ...]) keeps an order"
-        )
-
-
-def _key_of_each_feature(space: Dict) -> list[str]:
-    return [key for key, part in space.items() for _ in spaces.feature_names(part)]
-
-
-def _key_quoted_in(name: str, space: Dict) -> str | None:
-    """The key whose words are all in the name, in any letter case. Of several, the one that contains the others."""
-    words = _words(name.partition("=")[0])  # without the option
-    quoted = [key for key in space if _words(key) <= words]
-    fullest = [key for key in quoted if all(_words(other) <= _words(key) for other in quoted)]
-    return fullest[0] if len(fullest) == 1 else None
-
-
-def _words(text: str) -> set[str]:
-    return set(re.findall(r"[^\W_]+", str(text).casefold()))
 
 
 def _option_names(name: str, entry: Entry, given: Sequence[str] | None) -> list[str] | None:

@@ -1,21 +1,19 @@
 """A finished tree as a policy."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Box
 
 from raddt_layer import FrozenTree, OutputMap, checks
+from raddt_layer.frozen.output_map import option_groups
+from raddt_layer.frozen.tree import without_output_map
 
-from . import spaces
-from .observation_names import FeatureNames, names_and_levels, refuse_swapped_keys
+from .. import spaces
+from . import key_order
 
-# The fields of a FrozenTree that have an entry for each feature, along their last axis.
-_LISTS_BY_FEATURE = ("feature_names", "feature_levels")
-_ARRAYS_BY_FEATURE = ("split_weight", "leaf_weight", "feature_center", "feature_scale", "input_clip")
 _RANGE_OF_LINK = {"sigmoid": (0, 1), "exp": (0, np.inf), "log_softmax": (-np.inf, 0)}
 
 
@@ -56,9 +54,9 @@ class FrozenPolicy:
                 f"tree must be a FrozenTree with {n_features} features and {n_outputs} outputs, got {tree!r}"
             )
         self.tree = _acting_in(action_space, tree)
-        self.observation_space = spaces.in_order_of(tree.feature_names, observation_space)
-        spaces.check_key_order(self.observation_space, tree.feature_levels)
-        refuse_swapped_keys(self.observation_space, tree.feature_names)
+        self.observation_space = key_order.in_order_of(tree.feature_names, observation_space)
+        key_order.check_levels(self.observation_space, tree.feature_levels)
+        key_order.check_names(self.observation_space, tree.feature_names)
         self.action_space = action_space
         self._parts = spaces.parts(self.observation_space)
 
@@ -124,7 +122,7 @@ class FrozenPolicy:
     @cached_property
     def _tree_of_values(self) -> FrozenTree:
         """The tree that gives the value of every option."""
-        return self.tree.replace(output_map=None, output_names=None, class_names=None)
+        return without_output_map(self.tree)
 
     def __str__(self) -> str:
         return str(self.tree)
@@ -215,7 +213,7 @@ def _choosing_in(action_space: Any, tree: FrozenTree) -> FrozenTree:
 def _action_range(mapping: OutputMap) -> np.ndarray:
     """(2, entries or 1): the lowest and the highest action."""
     if mapping.groups:
-        return np.transpose([options[[0, -1]] for options in spaces.options(mapping)])
+        return np.transpose([(options[0], options[-1]) for _, options in option_groups(mapping)])
     return np.array([mapping.low, mapping.high]) if mapping.low else np.reshape(_RANGE_OF_LINK[mapping.kind], (2, 1))
 
 
@@ -236,40 +234,6 @@ def _checked_masks(action_masks: Any, n_rows: int, groups: tuple[int, ...]) -> n
     return allowed
 
 
-def named(
-    tree: FrozenTree,
-    observation_space: Any,
-    action_space: Any,
-    feature_names: FeatureNames | None,
-    action_names: Sequence[str] | None,
-) -> FrozenTree:
-    """The tree with these names, or with default ones.
-
-    `feature_names` are as for `names_and_levels`. `action_names` name the options of a Discrete space, and the entries
-    of any other.
-    """
-    names, levels = names_and_levels(observation_space, feature_names)
-    output_names: Sequence[str] = spaces.entry_names("action", tree.n_outputs)
-    class_names = None
-    if action_names is not None:
-        if isinstance(action_space, Discrete):
-            class_names = _checked_action_names(action_names, int(action_space.n), "option")
-        else:
-            output_names = _checked_action_names(action_names, tree.n_outputs, "entry")
-    return tree.replace(feature_names=names, feature_levels=levels, output_names=output_names, class_names=class_names)
-
-
-def action_names_of(tree: FrozenTree, action_space: Any) -> Sequence[str] | None:
-    """The `action_names` that `named` gave this tree."""
-    return tree.class_names if isinstance(action_space, Discrete) else tree.output_names
-
-
-def _checked_action_names(names: Sequence[str], count: int, named_thing: str) -> Sequence[str]:
-    if np.array(names, object).shape != (count,):  # unlike `len`, this refuses one string
-        raise ValueError(f"action_names must be a sequence of {count} names, one per {named_thing}, got {names!r}")
-    return names
-
-
 def tree_for(space: Any, source: Any) -> Any:
     """A tree, or that of a FrozenPolicy, with its features in the order of this space's keys.
 
@@ -281,23 +245,10 @@ def tree_for(space: Any, source: Any) -> Any:
     else:
         tree = source
         names = list(getattr(source, "feature_names", None) or ())
-    if not spaces.is_reordered(space, names):
-        spaces.check_key_order(space, getattr(tree, "feature_levels", None))
+    if not key_order.is_reordered(space, names):
+        key_order.check_levels(space, getattr(tree, "feature_levels", None))
         return tree
-    return _reorder_features(tree, [names.index(name) for name in spaces.feature_names(space)])
-
-
-def _reorder_features(tree: FrozenTree, columns: list[int]) -> FrozenTree:
-    changes = {}
-    for field in _ARRAYS_BY_FEATURE:
-        array = getattr(tree, field)
-        if array is not None:
-            changes[field] = array[..., columns]
-    for field in _LISTS_BY_FEATURE:
-        entries = getattr(tree, field)
-        if entries is not None:
-            changes[field] = [entries[column] for column in columns]
-    return tree.replace(**changes)
+    return key_order.reordered(tree, names, space)
 
 
 def merge_equal_leaves(tree: FrozenTree, *, masked: bool = False) -> FrozenTree:
@@ -309,10 +260,7 @@ def merge_equal_leaves(tree: FrozenTree, *, masked: bool = False) -> FrozenTree:
     if tree.leaf_weight is not None or output_map is None:
         return tree
     while True:
-        if masked and output_map.groups:
-            choices = _rankings(tree.leaf_bias, output_map.groups)
-        else:
-            choices = output_map(tree.leaf_bias)
+        choices = _rankings(tree.leaf_bias, output_map) if masked and output_map.groups else output_map(tree.leaf_bias)
         left, right = _sibling_leaves(tree)
         needless = right[(choices[left] == choices[right]).all(axis=1)]
         if len(needless) == 0:
@@ -320,14 +268,12 @@ def merge_equal_leaves(tree: FrozenTree, *, masked: bool = False) -> FrozenTree:
         tree = tree.prune(needless)
 
 
-def _rankings(values: np.ndarray, groups: tuple[int, ...]) -> np.ndarray:
+def _rankings(values: np.ndarray, mapping: OutputMap) -> np.ndarray:
     """(leaves, options): the options of each entry of the action, best first. Of equal ones the first is better."""
-    by_entry = np.split(values, np.cumsum(groups[:-1], dtype=int), axis=1)
-    return np.hstack([np.argsort(-entry, axis=1, kind="stable") for entry in by_entry])
+    return np.hstack([np.argsort(-values[:, group], axis=1, kind="stable") for group, _ in option_groups(mapping)])
 
 
 def _sibling_leaves(tree: FrozenTree) -> np.ndarray:
     """(2, pairs): the left and the right leaf of each split whose children are both leaves."""
     n_splits = len(tree.left)
-    children = np.array([tree.left, tree.right])
-    return children[:, (children >= n_splits).all(axis=0)] - n_splits
+    return tree.children[(tree.children >= n_splits).all(axis=1)].T - n_splits

@@ -1,8 +1,8 @@
 """Undoing the harm that fine-tuning does to a good tree. Only the returns of the training episodes show that harm.
 
 An off-policy critic errs the same way for thousands of updates, and the tree follows it however small its steps are.
-So `ReturnGuard` steps in during training. An on-policy algorithm often recovers from a dip by itself, but its noise and
-its discount can lead a well-tuned tree slowly downhill. So `FinalGuard` only judges where training ends.
+So it is rolled back during training. An on-policy algorithm often recovers from a dip by itself, but its noise and its
+discount can lead a well-tuned tree slowly downhill. So it is judged only where training ends.
 """
 
 import copy
@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from .fine_tuning import TunedHead
+from .tuned_head import TunedHead
 
 # Episodes are judged in windows. One that spanned few updates would only add false alarms.
 _LEAST_EPISODES = 5
@@ -23,7 +23,7 @@ _BETTER = 1.0
 _JUDGED_EPISODES = 20  # at each end of an on-policy run
 
 
-class ReturnGuard:
+class OffPolicyRollback:
     """Keeps a *trusted* tree, at first the one that training starts with, and goes back to it when returns fall."""
 
     def __init__(self, head: TunedHead) -> None:
@@ -69,7 +69,7 @@ class ReturnGuard:
         self.rollbacks += 1
 
 
-class FinalGuard:
+class OnPolicyRollback:
     """Goes back to the tree that training started with, if the last episodes are worse than the first.
 
     Each environment gives equally many episodes, since those that end first among several are the short ones.

@@ -1,49 +1,17 @@
-"""The tree inside a policy."""
+"""The tree inside a policy, and the rates at which it learns."""
 
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from raddt_layer import HardObliqueTree
+from raddt_layer import FrozenTree, HardObliqueTree
 from raddt_layer.layer.leaves import Leaves
+
+from .. import migrations
 
 _SAMPLE_EVERY = 16  # training batches, of which one is kept for the statistics: more would only cost time
 _CRITIC_SPREAD = (1, 5)
-
-
-class TreeRates:
-    """Multiplies the rates of the tree's groups around each step, since SB3 overwrites them before each update."""
-
-    _head: "Head | None" = None
-
-    def __init__(self, optimizer: torch.optim.Optimizer, tree: HardObliqueTree) -> None:
-        self._optimizer = optimizer
-        self._tree = tree
-        optimizer.register_step_pre_hook(self._multiply)
-        optimizer.register_step_post_hook(self._restore)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """A copied or pickled optimiser loses its hooks, so a copy of this object registers them anew."""
-        return TreeRates, (self._optimizer, self._tree), {"_head": self._head}
-
-    def keep_pace_of(self, head: "Head") -> None:
-        """Slow the tree to the head's pace. A group with a `catch_up` factor is that much faster while it is held."""
-        self._head = head
-
-    def _multiply(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        self._plain = [group["lr"] for group in optimizer.param_groups]
-        pace = 1.0 if self._head is None else self._head.pace()
-        slowing = pace * max(self._tree.alpha, 1) ** -0.5
-        for group in optimizer.param_groups[1:]:
-            if "catch_up" in group:
-                group["lr"] *= group["catch_up"] ** (1 - pace)
-            else:
-                group["lr"] *= group["tree_factor"] * slowing
-
-    def _restore(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        for group, rate in zip(optimizer.param_groups, self._plain, strict=True):
-            group["lr"] = rate
 
 
 class Head(nn.Module):
@@ -57,7 +25,6 @@ class Head(nn.Module):
     scale: Tensor
     critic_unit: Tensor  # these two follow from those: see `temper`
     critic_mean: Tensor
-    rates: TreeRates  # set with the optimiser; a target network has none
 
     def __init__(self, tree: HardObliqueTree) -> None:
         super().__init__()
@@ -66,11 +33,11 @@ class Head(nn.Module):
         self.followers: list[Head] = []  # target networks, which share the statistics
         self._batches = 0
         self._read_statistics()
-        self.register_load_state_dict_post_hook(Head._read_statistics)
+        self.register_load_state_dict_post_hook(self._read_statistics)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        self._derive_tempering()  # an older pickle lacks it
+        super().__setstate__(migrations.head_attributes(self, state))
+        self._read_statistics()
 
     @classmethod
     def fresh(cls, n_features: int, n_values: int, depth: int, leaves: str) -> "Head":
@@ -113,13 +80,19 @@ class Head(nn.Module):
         self.tree.update_statistics(features, keep_tree=True)
         self._read_statistics()
 
-    def is_blank(self) -> bool:
-        return not any(parameter.any() for parameter in leaf_parameters(self.tree))
+    def freeze(self) -> FrozenTree:
+        """The hard tree, from the features to the leaves' values."""
+        return self.tree.freeze()
+
+    def has_learnt(self) -> bool:
+        """Whether training has begun on the tree, in this process or before it was saved."""
+        return any(parameter.any() for parameter in leaf_parameters(self.tree))
 
     def _observe(self, features: Tensor) -> None:
+        """Note a training batch, for the statistics."""
         if not self.training:
             return
-        if self._batches == 0 and self.is_blank():
+        if self._batches == 0 and not self.has_learnt():
             self._take_first_statistics(features.detach())
             self._batches += 1
         else:
@@ -152,12 +125,40 @@ class Head(nn.Module):
     def _read_statistics(self, *_: Any) -> None:
         for name, value in zip(("mean", "scale"), self.tree.input_statistics(), strict=True):
             self.register_buffer(name, value, persistent=False)
-        self._derive_tempering()
-
-    def _derive_tempering(self) -> None:
         unit = self.scale / self.scale.clamp(*_CRITIC_SPREAD)
         self.register_buffer("critic_unit", unit, persistent=False)
         self.register_buffer("critic_mean", (self.mean / unit).clamp(-1, 1), persistent=False)
+
+
+class TreeRates:
+    """Multiplies the rates of an optimiser's groups around each step, since SB3 overwrites them before each update.
+
+    The first group keeps its rate. One with a `tree_factor` is that much faster, and slows with the head's pace and
+    with α. One with a `catch_up` factor is that much faster while the tree is held.
+    """
+
+    def __init__(self, head: Head) -> None:
+        self._head = head
+
+    def attach(self, optimizer: torch.optim.Optimizer) -> None:
+        """Unless the optimiser has such rates already. A copy of it loses both the hooks and the mark of them."""
+        if vars(optimizer).setdefault("tree_rates", self) is self:
+            optimizer.register_step_pre_hook(self._multiply)
+            optimizer.register_step_post_hook(self._restore)
+
+    def _multiply(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        self._plain = [group["lr"] for group in optimizer.param_groups]
+        pace = self._head.pace()
+        slowing = pace * max(self._head.tree.alpha, 1) ** -0.5
+        for group in optimizer.param_groups[1:]:
+            if "catch_up" in group:
+                group["lr"] *= group["catch_up"] ** (1 - pace)
+            else:
+                group["lr"] *= group["tree_factor"] * slowing
+
+    def _restore(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
+        for group, rate in zip(optimizer.param_groups, self._plain, strict=True):
+            group["lr"] = rate
 
 
 def blend(log_shares: Tensor, values: Tensor) -> Tensor:

@@ -11,10 +11,11 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 
 from raddt_layer import AlphaScheduler, agreement, checks
 
+from .. import migrations, spaces
 from . import normalization
-from .base import TreePolicyBase, default_alpha_range, has_learnt, refuse_init, set_annealing, tuned_head, uncompiled
-from .guard import FinalGuard, ReturnGuard
-from .rollouts import join
+from .base import TreePolicyBase, refuse_init, uncompiled
+from .rollback import OffPolicyRollback, OnPolicyRollback
+from .tuned_head import TunedHead
 
 _RISE = 0.8  # the share of training over which α rises; the rest trains the nearly hard tree
 _MAX_START = 1000  # a larger first argument is surely meant as a number of steps
@@ -52,8 +53,7 @@ class AlphaCallback(BaseCallback):
         also ends on such a tree, which may be `init` itself.
     """
 
-    guard = True  # for older pickles
-    _guard: ReturnGuard | FinalGuard | None = None
+    _rollback: OffPolicyRollback | OnPolicyRollback | None = None
 
     def __init__(
         self,
@@ -77,10 +77,13 @@ class AlphaCallback(BaseCallback):
         self.total_timesteps = total_timesteps
         self.guard = checks.choice("guard", guard, (True, False))
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(migrations.callback_attributes(state))
+
     def _on_training_start(self) -> None:
         self._policy = self._checked_policy()
         normalization.remember(self.model)
-        set_annealing(self._policy, True)
+        self._policy.annealing = True
 
         self._origin = self.model.num_timesteps
         self._scheduler = self._new_scheduler()
@@ -88,39 +91,38 @@ class AlphaCallback(BaseCallback):
         self._observations: deque[Any] = deque(maxlen=math.ceil(_LOG_EVERY / self.training_env.num_envs))
         self._logged = -math.inf  # the step at which the agreement was last measured
 
-        self._guard = self._new_guard()
+        self._rollback = self._new_rollback()
         self._has_ended_episodes = False
         self._has_returns = False
 
-    def _new_guard(self) -> ReturnGuard | FinalGuard | None:
-        head = tuned_head(self._policy)
-        if head is None or not self.guard:
+    def _new_rollback(self) -> OffPolicyRollback | OnPolicyRollback | None:
+        head = self._policy.head
+        if not isinstance(head, TunedHead) or not self.guard:
             return None
         if isinstance(self.model, OffPolicyAlgorithm):
-            return ReturnGuard(head)
+            return OffPolicyRollback(head)
         n_envs = self.training_env.num_envs
         steps_to_go = self.locals["total_timesteps"] - self.model.num_timesteps
         has_one_rollout = steps_to_go <= self.model.n_steps * n_envs  # type: ignore[attr-defined]
-        return None if has_one_rollout else FinalGuard(head, n_envs)  # one tree would play all the episodes
+        return None if has_one_rollout else OnPolicyRollback(head, n_envs)  # one tree would play all the episodes
 
     def _checked_policy(self) -> TreePolicyBase:
         policy = uncompiled(self.model.policy)
         if not isinstance(policy, TreePolicyBase):
             raise ValueError(f"AlphaCallback needs a tree policy, such as TreePolicy, got {type(policy).__name__}")
-        normalized = normalization.statistics_of(self.model.get_vec_normalize_env()) is not None
-        if normalized:
+        if normalization.statistics_of(self.model.get_vec_normalize_env()) is not None:
             refuse_init(policy)
         return policy
 
     def _new_scheduler(self) -> AlphaScheduler:
         """For the rise of α from now on. A default gives way to the other bound, so that it never makes α fall."""
-        default_start, default_end = default_alpha_range(self._policy)
+        default_start, default_end = self._policy.alpha_range
         end = self.end or max(default_end, self.start or 0)
         start = self.start or min(default_start, end)
         steps = self.total_timesteps or self.locals["total_timesteps"] - self._origin  # SB3's includes earlier ones
 
         may_restart = self.start is not None and self.total_timesteps is None
-        if self._origin > 0 or (has_learnt(self._policy) and not may_restart):
+        if self._origin > 0 or (self._policy.head.has_learnt() and not may_restart):
             reached = self._policy.tree.alpha
             end = self.end or max(end, reached)
             if self.total_timesteps is not None and start != end:
@@ -140,11 +142,11 @@ class AlphaCallback(BaseCallback):
         if not math.isfinite(sum(rewards.tolist())):
             raise ValueError(f"each reward of env must be finite, got {rewards} at step {self.num_timesteps:,}")
         self._observations.append(self.locals["new_obs"])
-        if self._guard is not None:
-            self._pass_returns_to(self._guard)
+        if self._rollback is not None:
+            self._pass_returns_to(self._rollback)
         return True
 
-    def _pass_returns_to(self, guard: ReturnGuard | FinalGuard) -> None:
+    def _pass_returns_to(self, rollback: OffPolicyRollback | OnPolicyRollback) -> None:
         """Those of the episodes that have just ended, as SB3's Monitor reports them."""
         self._has_ended_episodes |= any(self.locals["dones"])
         for env_index, info in enumerate(self.locals["infos"]):
@@ -152,10 +154,10 @@ class AlphaCallback(BaseCallback):
                 continue
             self._has_returns = True
             episode = info["episode"]
-            if isinstance(guard, FinalGuard):
-                guard.add(env_index, float(episode["r"]))
+            if isinstance(rollback, OnPolicyRollback):
+                rollback.add(env_index, float(episode["r"]))
             elif episode["l"] <= self._steps_since_random_actions():
-                guard.add(float(episode["r"]))
+                rollback.add(float(episode["r"]))
 
     def _steps_since_random_actions(self) -> float:
         """In each environment. An off-policy algorithm begins with such actions, which say nothing of the tree."""
@@ -165,22 +167,22 @@ class AlphaCallback(BaseCallback):
     def _on_rollout_end(self) -> None:
         policy = self._policy
         if self.num_timesteps >= self._logged + _LOG_EVERY and self._observations:
-            observations, _ = policy.obs_to_tensor(join(list(self._observations)))
+            observations, _ = policy.obs_to_tensor(spaces.join(list(self._observations)))
             self._agreement, _, self._leaves = agreement(policy.tree, policy.tree_features(observations))
             self._logged = self.num_timesteps
         self.logger.record("tree/alpha", policy.tree.alpha)
         self.logger.record("tree/leaves_in_use", self._leaves)
         self.logger.record("tree/agreement", self._agreement)
-        if isinstance(self._guard, ReturnGuard):
-            self.logger.record("tree/rollbacks", self._guard.rollbacks)
+        if isinstance(self._rollback, OffPolicyRollback):
+            self.logger.record("tree/rollbacks", self._rollback.rollbacks)
 
     def _on_training_end(self) -> None:
         self._update_alpha()
-        set_annealing(self._policy, False)
+        self._policy.annealing = False
         normalization.note_end(self.model)
-        if self._guard is None:
+        if self._rollback is None:
             return
-        self._guard.finish()
+        self._rollback.finish()
         if self._has_ended_episodes and not self._has_returns:
             warnings.warn(
                 "no returns were reported, so nothing guarded the tree of init: wrap the environments in SB3's "

@@ -5,6 +5,7 @@ that suits a blank tree. So the tree explores little, is held while the critic l
 """
 
 import copy
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -12,11 +13,13 @@ import torch
 from torch import Tensor
 
 from raddt_layer import FrozenTree, HardObliqueTree, OutputMap, functional
+from raddt_layer.frozen.output_map import option_groups
+from raddt_layer.frozen.tree import without_output_map
 from raddt_layer.layer.leaves import Leaves
 from raddt_layer.layer.routing import Router
 from raddt_layer.layer.tools.conversion import exact_statistics, take_numbers
 
-from . import migrations, spaces
+from .. import migrations
 from .head import Head
 
 ALPHA = 30.0  # a softer tree would not be the one that was given
@@ -28,7 +31,6 @@ _LOGIT_SPREAD = 8.0  # the least by which a linear leaf's logits typically diffe
 _SET_MARGIN = 1e3  # a test of one-hot features has no near misses, so every row counts as this far from it
 _TIE = 1e-5  # a margin below this is rounding, and a tie goes left
 _UNMOVED = 1e-6  # of a parameter's size: a smaller change is rounding
-_FORMER_PAIRS = 2000  # of rows, as which the first release counted the statistics of `init`
 
 
 class TunedHead(Head):
@@ -40,6 +42,7 @@ class TunedHead(Head):
     The policy winds the clock: by the steps in the environment, or by the actor's updates if it learns off-policy.
 
     Args:
+        one_hot: (features,) which are so in the observation. `init` may know of more.
         warmup: the ticks for which the tree is held.
         ramp: the ticks after those, over which its pace rises to the full one.
     """
@@ -49,27 +52,26 @@ class TunedHead(Head):
     middle: Tensor  # (values,), of the range of a continuous action
     half_range: Tensor
 
-    def __init__(self, init: FrozenTree, observation_space: Any, warmup: int, ramp: int) -> None:
+    def __init__(self, init: FrozenTree, one_hot: Sequence[bool], warmup: int, ramp: int) -> None:
         assert init.output_map is not None
-        one_hot = np.array([level is not None for level in spaces.feature_levels(observation_space)])
-        if len(one_hot) != init.n_features:  # the features are an extractor's
-            one_hot = np.zeros(init.n_features, bool)
-        if init.feature_levels is not None:
-            one_hot |= [level is not None for level in init.feature_levels]
-        start = _decisive(init) if init.output_map.groups else init
-        start = start.replace(output_map=None, output_names=None, class_names=None)
+        start = without_output_map(_decisive(init) if init.output_map.groups else init)
         super().__init__(_layer_of(start))
         self.init = start
-        self.register_buffer("one_hot", torch.from_numpy(one_hot), persistent=False)
+        levels = init.feature_levels or [None] * init.n_features
+        is_level = torch.tensor([level is not None for level in levels], device="cpu")
+        self.register_buffer("one_hot", is_level | is_level.new_tensor(one_hot), persistent=False)
         self.mapping = init.output_map
         self.warmup = warmup
         self.ramp = ramp
         self.register_buffer("ticks", torch.zeros((), dtype=torch.int64))
-        for name, array in zip(("middle", "half_range"), _action_range(self.mapping), strict=True):
+        for name, array in zip(("middle", "half_range"), _middle_and_half_range(self.mapping), strict=True):
             self.register_buffer(name, self.mean.new_tensor(array), persistent=False)
 
     def pace(self) -> float:
         return min(max(int(self.ticks) - self.warmup, 0) / self.ramp, 1.0)
+
+    def has_learnt(self) -> bool:
+        return bool(self.ticks)
 
     def leaf_unit(self) -> float:
         return float(self.reach().mean()) if self.mapping.kind == "clip" else 1.0
@@ -92,8 +94,7 @@ class TunedHead(Head):
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """As `Head`'s. Continuous values are in the environment's units, whatever the output map, and not clipped."""
-        if self.training and self.init.feature_scale is None and self.pace() == 0:
-            self._keep_for_statistics(features)
+        self._observe(features)
         clip = self.tree.input_clip
         rows = self.standardize(features if clip is None else features.clamp(*clip)).to(self.mean.dtype)
         router, leaves = Router.of(self.tree), Leaves.of(self.tree)
@@ -107,6 +108,11 @@ class TunedHead(Head):
         if leaves.slopes is not None:
             leaves = leaves._replace(slopes=_only_where(leaves.slopes != 0, leaves.slopes))
         return log_shares, self._unsquashed(leaves.outputs(rows))
+
+    def _observe(self, features: Tensor) -> None:
+        """Only an `init` without statistics needs any, and it takes them while it is held."""
+        if self.training and self.init.feature_scale is None and self.pace() == 0:
+            self._keep_for_statistics(features)
 
     def restandardize(self, features: Tensor) -> None:
         """By way of float64, so that a tree that has not moved stays `init` to the last bit."""
@@ -176,39 +182,7 @@ def _only_where(learns: Tensor, weight: Tensor) -> Tensor:
     return torch.where(learns, weight, weight.detach())
 
 
-def checked_init(tree: Any, action_space: Any, n_features: int) -> FrozenTree:
-    """Raises unless the tree fits the policy. Its continuous actions may be clipped or squashed."""
-    mapping = spaces.output_map(action_space)
-    if (
-        isinstance(tree, FrozenTree)
-        and tree.n_features == n_features
-        and _bounds_or_options(tree.output_map) == _bounds_or_options(mapping)
-    ):
-        return tree
-    raise ValueError(
-        f"init must be a FrozenPolicy or its tree, with {n_features} features and {mapping}, "
-        f"got {tree!r} with {getattr(tree, 'output_map', None)}"
-    )
-
-
-def former_head(init: FrozenTree) -> Head:
-    """The head that the first release made of `init`, for its files to load into: padded, dense and without limits."""
-    center = np.zeros(init.n_features) if init.feature_center is None else init.feature_center
-    scale = 1 if init.feature_scale is None else init.feature_scale
-    rows = np.tile([center - scale, center + scale], (_FORMER_PAIRS, 1))  # they have that mean and that spread
-    bare = init.replace(output_map=None, output_names=None, input_clip=None, leaf_bounds=None)
-    tree = HardObliqueTree.from_frozen(bare, x=rows)  # loading gives it the stored, padded shape
-    return Head(tree)
-
-
-def _bounds_or_options(mapping: OutputMap | None) -> OutputMap | None:
-    """The map without squashing or rounding."""
-    if mapping is None or not mapping.low:
-        return mapping
-    return OutputMap("clip", mapping.low, mapping.high)
-
-
-def _action_range(mapping: OutputMap) -> tuple[np.ndarray, np.ndarray]:
+def _middle_and_half_range(mapping: OutputMap) -> tuple[np.ndarray, np.ndarray]:
     """The middle of each continuous action's range, and half its width; or 0 and 1 if it has no finite one."""
     low = np.array(mapping.low or ())
     high = np.array(mapping.high or ())
@@ -225,16 +199,16 @@ def _decisive(init: FrozenTree) -> FrozenTree:
     action.
     """
     assert init.output_map is not None
-    starts = np.cumsum(init.output_map.groups or ())[:-1]
+    groups = [group for group, _ in option_groups(init.output_map)]
     if init.leaf_weight is None:
         values = init.leaf_bias if init.leaf_bounds is None else init.leaf_bias.clip(*init.leaf_bounds)
-        logits = [_logits_by_rank(group) for group in np.split(values, starts, axis=1)]
+        logits = [_logits_by_rank(values[:, group]) for group in groups]
         return init.replace(leaf_bias=np.concatenate(logits, axis=1), leaf_bounds=None)
 
     center = np.zeros(init.n_features) if init.feature_center is None else init.feature_center
     scale = 1 if init.feature_scale is None else init.feature_scale
     terms = np.dstack([init.leaf_bias + init.leaf_weight @ center, init.leaf_weight * scale])
-    variance = np.min([group.var(axis=1).sum(axis=1) for group in np.split(terms, starts, axis=1)], axis=0)
+    variance = np.min([terms[:, group].var(axis=1).sum(axis=1) for group in groups], axis=0)
     shortfall = _LOGIT_SPREAD / np.sqrt(np.where(variance > 0, variance, np.inf)).clip(min=np.finfo(np.float32).eps)
     gain = np.exp2(np.ceil(np.log2(shortfall.clip(min=1))))[:, None]  # a power of two rounds nothing
     return init.replace(

@@ -1,6 +1,7 @@
 """VecNormalize's statistics, which an SB3 zip does not hold by itself.
 
 AlphaCallback *stores* them in an attribute of the model, which `save` writes. An environment's own are called *live*.
+Where a model has neither, the only signs are its last observations, for which SB3 has no public names.
 """
 
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ from stable_baselines3.common.base_class import BaseAlgorithm
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from stable_baselines3.common.vec_env import VecEnv, VecNormalize
 
-from . import spaces
+from .. import spaces
 
 # The names of attributes of the model.
 _STORED = "raddt_normalization"

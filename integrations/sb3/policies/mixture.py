@@ -6,7 +6,6 @@ from functools import cached_property
 from typing import Any
 
 import torch
-from stable_baselines3.common.distributions import Distribution
 from torch import Tensor, distributions
 
 from raddt_layer import OutputMap
@@ -15,8 +14,10 @@ _HALF_LOG_TWO_PI = 0.5 * math.log(2 * math.pi)
 _FORBIDDEN = -1e8  # the logit of a masked action, as in sb3-contrib: finite, so that its entropy is 0 and not NaN
 
 
-class LeafMixture(Distribution):
+class LeafMixture:
     """An action is drawn by drawing a leaf, and then from that leaf's distribution. The mode is the hard tree's action.
+
+    It has the methods that SB3 asks of a distribution.
 
     Args:
         log_shares: (rows, leaves), log S.
@@ -37,7 +38,6 @@ class LeafMixture(Distribution):
         hard: Callable[[], Tensor],
         pace: float = 1.0,
     ) -> None:
-        super().__init__()
         self.log_shares = log_shares
         self.values = values
         self.log_std = log_std
@@ -87,6 +87,9 @@ class LeafMixture(Distribution):
         log_p = self._log_marginal
         return -(log_p.exp() * log_p).sum(dim=-1)
 
+    def get_actions(self, deterministic: bool = False) -> Tensor:
+        return self.mode() if deterministic else self.sample()
+
     def sample(self) -> Tensor:
         if len(self.groups) == 1:
             return self._actions(_draw(self._log_marginal).unsqueeze(1))
@@ -112,12 +115,6 @@ class LeafMixture(Distribution):
 
     def _options(self, actions: Tensor) -> Tensor:
         return actions.long() if self.offsets is None else actions.long() - self.offsets
-
-    def _has_its_parameters(self, *_: Any, **__: Any) -> Any:
-        raise TypeError("a LeafMixture is made by its policy, with all of its parameters")
-
-    # SB3 declares these abstract, but calls them only from the policy methods that TreePolicy replaces.
-    proba_distribution_net = proba_distribution = actions_from_params = log_prob_from_params = _has_its_parameters
 
 
 class _LeafAndAction(distributions.Distribution):
