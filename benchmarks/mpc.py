@@ -15,7 +15,7 @@ from raddt_integrations.mpc.controller.safeguards import Safeguards
 from raddt_integrations.mpc.distill.sampling import Sampler
 from raddt_integrations.mpc.distill.shield_design import design_shield
 from raddt_integrations.mpc.problem.formulation import formulation_of
-from raddt_integrations.mpc.verify.closed_loop import Trial
+from raddt_integrations.mpc.verify.starts import StartTrial
 from sklearn.neural_network import MLPRegressor
 
 from raddt_layer import storage
@@ -139,7 +139,7 @@ def forward(model, x):
 
 def train_mlp(case, formulation, rng):
     """On the states that the trees start from, and in each later round also on those at which it fails."""
-    trial = Trial(formulation, formulation.guard(rng), formulation.budget, rng)
+    trial = StartTrial(formulation, formulation.guard(rng), formulation.budget, rng)
     sampler = Sampler(trial, None, rng)
     model = MLPRegressor(hidden_layer_sizes=(32, 32), batch_size=512, random_state=0)
 
@@ -167,7 +167,7 @@ def mlps(name):
     formulation = formulation_of(case.problem)
     rng = np.random.default_rng(0)
     (model, guard, domain), seconds = timed(train_mlp, case, formulation, rng)
-    shield, shield_seconds = timed(design_shield, formulation)
+    (shield, _), shield_seconds = timed(design_shield, formulation)
     safeguards = Safeguards.around(formulation.model, guard, domain, shield)
     torch.set_flush_denormal(False)
     source, size = mlp_c(model)

@@ -11,8 +11,8 @@ from typing import NamedTuple
 import numpy as np
 from common import ROOT, markdown, parser, percent, publish, remembered, timed, use_one_thread
 from raddt_integrations.mpc import LinearMPC, distill_mpc
+from raddt_integrations.mpc.loop.loop import BatchLoop
 from raddt_integrations.mpc.problem.formulation import formulation_of
-from raddt_integrations.mpc.problem.loop import BatchLoop
 from scipy.signal import cont2discrete
 
 from raddt_layer import storage
@@ -143,8 +143,7 @@ def start_c(library, n_inputs, n_runs):
 
 def start_exact(problem, n_runs):
     formulation = formulation_of(problem)
-    expert = formulation.expert(recover=True)
-    return BatchLoop(formulation.loop_design, lambda x: expert(x, False).u, n_runs).step
+    return BatchLoop(formulation.loop_design, formulation.exact_law(), n_runs).step
 
 
 def difference_from_python(plant, controller, start, scenario):

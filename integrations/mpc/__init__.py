@@ -4,19 +4,26 @@ from raddt_layer.migrations import name_for_pickles
 
 from . import migrations
 from .controller.controller import PiecewiseAffineController, TrainableController
+from .controller.law import Law
+from .controller.safeguards import Safeguards
+from .controller.shield import Shield
 from .distill.distillation import Distillation, distill_mpc
+from .loop.design import LoopDesign
+from .loop.estimator import Estimator
+from .loop.loop import BatchLoop, Loop
+from .loop.target import Target
 from .problem.linear import LinearMPC, Solution
-from .problem.loop import Loop
 from .problem.model import Constraints, Model
 from .problem.nonlinear import ControlLaw
 from .problem.plant import Plant
 from .problem.qp import Program
-from .problem.solvers import SolverError
-from .verify.closed_loop import Measures
-from .verify.loop_runs import ScenarioMeasures
-from .verify.proofs import Claim
-from .verify.report import Report, check_controller
-from .verify.responses import Panel, Responses
+from .solvers import SolverError
+from .verify.checking import check_controller
+from .verify.plots import Panel, Responses
+from .verify.proofs.claims import Claim
+from .verify.report import Report
+from .verify.scenarios import ScenarioMeasures
+from .verify.starts import Measures
 
 __all__ = [
     "Claim",
@@ -35,4 +42,7 @@ __all__ = [
     "distill_mpc",
 ]
 
-name_for_pickles(__name__, Constraints, Model, Panel, Plant, Program, Responses, former=migrations.FORMER_NAMES)
+_IN_PROBLEMS = (Constraints, Model, Plant, Program)
+_IN_LOOPS = (BatchLoop, Estimator, Law, LoopDesign, Safeguards, Shield, Target)
+_IN_REPORTS = (Panel, Responses)
+name_for_pickles(__name__, *_IN_PROBLEMS, *_IN_LOOPS, *_IN_REPORTS, former=migrations.FORMER_NAMES)

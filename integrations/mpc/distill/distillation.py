@@ -17,18 +17,17 @@ from raddt_layer.progress import Progress
 from ..controller.controller import PiecewiseAffineController
 from ..controller.safeguards import Safeguards
 from ..controller.shield import Shield, guard_within
-from ..problem import arguments
 from ..problem.formulation import Formulation, Problem, formulation_of
 from ..problem.guard import Guard
-from ..verify.closed_loop import Trial
-from ..verify.loop_runs import LoopTrial
-from ..verify.report import Report, make_report, with_obstacle
-from ..verify.scenarios import has_events
+from ..verify.checking import make_report, with_obstacle
+from ..verify.report import Report
+from ..verify.scenarios import ScenarioTrial, has_events
+from ..verify.starts import StartTrial
 from ..verify.verdict import Faults, Tolerance, headline
 from .building import Builder, least_bytes_for, leaves_within, methods_for
 from .sampling import Sampler
 from .selection import SAFE_MISS, Candidate, Judge, choose
-from .shield_design import Design, explained_design
+from .shield_design import Design, design_shield
 
 _DEFAULT_BYTES = 32_000
 _SHIELD_SHARE = 0.6  # at most, of the bytes that one leaf for each input leaves
@@ -112,24 +111,24 @@ def distill_mpc(
         formulation = formulation_of(problem)
         tolerance = Tolerance.checked(max_excess_cost, max_violating, max_overshoot)
         budget = formulation.budget.scaled(effort)
-        max_bytes = _DEFAULT_BYTES if max_bytes is None else checks.integer("max_bytes", arguments.whole(max_bytes), 1)
-        shield = arguments.flag("shield", shield)
+        max_bytes = _DEFAULT_BYTES if max_bytes is None else checks.integer("max_bytes", checks.whole(max_bytes), 1)
+        shield = checks.flag("shield", shield)
         deadline = time.monotonic() + checks.time_limit(max_seconds)
-        rng = arguments.generator(seed)
+        rng = checks.generator(seed)
         guard = formulation.guard(rng)
         spare_bytes = _spare_bytes(max_bytes, formulation, guard)
-        design = explained_design(formulation, _SHIELD_SHARE * spare_bytes) if shield else Design()
+        design = design_shield(formulation, _SHIELD_SHARE * spare_bytes) if shield else Design()
         guard = guard_within(design.shield, guard, formulation.frame)
 
         with Progress("distill_mpc", progress) as bar:
-            trial = Trial(formulation, guard, budget, rng)
+            trial = StartTrial(formulation, guard, budget, rng)
             for best in _best_after_each_round(trial, design.shield, tolerance, max_bytes, rng):
                 note = f"RMSE {best.rmse:.2%}, violating {best.faults.violating:.2%}"
                 bar.advance(1 / (_ROUNDS + 1), note=note)  # the report counts as one more round
                 if time.monotonic() > deadline:
                     break
             assert best is not None
-            fresh_trial = Trial(formulation, guard, budget, rng)  # the winner was chosen on the other's states
+            fresh_trial = StartTrial(formulation, guard, budget, rng)  # the winner was chosen on the other's states
             report = make_report(best.controller, problem, fresh_trial, tolerance, rng, best.tightening)
             report = with_obstacle(report, design.obstacle)
     except BaseException as error:
@@ -149,14 +148,14 @@ def _spare_bytes(max_bytes: int, formulation: Formulation, guard: Guard | None) 
 
 
 def _best_after_each_round(
-    trial: Trial, shield: Shield | None, tolerance: Tolerance, max_bytes: int, rng: np.random.Generator
+    trial: StartTrial, shield: Shield | None, tolerance: Tolerance, max_bytes: int, rng: np.random.Generator
 ) -> Iterator[Candidate]:
     """Fit trees to the labels so far, and label the states at which they fail, until they are good enough."""
     formulation = trial.formulation
-    loop_trial = _loop_trial(trial, rng)
-    sampler = Sampler(trial, loop_trial, rng)
+    scenario_trial = _scenario_trial(trial, rng)
+    sampler = Sampler(trial, scenario_trial, rng)
     safeguards = Safeguards.around(formulation.model, trial.guard, sampler.domain, shield)
-    judge = Judge(trial, loop_trial, tolerance)
+    judge = Judge(trial, scenario_trial, tolerance)
     builder = Builder(formulation, safeguards, max_bytes, rng)
     methods = methods_for(sampler.labels)
     tightenings = iter(_TIGHTENINGS)
@@ -183,7 +182,7 @@ def _best_after_each_round(
         sampler.refine(latest.controller)
 
 
-def _loop_trial(trial: Trial, rng: np.random.Generator) -> LoopTrial | None:
+def _scenario_trial(trial: StartTrial, rng: np.random.Generator) -> ScenarioTrial | None:
     """The scenarios on which candidates are compared, if there are setpoints or disturbances.
 
     The sampled runs show whether a candidate arrives. Only a disturbance that is not estimated moves the place of rest.
@@ -191,7 +190,7 @@ def _loop_trial(trial: Trial, rng: np.random.Generator) -> LoopTrial | None:
     plant = trial.formulation.plant
     if plant is None or not has_events(plant):
         return None
-    return LoopTrial(trial, rng, to_rest=plant.B_unmeasured.size > 0 and not plant.offset_free)
+    return ScenarioTrial(trial, rng, to_rest=plant.B_unmeasured.size > 0 and not plant.offset_free)
 
 
 def _passes_bounds(faults: Faults, tolerance: Tolerance) -> bool:

@@ -12,7 +12,7 @@ from scipy.special import xlogy
 
 from .fitting import EXACT, Examples, Node, fit_leaf, fit_subsets
 
-_MAX_DEPTH = 16  # bounds the worst-case time, and the padding of `trainable()`
+_MAX_DEPTH = 16  # bounds the worst-case time
 _DECIMALS = 7  # pieces that agree this far are the same piece
 _ALIKE = 0.1  # a piece stands for a row if it errs by less than this share of the leaf's RMSE
 

@@ -8,10 +8,10 @@ from fractions import Fraction
 import numpy as np
 
 from ..controller.controller import PiecewiseAffineController, law_of
-from ..problem.formulation import uniform
+from ..problem.formulation import Feedback, uniform
 from ..problem.qp import Labels
-from ..verify.closed_loop import Feedback, Runs, Trial, simulate
-from ..verify.loop_runs import LoopTrial
+from ..verify.scenarios import ScenarioTrial
+from ..verify.starts import StartTrial
 
 _NOISE = 0.03  # of the input range, on the moves of sampled runs: an inexact controller strays from the exact runs
 _SCATTER = 0.15  # of the feasible set's half-widths: how far a fresh state lies from a known feasible one
@@ -57,9 +57,9 @@ class Sampler:
         domain: (2, states), the box around the states that closed-loop runs visit. All labelled states lie in it.
     """
 
-    def __init__(self, trial: Trial, loop_trial: LoopTrial | None, rng: np.random.Generator) -> None:
+    def __init__(self, trial: StartTrial, scenario_trial: ScenarioTrial | None, rng: np.random.Generator) -> None:
         self._trial = trial
-        self._loop_trial = loop_trial
+        self._scenario_trial = scenario_trial
         self._formulation = trial.formulation
         self._rng = rng
         self._expert = self._formulation.expert(recover=True)
@@ -87,7 +87,7 @@ class Sampler:
         self._hard_starts = self._find_hard_starts(controller)
         self._refine_on_hard_runs(controller)
         self._refine_on_fresh_states(controller)
-        if self._loop_trial is not None:
+        if self._scenario_trial is not None:
             visited = self._outside_guard(self._within_domain(self._scenario_visits(controller)))
             self._refine_on(controller, visited[: self._count(_SCENARIO_VISITS)])
 
@@ -98,7 +98,7 @@ class Sampler:
         Moves that are as large as the box in every direction would hardly ever stay in it.
         """
         half_width = self._formulation.half_width
-        covariance = np.atleast_2d(np.cov(self._trial.starts.x / half_width, rowvar=False))
+        covariance = np.atleast_2d(np.cov(self._trial.cases / half_width, rowvar=False))
         never_varies = np.ptp(self._sample_box, axis=0) == 0  # at the start; it does in a run
         variances, axes = np.linalg.eigh(_BOX_VARIANCES * covariance + np.diag(never_varies))
         return (axes * np.sqrt(variances.clip(0))) @ axes.T * half_width
@@ -106,7 +106,7 @@ class Sampler:
     def _fresh_states(self, count: int) -> np.ndarray:
         """Random states of the sample box. The less of it is feasible, the more of them lie near feasible ones."""
         n_uniform = round(count * self._trial.feasible_share)
-        feasible = self._rng.choice(self._trial.starts.x, count - n_uniform)
+        feasible = self._rng.choice(self._trial.cases, count - n_uniform)
         scattered = feasible + _SCATTER * self._rng.normal(size=feasible.shape) @ self._spread
         n_errors = self._formulation.model.n_errors
         scattered[:, n_errors:] = feasible[:, n_errors:]  # other references might be out of reach
@@ -114,10 +114,10 @@ class Sampler:
         return self._rng.permutation(states)
 
     def _scenario_visits(self, law: Feedback) -> np.ndarray:
-        """The longer states (rows, states) that the whole loop gives to this law in fresh scenarios, shuffled."""
-        if self._loop_trial is None:
+        """The augmented states (rows, states) that the whole loop gives to this law in fresh scenarios, shuffled."""
+        if self._scenario_trial is None:
             return np.empty((0, self._formulation.n_states))
-        return self._rng.permutation(self._loop_trial.visits(law, self._rng))
+        return self._rng.permutation(self._scenario_trial.visits(law, self._rng))
 
     def _outside_guard(self, states: np.ndarray) -> np.ndarray:
         """A loop spends much of its time at rest, where the trees have no say."""
@@ -135,7 +135,7 @@ class Sampler:
             return (u + spread * self._rng.normal(size=u.shape)).clip(low, high)
 
         # Noise may keep a run from ever settling. Half of a trial's steps are about what an exact run takes.
-        runs = simulate(self._formulation, noisy_expert, starts, trial.guard, trial.steps // 2, record=True)
+        runs = trial.run(noisy_expert, starts, record=True, steps=trial.steps // 2)
         strayed = runs.diverged[runs.visits.run]  # noise can topple an unstable plant
         if not trial.exact.violated.any():  # then states beyond the bounds are the noise's doing too
             strayed |= runs.visits.late
@@ -168,7 +168,7 @@ class Sampler:
             near_earlier = self._neighbours(self._hard_starts[drawn]).clip(*self._sample_box)
         starts = np.vstack([self._fresh_states(_SEARCH_RUNS * n_runs), near_earlier])
 
-        runs = self._run(controller, starts, record=False)
+        runs = self._trial.run(controller, starts)
         failed = self._rng.permutation(np.flatnonzero(runs.failed))[: self._count(_FAILED_STARTS)]
         strict_expert = self._formulation.expert()
         feasible = failed[strict_expert(starts[failed], False).solved]
@@ -176,7 +176,7 @@ class Sampler:
         return starts[diverged_first[: self._count(_HARD_STARTS)]]
 
     def _refine_on_hard_runs(self, controller: Feedback) -> None:
-        runs = self._run(controller, self._hard_starts, record=True)
+        runs = self._trial.run(controller, self._hard_starts, record=True)
         visits = runs.visits
         drawn = self._rng.random(len(visits.late)) < _LATE_VISITS
         decisive = ~visits.late | runs.diverged[visits.run] | drawn
@@ -186,7 +186,7 @@ class Sampler:
 
     def _refine_on_fresh_states(self, controller: Feedback) -> None:
         fresh = self._fresh_states(self._count(_FRESH_STATES))
-        runs = self._run(controller, fresh[: self._trial.budget.runs // 2], record=True)
+        runs = self._trial.run(controller, fresh[: self._trial.budget.runs // 2], record=True)
         visited = self._rng.permutation(self._within_domain(runs.visits.x))[: self._count(_FRESH_VISITS)]
         self._refine_on(controller, np.vstack([fresh, visited]))
 
@@ -239,9 +239,6 @@ class Sampler:
     def _within_domain(self, states: np.ndarray) -> np.ndarray:
         low, high = self.domain
         return states[((states >= low) & (states <= high)).all(axis=1)]
-
-    def _run(self, controller: Feedback, starts: np.ndarray, record: bool) -> Runs:
-        return simulate(self._formulation, controller, starts, self._trial.guard, self._trial.steps, record)
 
     def _count(self, share: Fraction) -> int:
         return int(share * self._trial.budget.labels)

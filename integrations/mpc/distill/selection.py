@@ -4,8 +4,8 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from ..controller.controller import PiecewiseAffineController
-from ..verify.closed_loop import Trial
-from ..verify.loop_runs import LoopTrial
+from ..verify.scenarios import ScenarioTrial
+from ..verify.starts import StartTrial
 from ..verify.verdict import Faults, Tolerance
 from .building import Method
 
@@ -35,10 +35,10 @@ class Candidate(NamedTuple):
 
 
 class Judge(NamedTuple):
-    """The runs on which candidates are compared. A `loop_trial` needs setpoints or disturbances."""
+    """The runs on which candidates are compared. A `scenario_trial` needs setpoints or disturbances."""
 
-    trial: Trial
-    loop_trial: LoopTrial | None
+    trial: StartTrial
+    scenario_trial: ScenarioTrial | None
     tolerance: Tolerance
 
     def evaluate_by_size(
@@ -54,10 +54,10 @@ class Judge(NamedTuple):
         return candidates
 
     def evaluate(self, controller: PiecewiseAffineController, method: Method, tightening: float) -> Candidate:
-        all_faults = [self.trial.faults(controller, self.tolerance)]
-        if self.loop_trial is not None:
-            all_faults += self.loop_trial.faults(self.loop_trial.run(controller), self.tolerance).values()
-        faults = Faults.worst(all_faults)
+        by_group: dict[str, Faults] = {}
+        for trial in filter(None, (self.trial, self.scenario_trial)):
+            by_group |= trial.faults(controller, trial.run(controller), self.tolerance)
+        faults = Faults.worst(list(by_group.values()))
         rmse = self.trial.rmse(controller, tightening)
         return Candidate(controller, method, tightening, rmse, faults, self._miss(faults))
 

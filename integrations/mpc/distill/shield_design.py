@@ -7,15 +7,15 @@ import numpy as np
 
 from ..controller.safeguards import Safeguards, round_inward, round_to_float32
 from ..controller.shield import Shield, guard_within
+from ..polytopes import Halfspaces, PolytopeError, TooLarge
 from ..problem.formulation import Formulation
 from ..problem.guard import Guard
-from ..problem.linear_formulation import LinearFormulation
-from ..verify.closed_loop import feasible_starts, simulate
-from ..verify.invariance import flaw_of
-from ..verify.subplant import Halfspaces, Subplant, constrained_states
-from ..verify.vertices import PolytopeError, TooLarge
-from .shield_lookahead import lookahead_rows
-from .shield_polytope import SLACK, PolytopeSearch
+from ..problem.linear import LinearFormulation
+from ..problem.model import Model
+from ..verify.proofs.invariance import Subplant, constrained_states, flaw_of
+from ..verify.runs import Simulation
+from ..verify.starts import StateFeedback, feasible_starts
+from .invariant_set import SLACK, PolytopeSearch
 
 _CONTRACTIONS = (0.99, 0.997, 0.999)  # each gives a larger set than the one before, with more rows
 _AMPLE_SHARE = 0.99  # of the feasible sample states: a set that holds so many ends the search
@@ -42,6 +42,8 @@ _TOO_SMALL = "its set would hold only {:.0%} of the feasible sample states. Narr
 _NO_ROOM = "it would leave the plant too little room to rest. Keep the setpoints further from the bounds"
 _NO_SET = "the search for its set failed: {}"
 
+_LOOKAHEAD_STEPS = 10  # further ahead the rows seldom bind, and they cost bytes and time
+
 
 class Design(NamedTuple):
     """A problem's shield, and why that is no proved one. A problem without hard constraints has neither."""
@@ -50,12 +52,8 @@ class Design(NamedTuple):
     obstacle: str | None = None
 
 
-def design_shield(formulation: Formulation, max_bytes: float = np.inf) -> Shield | None:
-    """None unless the problem is a linear MPC with hard constraints, and a shield fits into `max_bytes`."""
-    return explained_design(formulation, max_bytes).shield
-
-
-def explained_design(formulation: Formulation, max_bytes: float = np.inf) -> Design:
+def design_shield(formulation: Formulation, max_bytes: float = np.inf) -> Design:
+    """There is none unless the problem is a linear MPC with hard constraints, and one fits into `max_bytes`."""
     if not isinstance(formulation, LinearFormulation) or formulation.soft_weight is not None:
         return Design()
     if len(formulation.model.rows.names) == 0:
@@ -63,7 +61,7 @@ def explained_design(formulation: Formulation, max_bytes: float = np.inf) -> Des
 
     rng = np.random.default_rng(0)  # a problem has one shield, whatever the seed of its trees
     guard = formulation.guard(rng)
-    starts = feasible_starts(formulation, _STARTS, rng).x
+    starts = feasible_starts(formulation, _STARTS, rng)[0].x
     visited = _visited(formulation, starts[:_RUNS], guard)
 
     proved = _proved_design(formulation, guard, starts, visited, max_bytes)
@@ -113,8 +111,8 @@ def _spares(shield: Shield, guard: Guard | None, formulation: Formulation) -> bo
 
 def _visited(formulation: Formulation, starts: np.ndarray, guard: Guard | None) -> np.ndarray:
     """(points, states + inputs): two corners of the sample box, and where the exact controller goes."""
-    expert = formulation.expert(recover=True)
-    runs = simulate(formulation, lambda x: expert(x, False).u, starts, guard, _RUN_STEPS, record=True)
+    exact = StateFeedback(formulation, formulation.exact_law(), starts, guard)
+    runs = Simulation(exact, record=True).advance(_RUN_STEPS).result()
     on_the_way = np.hstack([runs.visits.x, runs.visits.u])[~runs.diverged[runs.visits.run]]
     largest_moves = np.outer([-1, 1], formulation.input_range).clip(*formulation.model.u_bounds)
     return np.vstack([np.hstack([formulation.model.sample_box, largest_moves]), on_the_way])
@@ -164,8 +162,13 @@ def _two_sided(halfspaces: Halfspaces, subplant: Subplant, extent: np.ndarray) -
 
 
 def _lookahead_shield(formulation: LinearFormulation, visited: np.ndarray) -> Shield:
+    """A shield that needs no polytope: its rows are each constraint some steps ahead, if later inputs do their best.
+
+    A move that breaks such a row passes a bound whatever follows. So the rows never correct exact MPC, nor the guard.
+    The converse is not true, since the later inputs cannot do their best for all rows at once: nothing is proved.
+    """
     reach = _REACH * np.abs(visited).max(axis=0)
-    rows, bounds = lookahead_rows(formulation.model, formulation.scales, formulation.horizon, reach)
+    rows, bounds = _lookahead_rows(formulation.model, formulation.scales, formulation.horizon, reach)
     states = constrained_states(formulation.model)
     rows = rows[:, _columns(formulation, states)]
     return _stored(formulation, states, rows, bounds, _LOOKAHEAD_SLACK, _LOOKAHEAD_SWEEPS, in_turn=False)
@@ -195,3 +198,47 @@ def _stored(
         sweeps=sweeps,
         in_turn=in_turn,
     )
+
+
+def _lookahead_rows(model: Model, scales: np.ndarray, horizon: int, reach: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Rows (rows, states + inputs) and their bounds (2, rows), in units of the constraints' `scales`.
+
+    Only the first step's rows are kept if no state and input within `reach`, (states + inputs,), can break them.
+    """
+    rows = []
+    bounds = []
+    for ahead, matrix, limits in _rows_by_step(model, min(horizon, _LOOKAHEAD_STEPS)):
+        largest = np.abs(matrix) @ reach
+        can_break = (limits[0] > -largest) | (limits[1] < largest)
+        is_steered = matrix[:, len(model.A) :].any(axis=1)
+        is_useful = (can_break & is_steered) | (ahead == 0)
+        rows.append((matrix / scales[:, None])[is_useful])
+        bounds.append((limits / scales)[:, is_useful])
+    return np.vstack(rows), np.hstack(bounds)
+
+
+def _rows_by_step(model: Model, steps: int) -> Iterator[tuple[int, np.ndarray, np.ndarray]]:
+    """The steps after this one, and a row and its bounds for each constraint then."""
+    on_states, on_input = model.on_step(model.rows)
+    bounds = model.rows.bounds.T
+    yield 0, np.hstack([on_states, on_input]), bounds
+
+    by_inputs = bounds  # what is left of the bounds if each later input is anywhere within its own
+    by_changes = bounds  # or if each differs from the one before by anything within its rate limits
+    on_held_input = on_input
+    for ahead in range(1, steps):
+        by_inputs = by_inputs - _range(on_input, model.u_bounds)[::-1]
+        if model.du_bounds is not None:
+            by_changes = by_changes - _range(on_held_input, model.du_bounds)[::-1]
+        on_input = on_states @ model.B
+        on_states = on_states @ model.A
+        on_held_input = on_held_input + on_input
+        yield ahead, np.hstack([on_states, on_input]), by_inputs
+        if model.du_bounds is not None:
+            yield ahead, np.hstack([on_states, on_held_input]), by_changes
+
+
+def _range(matrix: np.ndarray, box: np.ndarray) -> np.ndarray:
+    """(2, rows): the lowest and highest matrix @ u for u in the box, which may be infinite."""
+    ends = matrix * np.where(matrix == 0, 0, box[:, None])
+    return np.stack([ends.min(axis=0).sum(axis=1), ends.max(axis=0).sum(axis=1)])

@@ -14,11 +14,11 @@ from typing import Any
 import numpy as np
 from scipy.linalg import null_space, orth
 
-from . import arguments
-from .lqr import unreached_mode
+from raddt_layer import checks
+
+from .lqr import Units, unreached_mode
 from .model import Model
 from .plant import Plant
-from .units import Units
 
 _GAIN_ERROR = 0.15  # the range of the estimates allows for inputs that act by this share more or less than modelled
 _STEP_ERROR = 0.05  # and for a push on a single state, of this share of the most by which a step changes it
@@ -42,7 +42,7 @@ def check_detectable(plant: Plant, units: Units) -> None:
 
 def with_disturbance_model(plant: Plant, offset_free: Any, model: Model) -> Plant:
     """Choose the disturbances that the loop estimates, and their range. `model` has none, and no references yet."""
-    if not arguments.flag("offset_free", offset_free):
+    if not checks.flag("offset_free", offset_free):
         return plant
 
     n = len(plant.A)

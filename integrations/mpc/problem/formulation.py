@@ -12,10 +12,9 @@ import numpy as np
 
 from raddt_layer import checks
 
-from . import arguments
-from .frame import Frame, plain_frame, relative_slack, safest_references
-from .guard import Guard, cost_to_go
-from .loop_design import LoopDesign
+from .. import migrations
+from ..loop.design import LoopDesign
+from .guard import Frame, Guard, cost_to_go, plain_frame, relative_slack, safest_references
 from .model import FAR, Model
 from .plant import Plant
 from .qp import Labels, Program
@@ -29,10 +28,8 @@ _SETTLED = 0.005  # of a state's half-width: a run whose errors are all smaller 
 _INSIDE = 0.99  # of the way from the safest references to the first bound: there a run can still come to rest
 _ROUNDING = 1e-9  # of a constraint's scale: an equilibrium that lies on a bound may pass it by this
 
-# Attributes that a pickle of a problem may hold, but which are computed anew: another version may differ in them.
-_DERIVED = {"_formulation", "_half_width", "_input_range", "_scales", "_program", "_can_tighten", "_rest"}
-
 Expert = Callable[[np.ndarray, bool], Labels]  # the exact controller: states, and whether to give the local laws too
+Feedback = Callable[[np.ndarray], np.ndarray]  # a law: from states (rows, states) to inputs (rows, inputs)
 Step = Callable[[Any, Any], Any]  # the plant: from states (..., states) and inputs (..., inputs) to the next states
 
 
@@ -46,9 +43,7 @@ class Budget(NamedTuple):
 
     def scaled(self, effort: float) -> "Budget":
         """For the user's argument `effort`. Runs become more or fewer, but keep their length."""
-        effort = checks.positive("effort", effort)
-        if effort > MAX_EFFORT:
-            raise ValueError(f"effort must be at most {MAX_EFFORT}, got {effort:g}")
+        effort = checks.positive("effort", effort, at_most=MAX_EFFORT)
         return Budget(
             labels=max(round(self.labels * effort), _FEWEST_LABELS),
             runs=max(round(self.runs * effort), _FEWEST_RUNS),
@@ -99,6 +94,18 @@ class Formulation(ABC):
     def hard_program(self) -> Program | None:
         """The QP with all constraints hard, whose feasible states the proofs are about. None if there is no QP."""
 
+    def exact_law(self) -> Feedback:
+        """The exact controller's moves. Where it cannot keep its bounds, it passes them as little as it can."""
+        expert = self.expert(recover=True)
+        return lambda x: expert(x, False).u
+
+    @property
+    def operating_point(self) -> np.ndarray:
+        """(states + inputs,): what to add to the augmented state and the input, to have them in absolute units."""
+        if self.plant is None:
+            return np.zeros(self.n_states + self.n_inputs)
+        return np.append(self.plant.augmented_operating_point, self.plant.u_op)
+
     @cached_property
     def half_width(self) -> np.ndarray:
         """(states,): the scale of each state, `Model.half_width`."""
@@ -135,6 +142,11 @@ class Formulation(ABC):
         no_references = np.zeros((2, 0))
         return LoopDesign.plain(self.state_names, self.input_names, self.model.u_bounds, None, no_references)
 
+    def stage_cost(self, x: np.ndarray, u: np.ndarray) -> np.ndarray:
+        """(rows,): what one step of a run costs, at the states (rows, states) and the inputs (rows, inputs)."""
+        state_and_input = np.hstack([x, u])
+        return np.einsum("ij,ij->i", state_and_input @ self.model.stage, state_and_input)
+
     def excess(self, values: np.ndarray) -> np.ndarray:
         """By how much of its scale each of the values (..., constraints) of `model.rows` passes a bound."""
         low, high = self.model.rows.bounds.T
@@ -152,7 +164,7 @@ class Formulation(ABC):
         """
         model = self.model
         x = uniform(model.sample_box, count, rng)
-        if model.rests_at_every_reference:
+        if not model.has_references:
             return x
 
         rows = model.all_rows()
@@ -183,20 +195,15 @@ class Formulation(ABC):
     def check_distillable(self) -> None:
         """There must be a box to draw states from, and an equilibrium that keeps the constraints."""
         model = self.model
-        arguments.box("sample", model.sample_box)
+        checks.box("sample", model.sample_box)
         if not np.ptp(model.sample_box, axis=0).any():
             raise ValueError(f"sample_min must be below sample_max for some state, got {model.sample_box.tolist()}")
 
-        if model.rests_at_every_reference:
-            references = model.sample_box[:, model.n_errors :]
-            where = ", at every reference" if model.steady.size else ""
-        else:
-            references = np.stack([safest_references(model)] * 2)
-            where = ", at least in the middle of the ranges of references and disturbances"
-        slack = relative_slack(model, references)
+        slack = relative_slack(model, np.stack([safest_references(model)] * 2))
         if slack.min(initial=0) < -_ROUNDING:
             rows = model.all_rows()
             worst = slack.argmin()
+            where = ", at least in the middle of the ranges of references and disturbances" * model.has_references
             raise ValueError(
                 f"the equilibrium must keep every constraint{where}, but it breaks the bounds "
                 f"{rows.bounds[worst].tolist()} of {rows.names[worst]!r}, which count from the operating point. "
@@ -240,18 +247,16 @@ class Problem(ABC):
             vars(self).pop("_formulation", None)
 
     def __getstate__(self) -> dict[str, Any]:
-        return _without_derived(vars(self))
+        """Only what was stated: another release may derive the rest in another way."""
+        return {name: value for name, value in vars(self).items() if name != "_formulation"}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(_without_derived(state))
+        vars(self).update(migrations.problem_state(state))
 
 
 def formulation_of(problem: Any) -> Formulation:
     """For the user's argument `problem`, which must be a LinearMPC or a ControlLaw that can be distilled."""
-    if not isinstance(problem, Problem):
-        raise TypeError(
-            f"problem must be a LinearMPC, or for a function ControlLaw(law, step, ...), got {type(problem).__name__}"
-        )
+    checks.instance("problem", problem, Problem, "a LinearMPC, or for a function ControlLaw(law, step, ...)")
     formulation = problem._formulation
     formulation.check_distillable()
     return formulation
@@ -265,7 +270,3 @@ def plant_of(problem: Problem) -> Plant | None:
 def uniform(box: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
     """(count, states): drawn uniformly between the bounds `box`, (2, states)."""
     return rng.uniform(box[0], box[1], (count, box.shape[1]))
-
-
-def _without_derived(attributes: dict[str, Any]) -> dict[str, Any]:
-    return {name: value for name, value in attributes.items() if name not in _DERIVED}

@@ -1,4 +1,4 @@
-"""LinearMPC: a constrained linear-quadratic control problem."""
+"""LinearMPC: a constrained linear-quadratic control problem, and its formulation."""
 
 import os
 from collections.abc import Sequence
@@ -11,15 +11,24 @@ import torch
 
 from raddt_layer import checks
 
-from . import arguments, disturbances, lowering, state_space, stated_plant
-from .formulation import Problem
-from .linear_formulation import LinearFormulation
-from .loop import Loop
+from ..loop.design import LoopDesign
+from ..loop.loop import NO_SAFE_MOVE, Loop
+from ..solvers import SolverError
+from . import disturbances, lowering
+from . import plant as stated
+from .formulation import Budget, Expert, Formulation, Problem, Step, uniform
+from .guard import Frame, Guard, frame_of
+from .loop_design import design_loop
+from .lqr import spectral_radius
+from .model import Model
 from .plant import Plant
 from .problem_file import load_problem
-from .solvers import SolverError
+from .qp import Labels, Program
 
 _MAX_VARIABLES = 2000  # horizon × inputs: the QP is dense
+
+_RECOVERY = 1e3  # the cost of passing a bound by its scale, over that of a corner of the sample box
+_PROBES = 200  # states at which the size of the moves is looked at
 
 
 class Solution(NamedTuple):
@@ -64,7 +73,8 @@ class LinearMPC(Problem):
         soft_weight: makes all constraints on states alone soft. Each violation then costs its square times this.
         tracked_outputs: the outputs that have a setpoint, by name or counted from 0, and no more than there are inputs.
             By default they are all outputs, if the setpoints' range is given.
-        track: gives the tracked outputs as a matrix (outputs, states), in place of `tracked_outputs`.
+        track: gives the tracked outputs as a matrix (outputs, states), in place of `tracked_outputs`. A row that is
+            no output's is called "output 0", "output 1" and so on.
         reference_min, reference_max: the range of the setpoints.
         measured_outputs: the outputs that have a sensor, by default all. The plant must be detectable from them.
         sensor_noise: the standard deviation of each sensor's noise. A larger one gives a calmer input and a slower
@@ -80,7 +90,7 @@ class LinearMPC(Problem):
             default it is the state bounds. A smaller box gives a better controller.
 
     Attributes:
-        state_names: of the *longer state*, on which `solve`, `step` and a controller work. It is [plant states,
+        state_names: of the *augmented state*, on which `solve`, `step` and a controller work. It is [plant states,
             previous input, measured disturbances, estimated disturbances, references], in deviations from the operating
             point, and has only the parts that the problem needs.
         input_names: of the inputs.
@@ -102,8 +112,6 @@ class LinearMPC(Problem):
     >>> problem.solve([5.0, 0.0]).u.round(6)
     array([-1.])
     """
-
-    _plant: Plant | None = None  # a released pickle has none
 
     def __init__(
         self,
@@ -155,19 +163,19 @@ class LinearMPC(Problem):
         offset_free: bool = False,
         sensor_noise: Any = None,
     ) -> None:
-        plant = stated_plant.bare_plant(A, B, state_names, input_names)
-        plant = stated_plant.with_operating_point(plant, x_op, u_op)
-        plant = stated_plant.with_outputs(plant, C, output_names, measured_outputs)
-        plant = stated_plant.with_sensor_noise(plant, sensor_noise)
-        plant = stated_plant.with_references(plant, track, tracked_outputs, reference_min, reference_max)
-        plant = stated_plant.with_measured_disturbances(
+        plant = stated.bare_plant(A, B, state_names, input_names)
+        plant = stated.with_operating_point(plant, x_op, u_op)
+        plant = stated.with_outputs(plant, C, output_names, measured_outputs)
+        plant = stated.with_sensor_noise(plant, sensor_noise)
+        plant = stated.with_references(plant, track, tracked_outputs, reference_min, reference_max)
+        plant = stated.with_measured_disturbances(
             plant, B_measured, measured_names, measured_op, measured_min, measured_max
         )
-        plant = stated_plant.with_unmeasured_disturbances(plant, B_unmeasured, unmeasured_min, unmeasured_max)
-        plant = stated_plant.in_discrete_time(plant, continuous, sample_time)
+        plant = stated.with_unmeasured_disturbances(plant, B_unmeasured, unmeasured_min, unmeasured_max)
+        plant = stated.in_discrete_time(plant, continuous, sample_time)
 
         self.input_names = plant.input_names
-        self.horizon = checks.integer("horizon", arguments.whole(horizon), 1, _MAX_VARIABLES // self.n_inputs)
+        self.horizon = checks.integer("horizon", checks.whole(horizon), 1, _MAX_VARIABLES // self.n_inputs)
         self._soft_weight = None if soft_weight is None else checks.positive("soft_weight", soft_weight)
 
         model = lowering.blank_model(plant.state_names, self.n_inputs)
@@ -184,7 +192,7 @@ class LinearMPC(Problem):
         model = lowering.with_lqr(model, P)
         model = lowering.with_control_horizon(model, control_horizon, self.horizon)
         plant = disturbances.with_disturbance_model(plant, offset_free, model)
-        model = lowering.with_references(model, plant, by_track=track is not None)
+        model = lowering.with_references(model, plant)
         self._model = lowering.with_previous_input_in_reach(model)
         self._plant = replace(plant, has_previous_input=model.has_previous_input)
 
@@ -221,33 +229,33 @@ class LinearMPC(Problem):
                 operating point, disturbances, `R_du` or `control_horizon`, the problem is one of state feedback: every
                 state counts as measured, and the system's C and D are ignored.
         """
-        return cls(Q=Q, R=R, horizon=horizon, **state_space.keywords_of(system, sample_time, options))
+        return cls(Q=Q, R=R, horizon=horizon, **stated.state_space_keywords(system, sample_time, options))
 
     @property
     def A(self) -> np.ndarray:
-        """(states, states), in discrete time, for the longer state."""
+        """(states, states), in discrete time, for the augmented state."""
         return self._model.A.copy()
 
     @property
     def B(self) -> np.ndarray:
-        """(states, inputs), in discrete time, for the longer state."""
+        """(states, inputs), in discrete time, for the augmented state."""
         return self._model.B.copy()
 
     def step(self, x: Any, u: Any) -> Any:
-        """The next longer states A x + B u, for arrays or tensors (..., states) and (..., inputs). Gradients pass."""
+        """A x + B u of the augmented state, for arrays or tensors (..., states) and (..., inputs). Gradients pass."""
         if isinstance(x, torch.Tensor):
             return x @ x.new_tensor(self._model.A.T) + u @ x.new_tensor(self._model.B.T)
         return x @ self._model.A.T + u @ self._model.B.T
 
     def solve(self, x: Any) -> Solution:
-        """Exact MPC at the longer states `x`, (..., states), in deviations from the operating point.
+        """Exact MPC at the augmented states `x`, (..., states), in deviations from the operating point.
 
         Raises:
             SolverError: if the move cannot be computed. Where bounded inputs cannot catch an unstable plant, a long
                 horizon predicts numbers that are too large for float64 to compare. With input bounds alone the move
                 is still found. Otherwise the error asks for a shorter horizon.
         """
-        states = arguments.states(x, self.state_names)
+        states = checks.states(x, self.state_names)
         if not np.isfinite(states).all():
             raise ValueError(f"x must be finite, got {states[~np.isfinite(states)][0]}")
 
@@ -276,13 +284,128 @@ class LinearMPC(Problem):
         `x0` and `u0` are as there: with `u0` it takes over a plant at rest. Where the MPC is not feasible the status is
         4, and the input is the one that passes the bounds the least.
         """
-        return self._formulation.start(x0, u0)
+        formulation = self._formulation
+        return Loop(
+            formulation.loop_design,
+            law=formulation.with_finite_box.exact_law(),
+            status_of=lambda x, u: np.where(formulation.program.solve(x).solved, 0, NO_SAFE_MOVE),
+            x0=x0,
+            u0=u0,
+        )
 
     def __repr__(self) -> str:
         return f"LinearMPC(states={list(self.state_names)}, inputs={list(self.input_names)}, horizon={self.horizon})"
 
     @cached_property
-    def _formulation(self) -> LinearFormulation:
-        plant = self._plant or Plant.of_model(self._model, self.input_names)
-        plant = replace(plant, input_names=self.input_names)
+    def _formulation(self) -> "LinearFormulation":
+        plant = replace(self._plant, input_names=self.input_names)
         return LinearFormulation(self._model, plant, self.step, self.horizon, self._soft_weight)
+
+
+class LinearFormulation(Formulation):
+    """Of a `LinearMPC`. Its exact controller is a quadratic program."""
+
+    budget = Budget(labels=60_000, runs=10_000, exact_runs=1000, steps=2000)
+
+    plant: Plant
+
+    def __init__(self, model: Model, plant: Plant, step: Step, horizon: int, soft_weight: float | None) -> None:
+        super().__init__(model, plant.input_names, step)
+        self.plant = plant
+        self.horizon = horizon
+        self.soft_weight = soft_weight
+        self.can_tighten = soft_weight is None and len(model.rows.names) > 0
+
+    @cached_property
+    def program(self) -> Program:
+        """The MPC as the user stated it."""
+        return Program(self.model, self.horizon, self.soft_weight)
+
+    def hard_program(self) -> Program:
+        return Program(self.model, self.horizon)
+
+    def expert(self, tightening: float = 0.0, recover: bool = False) -> Expert:
+        rows = self.model.rows
+        inward = np.sign(rows.bounds) * [1, -1]  # 1 where a bound gets tighter by growing in size
+        model = replace(self.model, rows=rows._replace(bounds=rows.bounds * (1 + inward * tightening)))
+        program = Program(model, self.horizon, self.soft_weight)
+        if not recover or self.soft_weight is not None:  # soft bounds need no recovery
+            return program.solve
+        return _with_fallback(program, Program(model, self.horizon, peak_weights=self._recovery_weights()))
+
+    def largest_moves(self) -> np.ndarray:
+        """The LQR's, or the MPC's at some states if those are larger, since state bounds may call for more."""
+        probes = uniform(self.model.sample_box, _PROBES, np.random.default_rng(0))
+        of_mpc = np.nan_to_num(np.abs(self.program.solve(probes).u)).max(axis=0)
+        of_lqr = np.abs(self.model.lqr) @ self.half_width
+        return np.maximum(of_lqr, of_mpc)
+
+    def guard(self, rng: np.random.Generator) -> Guard | None:
+        """Where no constraint is active the MPC is a linear law: the LQR, unless P was given."""
+        model = self.model
+        gain = self.program.gain
+        closed_loop = (model.A + model.B @ gain)[: model.n_errors, : model.n_errors]
+        radius = spectral_radius(closed_loop)
+        if radius >= 1:
+            raise ValueError(
+                f"P and horizon must let the MPC stabilise the plant, got the spectral radius {radius:.4g}: "
+                "leave P out, or lengthen the horizon or the control horizon"
+            )
+        return self.frame.largest_guard(gain)
+
+    @cached_property
+    def frame(self) -> Frame:
+        return frame_of(self.model, self.program.gain, self.plant.tracked)
+
+    def settled(self, x: np.ndarray, guard: Guard | None) -> np.ndarray:
+        """Anywhere in the guard, since for a linear plant the cost from there on is known exactly.
+
+        Outside the guard's core a constraint may still be passed, so there a run must come close to its rest.
+        """
+        if guard is None:
+            return super().settled(x, guard)
+        arrived = guard.holds(x)
+        beyond_core = arrived & ~self.frame.in_core(x)
+        arrived[beyond_core] = super().settled(x[beyond_core], guard)
+        return np.asarray(arrived)
+
+    @cached_property
+    def loop_design(self) -> LoopDesign:
+        scaled = self.with_finite_box
+        return design_loop(scaled.model, self.plant, scaled.input_range / 2)
+
+    @property
+    def with_finite_box(self) -> "LinearFormulation":
+        """The loop takes its scales from the sample box, which a problem that is never distilled need not state.
+
+        A missing bound is put as far out as costs the same as the dearest of those that are given.
+        """
+        box = self.model.sample_box
+        is_given = np.isfinite(box)
+        if is_given.all():
+            return self
+        unit = self.model.units.state
+        size = unit * ((np.abs(box) / unit).max(where=is_given, initial=0) or 1)
+        model = replace(self.model, sample_box=np.where(is_given, box, [-size, size]))
+        return LinearFormulation(model, self.plant, self.step, self.horizon, self.soft_weight)
+
+    def _recovery_weights(self) -> np.ndarray:
+        """(constraints,): costs of squared violations, so high that keeping close to the bounds comes first."""
+        state_weights = self.model.terminal.diagonal() + self.model.stage.diagonal()[: self.n_states]
+        corner_cost = state_weights @ self.half_width**2 or 1
+        return _RECOVERY * corner_cost / self.scales**2
+
+
+def _with_fallback(program: Program, fallback: Program) -> Expert:
+    """The expert that asks `fallback` at the states where `program` has no solution."""
+
+    def solve(x: np.ndarray, laws: bool) -> Labels:
+        labels = program.solve(x, laws)
+        unsolved = ~labels.solved
+        recovered = fallback.solve(x[unsolved], laws)
+        labels.u[unsolved] = recovered.u
+        if labels.law is not None:
+            labels.law[unsolved] = recovered.law
+        return labels
+
+    return solve

@@ -1,107 +1,33 @@
-"""All that the loop around a law needs to know, as plain arrays. It is saved with a controller."""
-
-from dataclasses import dataclass
+"""The loop for a linear plant: its Kalman filter, and the polytope of the setpoints that it can hold."""
 
 import numpy as np
+from scipy.linalg import block_diag, null_space, solve_discrete_are
 
-from .estimator import Estimator, design_estimator
+from .. import solvers
+from ..loop.design import LoopDesign
+from ..loop.estimator import Estimator, plain_innovations, sensor_half_ranges
+from ..loop.target import Target
+from ..polytopes import Halfspaces
+from .lqr import spectral_radius
 from .model import Model
 from .plant import Plant
-from .target import Target, design_target
 
 _ROUNDING = 2 * float(np.finfo(np.float64).eps)  # covers taking the operating point from a bound, and adding it again
 
+# The noises that the Kalman filter is designed for: standard deviations, each as a share of half the signal's range. So
+# the user's units do not matter, and only the ratios do. Little noise is put on single states: it would let a sensor's
+# noise pull apart states that move together, such as the two ends of a shaft.
+_SENSOR_NOISE = 0.002
+_STATE_NOISE = 0.0001  # on every state, so that the filter corrects even those that no input reaches
+_INPUT_NOISE = 0.01  # stands for a wrong gain, the commonest error of a model
+_UNMEASURED_NOISE = 0.1
+_DISTURBANCE_DRIFT = 0.05  # in each step, of a disturbance that the model takes for constant
+_PUSH_DRIFT = 0.005  # of one that pushes a single state. On a slow state it adds up, and would mislead the filter
 
-@dataclass(frozen=True)
-class LoopDesign:
-    """The law works on the longer state, in deviations. The loop around it speaks absolute units.
-
-    Attributes:
-        x_op, u_op, y_op, measured_op, reference_op: the operating point, of the plant's states, its inputs, its
-            sensors, the measured disturbances and the tracked outputs.
-        u_bounds: (2, inputs), absolute.
-        du_bounds: (2, inputs), the rate limits.
-        measured_box, reference_box: (2, size), the stated ranges, as deviations.
-        estimator: None where the measurement is the state.
-        target: None where every setpoint is passed on as it is.
-        predictor: where the measurement is the state, the estimator that stands in for a missing reading.
-    """
-
-    state_names: tuple[str, ...]
-    input_names: tuple[str, ...]
-    sensor_names: tuple[str, ...]
-    measured_names: tuple[str, ...]
-    tracked_names: tuple[str, ...]
-    x_op: np.ndarray
-    u_op: np.ndarray
-    y_op: np.ndarray
-    measured_op: np.ndarray
-    reference_op: np.ndarray
-    u_bounds: np.ndarray
-    du_bounds: np.ndarray | None
-    has_previous_input: bool
-    measured_box: np.ndarray
-    reference_box: np.ndarray
-    estimator: Estimator | None = None
-    target: Target | None = None
-    predictor: Estimator | None = None
-
-    @classmethod
-    def plain(
-        cls,
-        state_names: tuple[str, ...],
-        input_names: tuple[str, ...],
-        u_bounds: np.ndarray,
-        du_bounds: np.ndarray | None,
-        reference_box: np.ndarray,
-    ) -> "LoopDesign":
-        """The loop that only joins the measured state, the previous input if there are rate limits, and references."""
-        n_references = reference_box.shape[1]
-        return cls(
-            state_names=state_names,
-            input_names=input_names,
-            sensor_names=state_names,
-            measured_names=(),
-            tracked_names=tuple(f"output {i}" for i in range(n_references)),
-            x_op=np.zeros(len(state_names)),
-            u_op=np.zeros(len(input_names)),
-            y_op=np.zeros(len(state_names)),
-            measured_op=np.zeros(0),
-            reference_op=np.zeros(n_references),
-            u_bounds=u_bounds,
-            du_bounds=du_bounds,
-            has_previous_input=du_bounds is not None,
-            measured_box=np.zeros((2, 0)),
-            reference_box=reference_box,
-        )
-
-    @property
-    def is_plain(self) -> bool:
-        """Whether it does no more than a loop made by `plain`."""
-        has_operating_point = self.x_op.any() or self.u_op.any()
-        has_parts = self.filter is not None or self.target is not None or len(self.measured_names) > 0
-        return not (has_operating_point or has_parts) and self.has_previous_input == (self.du_bounds is not None)
-
-    @property
-    def filter(self) -> Estimator | None:
-        """The estimator or the predictor."""
-        return self.estimator or self.predictor
-
-    @property
-    def bridges_gaps(self) -> bool:
-        """Whether it has a model of the plant, by which it predicts through missing readings."""
-        return self.filter is not None and self.filter.innovations is not None
-
-    @property
-    def n_estimated(self) -> int:
-        """The number of disturbances that are estimated."""
-        return 0 if self.estimator is None else len(self.estimator.gain) - len(self.state_names)
-
-    @property
-    def n_longer_states(self) -> int:
-        n_previous = len(self.input_names) if self.has_previous_input else 0
-        n_constants = len(self.measured_names) + self.n_estimated + len(self.tracked_names)
-        return len(self.state_names) + n_previous + n_constants
+# For the polytope of the setpoints.
+_NEGLIGIBLE = 1e-7  # a coefficient this far below the largest of its row is rounding
+_IMPLIED = 1e-6  # a row that cuts off less than this is not kept
+_MAX_ROWS = 400  # of one elimination: each row costs a linear program
 
 
 def design_loop(model: Model, plant: Plant, input_scale: np.ndarray) -> LoopDesign:
@@ -109,7 +35,7 @@ def design_loop(model: Model, plant: Plant, input_scale: np.ndarray) -> LoopDesi
     first_estimated = model.n_errors + len(plant.measured_names)
     estimated = slice(first_estimated, first_estimated + plant.B_estimated.shape[1])
     estimate_scale = np.append(model.half_width[: len(plant.A)], model.half_width[estimated])
-    estimator = design_estimator(plant, estimate_scale, input_scale)
+    estimator = _design_estimator(plant, estimate_scale, input_scale)
     return LoopDesign(
         state_names=plant.state_names,
         input_names=plant.input_names,
@@ -128,7 +54,7 @@ def design_loop(model: Model, plant: Plant, input_scale: np.ndarray) -> LoopDesi
         reference_box=plant.reference_box,
         estimator=None if plant.is_state_measured else estimator,
         predictor=estimator if plant.is_state_measured else None,
-        target=design_target(model, plant.tracked, input_scale),
+        target=_design_target(model, plant.tracked, input_scale),
     )
 
 
@@ -137,3 +63,143 @@ def _absolute_bounds(bounds: np.ndarray, u_op: np.ndarray) -> np.ndarray:
     is_rounded = np.isfinite(bounds) & (u_op != 0) & (bounds[0] < bounds[1])
     error = np.where(is_rounded, _ROUNDING * (np.abs(bounds) + np.abs(u_op)), 0)
     return np.asarray(bounds + u_op + [[1], [-1]] * error)
+
+
+def _design_estimator(plant: Plant, scale: np.ndarray, input_scale: np.ndarray) -> Estimator:
+    """The scales are half the ranges of the estimate and of the inputs."""
+    n = len(plant.A)
+    sensor_scale = sensor_half_ranges(plant.sensors, scale)
+    sensors = plant.sensors * scale[:n] / sensor_scale[:, None]
+    if plant.B_estimated.size or plant.sensor_noise is not None or np.linalg.matrix_rank(sensors) < n:
+        sensor_noise = _SENSOR_NOISE * sensor_scale if plant.sensor_noise is None else plant.sensor_noise
+        gain, innovations = _kalman_filter(plant, scale, input_scale, sensor_noise)
+        return Estimator(plant.sensors, gain, plant.transition, scale, innovations)
+
+    # The readings give the state at once, so the prediction counts only while one is missing.
+    gain = np.eye(n) if plant.is_state_measured else scale[:, None] * np.linalg.pinv(sensors) / sensor_scale
+    return Estimator(plant.sensors, gain, plant.transition, scale, plain_innovations(plant.sensors, scale))
+
+
+def _kalman_filter(
+    plant: Plant, scale: np.ndarray, input_scale: np.ndarray, sensor_noise: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """`Estimator.gain` and `Estimator.innovations`."""
+    n, n_disturbances = plant.B_estimated.shape
+    state_scale, disturbance_scale = np.split(scale, [n])
+
+    # Each column is the effect of one independent noise on the estimate.
+    on_states = [
+        _STATE_NOISE * np.diag(state_scale),
+        _INPUT_NOISE * plant.B * input_scale,
+        _UNMEASURED_NOISE * plant.B_unmeasured * np.abs(plant.unmeasured_box).max(axis=0),
+    ]
+    noise = block_diag(np.hstack(on_states), np.diag(_drifts(plant) * disturbance_scale))
+    A = np.block([[plant.A, plant.B_estimated], [np.zeros((n_disturbances, n)), np.eye(n_disturbances)]])
+    C = np.pad(plant.sensors, ((0, 0), (0, n_disturbances)))
+
+    # From here on the estimate is in units of its scale, and each sensor in units of its noise.
+    noise = noise / scale[:, None]
+    A = A * scale / scale[:, None]
+    C = C * scale / sensor_noise[:, None]
+    identity = np.eye(len(C))
+    try:
+        covariance = solve_discrete_are(A.T, C.T, noise @ noise.T, identity)
+    except np.linalg.LinAlgError:
+        raise _undetectable(plant) from None
+    of_innovations = C @ covariance @ C.T + identity
+    gain = np.linalg.solve(of_innovations, C @ covariance).T
+    if spectral_radius(A - gain @ C @ A) >= 1:
+        raise _undetectable(plant)
+    return scale[:, None] * gain / sensor_noise, sensor_noise[:, None] * np.linalg.cholesky(of_innovations)
+
+
+def _drifts(plant: Plant) -> np.ndarray:
+    """(estimated disturbances,): faster for those that enter as an input or a stated disturbance does."""
+    known_ways = np.hstack([plant.B, plant.B_unmeasured])
+    is_known = (plant.B_estimated[:, :, None] == known_ways[:, None]).all(axis=0).any(axis=1)
+    return np.where(is_known, _DISTURBANCE_DRIFT, _PUSH_DRIFT)
+
+
+def _undetectable(plant: Plant) -> ValueError:
+    return ValueError(
+        f"measured_outputs must show every motion of the plant that does not die out by itself, but with "
+        f"{list(plant.sensor_names)} it is not detectable: measure another output"
+    )
+
+
+def _design_target(model: Model, tracked: np.ndarray, input_scale: np.ndarray) -> Target | None:
+    """For the outputs `tracked`, (references, plant states). None if no constraint limits their setpoints."""
+    n_references = len(tracked)
+    if n_references == 0:
+        return None
+    n = model.n_errors
+    scale = model.half_width
+    n_disturbances = len(scale) - n - n_references
+
+    # The steady states [x, u], as a linear function of [references, disturbances, spare directions].
+    cheapest = np.vstack([model.steady, model.lqr @ model.steady]) * scale[n:]
+    cheapest = np.roll(cheapest, n_references, axis=1)
+    spare = _spare_directions(model, tracked, input_scale)
+    constraints = model.all_rows()
+    on_step = np.hstack(model.on_step(constraints))
+    steady = np.hstack([cheapest, spare])
+    values = on_step @ steady
+    sizes = np.abs(on_step) @ np.append(scale, input_scale)
+    values[np.abs(values) < _NEGLIGIBLE * sizes[:, None]] = 0
+
+    # Each row of `polytope` is [limit, coefficients], for coefficients @ variables ≤ limit.
+    low, high = constraints.bounds.T
+    sides = Halfspaces.between(low, values, high)
+    polytope = np.column_stack([sides.limits, sides.normals])
+    for _ in range(spare.shape[1]):
+        polytope = _without_implied_rows(_without_last_variable(polytope))
+
+    lengths = np.linalg.norm(polytope[:, 1 : 1 + n_references], axis=1)
+    on_references = lengths > _NEGLIGIBLE * np.abs(polytope).max(axis=1)  # no setpoint can mend the other rows
+    if not on_references.any():
+        return None
+    polytope = _without_implied_rows(polytope[on_references] / lengths[on_references, None])
+    limit, normals, on_disturbances = np.hsplit(polytope, [1, 1 + n_references])
+    limits = np.hstack([-on_disturbances / scale[n : n + n_disturbances], limit])
+    return Target(scale[-n_references:], normals, limits)
+
+
+def _spare_directions(model: Model, tracked: np.ndarray, input_scale: np.ndarray) -> np.ndarray:
+    """(states + inputs, directions): the steady states at which the tracked outputs and disturbances are all 0."""
+    n, m = model.B.shape
+    scale = np.append(model.half_width, input_scale)
+    at_rest = np.hstack([model.A - np.eye(n), model.B]) / model.half_width[:, None]
+    constants = np.eye(n, n + m)[model.n_errors :] / scale
+    outputs = np.pad(tracked, ((0, 0), (0, n + m - tracked.shape[1]))) / model.half_width[n - len(tracked) :, None]
+    equations = np.vstack([at_rest[: model.n_errors], constants, outputs]) * scale
+    return np.asarray(scale[:, None] * null_space(equations))
+
+
+def _without_last_variable(polytope: np.ndarray) -> np.ndarray:
+    """Fourier–Motzkin elimination: each upper limit of the variable must lie above each lower one.
+
+    If that makes too many rows, they are left out. Some unreachable setpoints then count as reachable.
+    """
+    last = polytope[:, -1]
+    unaffected = polytope[last == 0, :-1]
+    upper = polytope[last > 0, :-1] / last[last > 0, None]
+    lower = polytope[last < 0, :-1] / -last[last < 0, None]
+    if len(upper) * len(lower) > _MAX_ROWS:
+        return unaffected
+    pairs = upper[:, None] + lower
+    pairs[np.abs(pairs) < _NEGLIGIBLE * (np.abs(upper[:, None]) + np.abs(lower))] = 0
+    return np.vstack([unaffected, pairs.reshape(-1, unaffected.shape[1])])
+
+
+def _without_implied_rows(polytope: np.ndarray) -> np.ndarray:
+    """A row is implied if no point keeps the others and passes it."""
+    polytope = polytope[polytope[:, 1:].any(axis=1)]
+    unit_rows = polytope / np.linalg.norm(polytope[:, 1:], axis=1, keepdims=True)
+    kept = np.ones(len(polytope), bool)
+    for i in range(len(polytope)):
+        low = np.full(len(polytope), -np.inf)
+        high = unit_rows[:, 0].copy()
+        low[i] = high[i] + _IMPLIED
+        high[i] = np.inf
+        kept[i] = solvers.has_solution(unit_rows[kept, 1:], low[kept], high[kept])
+    return polytope[kept]

@@ -6,10 +6,10 @@ deviations, so a step that takes bounds takes the operating point too.
 
 To add a kind of constraint, write a step that joins its `Constraints` to `model.rows`, as `with_polytope` does, and
 call it in the constructor of `LinearMPC`. The solver, the guard, the closed-loop runs and the proofs all read those
-rows. A step that lengthens the state goes after those that constrain the plant's own states, and before
+rows. A step that augments the state goes after those that constrain the plant's own states, and before
 `with_lqr`. `with_references` follows that, since the references come last.
 
-A row is linear and holds at every step of the horizon, so a terminal set would need work in `least_distance.py`.
+A row is linear and holds at every step of the horizon, so a terminal set would need work in `qp.py`.
 The trees only learn to keep a row. A limit that the controller must keep exactly, as it does rate limits, also needs a
 place in `Safeguards`, with its C, its JSON and its proof.
 """
@@ -22,15 +22,18 @@ from scipy.linalg import block_diag, null_space
 
 from raddt_layer import checks
 
-from . import arguments
-from .lqr import solve_lqr
+from .lqr import solve_lqr, spectral_radius
 from .model import FAR, Constraints, Model
-from .plant import Plant
-from .units import spectral_radius
+from .plant import Plant, check_within_bounds
 
 _STEADY_STATE_ERROR = 1e-7  # in units near 1: a larger residual means that the equations have no solution
 _ROUNDING = 1e-12  # relative: an operating point that lies on a bound may pass it by this
 _HELD_GROWTH = 1e10  # of an unstable plant while its input is held: beyond this, rounding decides the move
+
+# These three apply to a weight that is scaled to a diagonal of 1.
+_ASYMMETRY = 1e-6  # allowed, since a matrix may have been printed with few digits
+_DEFINITE = 1e-12  # an eigenvalue below this cannot be told from 0
+_SEMIDEFINITE = -1e-9  # an eigenvalue of 0 may come out this far below it
 
 
 def blank_model(state_names: tuple[str, ...], n_inputs: int) -> Model:
@@ -53,29 +56,29 @@ def blank_model(state_names: tuple[str, ...], n_inputs: int) -> Model:
 def with_plant_and_costs(model: Model, plant: Plant, Q: Any, Q_y: Any, R: Any) -> Model:
     """x⁺ = A x + B u costs xᵀQx + yᵀQ_y y + uᵀRu, with y = C x."""
     n, m = plant.B.shape
-    on_states = arguments.optional_weight("Q", Q, n)
-    on_outputs = arguments.optional_weight("Q_y", Q_y, len(plant.C))
-    on_inputs = arguments.optional_weight("R", R, m)
+    on_states = checked_weight("Q", Q, n)
+    on_outputs = checked_weight("Q_y", Q_y, len(plant.C))
+    on_inputs = checked_weight("R", R, m)
     stage = block_diag(on_states + plant.C.T @ on_outputs @ plant.C, on_inputs)
     return replace(model, A=plant.A, B=plant.B, stage=stage)
 
 
 def with_input_bounds(model: Model, u_min: Any, u_max: Any, u_op: np.ndarray | float = 0.0) -> Model:
     """u_min ≤ u ≤ u_max."""
-    return replace(model, u_bounds=arguments.bounds("u", u_min, u_max, model.B.shape[1]) - u_op)
+    return replace(model, u_bounds=checks.bounds("u", u_min, u_max, model.B.shape[1]) - u_op)
 
 
 def with_state_bounds(model: Model, x_min: Any, x_max: Any, x_op: np.ndarray | float = 0.0) -> Model:
     """x_min ≤ x⁺ ≤ x_max. These bounds are the sample box too, until `with_sample_box` gives others."""
     n, m = model.B.shape
-    bounds = arguments.bounds("x", x_min, x_max, n) - x_op
+    bounds = checks.bounds("x", x_min, x_max, n) - x_op
     rows = Constraints.on_states(np.eye(n), m, bounds, list(model.state_names))
     return replace(model, rows=model.rows.join(rows), sample_box=bounds)
 
 
 def with_output_bounds(model: Model, plant: Plant, y_min: Any, y_max: Any) -> Model:
     """y_min ≤ C x⁺ ≤ y_max."""
-    bounds = arguments.bounds("y", y_min, y_max, len(plant.C)) - plant.C @ plant.x_op
+    bounds = checks.bounds("y", y_min, y_max, len(plant.C)) - plant.C @ plant.x_op
     rows = Constraints.on_states(plant.C, model.B.shape[1], bounds, list(plant.output_names))
     return replace(model, rows=model.rows.join(rows))
 
@@ -83,9 +86,9 @@ def with_output_bounds(model: Model, plant: Plant, y_min: Any, y_max: Any) -> Mo
 def with_sample_box(model: Model, sample_min: Any, sample_max: Any, x_op: np.ndarray | float = 0.0) -> Model:
     """Each bound that is given replaces that of the model's sample box."""
     n = len(model.A)
-    given = arguments.bounds("sample", sample_min, sample_max, n)
+    given = checks.bounds("sample", sample_min, sample_max, n)
     low, high = np.where(np.isfinite(given), given, model.sample_box + x_op)
-    box = arguments.bounds("sample", low, high, n)
+    box = checks.bounds("sample", low, high, n)
     misses_operating_point = (np.asarray(x_op) != 0) & ((x_op < box[0]) | (x_op > box[1]))
     if misses_operating_point.any():
         i = misses_operating_point.argmax()
@@ -104,15 +107,15 @@ def with_polytope(model: Model, plant: Plant, H_x: Any, H_u: Any, h: Any) -> Mod
         return model
 
     n, m = model.B.shape
-    limits = arguments.numbers_in("h", h, np.inf)
+    limits = checks.numbers_in("h", h, np.inf)
     if limits.ndim > 0:
         count = limits.size
     elif H_x is not None:
-        count = len(arguments.matrix("H_x", H_x, None, n))
+        count = len(checks.matrix("H_x", H_x, None, n))
     else:
-        count = len(arguments.matrix("H_u", H_u, None, m))
-    on_x = np.zeros((count, n)) if H_x is None else arguments.matrix("H_x", H_x, count, n)
-    on_u = np.zeros((count, m)) if H_u is None else arguments.matrix("H_u", H_u, count, m)
+        count = len(checks.matrix("H_u", H_u, None, m))
+    on_x = np.zeros((count, n)) if H_x is None else checks.matrix("H_x", H_x, count, n)
+    on_u = np.zeros((count, m)) if H_u is None else checks.matrix("H_u", H_u, count, m)
     blank = ~(on_x.any(axis=1) | on_u.any(axis=1))
     if blank.any():
         raise ValueError(f"each row of H_x and H_u must have an entry that is not 0, got none in row {blank.argmax()}")
@@ -122,7 +125,7 @@ def with_polytope(model: Model, plant: Plant, H_x: Any, H_u: Any, h: Any) -> Mod
         now=np.where(has_inputs, on_x, 0),
         input=on_u,
         after=np.where(has_inputs, 0, on_x),
-        bounds=(arguments.bounds("h", None, h, count) - on_x @ plant.x_op - on_u @ plant.u_op).T,
+        bounds=(checks.bounds("h", None, h, count) - on_x @ plant.x_op - on_u @ plant.u_op).T,
         names=np.array([f"row {i} of h" for i in range(count)], object),
     )
     return replace(model, rows=model.rows.join(rows))
@@ -132,7 +135,7 @@ def check_operating_point(model: Model, plant: Plant) -> None:
     """An operating point that is not 0 must keep the constraints so far, which are on the plant's own states."""
     if not plant.has_operating_point:
         return
-    arguments.check_operating_point("u_op", plant.u_op, "u", model.u_bounds + plant.u_op, plant.input_names)
+    check_within_bounds("u_op", plant.u_op, "u", model.u_bounds + plant.u_op, plant.input_names)
     rows = model.rows
     value = (rows.now + rows.after) @ plant.x_op + rows.input @ plant.u_op
     low, high = rows.bounds.T
@@ -153,8 +156,8 @@ def with_rate_limits(model: Model, du_min: Any, du_max: Any, input_names: tuple[
 
     m = len(input_names)
     if du_min is None:
-        du_min = -arguments.vector("du_max", du_max, m, np.inf)
-    du_bounds = arguments.bounds("du", du_min, du_max, m)
+        du_min = -checks.vector("du_max", du_max, m, np.inf)
+    du_bounds = checks.bounds("du", du_min, du_max, m)
     if not np.isfinite(model.u_bounds).all():
         raise ValueError(f"du_min and du_max need finite u_min and u_max, got {model.u_bounds.tolist()}")
     if not ((du_bounds[0] < 0) & (du_bounds[1] > 0)).all():
@@ -165,7 +168,7 @@ def with_rate_limits(model: Model, du_min: Any, du_max: Any, input_names: tuple[
 def with_cost_of_changes(model: Model, R_du: Any, input_names: tuple[str, ...]) -> Model:
     """Δu = u - previous u costs ΔuᵀR_duΔu."""
     m = len(input_names)
-    weight = arguments.optional_weight("R_du", R_du, m)
+    weight = checked_weight("R_du", R_du, m)
     if not weight.any():
         return model
 
@@ -178,7 +181,7 @@ def with_lqr(model: Model, P: Any) -> Model:
     """The LQR of the costs so far, and the cost xᵀPx at the horizon. By default that is the LQR's from there on."""
     n = len(model.A)
     on_inputs = model.stage[n:, n:]
-    if not arguments.is_definite(on_inputs):
+    if np.linalg.eigvalsh(_with_unit_diagonal(on_inputs))[0] < _DEFINITE:
         raise ValueError(
             "the cost is ill posed: R must be positive definite, alone or together with R_du, got the eigenvalue "
             f"{np.linalg.eigvalsh(on_inputs)[0]:.3g}. Give every input a weight in one of them"
@@ -190,7 +193,7 @@ def with_lqr(model: Model, P: Any) -> Model:
     own = model.n_plant_states
     if isinstance(P, str) and P != "stage":
         raise ValueError(f"P must be a weight, 'stage', or None for the solution of the Riccati equation, got {P!r}")
-    weight = model.stage[:own, :own] if isinstance(P, str) else arguments.weight("P", P, own)
+    weight = model.stage[:own, :own] if isinstance(P, str) else checked_weight("P", P, own)
     return replace(model, terminal=np.pad(weight, (0, n - own)), lqr=lqr.gain)
 
 
@@ -198,7 +201,7 @@ def with_control_horizon(model: Model, control_horizon: Any, horizon: int) -> Mo
     """The input is held after this many moves."""
     if control_horizon is None:
         return model
-    n_moves = checks.integer("control_horizon", arguments.whole(control_horizon), 1, horizon)
+    n_moves = checks.integer("control_horizon", checks.whole(control_horizon), 1, horizon)
     growth_per_step = max(spectral_radius(model.A), 1)
     if (horizon - n_moves) * np.log(growth_per_step) > np.log(_HELD_GROWTH):
         raise ValueError(
@@ -208,11 +211,10 @@ def with_control_horizon(model: Model, control_horizon: Any, horizon: int) -> Mo
     return replace(model, control_horizon=n_moves)
 
 
-def with_references(model: Model, plant: Plant, by_track: bool) -> Model:
+def with_references(model: Model, plant: Plant) -> Model:
     """Append the constants c: the measured disturbances, the estimated ones, and the setpoints of the tracked outputs.
 
     Costs are on the distance from the steady state x_c, u_c that meets the setpoints despite the disturbances.
-    `by_track` says that the argument `track` gave the outputs, which promises that every setpoint can be held.
     """
     n, m = model.B.shape
     added_states = n - len(plant.A)
@@ -225,7 +227,7 @@ def with_references(model: Model, plant: Plant, by_track: bool) -> Model:
     steady = _cheapest_steady_states(model, disturbances, plant.tracked)
     if steady is None:
         raise ValueError(
-            f"{'track' if by_track else 'tracked_outputs'} must give outputs that the {m} inputs can hold at any "
+            f"track or tracked_outputs must give outputs that the {m} inputs can hold at any "
             f"value, got {plant.tracked.tolist()}: track others, which are independent of each other at rest"
         )
     identity = np.eye(n + m)
@@ -235,7 +237,7 @@ def with_references(model: Model, plant: Plant, by_track: bool) -> Model:
     pushes = np.pad(disturbances, ((0, 0), (0, n_setpoints)))
 
     estimated_names = [f"estimated disturbance {i}" for i in range(plant.B_estimated.shape[1])]
-    setpoint_names = [f"reference {label}" for label in (range(n_setpoints) if by_track else plant.tracked_names)]
+    setpoint_names = [f"reference {label}" for label in plant.tracked_names]
     return replace(
         model,
         A=np.block([[model.A, pushes], [np.zeros((p, n)), np.eye(p)]]),
@@ -247,7 +249,6 @@ def with_references(model: Model, plant: Plant, by_track: bool) -> Model:
         sample_box=np.hstack([model.sample_box, plant.measured_box, plant.estimated_box, plant.reference_box]),
         state_names=(*model.state_names, *plant.measured_names, *estimated_names, *setpoint_names),
         steady=np.vstack([steady[:n], np.eye(p)]),
-        rests_at_every_reference=by_track and p == n_setpoints,
     )
 
 
@@ -268,6 +269,32 @@ def with_previous_input_in_reach(model: Model) -> Model:
     reach = np.where(reach > 0, reach, unused_reach)
     box[:, previous_input] = np.clip([-reach, reach], *model.u_bounds)
     return replace(model, sample_box=box)
+
+
+def checked_weight(name: str, value: Any, size: int) -> np.ndarray:
+    """A symmetric, positive semidefinite matrix (size, size), from a number, a diagonal, the whole or None for 0."""
+    array = checks.numbers_in(name, 0 if value is None else value)
+    if array.shape not in ((), (size,), (size, size)):
+        raise ValueError(f"{name} must be a number, a diagonal of {size} or {size} × {size}, got shape {array.shape}")
+    if array.ndim < 2:
+        array = np.eye(size) * array
+
+    balanced = _with_unit_diagonal(array)
+    asymmetry = np.abs(balanced - balanced.T)
+    if asymmetry.max() > _ASYMMETRY:
+        i, j = np.unravel_index(asymmetry.argmax(), array.shape)
+        raise ValueError(f"{name} must be symmetric, got {array[i, j]} at [{i}, {j}] and {array[j, i]} at [{j}, {i}]")
+    if np.linalg.eigvalsh(balanced)[0] < _SEMIDEFINITE:
+        raise ValueError(f"{name} must be positive semidefinite, got the eigenvalue {np.linalg.eigvalsh(array)[0]:.3g}")
+    return (array + array.T) / 2
+
+
+def _with_unit_diagonal(weight: np.ndarray) -> np.ndarray:
+    """The weight in units that make its diagonal ±1 or 0, so that the user's units do not decide a check."""
+    diagonal = np.abs(weight.diagonal())
+    largest = np.abs(weight).max() or 1
+    scale = np.sqrt(np.where(diagonal != 0, diagonal, largest))
+    return weight / scale / scale[:, None]
 
 
 def _no_bounds(size: int) -> np.ndarray:

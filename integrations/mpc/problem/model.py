@@ -1,8 +1,9 @@
 """A linear plant with its costs and constraints, in the one form that solver, guard and proofs read.
 
-`lowering.py` brings each feature that a user can state to this form. Some add states: the plant's own come first, then
-the previous input if its changes are limited or cost, and last the *references*: all that stays constant and decides
-where the plant is to rest. Those are the measured disturbances, the estimated ones, and the setpoints.
+`lowering.py` brings each feature that a user can state to this form. Some add states, which gives the *augmented
+state*. The plant's own come first, then the previous input if its changes are limited or cost, and last the
+*references*: all that stays constant and decides where the plant is to rest. Those are the measured disturbances, the
+estimated ones, and the setpoints.
 """
 
 from dataclasses import dataclass
@@ -10,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .units import Units
+from .lqr import Units
 
 FAR = 4  # a bound beyond this many times the largest value that is expected stands for no bound, as 1e6 often does
 _PEAK_STEPS = 100  # an input whose changes cost takes some steps to reach its peak
@@ -82,7 +83,7 @@ class Model:
     """x⁺ = A x + B u at the cost [x, u]ᵀ stage [x, u] for each step, and xᵀ terminal x at the horizon.
 
     The plant is to come to rest at the *equilibrium*: 0, or with references r the state `steady @ r`. A state's
-    *error* is its distance from there.
+    *error* is its distance from there. For some references of the sample box the equilibrium may pass a constraint.
     """
 
     A: np.ndarray  # (states, states)
@@ -98,11 +99,14 @@ class Model:
     du_bounds: np.ndarray | None = None  # (2, inputs): the rate limits
     previous: int = 0  # the first of the states that hold the previous input; 0 if none does
     control_horizon: int | None = None  # the MPC plans this many moves, and holds the last
-    rests_at_every_reference: bool = True  # if not, the equilibria of some in the sample box may pass a constraint
 
     @property
     def has_previous_input(self) -> bool:
         return self.previous > 0
+
+    @property
+    def has_references(self) -> bool:
+        return self.steady.size > 0
 
     @property
     def n_plant_states(self) -> int:
@@ -147,6 +151,27 @@ class Model:
     def planned_moves(self, horizon: int) -> int:
         """How many of these steps have an input of their own."""
         return min(self.control_horizon or horizon, horizon)
+
+    def predictions(self, horizon: int, gain: np.ndarray, largest: float = np.inf) -> tuple[np.ndarray, np.ndarray]:
+        """The future under u = gain @ x + v, as linear functions of the variables [x, v of all planned moves].
+
+        Returns each step's [state, input] as (steps, states + inputs, variables), and the final state as
+        (states, variables). There are fewer steps than `horizon` if the state grows beyond `largest`.
+        """
+        n, m = self.B.shape
+        n_moves = self.planned_moves(horizon)
+        n_variables = n + m * n_moves
+        plant = np.hstack([self.A, self.B])
+        state = np.eye(n, n_variables)
+        steps = []
+        for step in range(horizon):
+            if step < n_moves:  # the last is held
+                move = gain @ state + np.eye(m, n_variables, n + step * m)
+            steps.append(np.vstack([state, move]))
+            state = plant @ steps[-1]
+            if np.abs(state).max() > largest:
+                break
+        return np.array(steps), state
 
     def lqr_peak(self, sizes: np.ndarray) -> np.ndarray:
         """(inputs,): the most that the LQR asks for on its way from states of at most these sizes, (states,)."""

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .lqr import square_root
 from .model import Model
-from .units import square_root
 
 _LARGEST_GROWTH = 1e100  # the prediction ends here, so that its squares do not overflow
 _ROUNDING = 1e-13  # of a sum, relative to the sizes of its terms
@@ -39,7 +39,7 @@ class RunawaySolver:
 
     def __init__(self, model: Model, horizon: int) -> None:
         self.model = model
-        steps, final_state = _predictions(model, horizon)
+        steps, final_state = model.predictions(horizon, np.zeros_like(model.lqr), _LARGEST_GROWTH)
         self.n_moves = model.planned_moves(len(steps))
         n, m = model.B.shape
         n_variables = n + m * self.n_moves
@@ -129,23 +129,3 @@ class RunawaySolver:
         rounding = _ROUNDING * np.abs(self.constraints) @ np.abs(point)
         low, high = self.constraint_bounds
         return bool(((values >= low - rounding) & (values <= high + rounding)).all())
-
-
-def _predictions(model: Model, horizon: int) -> tuple[list[np.ndarray], np.ndarray]:
-    """Each step's [state, input], and the final state, as linear functions of [x, inputs].
-
-    No feedback holds the plant back here, so there may be fewer steps than `horizon`.
-    """
-    n, m = model.B.shape
-    n_moves = model.planned_moves(horizon)
-    n_variables = n + m * n_moves
-    plant = np.hstack([model.A, model.B])
-    state = np.eye(n, n_variables)
-    steps = []
-    for step in range(horizon):
-        move = min(step, n_moves - 1)  # the last is held
-        steps.append(np.vstack([state, np.eye(m, n_variables, n + move * m)]))
-        state = plant @ steps[-1]
-        if np.abs(state).max() > _LARGEST_GROWTH:
-            break
-    return steps, state

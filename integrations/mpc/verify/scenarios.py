@@ -1,4 +1,4 @@
-"""What happens to a loop in its runs: where it starts, and its setpoints, disturbances and sensor noise.
+"""Runs of the whole loop, with its filter and its target, through steps of setpoints and disturbances, and noise.
 
 A run has an eventful part, which is drawn here. After it the last values hold and the noise ends, so that the loop can
 settle and show its offset.
@@ -8,8 +8,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..problem.formulation import Formulation, uniform
+from ..controller.controller import PiecewiseAffineController, law_of
+from ..loop.loop import BatchLoop
+from ..problem.formulation import VIOLATION, Feedback, Formulation, uniform
 from ..problem.plant import Plant
+from .runs import ClosedLoop, Outcomes, Runs, Simulation
+from .starts import StartTrial
+from .trial import Trial
+from .true_plant import TruePlant, true_plant
+from .verdict import MAX_OFFSET, Blame
 
 _NOISE = 0.001  # of a sensor's half-width in the sample box: its noise, unless the problem states that
 
@@ -17,6 +24,50 @@ _PACES = 4  # the length of the eventful part
 _HOLDS = (0.2, 2)  # in paces: a value is held for a time between these, so some changes come in mid-motion
 _BEYOND = 0.125  # of a range: values are drawn so far beyond each end and clipped, since the ends are the hardest
 _START_SHARE = 0.5  # of a feasible state: on the edge of the feasible set, luck would decide what noise does
+
+_PACE_LIMITS = (10, 30)  # in steps: long enough for a change to show, and short enough to simulate
+_RUNS_PER_SCENARIO_RUN = 4  # a scenario has one run for so many sampled runs of the exact controller
+_RUN_LIMITS = (4, 2500)  # of a scenario. All steps of all runs are kept, so more would take gigabytes
+_FUNCTION_SLOWNESS = 20  # a plant that is called run by run gets so many times fewer
+_SPARE_TIME = 1.5  # a controller may take so many times the steps after which the exact one is at rest
+_RUNS_PER_OWN_RUN = 5  # for a verdict, the controller alone runs each scenario once for so many of its sampled runs
+_OWN_RUN_LIMITS = (600, 10_000)  # of a scenario. The first shows a fault that comes once in 200, with 95 % confidence
+_OWN_FUNCTION_SLOWNESS = 3  # with a plant that is called run by run it makes so many times fewer, and has no floor
+
+
+class ScenarioMeasures(NamedTuple):
+    """A controller's results in one scenario, and exact MPC's in the same runs. All but `runs` are shares of 1.
+
+    A problem gets the scenarios that it has the parts for:
+
+    - "setpoint steps": one step from rest, at the operating point or at an earlier setpoint.
+    - "changing setpoints": a new setpoint at regular intervals, often while the plant still moves.
+    - "return to rest": for a problem without setpoints, from half of a feasible sample state.
+    - "measured disturbances" and "unmeasured disturbances": steps within their ranges.
+    - "sensor noise": all of these changes together, with noise. Its size is the problem's `sensor_noise`, or else
+      0.1 % of half of each sensor's range.
+
+    After the changes, the last values hold and the noise ends, so that the final offset can be measured.
+
+    Attributes:
+        runs: their number.
+        excess_cost: the summed cost of the plant's true states and inputs over exact MPC's, less 1.
+        violating, overshoot, diverged: as in `Measures`.
+        offset: the largest final distance of a tracked output from its setpoint, over the setpoint's range. Without
+            setpoints it is that of a weighted state from the operating point, over its range in the sample box.
+        exact_violating, exact_overshoot, exact_offset, exact_diverged: the same for exact MPC.
+    """
+
+    runs: int
+    excess_cost: float
+    violating: float
+    overshoot: float
+    offset: float
+    diverged: float
+    exact_violating: float
+    exact_overshoot: float
+    exact_offset: float
+    exact_diverged: float
 
 
 class _Kind(NamedTuple):
@@ -28,16 +79,14 @@ class _Kind(NamedTuple):
     noise: bool = False
 
 
-class Scenarios(NamedTuple):
-    """The runs of all scenarios, side by side. Values are absolute, but for `unmeasured` and `noise`.
+class Events(NamedTuple):
+    """What happens to a loop in each of its runs. Values are absolute, but for `unmeasured` and `noise`.
 
     Attributes:
-        runs: by the name of each scenario, the indices of its runs.
         x0, u0: (runs, size), the plant's first state and the input before it.
         reference, measured, unmeasured, noise: (steps, runs, size).
     """
 
-    runs: dict[str, np.ndarray]
     x0: np.ndarray
     u0: np.ndarray
     reference: np.ndarray
@@ -45,14 +94,165 @@ class Scenarios(NamedTuple):
     unmeasured: np.ndarray
     noise: np.ndarray
 
-    def take(self, which: np.ndarray) -> "Scenarios":
-        """These runs, without the names of their scenarios."""
-        return Scenarios({}, *(values[..., which, :] for values in self[1:]))
+    def as_cases(self) -> np.ndarray:
+        """One row for each run: x0, u0, and then the signals of each step."""
+        return np.hstack([self.x0, self.u0, *np.concatenate(self[2:], axis=2)])
 
-    def toward(self, other: "Scenarios", shares: np.ndarray) -> "Scenarios":
-        """Each run, moved by its share (runs,) of the way to the other's. So all values stay within their ranges."""
-        pairs = zip(self[1:], other[1:], strict=True)
-        return Scenarios({}, *(own + shares[:, None] * (theirs - own) for own, theirs in pairs))
+    @classmethod
+    def of_cases(cls, cases: np.ndarray, plant: Plant) -> "Events":
+        x0, u0, signals = np.hsplit(cases, np.cumsum(plant.B.shape))
+        sizes = [len(plant.tracked), plant.B_measured.shape[1], plant.B_unmeasured.shape[1], len(plant.sensors)]
+        by_step = signals.reshape(len(cases), -1, sum(sizes)).swapaxes(0, 1)
+        return cls(x0, u0, *np.dsplit(by_step, np.cumsum(sizes[:-1])))
+
+
+class WholeLoop(ClosedLoop):
+    """A controller in its own loop, or any other law in the problem's, on the true `plant`."""
+
+    allowed_offset = MAX_OFFSET
+
+    def __init__(self, formulation: Formulation, law: Feedback, events: Events, plant: TruePlant, window: int) -> None:
+        assert formulation.plant is not None
+        self.formulation = formulation
+        self.constraints = plant.rows
+        self.window = window
+        self._model = formulation.plant
+        self._plant = plant
+        self._events = events
+        self._last_event = len(events.reference) - 1
+
+        own_design = law_of(law).loop if isinstance(law, PiecewiseAffineController) else None
+        self._loop = BatchLoop(own_design or formulation.loop_design, law, len(events.x0), events.x0, events.u0)
+        # The loop and the plant speak absolute units. The loop steps all runs, so one that has ended stands still.
+        self._x = events.x0.copy()
+        self._u = events.u0
+        self.x0 = self._true_state(self._x, self._loop.state)
+
+    def control(self, live: np.ndarray, x: np.ndarray, time: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        events = self._events
+        now = min(time, self._last_event)
+        self._x[live] = x[:, : len(self._model.A)] + self._model.x_op
+        y = self._x @ self._plant.sensors.T
+        if time == now:
+            y += events.noise[now]
+        self._u = self._loop.step(y, events.reference[now], events.measured[now])
+        given = self._loop.state[live]
+        return self._true_state(self._x[live], given), given, self._u[live] - self._model.u_op
+
+    def respond(self, live: np.ndarray, x: np.ndarray, u: np.ndarray, time: int) -> np.ndarray:
+        now = min(time, self._last_event)
+        disturbances = (self._events.measured[now, live], self._events.unmeasured[now, live])
+        return self._true_state(self._plant.step(self._x[live], self._u[live], *disturbances), x)
+
+    def errors(self, live: np.ndarray, x: np.ndarray, time: int) -> np.ndarray:
+        """Those of which `ScenarioMeasures.offset` is the largest."""
+        n_states = len(self._model.A)
+        ranges = 2 * self.formulation.half_width
+        reference = self._events.reference[min(time, self._last_event), live]
+        if reference.shape[1]:
+            outputs = (x[:, :n_states] + self._model.x_op) @ self._plant.tracked.T
+            return (outputs - reference) / ranges[-reference.shape[1] :]
+        weighted = np.flatnonzero(self.formulation.model.stage.diagonal()[:n_states] > 0)
+        return x[:, weighted] / ranges[weighted]
+
+    def _true_state(self, absolute: np.ndarray, augmented: np.ndarray) -> np.ndarray:
+        """The `augmented` states, with the plant's own, which are `absolute`, in place of their estimate."""
+        return np.hstack([absolute - self._model.x_op, augmented[:, absolute.shape[1] :]])
+
+
+class ScenarioTrial(Trial):
+    """Its cases are `Events`, in one group for each scenario. Exact MPC runs all of them, on the same plant.
+
+    Args:
+        starts: gives feasible states, and shows how quick the plant is.
+        plant: what the loops are run against; by default the problem's model.
+        to_rest: whether runs last until all of exact MPC's are at rest, and a while longer. Otherwise they end soon
+            after the last change, which is quicker but shows no offset.
+    """
+
+    search_name = "in a search for the worst scenarios"
+    in_one_batch = True
+
+    def __init__(
+        self, starts: StartTrial, rng: np.random.Generator, plant: TruePlant | None = None, to_rest: bool = True
+    ) -> None:
+        formulation = starts.formulation
+        assert formulation.plant is not None
+        self.model = formulation.plant
+        self.plant = plant or true_plant(formulation)
+        self.group_names = tuple(_kinds(self.model))
+        self._starts = starts
+        self._to_rest = to_rest
+        steps_taken = np.bincount(starts.exact.visits.run, minlength=len(starts.exact.cost))
+        self._pace = int(np.clip(np.median(steps_taken), *_PACE_LIMITS))
+
+        count = starts.budget.exact_runs // _RUNS_PER_SCENARIO_RUN
+        if self.plant.is_function:
+            count //= _FUNCTION_SLOWNESS
+        self._count = int(np.clip(count, *_RUN_LIMITS))  # of each scenario
+        super().__init__(formulation, starts.budget, self._draw(self._count, rng))
+
+    def closed_loop(self, law: Feedback, cases: np.ndarray) -> ClosedLoop:
+        return WholeLoop(self.formulation, law, Events.of_cases(cases, self.model), self.plant, window=self._pace)
+
+    def visits(self, law: Feedback, rng: np.random.Generator) -> np.ndarray:
+        """(rows, states): what the `law` is given in fresh cases, in the runs that do not diverge."""
+        runs = self.run(law, self._draw(self._count, rng), record=True, steps=(_PACES + 1) * self._pace)
+        return runs.visits.given[~runs.diverged[runs.visits.run]]
+
+    def measures(self, runs: Outcomes) -> dict[str, ScenarioMeasures]:
+        """By scenario, of the runs of the trial's own cases."""
+        return {
+            name: ScenarioMeasures(
+                len(which),
+                self.first_excess_cost(runs, which)[0],
+                *runs.take(which).summary,
+                *self.exact.take(which).summary,
+            )
+            for name, which in self.groups(len(self.cases)).items()
+        }
+
+    def harm(self, law: Feedback, runs: Outcomes) -> np.ndarray:
+        """(runs,): above 0 for those that `faults` counts, and the larger the worse."""
+        blame = self._blame(law, self.cases, runs, self.exact)
+        violation = np.where(blame.overshoot > VIOLATION, blame.overshoot, 0)
+        return np.where(blame.diverged, np.inf, violation + np.where(blame.unsettled, runs.offset, 0))
+
+    def _first_exact_runs(self) -> tuple[Runs, int]:
+        eventful_steps = _PACES * self._pace
+        calm_steps = self._pace
+        exact = Simulation(self.closed_loop(self.exact_law, self.cases), record=True)
+        exact.advance(eventful_steps + calm_steps)
+        if self._to_rest:
+            while not exact.at_rest().all() and calm_steps < self._starts.steps:
+                exact.advance(self._pace)
+                calm_steps += self._pace
+            spare_steps = round((_SPARE_TIME - 1) * calm_steps)
+            exact.advance(spare_steps)
+            calm_steps += spare_steps
+        return exact.result(), eventful_steps + calm_steps
+
+    def _run_many(self, law: Feedback, rng: np.random.Generator) -> tuple[np.ndarray, Outcomes]:
+        fewest, most = _OWN_RUN_LIMITS
+        count = min(self.budget.runs // _RUNS_PER_OWN_RUN, most)
+        count = max(count // _OWN_FUNCTION_SLOWNESS, _RUN_LIMITS[0]) if self.plant.is_function else max(count, fewest)
+        cases = self._draw(count, rng)
+        return cases, self.run(law, cases)
+
+    def _run_moved(
+        self, law: Feedback, cases: np.ndarray, moves: np.ndarray, rng: np.random.Generator
+    ) -> tuple[np.ndarray, Outcomes]:
+        """Each moves toward another case, so all values stay within their ranges."""
+        moved = cases + moves
+        return moved, self.run(law, moved)
+
+    def _blame(self, law: Feedback, cases: np.ndarray, own: Outcomes, exact: Outcomes) -> Blame:
+        """Runs that are cut short show an offset only where exact MPC's have come to rest."""
+        blame = Blame.of(own, exact)
+        return blame._replace(unsettled=blame.unsettled & (exact.at_rest | self._to_rest))
+
+    def _draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
+        return _draw_events(self._starts.formulation, self._starts.cases, count, self._pace, rng).as_cases()
 
 
 def has_events(plant: Plant | None) -> bool:
@@ -69,13 +269,13 @@ def sensor_noise(formulation: Formulation, plant: Plant) -> np.ndarray:
     return _NOISE * np.abs(plant.sensors) @ formulation.half_width[: len(plant.A)]
 
 
-def draw_scenarios(
+def _draw_events(
     formulation: Formulation, feasible: np.ndarray, count: int, pace: int, rng: np.random.Generator
-) -> Scenarios:
+) -> Events:
     """`count` runs of each scenario that the problem has.
 
     Args:
-        feasible: (rows, states), longer states at which the MPC is feasible.
+        feasible: (rows, states), augmented states at which the MPC is feasible.
         pace: about the number of steps in which the loop answers a change.
     """
     plant = formulation.plant
@@ -94,8 +294,7 @@ def draw_scenarios(
 
     noise = sensor_noise(formulation, plant) * rng.normal(size=(steps, n_runs, len(plant.sensors)))
     x0, u0 = _starts(formulation, plant, feasible, n_runs, rng)
-    return Scenarios(
-        runs=dict(zip(kinds, np.arange(n_runs).reshape(-1, count), strict=True)),
+    return Events(
         x0=plant.x_op + x0,
         u0=plant.u_op + u0,
         reference=plant.tracked @ plant.x_op + reference,

@@ -6,8 +6,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from raddt_layer import checks
+
 from ..problem.formulation import Formulation, plant_of
-from ..problem.law_formulation import returned_vector
 from ..problem.linear import LinearMPC
 from ..problem.model import Constraints
 from ..problem.plant import Plant
@@ -102,7 +103,9 @@ def _called_dynamics(function: Callable[..., Any], model: Plant) -> Dynamics:
 
     def step(x: np.ndarray, u: np.ndarray, measured: np.ndarray, unmeasured: np.ndarray) -> np.ndarray:
         columns = [array.copy() for array in (x, u, measured, unmeasured) if array.shape[1]]
-        return np.array([returned_vector("plant", function(*row), n_states) for row in zip(*columns, strict=True)])
+        return np.array(
+            [checks.returned_vector("plant", function(*row), n_states) for row in zip(*columns, strict=True)]
+        )
 
     return step
 

@@ -1,10 +1,19 @@
-"""What the user accepts, where a controller does worse than the exact one, and the verdict on that in words."""
+"""What the user accepts, where a controller does worse than the exact one, and the verdict on that in words.
 
+Each run is compared with the exact controller's of the same case. It is blamed for whatever it does worse, however
+badly the exact controller does itself.
+"""
+
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
+from scipy.special import betaincinv, stdtrit
 
-from ..problem import arguments
+from raddt_layer import checks
+
+from ..problem.formulation import VIOLATION
+from .runs import Outcomes
 
 MAX_OFFSET = 0.001  # of a setpoint's range: a run that ends farther away than the exact controller's has an offset
 ROUNDING = 1e-6  # a share this far above its tolerance is no miss, so that an exact controller can meet 0
@@ -12,6 +21,8 @@ CONFIDENCE = 0.95
 NOT_KNOWN = "not known"  # begins a miss that says only that the runs were too few to tell
 
 _MOST_UNSEEN = 0.005  # a set of runs is too small if it might overlook a fault that comes more often
+_SIMILAR_OFFSET = 1.1  # where the exact controller has an offset too, one within this factor of it is as good
+_BATCH_GROWTH = 4
 
 
 class Tolerance(NamedTuple):
@@ -24,9 +35,9 @@ class Tolerance(NamedTuple):
     @classmethod
     def checked(cls, max_excess_cost: float, max_violating: float, max_overshoot: float) -> "Tolerance":
         return cls(
-            arguments.share("max_excess_cost", max_excess_cost, np.inf),
-            arguments.share("max_violating", max_violating, 1),
-            arguments.share("max_overshoot", max_overshoot, np.inf),
+            checks.share("max_excess_cost", max_excess_cost, np.inf),
+            checks.share("max_violating", max_violating, 1),
+            checks.share("max_overshoot", max_overshoot, np.inf),
         )
 
 
@@ -60,9 +71,109 @@ class Faults(NamedTuple):
         """The runs that do not arrive, in any of the three ways."""
         return self.diverged + self.restless + self.displaced
 
+    def as_found(self) -> "Faults":
+        """Searched runs are no sample. They show that a fault exists and its size, but not how often it comes."""
+        lost = {name: np.finfo(float).tiny for name in ("diverged", "restless", "displaced") if getattr(self, name)}
+        return Faults(overshoot=self.overshoot, offset=self.offset, **lost)
+
     @classmethod
     def worst(cls, all_faults: "list[Faults]") -> "Faults":
         return cls(*(float(max(values)) for values in zip(*all_faults, strict=True)))
+
+
+class Blame(NamedTuple):
+    """What each run does worse than the exact controller's."""
+
+    overshoot: np.ndarray  # the most by which it passes any bound farther. It is 0 for a run that diverges
+    diverged: np.ndarray
+    unsettled: np.ndarray
+
+    @classmethod
+    def of(cls, own: Outcomes, exact: Outcomes) -> "Blame":
+        farther = (own.peaks - exact.peaks.clip(0)).max(axis=1, initial=0)
+        ends_farther = own.offset > _SIMILAR_OFFSET * exact.offset + MAX_OFFSET
+        return cls(
+            overshoot=np.where(own.diverged, 0, farther),
+            diverged=own.diverged & ~exact.diverged,
+            unsettled=own.unsettled & ~exact.diverged & ends_farther,
+        )
+
+
+def compare(
+    own: Outcomes, blame_of: Callable[[np.ndarray], Blame], tolerance: Tolerance, first: int, most: int
+) -> Faults:
+    """The faults of runs that were drawn at random, all but their cost.
+
+    Args:
+        blame_of: runs the exact controller beside the runs with these indices.
+        first: so many of the worst runs that fail are compared, and as many in their order.
+        most: more follow in their order, until a miss is certain, none is left, or so many have been compared.
+    """
+    n_runs = len(own.cost)
+    may_miss = own.overshoot > min(VIOLATION, tolerance.overshoot + ROUNDING)
+    suspects = np.flatnonzero(may_miss | own.failed)
+    worst = suspects[own.take(suspects).worst_first()[:first]]
+
+    blame = Blame(np.zeros(n_runs), np.zeros(n_runs, bool), np.zeros(n_runs, bool))
+    compared = suspects[:0]
+    size = first
+    while len(new := np.setdiff1d(np.append(worst, suspects[:size]), compared)):
+        for column, values in zip(blame, blame_of(new), strict=True):
+            column[new] = values
+        compared = np.append(compared, new)
+        is_miss = (
+            (blame.diverged | blame.unsettled).any()
+            or blame.overshoot.max() > tolerance.overshoot + ROUNDING
+            or np.mean(blame.overshoot > VIOLATION) > tolerance.violating
+        )
+        if is_miss:
+            break
+        size = max(min(_BATCH_GROWTH * size, most), size)
+
+    # All runs before the first suspect that is left are judged, and they are a fair sample of the others.
+    judged = int(np.setdiff1d(suspects, compared).min(initial=n_runs))
+
+    def share(blamed: np.ndarray) -> float:
+        return float(max(blamed[:judged].mean(), blamed.mean()))
+
+    violating = blame.overshoot > VIOLATION
+    displaced = blame.unsettled & own.at_rest
+    return Faults(
+        violating=share(violating),
+        overshoot=float(blame.overshoot.max()),
+        diverged=share(blame.diverged),
+        restless=share(blame.unsettled & ~own.at_rest),
+        displaced=share(displaced),
+        offset=float(own.offset[displaced].max(initial=0)),
+        violating_bound=upper_confidence_bound(int(violating[:judged].sum()), judged) if own.peaks.size else 0.0,
+        unseen=upper_confidence_bound(0, judged),
+    )
+
+
+def excess_cost(own: np.ndarray, exact: np.ndarray, weights: np.ndarray | None = None) -> tuple[float, float]:
+    """Of runs with these costs, and its upper confidence bound. Those in which `exact` diverges are left out.
+
+    `weights` say for how many runs each stands. One of the weight 1 among larger ones was picked, and adds no doubt.
+    """
+    weights = np.ones(len(own)) if weights is None else weights
+    own, exact, weights = (values[np.isfinite(exact)] for values in (own, exact, weights))
+    total = float(weights @ exact)
+    if total == 0:
+        return 0.0, 0.0
+    excess = float(weights @ own) / total - 1
+    drawn = (weights * (own - exact))[weights == weights.max()]
+    if excess == np.inf or len(drawn) < 2:
+        return excess, np.inf
+    residuals = drawn - excess * (weights * exact)[weights == weights.max()]
+    standard_error = np.sqrt(len(drawn)) * residuals.std(ddof=1) / total
+    return excess, excess + float(stdtrit(len(drawn) - 1, CONFIDENCE) * standard_error)
+
+
+def upper_confidence_bound(events: int, trials: int) -> float:
+    """On the probability of an event, by Clopper and Pearson's one-sided interval."""
+    if events == trials:
+        return 1.0
+    return float(betaincinv(events + 1, trials - events, CONFIDENCE))
 
 
 def misses(faults: dict[str, Faults], tolerance: Tolerance) -> tuple[str, ...]:

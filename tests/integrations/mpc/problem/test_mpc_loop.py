@@ -6,8 +6,8 @@ from loop_cases import RESTS, Simulation, linear_controller, problem, stated
 from mpc_cases import MASS
 from numpy.testing import assert_allclose, assert_array_equal
 from raddt_integrations.mpc import ControlLaw, LinearMPC
-from raddt_integrations.mpc.problem.estimator import Estimator
-from raddt_integrations.mpc.problem.loop import BatchLoop
+from raddt_integrations.mpc.loop.estimator import Estimator
+from raddt_integrations.mpc.loop.loop import BatchLoop
 from scipy.linalg import solve_discrete_are
 from scipy.optimize import linprog
 from scipy.signal import StateSpace

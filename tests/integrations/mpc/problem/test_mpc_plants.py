@@ -16,7 +16,7 @@ from raddt_integrations.mpc import LinearMPC
 from raddt_integrations.mpc.controller.safeguards import Safeguards
 from raddt_integrations.mpc.problem.formulation import formulation_of
 from raddt_integrations.mpc.problem.runaway import RunawaySolver
-from raddt_integrations.mpc.verify.proofs import _local_stability
+from raddt_integrations.mpc.verify.proofs.claims import _local_stability
 from scipy import linalg, signal
 
 FOLDER = Path(__file__).parents[4] / "benchmarks/mpc_problems"
@@ -41,10 +41,10 @@ CASES = {
 }
 
 
-def casadi_move(case, estimated_directions, longer_state):
+def casadi_move(case, estimated_directions, augmented_state):
     """The first move, from the definition: in absolute units, with states, inputs and steady state as variables.
 
-    The longer state and the move are deviations, as `solve` has them. None if there is no solution.
+    The augmented state and the move are deviations, as `solve` has them. None if there is no solution.
     """
     A = np.array(case["A"], float)
     n = len(A)
@@ -61,7 +61,7 @@ def casadi_move(case, estimated_directions, longer_state):
     x_op = np.array(case.get("x_op", np.zeros(n)))
     u_op = np.array(case.get("u_op", np.zeros(m)))
     sizes = [n, m * ("R_du" in case), B_v.shape[1], estimated_directions.shape[1]]
-    x0, previous, v, d, reference = np.split(longer_state, np.cumsum(sizes))
+    x0, previous, v, d, reference = np.split(augmented_state, np.cumsum(sizes))
     push = x_op - A @ x_op - B @ u_op + B_v @ v + estimated_directions @ d
     tracked = C[case["tracked_outputs"]]
     at_rest = np.block([[np.eye(n) - A, -B], [tracked, np.zeros((m, m))]])
@@ -93,8 +93,8 @@ def casadi_move(case, estimated_directions, longer_state):
     if case.get("P") == "stage":
         cost += casadi.bilin(Q, x - x_s)
     elif "R_du" in case:  # with Δu as the input there is no cross term, as long as this step's u is charged in the next
-        longer_A = np.block([[A, B], [np.zeros((m, n)), np.eye(m)]])
-        P = linalg.solve_discrete_are(longer_A, np.vstack([B, np.eye(m)]), linalg.block_diag(Q, R), R_du)
+        augmented_A = np.block([[A, B], [np.zeros((m, n)), np.eye(m)]])
+        P = linalg.solve_discrete_are(augmented_A, np.vstack([B, np.eye(m)]), linalg.block_diag(Q, R), R_du)
         cost += casadi.bilin(P, casadi.vertcat(x - x_s, last - u_s)) - casadi.bilin(R, last - u_s)
     else:
         cost += casadi.bilin(linalg.solve_discrete_are(A, B, Q, R), x - x_s)
@@ -146,10 +146,10 @@ def test_a_published_plant_in_other_units(exponents):
         factors |= {f"{stem}_min": factor, f"{stem}_max": factor}
     plain = formulation_of(LinearMPC(**REACTOR))
     other = formulation_of(LinearMPC(**REACTOR | {key: REACTOR[key] * factor for key, factor in factors.items()}))
-    longer = np.concatenate([state, [1], flow, inputs, state[::2]])
-    assert_allclose(other.model.sample_box / longer, plain.model.sample_box, rtol=1e-6)
+    augmented = np.concatenate([state, [1], flow, inputs, state[::2]])
+    assert_allclose(other.model.sample_box / augmented, plain.model.sample_box, rtol=1e-6)
     x = 2 * plain.draw_starts(50, np.random.default_rng(0))
-    assert_allclose(other.program.solve(x * longer).u / inputs, plain.program.solve(x).u, rtol=1e-5, atol=1e-8)
+    assert_allclose(other.program.solve(x * augmented).u / inputs, plain.program.solve(x).u, rtol=1e-5, atol=1e-8)
 
 
 @pytest.mark.parametrize(

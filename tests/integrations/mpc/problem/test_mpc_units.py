@@ -45,18 +45,18 @@ def rescaled(case, state, inputs, cost, unused):
             given = case.get(key, case.get(key.replace("sample", "x")))
             scaled = np.nan_to_num(np.array(given, float), nan=sign * unused) * factor
             new[key] = scaled
-    longer = [state]
+    augmented = [state]
     if "H_x" in case:
         new |= {"H_x": case["H_x"] / state, "H_u": case["H_u"] / inputs}
     if "soft_weight" in case:
         new["soft_weight"] = case["soft_weight"] * cost / state[0] ** 2
     if "du_max" in case:
         new["du_max"] = case["du_max"] * inputs
-        longer.append(inputs)
+        augmented.append(inputs)
     if "track" in case:
         new |= {key: case[key] * state[0] for key in ("reference_min", "reference_max")}
-        longer.append(state[:1])
-    return LinearMPC(**case | new), np.concatenate(longer), inputs
+        augmented.append(state[:1])
+    return LinearMPC(**case | new), np.concatenate(augmented), inputs
 
 
 def converted(controller, state, inputs, tmp_path):

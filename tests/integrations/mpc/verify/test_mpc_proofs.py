@@ -5,8 +5,8 @@ import pytest
 from mpc_cases import CASES, changed, distilled, problem
 from raddt_integrations.mpc import LinearMPC
 from raddt_integrations.mpc.problem.formulation import formulation_of
-from raddt_integrations.mpc.verify.polytopes import Cell, Space, search
-from raddt_integrations.mpc.verify.proofs import prove
+from raddt_integrations.mpc.verify.proofs.branch_and_bound import Cell, Space, search
+from raddt_integrations.mpc.verify.proofs.claims import prove
 from scipy import optimize
 
 

@@ -5,7 +5,7 @@ import pytest
 from mpc_cases import distilled, problem
 from raddt_integrations.mpc import LinearMPC, distill_mpc
 from raddt_integrations.mpc.problem.formulation import formulation_of
-from raddt_integrations.mpc.verify.closed_loop import Trial
+from raddt_integrations.mpc.verify.starts import SAMPLED, StartTrial
 from raddt_integrations.mpc.verify.verdict import Tolerance, misses
 
 
@@ -51,10 +51,10 @@ def test_the_jump_is_not_printed_as_a_guarantee():
 def faults_of(mpc, law, max_overshoot=0.02):
     """With any share of violating runs and any cost allowed."""
     formulation = formulation_of(mpc)
-    trial = Trial(formulation, None, formulation.budget.scaled(0.3), np.random.default_rng(0))
+    trial = StartTrial(formulation, None, formulation.budget.scaled(0.3), np.random.default_rng(0))
     runs = trial.run(law)
     tolerance = Tolerance(np.inf, 1, max_overshoot)
-    return runs, misses({"here": trial.faults(law, tolerance)}, tolerance)
+    return runs, misses({"here": trial.faults(law, runs, tolerance)[SAMPLED]}, tolerance)
 
 
 def test_the_size_of_a_violation_counts():

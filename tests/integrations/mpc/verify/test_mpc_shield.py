@@ -17,11 +17,11 @@ from raddt_integrations.mpc.controller.controller import law_of
 from raddt_integrations.mpc.controller.safeguards import Safeguards
 from raddt_integrations.mpc.controller.shield import guard_within
 from raddt_integrations.mpc.distill import shield_design
-from raddt_integrations.mpc.distill.shield_design import design_shield, explained_design
+from raddt_integrations.mpc.distill.shield_design import design_shield
 from raddt_integrations.mpc.problem.formulation import formulation_of, uniform
-from raddt_integrations.mpc.verify.closed_loop import feasible_starts
-from raddt_integrations.mpc.verify.invariance import flaw_of
-from raddt_integrations.mpc.verify.proofs import prove
+from raddt_integrations.mpc.verify.proofs.claims import prove
+from raddt_integrations.mpc.verify.proofs.invariance import flaw_of
+from raddt_integrations.mpc.verify.starts import feasible_starts
 
 from raddt_layer import FrozenTree
 
@@ -48,7 +48,7 @@ def shielded(name):
         mpc = LinearMPC(**PUSHED) if name == "pushed" else LinearMPC.from_json(PLANTS / f"{name}.json")
     formulation = formulation_of(mpc)
     model = formulation.model
-    return formulation, Safeguards.around(model, None, 2 * model.sample_box, design_shield(formulation))
+    return formulation, Safeguards.around(model, None, 2 * model.sample_box, design_shield(formulation).shield)
 
 
 def wild_controller(formulation, safeguards, rng, loop=None):
@@ -163,14 +163,14 @@ def test_the_servo_keeps_its_torque_on_a_float32_estimate(tmp_path):
 @pytest.mark.parametrize("name", ["cart_pendulum", "quadruple_tank"])
 def test_the_set_is_large_and_its_tables_are_small(name):
     formulation, safeguards = shielded(name)
-    assert safeguards.share_held(feasible_starts(formulation, 500, np.random.default_rng(1)).x) >= 0.95
+    assert safeguards.share_held(feasible_starts(formulation, 500, np.random.default_rng(1))[0].x) >= 0.95
     assert safeguards.nbytes < 8000
 
 
 def test_one_input_is_corrected_as_little_as_possible():
     formulation, safeguards = shielded("bounded")
     rng = np.random.default_rng(0)
-    x = feasible_starts(formulation, 200, rng).x
+    x = feasible_starts(formulation, 200, rng)[0].x
     x = x[safeguards.status(x) != 4]
     wanted = rng.uniform(-1, 0.7, (len(x), 1))
     grid = np.linspace(-1, 0.7, 1701)
@@ -204,7 +204,7 @@ def test_the_look_ahead_spares_the_exact_mpc_and_is_the_same_in_c(monkeypatch, t
     monkeypatch.setattr(shield_design, "_MOST_DIMENSIONS", 0)
     formulation, safeguards = shielded.__wrapped__("tracking")
     rng = np.random.default_rng(0)
-    exact = feasible_starts(formulation, 500, rng)
+    exact = feasible_starts(formulation, 500, rng)[0]
     assert "looks some steps ahead" in flaw_of(safeguards, formulation)
     assert_allclose(safeguards.wrap(lambda _: exact.u)(exact.x), exact.u, atol=1e-4)
 
@@ -275,7 +275,7 @@ def filling(**arguments):
     mpc = LinearMPC(**LEVEL, Q=[1, 0, 0], R=0.1, horizon=15, sample_min=-1, sample_max=1, **bounds, **arguments)
     formulation = formulation_of(mpc)
     model = formulation.model
-    safeguards = Safeguards.around(model, None, 2 * model.sample_box, design_shield(formulation))
+    safeguards = Safeguards.around(model, None, 2 * model.sample_box, design_shield(formulation).shield)
     return mpc, one_leaf(formulation, safeguards, np.zeros((1, 3)), 1)
 
 
@@ -357,11 +357,11 @@ def test_a_proof_needs_the_input_limits_too(tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"states": [0, 1, 9]}, "a shield's state must be an integer from 0 to 3"),
+        ({"states": [0, 1, 9]}, "each of the shield's states must be an integer from 0 to 3"),
         ({"rows": [[1, 2]]}, "the shield's rows"),
         ({"slack": -1}, "must not be negative"),
         ({"in_turn": "yes"}, "true or false"),
-        ({"sweep": 1}, "an object with the keys"),
+        ({"sweep": 1}, "unknown key 'sweep': did you mean 'sweeps'"),
     ],
 )
 def test_a_damaged_shield_is_refused(change, message, tmp_path):
@@ -384,7 +384,7 @@ def test_units_do_not_change_the_shield():
         x_max=[6, 2] * state_unit,
         sample_min=[-5, -2] * state_unit,
     )
-    shield = design_shield(formulation_of(mpc))
+    shield = design_shield(formulation_of(mpc).shield)
     expected = shielded("bounded")[1].shield
     assert_allclose(shield.rows * [*state_unit, input_unit], expected.rows, rtol=1e-5)
     assert_allclose(shield.bounds, expected.bounds, rtol=1e-5)
@@ -399,7 +399,7 @@ def test_units_do_not_change_the_shield():
     ],
 )
 def test_the_design_says_why_nothing_is_proved(change, max_bytes, obstacle):
-    design = explained_design(formulation_of(LinearMPC(**BOUNDED | change)), max_bytes)
+    design = design_shield(formulation_of(LinearMPC(**BOUNDED | change)), max_bytes)
     assert design.shield is None or not design.shield.in_turn
     assert obstacle in design.obstacle
 
@@ -425,8 +425,8 @@ def test_a_claim_names_its_state_in_absolute_units():
 
 
 def test_problems_without_a_shield():
-    assert design_shield(formulation_of(problem("soft"))) is None
-    assert design_shield(formulation_of(problem("unconstrained"))) is None
-    assert design_shield(formulation_of(problem("bounded")), max_bytes=10) is None
+    assert design_shield(formulation_of(problem("soft"))).shield is None
+    assert design_shield(formulation_of(problem("unconstrained"))).shield is None
+    assert design_shield(formulation_of(problem("bounded")), max_bytes=10).shield is None
     with pytest.raises(ValueError, match="shield must be True or False"):
         distill_mpc(problem("bounded"), shield="no")

@@ -5,11 +5,10 @@ import pytest
 from numpy.testing import assert_allclose
 from raddt_integrations.mpc import ControlLaw, LinearMPC
 from raddt_integrations.mpc.problem.formulation import formulation_of
-from raddt_integrations.mpc.verify.closed_loop import Trial
-from raddt_integrations.mpc.verify.comparison import excess_cost
-from raddt_integrations.mpc.verify.loop_runs import LoopTrial
+from raddt_integrations.mpc.verify.scenarios import ScenarioTrial
+from raddt_integrations.mpc.verify.starts import StartTrial
 from raddt_integrations.mpc.verify.true_plant import true_plant
-from raddt_integrations.mpc.verify.verdict import Tolerance, headline, misses
+from raddt_integrations.mpc.verify.verdict import Tolerance, excess_cost, headline, misses
 
 BOX = {"sample_min": [-1, -1], "sample_max": [1, 1], "u_min": -2, "u_max": 2}
 ANY_COST = Tolerance(np.inf, 0.01, 0.02)
@@ -26,13 +25,11 @@ SETPOINTS = {
 
 def trial_of(problem, effort=0.02, **options):
     formulation = formulation_of(problem)
-    return Trial(formulation, None, formulation.budget.scaled(effort), np.random.default_rng(0), **options)
+    return StartTrial(formulation, None, formulation.budget.scaled(effort), np.random.default_rng(0), **options)
 
 
 def verdict_on(law, trial, tolerance=ANY_COST):
-    rng = np.random.default_rng(1)
-    sampled, searched = trial.verdict(law, *trial.run_many(law, rng), tolerance, rng)
-    return misses({"sampled": sampled, "searched": searched}, tolerance)
+    return misses(trial.verdict(law, tolerance, np.random.default_rng(1)).faults, tolerance)
 
 
 def kicks(up, down):
@@ -56,7 +53,7 @@ def test_an_overshoot_counts_however_far_the_exact_controller_goes(exact, own, f
 def test_each_bound_is_compared_on_its_own():
     """In the same run, the exact controller passes the upper bound by 90 % and the other the lower one by 50 %."""
     found = verdict_on(kicks(-1.5, 0), trial_of(kicked(kicks(1.9, 0))), Tolerance(np.inf, 1, 0.02))
-    assert found == ("a bound is passed by 50 % more than by the exact controller, above 2 % (sampled)",)
+    assert found == ("a bound is passed by 50 % more than by the exact controller, above 2 % (from sampled states)",)
 
 
 def test_an_overshoot_that_the_exact_controller_shares_passes_only_with_enough_runs():
@@ -83,7 +80,9 @@ def test_the_search_finds_a_corner_that_random_starts_miss():
         return -0.5 * x + np.exp(200 * (x.sum(axis=1, keepdims=True) - 2)) * [1.5, 0]
 
     found = verdict_on(law, trial_of(LinearMPC(0.5 * np.eye(2), np.eye(2), 1, 1, 2, x_min=-1, x_max=1)))
-    assert found == ("a bound is passed by 50 % more than by the exact controller, above 2 % (searched)",)
+    (miss,) = found
+    assert miss.startswith("a bound is passed by 50 % more")
+    assert miss.endswith("(in a search for the worst starts)")
 
 
 def test_a_rare_setpoint_is_found_in_the_scenarios():
@@ -95,10 +94,10 @@ def test_a_rare_setpoint_is_found_in_the_scenarios():
         return x @ gain.T + (np.abs(x[:, 1:] - 0.6) < 0.002)
 
     rng = np.random.default_rng(0)
-    loop_trial = LoopTrial(trial, rng)
-    assert not loop_trial.run(law).failed.any()
-    sampled, searched = loop_trial.verdict(law, None, ANY_COST, rng)
-    assert any("a bound is passed" in miss for miss in misses(sampled | {"searched": searched}, ANY_COST))
+    scenario_trial = ScenarioTrial(trial, rng)
+    assert not scenario_trial.run(law).failed.any()
+    faults = scenario_trial.verdict(law, ANY_COST, rng).faults
+    assert any("a bound is passed" in miss for miss in misses(faults, ANY_COST))
 
 
 def test_a_wrong_model_excuses_an_offset_but_no_overshoot():
@@ -136,10 +135,10 @@ def test_functions_may_return_the_same_array_in_every_call():
 
     plain = trial_of(ControlLaw(law, step, **BOX))
     reused = trial_of(ControlLaw(reusing(law, 1), reusing(step, 2), **BOX))
-    assert_allclose(reused.starts.u, plain.starts.u)
+    assert_allclose(reused.exact.visits.u, plain.exact.visits.u)
     assert_allclose(reused.exact.cost, plain.exact.cost)
 
     formulation = formulation_of(LinearMPC([[1, 0.5], [0, 1]], [0, 0.5], 1, 1, 2, **BOX))
-    arguments = (plain.starts.x, plain.starts.u, *np.zeros((2, len(plain.starts.x), 0)))
+    arguments = (plain.cases, plain.exact_law(plain.cases), *np.zeros((2, len(plain.cases), 0)))
     expected = true_plant(formulation).step(*arguments)
     assert_allclose(true_plant(formulation, reusing(step, 2)).step(*arguments), expected)

@@ -1,7 +1,7 @@
 """What holds for every state, not only for sampled ones. It is proved on the float32 tables, with their rounding.
 
 Each claim has a function here, which gives the argument. The bounds that it uses come from `contraction.py`, or from a
-search (`polytopes.py`) through the cells of `worst_cases.py`. The argument for a shield is in `invariance.py`.
+search (`branch_and_bound.py`) through the cells of `regions.py`. The argument for a shield is in `invariance.py`.
 """
 
 from dataclasses import replace
@@ -9,25 +9,22 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..controller.controller import PiecewiseAffineController, law_of
-from ..controller.law import Law
-from ..controller.safeguards import Safeguards, rate_error
-from ..controller.shield import Shield
-from ..problem.formulation import VIOLATION, Formulation
-from ..problem.frame import Frame, plain_frame
-from ..problem.guard import Guard
-from ..problem.loop_design import LoopDesign
-from ..problem.model import Constraints, Model
-from ..problem.plant import Plant
-from ..problem.qp import Program
-from .closed_loop import Feedback, feasible_starts
+from ...controller.controller import PiecewiseAffineController, law_of
+from ...controller.law import Law
+from ...controller.safeguards import Safeguards, rate_error
+from ...controller.shield import Shield
+from ...loop.design import LoopDesign
+from ...problem.formulation import VIOLATION, Feedback, Formulation
+from ...problem.guard import Frame, Guard, plain_frame
+from ...problem.model import Constraints, Model
+from ...problem.plant import Plant
+from ...problem.qp import Program
+from ..starts import feasible_starts
+from .branch_and_bound import Cell, search
 from .contraction import contraction_of, is_ellipsoid, keeps_constraints
 from .estimation import KNOWN_START, is_filtered, misleading_of, mismatch_of
-from .invariance import flaw_of
-from .polytopes import Cell, search
-from .regions import Regions, rounding
-from .subplant import SIGNAL_ERROR, slow_ranges
-from .worst_cases import excess_cells, jump_cells
+from .invariance import SIGNAL_ERROR, flaw_of, slow_ranges
+from .regions import Regions, excess_cells, jump_cells, rounding
 
 # The rows of all the LPs of one claim. More finishes the proof for larger trees, and makes every unfinished one slower.
 _STATE_BOUNDS_BUDGET = 500_000
@@ -51,7 +48,7 @@ class Claim(NamedTuple):
             otherwise that it is not known. For the largest jump, True only means that its size was found.
         text: the claim, or why it is not proved.
         bound: the number in it, if it has one. For a counterexample that is its own excess, and not the worst.
-        state: the counterexample, or the place of the largest jump. It is a longer state in deviations, as
+        state: the counterexample, or the place of the largest jump. It is an augmented state in deviations, as
             `controller(x)` takes it. `text` gives it in absolute units.
     """
 
@@ -171,7 +168,7 @@ def _stability_in_loop(of_law: Claim, design: LoopDesign, plant: Plant) -> Claim
 def _limits_of_stability(frame: Frame, plant: Plant) -> str:
     """The sentences that say where the claim of local stability ends, if it does within the sample box's references."""
     names = [frame.model.state_names[i] for i in frame.parameters]
-    low, high = frame.core + plant.longer_operating_point[frame.parameters]
+    low, high = frame.core + plant.augmented_operating_point[frame.parameters]
     ranges = [f"{name} is within [{a:.6g}, {b:.6g}]" for name, a, b in zip(names, low, high, strict=True)]
     n_slow = len(frame.slow)
     limited = ranges if frame.share < 1 else ranges[:n_slow]
@@ -286,7 +283,7 @@ def _shielded_bounds(law: Law, formulation: Formulation) -> dict[str, Claim]:
     """The words for what `invariance.flaw_of` has found no flaw in."""
     plant = formulation.plant
     assert plant is not None
-    starts = feasible_starts(formulation, _SHARE_STATES, np.random.default_rng(0)).x
+    starts = feasible_starts(formulation, _SHARE_STATES, np.random.default_rng(0))[0].x
     share = np.floor(1000 * law.safeguards.share_held(starts)) / 10
     given = "setpoints"
     if plant.B_measured.size or plant.B_unmeasured.size:
@@ -395,8 +392,7 @@ def _percent_rounded_up(share: float) -> str:
 
 
 def _listed(state: np.ndarray, formulation: Formulation) -> str:
-    """A longer state by its names, in the plant's absolute units."""
-    if formulation.plant is not None:
-        state = state + formulation.plant.longer_operating_point
+    """An augmented state by its names, in the plant's absolute units."""
+    state = state + formulation.operating_point[: len(state)]
     values = [f"{name} = {value:.6g}" for name, value in zip(formulation.state_names, state, strict=True)]
     return f"({', '.join(values)})"

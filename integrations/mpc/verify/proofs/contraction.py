@@ -19,10 +19,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..controller.safeguards import Safeguards, sum_error
-from ..problem.frame import Frame
-from ..problem.guard import Guard, room
-from ..problem.model import Model
+from ...controller.safeguards import Safeguards, sum_error
+from ...problem.guard import Frame, Guard, room
+from ...problem.model import Model
 from .regions import rounding
 
 _RADIUS = 2  # the rounding errors are bounded for all states with |z| up to this

@@ -1,6 +1,6 @@
 """The loop around a law: from measurements, setpoints and measured disturbances to the input, step after step.
 
-`controller/loop_templates.py` has the same steps in C.
+A controller's C takes the same steps.
 """
 
 import reprlib
@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from .loop_design import LoopDesign
+from .. import migrations
+from .design import LoopDesign
 
 # The statuses, which are those of the C.
 NOT_FINITE = 1
@@ -23,8 +24,8 @@ RANGE_SLACK = 2 * float(np.finfo(np.float32).eps)
 # A larger signal counts as missing, and a prediction stops here. So the estimator can never overflow and stay stuck.
 LARGEST_SIGNAL = 1e20
 
-OnStates = Callable[[np.ndarray], np.ndarray]  # a function of longer states (rows, states)
-StatusOf = Callable[[np.ndarray, np.ndarray], np.ndarray]  # of longer states, and of the inputs that the law gave
+OnStates = Callable[[np.ndarray], np.ndarray]  # a function of augmented states (rows, states)
+StatusOf = Callable[[np.ndarray, np.ndarray], np.ndarray]  # of augmented states, and of the inputs that the law gave
 
 
 class BatchLoop:
@@ -39,10 +40,8 @@ class BatchLoop:
 
     Attributes:
         status: (runs,), of the last step.
-        state: (runs, longer states), what the law was last given.
+        state: (runs, augmented states), what the law was last given.
     """
-
-    _is_taking_over = False  # a released pickle has none
 
     def __init__(
         self,
@@ -68,7 +67,7 @@ class BatchLoop:
         self._has_failed = np.zeros(n_runs, bool)
         self._doubt = np.zeros((n_runs, self._prediction.shape[1], self._prediction.shape[1]))
         self._is_taking_over = at_rest and design.n_estimated > 0
-        self.state = self._longer_state(self._prediction)
+        self.state = self._augmented_state(self._prediction)
 
     def step(self, y: Any, reference: Any = None, measured: Any = None) -> np.ndarray:
         """(runs, inputs). A `reference` or a `measured` that is None stays as it was."""
@@ -89,7 +88,7 @@ class BatchLoop:
         status = np.zeros_like(signal_status)
         u = np.full_like(self._input, np.nan)
         if usable.any():
-            states = self._longer_state(estimate[usable], usable)
+            states = self._augmented_state(estimate[usable], usable)
             u[usable] = self._law(states)
             status[usable] = self._law_status(states, u[usable], self._reference[usable])
             self.state = self.state.copy()  # the caller may have kept the last one
@@ -106,6 +105,9 @@ class BatchLoop:
             prediction = design.filter.predict(estimate, self._measured, self._input)
             self._prediction[usable] = prediction[usable].clip(-LARGEST_SIGNAL, LARGEST_SIGNAL)
         return np.asarray((self._input + design.u_op).clip(*design.u_bounds))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(migrations.loop_state(state))
 
     def _take_over(self, y: np.ndarray) -> None:
         """Start as if the filter had long watched the plant rest. The first state stands in for a missing reading."""
@@ -139,7 +141,7 @@ class BatchLoop:
         np.copyto(stored, deviations, where=np.abs(deviations) <= LARGEST_SIGNAL)
         return deviations
 
-    def _longer_state(self, estimate: np.ndarray, runs: np.ndarray | slice = slice(None)) -> np.ndarray:
+    def _augmented_state(self, estimate: np.ndarray, runs: np.ndarray | slice = slice(None)) -> np.ndarray:
         design = self.design
         states = estimate[:, : len(design.state_names)]
         estimated = estimate[:, len(design.state_names) :]
@@ -219,7 +221,7 @@ class Loop:
     def target(self) -> np.ndarray:
         """(references,): the setpoints that the last step steered to. They differ from unreachable ones."""
         design = self._batch.design
-        first = design.n_longer_states - len(design.tracked_names)
+        first = design.n_augmented_states - len(design.tracked_names)
         return np.asarray(self._batch.state[0, first:] + design.reference_op)
 
     def __repr__(self) -> str:

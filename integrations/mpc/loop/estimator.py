@@ -1,11 +1,7 @@
 """The estimator: from measurements to the plant's states and the constant disturbances of its model.
 
-It is a steady-state Kalman filter. The noises that it is designed for are shares of the problem's own ranges, so the
-user's units do not matter. Only their ratios do. Little noise is put on single states: it would let a
-sensor's noise pull apart states that move together, such as the two ends of a shaft.
-
-The steady gain is right only while every reading arrives. With a column dropped, or after a gap, it can be unstable. So
-a gap is bridged by the time-varying Kalman filter of the *innovations form*
+It is a steady-state Kalman filter, whose gain is right only while every reading arrives. With a column dropped, or
+after a gap, it can be unstable. So a gap is bridged by the time-varying Kalman filter of the *innovations form*
 
     prediction⁺ = A (prediction + gain @ e) + B u,    y = sensors @ prediction + e,
 
@@ -18,19 +14,10 @@ make indefinite.
 from typing import NamedTuple
 
 import numpy as np
-from scipy.linalg import block_diag, solve_discrete_are
 
-from .plant import Plant
-from .units import spectral_radius
-
-# Standard deviations, each as a share of half the signal's range.
-_SENSOR_NOISE = 0.002
-_STATE_NOISE = 0.0001  # on every state, so that the filter corrects even those that no input reaches
-_INPUT_NOISE = 0.01  # stands for a wrong gain, the commonest error of a model
-_UNMEASURED_NOISE = 0.1
-_DISTURBANCE_DRIFT = 0.05  # in each step, of a disturbance that the model takes for constant
-_PUSH_DRIFT = 0.005  # of one that pushes a single state. On a slow state it adds up, and would mislead the filter
-_READING_ERROR = 0.0001  # of a sensor whose reading is taken as it is
+# For a filter whose noises are not known: standard deviations, each as a share of half the signal's range.
+_PREDICTION_ERROR = 0.01
+_READING_ERROR = 0.0001
 
 # A smaller variance, in squares of the scale, counts as 0. The steady gain then takes over again.
 LEAST_DOUBT = 1e-12
@@ -121,80 +108,17 @@ def _take_out(causes: np.ndarray, effects: np.ndarray) -> tuple[np.ndarray, np.n
     return slope, variance
 
 
-def design_estimator(plant: Plant, scale: np.ndarray, input_scale: np.ndarray) -> Estimator:
-    """The scales are half the ranges of the estimate and of the inputs."""
-    n = len(plant.A)
-    transition = np.hstack([plant.A, plant.B_estimated, plant.B_measured, plant.B])
-    sensor_scale = _sensor_scale(plant.sensors, scale)
-    sensors = plant.sensors * scale[:n] / sensor_scale[:, None]
-    if plant.B_estimated.size or plant.sensor_noise is not None or np.linalg.matrix_rank(sensors) < n:
-        sensor_noise = _SENSOR_NOISE * sensor_scale if plant.sensor_noise is None else plant.sensor_noise
-        gain, innovations = _kalman_filter(plant, scale, input_scale, sensor_noise)
-        return Estimator(plant.sensors, gain, transition, scale, innovations)
-
-    # The readings give the state at once, so the prediction counts only while one is missing.
-    gain = np.eye(n) if plant.is_state_measured else scale[:, None] * np.linalg.pinv(sensors) / sensor_scale
-    return Estimator(plant.sensors, gain, transition, scale, plain_innovations(plant.sensors, scale))
-
-
 def plain_innovations(sensors: np.ndarray, scale: np.ndarray) -> np.ndarray:
     """`Estimator.innovations` for a gain whose noises are not known: each state is mispredicted on its own.
 
     The filter is stable with any covariance. The true one makes it the calmest.
     """
-    on_sensors = _INPUT_NOISE * sensors * scale[: sensors.shape[1]]
-    reading_errors = np.diag(_READING_ERROR * _sensor_scale(sensors, scale))
+    on_sensors = _PREDICTION_ERROR * sensors * scale[: sensors.shape[1]]
+    reading_errors = np.diag(_READING_ERROR * sensor_half_ranges(sensors, scale))
     return np.linalg.cholesky(on_sensors @ on_sensors.T + reading_errors**2)
 
 
-def _sensor_scale(sensors: np.ndarray, scale: np.ndarray) -> np.ndarray:
-    """(sensors,): half their ranges, or 1 for one that sees nothing."""
+def sensor_half_ranges(sensors: np.ndarray, scale: np.ndarray) -> np.ndarray:
+    """(sensors,): for the estimate's `scale`. It is 1 for one that sees nothing."""
     half_ranges = np.abs(sensors) @ scale[: sensors.shape[1]]
     return np.where(half_ranges > 0, half_ranges, 1)
-
-
-def _kalman_filter(
-    plant: Plant, scale: np.ndarray, input_scale: np.ndarray, sensor_noise: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    """`Estimator.gain` and `Estimator.innovations`."""
-    n, n_disturbances = plant.B_estimated.shape
-    state_scale, disturbance_scale = np.split(scale, [n])
-
-    # Each column is the effect of one independent noise on the estimate.
-    on_states = [
-        _STATE_NOISE * np.diag(state_scale),
-        _INPUT_NOISE * plant.B * input_scale,
-        _UNMEASURED_NOISE * plant.B_unmeasured * np.abs(plant.unmeasured_box).max(axis=0),
-    ]
-    noise = block_diag(np.hstack(on_states), np.diag(_drifts(plant) * disturbance_scale))
-    A = np.block([[plant.A, plant.B_estimated], [np.zeros((n_disturbances, n)), np.eye(n_disturbances)]])
-    C = np.pad(plant.sensors, ((0, 0), (0, n_disturbances)))
-
-    # From here on the estimate is in units of its scale, and each sensor in units of its noise.
-    noise = noise / scale[:, None]
-    A = A * scale / scale[:, None]
-    C = C * scale / sensor_noise[:, None]
-    identity = np.eye(len(C))
-    try:
-        covariance = solve_discrete_are(A.T, C.T, noise @ noise.T, identity)
-    except np.linalg.LinAlgError:
-        raise _undetectable(plant) from None
-    of_innovations = C @ covariance @ C.T + identity
-    gain = np.linalg.solve(of_innovations, C @ covariance).T
-    if spectral_radius(A - gain @ C @ A) >= 1:
-        raise _undetectable(plant)
-    return scale[:, None] * gain / sensor_noise, sensor_noise[:, None] * np.linalg.cholesky(of_innovations)
-
-
-def _drifts(plant: Plant) -> np.ndarray:
-    """(estimated disturbances,): faster for those that enter as an input or a stated disturbance does."""
-    known_ways = np.hstack([plant.B, plant.B_unmeasured])
-    is_known = (plant.B_estimated[:, :, None] == known_ways[:, None]).all(axis=0).any(axis=1)
-    return np.where(is_known, _DISTURBANCE_DRIFT, _PUSH_DRIFT)
-
-
-def _undetectable(plant: Plant) -> ValueError:
-    return ValueError(
-        f"measured_outputs must show every motion of the plant that does not die out by itself, but with "
-        f"{list(plant.sensor_names)} it is not detectable: measure another output"
-    )

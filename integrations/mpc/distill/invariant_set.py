@@ -10,9 +10,9 @@ The variables v are those of the `Subplant`.
 
 import numpy as np
 
+from ..polytopes import Halfspaces, PolytopeError, TooLarge, check_size
 from ..problem.model import Model
-from ..verify.subplant import Halfspaces, Subplant
-from ..verify.vertices import PolytopeError, TooLarge, check_size, needed_rows, vertices
+from ..verify.proofs.invariance import Subplant
 
 # In units of a row's rounding error. The proof widens a row by slack + 1, and narrows it by 1. The rest of each margin
 # is for storing the row in float32.
@@ -28,7 +28,8 @@ _NEGLIGIBLE = 1e-10  # of a row's largest entry: what is left of a sum that shou
 
 
 class PolytopeSearch:
-    """
+    """Searches with several contractions share one budget of work.
+
     Attributes:
         extent: (variables,), the largest size of each in the user's units, wherever the rows hold.
     """
@@ -62,9 +63,9 @@ class PolytopeSearch:
         premises = Halfspaces(self._premises.normals[:, :n], self._premises.limits)
         region = self._start
         for _ in range(_ROUNDS):
-            region = region.take(needed_rows(*region.join(premises))[: len(region.limits)])
+            region = region.take(region.join(premises).needed_rows()[: len(region.limits)])
             check_size(len(region.limits), len(self.subplant.units))  # or the proof would refuse it
-            points = vertices(*region.join(premises))
+            points = region.join(premises).vertices()
             self._spend(len(points))
             first_turn, later_turns = self._rows_in_turn(region, contraction)
             cuts = self._cuts(points, first_turn)
@@ -111,7 +112,7 @@ class PolytopeSearch:
         """Without those that follow from the others. The box stays, since the proof reads the extent from it."""
         limits = self._wide_limits[~self._wide_limits[:, size:-2].any(axis=1)]
         both = np.vstack([rows, limits])
-        is_needed = needed_rows(both[:, :size], both[:, -2])[: len(rows)]
+        is_needed = Halfspaces(both[:, :size], both[:, -2]).needed_rows()[: len(rows)]
         box = _cleaned(_as_rows(self._box))
         return np.unique(np.vstack([rows[is_needed], box[~box[:, size:-2].any(axis=1)]]), axis=0)
 
@@ -174,8 +175,7 @@ def _as_rows(halfspaces: Halfspaces) -> np.ndarray:
 
 
 def _box(reach: np.ndarray) -> Halfspaces:
-    identity = np.eye(len(reach))
-    return Halfspaces(np.vstack([identity, -identity]), np.tile(reach, 2))
+    return Halfspaces.between(-reach, np.eye(len(reach)), reach)
 
 
 def _cleaned(rows: np.ndarray) -> np.ndarray:

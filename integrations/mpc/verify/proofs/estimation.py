@@ -7,9 +7,9 @@ it starts at the true state, its model is the plant's, and nothing unmeasured mo
 
 import numpy as np
 
-from ..problem.loop_design import LoopDesign
-from ..problem.plant import Plant
-from ..problem.units import spectral_radius
+from ...loop.design import LoopDesign
+from ...problem.lqr import spectral_radius
+from ...problem.plant import Plant
 
 KNOWN_START = (
     "The loop must be started with the plant's true state as x0, and if it is offset-free, with a u0 only where the "
@@ -38,9 +38,8 @@ def mismatch_of(design: LoopDesign, plant: Plant) -> str | None:
     points = [(design.x_op, plant.x_op), (design.u_op, plant.u_op), (design.measured_op, plant.measured_op)]
     if not all(_is_stored(*pair) for pair in points):
         return "its loop has another operating point than this plant"
-    model = np.hstack([plant.A, plant.B_estimated, plant.B_measured, plant.B])
     if design.estimator is not None and is_filtered(design):
-        if not _is_stored(design.estimator.transition, model):
+        if not _is_stored(design.estimator.transition, plant.transition):
             return "its filter has the model of another plant"
         if spectral_radius(design.estimator.unseen @ design.estimator.dynamics) >= 1:
             return "its filter is not stable"

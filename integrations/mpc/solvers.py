@@ -4,6 +4,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from raddt_layer import checks
+
+from .polytopes import Halfspaces
+
 TOLERANCE = 1e-8  # passing a bound by less is rounding
 _CHECKED_TOLERANCE = 1e-5  # an answer of DAQP that passes a bound by more is not believed
 
@@ -52,20 +56,13 @@ def has_solution(matrix: np.ndarray, low: np.ndarray, high: np.ndarray) -> bool:
     """Whether low ≤ matrix @ v ≤ high for some v, by an LP."""
     from scipy.optimize import linprog
 
-    rows = np.vstack([matrix, -matrix])
-    limits = np.append(high, -low)
-    bounded = np.isfinite(limits)
-    result = linprog(np.zeros(matrix.shape[1]), rows[bounded], limits[bounded], bounds=(None, None))
+    result = linprog(np.zeros(matrix.shape[1]), *Halfspaces.between(low, matrix, high), bounds=(None, None))
     return bool(result.status != _LINPROG_INFEASIBLE)
 
 
 def _run_daqp(M: np.ndarray, low: np.ndarray, high: np.ndarray) -> Shortest:
     """DAQP's own answers, unchecked."""
-    try:
-        import daqp
-    except ImportError as error:
-        raise ImportError("solving a LinearMPC needs DAQP: install raddt-layer with the extra 'mpc'") from error
-
+    daqp = checks.import_extra("daqp", "mpc")
     n_rows, n_entries = M.shape
     lengths = np.linalg.norm(M, axis=1)  # DAQP takes a short row for a row of zeros, so each gets the length 1
     lower = np.ascontiguousarray(low / lengths).clip(-_DAQP_INFINITY, _DAQP_INFINITY)

@@ -1,0 +1,235 @@
+"""From a controller to its report: the trials, the proofs, and the remarks that a reader needs."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from raddt_layer import checks
+
+from ..controller.controller import PiecewiseAffineController, law_of
+from ..controller.safeguards import Safeguards
+from ..controller.shield import guard_within
+from ..problem.formulation import Feedback, Formulation, Problem, formulation_of
+from .plots import shown_paths, shown_responses
+from .proofs.claims import prove
+from .report import Report
+from .scenarios import ScenarioMeasures, ScenarioTrial, has_events
+from .starts import SAMPLED, StartTrial
+from .true_plant import TruePlant, true_plant
+from .verdict import MAX_OFFSET, ROUNDING, Faults, Tolerance, misses, percent, summary
+
+_HOPELESS = 0.5  # a loop that diverges in more than this share of a scenario's runs misses, whatever exact MPC does
+
+# What the claims are about, and what else a reader must know, if `check_controller` is given more than the model.
+_PASSED_PROBLEM = "the plant of the problem that was passed in"
+_NOT_THE_PLANT = "the problem's model, not on the plant that was passed in"
+_REDESIGNED = (
+    "The exact controller and the clipped LQR are designed for the problem that was passed in. If the controller was "
+    "made for another, they know this plant and it does not: pass that other problem, and this one as plant=, to "
+    "compare like with like."
+)
+_OTHER_DESIGN = (
+    "The exact controller is that of the problem that was passed in. If the controller was made for another, such as "
+    "one with tighter bounds, expect an excess cost."
+)
+_ON_THE_PLANT = (
+    "The scenarios run on the plant that was passed in, which neither the controller nor exact MPC knows. The sampled "
+    "runs and the claims are on the problem's model."
+)
+_NO_ESTIMATOR = (
+    "This problem differs from the controller's own, and the sampled runs lack the estimator that would make up for "
+    "that. So their cost and their offsets do not count in the verdict, while those of the scenarios do."
+)
+_SHIELD_MARGIN = (
+    "The shield keeps a margin to the bounds, for the worst disturbance that is not measured and, with offset_free, "
+    "for a wrong model. Exact MPC keeps none. If that is the cause, more effort will not help, and shield=False will "
+    "show it. To keep the proof, accept the cost, or keep the setpoints further from the bounds."
+)
+
+
+def check_controller(
+    controller: PiecewiseAffineController,
+    problem: Problem,
+    seed: int | None = None,
+    *,
+    max_excess_cost: float = 0.005,
+    max_violating: float = 0.01,
+    max_overshoot: float = 0.02,
+    effort: float = 1.0,
+    plant: Any = None,
+) -> Report:
+    """`distill_mpc`'s report for any controller, such as one that was tuned or loaded. A miss gives no warning.
+
+    The controller runs in its own loop, with the estimator that it was saved with. The claims are proved afresh from
+    its stored float32 tables, so a changed file or another plant loses the proofs that no longer hold.
+
+    Args:
+        controller: from `distill_mpc`, `PiecewiseAffineController.load` or `TrainableController.freeze`.
+        problem: gives the exact controller, and the model that the claims are about. If the controller was made for
+            another problem, expect an excess cost. With `offset_free`, only the scenarios then judge cost and offset.
+        seed: the same seed gives the same runs. None draws a new one.
+        max_excess_cost, max_violating, max_overshoot: the tolerance, as in `distill_mpc`.
+        effort: multiplies the numbers of runs, above a floor for the controller's own. At 1 it runs each scenario 2,000
+            times, or 666 if `plant` is a function.
+        plant: a plant that differs from the problem's model, on which both loops run the scenarios. It is another
+            `LinearMPC` with the same signals, of which only the plant is used. Or it is a function
+            `plant(x, u, measured, unmeasured)` that returns the state one sample later. The function gets one state at
+            a time, and only those kinds of disturbance that the problem has. All its values are absolute, except the
+            unmeasured disturbances, which are deviations.
+    """
+    formulation = formulation_of(problem)
+    checks.instance(
+        "controller", controller, PiecewiseAffineController, "a PiecewiseAffineController, as from freeze()"
+    )
+    sizes = (len(controller.state_names), len(controller.trees))
+    if sizes != (problem.n_states, problem.n_inputs):
+        raise ValueError(f"controller must have {problem.n_states} states and {problem.n_inputs} inputs, got {sizes}")
+    tolerance = Tolerance.checked(max_excess_cost, max_violating, max_overshoot)
+    rng = checks.generator(seed)
+    other_plant = None if plant is None else true_plant(formulation, plant)
+
+    # A run may end in the guard only if the controller has this very one. That of another plant proves nothing here.
+    guard = guard_within(law_of(controller).safeguards.shield, formulation.guard(rng), formulation.frame)
+    is_foreign = guard is not None and not guard.is_close(law_of(controller).safeguards.guard, formulation.half_width)
+    needs_estimator = is_foreign and formulation.plant is not None and formulation.plant.offset_free
+    budget = formulation.budget.scaled(effort)
+    trial = StartTrial(formulation, None if is_foreign else guard, budget, rng, judges_rest=not needs_estimator)
+    report = make_report(controller, problem, trial, tolerance, rng, plant=other_plant)
+
+    may_be_foreign = is_foreign or guard is None
+    remarks = (
+        (_REDESIGNED if plant is None else _OTHER_DESIGN, may_be_foreign),
+        (_NO_ESTIMATOR, needs_estimator),
+        (_ON_THE_PLANT, plant is not None),
+    )
+    return replace(
+        report,
+        _claims_on=_PASSED_PROBLEM if plant is None else _NOT_THE_PLANT,
+        _remarks=(*report._remarks, *(text for text, applies in remarks if applies)),
+    )
+
+
+def make_report(
+    controller: PiecewiseAffineController,
+    problem: Problem,
+    trial: StartTrial,
+    tolerance: Tolerance,
+    rng: np.random.Generator,
+    tightening: float = 0.0,
+    plant: TruePlant | None = None,
+) -> Report:
+    """The `trial` must be one of the `problem`, on states that played no part in choosing the controller."""
+    formulation = trial.formulation
+    law = law_of(controller)
+    claims = prove(controller, formulation)
+    _, runs, faults = trial.verdict(controller, tolerance, rng)
+    cost = faults[SAMPLED].excess_cost if trial.judges_rest else None
+
+    scenarios = {}
+    responses = None
+    if formulation.plant is not None:
+        scenario_trial = ScenarioTrial(trial, rng, plant)
+        is_shown = has_events(formulation.plant) or plant is not None
+        few_runs = scenario_trial.run(controller, record=is_shown)
+        scenarios = scenario_trial.measures(few_runs)
+        if not _hopeless(scenarios):
+            faults |= scenario_trial.verdict(controller, tolerance, rng).faults
+            for name, few in scenario_trial.faults(controller, few_runs, tolerance).items():
+                # The few runs have the cost, and the many know the share of violating runs better.
+                faults[name] = Faults.worst([few._replace(violating=0), faults[name]])
+        if is_shown:
+            responses = shown_responses(scenario_trial, controller, few_runs)
+
+    lqr = _clipped_lqr(formulation, law.safeguards)
+    is_shielded = law.safeguards.shield is not None and law.safeguards.shield.in_turn  # a look-ahead has no turns
+    margin_may_cost = is_shielded and _has_unknown_pushes(formulation) and _is_too_cautious(faults, tolerance)
+    missed = _hopeless(scenarios) or misses(faults, tolerance)
+    remarks = _faults_of_the_design(scenarios, tolerance) if missed else []  # a pass has them in its summary
+    if margin_may_cost:
+        remarks.append(_SHIELD_MARGIN)
+    return Report(
+        controller=trial.measures(runs, trial.rmse(controller, tightening), cost),
+        exact=trial.measures(trial.exact, rmse=0.0),
+        lqr=trial.measures(trial.run(lqr), trial.rmse(lqr)),
+        claims=claims,
+        tightening=tightening,
+        nbytes=law.nbytes,
+        multiply_adds=law.multiply_adds,
+        misses=missed,
+        scenarios=scenarios,
+        _problem=problem,
+        _paths={} if responses else shown_paths(trial, controller),
+        _responses=responses,
+        _remarks=tuple(remarks),
+        _summary=" ".join([summary(faults), *_shared_faults(scenarios, tolerance)]),
+    )
+
+
+def with_obstacle(report: Report, obstacle: str | None) -> Report:
+    """The claim on the state bounds also says why the controller has no shield that is proved."""
+    if obstacle is None:
+        return report
+    claim = report.claims["state bounds"]
+    claim = claim._replace(text=f"{claim.text} A proved shield was ruled out because {obstacle}.")
+    return replace(report, claims=report.claims | {"state bounds": claim})
+
+
+def _has_unknown_pushes(formulation: Formulation) -> bool:
+    """Whether a proved shield must keep a margin to the bounds."""
+    plant = formulation.plant
+    return plant is not None and (plant.offset_free or plant.B_unmeasured.size > 0)
+
+
+def _is_too_cautious(faults: dict[str, Faults], tolerance: Tolerance) -> bool:
+    """Whether the tolerance is missed in a way that a margin to the bounds can explain."""
+    worst = Faults.worst(list(faults.values()))
+    return worst.excess_cost > tolerance.excess_cost + ROUNDING or worst.displaced > 0
+
+
+def _hopeless(scenarios: dict[str, ScenarioMeasures]) -> tuple[str, ...]:
+    """To be as good as exact MPC is no pass where that cannot control the plant either."""
+    for name, scenario in scenarios.items():
+        if min(scenario.diverged, scenario.exact_diverged) > _HOPELESS:
+            return (f"{percent(scenario.diverged)} of runs diverge, and exact MPC cannot control them either ({name})",)
+    return ()
+
+
+def _shared_faults(scenarios: dict[str, ScenarioMeasures], tolerance: Tolerance) -> list[str]:
+    """Sentences on what is not blamed on a controller that passes, since exact MPC does it too."""
+    faults = _scenario_faults(scenarios, tolerance)
+    return (
+        [f"But it shares these faults with exact MPC, which only another design can mend: {faults}."] if faults else []
+    )
+
+
+def _faults_of_the_design(scenarios: dict[str, ScenarioMeasures], tolerance: Tolerance) -> list[str]:
+    """Sentences on what would be left if a controller that misses were exact."""
+    faults = _scenario_faults(scenarios, tolerance, prefix="exact_")
+    return [f"Exact MPC has faults of its own, which only another design can mend: {faults}."] if faults else []
+
+
+def _scenario_faults(scenarios: dict[str, ScenarioMeasures], tolerance: Tolerance, prefix: str = "") -> str:
+    """In words, the worst of each kind of fault, among the measures whose names have this prefix."""
+    faults = []
+    for measure, limit, text in (
+        ("diverged", 0, "{} of runs diverge"),
+        ("overshoot", tolerance.overshoot + ROUNDING, "a bound is passed by up to {}"),
+        ("offset", MAX_OFFSET, "runs end up to {} of the range away from where they should"),
+    ):
+        sizes = {name: getattr(scenario, prefix + measure) for name, scenario in scenarios.items()}
+        worst = max(sizes, key=sizes.__getitem__, default=None)
+        if worst is not None and sizes[worst] > limit:
+            faults.append(f"{text.format(percent(sizes[worst]))} ({worst})")
+    return "; ".join(faults)
+
+
+def _clipped_lqr(formulation: Formulation, safeguards: Safeguards) -> Feedback:
+    """The baseline: the LQR everywhere, within the controller's own limits."""
+
+    def lqr(x: np.ndarray) -> np.ndarray:
+        low, high = safeguards.limits(torch.tensor(x))
+        return (x @ formulation.model.lqr.T).clip(low.numpy(), high.numpy())
+
+    return lqr

@@ -1,0 +1,212 @@
+"""Pictures of runs beside the exact controller's, in the plant's own units, with a panel for each signal."""
+
+import math
+from collections.abc import Iterable
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from raddt_layer import checks
+
+from ..problem.formulation import Feedback, Formulation
+from ..problem.model import Constraints
+from .runs import Runs
+from .scenarios import Events, ScenarioTrial
+from .starts import StartTrial
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+    from matplotlib.figure import Figure
+
+Paths = dict[str, list[np.ndarray]]  # for each of two controllers, by name: its runs, each as `Runs.path` gives it
+
+_SHOWN_RUNS = 5  # from sampled states, in a grid of so many
+_COLUMNS = 3
+# A polytope may have hundreds of rows. So many get a panel in that grid, and so many in the column of a scenario.
+_MOST_MIXED_IN_GRID = 12
+_MOST_MIXED_IN_COLUMN = 6
+_MOVING = 0.01  # of a signal's largest swing: a scenario's picture ends soon after all are nearer to their last values
+_TAIL = 1.25  # by this factor
+_FAR_BOUND = 2  # a bound is left out of the picture if it lies this many times the signal's span beyond it
+
+_STYLES = {  # colour and line
+    "controller": ("tab:blue", "-"),
+    "exact": ("black", ":"),
+    "setpoint": ("tab:green", "--"),
+    "disturbance": ("tab:orange", "-"),
+}
+_PLAIN_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}  # a user's name stays text
+
+
+class Panel(NamedTuple):
+    """One signal in one run."""
+
+    title: str
+    lines: dict[str, np.ndarray]  # by the key of their style, each (steps,)
+    bounds: np.ndarray  # (2,), which may be infinite
+    is_held: bool  # from one sample to the next, as an input is
+
+
+class Responses(NamedTuple):
+    """Plain data, so that a report can be stored without the plant that it was made on."""
+
+    columns: dict[str, list[Panel]]  # by scenario
+    sample_time: float | None
+
+
+class _Signals:
+    """What a picture shows, each as weights on [augmented state, input]. None comes twice.
+
+    First come the `leading` ones, each a name and its weights on the states. Then whatever has a bound, and the inputs.
+    """
+
+    def __init__(
+        self, formulation: Formulation, leading: Iterable[tuple[str, np.ndarray]], rows: Constraints, most_mixed: int
+    ) -> None:
+        self._formulation = formulation
+        self._names: list[str] = []
+        self._weights: list[np.ndarray] = []
+        self._bounds: list[np.ndarray] = []
+        for name, weights in leading:
+            self.place_of(name, weights)
+
+        is_mixed = ~np.isin(rows.names, [*formulation.state_names, *self._names])
+        for i in np.flatnonzero(~is_mixed | (is_mixed.cumsum() <= most_mixed)).tolist():
+            self._add_bounds(rows.names[i], np.append(rows.now[i] + rows.after[i], rows.input[i]), rows.bounds[i])
+        on_inputs = np.eye(formulation.n_states + formulation.n_inputs)[formulation.n_states :]
+        for name, weights, bounds in zip(formulation.input_names, on_inputs, formulation.model.u_bounds.T, strict=True):
+            self._add_bounds(name, weights, bounds)
+
+    def place_of(self, name: str, weights: np.ndarray) -> int:
+        """The index of the signal with these weights, which is added if it is new."""
+        weights = np.pad(weights, (0, len(self._formulation.operating_point) - len(weights)))
+        for i, known in enumerate(self._weights):
+            if np.array_equal(known, weights):
+                return i
+        self._names.append(name)
+        self._weights.append(weights)
+        self._bounds.append(np.array([-np.inf, np.inf]))
+        return len(self._names) - 1
+
+    def panels(self, paths: dict[str, np.ndarray]) -> list[Panel]:
+        """One for each signal, with a line for each of the `paths`."""
+        operating_point = self._formulation.operating_point
+        n_plant_states = self._formulation.model.n_plant_states
+        panels = []
+        for title, weights, bounds in zip(self._names, self._weights, self._bounds, strict=True):
+            lines = {name: (path + operating_point) @ weights for name, path in paths.items()}
+            is_held = not weights[:n_plant_states].any()
+            panels.append(Panel(title, lines, bounds + operating_point @ weights, is_held))
+        return panels
+
+    def _add_bounds(self, name: str, weights: np.ndarray, deviations: np.ndarray) -> None:
+        bounds = self._bounds[self.place_of(name, weights)]
+        bounds[:] = max(deviations[0], bounds[0]), min(deviations[1], bounds[1])
+
+
+def shown_paths(trial: StartTrial, controller: Feedback) -> Paths:
+    """A few runs, failed ones first, from states where the exact controller's were recorded."""
+    runs = trial.run(controller, trial.cases[: len(trial.exact.cost)], record=True)
+    shown = np.argsort(~runs.failed, kind="stable")[:_SHOWN_RUNS]
+    return {"controller": [runs.path(run) for run in shown], "exact": [trial.exact.path(run) for run in shown]}
+
+
+def shown_responses(trial: ScenarioTrial, controller: Feedback, runs: Runs) -> Responses:
+    """Of the controller's recorded `runs`, one of each scenario: one that is blamed if there is any, else the first."""
+    model, plant = trial.model, trial.plant
+    tracked = list(zip(model.tracked_names, plant.tracked, strict=True))
+    outputs = [*zip(model.output_names, plant.outputs, strict=True), *tracked]
+    signals = _Signals(trial.formulation, outputs, plant.rows, _MOST_MIXED_IN_COLUMN)
+    disturbance_names = [*model.measured_names, *(f"unmeasured {i}" for i in range(model.B_unmeasured.shape[1]))]
+    events = Events.of_cases(trial.cases, model)
+
+    def column(run: int) -> list[Panel]:
+        paths = {"controller": runs.path(run), "exact": trial.exact.path(run)}
+        steps = max(_steps_of_interest(line) for panel in signals.panels(paths) for line in panel.lines.values())
+        panels = signals.panels({name: path[:steps] for name, path in paths.items()})
+        times = np.minimum(np.arange(steps), len(events.reference) - 1)
+        for output, setpoints in zip(tracked, events.reference[times, run].T, strict=True):
+            panels[signals.place_of(*output)].lines["setpoint"] = setpoints
+        disturbances = np.hstack([events.measured[times, run], events.unmeasured[times, run]])
+        for name, values in zip(disturbance_names, disturbances.T, strict=True):
+            panels.append(Panel(name, {"disturbance": values}, np.array([-np.inf, np.inf]), is_held=True))
+        return panels
+
+    harm = trial.harm(controller, runs)
+    groups = trial.groups(len(harm))
+    return Responses({name: column(which[harm[which].argmax()]) for name, which in groups.items()}, model.sample_time)
+
+
+def plot_paths(formulation: Formulation, paths: Paths) -> "Figure":
+    """A grid, with all runs in each panel."""
+    states = zip(formulation.state_names, np.eye(formulation.n_states), strict=True)
+    signals = _Signals(formulation, states, formulation.model.rows, _MOST_MIXED_IN_GRID)
+    by_run = [signals.panels(dict(zip(paths, pair, strict=True))) for pair in zip(*paths.values(), strict=True)]
+    n_panels = len(by_run[0])
+    n_rows = math.ceil(n_panels / _COLUMNS)
+    sample_time = None if formulation.plant is None else formulation.plant.sample_time
+
+    figure, grid = _new_figure(n_rows, _COLUMNS, (10, 0.6 + 2 * n_rows))
+    used = grid.flat[:n_panels]
+    for axes, *panels in zip(used, *by_run, strict=True):
+        _draw(axes, panels, sample_time)
+        axes.set_title(panels[0].title, fontsize="medium", **_PLAIN_TEXT)
+    for axes in used[-_COLUMNS:]:
+        axes.set_xlabel(f"{_time_label(sample_time)}, until the guard")
+    for axes in grid.flat[n_panels:]:
+        axes.remove()
+    return _with_legend(figure)
+
+
+def plot_responses(shown: Responses) -> "Figure":
+    """A column for each scenario, and a row for each signal."""
+    n_rows = len(next(iter(shown.columns.values())))
+    n_columns = len(shown.columns)
+    figure, grid = _new_figure(n_rows, n_columns, (1 + 3.2 * n_columns, 1 + 1.6 * n_rows), sharex="col")
+    for column, (name, panels) in zip(grid.T, shown.columns.items(), strict=True):
+        for axes, panel in zip(column, panels, strict=True):
+            _draw(axes, [panel], shown.sample_time)
+        column[0].set_title(name, fontsize="medium")
+        column[-1].set_xlabel(_time_label(shown.sample_time))
+    for axes, panel in zip(grid[:, 0], panels, strict=True):
+        axes.set_ylabel(panel.title, **_PLAIN_TEXT)
+    return _with_legend(figure)
+
+
+def _steps_of_interest(line: np.ndarray) -> int:
+    """How many of its steps to show, so that a long rest does not squeeze the response."""
+    distance = np.abs(line - line[-1])
+    last_moving = int(np.flatnonzero(distance > _MOVING * distance.max()).max(initial=0))
+    return min(round(_TAIL * last_moving) + 2, len(line))
+
+
+def _new_figure(n_rows: int, n_columns: int, size: tuple[float, float], **options: Any) -> tuple["Figure", np.ndarray]:
+    """A figure, and its axes (rows, columns)."""
+    pyplot = checks.import_extra("matplotlib.pyplot", "plot")
+    return pyplot.subplots(n_rows, n_columns, figsize=size, layout="constrained", squeeze=False, **options)
+
+
+def _draw(axes: "Axes", panels: list[Panel], sample_time: float | None) -> None:
+    """One signal, in one or more runs."""
+    lines = [line for panel in panels for line in panel.lines.items()]
+    for name, values in lines:
+        colour, style = _STYLES[name]
+        drawstyle = "steps-post" if panels[0].is_held or name == "setpoint" else "default"
+        time = (sample_time or 1) * np.arange(len(values))
+        axes.plot(time, values, style, color=colour, linewidth=1.2, label=name, drawstyle=drawstyle)
+
+    values = np.concatenate([values for _, values in lines])  # none, if all runs start in the guard
+    for bound in panels[0].bounds:
+        if values.size and np.abs(bound - bound.clip(values.min(), values.max())) <= _FAR_BOUND * np.ptp(values):
+            axes.axhline(bound, label="bound", color="tab:red", linewidth=0.8)
+    axes.ticklabel_format(useOffset=False)
+
+
+def _time_label(sample_time: float | None) -> str:
+    return "step" if sample_time is None else "time"
+
+
+def _with_legend(figure: "Figure") -> "Figure":
+    lines = {str(line.get_label()): line for axes in figure.axes for line in axes.lines}
+    figure.legend(lines.values(), lines.keys(), loc="outside upper center", ncols=len(lines))
+    return figure

@@ -1,0 +1,1 @@
+"""What holds for every state. `claims.py` makes each claim, and the other files hold its tools."""
