@@ -71,8 +71,8 @@ def _read_safeguards(stored: JsonObject, n_states: int, n_inputs: int) -> Safegu
         values["du_bounds"] = round_inward(_bounds(stored, "du_bounds", n_inputs))
         values["previous_input"] = stored.integer("previous_input", 0, n_states - n_inputs)
     if stored.has("guard_gain", "guard_shape"):
-        values["guard_gain"] = round_to_float32(_array(stored, "guard_gain", n_inputs, n_states))
-        values["guard_shape"] = round_to_float32(_array(stored, "guard_shape", "rows", n_states))
+        values["guard_gain"] = _float32(stored, "guard_gain", n_inputs, n_states)
+        values["guard_shape"] = _float32(stored, "guard_shape", "rows", n_states)
     if stored.has("shield"):
         values["shield"] = _read_shield(JsonObject("the shield", stored["shield"]), n_states, n_inputs)
     return Safeguards(**values)
@@ -81,17 +81,17 @@ def _read_safeguards(stored: JsonObject, n_states: int, n_inputs: int) -> Safegu
 def _read_shield(stored: JsonObject, n_states: int, n_inputs: int) -> Shield:
     stored.check_keys([field.name for field in fields(Shield)])
     states = stored.indices("states", n_states)
-    rows = _array(stored, "rows", "rows", len(states) + n_inputs)
-    slack = _array(stored, "slack")
-    weights = _array(stored, "weights", n_inputs)
+    rows = _float32(stored, "rows", "rows", len(states) + n_inputs)
+    slack = _float32(stored, "slack")
+    weights = _float32(stored, "weights", n_inputs)
     if min(slack, weights.min()) < 0:
         raise ValueError(f"the shield's slack and weights must not be negative, got {slack} and {weights.tolist()}")
     return Shield(
         states=states,
-        rows=round_to_float32(rows),
+        rows=rows,
         bounds=round_inward(_bounds(stored, "bounds", len(rows))),
-        slack=float(round_to_float32(slack)),
-        weights=round_to_float32(weights),
+        slack=float(slack),
+        weights=weights,
         sweeps=stored.integer("sweeps", 0, _MOST_SWEEPS),
         in_turn=stored.flag("in_turn"),
     )
@@ -175,6 +175,13 @@ def _read_target(stored: JsonObject, n_references: int, n_disturbances: int) -> 
 
 def _array(stored: JsonObject, key: str, *shape: int | str) -> np.ndarray:
     return checks.numbers_in(stored.label(key), stored.numbers(key, shape))
+
+
+def _float32(stored: JsonObject, key: str, *shape: int | str) -> np.ndarray:
+    array = stored.numbers(key, shape)
+    if np.abs(array).max() > np.finfo(np.float32).max:
+        raise ValueError(f"{stored.label(key)} must hold numbers that float32 holds, got {np.abs(array).max():g}")
+    return round_to_float32(array)
 
 
 def _bounds(stored: JsonObject, key: str, size: int) -> np.ndarray:

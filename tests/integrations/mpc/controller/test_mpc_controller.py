@@ -90,6 +90,7 @@ def test_saved_sample_still_opens():
         ({"du_bound": 1}, "unknown key 'du_bound'"),
         ({"u_bounds": [[1], [0]]}, "crossed bounds"),
         ({"previous_input": 4}, "previous_input must be an integer from 0 to 3"),
+        ({"guard_gain": [[1e60, 0, 0, 0]]}, "guard_gain must hold numbers that float32 holds"),
         ({"trees": []}, "trees must be a list"),
     ],
 )
