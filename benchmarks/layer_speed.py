@@ -4,7 +4,7 @@ import os
 import subprocess
 import sys
 import tempfile
-from functools import partial
+from functools import partial, reduce
 
 import numpy as np
 import torch
@@ -86,6 +86,17 @@ def small_call_row(options):
     return [name, *cells[0], *cells[1]]
 
 
+def shape_rows():
+    chain = reduce(lambda below, leaf: (leaf, below), range(51))
+    trees = [HardObliqueTree(FEATURES, shape=chain), HardObliqueTree(FEATURES, depth=6)]
+    x = torch.randn(4096, FEATURES, requires_grad=True)
+    for name, tree in zip(("a chain of 50 splits", "complete, of depth 6"), trees, strict=True):
+        times = []
+        for tree.backend in ("auto", "dense"):
+            times += least_cpu_seconds([step_of(tree, tree, x)], turns=10)
+        yield [name, tree.n_leaves, *(f"{1e3 * seconds:.1f}" for seconds in times)]
+
+
 def prediction_rows():
     rng = np.random.default_rng(0)
     X = rng.normal(size=(100_000, FEATURES))
@@ -99,8 +110,7 @@ def prediction_rows():
 def first_call_rows():
     step = "r.HardObliqueTree(16, depth=8)(torch.randn({}, 16)).sum().backward()"
     calls = {
-        "a training step at depth 8 on 99 rows": step.format(99),
-        "the same on 4,096 rows": step.format(4096),
+        "a training step at depth 8 on 4,096 rows": step.format(4096),
         "`fit_tree` with `regularize`, as the estimators call it": (
             "r.fit_tree(x, x[:, 0], depth=1, regularize=True, progress=False)"
         ),
@@ -132,6 +142,7 @@ def small_call_rows():
 TABLES = {
     "step": (["leaves", "rows", "depth", "ms at each α", "plain torch, ms", "speed-up", "least"], step_rows),
     "small calls": (["layer", "step, µs (MLP)", "ratio", "`eval()`, µs (MLP)", "ratio"], small_call_rows),
+    "shapes": (["shape", "leaves", "step, ms", 'with `backend="dense"`'], shape_rows),
     "prediction": (["input", "`FrozenTree`, ns a row", "scikit-learn", "ratio"], prediction_rows),
     "first call": (["first call of", "empty cache, s", "from the cache, s"], first_call_rows),
 }

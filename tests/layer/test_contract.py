@@ -6,6 +6,7 @@ import pickle
 from functools import cache, partial
 
 import numpy as np
+import onnxruntime
 import oracle
 import pytest
 import safetensors.torch
@@ -236,6 +237,15 @@ def test_compiling_exporting_and_transforming(tree):
     assert_close(torch.func.vmap(tree)(x), oracle.blend(tree, x))
     program = torch.export.export(tree.eval(), (x[:4],), dynamic_shapes=({0: torch.export.Dim("rows")},))
     assert_close(program.module()(x), oracle.hard(tree, x))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("tree", ["ragged linear classifier", "chain", "pruned"], indirect=True)
+def test_onnx(tree):
+    x, file = rows_for(tree), io.BytesIO()
+    torch.onnx.export(tree.eval(), (x[:4],), file, input_names=["x"], dynamic_axes={"x": [0]}, dynamo=False)
+    outputs = onnxruntime.InferenceSession(file.getvalue()).run(None, {"x": x.numpy()})[0]
+    assert_close(torch.tensor(outputs), oracle.hard(tree, x))
 
 
 def test_a_shape_gives_each_leaf_its_class():

@@ -12,7 +12,7 @@ from torch.nn.functional import gelu, linear
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
-from raddt_layer import TreeExperts, TreeFeedForward
+from raddt_layer import HardObliqueTree, TreeExperts, TreeFeedForward, sparsify
 
 WIDTH = 6
 
@@ -248,12 +248,15 @@ def train_on_one_rank(rank, folder):
     for batch in batches:
         parallel(batch[rank : rank + 1]).sum().backward()
     torch.save((model.state_dict(), gradients(model)), folder / str(rank))
+    del parallel  # if it outlived the group, it would wait for gloo's threads while it holds the GIL that they need
     dist.destroy_process_group()
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_two_ranks_train_as_one_process_does(tmp_path):
-    model = nn.Sequential(new_experts(), new_feed_forward()).double()
+    ragged = HardObliqueTree(WIDTH, 2, shape=((0, 1), (2, (3, 4))), leaves="linear")
+    sparsify(ragged, max_leaf_nodes=4, x=torch.randn(200, WIDTH))
+    model = nn.Sequential(new_experts(), new_feed_forward(), ragged).double()
     batches = torch.randn(4, 2, WIDTH, dtype=torch.float64)
     torch.save((model, batches), tmp_path / "start")
     torch.multiprocessing.start_processes(train_on_one_rank, (tmp_path,), nprocs=2, start_method="fork")
