@@ -153,6 +153,8 @@ def test_wide_leaves_in_eval_are_those_of_a_loop_and_of_freeze(width):
     spoilt[3, 0] = torch.inf
     expected = expected.detach().index_fill(0, torch.tensor(3), torch.nan)
     assert_close(tree(spoilt), expected, equal_nan=True)
+    with torch.no_grad():  # the kernels then take the leaves too: one for many rows, and one for few
+        assert_close([tree(spoilt), tree(spoilt[:5])], [expected, expected[:5]], equal_nan=True, atol=1e-5, rtol=1e-5)
 
 
 def largest_allocation(function):
