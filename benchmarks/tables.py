@@ -15,7 +15,7 @@ from sklearn.metrics import f1_score
 
 from raddt_layer import fit_tree
 from raddt_layer.training.descent import coordinates
-from raddt_layer.training.search import moves, search
+from raddt_layer.training.search.oblique_moves import ObliqueMoves
 from raddt_layer.training.teacher import ensemble as teacher
 
 
@@ -25,8 +25,8 @@ def n_parameters(tree):
     return int(np.count_nonzero(tree.split_weight) + tree.split_threshold.size + tree.leaf_bias.size + slopes)
 
 
-def without(owner, move):
-    return patch.object(owner, move, lambda *_, **__: iter(()))
+def without(move):
+    return patch.object(ObliqueMoves, move, lambda *_, **__: iter(()))
 
 
 class Suites:
@@ -165,10 +165,10 @@ class Suites:
                 "scaled", patch.object(coordinates.Coordinates, "__init__", lambda s, p: whitening(s, p, False))
             ),
             "`effort=1/3`: with the structure search": quick(),
-            "without regrowing": quick("no regrow", without(moves.Moves, "regrow")),
-            "without new roots": quick("no reroot", without(search.Search, "_reroot")),
-            "without tuning": quick("no tune", without(moves.Moves, "tune")),
-            "without polishing": quick("no polish", without(moves.Moves, "polish")),
+            "without regrowing": quick("no regrow", without("regrow")),
+            "without new roots": quick("no reroot", without("reroot")),
+            "without tuning": quick("no tune", without("tune")),
+            "without polishing": quick("no polish", without("polish")),
         }
         rows = [
             [label, *(f"{v:.2f}" for v in ours[["train", "test", "seconds"]].mean())] for label, ours in cases.items()

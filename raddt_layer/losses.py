@@ -3,7 +3,7 @@
 A leaf gives raw *values*, and the loss's link turns them into the tree's outputs. Arrays are (rows, outputs).
 
 To add a regression loss, subclass `Loss` with `value`, `newton_step` and `best_shift`, and name it in `for_regression`.
-`training/working_problem.py` then fits it by way of squared error. Without a link, a loss sees standardised targets.
+`training/teacher/targets.py` then fits it by way of squared error. Without a link, a loss sees standardised targets.
 
 Squared error and cross-entropy are *direct*: the layer and the kernels descend on them, and leaves are fitted to them.
 Such a loss needs the other methods too, and a branch for its objective number in `_costs` in `kernels/softmin/leaves.py`. The

@@ -18,7 +18,7 @@ PUBLIC = [
 ]
 PUBLIC += [f"raddt_integrations.{name}" for name in ("huggingface", "mpc", "sb3", "sklearn")]
 FOLDERS = {"raddt_layer": "raddt_layer", "raddt_integrations": "integrations"}
-CORE_ROOMS = ["trees", "kernels", "frozen", "layer", "export", "training"]  # each imports only those before it
+CORE_ROOMS = ["kernels", "trees", "frozen", "layer", "export", "training"]  # each imports only those before it
 MPC_ROOMS = ["loop", "problem", "controller", "verify", "distill"]
 SB3_ROOMS = ["frozen", "policies", "distill"]
 

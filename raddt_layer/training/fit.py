@@ -13,17 +13,17 @@ from .. import checks
 from ..frozen.fields import checked_levels
 from ..frozen.tree import FrozenTree
 from ..ranks import Ranks
+from ..trees.problem import Problem
 from .checkpoint import Checkpoint
-from .data.problem import Problem
 from .data.shard import Layout, Shard, shared_layout
 from .data.table import Table
+from .data.units import check_init, scaled_splits
 from .memory_fit import MemoryFit
 from .options import FitOptions
 from .result import FitResult
 from .runner import Runner, TimeIsUp
 from .streamed_fit import StreamedFit
 from .teacher.screening import MAX_COLUMNS
-from .units import check_init, scaled_splits
 
 # From so many rows or cells on, a search of each subtree takes too long, and the table is streamed.
 _LARGE_ROWS = 100_000
@@ -204,18 +204,18 @@ def _prepare(
     x, y, weight = table.read(slice(0) if streamed else slice(None))  # a stream's problem has no rows
     model = options.leaf_model(categories)
     problem = Problem(x, y, weight, model, options.l1, options.max_features_per_split, categories)
-    plan = options.plan()
+    search_options = options.for_search()
     if options.init is not None:
-        check_init(table, options.init, plan.depth)
+        check_init(table, options.init, search_options.depth)
         init = scaled_splits(table, options.init)
         if not problem.allows(init):
             limit = options.max_features_per_split
             raise ValueError(f"init must keep to max_features_per_split={limit}, got a split with more")
-        plan = plan._replace(init=init)
+        search_options = search_options._replace(init=init)
 
     if streamed:
-        return StreamedFit(table, problem, plan, rng, accelerator)
-    return MemoryFit(table, problem, plan, rng)
+        return StreamedFit(table, problem, search_options, rng, accelerator)
+    return MemoryFit(table, problem, search_options, rng)
 
 
 def _shared_rng(seed: int | None, ranks: Ranks) -> np.random.Generator:
@@ -243,7 +243,7 @@ def _check_memory(layout: Layout, options: FitOptions, streamed: bool) -> None:
     if options.depth == "auto":
         n_leaves = min(2**_ASSUMED_AUTO_DEPTH, layout.n_rows // width + 1)
     else:
-        n_leaves = min(2 ** options.plan().grown_depth, layout.n_rows + 1)
+        n_leaves = min(2 ** options.for_search().grown_depth, layout.n_rows + 1)
 
     split_cells = 8 * n_leaves * n_features  # weights, gradients, the optimiser's state and candidates
     sum_cells = 6 * n_leaves * width * (width + layout.n_outputs)

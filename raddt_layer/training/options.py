@@ -10,8 +10,8 @@ from typing import Any, Literal
 from .. import checks, losses
 from ..frozen.tree import FrozenTree, check_frozen
 from ..trees.leaf_fits import LeafModel
-from .data.categories import Categories
-from .search.search import Plan
+from ..trees.problem import Categories
+from .search.search import SearchOptions
 
 # Beyond these a value is surely a mistake, and the fit would fill the memory before it could be stopped.
 _MAX_EFFORT = 1000
@@ -60,7 +60,7 @@ class FitOptions:
             self.min_samples_leaf = checks.integer("min_samples_leaf", self.min_samples_leaf, 1)
         self.depth = _depth(self.depth, self.regularize)
         self.max_leaf_nodes = _limit("max_leaf_nodes", self.max_leaf_nodes)
-        self.effort = _effort(self.effort)
+        self.effort = checks.positive("effort", self.effort, or_zero=True, at_most=_MAX_EFFORT)
         self.starts = checks.integer("starts", self.starts, 1, _MAX_STARTS)
         self.alphas = _alphas(self.alphas)
         checks.choice("margins", self.margins, ("midpoint", "svm", None))
@@ -89,9 +89,9 @@ class FitOptions:
         columns = None if categories is None else categories.column
         return LeafModel(self.loss, self.linear, self.max_features_per_leaf, columns)
 
-    def plan(self) -> Plan:
+    def for_search(self) -> SearchOptions:
         """The search's part. It lacks `init`, which must first be scaled to the table."""
-        return Plan(
+        return SearchOptions(
             depth=None if self.depth == "auto" else self.depth,
             max_leaves=self.max_leaf_nodes,
             effort=self.effort,
@@ -125,12 +125,6 @@ def _depth(depth: Any, regularize: bool) -> int | Literal["auto"]:
 
 def _limit(name: str, value: Any) -> int | None:
     return None if value is None else checks.integer(f"{name}, unless it is None,", value, 1)
-
-
-def _effort(effort: Any) -> float:
-    if checks.positive("effort", effort, or_zero=True) > _MAX_EFFORT:
-        raise ValueError(f"effort must be at most {_MAX_EFFORT:,}, got {effort!r}")
-    return float(effort)
 
 
 def _alphas(alphas: Any) -> list[float] | None:

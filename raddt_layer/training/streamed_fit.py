@@ -10,7 +10,7 @@ would have to refit them. So they are not pruned, and their tree is grown no lar
 
 import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,20 +18,19 @@ import numpy as np
 import torch
 
 from ..trees.leaf_fits import LeafFits, LeafModel
-from .data.problem import Problem
-from .data.splits import Splits
+from ..trees.problem import Problem
+from ..trees.pruning import limit_leaves, prune_on_held_out, without_small_leaves
+from ..trees.splits import Splits
 from .data.stream import Stream
 from .data.table import Table
+from .data.units import ScaledTree, bounds_for_new_data, make_result
 from .descent.streamed import StreamedDescent
-from .limited.search import LimitedSearch
 from .result import Candidate, FitResult
 from .runner import TimeIsUp
-from .search.moves import JOINT_LEVELS
-from .search.pruning import limit_leaves, prune_on_held_out, without_small_leaves
-from .search.search import Plan, Search
-from .streamed_growth import grow
+from .search.oblique_moves import JOINT_LEVELS
+from .search.search import Search, SearchOptions
+from .search.streamed_growth import grow
 from .teacher.screening import FEWER, MANY_COLUMNS, SAMPLE_ROWS, shortlist
-from .units import ScaledTree, bounds_for_new_data, make_result
 
 # The top of the tree. Each of these trades time for loss.
 _SEARCH_CELLS = 400_000  # of the sample on which it is searched
@@ -92,17 +91,22 @@ class StreamedFit:
     """
 
     def __init__(
-        self, table: Table, blank: Problem, plan: Plan, rng: np.random.Generator, device: torch.device | None
+        self,
+        table: Table,
+        blank: Problem,
+        options: SearchOptions,
+        rng: np.random.Generator,
+        device: torch.device | None,
     ) -> None:
         self.model = blank.model
-        self.plan = plan
+        self.options = options
         self.device = device
         self.ranks = table.ranks
         self.runner = table.runner
         self.shared_rng = rng
         self.own_rng = rng.spawn(table.ranks.count)[table.ranks.index]
-        self.stream = _training_rows(table, blank, plan.regularize)
-        self.depth = _depth_to_grow(plan, blank, table.layout.n_rows)
+        self.stream = _training_rows(table, blank, options.regularize)
+        self.depth = _depth_to_grow(options, blank, table.layout.n_rows)
         self.history: list[Candidate] = []
         self._best: _Best | None = None
 
@@ -121,22 +125,19 @@ class StreamedFit:
 
     def _search_limited(self) -> None:
         best = self._best_so_far()
-        splits = limit_leaves(best.splits, self.stream, self.plan.max_leaves)  # so that it can be compared
+        splits = limit_leaves(best.splits, self.stream, self.options.max_leaves)  # so that it can be compared
         scored = self._score(self.stream, splits)
         self._best = _Best(splits, scored.leaves, scored.loss, best.start)
         sample = self._own_sample(min(_RANKING_ROWS, _LIMITED_CELLS // self.stream.table.layout.cells_per_row))
-        plan = self.plan._replace(depth=self.plan.depth or self.depth, saved=False)
-        search = LimitedSearch(sample, plan, self.runner, self.own_rng)
-        if len(sample) > 1:
-            with contextlib.suppress(TimeIsUp):
-                search.run()
-        for found in self.ranks.gather(search.result() if search.history else None):
+        options = self.options._replace(depth=self.options.depth or self.depth)
+        own_tree = self._search_sample(sample, options, Search.run_limited)
+        for found in self.ranks.gather(own_tree):
             if found is not None:
                 self._consider(_N_STARTS, found)
 
     def _descend(self) -> None:
         self._fit_top()
-        if self.plan.init is None and self.stream.blank.n_features > MANY_COLUMNS:
+        if self.options.init is None and self.stream.blank.n_features > MANY_COLUMNS:
             self._try_fewer_columns()
         self.runner.advance(0.15)
 
@@ -151,7 +152,7 @@ class StreamedFit:
         """The best tree so far, finished. The fit may go on."""
         splits, leaves = self._pruned(self._best_so_far())
         all_rows = replace(self.stream, part="all")
-        bounds = bounds_for_new_data(all_rows, splits) if self.plan.regularize else None
+        bounds = bounds_for_new_data(all_rows, splits) if self.options.regularize else None
         result = make_result(all_rows.table, all_rows, ScaledTree(splits, leaves, bounds), self.history)
         return self.ranks.gather(result)[0]  # ranks on unlike processors may round differently
 
@@ -166,22 +167,22 @@ class StreamedFit:
         """Cut down to `max_leaf_nodes`, and then to what the held-out rows support."""
         splits = best.splits
         leaves = best.leaves
-        if self.plan.max_leaves is not None and splits.n_leaves > self.plan.max_leaves:
-            splits = limit_leaves(splits, self.stream, self.plan.max_leaves)
+        if self.options.max_leaves is not None and splits.n_leaves > self.options.max_leaves:
+            splits = limit_leaves(splits, self.stream, self.options.max_leaves)
             leaves = self._fit_leaves(self.stream, splits)
         if self.stream.part == "training" and self.model.fits_by_sums:
             held_out = replace(self.stream, part="held out")
             if held_out.mass > 0:
                 tolerance = _PRUNING_SHARE * best.loss + _PRUNING_FLOOR
                 splits, leaves, _ = prune_on_held_out(splits, self.stream, held_out, tolerance)
-        if self.plan.min_leaf_rows > 1:
-            splits = without_small_leaves(splits, replace(self.stream, part="all"), self.plan.min_leaf_rows)
+        if self.options.min_leaf_rows > 1:
+            splits = without_small_leaves(splits, replace(self.stream, part="all"), self.options.min_leaf_rows)
             leaves = self._fit_leaves(self.stream, splits)
         return splits, leaves
 
     def _fit_top(self) -> None:
         """Find the first levels, or take those of `init`."""
-        init = self.plan.init
+        init = self.options.init
         if init is not None:
             self._consider(0, init)
             if init.depth >= self.depth:  # else it is annealed once it has grown
@@ -199,19 +200,25 @@ class StreamedFit:
     def _searched_tops(self) -> list[Splits]:
         """Each rank's best top for a sample of its own rows."""
         sample = self._own_sample(max(_SEARCH_CELLS // self.stream.table.layout.cells_per_row, _MIN_SEARCH_ROWS))
-        own_top = self._search_top(sample) if len(sample) > 1 else None
-        return [top for top in self.ranks.gather(own_top) if top is not None]
-
-    def _search_top(self, sample: Problem) -> Splits:
         if not self.model.fits_by_sums:  # the search would fit such leaves by iteration, for every candidate
             sample = replace(sample, model=LeafModel(self.model.loss, linear=False))
-        plan = self.plan._replace(depth=min(self.depth, JOINT_LEVELS), max_leaves=None, saved=False)
-        search = Search(sample, plan, self.runner, self.own_rng)
+        options = self.options._replace(depth=min(self.depth, JOINT_LEVELS), max_leaves=None)
+
+        def anneal_only(search: Search) -> None:
+            search.anneal_starts(JOINT_LEVELS, options.starts, _SEARCH_STEPS, share=0.05)
+
+        own_top = self._search_sample(
+            sample, options, Search.run_oblique if self.depth <= JOINT_LEVELS else anneal_only
+        )
+        return [top for top in self.ranks.gather(own_top) if top is not None]
+
+    def _search_sample(self, sample: Problem, options: SearchOptions, run: Callable[[Search], None]) -> Splits | None:
+        """The tree that a search finds in the time that is left. None if the sample is too small for one."""
+        if len(sample) < 2:
+            return None
+        search = Search(sample, options._replace(saved=False), self.runner, self.own_rng)
         with contextlib.suppress(TimeIsUp):  # all ranks stop together, at the stream's next check
-            if self.depth <= JOINT_LEVELS:
-                search.run()
-            else:
-                search.start(JOINT_LEVELS, plan.starts, _SEARCH_STEPS, share=0.05)
+            run(search)
         return search.result()
 
     def _own_sample(self, size: int) -> Problem:
@@ -229,7 +236,7 @@ class StreamedFit:
             return
         narrow_blank = blank.narrowed(columns)
         narrow_fit = StreamedFit(
-            self.stream.table.narrowed(columns), narrow_blank, self.plan, self.shared_rng, self.device
+            self.stream.table.narrowed(columns), narrow_blank, self.options, self.shared_rng, self.device
         )
         narrow_fit._fit_top()
         narrow = narrow_fit._best_so_far()
@@ -267,11 +274,11 @@ class StreamedFit:
 
     def _schedule(self, depth: int) -> tuple[Sequence[float], int]:
         """The α of each stage, and the number of steps in a stage, for a tree of this depth."""
-        effort = max(self.plan.effort, _MIN_EFFORT)
+        effort = max(self.options.effort, _MIN_EFFORT)
         if depth < self.depth:
-            return self.plan.alphas or _INTERIM_ALPHAS, math.ceil(effort * _INTERIM_STEPS)
+            return self.options.alphas or _INTERIM_ALPHAS, math.ceil(effort * _INTERIM_STEPS)
         final_alphas = _FINAL_DEEP_ALPHAS if depth > JOINT_LEVELS else _FINAL_SHALLOW_ALPHAS
-        return self.plan.alphas or final_alphas, math.ceil(effort * _FINAL_STEPS)
+        return self.options.alphas or final_alphas, math.ceil(effort * _FINAL_STEPS)
 
     def _consider(
         self,
@@ -301,7 +308,7 @@ class StreamedFit:
         return _Score(leaves, float(summed_loss / max(leaf_mass.sum(), _TINY)), occupied=leaf_mass > 0)
 
     def _fit_leaves(self, rows: Stream, splits: Splits) -> LeafFits:
-        return rows.fit_shrunk_leaves(splits, _SHRINKAGE if self.plan.regularize else 0.0)
+        return rows.fit_shrunk_leaves(splits, _SHRINKAGE if self.options.regularize else 0.0)
 
 
 def _training_rows(table: Table, blank: Problem, regularize: bool) -> Stream:
@@ -313,18 +320,18 @@ def _training_rows(table: Table, blank: Problem, regularize: bool) -> Stream:
     return Stream(table, blank, part="training", hold_out_one_in=one_in)
 
 
-def _depth_to_grow(plan: Plan, blank: Problem, n_rows: int) -> int:
+def _depth_to_grow(options: SearchOptions, blank: Problem, n_rows: int) -> int:
     can_prune = blank.model.fits_by_sums
-    if plan.depth is None:
+    if options.depth is None:
         rows_per_leaf = _ROWS_PER_CONSTANT_LEAF
         if blank.model.linear:
             rows_per_leaf = _ROWS_PER_LEAF_COEFFICIENT * (blank.n_features + 1)
         supported = int(np.clip(np.log2(n_rows / rows_per_leaf), 1, _MAX_AUTO_DEPTH if can_prune else JOINT_LEVELS))
-        plan = plan._replace(depth=max(supported, plan.init.depth if plan.init else 0))
-    if can_prune or plan.max_leaves is None:
-        return plan.grown_depth
-    deepest_within_limit = plan.max_leaves.bit_length() - 1
-    return min(plan.grown_depth, deepest_within_limit)
+        options = options._replace(depth=max(supported, options.init.depth if options.init else 0))
+    if can_prune or options.max_leaves is None:
+        return options.grown_depth
+    deepest_within_limit = options.max_leaves.bit_length() - 1
+    return min(options.grown_depth, deepest_within_limit)
 
 
 def _batch_size(n_rows: int) -> int:

@@ -1,26 +1,45 @@
 """A tree with few leaves, and few features in each split, which gives on sample rows what a dense one gives.
 
-Cutting each split by itself loses much, since the dense tree chose its questions with all features at hand. So each
-split is fitted to the subtrees below it, as in tree alternating optimisation. Above constant leaves, subtrees are also
-grown anew, which finds questions that few features can answer and puts unused leaves to work.
+Cutting each split by itself loses much, since the dense tree chose its questions with all features at hand. So this is
+a search, whose targets are the dense tree's outputs. Above constant leaves, subtrees are also grown anew, which finds
+questions that few features can answer and puts unused leaves to work. A layer's parameters keep their places, so the
+shape changes only by pruning.
 """
 
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 
 from .. import topology
-from ..losses import Loss
+from ..losses import Loss, SquaredError, log_softmax
+from .cuts import single_cuts
+from .improver import Improver, improve
 from .leaf_fits import LeafFits, LeafModel, refine_on_rows
-from .pruning import leaves_after_pruning, stops_by_count
-from .sparse_splits import Split, best_constant, best_split, closest_map, dividing_split
+from .nodes import Dataset, Fork, Node, Split, as_leaves
+from .problem import Problem
+from .pruning import best_pruning
+from .search import Subtree, sweep
+from .selection import solve_sparse
+from .splits import Splits
 
 _PASSES = 3  # over all splits. Later ones change little.
-_REGROWN_SPLITS = 7  # the upper three levels. Each takes as long as growing the whole tree, and they matter most
+_REGROWN_LEVELS = 3  # each takes as long as growing the whole tree, and the upper ones matter most
+_FIRST_CUTS = 3  # of single features, from each of which a new split is sought
+_STUMP_PASSES = 3
+_PRIOR_ROWS = 1.0  # rows' worth of variance in every direction, so that a few rows do not decide which features stay
+_SPARE_FEATURES = 32  # beyond the limit, that `closest_map` looks at by each of two measures
+
+
+class _OtherLeaf(SquaredError):
+    """1 for a row that is not in its former leaf, if values and targets are the numbers of leaves."""
+
+    def value(self, values: np.ndarray, y: np.ndarray) -> np.ndarray:
+        return (values != y)[:, 0].astype(np.float64)
 
 
 class Imitation:
-    """A tree that starts as the dense one, and that `fit` brings within the limits. `rows` are indices into `x`.
+    """A tree that starts as the dense one, and that `fit` brings within the limits.
 
     Args:
         x: (rows, features), standardised. Without rows, each split keeps its largest weights.
@@ -33,167 +52,118 @@ class Imitation:
     """
 
     def __init__(
-        self,
-        x: np.ndarray,
-        children: np.ndarray,
-        splits: list[Split],
-        leaves: LeafFits | None,
-        loss: Loss,
-        allowed: np.ndarray,
-        size: int,
+        self, x: np.ndarray, splits: Splits, leaves: LeafFits | None, loss: Loss, allowed: np.ndarray, size: int
     ) -> None:
-        self.x = x
-        self.children = children
-        self.splits = list(splits)
-        self.leaves = None if leaves is None else LeafFits(leaves.bias.copy(), leaves.weight)
-        self.old_nodes = np.arange(2 * len(splits) + 1)
-        self.has_constant_leaves = leaves is not None and leaves.weight is None
-        self.loss = loss
-        self.allowed = allowed
-        self.size = size
-        self.all_rows = np.arange(len(x))
+        self._refits_leaves = leaves is not None and leaves.weight is None and len(x) > 0
+        if leaves is None:
+            leaves, loss = LeafFits(np.arange(float(splits.n_leaves))[:, None], None), _OtherLeaf()
+        elif self._refits_leaves and loss.has_classes:  # as a fitted constant is
+            leaves = LeafFits(log_softmax(leaves.bias), None)
+        self.splits = splits
+        self.leaves = leaves
+        self.old_nodes = np.arange(splits.n_splits + splits.n_leaves)
+        self._allowed = allowed
+        self._rng = np.random.default_rng(0)  # so that several ranks find the same tree
 
-        # What the dense tree gives for each row: the mean of its prediction, or else its leaf.
-        self.target = np.zeros((len(x), 1 if leaves is None else leaves.bias.shape[1]))
-        for leaf, rows in self._reached_leaves(0, self.all_rows):
-            self.target[rows] = leaf if leaves is None else loss.mean(self._values(leaf, rows))
+        model = LeafModel(loss, linear=leaves.weight is not None)
+        unlabelled = Problem(x, np.empty((len(x), 0)), np.ones(len(x)), model, split_features=size)
+        self._rows = replace(unlabelled, y=loss.mean(unlabelled.values(leaves, splits.route(x))))
+        self._data = Dataset(self._rows, by_column=True, keeps_shape=True, keeps_leaves=not self._refits_leaves)
 
     def fit(self, max_leaves: int, leaf_features: np.ndarray | None) -> None:
         """Linear leaves change only if some must go. They then keep to their `leaf_features` (leaves, features)."""
-        if any(np.count_nonzero(split.weight) > self.size for split in self.splits):
-            self.cut()
-            self.improve()
-        if max_leaves <= len(self.splits):
-            self.prune(max_leaves, leaf_features)
-            self.improve()
+        if not self._rows.allows(self.splits):
+            self._search(self._root().resplit(self._within_limit))
+        if max_leaves < self.splits.n_leaves:
+            self._prune(max_leaves, leaf_features)
+            self._search(self._root())
 
-    def improve(self) -> None:
-        self.polish()
-        if self.has_constant_leaves:
-            self.regrow()
-            self.polish()
+    def _root(self) -> Node:
+        root = Node.from_splits(self.splits, self._data, leaves=self.leaves)
+        for node, old in zip(root.numbered()[1], self.old_nodes[: self.splits.n_splits], strict=False):
+            node.allowed = self._allowed[old]
+        return root
 
-    def prune(self, max_leaves: int, leaf_features: np.ndarray | None) -> None:
+    def _within_limit(self, node: Node, dense: Split, rows: np.ndarray) -> Split:
+        assert node.allowed is not None
+        slopes, bias = closest_map(self._rows.x[rows], dense.weight[:, None], node.allowed, self._data.limit)
+        return Improver(node, rows, self._rng).best(Split(slopes[:, 0], dense.threshold - bias[0]))
+
+    def _search(self, root: Node) -> None:
+        top = Subtree(root, _REGROWN_LEVELS, root.n_leaves, self._rng)
+        improve(top, _PASSES)
+        if self._refits_leaves:
+            sweep(_regrow, top)
+            improve(top, _PASSES)
+            leaves = as_leaves([node for node, _ in root.walk() if node.fork is None])
+            self.leaves = LeafFits(np.concatenate([leaf.fit.bias for leaf in leaves]), None)
+        self.splits = root.to_splits()
+
+    def _prune(self, max_leaves: int, leaf_features: np.ndarray | None) -> None:
         """Keep the subtree of least loss. A merged leaf is the *heir* of the old one that had the most rows."""
-        assert self.leaves is not None
-        n_splits = len(self.splits)
-        node_rows = [self.all_rows[:0]] * (2 * n_splits + 1)
-        for node, rows in self._walk(0, self.all_rows):
-            node_rows[node] = rows
-        counts = np.array([len(rows) for rows in node_rows[n_splits:]])
-        ranges = zip(*topology.leaf_ranges(self.children), strict=True)
+        splits, rows = self.splits, self._rows
+        leaf = splits.route(rows.x)
+        counts = np.bincount(leaf, minlength=splits.n_leaves)
+        ranges = zip(*topology.leaf_ranges(splits.children), strict=True)
         heirs = np.array([first + counts[first:stop].argmax() for first, stop in ranges])
 
-        fits = self.leaves.take(heirs)
-        merged = np.flatnonzero(topology.sum_up(self.children, counts) > counts[heirs])
-        fits.bias[merged] = np.reshape(
-            [best_constant(self.loss, self.target[node_rows[node]]) for node in merged], (-1, fits.bias.shape[1])
-        )
+        fits = self.leaves.take(heirs)  # one for each node
+        merged = np.flatnonzero(topology.sum_up(splits.children, counts) > counts[heirs])
+        fits.bias[merged] = replace(rows, model=LeafModel(rows.model.loss, False)).fit_nodes(splits, 0.0).bias[merged]
         if fits.weight is not None and leaf_features is not None:
-            rows_of_merged, allowed = [node_rows[node] for node in merged], leaf_features[heirs[merged]]
-            model, ones = LeafModel(self.loss, linear=True), np.ones(len(self.x))
-            linear = refine_on_rows(model, fits.take(merged), rows_of_merged, self.x, self.target, ones, 0.0, allowed)
+            node_rows = topology.rows_by_node(splits.children, leaf)
+            own_rows, allowed = [node_rows[node] for node in merged], leaf_features[heirs[merged]]
+            linear = refine_on_rows(rows.model, fits.take(merged), own_rows, rows.x, rows.y, rows.weight, 0.0, allowed)
             fits.bias[merged], fits.weight[merged] = linear
 
-        self.leaves = fits  # for the moment, one for each node
-        losses = [
-            self.loss.value(self._values(node, rows), self.target[rows]).sum() for node, rows in enumerate(node_rows)
-        ]
-        ends = leaves_after_pruning(self.children, stops_by_count(self.children, np.array(losses), max_leaves))
-        self.children, self.old_nodes = topology.renumber(self.children, np.isin(np.arange(n_splits + 1), heirs[ends]))
-        old_splits = self.old_nodes[: len(self.children)]
-        self.splits, self.allowed = [self.splits[old] for old in old_splits], self.allowed[old_splits]
+        ends = best_pruning(splits.children, rows.node_losses(splits, fits), max_leaves)
+        is_kept = np.isin(np.arange(splits.n_leaves), heirs[ends])
+        _, self.old_nodes = topology.renumber(splits.children, is_kept)
+        self.splits = splits.keep(is_kept)
         self.leaves = fits.take(ends)
 
-    def cut(self) -> None:
-        """Bring every split within the limit, from the root down, on the rows that then reach it."""
-        for node, rows in self._walk(0, self.all_rows, with_empty=True):
-            if node < len(self.splits):
-                dense = self.splits[node]
-                slopes, bias = closest_map(self.x[rows], dense.weight[:, None], self.allowed[node], self.size)
-                self.splits[node] = Split(slopes[:, 0], dense.threshold - bias[0])
-                self._refit_split(node, rows)
 
-    def polish(self) -> None:
-        for _ in range(_PASSES):
-            self._refit_subtree(0, self.all_rows)
+def _regrow(subtree: Subtree) -> Iterator[Node]:
+    """The move that grows a new subtree greedily, in the shape of the old one."""
 
-    def regrow(self) -> None:
-        """Replace each of the upper subtrees by a greedily grown one, if that is closer to the dense tree."""
-        n_regrown = min(_REGROWN_SPLITS, len(self.splits))
-        for node, rows in self._walk(0, self.all_rows):
-            if node >= n_regrown:
-                continue
-            assert self.leaves is not None
-            old_splits = list(self.splits)
-            old_bias = self.leaves.bias.copy()
-            old_cost = self._costs(node, rows).sum()
-            self._grow_subtree(node, rows)
-            self._refit_subtree(node, rows)
-            if self._costs(node, rows).sum() >= old_cost:
-                self.splits = old_splits
-                self.leaves.bias[:] = old_bias
+    def grown(old: Node, rows: np.ndarray, parent: Node) -> Node:
+        node = Node(old.data, rows, allowed=old.allowed)
+        if len(rows) == 0:  # new rows may still come here, and get what the nearest ancestor would give
+            node.fitted = parent.leaf._replace(loss=0.0)
+        if old.fork is not None:
+            split = _best_first_split(replace(subtree, node=node)) or old.fork.split
+            sides = zip(old.children, old.data.divide(split, rows), strict=True)
+            node.fork = Fork(split, *(grown(child, side, node) for child, side in sides))
+        return node
 
-    def _grow_subtree(self, root: int, root_rows: np.ndarray) -> None:
-        for node, rows in self._walk(root, root_rows):
-            if node >= len(self.splits):
-                continue
-            self._fill_leaves(node, rows)  # a leaf that ends without rows keeps its nearest ancestor's value
-            split = dividing_split(self.x[rows], self.target[rows], self.loss, self.allowed[node], self.size)
-            if split is not None:
-                self.splits[node] = split
-        for leaf, rows in self._reached_leaves(root, root_rows):
-            self._fill_leaves(len(self.splits) + leaf, rows)
+    yield improve(replace(subtree, node=grown(subtree.node, subtree.node.rows, subtree.node)), max_passes=1)
 
-    def _refit_subtree(self, root: int, root_rows: np.ndarray) -> None:
-        for node, rows in self._walk(root, root_rows):
-            if node < len(self.splits):
-                self._refit_split(node, rows)
-            elif self.has_constant_leaves:
-                self._fill_leaves(node, rows)
 
-    def _refit_split(self, node: int, rows: np.ndarray) -> None:
-        left, right = self.children[node]
-        gain = self._costs(left, rows) - self._costs(right, rows)
-        self.splits[node] = best_split(self.x[rows], gain, self.splits[node], self.allowed[node], self.size)
+def _best_first_split(leaf: Subtree) -> Split | None:
+    """A split within the limit whose two constant sides fit the leaf's rows well. None if none can help."""
+    if leaf.node.has_one_target():
+        return None
+    cuts = single_cuts(leaf.node, _FIRST_CUTS, leaf.rng)
+    stumps = [improve(replace(leaf, node=leaf.node.stump(cut)), _STUMP_PASSES) for cut in cuts]
+    best = min(stumps, key=lambda stump: stump.loss, default=leaf.node)
+    return None if best.fork is None else best.fork.split
 
-    def _fill_leaves(self, node: int, rows: np.ndarray) -> None:
-        """Give all leaves under `node` the best constant for `rows`."""
-        assert self.leaves is not None
-        first = last = node
-        while first < len(self.splits):
-            first = self.children[first, 0]
-        while last < len(self.splits):
-            last = self.children[last, 1]
-        under = slice(first - len(self.splits), last - len(self.splits) + 1)
-        self.leaves.bias[under] = best_constant(self.loss, self.target[rows])
 
-    def _costs(self, node: int, rows: np.ndarray) -> np.ndarray:
-        """(rows,): each row's loss against the dense tree, if it is sent to `node`."""
-        costs = np.zeros(len(self.x))
-        for leaf, own in self._reached_leaves(node, rows):
-            if self.leaves is None:
-                costs[own] = self.target[own, 0] != leaf
-            else:
-                costs[own] = self.loss.value(self._values(leaf, own), self.target[own])
-        return costs[rows]
+def closest_map(x: np.ndarray, slopes: np.ndarray, allowed: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:
+    """The affine map of at most `size` `allowed` features that is closest to `x @ slopes` on the rows `x`.
 
-    def _values(self, leaf: int, rows: np.ndarray) -> np.ndarray:
-        assert self.leaves is not None
-        bias = np.tile(self.leaves.bias[leaf], (len(rows), 1))
-        return bias if self.leaves.weight is None else bias + self.x[rows] @ self.leaves.weight[leaf].T
+    `slopes` is (features, outputs). Returns the new slopes and the bias. Without rows, the largest slopes stay.
+    """
+    center = x.sum(axis=0) / max(len(x), 1)
+    centered = x - center
+    cross = centered.T @ (centered @ slopes) + _PRIOR_ROWS * slopes
+    spread = np.sqrt(np.square(centered).sum(axis=0) + _PRIOR_ROWS)
+    correlation = np.linalg.norm(cross, axis=1) / spread
+    heaviness = np.linalg.norm(slopes, axis=1) * spread
+    strongest = np.argsort(-np.stack([correlation, heaviness])[:, allowed], kind="stable")[:, : size + _SPARE_FEATURES]
+    columns = np.flatnonzero(allowed)[np.unique(strongest)]
 
-    def _reached_leaves(self, root: int, root_rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
-        for node, rows in self._walk(root, root_rows):
-            if node >= len(self.splits):
-                yield node - len(self.splits), rows
-
-    def _walk(self, node: int, rows: np.ndarray, with_empty: bool = False) -> Iterator[tuple[int, np.ndarray]]:
-        """Each node from `node` down, with its rows. A split that the caller changes routes the rows below it."""
-        if len(rows) == 0 and not with_empty:
-            return
-        yield node, rows
-        if node < len(self.splits):
-            right = self.splits[node].goes_right(self.x[rows])
-            yield from self._walk(self.children[node, 0], rows[~right], with_empty)
-            yield from self._walk(self.children[node, 1], rows[right], with_empty)
+    gram = centered[:, columns].T @ centered[:, columns] + _PRIOR_ROWS * np.eye(len(columns))
+    sparse = np.zeros_like(slopes)
+    sparse[columns] = solve_sparse(gram[None], cross[None, columns], size)[0]
+    return sparse, center @ (slopes - sparse)

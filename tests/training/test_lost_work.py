@@ -17,12 +17,13 @@ import pytest
 from raddt_layer import FrozenTree, fit_tree, progress
 from raddt_layer.kernels.jit import kernel
 from raddt_layer.progress import Progress
-from raddt_layer.training import fit, runner, units
+from raddt_layer.training import fit, runner
+from raddt_layer.training.data import units
 from raddt_layer.training.data.table import Table
 from raddt_layer.training.descent.annealing import MemoryDescent
 from raddt_layer.training.descent.streamed import StreamedDescent
 from raddt_layer.training.memory_fit import MemoryFit
-from raddt_layer.training.search.moves import Moves
+from raddt_layer.training.search.oblique_moves import ObliqueMoves
 from raddt_layer.training.streamed_fit import StreamedFit
 from raddt_layer.training.teacher import mixing
 from raddt_layer.training.teacher import taught_rows as teaching
@@ -101,7 +102,7 @@ def test_ctrl_c_twice_while_finishing_loses_nothing(monkeypatch):
 def test_a_user_who_insists_gets_the_last_saved_tree(monkeypatch, tmp_path):
     monkeypatch.setattr(runner, "_PATIENCE", -1.0)
     for _ in range(2):
-        press_ctrl_c_in(monkeypatch, Moves, "regrow")
+        press_ctrl_c_in(monkeypatch, ObliqueMoves, "regrow")
     monkeypatch.setattr(MemoryFit, "result", mock.create_autospec(MemoryFit.result, side_effect=MemoryFit.result))
     assert interrupted_result(checkpoint=tmp_path / "tree.json").tree == FrozenTree.load(tmp_path / "tree.json")
     assert MemoryFit.result.call_count == 1

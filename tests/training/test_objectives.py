@@ -5,12 +5,12 @@ import pytest
 from numpy.testing import assert_allclose
 
 from raddt_layer.losses import CrossEntropy, SquaredError
-from raddt_layer.training.data.problem import Problem
-from raddt_layer.training.data.splits import Splits
 from raddt_layer.training.descent.annealing import MemoryDescent
 from raddt_layer.training.descent.coordinates import Coordinates
 from raddt_layer.training.descent.gradients import KernelBatches
 from raddt_layer.trees.leaf_fits import LeafModel
+from raddt_layer.trees.problem import Problem
+from raddt_layer.trees.splits import Splits
 
 
 def small_descent(loss, n_outputs, linear, blended):

@@ -10,10 +10,10 @@ from sklearn.tree import DecisionTreeRegressor
 from raddt_layer import fit_tree
 from raddt_layer.kernels.fitting.cuts import best_cuts
 from raddt_layer.losses import SquaredError
-from raddt_layer.training.data.problem import Problem
 from raddt_layer.training.teacher.boosting import Booster
 from raddt_layer.training.teacher.mixing import mix_rows
 from raddt_layer.trees.leaf_fits import LeafModel
+from raddt_layer.trees.problem import Problem
 
 X, Y = make_friedman1(600, 7, noise=1, random_state=0)
 

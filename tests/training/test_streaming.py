@@ -14,12 +14,12 @@ from raddt_layer import FrozenTree, fit_tree
 from raddt_layer.losses import for_task
 from raddt_layer.training import fit, runner
 from raddt_layer.training.data import table
-from raddt_layer.training.data.problem import Problem
-from raddt_layer.training.data.splits import Splits
 from raddt_layer.training.descent import gradients
 from raddt_layer.training.descent import streamed as streamed_descent
 from raddt_layer.training.descent.base import Descent
 from raddt_layer.trees.leaf_fits import LeafModel
+from raddt_layer.trees.problem import Problem
+from raddt_layer.trees.splits import Splits
 
 QUICK = {"seed": 0, "effort": 0.2, "starts": 2, "progress": False}
 

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from ... import checks
-from ...trees.widening import widen
+from ...trees.splits import Splits, widen
 from ..state import parameters
 from ..tree import HardObliqueTree
 from .samples import check_layer, routed_rows, split_arrays
@@ -31,8 +31,8 @@ def adjust_margins(tree: HardObliqueTree, x: Any, method: str = "midpoint") -> N
     checks.choice("method", method, ("midpoint", "svm"))
     check_layer(tree, HardObliqueTree)
     inputs, leaf = routed_rows(tree, x)
-    weight, threshold = split_arrays(tree)
+    splits = Splits(tree.nodes.children, *split_arrays(tree))
     precision = torch.finfo(tree.split_weight.dtype).eps
     allowed = parameters.allowed_features(tree, "split_weight")
-    weight, threshold = widen(tree.nodes.children, weight, threshold, inputs, leaf, method, precision, allowed)
+    _, weight, threshold = widen(splits, inputs, leaf, method, precision, allowed)
     parameters.assign(tree, split_weight=weight if method == "svm" else None, split_threshold=threshold)

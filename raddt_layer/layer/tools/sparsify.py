@@ -8,9 +8,9 @@ import torch
 
 from ... import checks, losses, topology
 from ...trees.column_statistics import moments
-from ...trees.imitation import Imitation
+from ...trees.imitation import Imitation, closest_map
 from ...trees.leaf_fits import LeafFits
-from ...trees.sparse_splits import Split, closest_map
+from ...trees.splits import Splits
 from ..leaves import Leaves, assign_leaves
 from ..module import TreeModule
 from ..router import TreeRouter, fold_balance
@@ -104,20 +104,21 @@ def _limit_splits(tree: HardObliqueTree | TreeRouter, x: Any, max_features: int 
     size = max_features or tree.in_features
     if (np.count_nonzero(weight, axis=1) > size).any() or max_leaves < tree.n_leaves:
         sample, _ = _sample(tree, x)
-        dense = [Split(*pair) for pair in zip(weight * sample.scale, threshold - weight @ sample.center, strict=True)]
+        dense = Splits(tree.nodes.children, weight * sample.scale, threshold - weight @ sample.center)
         leaves = _leaves(tree, sample) if isinstance(tree, HardObliqueTree) else None
         loss = losses.for_task(tree.task if isinstance(tree, HardObliqueTree) else "regression")
-        small = Imitation(sample.rows, tree.nodes.children, dense, leaves, loss, _allowed(tree, "split_weight"), size)
+        small = Imitation(sample.rows, dense, leaves, loss, _allowed(tree, "split_weight"), size)
         small.fit(max_leaves, None if leaves is None or leaves.weight is None else _allowed(tree, "leaf_weight"))
 
-        is_pruned = len(small.splits) < len(dense)
+        old_splits, old_leaves = np.split(small.old_nodes, [small.splits.n_splits])
+        is_pruned = len(old_leaves) < dense.n_leaves
         if is_pruned:
-            _keep_leaves(tree, small.old_nodes[len(small.splits) :] - len(dense))
-        sparse = [_as_sharp_as(dense[old], new) for old, new in zip(small.old_nodes, small.splits, strict=False)]
-        weight = np.reshape([split.weight for split in sparse], (-1, tree.in_features)) / sample.scale
-        threshold = np.array([split.threshold for split in sparse]) + weight @ sample.center
+            _keep_leaves(tree, old_leaves - dense.n_splits)
+        weight, threshold = _as_sharp_as(dense.weight[old_splits], small.splits)
+        weight = weight / sample.scale
+        threshold = threshold + weight @ sample.center
         parameters.assign(tree, split_weight=weight, split_threshold=threshold)
-        if small.leaves is not None and (small.leaves.weight is None or is_pruned):
+        if leaves is not None and (leaves.weight is None or is_pruned):
             _assign_leaves(tree, small.leaves, sample)
     if max_features is not None:
         parameters.allow_features(tree, "split_weight", weight != 0)
@@ -181,10 +182,9 @@ def _allowed(tree: TreeModule, name: str) -> np.ndarray:
     return np.ones((n_rows, tree.in_features), bool) if allowed is None else allowed
 
 
-def _as_sharp_as(old: Split, new: Split) -> Split:
-    """`new`, with the norm of `old`, so that α and the learning rate keep their meaning."""
-    old_norm = np.linalg.norm(old.weight)
-    new_norm = np.linalg.norm(new.weight)
-    if old_norm == 0 or new_norm == 0:
-        return new
-    return Split(new.weight * (old_norm / new_norm), new.threshold * (old_norm / new_norm))
+def _as_sharp_as(old_weight: np.ndarray, new: Splits) -> tuple[np.ndarray, np.ndarray]:
+    """The new weights and thresholds at the old norms, so that α and the learning rate keep their meaning."""
+    old_norm = np.linalg.norm(old_weight, axis=1)
+    new_norm = np.linalg.norm(new.weight, axis=1)
+    factor = np.divide(old_norm, new_norm, out=np.ones(new.n_splits), where=(old_norm > 0) & (new_norm > 0))
+    return new.weight * factor[:, None], new.threshold * factor

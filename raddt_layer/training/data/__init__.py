@@ -1,1 +1,1 @@
-"""The rows that a fit reads, and the splits that route them."""
+"""From the user's table to the scaled rows that a fit reads, and back to the user's units."""

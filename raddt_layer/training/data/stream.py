@@ -9,8 +9,8 @@ from typing import Literal
 import numpy as np
 
 from ...trees.leaf_fits import LeafModel
+from ...trees.problem import Problem, RowSource
 from ..runner import TimeIsUp
-from .problem import Problem, RowSource
 from .table import RowNumbers, Table
 
 _MIN_SAMPLE_BLOCKS = 4  # so that threads can share even a small sample

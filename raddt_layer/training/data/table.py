@@ -12,8 +12,8 @@ from ...frozen.fields import Levels
 from ...losses import Loss
 from ...ranks import Ranks
 from ...trees.column_statistics import Blocks, central_range, feature_clip, moments, target_clip
+from ...trees.problem import Categories
 from ..runner import Runner
-from .categories import Categories
 from .shard import Layout, Shard
 
 _BLOCK_CELLS = 2**20  # 8 MiB in float64, which is what a thread holds of the table at a time

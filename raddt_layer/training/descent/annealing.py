@@ -8,7 +8,7 @@ import numpy as np
 from ...kernels.layout import NO_ROWS, UNIT_WEIGHTS, Settings, SweepInputs, SweepOutputs, pad
 from ...losses import BLEND
 from ...trees.leaf_fits import center_sums
-from ..data.splits import Splits
+from ...trees.splits import Splits
 from .base import CUTOFF, Descent, kernel_target
 from .coordinates import Coordinates
 

@@ -13,9 +13,9 @@ from ... import topology
 from ...kernels.layout import LANES, Parameters, Settings, pad
 from ...losses import CROSS_ENTROPY, INNER_PRODUCT
 from ...trees.leaf_fits import LeafFits, center_sums
+from ...trees.problem import Problem, RowSource
 from ...trees.selection import solve_sparse
-from ..data.problem import Problem, RowSource
-from ..data.splits import Splits
+from ...trees.splits import Splits
 
 if TYPE_CHECKING:  # the module loads numba
     from ...kernels.fitting.descent import Optimizer

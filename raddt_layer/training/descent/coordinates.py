@@ -5,8 +5,8 @@ from dataclasses import replace
 import numpy as np
 
 from ...kernels.layout import pad
-from ..data.problem import Problem
-from ..data.splits import Splits
+from ...trees.problem import Problem
+from ...trees.splits import Splits
 
 _CONSTANT_VARIANCE = 1e-14  # a column that varies less is not scaled, for that would only magnify rounding errors
 _MIN_RELATIVE_VARIANCE = 1e-10  # of the largest. Directions with less come from collinear columns, and are dropped.

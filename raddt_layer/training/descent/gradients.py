@@ -9,7 +9,7 @@ from torch import Tensor
 from ...kernels.layout import Parameters, Settings, SweepInputs, SweepOutputs, pad
 from ...layer.backends import frontier
 from ...losses import INNER_PRODUCT
-from ..data.problem import Problem
+from ...trees.problem import Problem
 from .base import Descent, kernel_target
 
 

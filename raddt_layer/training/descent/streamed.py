@@ -14,8 +14,8 @@ import torch
 
 from ...kernels.layout import Parameters, Settings
 from ...trees.leaf_fits import center_sums
-from ..data.problem import Problem
-from ..data.splits import Splits
+from ...trees.problem import Problem
+from ...trees.splits import Splits
 from ..data.stream import Stream
 from .base import Descent
 from .gradients import Batches, KernelBatches, TorchBatches

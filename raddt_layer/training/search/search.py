@@ -1,27 +1,29 @@
-"""The search for the tree of least exact loss.
+"""Which moves `fit_tree` makes, and in what order.
 
-Given its ancestors, a subtree is a smaller problem of the same kind on its own rows. A *sweep* goes down the tree,
-tries one move's new subtrees at each node, and keeps one only if the exact loss falls. So the loss never rises.
-A *round* is one sweep with each move. An argument `share` is the part of the progress bar that a step fills.
+A *round* is one sweep with each of the oblique moves. An argument `share` is the part of the progress bar that a step
+fills.
 """
 
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 
-from ..data.problem import Problem
-from ..data.splits import Node, Split, Splits
+from ...trees.improver import Improver, improve, one_pass, simplified
+from ...trees.nodes import Dataset, Node
+from ...trees.problem import Problem
+from ...trees.pruning import limit_leaves, prune
+from ...trees.search import MIN_GAIN, PERFECT_LOSS, Move, Subtree, offer, sweep, wander
+from ...trees.splits import Splits
 from ..result import Candidate
 from ..runner import Runner
-from .moves import JOINT_LEVELS, RESUME_ALPHAS, Moves, Schedule, Stage, Subtree, usual_alphas
-from .pruning import limit_leaves
-from .starts import has_one_target
-
-Move = Callable[[Subtree], Iterator[Splits]]
+from . import limited_moves
+from .oblique_moves import JOINT_LEVELS, ObliqueMoves
+from .starts import Annealing, Stage, usual_alphas
 
 # The stages of a start, and the steps of each. The more that later sweeps can mend, the fewer steps it takes.
 _START_STAGES = 5
@@ -29,6 +31,8 @@ _STEPS_WITHOUT_SEARCH = 1000
 _STEPS_BEFORE_SEARCH = 500
 _QUICK_STEPS = 250
 _QUICK_START_DIVISOR = 3  # a quick search of a tree beyond JOINT_LEVELS takes only one in so many starts
+_RESUME_ALPHAS = (8.0, 32.0, 128.0)
+_PRUNED_ALPHAS = (4.0, 16.0, 64.0, 256.0)  # they start low: the splits were trained for subtrees that are gone
 
 # Rounds for each unit of effort. A round costs more with linear leaves, and gains less the deeper the tree.
 _ROUNDS = 6
@@ -38,19 +42,16 @@ _VERY_DEEP_ROUNDS = 0.5  # beyond twice that
 _WORTH_A_ROUND = 0.02  # a round that gains less than this share of the loss is idle
 _IDLE_ROUNDS = 2  # so many in a row end the search; more at an effort above 1
 
-_MIN_GAIN = 1e-7  # the share of the loss that a candidate must gain, so that rounding errors decide nothing
-_PERFECT_LOSS = 1e-12  # a mean loss below this is a rounding error
-
-# A new root means growing both its sides again, so only a few are tried, and only on large subtrees.
-_RUNNERS_UP = 6  # the next likeliest roots after the likeliest,
-_RUNNERS_UP_TRIED = 2  # of which so many are drawn, unless the leaves are linear
-_REROOTED_ROWS_DIVISOR = 10  # a subtree must have one in so many of all rows
-_REROOT_ALPHAS = (16.0, 128.0)
-
-_PRUNED_ALPHAS = (4.0, 16.0, 64.0, 256.0)  # they start low: the splits were trained for subtrees that are gone
+# Limited splits. Trees are proposed on a sample, whose size grows with the leaves, and with the root of the effort.
+_SAMPLE_ROWS = 10_000
+_SAMPLE_ROWS_PER_LEAF = 150
+_REGROWN_SPLITS = 80  # for each unit of effort
+_REGROWN_LINEAR_SPLITS = 30  # those between linear leaves cost more
+_FINAL_PASSES = 3  # on all rows, for each unit of effort, after the first
+_MAX_SEARCHED_LEAVES = 64  # for a larger oblique tree, gradient descent does as well on new rows, in far less time
 
 
-class Plan(NamedTuple):
+class SearchOptions(NamedTuple):
     """The arguments of `fit_tree` that steer the search."""
 
     depth: int | None  # None: chosen by the rows
@@ -72,107 +73,155 @@ class Plan(NamedTuple):
             return depth
         return min(depth, (self.max_leaves - 1).bit_length() + 1)
 
+    @property
+    def most_leaves(self) -> int:
+        return min(2 ** (self.depth or 0), self.max_leaves or 2 ** (self.depth or 0))
+
 
 class Search:
-    """`root` is at all times the best whole tree so far. `history` has mean losses on the scaled problem."""
+    """The search for the tree of least exact loss on a problem, which must have rows.
 
-    def __init__(self, problem: Problem, plan: Plan, runner: Runner, rng: np.random.Generator) -> None:
+    Args:
+        negligible: a subtree that could gain less than this of the summed loss is left alone.
+
+    Attributes:
+        root: at all times the best whole tree so far.
+        history: its losses are means on the scaled problem. It is empty until there is a tree.
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        options: SearchOptions,
+        runner: Runner,
+        rng: np.random.Generator,
+        negligible: float = 0.0,
+    ) -> None:
         self.problem = problem
-        self.plan = plan
+        self.options = options
         self.runner = runner
-        node = Node() if plan.init is None else plan.init.nest()
-        self.root = Subtree(node, problem, plan.grown_depth, rng)
-        self.moves = Moves(plan.margins, plan.effort, runner.check)
+        self._init = options.init or Splits.leaf(problem.n_features)
+        node = Node.from_splits(self._init, Dataset(problem))
+        self.root = Subtree(node, options.grown_depth, options.most_leaves, rng, negligible, runner.check)
         self.history: list[Candidate] = []
-        self._negligible_loss = 0.0
+        self._moves = ObliqueMoves(options.margins, options.effort)
         self._lock = threading.Lock()  # for the starts, which run in parallel
         self._best_start = 0
         self._best_start_loss = math.inf
 
-    def run(self) -> None:
-        if self.plan.effort == 0:
-            self.start(self.root.depth, self.plan.starts, _STEPS_WITHOUT_SEARCH, share=1.0)
+    @property
+    def suits_limited_moves(self) -> bool:
+        """If not, and the splits are limited, annealing brings them within the limit."""
+        limit = self.problem.split_features
+        is_small = self.options.most_leaves <= _MAX_SEARCHED_LEAVES
+        return limit is not None and (is_small or limit == 1 or self.problem.categories is not None)
+
+    def run(self, quickly: bool = False) -> None:
+        """`quickly` is for a teacher's many smooth rows, on which the optima of gradient descent differ little."""
+        if self.suits_limited_moves:
+            self.run_limited()
+            return
+        if quickly:
+            self._run_one_sweep()
         else:
-            self.start(min(self.root.depth, JOINT_LEVELS), self.plan.starts, _STEPS_BEFORE_SEARCH, share=0.1)
-            self._sweep(self.moves.regrow, share=0.4)
-            self._refine(share=0.5)
+            self.run_oblique()
+        if self.problem.split_features is not None:
+            if not quickly:
+                self._grow_cart(self._by_column(self._init), "search")  # it wins if it does as well
+            self._simplify(self._by_column(self.root.node.to_splits()))
+
+    def run_briefly(self, steps: int) -> None:
+        """Only one first tree."""
+        if self.suits_limited_moves:
+            self._grow_cart(self._by_column(self._init), "start")
+        else:
+            self.anneal_starts(self.root.depth, 1, steps, share=0.0)
+
+    def result(self) -> Splits:
+        """The best tree so far, within the limit on leaves."""
+        return limit_leaves(self.root.node.to_splits(), self.problem, self.options.max_leaves)
+
+    # Oblique splits
+
+    def run_oblique(self) -> None:
+        """The starts, and then rounds until they stop gaining."""
+        options, moves = self.options, self._moves
+        if options.effort == 0:
+            self.anneal_starts(self.root.depth, options.starts, _STEPS_WITHOUT_SEARCH, share=1.0)
+        else:
+            self.anneal_starts(min(self.root.depth, JOINT_LEVELS), options.starts, _STEPS_BEFORE_SEARCH, share=0.1)
+            self._sweep(moves.regrow, share=0.4)
+
+        rounds = math.floor(options.effort * self._rounds_per_effort())
+        idle_rounds = 0
+        for number in range(rounds):
+            turns: list[Move] = [moves.regrow, moves.reroot, moves.tune, moves.polish]
+            turns = turns[1:] if number == 0 else turns  # the first round follows a sweep with `regrow`
+            before = self.history[-1].exact_loss
+            for move in turns:
+                self._sweep(move, share=0.5 / min(rounds, _IDLE_ROUNDS) / len(turns))
+            is_idle = self.history[-1].exact_loss >= (1 - _WORTH_A_ROUND) * before
+            idle_rounds = idle_rounds + 1 if is_idle else 0
+            if idle_rounds >= _IDLE_ROUNDS * max(options.effort, 1):
+                break
         self._limit_leaves()
 
-    def run_quickly(self, negligible_loss: float, started: Callable[[], None]) -> None:
-        """For a teacher's many smooth rows, on which local optima differ little: the starts, and a single sweep.
-
-        A subtree that could gain less than `negligible_loss` is left alone. `started` is called once there is a tree.
-        """
-        self._negligible_loss = negligible_loss
-        is_deep = self.root.depth > JOINT_LEVELS
-        starts = math.ceil(self.plan.starts / _QUICK_START_DIVISOR) if is_deep else self.plan.starts
-        try:
-            self.start(min(self.root.depth, JOINT_LEVELS), starts, _QUICK_STEPS, share=0.1)
-        finally:
-            if self.history:  # a fit that is stopped keeps the starts so far
-                started()
-        if is_deep:
-            self._sweep(self._deepen_even_levels, share=0.3)
-        elif self.plan.effort:
-            self._sweep(self.moves.regrow, share=0.3)
-        self._limit_leaves()
-
-    def start(self, depth: int, starts: int, steps: int, share: float) -> None:
+    def anneal_starts(self, depth: int, starts: int, steps: int, share: float) -> None:
         """The paper's algorithm: anneal from several starts, or from `init`, and keep the best stage of any."""
-        coordinates = self.root.coordinates()
-        init = self.plan.init
-        n_starts = starts if init is None else 1
-        rngs = self.root.rng.spawn(n_starts)
+        shared = Annealing.of(self.root)
+        init = self.options.init
+        rngs = self.root.rng.spawn(starts if init is None else 1)
 
         def anneal(index: int) -> None:
             if index > 0:  # the first start is grown however late it is, so that there is a tree
                 self.runner.check()
+            annealing = shared._replace(rng=rngs[index])
             if init is None:
-                schedule = Schedule(self.plan.alphas or usual_alphas(index, _START_STAGES), steps)
-                stages = self.moves.fresh(coordinates, depth, index, schedule, rngs[index])
+                start = annealing.start(index, depth, self.options.margins)
+                self._offer_stage(index, annealing.untrained(start))
+                alphas: Sequence[float] = usual_alphas(index, _START_STAGES)
             else:
-                schedule = Schedule(self.plan.alphas or RESUME_ALPHAS, steps)
-                stages = self.moves.resumed(coordinates, depth, init, schedule, rngs[index])
-            for stage in stages:
+                self._offer_stage(index, Stage(init))
+                start = annealing.extended(init, depth, "greedy")
+                alphas = _RESUME_ALPHAS
+            for stage in annealing.stages(start, self.options.alphas or alphas, steps):
                 self._offer_stage(index, stage)
-            self.runner.advance(share / n_starts)
+            self.runner.advance(share / len(rngs))
 
-        list(self.runner.map(anneal, list(range(n_starts))))
+        list(self.runner.map(anneal, list(range(len(rngs)))))
         self.history.sort(key=lambda candidate: candidate.start)
         self._announce()
-
-    def result(self) -> Splits:
-        """The best tree so far, within the limit on leaves."""
-        return limit_leaves(self.root.splits.occupied(self.problem.x), self.problem, self.plan.max_leaves)
 
     def _offer_stage(self, index: int, stage: Stage) -> None:
         """Record a stage of start number `index`, and make it the tree if it is the best so far."""
         if not self.problem.allows(stage.splits):
             return
-        loss = self.problem.loss(stage.splits) / self.problem.mass
+        node = Node.from_splits(stage.splits, self.root.node.data)
+        loss = node.loss / self.problem.mass
         step = "start" if math.isnan(stage.alpha) else "anneal"
         with self._lock:
-            self.history.append(Candidate(index, stage.alpha, stage.soft_loss, loss, step))
             if (loss, index) < (self._best_start_loss, self._best_start):  # ties do not depend on the threads
                 self._best_start = index
                 self._best_start_loss = loss
-                self.root.adopt(stage.splits)
+                self.root.node.fork = node.fork
+            self.history.append(Candidate(index, stage.alpha, stage.soft_loss, loss, step))
 
-    def _refine(self, share: float) -> None:
-        """Run the rounds that the effort allows, until they stop gaining."""
-        rounds = math.floor(self.plan.effort * self._rounds_per_effort())
-        idle_rounds = 0
-        for number in range(rounds):
-            moves: list[Move] = [self._reroot, self.moves.tune, self.moves.polish]
-            if number > 0:  # the first round follows a sweep with `regrow`
-                moves.insert(0, self.moves.regrow)
-            before = self.history[-1].exact_loss
-            for move in moves:
-                self._sweep(move, share / min(rounds, _IDLE_ROUNDS) / len(moves))
-            is_idle = self.history[-1].exact_loss >= (1 - _WORTH_A_ROUND) * before
-            idle_rounds = idle_rounds + 1 if is_idle else 0
-            if idle_rounds >= _IDLE_ROUNDS * max(self.plan.effort, 1):
-                return
+    def _run_one_sweep(self) -> None:
+        """The starts, and a single sweep. A deep tree grows two levels at a time."""
+        depth, starts = self.root.depth, self.options.starts
+
+        def deepen_even_levels(subtree: Subtree) -> Iterator[Node]:
+            if (depth - subtree.depth) % 2 == 0:
+                yield from self._moves.deepen(subtree)
+
+        if depth > JOINT_LEVELS:
+            self.anneal_starts(JOINT_LEVELS, math.ceil(starts / _QUICK_START_DIVISOR), _QUICK_STEPS, share=0.1)
+            self._sweep(deepen_even_levels, share=0.3)
+        else:
+            self.anneal_starts(depth, starts, _QUICK_STEPS, share=0.1)
+            if self.options.effort:
+                self._sweep(self._moves.regrow, share=0.3)
+        self._limit_leaves()
 
     def _rounds_per_effort(self) -> float:
         if self.root.depth > 2 * JOINT_LEVELS:
@@ -183,90 +232,89 @@ class Search:
 
     def _limit_leaves(self) -> None:
         """If the tree has too many leaves, prune it and tune the rest."""
-        n_leaves = len(self.root.splits.children) + 1
-        if self.plan.max_leaves is None or n_leaves <= self.plan.max_leaves:
-            return
-        self.root.node.split = self.result().nest().split
-        self._record("prune")
-        self._sweep(partial(self.moves.tune, alphas=_PRUNED_ALPHAS), share=0.0)
-        self._sweep(self.moves.polish, share=0.0)
+        if self.root.node.n_leaves > self.root.max_leaves:
+            prune(self.root.node, self.root.max_leaves)
+            self._record("prune")
+            self._sweep(partial(self._moves.tune, alphas=_PRUNED_ALPHAS), share=0.0)
+            self._sweep(self._moves.polish, share=0.0)
 
     def _sweep(self, move: Move, share: float) -> None:
-        for _ in self._offer_by_levels(self.root, move):
+        def after_level() -> None:
             self._record("search")
             self.runner.advance(share / self.root.depth)
 
-    def _offer_by_levels(self, top: Subtree, move: Move) -> Iterator[None]:
-        """Offer the move's candidates to `top` and every subtree under it. Yields after each level."""
-        level = _splittable([top])
-        while level:
-            families = self.runner.map(partial(self._offer, move), level)
-            level = _splittable([child for children in families for child in children])
-            yield
+        sweep(move, self.root, self.runner.map, after_level)
 
-    def _offer(self, move: Move, subtree: Subtree) -> list[Subtree]:
-        """Replace the subtree by each candidate that is better. Returns its children, unless nothing is to gain."""
-        self.runner.check()
-        problem = subtree.problem
-        least = problem.loss(subtree.splits)
-        negligible = max(self._negligible_loss, _PERFECT_LOSS * problem.mass)
-        if least - problem.entropy() < negligible or has_one_target(problem):
-            return []
-        for splits in filter(problem.allows, move(subtree)):
-            loss = problem.loss(splits)
-            if loss < least * (1 - _MIN_GAIN):
-                least = loss
-                subtree.adopt(splits)
-        return subtree.children()
+    # Limited splits
 
-    def _deepen_even_levels(self, subtree: Subtree) -> Iterator[Splits]:
-        """The move with which a tree grows two levels at a time."""
-        level = self.root.depth - subtree.depth
-        if level % 2 == 0:
-            yield from self.moves.deepen(subtree)
+    def run_limited(self) -> None:
+        """The tree of CART, and then other trees. They are found on a sample, and must also win on all rows."""
+        whole = self._by_column(self._init)
+        self._grow_cart(whole, "start")
+        for found in self._better_trees(self._sample_of(whole)):
+            if offer(lambda subtree: [found.on_rows(subtree.rows)], whole):  # noqa: B023  (it is called at once)
+                self._adopt(whole.node, "search")
+            self.runner.advance(0.1)
+        improve(whole, 1 + int(self.options.effort * _FINAL_PASSES))
+        self._simplify(whole)
 
-    def _reroot(self, subtree: Subtree) -> Iterator[Splits]:
-        """The move that makes another of a subtree's splits its root: gradient descent cannot reorder splits."""
-        problem = subtree.problem
-        current = subtree.splits
-        is_small = len(problem) < len(self.problem) / _REROOTED_ROWS_DIVISOR
-        if is_small or subtree.depth > JOINT_LEVELS or len(current.children) < 2:
+    def _better_trees(self, top: Subtree) -> Iterator[Node]:
+        """The node of `top`, each time that it has become better."""
+        yield improve(top, limited_moves.PASSES)
+        if self.options.effort == 0:
             return
-        likeliest, *others = _likely_roots(current, problem)
-        runners_up = subtree.rng.permutation(others[:_RUNNERS_UP])
-        roots = [likeliest] if problem.model.linear else [likeliest, *runners_up[:_RUNNERS_UP_TRIED]]
-        for root in roots:
-            stump = Split(current.weight[root], current.threshold[root], Node(), Node())
-            trial = subtree._replace(node=Node(stump))
-            for child in trial.children():
-                list(self._offer_by_levels(child, self.moves.regrow))
-            yield trial.splits
-            yield from self.moves.tune(trial, _REROOT_ALPHAS)
+        for move in (limited_moves.look_ahead, limited_moves.grow_obliquely, limited_moves.anneal):
+            if top.node.fork is not None and offer(move, top):
+                yield top.node
+        budget = self.options.effort * (_REGROWN_LINEAR_SPLITS if self.problem.model.linear else _REGROWN_SPLITS)
+        for _ in wander(limited_moves.regrow, top, budget):
+            yield top.node
+
+    def _by_column(self, splits: Splits) -> Subtree:
+        """That tree as the limited moves see it. They may use all the depth, since they count the leaves."""
+        node = Node.from_splits(splits, limited_moves.by_column(self.problem))
+        max_leaves = min(self.root.max_leaves, len(self.problem))
+        return replace(self.root, node=node, depth=self.options.depth or 0, max_leaves=max_leaves)
+
+    def _sample_of(self, whole: Subtree) -> Subtree:
+        """A copy on some of its rows."""
+        n_rows = len(whole.rows)
+        size = min(int(_SAMPLE_ROWS * self.options.effort**0.5) + _SAMPLE_ROWS_PER_LEAF * whole.max_leaves, n_rows)
+        rows = whole.rows if size == n_rows else np.sort(whole.rng.choice(n_rows, size, replace=False))
+        return replace(whole, node=whole.node.on_rows(rows), negligible=whole.negligible * size / n_rows)
+
+    def _grow_cart(self, whole: Subtree, step: str) -> None:
+        """Grow it on with cuts of one column. If the time is up, it is kept as far as it has grown."""
+        try:
+            limited_moves.grow(whole, oblique=False)
+        finally:
+            self._adopt(whole.node, step)
+
+    def _simplify(self, whole: Subtree) -> None:
+        """Drop the terms that gain nothing. If the exact loss rises by that, drop only those that move no row."""
+        is_oblique = whole.node.data.limit > 1
+        if not (is_oblique and self._adopt(one_pass(whole, Improver.simplest), "search")):
+            self._adopt(whole.node, "search")
+
+    def _adopt(self, limited: Node, step: str) -> bool:
+        """Prune a tree of the limited moves in place, and make it the tree unless its exact loss is higher."""
+        prune(limited, self.root.max_leaves)
+        node = Node.from_splits(simplified(limited).to_splits(), self.root.node.data)
+        rounding = PERFECT_LOSS * self.problem.mass
+        is_adopted = not self.history or node.loss <= self.root.node.loss * (1 + MIN_GAIN) + rounding
+        if is_adopted:
+            self.root.node.fork = node.fork
+        self._record(step)
+        return is_adopted
+
+    # The record
 
     def _record(self, step: str) -> None:
-        loss = self.problem.loss(self.root.splits) / self.problem.mass
+        loss = self.root.node.loss / self.problem.mass
         self.history.append(Candidate(self._best_start, math.nan, math.nan, loss, step))
         self._announce()
 
     def _announce(self) -> None:
         """Tell the runner that there may be a better tree to save."""
-        if self.plan.saved:
+        if self.options.saved:
             self.runner.improved()
-
-
-def _splittable(subtrees: list[Subtree]) -> list[Subtree]:
-    return [subtree for subtree in subtrees if subtree.depth > 0 and len(subtree.problem) > 1]
-
-
-def _likely_roots(splits: Splits, problem: Problem) -> np.ndarray:
-    """The splits below the root, best first: one that could be the root parts the rows, and cuts through few leaves.
-
-    A split is applied to all rows. Its score is the sum of squares of "goes right" that the rows' leaves explain.
-    """
-    leaf = splits.route(problem.x)
-    leaf_rows = np.bincount(leaf).clip(1)
-    scores = []
-    for weight, threshold in zip(splits.weight[1:], splits.threshold[1:], strict=True):
-        right_rows = np.bincount(leaf, problem.x @ weight > threshold)
-        scores.append((right_rows**2 / leaf_rows).sum() - right_rows.sum() ** 2 / len(leaf))
-    return 1 + np.argsort(scores)[::-1]

@@ -1,60 +1,107 @@
-"""Trees to start gradient descent from. There are three kinds, which differ in how they choose a split.
+"""Trees to start gradient descent from, and their annealing. The three kinds of start differ in how they cut.
 
 - "greedy" takes the best cut as CART does, along a column or the least-squares direction.
 - "guided" cuts at the median, along the least-squares direction plus noise.
 - "random" cuts at the median along any direction.
 """
 
+import math
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
+
 import numpy as np
 
-from ..data.problem import Problem
-from ..data.splits import Node, Split
+from ...trees.nodes import Dataset, Node, Split
+from ...trees.problem import Problem
+from ...trees.search import Subtree
+from ...trees.splits import Splits, widen
+from ..descent.annealing import BATCH_SIZE, MemoryDescent
+from ..descent.coordinates import Coordinates
 
+# Starts are numbered. Number 0 is greedy, and the others take these kinds in turn.
+_KINDS = ("guided", "random")
+_FIRST_ALPHAS = (4.0, 2.0, 8.0)  # starts differ in these too: some problems want smoothing, others are erased by it
+N_DIFFERENT_STARTS = len(_KINDS) * len(_FIRST_ALPHAS)
+_LAST_ALPHA = 128.0
+
+_MAX_DESCENT_ROWS = 50_000  # gradient descent sees at most these; exact losses are on all rows
 _GREEDY_ROWS = 4000  # a greedy cut sorts the rows along every direction, so it is chosen on a sample
 _GUIDED_NOISE = 0.3  # its length beside that of the least-squares direction: more makes starts more varied, and worse
 _RIDGE = 1e-3  # relative to a column's mean sum of squares: settles collinear columns, and nodes with few rows
 
-Plane = tuple[np.ndarray, float]  # a split's weights and threshold
+
+class Stage(NamedTuple):
+    """The tree after a stage of annealing, in the original coordinates. Before the first, both numbers are NaN."""
+
+    splits: Splits
+    alpha: float = math.nan
+    soft_loss: float = math.nan
 
 
-def grow(problem: Problem, depth: int, kind: str, rng: np.random.Generator, axes: np.ndarray | None = None) -> Node:
-    """Split the rows top-down, until `depth` or until their targets agree.
+class Annealing(NamedTuple):
+    """Gradient descent on one subtree's rows. A *start* is a tree in its `coordinates`."""
+
+    coordinates: Coordinates
+    rng: np.random.Generator
+    check: Callable[[], None]
+
+    @classmethod
+    def of(cls, subtree: Subtree) -> "Annealing":
+        """Where the subtree has many rows, each call draws a new sample."""
+        return cls(Coordinates(subtree.problem.sample(_MAX_DESCENT_ROWS, subtree.rng)), subtree.rng, subtree.check)
+
+    def start(self, index: int, depth: int, margins: str | None) -> Splits:
+        """Start number `index`."""
+        problem = self.coordinates.problem
+        kind = "greedy" if index == 0 else _KINDS[(index - 1) % len(_KINDS)]
+        start = grow(Splits.leaf(problem.n_features), problem, depth, kind, self.rng, self.coordinates.axes)
+        if margins != "svm" or problem.sparse:  # thresholds are at midpoints already
+            return start
+        return widen(start, problem.x, start.route(problem.x), "svm")
+
+    def extended(self, splits: Splits, depth: int, kind: str) -> Splits:
+        """A tree as a start, with its leaves grown on to `depth`."""
+        coordinates = self.coordinates
+        return grow(coordinates.inward(splits), coordinates.problem, depth, kind, self.rng, coordinates.axes)
+
+    def untrained(self, start: Splits) -> Stage:
+        return Stage(self.coordinates.outward(start))
+
+    def stages(
+        self, start: Splits, alphas: Sequence[float], steps: int, batch_size: int = BATCH_SIZE
+    ) -> Iterator[Stage]:
+        """One of so many steps at each α."""
+        descent = MemoryDescent(self.coordinates, start, self.rng, self.check)
+        for alpha, soft_loss in descent.stages(alphas, steps, batch_size):
+            yield Stage(self.coordinates.outward(descent.splits), alpha, soft_loss)
+
+
+def usual_alphas(index: int, n_stages: int) -> list[float]:
+    """The geometric rise of α for start number `index`."""
+    first = _FIRST_ALPHAS[index % len(_FIRST_ALPHAS)]
+    return np.geomspace(first, _LAST_ALPHA, n_stages).tolist()
+
+
+def grow(
+    splits: Splits, problem: Problem, depth: int, kind: str, rng: np.random.Generator, axes: np.ndarray | None = None
+) -> Splits:
+    """The tree with its leaves split, until `depth` or until their targets agree.
 
     For rows in `Coordinates`, `axes` gives the original columns, along which a greedy tree cuts.
     """
-    if depth == 0 or len(problem) < 2 or has_one_target(problem):
-        return Node()
-    if kind == "greedy":
-        plane = _greedy_cut(problem.sample(_GREEDY_ROWS, rng), axes)
-    else:
-        plane = _median_cut(problem, kind, rng)
-    if plane is None:
-        return Node()
-    weight, threshold = plane
-    stump = Node(Split(weight, threshold, Node(), Node()))
-    return extend(stump, problem, depth, kind, rng, axes)
+
+    def cut(leaf: Node, _depth: int) -> Split | None:
+        if leaf.has_one_target():
+            return None
+        own = problem if len(leaf.rows) == len(problem) else problem.subset(leaf.rows)
+        return _greedy_cut(own.sample(_GREEDY_ROWS, rng), axes) if kind == "greedy" else _median_cut(own, kind, rng)
+
+    root = Node.from_splits(splits, Dataset(problem, keeps_shape=True))  # descent may bring rows to an empty leaf
+    root.extend(depth, cut)
+    return root.to_splits()
 
 
-def extend(
-    node: Node, problem: Problem, depth: int, kind: str, rng: np.random.Generator, axes: np.ndarray | None
-) -> Node:
-    """The same tree, with its leaves grown on to `depth`."""
-    if node.split is None:
-        return grow(problem, depth, kind, rng, axes)
-    if depth <= 1:
-        return node
-    left_rows, right_rows = problem.sides(node.split)
-    left = extend(node.split.left, left_rows, depth - 1, kind, rng, axes)
-    right = extend(node.split.right, right_rows, depth - 1, kind, rng, axes)
-    return Node(node.split._replace(left=left, right=right))
-
-
-def has_one_target(problem: Problem) -> bool:
-    """Whether all rows agree, so that no split can help."""
-    return bool((problem.y == problem.y[0]).all())
-
-
-def _greedy_cut(problem: Problem, axes: np.ndarray | None) -> Plane | None:
+def _greedy_cut(problem: Problem, axes: np.ndarray | None) -> Split | None:
     """None if the rows differ along no direction."""
     from ...kernels.fitting.cuts import best_cuts
 
@@ -63,10 +110,10 @@ def _greedy_cut(problem: Problem, axes: np.ndarray | None) -> Plane | None:
         directions = np.vstack([directions, _least_squares_direction(problem, None)])
     gains, thresholds = best_cuts(directions @ problem.x.T, problem.y, problem.weight)
     best = gains.argmax()
-    return (directions[best], thresholds[best]) if gains[best] >= 0 else None
+    return Split(directions[best], thresholds[best]) if gains[best] >= 0 else None
 
 
-def _median_cut(problem: Problem, kind: str, rng: np.random.Generator) -> Plane | None:
+def _median_cut(problem: Problem, kind: str, rng: np.random.Generator) -> Split | None:
     """Midway through the gap between rows that is nearest to the median. None if there is no gap."""
     from ...kernels.fitting.cuts import MIN_GAP
 
@@ -79,7 +126,7 @@ def _median_cut(problem: Problem, kind: str, rng: np.random.Generator) -> Plane 
         return None
     middle = len(values) / 2 - 1
     gap = gaps[np.abs(gaps - middle).argmin()]
-    return direction, (values[gap] + values[gap + 1]) / 2
+    return Split(direction, (values[gap] + values[gap + 1]) / 2)
 
 
 def _least_squares_direction(problem: Problem, rng: np.random.Generator | None) -> np.ndarray:

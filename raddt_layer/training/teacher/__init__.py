@@ -1,1 +1,1 @@
-"""The ensemble that teaches a tree for new data."""
+"""A tree for new data: the ensemble that teaches it, the rows that it learns from, and its finishing."""

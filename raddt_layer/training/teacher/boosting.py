@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..data.problem import Problem
+from ...trees.problem import Problem
 
 _RATE = 0.2  # the share of each tree's correction that is taken: a high one, so that few rounds are needed
 _SAMPLED = 0.7  # the share of rows, and of columns, on which a tree's cuts are chosen

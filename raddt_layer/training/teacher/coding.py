@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..data.categories import Categories
-from ..data.problem import Problem
+from ...trees.problem import Categories, Problem
 from .ensemble import compress_tails
 from .folds import FOLDS
 

@@ -12,12 +12,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..data.problem import Problem
+from ...trees.problem import Problem
 from ..runner import Runner
 from .boosting import Booster
 from .folds import FOLDS
-from .linear import LinearModel
-from .soft_tree import SoftTree
+from .members import LinearModel, SoftTree
 
 _TAIL = 3.0  # standard deviations, beyond which the teacher sees a feature on a log scale
 _MAX_BOOSTED_OUTPUTS = 8  # with more, boosted and linear models are slow and add little

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ..data.problem import Problem
+from ...trees.problem import Problem
 
 FOLDS = 5
 

@@ -4,8 +4,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from ...trees.problem import Problem
 from ...trees.selection import forward_selection
-from ..data.problem import Problem
 from ..runner import Runner
 from .boosting import column_gains
 from .ensemble import Teacher

@@ -6,8 +6,7 @@ import numpy as np
 
 from ...losses import SquaredError
 from ...trees.leaf_fits import LeafModel
-from ..data.problem import Problem
-from ..data.splits import Splits
+from ...trees.problem import Problem
 from ..runner import Runner
 from .coding import Coding, coded_problem, with_scores
 from .ensemble import Teacher
@@ -180,7 +179,10 @@ def _copy_levels(mixed: np.ndarray, real: np.ndarray, coding: Coding, column: in
 def _signal(mixed: Problem) -> float:
     """The mean loss that the teacher saves a tree of one constant leaf."""
     constant = replace(mixed, model=LeafModel(mixed.model.loss, linear=False))
-    return max(constant.loss(Splits.leaf(mixed.n_features)) - mixed.entropy(), 0.0) / mixed.mass
+    leaf = np.zeros(len(mixed), np.int64)
+    loss = float(constant.leaf_losses(constant.values(constant.fit_leaves(leaf, 1), leaf)).sum())
+    entropy = float(mixed.weight @ mixed.model.loss.least_value(mixed.y))  # of soft labels, which no tree removes
+    return max(loss - entropy, 0.0) / mixed.mass
 
 
 def _least_tolerance(real: Problem) -> float:

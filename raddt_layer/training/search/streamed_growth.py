@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..trees.leaf_fits import center_sums
-from .data.problem import Problem
-from .data.splits import Splits
-from .data.stream import Stream
-from .descent.streamed import can_whiten
-from .search.moves import JOINT_LEVELS
+from ...trees.leaf_fits import center_sums
+from ...trees.problem import Problem
+from ...trees.splits import Splits
+from ..data.stream import Stream
+from ..descent.streamed import can_whiten
+from .oblique_moves import JOINT_LEVELS
 
 _MAX_TARGETS = 8  # more outputs are mixed at random into so many, which bounds the size of each leaf's sums
 _SAMPLE_ROWS_PER_LEAF = 200  # a rough direction will do, since annealing follows
@@ -64,7 +64,7 @@ def grow(
 
 def _survey_leaves(rows: Stream, splits: Splits, leaves: np.ndarray, mix: np.ndarray) -> _LeafSurvey:
     """Of the listed leaves, in one pass over the rows. The targets are y @ mix."""
-    from ..kernels.fitting.sums import leaf_sums
+    from ...kernels.fitting.sums import leaf_sums
 
     n_targets = mix.shape[1]
     whiten = can_whiten(rows, splits.n_leaves)

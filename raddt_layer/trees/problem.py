@@ -1,17 +1,53 @@
-"""Scaled rows, and the exact loss of a tree on them: with hard routing, and leaves fitted to it."""
+"""Scaled rows, and what follows for a tree that routes them: its best leaves, and their exact loss."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from ... import topology
-from ...trees.leaf_fits import LeafFits, LeafModel, fit_separately, fit_toward_parents, refine_on_rows
-from .categories import Categories
-from .splits import Split, Splits
+from .. import topology
+from .leaf_fits import LeafFits, LeafModel, fit_separately, fit_toward_parents, refine_on_rows
+from .splits import Splits
 
 _BOUND_MARGIN = 0.1  # of the range of a leaf's targets, on each side: new rows reach a little past those seen
+
+
+class Categories(NamedTuple):
+    """Which features are the one-hot levels of a categorical column. Each array is (features,).
+
+    A *column* is a numeric feature, or all the levels of one category.
+    A level is standardised like any feature, so `center + scale * x` is its 0 or 1, and it is 1 where x is positive.
+    """
+
+    column: np.ndarray  # the same number for the levels of one category, and one of its own for any other feature
+    is_level: np.ndarray
+    center: np.ndarray
+    scale: np.ndarray
+
+    @classmethod
+    def of(cls, levels: Sequence[tuple[str, str] | None], center: np.ndarray, scale: np.ndarray) -> "Categories":
+        """From a `feature_levels`. A column has the number of its first feature."""
+        first: dict[str, int] = {}
+        column = [index if pair is None else first.setdefault(pair[0], index) for index, pair in enumerate(levels)]
+        return cls(np.array(column), np.array([pair is not None for pair in levels]), center, scale)
+
+    @classmethod
+    def numeric(cls, n_features: int) -> "Categories":
+        """For a table without any."""
+        return cls.of([None] * n_features, np.zeros(n_features), np.ones(n_features))
+
+    def take(self, features: np.ndarray) -> "Categories":
+        return Categories(*(array[features] for array in self))
+
+    def groups(self) -> list[np.ndarray]:
+        """The features of each categorical column."""
+        return [np.flatnonzero(self.column == column) for column in np.unique(self.column[self.is_level])]
+
+    def count_columns(self, weight: np.ndarray) -> np.ndarray:
+        """(splits,): how many columns each row of `weight` (splits, features) uses."""
+        return np.array([len(np.unique(self.column[row != 0])) for row in weight])
 
 
 class RowSource(ABC):
@@ -177,32 +213,27 @@ class Problem(RowSource):
             return self
         return self.subset(rng.choice(len(self), size, replace=False))
 
-    def sides(self, split: Split) -> tuple["Problem", "Problem"]:
-        """The rows that go left, and those that go right."""
-        goes_right = self.x @ split.weight > split.threshold
-        return self.subset(np.flatnonzero(~goes_right)), self.subset(np.flatnonzero(goes_right))
-
     def leaf_sums(self, leaf: np.ndarray, n_leaves: int) -> np.ndarray:
-        """The sums that `trees.leaf_fits` takes, given each row's leaf."""
-        from ...kernels.fitting.sums import leaf_sums
+        """The sums that `leaf_fits` takes, given each row's leaf."""
+        from ..kernels.fitting.sums import leaf_sums
 
         return leaf_sums(self.x, self.model.summed_features(self.n_features), self.y, self.weight, leaf, n_leaves)
 
     def values(self, fits: LeafFits, node: np.ndarray) -> np.ndarray:
         """(rows, outputs): what entry `node[i]` of the fits gives for row i."""
-        from ...kernels import hard
+        from ..kernels import hard
 
         values = fits.bias.take(node, axis=0)
         if fits.weight is not None:
             hard.add_linear_terms(self.x, node, fits.weight, values)
         return values
 
-    def fit_leaves(self, splits: Splits, leaf: np.ndarray) -> LeafFits:
+    def fit_leaves(self, leaf: np.ndarray, n_leaves: int) -> LeafFits:
         """The best leaves, each by itself, given each row's leaf."""
-        fits = fit_separately(self.model, self.leaf_sums(leaf, splits.n_leaves))
+        fits = fit_separately(self.model, self.leaf_sums(leaf, n_leaves))
         if self.model.fits_by_sums:
             return fits
-        leaf_rows = topology.rows_by_node(splits.children, leaf)[splits.n_splits :]
+        leaf_rows = np.split(np.argsort(leaf, kind="stable"), np.bincount(leaf, minlength=n_leaves).cumsum()[:-1])
         return refine_on_rows(self.model, fits, leaf_rows, self.x, self.y, self.weight, shrinkage=0.0)
 
     def fit_nodes(self, splits: Splits, shrinkage: float, allowed: np.ndarray | None = None) -> LeafFits:
@@ -229,13 +260,3 @@ class Problem(RowSource):
         if self.model.linear:
             return self.row_losses(values)
         return self.weight * self.model.loss.value_of_constants(values, self.y)
-
-    def loss(self, splits: Splits) -> float:
-        """The exact loss, summed over the rows."""
-        leaf = splits.route(self.x)
-        values = self.values(self.fit_leaves(splits, leaf), leaf)
-        return float(self.leaf_losses(values).sum())
-
-    def entropy(self) -> float:
-        """The part of the summed loss that no tree can remove, which soft class labels have."""
-        return float(self.weight @ self.model.loss.least_value(self.y))

@@ -1,4 +1,4 @@
-"""A soft tree as a member of the teacher. It predicts the blend of its leaves, and is trained on that blend's loss."""
+"""Two kinds of the teacher's members: soft trees, and linear models. The boosted trees are in `boosting.py`."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 
 from ...trees.leaf_fits import LeafModel
-from ..data.problem import Problem
+from ...trees.problem import Problem
+from ...trees.splits import Splits
 from ..descent.annealing import MemoryDescent
 from ..descent.coordinates import Coordinates
 from ..search.starts import grow
@@ -21,10 +22,15 @@ _WORK_PER_ROW = 500  # steps of the longest cycle × parameters: a small table i
 _OVERFITTED = 1.03  # a held-out loss this many times the least is taken for overfitting, not noise
 _NEGLIGIBLE_LOSS = 1e-5  # for each row
 
+# The linear model.
+_RIDGES = (3000.0, 500.0, 80.0, 10.0, 1.0)  # in rows of curvature 1
+_INTERCEPT = 10.0  # its column in the design: large, so that the ridge hardly holds it back
+
 
 class SoftTree:
-    """Trained on `train` until the loss on `held_out` stops falling. Calling it gives values (rows, outputs).
+    """It predicts the blend of its leaves, and is trained on that blend's loss. Calling it gives values.
 
+    It learns from `train` until the loss on `held_out` stops falling.
     `check` is called often, and raises to stop the fit. With `whiten`, the tree is trained on decorrelated features.
     """
 
@@ -34,7 +40,7 @@ class SoftTree:
         linear = train.n_features * train.y.shape[1] <= _MOST_SLOPES
         self._coordinates = Coordinates(replace(train, model=LeafModel(train.model.loss, linear)), whiten)
         problem = self._coordinates.problem
-        start = grow(problem, _depth(train), "guided", rng).flatten(problem.n_features)
+        start = grow(Splits.leaf(problem.n_features), problem, _depth(train), "guided", rng)
         self._descent = MemoryDescent(self._coordinates, start, rng, check, blended=True)
         self._train(len(train), held_out)
 
@@ -73,3 +79,32 @@ def _depth(train: Problem) -> int:
         wanted = 7
     supported = int(np.log2(len(train) / 8))
     return min(wanted, max(supported, 1))
+
+
+class LinearModel:
+    """Ridge or logistic regression on `train`, with the ridge that is best on `held_out`. Calling it gives values.
+
+    On a small or noisy table, little predicts better.
+    """
+
+    def __init__(self, train: Problem, held_out: Problem, rng: np.random.Generator, check: Callable[[], None]) -> None:
+        loss = train.model.loss
+        self._center = train.weight @ train.x / train.mass
+        mean = train.weight @ train.y / train.mass
+        self._bias = loss.best_constant(mean[None], np.full((1, 1), train.mass))[0]
+        design = self._design(train.x)
+        least_loss = np.inf
+        for ridge in _RIDGES:
+            check()
+            coefficients = loss.fit_leaf(design, train.y, train.weight, self._bias, ridge * loss.curvature)
+            held_out_loss = held_out.row_losses(self._bias + self._design(held_out.x) @ coefficients).sum()
+            if held_out_loss >= least_loss:
+                break
+            least_loss = held_out_loss
+            self._coefficients = coefficients
+
+    def __call__(self, x: np.ndarray) -> np.ndarray:
+        return self._bias + self._design(x) @ self._coefficients
+
+    def _design(self, x: np.ndarray) -> np.ndarray:
+        return np.column_stack([np.full(len(x), _INTERCEPT), x - self._center])

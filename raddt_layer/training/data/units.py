@@ -9,15 +9,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..frozen.output_map import OutputMap
-from ..frozen.tree import FrozenTree, summed_features
-from ..losses import CrossEntropy, Loss
-from ..trees.leaf_fits import LeafFits
-from .data.categories import Categories
-from .data.problem import RowSource
-from .data.splits import Splits
-from .data.table import Table
-from .result import Candidate, FitResult
+from ...frozen.output_map import OutputMap
+from ...frozen.tree import FrozenTree, summed_features
+from ...losses import CrossEntropy, Loss
+from ...trees.leaf_fits import LeafFits
+from ...trees.problem import Categories, RowSource
+from ...trees.splits import Splits
+from ..result import Candidate, FitResult
+from .table import Table
 
 _ROUNDING = 1e-11  # relative: the error of some sums and products
 _TINY = 1e-300  # in place of a divisor of 0

@@ -1,4 +1,6 @@
-"""Moving splits away from their nearest rows, without changing any row's leaf."""
+"""A tree's splits as arrays, for the kernels, and the widening of their margins. Leaves follow from the rows."""
+
+from typing import NamedTuple
 
 import numpy as np
 
@@ -10,24 +12,88 @@ _BALANCE = 1e3  # the weight that makes a least-squares equation hold almost exa
 _SOLVER_PASSES = 10  # iterations, for each row and column of the system
 
 
+class Splits(NamedTuple):
+    """A row goes right at split j if weight[j] · x > threshold[j]. Nodes are numbered as `topology` says."""
+
+    children: np.ndarray  # (splits, 2): the left and the right node
+    weight: np.ndarray  # (splits, features)
+    threshold: np.ndarray  # (splits,)
+
+    @classmethod
+    def leaf(cls, n_features: int) -> "Splits":
+        """The tree without splits."""
+        return cls(np.zeros((0, 2), np.int64), np.zeros((0, n_features)), np.zeros(0))
+
+    @property
+    def n_splits(self) -> int:
+        return len(self.children)
+
+    @property
+    def n_leaves(self) -> int:
+        return len(self.children) + 1
+
+    @property
+    def depth(self) -> int:
+        return len(topology.levels(self.children))
+
+    def leaf_depths(self) -> np.ndarray:
+        depths = np.zeros(self.n_splits + self.n_leaves, np.int64)
+        for depth, level in enumerate(topology.levels(self.children), start=1):
+            depths[self.children[level]] = depth
+        return depths[self.n_splits :]
+
+    def route(self, x: np.ndarray) -> np.ndarray:
+        """(rows,): the leaf that each row reaches."""
+        from ..kernels import hard
+
+        return hard.leaf_index(x, self.children, self.weight, self.threshold)
+
+    def cut(self, leaves: np.ndarray, weight: np.ndarray, threshold: np.ndarray) -> "Splits":
+        """The tree in which the leaves of this mask have become the given splits, with two new leaves each."""
+        n_splits = self.n_splits + len(threshold)
+        first_new_leaf = n_splits + np.count_nonzero(~leaves)
+
+        # Number the nodes in this order: old splits, new splits, leaves that stay, new leaves.
+        leaf_numbers = np.empty(self.n_leaves, np.int64)
+        leaf_numbers[leaves] = np.arange(self.n_splits, n_splits)
+        leaf_numbers[~leaves] = np.arange(n_splits, first_new_leaf)
+        numbers = np.concatenate([np.arange(self.n_splits), leaf_numbers])
+        new_children = np.arange(first_new_leaf, 2 * n_splits + 1).reshape(-1, 2)
+
+        children, former_nodes = topology.renumber(np.vstack([numbers[self.children], new_children]))
+        order = former_nodes[:n_splits]
+        return Splits(children, np.vstack([self.weight, weight])[order], np.append(self.threshold, threshold)[order])
+
+    def keep(self, leaves: np.ndarray) -> "Splits":
+        """The tree with only the leaves of this mask. A split that loses one side is replaced by the other."""
+        if leaves.all():
+            return self
+        children, former_nodes = topology.renumber(self.children, leaves)
+        remaining = former_nodes[: len(children)]
+        return Splits(children, self.weight[remaining], self.threshold[remaining])
+
+    def occupied(self, x: np.ndarray) -> "Splits":
+        """The tree with only the leaves that a row reaches."""
+        return self.keep(np.bincount(self.route(x), minlength=self.n_leaves) > 0)
+
+
 def widen(
-    children: np.ndarray,
-    weight: np.ndarray,
-    threshold: np.ndarray,
+    splits: Splits,
     x: np.ndarray,
     leaf: np.ndarray,
     method: str = "midpoint",
     precision: float = 1e-12,
     allowed: np.ndarray | None = None,
-) -> tuple[np.ndarray, np.ndarray]:
-    """New float64 weights (splits, features) and thresholds (splits,), with each split midway between its two sides.
+) -> Splits:
+    """The tree in float64, with each split midway between its two sides.
 
     The method "svm" also turns each split to the direction with the widest gap. A split moves only if every row of `x`
     then keeps its `leaf` (rows,), even when the numbers are rounded to the relative `precision`. It turns only
     within the features that `allowed` (splits, features) marks.
     """
-    weight = weight.astype(np.float64)
-    threshold = threshold.astype(np.float64)
+    children = splits.children
+    weight = splits.weight.astype(np.float64)
+    threshold = splits.threshold.astype(np.float64)
     rows = topology.rows_by_node(children, leaf)
     largest_x = np.abs(x).max(axis=0)
     for split, (left, right) in enumerate(children.tolist()):
@@ -50,7 +116,7 @@ def widen(
         if high - low > _ROUNDINGS_PER_GAP * rounding:
             weight[split] = direction
             threshold[split] = (low + high) / 2
-    return weight, threshold
+    return Splits(children, weight, threshold)
 
 
 def _gap(below: np.ndarray, above: np.ndarray, direction: np.ndarray) -> tuple[float, float]:

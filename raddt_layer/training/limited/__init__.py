@@ -1,1 +1,0 @@
-"""The search for a tree whose splits may use only a few columns each."""
