@@ -96,8 +96,8 @@ def fit_tree(
             structure search. With `regularize`, the rows that the teacher labels stop growing at 720,000, or at about
             50 million cells.
         max_features_per_split, max_features_per_leaf: the most columns that a split, or a linear leaf, may use. The
-            other weights are exactly 0. Such a split tests a categorical column by one set of its levels. They have a
-            search of their own, in which `starts` and `alphas` count only for a tree of over 64 leaves.
+            other weights are exactly 0. Such a split tests a categorical column by one set of its levels. The search
+            then makes other moves, and `starts` and `alphas` count only for a tree of over 64 leaves.
         max_leaf_nodes: the most leaves that the tree may have.
         min_samples_leaf: the fewest rows that a leaf may have. After the search, splits are moved or removed for that.
             By default 1, but with `regularize` and no other limit, a leaf may stay that only the teacher's rows reach.

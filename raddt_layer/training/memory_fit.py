@@ -105,17 +105,15 @@ class MemoryFit:
         runner = self.table.runner
         working = self._working_rows_for_teacher()
         keep_levels = options.init is not None or self.real.split_features is not None
-        taught = TaughtRows(
-            self.real if working is None else working.problem, options.effort, keep_levels, runner, self.rng
-        )
+        problem = self.real if working is None else working.problem
+        taught = TaughtRows(problem, options.effort, keep_levels, runner, self.rng)
         if options.init is not None:  # its coding only selects features
             options = options._replace(init=options.init._replace(weight=taught.coding.encode(options.init.weight)))
         if options.depth is None:
             options = options._replace(depth=max(taught.depth, self._init_depth))
-        self._taught = _Attempt(
-            Search(taught.problem, options, runner, self.rng, taught.negligible_loss), working, taught
-        )
-        self._taught.search.run(quickly=True)
+        search = Search(taught.problem, options, runner, self.rng, taught.negligible_loss)
+        self._taught = _Attempt(search, working, taught)
+        search.run(quickly=True)
 
     def _working_rows_for_teacher(self) -> WorkingProblem | TargetParts | None:
         real = self.real

@@ -1,7 +1,7 @@
 """Exact fits of leaves, given each row's leaf.
 
-Most follow from each leaf's *sums*, Σ weight · [1, x]ᵀ [1, x, y] over its rows, which `kernels.sums` takes. They hold
-the first `LeafModel.summed_features` features. Where the loss has no such fit, the rows themselves are needed too.
+Most follow from each leaf's *sums*, Σ weight · [1, x]ᵀ [1, x, y] over its rows, which `Problem.leaf_sums` takes. They
+hold the first `LeafModel.summed_features` features. Where the loss has no such fit, the rows are needed too.
 """
 
 from collections.abc import Sequence

@@ -56,6 +56,8 @@ class Dataset:
         keeps_leaves: whether a leaf keeps its values when its rows change.
 
     Attributes:
+        numeric: the features that are the numeric columns.
+        limit: the most columns in a split.
         features: for each categorical column, its features in the problem.
         codes: for each categorical column, each row's level; one past the last level if it has none.
     """
@@ -187,6 +189,7 @@ class Dataset:
         return [Leaf(fits.take(slice(index, index + 1)), loss) for index, loss in enumerate(losses.tolist())]
 
     def kept_leaf(self, fit: LeafFits, rows: np.ndarray) -> Leaf:
+        """A leaf that has these values, whatever its rows."""
         return Leaf(fit, float(self.problem.weight.take(rows) @ self.losses(fit, rows)))
 
     def predict(self, fit: LeafFits, rows: np.ndarray) -> np.ndarray:
@@ -220,9 +223,10 @@ class Node:
         cls, splits: Splits, data: Dataset, rows: np.ndarray | None = None, leaves: LeafFits | None = None
     ) -> "Node":
         """The root of that tree on these rows, or on all. Without `leaves`, they follow from the rows."""
-        x = data.problem.x if rows is None or len(rows) == len(data) else data.problem.x.take(rows, axis=0)
-        rows = np.arange(len(data)) if rows is None or len(rows) == len(data) else rows
-        leaf = splits.route(x)
+        if rows is None or len(rows) == len(data):
+            rows, leaf = np.arange(len(data)), splits.route(data.problem.x)
+        else:
+            leaf = splits.route(data.problem.x.take(rows, axis=0))
         is_occupied = np.bincount(leaf, minlength=splits.n_leaves) > 0
         if not (data.keeps_shape or is_occupied.all()):
             leaves = None if leaves is None else leaves.take(np.flatnonzero(is_occupied))

@@ -17,8 +17,8 @@ _BOUND_MARGIN = 0.1  # of the range of a leaf's targets, on each side: new rows 
 class Categories(NamedTuple):
     """Which features are the one-hot levels of a categorical column. Each array is (features,).
 
-    A *column* is a numeric feature, or all the levels of one category.
-    A level is standardised like any feature, so `center + scale * x` is its 0 or 1, and it is 1 where x is positive.
+    A *column* is a numeric feature, or all the levels of one category. A level is standardised like any feature, so
+    `center + scale * x` is its 0 or 1, and it is 1 where x is positive.
     """
 
     column: np.ndarray  # the same number for the levels of one category, and one of its own for any other feature

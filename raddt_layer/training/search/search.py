@@ -75,7 +75,8 @@ class SearchOptions(NamedTuple):
 
     @property
     def most_leaves(self) -> int:
-        return min(2 ** (self.depth or 0), self.max_leaves or 2 ** (self.depth or 0))
+        within_depth = 1 << (self.depth or 0)
+        return min(within_depth, self.max_leaves or within_depth)
 
 
 class Search:
@@ -125,7 +126,7 @@ class Search:
             self._run_one_sweep()
         else:
             self.run_oblique()
-        if self.problem.split_features is not None:
+        if self.problem.split_features is not None:  # annealing fills the limit, even where fewer terms would do
             if not quickly:
                 self._grow_cart(self._by_column(self._init), "search")  # it wins if it does as well
             self._simplify(self._by_column(self.root.node.to_splits()))
@@ -251,24 +252,25 @@ class Search:
         """The tree of CART, and then other trees. They are found on a sample, and must also win on all rows."""
         whole = self._by_column(self._init)
         self._grow_cart(whole, "start")
-        for found in self._better_trees(self._sample_of(whole)):
-            if offer(lambda subtree: [found.on_rows(subtree.rows)], whole):  # noqa: B023  (it is called at once)
+        sample = self._sample_of(whole)
+        for _ in self._improvements(sample):
+            if offer(lambda subtree: [sample.node.on_rows(subtree.rows)], whole):
                 self._adopt(whole.node, "search")
             self.runner.advance(0.1)
         improve(whole, 1 + int(self.options.effort * _FINAL_PASSES))
         self._simplify(whole)
 
-    def _better_trees(self, top: Subtree) -> Iterator[Node]:
-        """The node of `top`, each time that it has become better."""
-        yield improve(top, limited_moves.PASSES)
+    def _improvements(self, top: Subtree) -> Iterator[None]:
+        """Make the limited moves. Yields whenever the tree is better."""
+        improve(top, limited_moves.PASSES)
+        yield
         if self.options.effort == 0:
             return
         for move in (limited_moves.look_ahead, limited_moves.grow_obliquely, limited_moves.anneal):
             if top.node.fork is not None and offer(move, top):
-                yield top.node
+                yield
         budget = self.options.effort * (_REGROWN_LINEAR_SPLITS if self.problem.model.linear else _REGROWN_SPLITS)
-        for _ in wander(limited_moves.regrow, top, budget):
-            yield top.node
+        yield from wander(limited_moves.regrow, top, budget)
 
     def _by_column(self, splits: Splits) -> Subtree:
         """That tree as the limited moves see it. They may use all the depth, since they count the leaves."""
