@@ -9,7 +9,6 @@ from gymnasium.spaces import Box
 from raddt_layer import checks
 
 from .. import spaces
-from ..frozen.arena import new_rng
 from ..frozen.names import FeatureNames, check_order_is_known
 from ..frozen.policy import FrozenPolicy
 from ..spaces import stack
@@ -91,7 +90,7 @@ def clone_policy(
             n_jobs=1 if n_jobs is None else n_jobs,
         )
         examples = Examples(features, taken, np.ones(len(taken)))
-        rng = new_rng(seed)
+        rng = checks.generator(seed)
         for policy in _fits(imitator, examples, effort, rng):
             policy.report = report_of(policy)
         assert policy is not None

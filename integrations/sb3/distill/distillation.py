@@ -13,7 +13,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from raddt_layer import checks
 from raddt_layer.progress import Progress
 
-from ..frozen.arena import MAX_EPISODE_STEPS, Arena, Player, new_rng, new_seeds
+from ..frozen.arena import MAX_EPISODE_STEPS, Arena, Player, new_seeds
 from ..frozen.names import FeatureNames, action_names_of, check_order_is_known
 from ..frozen.policy import FrozenPolicy, tree_for
 from ..policies import normalization
@@ -149,7 +149,7 @@ def distill_policy(
         )
         schedule = _schedule(budget, effort, rounds, n_episodes, is_timed=max_seconds is not None)
         with Progress("distill_policy", progress) as bar:
-            job = _Distillation(expert, imitator, budget, new_rng(seed), bar)
+            job = _Distillation(expert, imitator, budget, checks.generator(seed), bar)
             job.imitate(schedule)
             if rounds is not None or n_episodes is not None:
                 job.shorten()

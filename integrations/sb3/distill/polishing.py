@@ -11,11 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from raddt_layer import checks
 from raddt_layer.frozen.output_map import option_groups
 from raddt_layer.progress import Progress
 
 from .. import spaces
-from ..frozen.arena import MAX_EPISODE_STEPS, Arena, Episode, new_rng, new_seeds, total_rewards, visited_states
+from ..frozen.arena import MAX_EPISODE_STEPS, Arena, Episode, new_seeds, total_rewards, visited_states
 from ..frozen.policy import FrozenPolicy, with_tree
 from .budget import Budget
 from .directions import FEW_DIRECTIONS, Directions, has_constant_choices
@@ -95,7 +96,7 @@ def polish_policy(
         arena.masked = arena.has_masks
         _check_spaces(policy, arena)
         budget = Budget.for_effort(arena, effort, max_seconds)
-        rng = new_rng(seed)
+        rng = checks.generator(seed)
         with Progress("polish_policy", progress) as bar:
             start = with_tree(policy, policy.tree)
             search = ReturnSearch(start, rng, lambda: bar.advance(budget.used - bar.done))

@@ -142,11 +142,6 @@ def visited_states(policy: FrozenPolicy, episodes: Sequence[Episode]) -> np.ndar
     return policy.features(stack([observation for episode in episodes for observation in episode.observations]))
 
 
-def new_rng(seed: int | None) -> np.random.Generator:
-    """For the user's argument `seed`."""
-    return np.random.default_rng(None if seed is None else checks.integer("seed", seed, 0))
-
-
 def new_seeds(rng: np.random.Generator, count: int) -> list[int]:
     """Consecutive ones, from a random start."""
     first = int(rng.integers(2**31 - count))

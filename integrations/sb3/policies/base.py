@@ -95,7 +95,7 @@ class TreePolicyBase(BasePolicy):
     # What each family of policies supplies, beside its `_rates`.
 
     @property
-    def head(self) -> Head:
+    def tree_head(self) -> Head:
         """The module that holds `tree`, wherever SB3's policy keeps its actor."""
         raise NotImplementedError
 
@@ -122,7 +122,7 @@ class TreePolicyBase(BasePolicy):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(migrations.policy_attributes(state))
         owner = getattr(self, "actor", self)  # SAC and TD3 keep the optimiser in their actor
-        TreeRates(self.head).attach(owner.optimizer)
+        TreeRates(self.tree_head).attach(owner.optimizer)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return super()._get_constructor_parameters() | self._tree_options
@@ -130,17 +130,17 @@ class TreePolicyBase(BasePolicy):
     @property
     def tree(self) -> HardObliqueTree:
         """The actor. It takes the features of the policy's extractor."""
-        return self.head.tree
+        return self.tree_head.tree
 
     @property
-    def init(self) -> FrozenTree | None:
+    def initial_tree(self) -> FrozenTree | None:
         """The tree that was given to fine-tune, if any."""
         return self._tree_options.get("init")
 
     @property
     def output_map(self) -> OutputMap:
         """From the tree's values to the environment's action."""
-        head = self.head
+        head = self.tree_head
         return head.mapping if isinstance(head, TunedHead) else spaces.output_map(self.action_space, self._has_tanh)
 
     def scale_action(self, action: np.ndarray) -> np.ndarray:
@@ -162,7 +162,7 @@ class TreePolicyBase(BasePolicy):
         if mode and not self.annealing and not self._warned:
             self._warned = True
             risk = f"α stays at {self.tree.alpha:g}, so the hard tree may differ from the soft one that is trained"
-            if isinstance(self.head, TunedHead) and hasattr(self, "actor"):
+            if isinstance(self.tree_head, TunedHead) and hasattr(self, "actor"):
                 risk = "nothing watches the returns, so the critic may spoil the tree of init"
             warnings.warn(f"{risk}: pass callback=AlphaCallback() to learn()", stacklevel=4)
         if self.training and not mode:
@@ -171,7 +171,7 @@ class TreePolicyBase(BasePolicy):
 
     def _update_statistics(self) -> None:
         """Add the features sampled during the update to the statistics of the tree and of its target networks."""
-        actor = self.head
+        actor = self.tree_head
         if not actor.sample:
             return
         features = torch.cat(actor.sample)
@@ -182,16 +182,16 @@ class TreePolicyBase(BasePolicy):
     def _new_head(self, n_features: int) -> Head:
         options = self._tree_options
         mapping = spaces.output_map(self.action_space)
-        if self.init is None:
+        if self.initial_tree is None:
             return Head.fresh(n_features, spaces.n_values(mapping), options["depth"], options["leaves"])
-        _check_init(self.init, mapping, n_features)
+        _check_init(self.initial_tree, mapping, n_features)
         one_hot = [level is not None for level in spaces.feature_levels(self.observation_space)]
         if len(one_hot) != n_features:  # the features are an extractor's
             one_hot = [False] * n_features
         _, warmup, ramp = self._tuning()
         if options["critic_warmup"] is not None:
             warmup = options["critic_warmup"]
-        return TunedHead(self.init, one_hot, warmup, ramp)
+        return TunedHead(self.initial_tree, one_hot, warmup, ramp)
 
     def _tree_optimizer(
         self,
@@ -204,7 +204,7 @@ class TreePolicyBase(BasePolicy):
 
         Parameters in `per_leaf` learn at the rate of the leaves' constants.
         """
-        head = self.head
+        head = self.tree_head
         tree = head.tree
         rates = self._tuning().rates if isinstance(head, TunedHead) else self._rates
         scale = self._tree_options["tree_lr_scale"]
@@ -230,7 +230,7 @@ class TreePolicyBase(BasePolicy):
 
 def refuse_init(policy: TreePolicyBase) -> None:
     """For a policy whose observations are normalised."""
-    if policy.init is not None:
+    if policy.initial_tree is not None:
         raise ValueError("a policy with init takes raw observations: use VecNormalize(env, norm_obs=False)")
 
 

@@ -96,7 +96,7 @@ class AlphaCallback(BaseCallback):
         self._has_returns = False
 
     def _new_rollback(self) -> OffPolicyRollback | OnPolicyRollback | None:
-        head = self._policy.head
+        head = self._policy.tree_head
         if not isinstance(head, TunedHead) or not self.guard:
             return None
         if isinstance(self.model, OffPolicyAlgorithm):
@@ -122,7 +122,7 @@ class AlphaCallback(BaseCallback):
         steps = self.total_timesteps or self.locals["total_timesteps"] - self._origin  # SB3's includes earlier ones
 
         may_restart = self.start is not None and self.total_timesteps is None
-        if self._origin > 0 or (self._policy.head.has_learnt() and not may_restart):
+        if self._origin > 0 or (self._policy.tree_head.has_learnt() and not may_restart):
             reached = self._policy.tree.alpha
             end = self.end or max(end, reached)
             if self.total_timesteps is not None and start != end:

@@ -10,7 +10,7 @@ from stable_baselines3.common.vec_env import VecNormalize
 from raddt_layer import FrozenTree, checks
 
 from .. import spaces
-from ..frozen.arena import Arena, new_rng, new_seeds, visited_states
+from ..frozen.arena import Arena, new_seeds, visited_states
 from ..frozen.names import FeatureNames, action_names_of, check_order_is_known, named
 from ..frozen.policy import FrozenPolicy, leaf_shares, merge_equal_leaves
 from . import normalization
@@ -70,14 +70,14 @@ def freeze_policy(
     action_space = policy.action_space
     check_order_is_known(observation_space, feature_names)
 
-    tree = policy.head.freeze().replace(output_map=policy.output_map)
+    tree = policy.tree_head.freeze().replace(output_map=policy.output_map)
     statistics = normalization.find(model, vec_normalize)
     if statistics is not None:
         refuse_init(policy)
         center, scale, clip = normalization.per_feature(statistics, observation_space)
         tree = tree.replace(input_clip=[-clip, clip]).fold_input_scaling(center, scale)
 
-    init = policy.init
+    init = policy.initial_tree
     if init is not None and action_names is None:
         action_names = action_names_of(init, action_space)
     tree = named(tree, observation_space, action_space, feature_names, action_names)
@@ -112,7 +112,7 @@ def _freezable_policy(model: Any) -> TreePolicyBase:
 def _without_unvisited_leaves(policy: FrozenPolicy, arena: Arena, n_episodes: int, seed: int) -> FrozenTree:
     """The policy's tree with only the leaves that it reaches in these episodes, and with their shares of the visits."""
     n_episodes = checks.integer("n_episodes", n_episodes, 1)
-    seeds = new_seeds(new_rng(seed), n_episodes)
+    seeds = new_seeds(checks.generator(seed), n_episodes)
     episodes = arena.play([policy] * n_episodes, seeds, recorded=True)
     shares = leaf_shares(policy.tree, visited_states(policy, episodes))
     return policy.tree.replace(leaf_share=shares).prune(np.flatnonzero(shares == 0))

@@ -69,7 +69,7 @@ class PolicyWithCritics(TreePolicyBase):
     critic_target: Any
 
     def _prepare(self, action_space: Any, options: dict[str, Any]) -> None:
-        if self.init is not None:
+        if self.initial_tree is not None:
             self._tree_options["log_std_init"] = float(options.pop("log_std_init", math.log(NOISE)))
 
     def _tuning(self) -> Tuning:
@@ -80,7 +80,7 @@ class PolicyWithCritics(TreePolicyBase):
         return self.actor._predict(observation, deterministic)
 
     @property
-    def head(self) -> Head:
+    def tree_head(self) -> Head:
         return self.actor.head
 
     @property
@@ -107,7 +107,7 @@ class PolicyWithCritics(TreePolicyBase):
         n_features = self.tree.in_features
         features = inputs[0][:, :n_features]
         actions = inputs[0][:, n_features:]
-        return torch.cat([self.head.standardize(features), actions], dim=1)
+        return torch.cat([self.tree_head.standardize(features), actions], dim=1)
 
 
 class SACActor(sac.Actor):

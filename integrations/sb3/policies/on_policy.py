@@ -42,7 +42,7 @@ class MixturePolicy(TreePolicyBase):
     def _prepare(self, action_space: Any, options: dict[str, Any]) -> None:
         self._mapping = spaces.output_map(action_space)
         self._sets_noise = "log_std_init" not in options
-        if isinstance(action_space, Box) and self.init is None:
+        if isinstance(action_space, Box) and self.initial_tree is None:
             _warn_of_wide_bounds(action_space)
         options["net_arch"] = {"pi": [], "vf": _critic_layers(options.get("net_arch"))}
 
@@ -77,7 +77,7 @@ class MixturePolicy(TreePolicyBase):
         return torch.full((spaces.n_values(self._mapping),), float(self.log_std_init))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
-        tuned = self.init if isinstance(self.head, TunedHead) else None
+        tuned = self.initial_tree if isinstance(self.tree_head, TunedHead) else None
         if (tree := migrations.padded_tree(tuned, state_dict, f"{prefix}action_net.")) is not None:
             self.action_net, self.alpha_range = Head(tree).to(self.device), migrations.PADDED_ALPHA_RANGE
             self.optimizer = self._tree_optimizer(self.parameters(), self.optimizer.defaults["lr"])
@@ -91,7 +91,7 @@ class MixturePolicy(TreePolicyBase):
         return actions, values, log_probabilities
 
     @property
-    def head(self) -> Head:
+    def tree_head(self) -> Head:
         return self.action_net
 
     @property

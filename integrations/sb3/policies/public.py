@@ -14,7 +14,7 @@ from .off_policy import PolicyWithCritics, SquashedGaussianPolicy, TD3Actor, Tre
 from .on_policy import MixturePolicy
 
 
-class TreePolicy(MixturePolicy, ActorCriticPolicy):
+class TreePolicy(MixturePolicy, ActorCriticPolicy):  # type: ignore[misc]  # another distribution
     """A tree as the actor of PPO, A2C, TRPO or MaskablePPO, for Box, Discrete, MultiDiscrete and MultiBinary actions.
 
     In training, each leaf holds a distribution of actions. The soft tree draws a leaf, and that leaf draws the action.
@@ -129,7 +129,7 @@ class TreeDQNPolicy(TreePolicyBase, DQNPolicy):
     q_net_target: Any
 
     def _prepare(self, action_space: Any, options: dict[str, Any]) -> None:
-        if self.init is not None:
+        if self.initial_tree is not None:
             raise ValueError(
                 "DQN cannot fine-tune init: it would overwrite the leaves with Q-values, which a frozen policy "
                 "does not hold, and it starts by acting at random. Use PPO with TreePolicy"
@@ -154,7 +154,7 @@ class TreeDQNPolicy(TreePolicyBase, DQNPolicy):
             super().set_training_mode(mode)
 
     @property
-    def head(self) -> Head:
+    def tree_head(self) -> Head:
         return self.q_net.head
 
     @property

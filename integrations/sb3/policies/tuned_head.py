@@ -167,14 +167,19 @@ class TunedHead(Head):
 
 def _layer_of(init: FrozenTree) -> HardObliqueTree:
     """With `init`'s `feature_center` and `feature_scale` as its statistics, and bounds that stay where they are."""
-    has_statistics = init.feature_scale is not None
-    center = init.feature_center if has_statistics and init.feature_center is not None else 0
-    rows = center + np.outer([-1, 1], init.feature_scale if has_statistics else np.ones(init.n_features))
+    center, scale = (0, np.ones(init.n_features)) if init.feature_scale is None else _center_and_scale(init)
+    rows = center + np.outer([-1, 1], scale)  # they have that mean and that spread
     tree = HardObliqueTree.from_frozen(init.replace(input_clip=None, leaf_bounds=None), ALPHA, x=rows)
-    if not has_statistics:
+    if init.feature_scale is None:
         tree.get_buffer("standardizer.rows_seen").zero_()  # the first observations are to replace those rows
     tree.input_clip, tree.leaf_bounds = init.input_clip, init.leaf_bounds  # type: ignore[assignment]
     return tree
+
+
+def _center_and_scale(init: FrozenTree) -> tuple[np.ndarray, np.ndarray]:
+    """(features,) each; 0 and 1 where the tree does not say."""
+    center = np.zeros(init.n_features) if init.feature_center is None else init.feature_center
+    return center, np.ones(init.n_features) if init.feature_scale is None else init.feature_scale
 
 
 def _only_where(learns: Tensor, weight: Tensor) -> Tensor:
@@ -205,8 +210,7 @@ def _decisive(init: FrozenTree) -> FrozenTree:
         logits = [_logits_by_rank(values[:, group]) for group in groups]
         return init.replace(leaf_bias=np.concatenate(logits, axis=1), leaf_bounds=None)
 
-    center = np.zeros(init.n_features) if init.feature_center is None else init.feature_center
-    scale = 1 if init.feature_scale is None else init.feature_scale
+    center, scale = _center_and_scale(init)
     terms = np.dstack([init.leaf_bias + init.leaf_weight @ center, init.leaf_weight * scale])
     variance = np.min([terms[:, group].var(axis=1).sum(axis=1) for group in groups], axis=0)
     shortfall = _LOGIT_SPREAD / np.sqrt(np.where(variance > 0, variance, np.inf)).clip(min=np.finfo(np.float32).eps)

@@ -72,7 +72,8 @@ def test_trpo_holds_init_and_then_moves_it_a_little():
     options = {"init": init, "critic_warmup": 256, "net_arch": [8]}
     model = TRPO(TreePolicy, environment(action_space=BOX), seed=0, policy_kwargs=options, **QUICK_TRPO)
     assert_array_equal(freeze_policy(model.learn(256, AlphaCallback())).tree.leaf_bias, init.leaf_bias)
-    assert 0 < np.abs(freeze_policy(model.learn(1024, AlphaCallback())).tree.leaf_bias - init.leaf_bias).max() < 0.01
+    model.learn(2560, AlphaCallback(guard=False))  # while the pace is tiny, its line search may fail
+    assert 0 < np.abs(freeze_policy(model).tree.leaf_bias - init.leaf_bias).max() < 0.01
 
 
 def test_the_divergence_is_that_of_leaf_and_action_and_bounds_the_mixtures():

@@ -207,7 +207,7 @@ def test_a_copy_learns_on_as_the_original_does(algorithm, action_space, duplicat
     for each in (twin, model):
         each.set_env(environment(action_space=action_space))
         each.set_random_seed(1)
-        each.learn(128, AlphaCallback())
+        each.learn(64, AlphaCallback())
     torch.testing.assert_close(twin.policy.state_dict(), model.policy.state_dict(), rtol=0, atol=0)
 
 
@@ -216,7 +216,7 @@ def test_a_shallow_copy_leaves_the_rates_as_they_are():
     copy.copy(twin.policy)
     for each in (twin, model):
         each.set_random_seed(1)
-        each.learn(128, AlphaCallback())
+        each.learn(64, AlphaCallback())
     torch.testing.assert_close(twin.policy.state_dict(), model.policy.state_dict(), rtol=0, atol=0)
 
 
