@@ -26,6 +26,7 @@ class BaseObliqueTree(BaseEstimator):
 
     _labels: list[str] | None = None  # of the fitted DataFrame's columns. scikit-learn keeps only those that are text.
     _columns: tuple[Column, ...]
+    min_samples_leaf: int | None
 
     def __init__(
         self,

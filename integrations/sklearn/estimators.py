@@ -82,6 +82,9 @@ class ObliqueTreeRegressor(MultiOutputMixin, RegressorMixin, BaseObliqueTree):
     and two equal rows have the same loss, but they fall into different folds and minibatches.
     """
 
+    loss: str
+    quantile: float | None
+
     def __init__(
         self,
         max_depth: int | str | None = "auto",

@@ -53,6 +53,7 @@ class AlphaCallback(BaseCallback):
         also ends on such a tree, which may be `init` itself.
     """
 
+    guard: bool
     _rollback: OffPolicyRollback | OnPolicyRollback | None = None
 
     def __init__(
