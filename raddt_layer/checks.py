@@ -104,7 +104,7 @@ def share(name: str, value: Any, high: float) -> float:
 
 def generator(seed: Any) -> np.random.Generator:
     """The random numbers for the argument `seed`, which may be None."""
-    return np.random.default_rng(None if seed is None else integer("seed", whole(seed), 0))
+    return np.random.default_rng(None if seed is None else integer("seed", seed, 0))
 
 
 def time_limit(max_seconds: Any) -> float:

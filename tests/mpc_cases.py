@@ -3,6 +3,7 @@
 import json
 import warnings
 from functools import cache
+from unittest import mock
 
 import numpy as np
 from raddt_integrations.mpc import LinearMPC, PiecewiseAffineController, distill_mpc
@@ -18,6 +19,7 @@ CASES = {
     "unconstrained": MASS | {"sample_min": -1, "sample_max": 1},
 }
 CASES["polytope"] |= {"H_u": [[0, 0], [1, 1]], "h": [2, 1.2]}
+ONE_ROUND = {"max_seconds": 1e-9, "progress": False}  # for a test to which the trees' quality does not matter
 
 
 @cache
@@ -26,11 +28,18 @@ def problem(name):
 
 
 @cache
-def distilled(name, max_bytes=4000, shield=True):
+def distilled(name, shield=True):
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "The controller M.* ITS TOLERANCE")
         effort = 0.2 if name == "bounded" else 0.03
-        return distill_mpc(problem(name), seed=0, effort=effort, max_bytes=max_bytes, shield=shield, progress=False)
+        return distill_mpc(problem(name), seed=0, effort=effort, max_bytes=4000, shield=shield, progress=False)
+
+
+@cache
+def rough_controller(name, shield=True):
+    """A small one from one round, which is far from exact. The report, which takes longer, is left out."""
+    with mock.patch.multiple(distill_mpc.__module__, make_report=mock.DEFAULT, with_obstacle=mock.DEFAULT):
+        return distill_mpc(problem(name), 0, effort=0.03, max_bytes=700, shield=shield, **ONE_ROUND).controller
 
 
 def states_for(controller, count=2000):

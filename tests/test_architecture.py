@@ -55,7 +55,7 @@ def test_folders_import_one_way(package, rooms):
         return rooms.index(room) if room in rooms else len(rooms) if room in ("__init__",) else -1
 
     for module, name in imports(package):
-        if name.startswith(f"{package}."):
+        if name.startswith(f"{package}.") and not module.endswith(".migrations"):  # they reach into any room
             assert height(module) >= height(name), (module, name)
 
 

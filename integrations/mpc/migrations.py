@@ -102,5 +102,5 @@ def pad_as_stored(layer: HardObliqueTree, state_dict: dict[str, Any], prefix: st
         source = np.arange(layer.n_leaves).repeat(2 ** (layer.depth - depths[layer.n_leaves - 1 :]))
         for name in ("leaf_bias", "leaf_weight"):
             parametrize.register_parametrization(layer, name, _Copies(source), unsafe=True)
-    source = layer.get_submodule("parametrizations.leaf_bias.0").source
-    state_dict.setdefault(f"{prefix}leaf_kept", torch.from_numpy(np.diff(source, prepend=-1) > 0))
+    copies: Any = layer.get_submodule("parametrizations.leaf_bias.0")
+    state_dict.setdefault(f"{prefix}leaf_kept", torch.from_numpy(np.diff(copies.source, prepend=-1) > 0))

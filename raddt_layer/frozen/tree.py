@@ -349,12 +349,8 @@ def _kernels() -> Any:
 
 
 def check_frozen(frozen: Any, name: str = "frozen") -> FrozenTree:
-    if not isinstance(frozen, FrozenTree):
-        raise TypeError(
-            f"{name} must be a FrozenTree, such as layer.freeze(), result.tree, estimator.tree_, policy.tree or "
-            f"FrozenTree.load(path), got {type(frozen).__name__}"
-        )
-    return frozen
+    sources = "layer.freeze(), result.tree, estimator.tree_, policy.tree or FrozenTree.load(path)"
+    return checks.instance(name, frozen, FrozenTree, f"a FrozenTree, such as {sources}")
 
 
 def clipped_rows(tree: FrozenTree, X: ArrayLike) -> np.ndarray:

@@ -114,7 +114,7 @@ def distill_mpc(
         max_bytes = _DEFAULT_BYTES if max_bytes is None else checks.integer("max_bytes", checks.whole(max_bytes), 1)
         shield = checks.flag("shield", shield)
         deadline = time.monotonic() + checks.time_limit(max_seconds)
-        rng = checks.generator(seed)
+        rng = checks.generator(checks.whole(seed))
         guard = formulation.guard(rng)
         spare_bytes = _spare_bytes(max_bytes, formulation, guard)
         design = design_shield(formulation, _SHIELD_SHARE * spare_bytes) if shield else Design()

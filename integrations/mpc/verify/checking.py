@@ -87,7 +87,7 @@ def check_controller(
     if sizes != (problem.n_states, problem.n_inputs):
         raise ValueError(f"controller must have {problem.n_states} states and {problem.n_inputs} inputs, got {sizes}")
     tolerance = Tolerance.checked(max_excess_cost, max_violating, max_overshoot)
-    rng = checks.generator(seed)
+    rng = checks.generator(checks.whole(seed))
     other_plant = None if plant is None else true_plant(formulation, plant)
 
     # A run may end in the guard only if the controller has this very one. That of another plant proves nothing here.
@@ -96,7 +96,6 @@ def check_controller(
     needs_estimator = is_foreign and formulation.plant is not None and formulation.plant.offset_free
     budget = formulation.budget.scaled(effort)
     trial = StartTrial(formulation, None if is_foreign else guard, budget, rng, judges_rest=not needs_estimator)
-    report = make_report(controller, problem, trial, tolerance, rng, plant=other_plant)
 
     may_be_foreign = is_foreign or guard is None
     remarks = (
@@ -104,11 +103,9 @@ def check_controller(
         (_NO_ESTIMATOR, needs_estimator),
         (_ON_THE_PLANT, plant is not None),
     )
-    return replace(
-        report,
-        _claims_on=_PASSED_PROBLEM if plant is None else _NOT_THE_PLANT,
-        _remarks=(*report._remarks, *(text for text, applies in remarks if applies)),
-    )
+    caveats = tuple(text for text, applies in remarks if applies)
+    report = make_report(controller, problem, trial, tolerance, rng, plant=other_plant, caveats=caveats)
+    return replace(report, _claims_on=_PASSED_PROBLEM if plant is None else _NOT_THE_PLANT)
 
 
 def make_report(
@@ -119,6 +116,7 @@ def make_report(
     rng: np.random.Generator,
     tightening: float = 0.0,
     plant: TruePlant | None = None,
+    caveats: tuple[str, ...] = (),
 ) -> Report:
     """The `trial` must be one of the `problem`, on states that played no part in choosing the controller."""
     formulation = trial.formulation
@@ -162,7 +160,7 @@ def make_report(
         _problem=problem,
         _paths={} if responses else shown_paths(trial, controller),
         _responses=responses,
-        _remarks=tuple(remarks),
+        _remarks=(*remarks, *caveats),
         _summary=" ".join([summary(faults), *_shared_faults(scenarios, tolerance)]),
     )
 

@@ -11,7 +11,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import torch
-from mpc_cases import BOUNDED, CASES, changed, distilled, problem, states_for
+from mpc_cases import BOUNDED, CASES, ONE_ROUND, changed, distilled, problem, rough_controller, states_for
 from numpy.testing import assert_allclose
 from oracle import HOSTILE_NAMES, STRICT_C
 from raddt_integrations.mpc import LinearMPC, PiecewiseAffineController, distill_mpc
@@ -100,7 +100,7 @@ def test_damaged_files(change, message, tmp_path):
 
 
 def test_trainable_is_the_same_law_and_learns_through_a_rollout():
-    mpc, controller = problem("polytope"), distilled("polytope", 700).controller
+    mpc, controller = problem("polytope"), rough_controller("polytope")
     trainable, x = controller.trainable(), torch.tensor(states_for(controller, 300))
     assert_allclose(trainable(x).detach(), controller(x), atol=1e-9)
     assert_allclose(trainable.freeze()(x), controller(x), atol=1e-5)
@@ -124,7 +124,7 @@ def test_trainable_is_the_same_law_and_learns_through_a_rollout():
 
 def test_names_stay_text(tmp_path):
     mpc = LinearMPC(**BOUNDED, state_names=HOSTILE_NAMES[:2], input_names=["*/ @ $x^{$"])
-    result = distill_mpc(mpc, 0, effort=0.02, max_violating=1, max_excess_cost=1, progress=False)
+    result = distill_mpc(mpc, 0, effort=0.02, max_violating=1, max_excess_cost=1, **ONE_ROUND)
     (tmp_path / "c.c").write_text(result.controller.to_c("law"), encoding="utf-8")
     subprocess.run(["gcc", *STRICT_C, "-fsyntax-only", tmp_path / "c.c"], check=True)
     assert "Clip */ @ $x^{$ to [-1, 0.7]" in result.controller.to_rules()
@@ -134,7 +134,7 @@ def test_names_stay_text(tmp_path):
 
 
 def test_trainable_is_saved_with_its_optimiser(tmp_path):
-    law, x = distilled("polytope", 700).controller.trainable(), torch.ones(1, 2)
+    law, x = rough_controller("polytope").trainable(), torch.ones(1, 2)
     torch.save((law, torch.optim.SGD(law.parameters(), 0.1)), tmp_path / "law.pt")
     twin, optimizer = torch.load(tmp_path / "law.pt", weights_only=False)
     assert torch.equal(twin(x), law(x))

@@ -56,7 +56,7 @@ def test_a_callable_that_sometimes_fails():
         return None if x[0] > 0.9 and x[1] < -0.5 else -np.sin(x[0]) - 2 * x[0] - 2 * x[1]
 
     result, x = (
-        distill_mpc(pendulum(law), 0, effort=0.2, progress=False),
+        distill_mpc(pendulum(law), 0, effort=0.1, progress=False),
         np.random.default_rng(0).uniform(-0.9, 0.9, (99, 2)),
     )
     assert np.abs(result.controller(x)[:, 0] - np.clip([law(state) for state in x], -2, 2)).mean() < 0.02

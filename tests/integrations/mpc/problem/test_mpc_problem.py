@@ -40,12 +40,11 @@ def literal_move(case, state):
 
     bounds = [(np.ravel(case.get("u_min"))[0], np.ravel(case.get("u_max"))[0])] * (N * m)
     base = walk(np.zeros(N * m))[1]
-    start = optimize.linprog(
-        np.zeros(N * m), np.array([base - walk(e)[1] for e in np.eye(N * m)]).T, base, bounds=bounds
-    )
+    slopes = np.array([walk(e)[1] - base for e in np.eye(N * m)]).T  # the slacks are affine in the inputs
+    start = optimize.linprog(np.zeros(N * m), -slopes, base, bounds=bounds)
     if start.status == 2:
         return None
-    constraint = {"type": "ineq", "fun": lambda u: walk(u)[1]}
+    constraint = {"type": "ineq", "fun": lambda u: base + slopes @ u, "jac": lambda u: slopes}
     options = {"bounds": bounds, "constraints": constraint, "tol": 1e-13, "jac": "3-point"}
     return optimize.minimize(lambda u: walk(u)[0] / 100, start.x, method="SLSQP", **options).x[:m]
 
@@ -176,6 +175,17 @@ def test_labels_of_a_state_space_system_are_kept():
     system = control.ss([[-1]], [[1]], [[1]], 0, states=["level"], inputs=["pump"])
     mpc = LinearMPC.from_state_space(system, 1, 1, 3, sample_time=0.1, input_names=["valve"])
     assert (mpc.state_names, mpc.input_names) == (("level",), ("valve",))
+
+
+def test_track_is_another_way_to_give_the_tracked_outputs():
+    """The highest setpoint is beyond the bound, and the plant cannot rest there."""
+    case = BOUNDED | {"reference_min": -1, "reference_max": 7}
+    by_matrix, by_index = LinearMPC(**case, track=[1, 0]), LinearMPC(**case, tracked_outputs=0)
+    assert by_matrix.state_names == by_index.state_names
+    starts = [formulation_of(mpc).draw_starts(50, np.random.default_rng(0)) for mpc in (by_matrix, by_index)]
+    assert_allclose(*starts)
+    assert starts[0][:, -1].max() < 6
+    assert LinearMPC(**case, track=[1, 1]).state_names[-1] == "reference output 0"
 
 
 def test_tightening_moves_a_positive_lower_bound_up():

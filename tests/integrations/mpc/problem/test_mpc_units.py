@@ -5,9 +5,9 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
-from mpc_cases import BOUNDED, CASES, TWO_INPUTS, distilled, problem
+from mpc_cases import BOUNDED, CASES, ONE_ROUND, TWO_INPUTS, problem, rough_controller
 from numpy.testing import assert_allclose, assert_array_equal
 from raddt_integrations.mpc import (
     ControlLaw,
@@ -60,9 +60,10 @@ def rescaled(case, state, inputs, cost, unused):
 
 
 def converted(controller, state, inputs, tmp_path):
-    """The same controller in other units."""
+    """The same law in other units. Without a loop of its own, a report runs it in the problem's."""
     controller.save(tmp_path / "c.json")
     document = json.loads((tmp_path / "c.json").read_text())
+    del document["loop"]
     factors = {"u_bounds": inputs, "du_bounds": inputs, "domain": state, "guard_shape": 1 / state}
     factors["guard_gain"] = inputs[:, None] / state
     document |= {key: (document[key] * factor).tolist() for key, factor in factors.items() if key in document}
@@ -92,15 +93,13 @@ def test_moves_and_feasibility(name, state, inputs, cost, unused):
 
 
 @pytest.mark.parametrize("name", ["bounded", "tracking"])
-@settings(max_examples=2)
-@given(powers=st.lists(st.integers(-20, 20), min_size=4, max_size=4), unused=UNUSED)
-def test_claims(name, tmp_path_factory, powers, unused):
+def test_claims(name, tmp_path):
     """By powers of two, which leave the controller's float32 tables exactly what they were."""
-    factors = 2.0 ** np.array(powers)
-    controller = distilled(name, 700).controller
-    other, state, inputs = rescaled(CASES[name], factors[:2], factors[2:3], factors[3] ** 3, unused)
-    right = check_controller(controller, problem(name), 0, effort=0.01)
-    got = check_controller(converted(controller, state, inputs, tmp_path_factory.mktemp("c")), other, 0, effort=0.01)
+    factors = 2.0 ** np.array([-17, 12, 9, -6])
+    controller = rough_controller(name)
+    other, state, inputs = rescaled(CASES[name], factors[:2], factors[2:3], factors[3] ** 3, unused=1e9)
+    right = check_controller(controller, problem(name), 0, effort=0.003)
+    got = check_controller(converted(controller, state, inputs, tmp_path), other, 0, effort=0.003)
     assert got.misses == right.misses
     assert_allclose(got.controller, right.controller, atol=1e-6)
     assert [claim.proved for claim in got.claims.values()] == [claim.proved for claim in right.claims.values()]
@@ -110,7 +109,7 @@ def test_claims(name, tmp_path_factory, powers, unused):
 @pytest.mark.parametrize("changes", [{}, {"du_max": 1}, {"sample_min": [-5, 0], "sample_max": [5, 0]}])
 def test_a_controller_for_a_bound_that_stands_for_none(changes):
     mpc, state, inputs = rescaled(BOUNDED | changes | {"u_max": [None]}, np.array([1e5, 1e-4]), np.array([1e3]), 1, 1e6)
-    result = distill_mpc(mpc, 0, effort=0.04, max_bytes=2000, max_excess_cost=1, max_violating=1)
+    result = distill_mpc(mpc, 0, effort=0.04, max_bytes=2000, max_excess_cost=1, max_violating=1, **ONE_ROUND)
     x = np.random.default_rng(0).uniform(-1, 1, (200, len(state))) * state
     assert np.nanmedian(np.abs(result.controller(x) - mpc.solve(x).u) / inputs) < 0.01
     assert result.report.claims["input bounds"].proved

@@ -2,8 +2,9 @@
 
 import numpy as np
 import pytest
-from mpc_cases import CASES, changed, distilled, problem
-from raddt_integrations.mpc import LinearMPC
+from mpc_cases import CASES, changed, distilled, problem, rough_controller
+from raddt_integrations.mpc import LinearMPC, PiecewiseAffineController
+from raddt_integrations.mpc.controller.controller import law_of
 from raddt_integrations.mpc.problem.formulation import formulation_of
 from raddt_integrations.mpc.verify.proofs.branch_and_bound import Cell, Space, search
 from raddt_integrations.mpc.verify.proofs.claims import prove
@@ -12,18 +13,23 @@ from scipy import optimize
 
 @pytest.mark.parametrize("name", ["bounded", "polytope", "tracking"])
 def test_no_sampled_jump_exceeds_the_proved_one(name):
-    result = distilled(name, 700, shield=False)
-    controller = result.controller
-    claim = result.report.claims["largest jump"]
+    trees, *around = law_of(rough_controller(name, shield=False))
+    rng = np.random.default_rng(0)
+    shaken = [tree.replace(leaf_bias=rng.normal(tree.leaf_bias, 0.1)) for tree in trees]  # so that there are jumps
+    controller = PiecewiseAffineController(shaken, *around)
     formulation = formulation_of(problem(name))
+    claim = prove(controller, formulation)["largest jump"]
     a, b = np.random.default_rng(1).uniform(*controller.domain, (2, 10_000, formulation.n_states))
+    at_a, at_b = controller(a), controller(b)
     for _ in range(40):  # each segment is halved toward its larger change
         middle = (a + b) / 2
-        first = (np.abs(controller(middle) - controller(a)) > np.abs(controller(middle) - controller(b)))[:, :1]
+        at_middle = controller(middle)
+        first = (np.abs(at_middle - at_a) > np.abs(at_middle - at_b))[:, :1]
         a, b = np.where(first, a, middle), np.where(first, middle, b)
+        at_a, at_b = np.where(first, at_a, at_middle), np.where(first, at_middle, at_b)
     rows = formulation.model.rows
     inside = ((a @ rows.after.T >= rows.bounds[:, 0]) & (a @ rows.after.T <= rows.bounds[:, 1])).all(axis=1)
-    jumps = np.abs(controller(a) - controller(b))[inside & problem(name).solve(a).feasible] / formulation.input_range
+    jumps = np.abs(at_a - at_b)[inside & problem(name).solve(a).feasible] / formulation.input_range
     assert claim.proved
     assert claim.bound / 20 - 1e-4 < jumps.max() <= claim.bound
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from mpc_cases import distilled, problem
+from mpc_cases import ONE_ROUND, distilled, problem
 from raddt_integrations.mpc import LinearMPC, distill_mpc
 from raddt_integrations.mpc.problem.formulation import formulation_of
 from raddt_integrations.mpc.verify.starts import SAMPLED, StartTrial
@@ -11,7 +11,7 @@ from raddt_integrations.mpc.verify.verdict import Tolerance, misses
 
 def test_a_miss_is_loud_and_has_a_true_counterexample():
     with pytest.warns(UserWarning, match="MISSES ITS TOLERANCE"):
-        result = distill_mpc(problem("bounded"), 0, max_bytes=100, effort=0.02, progress=False)
+        result = distill_mpc(problem("bounded"), 0, max_bytes=100, effort=0.002, **ONE_ROUND)
     assert str(result.report).startswith("*** MISSES")
     claim = result.report.claims["state bounds"]
     after = problem("bounded").step(claim.state, result.controller(claim.state))
@@ -25,7 +25,7 @@ def test_a_narrow_constraint_is_measured_against_its_limit():
     box = {"sample_min": [-10, -10], "sample_max": [10, 10], "u_min": -1, "u_max": 1}
     mpc = LinearMPC([[0.9, 0], [0, 0.8]], [1, 1], 1, 1, 3, H_x=[[1, 1], [-1, -1]], h=0.2, **box)
     with pytest.warns(UserWarning, match="MISSES"):
-        result = distill_mpc(mpc, 0, max_bytes=100, effort=0.02, progress=False)
+        result = distill_mpc(mpc, 0, max_bytes=100, effort=0.002, **ONE_ROUND)
     claim = result.report.claims["state bounds"]
     assert abs(mpc.step(claim.state, result.controller(claim.state)).sum()) == pytest.approx(0.2 * (1 + claim.bound))
     assert result.report.controller.overshoot > 0.01 > result.report.exact.overshoot
@@ -37,7 +37,7 @@ def test_runs_that_exact_mpc_does_not_finish_either_are_not_blamed():
     slow = LinearMPC([[0.9999, 0], [0, 0.5]], [0, 1], 1, 1, 2, u_min=0, u_max=1, sample_min=-1, sample_max=[1, 0])
     formulation = formulation_of(slow)
     formulation.budget = formulation.budget._replace(steps=40)
-    report = distill_mpc(slow, 0, effort=0.02).report
+    report = distill_mpc(slow, 0, effort=0.02, **ONE_ROUND).report
     assert report.controller.unsettled > 0.9
     assert report.meets_tolerance
 

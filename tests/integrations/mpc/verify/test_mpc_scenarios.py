@@ -150,3 +150,4 @@ def test_a_plant_that_neither_loop_controls_is_no_pass():
         distilled().controller, heater(), 0, effort=0.001, plant=LinearMPC(**HEATER | {"A": [[9]]})
     )
     assert "exact MPC cannot control them either" in report.misses[0]
+    assert report.plot_trajectories().axes[0].lines

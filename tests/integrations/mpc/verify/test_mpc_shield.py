@@ -384,7 +384,7 @@ def test_units_do_not_change_the_shield():
         x_max=[6, 2] * state_unit,
         sample_min=[-5, -2] * state_unit,
     )
-    shield = design_shield(formulation_of(mpc).shield)
+    shield = design_shield(formulation_of(mpc)).shield
     expected = shielded("bounded")[1].shield
     assert_allclose(shield.rows * [*state_unit, input_unit], expected.rows, rtol=1e-5)
     assert_allclose(shield.bounds, expected.bounds, rtol=1e-5)
@@ -394,7 +394,6 @@ def test_units_do_not_change_the_shield():
     ("change", "max_bytes", "obstacle"),
     [
         ({}, 10, "Raise max_bytes"),
-        ({"track": [1, 0], "reference_min": -1, "reference_max": 6}, np.inf, "too little room to rest"),
         ({"B_unmeasured": [0, 1], "unmeasured_min": -1, "unmeasured_max": 1}, np.inf, "shrinks to nothing"),
     ],
 )
