@@ -131,7 +131,7 @@ def _regrow(subtree: Subtree) -> Iterator[Node]:
         if len(rows) == 0:  # new rows may still come here, and get what the nearest ancestor would give
             node.fitted = parent.leaf._replace(loss=0.0)
         if old.fork is not None:
-            split = _best_first_split(replace(subtree, node=node)) or old.fork.split
+            split = _best_first_split(replace(subtree, node=node), old.fork)
             sides = zip(old.children, old.data.divide(split, rows), strict=True)
             node.fork = Fork(split, *(grown(child, side, node) for child, side in sides))
         return node
@@ -139,14 +139,16 @@ def _regrow(subtree: Subtree) -> Iterator[Node]:
     yield improve(replace(subtree, node=grown(subtree.node, subtree.node.rows, subtree.node)), max_passes=1)
 
 
-def _best_first_split(leaf: Subtree) -> Split | None:
-    """A split within the limit whose two constant sides fit the leaf's rows well. None if none can help."""
-    if leaf.node.has_one_target():
-        return None
-    cuts = single_cuts(leaf.node, _FIRST_CUTS, leaf.rng)
+def _best_first_split(leaf: Subtree, old: Fork) -> Split:
+    """A split within the limit whose two constant sides fit the leaf's rows well; the old one if none can help."""
+    cuts = [] if leaf.node.has_one_target() else single_cuts(leaf.node, _FIRST_CUTS, leaf.rng)
     stumps = [improve(replace(leaf, node=leaf.node.stump(cut)), _STUMP_PASSES) for cut in cuts]
-    best = min(stumps, key=lambda stump: stump.loss, default=leaf.node)
-    return None if best.fork is None else best.fork.split
+    best = min(stumps, key=lambda stump: stump.loss).fork if stumps else None
+    if best is None:
+        return old.split
+    # The side with more loss needs the larger part of the shape.
+    is_reversed = (best.left.loss - best.right.loss) * (old.left.n_leaves - old.right.n_leaves) < 0
+    return best.split.mirrored() if is_reversed else best.split
 
 
 def closest_map(x: np.ndarray, slopes: np.ndarray, allowed: np.ndarray, size: int) -> tuple[np.ndarray, np.ndarray]:

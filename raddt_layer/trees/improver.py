@@ -166,9 +166,7 @@ class Improver:
             gained = max(to_the_right, to_the_left)
             is_shorter = np.count_nonzero(candidate.weight) < np.count_nonzero(best.weight)
             if gained > most + (-tie if is_shorter else tie):
-                best = candidate
-                if to_the_left > to_the_right:
-                    best = Split(-best.weight, -best.threshold, best.sets)
+                best = candidate if to_the_right >= to_the_left else candidate.mirrored()
                 most = gained
         return best
 

@@ -34,6 +34,10 @@ class Split(NamedTuple):
         """Those that it uses."""
         return self.weight.nonzero()[0].tolist()
 
+    def mirrored(self) -> "Split":
+        """With the sides swapped."""
+        return Split(-self.weight, -self.threshold, self.sets)
+
     def without(self, column: int) -> "Split":
         weight = self.weight.copy()
         weight[column] = 0
