@@ -25,9 +25,10 @@ class Subtree:
 
     Attributes:
         depth: the most levels of splits.
-        max_leaves: for the moves that count leaves. Those do not run in a `sweep`, which leaves this as it is.
+        max_leaves: `wander` shares the leaves out among the subtrees. In a `sweep`, this stays the whole tree's limit.
         negligible: a node whose summed loss could fall by less is left alone.
         check: to be called often. It raises when the search is to stop.
+        map_tasks: as `map`, perhaps on several threads.
     """
 
     node: Node
@@ -36,6 +37,7 @@ class Subtree:
     rng: np.random.Generator
     negligible: float = 0.0
     check: Callable[[], None] = lambda: None
+    map_tasks: Callable[..., Iterable[Any]] = map
 
     @cached_property
     def rows(self) -> np.ndarray:
@@ -81,16 +83,11 @@ def offer(move: Move, subtree: Subtree) -> bool:
     return is_changed
 
 
-def sweep(
-    move: Move,
-    top: Subtree,
-    map_tasks: Callable[..., Iterable[Any]] = map,
-    after_level: Callable[[], None] = lambda: None,
-) -> None:
+def sweep(move: Move, top: Subtree, after_level: Callable[[], None] = lambda: None) -> None:
     """Offer the move to every subtree, level by level. Those of one level may run on several threads."""
     level = [top]
     while level := [subtree for subtree in level if subtree.depth > 0 and len(subtree.node.rows) > 1]:
-        level = [child for children in map_tasks(partial(_visit, move), level) for child in children]
+        level = [child for children in top.map_tasks(partial(_visit, move), level) for child in children]
         after_level()
 
 

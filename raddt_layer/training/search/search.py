@@ -103,7 +103,7 @@ class Search:
         self.runner = runner
         self._init = options.init or Splits.leaf(problem.n_features)
         node = Node.from_splits(self._init, Dataset(problem))
-        self.root = Subtree(node, options.grown_depth, options.most_leaves, rng, negligible, runner.check)
+        self.root = Subtree(node, options.grown_depth, options.most_leaves, rng, negligible, runner.check, runner.map)
         self.history: list[Candidate] = []
         self._moves = ObliqueMoves(options.margins, options.effort)
         self._lock = threading.Lock()  # for the starts, which run in parallel
@@ -244,7 +244,7 @@ class Search:
             self._record("search")
             self.runner.advance(share / self.root.depth)
 
-        sweep(move, self.root, self.runner.map, after_level)
+        sweep(move, self.root, after_level)
 
     # Limited splits
 
