@@ -7,7 +7,6 @@ from .frozen.columns import Column
 from .frozen.output_map import OutputMap
 from .frozen.tree import FrozenTree, unpickle_tree
 from .layer.experts import TreeExperts, TreeFeedForward
-from .layer.router import TreeRouter
 from .layer.standardizer import Standardizer
 from .layer.state.recent_rows import RecentRows
 from .layer.tools.heads import Agreement, agreement, parameter_groups
@@ -16,6 +15,7 @@ from .layer.tools.refit import refit_leaves
 from .layer.tools.schedule import AlphaScheduler
 from .layer.tools.sparsify import sparsify
 from .layer.tree import HardObliqueTree
+from .layer.tree_router import TreeRouter
 from .training.fit import fit_tree
 from .training.result import Candidate, FitResult
 

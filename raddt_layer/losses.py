@@ -6,8 +6,9 @@ To add a regression loss, subclass `Loss` with `value`, `newton_step` and `best_
 `training/teacher/targets.py` then fits it by way of squared error. Without a link, a loss sees standardised targets.
 
 Squared error and cross-entropy are *direct*: the layer and the kernels descend on them, and leaves are fitted to them.
-Such a loss needs the other methods too, and a branch for its objective number in `_costs` in `kernels/softmin/leaves.py`. The
-trainer standardises its target again for each subtree, and a streamed fit can prune only if it `fits_by_sums`.
+Such a loss needs the other methods too, and a branch for its objective number in `_costs` in
+`kernels/softmin/leaves.py`. The trainer standardises its target again for each subtree, and a streamed fit can prune
+only if it `fits_by_sums`.
 """
 
 import numbers

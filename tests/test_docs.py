@@ -1,5 +1,8 @@
 """Every Python snippet of the manual, and every example, runs, and each controller in them meets its tolerance."""
 
+import ast
+import doctest
+import importlib
 import json
 import re
 import runpy
@@ -19,6 +22,8 @@ SNIPPETS = {
     for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
     if (snippets := re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE))
 }
+SOURCES = [*ROOT.glob("raddt_layer/**/*.py"), *ROOT.glob("integrations/**/*.py")]
+WITH_EXAMPLES = sorted(path.relative_to(ROOT) for path in SOURCES if b">>> " in path.read_bytes())
 
 
 @pytest.mark.parametrize("page", SNIPPETS)
@@ -27,6 +32,19 @@ def test_snippets(page, tmp_path, monkeypatch):
     namespace = {}
     for snippet in SNIPPETS[page]:
         exec(compile(snippet, page, "exec"), namespace)
+
+
+@pytest.mark.parametrize("path", WITH_EXAMPLES, ids=str)
+def test_the_examples_in_docstrings(path):
+    """doctest's own search would pass over the public classes, whose `__module__` is their package."""
+    name = ".".join(path.with_suffix("").parts).replace("integrations", "raddt_integrations")
+    names = vars(importlib.import_module(name.removesuffix(".__init__")))
+    runner = doctest.DocTestRunner(optionflags=doctest.ELLIPSIS)
+    for node in ast.walk(ast.parse((ROOT / path).read_bytes())):
+        if isinstance(node, ast.Module | ast.ClassDef | ast.FunctionDef):
+            runner.run(doctest.DocTestParser().get_doctest(ast.get_docstring(node) or "", names, name, str(path), 0))
+    assert runner.tries > 0
+    assert runner.failures == 0
 
 
 def test_demo(capsys):

@@ -13,9 +13,9 @@ from .. import checks
 from ..torch_state import is_on_host, is_readable
 from .batch import nan_where_not, row_mask
 from .grouped import Groups
-from .router import DEFAULT_ALPHA, TreeRouter
 from .standardizer import MAX_MAGNITUDE
 from .state import pretrained
+from .tree_router import DEFAULT_ALPHA, TreeRouter
 
 # Leaves that start alike add little noise while the routing is random. Were they equal, no split would get a gradient.
 _OWN_SHARE = 0.1

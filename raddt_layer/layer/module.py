@@ -15,7 +15,7 @@ from ..functional import Shape
 from ..torch_state import is_readable
 from . import backends
 from .batch import Batch, nan_where_not
-from .routing import Router, norms
+from .router import Router, norms
 from .standardizer import PreciseBuffers, Standardizer, Statistics, keeping_single
 from .state import constraints, parameters, pretrained
 from .state.parameters import RowsInUse

@@ -19,7 +19,7 @@ from . import leaves as leaf_kinds
 from .batch import Batch, nan_where_not
 from .leaves import Leaves
 from .module import TreeModule, full_precision
-from .routing import Router
+from .router import Router
 from .standardizer import Statistics
 from .state import constraints, replay
 from .tools import conversion

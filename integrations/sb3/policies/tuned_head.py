@@ -16,7 +16,7 @@ from raddt_layer import FrozenTree, HardObliqueTree, OutputMap, functional
 from raddt_layer.frozen.output_map import option_groups
 from raddt_layer.frozen.tree import without_output_map
 from raddt_layer.layer.leaves import Leaves
-from raddt_layer.layer.routing import Router
+from raddt_layer.layer.router import Router
 from raddt_layer.layer.tools.conversion import exact_statistics, take_numbers
 
 from .. import migrations

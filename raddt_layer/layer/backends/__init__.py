@@ -21,7 +21,7 @@ from ...kernels.layout import LANES
 from ...torch_state import is_ordinary
 from ..batch import Batch
 from ..leaves import Leaves
-from ..routing import Router
+from ..router import Router
 from . import frontier, kernel, reference
 from .pruning import cutoff
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ..batch import Batch
 from ..leaves import Leaves
-from ..routing import Router
+from ..router import Router
 from . import pruning, reference
 
 # How many weights are gathered at a time: what stays in a processor's cache, or enough to fill an accelerator.

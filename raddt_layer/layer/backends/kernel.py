@@ -20,13 +20,13 @@ from ...torch_state import is_ordinary
 from .. import grouped
 from ..batch import Batch, nan_where_not
 from ..leaves import Leaves
-from ..routing import Router
+from ..router import Router
 from ..standardizer import moments
 from . import pruning, reference
 
 Gradients = Callable[[np.ndarray], Sequence[np.ndarray]]  # from that of a result to those of a `_Call`'s tensors
 
-_NO_STATISTICS = (*[np.empty(0, np.float32)] * 3, np.zeros((), np.int64))
+_NO_STATISTICS: tuple[np.ndarray, ...] = (*[np.empty(0, np.float32)] * 3, np.zeros((), np.int64))
 
 # The kernels scale on one thread, so with more than a few, torch scales a large batch or tree.
 _FEW_THREADS = 2
@@ -103,7 +103,8 @@ def _route(batch: Batch, router: Router, keeps_rows: bool) -> tuple[np.ndarray, 
     weight, threshold = _array(router.weight), _array(router.threshold)
     statistics = _NO_STATISTICS[:3] if batch.statistics is None else tuple(map(_array, batch.statistics[:3]))
     rows = np.empty((len(x) if keeps_rows else 0, x.shape[1]), weight.dtype)
-    return *_kernels().route(x, statistics, router.shape.children, weight, threshold, rows), rows
+    leaf, n_lost = _kernels().route(x, statistics, router.shape.children, weight, threshold, rows)
+    return leaf, n_lost, rows
 
 
 class _Call:

@@ -11,7 +11,7 @@ from ... import functional, losses
 from ...torch_state import is_on_host, is_ordinary, is_readable
 from ..batch import Batch, LeafLosses, nan_where_not
 from ..leaves import Leaves
-from ..routing import Router
+from ..router import Router
 from ..standardizer import widest_float
 from .pruning import MAX_SPREAD
 

@@ -11,7 +11,7 @@ from ...frozen.output_map import OutputMap
 from ...frozen.tree import FrozenTree, check_frozen
 from ..leaves import Leaves
 from ..module import TreeModule
-from ..routing import Router
+from ..router import Router
 from ..standardizer import widest_float
 from ..state import parameters
 from .samples import checked_rows, rows_on_device

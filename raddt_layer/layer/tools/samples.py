@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from ... import checks
 from ..batch import Batch
 from ..module import TreeModule
-from ..routing import Router
+from ..router import Router
 from ..standardizer import widest_float
 from ..state import parameters
 

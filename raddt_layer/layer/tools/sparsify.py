@@ -13,9 +13,9 @@ from ...trees.leaf_fits import LeafFits
 from ...trees.splits import Splits
 from ..leaves import Leaves, assign_leaves
 from ..module import TreeModule
-from ..router import TreeRouter, fold_balance
 from ..state import parameters
 from ..tree import HardObliqueTree
+from ..tree_router import TreeRouter, fold_balance
 from .samples import check_layer, checked_rows, finite_array, routed_rows, split_arrays
 
 
