@@ -136,16 +136,18 @@ class TreeModule(PreciseBuffers):
 
         Args:
             x: the rows, (..., in_features). Those that are not finite are left out.
-            keep_tree: change the parameters too, so that `eval()` gives what it gave before.
+            keep_tree: change the parameters too, so that `eval()` gives what it gave before. If a parametrised one
+                cannot take its new values, this raises and changes nothing.
         """
         if self.standardizer is None:
             raise ValueError("update_statistics needs normalize=True or 'manual', got a tree with normalize=False")
         batch = Batch(self._rows(x).to(self._dtype), None).screened()
         old_mean, old_scale = self.input_statistics()
-        self.standardizer.running.add(batch.rows, batch.counted, None, forgets=self.normalize is True)
-        if keep_tree:
-            mean, scale = self.input_statistics()
-            self._follow_inputs(shift=(mean - old_mean) / old_scale, stretch=scale / old_scale)
+        with parameters.all_or_nothing(self) if keep_tree else nullcontext():
+            self.standardizer.running.add(batch.rows, batch.counted, None, forgets=self.normalize is True)
+            if keep_tree:
+                mean, scale = self.input_statistics()
+                self._follow_inputs(shift=(mean - old_mean) / old_scale, stretch=scale / old_scale)
 
     def input_statistics(self) -> tuple[Tensor, Tensor]:
         """The stored mean and scale: the parameters act on `(x - mean) / scale`. 0 and 1 with `normalize=False`."""
@@ -232,10 +234,10 @@ class TreeModule(PreciseBuffers):
 
     def _follow_inputs(self, shift: Tensor, stretch: Tensor) -> None:
         """Make the parameters give for an input x what they gave for `shift + stretch * x`."""
-        self.split_threshold.sub_(parameters.single(self.split_weight) @ shift)
-        norm = norms(self.split_weight.mul_(stretch))
-        self.split_weight.div_(norm.unsqueeze(1))
-        self.split_threshold.div_(norm)
+        weight = parameters.masked(parameters.single(self.split_weight), self.split_mask)
+        weight, threshold = weight * stretch, self.split_threshold - weight @ shift
+        norm = norms(weight)
+        parameters.write(self, split_weight=weight / norm.unsqueeze(1), split_threshold=threshold / norm)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A constraint takes any array. transformers sets it as a parameter, since it is no buffer."""

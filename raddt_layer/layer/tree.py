@@ -21,7 +21,7 @@ from .leaves import Leaves
 from .module import TreeModule, full_precision
 from .router import Router
 from .standardizer import Statistics
-from .state import constraints, replay
+from .state import constraints, parameters, replay
 from .tools import conversion
 
 DEFAULT_ALPHA = 5.0
@@ -343,10 +343,10 @@ class HardObliqueTree(TreeModule):
         moved = slopes @ shift
         if self.slope_limits is not None:
             self.slope_limits.sub_(moved)
-        self.leaf_bias.add_(moved / leaf_kinds.SHARED_BIAS_SCALE if self.leaves == "shared" else moved)
-        self.leaf_weight.mul_(stretch)
         if self.leaves == "shared":
-            self.shared_weight.mul_(stretch)
+            moved = moved / leaf_kinds.SHARED_BIAS_SCALE
+            parameters.write(self, shared_weight=self.shared_weight * stretch)
+        parameters.write(self, leaf_bias=self.leaf_bias + moved, leaf_weight=self.leaf_weight * stretch)
 
     # torch's hooks for loading.
 
@@ -364,24 +364,35 @@ class HardObliqueTree(TreeModule):
         if threshold is not None and (children is not None or self.split_children is not None):
             try:
                 topology.check_standard(len(threshold), None if children is None else children.numpy(force=True))
+                self._resize(len(threshold) + 1, state_dict, prefix)
             except ValueError as error:
                 args[-1].append(f"{prefix}split_children: {error}")
                 return
-            self._resize(len(threshold) + 1)
         if threshold is not None and self.records_confidence:  # a state that has no record was trained without
             ones = torch.ones_like(self.leaf_confidence, device=threshold.device)
             state_dict.setdefault(prefix + "leaf_confidence", ones)
         super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
-    def _resize(self, n_leaves: int) -> None:
+    def _resize(self, n_leaves: int, state_dict: dict[str, Any], prefix: str) -> None:
         """Make room for a stored tree of another size. The parameters stay the objects that an optimiser may hold."""
         if n_leaves == len(self.split_threshold) + 1:
             return
+        tensors: dict[str, Any] = dict(self.named_parameters()) | dict(self.named_buffers())
+        resized = {  # not what lies behind a parametrisation, whose sizes are its own affair
+            name: (n_leaves - name.startswith("split_"), *tensor.shape[1:])
+            for name, tensor in tensors.items()
+            if name.startswith(("split_", "leaf_"))
+        }
+        for name, tensor in tensors.items():  # first, so that a state that does not fit leaves no parameter NaN
+            size, stored = resized.get(name, tuple(tensor.shape)), state_dict.get(prefix + name)
+            if stored is not None and stored.shape != size:
+                raise ValueError(f"size mismatch for {prefix}{name}: expected {size}, got {tuple(stored.shape)}")
         self._leaf_classes = None
-        for name, tensor in (*self.named_parameters(recurse=False), *self.named_buffers(recurse=False)):
-            if name.startswith(("split_", "leaf_")):
-                n_rows = n_leaves - name.startswith("split_")
-                tensor.data, tensor.grad = tensor.new_full((n_rows, *tensor.shape[1:]), math.nan), None
+        for name, size in resized.items():
+            tensor = tensors[name]
+            with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+                tensor.set_(tensor.new_full(size, math.nan))  # with `.data`, autograd would expect the old size
+            tensor.grad = None
 
 
 def _checked_shape(depth: Any, shape: Any, bytes_per_leaf: int) -> tuple[np.ndarray, list[Any] | None]:

@@ -15,7 +15,7 @@ from .batch import Batch, nan_where_not, row_mask
 from .module import TreeModule, full_precision
 from .router import Router, norms
 from .standardizer import Standardizer, Statistics
-from .state import replay
+from .state import parameters, replay
 
 DEFAULT_ALPHA = 1.5
 
@@ -193,7 +193,8 @@ class TreeRouter(TreeModule):
 @torch.no_grad()
 def fold_balance(router: TreeRouter) -> None:
     """Move the balance into the thresholds, so that the parameters alone say where the splits are. No split moves."""
-    router.split_threshold.add_(router.balance_offset * norms(Router.of(router).weight))
+    moved = router.balance_offset * norms(Router.of(router).weight)
+    parameters.write(router, split_threshold=router.split_threshold + moved)
     router.balance_offset.zero_()
 
 

@@ -45,6 +45,7 @@ def present(layer: nn.Module) -> dict[str, Tensor]:
     return {name: tensor for name in CONSTRAINTS if (tensor := vars(layer).get(name)) is not None}
 
 
+@torch.inference_mode(False)  # or a layer that was loaded or thinned in that mode could not train on
 def converted(layer: nn.Module, name: str, values: Any) -> Tensor:
     """A copy of the array or tensor `values`, as the layer keeps it."""
     like = layer.get_buffer("softmin_alpha")

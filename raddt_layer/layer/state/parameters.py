@@ -86,12 +86,17 @@ def assign(layer: nn.Module, **arrays: np.ndarray | None) -> None:
                 raise ValueError(f"{name} overflows {tensor.dtype}: rescale the data, or use dtype=torch.float64")
             tensor[_rows_of(layer, name)] = values
     with all_or_nothing(layer):
-        for name, tensor in tensors.items():
-            if not _store(layer, name, tensor):
-                raise ValueError(
-                    f"{name} is pruned or parametrised so that it cannot take the fitted values. Make it a plain "
-                    "parameter first, with prune.remove, parametrize.remove_parametrizations or remove_weight_norm"
-                )
+        write(layer, **tensors)
+
+
+def write(layer: nn.Module, **tensors: Tensor) -> None:
+    """Overwrite whole parameters, through a pruning mask or a parametrisation. Call it within `all_or_nothing`."""
+    for name, tensor in tensors.items():
+        if not _store(layer, name, tensor.to(getattr(layer, name).dtype)):
+            raise ValueError(
+                f"{name} is pruned or parametrised so that it cannot take the fitted values. Make it a plain "
+                "parameter first, with prune.remove, parametrize.remove_parametrizations or remove_weight_norm"
+            )
 
 
 @contextmanager
