@@ -99,6 +99,7 @@ class Model:
     du_bounds: np.ndarray | None = None  # (2, inputs): the rate limits
     previous: int = 0  # the first of the states that hold the previous input; 0 if none does
     control_horizon: int | None = None  # the MPC plans this many moves, and holds the last
+    u_values: np.ndarray | None = None  # (values, inputs): the only inputs that exist, all within `u_bounds`
 
     @property
     def has_previous_input(self) -> bool:
