@@ -1,6 +1,6 @@
 """What torch is doing to a computation: whether Python may read a tensor, and which backward pass or DDP is running.
 
-This is the one file that uses torch's private names, each for a documented feature that has no public way. They are
+Only this file calls torch's private functions, each for a documented feature that has no public way. They are
 looked up at the call, so a torch that drops one still imports the library.
 """
 

@@ -301,10 +301,12 @@ class HardObliqueTree(TreeModule):
             name = f"each leaf of shape, which names one of {n_classes} classes,"
             self._leaf_classes = np.array([checks.integer(name, label, 0, n_classes - 1) for label in labels])
         if warn and self.leaves == "constant" and self.n_leaves < n_classes:
-            given = f"depth={self.depth}" if labels is None else "shape"
+            given, more = f"depth={self.depth}", f"a depth above {(n_classes - 1).bit_length()}"
+            if labels is not None:
+                given, more = "shape", "a shape with a leaf for each"
             warnings.warn(
                 f"{given} gives {self.n_leaves} constant leaves, so the hard tree cannot predict all "
-                f"{n_classes} classes: use a depth above {(n_classes - 1).bit_length()}, or leaves='linear'",
+                f"{n_classes} classes: use {more}, or leaves='linear'",
                 stacklevel=3,
             )
 
@@ -401,6 +403,8 @@ def _checked_shape(depth: Any, shape: Any, bytes_per_leaf: int) -> tuple[np.ndar
         return topology.heap(checks.complete_depth(DEFAULT_DEPTH if depth is None else depth, bytes_per_leaf)), None
     if depth is not None:
         raise ValueError(f"give depth or shape and not both, got depth={depth!r} with a shape")
+    if isinstance(shape, int) and shape != 0:  # 0 is a single leaf
+        raise ValueError(f"shape must be nested pairs, such as ((0, 1), 2), got {shape}: did you mean depth={shape}?")
     children, labels = topology.from_pairs(shape, max_leaves=2**checks.MAX_COMPLETE_DEPTH)
     checks.fits_in_memory(f"a shape of {len(labels):,} leaves", len(labels) * bytes_per_leaf)
     return children, [checks.integer("each leaf of shape, which is nested pairs,", label, 0) for label in labels]

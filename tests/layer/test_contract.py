@@ -295,6 +295,7 @@ def test_a_damaged_shape_is_refused(children):
     ("options", "message"),
     [
         ({"shape": (0, 1, 2)}, r"nested pairs.*\(0, 1, 2\)"),
+        ({"shape": 3}, "did you mean depth=3"),
         ({"shape": (0, "1")}, "each leaf of shape"),
         ({"shape": (0, (1, 3)), "task": "classification"}, "one of 3 classes.*got 3"),
         ({"shape": (0, 1), "depth": 1}, "not both"),

@@ -23,7 +23,7 @@ from ..batch import Batch
 from ..leaves import Leaves
 from ..router import Router
 from . import frontier, kernel, reference
-from .pruning import cutoff
+from .cutoff import cutoff
 
 NAMES = ("auto", "dense", "frontier")
 

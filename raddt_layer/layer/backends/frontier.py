@@ -12,7 +12,8 @@ from torch import Tensor
 from ..batch import Batch
 from ..leaves import Leaves
 from ..router import Router
-from . import pruning, reference
+from . import reference
+from .cutoff import blend_probabilities, cutoff
 
 # How many weights are gathered at a time: what stays in a processor's cache, or enough to fill an accelerator.
 _CPU_CELLS = 2**17
@@ -31,18 +32,18 @@ def blend(batch: Batch, router: Router, leaves: Leaves) -> Tensor:
         live, outputs = _live_outputs(batch.rows, router, leaves, tau)
         return live.total(outputs.exp() if leaves.loss.has_classes else outputs, len(batch.rows))
 
-    tau = pruning.cutoff(router.shape.n_leaves, float(router.alpha))
+    tau = cutoff(router.shape.n_leaves, float(router.alpha))
     if not leaves.loss.has_classes:
         return reference.nan_unless_finite(blend_at(tau), router, leaves)
     spread = -float(leaves.loss.tensor_link(leaves.bias.detach()).min()) if leaves.slopes is None else None
-    probabilities = pruning.blend_probabilities(blend_at, tau, spread)
+    probabilities = blend_probabilities(blend_at, tau, spread)
     if probabilities is None:
         return reference.blend(batch, router, leaves)
     return reference.nan_unless_finite(probabilities.log(), router, leaves)
 
 
 def expected_loss(batch: Batch, router: Router, leaves: Leaves, y: Tensor, row_weight: Tensor) -> Tensor:
-    tau = pruning.cutoff(router.shape.n_leaves, float(router.alpha))
+    tau = cutoff(router.shape.n_leaves, float(router.alpha))
     live, outputs = _live_outputs(batch.standardized().rows, router, leaves, tau)
     total = live.total(leaves.loss.tensor_value(outputs, y[live.row]), len(y)) @ row_weight
     return reference.nan_unless_finite(total, router, leaves)

@@ -22,7 +22,8 @@ from ..batch import Batch, nan_where_not
 from ..leaves import Leaves
 from ..router import Router
 from ..standardizer import moments
-from . import pruning, reference
+from . import reference
+from .cutoff import blend_probabilities, cutoff
 
 Gradients = Callable[[np.ndarray], Sequence[np.ndarray]]  # from that of a result to those of a `_Call`'s tensors
 
@@ -45,7 +46,7 @@ def blend(batch: Batch, router: Router, leaves: Leaves) -> Tensor:
         return call.by_reference(*call.tensors)
     if not has_classes:
         return call.attach(step.blend(call.tau), lambda grad: step.gradients_of_blend(grad, of_rows))
-    blended = pruning.blend_probabilities(step.blend, call.tau, None if is_linear else step.spread)
+    blended = blend_probabilities(step.blend, call.tau, None if is_linear else step.spread)
     if blended is None:
         return call.by_reference(*call.tensors)
     return call.attach(np.log(blended), lambda grad: step.gradients_of_blend(grad / blended, of_rows))
@@ -132,7 +133,7 @@ class _Call:
             self.tensors.append(leaves.slopes)
             arrays.append(_array(leaves.slopes))
         alpha = router.alpha.item()
-        self.tau = pruning.cutoff(router.shape.n_leaves, alpha)
+        self.tau = cutoff(router.shape.n_leaves, alpha)
         self.step = _kernels().Step(
             tuple(arrays), router.shape.children, alpha, statistics, mode, router.divides_by_norm, link, softmax
         )

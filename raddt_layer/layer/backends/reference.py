@@ -13,7 +13,7 @@ from ..batch import Batch, LeafLosses, nan_where_not
 from ..leaves import Leaves
 from ..router import Router
 from ..standardizer import widest_float
-from .pruning import MAX_SPREAD
+from .cutoff import MAX_SPREAD
 
 _CHUNK_CELLS = 2**24  # rows × leaves × outputs
 _NEGLIGIBLE_SHARE = 1e-30  # far below e**-MAX_SPREAD. Smaller ones are dropped, as denormal numbers are slow

@@ -46,7 +46,8 @@ def sparsify(
     before the call, and through `refit_leaves`, `adjust_margins` and `freeze`. The tensors `split_mask`, `leaf_mask`
     and `leaf_kept` hold it, which `load_state_dict` and `from_pretrained` bring into a fresh layer. The parameters keep
     their sizes, so read a smaller tree by its methods or by `freeze()`. A further call chooses among what is left.
-    `reset_parameters`, or loading a dense `state_dict`, lifts all limits.
+    `reset_parameters`, or loading a dense `state_dict`, lifts all limits. A weight average that was made before the
+    call has none, so start a new one.
 
     Args:
         tree: a `HardObliqueTree`, or a `TreeRouter`, such as a block's `router`, whose rows are to keep their leaves.
