@@ -11,6 +11,7 @@ from torch.nn.utils import parametrize
 from raddt_layer import HardObliqueTree
 from raddt_layer.storage import JsonObject
 
+from .loop.design import LoopDesign
 from .loop.estimator import plain_innovations
 from .problem.model import Constraints, Model
 from .problem.plant import Plant
@@ -51,6 +52,10 @@ def problem_state(state: dict[str, Any]) -> dict[str, Any]:
     state = {name: value for name, value in state.items() if name not in derived}
     if "horizon" in state and "_plant" not in state:  # a LinearMPC
         state["_plant"] = _plant_of(state["_model"], state["input_names"])
+    if "_law" in state and "_design" not in state:  # up to 0.2.0, a ControlLaw had only a law and a step, in deviations
+        model = state["_model"]
+        design = LoopDesign.plain(model.state_names, state["input_names"], model.u_bounds, None, np.zeros((2, 0)))
+        state |= {"_design": design, "_cost": None, "_log": None, "_vectorized": False}
     return state
 
 
@@ -75,6 +80,14 @@ def report_state(state: dict[str, Any]) -> dict[str, Any]:
 def loop_state(state: dict[str, Any]) -> dict[str, Any]:
     """The attributes of a pickled `BatchLoop`. Up to 0.2.0 a loop never took over a plant at rest."""
     return {"_is_taking_over": False} | state
+
+
+def add_value_units(state_dict: dict[str, Any], prefix: str, n_values: int) -> None:
+    """Up to 0.2.0, the layers of a `TrainableController` gave their values in the problem's own units."""
+    stored = state_dict.get(f"{prefix}trees.0.split_threshold")
+    if stored is not None and f"{prefix}value_scale" not in state_dict:
+        state_dict[f"{prefix}value_center"] = stored.new_zeros(n_values)
+        state_dict[f"{prefix}value_scale"] = stored.new_ones(n_values)
 
 
 class _Copies(nn.Module):

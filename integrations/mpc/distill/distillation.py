@@ -65,6 +65,8 @@ def distill_mpc(
     shield: bool = True,
     effort: float = 1.0,
     max_seconds: float | None = None,
+    max_solves: int | None = None,
+    n_jobs: int | None = None,
     progress: bool | None = None,
 ) -> Distillation:
     """A small piecewise-affine controller that behaves like the exact one in closed loop, and a report on it.
@@ -87,6 +89,10 @@ def distill_mpc(
         effort: multiplies the numbers of labelled states and of runs. It may be at most 100.
         max_seconds: start no further round after this time, and take the best controller so far. The first round,
             the round that is under way and the report are always finished, so the call takes longer than this.
+        max_solves: the most calls of a `ControlLaw`'s law, with those of its constructor and of the report. By default
+            it is 10,000 times `effort`, and at least 4,000. A `LinearMPC` takes none.
+        n_jobs: the number of processes that call a `ControlLaw`'s law. None means one, and -1 one for each core. The
+            result does not depend on it.
         progress: whether to show a bar. By default it appears after three seconds, on a terminal or in a notebook.
 
     Note:
@@ -111,6 +117,7 @@ def distill_mpc(
         formulation = formulation_of(problem)
         tolerance = Tolerance.checked(max_excess_cost, max_violating, max_overshoot)
         budget = formulation.budget.scaled(effort)
+        formulation = formulation.with_solves(max_solves, n_jobs, effort)
         max_bytes = _DEFAULT_BYTES if max_bytes is None else checks.integer("max_bytes", checks.whole(max_bytes), 1)
         shield = checks.flag("shield", shield)
         deadline = time.monotonic() + checks.time_limit(max_seconds)
@@ -129,7 +136,7 @@ def distill_mpc(
                     break
             assert best is not None
             fresh_trial = StartTrial(formulation, guard, budget, rng)  # the winner was chosen on the other's states
-            report = make_report(best.controller, problem, fresh_trial, tolerance, rng, best.tightening)
+            report = make_report(best.controller, problem, fresh_trial, tolerance, rng)
             report = with_obstacle(report, design.obstacle)
     except BaseException as error:
         vars(error)["result"] = None if best is None else best.controller
@@ -175,7 +182,7 @@ def _best_after_each_round(
 
         latest = choose(new_candidates)
         methods = [latest.method]  # only the first round tries them all
-        may_tighten = formulation.can_tighten and round_number >= _FIRST_TIGHTENING_ROUND
+        may_tighten = formulation.has_hard_bounds and round_number >= _FIRST_TIGHTENING_ROUND
         if may_tighten and _passes_bounds(latest.faults, tolerance):
             tightening = next(tightenings)
             sampler.tighten(tightening)
@@ -188,7 +195,7 @@ def _scenario_trial(trial: StartTrial, rng: np.random.Generator) -> ScenarioTria
     The sampled runs show whether a candidate arrives. Only a disturbance that is not estimated moves the place of rest.
     """
     plant = trial.formulation.plant
-    if plant is None or not has_events(plant):
+    if plant is None or not has_events(trial.formulation):
         return None
     return ScenarioTrial(trial, rng, to_rest=plant.B_unmeasured.size > 0 and not plant.offset_free)
 

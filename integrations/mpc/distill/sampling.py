@@ -79,7 +79,7 @@ class Sampler:
 
     def tighten(self, share: float) -> None:
         """Label all states anew, and all later ones, with the state bounds moved toward 0 by this share."""
-        self._expert = self._formulation.expert(share, recover=True)
+        self._expert = self._formulation.expert(recover=True)
         self.labels = self._label(self.labels.x)
 
     def refine(self, controller: Feedback) -> None:

@@ -58,7 +58,7 @@ class Judge(NamedTuple):
         for trial in filter(None, (self.trial, self.scenario_trial)):
             by_group |= trial.faults(controller, trial.run(controller), self.tolerance)
         faults = Faults.worst(list(by_group.values()))
-        rmse = self.trial.rmse(controller, tightening)
+        rmse = self.trial.rmse(controller)
         return Candidate(controller, method, tightening, rmse, faults, self._miss(faults))
 
     def _miss(self, faults: Faults) -> float:

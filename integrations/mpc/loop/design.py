@@ -21,6 +21,7 @@ class LoopDesign:
         estimator: None where the measurement is the state.
         target: None where every setpoint is passed on as it is.
         predictor: where the measurement is the state, the estimator that stands in for a missing reading.
+        u_values: (values, inputs), absolute: the inputs that exist, if they are a finite set.
     """
 
     state_names: tuple[str, ...]
@@ -41,6 +42,7 @@ class LoopDesign:
     estimator: Estimator | None = None
     target: Target | None = None
     predictor: Estimator | None = None
+    u_values: np.ndarray | None = None
 
     @classmethod
     def plain(
@@ -76,6 +78,7 @@ class LoopDesign:
         """Whether it does no more than a loop made by `plain`."""
         has_operating_point = self.x_op.any() or self.u_op.any()
         has_parts = self.filter is not None or self.target is not None or len(self.measured_names) > 0
+        has_parts |= self.u_values is not None
         return not (has_operating_point or has_parts) and self.has_previous_input == (self.du_bounds is not None)
 
     @property
@@ -98,3 +101,8 @@ class LoopDesign:
         n_previous = len(self.input_names) if self.has_previous_input else 0
         n_constants = len(self.measured_names) + self.n_estimated + len(self.tracked_names)
         return len(self.state_names) + n_previous + n_constants
+
+
+def nearest(u_values: np.ndarray, u: np.ndarray) -> np.ndarray:
+    """(...,): which of `u_values`, (values, inputs), is the first nearest to each of the inputs (..., inputs)."""
+    return np.asarray(np.square(u[..., None, :] - u_values).sum(axis=-1).argmin(axis=-1))

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from .. import migrations
-from .design import LoopDesign
+from .design import LoopDesign, nearest
 
 # The statuses, which are those of the C.
 NOT_FINITE = 1
@@ -61,7 +61,7 @@ class BatchLoop:
 
         states = self._deviations(design.x_op if x0 is None else x0, design.x_op)
         self._prediction = np.pad(states, ((0, 0), (0, design.n_estimated)))
-        self._input = self._deviations(design.u_op if u0 is None else u0, design.u_op).clip(*self._u_bounds)
+        self._input, _ = self._allowed(self._deviations(design.u_op if u0 is None else u0, design.u_op))
         self._reference = np.zeros((n_runs, len(design.tracked_names)))
         self._measured = np.zeros((n_runs, len(design.measured_names)))
         self._has_failed = np.zeros(n_runs, bool)
@@ -99,15 +99,24 @@ class BatchLoop:
             u[failed] = self._safe_input()[failed]
         self.status = np.where(signal_status != 0, signal_status, status)
 
-        self._input = u.clip(*self._u_bounds)
+        self._input, absolute = self._allowed(u)
         self._has_failed = failed
         if design.filter is not None:
             prediction = design.filter.predict(estimate, self._measured, self._input)
             self._prediction[usable] = prediction[usable].clip(-LARGEST_SIGNAL, LARGEST_SIGNAL)
-        return np.asarray((self._input + design.u_op).clip(*design.u_bounds))
+        return absolute
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(migrations.loop_state(state))
+
+    def _allowed(self, u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The allowed inputs nearest to the deviations (runs, inputs): as deviations, and absolute."""
+        design = self.design
+        if design.u_values is None:
+            u = u.clip(*self._u_bounds)
+            return u, (u + design.u_op).clip(*design.u_bounds)
+        absolute = design.u_values[nearest(design.u_values - design.u_op, u)]
+        return absolute - design.u_op, absolute
 
     def _take_over(self, y: np.ndarray) -> None:
         """Start as if the filter had long watched the plant rest. The first state stands in for a missing reading."""

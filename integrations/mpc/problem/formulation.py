@@ -3,8 +3,11 @@
 A `Problem` is the user's object, and holds what was stated. Its `Formulation` holds all that is derived from that.
 """
 
+import math
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -60,11 +63,20 @@ class Formulation(ABC):
         step: the plant itself.
         plant: what is measured and tracked, and how disturbances enter. None if the plant is a function.
         budget: for an effort of 1.
-        can_tighten: whether `expert` heeds its `tightening`.
+        has_law: whether there is an exact controller. If not, `expert` answers nowhere.
+        log: the moves of an existing controller, if any were given.
+        rests: whether the plant is to rest at the model's equilibrium. If not, only `stage_cost` says what is good,
+            and the model has no dynamics and no LQR.
+        is_vectorized: whether `step` and `stage_cost` take about as long for a thousand rows as for one.
+        has_hard_bounds: whether the exact controller is known to refuse a state from which `model.rows` are passed.
     """
 
     budget: Budget
-    can_tighten = False
+    has_law = True
+    log: Labels | None = None
+    rests = True
+    is_vectorized = True
+    has_hard_bounds = False
     plant: Plant | None = None
 
     def __init__(self, model: Model, input_names: tuple[str, ...], step: Step) -> None:
@@ -76,8 +88,8 @@ class Formulation(ABC):
         self.step = step
 
     @abstractmethod
-    def expert(self, tightening: float = 0.0, recover: bool = False) -> Expert:
-        """The exact controller, with each bound of `model.rows` moved inward by the share `tightening` of its size.
+    def expert(self, recover: bool = False) -> Expert:
+        """The exact controller. It has no answer where it fails, or once no solves are left.
 
         With `recover` it also answers where the state bounds cannot be kept, if it can: by passing them the least.
         """
@@ -94,17 +106,49 @@ class Formulation(ABC):
     def hard_program(self) -> Program | None:
         """The QP with all constraints hard, whose feasible states the proofs are about. None if there is no QP."""
 
+    @property
+    @abstractmethod
+    def loop_design(self) -> LoopDesign:
+        """The loop around any controller of this problem."""
+
+    def with_solves(self, max_solves: Any = None, n_jobs: Any = None, effort: float = 1.0) -> "Formulation":
+        """The formulation for one distillation or check, given the user's arguments of these names."""
+        n_processes(n_jobs)
+        if max_solves is not None:
+            raise ValueError(
+                f"max_solves must be None for a LinearMPC, got {max_solves!r}: its solves take microseconds, and its "
+                "proofs need as many as they take. Lower effort to make fewer"
+            )
+        return self
+
+    @property
+    def solves_left(self) -> float:
+        """How many more states the exact controller will answer at. Those at which it was asked before are free."""
+        return math.inf
+
+    @property
+    def solved(self) -> Labels:
+        """The exact controller's answers so far, if they are dear enough to be kept."""
+        return Labels(np.empty((0, self.n_states)), np.empty((0, self.n_inputs)), None)
+
+    def spending(self, count: float) -> AbstractContextManager[None]:
+        """Inside, at most so many more solves are made, if they are counted."""
+        return nullcontext()
+
     def exact_law(self) -> Feedback:
         """The exact controller's moves. Where it cannot keep its bounds, it passes them as little as it can."""
         expert = self.expert(recover=True)
         return lambda x: expert(x, False).u
 
     @property
+    @abstractmethod
     def operating_point(self) -> np.ndarray:
         """(states + inputs,): what to add to the augmented state and the input, to have them in absolute units."""
-        if self.plant is None:
-            return np.zeros(self.n_states + self.n_inputs)
-        return np.append(self.plant.augmented_operating_point, self.plant.u_op)
+
+    @cached_property
+    def center(self) -> np.ndarray:
+        """(states,): from where a state's size counts. That is the operating point, if the plant `rests`."""
+        return np.zeros(self.n_states) if self.rests else self.model.sample_box.mean(axis=0)
 
     @cached_property
     def half_width(self) -> np.ndarray:
@@ -113,8 +157,10 @@ class Formulation(ABC):
 
     @cached_property
     def usual_size(self) -> np.ndarray:
-        """(states,): each state's largest size in the sample box, or at rest for any reference if that is more."""
+        """(states,): each state's largest distance from `center`, in the sample box or at rest for any reference."""
         model = self.model
+        if not self.rests:
+            return self.half_width
         return np.maximum(model.extent, np.abs(model.steady) @ model.extent[model.n_errors :])
 
     @cached_property
@@ -134,13 +180,11 @@ class Formulation(ABC):
     @cached_property
     def scales(self) -> np.ndarray:
         """(constraints,): the scale of each of `model.rows`, in which its violations are measured."""
-        return self.model.rows.scales(self.model.extent, self.half_width, self.input_range / 2)
-
-    @cached_property
-    def loop_design(self) -> LoopDesign:
-        """The loop around any controller of this problem. Of a plant that is a function, all states are measured."""
-        no_references = np.zeros((2, 0))
-        return LoopDesign.plain(self.state_names, self.input_names, self.model.u_bounds, None, no_references)
+        rows = self.model.rows
+        if not self.rests:  # a bound's distance from 0 means nothing
+            room = np.ptp(rows.bounds, axis=1) / 2
+            return np.minimum(np.abs(rows.after) @ self.half_width, np.where(room > 0, room, np.inf))
+        return rows.scales(self.model.extent, self.half_width, self.input_range / 2)
 
     def stage_cost(self, x: np.ndarray, u: np.ndarray) -> np.ndarray:
         """(rows,): what one step of a run costs, at the states (rows, states) and the inputs (rows, inputs)."""
@@ -164,7 +208,7 @@ class Formulation(ABC):
         """
         model = self.model
         x = uniform(model.sample_box, count, rng)
-        if not model.has_references:
+        if not (model.has_references and self.rests):
             return x
 
         rows = model.all_rows()
@@ -182,6 +226,8 @@ class Formulation(ABC):
 
     def settled(self, x: np.ndarray, guard: Guard | None) -> np.ndarray:
         """(rows,): at which of the states (rows, states) a run may end. A slow state need not have arrived."""
+        if not self.rests:
+            return np.zeros(len(x), bool)
         frame = self.frame
         return (np.abs(frame.errors(x)) < _SETTLED * self.half_width[frame.bounded]).all(axis=1)
 
@@ -198,6 +244,8 @@ class Formulation(ABC):
         checks.box("sample", model.sample_box)
         if not np.ptp(model.sample_box, axis=0).any():
             raise ValueError(f"sample_min must be below sample_max for some state, got {model.sample_box.tolist()}")
+        if not self.rests:
+            return
 
         slack = relative_slack(model, np.stack([safest_references(model)] * 2))
         if slack.min(initial=0) < -_ROUNDING:
@@ -260,6 +308,13 @@ def formulation_of(problem: Any) -> Formulation:
     formulation = problem._formulation
     formulation.check_distillable()
     return formulation
+
+
+def n_processes(n_jobs: Any) -> int:
+    """For the user's argument `n_jobs`, where None means one, and -1 one for each core."""
+    if n_jobs is None:
+        return 1
+    return (os.cpu_count() or 1) if n_jobs == -1 else checks.integer("n_jobs, unless it is None or -1,", n_jobs, 1)
 
 
 def plant_of(problem: Problem) -> Plant | None:

@@ -314,7 +314,7 @@ class LinearFormulation(Formulation):
         self.plant = plant
         self.horizon = horizon
         self.soft_weight = soft_weight
-        self.can_tighten = soft_weight is None and len(model.rows.names) > 0
+        self.has_hard_bounds = soft_weight is None and len(model.rows.names) > 0
 
     @cached_property
     def program(self) -> Program:
@@ -324,10 +324,12 @@ class LinearFormulation(Formulation):
     def hard_program(self) -> Program:
         return Program(self.model, self.horizon)
 
-    def expert(self, tightening: float = 0.0, recover: bool = False) -> Expert:
-        rows = self.model.rows
-        inward = np.sign(rows.bounds) * [1, -1]  # 1 where a bound gets tighter by growing in size
-        model = replace(self.model, rows=rows._replace(bounds=rows.bounds * (1 + inward * tightening)))
+    @property
+    def operating_point(self) -> np.ndarray:
+        return np.append(self.plant.augmented_operating_point, self.plant.u_op)
+
+    def expert(self, recover: bool = False) -> Expert:
+        model = self.model
         program = Program(model, self.horizon, self.soft_weight)
         if not recover or self.soft_weight is not None:  # soft bounds need no recovery
             return program.solve

@@ -252,6 +252,19 @@ def with_references(model: Model, plant: Plant) -> Model:
     )
 
 
+def with_parameters(model: Model, box: np.ndarray, names: tuple[str, ...]) -> Model:
+    """Append references that only a `ControlLaw`'s functions make sense of, to a model without dynamics and costs."""
+    n, m = model.B.shape
+    return replace(
+        blank_model((*model.state_names, *names), m),
+        u_bounds=model.u_bounds,
+        u_values=model.u_values,
+        rows=model.rows.widened(n + len(names)),
+        sample_box=np.hstack([model.sample_box, box]),
+        steady=np.eye(n + len(names), len(names), -n),
+    )
+
+
 def with_previous_input_in_reach(model: Model) -> Model:
     """Narrow the sample box of the previous input, where its bounds lie far beyond all that the LQR asks for.
 

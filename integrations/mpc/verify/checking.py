@@ -83,7 +83,7 @@ def check_controller(
     checks.instance(
         "controller", controller, PiecewiseAffineController, "a PiecewiseAffineController, as from freeze()"
     )
-    sizes = (len(controller.state_names), len(controller.trees))
+    sizes = (len(controller.state_names), len(controller.input_names))
     if sizes != (problem.n_states, problem.n_inputs):
         raise ValueError(f"controller must have {problem.n_states} states and {problem.n_inputs} inputs, got {sizes}")
     tolerance = Tolerance.checked(max_excess_cost, max_violating, max_overshoot)
@@ -114,7 +114,6 @@ def make_report(
     trial: StartTrial,
     tolerance: Tolerance,
     rng: np.random.Generator,
-    tightening: float = 0.0,
     plant: TruePlant | None = None,
     caveats: tuple[str, ...] = (),
 ) -> Report:
@@ -129,7 +128,7 @@ def make_report(
     responses = None
     if formulation.plant is not None:
         scenario_trial = ScenarioTrial(trial, rng, plant)
-        is_shown = has_events(formulation.plant) or plant is not None
+        is_shown = has_events(formulation) or plant is not None
         few_runs = scenario_trial.run(controller, record=is_shown)
         scenarios = scenario_trial.measures(few_runs)
         if not _hopeless(scenarios):
@@ -148,11 +147,11 @@ def make_report(
     if margin_may_cost:
         remarks.append(_SHIELD_MARGIN)
     return Report(
-        controller=trial.measures(runs, trial.rmse(controller, tightening), cost),
+        controller=trial.measures(runs, trial.rmse(controller), cost),
         exact=trial.measures(trial.exact, rmse=0.0),
         lqr=trial.measures(trial.run(lqr), trial.rmse(lqr)),
         claims=claims,
-        tightening=tightening,
+        tightening=0.0,
         nbytes=law.nbytes,
         multiply_adds=law.multiply_adds,
         misses=missed,

@@ -255,8 +255,9 @@ class ScenarioTrial(Trial):
         return _draw_events(self._starts.formulation, self._starts.cases, count, self._pace, rng).as_cases()
 
 
-def has_events(plant: Plant | None) -> bool:
+def has_events(formulation: Formulation) -> bool:
     """Whether there are setpoints or disturbances. Without, a loop only returns from its initial state."""
+    plant = formulation.plant
     if plant is None:
         return False
     return bool(plant.reference_box.size or plant.measured_box.size or plant.unmeasured_box.size)

@@ -108,19 +108,16 @@ class StartTrial(Trial):
         self.guard = guard
         self.judges_rest = judges_rest
         starts, self.feasible_share = feasible_starts(formulation, budget.runs, rng)
-        self._first_moves = {0.0: starts}  # by tightening
+        self._first_moves = starts
         self._solve = formulation.expert()
         super().__init__(formulation, budget, starts.x)
 
     def closed_loop(self, law: Feedback, cases: np.ndarray) -> ClosedLoop:
         return StateFeedback(self.formulation, law, cases, self.guard)
 
-    def rmse(self, law: Feedback, tightening: float = 0.0) -> float:
-        """Of the first move, over the input range, against the exact controller with its state bounds so tightened."""
-        if tightening not in self._first_moves:
-            labels = self.formulation.expert(tightening)(self.cases, False)
-            self._first_moves[tightening] = labels.take(labels.solved)
-        exact = self._first_moves[tightening]
+    def rmse(self, law: Feedback) -> float:
+        """Of the first move, over the input range, against the exact controller."""
+        exact = self._first_moves
         errors = (law(exact.x) - exact.u) / self.formulation.input_range
         return float(np.sqrt(np.mean(np.square(errors))))
 
@@ -233,7 +230,7 @@ def feasible_starts(formulation: Formulation, count: int, rng: np.random.Generat
 
 def _may_be_feasible(formulation: Formulation, x: np.ndarray) -> np.ndarray:
     """(rows,): false where no input keeps some hard constraint even for one step. It saves calls of the solver."""
-    if not formulation.can_tighten:
+    if not formulation.has_hard_bounds:
         return np.ones(len(x), bool)
     model = formulation.model
     on_x, on_u = model.on_step(model.rows)

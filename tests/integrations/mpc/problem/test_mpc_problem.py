@@ -186,9 +186,3 @@ def test_track_is_another_way_to_give_the_tracked_outputs():
     assert_allclose(*starts)
     assert starts[0][:, -1].max() < 6
     assert LinearMPC(**case, track=[1, 1]).state_names[-1] == "reference output 0"
-
-
-def test_tightening_moves_a_positive_lower_bound_up():
-    mpc = LinearMPC(0.5, 1, 1, 100, 3, x_min=1, x_max=5, track=1, reference_min=2, reference_max=4)
-    x = np.array([[-20.0, 2.0]])
-    assert mpc.step(x, formulation_of(mpc).expert(tightening=0.04)(x, False).u)[0, 0] == pytest.approx(1.04)
