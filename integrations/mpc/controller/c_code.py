@@ -8,7 +8,7 @@ from raddt_layer.export import to_c
 from raddt_layer.export.c.writer import check_name, nbytes, render
 
 from ..loop import target
-from ..loop.design import LoopDesign
+from ..loop.design import LoopDesign, nearest
 from ..loop.estimator import LEAST_DOUBT
 from ..loop.loop import LARGEST_SIGNAL, RANGE_SLACK
 from . import c_self_test, loop_tables
@@ -31,9 +31,12 @@ def source(law: Law, name: str) -> str:
     check_name(name)
     law_test = c_self_test.of_law(law)
     loop_test = c_self_test.of_loop(law)
+    u_values = law.safeguards.u_values
     values = _header_values(law) | {
         # The trees hold float32 already, and the report's proofs allow for its rounding.
         "trees": [to_c(tree, f"{name}_tree{j}", check_precision=False) for j, tree in enumerate(law.trees)],
+        "first_values": np.cumsum([0, *(tree.n_outputs for tree in law.trees[:-1])]).tolist(),
+        "fallback": None if u_values is None else int(nearest(u_values, np.zeros(u_values.shape[1]))),
         "law_tables": law.safeguards.tables(),
         "loop_tables": loop_tables.tables(law.loop),
         "read_takes_kind": False,
@@ -60,6 +63,8 @@ def _header_values(law: Law) -> dict[str, Any]:
         **_CONSTANTS,
         "nbytes": law.nbytes,
         "multiply_adds": law.multiply_adds,
+        "n_values": law.safeguards.n_values,
+        "has_finite_set": law.safeguards.u_values is not None,
         "shield": law.safeguards.shield,
         "has_rate_limits": law.safeguards.du_bounds is not None,
         "first_previous": law.safeguards.previous_input,
@@ -109,12 +114,11 @@ def _sizes(design: LoopDesign) -> dict[str, int]:
 def _law_ram_bytes(law: Law) -> int:
     """The caller's x and u, the array `value`, the arrays of one tree and of the shield, and the calls."""
     n_states = len(law.state_names)
-    n_inputs = len(law.trees)
-    clips_states = any(tree.input_clip is not None for tree in law.trees)
-    in_tree = 1 + n_states if clips_states else 1
+    n_inputs = len(law.input_names)
+    in_tree = max(tree.n_outputs + (0 if tree.input_clip is None else n_states) for tree in law.trees)
     shield = law.safeguards.shield
     in_shield = 0 if shield is None else 2 * shield.rows.shape[1] + 3 * n_inputs  # start, v; low, high, direction
-    return (n_states + 2 * n_inputs + in_tree + in_shield) * _FLOAT_BYTES + _CALL_BYTES
+    return (n_states + n_inputs + law.safeguards.n_values + in_tree + in_shield) * _FLOAT_BYTES + _CALL_BYTES
 
 
 def _loop_ram_bytes(design: LoopDesign) -> int:

@@ -4,6 +4,8 @@ A result passes within the span of Python's results for slightly moved copies of
 other side of a split is no failure.
 """
 
+from functools import partial
+
 import numpy as np
 
 from raddt_layer.export.c.writer import Tables, self_test_tables
@@ -11,6 +13,7 @@ from raddt_layer.export.c.writer import Tables, self_test_tables
 from ..loop.design import LoopDesign
 from ..loop.loop import NOT_FINITE, RANGE_SLACK, BatchLoop
 from .law import Law
+from .safeguards import center_of
 
 LOOP_STEPS = 3  # so that a missing reading can have a step before it and one after
 
@@ -35,7 +38,7 @@ def of_law(law: Law) -> Tables:
     status = law.safeguards.status(copies, u)
     is_clear = (status == status[0]).all(axis=0)  # on the border of the shield's set, rounding decides the status
     u = u[:, is_clear]
-    tolerance = _LAW_TOLERANCE * np.ptp(u, axis=(0, 1))
+    tolerance = _tolerance(u, _LAW_TOLERANCE)
     low = np.column_stack([u.min(axis=0) - tolerance, status[0, is_clear]])
     high = np.column_stack([u.max(axis=0) + tolerance, status[0, is_clear]])
 
@@ -62,10 +65,22 @@ def of_loop(law: Law) -> Tables:
         is_missing = is_failing_sensor & (step == case % (LOOP_STEPS + 1))
         u = loop.step(np.where(is_missing, np.nan, y), reference, measured)
     results = np.hstack([loop.state, u]).reshape(_COPIES, len(signals), -1)
-    tolerance = _LOOP_TOLERANCE * np.ptp(results, axis=(0, 1)) + RANGE_SLACK * np.abs(results).max(axis=0)
+    tolerance = _tolerance(results, _LOOP_TOLERANCE)
     low = results.min(axis=0) - tolerance
     high = results.max(axis=0) + tolerance
     return self_test_tables("loop_test", signals, low, high, np.float32)
+
+
+def _tolerance(results: np.ndarray, share: float) -> np.ndarray:
+    """(cases, numbers), for results (copies, cases, numbers): this share of their spread, and their own rounding."""
+    return np.asarray(share * np.ptp(results, axis=(0, 1)) + RANGE_SLACK * np.abs(results).max(axis=0))
+
+
+def _drawn(box: np.ndarray, shares: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """(cases, size): each from a copy of the box that is shrunk to its share."""
+    low, high = box
+    center = center_of(box)
+    return np.asarray(center + shares[:, None] * (rng.uniform(low, high, (len(shares), len(low))) - center))
 
 
 def _moved_copies(cases: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -76,8 +91,8 @@ def _moved_copies(cases: np.ndarray, rng: np.random.Generator) -> np.ndarray:
 def _law_states(domain: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     """(cases, states), in float32's values: from the whole domain down to the guard, and last one beyond the domain."""
     low, high = domain
-    scales = np.minimum(np.geomspace(100, 0.003, _LAW_CASES), 1)  # about half keep their size, the rest near 0
-    inside = rng.uniform(low, high, (_LAW_CASES, len(low))) * scales[:, None]
+    scales = np.minimum(np.geomspace(100, 0.003, _LAW_CASES), 1)  # about half keep their size
+    inside = _drawn(domain, scales, rng)
     beyond = 2 * high - low + 1
     return np.vstack([inside.clip(low, high), beyond]).astype(np.float32).astype(np.float64)
 
@@ -86,15 +101,11 @@ def _loop_signals(law: Law, rng: np.random.Generator) -> np.ndarray:
     """(cases, signals), absolute and in float32's values."""
     design = law.loop_design
     n_plant = len(design.state_names)
-    shares = np.array(_LOOP_SIZES)[:, None]
-
-    def draw(box: np.ndarray) -> np.ndarray:
-        return shares * rng.uniform(box[0], box[1], (len(shares), box.shape[1]))
-
+    draw = partial(_drawn, shares=np.array(_LOOP_SIZES), rng=rng)
     domain = law.safeguards.domain
     states = draw(domain)
     x0 = states[:, :n_plant]
-    y = x0 + _LOOP_INNOVATION * draw(domain[:, :n_plant])
+    y = x0 + _LOOP_INNOVATION * draw((domain - domain.mean(axis=0))[:, :n_plant])
     if design.estimator is not None:
         y = y @ design.estimator.sensors.T
     reference = draw(design.reference_box)

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 
 from raddt_layer import FrozenTree, HardObliqueTree, checks, storage
+from raddt_layer.layer.state.parameters import allow_features
 
 from .. import migrations
 from ..loop.design import LoopDesign
@@ -25,25 +26,35 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _ALPHA = 100.0  # the splits' sharpness in train(): high, so that the soft law stays near the one that was checked
+_PROBES = 1000  # states of the domain, at which a law shows the inputs that it uses
+_NO_BOUND = 1000  # bounds that are so many times wider than what the law uses stand for none, as 1e6 often does
+_CONSTANT = 1e-4  # of its spread in the domain: a state that varies less among the visited ones gives no scale
 
 
 class PiecewiseAffineController(nn.Module):
-    """From states (..., states) to inputs (..., inputs): one tree with linear leaves for each input.
+    """From states (..., states) to inputs (..., inputs): trees with linear leaves, each of which gives some inputs.
 
     Get one from `distill_mpc` or `load`. To run a plant from its sensors, use `start`, or `to_c` for a chip.
 
     Called as `controller(x)`, it is a law without memory on the augmented state (see `LinearMPC`), in deviations from
     the operating point. Near the equilibrium the LQR takes the trees' place. The result is clipped to the rate limits
-    and the bounds, and then corrected by the shield if there is one. It takes and gives tensors or arrays, in float32
-    or float64. A state that is not finite gives NaN. No gradient passes: see `trainable`.
+    and the bounds, and then corrected by the shield if there is one. If the inputs come from a finite set, the trees
+    give a score for each member instead, and the first best one is played. It takes and gives tensors or arrays, in
+    float32 or float64. A state that is not finite gives NaN. No gradient passes: see `trainable`.
 
     Attributes:
-        trees: one `FrozenTree` for each input, before guard and clipping. Their numbers are those of the C.
+        trees: the `FrozenTree`s, whose outputs, joined, are the inputs before guard and clipping, or the scores. Their
+            numbers are those of the C.
     """
 
     def __init__(self, trees: Sequence[FrozenTree], safeguards: Safeguards, loop: LoopDesign | None = None) -> None:
         super().__init__()
         self.trees = tuple(_with_float32_numbers(tree) for tree in trees)
+        n_values = sum(tree.n_outputs for tree in self.trees)
+        if n_values != safeguards.n_values:
+            raise ValueError(f"trees must have {safeguards.n_values} outputs in all, got {n_values}")
+        if safeguards.u_values is not None and (loop is None or loop.u_values is None):
+            raise ValueError("a controller with u_values needs a loop that has them too, which names its inputs")
         self._safeguards = safeguards
         self._loop = loop
 
@@ -64,7 +75,7 @@ class PiecewiseAffineController(nn.Module):
 
     @property
     def input_names(self) -> tuple[str, ...]:
-        """One for each tree."""
+        """Of what `controller(x)` and a loop's `step` give."""
         return law_of(self).input_names
 
     @property
@@ -91,9 +102,14 @@ class PiecewiseAffineController(nn.Module):
         law = law_of(self)
         return Loop(law.loop_design, law.__call__, law.safeguards.status, x0, u0)
 
-    def trainable(self) -> "TrainableController":
-        """The same law on `HardObliqueTree`s, through which gradients pass. Its `freeze()` leads back."""
-        return TrainableController(self)
+    def trainable(self, states: Any = None) -> "TrainableController":
+        """The same law on `HardObliqueTree`s, through which gradients pass. Its `freeze()` leads back.
+
+        Args:
+            states: (..., states), augmented states that runs visit. The layers standardise by their mean and spread,
+                and without them by those of the domain.
+        """
+        return TrainableController(self, states)
 
     def to_c(self, name: str) -> str:
         """One C99 file, in which every public identifier starts with `name`. It uses no heap and no global state.
@@ -104,7 +120,7 @@ class PiecewiseAffineController(nn.Module):
         `int NAME_predict(const float *x, float *u)` is the law alone, as `controller(x)`. It returns 0 on success. It
         returns 1 for a state that is not finite and 2 for an overflow, and u is then the allowed input nearest to 0. It
         returns 3 for a state outside `domain`, where u is the law's, and 4 for one outside the shield's set. In every
-        case u is within its bounds, and a shield corrects it at any finite state.
+        case u is within its bounds, or a member of its finite set, and a shield corrects it at any finite state.
 
         Compiled with `-DNAME_SELF_TEST`, it also has `NAME_self_test()`, which counts the test vectors that fail.
         """
@@ -126,7 +142,8 @@ class PiecewiseAffineController(nn.Module):
         Args:
             states: two entries of the augmented state, by name or index. The axes are in deviations.
             input: the input to draw, by name or index.
-            at: an augmented state that gives the values of the other entries, by default 0.
+            at: an augmented state that gives the values of the other entries, by default 0, or the middle of the
+                domain where that does not hold 0.
             ax: the matplotlib axes to draw on, by default those of a new figure.
         """
         return display.regions(law_of(self), states, input, at, ax)
@@ -150,7 +167,9 @@ class PiecewiseAffineController(nn.Module):
         self.trees, self._safeguards, self._loop = law_of(self._from_dict(stored))
 
     def extra_repr(self) -> str:
-        leaves = {name: tree.n_leaves for name, tree in zip(self.input_names, self.trees, strict=True)}
+        is_scoring = self._safeguards.u_values is not None
+        names = [f"scores {i}" if is_scoring else ", ".join(t.output_names or ()) for i, t in enumerate(self.trees)]
+        leaves = {name: tree.n_leaves for name, tree in zip(names, self.trees, strict=True)}
         return f"states={list(self.state_names)}, leaves={leaves}, nbytes={self.nbytes}"
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -171,22 +190,40 @@ class TrainableController(nn.Module):
     It starts in `eval()`, where the law is exact and gradients reach the states and the leaves. In `train()` the splits
     are soft, and learn too. Guard and limits stay as they are. It is in float64, unless its device has none.
 
+    Its layers work in units of their own, so that one learning rate suits any problem: about 0.01 with Adam. The states
+    are standardised, and an output of ±1 is an input's bound. A state that none of a tree's splits reads, or none of
+    its leaves, stays unread there. If the inputs come from a finite set, only `values` has a gradient.
+
     Attributes:
-        trees: one `HardObliqueTree` for each input, on states that are standardised over the domain.
+        trees: a `HardObliqueTree` for each of the controller's trees.
+        value_center, value_scale: (values,). `values` is the layers' joined outputs times the scale, plus the centre.
     """
 
-    def __init__(self, controller: PiecewiseAffineController) -> None:
+    value_center: Tensor
+    value_scale: Tensor
+
+    def __init__(self, controller: PiecewiseAffineController, states: Any = None) -> None:
         super().__init__()
         self._original = law_of(controller)
-        low, high = self._original.safeguards.domain
-        quartiles = np.stack([0.75 * low + 0.25 * high, 0.25 * low + 0.75 * high])
-        layers = (HardObliqueTree.from_frozen(tree, _ALPHA, torch.float64, x=quartiles) for tree in controller.trees)
-        self.trees: Any = nn.ModuleList(layers)
+        center, scale = _value_units(self._original)
+        state_units = _state_units(self._original, states)
+        trees = _rescaled(controller.trees, -center / scale, 1 / scale)
+        self.trees: Any = nn.ModuleList(_layer_of(tree, *state_units) for tree in trees)
+        self.register_buffer("value_center", torch.tensor(center, dtype=torch.float64))
+        self.register_buffer("value_scale", torch.tensor(scale, dtype=torch.float64))
         self.eval()
 
     def forward(self, x: Tensor) -> Tensor:
-        values = torch.cat([tree(x) for tree in self.trees], dim=-1)
-        return self._original.safeguards(x, values.to(x.dtype))
+        return self._original.safeguards(x, self.values(x))
+
+    def values(self, x: Tensor) -> Tensor:
+        """(..., values): the trees' joined outputs at the states (..., states), before guard, clipping and shield.
+
+        They are inputs in the problem's units, or for a finite set the scores of its members.
+        """
+        outputs = [tree(x) for tree in self.trees]
+        joined = outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-1)
+        return torch.addcmul(self.value_center, joined, self.value_scale).to(x.dtype)
 
     def freeze(self) -> PiecewiseAffineController:
         """The tuned law, with trees of the shapes that they had."""
@@ -194,9 +231,11 @@ class TrainableController(nn.Module):
             layer.freeze().replace(feature_names=tree.feature_names, output_names=tree.output_names)
             for layer, tree in zip(self.trees, self._original.trees, strict=True)
         ]
-        return PiecewiseAffineController(*self._original._replace(trees=tuple(trees)))
+        center, scale = (checks.floats(name, getattr(self, name)) for name in ("value_center", "value_scale"))
+        return PiecewiseAffineController(*self._original._replace(trees=tuple(_rescaled(trees, center, scale))))
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        migrations.add_value_units(state_dict, prefix, len(self.value_scale))
         for index, layer in enumerate(self.trees):
             migrations.pad_as_stored(layer, state_dict, f"{prefix}trees.{index}.")
         super()._load_from_state_dict(state_dict, prefix, *arguments)
@@ -230,6 +269,57 @@ def law_of(controller: PiecewiseAffineController) -> Law:
     return Law(controller.trees, controller._safeguards, controller._loop)
 
 
+def _state_units(law: Law, states: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Each state's centre and spread, (states,)."""
+    low, high = law.safeguards.domain
+    spread = np.where(high > low, (high - low) / 4, np.where(low == 0, 1, np.abs(low)))
+    if states is None:
+        return (low + high) / 2, spread
+    visited = checks.states(states, law.state_names).reshape(-1, len(low))
+    visited = visited[np.isfinite(visited).all(axis=1)]
+    if len(visited) == 0:
+        raise ValueError("states must hold at least one finite state, got none")
+    own_spread = visited.std(axis=0)
+    return visited.mean(axis=0), np.where(own_spread > _CONSTANT * spread, own_spread, spread)
+
+
+def _value_units(law: Law) -> tuple[np.ndarray, np.ndarray]:
+    """Each value's middle and half-range, (values,): those of its input's bounds, or else of what the law uses."""
+    safeguards = law.safeguards
+    if safeguards.u_values is not None:
+        return np.zeros(safeguards.n_values), np.ones(safeguards.n_values)
+    probes = np.random.default_rng(0).uniform(*safeguards.domain, (_PROBES, len(law.state_names)))
+    u = law.values(probes).clip(*safeguards.u_bounds)
+    used = np.stack([u.min(axis=0), u.max(axis=0)])
+    width, used_width = np.ptp(safeguards.u_bounds, axis=0), np.ptp(used, axis=0)
+    is_bounded = np.isfinite(width) & ((width <= _NO_BOUND * used_width) | (used_width == 0))
+    low, high = np.where(is_bounded, safeguards.u_bounds, used)
+    return (low + high) / 2, np.where(high > low, (high - low) / 2, 1)
+
+
+def _layer_of(tree: FrozenTree, center: np.ndarray, spread: np.ndarray) -> HardObliqueTree:
+    """A state that no split reads stays out of the splits, and likewise for the leaves, so the tables do not grow."""
+    layer = HardObliqueTree.from_frozen(tree, _ALPHA, torch.float64, x=np.stack([center - spread, center + spread]))
+    in_splits = tree.split_weight.any(axis=0)
+    in_leaves = np.asarray(tree.leaf_weight).any(axis=(0, 1))
+    if tree.n_leaves > 1 and not in_splits.all():
+        allow_features(layer, "split_weight", in_splits)
+    if not in_leaves.all():
+        allow_features(layer, "leaf_weight", in_leaves)
+    return layer
+
+
+def _rescaled(trees: Sequence[FrozenTree], center: np.ndarray, scale: np.ndarray) -> list[FrozenTree]:
+    """The trees whose values are `center + scale * values`."""
+    ends = np.cumsum([tree.n_outputs for tree in trees])[:-1]
+    return [
+        tree.replace(leaf_bias=shift + factor * tree.leaf_bias, leaf_weight=factor[:, None] * tree.leaf_weight)
+        for tree, shift, factor in zip(trees, np.split(center, ends), np.split(scale, ends), strict=True)
+    ]
+
+
 def _with_float32_numbers(tree: FrozenTree) -> FrozenTree:
+    if tree.leaf_weight is None:  # the C leaves out slopes that are all 0
+        tree = tree.replace(leaf_weight=np.zeros((*tree.leaf_bias.shape, tree.n_features)))
     names = ("split_weight", "split_threshold", "leaf_weight", "leaf_bias")
     return tree.replace(**{name: round_to_float32(getattr(tree, name)) for name in names})

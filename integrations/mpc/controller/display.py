@@ -8,15 +8,17 @@ import torch
 
 from raddt_layer import OutputMap, checks
 from raddt_layer.export import plot_regions, to_rules
+from raddt_layer.export.plot import canvas
 
 from ..problem.guard import Guard
 from .law import Law
-from .safeguards import Safeguards
+from .safeguards import Safeguards, center_of
 from .shield import Shield
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+_PIXELS = 400  # along each axis of a picture that is sampled
 _OUTLINE_POINTS = 200  # enough for the guard's ellipse to look smooth
 
 
@@ -49,6 +51,8 @@ def _guard_rule(guard: Guard, state_names: list[str], input_names: list[str], di
 
 
 def _limit_rules(safeguards: Safeguards, input_names: list[str], digits: int) -> str:
+    if safeguards.u_values is not None:
+        return f"Set {', '.join(input_names)} to the values with the highest score. Of equal ones, take the first."
     lines = []
     for j, name in enumerate(input_names):
         if safeguards.du_bounds is not None:
@@ -80,18 +84,36 @@ def regions(law: Law, states: Sequence[int | str], input: int | str, at: Any, ax
     """Draw one input over the plane of two states through the point `at`, as it is before the shield."""
     n_states = len(law.state_names)
     j = _input_index(input, law.input_names)
-    point = np.zeros(n_states) if at is None else checks.vector("at", at, n_states)
+    point = center_of(law.safeguards.domain) if at is None else checks.vector("at", at, n_states)
     shown = _state_indices(states, law.state_names)
 
-    low, high = law.safeguards.limits(torch.from_numpy(point))
-    clipped = law.trees[j].replace(output_map=OutputMap("clip", (low[j].item(),), (high[j].item(),)))
-    ax = plot_regions(clipped, features=shown, at=point, limits=law.safeguards.domain.T[shown], ax=ax)
+    limits = law.safeguards.domain.T[shown]
+    if law.safeguards.u_values is not None:
+        return _draw_played_input(law, j, shown, point, ax)
+
+    tree, k = law.outputs[j]
+    low, high = (np.full(tree.n_outputs, limit[j].item()) for limit in law.safeguards.limits(torch.tensor(point)))
+    clipped = tree.replace(output_map=OutputMap("clip", tuple(low), tuple(high)))
+    ax = plot_regions(clipped, features=shown, at=point, limits=limits, output=k, ax=ax)
 
     guard = law.safeguards.guard
     outline = None if guard is None else _guard_outline(guard, shown, point)
     if outline is not None:
         ax.plot(outline[0], outline[1], color="white", linewidth=2, label="LQR guard", scalex=False, scaley=False)
         ax.legend(facecolor="0.75", loc="upper right")
+    return ax
+
+
+def _draw_played_input(law: Law, j: int, shown: list[int], point: np.ndarray, ax: "Axes | None") -> "Axes":
+    """Of a finite set. It changes within a leaf too, wherever another score takes the lead, so the plane is sampled."""
+    across, up = np.linspace(*law.safeguards.domain[:, shown], _PIXELS).T
+    x = np.tile(point, (_PIXELS, _PIXELS, 1))
+    x[..., shown] = np.stack(np.meshgrid(across, up), axis=-1)
+    ax = canvas.new_axes(layout="constrained") if ax is None else ax
+    image = ax.imshow(law(x)[..., j], origin="lower", aspect="auto", extent=(*across[[0, -1]], *up[[0, -1]]))
+    ax.figure.colorbar(image, ax=ax).set_label(_escaped(law.input_names[j]), **canvas.PLAIN_TEXT)
+    ax.set_xlabel(_escaped(law.state_names[shown[0]]), **canvas.PLAIN_TEXT)
+    ax.set_ylabel(_escaped(law.state_names[shown[1]]), **canvas.PLAIN_TEXT)
     return ax
 
 

@@ -15,6 +15,7 @@ from raddt_layer.storage import Format, JsonObject, as_json
 from .. import migrations
 from ..loop.design import LoopDesign
 from ..loop.estimator import Estimator
+from ..loop.loop import RANGE_SLACK
 from ..loop.target import Target
 from .law import Law
 from .safeguards import Safeguards, round_inward, round_to_float32
@@ -25,13 +26,15 @@ FORMAT = Format("raddt-controller", 3, migrations.controller_document)
 _LOOP_NAMES = ("state_names", "sensor_names", "measured_names", "tracked_names")
 _LOOP_ARRAYS = ("x_op", "u_op", "y_op", "measured_op", "reference_op", "measured_box", "reference_box", "u_bounds")
 _LOOP_VALUES = (*_LOOP_NAMES, *_LOOP_ARRAYS, "has_previous_input")
+_LOOP_OF_FINITE_SET = ("input_names", "u_values")
 _MOST_SWEEPS = 1000  # far more than any shield needs
 
 
 def encode(law: Law) -> dict[str, Any]:
     document = FORMAT.header | _without_none(asdict(law.safeguards))
     if law.loop is not None:
-        document["loop"] = {key: getattr(law.loop, key) for key in _LOOP_VALUES}
+        keys = _LOOP_VALUES if law.safeguards.u_values is None else (*_LOOP_VALUES, *_LOOP_OF_FINITE_SET)
+        document["loop"] = {key: getattr(law.loop, key) for key in keys}
         for key, part in ("estimator", law.loop.filter), ("target", law.loop.target):
             document["loop"][key] = None if part is None else _without_none(part._asdict())
     return as_json(document) | {"trees": [tree.to_dict() for tree in law.trees]}
@@ -46,24 +49,32 @@ def decode(document: Any) -> Law:
     stored = JsonObject("the controller", FORMAT.current(document))
     stored.check_keys([*FORMAT.header, "trees"], optional=[*(field.name for field in fields(Safeguards)), "loop"])
     trees = _read_trees(stored.entries("trees"))
-    law = Law(trees, _read_safeguards(stored, n_states=trees[0].n_features, n_inputs=len(trees)))
-    return law._replace(loop=_read_loop(JsonObject("the loop", stored["loop"]), law)) if stored.has("loop") else law
+    n_values = sum(tree.n_outputs for tree in trees)
+    law = Law(trees, _read_safeguards(stored, trees[0].n_features, n_values))
+    if stored.has("loop") or stored.has("u_values"):
+        return law._replace(loop=_read_loop(JsonObject("the loop", stored["loop"]), law))
+    return law
 
 
 def _read_trees(documents: list[Any]) -> tuple[FrozenTree, ...]:
     if not documents:
-        raise ValueError("trees must be a list of one tree for each input, got []")
+        raise ValueError("trees must be a list of at least one tree, got []")
     trees = tuple(FrozenTree.from_dict(document) for document in documents)
     for tree in trees:
         is_named = tree.feature_names and tree.output_names and tree.feature_names == trees[0].feature_names
         is_plain = tree.input_clip is None and tree.leaf_bounds is None and tree.output_map is None
-        if not (is_named and is_plain and tree.n_outputs == 1 and tree.leaf_weight is not None):
-            raise ValueError(f"trees must name the same states and one input, with plain linear leaves, got {tree!r}")
+        if not (is_named and is_plain and tree.leaf_weight is not None):
+            raise ValueError(
+                f"trees must name outputs and the same states, with plain linear leaves, got {tree!r}"
+            )
     return trees
 
 
-def _read_safeguards(stored: JsonObject, n_states: int, n_inputs: int) -> Safeguards:
+def _read_safeguards(stored: JsonObject, n_states: int, n_values: int) -> Safeguards:
+    u_values = _read_u_values(stored, n_values) if stored.has("u_values") else None
+    n_inputs = n_values if u_values is None else u_values.shape[1]
     values: dict[str, Any] = {
+        "u_values": u_values,
         "u_bounds": round_inward(_bounds(stored, "u_bounds", n_inputs)),
         "domain": round_inward(_box(stored, "domain", n_states)),
     }
@@ -76,6 +87,13 @@ def _read_safeguards(stored: JsonObject, n_states: int, n_inputs: int) -> Safegu
     if stored.has("shield"):
         values["shield"] = _read_shield(JsonObject("the shield", stored["shield"]), n_states, n_inputs)
     return Safeguards(**values)
+
+
+def _read_u_values(stored: JsonObject, n_values: int) -> np.ndarray:
+    for key in "guard_gain", "du_bounds", "shield":
+        if stored.has(key):
+            raise ValueError(f"a controller with u_values plays only those, so it cannot have {key}")
+    return _array(stored, "u_values", n_values, "inputs")
 
 
 def _read_shield(stored: JsonObject, n_states: int, n_inputs: int) -> Shield:
@@ -99,10 +117,14 @@ def _read_shield(stored: JsonObject, n_states: int, n_inputs: int) -> Shield:
 
 def _read_loop(stored: JsonObject, law: Law) -> LoopDesign:
     """Its numbers stay float64, and its rate limits are the law's."""
-    stored.check_keys([*_LOOP_VALUES, "estimator", "target"])
+    u_values = law.safeguards.u_values
+    stored.check_keys([*_LOOP_VALUES, "estimator", "target", *(() if u_values is None else _LOOP_OF_FINITE_SET)])
     names = {key: stored.names(key) for key in _LOOP_NAMES}
     n_plant, n_sensors, n_measured, n_references = map(len, names.values())
-    n_inputs = len(law.trees)
+    input_names = law.input_names if u_values is None else stored.names("input_names")
+    n_inputs = law.safeguards.u_bounds.shape[1]
+    if len(input_names) != n_inputs:
+        raise ValueError(f"the loop's input_names must name {n_inputs} inputs, got {list(input_names)}")
     n_states = len(law.state_names)
     has_previous_input = stored.flag("has_previous_input")
 
@@ -122,11 +144,12 @@ def _read_loop(stored: JsonObject, law: Law) -> LoopDesign:
     if stored.has("target"):
         target = _read_target(JsonObject("the target", stored["target"]), n_references, n_measured + n_estimated)
 
+    u_op = _array(stored, "u_op", n_inputs)
     return LoopDesign(
         **names,
-        input_names=law.input_names,
+        input_names=input_names,
         x_op=_array(stored, "x_op", n_plant),
-        u_op=_array(stored, "u_op", n_inputs),
+        u_op=u_op,
         y_op=_array(stored, "y_op", n_sensors),
         measured_op=_array(stored, "measured_op", n_measured),
         reference_op=_array(stored, "reference_op", n_references),
@@ -138,7 +161,17 @@ def _read_loop(stored: JsonObject, law: Law) -> LoopDesign:
         estimator=None if is_state_measured else estimator,
         predictor=estimator if is_state_measured else None,
         target=target,
+        u_values=None if u_values is None else _read_absolute_values(stored, u_values, u_op),
     )
+
+
+def _read_absolute_values(stored: JsonObject, u_values: np.ndarray, u_op: np.ndarray) -> np.ndarray:
+    absolute = _array(stored, "u_values", *u_values.shape)
+    if not np.allclose(absolute - u_op, u_values, rtol=RANGE_SLACK, atol=RANGE_SLACK * np.abs(u_op)):
+        raise ValueError(
+            f"the loop's u_values must be the controller's plus u_op, got {reprlib.repr(absolute.tolist())}"
+        )
+    return absolute
 
 
 def _read_estimator(stored: JsonObject, n_plant: int, n_sensors: int, n_estimate: int, n_drives: int) -> Estimator:

@@ -14,8 +14,9 @@ from .safeguards import Safeguards
 
 
 class Law(NamedTuple):
-    """One tree with linear leaves for each input, and the safeguards that turn the trees' values into inputs.
+    """Trees with linear leaves, and the safeguards that turn the trees' *values*, their joined outputs, into inputs.
 
+    There is a value for each input or, if the inputs come from a finite set, a score for each member of that set.
     `loop` is what goes around the law. It is None where the law implies it: see `loop_design`.
     """
 
@@ -25,9 +26,17 @@ class Law(NamedTuple):
 
     def __call__(self, x: np.ndarray) -> np.ndarray:
         """The inputs (..., inputs) at the states (..., states), both in float64."""
-        values = np.concatenate([tree.predict(x) for tree in self.trees], axis=-1)
         states = torch.from_numpy(x.copy())  # torch takes neither read-only nor reversed arrays
-        return self.safeguards(states, torch.from_numpy(values)).numpy()
+        return self.safeguards(states, torch.from_numpy(self.values(x))).numpy()
+
+    def values(self, x: np.ndarray) -> np.ndarray:
+        """(..., values), at the states (..., states)."""
+        return np.concatenate([tree.predict(x) for tree in self.trees], axis=-1)
+
+    @property
+    def outputs(self) -> list[tuple[FrozenTree, int]]:
+        """For each value, the tree that gives it, and its place among that tree's outputs."""
+        return [(tree, k) for tree in self.trees for k in range(tree.n_outputs)]
 
     @property
     def loop_design(self) -> LoopDesign:
@@ -39,6 +48,8 @@ class Law(NamedTuple):
 
     @property
     def input_names(self) -> tuple[str, ...]:
+        if self.loop is not None:
+            return self.loop.input_names
         return tuple(name for tree in self.trees for name in tree.output_names or ())
 
     @property
@@ -58,3 +69,12 @@ class Law(NamedTuple):
             return work
         squares = len(guard.shape)  # one for each entry of shape @ x
         return work + guard.shape.size + squares + guard.gain.size
+
+
+def value_names(design: LoopDesign) -> tuple[str, ...]:
+    """What the trees' outputs are called: the inputs, or for a finite set its members, such as "score(a=0, b=1)"."""
+    if design.u_values is None:
+        return design.input_names
+    names = design.input_names
+    settings = ([f"{name}={value:.9g}" for name, value in zip(names, row, strict=True)] for row in design.u_values)
+    return tuple(f"score({', '.join(setting)})" for setting in settings)

@@ -57,7 +57,9 @@ def tables(loop: LoopDesign | None) -> dict[str, np.ndarray]:
     if loop.filter is not None:  # nothing else reads the first state
         operating_points["x_op"] = loop.x_op
     arrays = {name: values for name, values in operating_points.items() if values.any()}
-    if loop.u_op.any():
+    if loop.u_op.any() and loop.u_values is not None:
+        arrays["absolute_values"] = loop.u_values  # a sum would round
+    elif loop.u_op.any():
         arrays["absolute_bounds"] = round_inward(loop.u_bounds)
     arrays["given_box"] = np.hstack([loop.measured_box, loop.reference_box])
     arrays |= {f"estimator_{name}": array for name, array in _estimator_arrays(loop).items()}

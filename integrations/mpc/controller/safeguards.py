@@ -10,10 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..loop.design import nearest
 from ..loop.loop import NO_SAFE_MOVE, NOT_FINITE, OUTSIDE_DOMAIN
 from ..problem.guard import Guard
 from ..problem.model import Model
 from .shield import Shield
+from .tensors import AsTensor, made_once
 
 _LARGEST = float(np.finfo(np.float32).max)
 _SMALLEST = float(np.finfo(np.float32).smallest_normal)
@@ -21,9 +23,9 @@ _EPSILON = float(np.finfo(np.float32).eps)  # twice the largest relative error o
 _OUTWARD = np.array([[-1], [1]])  # the direction in which bounds (2, size) grow
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Safeguards:
-    """All arrays hold values that float32 holds exactly. Bounds are (2, size): low and high.
+    """All arrays but `u_values` hold values that float32 holds exactly. Bounds are (2, size): low and high.
 
     Attributes:
         u_bounds: the bounds of the inputs.
@@ -32,6 +34,9 @@ class Safeguards:
         previous_input: with rate limits, the index of the first of the states that hold the previous step's input.
         guard_gain, guard_shape: the two matrices of the `Guard`, the ellipsoid in which the LQR replaces the trees.
         shield: corrects the clipped input, so that the plant keeps its constraints.
+        u_values: (values, inputs), the inputs that exist, if they are a finite set. The trees then score each, and the
+            first best one is played: as it is here, and in C as float32 rounds it. There is no guard, rate limit or
+            shield, since each would leave the set.
     """
 
     u_bounds: np.ndarray
@@ -41,6 +46,7 @@ class Safeguards:
     guard_gain: np.ndarray | None = None
     guard_shape: np.ndarray | None = None
     shield: Shield | None = None
+    u_values: np.ndarray | None = None
 
     @classmethod
     def around(
@@ -59,6 +65,7 @@ class Safeguards:
             guard_gain=None if guard is None else round_to_float32(guard.gain),
             guard_shape=None if guard is None else round_to_float32(guard.shape),
             shield=shield,
+            u_values=getattr(model, "u_values", None),
         )
 
     @property
@@ -67,29 +74,51 @@ class Safeguards:
             return None
         return Guard(self.guard_gain, self.guard_shape)
 
+    @property
+    def n_values(self) -> int:
+        """How many outputs the trees must have in all."""
+        return self.u_bounds.shape[1] if self.u_values is None else len(self.u_values)
+
     def limits(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The lowest and highest inputs (..., inputs) at the states (..., states). The bounds win over a rate limit."""
-        low, high = x.new_tensor(self.u_bounds)
-        if self.du_bounds is None or self.previous_input is None:
+        tensors = self._tensors(x)
+        low, high = tensors["low"], tensors["high"]
+        if self.previous_input is None:
             return low.expand(*x.shape[:-1], -1), high.expand(*x.shape[:-1], -1)
         previous = x[..., self.previous_input : self.previous_input + len(low)]
-        down, up = x.new_tensor(self.du_bounds)
-        return (previous + down).clamp(low, high), (previous + up).clamp(low, high)
+        return (previous + tensors["down"]).clamp(low, high), (previous + tensors["up"]).clamp(low, high)
 
     def __call__(self, x: Tensor, values: Tensor) -> Tensor:
-        """The inputs, given the trees' `values` (..., inputs): in the guard the LQR's, then clipped and shielded."""
+        """The inputs, given the trees' `values` (..., values): in the guard the LQR's, then clipped and shielded.
+
+        Of a finite set it is the member with the first best score, or NaN if a score is not finite.
+        """
+        tensors = self._tensors(x)
+        if self.u_values is not None:
+            played = tensors["u_values"][values.argmax(dim=-1)]
+            return torch.where(values.isfinite().all(dim=-1, keepdim=True), played, torch.nan)
         if self.guard is not None:
-            guard = Guard(x.new_tensor(self.guard_gain), x.new_tensor(self.guard_shape))
-            values = torch.where(guard.holds(x).unsqueeze(-1), x @ guard.gain.T, values)
+            guard = Guard(tensors["guard_gain"], tensors["guard_shape"])
+            values = torch.where(guard.holds(x.detach()).unsqueeze(-1), x @ guard.gain.T, values)
         low, high = self.limits(x)
         u = values.clamp(low, high)
         return u if self.shield is None else self.shield(x, u, low, high)
+
+    @made_once
+    def _tensors(self, as_tensor: AsTensor) -> dict[str, Tensor]:
+        arrays = {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+        arrays["low"], arrays["high"] = self.u_bounds
+        if self.du_bounds is not None:
+            arrays["down"], arrays["up"] = self.du_bounds
+        return {name: as_tensor(array) for name, array in arrays.items()}
 
     def wrap(self, feedback: Callable[[np.ndarray], np.ndarray]) -> Callable[[np.ndarray], np.ndarray]:
         """Any `feedback` from states (rows, states) to inputs (rows, inputs), in the place of the trees."""
 
         def law(x: np.ndarray) -> np.ndarray:
             values = np.nan_to_num(feedback(x), nan=0, posinf=0, neginf=0)  # as the C does after an overflow
+            if self.u_values is not None:
+                return np.asarray(self.u_values[nearest(self.u_values, values)])
             return self(torch.tensor(x, dtype=torch.float64), torch.tensor(values, dtype=torch.float64)).numpy()
 
         return law
@@ -118,6 +147,8 @@ class Safeguards:
     def tables(self) -> dict[str, np.ndarray]:
         """The arrays by name, as the C has them: in float32, with its largest number for no bound."""
         arrays = {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
+        if self.u_values is not None:
+            del arrays["u_bounds"]  # nothing is clipped
         if self.shield is not None:
             arrays |= self.shield.tables()
         return {name: array.clip(-_LARGEST, _LARGEST).astype(np.float32) for name, array in arrays.items()}
@@ -125,6 +156,12 @@ class Safeguards:
     @property
     def nbytes(self) -> int:
         return sum(table.nbytes for table in self.tables().values())
+
+
+def center_of(box: np.ndarray) -> np.ndarray:
+    """(size,): 0, which is the operating point, in each entry whose range holds that, and else the range's middle."""
+    low, high = box
+    return np.where((low <= 0) & (high >= 0), 0, (low + high) / 2)
 
 
 def round_to_float32(array: np.ndarray) -> np.ndarray:

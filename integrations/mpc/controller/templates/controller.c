@@ -19,7 +19,12 @@ ${tree}
 #endif
 
 ${parts.define(law_tables)}
+//% if has_finite_set
+#define NAME_FALLBACK ${fallback}u /* the row of NAME_u_values that is nearest to 0 */
+
+//% endif
 ${parts.is_finite()}
+//% if n_given or has_filter or not has_finite_set
 /*# Unlike a tree's clip it makes both comparisons, and so needs no branch. #*/
 static float NAME_between(float value, float low, float high)
 {
@@ -27,17 +32,18 @@ static float NAME_between(float value, float low, float high)
     return value > high ? high : value;
 }
 
+//% endif
 //% if shield
 //% include "shield.c"
 
 //% endif
 int NAME_predict(const float *x, float *u)
 {
-    float value[${n_inputs}];
+    float value[${n_values}];
     int status = 0, outside = 0;
-    //% for j in range(n_inputs)
+    //% for first in first_values
     if (status == 0)
-        status = NAME_tree${j}_predict(x, value + ${j});
+        status = NAME_tree${loop.index0}_predict(x, value + ${first});
     //% endfor
     //% if "guard_shape" in law_tables
     float level = 0;
@@ -55,6 +61,13 @@ int NAME_predict(const float *x, float *u)
     //% endif
     for (uint32_t i = 0; i < ${n_states}u; ++i)
         outside |= (x[i] < NAME_DOMAIN(0, i)) | (x[i] > NAME_DOMAIN(1, i));
+    //% if has_finite_set
+    uint32_t best = status == 0 ? 0 : NAME_FALLBACK;
+    for (uint32_t k = 1; k < ${n_values}u && status == 0; ++k)
+        best = value[k] > value[best] ? k : best;
+    for (uint32_t j = 0; j < ${n_inputs}u; ++j)
+        u[j] = NAME_U_VALUES(best, j);
+    //% else
     for (uint32_t j = 0; j < ${n_inputs}u; ++j) {
         if (status != 0 || !NAME_is_finite(value[j]))
             value[j] = 0;
@@ -82,6 +95,7 @@ int NAME_predict(const float *x, float *u)
     }
     //% endif
     memcpy(u, value, sizeof value);
+    //% endif
     return status != 0 ? status : 3 * outside;
 }
 

@@ -6,7 +6,11 @@
  * It returns 0 on success,
  *            1 if a state is NaN or infinite, or 2 if a sum overflows: u is then the allowed input nearest to 0,
  *            3 if the state is outside the domain that it was trained on: u is then the law's, which may be poor.
+//% if has_finite_set
+ * The trees score the ${n_values} inputs that exist, and u is the first best. In every case it is one of them.
+//% else
  * In every case u is within its bounds.
+//% endif
 //% if shield
  * Its shield corrects u so that the plant keeps its bounds, also after an overflow. In place of 0 or 3 it returns
  *            4 if the state is outside the shield's set: u then breaks none of the shield's rows further than without.

@@ -66,17 +66,40 @@ static void NAME_store(NAME_loop *loop, uint32_t first, const float *values, uin
 //% include "target.c"
 
 //% endif
+//% if has_finite_set
+/* The first row of NAME_u_values that is nearest to the input. */
+static uint32_t NAME_nearest(const float *input)
+{
+    uint32_t best = 0;
+    float least = FLT_MAX;
+    for (uint32_t k = 0; k < ${n_values}u; ++k) {
+        float distance = 0;
+        for (uint32_t j = 0; j < ${n_inputs}u; ++j)
+            distance += (input[j] - NAME_U_VALUES(k, j)) * (input[j] - NAME_U_VALUES(k, j));
+        if (distance < least) {
+            least = distance;
+            best = k;
+        }
+    }
+    return best;
+}
+//% else
 static float NAME_within_bounds(float value, uint32_t j)
 {
     return NAME_between(value, NAME_U_BOUNDS(0, j), NAME_U_BOUNDS(1, j));
 }
+//% endif
 
 int NAME_init_at(NAME_loop *loop, const float *x0, const float *u0)
 {
     const int status = NAME_check_signals(NAME_check_signals(0, x0, ${n_plant}u), u0, ${n_inputs}u);
     memset(loop, 0, sizeof *loop);
     for (uint32_t j = 0; j < ${n_inputs}u; ++j)
+        //% if has_finite_set
+        loop->input[j] = u0 != NULL && status == 0 ? u0[j] - NAME_U_OP(j) : NAME_U_VALUES(NAME_FALLBACK, j);
+        //% else
         loop->input[j] = NAME_within_bounds(u0 != NULL && status == 0 ? u0[j] - NAME_U_OP(j) : 0, j);
+        //% endif
     //% if has_filter
     for (uint32_t i = 0; i < ${n_plant}u && x0 != NULL && status == 0; ++i)
         loop->prediction[i] = x0[i] - NAME_X_OP(i);
@@ -156,6 +179,14 @@ int NAME_step(NAME_loop *loop, const float *y, const float *reference, const flo
 
     /*# A shield's move is safe even if the trees overflow, while the last input may not be. #*/
     const int has_failed = ${"status == 1" if shield else "status == 1 || status == 2"};
+    //% if has_finite_set
+    const uint32_t played =
+        has_failed && loop->has_failed ? NAME_FALLBACK : NAME_nearest(has_failed ? loop->input : move);
+    for (uint32_t j = 0; j < ${n_inputs}u; ++j) {
+        loop->input[j] = NAME_U_VALUES(played, j);
+        u[j] = NAME_${"ABSOLUTE" if "absolute_values" in loop_tables else "U"}_VALUES(played, j);
+    }
+    //% else
     for (uint32_t j = 0; j < ${n_inputs}u; ++j) {
         if (!has_failed)
             loop->input[j] = move[j];
@@ -172,6 +203,7 @@ int NAME_step(NAME_loop *loop, const float *y, const float *reference, const flo
         u[j] = loop->input[j];
         //% endif
     }
+    //% endif
     loop->has_failed = has_failed;
     //% if has_filter
     if (is_usable)

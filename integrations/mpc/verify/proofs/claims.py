@@ -63,13 +63,13 @@ def prove(controller: PiecewiseAffineController, formulation: Formulation) -> di
     law = law_of(controller)
     model = formulation.model
     program = formulation.hard_program()
-    regions = Regions(law, formulation, program)
 
     claims = {"input bounds": _input_bounds(law.safeguards, model)}
+    if law.safeguards.u_values is not None:  # it jumps wherever it changes
+        return claims | _only_sampled("a law that chooses from a finite set")
+    regions = Regions(law, formulation, program)
     if program is None:
-        only_sampled = Claim(False, "a plant given as a function can only be sampled.")
-        claims["local stability"] = only_sampled
-        claims["state bounds"] = only_sampled
+        claims |= _only_sampled("a plant given as a function")
         claims["largest jump"] = _largest_jump(regions, formulation, "the domain", law.safeguards)
         return claims
 
@@ -86,8 +86,14 @@ def prove(controller: PiecewiseAffineController, formulation: Formulation) -> di
     return claims
 
 
+def _only_sampled(what: str) -> dict[str, Claim]:
+    return dict.fromkeys(["local stability", "state bounds"], Claim(False, f"{what} can only be sampled."))
+
+
 def _input_bounds(safeguards: Safeguards, model: Model) -> Claim:
     """The controller clips, and so does its shield. So it is enough that its limits lie within the problem's."""
+    if safeguards.u_values is not None or getattr(model, "u_values", None) is not None:
+        return _input_set(safeguards.u_values, model)
     if not _lies_within(safeguards.u_bounds, model.u_bounds):
         return Claim(False, f"the controller clips to {safeguards.u_bounds.tolist()}, which is wider than the bounds.")
     if model.du_bounds is None:
@@ -103,6 +109,23 @@ def _input_bounds(safeguards: Safeguards, model: Model) -> Claim:
         return not_limited
     text = "every input is clipped to its bounds, and to its rate limits if the previous one was in bounds and domain."
     return Claim(True, text)
+
+
+def _input_set(table: np.ndarray | None, model: Model) -> Claim:
+    """The controller plays only rows of its table. So it is enough that the problem allows each."""
+    if table is None:
+        return Claim(False, "the controller may give inputs between those of the problem's finite set.")
+    if model.du_bounds is not None:
+        return Claim(False, "the controller does not clip to the problem's rate limits.")
+    if model.u_values is None:
+        is_allowed = (table == table.clip(*model.u_bounds)).all(axis=1)
+    else:
+        is_allowed = (table[:, None] == model.u_values).all(axis=2).any(axis=1)
+    if not is_allowed.all():
+        return Claim(
+            False, f"the controller may play {table[~is_allowed][0].tolist()}, which is not allowed."
+        )
+    return Claim(True, f"every input is one of {len(table)} allowed ones, for any state. The C rounds them to float32.")
 
 
 def _lies_within(inner: np.ndarray, outer: np.ndarray) -> bool:

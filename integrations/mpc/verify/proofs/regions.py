@@ -50,7 +50,7 @@ class Branch(NamedTuple):
 
 
 class Regions:
-    """The rows that describe a law. Input j has tree j, whose nodes are numbered with the splits before the leaves.
+    """The rows that describe a law. Input j is one output of a tree, whose nodes are numbered with the splits first.
 
     A `sign` picks a side: 1 is upward and -1 downward.
 
@@ -64,12 +64,12 @@ class Regions:
         self.n_states = formulation.n_states
         self.n_inputs = formulation.n_inputs
         self.units = np.concatenate([formulation.half_width, formulation.input_range, formulation.input_range, [1]])
-        self._trees = law.trees
+        self._trees = [tree for tree, _ in law.outputs]
         self._safeguards = law.safeguards
         self._extent = np.append(np.abs(law.safeguards.domain).max(axis=0), 1)  # the largest |[x, 1]|
 
-        self._planes = [_split_functions(tree) for tree in law.trees]
-        self._leaf_laws = [_leaf_functions(tree) for tree in law.trees]
+        self._planes = [_split_functions(tree) for tree in self._trees]
+        self._leaf_laws = [_leaf_functions(tree, k) for tree, k in law.outputs]
 
         inputs = self._input_box()
         box = np.hstack([law.safeguards.domain, inputs, inputs]) / self.units[:-1]
@@ -86,6 +86,10 @@ class Regions:
     def column(self, j: int, second: bool = False) -> int:
         """The place of u[j] in v, or that of u'[j]."""
         return self.n_states + j + (self.n_inputs if second else 0)
+
+    def same_tree(self, j: int, other: int) -> bool:
+        """Whether one walk down one tree gives both inputs."""
+        return self._trees[j] is self._trees[other]
 
     def n_splits(self, j: int) -> int:
         return len(self._planes[j])
@@ -180,10 +184,10 @@ def _split_functions(tree: FrozenTree) -> np.ndarray:
     return np.column_stack([tree.split_weight, -tree.split_threshold])
 
 
-def _leaf_functions(tree: FrozenTree) -> np.ndarray:
-    """(leaves, states + 1): each gives the tree's one output."""
-    weights = np.asarray(tree.leaf_weight)[:, 0]
-    return np.column_stack([weights, tree.leaf_bias])
+def _leaf_functions(tree: FrozenTree, k: int) -> np.ndarray:
+    """(leaves, states + 1): each gives the tree's output k."""
+    weights = np.asarray(tree.leaf_weight)[:, k]
+    return np.column_stack([weights, tree.leaf_bias[:, k]])
 
 
 def _side(sign: float) -> int:
@@ -226,12 +230,14 @@ def _excess_cell(regions: Regions, objective: np.ndarray, rows: np.ndarray, inpu
         """Say that a higher input does more harm; the other case is its mirror image.
 
         Clipping raises the leaf's value only up to a lower limit. So the input is at most the leaf's value, or at most
-        one of the lower limits, and each of these cases is a part.
+        one of the lower limits, and each of these cases is a part. The tree's other inputs come from the same leaf.
         """
+        siblings = [i for i in inputs[1:] if regions.same_tree(i, j)]
+        others = [i for i in inputs[1:] if i not in siblings]
         harmful = np.sign(objective[regions.column(j)])
         for ceiling in [regions.leaf_law(j, node), *regions.limits(j, -harmful)]:
             capped = np.vstack([rows, regions.at_most(ceiling, j, harmful)])
-            yield _excess_cell(regions, objective, capped, inputs[1:], _ROOT)
+            yield _excess_cell(regions, objective, capped, [*siblings, *others], node if siblings else _ROOT)
 
     parts = parts_at_split if node < regions.n_splits(j) else parts_at_leaf
     return Cell(objective, rows, parts, feasible_only=True)

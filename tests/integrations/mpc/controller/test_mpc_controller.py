@@ -11,6 +11,7 @@ import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import torch
+from c_cases import table_bytes
 from mpc_cases import BOUNDED, CASES, ONE_ROUND, changed, distilled, problem, rough_controller, states_for
 from numpy.testing import assert_allclose
 from oracle import HOSTILE_NAMES, STRICT_C
@@ -35,7 +36,7 @@ def test_c(name, optimise, tmp_path):
     library, x = ctypes.CDLL(tmp_path / "c.so"), np.float32(states_for(controller))
     x[::2] *= 0.1
     x[0], x[1, 0], x[2, 0], x[3] = np.nan, np.inf, 100, 3e38
-    u = np.full((len(x), len(controller.trees)), np.nan, np.float32)
+    u = np.full((len(x), len(controller.input_names)), np.nan, np.float32)
     status = [library.law_predict(state.ctypes, move.ctypes) for state, move in zip(x, u, strict=True)]
     outside = 3 if name == "unconstrained" else 4
     assert status[:3] == [1, 1, outside]
@@ -49,10 +50,7 @@ def test_c(name, optimise, tmp_path):
 
 def test_nbytes_counts_the_tables(tmp_path):
     controller = distilled("tracking").controller
-    (tmp_path / "c.c").write_text(controller.to_c("law"))
-    subprocess.run(["gcc", "-c", "c.c"], cwd=tmp_path, check=True)
-    symbols = [line.split() for line in subprocess.check_output(["nm", "-S", tmp_path / "c.o"], text=True).splitlines()]
-    assert sum(int(s[1], 16) for s in symbols if len(s) == 4 and s[2] == "r") == controller.nbytes
+    assert table_bytes(controller, tmp_path) == controller.nbytes
 
 
 def test_shapes_and_dtypes():

@@ -1,7 +1,6 @@
 """A controller's loop, in C and on disk."""
 
 import copy
-import ctypes
 import json
 import pickle
 import subprocess
@@ -13,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from c_cases import CLoop, compiled
 from loop_cases import RESTS, Simulation, linear_controller, problem, stated
 from mpc_cases import changed
 from numpy.testing import assert_allclose, assert_array_equal
@@ -27,36 +27,6 @@ from raddt_layer import FrozenTree
 SAMPLES = Path(__file__).parents[3] / "samples"
 SENSOR_FAULTS = {5: np.nan, 6: np.inf, 7: np.nan, 40: 1e30}  # by step, of all sensors
 FLAKY_STEPS = range(50, 80)  # in most of these one sensor is missing
-
-
-def compiled(controller, folder, optimise="-O1", change=str):
-    (folder / "c.h").write_text(controller.to_c_header("law"), encoding="utf-8")
-    (folder / "c.c").write_text('#include "c.h"\n' + change(controller.to_c("law")), encoding="utf-8")
-    for command in (
-        ["gcc", "-std=c99", *STRICT_C, optimise, "-Dlaw_SELF_TEST", "-fPIC", "-c", "c.c"],
-        ["gcc", "-shared", "c.o", "-o", "c.so"],
-    ):
-        subprocess.run(command, cwd=folder, check=True)
-    return ctypes.CDLL(folder / "c.so")
-
-
-def pointer(values):
-    return None if values is None else np.array(values, np.float32, ndmin=1).ctypes
-
-
-class CLoop:
-    """The C's loop, called as Python's is."""
-
-    def __init__(self, library, n_inputs, x0=None, u0=None):
-        self.library = library
-        self.n_inputs = n_inputs
-        self.memory = np.full(100, np.nan, np.float32)  # more than any of these loops takes; its state comes first
-        self.status = library.law_init_at(self.memory.ctypes, pointer(x0), pointer(u0))
-
-    def step(self, y, reference=None, measured=None):
-        u = np.full(self.n_inputs, np.nan, np.float32)
-        self.status = self.library.law_step(self.memory.ctypes, *map(pointer, (y, reference, measured)), u.ctypes)
-        return np.float64(u)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +50,7 @@ def test_c_agrees_with_python_in_closed_loop(name, optimise, x0, references, dis
     measured, unmeasured = disturbances
 
     results = []
-    for loop in controller.start(x0), CLoop(library, len(controller.trees), x0):
+    for loop in controller.start(x0), CLoop(library, len(controller.input_names), x0):
         plant = Simulation(problem(name), x0, gain=0.9)
         inputs = []
         statuses = []
@@ -192,7 +162,7 @@ def test_a_filter_of_version_2_predicts_through_gaps_if_it_has_a_model(name, tmp
     assert library.law_self_test() == 0
     x0 = Simulation(problem(name)).x + 0.01
     expected = Simulation(problem(name), x0).run(linear_controller(name).start(x0), 4)
-    for loop in controller.start(x0), CLoop(library, len(controller.trees), x0):
+    for loop in controller.start(x0), CLoop(library, len(controller.input_names), x0):
         plant = Simulation(problem(name), x0)
         assert_allclose(plant.run(loop, 3), expected[:3], rtol=1e-4)
         assert_allclose(loop.step([np.nan, *plant.y[1:]]), expected[3 if has_model else 2], rtol=1e-4)

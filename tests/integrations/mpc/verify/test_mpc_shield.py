@@ -86,7 +86,7 @@ def compiled(controller, tmp_path):
 
     def predict(x):
         x = np.ascontiguousarray(x, np.float32)
-        u = np.zeros((len(x), len(controller.trees)), np.float32)
+        u = np.zeros((len(x), len(controller.input_names)), np.float32)
         status = np.zeros(len(x), np.intc)
         library.predict_all(*x.shape, u.shape[1], x.ctypes, u.ctypes, status.ctypes)
         return np.float64(u), status
