@@ -72,6 +72,7 @@ def _header_values(law: Law) -> dict[str, Any]:
         "has_filter": design.filter is not None,
         "has_estimator": design.estimator is not None,
         "bridges_gaps": design.bridges_gaps,
+        "default_reference": [] if design.default_reference is None else design.default_reference.tolist(),
         "has_target": design.target is not None,
         "signals": {
             "y": design.sensor_names,

@@ -10,10 +10,9 @@ import numpy as np
 
 from raddt_layer.export.c.writer import Tables, self_test_tables
 
-from ..loop.design import LoopDesign
+from ..loop.design import LoopDesign, center_of
 from ..loop.loop import NOT_FINITE, RANGE_SLACK, BatchLoop
 from .law import Law
-from .safeguards import center_of
 
 LOOP_STEPS = 3  # so that a missing reading can have a step before it and one after
 

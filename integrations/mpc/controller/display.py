@@ -10,9 +10,10 @@ from raddt_layer import OutputMap, checks
 from raddt_layer.export import plot_regions, to_rules
 from raddt_layer.export.plot import canvas
 
+from ..loop.design import center_of
 from ..problem.guard import Guard
 from .law import Law
-from .safeguards import Safeguards, center_of
+from .safeguards import Safeguards
 from .shield import Shield
 
 if TYPE_CHECKING:

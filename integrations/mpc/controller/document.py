@@ -35,6 +35,7 @@ def encode(law: Law) -> dict[str, Any]:
     if law.loop is not None:
         keys = _LOOP_VALUES if law.safeguards.u_values is None else (*_LOOP_VALUES, *_LOOP_OF_FINITE_SET)
         document["loop"] = {key: getattr(law.loop, key) for key in keys}
+        document["loop"] |= _without_none({"default_reference": law.loop.default_reference})
         for key, part in ("estimator", law.loop.filter), ("target", law.loop.target):
             document["loop"][key] = None if part is None else _without_none(part._asdict())
     return as_json(document) | {"trees": [tree.to_dict() for tree in law.trees]}
@@ -64,9 +65,7 @@ def _read_trees(documents: list[Any]) -> tuple[FrozenTree, ...]:
         is_named = tree.feature_names and tree.output_names and tree.feature_names == trees[0].feature_names
         is_plain = tree.input_clip is None and tree.leaf_bounds is None and tree.output_map is None
         if not (is_named and is_plain and tree.leaf_weight is not None):
-            raise ValueError(
-                f"trees must name outputs and the same states, with plain linear leaves, got {tree!r}"
-            )
+            raise ValueError(f"trees must name outputs and the same states, with plain linear leaves, got {tree!r}")
     return trees
 
 
@@ -118,7 +117,8 @@ def _read_shield(stored: JsonObject, n_states: int, n_inputs: int) -> Shield:
 def _read_loop(stored: JsonObject, law: Law) -> LoopDesign:
     """Its numbers stay float64, and its rate limits are the law's."""
     u_values = law.safeguards.u_values
-    stored.check_keys([*_LOOP_VALUES, "estimator", "target", *(() if u_values is None else _LOOP_OF_FINITE_SET)])
+    required = [*_LOOP_VALUES, "estimator", "target", *(() if u_values is None else _LOOP_OF_FINITE_SET)]
+    stored.check_keys(required, optional=["default_reference"])
     names = {key: stored.names(key) for key in _LOOP_NAMES}
     n_plant, n_sensors, n_measured, n_references = map(len, names.values())
     input_names = law.input_names if u_values is None else stored.names("input_names")
@@ -144,6 +144,7 @@ def _read_loop(stored: JsonObject, law: Law) -> LoopDesign:
     if stored.has("target"):
         target = _read_target(JsonObject("the target", stored["target"]), n_references, n_measured + n_estimated)
 
+    default_reference = _array(stored, "default_reference", n_references) if stored.has("default_reference") else None
     u_op = _array(stored, "u_op", n_inputs)
     return LoopDesign(
         **names,
@@ -162,6 +163,7 @@ def _read_loop(stored: JsonObject, law: Law) -> LoopDesign:
         predictor=estimator if is_state_measured else None,
         target=target,
         u_values=None if u_values is None else _read_absolute_values(stored, u_values, u_op),
+        default_reference=default_reference,
     )
 
 

@@ -65,7 +65,7 @@ class Safeguards:
             guard_gain=None if guard is None else round_to_float32(guard.gain),
             guard_shape=None if guard is None else round_to_float32(guard.shape),
             shield=shield,
-            u_values=getattr(model, "u_values", None),
+            u_values=model.u_values,
         )
 
     @property
@@ -156,12 +156,6 @@ class Safeguards:
     @property
     def nbytes(self) -> int:
         return sum(table.nbytes for table in self.tables().values())
-
-
-def center_of(box: np.ndarray) -> np.ndarray:
-    """(size,): 0, which is the operating point, in each entry whose range holds that, and else the range's middle."""
-    low, high = box
-    return np.where((low <= 0) & (high >= 0), 0, (low + high) / 2)
 
 
 def round_to_float32(array: np.ndarray) -> np.ndarray:

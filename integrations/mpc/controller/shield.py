@@ -14,22 +14,25 @@ The rows come from `distill/shield_design.py`, and `verify/proofs/` proves what 
 
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from scipy.linalg import solve_triangular
 from torch import Tensor
+from torch.nn.functional import linear, pad
 
 from ..problem.guard import Frame, Guard, room
 from ..problem.model import Constraints
+from .tensors import AsTensor, made_once
 
 _GUARD_MARGIN = 0.998  # of the largest radius that the rows admit: room for float32
 _ELLIPSOID_ROUNDS = 30
 _RIDGE = 1e-6  # keeps the ellipsoid bounded in the directions that no row bounds
-_CHUNK = 128  # states whose rows are evaluated at a time, so that the values stay in the cache
+_CHUNK = 2**17  # values of sides that are computed at a time, so that they stay in the cache
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Shield:
     """low ≤ rows @ [x[states], u] ≤ high. All arrays hold values that float32 holds exactly.
 
@@ -78,12 +81,14 @@ class Shield:
 
     def __call__(self, x: Tensor, u: Tensor, low: Tensor, high: Tensor) -> Tensor:
         """The moves u (..., inputs) at the states x (..., states), corrected within their limits `low` and `high`."""
-        (broken,) = torch.nonzero(self.excess(x, u).reshape(-1) > 0, as_tuple=True)
+        if u.ndim != 2:
+            return self(*(array.reshape(-1, array.shape[-1]) for array in (x, u, low, high))).reshape(u.shape)
+        (broken,) = torch.nonzero(self.excess(x, u) > 0, as_tuple=True)
         if len(broken) == 0:
             return u
-        x, moves, low, high = (array.reshape(-1, array.shape[-1]) for array in (x, u, low, high))
-        corrected = [self._corrected(x[part], moves[part], low[part], high[part]) for part in broken.split(_CHUNK)]
-        return moves.index_copy(0, broken, torch.cat(corrected)).reshape(u.shape)
+        correction = self._correction(u)
+        parts = ([array.index_select(0, part) for array in (x, u, low, high)] for part in broken.split(self._chunk))
+        return u.index_copy(0, broken, torch.cat([correction(*part) for part in parts]))
 
     def excess(self, x: Tensor, u: Tensor) -> Tensor:
         """(...,): the most by which a row is passed, or 0.
@@ -98,10 +103,15 @@ class Shield:
         with np.errstate(invalid="ignore", over="ignore"):  # a state that is not finite gives NaN
             is_inside = np.square(self._inner_ellipsoid @ variables).sum(axis=0) < 1
             doubtful = np.flatnonzero(~is_inside)
-            for start in range(0, len(doubtful), _CHUNK):
-                chunk = doubtful[start : start + _CHUNK]
+            for start in range(0, len(doubtful), self._chunk):
+                chunk = doubtful[start : start + self._chunk]
                 worst[chunk] = (self._sides @ variables[:, chunk]).max(axis=0, initial=0)
         return torch.from_numpy(worst).reshape(u.shape[:-1]).to(u.device, u.dtype)
+
+    @property
+    def _chunk(self) -> int:
+        """The number of states that are taken at a time."""
+        return max(_CHUNK // (2 * len(self.rows) + 1), 1)
 
     @cached_property
     def _inner_ellipsoid(self) -> np.ndarray:
@@ -138,74 +148,109 @@ class Shield:
         names = np.full(len(now), "the shield", object)
         return Constraints(now, self.on_inputs, np.zeros_like(now), self.bounds.T, names)
 
-    def _corrected(self, x: Tensor, u: Tensor, low: Tensor, high: Tensor) -> Tensor:
-        """Steps 2 to 4, for a batch (batch, size)."""
-        from_states = x[:, list(self.states)] @ x.new_tensor(self.rows[:, : len(self.states)].T)
-        lowest, highest = x.new_tensor(self.bounds)
-        rows = _InputRows(x.new_tensor(self.on_inputs), lowest - from_states, highest - from_states)
+    @made_once
+    def _correction(self, as_tensor: AsTensor) -> "_Correction":
+        def affine(functions: np.ndarray) -> _Affine:
+            return _Affine(as_tensor(functions[:, :-1].T), as_tensor(functions[:, -1]))
 
-        moved = u
+        n_read, width = len(self.states), self.rows.shape[1]
+        steered = self._sides[self._sides[:, n_read:width].any(axis=1)]
+        turns = []
+        for j in np.unique(self.turns[self.turns >= 0]) if self.in_turn else ():
+            rows, (low, high) = self.rows[self.turns == j], self.bounds[:, self.turns == j]
+            is_own = np.arange(width) == n_read + j
+            slope = rows[:, is_own]
+            rest = np.where(is_own, 0, -rows / slope)
+            floors, ceilings = np.sort([low[:, None] / slope, high[:, None] / slope], axis=0)
+            limits = (affine(np.hstack([rest, constants])) for constants in (floors, ceilings))
+            turns.append(_Turn(n_read + int(j), as_tensor(is_own, dtype=torch.bool), *limits))
+        return _Correction(
+            states=as_tensor(self.states, dtype=torch.int64),
+            sides=affine(self._sides),
+            slack=self.slack,
+            steered=affine(steered),
+            weights=as_tensor(np.pad(self.weights, (n_read, 0))),
+            sweeps=self.sweeps,
+            turns=turns,
+        )
+
+
+class _Affine(NamedTuple):
+    """Affine functions of the variables."""
+
+    weight: Tensor  # (variables, functions)
+    bias: Tensor  # (functions,)
+
+    def __call__(self, v: Tensor) -> Tensor:
+        return torch.addmm(self.bias, v, self.weight)
+
+
+class _Turn(NamedTuple):
+    """The rows in which one input is the last, solved for that input."""
+
+    place: int  # of the input among the variables
+    is_own: Tensor  # (variables,): True at that place
+    floors: _Affine
+    ceilings: _Affine
+
+    def clipped(self, v: Tensor) -> Tensor:
+        """With the input in the interval that the rows leave it. If they conflict it goes between their two demands."""
+        floor = self.floors(v).max(dim=1, keepdim=True).values
+        ceiling = self.ceilings(v).min(dim=1, keepdim=True).values
+        middle = torch.cat([floor, v.narrow(1, self.place, 1), ceiling], dim=1).median(dim=1, keepdim=True).values
+        return torch.where(self.is_own, middle, v)
+
+
+class _Correction(NamedTuple):
+    """Steps 2 to 4, on the *variables* v = [the states that the rows read, inputs], (batch, variables).
+
+    A rollout with gradients pays for each operator and hardly for its size, so all that is constant is prepared.
+    """
+
+    states: Tensor  # their indices
+    sides: _Affine  # how far each finite bound is passed
+    slack: float
+    steered: _Affine  # the sides that hold an input
+    weights: Tensor  # (variables,), 0 for the states
+    sweeps: int
+    turns: list[_Turn]
+
+    def __call__(self, x: Tensor, u: Tensor, low: Tensor, high: Tensor) -> Tensor:
+        n_read = len(self.states)
+        start = v = torch.cat([x.index_select(1, self.states), u], dim=1)
+        low, high = pad(low, (n_read, 0), value=-torch.inf), pad(high, (n_read, 0), value=torch.inf)
         for _ in range(self.sweeps):
-            before = moved
-            moved = rows.swept(before, low, high, x.new_tensor(self.weights))
-            if torch.equal(moved, before):
+            before, v = v, self._swept(v, low, high)
+            if torch.equal(v, before):
                 break
-        if self.in_turn:
-            for j in range(u.shape[1]):
-                moved = rows.take(self.turns == j).clipped(moved, j).clamp(low, high)
+        for turn in self.turns:
+            clipped = turn.clipped(v)
+            if not torch.equal(clipped, v):  # or the backward pass is spared this turn
+                v = clipped.clamp(low, high)
 
-        outside = rows.beyond(moved).abs().amax(-1, keepdim=True) > self.slack
-        if outside.any():
-            cut_short = u + rows.harmless_share(u, moved, self.slack) * (moved - u)
-            moved = torch.where(outside, cut_short.clamp(low, high), moved)
-        return torch.where(moved.isfinite().all(-1, keepdim=True), moved, u)
+        is_outside = self.sides(v.detach()).amax(dim=1, keepdim=True) > self.slack
+        if is_outside.any():
+            cut_short = start + self._harmless_share(start, v) * (v - start)
+            v = torch.where(is_outside, cut_short.clamp(low, high), v)
+        moved = v[:, n_read:]
+        return torch.where(moved.isfinite().all(dim=1, keepdim=True), moved, u)
 
-
-@dataclass(frozen=True)
-class _InputRows:
-    """The rows at a batch of states: low ≤ matrix @ u ≤ high, with bounds (batch, rows)."""
-
-    matrix: Tensor
-    low: Tensor
-    high: Tensor
-
-    def take(self, mask: np.ndarray) -> "_InputRows":
-        which = torch.from_numpy(np.flatnonzero(mask)).to(self.matrix.device)
-        return _InputRows(self.matrix[which], self.low.index_select(1, which), self.high.index_select(1, which))
-
-    def beyond(self, u: Tensor) -> Tensor:
-        """(batch, rows): how far each row is above its upper bound, or below its lower one, which is negative."""
-        values = u @ self.matrix.T
-        return values - values.clamp(self.low, self.high)
-
-    def swept(self, u: Tensor, low: Tensor, high: Tensor, weights: Tensor) -> Tensor:
-        """Projected onto the sum of the broken rows, each weighted by its excess. An input at a limit stays there."""
-        beyond = self.beyond(u) * self.matrix.any(dim=1)
-        slope = beyond @ self.matrix
-        is_stuck = torch.where(slope > 0, u <= low, u >= high)
-        direction = torch.where(is_stuck, 0, slope * weights)
-        descent = (direction * slope).sum(-1, keepdim=True)
-        length = beyond.square().sum(-1, keepdim=True) / torch.where(descent > 0, descent, 1)
-        return (u - length * direction).clamp(low, high)
-
-    def clipped(self, u: Tensor, j: int) -> Tensor:
-        """With input j in the interval that the rows leave it. If they conflict it goes between their two demands."""
-        if len(self.matrix) == 0:
-            return u
-        rest = u[:, :j] @ self.matrix[:, :j].T
-        slope = self.matrix[:, j]
-        floor = ((torch.where(slope > 0, self.low, self.high) - rest) / slope).amax(-1, keepdim=True)
-        ceiling = ((torch.where(slope > 0, self.high, self.low) - rest) / slope).amin(-1, keepdim=True)
-        value = u[:, j : j + 1].clamp(torch.minimum(floor, ceiling), torch.maximum(floor, ceiling))
-        return torch.cat([u[:, :j], value, u[:, j + 1 :]], dim=1)
+    def _swept(self, v: Tensor, low: Tensor, high: Tensor) -> Tensor:
+        """Projected onto the sum of the broken sides, each weighted by its excess. An input at a limit stays there."""
+        beyond = self.steered(v).relu()
+        slope = linear(beyond, self.steered.weight)
+        is_free = torch.where(slope > 0, v > low, v < high)
+        direction = slope * (self.weights * is_free)
+        descent = (direction * slope).sum(dim=1, keepdim=True)
+        length = (beyond * beyond).sum(dim=1, keepdim=True) / (descent + (descent == 0))
+        return torch.addcmul(v, length, direction, value=-1).clamp(low, high)
 
     @torch.no_grad()
-    def harmless_share(self, start: Tensor, end: Tensor, slack: float) -> Tensor:
+    def _harmless_share(self, start: Tensor, end: Tensor) -> Tensor:
         """(batch, 1): how much of the way leaves each row within its bounds, or no further out than at the start."""
-        values = start @ self.matrix.T
-        change = (end - start) @ self.matrix.T
-        space = torch.where(change > 0, self.high - values, values - self.low).clamp(min=0) + slack
-        return (space / change.abs()).amin(-1, keepdim=True).clamp(max=1)
+        change = (end - start) @ self.sides.weight
+        space = self.slack - self.sides(start).clamp(max=0)
+        return torch.where(change > space, space / change, 1).amin(dim=1, keepdim=True)
 
 
 def guard_within(shield: Shield | None, guard: Guard | None, frame: Frame) -> Guard | None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 T = TypeVar("T")
-AsTensor = Callable[[Any], Tensor]
+AsTensor = Callable[..., Tensor]  # `torch.tensor`, with a device and a default dtype
 
 _KEPT = 16  # results of each function: those of a few controllers, in both precisions
 

@@ -22,6 +22,7 @@ class LoopDesign:
         target: None where every setpoint is passed on as it is.
         predictor: where the measurement is the state, the estimator that stands in for a missing reading.
         u_values: (values, inputs), absolute: the inputs that exist, if they are a finite set.
+        default_reference: (references,), as deviations: what holds until one is given. None for the operating point.
     """
 
     state_names: tuple[str, ...]
@@ -43,6 +44,7 @@ class LoopDesign:
     target: Target | None = None
     predictor: Estimator | None = None
     u_values: np.ndarray | None = None
+    default_reference: np.ndarray | None = None
 
     @classmethod
     def plain(
@@ -78,7 +80,7 @@ class LoopDesign:
         """Whether it does no more than a loop made by `plain`."""
         has_operating_point = self.x_op.any() or self.u_op.any()
         has_parts = self.filter is not None or self.target is not None or len(self.measured_names) > 0
-        has_parts |= self.u_values is not None
+        has_parts |= self.u_values is not None or self.default_reference is not None
         return not (has_operating_point or has_parts) and self.has_previous_input == (self.du_bounds is not None)
 
     @property
@@ -101,6 +103,12 @@ class LoopDesign:
         n_previous = len(self.input_names) if self.has_previous_input else 0
         n_constants = len(self.measured_names) + self.n_estimated + len(self.tracked_names)
         return len(self.state_names) + n_previous + n_constants
+
+
+def center_of(box: np.ndarray) -> np.ndarray:
+    """(size,): 0, which is the operating point, in each entry whose range holds that, and else the range's middle."""
+    low, high = box
+    return np.where((low <= 0) & (high >= 0), 0, (low + high) / 2)
 
 
 def nearest(u_values: np.ndarray, u: np.ndarray) -> np.ndarray:

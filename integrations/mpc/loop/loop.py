@@ -63,6 +63,8 @@ class BatchLoop:
         self._prediction = np.pad(states, ((0, 0), (0, design.n_estimated)))
         self._input, _ = self._allowed(self._deviations(design.u_op if u0 is None else u0, design.u_op))
         self._reference = np.zeros((n_runs, len(design.tracked_names)))
+        if design.default_reference is not None:
+            self._reference += design.default_reference
         self._measured = np.zeros((n_runs, len(design.measured_names)))
         self._has_failed = np.zeros(n_runs, bool)
         self._doubt = np.zeros((n_runs, self._prediction.shape[1], self._prediction.shape[1]))
@@ -200,6 +202,7 @@ class Loop:
         Args:
             y: the measured outputs.
             reference: the setpoints of the tracked outputs. None keeps the last ones, at first the operating point.
+                A `ControlLaw`'s are at first 0, or the middle of their range if that does not hold 0.
             measured: the measured disturbances. None keeps the last ones, at first the operating point.
         """
         design = self._batch.design

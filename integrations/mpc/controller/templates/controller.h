@@ -41,6 +41,9 @@
 //% endfor
 //% endfor
  * A reference or measured that is NULL stays as it was, at first the operating point.
+//% if default_reference
+ * But a reference whose range does not hold 0 is at first the middle of that range.
+//% endif
  * NAME_init_at starts from the plant's state x0 and its input u0. NULL stands for the operating point. Given u0, an
  * offset-free loop takes the plant to be at rest, and takes it over with no jolt.
  *

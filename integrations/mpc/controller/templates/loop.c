@@ -94,6 +94,9 @@ int NAME_init_at(NAME_loop *loop, const float *x0, const float *u0)
 {
     const int status = NAME_check_signals(NAME_check_signals(0, x0, ${n_plant}u), u0, ${n_inputs}u);
     memset(loop, 0, sizeof *loop);
+    //% for value in default_reference
+    loop->given[${n_measured + loop.index0}] = ${literal(value)};
+    //% endfor
     for (uint32_t j = 0; j < ${n_inputs}u; ++j)
         //% if has_finite_set
         loop->input[j] = u0 != NULL && status == 0 ? u0[j] - NAME_U_OP(j) : NAME_U_VALUES(NAME_FALLBACK, j);

@@ -92,7 +92,7 @@ def _only_sampled(what: str) -> dict[str, Claim]:
 
 def _input_bounds(safeguards: Safeguards, model: Model) -> Claim:
     """The controller clips, and so does its shield. So it is enough that its limits lie within the problem's."""
-    if safeguards.u_values is not None or getattr(model, "u_values", None) is not None:
+    if safeguards.u_values is not None or model.u_values is not None:
         return _input_set(safeguards.u_values, model)
     if not _lies_within(safeguards.u_bounds, model.u_bounds):
         return Claim(False, f"the controller clips to {safeguards.u_bounds.tolist()}, which is wider than the bounds.")
@@ -122,9 +122,7 @@ def _input_set(table: np.ndarray | None, model: Model) -> Claim:
     else:
         is_allowed = (table[:, None] == model.u_values).all(axis=2).any(axis=1)
     if not is_allowed.all():
-        return Claim(
-            False, f"the controller may play {table[~is_allowed][0].tolist()}, which is not allowed."
-        )
+        return Claim(False, f"the controller may play {table[~is_allowed][0].tolist()}, which is not allowed.")
     return Claim(True, f"every input is one of {len(table)} allowed ones, for any state. The C rounds them to float32.")
 
 

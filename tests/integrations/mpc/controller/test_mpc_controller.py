@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 import torch
 from c_cases import table_bytes
-from mpc_cases import BOUNDED, CASES, ONE_ROUND, changed, distilled, problem, rough_controller, states_for
+from mpc_cases import BOUNDED, CASES, ONE_ROUND, changed, distilled, rough_controller, states_for
 from numpy.testing import assert_allclose
 from oracle import HOSTILE_NAMES, STRICT_C
 from raddt_integrations.mpc import LinearMPC, PiecewiseAffineController, distill_mpc
@@ -97,27 +97,14 @@ def test_damaged_files(change, message, tmp_path):
         changed(distilled("tracking").controller, tmp_path, lambda document: document.update(change))
 
 
-def test_trainable_is_the_same_law_and_learns_through_a_rollout():
-    mpc, controller = problem("polytope"), rough_controller("polytope")
-    trainable, x = controller.trainable(), torch.tensor(states_for(controller, 300))
-    assert_allclose(trainable(x).detach(), controller(x), atol=1e-9)
+def test_trainable_is_the_same_law_with_the_gradient_of_its_shield():
+    controller = rough_controller("polytope")
+    trainable, x = controller.trainable(), torch.tensor(states_for(controller, 60))
+    with torch.inference_mode():  # what it keeps from this call must serve the later ones
+        assert_allclose(trainable(x), controller(x), atol=1e-9)
     assert_allclose(trainable.freeze()(x), controller(x), atol=1e-5)
-
-    def cost(law, x=x):
-        total = 0
-        for _ in range(5):
-            x = mpc.step(x, law(x))
-            total = total + x[:, 0].square().mean()
-        return total
-
-    optimizer = torch.optim.Adam(trainable.parameters(), 0.02)
-    for _ in range(15):
-        optimizer.zero_grad()
-        cost(trainable).backward()
-        optimizer.step()
-    tuned = trainable.freeze()
-    assert cost(tuned) < 0.97 * cost(controller)
-    assert [tree.n_leaves for tree in tuned.trees] == [tree.n_leaves for tree in controller.trees]
+    assert not torch.allclose(trainable(x), trainable.values(x).clamp(-1, 1))
+    assert torch.autograd.gradcheck(trainable, x.requires_grad_(), fast_mode=True)
 
 
 def test_names_stay_text(tmp_path):

@@ -11,11 +11,14 @@ import torch
 from c_cases import CLoop, compiled, table_bytes
 from mpc_cases import changed, states_for
 from numpy.testing import assert_allclose, assert_array_equal
-from raddt_integrations.mpc import PiecewiseAffineController
+from raddt_integrations.mpc import ControlLaw, PiecewiseAffineController
+from raddt_integrations.mpc.controller.controller import law_of
 from raddt_integrations.mpc.controller.law import value_names
 from raddt_integrations.mpc.controller.loop_tables import loop_to_store
 from raddt_integrations.mpc.controller.safeguards import Safeguards, round_inward
 from raddt_integrations.mpc.loop.design import LoopDesign
+from raddt_integrations.mpc.problem.formulation import formulation_of
+from raddt_integrations.mpc.verify.proofs.claims import prove
 
 from raddt_layer import FrozenTree
 
@@ -84,7 +87,7 @@ def test_the_first_best_score_is_played(tmp_path):
     stump = FrozenTree.from_arrays([[1.0, 0, 0]], [0.5], [[0, 0, 1, 0, 1, 0], [0] * 6])
     controller = made(**OPTIONS["finite set"])
     tree = stump.replace(feature_names=NAMES, output_names=controller.trees[0].output_names)
-    controller = changed(controller, tmp_path, lambda document: document.update(trees=[linear(tree).to_dict()]))
+    controller = PiecewiseAffineController([tree], *law_of(controller)[1:])
     x = np.float32([[0.2, 350, 350], [0.7, 350, 350], [np.nan, 350, 350]])
     assert_array_equal(controller(np.float64(x)), [LEVELS[2], LEVELS[0], [np.nan] * 2])
 
@@ -93,8 +96,38 @@ def test_the_first_best_score_is_played(tmp_path):
     assert_array_equal(u, np.float32(LEVELS[[2, 0, 1]]))
 
 
-def linear(tree):
-    return tree.replace(leaf_weight=np.zeros((*tree.leaf_bias.shape, tree.n_features)))
+def stated(u_values=None, **changes):
+    inputs = {"u_min": COOLANTS[0], "u_max": COOLANTS[1]} if u_values is None else {"u_values": u_values}
+    box = {"sample_min": BOX[0, :2], "sample_max": BOX[1, :2], "reference_min": 335, "reference_max": 370}
+    return formulation_of(ControlLaw(None, lambda x, u: x, cost=lambda x, u, r: u[0], **inputs, **box, **changes))
+
+
+def test_a_setpoint_that_is_never_given_is_the_middle_of_its_range(tmp_path):
+    trees, safeguards, _ = law_of(made(**OPTIONS["several inputs"]))
+    loop = loop_to_store(stated().loop_design, NAMES, safeguards)
+    controller = changed(PiecewiseAffineController(trees, safeguards, loop), tmp_path, dict)
+    for loop in controller.start(), CLoop(compiled(controller, tmp_path, "-O0"), 3):
+        assert_allclose(loop.step([0.5, 350]), controller([0.5, 350, 352.5]), rtol=1e-5)
+        assert loop.status == 0
+
+
+def test_the_table_proves_the_input_bounds_and_nothing_else():
+    controller = made(**OPTIONS["finite set"])
+    claims = prove(controller, stated(LEVELS[::-1]))
+    assert [name for name, claim in claims.items() if claim.proved] == ["input bounds"]
+    assert prove(controller, stated(LEVELS[1:]))["input bounds"][:2] == (
+        False,
+        "the controller may play [0.1, -1.3], which is not allowed.",
+    )
+    assert not prove(made(**OPTIONS["several inputs"]), stated(COOLANTS))["input bounds"].proved
+
+
+def test_trees_must_give_every_value():
+    trees, safeguards, loop = law_of(made(**OPTIONS["finite set, operating point"]))
+    with pytest.raises(ValueError, match="trees must have 6 outputs in all, got 4"):
+        PiecewiseAffineController(trees[:1], safeguards, loop)
+    with pytest.raises(ValueError, match="needs a loop"):
+        PiecewiseAffineController(trees, safeguards)
 
 
 @pytest.mark.parametrize("name", OPTIONS)

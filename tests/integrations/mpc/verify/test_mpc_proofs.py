@@ -2,13 +2,16 @@
 
 import numpy as np
 import pytest
-from mpc_cases import CASES, changed, distilled, problem, rough_controller
+from mpc_cases import CASES, TWO_INPUTS, changed, distilled, problem, rough_controller
 from raddt_integrations.mpc import LinearMPC, PiecewiseAffineController
 from raddt_integrations.mpc.controller.controller import law_of
+from raddt_integrations.mpc.controller.safeguards import Safeguards
 from raddt_integrations.mpc.problem.formulation import formulation_of
 from raddt_integrations.mpc.verify.proofs.branch_and_bound import Cell, Space, search
 from raddt_integrations.mpc.verify.proofs.claims import prove
 from scipy import optimize
+
+from raddt_layer import FrozenTree
 
 
 @pytest.mark.parametrize("name", ["bounded", "polytope", "tracking"])
@@ -32,6 +35,25 @@ def test_no_sampled_jump_exceeds_the_proved_one(name):
     jumps = np.abs(at_a - at_b)[inside & problem(name).solve(a).feasible] / formulation.input_range
     assert claim.proved
     assert claim.bound / 20 - 1e-4 < jumps.max() <= claim.bound
+
+
+@pytest.mark.parametrize("fault", [0, 0.5])
+def test_a_tree_of_two_inputs_has_the_claims_of_two_trees(fault):
+    """Each leaf is the same gentle law, but for a fault in the second input of one."""
+    mpc = LinearMPC(**TWO_INPUTS, u_min=-1, u_max=1, sample_min=-3, sample_max=3, H_x=[[0, 0]], H_u=[[1, 1]], h=[0.7])
+    formulation = formulation_of(mpc)
+    safeguards = Safeguards.around(formulation.model, None, formulation.model.sample_box)
+    bias, slopes = np.array([[0, 0], [0, fault]]), np.tile(-0.1 * np.eye(2), (2, 1, 1))
+
+    def tree(inputs):
+        names = {"feature_names": mpc.state_names, "output_names": mpc.input_names[inputs]}
+        return FrozenTree.from_arrays([[-1.0, 0]], [0.0], bias[:, inputs], slopes[:, inputs], **names)
+
+    for trees in [tree(slice(2))], [tree(slice(1)), tree(slice(1, 2))]:
+        claims = prove(PiecewiseAffineController(trees, safeguards), formulation)
+        assert claims["largest jump"].bound == pytest.approx(fault / 2, abs=2e-4)
+        assert ("state bounds, for one step" in claims) == (fault == 0)
+        assert (claims["state bounds"].state is None) == (fault == 0)
 
 
 def test_a_thin_fault_is_found_by_the_proof(tmp_path):
