@@ -27,6 +27,8 @@ MAX_EFFORT = 100  # 6 million labelled states
 
 _FEWEST_LABELS = 100  # however low the effort, a fit needs some rows
 _FEWEST_RUNS = 5  # and a report some runs
+_MOST_VERDICT_EFFORT = 5  # more runs at once would take gigabytes
+_COST_PROBES = 500
 _SETTLED = 0.005  # of a state's half-width: a run whose errors are all smaller has arrived
 _INSIDE = 0.99  # of the way from the safest references to the first bound: there a run can still come to rest
 _ROUNDING = 1e-9  # of a constraint's scale: an equilibrium that lies on a bound may pass it by this
@@ -43,6 +45,7 @@ class Budget(NamedTuple):
     runs: int  # closed-loop runs of a distilled controller
     exact_runs: int  # closed-loop runs of the exact controller
     steps: int  # of one run
+    verdict_runs: int = 0  # of each kind for a verdict, where a controller's runs are so cheap that it gets more
 
     def scaled(self, effort: float) -> "Budget":
         """For the user's argument `effort`. Runs become more or fewer, but keep their length."""
@@ -52,6 +55,7 @@ class Budget(NamedTuple):
             runs=max(round(self.runs * effort), _FEWEST_RUNS),
             exact_runs=max(round(self.exact_runs * effort), _FEWEST_RUNS),
             steps=self.steps,
+            verdict_runs=round(self.verdict_runs * min(effort, _MOST_VERDICT_EFFORT)),
         )
 
 
@@ -127,6 +131,11 @@ class Formulation(ABC):
         return math.inf
 
     @property
+    def solves_made(self) -> int | None:
+        """None if they are not counted."""
+        return None
+
+    @property
     def solved(self) -> Labels:
         """The exact controller's answers so far, if they are dear enough to be kept."""
         return Labels(np.empty((0, self.n_states)), np.empty((0, self.n_inputs)), None)
@@ -190,6 +199,13 @@ class Formulation(ABC):
         """(rows,): what one step of a run costs, at the states (rows, states) and the inputs (rows, inputs)."""
         state_and_input = np.hstack([x, u])
         return np.einsum("ij,ij->i", state_and_input @ self.model.stage, state_and_input)
+
+    @cached_property
+    def cost_spread(self) -> float:
+        """The scale of the cost of one step: its standard deviation over the sample box, at one input."""
+        x = uniform(self.model.sample_box, _COST_PROBES, np.random.default_rng(0))
+        u = self.model.u_bounds.mean(axis=0) if self.model.u_values is None else self.model.u_values[0]
+        return float(np.nanstd(self.stage_cost(x, np.tile(u, (len(x), 1)))))
 
     def excess(self, values: np.ndarray) -> np.ndarray:
         """By how much of its scale each of the values (..., constraints) of `model.rows` passes a bound."""

@@ -19,7 +19,7 @@ import torch
 
 from raddt_layer import checks
 
-from ..loop.design import LoopDesign
+from ..loop.design import LoopDesign, nearest
 from .qp import Labels
 
 _CHUNKS_PER_JOB = (
@@ -74,21 +74,26 @@ class BatchFunction:
                 if self._is_inside(arguments[0][i]) and not isinstance(error, OverflowError):
                     raise
             else:
-                values[i] = checks.returned_vector(self.name, _plain(result), self._size)
+                values[i] = self._row_of(_plain(result))
         return values
 
     def _is_inside(self, x: np.ndarray) -> bool:
         return bool(((x >= self._box[0]) & (x <= self._box[1])).all())
 
+    def _row_of(self, result: Any) -> np.ndarray:
+        if self.name == "cost" and np.size(np.asarray(result)) != 1:
+            raise ValueError(f"cost must return one number, got {reprlib.repr(result)}")
+        return checks.returned_vector(self.name, result, self._size)
+
     def _rows_of(self, result: Any, n_rows: int) -> np.ndarray:
         """(rows, size), from an array whose first axis is the entry, or from a list in which some may be constants."""
-        if isinstance(result, list | tuple) and len(result) == self._size:
+        if isinstance(result, list | tuple):
             entries = [np.asarray(entry, np.float64).ravel() for entry in result]
-            if all(len(entry) in (1, n_rows) for entry in entries):
+            if len(entries) == self._size and all(len(entry) in (1, n_rows) for entry in entries):
                 return np.column_stack([np.broadcast_to(entry, n_rows) for entry in entries])
             found = f"entries of the lengths {reprlib.repr([len(entry) for entry in entries])}"
         else:
-            array = checks.floats(f"the result of {self.name}", result)
+            array = np.asarray(result, np.float64)
             if array.shape == (self._size, n_rows) or (1 in (self._size, n_rows) and array.size == self._size * n_rows):
                 return array.reshape(self._size, n_rows).T
             found = f"the shape {array.shape}"
@@ -189,6 +194,11 @@ class OneSolve:
         answer = self._law(x, reference) if reference.size else self._law(x)
         u = checks.returned_vector("law", _plain(answer), len(design.u_op))
         return u.clip(*design.u_bounds) if np.isfinite(u).all() else np.full_like(u, np.nan)
+
+
+def snapped(u: np.ndarray, u_values: np.ndarray | None) -> np.ndarray:
+    """For each of the inputs (rows, inputs), the nearest of `u_values`, if there is such a set. NaN stays."""
+    return u if u_values is None else np.where(np.isnan(u), np.nan, u_values[nearest(u_values, u)])
 
 
 def _plain(result: Any) -> Any:

@@ -11,16 +11,20 @@ from raddt_layer import checks
 from ..controller.controller import PiecewiseAffineController, law_of
 from ..controller.safeguards import Safeguards
 from ..controller.shield import guard_within
-from ..problem.formulation import Feedback, Formulation, Problem, formulation_of
+from ..problem.formulation import Formulation, Problem, formulation_of
 from .plots import shown_paths, shown_responses
 from .proofs.claims import prove
 from .report import Report
+from .runs import Outcomes
 from .scenarios import ScenarioMeasures, ScenarioTrial, has_events
-from .starts import SAMPLED, StartTrial
+from .starts import SAMPLED, Measures, StartTrial
+from .trial import Trial
 from .true_plant import TruePlant, true_plant
 from .verdict import MAX_OFFSET, ROUNDING, Faults, Tolerance, misses, percent, summary
 
 _HOPELESS = 0.5  # a loop that diverges in more than this share of a scenario's runs misses, whatever exact MPC does
+_SAMPLED_SOLVES = 0.4  # of those that are left for a report, if it has scenarios too
+_TABLE_SOLVES = 0.6  # of those for the scenarios: for their first runs. The others go to their verdict
 
 # What the claims are about, and what else a reader must know, if `check_controller` is given more than the model.
 _PASSED_PROBLEM = "the plant of the problem that was passed in"
@@ -59,6 +63,8 @@ def check_controller(
     max_overshoot: float = 0.02,
     effort: float = 1.0,
     plant: Any = None,
+    max_solves: int | None = None,
+    n_jobs: int | None = None,
 ) -> Report:
     """`distill_mpc`'s report for any controller, such as one that was tuned or loaded. A miss gives no warning.
 
@@ -78,6 +84,7 @@ def check_controller(
             `plant(x, u, measured, unmeasured)` that returns the state one sample later. The function gets one state at
             a time, and only those kinds of disturbance that the problem has. All its values are absolute, except the
             unmeasured disturbances, which are deviations.
+        max_solves, n_jobs: for the calls of a `ControlLaw`'s law, as in `distill_mpc`.
     """
     formulation = formulation_of(problem)
     checks.instance(
@@ -88,16 +95,17 @@ def check_controller(
         raise ValueError(f"controller must have {problem.n_states} states and {problem.n_inputs} inputs, got {sizes}")
     tolerance = Tolerance.checked(max_excess_cost, max_violating, max_overshoot)
     rng = checks.generator(checks.whole(seed))
+    budget = formulation.budget.scaled(effort)
+    formulation = formulation.with_solves(max_solves, n_jobs, effort)
     other_plant = None if plant is None else true_plant(formulation, plant)
 
     # A run may end in the guard only if the controller has this very one. That of another plant proves nothing here.
     guard = guard_within(law_of(controller).safeguards.shield, formulation.guard(rng), formulation.frame)
     is_foreign = guard is not None and not guard.is_close(law_of(controller).safeguards.guard, formulation.half_width)
     needs_estimator = is_foreign and formulation.plant is not None and formulation.plant.offset_free
-    budget = formulation.budget.scaled(effort)
     trial = StartTrial(formulation, None if is_foreign else guard, budget, rng, judges_rest=not needs_estimator)
 
-    may_be_foreign = is_foreign or guard is None
+    may_be_foreign = formulation.plant is not None and (is_foreign or guard is None)
     remarks = (
         (_REDESIGNED if plant is None else _OTHER_DESIGN, may_be_foreign),
         (_NO_ESTIMATOR, needs_estimator),
@@ -121,46 +129,64 @@ def make_report(
     formulation = trial.formulation
     law = law_of(controller)
     claims = prove(controller, formulation)
-    _, runs, faults = trial.verdict(controller, tolerance, rng)
-    cost = faults[SAMPLED].excess_cost if trial.judges_rest else None
+    has_scenarios = formulation.plant is not None or has_events(formulation)
+    with formulation.spending(formulation.solves_left * (_SAMPLED_SOLVES if has_scenarios else 1)):
+        _, runs, faults = trial.verdict(controller, tolerance, rng)
+    own = trial.measures(runs, trial.rmse(controller), faults[SAMPLED].excess_cost if trial.judges_rest else None)
+    if not formulation.rests:  # the runs by themselves only give suspects
+        blamed = faults[SAMPLED].restless + faults[SAMPLED].displaced
+        own = own._replace(unsettled=blamed if len(trial.exact.cost) else np.nan)
 
     scenarios = {}
     responses = None
-    if formulation.plant is not None:
-        scenario_trial = ScenarioTrial(trial, rng, plant)
+    scenario_trial = None
+    if has_scenarios:
+        with formulation.spending(formulation.solves_left * _TABLE_SOLVES):
+            scenario_trial = ScenarioTrial(trial, rng, plant, controller=controller)
         is_shown = has_events(formulation) or plant is not None
         few_runs = scenario_trial.run(controller, record=is_shown)
         scenarios = scenario_trial.measures(few_runs)
         if not _hopeless(scenarios):
-            faults |= scenario_trial.verdict(controller, tolerance, rng).faults
-            for name, few in scenario_trial.faults(controller, few_runs, tolerance).items():
-                # The few runs have the cost, and the many know the share of violating runs better.
-                faults[name] = Faults.worst([few._replace(violating=0), faults[name]])
+            _, many_runs, found = scenario_trial.verdict(controller, tolerance, rng)
+            faults |= found
+            if scenario_trial.verdict_has_cost:  # the exact runs are too few for a table of their own
+                scenarios = {
+                    name: row if np.isnan(row.excess_cost) else row._replace(excess_cost=faults[name].excess_cost)
+                    for name, row in scenario_trial.measures(few_runs, many_runs).items()
+                }
+            else:
+                for name, few in scenario_trial.faults(controller, few_runs, tolerance).items():
+                    # The few runs have the cost, and the many know the share of violating runs better.
+                    faults[name] = Faults.worst([few._replace(violating=0), faults[name]])
         if is_shown:
             responses = shown_responses(scenario_trial, controller, few_runs)
 
-    lqr = _clipped_lqr(formulation, law.safeguards)
     is_shielded = law.safeguards.shield is not None and law.safeguards.shield.in_turn  # a look-ahead has no turns
     margin_may_cost = is_shielded and _has_unknown_pushes(formulation) and _is_too_cautious(faults, tolerance)
-    missed = _hopeless(scenarios) or misses(faults, tolerance)
-    remarks = _faults_of_the_design(scenarios, tolerance) if missed else []  # a pass has them in its summary
+    missed = _hopeless(scenarios) or misses(faults, tolerance, formulation.has_law)
+    # A `ControlLaw`'s exact runs are other and far fewer than the controller's, so they do not show what is shared.
+    of_both = scenarios if formulation.plant is not None else {}
+    remarks = _faults_of_the_design(of_both, tolerance) if missed else []  # a pass has them in its summary
+    if formulation.solves_made is not None:
+        remarks.append(_what_was_compared(trial, scenario_trial, runs))
     if margin_may_cost:
         remarks.append(_SHIELD_MARGIN)
     return Report(
-        controller=trial.measures(runs, trial.rmse(controller), cost),
+        controller=own,
         exact=trial.measures(trial.exact, rmse=0.0),
-        lqr=trial.measures(trial.run(lqr), trial.rmse(lqr)),
+        lqr=_clipped_lqr(trial, law.safeguards),
         claims=claims,
         tightening=0.0,
         nbytes=law.nbytes,
         multiply_adds=law.multiply_adds,
         misses=missed,
         scenarios=scenarios,
+        solves=formulation.solves_made,
         _problem=problem,
         _paths={} if responses else shown_paths(trial, controller),
         _responses=responses,
         _remarks=(*remarks, *caveats),
-        _summary=" ".join([summary(faults), *_shared_faults(scenarios, tolerance)]),
+        _summary=" ".join([summary(faults, formulation.has_law), *_shared_faults(of_both, tolerance)]),
     )
 
 
@@ -171,6 +197,32 @@ def with_obstacle(report: Report, obstacle: str | None) -> Report:
     claim = report.claims["state bounds"]
     claim = claim._replace(text=f"{claim.text} A proved shield was ruled out because {obstacle}.")
     return replace(report, claims=report.claims | {"state bounds": claim})
+
+
+def _what_was_compared(trial: StartTrial, scenario_trial: Trial | None, runs: Outcomes) -> str:
+    """For a `ControlLaw`, whose sampled `runs` these are."""
+    formulation = trial.formulation
+    if formulation.has_law:
+        in_scenarios = "" if scenario_trial is None else f" and {scenario_trial.n_exact_runs:,} in the scenarios"
+        solves = formulation.solves_made or 0
+        text = (
+            f"The law was solved {solves:,} times, of the {solves + formulation.solves_left:,} that max_solves allows. "
+            f"It ran beside the controller in {trial.n_exact_runs:,} sampled runs{in_scenarios}."
+        )
+    else:
+        unknown = "the excess cost is" if formulation.rests else "the excess cost and offsets are"
+        rmse = "There is no RMSE either" if formulation.log is None else "The RMSE is against the log"
+        text = (
+            f"There is no law to compare with, so {unknown} not known. Every passed bound counts, even from a start "
+            f"at which no controller could keep it. {rmse}."
+        )
+    kept = runs.take(~runs.diverged)
+    if not formulation.rests and len(kept.cost):
+        text += (
+            f" A sampled run has {trial.steps} steps. Those that do not diverge cost {kept.cost.mean():.5g} on "
+            f"average, and {percent(kept.at_rest.mean())} of them come to rest."
+        )
+    return text
 
 
 def _has_unknown_pushes(formulation: Formulation) -> bool:
@@ -222,11 +274,12 @@ def _scenario_faults(scenarios: dict[str, ScenarioMeasures], tolerance: Toleranc
     return "; ".join(faults)
 
 
-def _clipped_lqr(formulation: Formulation, safeguards: Safeguards) -> Feedback:
-    """The baseline: the LQR everywhere, within the controller's own limits."""
+def _clipped_lqr(trial: StartTrial, safeguards: Safeguards) -> Measures:
+    """The baseline: the LQR everywhere, within the controller's own limits. It needs an equilibrium."""
+    formulation = trial.formulation
 
     def lqr(x: np.ndarray) -> np.ndarray:
         low, high = safeguards.limits(torch.tensor(x))
         return (x @ formulation.model.lqr.T).clip(low.numpy(), high.numpy())
 
-    return lqr
+    return trial.measures(trial.run(lqr, trial.cases if formulation.rests else trial.cases[:0]), trial.rmse(lqr))

@@ -27,6 +27,7 @@ _MOST_MIXED_IN_GRID = 12
 _MOST_MIXED_IN_COLUMN = 6
 _MOVING = 0.01  # of a signal's largest swing: a scenario's picture ends soon after all are nearer to their last values
 _TAIL = 1.25  # by this factor
+_TRACKING = 0.05  # of a reference's range: a state that mostly ends so near to it is drawn with it
 _FAR_BOUND = 2  # a bound is left out of the picture if it lies this many times the signal's span beyond it
 
 _STYLES = {  # colour and line
@@ -105,16 +106,18 @@ class _Signals:
 
 
 def shown_paths(trial: StartTrial, controller: Feedback) -> Paths:
-    """A few runs, failed ones first, from states where the exact controller's were recorded."""
-    runs = trial.run(controller, trial.cases[: len(trial.exact.cost)], record=True)
+    """A few runs, failed ones first, from states where the exact controller's were recorded, if any were."""
+    runs = trial.run(controller, trial.cases[: len(trial.exact.cost) or trial.budget.runs], record=True)
     shown = np.argsort(~runs.failed, kind="stable")[:_SHOWN_RUNS]
-    return {"controller": [runs.path(run) for run in shown], "exact": [trial.exact.path(run) for run in shown]}
+    both = {"controller": runs, "exact": trial.exact}
+    return {name: [own.path(run) for run in shown] for name, own in both.items() if len(own.cost)}
 
 
 def shown_responses(trial: ScenarioTrial, controller: Feedback, runs: Runs) -> Responses:
     """Of the controller's recorded `runs`, one of each scenario: one that is blamed if there is any, else the first."""
     model, plant = trial.model, trial.plant
-    tracked = list(zip(model.tracked_names, plant.tracked, strict=True))
+    followers = plant.tracked if trial.formulation.rests else _followers(trial.formulation, runs)
+    tracked = list(zip(model.tracked_names, followers, strict=True))
     outputs = [*zip(model.output_names, plant.outputs, strict=True), *tracked]
     signals = _Signals(trial.formulation, outputs, plant.rows, _MOST_MIXED_IN_COLUMN)
     disturbance_names = [*model.measured_names, *(f"unmeasured {i}" for i in range(model.B_unmeasured.shape[1]))]
@@ -122,6 +125,7 @@ def shown_responses(trial: ScenarioTrial, controller: Feedback, runs: Runs) -> R
 
     def column(run: int) -> list[Panel]:
         paths = {"controller": runs.path(run), "exact": trial.exact.path(run)}
+        paths = {name: path for name, path in paths.items() if len(path) or name == "controller"}
         steps = max(_steps_of_interest(line) for panel in signals.panels(paths) for line in panel.lines.values())
         panels = signals.panels({name: path[:steps] for name, path in paths.items()})
         times = np.minimum(np.arange(steps), len(events.reference) - 1)
@@ -135,6 +139,15 @@ def shown_responses(trial: ScenarioTrial, controller: Feedback, runs: Runs) -> R
     harm = trial.harm(controller, runs)
     groups = trial.groups(len(harm))
     return Responses({name: column(which[harm[which].argmax()]) for name, which in groups.items()}, model.sample_time)
+
+
+def _followers(formulation: Formulation, runs: Runs) -> np.ndarray:
+    """(references, states): for each of a `ControlLaw`'s references, the state that follows it, or else itself."""
+    n = formulation.model.n_errors
+    ends = runs.last + formulation.operating_point[: formulation.n_states]
+    distances = np.median(np.abs(ends[:, n:, None] - ends[:, None]), axis=0)  # (references, states)
+    is_near = distances <= _TRACKING * 2 * formulation.half_width[n:, None]
+    return np.asarray(np.eye(formulation.n_states)[is_near.argmax(axis=1)])  # the plant's states come first
 
 
 def plot_paths(formulation: Formulation, paths: Paths) -> "Figure":
@@ -152,7 +165,7 @@ def plot_paths(formulation: Formulation, paths: Paths) -> "Figure":
         _draw(axes, panels, sample_time)
         axes.set_title(panels[0].title, fontsize="medium", **_PLAIN_TEXT)
     for axes in used[-_COLUMNS:]:
-        axes.set_xlabel(f"{_time_label(sample_time)}, until the guard")
+        axes.set_xlabel(_time_label(sample_time) + ", until the guard" * formulation.rests)
     for axes in grid.flat[n_panels:]:
         axes.remove()
     return _with_legend(figure)

@@ -1,6 +1,8 @@
 """The report on a controller, and how it prints: a verdict, tables, and the notes that say what those measure."""
 
+import math
 from dataclasses import dataclass, field
+from itertools import compress
 from textwrap import fill
 from typing import TYPE_CHECKING, Any
 
@@ -41,25 +43,30 @@ class Report:
 
     Attributes:
         controller: the controller's `Measures`, on runs from sampled states.
-        exact: the exact controller's, on the first of those states.
-        lqr: those of the LQR with its input clipped, as a baseline.
+        exact: the exact controller's, on the first of those states. Without a `law` it has no runs.
+        lqr: those of the LQR with its input clipped, as a baseline. With a `cost` or `u_values` it has no runs.
         claims: each `Claim` about the exported float32 tables. The keys are "input bounds", "local stability",
             "largest jump" and, if there are any, "state bounds". Where those are not proved, a weaker claim may be:
             "state bounds, from a known start", "state bounds, given the true state" or "state bounds, for one step".
-        tightening: the share by which the labels' state bounds were tightened. The controller's RMSE is against that
-            law. Everything else is against the original.
+        tightening: 0, but in a stored report of a controller whose labels had their state bounds tightened by this
+            share. Its RMSE is against that law.
         nbytes: the size of the C's tables.
         multiply_adds: the work of the C's `NAME_predict`, in the worst case. `NAME_step` adds the filter, and the
             search for the nearest setpoint that the plant can hold.
         misses: in words, each way in which the controller is outside its tolerance. If the runs show none but are
             too few to rule one out, it holds the doubts, each of which begins with "not known".
-        scenarios: the `ScenarioMeasures` of the whole loop, by the names that are printed. A `ControlLaw` has none.
+        scenarios: the `ScenarioMeasures` of the whole loop, by the names that are printed. A `ControlLaw` has them only
+            with references.
+        solves: the calls of a `ControlLaw`'s law, with those of its constructor. None for a `LinearMPC`.
 
     Note:
         Only what the exact controller does better counts as a miss, in the run from the same start. If both pass a
         bound, the controller is blamed for how much further it passes each, and the run counts against `max_violating`
         if this is over 1 % of the bound's scale. An offset counts if it is above 1.1 times the exact controller's, plus
         0.1 % of the range. A loop that diverges in most runs of a scenario misses, whatever the exact controller does.
+
+        With a `cost`, a run has an offset only where the law's comes to rest, if it ends more than 1 % of a state's
+        range from there and its steps cost more. Without a `law`, every passed bound and every diverging run counts.
 
         The verdict is "not known" unless the runs show, with 95 % confidence, that the excess cost and the share of
         violating runs are within the tolerance, and that under 0.5 % of runs fail in a way that none has shown.
@@ -74,6 +81,7 @@ class Report:
     multiply_adds: int
     misses: tuple[str, ...]
     scenarios: dict[str, ScenarioMeasures] = field(default_factory=dict)
+    solves: int | None = field(default=None, kw_only=True)
     _problem: Problem = field(kw_only=True)
     _paths: Paths = field(kw_only=True)  # empty if there are responses
     _responses: Responses | None = field(default=None, kw_only=True)
@@ -90,7 +98,7 @@ class Report:
         """Runs beside the exact controller's, in the plant's own units and with the bounds. Failing ones are preferred.
 
         With setpoints, disturbances or another plant, it shows one run of each scenario, the first of which is a step
-        response. Otherwise it shows a few runs from sampled states, which end at the guard.
+        response. Otherwise it shows a few runs from sampled states, which end at the guard if there is one.
         """
         if self._responses is not None:
             return plot_responses(self._responses)
@@ -114,9 +122,11 @@ class Report:
 
 
 def _sampled_table(columns: list[Measures], formulation: Formulation, tightening: float) -> str:
-    """Compares the controller, the exact one and the clipped LQR."""
-    line = "{:<26}{:>12}{:>12}{:>13}"
-    lines = [line.format("SAMPLED, on fresh states", "controller", "exact", "clipped LQR")]
+    """Compares the controller, the exact one and the clipped LQR, as far as they have runs."""
+    has_runs = [column.runs > 0 for column in columns]
+    line = "".join(["{:<26}", *compress(["{:>12}", "{:>12}", "{:>13}"], has_runs)])
+    lines = [line.format("SAMPLED, on fresh states", *compress(["controller", "exact", "clipped LQR"], has_runs))]
+    columns = list(compress(columns, has_runs))
     counts = [f"{column.runs:,}" for column in columns]
     lines.append(line.format("  runs", *counts))
     for name, label in _LABELS.items():
@@ -145,10 +155,18 @@ def _scenario_table(measures: dict[str, ScenarioMeasures], formulation: Formulat
         own = [percent(getattr(scenario, field)) for field in _COMPARED]
         exact = [percent(getattr(scenario, f"exact_{field}")) for field in _COMPARED]
         lines.append(line.format(f"  {name}", percent(scenario.excess_cost), *own))
-        lines.append(line.format("    exact MPC", "", *exact))
+        if not math.isnan(scenario.exact_violating):
+            lines.append(line.format("    exact MPC", "", *exact))
 
     plant = formulation.plant
-    assert plant is not None
+    if plant is None:
+        note = f"The controller made {scenario.runs:,} runs of each, from rest."
+        if formulation.has_law:
+            note += (
+                " Cost and offset are of the few that exact MPC made too. The offset is the distance from where "
+                "that comes to rest, as a share of the states' ranges."
+            )
+        return "\n".join([*lines, _note(note)])
     sizes = zip(plant.sensor_names, sensor_noise(formulation, plant), strict=True)
     noise = ", ".join(f"{size:.3g} for {name}" for name, size in sizes)
     note = (

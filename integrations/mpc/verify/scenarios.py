@@ -12,10 +12,10 @@ from ..controller.controller import PiecewiseAffineController, law_of
 from ..loop.loop import BatchLoop
 from ..problem.formulation import VIOLATION, Feedback, Formulation, uniform
 from ..problem.plant import Plant
-from .runs import ClosedLoop, Outcomes, Runs, Simulation
+from .runs import SHORT_WINDOW, ClosedLoop, Outcomes, Runs, Simulation
 from .starts import StartTrial
 from .trial import Trial
-from .true_plant import TruePlant, true_plant
+from .true_plant import TruePlant, signals_of, true_plant
 from .verdict import MAX_OFFSET, Blame
 
 _NOISE = 0.001  # of a sensor's half-width in the sample box: its noise, unless the problem states that
@@ -34,6 +34,10 @@ _RUNS_PER_OWN_RUN = 5  # for a verdict, the controller alone runs each scenario 
 _OWN_RUN_LIMITS = (600, 10_000)  # of a scenario. The first shows a fault that comes once in 200, with 95 % confidence
 _OWN_FUNCTION_SLOWNESS = 3  # with a plant that is called run by run it makes so many times fewer, and has no floor
 
+# For a `ControlLaw`, whose exact runs are dear and whose rests are not known.
+_RUNS_PER_DEAR_RUN = 2  # in the place of `_RUNS_PER_SCENARIO_RUN`
+_RESTS = 200  # runs that look for states of rest, from which all scenarios start
+
 
 class ScenarioMeasures(NamedTuple):
     """A controller's results in one scenario, and exact MPC's in the same runs. All but `runs` are shares of 1.
@@ -48,6 +52,10 @@ class ScenarioMeasures(NamedTuple):
       0.1 % of half of each sensor's range.
 
     After the changes, the last values hold and the noise ends, so that the final offset can be measured.
+
+    A `ControlLaw` with references gets the first two. Its offset counts from where the law's run comes to rest. That
+    and the cost are known only in the few runs that the law can afford, while `runs` are the controller's own. What is
+    not known is NaN.
 
     Attributes:
         runs: their number.
@@ -102,7 +110,7 @@ class Events(NamedTuple):
     def of_cases(cls, cases: np.ndarray, plant: Plant) -> "Events":
         x0, u0, signals = np.hsplit(cases, np.cumsum(plant.B.shape))
         sizes = [len(plant.tracked), plant.B_measured.shape[1], plant.B_unmeasured.shape[1], len(plant.sensors)]
-        by_step = signals.reshape(len(cases), -1, sum(sizes)).swapaxes(0, 1)
+        by_step = signals.reshape(len(cases), signals.shape[1] // sum(sizes), sum(sizes)).swapaxes(0, 1)
         return cls(x0, u0, *np.dsplit(by_step, np.cumsum(sizes[:-1])))
 
 
@@ -112,14 +120,14 @@ class WholeLoop(ClosedLoop):
     allowed_offset = MAX_OFFSET
 
     def __init__(self, formulation: Formulation, law: Feedback, events: Events, plant: TruePlant, window: int) -> None:
-        assert formulation.plant is not None
         self.formulation = formulation
         self.constraints = plant.rows
         self.window = window
-        self._model = formulation.plant
+        self._model = signals_of(formulation)
         self._plant = plant
         self._events = events
         self._last_event = len(events.reference) - 1
+        self._last_change = (events.reference != events.reference[-1]).any(axis=2).cumsum(axis=0).argmax(axis=0) + 1
 
         own_design = law_of(law).loop if isinstance(law, PiecewiseAffineController) else None
         self._loop = BatchLoop(own_design or formulation.loop_design, law, len(events.x0), events.x0, events.u0)
@@ -146,6 +154,8 @@ class WholeLoop(ClosedLoop):
 
     def errors(self, live: np.ndarray, x: np.ndarray, time: int) -> np.ndarray:
         """Those of which `ScenarioMeasures.offset` is the largest."""
+        if not self.formulation.rests:
+            return super().errors(live, x, time)
         n_states = len(self._model.A)
         ranges = 2 * self.formulation.half_width
         reference = self._events.reference[min(time, self._last_event), live]
@@ -155,71 +165,102 @@ class WholeLoop(ClosedLoop):
         weighted = np.flatnonzero(self.formulation.model.stage.diagonal()[:n_states] > 0)
         return x[:, weighted] / ranges[weighted]
 
+    def last_change(self, live: np.ndarray) -> np.ndarray:
+        """Of the references. Runs stop at rest only for a `ControlLaw`, which has no other events."""
+        return np.asarray(self._last_change[live])
+
     def _true_state(self, absolute: np.ndarray, augmented: np.ndarray) -> np.ndarray:
         """The `augmented` states, with the plant's own, which are `absolute`, in place of their estimate."""
         return np.hstack([absolute - self._model.x_op, augmented[:, absolute.shape[1] :]])
 
 
 class ScenarioTrial(Trial):
-    """Its cases are `Events`, in one group for each scenario. Exact MPC runs all of them, on the same plant.
+    """Its cases are `Events`, in one group for each scenario. Exact MPC runs all that it can afford.
 
     Args:
         starts: gives feasible states, and shows how quick the plant is.
         plant: what the loops are run against; by default the problem's model.
         to_rest: whether runs last until all of exact MPC's are at rest, and a while longer. Otherwise they end soon
             after the last change, which is quicker but shows no offset.
+        controller: for a `ControlLaw`, the runs start where this one rests. By default they start where the exact
+            runs of `starts` end.
     """
 
     search_name = "in a search for the worst scenarios"
     in_one_batch = True
 
     def __init__(
-        self, starts: StartTrial, rng: np.random.Generator, plant: TruePlant | None = None, to_rest: bool = True
+        self,
+        starts: StartTrial,
+        rng: np.random.Generator,
+        plant: TruePlant | None = None,
+        to_rest: bool = True,
+        controller: Feedback | None = None,
     ) -> None:
         formulation = starts.formulation
-        assert formulation.plant is not None
-        self.model = formulation.plant
+        self.model = signals_of(formulation)
         self.plant = plant or true_plant(formulation)
-        self.group_names = tuple(_kinds(self.model))
+        self.group_names = tuple(_kinds(formulation))
         self._starts = starts
         self._to_rest = to_rest
-        steps_taken = np.bincount(starts.exact.visits.run, minlength=len(starts.exact.cost))
-        self._pace = int(np.clip(np.median(steps_taken), *_PACE_LIMITS))
-
-        count = starts.budget.exact_runs // _RUNS_PER_SCENARIO_RUN
+        if formulation.rests:
+            steps_taken = np.bincount(starts.exact.visits.run, minlength=len(starts.exact.cost))
+            self._pace = int(np.clip(np.median(steps_taken), *_PACE_LIMITS))
+            self._origins = starts.cases
+            count = starts.budget.exact_runs // _RUNS_PER_SCENARIO_RUN
+        else:
+            self.in_one_batch = False
+            self.verdict_has_cost = True
+            self._pace = _PACE_LIMITS[0]
+            self._origins = _rests(starts, controller, rng)
+            count = starts.budget.exact_runs // _RUNS_PER_DEAR_RUN
         if self.plant.is_function:
             count //= _FUNCTION_SLOWNESS
         self._count = int(np.clip(count, *_RUN_LIMITS))  # of each scenario
         super().__init__(formulation, starts.budget, self._draw(self._count, rng))
 
     def closed_loop(self, law: Feedback, cases: np.ndarray) -> ClosedLoop:
-        return WholeLoop(self.formulation, law, Events.of_cases(cases, self.model), self.plant, window=self._pace)
+        window = self._pace if self.formulation.rests else SHORT_WINDOW
+        return WholeLoop(self.formulation, law, Events.of_cases(cases, self.model), self.plant, window)
 
-    def visits(self, law: Feedback, rng: np.random.Generator) -> np.ndarray:
-        """(rows, states): what the `law` is given in fresh cases, in the runs that do not diverge."""
-        runs = self.run(law, self._draw(self._count, rng), record=True, steps=(_PACES + 1) * self._pace)
+    def visits(self, law: Feedback, rng: np.random.Generator, count: int | None = None) -> np.ndarray:
+        """(rows, states): what the `law` is given in `count` fresh runs of each scenario, unless they diverge."""
+        runs = self.run(law, self._draw(count or self._count, rng), record=True, steps=(_PACES + 1) * self._pace)
         return runs.visits.given[~runs.diverged[runs.visits.run]]
 
-    def measures(self, runs: Outcomes) -> dict[str, ScenarioMeasures]:
-        """By scenario, of the runs of the trial's own cases."""
-        return {
-            name: ScenarioMeasures(
-                len(which),
-                self.first_excess_cost(runs, which)[0],
-                *runs.take(which).summary,
-                *self.exact.take(which).summary,
-            )
-            for name, which in self.groups(len(self.cases)).items()
-        }
+    def measures(self, runs: Outcomes, many: Outcomes | None = None) -> dict[str, ScenarioMeasures]:
+        """By scenario, of the runs of the trial's own cases. Bounds and divergence are of the `many`, if given."""
+        shown = runs if many is None else many
+        measures = {}
+        for name, which in self.groups(len(self.cases)).items():
+            which = which[which < len(self.exact.cost)]
+            exact = self.exact.take(which)
+            cost, offset = np.nan, np.nan
+            if len(which):
+                cost = self.first_excess_cost(runs, which)[0]
+                own = runs.take(which)
+                offset = float(self.plain_blame(own, exact).offset[~own.diverged].max(initial=0))
+            group = shown.take(self.groups(len(shown.cost))[name])
+            summary = group.summary._replace(offset=offset)
+            measures[name] = ScenarioMeasures(len(group.cost), cost, *summary, *exact.summary)
+        return measures
 
     def harm(self, law: Feedback, runs: Outcomes) -> np.ndarray:
-        """(runs,): above 0 for those that `faults` counts, and the larger the worse."""
-        blame = self._blame(law, self.cases, runs, self.exact)
+        """(runs,): above 0 for those that `faults` counts, and the larger the worse. Below 0 if none is compared."""
+        exact = self.exact if self.formulation.has_law else None
+        compared = np.arange(len(self.cases if exact is None else exact.cost))
+        blame = self._blame(law, self.cases[compared], runs.take(compared), exact)
         violation = np.where(blame.overshoot > VIOLATION, blame.overshoot, 0)
-        return np.where(blame.diverged, np.inf, violation + np.where(blame.unsettled, runs.offset, 0))
+        harm = np.full(len(self.cases), -1.0)
+        harm[compared] = np.where(blame.diverged, np.inf, violation + np.where(blame.unsettled, blame.offset, 0))
+        return harm
 
     def _first_exact_runs(self) -> tuple[Runs, int]:
         eventful_steps = _PACES * self._pace
+        if not self.formulation.rests:
+            steps = eventful_steps + self._starts.steps
+            return self._exact_runs(self.cases, steps, record=True), steps
+
         calm_steps = self._pace
         exact = Simulation(self.closed_loop(self.exact_law, self.cases), record=True)
         exact.advance(eventful_steps + calm_steps)
@@ -236,7 +277,10 @@ class ScenarioTrial(Trial):
         fewest, most = _OWN_RUN_LIMITS
         count = min(self.budget.runs // _RUNS_PER_OWN_RUN, most)
         count = max(count // _OWN_FUNCTION_SLOWNESS, _RUN_LIMITS[0]) if self.plant.is_function else max(count, fewest)
+        count = max(count, self.budget.verdict_runs)
         cases = self._draw(count, rng)
+        if self.verdict_has_cost:
+            cases[np.concatenate([which[: self._count] for which in self.groups(len(cases)).values()])] = self.cases
         return cases, self.run(law, cases)
 
     def _run_moved(
@@ -246,20 +290,18 @@ class ScenarioTrial(Trial):
         moved = cases + moves
         return moved, self.run(law, moved)
 
-    def _blame(self, law: Feedback, cases: np.ndarray, own: Outcomes, exact: Outcomes) -> Blame:
+    def _blame(self, law: Feedback, cases: np.ndarray, own: Outcomes, exact: Outcomes | None) -> Blame:
         """Runs that are cut short show an offset only where exact MPC's have come to rest."""
-        blame = Blame.of(own, exact)
-        return blame._replace(unsettled=blame.unsettled & (exact.at_rest | self._to_rest))
+        blame = self.plain_blame(own, exact)
+        return blame if exact is None or self._to_rest else blame._replace(unsettled=blame.unsettled & exact.at_rest)
 
     def _draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        return _draw_events(self._starts.formulation, self._starts.cases, count, self._pace, rng).as_cases()
+        return _draw_events(self._starts.formulation, self._origins, count, self._pace, rng).as_cases()
 
 
 def has_events(formulation: Formulation) -> bool:
     """Whether there are setpoints or disturbances. Without, a loop only returns from its initial state."""
-    plant = formulation.plant
-    if plant is None:
-        return False
+    plant = signals_of(formulation)
     return bool(plant.reference_box.size or plant.measured_box.size or plant.unmeasured_box.size)
 
 
@@ -270,18 +312,33 @@ def sensor_noise(formulation: Formulation, plant: Plant) -> np.ndarray:
     return _NOISE * np.abs(plant.sensors) @ formulation.half_width[: len(plant.A)]
 
 
+def _rests(starts: StartTrial, controller: Feedback | None, rng: np.random.Generator) -> np.ndarray:
+    """(rows, states): where runs at constant references end, if they do so within the bounds.
+
+    They are the `controller`'s, at references that include the ends of the range, or else the exact ones of `starts`.
+    """
+    formulation = starts.formulation
+    runs = starts.exact
+    if controller is not None:
+        x = rng.choice(starts.cases, _RESTS)
+        x[:, formulation.model.n_errors :] = _with_ends(formulation.loop_design.reference_box, _RESTS, rng)
+        runs = starts.run(controller, x)
+    ends = runs.last[~runs.diverged]
+    ends = ends[(formulation.excess(ends @ formulation.model.rows.after.T) <= VIOLATION).all(axis=1)]
+    return np.asarray(ends if len(ends) else starts.cases)
+
+
 def _draw_events(
-    formulation: Formulation, feasible: np.ndarray, count: int, pace: int, rng: np.random.Generator
+    formulation: Formulation, origins: np.ndarray, count: int, pace: int, rng: np.random.Generator
 ) -> Events:
     """`count` runs of each scenario that the problem has.
 
     Args:
-        feasible: (rows, states), augmented states at which the MPC is feasible.
+        origins: (rows, states), augmented states at which the MPC is feasible, or a `ControlLaw`'s plant rests.
         pace: about the number of steps in which the loop answers a change.
     """
-    plant = formulation.plant
-    assert plant is not None
-    kinds = _kinds(plant)
+    plant = signals_of(formulation)
+    kinds = _kinds(formulation)
     changes = dict(zip(_Kind._fields, np.repeat(list(kinds.values()), count, axis=0).T, strict=True))  # each (runs,)
     n_runs = count * len(kinds)
     steps = _PACES * pace
@@ -294,7 +351,7 @@ def _draw_events(
     reference[:, 0] = plant.reference_box[1]  # the first run is the step response that a plot shows
 
     noise = sensor_noise(formulation, plant) * rng.normal(size=(steps, n_runs, len(plant.sensors)))
-    x0, u0 = _starts(formulation, plant, feasible, n_runs, rng)
+    x0, u0 = _starts(formulation, plant, origins, n_runs, rng)
     return Events(
         x0=plant.x_op + x0,
         u0=plant.u_op + u0,
@@ -305,7 +362,8 @@ def _draw_events(
     )
 
 
-def _kinds(plant: Plant) -> dict[str, _Kind]:
+def _kinds(formulation: Formulation) -> dict[str, _Kind]:
+    plant = signals_of(formulation)
     kinds = {}
     if plant.reference_box.size:
         kinds["setpoint steps"] = _Kind()
@@ -316,7 +374,8 @@ def _kinds(plant: Plant) -> dict[str, _Kind]:
         kinds["measured disturbances"] = _Kind(measured=True)
     if plant.unmeasured_box.size:
         kinds["unmeasured disturbances"] = _Kind(unmeasured=True)
-    kinds["sensor noise"] = _Kind(setpoints=True, measured=True, unmeasured=True, noise=True)
+    if formulation.plant is not None:  # a `ControlLaw` has no sensors
+        kinds["sensor noise"] = _Kind(setpoints=True, measured=True, unmeasured=True, noise=True)
     return kinds
 
 
@@ -326,13 +385,18 @@ def _held_values(box: np.ndarray, steps: int, n_runs: int, pace: int, rng: np.ra
     holds = np.round(pace * np.exp(rng.uniform(shortest, longest, n_runs))).astype(int)
     change = np.arange(steps)[:, None] // holds  # (steps, runs): how many have come before
     n_values = change.max() + 1
-    wider = box + _BEYOND * np.ptp(box, axis=0) * [[-1], [1]]
-    values = uniform(wider, n_values * n_runs, rng).clip(*box).reshape(n_values, n_runs, box.shape[1])
+    values = _with_ends(box, n_values * n_runs, rng).reshape(n_values, n_runs, box.shape[1])
     return values[change, np.arange(n_runs)]
 
 
+def _with_ends(box: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
+    """(count, size): random values in the `box`, many of which lie on its ends."""
+    wider = box + _BEYOND * np.ptp(box, axis=0) * [[-1], [1]]
+    return uniform(wider, count, rng).clip(*box)
+
+
 def _starts(
-    formulation: Formulation, plant: Plant, feasible: np.ndarray, n_runs: int, rng: np.random.Generator
+    formulation: Formulation, plant: Plant, origins: np.ndarray, n_runs: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, np.ndarray]:
     """States and previous inputs, as deviations.
 
@@ -341,12 +405,16 @@ def _starts(
     model = formulation.model
     n_states, n_inputs = plant.B.shape
     n_references = len(plant.tracked)
+    if not formulation.rests:
+        chosen = rng.integers(len(origins), size=n_runs)
+        chosen[0] = origins[:, n_states].argmin()  # the step response that a plot shows spans the range
+        return origins[chosen, :n_states], np.zeros((n_runs, n_inputs))
     if n_references:
         earlier = uniform(plant.reference_box, n_runs, rng)
         earlier[::2] = 0
         at_rest = earlier @ model.steady[:, -n_references:].T
         return at_rest[:, :n_states], at_rest @ model.lqr.T
 
-    starts = _START_SHARE * feasible[rng.integers(len(feasible), size=n_runs)]
+    starts = _START_SHARE * origins[rng.integers(len(origins), size=n_runs)]
     previous = starts[:, n_states : n_states + n_inputs] if plant.has_previous_input else np.zeros((n_runs, n_inputs))
     return starts[:, :n_states], previous

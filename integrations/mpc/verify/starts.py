@@ -8,9 +8,9 @@ import numpy as np
 from ..problem.formulation import Budget, Feedback, Formulation
 from ..problem.guard import Guard
 from ..problem.qp import Labels
-from .runs import HUGE, ClosedLoop, Outcomes, Runs
-from .trial import Trial, Verdict
-from .verdict import ROUNDING, Blame, Faults, Tolerance, excess_cost, upper_confidence_bound
+from .runs import HUGE, SHORT_WINDOW, ClosedLoop, Outcomes, Runs
+from .trial import Trial
+from .verdict import ROUNDING, Blame, Faults, Tolerance, upper_confidence_bound
 
 SAMPLED = "from sampled states"  # the name of these runs in a miss
 
@@ -19,11 +19,12 @@ _DRAWS_PER_FEASIBLE = 1000  # so at least 0.1 % of the sample box must be feasib
 _SPARE_STEPS = 20  # a run may take twice the steps of the exact controller's longest, and this many more
 _VERDICT_RUNS = 3000  # at least, whatever the effort: they show a fault that comes once in 1,000, with 95 % confidence
 _MOSTLY_FEASIBLE = 0.9  # of the sample box: then the solver is asked whether a start is feasible only if its run fails
-_MOST_COSTED = 8  # times the budget's runs of the exact controller, while the excess cost is in doubt
+_FEASIBILITY_SOLVES = 0.25  # of those that are left: so many may go to the question which starts are feasible
+_HOPELESS_DRAWS = 100  # if they run out after so many without an answer, the feasible set counts as too small
 
 
 class Measures(NamedTuple):
-    """A controller's results on runs from sampled initial states. All but `runs` are shares of 1.
+    """A controller's results on runs from sampled initial states. All but `runs` are shares of 1, or NaN if not known.
 
     The states are uniform over the feasible part of the sample box, which must be at least 0.1 % of that box. The law
     gets the true state. Where exact MPC becomes infeasible on the way, it goes on by passing its bounds as little as it
@@ -32,15 +33,17 @@ class Measures(NamedTuple):
     Attributes:
         runs: their number.
         rmse: of the first move against the exact controller's, over the input's range. For an input without bounds,
-            that is the range which the exact controller uses.
+            that is the range which the exact controller uses. Without a `law` it is against the `log`.
         excess_cost: the summed cost over the exact controller's from the same states, less 1.
         violating: the runs that pass a constraint by more than 1 % of its *scale*. The scale is the constraint's
             half-width over the sample box, or the distance of its bound from the operating point if that is less.
+            With a `cost`, it is half the distance between its bounds if that is less.
         violating_bound: with 95 % confidence, the true share of violating runs is below this.
         overshoot: the most by which a run that does not diverge passes a constraint, over its scale.
         diverged: the runs that grow to 100 times their usual size. A run that ends still moving counts too, if it is
             then at four times that size or past a bound by its whole scale.
-        unsettled: the other runs that never arrive in the guard, because of an offset or a limit cycle.
+        unsettled: the other runs that never arrive in the guard, because of an offset or a limit cycle. With a
+            `cost`, they are those that end elsewhere than the exact controller's rest, and at a higher cost.
     """
 
     runs: int
@@ -56,13 +59,13 @@ class Measures(NamedTuple):
 class StateFeedback(ClosedLoop):
     """The law on the plant's true state. A run arrives where `Formulation.settled` says, given the `guard`."""
 
-    window = 10
     allowed_offset = 0.0  # a run that has not arrived is unsettled
 
     def __init__(self, formulation: Formulation, law: Feedback, starts: np.ndarray, guard: Guard | None) -> None:
         self.formulation = formulation
         self.x0 = starts
         self.constraints = formulation.model.rows
+        self.window = 10 if formulation.rests else SHORT_WINDOW
         self._law = law
         self._guard = guard
 
@@ -72,10 +75,6 @@ class StateFeedback(ClosedLoop):
     def respond(self, live: np.ndarray, x: np.ndarray, u: np.ndarray, time: int) -> np.ndarray:
         return self.formulation.step(x, u)
 
-    def errors(self, live: np.ndarray, x: np.ndarray, time: int) -> np.ndarray:
-        frame = self.formulation.frame
-        return frame.errors(x) / (2 * self.formulation.half_width[frame.bounded])
-
     def has_arrived(self, x: np.ndarray) -> np.ndarray:
         return self.formulation.settled(x, self._guard)
 
@@ -84,7 +83,7 @@ class StateFeedback(ClosedLoop):
 
 
 class StartTrial(Trial):
-    """Its cases are feasible states of the sample box.
+    """Its cases are feasible states of the sample box, as far as there are solves to tell.
 
     Args:
         judges_rest: whether a verdict counts the cost, and where runs end. Both are unfair to a controller whose
@@ -106,24 +105,34 @@ class StartTrial(Trial):
         judges_rest: bool = True,
     ) -> None:
         self.guard = guard
-        self.judges_rest = judges_rest
-        starts, self.feasible_share = feasible_starts(formulation, budget.runs, rng)
-        self._first_moves = starts
+        self.judges_rest = self.verdict_has_cost = judges_rest
+        with formulation.spending(_FEASIBILITY_SOLVES * formulation.solves_left):
+            starts, self.feasible_share = feasible_starts(formulation, budget.runs, rng)
+        cases = starts.x
+        if self.feasible_share >= _MOSTLY_FEASIBLE:
+            cases = np.vstack([cases, formulation.draw_starts(budget.runs - len(cases), rng)])
+        self._first_moves = starts if formulation.has_law or formulation.log is None else formulation.log
         self._solve = formulation.expert()
-        super().__init__(formulation, budget, starts.x)
+        super().__init__(formulation, budget, cases)
 
     def closed_loop(self, law: Feedback, cases: np.ndarray) -> ClosedLoop:
         return StateFeedback(self.formulation, law, cases, self.guard)
 
     def rmse(self, law: Feedback) -> float:
-        """Of the first move, over the input range, against the exact controller."""
+        """Of the first move, over the input range, against the exact controller or else the log. NaN without both."""
         exact = self._first_moves
+        if len(exact.x) == 0:
+            return np.nan
         errors = (law(exact.x) - exact.u) / self.formulation.input_range
         return float(np.sqrt(np.mean(np.square(errors))))
 
     def measures(self, runs: Outcomes, rmse: float, cost: float | None = None) -> Measures:
         """The excess `cost` is by default that of the first runs, which must be those of the trial's own cases."""
         count = len(runs.cost)
+        if count == 0:
+            return Measures(0, *[np.nan] * (len(Measures._fields) - 1))
+        if len(self.exact.cost) == 0:
+            cost = np.nan
         summary = runs.summary
         return Measures(
             runs=count,
@@ -136,31 +145,38 @@ class StartTrial(Trial):
             unsettled=float(runs.unsettled.mean()),
         )
 
-    def verdict(self, law: Feedback, tolerance: Tolerance, rng: np.random.Generator) -> Verdict:
-        """With the cost too, if it `judges_rest`."""
-        verdict = super().verdict(law, tolerance, rng)
-        if self.judges_rest:
-            cost, bound = self._excess_cost(verdict.cases, verdict.runs, tolerance)
-            verdict.faults[SAMPLED] = verdict.faults[SAMPLED]._replace(excess_cost=cost, cost_bound=bound)
-        return verdict
-
     def _first_exact_runs(self) -> tuple[Runs, int]:
         budget = self.budget
-        exact = self.run(self.exact_law, self.cases[: budget.exact_runs], record=True, steps=budget.steps)
+        cases = self.cases[: budget.exact_runs]
+        exact = self._exact_runs(cases, budget.steps, record=True)
+        if exact.diverged.sum() == budget.exact_runs:
+            aim = "bring the plant to 0" if self.formulation.rests else "keep the plant near the sample box"
+            raise ValueError(f"the exact controller must {aim}, but all of its runs diverged or failed")
         if exact.diverged.all():
-            raise ValueError("the exact controller must bring the plant to 0, but all of its runs diverged or failed")
-        return exact, min(2 * exact.steps + _SPARE_STEPS, budget.steps)
+            return exact, budget.steps
+        steps = min(2 * exact.steps + _SPARE_STEPS, budget.steps)
+        if not self.formulation.rests:  # if that is fewer steps, all runs have stopped at rest before
+            exact = replace(exact, cost=exact.cost - (budget.steps - steps) * exact.last_cost)
+        return exact, steps
 
     def _run_many(self, law: Feedback, rng: np.random.Generator) -> tuple[np.ndarray, Outcomes]:
-        """The first are the trial's own."""
-        missing = _VERDICT_RUNS - len(self.cases)
+        """The first are the trial's own. The sample ends before the first start whose feasibility stays in doubt."""
+        formulation = self.formulation
+        missing = max(_VERDICT_RUNS, self.budget.verdict_runs) - len(self.cases)
         if missing <= 0:
             more = self.cases[:0]
-        elif self.feasible_share < _MOSTLY_FEASIBLE:
-            more = feasible_starts(self.formulation, missing, rng)[0].x
+        elif self.feasible_share >= _MOSTLY_FEASIBLE:
+            more = formulation.draw_starts(round(missing / self.feasible_share), rng)
+        elif formulation.solves_left == np.inf:
+            more = feasible_starts(formulation, missing, rng)[0].x
         else:
-            more = self.formulation.draw_starts(round(missing / self.feasible_share), rng)
-        return self._run_feasible(law, np.vstack([self.cases, more]), n_known=len(self.cases))
+            more = formulation.draw_starts(missing, rng)
+        starts = np.vstack([self.cases, more])
+        runs = self.run(law, starts)
+        doubtful = np.flatnonzero(self._may_be_infeasible(runs) & (np.arange(len(starts)) >= len(self.cases)))
+        infeasible, unchecked = self._infeasible(starts, doubtful, _FEASIBILITY_SOLVES)
+        kept = np.delete(np.arange(unchecked.min(initial=len(starts))), infeasible)
+        return starts[kept], runs.take(kept)
 
     def _run_moved(
         self, law: Feedback, cases: np.ndarray, moves: np.ndarray, rng: np.random.Generator
@@ -168,64 +184,69 @@ class StartTrial(Trial):
         """Half of the moves are turned outward. References only move inward, where the plant can hold them."""
         model = self.formulation.model
         moves[rng.random(len(cases)) < 0.5, : model.n_errors] *= -1
-        return self._run_feasible(law, (cases + moves).clip(*model.sample_box), n_known=0)
-
-    def _run_feasible(self, law: Feedback, starts: np.ndarray, n_known: int) -> tuple[np.ndarray, Outcomes]:
-        """The runs, but for those that go wrong from a start that is not feasible. The first `n_known` starts are."""
+        starts = (cases + moves).clip(*model.sample_box)
         runs = self.run(law, starts)
-        doubtful = n_known + np.flatnonzero((runs.failed | (runs.overshoot > ROUNDING))[n_known:])
-        kept = np.delete(np.arange(len(starts)), doubtful[~self._solve(starts[doubtful], False).solved])
+        has_moved = moves.any(axis=1)
+        doubtful = np.flatnonzero(self._may_be_infeasible(runs) & has_moved)
+        worst_first = doubtful[runs.take(doubtful).worst_first()]
+        infeasible, unchecked = self._infeasible(starts, worst_first, _FEASIBILITY_SOLVES**2)
+        kept = np.delete(np.arange(len(starts)), np.append(infeasible, unchecked))
         return starts[kept], runs.take(kept)
+
+    def _may_be_infeasible(self, runs: Outcomes) -> np.ndarray:
+        """(runs,): those that go wrong. If solves are dear, a law that has never failed so far is not asked."""
+        is_worth_asking = self.feasible_share < 1 or self.formulation.solves_left == np.inf
+        return np.asarray((runs.failed | (runs.overshoot > ROUNDING)) & is_worth_asking)
+
+    def _infeasible(self, starts: np.ndarray, doubtful: np.ndarray, share: float) -> tuple[np.ndarray, np.ndarray]:
+        """Of the `doubtful` indices: those found infeasible, and those that this share of the solves leaves open."""
+        checked, unchecked = np.split(doubtful, [int(min(share * self.formulation.solves_left, len(doubtful)))])
+        return checked[~self._solve(starts[checked], False).solved], unchecked
 
     def _compare(self, law: Feedback, cases: np.ndarray, runs: Outcomes, tolerance: Tolerance, most: int) -> Faults:
         if not self.judges_rest:
             runs = replace(runs, unsettled=np.zeros_like(runs.unsettled))
         return super()._compare(law, cases, runs, tolerance, most)
 
-    def _blame(self, law: Feedback, cases: np.ndarray, own: Outcomes, exact: Outcomes) -> Blame:
+    def _blame(self, law: Feedback, cases: np.ndarray, own: Outcomes, exact: Outcomes | None) -> Blame:
         """The exact controller may have arrived in its last steps, so a run that is merely slow gets more time."""
-        blame = Blame.of(own, exact)
-        late = blame.unsettled | (own.unsettled & ~exact.unsettled & ~exact.diverged)
+        blame = self.plain_blame(own, exact)
+        late = blame.unsettled.copy()
+        if exact is not None and self.formulation.rests:
+            late |= own.unsettled & ~exact.unsettled & ~exact.diverged
         longer = self.run(law, cases[late], steps=2 * self.steps)
-        blame.unsettled[late] = longer.unsettled | longer.diverged
+        is_lost = longer.unsettled
+        if exact is not None and not self.formulation.rests:
+            is_lost = self.plain_blame(longer, exact.take(late)).unsettled
+        blame.unsettled[late] = is_lost | longer.diverged
         return blame
-
-    def _excess_cost(self, starts: np.ndarray, runs: Outcomes, tolerance: Tolerance) -> tuple[float, float]:
-        """As `excess_cost`. The dearest runs count for themselves, and a sample of the others stands for the rest."""
-        dearest = np.argsort(np.where(runs.diverged, 0, -runs.cost), kind="stable")[: self._first_compared]
-        others = np.delete(np.arange(len(starts)), dearest)
-        size = self.budget.exact_runs
-        while True:
-            drawn = others[:size]
-            costed = np.append(dearest, drawn)
-            weights = np.append(np.ones(len(dearest)), np.full(len(drawn), len(others) / len(drawn)))
-            cost, bound = excess_cost(runs.cost[costed], self._exact_in(starts[costed]).cost, weights)
-            if not cost <= tolerance.excess_cost + ROUNDING < bound or size >= _MOST_COSTED * self.budget.exact_runs:
-                return cost, bound
-            size *= 2
 
 
 def feasible_starts(formulation: Formulation, count: int, rng: np.random.Generator) -> tuple[Labels, float]:
-    """Uniform over the states in the sample box at which the exact controller has an answer; and their share of it."""
+    """Uniform over the states in the sample box at which the exact controller has an answer; and their share of it.
+
+    They are fewer than `count` if the solves run out. If too few were left to find any, the share is taken to be 1.
+    """
     expert = formulation.expert()
     box = formulation.model.sample_box
-    batches = []
+    batches = [expert(box[:0], False)]
     drawn = 0
     found = 0
-    while found < count:
-        if drawn >= _FIRST_DRAWS + _DRAWS_PER_FEASIBLE * found:
-            raise ValueError(
-                f"sample_min and sample_max must hold feasible states, at least 0.1 %, but there was an answer at "
-                f"{found} of {drawn:,} from {box.tolist()}: the feasible set is empty there, or too small"
-            )
+    while found < count and formulation.solves_left > 0 and drawn < _FIRST_DRAWS + _DRAWS_PER_FEASIBLE * found:
         wanted = (count - found) * (drawn + 1) // (found + 1)  # at the share that was feasible so far
         size = min(wanted, _FIRST_DRAWS + 10 * found)  # growing with the finds, so a hopeless box fails early
-        states = formulation.draw_starts(size, rng)
+        states = formulation.draw_starts(int(min(size, formulation.solves_left)), rng)
         labels = expert(states[_may_be_feasible(formulation, states)], False)
         batches.append(labels.take(labels.solved))
-        drawn += size
+        drawn += len(states)
         found += len(batches[-1].x)
-    return Labels.join(batches).take(slice(count)), found / drawn
+    has_given_up = found < count and formulation.solves_left > 0
+    if has_given_up or (found == 0 and drawn >= _HOPELESS_DRAWS):
+        raise ValueError(
+            f"sample_min and sample_max must hold feasible states, at least 0.1 %, but there was an answer at "
+            f"{found} of {drawn:,} from {box.tolist()}: the feasible set is empty there, or too small"
+        )
+    return Labels.join(batches).take(slice(count)), found / drawn if found else 1.0
 
 
 def _may_be_feasible(formulation: Formulation, x: np.ndarray) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -38,14 +39,15 @@ class TruePlant(NamedTuple):
 
 def true_plant(formulation: Formulation, given: Any = None) -> TruePlant:
     """For the user's argument `plant`, of which None stands for the problem's own model."""
-    model = formulation.plant
-    if model is None:
+    model = signals_of(formulation)
+    step = _own_dynamics(formulation, model) if formulation.plant is None else _linear_dynamics(model)
+    own = TruePlant(step, model.C, model.sensors, model.tracked, formulation.model.rows)
+    if given is None:
+        return own
+    if formulation.plant is None:
         raise ValueError(
             "plant needs a LinearMPC as the problem, got a ControlLaw: pass a ControlLaw with that plant's step instead"
         )
-    own = TruePlant(_linear_dynamics(model), model.C, model.sensors, model.tracked, formulation.model.rows)
-    if given is None:
-        return own
     if isinstance(given, LinearMPC):
         other = plant_of(given)
         assert other is not None
@@ -53,6 +55,30 @@ def true_plant(formulation: Formulation, given: Any = None) -> TruePlant:
     if callable(given):
         return own._replace(step=_called_dynamics(given, model), is_function=True)
     raise TypeError(f"plant must be a LinearMPC or a function {_call_text(model)}, got {type(given).__name__}")
+
+
+def signals_of(formulation: Formulation) -> Plant:
+    """The problem's plant. That of a `ControlLaw` only has signals: its matrices are 0, and no output is tracked."""
+    if formulation.plant is not None:
+        return formulation.plant
+    design = formulation.loop_design
+    n = len(design.state_names)
+    return replace(
+        Plant.bare(np.zeros((n, n)), np.zeros((n, formulation.n_inputs)), design.state_names, design.input_names),
+        x_op=design.x_op,
+        u_op=design.u_op,
+        tracked=np.zeros((len(design.tracked_names), n)),
+        tracked_names=design.tracked_names,
+        reference_box=design.reference_box,
+    )
+
+
+def _own_dynamics(formulation: Formulation, plant: Plant) -> Dynamics:
+    def step(x: np.ndarray, u: np.ndarray, measured: np.ndarray, unmeasured: np.ndarray) -> np.ndarray:
+        augmented = np.pad(x - plant.x_op, ((0, 0), (0, len(plant.tracked))))  # no reference acts on the plant
+        return np.asarray(plant.x_op + formulation.step(augmented, u - plant.u_op)[:, : len(plant.A)])
+
+    return step
 
 
 def _linear_dynamics(plant: Plant) -> Dynamics:

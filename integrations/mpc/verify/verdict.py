@@ -20,8 +20,10 @@ ROUNDING = 1e-6  # a share this far above its tolerance is no miss, so that an e
 CONFIDENCE = 0.95
 NOT_KNOWN = "not known"  # begins a miss that says only that the runs were too few to tell
 
+_NO_LAW = f"{NOT_KNOWN}, as there is no law to compare with: the excess cost"
 _MOST_UNSEEN = 0.005  # a set of runs is too small if it might overlook a fault that comes more often
 _SIMILAR_OFFSET = 1.1  # where the exact controller has an offset too, one within this factor of it is as good
+_SAME_END = 0.01  # of the ranges: without an equilibrium, a run that ends so near the exact controller's is as good
 _BATCH_GROWTH = 4
 
 
@@ -34,8 +36,9 @@ class Tolerance(NamedTuple):
 
     @classmethod
     def checked(cls, max_excess_cost: float, max_violating: float, max_overshoot: float) -> "Tolerance":
+        is_any_cost = isinstance(max_excess_cost, float) and max_excess_cost == np.inf
         return cls(
-            checks.share("max_excess_cost", max_excess_cost, np.inf),
+            np.inf if is_any_cost else checks.share("max_excess_cost", max_excess_cost, np.inf),
             checks.share("max_violating", max_violating, 1),
             checks.share("max_overshoot", max_overshoot, np.inf),
         )
@@ -87,25 +90,50 @@ class Blame(NamedTuple):
     overshoot: np.ndarray  # the most by which it passes any bound farther. It is 0 for a run that diverges
     diverged: np.ndarray
     unsettled: np.ndarray
+    offset: np.ndarray  # how far it ends from where it should, whether or not it is blamed for that
 
     @classmethod
     def of(cls, own: Outcomes, exact: Outcomes) -> "Blame":
+        """For a plant with an equilibrium."""
         farther = (own.peaks - exact.peaks.clip(0)).max(axis=1, initial=0)
+        is_infeasible = exact.diverged & np.isneginf(exact.peaks).all(axis=1)  # it had no first move
         ends_farther = own.offset > _SIMILAR_OFFSET * exact.offset + MAX_OFFSET
         return cls(
-            overshoot=np.where(own.diverged, 0, farther),
+            overshoot=np.where(own.diverged | is_infeasible, 0, farther),
             diverged=own.diverged & ~exact.diverged,
             unsettled=own.unsettled & ~exact.diverged & ends_farther,
+            offset=own.offset,
         )
+
+    @classmethod
+    def of_ends(cls, own: Outcomes, exact: Outcomes, negligible_cost: float) -> "Blame":
+        """Without an equilibrium, a run should end where the exact controller's rests, or where a step costs no more.
+
+        So another turn of an angle is as good, and so is any value of a state that is free.
+        """
+        distance = np.abs(own.ends - exact.ends.mean(axis=1, keepdims=True)).max(axis=(1, 2), initial=0)
+        offset = np.where(exact.at_rest & ~exact.diverged & ~own.diverged, distance, 0)
+        is_dearer = own.last_cost > exact.last_cost + negligible_cost
+        return cls.of(own, exact)._replace(unsettled=(offset > _SAME_END) & is_dearer, offset=offset)
+
+    @classmethod
+    def alone(cls, own: Outcomes) -> "Blame":
+        """Where there is no exact controller, nothing is excused."""
+        return cls(np.where(own.diverged, 0, own.overshoot), own.diverged.copy(), own.unsettled.copy(), own.offset)
 
 
 def compare(
-    own: Outcomes, blame_of: Callable[[np.ndarray], Blame], tolerance: Tolerance, first: int, most: int
+    own: Outcomes,
+    blame_of: Callable[[np.ndarray], tuple[np.ndarray, Blame]],
+    tolerance: Tolerance,
+    first: int,
+    most: int,
 ) -> Faults:
     """The faults of runs that were drawn at random, all but their cost.
 
     Args:
-        blame_of: runs the exact controller beside the runs with these indices.
+        blame_of: runs the exact controller beside the runs with these indices, as far as it can be afforded. It gives
+            the indices of those, and their blame.
         first: so many of the worst runs that fail are compared, and as many in their order.
         most: more follow in their order, until a miss is certain, none is left, or so many have been compared.
     """
@@ -114,40 +142,46 @@ def compare(
     suspects = np.flatnonzero(may_miss | own.failed)
     worst = suspects[own.take(suspects).worst_first()[:first]]
 
-    blame = Blame(np.zeros(n_runs), np.zeros(n_runs, bool), np.zeros(n_runs, bool))
+    blame = Blame(np.zeros(n_runs), np.zeros(n_runs, bool), np.zeros(n_runs, bool), np.zeros(n_runs))
     compared = suspects[:0]
     size = first
-    while len(new := np.setdiff1d(np.append(worst, suspects[:size]), compared)):
-        for column, values in zip(blame, blame_of(new), strict=True):
-            column[new] = values
-        compared = np.append(compared, new)
+    while len(new := np.setdiff1d(_in_order(worst, suspects[:size]), compared, assume_unique=True)):
+        afforded, found = blame_of(new)
+        for column, values in zip(blame, found, strict=True):
+            column[afforded] = values
+        compared = np.append(compared, afforded)
         is_miss = (
             (blame.diverged | blame.unsettled).any()
             or blame.overshoot.max() > tolerance.overshoot + ROUNDING
             or np.mean(blame.overshoot > VIOLATION) > tolerance.violating
         )
-        if is_miss:
+        if is_miss or len(afforded) < len(new):
             break
         size = max(min(_BATCH_GROWTH * size, most), size)
 
     # All runs before the first suspect that is left are judged, and they are a fair sample of the others.
     judged = int(np.setdiff1d(suspects, compared).min(initial=n_runs))
 
-    def share(blamed: np.ndarray) -> float:
-        return float(max(blamed[:judged].mean(), blamed.mean()))
+    def share(blamed: np.ndarray, failing: np.ndarray) -> float:
+        """Of the runs that are `failing` in some way, as many are to blame as of the judged ones that are."""
+        return float(max(blamed[:judged].sum() / max(failing[:judged].sum(), 1) * failing.mean(), blamed.mean()))
 
     violating = blame.overshoot > VIOLATION
     displaced = blame.unsettled & own.at_rest
     return Faults(
-        violating=share(violating),
+        violating=share(violating, own.violated),
         overshoot=float(blame.overshoot.max()),
-        diverged=share(blame.diverged),
-        restless=share(blame.unsettled & ~own.at_rest),
-        displaced=share(displaced),
-        offset=float(own.offset[displaced].max(initial=0)),
+        diverged=share(blame.diverged, own.diverged),
+        restless=share(blame.unsettled & ~own.at_rest, own.unsettled & ~own.at_rest),
+        displaced=share(displaced, own.unsettled & own.at_rest),
+        offset=float(blame.offset[displaced].max(initial=0)),
         violating_bound=upper_confidence_bound(int(violating[:judged].sum()), judged) if own.peaks.size else 0.0,
         unseen=upper_confidence_bound(0, judged),
     )
+
+
+def _in_order(first: np.ndarray, then: np.ndarray) -> np.ndarray:
+    return np.append(first, np.setdiff1d(then, first))
 
 
 def excess_cost(own: np.ndarray, exact: np.ndarray, weights: np.ndarray | None = None) -> tuple[float, float]:
@@ -159,13 +193,13 @@ def excess_cost(own: np.ndarray, exact: np.ndarray, weights: np.ndarray | None =
     own, exact, weights = (values[np.isfinite(exact)] for values in (own, exact, weights))
     total = float(weights @ exact)
     if total == 0:
-        return 0.0, 0.0
-    excess = float(weights @ own) / total - 1
+        return 0.0, 0.0 if len(exact) else np.inf
+    excess = float(weights @ (own - exact)) / abs(total)  # a user's cost may be a gain, and so below 0
     drawn = (weights * (own - exact))[weights == weights.max()]
     if excess == np.inf or len(drawn) < 2:
         return excess, np.inf
-    residuals = drawn - excess * (weights * exact)[weights == weights.max()]
-    standard_error = np.sqrt(len(drawn)) * residuals.std(ddof=1) / total
+    residuals = drawn - excess * np.sign(total) * (weights * exact)[weights == weights.max()]
+    standard_error = np.sqrt(len(drawn)) * residuals.std(ddof=1) / abs(total)
     return excess, excess + float(stdtrit(len(drawn) - 1, CONFIDENCE) * standard_error)
 
 
@@ -176,31 +210,35 @@ def upper_confidence_bound(events: int, trials: int) -> float:
     return float(betaincinv(events + 1, trials - events, CONFIDENCE))
 
 
-def misses(faults: dict[str, Faults], tolerance: Tolerance) -> tuple[str, ...]:
+def misses(faults: dict[str, Faults], tolerance: Tolerance, has_law: bool = True) -> tuple[str, ...]:
     """In words, each way in which the tolerance is missed, on the set of runs where it is missed the most.
 
     The keys of `faults` name the sets of runs. If there is no such way, it is each in which the runs cannot tell.
     """
     worst = Faults.worst(list(faults.values()))
     sentences = {}  # by the field of `Faults`
+
+    def beside(words: str) -> str:
+        return f" {words}" if has_law else ""
+
     if worst.diverged > 0:
-        sentences["diverged"] = f"{_runs(worst.diverged)} diverge where the exact controller's do not"
+        sentences["diverged"] = f"{_runs(worst.diverged)} diverge" + beside("where the exact controller's do not")
     if worst.restless > 0:
-        sentences["restless"] = f"{_runs(worst.restless)} never come to rest where the exact controller's do"
-    if worst.displaced > 0:
-        sentences["offset"] = (
-            f"runs end with an offset of up to {percent(worst.offset)} of the range where the exact controller's "
-            "end nearer"
+        sentences["restless"] = f"{_runs(worst.restless)} never come to rest" + beside(
+            "where the exact controller's do"
         )
+    if worst.displaced > 0:
+        nearer = beside("where the exact controller's end nearer")
+        sentences["offset"] = f"runs end with an offset of up to {percent(worst.offset)} of the range{nearer}"
     if worst.violating > tolerance.violating:
+        farther = beside("farther than the exact controller's")
         sentences["violating"] = (
-            f"{percent(worst.violating)} of runs pass a bound farther than the exact controller's, "
-            f"above {percent(tolerance.violating)}"
+            f"{percent(worst.violating)} of runs pass a bound{farther}, above {percent(tolerance.violating)}"
         )
     if worst.overshoot > tolerance.overshoot + ROUNDING:
+        more = beside("more than by the exact controller")
         sentences["overshoot"] = (
-            f"a bound is passed by {percent(worst.overshoot)} more than by the exact controller, "
-            f"above {percent(tolerance.overshoot)}"
+            f"a bound is passed by {percent(worst.overshoot)}{more}, above {percent(tolerance.overshoot)}"
         )
     if worst.excess_cost > tolerance.excess_cost + ROUNDING:
         sentences["excess_cost"] = f"excess cost {percent(worst.excess_cost)}, above {percent(tolerance.excess_cost)}"
@@ -208,6 +246,8 @@ def misses(faults: dict[str, Faults], tolerance: Tolerance) -> tuple[str, ...]:
     def where(field: str) -> str:
         return max(faults, key=lambda name: getattr(faults[name], field))
 
+    if not (sentences or has_law or tolerance.excess_cost == np.inf):
+        return (_NO_LAW,)
     return tuple(f"{sentence} ({where(field)})" for field, sentence in (sentences or _doubts(worst, tolerance)).items())
 
 
@@ -221,9 +261,8 @@ def _doubts(worst: Faults, tolerance: Tolerance) -> dict[str, str]:
             f"up to {percent(worst.violating_bound)} of runs may pass a bound, above {percent(tolerance.violating)}"
         )
     if worst.cost_bound > tolerance.excess_cost + ROUNDING:
-        doubts["cost_bound"] = (
-            f"the excess cost may be {percent(worst.cost_bound)}, above {percent(tolerance.excess_cost)}"
-        )
+        size = f"{percent(worst.cost_bound)}, " if worst.cost_bound < np.inf else ""
+        doubts["cost_bound"] = f"the excess cost may be {size}above {percent(tolerance.excess_cost)}"
     return {field: f"{NOT_KNOWN}, from too few runs: {doubt}" for field, doubt in doubts.items()}
 
 
@@ -234,13 +273,17 @@ def _runs(share: float) -> str:
 def headline(missed: tuple[str, ...]) -> str:
     """What to say of a controller with these `misses`."""
     if missed[0].startswith(NOT_KNOWN):
-        return f"MAY MISS ITS TOLERANCE: {'; '.join(missed)}. Raise effort"
+        advice = "Give a law, or max_excess_cost=math.inf" if missed[0] == _NO_LAW else "Raise effort"
+        return f"MAY MISS ITS TOLERANCE: {'; '.join(missed)}. {advice}"
     return f"MISSES ITS TOLERANCE: {'; '.join(missed)}"
 
 
-def summary(faults: dict[str, Faults]) -> str:
+def summary(faults: dict[str, Faults], has_law: bool) -> str:
     """In words, how a controller that is within its tolerance compares with the exact one."""
     worst = Faults.worst(list(faults.values()))
+    if not has_law:
+        passing = f"at most {percent(worst.violating)} pass" if worst.violating > 0 else "none passes"
+        return f"None of the controller's runs diverges, and {passing} a bound."
     cost = "no more"
     if worst.excess_cost > ROUNDING:
         cost = f"at most {percent(worst.excess_cost)} more"
@@ -253,6 +296,8 @@ def summary(faults: dict[str, Faults]) -> str:
 
 
 def percent(share: float) -> str:
+    if np.isnan(share):
+        return "not known"
     if share == np.inf:
         return "infinite"
     if share >= 10:  # three digits would need an exponent
