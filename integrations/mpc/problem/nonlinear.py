@@ -32,7 +32,8 @@ class ControlLaw(Problem):
             refused. With do-mpc, set `mpc.x0`, `mpc.u0` and the initial guess in each call, and check
             `mpc.solver_stats["success"]`. It may be None.
         step: `step(x, u)` gives the next state.
-        sample_min, sample_max: the initial states of interest. They give the number of states.
+        sample_min, sample_max: the initial states of interest. They give the number of states. With a `cost` they are
+            each state's scale too, so let them span most of what runs visit.
         u_min, u_max: finite input bounds. They give the number of inputs.
         u_values: in their place, the only inputs that exist, one in each row, such as the positions of switches.
         x_min, x_max: the state bounds that runs must keep.

@@ -102,11 +102,11 @@ class Runs(Outcomes):
 
     def join(self, other: "Runs") -> "Runs":
         """These runs, and then the other's."""
+        by_run = [field.name for field in fields(Outcomes)] + ["last"]
         later = other.visits._replace(run=other.visits.run + len(self.cost))
         return Runs(
-            *map(np.concatenate, zip(self.columns(), other.columns(), strict=True)),
+            **{name: np.concatenate([getattr(self, name), getattr(other, name)]) for name in by_run},
             steps=max(self.steps, other.steps),
-            last=np.vstack([self.last, other.last]),
             visits=Visits(*map(np.concatenate, zip(self.visits, later, strict=True))),
         )
 

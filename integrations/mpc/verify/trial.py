@@ -152,7 +152,7 @@ class Trial(ABC):
         formulation = self.formulation
         cases, runs = self._run_many(law, rng)
 
-        faults = {}
+        faults: dict[str, Faults] = {}
         for name, which in self.groups(len(cases)).items():
             group = cases[which], runs.take(which)
             solves = formulation.solves_left / (len(self.group_names) - len(faults))

@@ -1,6 +1,7 @@
 """The report on a plant that has a cost and no known equilibrium, with few solves or none."""
 
 import pickle
+import re
 from functools import cache
 
 import numpy as np
@@ -96,7 +97,7 @@ def test_an_offset_counts_from_where_the_law_rests():
     assert report_on(problem, bias=6.5, max_excess_cost=np.inf).meets_tolerance
     assert report_on(problem, bias=0.0).meets_tolerance  # it ends elsewhere, at a lower cost
     (miss,) = report_on(problem, bias=9.0, max_excess_cost=np.inf).misses
-    assert "offset of up to 2.8" in miss
+    assert float(re.search(r"offset of up to (\S+) % of the range", miss)[1]) == pytest.approx(2.86, abs=0.1)
 
 
 def test_a_rare_wrong_rest_is_found():
