@@ -18,6 +18,7 @@ from raddt_layer.layer.state.parameters import allow_features
 from .. import migrations
 from ..loop.design import LoopDesign
 from ..loop.loop import Loop
+from ..problem.formulation import uniform
 from . import c_code, display, document
 from .law import Law
 from .safeguards import Safeguards, round_to_float32
@@ -288,7 +289,7 @@ def _value_units(law: Law) -> tuple[np.ndarray, np.ndarray]:
     safeguards = law.safeguards
     if safeguards.u_values is not None:
         return np.zeros(safeguards.n_values), np.ones(safeguards.n_values)
-    probes = np.random.default_rng(0).uniform(*safeguards.domain, (_PROBES, len(law.state_names)))
+    probes = uniform(safeguards.domain, _PROBES, np.random.default_rng(0))
     u = law.values(probes).clip(*safeguards.u_bounds)
     used = np.stack([u.min(axis=0), u.max(axis=0)])
     width, used_width = np.ptp(safeguards.u_bounds, axis=0), np.ptp(used, axis=0)
@@ -300,12 +301,11 @@ def _value_units(law: Law) -> tuple[np.ndarray, np.ndarray]:
 def _layer_of(tree: FrozenTree, center: np.ndarray, spread: np.ndarray) -> HardObliqueTree:
     """A state that no split reads stays out of the splits, and likewise for the leaves, so the tables do not grow."""
     layer = HardObliqueTree.from_frozen(tree, _ALPHA, torch.float64, x=np.stack([center - spread, center + spread]))
-    in_splits = tree.split_weight.any(axis=0)
-    in_leaves = np.asarray(tree.leaf_weight).any(axis=(0, 1))
-    if tree.n_leaves > 1 and not in_splits.all():
-        allow_features(layer, "split_weight", in_splits)
-    if not in_leaves.all():
-        allow_features(layer, "leaf_weight", in_leaves)
+    for name in "split_weight", "leaf_weight":
+        rows = getattr(tree, name).reshape(-1, tree.n_features)
+        is_read = rows.any(axis=0)
+        if len(rows) and not is_read.all():
+            allow_features(layer, name, is_read)
     return layer
 
 

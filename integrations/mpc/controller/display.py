@@ -107,7 +107,8 @@ def regions(law: Law, states: Sequence[int | str], input: int | str, at: Any, ax
 
 def _draw_played_input(law: Law, j: int, shown: list[int], point: np.ndarray, ax: "Axes | None") -> "Axes":
     """Of a finite set. It changes within a leaf too, wherever another score takes the lead, so the plane is sampled."""
-    across, up = np.linspace(*law.safeguards.domain[:, shown], _PIXELS).T
+    low, high = law.safeguards.domain[:, shown]
+    across, up = np.linspace(low, high, _PIXELS).T
     x = np.tile(point, (_PIXELS, _PIXELS, 1))
     x[..., shown] = np.stack(np.meshgrid(across, up), axis=-1)
     ax = canvas.new_axes(layout="constrained") if ax is None else ax
