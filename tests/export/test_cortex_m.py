@@ -41,7 +41,7 @@ def test_a_tree_on_raw_columns_passes_its_self_test():
 def test_a_controller_passes_its_self_test_and_fails_a_wrong_one():
     source = PiecewiseAffineController.load(SAMPLES / "controller_v1.json").to_c("m")
     assert self_test_failures(source, CHIP) == 0
-    assert self_test_failures(source.replace("m_READ(m_test_low,", "1 + m_READ(m_test_high,"), CHIP) > 0
+    assert self_test_failures(source.replace("m_READ(float, m_test_low,", "1 + m_READ(float, m_test_high,"), CHIP) > 0
 
 
 def test_the_emulator_refuses_an_instruction_of_a_larger_chip():

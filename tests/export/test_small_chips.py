@@ -153,6 +153,7 @@ def test_a_controller_agrees_with_python_and_passes_its_self_test(folder, chip, 
 @pytest.mark.parametrize(("chip", "compiler"), [(UNO, C), (MEGA, ARDUINO)])
 def test_a_loop_with_an_estimator_and_a_target_passes_its_self_test(folder, chip, compiler):
     source = linear_controller("cstr").to_c("m")
+    assert "m_estimator_sensors_index" in source  # so packed tables are read too
     *_, failures = simulate(folder, source, np.zeros((1, 9)), 2, chip, [*compiler, "-Dm_SELF_TEST"])
     assert failures == [0]
 
@@ -184,7 +185,7 @@ def test_a_tree_that_cannot_work_does_not_compile(tree, dtype, chip, message):
 @NEEDS_AVR
 def test_a_controller_that_cannot_work_does_not_compile(tmp_path):
     document = json.loads(CONTROLLER.read_text())
-    document["guard_shape"] *= 700
+    document["guard_shape"] *= 2800
     (tmp_path / "large.json").write_text(json.dumps(document))
     large = PiecewiseAffineController.load(tmp_path / "large.json")
     assert f"m: the tables need {large.nbytes} bytes of flash" in errors(large.to_c("m"), "avr-gcc", f"-mmcu={UNO}")

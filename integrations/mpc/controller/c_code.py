@@ -39,7 +39,6 @@ def source(law: Law, name: str) -> str:
         "fallback": None if u_values is None else int(nearest(u_values, np.zeros(u_values.shape[1]))),
         "law_tables": law.safeguards.tables(),
         "loop_tables": loop_tables.tables(law.loop),
-        "read_takes_kind": False,
         "law_ram_bytes": _law_ram_bytes(law),
         "loop_ram_bytes": _law_ram_bytes(law) + _loop_ram_bytes(law.loop_design),
         "law_test": law_test,

@@ -8,6 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from raddt_layer.export.c import writer
 from raddt_layer.export.precision import narrow
 
 from ..loop.design import LoopDesign
@@ -42,7 +43,7 @@ def loop_to_store(design: LoopDesign, state_names: tuple[str, ...], safeguards: 
     return replace(design, du_bounds=safeguards.du_bounds)  # these have room for float32's rounding
 
 
-def tables(loop: LoopDesign | None) -> dict[str, np.ndarray]:
+def tables(loop: LoopDesign | None) -> dict[str, np.ndarray | writer.Packed]:
     """The C's tables by name, in float32. An operating point of 0 needs none.
 
     The *given* signals are the measured disturbances and then the references.
@@ -65,11 +66,12 @@ def tables(loop: LoopDesign | None) -> dict[str, np.ndarray]:
     arrays |= {f"estimator_{name}": array for name, array in _estimator_arrays(loop).items()}
     if loop.target is not None:
         arrays |= {f"target_{name}": array for name, array in loop.target._asdict().items()}
-    return {name: narrow(name, array, np.float32, bounds=True) for name, array in arrays.items() if array.size}
+    narrowed = {name: narrow(name, array, np.float32, bounds=True) for name, array in arrays.items() if array.size}
+    return writer.packed(narrowed)
 
 
 def nbytes(loop: LoopDesign | None) -> int:
-    return sum(table.nbytes for table in tables(loop).values())
+    return writer.nbytes(tables(loop))
 
 
 def _estimator_arrays(loop: LoopDesign) -> dict[str, np.ndarray]:

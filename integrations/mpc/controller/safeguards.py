@@ -10,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from raddt_layer.export.c.writer import Packed, nbytes, packed
+
 from ..loop.design import nearest
 from ..loop.loop import NO_SAFE_MOVE, NOT_FINITE, OUTSIDE_DOMAIN
 from ..problem.guard import Guard
@@ -21,6 +23,8 @@ _LARGEST = float(np.finfo(np.float32).max)
 _SMALLEST = float(np.finfo(np.float32).smallest_normal)
 _EPSILON = float(np.finfo(np.float32).eps)  # twice the largest relative error of one rounding
 _OUTWARD = np.array([[-1], [1]])  # the direction in which bounds (2, size) grow
+_TRACE = 1e-12  # of the largest term of its row: a smaller one is what rounding has left of a 0
+_FROM_DOMAIN = ("domain", "du_bounds")  # never packed, so that the size is known before the domain is
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,8 +66,8 @@ class Safeguards:
             domain=round_inward(domain + _OUTWARD * sum_error(domain)),
             du_bounds=du_bounds,
             previous_input=None if du_bounds is None else model.previous,
-            guard_gain=None if guard is None else round_to_float32(guard.gain),
-            guard_shape=None if guard is None else round_to_float32(guard.shape),
+            guard_gain=None if guard is None else _without_traces(guard.gain, model.extent),
+            guard_shape=None if guard is None else _without_traces(guard.shape, model.extent),
             shield=shield,
             u_values=model.u_values,
         )
@@ -144,24 +148,31 @@ class Safeguards:
         """The share of the states (rows, states) that are in the shield's set."""
         return float(np.mean(self.status(x) != NO_SAFE_MOVE))
 
-    def tables(self) -> dict[str, np.ndarray]:
+    def tables(self) -> dict[str, np.ndarray | Packed]:
         """The arrays by name, as the C has them: in float32, with its largest number for no bound."""
         arrays = {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
         if self.u_values is not None:
             del arrays["u_bounds"]  # nothing is clipped
         if self.shield is not None:
             arrays |= self.shield.tables()
-        return {name: array.clip(-_LARGEST, _LARGEST).astype(np.float32) for name, array in arrays.items()}
+        tables = {name: array.clip(-_LARGEST, _LARGEST).astype(np.float32) for name, array in arrays.items()}
+        return tables | packed({name: table for name, table in tables.items() if name not in _FROM_DOMAIN})
 
     @property
     def nbytes(self) -> int:
-        return sum(table.nbytes for table in self.tables().values())
+        return nbytes(self.tables())
 
 
 def round_to_float32(array: np.ndarray) -> np.ndarray:
     """The nearest float32 values, held in float64. Subnormal numbers become 0, as some chips make them anyway."""
     normal = np.where(np.abs(array) < _SMALLEST, 0, array)
     return normal.astype(np.float32).astype(np.float64)
+
+
+def _without_traces(matrix: np.ndarray, extent: np.ndarray) -> np.ndarray:
+    """Rounded to float32, with true zeros, which pack well. Its rows multiply states of the size `extent`."""
+    terms = np.abs(matrix) * extent
+    return round_to_float32(np.where(terms < _TRACE * terms.max(axis=1, keepdims=True), 0, matrix))
 
 
 def round_inward(bounds: np.ndarray) -> np.ndarray:

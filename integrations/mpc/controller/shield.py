@@ -22,6 +22,8 @@ from scipy.linalg import solve_triangular
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
+from raddt_layer.export.c.writer import nbytes, packed
+
 from ..problem.guard import Frame, Guard, room
 from ..problem.model import Constraints
 from .tensors import AsTensor, made_once
@@ -71,7 +73,7 @@ class Shield:
 
     @property
     def nbytes(self) -> int:
-        return np.float32().nbytes * sum(table.size for table in self.tables().values())
+        return nbytes(packed({name: table.astype(np.float32) for name, table in self.tables().items()}))
 
     def tables(self) -> dict[str, np.ndarray]:
         tables = {"shield_rows": self.rows, "shield_bounds": self.bounds}

@@ -105,7 +105,6 @@ def _code_values(tree: FrozenTree, real: Any, tables: Tables) -> dict[str, Any]:
         "n_features": tree.n_features,
         "n_values": tree.leaf_bias.shape[1],
         "tables": tables,
-        "read_takes_kind": True,
         "ram_bytes": _ram_bytes(tree, real),
         "brackets": _brackets(tree.n_features) if tree.n_features <= _MAX_UNROLLED else None,
         "map": kind_of(tree),

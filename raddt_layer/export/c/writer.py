@@ -12,6 +12,8 @@ An int may have 16 bits, so whatever counts or masks in a template is a uint32_t
 """
 
 import re
+from collections.abc import Mapping
+from dataclasses import dataclass
 from functools import cache
 from importlib import resources
 from typing import Any, NamedTuple
@@ -29,6 +31,23 @@ _KEYWORDS = frozenset(
     "restrict return short signed sizeof static struct switch typedef union unsigned void volatile while".split()
 )
 _NUMBERS_PER_LINE = 8
+_BYTE_VALUES = 256
+
+
+@dataclass(frozen=True)
+class Packed:
+    """A table that is stored as `distinct[index]`, with one byte for each entry. The same macro reads it."""
+
+    distinct: np.ndarray
+    index: np.ndarray
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.index.shape
+
+    @property
+    def nbytes(self) -> int:
+        return self.distinct.nbytes + self.index.nbytes
 
 
 class CType(NamedTuple):
@@ -121,7 +140,20 @@ def _initializer(table: np.ndarray) -> str:
     return ",\n    ".join(lines)
 
 
-def nbytes(tables: Tables) -> int:
+def packed(tables: Tables) -> dict[str, np.ndarray | Packed]:
+    """Each table in the smaller of its two forms. A physical plant's matrices are mostly zeros and repeated numbers."""
+
+    def smaller(table: np.ndarray) -> np.ndarray | Packed:
+        distinct, index = np.unique(table, return_inverse=True)
+        if len(distinct) > _BYTE_VALUES:
+            return table
+        candidate = Packed(distinct, index.reshape(table.shape).astype(np.uint8))
+        return candidate if candidate.nbytes < table.nbytes else table
+
+    return {name: smaller(table) for name, table in tables.items()}
+
+
+def nbytes(tables: Mapping[str, np.ndarray | Packed]) -> int:
     return sum(table.nbytes for table in tables.values())
 
 

@@ -9,7 +9,7 @@ ${tree}
 //% endfor
 /* The tables below are kept and read as the trees' are: on AVR, in flash. Bounds are the rows 0, low, and 1, high. */
 #define NAME_TABLE NAME_tree0_TABLE
-#define NAME_READ(table, i) NAME_tree0_READ(float, table, i)
+#define NAME_READ(kind, table, i) NAME_tree0_READ(kind, table, i)
 
 #if !NAME_tree0_HAS_FLASH(${nbytes})
 #error "NAME: the tables need ${nbytes} bytes of flash, more than this chip has. Distil with a smaller max_bytes."
@@ -47,7 +47,7 @@ int NAME_predict(const float *x, float *u)
     //% endfor
     //% if "guard_shape" in law_tables
     float level = 0;
-    for (uint32_t k = 0; k < ${law_tables.guard_shape|length}u && level <= 1; ++k) {
+    for (uint32_t k = 0; k < ${law_tables.guard_shape.shape[0]}u && level <= 1; ++k) {
         float sum = 0;
         for (uint32_t i = 0; i < ${n_states}u; ++i)
             sum += NAME_GUARD_SHAPE(k, i) * x[i];

@@ -1,17 +1,30 @@
 /*# What the C of a tree and that of a controller share. Import it with its context. #*/
-/*# Each table, and a macro that reads it wherever the chip keeps it: NAME_GAIN(i), or NAME_GAIN(row, i) in a matrix.
-    A controller's NAME_READ takes no kind, since all its tables hold floats. #*/
-//% macro define(tables)
-//% for key, table in tables.items()
-//% set type = c_type(table.dtype)
-//% set read = name ~ "_READ(" ~ (type.kind ~ ", " if read_takes_kind else "")
-static const ${type.name} NAME_${key}[${table.size}] NAME_TABLE = {
+//% macro array(key, table)
+static const ${c_type(table.dtype).name} NAME_${key}[${table.size}] NAME_TABLE = {
     ${initializer(table)}
 };
-//% if table.ndim == 1
-#define NAME_${key|upper}(i) ${read}NAME_${key}, i)
+//% endmacro
+
+//% macro read(key, table, place)
+NAME_READ(${c_type(table.dtype).kind}, NAME_${key}, ${place})
+//% endmacro
+
+/*# Each table, and a macro that reads it wherever and however it is kept: NAME_GAIN(i), or NAME_GAIN(row, i) in a
+    matrix. #*/
+//% macro define(tables)
+//% for key, table in tables.items()
+//% set is_matrix = table.shape|length == 2
+//% set entry = name ~ "_" ~ key|upper ~ ("(row, i)" if is_matrix else "(i)")
+//% set place = "(row) * " ~ table.shape[1] ~ "u + (i)" if is_matrix else "i"
+//% if table.distinct is defined
+/* Each distinct number is stored once, and the index says which one an entry holds. */
+${array(key, table.distinct)|trim}
+${array(key ~ "_index", table.index)|trim}
+#define ${entry} \
+    ${read(key, table.distinct, read(key ~ "_index", table.index, place)|trim)|trim}
 //% else
-#define NAME_${key|upper}(row, i) ${read}NAME_${key}, (row) * ${table.shape[1]}u + (i))
+${array(key, table)|trim}
+#define ${entry} ${read(key, table, place)|trim}
 //% endif
 //% if not loop.last
 

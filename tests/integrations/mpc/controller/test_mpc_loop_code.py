@@ -115,8 +115,8 @@ def test_c_finds_the_same_target_in_any_polytope(n_references, tmp_path):
 )
 def test_the_self_test_finds_a_wrong_table(table, tmp_path):
     def halve(source):
-        assert f"law_READ(law_{table}," in source
-        return source.replace(f"law_READ(law_{table},", f"0.5f * law_READ(law_{table},")
+        assert f"law_READ(float, law_{table}," in source
+        return source.replace(f"law_READ(float, law_{table},", f"0.5f * law_READ(float, law_{table},")
 
     assert compiled(linear_controller("cstr"), tmp_path, "-O0", halve).law_self_test() > 0
 
