@@ -9,7 +9,7 @@ SAMPLE_TIME = 0.2
 
 
 def step(x, u):
-    """One midpoint step, for numbers or CasADi's symbols."""
+    """One midpoint step, for numbers, arrays or CasADi's symbols."""
 
     def slope(position, speed):
         return speed, (1 - position**2) * speed - position + u[0]
@@ -37,7 +37,8 @@ def make_law():
 
 
 def main(effort=1.0):
-    problem = ControlLaw(make_law(), step, sample_min=[-2, -2], sample_max=[2, 2], u_min=-1, u_max=1, Q=1, R=0.5)
+    bounds = {"sample_min": [-2, -2], "sample_max": [2, 2], "u_min": -1, "u_max": 1}
+    problem = ControlLaw(make_law(), step, **bounds, Q=1, R=0.5, vectorized=True)
     result = distill_mpc(problem, seed=0, max_bytes=4000, effort=effort)
     print(result.report)
 

@@ -130,6 +130,19 @@ def test_reactor(tmp_path, capsys):
     assert (tmp_path / "reactor.png").stat().st_size > 10_000
 
 
+def test_reactor_to_c(tmp_path, capsys):
+    """So little work gives a poor controller, which is only asked for a step where the reactor is stable."""
+    example = runpy.run_path(str(ROOT / "examples/reactor_to_c.py"))
+    example["SETPOINTS"][:10], example["SETPOINTS"][10:] = 335, 338
+    with pytest.warns(UserWarning, match="ITS TOLERANCE"):
+        example["main"](tmp_path, effort=0.01, max_solves=500, max_seconds=0.01)
+    out = capsys.readouterr().out
+    assert int(re.search(r"solved (\d+) times", out)[1]) <= 500
+    assert float(re.search(r"Peak temperature (\S+)", out)[1]) < 372
+    assert float(re.search(r"at most (\S+) K from Python", out)[1]) < 0.01
+    assert (tmp_path / "reactor_to_c.png").stat().st_size > 10_000
+
+
 def test_nonlinear_mpc(capsys):
     runpy.run_path(str(ROOT / "examples/nonlinear_mpc.py"))["main"](effort=0.1)
     assert re.search(r"diverged +0 %", capsys.readouterr().out)
