@@ -133,7 +133,7 @@ def make_problem():
 
 
 def simulate(control):
-    """(samples, 3): the concentration, the temperature and the coolant's, under the controller `control(x, setpoint)`."""
+    """(samples, 3): the concentration, the temperature and the coolant's, under `control(x, setpoint)`."""
     x = [rest(SETPOINTS[0])[0], SETPOINTS[0]]
     samples = []
     for setpoint in SETPOINTS:

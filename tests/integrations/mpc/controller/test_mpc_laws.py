@@ -57,6 +57,14 @@ def made(sizes, u_values=None, x_op=(0, 0), u_op=None):
     return PiecewiseAffineController(trees, safeguards, loop_to_store(design, NAMES, safeguards))
 
 
+def test_repeated_numbers_take_one_byte_but_in_the_domain():
+    """The least size of a controller is computed before its domain is known."""
+    dense = np.arange(9.0).reshape(3, 3)
+    safeguards = Safeguards(COOLANTS, BOX, guard_gain=dense, guard_shape=dense)
+    assert replace(safeguards, guard_shape=np.eye(3)).nbytes == safeguards.nbytes - 9 * 4 + (9 + 2 * 4)
+    assert replace(safeguards, domain=np.array([[-1.0] * 3, [1.0] * 3])).nbytes == safeguards.nbytes
+
+
 @pytest.mark.parametrize("name", OPTIONS)
 def test_c_agrees_with_python_in_absolute_units(name, tmp_path):
     controller, u_values = made(**OPTIONS[name]), OPTIONS[name].get("u_values")
