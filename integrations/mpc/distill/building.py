@@ -1,117 +1,164 @@
-"""From labelled states to controllers of several sizes, within a limit of bytes."""
+"""First controllers: trees that imitate labelled states, at a given size.
 
-from collections.abc import Iterator
-from enum import Enum, auto
+A linear MPC tells the affine piece of its law at each state, from which `exact_pieces` grows a tree for each input. Any
+other law is imitated by `fit_tree`. Without labels, trees start blank and grow by halving their leaves.
+"""
+
+import math
 
 import numpy as np
 import torch
 
-from raddt_layer import FrozenTree
+from raddt_layer import FrozenTree, fit_tree, topology
 
 from ..controller import loop_tables
 from ..controller.controller import PiecewiseAffineController
+from ..controller.law import value_names
 from ..controller.safeguards import Safeguards
 from ..problem.formulation import Formulation
 from ..problem.qp import Labels
-from . import gradient_trees, law_trees
-from .fitting import Examples, Node
-from .pruning import pruned
+from . import exact_pieces
+from .fitting import Examples, fit_leaf
 
-_SIZE_DIVISORS = (16, 8, 4, 2, 1)  # a controller is pruned to the limit of bytes divided by each of these
-_CRAMPED = 4  # where the safeguards take most of that, the trees still get their share of leaves divided by this
-_SPARE_LEAVES = 8  # a tree of exact pieces grows one leaf more for every so many, which gives pruning a choice
+_MAX_ROWS = 20_000  # for `fit_tree`, whose search is kept short too, since descent follows
+_EFFORT = 0.2
+_STARTS = 2
+_FAINT = 0.01  # of an input's range: the slopes of a blank tree
+_FAR = 0.15  # of the input range: a row that saturates by so much counts half
 
 # The sizes of the numbers in the C's tables.
 _FLOAT_BYTES = 4
-_SHORT_INDEX_BYTES = 2  # of a child's number, in a tree of up to
-_SHORT_INDEX_LEAVES = 2**15
-_LONG_INDEX_BYTES = 4
-
-
-class Method(Enum):
-    """How a tree's splits are found."""
-
-    GRADIENT = auto()  # by `gradient_trees`
-    EXACT_PIECES = auto()  # by `law_trees`
-
-
-def methods_for(labels: Labels) -> list[Method]:
-    """A controller that is given as a function does not tell its pieces."""
-    return [Method.GRADIENT] if labels.law is None else [Method.GRADIENT, Method.EXACT_PIECES]
+_BYTE_INDEX_LEAVES = 128  # in a tree of up to so many, a child's number takes one byte, and else two
+_MOST_LEAVES = 2**15
 
 
 def least_bytes_for(formulation: Formulation, safeguards: Safeguards) -> int:
-    """The size of a controller with one leaf for each input."""
+    """The size of a controller whose trees have one leaf."""
     loop = loop_tables.loop_to_store(formulation.loop_design, formulation.state_names, safeguards)
-    in_leaves = formulation.n_inputs * _FLOAT_BYTES * (formulation.n_states + 1)
+    in_leaves = safeguards.n_values * _FLOAT_BYTES * (formulation.n_states + 1)
     return safeguards.nbytes + loop_tables.nbytes(loop) + in_leaves
 
 
-def leaves_within(max_bytes: int, formulation: Formulation, safeguards: Safeguards) -> int:
-    """The most leaves that each input's tree may have. Raises ValueError if there is no room for one."""
-    row_bytes = _FLOAT_BYTES * (formulation.n_states + 1)  # of a plane, or of a piece
-    least_bytes = least_bytes_for(formulation, safeguards)
-    if max_bytes < least_bytes:
-        raise ValueError(
-            f"max_bytes must be at least {least_bytes} for this problem, with one leaf per input, got {max_bytes}"
-        )
-    # After its first leaf, a tree pays for each further one with a piece, a plane and the numbers of two children.
-    spare_bytes = (max_bytes - least_bytes) // formulation.n_inputs
-    n_leaves = 1 + spare_bytes // (2 * row_bytes + 2 * _SHORT_INDEX_BYTES)
-    if n_leaves <= _SHORT_INDEX_LEAVES:
-        return n_leaves
-    return 1 + spare_bytes // (2 * row_bytes + 2 * _LONG_INDEX_BYTES)
-
-
 class Builder:
-    """Makes controllers for one problem, all inside the same safeguards and within `max_bytes`."""
+    """Makes controllers for one problem, all inside the same safeguards.
 
-    def __init__(
-        self, formulation: Formulation, safeguards: Safeguards, max_bytes: int, rng: np.random.Generator
-    ) -> None:
-        self.formulation = formulation
-        self.safeguards = safeguards
-        self.loop = loop_tables.loop_to_store(formulation.loop_design, formulation.state_names, safeguards)
-        self.max_leaves = leaves_within(max_bytes, formulation, safeguards)
-        self.leaf_limits = [self._leaf_limit(max_bytes, divisor) for divisor in _SIZE_DIVISORS]
-        self.rng = rng
+    Each input has a tree of its own: at equal bytes, one tree for all was no better on the benchmarks, and often worse.
+    A finite set has one tree, which scores all its members.
+    """
 
-    def controllers(self, labels: Labels, method: Method) -> Iterator[PiecewiseAffineController]:
-        """Grow one tree for each input, and prune them to sizes that double up to the limit. No size comes twice."""
-        grown = [self._grow(labels, j, method) for j in range(self.formulation.n_inputs)]
-        previous_sizes = None
-        for limit in self.leaf_limits:
-            trees = [pruned(nodes, limit) for nodes in grown]
-            sizes = [tree.n_leaves for tree in trees]
-            if sizes != previous_sizes:
-                trees = [self._in_problem_units(tree, j) for j, tree in enumerate(trees)]
-                yield PiecewiseAffineController(trees, self.safeguards, self.loop)
-            previous_sizes = sizes
+    def __init__(self, formulation: Formulation, safeguards: Safeguards, rng: np.random.Generator) -> None:
+        self._formulation, self._safeguards, self._rng = formulation, safeguards, rng
+        self._loop = loop_tables.loop_to_store(formulation.loop_design, formulation.state_names, safeguards)
+        names = value_names(formulation.loop_design)
+        self._outputs = [(name,) for name in names] if safeguards.u_values is None else [names]
 
-    def _leaf_limit(self, max_bytes: int, divisor: int) -> int:
-        fewest = max(self.max_leaves // (_CRAMPED * divisor), 1)
-        if max_bytes // divisor < least_bytes_for(self.formulation, self.safeguards):
-            return fewest
-        return max(leaves_within(max_bytes // divisor, self.formulation, self.safeguards), fewest)
+    def leaves_within(self, n_bytes: int) -> int:
+        """The most leaves that each tree may have, and at least 1."""
+        spare_bytes = (n_bytes - least_bytes_for(self._formulation, self._safeguards)) // len(self._outputs)
+        # After its first leaf, a tree pays for each further one with its pieces, a plane and two children's numbers.
+        in_rows = (len(self._outputs[0]) + 1) * _FLOAT_BYTES * (self._formulation.n_states + 1)
+        few, many = (1 + spare_bytes // (in_rows + 2 * index_bytes) for index_bytes in (1, 2))
+        return int(np.clip(max(min(few, _BYTE_INDEX_LEAVES), many), 1, _MOST_LEAVES))
 
-    def _grow(self, labels: Labels, j: int, method: Method) -> list[Node]:
-        """The tree for input j, in the units of `Examples`."""
-        examples = self._examples(labels, j)
-        if method is Method.GRADIENT:
-            return gradient_trees.grow(examples, self.max_leaves, self.rng)
-        assert labels.law is not None
-        pieces = labels.law[:, j] * np.append(self.formulation.half_width, 1) / self.formulation.input_range[j]
-        return law_trees.grow(examples, pieces, self.max_leaves + self.max_leaves // _SPARE_LEAVES)
+    def imitating(self, labels: Labels, sizes: list[int]) -> list[PiecewiseAffineController]:
+        """A controller for each of the `sizes`, which are the most leaves of a tree."""
+        if self._safeguards.u_values is not None:
+            return [self._controller([self._scoring_tree(labels, size)]) for size in sizes]
+        by_input = [self._trees_for_input(labels, j, sizes) for j in range(self._formulation.n_inputs)]
+        return [self._controller(list(trees)) for trees in zip(*by_input, strict=True)]
 
-    def _examples(self, labels: Labels, j: int) -> Examples:
-        input_range = self.formulation.input_range[j]
-        low, high = self._limits(labels.x)
-        return Examples(
-            x=np.column_stack([labels.x / self.formulation.half_width, np.ones(len(labels.x))]),
-            u=labels.u.clip(low, high)[:, j] / input_range,
-            low=low[:, j] / input_range,
-            high=high[:, j] / input_range,
+    def blank(self) -> PiecewiseAffineController:
+        """With one leaf, which gives the middle of the inputs' bounds, or no member of a set a lead."""
+        n_states, safeguards = self._formulation.n_states, self._safeguards
+        values = safeguards.u_bounds.mean(axis=0) if safeguards.u_values is None else np.zeros(safeguards.n_values)
+        unit = self._formulation.input_range.min() if safeguards.u_values is None else 1
+        biases = np.split(values[None], len(self._outputs), axis=1)
+        no_splits = np.zeros((0, n_states)), np.zeros(0)
+        trees = []
+        for bias in biases:  # a slope of exactly 0 would not learn
+            slopes = _FAINT * self._rng.normal(size=(*bias.shape, n_states)) * unit / self._formulation.half_width
+            trees.append(FrozenTree.from_arrays(*no_splits, bias - slopes @ self._formulation.center, slopes))
+        return self._controller(trees)
+
+    def halved(self, controller: PiecewiseAffineController, states: np.ndarray, size: int) -> PiecewiseAffineController:
+        """The same law by trees of `size` leaves. The leaf with most of the `states` is halved, again and again."""
+        trees = []
+        for tree in controller.trees:
+            while tree.n_leaves < size:
+                leaf = tree.leaf_index(states)
+                fullest = int(np.bincount(leaf).argmax())
+                normal = self._rng.normal(size=tree.n_features) / self._formulation.half_width
+                tree = _with_leaf_split(tree, fullest, normal, np.median(states[leaf == fullest] @ normal))
+            trees.append(tree)
+        return self._controller(trees)
+
+    def _controller(self, trees: list[FrozenTree]) -> PiecewiseAffineController:
+        named = [
+            tree.replace(feature_names=self._formulation.state_names, output_names=names)
+            for tree, names in zip(trees, self._outputs, strict=True)
+        ]
+        return PiecewiseAffineController(named, self._safeguards, self._loop)
+
+    def _scoring_tree(self, labels: Labels, size: int) -> FrozenTree:
+        moves = self._safeguards.u_values
+        assert moves is not None
+        distances = np.abs((labels.u[:_MAX_ROWS, None] - moves) / self._formulation.input_range).sum(axis=2)
+        return self._fit(
+            labels.x[:_MAX_ROWS], np.eye(len(moves))[distances.argmin(axis=1)], size, task="classification"
         )
+
+    def _trees_for_input(self, labels: Labels, j: int, sizes: list[int]) -> list[FrozenTree]:
+        """They are fitted in the units of `Examples`, and returned in the problem's."""
+        center, half_width = self._formulation.center, self._formulation.half_width
+        input_range = self._formulation.input_range[j]
+        low, high = (limit[:, j] / input_range for limit in self._limits(labels.x))
+        x = np.column_stack([(labels.x - center) / half_width, np.ones(len(labels.x))])
+        examples = Examples(x, (labels.u[:, j] / input_range).clip(low, high), low, high)
+        if labels.law is None:
+            trees = [self._clipped_tree(examples.take(slice(_MAX_ROWS)), size) for size in sizes]
+        else:
+            trees = exact_pieces.trees(examples, labels.law[:, j] * np.append(half_width, 1) / input_range, sizes)
+        trees = [tree.fold_input_scaling(center, half_width) for tree in trees]
+        return [
+            tree.replace(leaf_bias=tree.leaf_bias * input_range, leaf_weight=tree.leaf_weight * input_range)
+            for tree in trees
+        ]
+
+    def _clipped_tree(self, examples: Examples, size: int) -> FrozenTree:
+        """`fit_tree` knows nothing of clipping, and a label at a limit only says that the law is beyond that limit.
+
+        Where an earlier fit is beyond it too, its value replaces the label, and the row counts the less, the farther
+        beyond it is. The first such fit is one affine piece.
+        """
+        x = examples.x[:, :-1]
+        constant = np.append(np.zeros(x.shape[1]), examples.u.mean())
+        values = examples.x @ fit_leaf(examples, constant[None]).piece
+        for _ in range(2):
+            target = np.where(examples.saturated(values), values.clip(examples.low - 1, examples.high + 1), examples.u)
+            tree = self._fit(x, target, size, weight=1 / (1 + ((target - examples.u) / _FAR) ** 2))
+            values = tree.predict(x)[:, 0]
+        return tree
+
+    def _fit(
+        self, x: np.ndarray, y: np.ndarray, size: int, task: str = "regression", weight: np.ndarray | None = None
+    ) -> FrozenTree:
+        """Without the bounds and the statistics that a fit adds."""
+        tree = fit_tree(
+            x,
+            y,
+            depth=math.ceil(math.log2(size)) + 1,
+            max_leaf_nodes=size,
+            leaves="linear",
+            task=task,
+            sample_weight=weight,
+            effort=_EFFORT,
+            starts=_STARTS,
+            seed=int(self._rng.integers(2**31)),
+            distributed=False,
+            progress=False,
+        ).tree
+        splits = tree.left, tree.right, tree.split_weight, tree.split_threshold
+        return FrozenTree.from_nodes(*splits, tree.leaf_bias, tree.leaf_weight)
 
     def _limits(self, x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The lowest and highest inputs (rows, inputs) that the safeguards let through.
@@ -119,9 +166,9 @@ class Builder:
         With one input, the shield is a clip too, in its set. Where it acts, the tree need only be on the right side.
         """
         states = torch.from_numpy(x)
-        low, high = self.safeguards.limits(states)
-        shield = self.safeguards.shield
-        if shield is not None and self.formulation.n_inputs == 1 and np.isfinite(self.safeguards.u_bounds).all():
+        low, high = self._safeguards.limits(states)
+        shield = self._safeguards.shield
+        if shield is not None and self._formulation.n_inputs == 1 and np.isfinite(self._safeguards.u_bounds).all():
             lowest = shield(states, low.clone(), low, high)
             highest = shield(states, high.clone(), low, high)
             in_set = torch.maximum(shield.excess(states, lowest), shield.excess(states, highest)) <= shield.slack
@@ -129,13 +176,18 @@ class Builder:
             high = torch.where(in_set[:, None], highest, high)
         return low.numpy(), high.numpy()
 
-    def _in_problem_units(self, tree: FrozenTree, j: int) -> FrozenTree:
-        """Undo the scaling of `_examples`, and name the states and the input."""
-        input_range = self.formulation.input_range[j]
-        tree = tree.fold_input_scaling(0, self.formulation.half_width)
-        return tree.replace(
-            leaf_bias=tree.leaf_bias * input_range,
-            leaf_weight=tree.leaf_weight * input_range,
-            feature_names=self.formulation.state_names,
-            output_names=[self.formulation.input_names[j]],
-        )
+
+def _with_leaf_split(tree: FrozenTree, leaf: int, normal: np.ndarray, threshold: float) -> FrozenTree:
+    """Both sides of the new split are copies of the `leaf`."""
+    n_splits = len(tree.children)
+    # The new split takes the number after the others, so each leaf's rises by one, and by one more past the copy.
+    old_leaf = tree.children - n_splits
+    children = np.where(old_leaf == leaf, n_splits, tree.children + (old_leaf >= 0) + (old_leaf > leaf))
+    children, order = topology.renumber(np.vstack([children, n_splits + 1 + leaf + np.arange(2)]))
+    splits = order[: n_splits + 1]
+    copies = np.insert(np.arange(tree.n_leaves), leaf, leaf)
+    weight, thresholds = np.vstack([tree.split_weight, normal]), np.append(tree.split_threshold, threshold)
+    assert tree.leaf_weight is not None
+    return FrozenTree.from_nodes(
+        *children.T, weight[splits], thresholds[splits], tree.leaf_bias[copies], tree.leaf_weight[copies]
+    )

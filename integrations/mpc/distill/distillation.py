@@ -1,20 +1,21 @@
 """distill_mpc: from a control problem to a checked controller.
 
-It works in rounds. Each builds controllers from the labelled states so far (`building`), runs them in closed loop and
-chooses one (`selection`), and labels more states where that one fails (`sampling`).
+It imitates, then descends. Small trees are fitted to labelled states (`sampling`, `building`). Unless those are good
+enough, they are tuned on the closed-loop cost (`tuning`), at ever larger sizes, until one passes (`selection`).
 """
 
 import time
 import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Generator, Iterator
+from dataclasses import dataclass, replace
+from itertools import product
 
 import numpy as np
 
 from raddt_layer import checks
 from raddt_layer.progress import Progress
 
-from ..controller.controller import PiecewiseAffineController
+from ..controller.controller import PiecewiseAffineController, law_of
 from ..controller.safeguards import Safeguards
 from ..controller.shield import Shield, guard_within
 from ..problem.formulation import Formulation, Problem, formulation_of
@@ -23,22 +24,35 @@ from ..verify.checking import make_report, with_obstacle
 from ..verify.report import Report
 from ..verify.scenarios import ScenarioTrial, has_events
 from ..verify.starts import StartTrial
-from ..verify.verdict import Faults, Tolerance, headline
-from .building import Builder, least_bytes_for, leaves_within, methods_for
+from ..verify.verdict import Tolerance, headline
+from .building import Builder, least_bytes_for
+from .gradients import gradients_for
 from .sampling import Sampler
-from .selection import SAFE_MISS, Candidate, Judge, choose
+from .selection import SMALL_BYTES, Candidate, Judge
 from .shield_design import Design, design_shield
+from .tuning import Tuner
 
 _DEFAULT_BYTES = 32_000
 _SHIELD_SHARE = 0.6  # at most, of the bytes that one leaf for each input leaves
-_ROUNDS = 6  # at most. They are numbered from 0
-# If too many runs still violate, the labels' state bounds are tightened by these shares, one after the other. That
-# costs optimality, so more labels are tried first.
-_TIGHTENINGS = (0.01, 0.04)
-_FIRST_TIGHTENING_ROUND = _ROUNDS - 1 - len(_TIGHTENINGS)  # the latest that leaves a round for each
-# Stopping early saves time, and going on may find a better controller. So each round is content with less.
-_VIOLATING_PER_ROUND = 1 / 8  # of the tolerance
-_MISS_PER_ROUND = 1 / 2  # of the safe miss
+_TRAINING_SOLVES = 0.58  # of the dear ones. The others are the report's
+_TRIAL_SOLVES = 0.35  # of those, for the runs on which candidates are compared
+
+_LEAST_TREE_BYTES = 512  # for the first trees, where the safeguards alone are not small
+_MOST_IMITATIONS = 12
+_SMALL_IMITATIONS = 3  # after so many, a cost that is too high is left to descent
+_IMITATION_GROWTH = 3
+_MORE_SEARCHES = 3  # where one finds a small overshoot, another may find a large one
+_NEGLIGIBLE_OVERSHOOT = 1e-4
+_NEARLY_IMITATED = 2  # times the safe miss: then more labels may be enough
+_SIZES = (4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)  # the leaves of each tree
+_FIRST_FITTED_SIZE = 8
+_DAGGER_SIZE = 16  # of the trees whose runs show where a function's labels are lacking
+_BLANK_STARTS = 2  # without labels, descent may end in a poor optimum
+_FAR_MISS = 1.8  # times the safe cost: then a size is skipped
+_NEAR_MISS = 1.25  # and up to this, more tuning may be enough
+_TUNINGS_PER_SIZE = 3
+_MOST_TUNINGS = 9
+_PATIENCE = 2  # sizes in a row that gain nothing
 
 
 @dataclass(frozen=True)
@@ -86,9 +100,9 @@ def distill_mpc(
         shield: whether a `LinearMPC` with hard bounds on states or outputs gets a shield, which corrects the trees'
             moves so that they keep those bounds. It counts in `max_bytes`, and is left out if it would take more than
             about 60 % of them.
-        effort: multiplies the numbers of labelled states and of runs. It may be at most 100.
-        max_seconds: start no further round after this time, and take the best controller so far. The first round,
-            the round that is under way and the report are always finished, so the call takes longer than this.
+        effort: multiplies the numbers of labelled states, of runs and of the steps of descent. It may be at most 100.
+        max_seconds: start no further fit or tuning after this time, and take the best controller so far. The first one,
+            the one that is under way and the report are always finished, so the call takes longer than this.
         max_solves: the most calls of a `ControlLaw`'s law, with those of its constructor and of the report. By default
             it is 10,000 times `effort`, and at least 4,000. A `LinearMPC` takes none.
         n_jobs: the number of processes that call a `ControlLaw`'s law. None means one, and -1 one for each core. The
@@ -96,23 +110,20 @@ def distill_mpc(
         progress: whether to show a bar. By default it appears after three seconds, on a terminal or in a notebook.
 
     Note:
-        It works in up to six rounds. States are drawn from the feasible part of the sample box, from noisy closed-loop
-        runs and from the scenarios, and the exact controller labels each with its move. Each input then gets two
-        trees. One is trained by `fit_tree`. The other looks for the borders between the MPC's affine pieces, which lie
-        where two neighbouring pieces give the same move. The leaves are fitted with the clipping in mind, so a label
-        on an input bound only asks for a value at or beyond that bound.
+        It imitates, then descends. States are drawn from the feasible part of the sample box and from closed-loop runs,
+        and the exact controller labels each with its move. Small trees are fitted to those labels: for a `LinearMPC`
+        along the borders between its affine pieces, and else by `fit_tree`. A `LinearMPC` that they imitate well
+        within the tolerance, in 4 kB, is then done.
 
-        Each tree is pruned to several sizes, and each size is run in closed loop, with the guard and the shield. Of
-        those that are well within the tolerance and pass bounds least often, the smallest wins. Below 4 kB, a larger
-        one wins if its RMSE is much lower. The next round adds the states from failing runs, and those with the
-        largest errors. If runs still pass a bound too often or too far, the labels come from an MPC whose state bounds
-        are tightened by 1 %, and then by 4 %. The report says if such a controller won.
+        Otherwise the trees become `HardObliqueTree`s, and descend on the cost of closed-loop runs through the guard, the
+        limits and the shield, with a penalty for passing bounds. Starts at which a search finds the hard trees to fail
+        join those runs. The trees grow until they are within the tolerance, or until more leaves gain nothing.
 
     Raises:
         BaseException: whatever stops the work, such as Ctrl-C or an error of a `ControlLaw`'s functions, has the best
             controller so far as its `result`, or None before the first. It has no report yet: see `check_controller`.
     """
-    best: Candidate | None = None
+    best: PiecewiseAffineController | None = None
     try:
         formulation = formulation_of(problem)
         tolerance = Tolerance.checked(max_excess_cost, max_violating, max_overshoot)
@@ -128,69 +139,177 @@ def distill_mpc(
         guard = guard_within(design.shield, guard, formulation.frame)
 
         with Progress("distill_mpc", progress) as bar:
-            trial = StartTrial(formulation, guard, budget, rng)
-            for best in _best_after_each_round(trial, design.shield, tolerance, max_bytes, rng):
-                note = f"RMSE {best.rmse:.2%}, violating {best.faults.violating:.2%}"
-                bar.advance(1 / (_ROUNDS + 1), note=note)  # the report counts as one more round
-                if time.monotonic() > deadline:
-                    break
+            with formulation.spending(_TRAINING_SOLVES * formulation.solves_left):
+                with formulation.spending(_TRIAL_SOLVES * formulation.solves_left):
+                    trial = StartTrial(formulation, guard, budget, rng)
+                distiller = Distiller(trial, design.shield, tolerance, max_bytes, effort, rng)
+                for _ in distiller.steps():
+                    best = distiller.judge.best().controller
+                    bar.advance(1 / (_MOST_IMITATIONS + _MOST_TUNINGS), note=f"{best.nbytes:,} bytes")
+                    if time.monotonic() > deadline:
+                        break
             assert best is not None
+            best = distiller.with_own_domain(best)
             fresh_trial = StartTrial(formulation, guard, budget, rng)  # the winner was chosen on the other's states
-            report = make_report(best.controller, problem, fresh_trial, tolerance, rng)
+            report = make_report(best, problem, fresh_trial, tolerance, rng)
             report = with_obstacle(report, design.obstacle)
     except BaseException as error:
-        vars(error)["result"] = None if best is None else best.controller
+        vars(error)["result"] = best
         raise
     if not report.meets_tolerance:
         warnings.warn(f"The controller {headline(report.misses)}", UserWarning, stacklevel=2)
-    return Distillation(best.controller, report)
+    return Distillation(best, report)
 
 
 def _spare_bytes(max_bytes: int, formulation: Formulation, guard: Guard | None) -> int:
     """Refuse too few bytes before any state is labelled. The sample box takes the same bytes as the domain will."""
     model = formulation.model
-    safeguards = Safeguards.around(model, guard, model.sample_box)
-    leaves_within(max_bytes, formulation, safeguards)
-    return max_bytes - least_bytes_for(formulation, safeguards)
+    least_bytes = least_bytes_for(formulation, Safeguards.around(model, guard, model.sample_box))
+    if max_bytes < least_bytes:
+        raise ValueError(
+            f"max_bytes must be at least {least_bytes} for this problem, with one leaf per input, got {max_bytes}"
+        )
+    return max_bytes - least_bytes
 
 
-def _best_after_each_round(
-    trial: StartTrial, shield: Shield | None, tolerance: Tolerance, max_bytes: int, rng: np.random.Generator
-) -> Iterator[Candidate]:
-    """Fit trees to the labels so far, and label the states at which they fail, until they are good enough."""
-    formulation = trial.formulation
-    scenario_trial = _scenario_trial(trial, rng)
-    sampler = Sampler(trial, scenario_trial, rng)
-    safeguards = Safeguards.around(formulation.model, trial.guard, sampler.domain, shield)
-    judge = Judge(trial, scenario_trial, tolerance)
-    builder = Builder(formulation, safeguards, max_bytes, rng)
-    methods = methods_for(sampler.labels)
-    tightenings = iter(_TIGHTENINGS)
-    tightening = 0.0
-    candidates: list[Candidate] = []
-    for round_number in range(_ROUNDS):
-        new_candidates = [
-            candidate
-            for method in methods
-            for candidate in judge.evaluate_by_size(builder.controllers(sampler.labels, method), method, tightening)
-        ]
-        candidates += new_candidates
-        best = choose(candidates)
-        yield best
-        if round_number == _ROUNDS - 1 or _is_good_enough(best, tolerance, round_number):
-            return
+class Distiller:
+    """The order of the work. Each of its generators yields whenever the `judge` has a new candidate."""
 
-        latest = choose(new_candidates)
-        methods = [latest.method]  # only the first round tries them all
-        may_tighten = formulation.has_hard_bounds and round_number >= _FIRST_TIGHTENING_ROUND
-        if may_tighten and _passes_bounds(latest.faults, tolerance):
-            tightening = next(tightenings)
-            sampler.tighten(tightening)
-        sampler.refine(latest.controller)
+    def __init__(
+        self,
+        trial: StartTrial,
+        shield: Shield | None,
+        tolerance: Tolerance,
+        max_bytes: int,
+        effort: float,
+        rng: np.random.Generator,
+    ) -> None:
+        formulation = trial.formulation
+        scenario_trial = _scenario_trial(trial, rng)
+        self._trial, self._rng = trial, rng
+        self._sampler = Sampler(trial, scenario_trial, rng)
+        safeguards = Safeguards.around(formulation.model, trial.guard, self._sampler.domain, shield)
+        starts = self._sampler.starts
+        self._states = np.vstack([starts, self._sampler.labels.x[: len(starts)]])
+        self._builder = Builder(formulation, safeguards, rng)
+        self._most_leaves = self._builder.leaves_within(max_bytes)
+        small_bytes = max(SMALL_BYTES, least_bytes_for(formulation, safeguards) + _LEAST_TREE_BYTES)
+        self._small_leaves = self._builder.leaves_within(min(small_bytes, max_bytes))
+        self.tuner = Tuner(trial, starts, self._states, effort, rng)
+        self.gradients = gradients_for(trial, safeguards, rng)
+        self.judge = Judge(trial, scenario_trial, tolerance, starts)
+        self._tunings_left = _MOST_TUNINGS
+
+    def steps(self) -> Iterator[None]:
+        labels, judge = self._sampler.labels, self.judge
+        if labels.law is not None:
+            yield from self._imitate_pieces()
+        elif len(labels.x):
+            (first,) = self._builder.imitating(labels, [min(_DAGGER_SIZE, self._small_leaves)])
+            judge.add(first, is_tuned=False)
+            yield
+            self._sampler.refine(first)
+        if labels.law is None or judge.miss(judge.best()) > 1:
+            yield from self._descend()
+        while not judge.best().is_searched:
+            self._searched(judge.best())
+        yield
+
+    def with_own_domain(self, controller: PiecewiseAffineController) -> PiecewiseAffineController:
+        """Dear exact runs are too few to show where the plant goes, so the controller's own runs widen its domain."""
+        trial, law = self._trial, law_of(controller)
+        if trial.formulation.rests:
+            return controller
+        runs = trial.run(controller, self._sampler.starts[: trial.budget.runs * 3], record=True)
+        visited = runs.visits.x[~runs.failed[runs.visits.run]]
+        box = self._sampler.box_around(visited)
+        domain = np.stack([np.minimum(box[0], self._sampler.domain[0]), np.maximum(box[1], self._sampler.domain[1])])
+        widened = Safeguards.around(trial.formulation.model, None, domain)
+        return PiecewiseAffineController(law.trees, replace(law.safeguards, domain=widened.domain), law.loop)
+
+    def _imitate_pieces(self) -> Iterator[None]:
+        """Label again where small trees err. If only their bounds are at fault, go on with larger ones."""
+        judge, size = self.judge, self._small_leaves
+        smaller = [min(self._builder.leaves_within(SMALL_BYTES // 2), size)]
+        for round_number in range(_MOST_IMITATIONS):
+            controllers = self._builder.imitating(self._sampler.labels, sorted({*smaller, size}))
+            latest = judge.best([judge.add(controller, is_tuned=False) for controller in controllers])
+            yield
+            least_cost_miss = min(map(judge.cost_miss, judge.candidates))
+            if round_number > 0:  # before, no state was labelled where a controller fails
+                if least_cost_miss > (_NEARLY_IMITATED if round_number < _SMALL_IMITATIONS - 1 else 1):
+                    return
+                latest = self._searched(latest)
+                for _ in range(_MORE_SEARCHES):
+                    if judge.miss(latest) <= 1 and latest.faults.overshoot > _NEGLIGIBLE_OVERSHOOT:
+                        latest = self._searched(latest)
+                if judge.miss(latest) <= 1:
+                    return
+            self._sampler.refine(latest.controller)
+            if round_number > 0 and judge.overshoot_miss(latest) > 1:
+                smaller, size = [], min(_IMITATION_GROWTH * size, self._most_leaves)
+
+    def _descend(self) -> Iterator[None]:
+        """Tune at one size after another."""
+        judge, last, stalls = self.judge, None, 0
+        is_fitted = not judge.is_sure and len(self._sampler.labels.x) > 0
+        size = min(_FIRST_FITTED_SIZE if is_fitted else _SIZES[0], self._most_leaves)
+        while True:
+            tuned = yield from self._tune(self._first_controllers(size, last))
+            stalls = 0 if last is None or judge.has_gained(tuned, last) else stalls + 1
+            is_done = judge.miss(tuned) <= 1 and (judge.is_sure or stalls > 0)
+            if is_done or stalls == _PATIENCE or size == self._most_leaves or self._tunings_left <= 0:
+                return
+            size = self._next_size(size, skips=judge.cost_miss(tuned) > _FAR_MISS or not judge.is_sure)
+            last = tuned
+
+    def _first_controllers(self, size: int, last: Candidate | None) -> list[PiecewiseAffineController]:
+        labels, builder = self._sampler.labels, self._builder
+        if len(labels.x):
+            return builder.imitating(labels, [size])
+        if last is None:
+            return [builder.halved(builder.blank(), self._states, size) for _ in range(_BLANK_STARTS)]
+        return [builder.halved(last.controller, self._states, size)]
+
+    def _tune(self, controllers: list[PiecewiseAffineController]) -> Generator[None, None, Candidate]:
+        """Tune the best of them again, while it misses by little, or only where a search finds it to fail."""
+        judge, tuned = self.judge, []
+        for controller, gradient in product(controllers, self.gradients):
+            tuned.append((judge.add(self.tuner.tuned(controller, gradient), is_tuned=True), gradient))
+            yield
+        latest, gradient = min(tuned, key=lambda pair: pair[0].cost)
+        self.gradients = [gradient]  # only the first size tries them all
+        self._tunings_left -= len(tuned)
+        n_failures = 0
+        for tunings_left in reversed(range(_TUNINGS_PER_SIZE)):
+            if judge.is_sure and judge.cost_miss(latest) > _NEAR_MISS:
+                break
+            latest = self._searched(latest)
+            yield
+            n_failures += judge.overshoot_miss(latest) > 1
+            may_improve = judge.overshoot_miss(latest) > 1 or (judge.is_sure and judge.cost_miss(latest) > 1)
+            if not (may_improve and tunings_left and self._tunings_left > 0):
+                break
+            latest = judge.add(self.tuner.tuned(latest.controller, gradient, n_failures), is_tuned=True)
+            self._tunings_left -= 1
+        return latest
+
+    def _searched(self, candidate: Candidate) -> Candidate:
+        """With its rare failures, whose starts join the tuning and the labels."""
+        candidate, hard_starts = self.judge.search(candidate, self._rng)
+        self.tuner.add_hard(hard_starts)
+        if self.judge.is_sure and self.judge.overshoot_miss(candidate) > 1:
+            self._sampler.refine_near(candidate.controller, hard_starts.x)
+        return candidate
+
+    def _next_size(self, size: int, skips: bool) -> int:
+        """The largest that is small, and the largest of all, are never skipped."""
+        larger = [other for other in _SIZES if other > size][int(skips) :] or [2 * size]
+        return min(other for other in (larger[0], self._small_leaves, self._most_leaves) if other > size)
 
 
 def _scenario_trial(trial: StartTrial, rng: np.random.Generator) -> ScenarioTrial | None:
-    """The scenarios on which candidates are compared, if there are setpoints or disturbances.
+    """The scenarios in which candidates are compared with a `LinearMPC`, if it has setpoints or disturbances.
 
     The sampled runs show whether a candidate arrives. Only a disturbance that is not estimated moves the place of rest.
     """
@@ -198,15 +317,3 @@ def _scenario_trial(trial: StartTrial, rng: np.random.Generator) -> ScenarioTria
     if plant is None or not has_events(trial.formulation):
         return None
     return ScenarioTrial(trial, rng, to_rest=plant.B_unmeasured.size > 0 and not plant.offset_free)
-
-
-def _passes_bounds(faults: Faults, tolerance: Tolerance) -> bool:
-    return faults.violating > tolerance.violating or faults.overshoot > tolerance.overshoot
-
-
-def _is_good_enough(candidate: Candidate, tolerance: Tolerance, round_number: int) -> bool:
-    if round_number == 0:  # no state has been labelled yet where a controller fails
-        return False
-    accepted_violating = round_number * tolerance.violating * _VIOLATING_PER_ROUND
-    accepted_miss = SAFE_MISS * min(round_number * _MISS_PER_ROUND, 1)
-    return candidate.faults.violating <= accepted_violating and candidate.miss <= accepted_miss

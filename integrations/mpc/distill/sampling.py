@@ -8,6 +8,7 @@ from fractions import Fraction
 import numpy as np
 
 from ..controller.controller import PiecewiseAffineController, law_of
+from ..loop.loop import NO_SAFE_MOVE
 from ..problem.formulation import Feedback, uniform
 from ..problem.qp import Labels
 from ..verify.scenarios import ScenarioTrial
@@ -36,6 +37,14 @@ _FRESH_VISITS = Fraction(1, 3)  # from runs that start at them
 _SCENARIO_VISITS = Fraction(1, 2)  # compared with the expert
 _WORST_WITH_NEIGHBOURS = Fraction(1, 6)  # added to the labels, after each of the comparisons
 
+# After a search has found starts from which bounds are passed:
+_NEAR_HARD_STARTS = Fraction(1, 30)
+_UNSHIELDED_VISITS = Fraction(1, 6)
+_HARD_STEPS = 25
+
+_FIRST_SOLVES = 0.4  # of the dear solves that it may make: the budget of labels is at most this
+_FEWEST_STARTS = 4000
+
 _SEARCH_RUNS = 3  # for each run of a trial: failures too rare for the trial should still be found
 _RUNS_PER_NEAR_RUN = 4  # of a trial, for each search near an earlier failure: most of those fail, which takes long
 _LATE_VISITS = 0.1  # the share of states that are used after a run has passed a bound: the fault was made before
@@ -53,7 +62,7 @@ class Sampler:
     """Collects labels.
 
     Attributes:
-        labels: those so far, in random order. No state at which the expert has no answer is among them.
+        starts: (rows, states), many from the feasible part of the sample box.
         domain: (2, states), the box around the states that closed-loop runs visit. All labelled states lie in it.
     """
 
@@ -66,30 +75,65 @@ class Sampler:
         self._sample_box = self._formulation.model.sample_box
         self._hard_starts = np.empty((0, self._formulation.n_states))  # from which the last controller failed
         self._spread = self._spread_of_feasible_states()
+        self._n_labels = min(trial.budget.labels, _FIRST_SOLVES * self._formulation.solves_left)
 
-        self.labels = self._label(self._fresh_states(self._count(_FROM_SAMPLE_BOX)))
-        visited = self._noisy_visits(self.labels.x[: trial.budget.exact_runs])
+        self._labels = self._label(self._fresh_states(self._count(_FROM_SAMPLE_BOX)))
+        known = self._labels.x if len(self._labels.x) else trial.cases
+        self.starts = self._feasible_starts(known)
+        visited = np.vstack([trial.cases[:1], self._noisy_visits(known[: trial.budget.exact_runs])])
         in_scenarios = self._scenario_visits(trial.exact_law)
-        self.domain = self._box_around(np.vstack([visited, trial.exact.visits.x, in_scenarios]))
+        self.domain = self.box_around(np.vstack([visited, trial.exact.visits.x, in_scenarios, self.labels.x]))
         repeated = np.resize(rng.permutation(visited), (self._count(_FROM_NOISY_RUNS), visited.shape[1]))
         self._add(self._label(self._neighbours(repeated)))
         self._add(self._label(uniform(self.domain, self._count(_FROM_DOMAIN), rng)))
         shown = self._outside_guard(in_scenarios)[: self._count(_FROM_SCENARIOS) // 2]
         self._add(self._label(np.vstack([shown, self._neighbours(shown)])))
 
-    def tighten(self, share: float) -> None:
-        """Label all states anew, and all later ones, with the state bounds moved toward 0 by this share."""
-        self._expert = self._formulation.expert(recover=True)
-        self.labels = self._label(self.labels.x)
+    @property
+    def labels(self) -> Labels:
+        """Those so far, in random order. If solves are dear they are all that were made, and the log."""
+        formulation = self._formulation
+        if formulation.solves_left == np.inf:
+            return self._labels
+        labels = Labels.join([formulation.solved, *filter(None, [formulation.log])])
+        return labels.take(np.random.default_rng(0).permutation(len(labels.x)))
 
     def refine(self, controller: Feedback) -> None:
         """Add the states at which `controller` errs most, on runs that fail, among fresh states and in scenarios."""
+        if self._formulation.solves_left == 0:
+            return
         self._hard_starts = self._find_hard_starts(controller)
         self._refine_on_hard_runs(controller)
         self._refine_on_fresh_states(controller)
         if self._scenario_trial is not None:
             visited = self._outside_guard(self._within_domain(self._scenario_visits(controller)))
             self._refine_on(controller, visited[: self._count(_SCENARIO_VISITS)])
+
+    def refine_near(self, controller: PiecewiseAffineController, hard_starts: np.ndarray) -> None:
+        """Add the states that the shield does not hold, on the controller's and the expert's runs from near those starts.
+
+        Only there can a tree's error pass a bound, and there the exact moves may be the only ones that keep it.
+        """
+        if len(hard_starts) == 0:
+            return
+        near = self._neighbours(self._rng.choice(hard_starts, self._count(_NEAR_HARD_STARTS))).clip(*self._sample_box)
+        starts = np.vstack([hard_starts, near[self._formulation.expert()(near, False).solved]])
+        laws = (controller, self._trial.exact_law)
+        visited = np.vstack([self._trial.run(law, starts, record=True, steps=_HARD_STEPS).visits.x for law in laws])
+        safeguards = law_of(controller).safeguards
+        if safeguards.shield is not None:
+            visited = visited[safeguards.status(visited) == NO_SAFE_MOVE]
+        self._add(self._label(self._rng.permutation(self._within_domain(visited))[: self._count(_UNSHIELDED_VISITS)]))
+
+    def _feasible_starts(self, known: np.ndarray) -> np.ndarray:
+        """Too few `known` ones are multiplied: by fresh draws if all are feasible, and else by their neighbours."""
+        if len(known) >= _FEWEST_STARTS:
+            return known
+        if self._trial.feasible_share == 1:
+            return self._formulation.draw_starts(_FEWEST_STARTS, self._rng)
+        near = self._rng.choice(np.vstack([known, self._trial.cases]), _FEWEST_STARTS)
+        moves = _JITTER * self._rng.normal(size=near.shape) @ self._spread
+        return (near + moves).clip(*self._sample_box)
 
     def _spread_of_feasible_states(self) -> np.ndarray:
         """(states, states): turns standard normal rows into moves as large as the feasible set's half-widths.
@@ -141,9 +185,9 @@ class Sampler:
             strayed |= runs.visits.late
         return runs.visits.x[~strayed]
 
-    def _box_around(self, states: np.ndarray) -> np.ndarray:
-        """(2, states): holds these states, the sample box and the equilibrium, with a margin."""
-        states = np.vstack([states, self._sample_box, np.zeros(self._formulation.n_states)])
+    def box_around(self, states: np.ndarray) -> np.ndarray:
+        """(2, states): holds these states, the sample box and any equilibrium, with a margin."""
+        states = np.vstack([states, self._sample_box, self._formulation.center])
         margin = _MARGIN * np.maximum(np.ptp(states, axis=0), self._formulation.half_width)
         margin[self._has_own_range()] = 0
         box = np.stack([states.min(axis=0) - margin, states.max(axis=0) + margin])
@@ -157,6 +201,8 @@ class Sampler:
             end_of_estimated = len(stated) - len(plant.tracked)
             stated[len(plant.A) : end_of_estimated - plant.B_estimated.shape[1]] = True
             stated[end_of_estimated:] = True
+        else:
+            stated[self._formulation.model.n_errors :] = True
         return stated
 
     def _find_hard_starts(self, controller: Feedback) -> np.ndarray:
@@ -195,7 +241,7 @@ class Sampler:
         faults_are_rare = np.count_nonzero(errors > _LARGE_ERROR) <= _WIDESPREAD * len(errors)
         if faults_are_rare:
             self._add_worst(compared.x, errors, _SMALL_ERROR, _FRESH_NEIGHBOURS)
-        elif self.labels.law is None:  # every state helps, and its label is already whole
+        elif self._labels.law is None:  # every state helps, and its label is already whole
             self._add(compared)
         else:
             self._add(self._label(compared.x))
@@ -226,8 +272,8 @@ class Sampler:
         return labels.take(labels.solved)
 
     def _add(self, labels: Labels) -> None:
-        joined = Labels.join([self.labels, labels])
-        self.labels = joined.take(self._rng.permutation(len(joined.x)))
+        joined = Labels.join([self._labels, labels])
+        self._labels = joined.take(self._rng.permutation(len(joined.x)))
 
     def _neighbours(self, states: np.ndarray) -> np.ndarray:
         """One random state near each of these, within the domain."""
@@ -241,4 +287,4 @@ class Sampler:
         return states[((states >= low) & (states <= high)).all(axis=1)]
 
     def _count(self, share: Fraction) -> int:
-        return int(share * self._trial.budget.labels)
+        return int(share * self._n_labels)

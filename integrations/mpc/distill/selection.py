@@ -1,97 +1,164 @@
-"""How controllers are judged in closed loop, and which of them wins."""
+"""How controllers are judged in closed loop, where they fail, and which of them wins."""
 
-from collections.abc import Iterable
+import math
 from typing import NamedTuple
 
+import numpy as np
+
 from ..controller.controller import PiecewiseAffineController
-from ..verify.scenarios import ScenarioTrial
+from ..problem.formulation import VIOLATION, Feedback
+from ..verify.scenarios import ScenarioTrial, has_events
 from ..verify.starts import StartTrial
+from ..verify.trial import Verdict
 from ..verify.verdict import Faults, Tolerance
-from .building import Method
+from .rollouts import Starts
 
-SAFE_MISS = 0.7  # of the tolerance: a margin, so that fresh states will be within it too
+SMALL_BYTES = 4096  # below this, bytes are not worth saving at the price of a worse controller
 
-_SMALL_BYTES = 4096  # below this, bytes are not worth saving at the price of a worse imitation
+# Shares of the tolerance, which leave a margin, so that fresh states will be within it too.
+_SAFE_MISS = 0.55
+_SAFE_MISS_IF_LARGE = 0.92  # of the cost alone: past `SMALL_BYTES`, a wider margin is too dear
+
 _NEGLIGIBLE = 1e-6  # a share of the cost, or of the input range, that is only rounding
-_WORST_COST_MISS = 1e6  # stands for the infinite cost of a run that diverges, so that misses can still be ranked
+_WORST_EXCESS = 1e4  # stands for the infinite cost of a run that diverges, so that misses can still be ranked
 _LOST_RUNS_MISS = 1000  # for losing all runs: one lost run in 1,000 weighs as much as the whole tolerance
+_DEAREST_RUN = 30  # times the median: no run adds more to a candidate's own cost
 
 # In each respect, a candidate within this factor of the best counts as about as good, and the next respect decides.
 _SIMILAR_MISS = 1.1
-_SIMILAR_VIOLATING = 2  # a count of rare runs is noisy
-_SIMILAR_RMSE = 1.3  # so a larger controller must divide the RMSE by this to be worth its bytes
-_SIMILAR_BYTES = 1.2  # less than the factor between two sizes of one tree
+_SIMILAR_MISS_IF_SMALL = 1.5  # beside one that is larger than `SMALL_BYTES`, and misses too
+_NEGLIGIBLE_MISS = 0.2  # a difference
+_SIMILAR_RMSE = 1.3  # so a larger imitation must divide the RMSE by this to be worth its bytes
+
+_MOST_HARD_RUNS = 300  # from one search
+_LEAD = 15  # steps before a scenario's run passes a bound, from which it is tuned
 
 
 class Candidate(NamedTuple):
-    """A controller, how it was made, and how it did in the trials."""
+    """A controller, and how it did in the trials."""
 
     controller: PiecewiseAffineController
-    method: Method
-    tightening: float  # of the state bounds, for its labels
+    is_tuned: bool
     rmse: float
+    cost: float  # the mean of many runs, from the same starts for all candidates
     faults: Faults  # the worst of the sampled runs and the scenarios
-    miss: float  # how badly it behaves, as one number: 1 is just at the tolerance, and any lost run is beyond it
+    is_searched: bool = False  # whether those include the failures that a search finds
 
 
-class Judge(NamedTuple):
-    """The runs on which candidates are compared. A `scenario_trial` needs setpoints or disturbances."""
+class Judge:
+    """Compares candidates on the same runs, and keeps them all.
 
-    trial: StartTrial
-    scenario_trial: ScenarioTrial | None
-    tolerance: Tolerance
+    Args:
+        scenario_trial: for a `LinearMPC` with setpoints or disturbances.
+        starts: (rows, states), for each candidate's `cost`, where the exact controller's runs are too few to rank by.
+    """
 
-    def evaluate_by_size(
-        self, controllers: Iterable[PiecewiseAffineController], method: Method, tightening: float
-    ) -> list[Candidate]:
-        """The `controllers` come smallest first. Those that `choose` could not prefer to an earlier one are not run."""
-        candidates: list[Candidate] = []
-        for controller in controllers:
-            flawless = [c for c in candidates if c.miss <= SAFE_MISS and c.faults.violating == 0]
-            if flawless and controller.nbytes > max(_SIMILAR_BYTES * flawless[0].controller.nbytes, _SMALL_BYTES):
-                break
-            candidates.append(self.evaluate(controller, method, tightening))
-        return candidates
+    def __init__(
+        self, trial: StartTrial, scenario_trial: ScenarioTrial | None, tolerance: Tolerance, starts: np.ndarray
+    ) -> None:
+        self.candidates: list[Candidate] = []
+        self._trial, self._scenario_trial, self._tolerance, self._starts = trial, scenario_trial, tolerance, starts
+        self.is_sure = trial.formulation.solves_left == math.inf
+        self._dearest_run = np.inf
 
-    def evaluate(self, controller: PiecewiseAffineController, method: Method, tightening: float) -> Candidate:
-        by_group: dict[str, Faults] = {}
-        for trial in filter(None, (self.trial, self.scenario_trial)):
-            by_group |= trial.faults(controller, trial.run(controller), self.tolerance)
-        faults = Faults.worst(list(by_group.values()))
-        rmse = self.trial.rmse(controller)
-        return Candidate(controller, method, tightening, rmse, faults, self._miss(faults))
+    def add(self, controller: PiecewiseAffineController, is_tuned: bool) -> Candidate:
+        runs = self._trial.run(controller)
+        by_group = self._trial.faults(controller, runs, self._tolerance)
+        if self._scenario_trial is not None:
+            by_group |= self._scenario_trial.faults(controller, self._scenario_trial.run(controller), self._tolerance)
+        costs = (runs if self.is_sure else self._trial.run(controller, self._starts)).cost
+        self._dearest_run = min(self._dearest_run, _DEAREST_RUN * float(np.median(np.abs(costs))) or np.inf)
+        cost = float(costs.clip(max=self._dearest_run).mean())
+        rmse = np.nan_to_num(self._trial.rmse(controller))
+        self.candidates.append(Candidate(controller, is_tuned, rmse, cost, Faults.worst(list(by_group.values()))))
+        return self.candidates[-1]
 
-    def _miss(self, faults: Faults) -> float:
+    def search(self, candidate: Candidate, rng: np.random.Generator) -> tuple[Candidate, Starts]:
+        """The candidate with the rare faults that a report would find, and starts from which it passes bounds.
+
+        Where solves are dear, only the scenarios are searched, and any bound that is passed there counts.
+        """
+        controller, trial, formulation = candidate.controller, self._trial, self._trial.formulation
+        faults = [candidate.faults]
+        hard = Starts.unexcused(self._starts[:0], formulation)
+        if self.is_sure:
+            verdict = trial.verdict(controller, self._tolerance, rng)
+            faults += verdict.faults.values()
+            starts, _ = _violating(verdict, rng)
+            hard = Starts(starts, trial.run(trial.exact_law, starts).peaks.clip(0))
+        if has_events(formulation):
+            with formulation.spending(0):
+                scenarios = self._scenario_trial or ScenarioTrial(trial, rng, controller=controller)
+                verdict = scenarios.verdict(controller, self._tolerance, rng)
+            cases, overshoot = _violating(verdict, rng)
+            faults += verdict.faults.values() if self.is_sure else [Faults(overshoot=overshoot)]
+            hard = hard.join(Starts.unexcused(_states_before_violations(scenarios, controller, cases), formulation))
+        searched = candidate._replace(faults=Faults.worst(faults), is_searched=True)
+        self.candidates = [searched if other is candidate else other for other in self.candidates]
+        return searched, hard
+
+    def cost_miss(self, candidate: Candidate) -> float:
+        """Its excess cost, as a multiple of what is safe. A few dear exact runs place only the cheapest candidate."""
+        excess = candidate.faults.excess_cost
+        if not self.is_sure:
+            cheapest = min(self.candidates, key=lambda other: other.cost)
+            excess = max(cheapest.faults.excess_cost, 0) + _relative(candidate.cost, cheapest.cost)
+        share = min(np.nan_to_num(excess, nan=np.inf), _WORST_EXCESS) / max(self._tolerance.excess_cost, _NEGLIGIBLE)
+        if self.is_sure and candidate.controller.nbytes > SMALL_BYTES and share <= _SAFE_MISS_IF_LARGE:
+            return share / _SAFE_MISS_IF_LARGE
+        return share / _SAFE_MISS
+
+    def overshoot_miss(self, candidate: Candidate) -> float:
+        """The same for its bounds."""
+        faults, tolerance = candidate.faults, self._tolerance
         # The floors keep a tolerance of 0 from dividing by 0.
-        allowed_cost = max(self.tolerance.excess_cost, _NEGLIGIBLE)
-        allowed_violating = max(self.tolerance.violating, 0.5 / self.trial.budget.runs)  # half a run
-        allowed_overshoot = max(self.tolerance.overshoot, _NEGLIGIBLE)
-        largest_miss = max(
-            min(faults.excess_cost / allowed_cost, _WORST_COST_MISS),
-            faults.violating / allowed_violating,
-            faults.overshoot / allowed_overshoot,
-        )
-        if faults.lost > 0:
-            return largest_miss + 1 + _LOST_RUNS_MISS * faults.lost
-        return largest_miss
+        violating = faults.violating / max(tolerance.violating, 0.5 / self._trial.budget.runs)  # half a run
+        return max(violating, faults.overshoot / max(tolerance.overshoot, _NEGLIGIBLE)) / _SAFE_MISS
+
+    def miss(self, candidate: Candidate) -> float:
+        """How badly it behaves, as one number. Up to 1 it is safely within the tolerance, and loses no run."""
+        miss, lost = max(self.cost_miss(candidate), self.overshoot_miss(candidate)), candidate.faults.lost
+        return miss + 1 + _LOST_RUNS_MISS * lost if lost > 0 else miss
+
+    def has_gained(self, candidate: Candidate, earlier: Candidate) -> bool:
+        """Whether it is clearly better than an `earlier` one."""
+        if self.is_sure:
+            return self.miss(earlier) > _SIMILAR_MISS * self.miss(candidate)
+        return self.miss(earlier) > self.miss(candidate) + 1
+
+    def best(self, candidates: list[Candidate] | None = None) -> Candidate:
+        """Of those that are good enough in closed loop, or else about as good as the best, the smallest."""
+        candidates = candidates or self.candidates
+        small = [candidate for candidate in candidates if candidate.controller.nbytes <= SMALL_BYTES]
+        least = min(map(self.miss, candidates))
+        if least > 1 and any(self.miss(candidate) <= _SIMILAR_MISS_IF_SMALL * least for candidate in small):
+            candidates, least = small, min(map(self.miss, small))
+        shortlist = [c for c in candidates if self.miss(c) <= (1 if least <= 1 else least + _NEGLIGIBLE_MISS)]
+
+        imitations = [c for c in shortlist if c.controller.nbytes <= SMALL_BYTES and not c.is_tuned]
+        if imitations and self.is_sure:  # a larger one must imitate clearly better
+            least_rmse = min(candidate.rmse for candidate in imitations)
+            shortlist = [c for c in imitations if c.rmse <= _SIMILAR_RMSE * least_rmse + _NEGLIGIBLE]
+        # Exact controllers tie. The last of them wins, since it has seen the most labels.
+        return min(reversed(shortlist), key=lambda candidate: candidate.controller.nbytes)
 
 
-def choose(candidates: list[Candidate]) -> Candidate:
-    """Of those that are good enough in closed loop, or else about as good as the best, the smallest."""
-    least_miss = min(c.miss for c in candidates)
-    shortlist = [c for c in candidates if c.miss <= max(_SIMILAR_MISS * least_miss, SAFE_MISS)]
+def _violating(verdict: Verdict, rng: np.random.Generator) -> tuple[np.ndarray, float]:
+    """Some of its cases in which a bound is passed, and the largest overshoot."""
+    cases = np.vstack([verdict.cases, verdict.searched_cases])
+    overshoot = np.append(verdict.runs.overshoot, verdict.searched_runs.overshoot)
+    return cases[rng.permutation(np.flatnonzero(overshoot > VIOLATION / 2))[:_MOST_HARD_RUNS]], overshoot.max()
 
-    least_violating = min(c.faults.violating for c in shortlist)
-    shortlist = [c for c in shortlist if c.faults.violating <= _SIMILAR_VIOLATING * least_violating]
 
-    least_bytes = min(c.controller.nbytes for c in shortlist)
-    shortlist = [c for c in shortlist if c.controller.nbytes <= max(_SIMILAR_BYTES * least_bytes, _SMALL_BYTES)]
+def _states_before_violations(scenarios: ScenarioTrial, controller: Feedback, cases: np.ndarray) -> np.ndarray:
+    states = [np.empty((0, scenarios.formulation.n_states))]
+    if len(cases):
+        visits = scenarios.run(controller, cases, record=True).visits
+        for run in np.unique(visits.run[visits.late]):
+            early = visits.given[(visits.run == run) & ~visits.late][-_LEAD:]
+            states.append(early[: len(early) // 2 + 1])  # the later ones may be past help
+    return np.vstack(states)
 
-    # Among those that are small enough, a larger one must imitate clearly better.
-    least_rmse = min(c.rmse for c in shortlist)
-    shortlist = [c for c in shortlist if c.rmse <= _SIMILAR_RMSE * least_rmse + _NEGLIGIBLE]
-    least_bytes = min(c.controller.nbytes for c in shortlist)
-    shortlist = [c for c in shortlist if c.controller.nbytes <= _SIMILAR_BYTES * least_bytes]
 
-    # Exact controllers tie. The last of them wins, since it has seen the most labels.
-    return min(reversed(shortlist), key=lambda c: max(c.rmse, _NEGLIGIBLE))
+def _relative(cost: float, other: float) -> float:
+    return (cost - other) / abs(other) if other else 0.0

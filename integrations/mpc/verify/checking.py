@@ -131,7 +131,7 @@ def make_report(
     claims = prove(controller, formulation)
     has_scenarios = formulation.plant is not None or has_events(formulation)
     with formulation.spending(formulation.solves_left * (_SAMPLED_SOLVES if has_scenarios else 1)):
-        _, runs, faults = trial.verdict(controller, tolerance, rng)
+        _, runs, faults, *_ = trial.verdict(controller, tolerance, rng)
     own = trial.measures(runs, trial.rmse(controller), faults[SAMPLED].excess_cost if trial.judges_rest else None)
     if not formulation.rests:  # the runs by themselves only give suspects
         blamed = faults[SAMPLED].restless + faults[SAMPLED].displaced
@@ -147,7 +147,7 @@ def make_report(
         few_runs = scenario_trial.run(controller, record=is_shown)
         scenarios = scenario_trial.measures(few_runs)
         if not _hopeless(scenarios):
-            _, many_runs, found = scenario_trial.verdict(controller, tolerance, rng)
+            _, many_runs, found, *_ = scenario_trial.verdict(controller, tolerance, rng)
             faults |= found
             if scenario_trial.verdict_has_cost:  # the exact runs are too few for a table of their own
                 scenarios = {

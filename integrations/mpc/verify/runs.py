@@ -183,9 +183,8 @@ class Simulation:
         self._live = np.flatnonzero(~loop.has_arrived(loop.x0))
 
         n_runs = len(loop.x0)
-        self._bounds = np.nonzero(np.isfinite(loop.constraints.bounds))  # the row of each, and whether it is the upper
         self._cost = np.zeros(n_runs)
-        self._peaks = np.full((n_runs, len(self._bounds[0])), -np.inf)
+        self._peaks = np.full((n_runs, np.isfinite(loop.constraints.bounds).sum()), -np.inf)
         self._diverged = np.zeros(n_runs, bool)
         self._stopped_at = np.full(n_runs, np.inf)  # the step, for a run that stops at rest
         self._last_overshoot = np.zeros(n_runs)
@@ -247,7 +246,7 @@ class Simulation:
 
         after = loop.respond(live, x, u, time)
         cost = self._formulation.stage_cost(x, u)
-        passed = self._passed_by(x, u, after)
+        passed = passed_by(loop.constraints, self._formulation.scales, x, u, after)
         self._peaks[live] = np.maximum(self._peaks[live], passed)
 
         is_near = np.abs(after - self._formulation.center) < _DIVERGED * self._formulation.usual_size  # and not NaN
@@ -275,11 +274,10 @@ class Simulation:
         self._diverged[live[is_lost]] = True
         return tuple(array[~is_lost] for array in (live, *arrays))
 
-    def _passed_by(self, x: np.ndarray, u: np.ndarray, after: np.ndarray) -> np.ndarray:
-        """(rows, bounds): by how much of its scale the step from `x` to `after` passes each finite bound."""
-        constraints = self._loop.constraints
-        after = np.where(np.isnan(after), 0, after.clip(-HUGE, HUGE))
-        values = x @ constraints.now.T + u @ constraints.input.T + after @ constraints.after.T
-        row, is_upper = self._bounds
-        beyond = (values[:, row] - constraints.bounds[row, is_upper]) * (2 * is_upper - 1)
-        return np.asarray(beyond / self._formulation.scales[row])
+
+def passed_by(rows: Constraints, scales: np.ndarray, x: np.ndarray, u: np.ndarray, after: np.ndarray) -> np.ndarray:
+    """(runs, bounds): by how much of its scale the step from `x` to `after` passes each finite bound."""
+    after = np.where(np.isnan(after), 0, after.clip(-HUGE, HUGE))
+    values = x @ rows.now.T + u @ rows.input.T + after @ rows.after.T
+    row, is_upper = np.nonzero(np.isfinite(rows.bounds))
+    return np.asarray((values[:, row] - rows.bounds[row, is_upper]) * (2 * is_upper - 1) / scales[row])

@@ -45,6 +45,8 @@ class Verdict(NamedTuple):
     cases: np.ndarray
     runs: Outcomes
     faults: dict[str, Faults]
+    searched_cases: np.ndarray
+    searched_runs: Outcomes
 
 
 class Trial(ABC):
@@ -165,7 +167,7 @@ class Trial(ABC):
         is_unchecked = formulation.has_law and formulation.solves_left < self.steps and found_runs.failed.any()
         searched = self._compare(law, found_cases, found_runs, tolerance, exact_runs)
         faults[self.search_name] = searched.as_found()._replace(unseen=searched.unseen if is_unchecked else 0)
-        return Verdict(cases, runs, faults)
+        return Verdict(cases, runs, faults, found_cases, found_runs)
 
     def search(
         self, law: Feedback, cases: np.ndarray, runs: Outcomes, rng: np.random.Generator
