@@ -32,6 +32,7 @@ OVEN = {
     "input_names": ["jacket"],
     "reference_names": ["setpoint"],
 }
+SWITCHED = {"u_min": None, "u_max": None, "u_values": [[330], [370]]}  # for an oven that is on or off
 
 
 def oven(**changes):

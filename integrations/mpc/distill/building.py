@@ -184,10 +184,11 @@ def _with_leaf_split(tree: FrozenTree, leaf: int, normal: np.ndarray, threshold:
     old_leaf = tree.children - n_splits
     children = np.where(old_leaf == leaf, n_splits, tree.children + (old_leaf >= 0) + (old_leaf > leaf))
     children, order = topology.renumber(np.vstack([children, n_splits + 1 + leaf + np.arange(2)]))
+    left, right = children.T
     splits = order[: n_splits + 1]
     copies = np.insert(np.arange(tree.n_leaves), leaf, leaf)
     weight, thresholds = np.vstack([tree.split_weight, normal]), np.append(tree.split_threshold, threshold)
     assert tree.leaf_weight is not None
     return FrozenTree.from_nodes(
-        *children.T, weight[splits], thresholds[splits], tree.leaf_bias[copies], tree.leaf_weight[copies]
+        left, right, weight[splits], thresholds[splits], tree.leaf_bias[copies], tree.leaf_weight[copies]
     )

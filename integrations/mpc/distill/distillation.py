@@ -4,6 +4,7 @@ It imitates, then descends. Small trees are fitted to labelled states (`sampling
 enough, they are tuned on the closed-loop cost (`tuning`), at ever larger sizes, until one passes (`selection`).
 """
 
+import math
 import time
 import warnings
 from collections.abc import Generator, Iterator
@@ -36,17 +37,20 @@ _DEFAULT_BYTES = 32_000
 _SHIELD_SHARE = 0.6  # at most, of the bytes that one leaf for each input leaves
 _TRAINING_SOLVES = 0.58  # of the dear ones. The others are the report's
 _TRIAL_SOLVES = 0.35  # of those, for the runs on which candidates are compared
+_FEWEST_COSTED_STARTS = 200  # however low the effort, for a candidate's own cost
 
 _LEAST_TREE_BYTES = 512  # for the first trees, where the safeguards alone are not small
-_MOST_IMITATIONS = 12
+_MOST_IMITATIONS = 12  # rounds of labelling and fitting
 _SMALL_IMITATIONS = 3  # after so many, a cost that is too high is left to descent
-_IMITATION_GROWTH = 3
+_IMITATION_GROWTH = 3  # the factor on the leaves, after an imitation has passed bounds
 _MORE_SEARCHES = 3  # where one finds a small overshoot, another may find a large one
 _NEGLIGIBLE_OVERSHOOT = 1e-4
 _NEARLY_IMITATED = 2  # times the safe miss: then more labels may be enough
 _SIZES = (4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)  # the leaves of each tree
-_FIRST_FITTED_SIZE = 8
-_DAGGER_SIZE = 16  # of the trees whose runs show where a function's labels are lacking
+_FIRST_SIZE = 8
+_FIRST_BLANK_SIZE = 4  # a larger tree that starts blank gets stuck more often
+_BEYOND_SMALL = 1.15  # the first size that is not small is only so much larger
+_FITTED_SIZE = 16  # of the first trees for a function's labels, or for a log
 _BLANK_STARTS = 2  # without labels, descent may end in a poor optimum
 _FAR_MISS = 1.8  # times the safe cost: then a size is skipped
 _NEAR_MISS = 1.25  # and up to this, more tuning may be enough
@@ -113,11 +117,11 @@ def distill_mpc(
         It imitates, then descends. States are drawn from the feasible part of the sample box and from closed-loop runs,
         and the exact controller labels each with its move. Small trees are fitted to those labels: for a `LinearMPC`
         along the borders between its affine pieces, and else by `fit_tree`. A `LinearMPC` that they imitate well
-        within the tolerance, in 4 kB, is then done.
+        within the tolerance, in 4 kB, is then done. So is a `law` with neither a `cost` nor `u_values`.
 
-        Otherwise the trees become `HardObliqueTree`s, and descend on the cost of closed-loop runs through the guard, the
-        limits and the shield, with a penalty for passing bounds. Starts at which a search finds the hard trees to fail
-        join those runs. The trees grow until they are within the tolerance, or until more leaves gain nothing.
+        Otherwise the trees become `HardObliqueTree`s, and descend on the cost of closed-loop runs through the guard,
+        the limits and the shield, with a penalty for passing bounds. Starts at which a search finds the hard trees to
+        fail join those runs. The trees grow until they are within the tolerance, or until more leaves gain nothing.
 
     Raises:
         BaseException: whatever stops the work, such as Ctrl-C or an error of a `ControlLaw`'s functions, has the best
@@ -173,7 +177,7 @@ def _spare_bytes(max_bytes: int, formulation: Formulation, guard: Guard | None) 
 
 
 class Distiller:
-    """The order of the work. Each of its generators yields whenever the `judge` has a new candidate."""
+    """The order of the work. Each of its generators yields whenever the `judge` may have a new best candidate."""
 
     def __init__(
         self,
@@ -197,19 +201,20 @@ class Distiller:
         self._small_leaves = self._builder.leaves_within(min(small_bytes, max_bytes))
         self.tuner = Tuner(trial, starts, self._states, effort, rng)
         self.gradients = gradients_for(trial, safeguards, rng)
-        self.judge = Judge(trial, scenario_trial, tolerance, starts)
+        n_costed = max(round(effort * len(starts)), _FEWEST_COSTED_STARTS)
+        self.judge = Judge(trial, scenario_trial, tolerance, starts[:n_costed])
         self._tunings_left = _MOST_TUNINGS
 
     def steps(self) -> Iterator[None]:
-        labels, judge = self._sampler.labels, self.judge
+        labels, judge, formulation = self._sampler.labels, self.judge, self._trial.formulation
+        may_only_imitate = formulation.rests and formulation.has_law  # a cost of the user's is always descended on
         if labels.law is not None:
             yield from self._imitate_pieces()
         elif len(labels.x):
-            (first,) = self._builder.imitating(labels, [min(_DAGGER_SIZE, self._small_leaves)])
-            judge.add(first, is_tuned=False)
-            yield
-            self._sampler.refine(first)
-        if labels.law is None or judge.miss(judge.best()) > 1:
+            self._sampler.refine((yield from self._imitate_labels()))
+            if may_only_imitate:
+                yield from self._imitate_labels()
+        if not (may_only_imitate and judge.candidates) or judge.miss(judge.best()) > 1:
             yield from self._descend()
         while not judge.best().is_searched:
             self._searched(judge.best())
@@ -226,6 +231,13 @@ class Distiller:
         domain = np.stack([np.minimum(box[0], self._sampler.domain[0]), np.maximum(box[1], self._sampler.domain[1])])
         widened = Safeguards.around(trial.formulation.model, None, domain)
         return PiecewiseAffineController(law.trees, replace(law.safeguards, domain=widened.domain), law.loop)
+
+    def _imitate_labels(self) -> Generator[None, None, PiecewiseAffineController]:
+        """Those of a function or a log, which come without pieces."""
+        (controller,) = self._builder.imitating(self._sampler.labels, [min(_FITTED_SIZE, self._small_leaves)])
+        self.judge.add(controller, is_tuned=False)
+        yield
+        return controller
 
     def _imitate_pieces(self) -> Iterator[None]:
         """Label again where small trees err. If only their bounds are at fault, go on with larger ones."""
@@ -251,13 +263,14 @@ class Distiller:
 
     def _descend(self) -> Iterator[None]:
         """Tune at one size after another."""
-        judge, last, stalls = self.judge, None, 0
-        is_fitted = not judge.is_sure and len(self._sampler.labels.x) > 0
-        size = min(_FIRST_FITTED_SIZE if is_fitted else _SIZES[0], self._most_leaves)
+        judge, stalls = self.judge, 0
+        last = judge.best() if judge.is_sure else None  # an imitation may already be as good as the shield allows
+        size = _FIRST_SIZE if judge.is_sure else _FITTED_SIZE if len(self._sampler.labels.x) else _FIRST_BLANK_SIZE
+        size = min(size, self._small_leaves)
         while True:
             tuned = yield from self._tune(self._first_controllers(size, last))
             stalls = 0 if last is None or judge.has_gained(tuned, last) else stalls + 1
-            is_done = judge.miss(tuned) <= 1 and (judge.is_sure or stalls > 0)
+            is_done = judge.miss(tuned) <= 1 if judge.is_sure else stalls > 0 and judge.overshoot_miss(tuned) <= 1
             if is_done or stalls == _PATIENCE or size == self._most_leaves or self._tunings_left <= 0:
                 return
             size = self._next_size(size, skips=judge.cost_miss(tuned) > _FAR_MISS or not judge.is_sure)
@@ -292,6 +305,7 @@ class Distiller:
                 break
             latest = judge.add(self.tuner.tuned(latest.controller, gradient, n_failures), is_tuned=True)
             self._tunings_left -= 1
+            yield
         return latest
 
     def _searched(self, candidate: Candidate) -> Candidate:
@@ -303,9 +317,10 @@ class Distiller:
         return candidate
 
     def _next_size(self, size: int, skips: bool) -> int:
-        """The largest that is small, and the largest of all, are never skipped."""
+        """The largest that is small, the first that is not, and the largest of all are never skipped."""
         larger = [other for other in _SIZES if other > size][int(skips) :] or [2 * size]
-        return min(other for other in (larger[0], self._small_leaves, self._most_leaves) if other > size)
+        stops = self._small_leaves, math.ceil(_BEYOND_SMALL * self._small_leaves), self._most_leaves
+        return min(other for other in (larger[0], *stops) if other > size)
 
 
 def _scenario_trial(trial: StartTrial, rng: np.random.Generator) -> ScenarioTrial | None:

@@ -35,7 +35,8 @@ _CHOICE_HORIZON = 6  # each member of the set has a run, so those must be short
 
 
 class Gradient(ABC):
-    """
+    """A loss for batches of runs, with the settings of the descent that suit it.
+
     Attributes:
         n_runs, n_steps: in a batch, and of descent at an effort of 1.
         rate: of Adam, in the units of `TrainableController`.
@@ -93,7 +94,7 @@ class ThroughTime(Gradient):
 
 
 class ByProbes(Gradient):
-    """Two runs begin on either side of the law's move, and the move goes toward the better. That leaves a margin too."""
+    """Two runs begin on either side of the law's move, which goes toward the better. That leaves a margin too."""
 
     n_runs = 512
     continued = 0.8
@@ -103,7 +104,8 @@ class ByProbes(Gradient):
         own = values(x)
         low, high = self._safeguards.limits(x)
         move = own.detach().clamp(low, high)
-        sizes = np.exp(self._rng.uniform(*np.log(_PROBES), (len(x), 1))) * self._formulation.input_range
+        least, most = np.log(_PROBES)
+        sizes = np.exp(self._rng.uniform(least, most, (len(x), 1))) * self._formulation.input_range
         change = torch.from_numpy(sizes * self._rng.normal(size=sizes.shape))
         one, other = (move + change).clamp(low, high), (move - change).clamp(low, high)
         harm, scores = self._harm_after(torch.stack([one, other], dim=1), values, batch)

@@ -20,8 +20,8 @@ _DIFFERENCE = 1e-6  # of a state's half-width or an input's range: the step of t
 _BLOWN_UP = 10  # times a state's usual size
 # Of a bound's scale: a run ends so far beyond it. Later on it may run away, and to act earlier would then seem to harm.
 _FAR_BEYOND = 0.1
-# The most by which a run's loss, which is of the order 1, may seem to change over a half-width of its state. Near a jump
-# of the law, the true slope explodes and says nothing. The few runs that pass a bound must be heard all the same.
+# The most by which a run's loss, which is of the order 1, may seem to change over a half-width of its state. Near a
+# jump of the law, the true slope explodes and says nothing. The few runs that pass a bound must be heard all the same.
 _LARGEST_PULL = 5.0
 _LARGEST_VIOLATING_PULL = 100.0
 
@@ -74,7 +74,8 @@ class Rollout:
     def run(
         self, law: TorchLaw, starts: Starts, steps: int, push: Tensor | None = None, first: Tensor | None = None
     ) -> Scores:
-        """
+        """From each of the `starts`. A run that is lost stays where it was, and costs no more.
+
         Args:
             push: (runs, inputs), a constant disturbance of the plant's input, to first order.
             first: (runs, inputs), the first moves, in place of the law's.
@@ -130,8 +131,7 @@ class Rollout:
         probes = np.tile(point, (1 + len(varied), 1, 1))
         probes[1 + np.arange(len(varied)), :, varied] += steps
         values = function(probes.reshape(-1, point.shape[1])).reshape(len(probes), len(point), -1)
-        slopes = torch.from_numpy((values[1:] - values[0]) / steps[..., None]).transpose(
-            0, 1
-        )  # (runs, varied, results)
+        differences = (values[1:] - values[0]) / steps[..., None]
+        slopes = torch.from_numpy(differences).transpose(0, 1)  # (runs, varied, results)
         change = rows - rows.detach() if shift is None else rows - (rows.detach() - shift)
         return torch.from_numpy(values[0]) + (change[:, None, varied] @ slopes)[:, 0]

@@ -40,10 +40,10 @@ _WORST_WITH_NEIGHBOURS = Fraction(1, 6)  # added to the labels, after each of th
 # After a search has found starts from which bounds are passed:
 _NEAR_HARD_STARTS = Fraction(1, 30)
 _UNSHIELDED_VISITS = Fraction(1, 6)
-_HARD_STEPS = 25
+_HARD_STEPS = 25  # of each run from there
 
 _FIRST_SOLVES = 0.4  # of the dear solves that it may make: the budget of labels is at most this
-_FEWEST_STARTS = 4000
+_FEWEST_STARTS = 4000  # for tuning, so that it cannot learn them by heart
 
 _SEARCH_RUNS = 3  # for each run of a trial: failures too rare for the trial should still be found
 _RUNS_PER_NEAR_RUN = 4  # of a trial, for each search near an earlier failure: most of those fail, which takes long
@@ -110,7 +110,7 @@ class Sampler:
             self._refine_on(controller, visited[: self._count(_SCENARIO_VISITS)])
 
     def refine_near(self, controller: PiecewiseAffineController, hard_starts: np.ndarray) -> None:
-        """Add the states that the shield does not hold, on the controller's and the expert's runs from near those starts.
+        """Add the states outside the shield's set, on the controller's and the expert's runs from near those starts.
 
         Only there can a tree's error pass a bound, and there the exact moves may be the only ones that keep it.
         """

@@ -23,13 +23,13 @@ _FEWEST_STEPS = 10
 _SLOW_STEPS = 0.3  # of the steps, and
 _SLOW_RUNS = 0.125  # of the runs, for a plant that takes a call of Python for each row
 _WARMUP = 10  # steps
-_ALPHAS = (10.0, 100.0)
+_ALPHAS = (10.0, 100.0)  # the splits' sharpness, at the first step and at the last
 _CAUTIONS = (1.0, 1.5, 2.25)  # in a tree's first tuning, and in those after it has passed a bound
 
 # Shares of a batch, beside the runs that go on with new references, which are the steps from rest. The rest start anew.
 _RETRIED = 0.15  # from where runs of the last batch passed a bound
 _RETRY_CHANCE = 0.8  # so that a start from which nothing helps is soon given up
-_HARD = 0.15  # from where a search found a hard tree to fail
+_HARD = 0.15  # from where a search found a frozen tree to fail
 _HOLD = 20  # steps for which a reference is held, on average
 _BEYOND = 0.125  # of a range: references are drawn so far beyond each end and clipped, since the ends are the hardest
 
@@ -53,15 +53,16 @@ class Tuner:
     def add_hard(self, starts: Starts) -> None:
         self._hard = self._hard.join(starts)
 
+    @torch.inference_mode(False)  # whatever the caller's mode, descent needs gradients
+    @torch.enable_grad()
     def tuned(
         self, controller: PiecewiseAffineController, gradient: Gradient, n_failures: int = 0
     ) -> PiecewiseAffineController:
         """With trees of the same shapes. The more often those have passed bounds, the more careful it is."""
         law = controller.trainable(self._states).float().train()
         scheduler = AlphaScheduler(law, self.n_steps(gradient), start=_ALPHAS[0], end=_ALPHAS[1])
-        with torch.enable_grad():
-            for _ in self.descend(law.values, law.parameters(), gradient, n_failures):
-                scheduler.step()
+        for _ in self.descend(law.values, law.parameters(), gradient, n_failures):
+            scheduler.step()
         return law.freeze()
 
     def n_steps(self, gradient: Gradient) -> int:

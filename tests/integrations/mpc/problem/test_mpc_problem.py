@@ -134,7 +134,7 @@ def test_bad_problems(change, message, tmp_path):
         ({"sample_min": [-5, 10], "sample_max": [5, 11]}, {}, "the feasible set is empty there"),
         ({"x_min": [1, -2], "sample_min": 1}, {}, "the equilibrium must keep every constraint"),
         ({"P": 0, "horizon": 1}, {}, "P and horizon must let the MPC stabilise"),
-        ({}, {"max_bytes": 10}, "max_bytes must be at least 100"),
+        ({}, {"max_bytes": 10}, "max_bytes must be at least 98"),
         ({}, {"effort": 1e9}, "effort must be at most 100"),
         ({}, {"max_violating": 5}, "max_violating must be a share"),
     ],
