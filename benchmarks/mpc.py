@@ -28,7 +28,7 @@ STEPS = 300
 VIOLATION = 0.01  # of a state's half-width
 PPOPT_SECONDS = 45
 DAQP_REPEATS = 3  # its clock is the wall's, so the quickest counts
-MLP_RATES = (5e-3, 3e-3, 2e-3, 1e-3, 5e-4, 2e-4)  # one for each round, of which the trees have at most as many
+MLP_RATES = (5e-3, 3e-3, 2e-3, 1e-3, 5e-4, 2e-4)  # one for each round
 DEAD_WEIGHT = 1e-12  # a dead unit's weights decay to subnormal numbers, which would make its C slow
 MLP_EPOCHS = 10  # in a round
 
@@ -121,7 +121,6 @@ def tree(name, seed):
         "report": str(report),
         "seconds": seconds,
         "bytes": controller.nbytes,
-        "tightening": report.tightening,
         "meets_tolerance": report.meets_tolerance,
         "proved": [name for name, claim in report.claims.items() if claim.proved],
         "jump": report.claims["largest jump"].bound,
@@ -233,7 +232,6 @@ def main():
                 f"{setup + solve:.1f} ({solve:.1f})",
                 f"{1000 * (setup + solve) / ns:.0f} ({1000 * solve / ns:.0f})",
                 f"{max(run['c_error'] for run in runs):.0e}",
-                f"{max(run['tightening'] for run in runs):.0%}",
                 "meets it" if all(run["meets_tolerance"] for run in runs) else "misses it",
                 "proved" if all("state bounds" in run["proved"] for run in runs) else "no",
                 "not proved" if any(run["jump"] is None for run in runs) else f"{max(run['jump'] for run in runs):.2%}",
@@ -243,7 +241,7 @@ def main():
         print(*rows[-3:], exact[-1], sep="\n", flush=True)
     measures = ["RMSE", "excess cost", "violating", "overshoot", "diverged", "offset", "bytes", "seconds", "C, ns"]
     publish("mpc", markdown(["problem", "", *measures], rows))
-    of_report = ["tightened", "tolerance", "state bounds", "jump"]
+    of_report = ["tolerance", "state bounds", "jump"]
     header = ["problem", "DAQP, µs", "C is faster by", "C − Python", *of_report, "PPOPT"]
     publish("mpc-exact", markdown(header, exact))
 

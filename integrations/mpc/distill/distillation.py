@@ -40,7 +40,7 @@ _TRIAL_SOLVES = 0.35  # of those, for the runs on which candidates are compared
 _FEWEST_COSTED_STARTS = 200  # however low the effort, for a candidate's own cost
 
 _LEAST_TREE_BYTES = 512  # for the first trees, where the safeguards alone are not small
-_MOST_IMITATIONS = 12  # rounds of labelling and fitting
+_MOST_IMITATIONS = 10  # rounds of labelling and fitting
 _SMALL_IMITATIONS = 3  # after so many, a cost that is too high is left to descent
 _IMITATION_GROWTH = 3  # the factor on the leaves, after an imitation has passed bounds
 _MORE_SEARCHES = 3  # where one finds a small overshoot, another may find a large one
@@ -214,7 +214,7 @@ class Distiller:
             self._sampler.refine((yield from self._imitate_labels()))
             if may_only_imitate:
                 yield from self._imitate_labels()
-        if not (may_only_imitate and judge.candidates) or judge.miss(judge.best()) > 1:
+        if not (may_only_imitate and judge.candidates) or judge.leaves_room(judge.best()):
             yield from self._descend()
         while not judge.best().is_searched:
             self._searched(judge.best())

@@ -18,6 +18,7 @@ SMALL_BYTES = 4096  # below this, bytes are not worth saving at the price of a w
 # Shares of the tolerance, which leave a margin, so that fresh states will be within it too.
 _SAFE_MISS = 0.55
 _SAFE_MISS_IF_LARGE = 0.92  # of the cost alone: past `SMALL_BYTES`, a wider margin is too dear
+_NEARLY_LARGE = 0.9  # of `SMALL_BYTES`: no larger tree would be small
 
 _NEGLIGIBLE = 1e-6  # a share of the cost, or of the input range, that is only rounding
 _WORST_EXCESS = 1e4  # stands for the infinite cost of a run that diverges, so that misses can still be ranked
@@ -26,8 +27,6 @@ _DEAREST_RUN = 30  # times the median: no run adds more to a candidate's own cos
 
 # In each respect, a candidate within this factor of the best counts as about as good, and the next respect decides.
 _SIMILAR_MISS = 1.1
-_SIMILAR_MISS_IF_SMALL = 1.5  # beside one that is larger than `SMALL_BYTES`, and misses too
-_NEGLIGIBLE_MISS = 0.2  # a difference
 _SIMILAR_RMSE = 1.3  # so a larger imitation must divide the RMSE by this to be worth its bytes
 
 _MOST_HARD_RUNS = 300  # from one search
@@ -104,7 +103,7 @@ class Judge:
             cheapest = min(self.candidates, key=lambda other: other.cost)
             excess = max(cheapest.faults.excess_cost, 0) + _relative(candidate.cost, cheapest.cost)
         share = min(np.nan_to_num(excess, nan=np.inf), _WORST_EXCESS) / max(self._tolerance.excess_cost, _NEGLIGIBLE)
-        if self.is_sure and candidate.controller.nbytes > SMALL_BYTES and share <= _SAFE_MISS_IF_LARGE:
+        if self.is_sure and candidate.controller.nbytes > _NEARLY_LARGE * SMALL_BYTES and share <= _SAFE_MISS_IF_LARGE:
             return share / _SAFE_MISS_IF_LARGE
         return share / _SAFE_MISS
 
@@ -120,23 +119,26 @@ class Judge:
         miss, lost = max(self.cost_miss(candidate), self.overshoot_miss(candidate)), candidate.faults.lost
         return miss + 1 + _LOST_RUNS_MISS * lost if lost > 0 else miss
 
+    def leaves_room(self, candidate: Candidate) -> bool:
+        """For descent: its cost is not safely within the tolerance, or its bounds are not within it at all."""
+        return self.cost_miss(candidate) > 1 or self.miss(candidate) > 1 / _SAFE_MISS
+
     def has_gained(self, candidate: Candidate, earlier: Candidate) -> bool:
         """Whether it is clearly better than an `earlier` one."""
         if self.is_sure:
             return self.miss(earlier) > _SIMILAR_MISS * self.miss(candidate)
-        return self.miss(earlier) > self.miss(candidate) + 1
+        return self.miss(earlier) > self.miss(candidate) + 1 / _SAFE_MISS  # by a whole tolerance
 
     def best(self, candidates: list[Candidate] | None = None) -> Candidate:
-        """Of those that are good enough in closed loop, or else about as good as the best, the smallest."""
+        """The smallest that is surely within the tolerance. If none is, twice the bytes must save a whole tolerance."""
         candidates = candidates or self.candidates
-        small = [candidate for candidate in candidates if candidate.controller.nbytes <= SMALL_BYTES]
-        least = min(map(self.miss, candidates))
-        if least > 1 and any(self.miss(candidate) <= _SIMILAR_MISS_IF_SMALL * least for candidate in small):
-            candidates, least = small, min(map(self.miss, small))
-        shortlist = [c for c in candidates if self.miss(c) <= (1 if least <= 1 else least + _NEGLIGIBLE_MISS)]
+        shortlist = [candidate for candidate in candidates if self.miss(candidate) <= 1]
+        if not (shortlist and self.is_sure):
+            within = [c for c in candidates if self.is_sure and self.miss(c) <= 1 / _SAFE_MISS]
+            return min(within or candidates, key=lambda c: _SAFE_MISS * self.miss(c) + math.log2(c.controller.nbytes))
 
         imitations = [c for c in shortlist if c.controller.nbytes <= SMALL_BYTES and not c.is_tuned]
-        if imitations and self.is_sure:  # a larger one must imitate clearly better
+        if imitations:  # a larger one must imitate clearly better
             least_rmse = min(candidate.rmse for candidate in imitations)
             shortlist = [c for c in imitations if c.rmse <= _SIMILAR_RMSE * least_rmse + _NEGLIGIBLE]
         # Exact controllers tie. The last of them wins, since it has seen the most labels.
