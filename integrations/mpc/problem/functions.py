@@ -191,7 +191,11 @@ class OneSolve:
         """(inputs,): within the bounds, or NaN if the law fails."""
         design = self._design
         x, reference = np.split(state.copy(), [len(design.x_op)])
-        answer = self._law(x, reference) if reference.size else self._law(x)
+        try:
+            answer = self._law(x, reference) if reference.size else self._law(x)
+        except TypeError as error:
+            error.add_note(f"ControlLaw called law({'x, r' if reference.size else 'x'}) for one state.")
+            raise
         u = checks.returned_vector("law", _plain(answer), len(design.u_op))
         return u.clip(*design.u_bounds) if np.isfinite(u).all() else np.full_like(u, np.nan)
 

@@ -104,7 +104,7 @@ class ControlLaw(Problem):
         self._design = replace(plain, x_op=x_op, y_op=x_op, u_op=u_op, tracked_names=reference_names, u_values=values)
         if center_of(reference_box).any():
             self._design = replace(self._design, default_reference=center_of(reference_box))
-        self._log = None if log is None else _logged(log, self._design)
+        self._log = None if log is None else _logged(log, self._design, checks.bounds("x", x_min, x_max, n))
 
         model = lowering.blank_model(names, m)
         model = replace(model, u_bounds=u_bounds - u_op, u_values=None if values is None else values - u_op)
@@ -181,10 +181,10 @@ def _references(low: Any, high: Any, names: Any, state_names: tuple[str, ...]) -
     return box, names
 
 
-def _logged(log: Any, design: LoopDesign) -> tuple[np.ndarray, np.ndarray]:
+def _logged(log: Any, design: LoopDesign, x_bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The augmented states and the inputs of the user's `log`, as deviations.
 
-    Its states may lie anywhere, as a plant passes its bounds at times. Its inputs and references may not.
+    Its states may pass their bounds, as a plant does at times, but not in all rows. Its inputs and references may not.
     """
     parts = {"states": design.state_names, "references": design.tracked_names, "inputs": design.input_names}
     parts = {part: names for part, names in parts.items() if names}
@@ -202,6 +202,12 @@ def _logged(log: Any, design: LoopDesign) -> tuple[np.ndarray, np.ndarray]:
     if len(set(lengths.values())) > 1 or not lengths["states"]:
         raise ValueError(f"log's parts must have equal lengths, with at least one row, got {lengths}")
 
+    for name, column, bounds in zip(parts["states"], arrays["states"].T, x_bounds.T, strict=True):
+        if (column != column.clip(*bounds)).all():
+            raise ValueError(
+                f"log's states must lie within x_min and x_max in some rows, got {column.min():g} to {column.max():g} "
+                f"for {name!r}, all outside {bounds.tolist()}: check the units and the order of the columns"
+            )
     for part, stem, box in (("inputs", "u", design.u_bounds), ("references", "reference", design.reference_box)):
         array = arrays.get(part, np.zeros((lengths["states"], 0)))
         arrays[part] = array.clip(*box)

@@ -242,9 +242,10 @@ def feasible_starts(formulation: Formulation, count: int, rng: np.random.Generat
         found += len(batches[-1].x)
     has_given_up = found < count and formulation.solves_left > 0
     if has_given_up or (found == 0 and drawn >= _HOPELESS_DRAWS):
+        or_the_law = ", or law fails and returns None or NaN" if formulation.solves_left < np.inf else ""
         raise ValueError(
             f"sample_min and sample_max must hold feasible states, at least 0.1 %, but there was an answer at "
-            f"{found} of {drawn:,} from {box.tolist()}: the feasible set is empty there, or too small"
+            f"{found} of {drawn:,} from {box.tolist()}: the feasible set is empty there, or too small{or_the_law}"
         )
     return Labels.join(batches).take(slice(count)), found / drawn if found else 1.0
 

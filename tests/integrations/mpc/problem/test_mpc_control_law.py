@@ -144,6 +144,7 @@ NO_BOUNDS = {"u_min": None, "u_max": None}
             {"log": (STATES, REFERENCES, U + 20)},
             "log's inputs must lie within their bounds.* 410 for 'jacket' in row 1",
         ),
+        ({"x_max": 365, "log": (STATES + 273, REFERENCES, U)}, "604 to 631 for 'temperature', all outside"),
         ({"log": (STATES, REFERENCES + 20, U)}, "log's references must lie within their bounds"),
         (NO_BOUNDS | {"u_values": [300, 400], "log": (STATES, REFERENCES, U)}, "log's inputs must be rows of u_values"),
     ],
@@ -157,6 +158,19 @@ def test_an_error_of_a_function_says_how_it_was_called():
     with pytest.raises(TypeError) as error:
         oven(step=lambda x, u: [math.sqrt(x[0])])
     assert "step(x, u) on arrays (entries, 501), since vectorized is True" in error.value.__notes__[0]
+    with pytest.raises(TypeError) as error:
+        oven(law=lambda x: 350)
+    assert "law(x, r) for one state" in error.value.__notes__[0]
+
+
+def test_a_log_may_pass_a_state_bound_at_times():
+    problem = oven(x_max=365, log=(STATES + 20, REFERENCES, U))
+    assert_allclose(formulation_of(problem).log.x[:, :1], STATES + 20)
+
+
+def test_a_law_that_always_fails_is_named():
+    with pytest.raises(ValueError, match="law fails and returns None or NaN"):
+        distill_mpc(oven(law=lambda x, r: None), seed=0, effort=0.01)
 
 
 def test_solves_that_make_no_sense_are_refused():
