@@ -111,8 +111,11 @@ def time_c(case, law, source):
 
 
 def tree(name, seed):
+    return figures_of(name, seed, *timed(distill_mpc, Case(name).problem, seed, progress=False))
+
+
+def figures_of(name, seed, result, seconds):
     case = Case(name)
-    result, seconds = timed(distill_mpc, case.problem, seed, progress=False)
     controller, report = result.controller, result.report
     if name == "double_integrator" and seed == 0:
         controller.plot_regions().figure.savefig(ROOT / "docs/images/mpc_regions.png", dpi=80)

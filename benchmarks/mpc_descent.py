@@ -122,7 +122,10 @@ def peer(name, distiller, controller):
     safeguards, labels = law_of(controller).safeguards, distiller._sampler.labels
     mlp = MLP(sum(c_cost(tree).table_bytes for tree in controller.trees), labels.x, controller.trainable())
     imitate(mlp, labels, safeguards)
-    law = safeguards.wrap(lambda x: mlp(torch.tensor(x)).numpy(force=True))
+
+    def law(x):
+        return safeguards(torch.tensor(x), mlp(torch.tensor(x))).numpy(force=True)
+
     imitated = judge(name, law)
     gradient = distiller.gradients[0]
     gradient.rate = 0.003  # an MLP takes smaller steps than a tree
@@ -135,6 +138,8 @@ def measure(name, seed):
     problem = mpc.Case(name).problem if name in LINEAR else NONLINEAR[name].problem()
     with patch.object(Distiller, "steps", autospec=True, side_effect=Distiller.steps) as steps:
         result, seconds = timed(distill_mpc, problem, seed, progress=False)
+    if name in LINEAR:  # which spares mpc.py the same distillation
+        remembered(("mpc", name, seed), partial(mpc.figures_of, name, seed, result, seconds))
     controller, report = result.controller, result.report
     figures = judge(name, controller) | {"bytes": controller.nbytes, "seconds": seconds, "misses": report.misses}
     figures["solves"] = None if name in LINEAR else report.solves

@@ -1,7 +1,7 @@
 """First controllers: trees that imitate labelled states, at a given size.
 
 A linear MPC tells the affine piece of its law at each state, from which `exact_pieces` grows a tree for each input. Any
-other law is imitated by `fit_tree`. Without labels, trees start blank and grow by halving their leaves.
+other law is imitated by `fit_tree`. Without labels, trees start blank. A tuned tree grows by halving its leaves.
 """
 
 import math

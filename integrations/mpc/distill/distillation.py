@@ -277,12 +277,13 @@ class Distiller:
             last = tuned
 
     def _first_controllers(self, size: int, last: Candidate | None) -> list[PiecewiseAffineController]:
+        """A function's tuned trees are split further, since its few labels would give larger trees a worse start."""
         labels, builder = self._sampler.labels, self._builder
+        if last is not None and not self.judge.is_sure:
+            return [builder.halved(last.controller, self._states, size)]
         if len(labels.x):
             return builder.imitating(labels, [size])
-        if last is None:
-            return [builder.halved(builder.blank(), self._states, size) for _ in range(_BLANK_STARTS)]
-        return [builder.halved(last.controller, self._states, size)]
+        return [builder.halved(builder.blank(), self._states, size) for _ in range(_BLANK_STARTS)]
 
     def _tune(self, controllers: list[PiecewiseAffineController]) -> Generator[None, None, Candidate]:
         """Tune the best of them again, while it misses by little, or only where a search finds it to fail."""

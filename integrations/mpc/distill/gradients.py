@@ -96,7 +96,7 @@ class ThroughTime(Gradient):
 class ByProbes(Gradient):
     """Two runs begin on either side of the law's move, which goes toward the better. That leaves a margin too."""
 
-    n_runs = 512
+    n_runs, n_steps = 512, 800
     continued = 0.8
 
     def loss(self, values: TorchLaw, batch: Starts) -> tuple[Tensor, Scores]:

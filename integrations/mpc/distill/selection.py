@@ -23,6 +23,7 @@ _NEARLY_LARGE = 0.9  # of `SMALL_BYTES`: no larger tree would be small
 _NEGLIGIBLE = 1e-6  # a share of the cost, or of the input range, that is only rounding
 _WORST_EXCESS = 1e4  # stands for the infinite cost of a run that diverges, so that misses can still be ranked
 _LOST_RUNS_MISS = 1000  # for losing all runs: one lost run in 1,000 weighs as much as the whole tolerance
+_WORTH_BYTES = 0.005  # of the cost: without a tolerance, twice the bytes must save this
 _DEAREST_RUN = 30  # times the median: no run adds more to a candidate's own cost
 
 # In each respect, a candidate within this factor of the best counts as about as good, and the next respect decides.
@@ -59,6 +60,8 @@ class Judge:
         self._trial, self._scenario_trial, self._tolerance, self._starts = trial, scenario_trial, tolerance, starts
         self.is_sure = trial.formulation.solves_left == math.inf
         self._dearest_run = np.inf
+        if not self.is_sure and tolerance.excess_cost == math.inf:  # the verdict needs no cost, but the choice does
+            self._tolerance = tolerance._replace(excess_cost=_WORTH_BYTES)
 
     def add(self, controller: PiecewiseAffineController, is_tuned: bool) -> Candidate:
         runs = self._trial.run(controller)
@@ -66,7 +69,8 @@ class Judge:
         if self._scenario_trial is not None:
             by_group |= self._scenario_trial.faults(controller, self._scenario_trial.run(controller), self._tolerance)
         costs = (runs if self.is_sure else self._trial.run(controller, self._starts)).cost
-        self._dearest_run = min(self._dearest_run, _DEAREST_RUN * float(np.median(np.abs(costs))) or np.inf)
+        if self._dearest_run == np.inf:  # it is set once, so that all candidates are measured alike
+            self._dearest_run = _DEAREST_RUN * float(np.median(np.abs(costs))) or np.inf
         cost = float(costs.clip(max=self._dearest_run).mean())
         rmse = np.nan_to_num(self._trial.rmse(controller))
         self.candidates.append(Candidate(controller, is_tuned, rmse, cost, Faults.worst(list(by_group.values()))))
@@ -75,16 +79,17 @@ class Judge:
     def search(self, candidate: Candidate, rng: np.random.Generator) -> tuple[Candidate, Starts]:
         """The candidate with the rare faults that a report would find, and starts from which it passes bounds.
 
-        Where solves are dear, only the scenarios are searched, and any bound that is passed there counts.
+        Where solves are dear, only the scenarios are searched. There, and without a law, any passed bound counts.
         """
         controller, trial, formulation = candidate.controller, self._trial, self._trial.formulation
         faults = [candidate.faults]
         hard = Starts.unexcused(self._starts[:0], formulation)
-        if self.is_sure:
+        if self.is_sure or not formulation.has_law:
             verdict = trial.verdict(controller, self._tolerance, rng)
             faults += verdict.faults.values()
-            starts, _ = _violating(verdict, rng)
-            hard = Starts(starts, trial.run(trial.exact_law, starts).peaks.clip(0))
+            hard = Starts.unexcused(_violating(verdict, rng)[0], formulation)
+        if self.is_sure:
+            hard = hard._replace(allowed=trial.run(trial.exact_law, hard.x).peaks.clip(0))
         if has_events(formulation):
             with formulation.spending(0):
                 scenarios = self._scenario_trial or ScenarioTrial(trial, rng, controller=controller)

@@ -38,6 +38,12 @@ def test_a_cost_needs_neither_solver_nor_log():
     assert cost_of(distilled(oven(law=None), effort=0.08, max_seconds=1e-9)) < idle / 2
 
 
+def test_the_cheaper_controller_wins_though_no_cost_is_too_high():
+    problem = oven(law=None, x_max=None)
+    first, chosen = (distilled(problem, max_bytes=600, max_excess_cost=np.inf, max_seconds=s) for s in (1e-9, None))
+    assert cost_of(chosen) < 0.9 * cost_of(first)
+
+
 def test_inputs_from_a_finite_set():
     def thermostat(x, r):
         return np.where(x < r, 370, 330)
