@@ -140,7 +140,7 @@ class Judge:
         shortlist = [candidate for candidate in candidates if self.miss(candidate) <= 1]
         if not (shortlist and self.is_sure):
             within = [c for c in candidates if self.is_sure and self.miss(c) <= 1 / _SAFE_MISS]
-            return min(within or candidates, key=lambda c: _SAFE_MISS * self.miss(c) + math.log2(c.controller.nbytes))
+            return min(within or candidates, key=self._miss_and_size)
 
         imitations = [c for c in shortlist if c.controller.nbytes <= SMALL_BYTES and not c.is_tuned]
         if imitations:  # a larger one must imitate clearly better
@@ -148,6 +148,11 @@ class Judge:
             shortlist = [c for c in imitations if c.rmse <= _SIMILAR_RMSE * least_rmse + _NEGLIGIBLE]
         # Exact controllers tie. The last of them wins, since it has seen the most labels.
         return min(reversed(shortlist), key=lambda candidate: candidate.controller.nbytes)
+
+    def _miss_and_size(self, candidate: Candidate) -> float:
+        """In tolerances. Each doubling of the bytes counts as one, and so does passing `SMALL_BYTES`."""
+        n_bytes = candidate.controller.nbytes
+        return _SAFE_MISS * self.miss(candidate) + math.log2(n_bytes) + (n_bytes > SMALL_BYTES)
 
 
 def _violating(verdict: Verdict, rng: np.random.Generator) -> tuple[np.ndarray, float]:
