@@ -202,6 +202,7 @@ class TreeModule(PreciseBuffers):
             self.recent_rows.add(batch.rows, batch.counted)
         return batch
 
+    @torch.no_grad()
     def _leaf_of(self, rows: Tensor) -> Tensor:
         batch, router = Batch(rows, self._statistics), self._router()
         return backends.choose(self._backend, batch, router, None, soft=False).leaf_index(batch, router)
