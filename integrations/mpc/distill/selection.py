@@ -126,7 +126,9 @@ class Judge:
 
     def leaves_room(self, candidate: Candidate) -> bool:
         """For descent: its cost is not safely within the tolerance, or its bounds are not within it at all."""
-        return self.cost_miss(candidate) > 1 or self.miss(candidate) > 1 / _SAFE_MISS
+        may_doubt = not self.is_sure and self._trial.formulation.has_stated_cost
+        is_in_doubt = may_doubt and candidate.faults.cost_bound > _SAFE_MISS * self._tolerance.excess_cost
+        return is_in_doubt or self.cost_miss(candidate) > 1 or self.miss(candidate) > 1 / _SAFE_MISS
 
     def has_gained(self, candidate: Candidate, earlier: Candidate) -> bool:
         """Whether it is clearly better than an `earlier` one."""

@@ -126,6 +126,11 @@ class Formulation(ABC):
         return self
 
     @property
+    def has_stated_cost(self) -> bool:
+        """Whether the cost is the user's. If not, it only scores runs, and the law may have other aims."""
+        return True
+
+    @property
     def solves_left(self) -> float:
         """How many more states the exact controller will answer at. Those at which it was asked before are free."""
         return math.inf

@@ -111,6 +111,13 @@ class LawFormulation(Formulation):
         model = self.model
         return Frame(model, slow=np.zeros(0, int), rest=model.steady, core=model.sample_box[:, model.n_errors :])
 
+    @property
+    def has_stated_cost(self) -> bool:
+        if not self.rests:
+            return True
+        by_ranges = np.diag(np.append(self.half_width, self.input_range) ** -2.0)
+        return not np.allclose(self.model.stage, by_ranges, atol=0)
+
     def hard_program(self) -> None:
         return None
 
