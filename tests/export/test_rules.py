@@ -165,3 +165,38 @@ def test_names_stay_on_their_line():
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def classifier(classes, names, **parts):
+    """A complete tree whose leaves have these classes and cover x0 = 0, 1, 2, … in turn."""
+    depth = len(classes).bit_length() - 1
+    limits = [(2 * i + 1) * 2 ** (depth - level - 1) - 0.5 for level in range(depth) for i in range(2**level)]
+    leaves = np.eye(len(names))[classes]
+    parts |= {"class_names": names, "output_map": OutputMap("log_softmax")}
+    return FrozenTree.from_arrays(np.ones((len(limits), 1)), limits, leaves, **parts)
+
+
+def sides(tree, **options):
+    return re.findall(r"(?:THEN|ELSE)  # (.*)", to_rules(tree, **options))
+
+
+def test_each_side_names_its_classes_unless_that_tells_nothing():
+    names = ["a", "b, c", "d"]
+    assert sides(classifier([0, 1, 1, 2], names, leaf_share=[0.1, 0.5, 0.4, 0])) == ['"b, c", a', '"b, c", d']
+    assert sides(classifier([0, 1, 1, 0], names)) == []
+    assert sides(classifier([0, 0, 1, 0], ["7", "8"])) == ["class 7"]
+
+
+def test_many_classes_and_long_names_are_cut_short():
+    tree = classifier(list(range(256)), [f"n{index}" for index in range(256)])
+    shown, n_more = re.fullmatch(r"(n0, .*) and (\d+) more", sides(tree)[0]).groups()
+    assert len(shown.split(", ")) + int(n_more) == 128
+    tree = tree.replace(class_names=[name * 100 for name in tree.class_names])
+    assert max(map(len, sides(tree))) < 100
+
+
+def test_the_classes_of_linear_leaves_are_those_of_the_rows():
+    tree = classifier([0, 1], ["a", "b", "c"]).replace(leaf_weight=[[[0], [0], [-1]], [[0], [0], [1e-3]]])
+    assert sides(tree) == []
+    assert sides(tree, x=[[0], [-5], [-6], [1]]) == ["c, a", "b"]
+    assert sides(tree, x=[[1]] * 20 + [[1e6], [0]]) == ["a", "b"]

@@ -13,8 +13,13 @@ import numpy as np
 from ... import checks, topology
 from ...frozen.tree import FrozenTree, leaf_outputs
 from ..names import kind_of
-from ..text.wording import Wording, share_text
+from ..samples import sample_rows
+from ..text.classes import Classes
+from ..text.explanation import path_notes
+from ..text.wording import Wording
 from . import canvas
+from .boxes import FONT_SIZE, PATH_COLOUR, POINTS_PER_INCH, Pictures, Text, contents, measuring_figure
+from .pictures import typical_pictures
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -28,54 +33,49 @@ _LINEAR_LEAF_COLOUR = (0.88, 0.93, 0.99, 1.0)  # a linear leaf has no one value 
 _BEND_POINTS = 24
 _LEVEL_END = 32.0  # of a branch, in points: the part after its bend, which carries its "yes" or "no"
 
-_POINTS_PER_INCH = 72
-_FONT_SIZE = 9.0
-_PADDING = 4.0  # between a box's text and its outline
+_PADDING = 4.0  # between a box's contents and its outline
+_PART_GAP = 2.0  # between the parts of a box
 _COLUMN_GAP = 52.0  # room for a branch's bend and its "yes" or "no"
 _ROW_GAP = 6.0
 
-# In characters. A split's width pushes all deeper columns to the right, and a leaf's pushes nothing.
-_SPLIT_WIDTH = 26
-_LEAF_WIDTH = 60
-_MAX_PIECE_WIDTH = 70
-_MAX_OVERHANG = 10  # a text may be so much wider than its limit, if that keeps it on one line
-
-_MAX_STATEMENTS = 4  # of a leaf
 _MAX_BOXES = 255  # a complete tree of depth 7
-
-# Font hinting makes a text's size vary with the resolution. So it is measured finely, and given room to spare.
-_OVERSAMPLING = 4
-_HINTING_ALLOWANCE = 1.06
 
 
 class _Box(NamedTuple):
-    text: str
-    left: float
-    middle: float
+    parts: list[Text | Pictures]
+    part_heights: list[float]
     width: float
+    height: float
+    left: float = 0.0
+    middle: float = 0.0
 
 
 class _Layout(NamedTuple):
-    """The text and the place of each box.
+    """The contents and the place of each box.
 
     Attributes:
         boxes: by node.
         open_splits: those whose children are shown. The box of any other split stands for its whole, folded subtree.
+        path: the nodes that the row `path_of` passes.
     """
 
     boxes: dict[int, _Box]
     open_splits: set[int]
+    path: set[int]
     width: float
     height: float
 
     @property
     def inches(self) -> tuple[float, float]:
-        return self.width / _POINTS_PER_INCH, self.height / _POINTS_PER_INCH
+        return self.width / POINTS_PER_INCH, self.height / POINTS_PER_INCH
 
 
 def plot_tree(
     frozen: FrozenTree,
     *,
+    x: Any = None,
+    pictures: Any = None,
+    path_of: Any = None,
     max_depth: int = _MAX_DEPTH,
     max_terms: int = _MAX_TERMS,
     digits: int = _DIGITS,
@@ -84,17 +84,27 @@ def plot_tree(
 ) -> "Axes":
     """Draw the tree, and return the axes. Branches are as thick as their share of the rows.
 
+    In a classifier, each box begins with the classes below it, wherever `to_rules` would name them.
     Names are never read as markup. For a script that matplotlib's font lacks, set its `font.family`.
 
     Args:
         frozen: the tree.
-        max_depth: deeper levels fold into one box.
+        x: sample rows: behind an encoder, its outputs. They also tell which classes linear leaves predict.
+        pictures: one for each row of `x`: an array or tensor (rows, height, width), with or without 1, 3 or 4 channels
+            before the height or after the width, or a list of such pictures or of PIL images. Any range will do.
+            A box shows the most central picture of each class below it, or else of each leaf, and 12 at most.
+        path_of: one row, as for `explain`. Its path is marked, with its distance from each split: in the standard
+            deviations of `x`, or without `x` as in `explain`.
+        max_depth: deeper levels fold into one box, except along the path.
         max_terms: the most terms shown of a split or a linear leaf, largest first.
         digits, units: as in `to_rules`.
         ax: axes to fit the drawing into. By default a new figure is made as large as it needs.
     """
     words = Wording(frozen, digits, units, max_terms)
-    layout = _lay_out(words, checks.integer("max_depth", max_depth, 0))
+    if x is None:
+        checks.refuse_without("x, the rows that the tree sees of them", pictures=pictures)
+    rows = None if x is None else sample_rows(frozen, x)
+    layout = _lay_out(words, checks.integer("max_depth", max_depth, 0), rows, pictures, path_of)
     if ax is None:
         ax = canvas.new_axes(figsize=layout.inches)
         ax.set_position((0, 0, 1, 1))
@@ -115,24 +125,49 @@ def tree_png(frozen: FrozenTree) -> bytes | None:
     return file.getvalue()
 
 
-def _lay_out(words: Wording, max_depth: int) -> _Layout:
-    """Each level is a column. Each subtree gets a horizontal band of its own, so that no boxes overlap."""
+def _lay_out(
+    words: Wording, max_depth: int, rows: np.ndarray | None = None, pictures: Any = None, path_of: Any = None
+) -> _Layout:
+    """Choose the nodes to show, and fill and place their boxes."""
     tree = words.tree
-    levels = topology.levels(tree.children)[:max_depth]
-    open_splits = {split for splits in levels for split in splits.tolist()}
+    open_splits = {split for splits in topology.levels(tree.children)[:max_depth] for split in splits.tolist()}
     if 2 * len(open_splits) + 1 > _MAX_BOXES:
         raise ValueError(f"max_depth={max_depth} would draw more than {_MAX_BOXES} boxes: lower it, or use to_rules")
-    texts = _texts(words, open_splits)
-    widths, heights = _measure(texts)
+    notes: dict[int, list[str]] = {}
+    if path_of is not None:
+        try:
+            leaf, notes = path_notes(words, path_of, rows)
+        except ValueError as error:
+            raise ValueError(f"path_of must be one row for the tree, such as x[0]: {error}") from None
+        open_splits.update(notes)
+        notes[len(tree.left) + leaf] = []
+
+    nodes = [0, *tree.children[sorted(open_splits)].ravel().tolist()]
+    classes = Classes(tree, rows)
+    shown = {} if rows is None or pictures is None else typical_pictures(tree, classes, rows, pictures, nodes)
+    figure = measuring_figure()
+    boxes = {}
+    for node in nodes:
+        parts = contents(words, classes, node, node in open_splits, shown.get(node, []), notes.get(node, []))
+        widths, heights = np.transpose([part.size(figure) for part in parts]).tolist()
+        height = sum(heights) + _PART_GAP * (len(parts) - 1)
+        boxes[node] = _Box(parts, heights, max(widths) + 2 * _PADDING, height + 2 * _PADDING)
+    return _Layout(boxes, open_splits, set(notes), *_place(tree, boxes, open_splits))
+
+
+def _place(tree: FrozenTree, boxes: dict[int, _Box], open_splits: set[int]) -> tuple[float, float]:
+    """Move the boxes to their places, and return the width and the height of the whole.
+
+    Each level is a column. Each subtree gets a horizontal band of its own, so that no boxes overlap.
+    """
     column_lefts = [_ROW_GAP]
-    for splits in levels:  # nothing lies to the right of a leaf, so only splits count
-        widest = max(widths[split] for split in splits)
+    for splits in topology.levels(tree.children):  # nothing lies to the right of a leaf, so only open splits count
+        widest = max((boxes[split].width for split in open_splits.intersection(splits.tolist())), default=0)
         column_lefts.append(column_lefts[-1] + (widest + _COLUMN_GAP))
-    boxes: dict[int, _Box] = {}
 
     def place(node: int, depth: int, top: float) -> float:
         """Place the subtree in a band that begins at `top`, and return the band's height."""
-        own_height = heights[node] + _ROW_GAP
+        own_height = boxes[node].height + _ROW_GAP
         band_height = own_height
         middle = top + own_height / 2
         if node in open_splits:
@@ -143,83 +178,12 @@ def _lay_out(words: Wording, max_depth: int) -> _Layout:
             between_children = (boxes[left].middle + boxes[right].middle) / 2
             lowest = top + band_height - own_height / 2
             middle = min(max(between_children, middle), lowest)
-        boxes[node] = _Box(texts[node], column_lefts[depth], middle, widths[node])
+        boxes[node] = boxes[node]._replace(left=column_lefts[depth], middle=middle)
         return band_height
 
     height = place(0, 0, _ROW_GAP / 2) + _ROW_GAP
     width = max(box.left + box.width for box in boxes.values()) + _ROW_GAP
-    return _Layout(boxes, open_splits, width, height)
-
-
-def _texts(words: Wording, open_splits: set[int]) -> dict[int, str]:
-    """For each node that is shown."""
-    tree = words.tree
-    first_leaf, end_leaf = topology.leaf_ranges(tree.children)
-    texts = {}
-    for node in [0, *tree.children[sorted(open_splits)].ravel().tolist()]:
-        if node in open_splits:
-            lines = _split_lines(words, node)
-        elif node >= len(tree.left):
-            lines = _leaf_lines(words, node - len(tree.left)) + _footnote(tree, node)
-        else:
-            lines = [f"… {end_leaf[node] - first_leaf[node]} leaves", *_footnote(tree, node)]
-        texts[node] = "\n".join(lines)
-    return texts
-
-
-def _split_lines(words: Wording, split: int) -> list[str]:
-    condition = words.condition(split)
-    comparison = condition.left.replace("<=", "≤").replace(">=", "≥")
-    first, *others = condition.ending(right=False) or [""]
-    lines = _wrap([*condition.pieces, f"{comparison} {first}".rstrip(), *others], _SPLIT_WIDTH)
-    lines += words.gaps_in_sum(split)
-    if split == 0 and words.tree.input_clip is not None:
-        lines.insert(0, "(inputs are clipped first)")
-    return lines
-
-
-def _leaf_lines(words: Wording, leaf: int) -> list[str]:
-    statements = words.leaf(leaf, with_bounds=False)
-    if len(statements) > _MAX_STATEMENTS:
-        n_shown = _MAX_STATEMENTS - 1
-        statements[n_shown:] = [[f"… {len(statements) - n_shown} more"]]
-    return [line for pieces in statements for line in _wrap(pieces, _LEAF_WIDTH)]
-
-
-def _footnote(tree: FrozenTree, node: int) -> list[str]:
-    """The last line of a leaf or a folded subtree, if there is anything to note."""
-    notes = []
-    if tree.node_share is not None:
-        notes.append(share_text(tree, node))
-    if node >= len(tree.left) and tree.leaf_weight is not None and tree.leaf_bounds is not None:
-        notes.append("bounded")
-    return [", ".join(notes)] if notes else []
-
-
-def _wrap(pieces: list[str], width: int) -> list[str]:
-    """Lines that break only between pieces. A very long piece is cut short."""
-    whole = " ".join(pieces)
-    if len(whole) <= width + _MAX_OVERHANG:
-        return [whole]
-    lines: list[str] = []
-    for piece in pieces:
-        shown = piece if len(piece) <= _MAX_PIECE_WIDTH else piece[: _MAX_PIECE_WIDTH - 1] + "…"
-        if lines and len(lines[-1]) + len(shown) < width:
-            lines[-1] += f" {shown}"
-        else:
-            lines.append(shown)
-    return lines
-
-
-def _measure(texts: dict[int, str]) -> tuple[dict[int, float], dict[int, float]]:
-    """The width and the height of each text's box."""
-    figure = canvas.new_figure(dpi=_OVERSAMPLING * _POINTS_PER_INCH)
-    widths = {}
-    heights = {}
-    for node, text in texts.items():
-        pixels: np.ndarray = figure.text(0, 0, text, size=_FONT_SIZE, **canvas.PLAIN_TEXT).get_window_extent().size
-        widths[node], heights[node] = (pixels / _OVERSAMPLING * _HINTING_ALLOWANCE + 2 * _PADDING).tolist()
-    return widths, heights
+    return width, height
 
 
 def _draw(words: Wording, layout: _Layout, ax: Any) -> None:
@@ -227,25 +191,27 @@ def _draw(words: Wording, layout: _Layout, ax: Any) -> None:
     zoom = _fit_into(ax, layout)
     leaf_colours = _leaf_colours(words, [node for node in layout.boxes if node >= len(tree.left)])
     for node, box in layout.boxes.items():
+        colour, width = (PATH_COLOUR, 1.6) if node in layout.path else ("0.45", 0.7)
+        outline = {"edgecolor": colour, "linewidth": width * zoom}
         if node in leaf_colours:
-            _draw_box(ax, box, zoom, leaf_colours[node])
+            _draw_box(ax, box, zoom, facecolor=leaf_colours[node], **outline)
         elif node in layout.open_splits:
-            _draw_box(ax, box, zoom, "white")
+            _draw_box(ax, box, zoom, facecolor="white", **outline)
             for child, answer in ((tree.left[node], "yes"), (tree.right[node], "no")):
                 thickness = 1.2 if tree.node_share is None else 0.6 + 7 * tree.node_share[child]
-                _draw_branch(ax, box, layout.boxes[child], thickness, zoom)
+                _draw_branch(ax, box, layout.boxes[child], thickness * zoom, is_on_path=child in layout.path)
                 _draw_answer(ax, layout.boxes[child], answer, zoom)
         else:  # a folded subtree
-            _draw_box(ax, box, zoom, "0.93", linestyle="--")
+            _draw_box(ax, box, zoom, facecolor="0.93", linestyle="--", **outline)
 
 
 def _fit_into(ax: Any, layout: _Layout) -> float:
     """Give the axes the layout's coordinates, with the tree at the left and half way up. Returns the zoom."""
-    width, height = ax.get_window_extent().size * _POINTS_PER_INCH / ax.figure.dpi
+    width, height = ax.get_window_extent().size * POINTS_PER_INCH / ax.figure.dpi
     zoom = min(width / layout.width, height / layout.height, _MAX_ZOOM)
     top = (layout.height - height / zoom) / 2
     bottom = (layout.height + height / zoom) / 2
-    ax.set(xlim=(0, width / zoom), ylim=(bottom, top))
+    ax.set(xlim=(0, width / zoom), ylim=(bottom, top), aspect="equal")
     ax.set_axis_off()
     return zoom
 
@@ -267,30 +233,29 @@ def _leaf_colours(words: Wording, nodes: list[int]) -> dict[int, Any]:
     return dict(zip(nodes, colours, strict=True))
 
 
-def _draw_box(ax: Any, box: _Box, zoom: float, colour: Any, linestyle: str = "-") -> None:
-    outline = {
-        "boxstyle": f"round,pad={_PADDING / _FONT_SIZE}",
-        "edgecolor": "0.45",
-        "facecolor": colour,
-        "linewidth": 0.7 * zoom,
-        "linestyle": linestyle,
-    }
-    style = {"size": _FONT_SIZE * zoom, "va": "center", "color": "black", "bbox": outline}
-    ax.text(box.left + _PADDING, box.middle, box.text, **style, **canvas.PLAIN_TEXT)
+def _draw_box(ax: Any, box: _Box, zoom: float, **style: Any) -> None:
+    patches = checks.import_extra("matplotlib.patches", "plot")
+    left, top = box.left + _PADDING, box.middle - box.height / 2 + _PADDING
+    inside = (box.width - 2 * _PADDING, box.height - 2 * _PADDING)
+    ax.add_patch(patches.FancyBboxPatch((left, top), *inside, f"round,pad={_PADDING}", zorder=2, **style))
+    for part, height in zip(box.parts, box.part_heights, strict=True):
+        part.draw(ax, left, top + height / 2, zoom)
+        top += height + _PART_GAP
 
 
-def _draw_branch(ax: Any, parent: _Box, child: _Box, thickness: float, zoom: float) -> None:
+def _draw_branch(ax: Any, parent: _Box, child: _Box, thickness: float, is_on_path: bool) -> None:
     """A level line that bends early in the gap between the columns. Both its ends lie under the boxes."""
     along = np.linspace(0, 1, _BEND_POINTS)
     bend_x = child.left - _COLUMN_GAP + 2 + along * (_COLUMN_GAP - _LEVEL_END)
     bend_y = parent.middle + (child.middle - parent.middle) * along**2 * (3 - 2 * along)  # level at both ends
     xs = [parent.left + parent.width / 2, *bend_x, child.left + 2]
     ys = [parent.middle, *bend_y, child.middle]
-    ax.plot(xs, ys, color="0.68", linewidth=thickness * zoom, solid_capstyle="butt", zorder=1)
+    colour, zorder = (PATH_COLOUR, 1.5) if is_on_path else ("0.68", 1)
+    ax.plot(xs, ys, color=colour, linewidth=thickness, solid_capstyle="butt", zorder=zorder)
 
 
 def _draw_answer(ax: Any, child: _Box, answer: str, zoom: float) -> None:
     """On the branch that ends at the child."""
     patch = {"boxstyle": "round,pad=0.15", "facecolor": "white", "edgecolor": "none"}
-    style = {"size": 0.9 * _FONT_SIZE * zoom, "ha": "center", "va": "center", "color": "0.15", "bbox": patch}
+    style = {"size": 0.9 * FONT_SIZE * zoom, "ha": "center", "va": "center", "color": "0.15", "bbox": patch}
     ax.text(child.left - _LEVEL_END / 2, child.middle, answer, **style)

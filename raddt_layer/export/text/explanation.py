@@ -108,6 +108,18 @@ def explain(frozen: FrozenTree, row: Any, *, digits: int = 4) -> Explanation:
     return Explanation(prediction, leaf, path, base, contributions, "\n".join(lines))
 
 
+def path_notes(words: Wording, row: Any, rows: np.ndarray | None) -> tuple[int, dict[int, list[str]]]:
+    """For a plot: the row's leaf, and what `explain` notes at each split on its path.
+
+    Distances are in the standard deviations of `rows` (rows, features), if there are several.
+    """
+    tree = words.tree
+    explanation = explain(tree, row)
+    cells = _cells(words, row, clipped_rows(tree, _one_row(tree, row))[0], words.features)
+    scale = tree.feature_scale if rows is None or len(rows) == 1 else clipped_rows(tree, rows).std(axis=0)
+    return explanation.leaf, {step.split: _step_notes(words, step, cells, scale) for step in explanation.path}
+
+
 def _one_row(tree: FrozenTree, row: Any) -> np.ndarray:
     if hasattr(row, "to_frame") and tree.columns is None:  # a pandas row: as a table, it has its labels checked
         row = row.to_frame().T
@@ -135,9 +147,13 @@ def _path(words: Wording, x: np.ndarray, leaf: int) -> tuple[Step, ...]:
 def _step(words: Wording, x: np.ndarray, split: int, went_right: bool) -> Step:
     weight = words.tree.split_weight[split]
     margin = float(weight @ x - words.tree.split_threshold[split])
-    norm = float(np.linalg.norm(weight * words.scale))
-    distance = abs(margin) / norm if norm else np.inf
+    distance = _distance(margin, weight * words.scale)
     return Step(split, went_right, margin, distance, words.condition(split).text(went_right))
+
+
+def _distance(margin: float, scaled_weight: np.ndarray) -> float:
+    norm = float(np.linalg.norm(scaled_weight))
+    return abs(margin) / norm if norm else np.inf
 
 
 def _headline(words: Wording, prediction: np.ndarray, leaf: int) -> str:
@@ -151,15 +167,22 @@ def _headline(words: Wording, prediction: np.ndarray, leaf: int) -> str:
 
 
 def _step_line(words: Wording, step: Step, cells: list[_Cell]) -> str:
-    used = _with_weight(cells, words.tree.split_weight[step.split])
+    notes = _step_notes(words, step, cells, words.tree.feature_scale)
+    return f"  {step.condition}  # {', '.join(notes)}" if notes else f"  {step.condition}"
+
+
+def _step_notes(words: Wording, step: Step, cells: list[_Cell], scale: np.ndarray | None) -> list[str]:
+    """The row's values in the split's columns, and its distance in the standard deviations `scale`, if known."""
+    weight = words.tree.split_weight[step.split]
+    used = _with_weight(cells, weight)
     notes = [cell.text for cell in used] if len(used) <= _MAX_VALUES_SHOWN else []
     is_of_a_gap = len(used) == 1 and used[0].is_gap
     if is_of_a_gap and step.condition.endswith(" missing"):  # which says it all
-        return f"  {step.condition}"
+        return []
     if words.splits.tested_category(step.split) is None and not is_of_a_gap:  # these are so or not, and never nearly so
-        unit = "" if words.tree.feature_scale is None else " sd"
-        notes.append(f"{step.distance:.2g}{unit} from the split")
-    return f"  {step.condition}  # {', '.join(notes)}"
+        distance, unit = (step.distance, "") if scale is None else (_distance(step.margin, weight * scale), " sd")
+        notes.append(f"{distance:.2g}{unit} from the split")
+    return notes
 
 
 def _contribution_lines(words: Wording, cells: list[_Cell], contributions: np.ndarray) -> list[str]:

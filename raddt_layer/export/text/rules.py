@@ -5,7 +5,9 @@ from typing import Any
 
 from ... import checks, topology
 from ...frozen.tree import FrozenTree
+from ..samples import sample_rows
 from . import notes
+from .classes import Classes
 from .wording import Wording, share_text
 
 _INDENT = "    "
@@ -38,6 +40,9 @@ def to_rules(
     | `area <= 150 or missing` | a gap takes this side too. It is left out where no gap can arrive |
     | `other`, `missing` | the pool of rare and new values, and a gap. Real categories of these names are in quotes |
 
+    In a classifier's nested rules, `# Sandal, Sneaker` after THEN or ELSE names the classes on that side, the commonest
+    first. It is left out where the split rules out no class, and before a constant leaf. Linear leaves need `x` for it.
+
     A level that holds a comma, a brace or a quote also stands in double quotes. If a sum has weights for both levels of
     a column with only two, one term is shown and the rest goes into the constant. For a tree without `columns`, such
     shorter forms assume that a row has one of the known levels: for a category that the fit never saw, ask `predict`.
@@ -61,7 +66,7 @@ def to_rules(
     words = Wording(frozen, digits, units)
     checks.choice("style", style, ("nested", "flat"))
     preamble = notes.on_columns(words) + notes.on_clip(words) + notes.on_output_map(words)
-    rules = _nested(words) if style == "nested" else _flat(words)
+    rules = _nested(words, x) if style == "nested" else _flat(words)
     paragraphs = ["\n".join(preamble), "\n".join(rules).rstrip(), notes.on_rounding(words, x)]
     return "\n\n".join(paragraph for paragraph in paragraphs if paragraph)
 
@@ -75,8 +80,9 @@ def summary(frozen: FrozenTree) -> str:
     return "\n".join([title, *_nested(words, in_short=True), *notes.on_output_map(words)[-1:]])
 
 
-def _nested(words: Wording, in_short: bool = False) -> list[str]:
+def _nested(words: Wording, x: Any = None, in_short: bool = False) -> list[str]:
     tree = words.tree
+    classes = Classes(tree, None if x is None else sample_rows(tree, x))
     first_leaf, end_leaf = topology.leaf_ranges(tree.children)
     lines: list[str] = []
 
@@ -85,13 +91,14 @@ def _nested(words: Wording, in_short: bool = False) -> list[str]:
         if node >= len(tree.left):
             lines.extend(indent + line for line in _conclusion(words, node, in_short))
         elif in_short and depth == _SUMMARY_DEPTH:
-            lines.append(f"{indent}... {end_leaf[node] - first_leaf[node]} leaves{_share_comment(tree, node)}")
+            lines.append(f"{indent}... {end_leaf[node] - first_leaf[node]} leaves{_comment(share_text(tree, node))}")
         else:
             condition = words.condition(node)
-            gap = f"  # also if {' '.join(condition.pieces)} is missing" if condition.gap_goes_right else ""
-            lines.append(f"{indent}IF {condition.text(right=False)} THEN")
+            gap = f"also if {' '.join(condition.pieces)} is missing" if condition.gap_goes_right else ""
+            on_the_left, on_the_right = (" ".join(classes.pieces(child)) for child in tree.children[node])
+            lines.append(f"{indent}IF {condition.text(right=False)} THEN{_comment(on_the_left)}")
             write(tree.left[node], depth + 1)
-            lines.append(f"{indent}ELSE{gap}")
+            lines.append(f"{indent}ELSE{_comment(gap, on_the_right)}")
             write(tree.right[node], depth + 1)
 
     write(0, 0)
@@ -129,10 +136,9 @@ def _conclusion(words: Wording, node: int, in_short: bool = False) -> list[str]:
     if in_short and len(lines) > _SUMMARY_LINES_PER_LEAF:
         n_shown = _SUMMARY_LINES_PER_LEAF - 1
         lines[n_shown:] = [f"... {len(lines) - n_shown} more"]
-    lines[-1] += _share_comment(words.tree, node)
+    lines[-1] += _comment(share_text(words.tree, node))
     return lines
 
 
-def _share_comment(tree: FrozenTree, node: int) -> str:
-    share = share_text(tree, node)
-    return f"  # {share}" if share else ""
+def _comment(*remarks: str) -> str:
+    return f"  # {'; '.join(filter(None, remarks))}" if any(remarks) else ""

@@ -13,6 +13,7 @@ from ... import checks
 from ...frozen.tree import FrozenTree, binary_features, check_frozen, leaf_outputs
 from ..input_stage import Category, Measure, categories_of, columns_with_features, measures_of
 from ..names import choice_names, feature_names, kind_of, output_names, printable, quoted_level
+from .classes import is_constant
 from .shortest import ShortestSplits, shortest_sum
 
 _FAR_FROM_ZERO = 30  # spreads. Such a feature is printed relative to a round value, or its digits would say nothing.
@@ -269,7 +270,7 @@ class Wording:
     def leaf(self, leaf: int, with_bounds: bool) -> list[list[str]]:
         """A leaf's statements, each in pieces: its outcome if it is constant, and else a formula for each value."""
         tree = self.tree
-        if tree.leaf_weight is None or not tree.leaf_weight[leaf].any():
+        if is_constant(tree, leaf):
             prediction = leaf_outputs(tree, tree.leaf_bias[[leaf]], np.array([leaf]))[0]
             return [[statement] for statement in self.outcome(prediction)]
         statements = []
