@@ -32,7 +32,7 @@ _MAX_STATEMENTS = 4  # of a leaf
 
 # Font hinting makes a text's size vary with the resolution. So it is measured finely, and given room to spare.
 _OVERSAMPLING = 4
-_HINTING_ALLOWANCE = 1.06
+_HINTING_ALLOWANCE = 1.09
 
 
 class Text(NamedTuple):

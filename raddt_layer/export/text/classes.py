@@ -33,11 +33,12 @@ class Classes:
         """The pieces of `a, b, c and 7 more`.
 
         There are none if the split above rules out no class, or for a constant leaf, which states its class itself.
+        A linear leaf does not, and so it has them unless they are all the tree's classes.
         """
         tree, below = self._tree, self.below(node)
-        if node == 0 or len(below) in (0, np.count_nonzero(self._shares[self._parents[node]])):
-            return []
-        if node >= len(tree.left) and is_constant(tree, node - len(tree.left)):
+        leaf = node - len(tree.left)
+        wider = self._parents[node] if node > 0 and leaf < 0 else 0
+        if len(below) in (0, np.count_nonzero(self._shares[wider])) or (leaf >= 0 and is_constant(tree, leaf)):
             return []
         names: list[str] = []
         for index in below:
