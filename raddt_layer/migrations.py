@@ -52,7 +52,7 @@ def name_for_pickles(package: str, *internal: Callable[..., Any], former: Mappin
             raise AttributeError(f"{package} has no {name!r}")
         return names[name]
 
-    for name in _FORMER_MODULES[package].split():
+    for name in _FORMER_MODULES.get(package, "").split():
         module = sys.modules.setdefault(f"{package}.{name}", ModuleType(f"{package}.{name}"))
         vars(module)["__getattr__"] = find
 
@@ -96,3 +96,8 @@ def add_peak_variance(tensors: dict[str, Any], prefix: str = "") -> None:
     """Up to 0.2.0 the input statistics had no peak variance, and the floor that a peak of 1 gives."""
     if prefix + "running_var" in tensors:
         tensors.setdefault(prefix + "running_peak_var", torch.ones_like(tensors[prefix + "running_var"]))
+
+
+def add_activation(modules: dict[str, Any]) -> None:
+    """Up to 0.2.0 a `TreeFeedForward` had no module for its activation, which was GELU."""
+    modules.setdefault("activation", torch.nn.GELU())

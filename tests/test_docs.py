@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
 from scipy.linalg import expm
 
@@ -24,6 +25,28 @@ SNIPPETS = {
 }
 SOURCES = [*ROOT.glob("raddt_layer/**/*.py"), *ROOT.glob("integrations/**/*.py")]
 WITH_EXAMPLES = sorted(path.relative_to(ROOT) for path in SOURCES if b">>> " in path.read_bytes())
+
+
+@pytest.fixture
+def saved(monkeypatch):
+    """The axes of each figure that is saved, by the name of its file."""
+    axes, savefig = {}, Figure.savefig
+
+    def record(figure, path, **options):
+        savefig(figure, path, **options)
+        axes[Path(path).name] = figure.axes
+
+    monkeypatch.setattr(Figure, "savefig", record)
+    return axes
+
+
+def curve(ax, label):
+    return next(line.get_ydata() for line in ax.lines if line.get_label() == label)
+
+
+def assert_draws_the_rules(ax, out):
+    """The plot has a box for each node of the printed rules."""
+    assert len(ax.patches) == 2 * out.count("ELSE") + 1 > 1
 
 
 @pytest.mark.parametrize("page", SNIPPETS)
@@ -56,19 +79,20 @@ def test_demo(capsys):
     assert table > cart
 
 
-def test_table_to_c(tmp_path, capsys):
+def test_table_to_c(tmp_path, capsys, saved):
     runpy.run_path(str(ROOT / "examples/table_to_c.py"))["main"](tmp_path)
-    assert float(re.search(r" 0 failures, at most (\S+)", capsys.readouterr().out)[1]) < 1e-3
-    assert (tmp_path / "tree.png").stat().st_size > 10_000
+    out = capsys.readouterr().out
+    assert float(re.search(r" 0 failures, at most (\S+)", out)[1]) < 1e-3
+    assert_draws_the_rules(saved["tree.png"][0], out)
 
 
-def test_csv_to_sql(tmp_path, capsys):
+def test_csv_to_sql(tmp_path, capsys, saved):
     runpy.run_path(str(ROOT / "examples/csv_to_sql.py"))["main"](tmp_path, effort=0.1)
     out = capsys.readouterr().out
     assert "made up" in out
     assert "{monthly, trial}" in out or "{one year, two years}" in out
     assert float(re.search(r"375 rows, at most (\S+)", out)[1]) < 1e-12
-    assert (tmp_path / "tree.png").stat().st_size > 10_000
+    assert_draws_the_rules(saved["tree.png"][0], out)
 
 
 def test_csv_to_sql_reads_files_as_spreadsheets_save_them(tmp_path):
@@ -104,15 +128,16 @@ def test_cartpole_rules(capsys):
     assert float(re.search(r"(\d+) of 500", out)[1]) > 50  # random play gets 22
 
 
-def test_servo_to_c(tmp_path, capsys):
+def test_servo_to_c(tmp_path, capsys, saved):
     runpy.run_path(str(ROOT / "examples/servo_to_c.py"))["main"](tmp_path, effort=0.01, max_excess_cost=0.05)
     out = capsys.readouterr().out
     assert float(re.search(r"Peak torque (\S+)", out)[1]) <= 78.54
     assert float(re.search(r"at most (\S+) V from Python", out)[1]) < 0.1
-    assert (tmp_path / "servo.png").stat().st_size > 10_000
+    angle = saved["servo.png"][0]
+    assert_allclose(curve(angle, "compiled C"), curve(angle, "exact MPC"), atol=0.2 * max(curve(angle, "setpoint")))
 
 
-def test_reactor(tmp_path, capsys):
+def test_reactor(tmp_path, capsys, saved):
     example = runpy.run_path(str(ROOT / "examples/reactor.py"))
     stated = json.loads(example["PROBLEM"].read_text(encoding="utf-8"))
     point = np.concatenate([stated["x_op"], stated["u_op"], stated["measured_op"], [example["INLET_FLOW"]]])
@@ -127,10 +152,11 @@ def test_reactor(tmp_path, capsys):
 
     example["main"](tmp_path, effort=0.01)
     assert float(re.search(r"offset is (\S+) %", capsys.readouterr().out)[1]) < 0.1
-    assert (tmp_path / "reactor.png").stat().st_size > 10_000
+    concentration = saved["reactor.png"][0]
+    assert curve(concentration, "the controller")[-1] == pytest.approx(curve(concentration, "setpoint")[-1], rel=1e-2)
 
 
-def test_reactor_to_c(tmp_path, capsys):
+def test_reactor_to_c(tmp_path, capsys, saved):
     """So little work gives a poor controller, which is only asked for a step where the reactor is stable."""
     example = runpy.run_path(str(ROOT / "examples/reactor_to_c.py"))
     example["SETPOINTS"][:10], example["SETPOINTS"][10:] = 335, 338
@@ -140,7 +166,8 @@ def test_reactor_to_c(tmp_path, capsys):
     assert int(re.search(r"solved (\d+) times", out)[1]) <= 500
     assert float(re.search(r"Peak temperature (\S+)", out)[1]) < 372
     assert float(re.search(r"at most (\S+) K from Python", out)[1]) < 0.01
-    assert (tmp_path / "reactor_to_c.png").stat().st_size > 10_000
+    peak = max(curve(saved["reactor_to_c.png"][0], "compiled C"))
+    assert peak == pytest.approx(float(re.search(r"Peak temperature (\S+)", out)[1]), abs=0.5)
 
 
 def test_nonlinear_mpc(capsys):
@@ -156,14 +183,14 @@ def test_lander_to_c(tmp_path, capsys):
 
 
 @pytest.mark.filterwarnings("ignore:the tree falls well short")
-def test_small_landers(tmp_path, capsys):
+def test_small_landers(tmp_path, capsys, saved):
     runpy.run_path(str(ROOT / "examples/lander_rules.py"))["main"](effort=0.005)
     out = capsys.readouterr().out
     assert "action = main engine" in out
     assert len(out.splitlines()) <= 25
     example = runpy.run_path(str(ROOT / "examples/return_against_size.py"))
     example["main"](tmp_path / "sizes.png", sizes=[(2, 1)], effort=0.002)
-    assert (tmp_path / "sizes.png").stat().st_size > 10_000
+    assert [text.get_text() for text in saved["sizes.png"][0].texts] == ["2 / 1"]
 
 
 def test_text_head(tmp_path, capsys):
@@ -185,12 +212,25 @@ def test_text_head(tmp_path, capsys):
     assert results[0] == results[1]
 
 
-def test_soft_to_hard(tmp_path):
+def test_convert_block(tmp_path, capsys):
+    """With a tiny model of random weights, so that nothing is downloaded."""
+    import transformers
+
+    sizes = {"vocab_size": 128, "n_embd": 8, "n_layer": 4, "n_head": 1, "bos_token_id": 0, "eos_token_id": 0}
+    transformers.GPT2LMHeadModel(transformers.GPT2Config(**sizes)).save_pretrained(tmp_path)
+    transformers.GPT2Tokenizer(vocab={chr(code): code for code in range(128)}, merges=[]).save_pretrained(tmp_path)
+    runpy.run_path(str(ROOT / "examples/convert_block.py"))["main"](tmp_path, steps=5, n_passages=4)
+    dense, *trees = map(float, re.findall(r": (\S+)\n", capsys.readouterr().out))
+    assert trees == pytest.approx([dense, dense], rel=0.01)
+
+
+def test_soft_to_hard(tmp_path, saved):
     runpy.run_path(str(ROOT / "examples/soft_to_hard.py"))["main"](tmp_path)
-    assert (tmp_path / "soft_to_hard.png").stat().st_size > 10_000
+    *soft, hard = (np.unique(ax.images[0].get_array().reshape(-1, 3), axis=0) for ax in saved["soft_to_hard.png"])
+    assert len(hard) == 4 < min(map(len, soft))  # one colour for each leaf, and blends of them
 
 
-def test_language_model(tmp_path, capsys):
+def test_language_model(tmp_path, capsys, saved):
     runpy.run_path(str(ROOT / "examples/language_model.py"))["main"](tmp_path, steps=30)
     assert float(re.search(r"Test loss: (\S+)", capsys.readouterr().out)[1]) < 3.5  # a uniform guess has 4.85
-    assert (tmp_path / "experts.png").stat().st_size > 10_000
+    assert all(np.ptp(ax.images[0].get_array()) > 0 for ax in saved["experts.png"][:2])

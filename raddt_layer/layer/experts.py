@@ -3,18 +3,22 @@
 import math
 import warnings
 from collections.abc import Iterable
+from copy import deepcopy
 from functools import cached_property
+from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import gelu
 
-from .. import checks
+from .. import checks, migrations
 from ..torch_state import is_on_host, is_readable
 from .batch import nan_where_not, row_mask
+from .dense_start import Affine, start_from_dense
 from .grouped import Groups
+from .module import full_precision
 from .standardizer import MAX_MAGNITUDE
 from .state import pretrained
+from .tools.samples import rows_on_device
 from .tree_router import DEFAULT_ALPHA, TreeRouter
 
 # Leaves that start alike add little noise while the routing is random. Were they equal, no split would get a gradient.
@@ -125,6 +129,7 @@ class TreeFeedForward(_Mixture):
         width: the width of a row, and of its output.
         hidden: the number of hidden units in each leaf.
         depth: the tree has 2**depth leaves.
+        activation: a module that acts on each hidden unit alone, and that all leaves share. None is `nn.GELU()`.
         alpha: the router's sharpness, as in `TreeRouter`. It needs no schedule.
         device: that of the parameters, as in `nn.Linear`.
         dtype: that of the parameters.
@@ -141,6 +146,7 @@ class TreeFeedForward(_Mixture):
         hidden: int,
         depth: int,
         *,
+        activation: nn.Module | None = None,
         alpha: float = DEFAULT_ALPHA,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
@@ -159,12 +165,63 @@ class TreeFeedForward(_Mixture):
         self.hidden_bias = parameter(self.hidden)
         self.output_weight = parameter(self.width, self.hidden)
         self.output_bias = parameter(self.width)
+        self.activation = nn.GELU() if activation is None else _checked_activation(activation)
         self._draw_leaves()
 
+    @classmethod
+    @torch.no_grad()
+    def from_dense(
+        cls, first: nn.Module, activation: nn.Module, second: nn.Module, x: Tensor, *, hidden: int, depth: int
+    ) -> Self:
+        """A tree block that starts as close as it can to the trained block `second(activation(first(x)))`.
+
+        The splits group the rows by the neurons that they use. Each leaf keeps the `hidden` neurons that its rows need
+        most, and its second layer is refitted to the dense block's outputs. The result has the device, the dtype and
+        the mode of `first`, and shares nothing with the dense block. To load its `state_dict`, build a
+        `TreeFeedForward` with the same `activation`.
+
+        Args:
+            first: an `nn.Linear` from the width to the neurons, or a `Conv1D` of transformers, as in GPT-2.
+            activation: the module between the two. It must act on each neuron alone, so a gated block will not do.
+            second: the layer from the neurons back to the width, of either kind.
+            x: typical inputs of the block, (..., width), without padding. Give several times `hidden` rows a leaf.
+                Their neurons are held in memory about four times.
+            hidden: the number of neurons that each leaf keeps.
+            depth: the tree has 2**depth leaves.
+
+        Examples:
+            >>> dense = nn.Sequential(nn.Linear(8, 32), nn.ReLU(), nn.Linear(32, 8))
+            >>> TreeFeedForward.from_dense(*dense, torch.randn(500, 8), hidden=16, depth=2).activation
+            ReLU()
+        """
+        into, back = Affine.of("first", first), Affine.of("second", second)
+        n_neurons, width = into.weight.shape
+        if back.weight.shape != (width, n_neurons):
+            raise ValueError(
+                f"second must map the {n_neurons} outputs of first back to its {width} inputs, "
+                f"got a layer from {back.weight.shape[1]} to {back.weight.shape[0]}"
+            )
+        hidden = checks.integer(f"hidden, for a block of {n_neurons} neurons,", hidden, 1, n_neurons)
+        like: Any = first.weight
+        activation = deepcopy(_checked_activation(activation))
+        block = cls(width, hidden, depth, activation=activation, device=like.device, dtype=like.dtype)
+        rows = rows_on_device(block.router, x).to(into.weight)
+        with full_precision(rows):
+            starts = start_from_dense(block.router, into, block.activation, back, rows, hidden)
+        leaves = block.hidden_weight, block.hidden_bias, block.output_weight, block.output_bias
+        for parameter, start in zip(leaves, starts, strict=True):
+            parameter.copy_(start)
+        return block.train(first.training)
+
     def reset_parameters(self) -> None:
-        """Draw new parameters, and reset the router."""
-        self.router.reset_parameters()
+        """Draw new parameters, and reset the router and the activation."""
+        for module in self.router, *self.activation.modules():
+            getattr(module, "reset_parameters", lambda: None)()
         self._draw_leaves()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        migrations.add_activation(state["_modules"])
+        super().__setstate__(state)
 
     def extra_repr(self) -> str:
         return f"width={self.width}, hidden={self.hidden}, depth={self.depth}"
@@ -183,7 +240,7 @@ class TreeFeedForward(_Mixture):
 
     def _run(self, rows: Tensor, leaf: Tensor) -> Tensor:
         groups = Groups(leaf.clamp(min=0), 2**self.depth)
-        hidden = gelu(groups.linear(groups.sort(rows), self.hidden_weight, self.hidden_bias))
+        hidden = self.activation(groups.linear(groups.sort(rows), self.hidden_weight, self.hidden_bias))
         return groups.unsort(groups.linear(hidden, self.output_weight, self.output_bias))
 
 
@@ -203,6 +260,11 @@ def _without_huge_padding(rows: Tensor, counted: Tensor) -> Tensor:
     """Zeros for the rows that do not count and might overflow in a leaf, which would make its gradient NaN."""
     harmless = counted | (rows.detach().abs().amax(dim=1) < MAX_MAGNITUDE)
     return torch.where(harmless.unsqueeze(1), rows, 0)
+
+
+def _checked_activation(activation: nn.Module) -> nn.Module:
+    checks.instance("activation", activation, nn.Module, "a module, such as nn.ReLU()")
+    return activation
 
 
 def _checked_experts(experts: Iterable[nn.Module]) -> list[nn.Module]:
