@@ -16,7 +16,7 @@ PUBLIC = [
     "raddt_layer",
     *(f"raddt_layer.{name}" for name in ("checks", "export", "functional", "progress", "storage", "trees")),
 ]
-PUBLIC += [f"raddt_integrations.{name}" for name in ("huggingface", "mpc", "sb3", "sklearn")]
+PUBLIC += [f"raddt_integrations.{name}" for name in ("huggingface", "lightning", "mpc", "sb3", "sklearn")]
 FOLDERS = {"raddt_layer": "raddt_layer", "raddt_integrations": "integrations"}
 CORE_ROOMS = ["kernels", "trees", "frozen", "layer", "export", "training"]  # each imports only those before it
 MPC_ROOMS = ["loop", "problem", "controller", "verify", "distill"]
