@@ -1,7 +1,8 @@
 """All that knows an earlier release: how to open what it stored."""
 
 import sys
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from types import ModuleType
 from typing import Any
 
@@ -29,6 +30,7 @@ _FORMER_MODULES = {
     ),
     "raddt_integrations.sklearn": "estimators",
 }
+CONFIDENCE = "leaf_confidence"  # a buffer that layers had up to 0.2.0
 
 
 def name_for_pickles(package: str, *internal: Callable[..., Any], former: Mapping[str, Any] = {}) -> None:
@@ -89,7 +91,36 @@ def layer_state(state: dict[str, Any]) -> dict[str, Any]:
     state["trained_with_custom_loss"] = state.pop("_trained_with_custom_loss", False)
     if state["_parameters"]["split_threshold"].dtype != torch.float64:
         buffers["softmin_alpha"] = buffers["softmin_alpha"].float()
+    if (state.get("task"), state.get("leaves")) == ("classification", "constant") and state["normalize"]:
+        buffers["leaf_calibration"] = buffers["softmin_alpha"].new_zeros(2 ** state["depth"], state["out_features"])
     return {name: value for name, value in state.items() if name not in ("depth", "_recent_rows")}
+
+
+@contextmanager
+def loading_layer(tree: Any, state_dict: dict[str, Any], prefix: str) -> Iterator[None]:
+    """Up to 0.2.0 a classifier had no calibration, but a wide one had a confidence for each leaf."""
+    calibration = getattr(tree, "leaf_calibration", None)
+    stored = state_dict.get(prefix + "split_threshold")
+    confidence = None
+    if calibration is not None and stored is not None:
+        state_dict.setdefault(prefix + "leaf_calibration", torch.zeros_like(calibration, device=stored.device))
+        confidence = state_dict.pop(prefix + CONFIDENCE, None)
+    yield
+    calibrate_by_confidence(tree, confidence)
+
+
+@torch.no_grad()
+def calibrate_by_confidence(tree: Any, confidence: torch.Tensor | None) -> None:
+    """A leaf was mixed with the uniform distribution, as far as kept its likeliest class to its `confidence`."""
+    if confidence is None or len(confidence) != len(tree.leaf_bias):
+        return
+    logits, uniform = tree.leaf_bias.to(tree.leaf_calibration.dtype), 1 / tree.out_features
+    probabilities = logits.softmax(dim=1)
+    top = probabilities.amax(dim=1, keepdim=True)
+    allowed = confidence.to(logits).unsqueeze(1).clamp(min=1.05 * uniform)
+    kept = (allowed - uniform) / (top - uniform)
+    mixed = (kept * probabilities + (1 - kept) * uniform).log()
+    tree.leaf_calibration.copy_(torch.where(top > allowed, mixed - logits, 0))
 
 
 def add_peak_variance(tensors: dict[str, Any], prefix: str = "") -> None:

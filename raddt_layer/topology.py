@@ -137,9 +137,9 @@ def check_standard(n_splits: int, children: np.ndarray | None) -> None:
         raise ValueError("the splits must come level by level and the leaves from the left, got another order")
 
 
-def to_pairs(children: np.ndarray) -> Any:
-    """The reverse of `from_pairs`, with 0 at each leaf."""
-    nodes: list[Any] = [0] * (2 * len(children) + 1)
+def to_pairs(children: np.ndarray, at_leaves: list[Any] | None = None) -> Any:
+    """The reverse of `from_pairs`. By default, 0 stands at each leaf."""
+    nodes: list[Any] = [0] * len(children) + (at_leaves or [0] * (len(children) + 1))
     for split, (left, right) in reversed(list(enumerate(children.tolist()))):
         nodes[split] = nodes[left], nodes[right]
     return nodes[0]

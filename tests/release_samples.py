@@ -49,6 +49,7 @@ OVEN = {
 LAYERS = {
     "shared_head": lambda: HardObliqueTree(4, 3, depth=2, leaves="shared", task="classification"),
     "sparse_layer": lambda: HardObliqueTree(4, 2, depth=2, leaves="linear"),
+    "wide_head": lambda: HardObliqueTree(36, 3, depth=2, task="classification"),
     "router": lambda: TreeRouter(4, depth=2),
     "experts": lambda: TreeExperts(4, [torch.nn.Linear(4, 2) for _ in range(2)]),
     "feed_forward": lambda: TreeFeedForward(4, 3, depth=2),
@@ -64,8 +65,12 @@ AGENTS = {  # the algorithm, its policy and its environment
 }
 
 
+def widened(rows, layer):
+    return rows.repeat(1, getattr(layer, "in_features", 4) // 4)
+
+
 def layer_outputs(layer):
-    outputs = layer.eval()(torch.tensor(ROWS).float())
+    outputs = layer.eval()(widened(torch.tensor(ROWS).float(), layer))
     return (outputs[1] if isinstance(layer, TreeRouter) else outputs).detach()
 
 
@@ -104,7 +109,7 @@ def trained_layers():
     for layer in layers.values():
         optimizer = torch.optim.Adam(layer.parameters(), lr=0.05)
         for x in torch.randn(5, 32, 4) + 0.3:
-            outputs = layer(x)
+            outputs = layer(widened(x, layer))
             optimizer.zero_grad()
             (outputs[1] if isinstance(layer, TreeRouter) else outputs).square().mean().backward()
             optimizer.step()

@@ -2,6 +2,7 @@
 
 import ast
 import doctest
+import gzip
 import importlib
 import json
 import re
@@ -222,6 +223,19 @@ def test_convert_block(tmp_path, capsys):
     runpy.run_path(str(ROOT / "examples/convert_block.py"))["main"](tmp_path, steps=5, n_passages=4)
     dense, *trees = map(float, re.findall(r": (\S+)\n", capsys.readouterr().out))
     assert trees == pytest.approx([dense, dense], rel=0.01)
+
+
+def test_image_head(tmp_path, capsys, saved):
+    """On made-up images, in which class k is a bright stripe in the k-th place."""
+    labels = np.arange(200, dtype=np.uint8) % 10
+    images = np.random.default_rng(0).integers(0, 50, (200, 28, 28), np.uint8)
+    images[np.arange(200), 2 * labels + 4] = 255
+    for part in ("train", "t10k"):
+        (tmp_path / f"{part}-images-idx3-ubyte.gz").write_bytes(gzip.compress(bytes(16) + images.tobytes()))
+        (tmp_path / f"{part}-labels-idx1-ubyte.gz").write_bytes(gzip.compress(bytes(8) + labels.tobytes()))
+    runpy.run_path(str(ROOT / "examples/image_head.py"))["main"](tmp_path, tmp_path, steps=30)
+    assert float(re.search(r"again: (\S+)% right", capsys.readouterr().out)[1]) > 90
+    assert any("sneaker" in text.get_text() for text in saved["fashion_tree.png"][0].texts)
 
 
 def test_soft_to_hard(tmp_path, saved):

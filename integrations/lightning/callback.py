@@ -19,7 +19,7 @@ class AlphaCallback(Callback):
 
     Every `log_every_n_steps` it logs these for each tree, after the tree's name in the module, as in `head/alpha`:
     `alpha`, `leaves_in_use`, and for a `HardObliqueTree` the other fields of `agreement`, as `agreement_outputs` and so
-    on. They describe the latest training rows. A tree keeps none under DDP or `torch.compile`, and then logs only α.
+    on. They describe the latest training rows. A tree keeps none under `torch.compile`, and then logs only α.
 
     Args:
         start: the first α, the sharpness of Softmin. None takes the default of `AlphaScheduler`.

@@ -303,6 +303,7 @@ class TreeModule(PreciseBuffers):
         for name, tensor in constraints.present(self).items():  # `map_location` has moved those of the shape too
             vars(self)[name] = constraints.converted(self, name, tensor)
         self._derive_shape()
+        migrations.calibrate_by_confidence(self, self._buffers.pop(migrations.CONFIDENCE, None))
 
     @cached_property
     def _is_hf_initialized(self) -> bool:

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, Self
 
 import numpy as np
@@ -10,7 +10,7 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from .. import checks, losses, topology
+from .. import checks, losses, migrations, topology
 from ..frozen.tree import FrozenTree
 from ..torch_state import backward_pass, in_torch_func
 from . import backends, initialization
@@ -19,10 +19,10 @@ from . import leaves as leaf_kinds
 from .batch import Batch, nan_where_not
 from .leaves import Leaves
 from .module import TreeModule, full_precision
-from .router import Router
+from .router import Router, norms
 from .standardizer import Statistics
-from .state import constraints, parameters, replay
-from .tools import conversion
+from .state import calibration, constraints, parameters, replay
+from .tools import conversion, hierarchy
 
 DEFAULT_ALPHA = 5.0
 DEFAULT_DEPTH = 3
@@ -55,6 +55,8 @@ class HardObliqueTree(TreeModule):
         backend: "auto" takes the fastest valid path. It chooses by the sizes, α and the values, and times nothing, so
             results do not depend on the machine's load. "dense" forces the plain torch formulas, and "frontier" the
             torch path that skips leaves of negligible weight.
+        split_features: the indices of the features that the splits may use, or None for all.
+        leaf_features: the same for linear or shared leaves. The other weights stay exactly 0, as after `sparsify`.
         device: that of the parameters, as in `nn.Linear`.
         dtype: that of the parameters. Under autocast and in half precision the tree still computes in float32, and
             α and the statistics are never rounded.
@@ -71,6 +73,11 @@ class HardObliqueTree(TreeModule):
         the splits require a gradient. A batch of fewer than 8 rows updates the running statistics and is standardised
         by those. Rows that are not finite, exceed 1e15, have weight 0 or are masked are left out. As with BatchNorm, an
         outlier disturbs the running statistics for some hundred batches.
+
+    Note: A classifier's probabilities
+        Training on the blend makes each constant leaf certain of one class. So in `eval()` such a leaf gives the mean
+        of the soft tree's probabilities on its recent rows, which `forward` follows whenever it updates the batch
+        statistics. `expected_loss` and `refit_leaves` fit the leaves themselves, and clear that record.
 
     Note: Values that are not finite
         Such a row gives NaN, and makes `expected_loss` NaN. It adds nothing to the tree's gradients, and does not
@@ -96,7 +103,8 @@ class HardObliqueTree(TreeModule):
     leaf_weight: nn.Parameter | None
     shared_weight: nn.Parameter
     shared_bias: nn.Parameter
-    leaf_confidence: Tensor
+    split_features: tuple[int, ...] | None = None
+    leaf_features: tuple[int, ...] | None = None
     trained_with_custom_loss = False
     _leaf_classes: np.ndarray | None = None  # those that `shape` names
 
@@ -112,6 +120,8 @@ class HardObliqueTree(TreeModule):
         alpha: float | None = None,
         normalize: bool | Literal["manual"] = True,
         backend: str = "auto",
+        split_features: Sequence[int] | None = None,
+        leaf_features: Sequence[int] | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -121,11 +131,17 @@ class HardObliqueTree(TreeModule):
         has_classes = losses.for_task(task).has_classes
         numbers_per_leaf = n_features + 1 + n_outputs * (n_features + 1 if is_linear else 1)
         children, labels = _checked_shape(depth, shape, numbers_per_leaf * getattr(dtype, "itemsize", 4))
+        split_features = _checked_features("split_features", split_features, n_features)
+        leaf_features = _checked_features("leaf_features", leaf_features, n_features)
+        if leaf_features and not is_linear:
+            raise ValueError("leaf_features needs leaves='linear' or 'shared', got constant leaves, which use none")
         if alpha is None:
-            _, last_alpha = initialization.alpha_range(n_features if normalize else 1, has_classes, leaves)
+            n_routing = len(split_features) if split_features else n_features
+            _, last_alpha = initialization.alpha_range(n_routing if normalize else 1, has_classes, leaves)
             alpha = min(DEFAULT_ALPHA, last_alpha)
         super().__init__(n_features, children, alpha, normalize, backend, device, dtype)
         self.out_features, self.leaves, self.task = n_outputs, leaves, task
+        self.split_features, self.leaf_features = split_features, leaf_features
 
         def parameter(*size: int) -> nn.Parameter:
             return nn.Parameter(self.split_weight.new_empty(size))
@@ -134,8 +150,8 @@ class HardObliqueTree(TreeModule):
         self.register_parameter("leaf_weight", parameter(self.n_leaves, n_outputs, n_features) if is_linear else None)
         if leaves == "shared":
             self.shared_weight, self.shared_bias = parameter(n_outputs, n_features), parameter(n_outputs)
-        if has_classes and not is_linear and normalize is True and n_features > leaf_kinds.WIDE:
-            self.register_buffer("leaf_confidence", self.leaf_bias.new_empty(self.n_leaves, dtype=self._dtype))
+        if has_classes and not is_linear and normalize:
+            self.register_buffer("leaf_calibration", torch.empty_like(self.leaf_bias, dtype=self._dtype))
         if has_classes:
             self._check_classes(labels, warn=device != "meta")
         self.reset_parameters()
@@ -194,6 +210,8 @@ class HardObliqueTree(TreeModule):
                     self.trained_with_custom_loss = True
 
             batch, router, leaves = self._training_batch(rows, counted), Router.of(self), Leaves.of(self)
+            if batch.adapts and torch.is_grad_enabled():  # under this loss each leaf learns its own rows' frequencies
+                calibration.forget(self)
             finite_weight = row_weight if batch.finite is None else row_weight * batch.finite
             if loss is None:
                 backend = backends.choose(self._backend, batch, router, leaves, y, row_weight, soft=True)
@@ -249,6 +267,36 @@ class HardObliqueTree(TreeModule):
         """
         return conversion.from_frozen(cls, frozen, alpha, dtype, x)
 
+    @classmethod
+    def from_linear(
+        cls,
+        linear: nn.Linear,
+        x: ArrayLike,
+        leaves: str = "constant",
+        max_leaf_nodes: int | None = None,
+        *,
+        shape: Any = None,
+    ) -> Self:
+        """A classifier to take the place of a trained linear head, whose shape says which classes that finds alike.
+
+        Classes that the head confuses become neighbours, and the splits are fitted to tell them apart as the head does.
+        That takes a second or so, needs no labels, and draws no random numbers. With constant leaves the tree starts
+        some points less accurate than the head: train on, with a new optimiser and an `AlphaScheduler`.
+
+        Args:
+            linear: the head, which gives a logit for each class. It stays as it is.
+            x: some thousand rows of the head's own input, (..., in_features), with all classes among them.
+            leaves: "constant" gives each class one leaf. With "shared" or "linear" the tree starts equal to the head.
+            max_leaf_nodes: with constant leaves, those beyond one a class go to the rows that the tree most often gets
+                wrong. With other leaves it is 16 by default, and there is at most one a class.
+            shape: your own taxonomy, as nested pairs of all the classes, such as `((0, 2), (1, (3, 4)))`.
+
+        Examples:
+            >>> HardObliqueTree.from_linear(nn.Linear(8, 5), torch.randn(100, 8)).n_leaves
+            5
+        """
+        return hierarchy.from_linear(cls, linear, x, leaves, max_leaf_nodes, shape)
+
     def extra_repr(self) -> str:
         alpha = "" if self.softmin_alpha.is_meta else f"alpha={self.alpha:.3g}, "
         size = f"depth={self.depth}" if self.nodes.is_complete else f"depth={self.depth}, n_leaves={self.n_leaves}"
@@ -256,11 +304,6 @@ class HardObliqueTree(TreeModule):
             f"in_features={self.in_features}, out_features={self.out_features}, {size}, "
             f"leaves={self.leaves!r}, task={self.task!r}, {alpha}normalize={self.normalize!r}"
         )
-
-    @property
-    def records_confidence(self) -> bool:
-        """Whether `eval()` keeps each leaf to the soft tree's confidence, as in a wide, constant classifier."""
-        return "leaf_confidence" in self._buffers
 
     # The steps of a call.
 
@@ -278,8 +321,8 @@ class HardObliqueTree(TreeModule):
         """The soft tree: every leaf, weighted by Softmin."""
         router, leaves = Router.of(self), Leaves.of(self)
         outputs = backends.choose(self._backend, batch, router, leaves, soft=True).blend(batch, router, leaves)
-        if self.records_confidence and batch.adapts and backward_pass() is None:
-            leaf_kinds.record_confidence(self, self._leaf_of(batch.rows).clamp(min=0), outputs, batch.counted)
+        if batch.adapts and calibration.of(self) is not None and backward_pass() is None:
+            calibration.follow(self, self._leaf_of(batch.rows), outputs, batch.counted)
         return nan_where_not(batch.finite, outputs)
 
     def _predict(self, batch: Batch) -> Tensor:
@@ -313,29 +356,35 @@ class HardObliqueTree(TreeModule):
     @torch.no_grad()
     def _draw_parameters(self) -> None:
         has_classes, classes = losses.for_task(self.task).has_classes, self._leaf_classes
-        if self.leaves == "shared":  # a small linear map, which no leaf corrects unless it was given a class
+        if has_classes or self.leaves == "shared":
             initialization.start_splits(self.split_weight, self.split_threshold)
+        else:
+            initialization.start_regressor(self.nodes.children, self.split_weight, self.split_threshold, self.leaf_bias)
+        if self.split_mask is not None:
+            self.split_weight.mul_(self.split_mask).div_(norms(self.split_weight).unsqueeze(1))
+
+        if self.leaves == "shared":  # a small linear map, which no leaf corrects unless it was given a class
             initialization.start_slopes(self.shared_weight)
             for parameter in (self.shared_bias, self.leaf_bias, self.leaf_weight):
                 nn.init.zeros_(parameter)  # type: ignore[arg-type]
             if classes is not None:
-                self.leaf_bias.copy_(
-                    initialization.class_logits(classes, self.leaf_bias) / leaf_kinds.SHARED_BIAS_SCALE
-                )
+                logits = initialization.class_logits(classes, self.leaf_bias)
+                self.leaf_bias.copy_(logits / leaf_kinds.SHARED_BIAS_SCALE)
             return
         if has_classes:
-            initialization.start_splits(self.split_weight, self.split_threshold)
             classes = np.arange(self.n_leaves) % self.out_features if classes is None else classes
             self.leaf_bias.copy_(initialization.class_logits(classes, self.leaf_bias))
-        else:
-            initialization.start_regressor(self.nodes.children, self.split_weight, self.split_threshold, self.leaf_bias)
         if self.leaf_weight is not None:
             initialization.start_slopes(self.leaf_weight)
+            parameters.clear_masked(self)
 
     def _reset_state(self) -> None:
         super()._reset_state()
         leaf_kinds.forget_records(self)
         self.trained_with_custom_loss = False
+        for name, features in (("split_weight", self.split_features), ("leaf_weight", self.leaf_features)):
+            if features is not None:
+                parameters.allow_features(self, name, np.isin(np.arange(self.in_features), features))
 
     def _follow_inputs(self, shift: Tensor, stretch: Tensor) -> None:
         super()._follow_inputs(shift, stretch)
@@ -370,10 +419,8 @@ class HardObliqueTree(TreeModule):
             except ValueError as error:
                 args[-1].append(f"{prefix}split_children: {error}")
                 return
-        if threshold is not None and self.records_confidence:  # a state that has no record was trained without
-            ones = torch.ones_like(self.leaf_confidence, device=threshold.device)
-            state_dict.setdefault(prefix + "leaf_confidence", ones)
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        with migrations.loading_layer(self, state_dict, prefix):
+            super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 
     def _resize(self, n_leaves: int, state_dict: dict[str, Any], prefix: str) -> None:
         """Make room for a stored tree of another size. The parameters stay the objects that an optimiser may hold."""
@@ -408,6 +455,15 @@ def _checked_shape(depth: Any, shape: Any, bytes_per_leaf: int) -> tuple[np.ndar
     children, labels = topology.from_pairs(shape, max_leaves=2**checks.MAX_COMPLETE_DEPTH)
     checks.fits_in_memory(f"a shape of {len(labels):,} leaves", len(labels) * bytes_per_leaf)
     return children, [checks.integer("each leaf of shape, which is nested pairs,", label, 0) for label in labels]
+
+
+def _checked_features(name: str, features: Any, n_features: int) -> tuple[int, ...] | None:
+    if features is None:
+        return None
+    indices = features.tolist() if isinstance(features, Tensor | np.ndarray) else features
+    if not isinstance(indices, Sequence) or not indices:
+        raise ValueError(f"{name} must be None or a list of feature indices, such as [0, 1], got {features!r}")
+    return tuple(sorted({checks.integer(f"each of {name}", index, 0, n_features - 1) for index in indices}))
 
 
 def _nan_unless_defined(total: Tensor, batch: Batch, row_weight: Tensor) -> Tensor:

@@ -11,9 +11,9 @@ from raddt_layer import FrozenTree, HardObliqueTree, agreement, parameter_groups
 
 def test_agreement_of_a_stump():
     tree = HardObliqueTree.from_frozen(FrozenTree.from_arrays([[1.0]], [0.0], [[-1.0], [1.0]]), alpha=math.log(3))
-    assert agreement(tree, torch.tensor([[-1.0], [1.0]])) == pytest.approx((0.75, 0.0, 2), abs=1e-6)  # soft: ±0.5
+    assert agreement(tree, torch.tensor([[-1.0], [1.0]])) == pytest.approx((0.75, 0.0, 2, 0.25), abs=1e-6)  # soft: ±0.5
     tree.alpha = 1000
-    assert agreement(tree, torch.tensor([[1.0], [2.0]])) == pytest.approx((1, 1, 1))
+    assert agreement(tree, torch.tensor([[1.0], [2.0]])) == pytest.approx((1, 1, 1, 0), abs=1e-6)
 
 
 def test_agreement_changes_nothing():

@@ -141,14 +141,13 @@ def test_a_wide_head_is_about_as_sure_as_it_is_right(wide_head):
     accuracy = (predicted == y).float().mean()
     assert accuracy > 0.5
     assert abs(probability.mean() - accuracy) < 0.15
-    assert torch.equal(predicted, tree.leaf_bias.argmax(dim=1)[tree.leaf_index(x)])
     assert_close(torch.tensor(tree.freeze().predict(x)).float(), tree(x))
     assert_close(tree.leaf_outputs(x)[torch.arange(len(x)), tree.leaf_index(x)], tree(x))
 
 
-def test_a_state_without_confidences_predicts_by_its_leaves_alone(wide_head):
+def test_a_state_without_calibration_predicts_by_its_leaves_alone(wide_head):
     tree, x, _ = copy.deepcopy(wide_head)
-    tree.load_state_dict({key: value for key, value in tree.state_dict().items() if key != "leaf_confidence"})
+    tree.load_state_dict({key: value for key, value in tree.state_dict().items() if key != "leaf_calibration"})
     assert torch.equal(tree(x), tree.leaf_bias.log_softmax(dim=1)[tree.leaf_index(x)])
 
 

@@ -169,7 +169,7 @@ class AlphaCallback(BaseCallback):
         policy = self._policy
         if self.num_timesteps >= self._logged + _LOG_EVERY and self._observations:
             observations, _ = policy.obs_to_tensor(spaces.join(list(self._observations)))
-            self._agreement, _, self._leaves = agreement(policy.tree, policy.tree_features(observations))
+            self._agreement, _, self._leaves, _ = agreement(policy.tree, policy.tree_features(observations))
             self._logged = self.num_timesteps
         self.logger.record("tree/alpha", policy.tree.alpha)
         self.logger.record("tree/leaves_in_use", self._leaves)

@@ -11,6 +11,7 @@ from collections.abc import Callable, Collection
 import torch
 from torch import Tensor, nn
 
+from ... import migrations
 from . import constraints
 
 
@@ -27,6 +28,8 @@ def expect_constraints(tree: nn.Module, shapes: constraints.Shapes, prefix: str)
     for name, shape in shapes.items():
         if getattr(tree, name) is None and _checkpoint_has(prefix + name):
             setattr(tree, name, constraints.neutral(name, shape))
+    if _checkpoint_has(prefix + migrations.CONFIDENCE):
+        tree.register_buffer(migrations.CONFIDENCE, torch.empty(shapes["leaf_kept"], device="meta"))
 
 
 def _checkpoint_has(key: str) -> bool:
@@ -59,4 +62,5 @@ def initialize_missing(tree: nn.Module, reset: Callable[[], None]) -> bool:
         for name, value in limits[module].items():
             if f"{prefix}.{constraints.CONSTRAINTS[name].owner}".lstrip(".") in loaded:
                 setattr(module, name, value)
+    migrations.calibrate_by_confidence(tree, tree._buffers.pop(migrations.CONFIDENCE, None))
     return False

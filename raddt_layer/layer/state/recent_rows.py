@@ -30,12 +30,11 @@ class RecentRows:
         self._n_rows = 0
         self._n_calls = 0
         self._n_taken = 0
+        self.is_of_one_rank = False  # whether other ranks train the same tree, and have other rows
 
     def add(self, rows: Tensor, counted: Tensor | None) -> None:
         """Keep evenly spaced `rows` (rows, features) in place of the oldest. No random number is drawn."""
-        if data_parallel_group() is not None:  # each rank would choose other features, and their trees would differ
-            self.clear()
-            return
+        self.is_of_one_rank = self.is_of_one_rank or data_parallel_group() is not None
         self._n_calls += 1
         if (self._n_calls > _MIN_BATCHES and self._n_calls % _EVERY) or rows.shape[0] == 0:
             return
@@ -58,10 +57,7 @@ class RecentRows:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "RecentRows":
         copy = RecentRows()
-        copy._batches = self._batches.copy()  # a batch is never written to
-        copy._n_rows = self._n_rows
-        copy._n_calls = self._n_calls
-        copy._n_taken = self._n_taken
+        vars(copy).update(vars(self), _batches=self._batches.copy())  # a batch is never written to
         return copy
 
     def __reduce__(self) -> tuple[type, tuple[()]]:

@@ -1,12 +1,15 @@
 """Training a tree as the head of a larger model."""
 
+import math
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
-from ... import checks, functional, losses
-from ..tree import HardObliqueTree
+from ... import checks, losses
+from .. import batch
+from ..tree import IGNORE_INDEX, HardObliqueTree
 from .samples import check_layer, rows_on_device, trees_in
 
 _CELLS = 2**22  # rows × leaves × outputs, at a time
@@ -22,15 +25,18 @@ class Agreement(NamedTuple):
         outputs: for a classifier, the share of rows with the same most likely class. Else the share of the soft
             output's variance that the hard one explains, which takes rows that differ.
         leaves_in_use: the number of leaves that a row reaches.
+        loss: how much higher the hard tree's loss is than the soft one's: the log loss of a classifier, and else the
+            mean squared error. Without targets, it is what to expect if the soft tree is right.
     """
 
     routing: float
     outputs: float
     leaves_in_use: int
+    loss: float = math.nan
 
 
 @torch.no_grad()
-def agreement(tree: HardObliqueTree, x: Tensor) -> Agreement:
+def agreement(tree: HardObliqueTree, x: Tensor, y: Tensor | None = None) -> Agreement:
     """Compare the soft tree of `train()` with the hard tree of `eval()`, without changing the layer.
 
     Both use the stored input statistics, as `eval()` does.
@@ -38,26 +44,34 @@ def agreement(tree: HardObliqueTree, x: Tensor) -> Agreement:
     Args:
         tree: the layer itself, not a model around it.
         x: the tree's own input, (..., in_features). Behind an encoder, that is the encoder's output.
+        y: targets as for `expected_loss`, or None.
     """
     check_layer(tree, HardObliqueTree)
-    has_classes = losses.for_task(tree.task).has_classes
+    loss = losses.for_task(tree.task)
     rows = rows_on_device(tree, x)
     parts = []
     for chunk in rows.split(max(_CELLS // tree.leaf_bias.numel(), 1)):
-        shares = tree.routing_weights(chunk).float()
-        outputs = tree.leaf_outputs(chunk).float()
-        if has_classes:
-            outputs = outputs.exp()
         leaf = tree.leaf_index(chunk)
         own = torch.arange(len(leaf), device=leaf.device), leaf
-        parts.append((shares[own], functional.blend(shares, outputs), outputs[own], leaf))
-    own_share, soft, hard, leaf = map(torch.cat, zip(*parts, strict=True))
-    if has_classes:
+        parts.append((tree.routing_weights(chunk)[own], tree.soft_outputs(chunk), tree.leaf_outputs(chunk)[own], leaf))
+    own_share, soft, hard, leaf = (torch.cat(part).float() for part in zip(*parts, strict=True))
+
+    if loss.has_classes:
         alike = (soft.argmax(dim=1) == hard.argmax(dim=1)).float().mean()
     else:
         variance = (soft - soft.mean(dim=0)).square().sum()
         alike = 1 - (soft - hard).square().sum() / variance.clamp(min=1e-12)
-    return Agreement(float(own_share.mean()), float(alike), len(leaf.unique()))
+
+    if y is None:
+        row_weight, target = torch.ones_like(leaf) / len(leaf), soft.exp() if loss.has_classes else soft
+    else:
+        y, shape = torch.as_tensor(y, device=rows.device), torch.Size(np.shape(x)[:-1])
+        weights = batch.without_ignored(None, y, shape, IGNORE_INDEX) if loss.has_classes else None
+        row_weight, counted = batch.row_weights(weights, shape, soft)
+        target = batch.for_own_loss(y, shape, tree.out_features, loss, counted).float()
+    gap = row_weight @ (loss.tensor_value(hard, target) - loss.tensor_value(soft, target))
+    gap = gap if loss.has_classes else gap / tree.out_features
+    return Agreement(float(own_share.mean()), float(alike), len(leaf.unique()), float(gap))
 
 
 def parameter_groups(model: nn.Module, tree_lr: float = 0.05) -> list[dict[str, Any]]:

@@ -17,7 +17,8 @@ def _default_range(trees: list[TreeModule]) -> tuple[float, float]:
     if not layers:
         return trees[0].alpha, trees[0].alpha
     all_classify = all(losses.for_task(layer.task).has_classes for layer in layers)
-    return min(alpha_range(layer.in_features if layer.normalize else 1, all_classify, layer.leaves) for layer in layers)
+    widths = [len(layer.split_features or range(layer.in_features)) if layer.normalize else 1 for layer in layers]
+    return min(alpha_range(width, all_classify, layer.leaves) for width, layer in zip(widths, layers, strict=True))
 
 
 class AlphaScheduler:

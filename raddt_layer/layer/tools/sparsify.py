@@ -1,7 +1,7 @@
 """Limits on the number of a layer's leaves, and on the features that its splits and leaves use."""
 
 import warnings
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -13,10 +13,10 @@ from ...trees.leaf_fits import LeafFits
 from ...trees.splits import Splits
 from ..leaves import Leaves, assign_leaves
 from ..module import TreeModule
-from ..state import parameters
+from ..state import calibration, parameters
 from ..tree import HardObliqueTree
 from ..tree_router import TreeRouter, fold_balance
-from .samples import check_layer, checked_rows, finite_array, routed_rows, split_arrays
+from .samples import check_layer, checked_rows, finite_array, routed_rows, rows_on_device, split_arrays
 
 
 class _Sample(NamedTuple):
@@ -76,7 +76,10 @@ def sparsify(
     for name, value in (("max_features_per_leaf", leaf_limit), ("max_leaf_nodes", max_leaves)):
         if value is not None and isinstance(tree, TreeRouter):
             raise ValueError(f"{name} must be None for a TreeRouter, whose leaves are not its own, got {value}")
-    x = tree.recent_rows.rows() if x is None else checked_rows(tree, x)
+    if x is not None:
+        x = checked_rows(tree, x)
+    elif not tree.recent_rows.is_of_one_rank:  # or each rank would choose other features, and their trees would differ
+        x = tree.recent_rows.rows()
     if x is None and max_leaves is not None and max_leaves < tree.n_leaves:
         raise ValueError("max_leaf_nodes needs rows to choose the leaves by, got none: pass x=, the tree's own input")
     if x is None and (split_limit or leaf_limit):
@@ -86,11 +89,17 @@ def sparsify(
             stacklevel=3,
         )
     parameters.refresh(tree)
+    examples = None  # rows and their log-probabilities, for a tree whose leaves alone are too sure
+    if x is not None and (offsets := calibration.of(tree)) is not None and offsets.any():
+        rows = rows_on_device(tree, x)
+        examples = rows, cast(HardObliqueTree, tree).soft_outputs(rows)
     with parameters.all_or_nothing(tree):
         if split_limit is not None or max_leaves is not None:
             _limit_splits(tree, x, split_limit, max_leaves or tree.n_leaves)
         if leaf_limit is not None and isinstance(tree, HardObliqueTree) and tree.leaf_weight is not None:
             _limit_leaves(tree, x, leaf_limit)
+        if examples is not None:
+            calibration.measure(tree, *examples)
     parameters.refresh(tree)
 
 

@@ -1,0 +1,184 @@
+"""From a trained linear head to a tree over its classes. docs/method.md says why it is done in this way."""
+
+import reprlib
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy, linear, normalize
+
+from ... import checks, topology
+from .. import initialization
+from ..leaves import KINDS, SHARED_SLOPE_SCALE
+from ..router import norms
+from ..state import calibration, parameters
+from .conversion import Layer
+
+_MAX_ROWS = 2**15  # more rows than these are thinned evenly
+_USUAL_LEAD = 3.0  # to find what the head confuses, its logits are scaled so that the best class leads by this much
+_FEW_LEAVES = 16  # the default where each leaf holds a whole head
+_STEPS = 200
+_BATCH = 512
+_RATE = 0.05
+_MAX_MIX = 0.5  # each row of a batch moves by up to this share toward another: new rows are less clear than those seen
+
+
+class _Head(NamedTuple):
+    """A linear classifier, and rows of its input."""
+
+    weight: Tensor
+    bias: Tensor
+    rows: Tensor
+
+    def logits(self, rows: Tensor) -> Tensor:
+        return linear(rows, self.weight, self.bias)
+
+
+@torch.inference_mode(False)
+@torch.no_grad()
+def from_linear(
+    make: Callable[..., Layer], module: nn.Linear, x: Any, leaves: str, max_leaf_nodes: int | None, shape: Any
+) -> Layer:
+    head = _checked_head(module, x)
+    n_classes, n_features = head.weight.shape
+    is_constant = checks.choice("leaves", leaves, KINDS) == "constant"
+    n_leaves = None if is_constant or shape is not None else _FEW_LEAVES
+    if max_leaf_nodes is not None:
+        if shape is not None:
+            raise ValueError(f"give shape or max_leaf_nodes and not both, got a shape and {max_leaf_nodes=}")
+        name = "max_leaf_nodes, with a constant leaf for each class," if is_constant else "max_leaf_nodes"
+        n_leaves = checks.integer(name, max_leaf_nodes, n_classes if is_constant else 1)
+
+    def new_tree(shape: Any, leaves: str = "constant") -> Layer:
+        options = {"leaves": leaves, "task": "classification", "dtype": head.weight.dtype}
+        tree = make(n_features, n_classes, shape=shape, device="meta", **options)  # draws no random numbers
+        tree.to_empty(device=head.weight.device).update_statistics(head.rows)
+        return tree
+
+    shape = _hierarchy(head) if shape is None else shape
+    tree = new_tree(shape)
+    classes = np.array(topology.from_pairs(shape, 2 * tree.n_leaves)[1])
+    if is_constant and (missing := sorted(set(range(n_classes)) - set(classes))):
+        raise ValueError(f"shape must name each of the {n_classes} classes, got none of {reprlib.repr(missing)}")
+    _fit_splits(tree, head, classes, np.ones(len(classes)))
+
+    if not is_constant:
+        children, old_nodes = _top_of(tree.nodes.children, n_leaves or tree.n_leaves)
+        splits = torch.from_numpy(old_nodes[: len(children)])
+        by_classes, tree = tree, new_tree(topology.to_pairs(children), leaves)
+        parameters.write(
+            tree, split_weight=by_classes.split_weight[splits], split_threshold=by_classes.split_threshold[splits]
+        )
+        _copy_into_leaves(tree, head)
+    else:
+        if n_leaves is not None and n_leaves > n_classes:
+            shape, classes, shares = _with_exceptions(tree, head, classes, n_leaves - n_classes)
+            tree = new_tree(shape)
+            _fit_splits(tree, head, classes, shares)
+        calibration.measure(tree, head.rows, head.logits(head.rows).log_softmax(dim=1))
+    return tree.to(module.weight.dtype)
+
+
+def _checked_head(module: Any, x: Any) -> _Head:
+    if not isinstance(module, nn.Linear):
+        raise TypeError(f"linear must be a trained nn.Linear that gives logits, got {type(module).__name__}")
+    n_classes = checks.integer("linear.out_features, the number of classes,", module.out_features, 2)
+    weight = parameters.single(module.weight.detach())
+    bias = weight.new_zeros(n_classes) if module.bias is None else module.bias.detach().to(weight.dtype)
+    checks.finite("linear's weight and bias", checks.floats("linear", torch.column_stack([weight, bias])))
+    rows = checks.floats("x", x)
+    if rows.shape[-1:] != (module.in_features,) or rows.size < 2 * module.in_features:
+        raise ValueError(
+            f"x must be at least 2 rows of the head's own input, (..., {module.in_features}), got shape {rows.shape}"
+        )
+    rows = checks.finite("x", rows.reshape(-1, module.in_features))
+    return _Head(weight, bias, weight.new_tensor(rows[:: -(-len(rows) // _MAX_ROWS)]))
+
+
+def _hierarchy(head: _Head) -> Any:
+    """Nested pairs of the classes. Two are alike if the head finds them likely for the same rows."""
+    from scipy.cluster.hierarchy import linkage
+
+    logits = head.logits(head.rows).cpu().double()
+    lead = -logits.topk(2).values.diff().mean()
+    log_probabilities = (logits * _USUAL_LEAD / lead.clamp(min=1e-12)).log_softmax(dim=1)
+    profiles = normalize(log_probabilities.softmax(dim=0), dim=0)  # a class that no row belongs to has one too
+    distances = (1 - profiles.T @ profiles).clamp(min=0).numpy()
+    nodes: list[Any] = list(range(len(distances)))
+    for left, right, *_ in linkage(distances[np.triu_indices(len(nodes), 1)], "average"):
+        nodes.append((nodes[int(left)], nodes[int(right)]))
+    return nodes[-1]
+
+
+def _fit_splits(tree: Any, head: _Head, classes: np.ndarray, shares: np.ndarray) -> None:
+    """Give each leaf its class, and descend on the splits until the tree tells the classes apart as the head does.
+
+    A split starts as the difference between the mean logits of its two sides, in which the leaves count by `shares`.
+    """
+    mean, scale = tree.input_statistics()
+    logit_maps = torch.column_stack([head.weight * scale, head.logits(mean)]).numpy(force=True)[classes]
+    children = tree.nodes.children
+    sides = topology.sum_up(children, shares[:, None] * logit_maps) / topology.sum_up(children, shares)[:, None]
+    start = mean.new_tensor(sides[children[:, 1]] - sides[children[:, 0]])
+    start /= norms(start[:, :-1]).unsqueeze(1)
+    leaf_logits = initialization.class_logits(classes, tree.leaf_bias)
+    parameters.write(tree, split_weight=start[:, :-1], split_threshold=-start[:, -1], leaf_bias=leaf_logits)
+
+    splits, root_of_width = (tree.split_weight, tree.split_threshold), tree.in_features**0.5
+    optimizer = torch.optim.Adam([{"params": splits[0], "lr": _RATE / root_of_width}, {"params": splits[1]}], _RATE)
+    rates = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _STEPS)
+    generator = torch.Generator().manual_seed(0)
+    for _ in range(_STEPS):
+        own, other = head.rows[torch.randint(len(head.rows), (2, _BATCH), generator=generator, device="cpu")]
+        rows = own.lerp(other, _MAX_MIX * torch.rand(_BATCH, 1, generator=generator, device="cpu").to(own))
+        with torch.enable_grad():
+            cross_entropy(tree.soft_outputs(rows), head.logits(rows).softmax(dim=1)).backward(inputs=splits)
+        optimizer.step()
+        optimizer.zero_grad()
+        rates.step()
+
+    # Only a direction counts, so the size says how fast an optimiser turns it. At a norm of 1 it would forget the fit.
+    factor = root_of_width / norms(tree.split_weight)
+    tree.split_weight.mul_(factor.unsqueeze(1))
+    tree.split_threshold.mul_(factor)
+
+
+def _with_exceptions(tree: Any, head: _Head, classes: np.ndarray, n_more: int) -> tuple[Any, np.ndarray, np.ndarray]:
+    """The shape with up to `n_more` leaves added, each for a class of which many rows end in another's leaf.
+
+    Returns it, and for each of its leaves the class and about how many rows it has.
+    """
+    counts = np.zeros((len(classes), len(head.bias)))
+    reached, likeliest = tree.leaf_index(head.rows), head.logits(head.rows).argmax(dim=1)
+    np.add.at(counts, (reached.numpy(force=True), likeliest.numpy(force=True)), 1)
+    own = np.arange(len(classes)), classes
+    strays = counts.copy()
+    strays[own] = 0
+
+    subtrees: list[Any] = classes.tolist()
+    cells = [[cell] for cell in zip(*own, strict=True)]
+    for flat in np.argsort(-strays, axis=None, kind="stable")[: min(n_more, np.count_nonzero(strays))]:
+        leaf, stray_class = divmod(int(flat), strays.shape[1])
+        subtrees[leaf] = subtrees[leaf], stray_class
+        cells[leaf].append((leaf, stray_class))
+    old_leaves, classes = np.concatenate(cells).T
+    return topology.to_pairs(tree.nodes.children, subtrees), classes, counts[old_leaves, classes] + 1
+
+
+def _top_of(children: np.ndarray, n_leaves: int) -> tuple[np.ndarray, np.ndarray]:
+    """The first splits of a tree, level by level, as `topology.renumber` gives them."""
+    first_leaf, _ = topology.leaf_ranges(children)
+    keep = np.zeros(len(children) + 1, bool)
+    keep[[0, *first_leaf[children[: n_leaves - 1, 1]]]] = True
+    return topology.renumber(children, keep)
+
+
+def _copy_into_leaves(tree: Any, head: _Head) -> None:
+    mean, scale = tree.input_statistics()
+    slopes, bias = head.weight * scale, head.logits(mean)
+    if tree.leaves == "shared":
+        parameters.write(tree, shared_weight=slopes / SHARED_SLOPE_SCALE, shared_bias=bias)
+        slopes, bias = torch.zeros_like(slopes), torch.zeros_like(bias)
+    parameters.write(tree, leaf_weight=slopes, leaf_bias=bias)
