@@ -1,0 +1,69 @@
+"""A tree's nodes as polytopes, and its leaves as affine functions: see `polytopes.py` for both."""
+
+from typing import Any
+
+import numpy as np
+
+from .polytopes import Polytope, Space
+
+Tree = Any  # a FrozenTree. Its file imports this one
+
+
+def split_functions(tree: Tree) -> np.ndarray:
+    """(splits, features + 1): each is positive where its split goes right."""
+    return np.column_stack([tree.split_weight, -tree.split_threshold])
+
+
+def leaf_functions(tree: Tree) -> np.ndarray:
+    """(leaves, values, features + 1): each gives a leaf's value, before its bounds and the output map."""
+    weight = np.zeros((*tree.leaf_bias.shape, tree.n_features)) if tree.leaf_weight is None else tree.leaf_weight
+    return np.dstack([weight, tree.leaf_bias])
+
+
+def open_box(n_features: int) -> np.ndarray:
+    return np.tile([[-np.inf], [np.inf]], n_features)
+
+
+def node_regions(tree: Tree, box: np.ndarray | None = None) -> list[Polytope]:
+    """For each node, the points of `box` that reach it. There is a row for each split above it, from the root down."""
+    box = open_box(tree.n_features) if box is None else box
+    regions = [Polytope(np.zeros((0, tree.n_features + 1)), np.zeros(0, bool), box)] * (2 * tree.n_leaves - 1)
+    for split, plane in enumerate(split_functions(tree)):  # a parent comes before its children
+        regions[tree.left[split]] = regions[split].cut(plane[None])
+        regions[tree.right[split]] = regions[split].cut(-plane[None], strict=True)
+    return regions
+
+
+def clip_and_center(tree: Tree) -> tuple[np.ndarray, np.ndarray]:
+    """The input clip (2, features) and a typical point within it, also of a tree that states neither."""
+    clip = open_box(tree.n_features) if tree.input_clip is None else tree.input_clip
+    center = np.zeros(tree.n_features) if tree.feature_center is None else tree.feature_center
+    return clip, center.clip(*clip)
+
+
+def reachable_nodes(tree: Tree, box: np.ndarray | None = None) -> np.ndarray:
+    """(nodes,) which are reached from `box` (2, features). Any feature may take fractions, a level too."""
+    regions = node_regions(tree, box)
+    space = Space(split_functions(tree), regions[0].box, *clip_and_center(tree))
+    return np.array([point is not None for point in space.inner_points(regions)])
+
+
+def needed_conditions(tree: Tree, box: np.ndarray | None = None) -> list[np.ndarray]:
+    """For each leaf, which conditions of its path, from the root down, imply all the others within `box`.
+
+    One is needless if no point breaks it while keeping the rest. They go one at a time, since two may imply each other.
+    """
+    regions = node_regions(tree, box)[len(tree.left) :]
+    space = Space(split_functions(tree), regions[0].box, *clip_and_center(tree))
+    needed = [np.ones(len(region.rows), bool) for region in regions]
+    for level in range(tree.depth):
+        leaves = [leaf for leaf, kept in enumerate(needed) if level < len(kept)]
+        breaches = []
+        for leaf in leaves:
+            rows, strict, box = regions[leaf]
+            needed[leaf][level] = False
+            rest = Polytope(rows[needed[leaf]], strict[needed[leaf]], box)
+            breaches.append(rest.cut(-rows[[level]], ~strict[level]))
+        for leaf, point in zip(leaves, space.inner_points(breaches), strict=True):
+            needed[leaf][level] = point is not None
+    return needed
