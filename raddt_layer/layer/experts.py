@@ -169,6 +169,7 @@ class TreeFeedForward(_Mixture):
         self._draw_leaves()
 
     @classmethod
+    @torch.inference_mode(False)  # or a block that was made in that mode could not train
     @torch.no_grad()
     def from_dense(
         cls, first: nn.Module, activation: nn.Module, second: nn.Module, x: Tensor, *, hidden: int, depth: int

@@ -76,8 +76,9 @@ class HardObliqueTree(TreeModule):
 
     Note: A classifier's probabilities
         Training on the blend makes each constant leaf certain of one class. So in `eval()` such a leaf gives the mean
-        of the soft tree's probabilities on its recent rows, which `forward` follows whenever it updates the batch
-        statistics. `expected_loss` and `refit_leaves` fit the leaves themselves, and clear that record.
+        of the soft tree's probabilities on its recent rows, which `forward` follows in `train()`, with
+        `normalize=True` and unless the whole tree is frozen. `expected_loss` and `refit_leaves` fit the leaves
+        themselves, and clear that record.
 
     Note: Values that are not finite
         Such a row gives NaN, and makes `expected_loss` NaN. It adds nothing to the tree's gradients, and does not
@@ -166,7 +167,10 @@ class HardObliqueTree(TreeModule):
         rows = self._rows(x)
         with full_precision(x):
             if self.training:
-                outputs = self._blend(self._training_batch(rows, batches.row_mask(mask, x.shape[:-1])))
+                batch = self._training_batch(rows, batches.row_mask(mask, x.shape[:-1]))
+                outputs = self._blend(batch)
+                if self._calibrates and backward_pass() is None:
+                    calibration.follow(self, self._leaf_of(batch.rows), outputs, batch.counted)
             else:
                 outputs = self._predict(Batch(rows, self._statistics))
         return self._shaped_like(x, outputs)
@@ -210,7 +214,7 @@ class HardObliqueTree(TreeModule):
                     self.trained_with_custom_loss = True
 
             batch, router, leaves = self._training_batch(rows, counted), Router.of(self), Leaves.of(self)
-            if batch.adapts and torch.is_grad_enabled():  # under this loss each leaf learns its own rows' frequencies
+            if torch.is_grad_enabled() and self._calibrates:  # under this loss a leaf learns its own rows' frequencies
                 calibration.forget(self)
             finite_weight = row_weight if batch.finite is None else row_weight * batch.finite
             if loss is None:
@@ -284,7 +288,8 @@ class HardObliqueTree(TreeModule):
         some points less accurate than the head: train on, with a new optimiser and an `AlphaScheduler`.
 
         Args:
-            linear: the head, which gives a logit for each class. It stays as it is.
+            linear: the head, which gives a logit for each class. It stays as it is. The tree takes its device, dtype
+                and mode.
             x: some thousand rows of the head's own input, (..., in_features), with all classes among them.
             leaves: "constant" gives each class one leaf. With "shared" or "linear" the tree starts equal to the head.
             max_leaf_nodes: with constant leaves, those beyond one a class go to the rows that the tree most often gets
@@ -307,6 +312,13 @@ class HardObliqueTree(TreeModule):
 
     # The steps of a call.
 
+    @property
+    def _calibrates(self) -> bool:
+        """Whether a call changes the calibration. That must follow the leaves, also where the splits are frozen."""
+        if not self.training or self.normalize is not True or calibration.of(self) is None or in_torch_func():
+            return False
+        return self.leaf_bias.requires_grad or self._adapts
+
     def _training_batch(self, rows: Tensor, counted: Tensor | None) -> Batch:
         """Screened, and to be standardised by its own `counted` rows if the statistics follow the batches."""
         batch = self._screened(rows, counted)
@@ -321,8 +333,6 @@ class HardObliqueTree(TreeModule):
         """The soft tree: every leaf, weighted by Softmin."""
         router, leaves = Router.of(self), Leaves.of(self)
         outputs = backends.choose(self._backend, batch, router, leaves, soft=True).blend(batch, router, leaves)
-        if batch.adapts and calibration.of(self) is not None and backward_pass() is None:
-            calibration.follow(self, self._leaf_of(batch.rows), outputs, batch.counted)
         return nan_where_not(batch.finite, outputs)
 
     def _predict(self, batch: Batch) -> Tensor:

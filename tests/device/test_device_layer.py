@@ -142,6 +142,17 @@ def test_the_tools_do_what_they_do_on_the_cpu(name, as_arrays, device):
         assert_close(there, here)
 
 
+def test_trained_modules_become_trees_on_the_device(device, monkeypatch):
+    monkeypatch.setattr("raddt_layer.layer.tools.hierarchy._STEPS", 2)
+    x = torch.randn(100, WIDTH).to(device)
+    first, second = (nn.Linear(WIDTH, WIDTH).to(device) for _ in "ab")
+    tree = HardObliqueTree.from_linear(first, x, max_leaf_nodes=8)
+    assert np.isfinite(agreement(tree, x, np.full((100, WIDTH), 1 / WIDTH)).loss)
+    assert_close(HardObliqueTree.from_linear(first, x, "shared").eval()(x), first(x).log_softmax(dim=1))
+    block = TreeFeedForward.from_dense(first, nn.ReLU(), second, x, hidden=WIDTH, depth=1)
+    assert_close(block.eval()(x), second(first(x).relu()))
+
+
 def test_a_loss_of_the_user_runs_on_the_device(device):
     tree = HardObliqueTree(WIDTH, depth=1, device=device)
     x, y = torch.randn(61, WIDTH).to(device), np.random.default_rng(0).exponential(size=61)

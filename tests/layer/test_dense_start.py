@@ -30,6 +30,14 @@ def test_leaves_with_all_neurons_are_the_dense_block(activation, dtype):
     assert_close(block.eval()(x), dense.eval()(x), rtol=0, atol=0.02 if dtype == torch.bfloat16 else 1e-3)
 
 
+def test_a_block_that_was_made_in_inference_mode_trains():
+    dense = new_dense()
+    with torch.inference_mode():
+        block = from_dense(*dense, torch.randn(100, 4), hidden=4, depth=1)
+    block(torch.randn(30, 4)).sum().backward()
+    assert block.hidden_weight.grad.any()
+
+
 def test_the_splits_find_the_rows_that_share_neurons():
     """Half of the neurons fire where x0 > 0 and the others where x0 < 0, though the rows spread most along x1 = x2."""
     dense = new_dense()

@@ -4,6 +4,7 @@ import copy
 import pickle
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 import torch.nn.functional as F
@@ -94,6 +95,31 @@ def test_other_leaves_start_equal_to_the_head(blobs, leaves, limit, n_leaves):
     assert_close(tree(x), head(x).log_softmax(dim=1))
 
 
+def test_the_tree_takes_the_heads_mode_and_ignores_autocast(blobs):
+    head, x, _ = blobs
+    with torch.autocast("cpu"):
+        tree = HardObliqueTree.from_linear(copy.deepcopy(head).eval(), x, "shared")
+    assert not tree.training
+    assert_close(tree(x), head(x).log_softmax(dim=1), atol=0.01, rtol=0)
+
+
+def test_many_rows_whose_classes_come_in_turn_keep_every_class(blobs, monkeypatch):
+    head, x, y = blobs
+    monkeypatch.setattr(hierarchy, "_MAX_ROWS", len(x) // 6)
+    assert accuracy(HardObliqueTree.from_linear(head, x), x, y) > accuracy(head, x, y) - 0.04
+
+
+def test_many_classes_that_are_all_far_apart_make_no_chain(monkeypatch):
+    monkeypatch.setattr(hierarchy, "_STEPS", 1)
+    torch.manual_seed(0)
+    head = nn.Linear(128, 400, bias=False)
+    x = head.weight.detach().repeat(2, 1)
+    assert HardObliqueTree.from_linear(head, x).depth < 30
+    monkeypatch.setattr(topology, "MAX_DEPTH", 8)
+    with pytest.raises(ValueError, match="400 classes equally alike"):
+        HardObliqueTree.from_linear(head, x)
+
+
 def test_a_class_without_rows_and_a_head_of_zeros_give_a_tree(blobs):
     head, x, y = blobs
     tree = HardObliqueTree.from_linear(head, x[y != 2])
@@ -154,6 +180,25 @@ def test_the_tools_leave_it_calibrated(trained, blobs):
     assert not tree.leaf_calibration.any()
 
 
+@pytest.mark.parametrize("by_expected_loss", [False, True])
+def test_leaves_that_train_under_frozen_splits_stay_calibrated(trained, blobs, by_expected_loss):
+    _, x, y = blobs
+    y = (y + 1) % 6
+    tree = copy.deepcopy(trained).train().requires_grad_(False)
+    tree(x)
+    assert torch.equal(tree.leaf_calibration, trained.leaf_calibration)
+    optimizer = torch.optim.Adam([tree.leaf_bias.requires_grad_()], 0.5, betas=(0.8, 0.9))
+    for _ in range(80):
+        optimizer.zero_grad()
+        (tree.expected_loss(x, y) if by_expected_loss else F.nll_loss(tree(x), y)).backward()
+        optimizer.step()
+    leaf, soft = tree.leaf_index(x), tree.soft_outputs(x).exp()
+    if by_expected_loss:
+        assert not tree.leaf_calibration.any()
+    else:
+        assert_close(tree.eval()(x[leaf == leaf[0]]).exp()[0], soft[leaf == leaf[0]].mean(dim=0), atol=0.02, rtol=0)
+
+
 def test_padding_and_bad_rows_do_not_count(trained, blobs):
     x = blobs[1][:64]
     clean, padded = copy.deepcopy(trained).train(), copy.deepcopy(trained).train()
@@ -179,6 +224,8 @@ def test_agreement_has_the_gap_in_loss(trained, blobs):
     soft, hard = trained.soft_outputs(x).detach(), trained(x).detach()
     y = y.masked_fill(torch.arange(len(y)) < 50, -100)
     assert agreement(trained, x, y).loss == pytest.approx(float(F.nll_loss(hard - soft, y)), abs=1e-5)
+    backwards = pd.Series(y.numpy()[::-1], index=range(1, len(y) + 1))
+    assert agreement(trained, x.flip(0), backwards).loss == pytest.approx(agreement(trained, x, y).loss, abs=1e-5)
     expected = F.kl_div(hard, soft, reduction="batchmean", log_target=True)
     assert agreement(trained, x).loss == pytest.approx(float(expected), abs=1e-5)
 

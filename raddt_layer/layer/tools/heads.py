@@ -65,7 +65,8 @@ def agreement(tree: HardObliqueTree, x: Tensor, y: Tensor | None = None) -> Agre
     if y is None:
         row_weight, target = torch.ones_like(leaf) / len(leaf), soft.exp() if loss.has_classes else soft
     else:
-        y, shape = torch.as_tensor(y, device=rows.device), torch.Size(np.shape(x)[:-1])
+        array, shape = checks.numeric("y", y).copy(), torch.Size(np.shape(x)[:-1])
+        y = torch.tensor(array, dtype=torch.float32 if array.dtype.kind == "f" else None, device=rows.device)
         weights = batch.without_ignored(None, y, shape, IGNORE_INDEX) if loss.has_classes else None
         row_weight, counted = batch.row_weights(weights, shape, soft)
         target = batch.for_own_loss(y, shape, tree.out_features, loss, counted).float()

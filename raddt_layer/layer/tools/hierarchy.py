@@ -12,11 +12,12 @@ from torch.nn.functional import cross_entropy, linear, normalize
 from ... import checks, topology
 from .. import initialization
 from ..leaves import KINDS, SHARED_SLOPE_SCALE
+from ..module import full_precision
 from ..router import norms
 from ..state import calibration, parameters
 from .conversion import Layer
 
-_MAX_ROWS = 2**15  # more rows than these are thinned evenly
+_MAX_ROWS = 2**15  # of more rows, so many are drawn. Every n-th could miss classes that come in turn
 _USUAL_LEAD = 3.0  # to find what the head confuses, its logits are scaled so that the best class leads by this much
 _FEW_LEAVES = 16  # the default where each leaf holds a whole head
 _STEPS = 200
@@ -33,7 +34,8 @@ class _Head(NamedTuple):
     rows: Tensor
 
     def logits(self, rows: Tensor) -> Tensor:
-        return linear(rows, self.weight, self.bias)
+        with full_precision(rows):
+            return linear(rows, self.weight, self.bias)
 
 
 @torch.inference_mode(False)
@@ -78,7 +80,7 @@ def from_linear(
             tree = new_tree(shape)
             _fit_splits(tree, head, classes, shares)
         calibration.measure(tree, head.rows, head.logits(head.rows).log_softmax(dim=1))
-    return tree.to(module.weight.dtype)
+    return tree.to(module.weight.dtype).train(module.training)
 
 
 def _checked_head(module: Any, x: Any) -> _Head:
@@ -94,7 +96,9 @@ def _checked_head(module: Any, x: Any) -> _Head:
             f"x must be at least 2 rows of the head's own input, (..., {module.in_features}), got shape {rows.shape}"
         )
     rows = checks.finite("x", rows.reshape(-1, module.in_features))
-    return _Head(weight, bias, weight.new_tensor(rows[:: -(-len(rows) // _MAX_ROWS)]))
+    if len(rows) > _MAX_ROWS:
+        rows = np.random.default_rng(0).choice(rows, _MAX_ROWS, replace=False)
+    return _Head(weight, bias, weight.new_tensor(np.ascontiguousarray(rows)))
 
 
 def _hierarchy(head: _Head) -> Any:
@@ -106,10 +110,17 @@ def _hierarchy(head: _Head) -> Any:
     log_probabilities = (logits * _USUAL_LEAD / lead.clamp(min=1e-12)).log_softmax(dim=1)
     profiles = normalize(log_probabilities.softmax(dim=0), dim=0)  # a class that no row belongs to has one too
     distances = (1 - profiles.T @ profiles).clamp(min=0).numpy()
-    nodes: list[Any] = list(range(len(distances)))
-    for left, right, *_ in linkage(distances[np.triu_indices(len(nodes), 1)], "average"):
-        nodes.append((nodes[int(left)], nodes[int(right)]))
-    return nodes[-1]
+    distances = distances[np.triu_indices(len(distances), 1)]
+    # Classes that are all far apart join an average one by one. Ward's method, on Euclidean lengths, keeps sizes even.
+    for method, lengths in (("average", distances), ("ward", np.sqrt(distances))):
+        nodes: list[Any] = list(range(len(head.bias)))
+        depths = [0] * len(nodes)
+        for left, right in linkage(lengths, method)[:, :2].astype(int):
+            nodes.append((nodes[left], nodes[right]))
+            depths.append(1 + max(depths[left], depths[right]))
+        if depths[-1] <= topology.MAX_DEPTH:
+            return nodes[-1]
+    raise ValueError(f"linear finds all its {len(head.bias)} classes equally alike on x: train it first, or give shape")
 
 
 def _fit_splits(tree: Any, head: _Head, classes: np.ndarray, shares: np.ndarray) -> None:
