@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from .. import checks, storage, topology
-from . import fields
+from . import fields, questions
 from .cells import is_row
 from .columns import Column, names_and_levels, raw_cells, renamed, rescaled
 from .document import decode, encode
@@ -215,6 +215,29 @@ class FrozenTree:
 
     def _route(self, rows: np.ndarray) -> np.ndarray:
         return _kernels().leaf_index(rows, self.children, self.split_weight, self.split_threshold)
+
+    def output_range(self, low: Any = None, high: Any = None) -> questions.OutputRange:
+        """The exact extremes of each output over all rows from `low` to `high`, and rows that reach them.
+
+        A bound is one number, one for each feature, or a dict by feature name. None, or no entry, leaves a side open.
+        Only rows with exactly one level of each categorical column count. Where a leaf ends just short of its extreme,
+        the row lies a rounding error inside. The probabilities of more than two classes with linear leaves are refused.
+
+        >>> stump = FrozenTree.from_arrays([[1.0]], [0.0], [[0.0], [5.0]], [[[1.0]], [[-1.0]]])
+        >>> found = stump.output_range(-2, 3)
+        >>> found.low, found.low_at, found.high
+        (array([-2.]), array([[-2.]]), array([5.]))
+        """
+        return questions.output_range(self, low, high)
+
+    def counterfactual(self, row: Any, output: Any, low: Any = None, high: Any = None) -> np.ndarray | None:
+        """(features,) the nearest row that gets this class or action, within the bounds; None if there is none at all.
+
+        The distance is the sum of the features' absolute changes, each divided by its `feature_scale` if the tree has
+        one. `output` is a number or one of `class_names`. For several outputs, it is a list with None for those that do
+        not matter, or a dict by output name. The bounds are as in `output_range`.
+        """
+        return questions.counterfactual(self, row, output, low, high)
 
     def replace(self, **changes: Any) -> "FrozenTree":
         """A copy with the given attributes changed, such as `feature_names`.

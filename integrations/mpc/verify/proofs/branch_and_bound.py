@@ -10,7 +10,8 @@ from itertools import count
 from typing import NamedTuple
 
 import numpy as np
-from scipy import optimize, sparse
+
+from raddt_layer.frozen.polytopes import LinearProgram, solve_together
 
 _SOLVER_SLACK = 1e-6  # added to every bound: ten times HiGHS's own tolerances
 _PENALTY = 1e4  # for loosening a cell's rows. Any value is sound; a lower one gives looser bounds on empty cells
@@ -57,15 +58,6 @@ class Bound(NamedTuple):
     point: np.ndarray | None  # where a final cell attains it; None if the search stopped before
 
 
-class _LinearProgram(NamedTuple):
-    """Minimise cost @ y subject to matrix @ y ≤ limits, with each entry of y within its row of `box`."""
-
-    cost: np.ndarray
-    matrix: np.ndarray
-    limits: np.ndarray
-    box: np.ndarray
-
-
 class Space(NamedTuple):
     """Where the variables of all cells lie.
 
@@ -78,29 +70,15 @@ class Space(NamedTuple):
     lifted: np.ndarray
 
     def maximize(self, cells: list[Cell]) -> Maxima | None:
-        """None if HiGHS fails.
-
-        Calling it costs more than solving a small LP, so all go into one. They share no variable, so the optimum of
-        their sum is the optimum of each.
-        """
+        """None if HiGHS fails."""
         programs = [self._linear_program(cell) for cell in cells]
-        matrix = sparse.csc_array(sparse.block_diag([program.matrix for program in programs]))
-        matrix.eliminate_zeros()
-        result = optimize.linprog(
-            np.concatenate([program.cost for program in programs]),
-            matrix,
-            np.concatenate([program.limits for program in programs]),
-            bounds=np.vstack([program.box for program in programs]),
-            method="highs-ds",
-            options={"presolve": False},
-        )
-        if result.status != 0:
+        _, solutions = solve_together(programs)
+        if not solutions:
             return None
 
-        ends = np.cumsum([len(program.cost) for program in programs])
         values = []
         points = []
-        for cell, program, solution in zip(cells, programs, np.split(result.x, ends[:-1]), strict=True):
+        for cell, program, solution in zip(cells, programs, solutions, strict=True):
             values.append(cell.objective[-1] - program.cost @ solution)
             points.append(solution[: self.box.shape[1]])
         return Maxima(np.array(values) + _SOLVER_SLACK, np.array(points))
@@ -109,7 +87,7 @@ class Space(NamedTuple):
         """The number of rows in its LP."""
         return len(cell.rows) + (len(self.lifted) if cell.feasible_only else 0)
 
-    def _linear_program(self, cell: Cell) -> _LinearProgram:
+    def _linear_program(self, cell: Cell) -> LinearProgram:
         """In y = [v, w, t], where t ≥ 0 loosens every row, at a penalty.
 
         Without t, one empty cell would make the joint LP infeasible. As t = 0 is allowed, t can only raise a cell's
@@ -128,7 +106,7 @@ class Space(NamedTuple):
         rows[:, -1] = -1  # the constants have moved to the right side, and t takes their column
         cost = np.concatenate([-cell.objective[:-1], np.zeros(n_lifted), [_PENALTY]])
         box = np.vstack([self.box.T, np.tile([-np.inf, np.inf], (n_lifted, 1)), [0, np.inf]])
-        return _LinearProgram(cost, rows, limits, box)
+        return LinearProgram(cost, rows, limits, box)
 
 
 class _Solved(NamedTuple):

@@ -22,7 +22,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from raddt_layer import FrozenTree
+from raddt_layer.frozen.regions import leaf_functions, node_regions, split_functions
 
 from ...controller.law import Law
 from ...polytopes import Halfspaces
@@ -68,8 +68,8 @@ class Regions:
         self._safeguards = law.safeguards
         self._extent = np.append(np.abs(law.safeguards.domain).max(axis=0), 1)  # the largest |[x, 1]|
 
-        self._planes = [_split_functions(tree) for tree in self._trees]
-        self._leaf_laws = [_leaf_functions(tree, k) for tree, k in law.outputs]
+        self._planes = [split_functions(tree) for tree in self._trees]
+        self._leaf_laws = [leaf_functions(tree)[:, k] for tree, k in law.outputs]
 
         inputs = self._input_box()
         box = np.hstack([law.safeguards.domain, inputs, inputs]) / self.units[:-1]
@@ -99,6 +99,11 @@ class Regions:
         tree = self._trees[j]
         plane = self._planes[j][split]
         return Branch(tree.left[split], self._row(plane)), Branch(tree.right[split], self._row(-plane))
+
+    def paths(self, j: int) -> list[np.ndarray]:
+        """For each split, the rows of the states that may reach it."""
+        regions = node_regions(self._trees[j])[: self.n_splits(j)]
+        return [np.vstack([self.no_rows(), *map(self._row, region.rows)]) for region in regions]
 
     def leaf_law(self, j: int, node: int) -> np.ndarray:
         """The affine function that gives input j at this leaf, before it is clipped."""
@@ -179,17 +184,6 @@ class Regions:
         return np.clip([-largest, largest], low, high)
 
 
-def _split_functions(tree: FrozenTree) -> np.ndarray:
-    """(splits, states + 1): each is positive where its split goes right."""
-    return np.column_stack([tree.split_weight, -tree.split_threshold])
-
-
-def _leaf_functions(tree: FrozenTree, k: int) -> np.ndarray:
-    """(leaves, states + 1): each gives the tree's output k."""
-    weights = np.asarray(tree.leaf_weight)[:, k]
-    return np.column_stack([weights, tree.leaf_bias[:, k]])
-
-
 def _side(sign: float) -> int:
     """The place in a pair [low, high] of the bound that a move in this direction meets."""
     return 1 if sign > 0 else 0
@@ -266,12 +260,9 @@ class _Jumps:
     def roots(self) -> Iterator[Cell]:
         """Two leaves can meet only on the plane of the split at which their paths part, so each split has a cell.
         Any leaf may meet the guard."""
-        paths = {_ROOT: self.regions.no_rows()}  # the rows of the states that reach each node
-        for split in range(self.n_splits):  # a parent comes before its children
+        for split, path in enumerate(self.regions.paths(self.j)):
             left, right = self.regions.branches(self.j, split)
-            paths[left.node] = np.vstack([paths[split], left.row])
-            paths[right.node] = np.vstack([paths[split], right.row])
-            on_plane = np.vstack([paths[split], left.row, right.row])
+            on_plane = np.vstack([path, left.row, right.row])
             yield self._meeting(on_plane, left.node, right.node)
         if self.regions.guard_law(self.j) is not None:
             yield self._meeting(self.regions.around_guard(), _ROOT, self.guard_node)
