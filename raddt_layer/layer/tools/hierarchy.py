@@ -169,7 +169,7 @@ def _with_exceptions(tree: Any, head: _Head, classes: np.ndarray, n_more: int) -
     strays[own] = 0
 
     subtrees: list[Any] = classes.tolist()
-    cells = [[cell] for cell in zip(*own, strict=True)]
+    cells: list[list[Any]] = [[cell] for cell in zip(*own, strict=True)]
     for flat in np.argsort(-strays, axis=None, kind="stable")[: min(n_more, np.count_nonzero(strays))]:
         leaf, stray_class = divmod(int(flat), strays.shape[1])
         subtrees[leaf] = subtrees[leaf], stray_class
