@@ -60,8 +60,8 @@ def name_for_pickles(package: str, *internal: Callable[..., Any], former: Mappin
 
 
 def tree_document(document: dict[str, Any], version: int) -> dict[str, Any]:
-    """A tree's JSON of version 1 or 2, in the current one. Version 2 added `feature_levels`, and 3 `columns`."""
-    for key, since in ("feature_levels", 2), ("columns", 3):
+    """A tree's JSON of an earlier version, in the current one. Each version only added keys."""
+    for key, since in ("feature_levels", 2), ("columns", 3), ("feature_bounds", 4), ("masked", 4):
         if key in document and version < since:
             raise ValueError(f"the tree has the unknown key {key!r}: it needs version {since}, got {version}")
     return document | {"feature_levels": _version_1_levels(document)} if version == 1 else document

@@ -99,6 +99,18 @@ def feature_levels(space: spaces.Space[Any]) -> list[tuple[str, str] | None]:
     return [level for entry in entries(space) for level in entry.feature_levels]
 
 
+def feature_bounds(space: spaces.Space[Any]) -> np.ndarray:
+    """(2, features) low and high. gymnasium writes "no bound" as infinity, or as the largest float32."""
+    ends = [
+        [part.low.ravel(), part.high.ravel()]
+        if isinstance(part, spaces.Box)
+        else np.tile([[0], [1]], len(feature_names(part)))
+        for part in parts(space).values()
+    ]
+    bounds = np.hstack(ends, dtype=float)
+    return np.where(np.abs(bounds) >= np.finfo(np.float32).max, np.copysign(np.inf, bounds), bounds)
+
+
 def stack(observations: list[Any]) -> Any:
     """A batch from single observations, which are arrays or numbers, or dicts or tuples of those."""
     first = observations[0]

@@ -38,6 +38,7 @@ def with_reference_levels(tree: FrozenTree, columns: Sequence[Column]) -> Frozen
         split_threshold=split_threshold,
         leaf_weight=leaf_weight,
         leaf_bias=leaf_bias,
+        leaf_share=tree.leaf_share,
         input_clip=input_clip,
     )
 

@@ -1,7 +1,7 @@
 """Read a `FrozenTree`, see it, and run it without Python.
 
-Each format is a folder, whose public functions take a `FrozenTree` first: text/, plot/, c/, sql/ and onnx/. The files
-beside them are what they share:
+Each format is a folder, whose public functions take a `FrozenTree` first: text/, plot/, python/, c/, sql/ and onnx/.
+The files beside them are what they share:
 
     names.py        what features, outputs and classes are called
     input_stage.py  the columns behind the features
@@ -21,6 +21,8 @@ from .onnx.model import to_onnx
 from .plot.history import plot_history
 from .plot.regions import plot_regions
 from .plot.tree import plot_tree, tree_png
+from .python.reader import from_python
+from .python.writer import to_python
 from .sql.query import to_sql
 from .text.explanation import Explanation, Step, explain
 from .text.rules import summary, to_rules
@@ -31,12 +33,14 @@ __all__ = [
     "Step",
     "c_cost",
     "explain",
+    "from_python",
     "plot_history",
     "plot_regions",
     "plot_tree",
     "to_c",
     "to_c_header",
     "to_onnx",
+    "to_python",
     "to_rules",
     "to_sql",
 ]

@@ -11,7 +11,7 @@ from .columns import Column
 from .fields import FIELDS, Field, Kind, Values
 from .output_map import OutputMap
 
-FORMAT = Format("raddt-tree", 3, migrations.tree_document)
+FORMAT = Format("raddt-tree", 4, migrations.tree_document)
 
 
 def encode(values: Values) -> dict[str, Any]:
@@ -54,6 +54,12 @@ def decode(document: Any) -> Values:
     return values
 
 
+def decode_parts(name: str, parts: Any, accepted: tuple[str, ...]) -> Values:
+    """Some optional fields, from their entries in a document. A message calls it `name`."""
+    stored = JsonObject(name, parts).check_keys((), optional=accepted)
+    return {field.name: _read(stored, field) for field in FIELDS if stored.has(field.name)}
+
+
 def _read(stored: JsonObject, field: Field) -> Any:
     match field.kind:
         case Kind.NUMBERS | Kind.NODES:
@@ -67,6 +73,8 @@ def _read(stored: JsonObject, field: Field) -> Any:
             return stored[field.name]
         case Kind.OUTPUT_MAP:
             return _read_record(OutputMap, stored.part(field.name), ("low", "high", "groups", "offsets"))
+        case Kind.FLAG:
+            return stored.flag(field.name)
         case Kind.COLUMNS:
             columns = (JsonObject("a column", entry) for entry in stored.entries(field.name))
             return [_read_record(Column, column, ("fill",)) for column in columns]

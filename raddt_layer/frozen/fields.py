@@ -28,6 +28,7 @@ class Kind(Enum):
     NAMES = auto()  # a tuple of texts
     LEVELS = auto()  # a tuple with None or (column, level) for each feature
     OUTPUT_MAP = auto()
+    FLAG = auto()  # True, or None for False
     COLUMNS = auto()  # a tuple of `Column`
 
 
@@ -70,9 +71,11 @@ FIELDS = (
     Field("leaf_share", Kind.NUMBERS, ("leaves",), check=_check_shares),
     Field("feature_center", Kind.NUMBERS, ("features",)),
     Field("feature_scale", Kind.NUMBERS, ("features",), check=_check_scales),
+    Field("feature_bounds", Kind.BOUNDS, ("ends", "features")),
     Field("input_clip", Kind.BOUNDS, ("ends", "features")),
     Field("leaf_bounds", Kind.BOUNDS, ("ends", "leaves", "values")),
     Field("output_map", Kind.OUTPUT_MAP, ()),
+    Field("masked", Kind.FLAG, ()),
     Field("columns", Kind.COLUMNS, ("features",)),
 )
 
@@ -93,6 +96,10 @@ def checked(given: Values) -> Values:
         values[field.name] = value
     if values["columns"] is not None:
         values |= _named_by_columns(values)
+    if values["masked"] and not getattr(values["output_map"], "groups", None):
+        raise ValueError(
+            f"masked needs an output_map 'argmax', which has options to forbid, got {values['output_map']}"
+        )
     topology.check(np.stack([values["left"], values["right"]], axis=1))
     return select_nodes(values)
 
@@ -132,6 +139,8 @@ def _checked_value(field: Field, value: Any, shape: tuple[int, ...]) -> Any:
             return checked_levels(value, shape[0])
         case Kind.OUTPUT_MAP:  # `_sizes` has checked it
             return value
+        case Kind.FLAG:
+            return checks.flag(field.name, value) or None
         case Kind.COLUMNS:
             return _checked_columns(value, shape[0])
 

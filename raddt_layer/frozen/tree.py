@@ -17,6 +17,8 @@ from .document import decode, encode
 from .fields import FIELDS, Levels, Values
 from .output_map import OutputMap, count_outputs
 
+_SPLIT_FIELDS = ("left", "right", "split_weight", "split_threshold")
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class FrozenTree:
@@ -42,9 +44,12 @@ class FrozenTree:
         leaf_share: (leaves,) each leaf's share of the training rows.
         feature_center, feature_scale: (features,) a typical value and spread of each feature. They take no part in
             a prediction; they say which terms are large.
+        feature_bounds: (2, features) low and high of the rows that can occur, such as an observation space's; may be
+            infinite. They take no part in a prediction; rules leave out what lies beyond them.
         input_clip: (2, features) low and high; may be infinite.
         leaf_bounds: (2, leaves, values) low and high; may be infinite.
         output_map: an `OutputMap`.
+        masked: True for a policy that chooses among the actions that a mask allows. Its C and Python take that mask.
         columns: the input stage: a `Column` for each column of a raw table. With it, the tree also takes frames as
             they come. `feature_names` and `feature_levels` then follow from it.
 
@@ -68,9 +73,11 @@ class FrozenTree:
     leaf_share: np.ndarray | None = None
     feature_center: np.ndarray | None = None
     feature_scale: np.ndarray | None = None
+    feature_bounds: np.ndarray | None = None
     input_clip: np.ndarray | None = None
     leaf_bounds: np.ndarray | None = None
     output_map: OutputMap | None = None
+    masked: bool | None = None
     columns: tuple[Column, ...] | None = None
 
     def __post_init__(self) -> None:
@@ -245,7 +252,12 @@ class FrozenTree:
         A renamed feature loses its entry in `feature_levels`, which would hide the new name, unless that is given too.
         To rename the feature of a number or a flag is to rename its entry in `columns`. After any other change to the
         names or the levels, `columns` no longer describes the features, and the copy has none.
+        Other splits send other rows to the leaves, so `leaf_share` goes with the old ones, unless it is given too.
         """
+        if any(not np.array_equal(changes[name], getattr(self, name)) for name in changes.keys() & _SPLIT_FIELDS):
+            changes = {"leaf_share": None} | changes
+        if "output_map" in changes and getattr(changes["output_map"], "groups", None) is None:
+            changes = {"masked": None} | changes
         if changes.get("columns") is not None:
             changes = {"feature_names": None, "feature_levels": None} | changes
             return type(self)(**(self._values() | changes))
@@ -283,9 +295,11 @@ class FrozenTree:
             split_threshold=self.split_threshold + split_weight @ center,
             leaf_weight=leaf_weight,
             leaf_bias=self.leaf_bias if leaf_weight is None else self.leaf_bias - leaf_weight @ center,
+            leaf_share=self.leaf_share,
             feature_levels=self._levels_where((center == 0) & (scale == 1)),  # the others cease to be 0 or 1
             feature_center=center if self.feature_center is None else center + scale * self.feature_center,
             feature_scale=scale if self.feature_scale is None else scale * self.feature_scale,
+            feature_bounds=None if self.feature_bounds is None else center + scale * self.feature_bounds,
             input_clip=None if self.input_clip is None else center + scale * self.input_clip,
             columns=None if self.columns is None else rescaled(self.columns, center, scale),
         )

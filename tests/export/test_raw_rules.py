@@ -62,8 +62,8 @@ def test_conditions_in_words(weights, threshold, left, right):
 @pytest.mark.parametrize(
     ("above", "threshold", "on_the_left", "on_the_right"),
     [
-        ({"age": 1}, 20, "age <= 50", "age <= 50 or missing"),
-        ({"age": 1}, 60, "age <= 50 or missing", "age <= 50"),
+        ({"age": 1}, 20, "age <= 10", "age <= 50 or missing"),
+        ({"age": 1}, 60, "age <= 50 or missing", "age <= 70"),
         ({"age=missing": 1}, 0.5, "age <= 50", "age <= 50 or missing"),
         ({"age=missing": 2, "sex=f": -1, "sold": 1}, 0.5, "age <= 50", "age <= 50 or missing"),
         ({"age=missing": 1, "sex=f": -1}, 0.5, "age <= 50 or missing", "age <= 50 or missing"),
@@ -72,7 +72,8 @@ def test_conditions_in_words(weights, threshold, left, right):
 )
 def test_or_missing_stands_only_where_a_gap_can_arrive(above, threshold, on_the_left, on_the_right):
     weights = [[split.get(name, 0) for name in NAMES] for split in (above, {"age": 1}, {"age": 1})]
-    tree = FrozenTree.from_arrays(weights, [threshold, 50, 50], [[0], [1], [2], [3]], columns=COLUMNS)
+    limits = [int(text.split()[2]) for text in (on_the_left, on_the_right)]
+    tree = FrozenTree.from_arrays(weights, [threshold, *limits], [[0], [1], [2], [3]], columns=COLUMNS)
     assert re.findall(r"^    IF (.*) THEN$", to_rules(tree), re.MULTILINE) == [on_the_left, on_the_right]
 
 

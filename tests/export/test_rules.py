@@ -123,7 +123,10 @@ def test_classes_and_actions():
 
 @given(frozen_trees())
 def test_any_tree_prints_and_explains(tree):
-    assert to_rules(tree).count("ELSE") == tree.n_leaves - 1
+    text = to_rules(tree)
+    left_out = {int(leaf) for leaf in re.findall(r"\d+", "".join(re.findall("No row can reach .*", text)))}
+    assert text.count("ELSE") == tree.n_leaves - len(left_out) - 1
+    assert not left_out & set(tree.leaf_index(3 * rows_for(tree, 500)).tolist())
     assert str(tree).count("ELSE") <= 7
     row = rows_for(tree, 1)[0]
     explanation, bare = explain(tree, row), tree.replace(leaf_bounds=None, output_map=None)
@@ -200,3 +203,22 @@ def test_the_classes_of_linear_leaves_are_those_of_the_rows():
     assert sides(tree) == []
     assert sides(tree, x=[[0], [-5], [-6], [1]]) == ["c, a", "b"]
     assert sides(tree, x=[[1]] * 20 + [[1e6], [0]]) == ["a", "b"]
+
+
+def test_what_the_path_implies_is_left_out():
+    tree = FrozenTree.from_arrays([[1], [1], [1]], [5, 3, 4], [[0], [1], [2], [3]], feature_names=["a"])
+    assert to_rules(tree, style="flat").split("\n\n") == [
+        "No row can reach leaf 2, which is left out.",
+        "IF a <= 3\nTHEN y = 0",
+        "IF a <= 5\nAND a > 3\nTHEN y = 1",
+        "IF a > 5\nTHEN y = 3",
+    ]
+    assert "a <= 4" not in to_rules(tree)
+    assert "a <= 3" not in to_rules(tree.replace(feature_bounds=[[3.5], [9]]))
+
+
+@pytest.mark.parametrize(("high", "limits"), [(1, []), (2.5, ["-2 to 2"]), (11, ["-10 to 10", "-2 to 2", "-3 to 3"])])
+def test_limits_that_no_row_meets_are_left_out(high, limits):
+    parts = {"input_clip": [[-10], [10]], "leaf_bounds": [[[-3]], [[3]]], "output_map": OutputMap("clip", [-2], [2])}
+    tree = FrozenTree.from_arrays(np.empty((0, 1)), [], [[0]], [[[1]]], feature_bounds=[[-1], [high]], **parts)
+    assert re.findall(r"-\d+ to \d+", to_rules(tree)) == limits

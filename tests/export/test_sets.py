@@ -64,7 +64,7 @@ def test_printed_sets_say_what_the_tree_does(weight, threshold, slopes):
     tree = stump(weight, threshold, [[slopes], [slopes]])
     text = to_rules(tree, style="flat", digits=12)
     assert not any("sex=f" in line and "sex=m" in line for line in text.splitlines())
-    rules = re.findall("IF (.*)\nTHEN y = (.*)", text)
+    rules = re.findall("IF (.*)\nTHEN y = (.*)", text.replace("ALWAYS", "IF True\nTHEN"))
     for rate, color, sex in itertools.product([-1, 2], "DEFHI", "fm"):
         row = [rate, *[pair[1] in (color, sex) for pair in LEVELS[1:]]]
         values = [evaluate(formula, rate, color, sex) for test, formula in rules if evaluate(test, rate, color, sex)]

@@ -59,7 +59,7 @@ def test_levels_are_stored_and_version_1_implies_them(name, levels, read_as_vers
     parts = {"feature_names": [name], "feature_levels": levels, "feature_center": [0.5], "feature_scale": [0.5]}
     tree = FrozenTree.from_arrays([[1]], [0.5], [[0], [1]], **parts)
     document = tree.to_dict()
-    assert document["version"] == 3
+    assert document["version"] == 4
     assert pickle.loads(pickle.dumps(tree)).feature_levels == tree.feature_levels
     document.pop("feature_levels", None)
     assert f"IF {read_as_version_1}\n" in to_rules(FrozenTree.from_dict(document | {"version": 1}), style="flat")
@@ -92,7 +92,9 @@ DAMAGED = [
     ("[" * 100_000, "nested too deeply"),
     (TEXT.replace('"version": 1', '"version": 1, "version": 1'), "appears twice"),
     (TEXT.replace('"left"', '"lift"'), "unknown key 'lift'"),
-    (changed(version=4), "version 4 is newer"),
+    (changed(version=5), "version 5 is newer"),
+    (changed(version=3, masked=True), "unknown key 'masked'"),
+    (changed(version=4, masked=1), "masked must be true or false"),
     (changed(feature_levels=[None, None]), "unknown key 'feature_levels'"),
     (changed(version=2, columns=[]), "unknown key 'columns'"),
     (changed(feature_center=[0]), "feature_center must have shape"),

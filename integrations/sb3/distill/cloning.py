@@ -1,6 +1,6 @@
 """`clone_policy`: a tree from a log of observations and actions."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,7 +9,7 @@ from gymnasium.spaces import Box
 from raddt_layer import checks
 
 from .. import spaces
-from ..frozen.names import FeatureNames, check_order_is_known
+from ..frozen.names import ActionNames, FeatureNames, check_order_is_known
 from ..frozen.policy import FrozenPolicy
 from ..spaces import stack
 from .imitation import Examples, Imitator
@@ -35,7 +35,7 @@ def clone_policy(
     effort: float = 1.0,
     leaves: str | None = None,
     feature_names: FeatureNames | None = None,
-    action_names: Sequence[str] | None = None,
+    action_names: ActionNames | None = None,
     n_jobs: int | None = None,
 ) -> FrozenPolicy:
     """Fit a tree to logged observations and actions. This needs no teacher and no environment.

@@ -2,7 +2,6 @@
 
 import math
 import warnings
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +13,7 @@ from raddt_layer import checks
 from raddt_layer.progress import Progress
 
 from ..frozen.arena import MAX_EPISODE_STEPS, Arena, Player, new_seeds
-from ..frozen.names import FeatureNames, action_names_of, check_order_is_known
+from ..frozen.names import ActionNames, FeatureNames, action_names_of, check_order_is_known
 from ..frozen.policy import FrozenPolicy, tree_for
 from ..policies import normalization
 from ..spaces import stack
@@ -71,7 +70,7 @@ def distill_policy(
     n_jobs: int | None = None,
     vec_normalize: VecNormalize | bool | None = None,
     feature_names: FeatureNames | None = None,
-    action_names: Sequence[str] | None = None,
+    action_names: ActionNames | None = None,
     progress: bool | None = None,
 ) -> FrozenPolicy:
     """Find a tree of the given size with a high return, by imitating `teacher` and then searching on the return.
@@ -272,7 +271,7 @@ class _Distillation:
         if forbidden >= _NOTABLY_FORBIDDEN:
             warnings.warn(
                 f"{forbidden:.1%} of the tree's first choices were forbidden: pass action_masks to its predict. "
-                "Its rules and exports know no masks",
+                "Its Python and C take the mask too, but SQL and ONNX know none",
                 stacklevel=3,
             )
 
@@ -298,8 +297,8 @@ def _falls_short(returns: np.ndarray, teachers_returns: np.ndarray, share: float
 
 
 def _inherited_names(
-    teacher: FrozenPolicy, arena: Arena, feature_names: FeatureNames | None, action_names: Sequence[str] | None
-) -> tuple[FeatureNames | None, Sequence[str] | None]:
+    teacher: FrozenPolicy, arena: Arena, feature_names: FeatureNames | None, action_names: ActionNames | None
+) -> tuple[FeatureNames | None, ActionNames | None]:
     """The user's names, and the teacher's where the user gave none and the spaces are the same."""
     if feature_names is None and teacher.observation_space == arena.observation_space:
         feature_names = tree_for(arena.observation_space, teacher).feature_names

@@ -10,7 +10,7 @@ from raddt_layer import FrozenTree, OutputMap, checks, fit_tree
 from raddt_layer.frozen.tree import without_output_map
 
 from .. import spaces
-from ..frozen.names import FeatureNames, named
+from ..frozen.names import ActionNames, FeatureNames, named
 from ..frozen.policy import FrozenPolicy, merge_equal_leaves, with_tree
 from .negligible import without_negligible_terms
 
@@ -48,7 +48,7 @@ class Imitator:
     max_features_per_split: int | None
     max_features_per_leaf: int | None
     feature_names: FeatureNames | None
-    action_names: Sequence[str] | None
+    action_names: ActionNames | None
     n_jobs: int
     masked: bool = False
 

@@ -31,7 +31,7 @@ def without_negligible_terms(tree: FrozenTree, states: np.ndarray, *, in_splits:
         threshold = tree.split_threshold.copy()
         for split, rows in enumerate(visitors[:n_splits]):
             weight[split], threshold[split] = _tidy_split(weight[split], threshold[split], rows, sizes)
-        tree = tree.replace(split_weight=weight, split_threshold=threshold)
+        tree = tree.replace(split_weight=weight, split_threshold=threshold, leaf_share=tree.leaf_share)
     if in_leaves and tree.leaf_weight is not None:
         spreads, value_sizes = value_spreads(tree, states)
         spreads = np.maximum(spreads, _ROUNDING * value_sizes)

@@ -18,7 +18,7 @@ from .. import spaces
 
 # The fields of a FrozenTree that have an entry for each feature, along their last axis.
 _LISTS_BY_FEATURE = ("feature_names", "feature_levels")
-_ARRAYS_BY_FEATURE = ("split_weight", "leaf_weight", "feature_center", "feature_scale", "input_clip")
+_ARRAYS_BY_FEATURE = ("split_weight", "leaf_weight", "feature_center", "feature_scale", "feature_bounds", "input_clip")
 
 
 def is_reordered(space: Space[Any], names: Sequence[str] | None) -> bool:
@@ -108,4 +108,4 @@ def reordered(tree: FrozenTree, names: list[str], space: Any) -> FrozenTree:
         entries = getattr(tree, field)
         if entries is not None:
             changes[field] = [entries[column] for column in columns]
-    return tree.replace(**changes)
+    return tree.replace(**changes, leaf_share=tree.leaf_share)

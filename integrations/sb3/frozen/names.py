@@ -9,12 +9,14 @@ import numpy as np
 from gymnasium.spaces import Dict, Discrete
 
 from raddt_layer import FrozenTree
+from raddt_layer.frozen.output_map import option_groups
 
 from .. import spaces
 from ..spaces import Entry
 from .key_order import is_reordered, key_of_each_feature, key_quoted_in
 
 FeatureNames = Sequence[str] | Mapping[str, str | Sequence[str] | Mapping[str, Sequence[str]] | None]
+ActionNames = Sequence[str] | Sequence[Sequence[str]] | Mapping[str, Sequence[str]]
 
 
 def named(
@@ -22,30 +24,52 @@ def named(
     observation_space: Any,
     action_space: Any,
     feature_names: FeatureNames | None,
-    action_names: Sequence[str] | None,
+    action_names: ActionNames | None,
 ) -> FrozenTree:
-    """The tree with these names, or with default ones.
+    """The tree with these names, or with default ones, and with the bounds of the observation.
 
     `feature_names` are as for `_names_and_levels`. `action_names` name the options of a Discrete space, and the entries
-    of any other.
+    of any other. To name the options of each discrete entry, they are a list of lists, or a dict by the entries' names.
     """
     names, levels = _names_and_levels(observation_space, feature_names)
     output_names: Sequence[str] = spaces.entry_names("action", tree.n_outputs)
-    class_names = None
+    class_names: Sequence[str] | None = None
     if action_names is not None:
-        if isinstance(action_space, Discrete):
+        mapping = spaces.output_map(action_space)
+        is_nested = isinstance(action_names, list | tuple) and all(np.ndim(own) == 1 for own in action_names)
+        if mapping.groups and (is_nested or isinstance(action_names, Mapping)):
+            options: Any = action_names
+            if isinstance(action_names, Mapping):
+                output_names, options = list(action_names), action_names.values()
+            if len(options) != tree.n_outputs:
+                raise ValueError(f"action_names must have {tree.n_outputs} entries, got {action_names!r}")
+            groups = zip(options, mapping.groups, strict=True)
+            class_names = [name for own, count in groups for name in _checked_action_names(own, count, "option")]
+        elif isinstance(action_space, Discrete):
             class_names = _checked_action_names(action_names, int(action_space.n), "option")
         else:
             output_names = _checked_action_names(action_names, tree.n_outputs, "entry")
-    return tree.replace(feature_names=names, feature_levels=levels, output_names=output_names, class_names=class_names)
+    bounds = spaces.feature_bounds(observation_space)
+    return tree.replace(
+        feature_names=names,
+        feature_levels=levels,
+        feature_bounds=bounds if np.isfinite(bounds).any() else None,
+        output_names=output_names,
+        class_names=class_names,
+    )
 
 
-def action_names_of(tree: FrozenTree, action_space: Any) -> Sequence[str] | None:
+def action_names_of(tree: FrozenTree, action_space: Any) -> ActionNames | None:
     """The `action_names` that `named` gave this tree."""
+    mapping = spaces.output_map(action_space)
+    if tree.class_names and mapping.groups:
+        options = [tree.class_names[values] for values, _ in option_groups(mapping)]
+        has_names = tree.output_names and len(set(tree.output_names)) == len(options)
+        return dict(zip(tree.output_names or (), options, strict=True)) if has_names else options
     return tree.class_names if isinstance(action_space, Discrete) else tree.output_names
 
 
-def _checked_action_names(names: Sequence[str], count: int, named_thing: str) -> Sequence[str]:
+def _checked_action_names(names: Any, count: int, named_thing: str) -> Sequence[str]:
     if np.array(names, object).shape != (count,):  # unlike `len`, this refuses one string
         raise ValueError(f"action_names must be a sequence of {count} names, one per {named_thing}, got {names!r}")
     return names

@@ -50,8 +50,10 @@ class FrozenPolicy:
             raise ValueError(f"action_space must be a Box, Discrete, MultiDiscrete or MultiBinary, got {action_space}")
         n_outputs = int(np.prod(action_space.shape))
         if not isinstance(tree, FrozenTree) or (tree.n_features, tree.n_outputs) != (n_features, n_outputs):
+            has_options = any(spaces.feature_levels(observation_space))
+            hint = ". In from_python, list a discrete argument's options, as in `gear: range(3)`" * has_options
             raise ValueError(
-                f"tree must be a FrozenTree with {n_features} features and {n_outputs} outputs, got {tree!r}"
+                f"tree must be a FrozenTree with {n_features} features and {n_outputs} outputs, got {tree!r}{hint}"
             )
         self.tree = _acting_in(action_space, tree)
         self.observation_space = key_order.in_order_of(tree.feature_names, observation_space)
@@ -234,8 +236,10 @@ def _checked_masks(action_masks: Any, n_rows: int, groups: tuple[int, ...]) -> n
     return allowed
 
 
-def tree_for(space: Any, source: Any) -> Any:
+def tree_for(space: Any, source: Any, action_space: Any = None) -> Any:
     """A tree, or that of a FrozenPolicy, with its features in the order of this space's keys.
+
+    With `action_space`, a tree that holds plain actions gets its output map, as in a FrozenPolicy.
 
     Anything else is returned as it is, for the caller to refuse.
     """
@@ -243,7 +247,9 @@ def tree_for(space: Any, source: Any) -> Any:
         tree = source.tree
         names = spaces.feature_names(source.observation_space)
     else:
-        tree = source
+        is_plain = isinstance(source, FrozenTree) and source.output_map is None
+        fits = is_plain and action_space is not None and source.n_outputs == np.prod(action_space.shape)
+        tree = _acting_in(action_space, source) if fits else source
         names = list(getattr(source, "feature_names", None) or ())
     if not key_order.is_reordered(space, names):
         key_order.check_levels(space, getattr(tree, "feature_levels", None))
@@ -254,9 +260,12 @@ def tree_for(space: Any, source: Any) -> Any:
 def merge_equal_leaves(tree: FrozenTree, *, masked: bool = False) -> FrozenTree:
     """Replace each split between two constant leaves that give the same action by one of them, until there is none.
 
-    With `masked` they must give the same action under every mask, and so rank all options alike.
+    With `masked` they must give the same action under every mask, and so rank all options alike. The tree is then
+    marked as such, for its exports.
     """
     output_map = tree.output_map
+    if masked and output_map is not None and output_map.groups:
+        tree = tree.replace(masked=True)
     if tree.leaf_weight is not None or output_map is None:
         return tree
     while True:

@@ -85,7 +85,8 @@ class TreePolicyBase(BasePolicy):
                 raise ValueError(f"critic_warmup holds a tree that is given as init, got {critic_warmup!r} without one")
             critic_warmup = checks.integer("critic_warmup", critic_warmup, 0)
         tree_options = _without_numpy({"depth": depth, "leaves": leaves, "tree_lr_scale": tree_lr_scale})
-        self._tree_options = tree_options | {"init": tree_for(observation_space, init), "critic_warmup": critic_warmup}
+        init = tree_for(observation_space, init, action_space)
+        self._tree_options = tree_options | {"init": init, "critic_warmup": critic_warmup}
         if init is not None:
             self.alpha_range = (ALPHA, ALPHA)
         self._warned = False

@@ -1,6 +1,5 @@
 """From a trained tree policy to a FrozenPolicy."""
 
-from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
@@ -11,7 +10,7 @@ from raddt_layer import FrozenTree, checks
 
 from .. import spaces
 from ..frozen.arena import Arena, new_seeds, visited_states
-from ..frozen.names import FeatureNames, action_names_of, check_order_is_known, named
+from ..frozen.names import ActionNames, FeatureNames, action_names_of, check_order_is_known, named
 from ..frozen.policy import FrozenPolicy, leaf_shares, merge_equal_leaves
 from . import normalization
 from .base import TreePolicyBase, refuse_init, uncompiled
@@ -22,7 +21,7 @@ def freeze_policy(
     *,
     vec_normalize: VecNormalize | Literal[False] | None = None,
     feature_names: FeatureNames | None = None,
-    action_names: Sequence[str] | None = None,
+    action_names: ActionNames | None = None,
     prune_on: Any = None,
     n_episodes: int = 50,
     seed: int = 0,
@@ -43,7 +42,9 @@ def freeze_policy(
             `{"v": "speed", "xy[0]": "x", "gear": ["low", "high"], "m": {"mode": ["eco", "sport"]}}`. gymnasium sorts a
             Dict's keys, so names that go by position are refused unless they show which key is meant. A fine-tuned
             model keeps the names of its `init` by default.
-        action_names: a name for each option of a Discrete action, or for each entry of any other action.
+        action_names: a name for each option of a Discrete action, or for each entry of any other action. To name the
+            options of a MultiDiscrete or MultiBinary too, pass a dict such as
+            `{"steer": ["left", "right"], "pedal": ["brake", "coast", "gas"]}`, or just the lists.
         prune_on: an environment, its id, a function that makes one, or a VecEnv. The policy plays in it, the leaves
             that it never visits are removed, and the others get their shares of the steps. The tree then differs from
             the model in states that those episodes did not reach.

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from ...frozen.output_map import option_groups
-from ...frozen.tree import FrozenTree, check_frozen
+from ...frozen.tree import FrozenTree, check_frozen, without_output_map
 from ..names import choice_names, feature_names, kind_of, output_names
 from ..precision import band_factor, inward, real_type, warn_if_too_coarse
 from . import columns
@@ -27,15 +27,19 @@ def to_c(frozen: FrozenTree, name: str, *, dtype: Any = "float", x: Any = None, 
     output maps exp, log-softmax, sigmoid and tanh need `-lm`, and so does rounding. Tables use the narrowest index
     types, and sparse rows where those are smaller.
 
+    A `masked` tree also gets `int NAME_predict_masked(const float *x, const unsigned char *mask, float *y)`. `mask` is
+    non-zero for each allowed option of each output, and `y` gets the best of those, or after a failure the first. If an
+    output has none, the status is 3, and its entry of `y` must not be used.
+
     A tree with `columns` also gets `int NAME_predict_columns(const float *columns, float *y)`, for a raw row. A
     column's position is `NAME_COLUMN_color`, a category is a constant like `NAME_CATEGORY_color_H`, and a gap is NAN,
     also under `-ffast-math`. Any number that is no category's code means the same as `NAME_OTHER_CATEGORY`. A constant
     keeps only the ASCII letters and digits of its text. Where two would then be alike, as for "A+" and "A-", they are
     numbered, and a comment gives each one's text.
 
-    The stack holds one number for each value of a leaf, one for each feature if the tree clips its input, and one more
-    for each feature in `NAME_predict_columns`. For the frames, the check on AVR allows 160 bytes, or 256 for a
-    controller. A build without optimisation needs more.
+    The stack holds one number for each value of a leaf, or two if it is masked, one for each feature if the tree clips
+    its input, and one more for each feature in `NAME_predict_columns`. For the frames, the check on AVR allows 160
+    bytes, or 256 for a controller. A build without optimisation needs more.
 
     On AVR the tables lie in flash. With more than 64 kB of flash they lie among the code and are read by far addresses,
     so your own `PROGMEM` data stays within reach of near reads. Code that you append to the file can treat its own
@@ -91,6 +95,7 @@ def _header_values(tree: FrozenTree, real: Any, tables: Tables) -> dict[str, Any
         "outputs": _output_descriptions(tree),
         "fallback_text": ", ".join(f"{value:.9g}" for value in _fallback(tree)),
         "cost": cost_of(tree, tables),
+        "n_options": tree.leaf_bias.shape[1] if tree.masked else None,
         "band": band_factor(tree, real),
         **columns.template_values(tree, real),
     }
@@ -98,7 +103,7 @@ def _header_values(tree: FrozenTree, real: Any, tables: Tables) -> dict[str, Any
 
 def _code_values(tree: FrozenTree, real: Any, tables: Tables) -> dict[str, Any]:
     mapping = tree.output_map
-    fallback = _fallback(tree)
+    fallback = _fallback(without_output_map(tree) if tree.masked else tree)
     if mapping is not None and mapping.low:
         fallback = fallback.clip(*inward(mapping.low, mapping.high, real))
     return {
@@ -107,7 +112,7 @@ def _code_values(tree: FrozenTree, real: Any, tables: Tables) -> dict[str, Any]:
         "tables": tables,
         "ram_bytes": _ram_bytes(tree, real),
         "brackets": _brackets(tree.n_features) if tree.n_features <= _MAX_UNROLLED else None,
-        "map": kind_of(tree),
+        "map": None if tree.masked else kind_of(tree),  # a masked tree finds its scores first, and then chooses
         "groups": option_groups(mapping) if mapping is not None and mapping.groups else None,
         "is_rounded": mapping is not None and mapping.rounded,
         "fallback": fallback,
@@ -146,7 +151,7 @@ def _brackets(n_terms: int) -> list[tuple[str, str]]:
 
 def _ram_bytes(tree: FrozenTree, real: Any) -> int:
     """The caller's x and y, and the stack of one call."""
-    numbers = tree.n_features + tree.n_outputs + tree.leaf_bias.shape[1]
+    numbers = tree.n_features + tree.n_outputs + tree.leaf_bias.shape[1] * (2 if tree.masked else 1)
     if tree.input_clip is not None:
         numbers += tree.n_features
     if tree.columns is not None:  # the caller then holds these, and x lies on the stack

@@ -1,5 +1,6 @@
 """The sentences around the rules: what happens before the splits, what after a leaf, and what rounding changed."""
 
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -90,14 +91,10 @@ def on_clip(words: Wording) -> list[str]:
     if words.tree.input_clip is None:
         return []
     low, high = words.tree.input_clip
-    is_clipped = np.isfinite(low) | np.isfinite(high)
+    is_clipped = (low > words.box[0]) | (high < words.box[1])
     against_drift = _has_drift_clip(words.tree)
     if against_drift or words.tree.columns is not None:
-        never_outside = words.is_binary & (low <= 0) & (high >= 1)
-        for measure in words.measures:
-            if measure.n_values is not None:
-                never_outside[measure.value] = low[measure.value] <= 0 and high[measure.value] >= measure.n_values - 1
-        is_clipped &= ~never_outside
+        is_clipped &= ~(words.is_binary & (low <= 0) & (high >= 1))
     spans = []
     for feature in np.flatnonzero(is_clipped):
         span = f"{words.feature_value(feature, low[feature])} to {words.feature_value(feature, high[feature])}"
@@ -132,8 +129,21 @@ def on_output_map(words: Wording) -> list[str]:
         return [_AFTER_A_FORMULA[output_map.kind]]
     how = "is kept within" if output_map.kind == "clip" else "goes through tanh, scaled to"
     end = ", and is rounded to a whole number." if output_map.rounded else "."
-    limits = zip(words.outputs, output_map.low, output_map.high, strict=True)
+    matters = np.full(len(words.outputs), output_map.kind != "clip" or output_map.rounded)
+    for leaf in np.flatnonzero(words.tree.leaf_weight.any(axis=(1, 2))):
+        reach = words.reach(leaf)
+        if words.tree.leaf_bounds is not None:
+            reach = reach.clip(*words.tree.leaf_bounds[:, leaf])
+        matters |= (output_map(reach) != reach).any(axis=0) if output_map.kind == "clip" else True
+    limits = compress(zip(words.outputs, output_map.low, output_map.high, strict=True), matters)
     return [f"The result of a formula for {name} {how} {words.interval(low, high)}{end}" for name, low, high in limits]
+
+
+def on_dead_leaves(is_reached: np.ndarray) -> list[str]:
+    """`is_reached` is (leaves,). With this sentence, a reader can still count the leaves as `leaf_index` does."""
+    dead = np.flatnonzero(~is_reached).tolist()
+    which = f"leaf {dead[0]}, which is" if len(dead) == 1 else f"the leaves {', '.join(map(str, dead))}, which are"
+    return [f"No row can reach {which} left out."] if dead else []
 
 
 def on_rounding(words: Wording, x: Any) -> str:

@@ -26,7 +26,7 @@ class ShortestSplits:
     def __init__(self, tree: FrozenTree, scale: np.ndarray) -> None:
         self._tree = tree
         self._categories = categories_of(tree)
-        self._measures = measures_of(tree)
+        self._measures = [measure for measure in measures_of(tree) if _passes_the_clip(tree, measure)]
         self._parents = topology.parents(tree.children)
         self._is_0_or_1 = np.array([level is not None for level in tree.feature_levels or [None] * tree.n_features])
         self._is_0_or_1[[found.value for found in self._measures if found.column.kind == "flag"]] = True
@@ -92,6 +92,13 @@ class ShortestSplits:
             return -np.inf, np.inf
         own = _term_of_gap(measure, weight)
         return own + others[others < 0].sum(), own + others[others > 0].sum()
+
+
+def _passes_the_clip(tree: FrozenTree, measure: Measure) -> bool:
+    """Whether `input_clip` changes no flag, rank or gap of this column. Only then has a test of it a shorter form."""
+    values = np.array([measure.column.fill or 0, *range(measure.n_values or 0)])
+    is_plain = measure.gap is None and measure.n_values is None
+    return is_plain or tree.input_clip is None or (values.clip(*tree.input_clip[:, measure.value]) == values).all()
 
 
 def shortest_sum(categories: list[Category], weight: np.ndarray) -> tuple[np.ndarray, float]:

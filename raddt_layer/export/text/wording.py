@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ... import checks
+from ...frozen.regions import open_box
 from ...frozen.tree import FrozenTree, binary_features, check_frozen, leaf_outputs
 from ..input_stage import Category, Measure, categories_of, columns_with_features, measures_of
 from ..names import choice_names, feature_names, kind_of, output_names, printable, quoted_level
@@ -17,7 +18,7 @@ from .classes import is_constant
 from .shortest import ShortestSplits, shortest_sum
 
 _FAR_FROM_ZERO = 30  # spreads. Such a feature is printed relative to a round value, or its digits would say nothing.
-_MAX_DIGITS = 17  # enough to tell any two float64 apart
+MAX_DIGITS = 17  # enough to tell any two float64 apart
 _MEMBERS_PER_TERM = 10  # where the terms of a sum are limited, a set shows so many members for each
 _MAX_PROBABILITY_DIGITS = 3
 _NEVER_LARGEST = 1e-100  # shrinks the mark of a gap, so that a split is in the units of a value if it has one
@@ -69,6 +70,7 @@ class Wording:
         measures: the raw columns that become one number.
         levels: the name of each feature that stands for a level of one.
         is_binary: (features,) which hold just 0 and 1.
+        box: (2, features) low and high of the rows that can occur; infinite where the tree does not say.
         scale: (features,) the spreads.
         origin: (features,) the round value from which a feature far from zero is counted; else 0.
         variables: each feature as it stands in a formula, such as `(year - 2020)`.
@@ -79,7 +81,7 @@ class Wording:
         self, tree: FrozenTree, digits: int, units: Mapping[str, str] | None = None, max_terms: int | None = None
     ) -> None:
         self.tree = check_frozen(tree)
-        self.digits = checks.integer("digits", digits, 1, _MAX_DIGITS)
+        self.digits = checks.integer("digits", digits, 1, MAX_DIGITS)
         self.max_terms = None if max_terms is None else checks.integer("max_terms", max_terms, 1)
 
         features = feature_names(tree)
@@ -114,12 +116,18 @@ class Wording:
             if column.marks_gaps:
                 self._gaps[own[n_before_gap]] = printable(column.name)
 
+        self.box = open_box(tree.n_features) if tree.feature_bounds is None else tree.feature_bounds.copy()
+        self.box[:, list(self.levels)] = [[0], [1]]
+        for measure in self.measures:
+            if measure.n_values is not None:
+                self.box[:, measure.value] = 0, measure.n_values - 1
+
         self.scale = np.ones(tree.n_features) if tree.feature_scale is None else tree.feature_scale
         self.splits = ShortestSplits(tree, self.scale)
         self.origin = _origins(tree.feature_center, self.scale)
         self.origin[list(self.levels)] = 0
         self.origin[[measure.value for measure in self.measures if measure.n_values is not None]] = 0
-        self.variables = list(map(_variable, self.features, self.origin.tolist()))
+        self.variables = list(map(variable, self.features, self.origin.tolist()))
         for feature, name in self._gaps.items():
             self.variables[feature] = f"[{_bracketed(name)} is {self.levels[feature]}]"
 
@@ -162,14 +170,9 @@ class Wording:
         shown = used[: self.max_terms]
         pieces = []
         for category, features in shown:
-            variable = [self.variables[features[0]]]
-            members = [] if category is None else self._set(features)
-            if category is not None and (len(features) > 1 or '"' in members[0]):  # only a set quotes its levels
-                variable = [f"[{_bracketed(category.name)} in", *members]
-                variable[-1] += "]"
-            factor = self.number(abs(weight[features[0]]))
-            start = variable[0] if factor == "1" else f"{factor}*{variable[0]}"
-            pieces += [f"{_sign(weight[features[0]])} {start}", *variable[1:]]
+            first, *others = self.factor(category, features)
+            size = self.number(abs(weight[features[0]]))
+            pieces += [f"{_sign(weight[features[0]])} {first if size == '1' else f'{size}*{first}'}", *others]
         if len(used) > len(shown):
             pieces.append(f"+ ({len(used) - len(shown)} more)")
         if constant or not pieces:
@@ -177,6 +180,13 @@ class Wording:
         sign, first = pieces[0].split(" ", 1)
         pieces[0] = first if sign == "+" else f"-{first}"
         return pieces
+
+    def factor(self, category: Category | None, features: np.ndarray) -> list[str]:
+        """The pieces of what a term's weight multiplies: a feature, or these levels of a category."""
+        members = [] if category is None else self._set(features)
+        if category is not None and (len(features) > 1 or '"' in members[0]):  # only a set quotes its levels
+            return [f"[{_bracketed(category.name)} in", *members[:-1], f"{members[-1]}]"]
+        return [self.variables[features[0]]]
 
     def _terms(self, weight: np.ndarray) -> list[tuple[Category | None, np.ndarray]]:
         """The features of each term, the largest first. Levels of a column whose weights print alike are one term."""
@@ -267,6 +277,15 @@ class Wording:
         weight, constant = shortest_sum(self.categories, self.tree.leaf_weight[leaf, index])
         return weight, float(constant + self.tree.leaf_bias[leaf, index] + weight @ self.origin)
 
+    def reach(self, leaf: int) -> np.ndarray:
+        """(2, values) limits that a linear leaf's formulas pass for no row in `box`, wherever the splits send it."""
+        tree = self.tree
+        assert tree.leaf_weight is not None
+        ends = self.box if tree.input_clip is None else self.box.clip(*tree.input_clip)
+        weight = tree.leaf_weight[leaf]
+        terms = weight * np.where(weight == 0, 0, ends[:, None])
+        return tree.leaf_bias[leaf] + np.sort(terms, axis=0).sum(axis=2)
+
     def leaf(self, leaf: int, with_bounds: bool) -> list[list[str]]:
         """A leaf's statements, each in pieces: its outcome if it is constant, and else a formula for each value."""
         tree = self.tree
@@ -281,7 +300,8 @@ class Wording:
             pieces[0] = f"{name} = {pieces[0]}"
             if with_bounds and tree.leaf_bounds is not None:
                 low, high = tree.leaf_bounds[:, leaf, index]
-                if np.isfinite(low) or np.isfinite(high):
+                least, most = self.reach(leaf)[:, index]
+                if least < low or most > high:
                     pieces.append(f"(kept within {self.interval(low, high)})")
             statements.append(pieces)
         return statements
@@ -315,6 +335,10 @@ def share_text(tree: FrozenTree, node: int) -> str:
         return ""
     percent = 100 * tree.node_share[node]
     return f"{percent:.0f}% of rows" if percent >= 9.5 else f"{percent:.2g}% of rows"
+
+
+def comment(*remarks: str) -> str:
+    return f"  # {'; '.join(filter(None, remarks))}" if any(remarks) else ""
 
 
 def _comparison(pieces: list[str], limit: str, plane: Plane) -> Condition:
@@ -357,7 +381,7 @@ def _origins(center: np.ndarray | None, scale: np.ndarray) -> np.ndarray:
     return origin
 
 
-def _variable(name: str, origin: float) -> str:
+def variable(name: str, origin: float) -> str:
     if origin == 0:
         return _bracketed(name)
     return f"({_bracketed(name)} {_sign(-origin)} {abs(origin):.15g})"

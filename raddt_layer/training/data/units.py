@@ -116,7 +116,11 @@ def _with_plain_levels(tree: FrozenTree, groups: list[np.ndarray]) -> FrozenTree
             leaf_weight[..., group], common = _plain_weights(leaf_weight[..., group], is_complete)
             leaf_bias += common
     return tree.replace(
-        split_weight=split_weight, split_threshold=split_threshold, leaf_weight=leaf_weight, leaf_bias=leaf_bias
+        split_weight=split_weight,
+        split_threshold=split_threshold,
+        leaf_weight=leaf_weight,
+        leaf_bias=leaf_bias,
+        leaf_share=tree.leaf_share,
     )
 
 

@@ -56,7 +56,11 @@ static REAL NAME_${matrix}_dot(uint32_t row, const REAL *x)
 }
 
 //% endfor
+//% if n_options
+static int NAME_scores(const REAL *x, REAL *y)
+//% else
 int NAME_predict(const REAL *x, REAL *y)
+//% endif
 {
     REAL value[${n_values}];
     uint32_t leaf = 0;
@@ -146,6 +150,29 @@ int NAME_predict(const REAL *x, REAL *y)
     //% endif
     return 0;
 }
+//% if n_options
+
+int NAME_predict_masked(const REAL *x, const unsigned char *mask, REAL *y)
+{
+    REAL score[${n_options}];
+    int status = NAME_scores(x, score); /* After a failure they are all 0, so the first allowed option wins. */
+    uint32_t best;
+    //% for values, options in groups
+    best = ${values.start}u;
+    for (uint32_t k = ${values.start}u; k < ${values.stop}u; ++k)
+        best = (!mask || mask[k]) && (score[k] > score[best] || (mask && !mask[best])) ? k : best;
+    if (mask && !mask[best])
+        status = 3;
+    y[${loop.index0}] = (REAL)((int32_t)best + (${options.start - values.start}));
+    //% endfor
+    return status;
+}
+
+int NAME_predict(const REAL *x, REAL *y)
+{
+    return NAME_predict_masked(x, NULL, y);
+}
+//% endif
 //% if columns
 
 //% include "columns.c"

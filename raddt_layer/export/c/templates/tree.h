@@ -21,6 +21,12 @@
 //% endfor
  * It returns 0 on success, 1 if an input is NaN or infinite, and 2 if a sum overflows.
  * On failure y is ${fallback_text}.
+//% if n_options
+ *
+ * This policy needs its mask: call NAME_predict_masked, with ${n_options} entries that are non-zero for each allowed
+ * option of each output. y gets the best allowed options, or on failure the first ones.
+ * It returns 3 if an output has no allowed option; do not use y then.
+//% endif
  *
  * Tables: ${cost.table_bytes} bytes.
  * Worst case: ${cost.multiply_adds} multiply-adds and ${cost.comparisons} splits,
@@ -34,6 +40,9 @@
 
 #define NAME_N_FEATURES ${features|length}
 #define NAME_N_OUTPUTS ${outputs|length}
+//% if n_options
+#define NAME_N_OPTIONS ${n_options}
+//% endif
 
 //% endif
 //% if columns
@@ -54,6 +63,9 @@
 extern "C" {
 #endif
 int NAME_predict(const REAL *x, REAL *y);
+//% if n_options
+int NAME_predict_masked(const REAL *x, const unsigned char *mask, REAL *y);
+//% endif
 //% if columns
 int NAME_predict_columns(const REAL *columns, REAL *y);
 int NAME_self_test(void);

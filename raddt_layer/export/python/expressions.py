@@ -1,0 +1,299 @@
+"""What an expression is on one path through the function, as a formula of the features. Nothing is ever run.
+
+A comparison that the path has not yet decided raises `Undecided`. The reader then makes it a split, and asks again for
+each answer. So `and`, `or`, `abs`, `min` and `max` need only be followed in Python's own order.
+"""
+
+import ast
+import math
+from functools import reduce
+from typing import Any, NamedTuple
+
+_CONSTANTS = {"pi": math.pi, "tau": math.tau, "e": math.e, "inf": math.inf}
+_TERMS_PER_STEP = 50  # copying so many takes about as long as reading one node
+
+
+class Linear(NamedTuple):
+    """`weights @ x + constant`, kept within `low` and `high`. A *flag* is known to be 0 or 1."""
+
+    weights: dict[int, float]
+    constant: float = 0.0
+    low: float = -math.inf
+    high: float = math.inf
+    is_flag: bool = False
+
+    @property
+    def is_clipped(self) -> bool:
+        return self.low > -math.inf or self.high < math.inf
+
+    def times(self, factor: float, divisor: float = 1.0) -> "Linear":
+        if factor == 0:
+            return number(0)
+        low, high = sorted([self.low * factor / divisor, self.high * factor / divisor])
+        weights = {feature: weight * factor / divisor for feature, weight in self.weights.items()}
+        return Linear(weights, self.constant * factor / divisor, low, high)
+
+    def within(self, low: float, high: float) -> "Linear":
+        if not self.weights:
+            return number(min(max(self.constant, low), high))
+        return Linear(self.weights, self.constant, *(min(max(end, low), high) for end in (self.low, self.high)))
+
+
+def number(value: float) -> Linear:
+    return Linear({}, float(value))
+
+
+class Discrete(NamedTuple):
+    """An argument with options, and the feature that is 1 for each."""
+
+    features: dict[Any, int]
+
+
+class Mapped(NamedTuple):
+    """A call of the helper that stands for the output map."""
+
+    values: list[Linear]
+
+
+class Test(NamedTuple):
+    """A split: the sum over `terms`, which are (feature, weight), is at most the threshold."""
+
+    terms: tuple[tuple[int, float], ...]
+    threshold: float
+
+
+class Undecided(Exception):
+    """Its argument is the `Test` that the path has not met."""
+
+
+class Path:
+    """The variables and the decisions at one place in the function.
+
+    A value is a `Linear`, a text, a `Discrete`, a `Mapped`, or a list of those. What is none of them raises ValueError.
+
+    Attributes:
+        helper: the name of the inner function for the output map, if there is one.
+        fills: for the feature that marks a number's gaps: that number's feature, and its value in a gap.
+        steps: how much was computed since the reader last looked.
+    """
+
+    def __init__(self, variables: dict[str, Any]) -> None:
+        self.variables = variables
+        self.decided: dict[Test, bool] = {}
+        self.helper: str | None = None
+        self.fills: dict[int, tuple[int, float]] = {}
+        self.steps = 0
+
+    def value(self, node: ast.expr) -> Any:
+        self.steps += 1
+        match node:
+            case ast.Constant(str(text)):
+                return text
+            case ast.Constant(int(value) | float(value)):
+                return number(value)
+            case ast.Name(name) if name in self.variables:
+                return self.variables[name]
+            case ast.Name(name):
+                raise ValueError(f"{name!r:.80} is no argument, and has no value here")
+            case ast.Attribute(ast.Name("math"), name) if name in _CONSTANTS:
+                return number(_CONSTANTS[name])
+            case ast.Tuple(entries) | ast.List(entries) | ast.Set(entries):
+                return [self.value(entry) for entry in entries]
+            case ast.BinOp():
+                return self._arithmetic(node)
+            case ast.UnaryOp(ast.USub() | ast.UAdd() as sign, operand):
+                return self.linear(self.value(operand)).times(-1 if isinstance(sign, ast.USub) else 1)
+            case ast.UnaryOp(ast.Not(), operand):
+                return number(not self.holds(operand))
+            case ast.IfExp(test, body, otherwise):
+                return self.value(body if self.holds(test) else otherwise)
+            case ast.BoolOp(ast.Or(), [test, ast.Name(name)]) if (merged := self._or_missing(test, name)) is not None:
+                return number(merged)
+            case ast.BoolOp(operator, [*firsts, last]):
+                for value in map(self.value, firsts):
+                    if self._is_true(value) == isinstance(operator, ast.Or):
+                        return value
+                return self.value(last)
+            case ast.Compare(left, operators, others):
+                operand = self.value(left)
+                for index, (operator, other) in enumerate(zip(operators, others, strict=True), 1):
+                    result = self._compare(operand, operator, operand := self.value(other))
+                    if index < len(others) and not self._is_true(result):
+                        return number(0)
+                return result
+            case ast.Call(ast.Name(name), arguments, []) if arguments and name not in self.variables:
+                return self._call(name, [self.value(argument) for argument in arguments])
+        raise ValueError("it is not a linear formula, a comparison or an action")
+
+    def linear(self, value: Any) -> Linear:
+        """As a number. An argument whose options are numbers is the sum of each times its feature."""
+        if isinstance(value, Discrete) and not any(isinstance(option, str) for option in value.features):
+            return Linear({feature: float(option) for option, feature in value.features.items() if option})
+        if not isinstance(value, Linear):
+            raise ValueError("a number is needed here, and not a text, a category, a tuple or a finished output")
+        return value
+
+    def settled(self, value: Any) -> Linear:
+        """As an output. A flag becomes a split, so that it can be a discrete action."""
+        value = self.linear(value)
+        return number(self._is_true(value)) if value.is_flag else value
+
+    def holds(self, node: ast.expr) -> bool:
+        return self._is_true(self.value(node))
+
+    def _is_true(self, value: Any) -> bool:
+        value = self.linear(value)
+        return self._at_most(number(0.5), value) if value.is_flag else not self._equal(value, number(0))
+
+    def _at_most(self, small: Linear, large: Linear) -> bool:
+        """All four comparisons come to this one, with their sides or their answer swapped. So a tie stays exact."""
+        if not (small.weights or large.weights):
+            return small.constant <= large.constant
+        excess = self._add(self._unclipped(small), self._unclipped(large).times(-1))
+        if not all(map(math.isfinite, excess.weights.values())) or math.isnan(excess.constant):
+            raise ValueError("its numbers must be finite")
+        if not excess.weights or math.isinf(excess.constant):
+            return excess.constant <= 0
+        test = Test(tuple(sorted(excess.weights.items())), 0.0 - excess.constant)
+        if test not in self.decided:
+            raise Undecided(test)
+        return self.decided[test]
+
+    def _equal(self, first: Linear, second: Linear) -> bool:
+        if first.is_flag and not second.weights:
+            return self._is_true(first) == second.constant
+        return self._at_most(first, second) and self._at_most(second, first)
+
+    def _unclipped(self, value: Linear) -> Linear:
+        """The piece of a clipped formula that holds on this path."""
+        plain = Linear(value.weights, value.constant)
+        if value.low > -math.inf and self._at_most(plain, number(value.low)):
+            return number(value.low)
+        return plain if value.high == math.inf or self._at_most(plain, number(value.high)) else number(value.high)
+
+    def _compare(self, left: Any, operator: ast.cmpop, right: Any) -> Linear:
+        match operator:
+            case ast.LtE() | ast.Gt():
+                return number(self._at_most(self.linear(left), self.linear(right)) == isinstance(operator, ast.LtE))
+            case ast.GtE() | ast.Lt():
+                return number(self._at_most(self.linear(right), self.linear(left)) == isinstance(operator, ast.GtE))
+            case ast.Eq() | ast.NotEq():
+                found = self._among(right, [left]) if isinstance(right, Discrete) else self._among(left, [right])
+            case ast.In() | ast.NotIn() if isinstance(right, list):
+                found = self._among(left, right)
+            case _:
+                raise ValueError("compare with <, <=, >, >=, == or !=, or with `in` and a set")
+        if isinstance(operator, ast.Eq | ast.In):
+            return found
+        return self._add(found.times(-1), number(1))._replace(is_flag=True)
+
+    def _among(self, value: Any, members: list[Any]) -> Linear:
+        """For a discrete argument this is a sum of its features, and so needs no split of its own in a formula."""
+        self.steps += len(members)
+        if isinstance(value, str):
+            return number(value in members)
+        if not isinstance(value, Discrete):
+            if any(isinstance(member, str) for member in members):
+                raise ValueError('to compare an argument with texts, list its options, as in `gear: ["low", "high"]`')
+            return number(any(self._equal(self.linear(value), self.linear(member)) for member in members))
+        options = [member if isinstance(member, str) else self._constant(member) for member in members]
+        for option in options:
+            if option not in value.features:
+                raise ValueError(f"{option!r:.80} is none of the options {list(value.features)!r:.200}")
+        return Linear({value.features[option]: 1.0 for option in options}, is_flag=True)
+
+    def _or_missing(self, test: ast.expr, name: str) -> bool | None:
+        """`area <= 150 or area_missing` as one split, for two would double all below it. None for any other `or`."""
+        marker = self.variables.get(name)
+        gap = next(iter(marker.weights), None) if isinstance(marker, Linear) and marker.is_flag else None
+        if gap not in self.fills or marker != Linear({gap: 1.0}, is_flag=True):
+            return None
+        feature, fill = self.fills[gap]
+
+        def answer(decided: dict[Test, bool]) -> bool | Test:
+            outer, self.decided = self.decided, decided
+            try:
+                return self.holds(test)
+            except Undecided as undecided:
+                return undecided.args[0]
+            finally:
+                self.decided = outer
+
+        split = answer({})
+        if not isinstance(split, Test) or [own for own, _ in split.terms] != [feature]:
+            return None
+        holds_on_the_left = answer({split: True})
+        if {holds_on_the_left, answer({split: False})} != {True, False}:
+            return None
+        far = 2 * abs(split.terms[0][1] * fill - split.threshold) + 1
+        moved = Linear({**dict(split.terms), gap: -far if holds_on_the_left else far})
+        return self._at_most(moved, number(split.threshold)) == holds_on_the_left
+
+    def _constant(self, value: Any) -> float:
+        if self.linear(value).weights:
+            raise ValueError("it is not linear: a feature can only be multiplied or divided by a constant")
+        return self.linear(value).constant
+
+    def _arithmetic(self, node: ast.expr) -> Linear:
+        """In a loop, since a long sum is a deep tree."""
+        steps = []
+        while isinstance(node, ast.BinOp):
+            steps.append(node)
+            node = node.left
+        result = self.linear(self.value(node))
+        for step in reversed(steps):
+            other = self.linear(self.value(step.right))
+            self.steps += (len(result.weights) + len(other.weights)) // _TERMS_PER_STEP
+            match step.op:
+                case ast.Add() | ast.Sub():
+                    result = self._add(result, other.times(-1) if isinstance(step.op, ast.Sub) else other)
+                case ast.Mult():
+                    result = self._multiply(
+                        *sorted([result, other], key=lambda own: (bool(own.weights), not own.is_flag))
+                    )
+                case ast.Div():
+                    result = result.times(1, self._constant(other))
+                case ast.Pow():
+                    result = number(math.pow(self._constant(result), self._constant(other)))
+                case _:
+                    raise ValueError("it is not linear: use only +, -, * and /")
+        return result
+
+    def _multiply(self, factor: Linear, other: Linear) -> Linear:
+        return other.times(self._is_true(factor) if factor.is_flag else self._constant(factor))
+
+    def _add(self, first: Linear, second: Linear) -> Linear:
+        for clipped, shift in ((first, second), (second, first)):
+            if clipped.is_clipped and not shift.weights:
+                ends = (end + shift.constant for end in (clipped.constant, clipped.low, clipped.high))
+                return Linear(clipped.weights, *ends)
+        first, second = self._unclipped(first), self._unclipped(second)
+        weights = dict(first.weights)
+        for feature, weight in second.weights.items():
+            weights[feature] = weights.get(feature, 0.0) + weight
+            if weights[feature] == 0:
+                del weights[feature]
+        return Linear(weights, first.constant + second.constant)
+
+    def _call(self, name: str, arguments: list[Any]) -> Any:
+        values = [self.linear(argument) for argument in arguments]
+        match name, values:
+            case _ if name == self.helper:
+                return Mapped(values)
+            case "min" | "max", [_, _, *_]:
+                sign = 1 if name == "max" else -1
+                return reduce(self._larger, [value.times(sign) for value in values]).times(sign)
+            case "abs", [value]:
+                return self._larger(value.times(-1), value)
+            case "float", [value]:
+                return value
+            case "int", [value]:
+                return value if value.is_flag else number(int(self._constant(value)))
+        raise ValueError(f"{name} cannot be called like this")
+
+    def _larger(self, first: Linear, second: Linear) -> Linear:
+        """A constant becomes a bound, and needs no split."""
+        for value, bound in ((first, second), (second, first)):
+            if not bound.weights:
+                return value.within(bound.constant, math.inf)
+        return first if self._at_most(second, first) else second

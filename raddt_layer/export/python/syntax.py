@@ -1,0 +1,92 @@
+"""Parsing, and what a source is refused for before any of its meaning is read."""
+
+import ast
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from .frame import HELPERS
+
+MAX_CHARACTERS = 2_000_000
+MAX_NESTING = 100  # blocks and operations within each other. An `elif`, or the next term of a sum, is no deeper.
+
+_FUNCTIONS = ("abs", "min", "max", "int", "float", *HELPERS.values())
+_STATEMENTS = (ast.If, ast.Return, ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Pass)
+_OPERATIONS = (ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp, ast.Tuple, ast.List, ast.Set)
+
+
+class Refusal(ValueError):
+    def __init__(self, line: int, reason: str) -> None:
+        super().__init__(line, reason)
+
+    def __str__(self) -> str:
+        return "line {} of source: {}".format(*self.args)
+
+
+@contextmanager
+def refusing(line: int) -> Iterator[None]:
+    """Gives this line to an error that has none."""
+    try:
+        yield
+    except Refusal:
+        raise
+    except (ValueError, ArithmeticError) as error:
+        raise Refusal(line, str(error)) from None
+
+
+def parse(source: str) -> list[ast.stmt]:
+    if not isinstance(source, str):
+        raise ValueError(
+            f"source must be the text of a function, as from inspect.getsource, got {type(source).__name__}"
+        )
+    if len(source) > MAX_CHARACTERS:
+        raise ValueError(f"source must have at most {MAX_CHARACTERS:,} characters, got {len(source):,}")
+    source = source.removeprefix("\ufeff")
+    if "\0" in source:
+        raise Refusal(source.count("\n", 0, source.index("\0")) + 1, "it holds a null character")
+    is_indented = source.lstrip("\r\n").startswith((" ", "\t")) and source.lstrip().startswith("def ")
+    try:
+        with warnings.catch_warnings(action="ignore"):  # such as of a backslash in a docstring
+            module = ast.parse("if 1:\n" * is_indented + source)
+    except SyntaxError as error:
+        raise Refusal((error.lineno or 1) - is_indented, f"it is not valid Python: {error.msg}") from None
+    except (RecursionError, MemoryError):
+        raise ValueError(f"source must be nested at most {MAX_NESTING} deep, got more than Python can parse") from None
+    if not is_indented:
+        return module.body
+    block, *others = ast.increment_lineno(module, -1).body
+    assert isinstance(block, ast.If)
+    return block.body + block.orelse + others
+
+
+def is_remark(statement: ast.AST) -> bool:
+    """Whether it is a docstring, or another constant that stands alone."""
+    return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
+
+
+def count_allowed(statements: list[ast.stmt]) -> tuple[int, int]:
+    """The number of nodes, and of `if`s. Raises for any that a tree cannot have, also where no path leads."""
+    n_nodes = n_ifs = 0
+    waiting: list[tuple[ast.stmt | ast.expr, int]] = [(statement, 1) for statement in reversed(statements)]
+    while waiting:
+        node, depth = waiting.pop()
+        if depth > MAX_NESTING:
+            raise Refusal(node.lineno, f"it is nested more than {MAX_NESTING} deep")
+        children = [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.stmt | ast.expr)]
+        match node:
+            case ast.Call(ast.Name(name), _, []) if name in _FUNCTIONS:
+                pass
+            case ast.Call():
+                raise Refusal(node.lineno, "a call is not linear: only abs, min, max, int and float can be called")
+            case ast.Subscript():
+                raise Refusal(node.lineno, "an index is not read: give the function an argument for each feature")
+            case ast.Name() | ast.Constant() | ast.Attribute(ast.Name("math")):
+                pass
+            case _ if not (isinstance(node, _STATEMENTS + _OPERATIONS) or is_remark(node)):
+                found = type(node).__name__
+                raise Refusal(node.lineno, f"a tree has only assignments, linear conditions and returns, got {found}")
+        same_depth = [node.left] if isinstance(node, ast.BinOp) else node.orelse if isinstance(node, ast.If) else []
+        waiting += [(child, depth + (child not in same_depth[:1])) for child in reversed(children)]
+        n_nodes += 1
+        n_ifs += isinstance(node, ast.If)
+    return n_nodes, n_ifs
