@@ -70,7 +70,7 @@ def main(folder=DATA, output=Path(), steps=1000):
         features = encoder(test_images)
     frozen = tree.freeze(features).replace(output_names=CLASSES)
     for name, row in (("fashion_tree.png", None), ("fashion_path.png", features[0])):
-        axes = plot_tree(frozen, x=features, pictures=test_images, path_of=row, max_depth=tree.depth)
+        axes = plot_tree(frozen, x=features, pictures=test_images, path_of=row)
         axes.figure.savefig(output / name, dpi=110, bbox_inches="tight")
         print(f"Wrote {output / name}")
 

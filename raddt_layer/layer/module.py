@@ -107,7 +107,8 @@ class TreeModule(PreciseBuffers):
     def margins(self, x: Tensor) -> Tensor:
         """z, (..., splits): how far each row of `x` lies to the right of each split, with a gradient in either mode.
 
-        The splits come level by level, as in `freeze()`. Unless `normalize=False`, the unit is a standard deviation.
+        The splits come level by level, as in `freeze()`. Right is the ELSE of the rules, and the "no" of a plot. Unless
+        `normalize=False`, the unit is a standard deviation.
         """
         return self._for_each_row(x, lambda rows: self._router().margins(rows))
 

@@ -259,7 +259,8 @@ class HardObliqueTree(TreeModule):
         """A layer whose `eval()` predicts as `frozen` does, and has its shape.
 
         It takes every tree that the estimators make. An input clip stays as it is, and the bounds of a linear leaf move
-        with its bias until a refit. An output map other than log-softmax is refused.
+        with its bias until a refit. An output map other than log-softmax is refused. Weights of zero can train, unless
+        you call `sparsify` with the limits that the tree already keeps.
 
         Args:
             frozen: the tree. The layer takes its numeric features, and does not keep their names.
@@ -292,9 +293,9 @@ class HardObliqueTree(TreeModule):
                 and mode.
             x: some thousand rows of the head's own input, (..., in_features), with all classes among them.
             leaves: "constant" gives each class one leaf. With "shared" or "linear" the tree starts equal to the head.
-            max_leaf_nodes: with constant leaves, those beyond one a class go to the rows that the tree most often gets
-                wrong. With other leaves it is 16 by default, and there is at most one a class.
-            shape: your own taxonomy, as nested pairs of all the classes, such as `((0, 2), (1, (3, 4)))`.
+            max_leaf_nodes: with constant leaves, it allows more than one a class, for the rows that the tree most often
+                gets wrong. With other leaves it cuts the hierarchy short, by default at 16 leaves.
+            shape: in place of that, your own taxonomy: nested pairs of all classes, such as `((0, 2), (1, (3, 4)))`.
 
         Examples:
             >>> HardObliqueTree.from_linear(nn.Linear(8, 5), torch.randn(100, 8)).n_leaves
@@ -429,6 +430,12 @@ class HardObliqueTree(TreeModule):
             except ValueError as error:
                 args[-1].append(f"{prefix}split_children: {error}")
                 return
+        for name, mask in (("split_features", "split_mask"), ("leaf_features", "leaf_mask")):
+            if threshold is not None and (features := getattr(self, name)) is not None:
+                stored = state_dict.get(prefix + mask)
+                if stored is None or not set(stored.nonzero()[:, -1].tolist()) <= set(features):
+                    args[-1].append(f"{prefix}{mask}: this tree has {name}={features}, got a state that may use others")
+                    return
         with migrations.loading_layer(self, state_dict, prefix):
             super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
 

@@ -72,6 +72,12 @@ def test_classes_that_the_head_confuses_stand_together(blobs):
     assert torch.equal(loaded(x), tree(x))
 
 
+def test_a_dead_feature_gets_no_weight(blobs):
+    head, x, _ = blobs
+    tree = HardObliqueTree.from_linear(head, x.index_fill(1, torch.tensor(6), 20.1))
+    assert tree.freeze().split_weight.any(axis=0).tolist() == [True] * 6 + [False, True]
+
+
 def test_a_taxonomy_is_kept(blobs):
     head, x, y = blobs
     tree = HardObliqueTree.from_linear(head, x, shape=((5, (1, 2)), ((0, 4), 3)))
@@ -251,6 +257,9 @@ def test_splits_and_leaves_keep_to_their_features(leaves):
         assert not frozen.split_weight[:, 2:].any()
         assert not frozen.leaf_weight[..., :2].any()
     assert frozen.split_weight[:, :2].all()
+    tree.load_state_dict(tree.state_dict())
+    with pytest.raises(RuntimeError, match=r"split_features=\(0, 1\)"):
+        tree.load_state_dict(HardObliqueTree(5, 1, 1, leaves=leaves).state_dict())
 
 
 @pytest.mark.parametrize("features", [[], [5], [-1], [0.5], [True], "ab", 2])

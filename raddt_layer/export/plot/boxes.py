@@ -88,6 +88,8 @@ def contents(
         name, _, probability = words.leaf(leaf, with_bounds=False)[0][0].rpartition(" (")
         heading = _wrap([name], _LEAF_WIDTH)
         rule = Text([", ".join([probability.removesuffix(")"), *_footnote(tree, node)])])
+    elif is_classifier and tree.n_outputs > _MAX_STATEMENTS:  # the first few formulas would be of other classes
+        rule = Text([f"a linear score for each of {tree.n_outputs} classes", *_footnote(tree, node)])
     else:
         rule = Text(_leaf_lines(words, leaf) + _footnote(tree, node))
     lines = [pictures[start : start + _PICTURES_PER_LINE] for start in range(0, len(pictures), _PICTURES_PER_LINE)]

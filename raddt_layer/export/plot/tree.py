@@ -76,7 +76,7 @@ def plot_tree(
     x: Any = None,
     pictures: Any = None,
     path_of: Any = None,
-    max_depth: int = _MAX_DEPTH,
+    max_depth: int | None = None,
     max_terms: int = _MAX_TERMS,
     digits: int = _DIGITS,
     units: Mapping[str, str] | None = None,
@@ -95,7 +95,8 @@ def plot_tree(
             A box shows the most central picture of each class below it, or else of each leaf, and 12 at most.
         path_of: one row, as for `explain`. Its path is marked, with its distance from each split: in the standard
             deviations of `x`, or without `x` as in `explain`.
-        max_depth: deeper levels fold into one box, except along the path.
+        max_depth: deeper levels fold into one box, except along the path. By default a tree of up to 16 leaves is
+            drawn whole, and a larger one to depth 4.
         max_terms: the most terms shown of a split or a linear leaf, largest first.
         digits, units: as in `to_rules`.
         ax: axes to fit the drawing into. By default a new figure is made as large as it needs.
@@ -104,6 +105,8 @@ def plot_tree(
     if x is None:
         checks.refuse_without("x, the rows that the tree sees of them", pictures=pictures)
     rows = None if x is None else sample_rows(frozen, x)
+    if max_depth is None:
+        max_depth = tree.depth if tree.n_leaves <= 2**_MAX_DEPTH else _MAX_DEPTH
     layout = _lay_out(words, checks.integer("max_depth", max_depth, 0), rows, pictures, path_of)
     if ax is None:
         ax = canvas.new_axes(figsize=layout.inches)

@@ -57,7 +57,7 @@ def allowed_features(layer: nn.Module, name: str) -> np.ndarray | None:
 def allow_features(layer: nn.Module, name: str, allowed: np.ndarray) -> None:
     """The reverse of `allowed_features`. A leaf's outputs share their features."""
     weight = getattr(layer, name)
-    mask = np.ones((len(weight), weight.shape[-1]), bool)
+    mask = np.zeros((len(weight), weight.shape[-1]), bool)
     mask[_rows_of(layer, name)] = allowed
     setattr(layer, _MASKS[name], mask[:, None] if name == "leaf_weight" else mask)
 

@@ -1,5 +1,6 @@
 """From a trained linear head to a tree over its classes. docs/method.md says why it is done in this way."""
 
+import math
 import reprlib
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -7,10 +8,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, linear, normalize
+from torch.nn.functional import cross_entropy, linear, normalize, one_hot
 
 from ... import checks, topology
-from .. import initialization
 from ..leaves import KINDS, SHARED_SLOPE_SCALE
 from ..module import full_precision
 from ..router import norms
@@ -20,6 +20,8 @@ from .conversion import Layer
 _MAX_ROWS = 2**15  # of more rows, so many are drawn. Every n-th could miss classes that come in turn
 _USUAL_LEAD = 3.0  # to find what the head confuses, its logits are scaled so that the best class leads by this much
 _FEW_LEAVES = 16  # the default where each leaf holds a whole head
+_MAX_LOPSIDEDNESS = 4  # times the depth of a balanced tree
+_LEAF_ODDS = 50  # of a leaf's class. The doubt is to lie in the splits, and a short run hardly moves the leaves
 _STEPS = 200
 _BATCH = 512
 _RATE = 0.05
@@ -86,7 +88,11 @@ def from_linear(
 def _checked_head(module: Any, x: Any) -> _Head:
     if not isinstance(module, nn.Linear):
         raise TypeError(f"linear must be a trained nn.Linear that gives logits, got {type(module).__name__}")
-    n_classes = checks.integer("linear.out_features, the number of classes,", module.out_features, 2)
+    if (n_classes := module.out_features) < 2:
+        raise ValueError(
+            f"linear.out_features must be the number of classes, at least 2, got {n_classes}: for a head with one "
+            "logit, pass an nn.Linear with two, of which the first is always 0"
+        )
     weight = parameters.single(module.weight.detach())
     bias = weight.new_zeros(n_classes) if module.bias is None else module.bias.detach().to(weight.dtype)
     checks.finite("linear's weight and bias", checks.floats("linear", torch.column_stack([weight, bias])))
@@ -118,7 +124,7 @@ def _hierarchy(head: _Head) -> Any:
         for left, right in linkage(lengths, method)[:, :2].astype(int):
             nodes.append((nodes[left], nodes[right]))
             depths.append(1 + max(depths[left], depths[right]))
-        if depths[-1] <= topology.MAX_DEPTH:
+        if depths[-1] <= (_MAX_LOPSIDEDNESS * math.log2(len(head.bias)) if method == "average" else topology.MAX_DEPTH):
             return nodes[-1]
     raise ValueError(f"linear finds all its {len(head.bias)} classes equally alike on x: train it first, or give shape")
 
@@ -134,8 +140,10 @@ def _fit_splits(tree: Any, head: _Head, classes: np.ndarray, shares: np.ndarray)
     sides = topology.sum_up(children, shares[:, None] * logit_maps) / topology.sum_up(children, shares)[:, None]
     start = mean.new_tensor(sides[children[:, 1]] - sides[children[:, 0]])
     start /= norms(start[:, :-1]).unsqueeze(1)
-    leaf_logits = initialization.class_logits(classes, tree.leaf_bias)
+    leaf_logits = math.log(_LEAF_ODDS * (len(head.bias) - 1)) * one_hot(torch.from_numpy(classes), len(head.bias))
     parameters.write(tree, split_weight=start[:, :-1], split_threshold=-start[:, -1], leaf_bias=leaf_logits)
+    # On a dead feature any weight fits, and its tiny scale would make that weight huge.
+    tree.split_mask = (head.rows != head.rows[0]).any(dim=0).expand_as(tree.split_weight)
 
     splits, root_of_width = (tree.split_weight, tree.split_threshold), tree.in_features**0.5
     optimizer = torch.optim.Adam([{"params": splits[0], "lr": _RATE / root_of_width}, {"params": splits[1]}], _RATE)
@@ -150,6 +158,8 @@ def _fit_splits(tree: Any, head: _Head, classes: np.ndarray, shares: np.ndarray)
         optimizer.zero_grad()
         rates.step()
 
+    parameters.clear_masked(tree)
+    tree.split_mask = None
     # Only a direction counts, so the size says how fast an optimiser turns it. At a norm of 1 it would forget the fit.
     factor = root_of_width / norms(tree.split_weight)
     tree.split_weight.mul_(factor.unsqueeze(1))
