@@ -89,6 +89,13 @@ def head_attributes(head: torch.nn.Module, state: dict[str, Any]) -> dict[str, A
     return _without_dropped(state)
 
 
+def optimizer_groups(optimizer: torch.optim.Optimizer, state_dict: dict[str, Any]) -> None:
+    """Up to 0.2.0 the critic's last layer ended the first group, and had none of its own. It learns on as it did."""
+    groups = optimizer.param_groups
+    if "value_size" in groups[-1] and len(state_dict["param_groups"]) == len(groups) - 1:
+        groups[0]["params"] += groups.pop()["params"]
+
+
 def tuned_head_attributes(state: dict[str, Any]) -> dict[str, Any]:
     """In 0.2.0, a `TunedHead`'s tree held `init` and knew which features are one-hot."""
     if "init" not in state:

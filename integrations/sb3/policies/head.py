@@ -134,7 +134,8 @@ class TreeRates:
     """Multiplies the rates of an optimiser's groups around each step, since SB3 overwrites them before each update.
 
     The first group keeps its rate. One with a `tree_factor` is that much faster, and slows with the head's pace and
-    with α. One with a `catch_up` factor is that much faster while the tree is held.
+    with α. One with a `catch_up` factor is that much faster while the tree is held, and one with a `value_size`
+    always.
     """
 
     def __init__(self, head: Head) -> None:
@@ -145,6 +146,7 @@ class TreeRates:
         if vars(optimizer).setdefault("tree_rates", self) is self:
             optimizer.register_step_pre_hook(self._multiply)
             optimizer.register_step_post_hook(self._restore)
+            optimizer.register_load_state_dict_pre_hook(migrations.optimizer_groups)
 
     def _multiply(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
         self._plain = [group["lr"] for group in optimizer.param_groups]
@@ -153,6 +155,8 @@ class TreeRates:
         for group in optimizer.param_groups[1:]:
             if "catch_up" in group:
                 group["lr"] *= group["catch_up"] ** (1 - pace)
+            elif "value_size" in group:
+                group["lr"] *= group["value_size"]
             else:
                 group["lr"] *= group["tree_factor"] * slowing
 

@@ -17,7 +17,8 @@ from .tuned_head import NOISE, TunedHead
 _WIDE = 20  # action bounds beyond this get a warning
 _CRITIC_LAYERS = (64, 64)  # SB3's default
 _HIDDEN_GAIN = 2**0.5  # of SB3's orthogonal initialisation
-# A good tree's values are large, and at the usual rate the critic's last layer would take long to reach them.
+# At the usual rate the critic's last layer takes long to reach large values. Its hidden units saturate to get there
+# sooner, and it then gives all states one value. The tree follows such advice for the next few steps, and stalls.
 _CATCH_UP = 30.0
 _DISCRETE_TUNING = Tuning(RateFactors(splits=3.0, leaf_constants=10.0, leaf_slopes=3.0), warmup=4096, ramp=100_000)
 # Any change to a leaf changes a continuous action, whereas logits must travel far before another option wins.
@@ -66,10 +67,9 @@ class MixturePolicy(TreePolicyBase):
                 module.apply(lambda layer: self.init_weights(layer, gain=_HIDDEN_GAIN))
             self.init_weights(self.value_net)
         self._learned_features = has_parameters(self.features_extractor)
-        catching_up = []
-        if isinstance(self.action_net, TunedHead):
-            catching_up = [{"params": list(self.value_net.parameters()), "catch_up": _CATCH_UP}]
-        self.optimizer = self._tree_optimizer(self.parameters(), lr_schedule(1), more_groups=catching_up)
+        speed = {"catch_up": _CATCH_UP} if isinstance(self.action_net, TunedHead) else {"value_size": 1.0}
+        last_layer = {"params": list(self.value_net.parameters())} | speed
+        self.optimizer = self._tree_optimizer(self.parameters(), lr_schedule(1), more_groups=[last_layer])
 
     def _first_log_std(self) -> Tensor:
         if isinstance(self.action_net, TunedHead) and self._sets_noise:
@@ -88,6 +88,8 @@ class MixturePolicy(TreePolicyBase):
         actions, values, log_probabilities = super().forward(obs, deterministic, **masks)
         if isinstance(self.action_net, TunedHead):
             self.action_net.ticks += len(actions)
+        elif "value_size" in (last_layer := self.optimizer.param_groups[-1]):
+            last_layer["value_size"] = min(max(float(values.detach().abs().mean()), 1.0), _CATCH_UP)
         return actions, values, log_probabilities
 
     @property
