@@ -19,7 +19,8 @@ _MOST_CELLS_A_ROUND = 64
 _FRACTION = 1e-9  # a number nearer than this to a whole one is whole
 _SATURATED = 40  # from here on, tanh, the sigmoid and exp(-value) are at their limits but for float64's rounding
 _STEPS = np.append(0, 2.0 ** np.arange(-52, 1))  # shares of the way from a polytope's border to a point well inside
-_MOST_STEP_FOR_FLOAT32 = 2.0**-12
+_SMALL_STEP = 2.0**-12  # a row may go so far to be accepted as float32 too
+_MANY_ROUNDINGS = 2.0**-13  # or, if its output is then still the same, this share of its size: 1024 of float32's steps
 
 Accepts = Callable[[np.ndarray, int], np.ndarray]  # for rows (rows, features) and a leaf: which of them will do
 
@@ -83,7 +84,7 @@ class Search:
             unsolved: list[Cell] = []
             while frontier and len(unsolved) < n_cells:
                 loss, _, cell, point = frontier[0]
-                flawed = [] if point is None else self._flawed(cell, point)
+                flawed = np.zeros(0, int) if point is None else self._flawed(cell, point)
                 if point is not None and not len(flawed) and unsolved:
                     break  # those may be better
                 heapq.heappop(frontier)
@@ -180,8 +181,11 @@ class Search:
                 continue
             rows = (point + _STEPS[:, None] * (inner - point)).clip(*box)
             accepted = accepts(rows, cell.leaf)
+            near = _STEPS <= _SMALL_STEP
+            if cell.objective is None or not cell.objective[:-1].any():
+                near |= (np.abs(rows - point) - _MANY_ROUNDINGS * np.abs(point)) @ self._distance_cost <= 0
             with np.errstate(over="ignore"):
-                robust = accepted & accepts(rows.astype(np.float32), cell.leaf) & (_STEPS <= _MOST_STEP_FOR_FLOAT32)
+                robust = accepted & near & accepts(rows.astype(np.float32), cell.leaf)
             if robust.any():
                 return np.asarray(rows[robust.argmax()])
             if accepted.any() and fallback is None:

@@ -159,6 +159,13 @@ def test_a_counterfactual_changes_only_what_it_must():
     assert STUMP.counterfactual([0.1, 0.3], 0).tolist() == [0.1, 0.3]
 
 
+def test_a_counterfactual_allows_for_a_feature_that_float32_holds_coarsely():
+    tree = STUMP.replace(split_weight=[[1, 1e-3]], split_threshold=[1.7e6 + 1])
+    nearest = tree.counterfactual([0, 1.7e9 + 60], "on")  # float32 rounds the 60 away
+    assert tree.predict(nearest) == tree.predict(nearest.astype(np.float32)) == 1
+    assert 1 < nearest[0] < 1.1
+
+
 def test_coming_back_from_beyond_the_clip_counts_as_distance():
     tree = STUMP.replace(split_weight=[[2, 1]], split_threshold=[1], input_clip=[[-1, -5], [1, 5]])
     np.testing.assert_allclose(tree.counterfactual([1.2, 0], "off"), [0.5, 0])
