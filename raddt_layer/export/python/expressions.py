@@ -36,7 +36,8 @@ class Linear(NamedTuple):
     def within(self, low: float, high: float) -> "Linear":
         if not self.weights:
             return number(min(max(self.constant, low), high))
-        return Linear(self.weights, self.constant, *(min(max(end, low), high) for end in (self.low, self.high)))
+        least, most = (min(max(end, low), high) for end in (self.low, self.high))
+        return Linear(self.weights, self.constant, least, most)
 
 
 def number(value: float) -> Linear:
@@ -116,8 +117,8 @@ class Path:
                 return self.value(last)
             case ast.Compare(left, operators, others):
                 operand = self.value(left)
-                for index, (operator, other) in enumerate(zip(operators, others, strict=True), 1):
-                    result = self._compare(operand, operator, operand := self.value(other))
+                for index, (relation, other) in enumerate(zip(operators, others, strict=True), 1):
+                    result = self._compare(operand, relation, operand := self.value(other))
                     if index < len(others) and not self._is_true(result):
                         return number(0)
                 return result
@@ -265,8 +266,8 @@ class Path:
     def _add(self, first: Linear, second: Linear) -> Linear:
         for clipped, shift in ((first, second), (second, first)):
             if clipped.is_clipped and not shift.weights:
-                ends = (end + shift.constant for end in (clipped.constant, clipped.low, clipped.high))
-                return Linear(clipped.weights, *ends)
+                step = shift.constant
+                return Linear(clipped.weights, clipped.constant + step, clipped.low + step, clipped.high + step)
         first, second = self._unclipped(first), self._unclipped(second)
         weights = dict(first.weights)
         for feature, weight in second.weights.items():

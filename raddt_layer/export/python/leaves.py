@@ -43,7 +43,7 @@ def leaf_parts(leaves: list[Returned], n_features: int, given: dict[str, Any], a
             raise Refusal(line, "its numbers must be finite")
 
     checks.fits_in_memory("the tree of source", 8 * len(rows) * (len(rows[0]) + 1) * n_features)
-    bias, *ends = np.moveaxis([[(value.constant, value.low, value.high) for value in row] for row in rows], 2, 0)
+    bias, *ends = np.array([[(own.constant, own.low, own.high) for own in row] for row in rows]).transpose(2, 0, 1)
     weight = np.zeros((*bias.shape, n_features))
     for leaf, index in np.ndindex(bias.shape):
         weight[leaf, index, list(rows[leaf][index].weights)] = list(rows[leaf][index].weights.values())
@@ -131,8 +131,8 @@ def _before_map(mapping: OutputMap, outputs: np.ndarray) -> np.ndarray:
     values = outputs
     with np.errstate(all="ignore"):
         if mapping.kind == "tanh":
-            shares = (outputs - np.array(mapping.low)) / np.subtract(mapping.high, mapping.low)
-            values = np.arctanh(2 * shares - 1)
+            low, high = np.array([mapping.low, mapping.high])
+            values = np.arctanh(2 * (outputs - low) / (high - low) - 1)
         elif mapping.kind != "clip":
             values = np.log(outputs) - (np.log1p(-outputs) if mapping.kind == "sigmoid" else 0)
     values = np.nan_to_num(values, posinf=_SATURATED, neginf=-_SATURATED)

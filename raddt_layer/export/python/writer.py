@@ -53,8 +53,9 @@ def to_python(frozen: FrozenTree, *, name: str = "predict", digits: int | None =
     lines = [line for argument in words.arguments for line in frame.encoding_lines(argument)]
     if words.helper is not None and tree.output_map is not None:
         lines += [*frame.helper_lines(tree.output_map, tree.class_names, bool(tree.masked)), ""]
-    for argument in words.arguments if tree.input_clip is not None else ():
-        value = clipped(argument.name, *tree.input_clip[:, argument.features[0]])
+    clip = open_box(tree.n_features) if tree.input_clip is None else tree.input_clip
+    for argument in words.arguments:
+        value = clipped(argument.name, *clip[:, argument.features[0]])
         lines += [f"{argument.name} = {value}"] * (value != argument.name)
     lines += _branches(words)
 
@@ -205,7 +206,7 @@ class _PythonWording(Wording):
         own = Plane(weight, sign * self.splits.threshold[split] - weight @ self.origin, plane.swapped)
         divisor = Fraction(weight[plane.weight == 1].max(initial=0))
         pairs = zip([*plane.weight, plane.threshold], [*own.weight, own.threshold], strict=True)
-        return plane if all(Fraction(float(part)) * divisor == Fraction(whole) for part, whole in pairs) else own
+        return plane if all(Fraction(float(part)) * divisor == Fraction(float(whole)) for part, whole in pairs) else own
 
     def returning(self, leaf: int) -> list[str]:
         """The lines of a leaf."""

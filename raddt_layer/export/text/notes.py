@@ -130,7 +130,7 @@ def on_output_map(words: Wording) -> list[str]:
     how = "is kept within" if output_map.kind == "clip" else "goes through tanh, scaled to"
     end = ", and is rounded to a whole number." if output_map.rounded else "."
     matters = np.full(len(words.outputs), output_map.kind != "clip" or output_map.rounded)
-    for leaf in np.flatnonzero(words.tree.leaf_weight.any(axis=(1, 2))):
+    for leaf in np.flatnonzero(words.tree.leaf_weight.any(axis=(1, 2))).tolist():
         reach = words.reach(leaf)
         if words.tree.leaf_bounds is not None:
             reach = reach.clip(*words.tree.leaf_bounds[:, leaf])
