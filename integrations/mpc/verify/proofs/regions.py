@@ -102,8 +102,7 @@ class Regions:
 
     def paths(self, j: int) -> list[np.ndarray]:
         """For each split, the rows of the states that may reach it."""
-        regions = node_regions(self._trees[j])[: self.n_splits(j)]
-        return [np.vstack([self.no_rows(), *map(self._row, region.rows)]) for region in regions]
+        return [self._row(region.rows) for region in node_regions(self._trees[j])[: self.n_splits(j)]]
 
     def leaf_law(self, j: int, node: int) -> np.ndarray:
         """The affine function that gives input j at this leaf, before it is clipped."""
@@ -119,7 +118,7 @@ class Regions:
         guard = self._safeguards.guard
         assert guard is not None
         sides = [np.append(sign * axis, -ROOM) for axis in guard.shape for sign in (1, -1)]
-        return np.array([self._row(side) for side in sides])
+        return self._row(np.array(sides))
 
     def limits(self, j: int, sign: float) -> list[np.ndarray]:
         """The affine functions at which clipping stops input j on this side: its bound, and any rate limit."""
@@ -154,11 +153,11 @@ class Regions:
         return [np.append(previous_input, change)]
 
     def _row(self, function: np.ndarray) -> np.ndarray:
-        """The row that holds wherever float32 may find an affine function to be at most 0."""
+        """The row that holds wherever float32 may find an affine function to be at most 0. Or one for each of several."""
         largest_error = rounding(self.n_states) * np.abs(function) @ self._extent
-        row = np.zeros(len(self.units))
-        row[: self.n_states] = function[:-1]
-        row[-1] = function[-1] - largest_error
+        row = np.zeros((*function.shape[:-1], len(self.units)))
+        row[..., : self.n_states] = function[..., :-1]
+        row[..., -1] = function[..., -1] - largest_error
         return row * self.units
 
     def _not_beyond(self, function: np.ndarray, column: int, sign: float) -> np.ndarray:
