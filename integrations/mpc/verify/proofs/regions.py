@@ -153,7 +153,7 @@ class Regions:
         return [np.append(previous_input, change)]
 
     def _row(self, function: np.ndarray) -> np.ndarray:
-        """The row that holds wherever float32 may find an affine function to be at most 0. Or one for each of several."""
+        """The row that holds wherever float32 may find an affine function to be at most 0. It takes a stack too."""
         largest_error = rounding(self.n_states) * np.abs(function) @ self._extent
         row = np.zeros((*function.shape[:-1], len(self.units)))
         row[..., : self.n_states] = function[..., :-1]
