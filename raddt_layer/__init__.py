@@ -6,6 +6,7 @@ from .frozen.column_finding import find_column
 from .frozen.columns import Column
 from .frozen.output_map import OutputMap
 from .frozen.tree import FrozenTree, unpickle_tree
+from .layer.actor import TreeActor
 from .layer.experts import TreeExperts, TreeFeedForward
 from .layer.standardizer import Standardizer
 from .layer.state.recent_rows import RecentRows
@@ -28,6 +29,7 @@ __all__ = [
     "FrozenTree",
     "HardObliqueTree",
     "OutputMap",
+    "TreeActor",
     "TreeExperts",
     "TreeFeedForward",
     "TreeRouter",

@@ -1,5 +1,5 @@
 """The policies that SB3 trains, which public.py has.
 
-Each is a `TreePolicyBase` (base.py) of on_policy.py or off_policy.py, and holds its tree in a `Head`. The heads and the
-mixture are plain torch, and know nothing of SB3.
+Each is a `TreePolicyBase` (base.py) of on_policy.py or off_policy.py, and holds its tree in a `Head`, which
+adapts the core's `TreeActor`.
 """

@@ -12,11 +12,12 @@ from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtr
 from torch import Tensor, nn
 
 from raddt_layer import FrozenTree, HardObliqueTree, OutputMap, checks
+from raddt_layer.layer.actor import blank_tree, leaf_parameters
 
 from .. import migrations, spaces
 from ..frozen.policy import FrozenPolicy, tree_for
 from . import algorithms, normalization
-from .head import Head, TreeRates, leaf_parameters
+from .head import Head, TreeRates
 from .tuned_head import ALPHA, TunedHead
 
 
@@ -177,14 +178,14 @@ class TreePolicyBase(BasePolicy):
             return
         features = torch.cat(actor.sample)
         for head in (actor, *actor.followers):
-            head.restandardize(features)
+            head.observe(features)
             head.sample.clear()
 
     def _new_head(self, n_features: int) -> Head:
         options = self._tree_options
         mapping = spaces.output_map(self.action_space)
         if self.initial_tree is None:
-            return Head.fresh(n_features, spaces.n_values(mapping), options["depth"], options["leaves"])
+            return Head(blank_tree(n_features, spaces.n_values(mapping), options["depth"], options["leaves"]))
         _check_init(self.initial_tree, mapping, n_features)
         one_hot = [level is not None for level in spaces.feature_levels(self.observation_space)]
         if len(one_hot) != n_features:  # the features are an extractor's

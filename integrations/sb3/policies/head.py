@@ -5,52 +5,35 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from raddt_layer import FrozenTree, HardObliqueTree
-from raddt_layer.layer.leaves import Leaves
+from raddt_layer import FrozenTree, HardObliqueTree, OutputMap, TreeActor
 
 from .. import migrations
+from .mixture import PolicyMixture
 
 _SAMPLE_EVERY = 16  # training batches, of which one is kept for the statistics: more would only cost time
 _CRITIC_SPREAD = (1, 5)
 
 
-class Head(nn.Module):
-    """A tree with separate methods for its soft and its hard outputs, which do not depend on `train()` or `eval()`.
+class Head(TreeActor):
+    """A `TreeActor` around any tree, for an algorithm that has its own noise, and `TreeRates` in its optimiser.
 
-    SB3 collects in one mode and updates in the other, and both must see the same policy. A new tree's leaves are equal,
-    so that the first policy ignores the observation, whatever its scale.
+    So it needs no gains: its values are the tree's own, and α alone sets the sharpness. SB3 shows a policy no rollout,
+    so it keeps a `sample` of its training batches to `observe`.
     """
 
-    mean: Tensor  # copies of the tree's statistics
-    scale: Tensor
-    critic_unit: Tensor  # these two follow from those: see `temper`
+    critic_unit: Tensor  # these two follow from the statistics: see `temper`
     critic_mean: Tensor
 
     def __init__(self, tree: HardObliqueTree) -> None:
-        super().__init__()
-        self.tree = tree.eval()
+        nn.Module.__init__(self)
+        self._hold(tree)
         self.sample: list[Tensor] = []
         self.followers: list[Head] = []  # target networks, which share the statistics
         self._batches = 0
-        self._read_statistics()
-        self.register_load_state_dict_post_hook(self._read_statistics)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(migrations.head_attributes(self, state))
         self._read_statistics()
-
-    @classmethod
-    def fresh(cls, n_features: int, n_values: int, depth: int, leaves: str) -> "Head":
-        tree = HardObliqueTree(n_features, n_values, depth, leaves=leaves, normalize="manual")
-        with torch.no_grad():
-            tree.split_weight.copy_(nn.functional.normalize(torch.randn_like(tree.split_weight)))
-            for parameter in (tree.split_threshold, *leaf_parameters(tree)):
-                parameter.zero_()
-        return cls(tree)
-
-    def train(self, mode: bool = True) -> "Head":
-        self.training = mode
-        return self
 
     def pace(self) -> float:
         """The share of its learning rates that the tree now has. It is below 1 only early in fine-tuning."""
@@ -60,40 +43,37 @@ class Head(nn.Module):
         """What the rates of the leaves are multiplied by, to suit the units of their values."""
         return 1.0
 
+    def forward(self, features: Tensor, mapping: OutputMap, log_std: Tensor | None) -> PolicyMixture:  # type: ignore[override]
+        return PolicyMixture(*self.branches(features), log_std, mapping, lambda: self.hard(features), self.pace())
+
+    def branches(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        self._note_batch(features)
+        rows = self.standardize(features)
+        return self.tree.route_standardized(rows), self._leaf_values(rows)
+
     def hard(self, features: Tensor) -> Tensor:
         return self.tree(features)
 
-    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        """log S (rows, leaves), and the leaves' values (rows or 1, leaves, values)."""
-        self._observe(features)
-        rows = self.standardize(features)
-        values = Leaves.of(self.tree).values(rows)
-        return self.tree.route_standardized(rows), values.unsqueeze(0) if values.ndim == 2 else values
-
     def soft(self, features: Tensor) -> Tensor:
         """(rows, values): the blend of the leaves."""
-        self._observe(features)
+        self._note_batch(features)
         return self.tree.soft_outputs(features)
 
-    def restandardize(self, features: Tensor) -> None:
-        """Add rows to the statistics, and change the parameters so that the hard tree stays the same."""
-        self.tree.update_statistics(features, keep_tree=True)
+    def observe(self, observations: Tensor) -> None:
+        """Only the hard tree stays the same, since each split keeps its unit norm."""
+        self.tree.update_statistics(observations, keep_tree=True)
         self._read_statistics()
 
     def freeze(self) -> FrozenTree:
         """The hard tree, from the features to the leaves' values."""
         return self.tree.freeze()
 
-    def has_learnt(self) -> bool:
-        """Whether training has begun on the tree, in this process or before it was saved."""
-        return any(parameter.any() for parameter in leaf_parameters(self.tree))
-
-    def _observe(self, features: Tensor) -> None:
-        """Note a training batch, for the statistics."""
+    def _note_batch(self, features: Tensor) -> None:
         if not self.training:
             return
         if self._batches == 0 and not self.has_learnt():
-            self._take_first_statistics(features.detach())
+            for head in (self, *self.followers):
+                head.take_first_statistics(features.detach())
             self._batches += 1
         else:
             self._keep_for_statistics(features)
@@ -102,17 +82,6 @@ class Head(nn.Module):
         if self._batches % _SAMPLE_EVERY == 0:
             self.sample.append(features.detach())
         self._batches += 1
-
-    def _take_first_statistics(self, features: Tensor) -> None:
-        """While the leaves are equal this changes no output. A feature that has not varied yet gets the spread 1."""
-        unit = (features == features[0]).all(dim=0).to(features.dtype)
-        for head in (self, *self.followers):
-            head.tree.update_statistics(torch.cat([features + unit, features - unit]))
-            head._read_statistics()
-
-    def standardize(self, features: Tensor) -> Tensor:
-        """Also for critics, which unscaled observations would hamper too."""
-        return (features - self.mean) / self.scale
 
     def temper(self, features: Tensor) -> Tensor:
         """The input of an on-policy critic: each feature rescaled just enough for a spread of 1 to 5, and a mean in ±1.
@@ -123,8 +92,7 @@ class Head(nn.Module):
         return torch.addcdiv(self.critic_mean, features - self.mean, self.critic_unit)
 
     def _read_statistics(self, *_: Any) -> None:
-        for name, value in zip(("mean", "scale"), self.tree.input_statistics(), strict=True):
-            self.register_buffer(name, value, persistent=False)
+        super()._read_statistics()
         unit = self.scale / self.scale.clamp(*_CRITIC_SPREAD)
         self.register_buffer("critic_unit", unit, persistent=False)
         self.register_buffer("critic_mean", (self.mean / unit).clamp(-1, 1), persistent=False)
@@ -167,7 +135,3 @@ class TreeRates:
 
 def blend(log_shares: Tensor, values: Tensor) -> Tensor:
     return (log_shares.exp().unsqueeze(-1) * values).sum(dim=1)
-
-
-def leaf_parameters(tree: HardObliqueTree) -> list[nn.Parameter]:
-    return [tree.leaf_bias] + ([] if tree.leaf_weight is None else [tree.leaf_weight])

@@ -38,7 +38,7 @@ class TunedActor(BasePolicy):
     def forward(self, obs: Any) -> Tensor:
         if self.training and torch.is_grad_enabled():  # once in each update of the actor
             self.head.ticks += 1
-        log_shares, actions = self.head(self.extract_features(obs, self.features_extractor))
+        log_shares, actions = self.head.branches(self.extract_features(obs, self.features_extractor))
         return blend(log_shares, self.head.scaled(actions).clamp(-1, 1))
 
     def action_log_prob(self, obs: Any) -> tuple[Tensor, Tensor]:
@@ -126,7 +126,7 @@ class SACActor(sac.Actor):
         return super().__getstate__() | {"action_dist": unused_distribution}
 
     def get_action_dist_params(self, obs: Any) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
-        log_shares, values = self.head(self.extract_features(obs, self.features_extractor))
+        log_shares, values = self.head.branches(self.extract_features(obs, self.features_extractor))
         in_use = self.head.tree.rows_in_use
         leaf_log_std = self.leaf_log_std if in_use is None else self.leaf_log_std[in_use.leaves]
         log_std = (log_shares.exp() @ leaf_log_std).clamp(sac.LOG_STD_MIN, sac.LOG_STD_MAX)

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from .. import migrations, spaces
 from .base import RateFactors, TreePolicyBase, Tuning, has_parameters
 from .head import Head
-from .mixture import LeafMixture
+from .mixture import PolicyMixture
 from .tuned_head import NOISE, TunedHead
 
 _WIDE = 20  # action bounds beyond this get a warning
@@ -109,12 +109,9 @@ class MixturePolicy(TreePolicyBase):
         (features,) = inputs
         return features if self._learned_features else self.action_net.temper(features)
 
-    def _get_action_dist_from_latent(self, latent_pi: Tensor) -> LeafMixture:
+    def _get_action_dist_from_latent(self, latent_pi: Tensor) -> PolicyMixture:
         """The actor has no hidden layers, so `latent_pi` is the features."""
-        head = self.action_net
-        log_shares, values = head(latent_pi)
-        log_std = self.log_std if isinstance(self.action_space, Box) else None
-        return LeafMixture(log_shares, values, log_std, self._mapping, lambda: head.hard(latent_pi), head.pace())
+        return self.action_net(latent_pi, self._mapping, self.log_std if isinstance(self.action_space, Box) else None)
 
 
 def _warn_of_wide_bounds(action_space: Box) -> None:

@@ -92,9 +92,9 @@ class TunedHead(Head):
     def hard(self, features: Tensor) -> Tensor:
         return self._unsquashed(self.tree(features))
 
-    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
+    def branches(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """As `Head`'s. Continuous values are in the environment's units, whatever the output map, and not clipped."""
-        self._observe(features)
+        self._note_batch(features)
         clip = self.tree.input_clip
         rows = self.standardize(features if clip is None else features.clamp(*clip)).to(self.mean.dtype)
         router, leaves = Router.of(self.tree), Leaves.of(self.tree)
@@ -109,15 +109,15 @@ class TunedHead(Head):
             leaves = leaves._replace(slopes=_only_where(leaves.slopes != 0, leaves.slopes))
         return log_shares, self._unsquashed(leaves.outputs(rows))
 
-    def _observe(self, features: Tensor) -> None:
+    def _note_batch(self, features: Tensor) -> None:
         """Only an `init` without statistics needs any, and it takes them while it is held."""
         if self.training and self.init.feature_scale is None and self.pace() == 0:
             self._keep_for_statistics(features)
 
-    def restandardize(self, features: Tensor) -> None:
+    def observe(self, observations: Tensor) -> None:
         """By way of float64, so that a tree that has not moved stays `init` to the last bit."""
         before = self.freeze()
-        self.tree.update_statistics(features)
+        self.tree.update_statistics(observations)
         take_numbers(self.tree, before.replace(leaf_bounds=None))
         self._read_statistics()
 

@@ -141,6 +141,16 @@ def test_the_ratio_is_one_before_each_update(observation_space, action_space):
     assert max(gaps) < 1e-5
 
 
+@pytest.mark.parametrize(("value", "factor"), [(0, 1), (-8, 8), (500, 30)])
+def test_the_critics_last_layer_steps_in_units_of_its_values(value, factor):
+    model = PPO(TreePolicy, environment(), n_steps=8, batch_size=8 * environment().num_envs, n_epochs=1, seed=0)
+    layer = model.policy.value_net
+    layer.weight.data.zero_()
+    layer.bias.data.fill_(value)
+    model.learn(1, AlphaCallback())  # Adam's first step is as long as its rate
+    assert abs(layer.bias.item() - value) == pytest.approx(factor * model.learning_rate, rel=0.02)
+
+
 def test_the_mixture_samples_what_it_scores():
     policy = model_for(PPO, environment(spaces.Discrete(2), spaces.MultiDiscrete([2, 2])), depth=1).policy
     policy.tree.alpha, policy.tree.leaf_bias.data = 1, torch.tensor([[2.0, 0, 2, 0], [0, 3, 0, 1]])
@@ -199,7 +209,7 @@ def test_new_statistics_do_not_change_the_hard_tree():
     head = model_for(TD3, environment(action_space=BOX)).learn(128, AlphaCallback()).actor.head
     x = torch.tensor(observations(environment()))
     before = head.hard(x)
-    head.restandardize(3 * x - 2100)
+    head.observe(3 * x - 2100)
     torch.testing.assert_close(head.hard(x), before, atol=1e-4, rtol=1e-4)
 
 

@@ -52,7 +52,7 @@ def test_freezing_follows_the_layer_through_its_tools():
         for parameter in tree.parameters():
             parameter.add_(0.3 * torch.randn_like(parameter))
     for step in (
-        lambda: model.policy.action_net.restandardize(2 * x),
+        lambda: model.policy.action_net.observe(2 * x),
         lambda: sparsify(tree, 2, 1, max_leaf_nodes=3, x=x),
     ):
         step()
