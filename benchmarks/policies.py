@@ -1,5 +1,6 @@
 """Tree policies in Stable-Baselines3, beside its MLP with the same settings and steps."""
 
+import runpy
 import tempfile
 import warnings
 from functools import partial
@@ -8,6 +9,7 @@ from typing import NamedTuple
 import gymnasium as gym
 import matplotlib.pyplot as plt
 import numpy as np
+import torch
 from common import ROOT, markdown, median_seconds, parser, publish, remembered, timed, use_one_thread
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 from stable_baselines3.common.callbacks import EvalCallback
@@ -184,6 +186,42 @@ def table_row(name):
     ]
 
 
+class NetworkActor(torch.nn.Module):
+    """The single-file PPO's peer: a Gaussian around an MLP, started as is usual for PPO."""
+
+    def __init__(self, network, n_observations, n_actions, _continuous):
+        super().__init__()
+        self.mean = network(n_observations, n_actions)
+        self.log_std = torch.nn.Parameter(torch.zeros(n_actions))
+        for layer, gain in zip(self.mean[::2], (2**0.5, 2**0.5, 0.01), strict=True):
+            torch.nn.init.orthogonal_(layer.weight, gain)
+            torch.nn.init.zeros_(layer.bias)
+
+    def forward(self, observations):
+        return torch.distributions.Independent(
+            torch.distributions.Normal(self.mean(observations), self.log_std.exp()), 1
+        )
+
+    def observe(self, observations):
+        """It keeps no statistics."""
+
+    def predict(self, observations):
+        return self.mean(torch.tensor(observations, dtype=torch.float32)).numpy(force=True)
+
+
+def single_file_rows(env="InvertedPendulum-v5", steps=41_000):
+    example = runpy.run_path(str(ROOT / "examples/single_file_ppo.py"))
+
+    def run(make_actor, seed):
+        actor, seconds = timed(example["train"], env, steps, seed, make_actor)
+        policy = actor if isinstance(actor, NetworkActor) else actor.freeze()
+        return [example["mean_return"](policy.predict, env, 100), seconds]
+
+    for name, make_actor in ("TreeActor", example["TreeActor"]), ("MLP", partial(NetworkActor, example["network"])):
+        runs = np.array([remembered(("single file", name, seed), partial(run, make_actor, seed)) for seed in range(5)])
+        yield [name, *(f"{value:.0f}" for value in (*runs[:, 0], np.median(runs[:, 1])))]
+
+
 def plot_curves(names):
     figure, panels = plt.subplots(1, len(names), figsize=(3.2 * len(names), 3), layout="constrained", squeeze=False)
     for axes, name in zip(panels.flat, names, strict=True):
@@ -200,10 +238,15 @@ def plot_curves(names):
 
 def main():
     arguments = parser(__doc__, data=False)
-    arguments.add_argument("--only", nargs="+", choices=TASKS, default=list(TASKS))
+    arguments.add_argument("--only", nargs="+", choices=[*TASKS, "single-file"], default=[*TASKS, "single-file"])
     chosen = arguments.parse_args().only
     use_one_thread()
     warnings.filterwarnings("ignore", category=DeprecationWarning)
+    if "single-file" in chosen:
+        header = ["actor", *(f"seed {seed}" for seed in range(5)), "seconds"]
+        publish("single-file", markdown(header, list(single_file_rows())))
+    if not (chosen := [name for name in chosen if name in TASKS]):
+        return
     header = ["task", "how", "depth", "frozen tree", "MLP", "leaves", "weights", "seconds (MLP)", "`predict`, µs (MLP)"]
     publish("policies", markdown(header, [table_row(name) for name in chosen]))
     if curves := [name for name in chosen if TASKS[name].seeds > 1 and name not in ("a2c", "dqn")]:
