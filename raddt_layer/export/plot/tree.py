@@ -106,7 +106,7 @@ def plot_tree(
         checks.refuse_without("x, the rows that the tree sees of them", pictures=pictures)
     rows = None if x is None else sample_rows(frozen, x)
     if max_depth is None:
-        max_depth = tree.depth if tree.n_leaves <= 2**_MAX_DEPTH else _MAX_DEPTH
+        max_depth = words.tree.depth if words.tree.n_leaves <= 2**_MAX_DEPTH else _MAX_DEPTH
     layout = _lay_out(words, checks.integer("max_depth", max_depth, 0), rows, pictures, path_of)
     if ax is None:
         ax = canvas.new_axes(figsize=layout.inches)
