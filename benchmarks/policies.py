@@ -238,10 +238,14 @@ def plot_curves(names):
 
 def main():
     arguments = parser(__doc__, data=False)
-    arguments.add_argument("--only", nargs="+", choices=[*TASKS, "single-file"], default=[*TASKS, "single-file"])
+    parts = [*TASKS, "seeds", "single-file"]
+    arguments.add_argument("--only", nargs="+", choices=parts, default=parts)
     chosen = arguments.parse_args().only
     use_one_thread()
     warnings.filterwarnings("ignore", category=DeprecationWarning)
+    if "seeds" in chosen:
+        returns = [direct("cartpole", seed)["return"] for seed in range(100, 116)]
+        publish("policy-seeds", f"Mean {np.mean(returns):.1f}, worst {min(returns):.1f}.")
     if "single-file" in chosen:
         header = ["actor", *(f"seed {seed}" for seed in range(5)), "seconds"]
         publish("single-file", markdown(header, list(single_file_rows())))

@@ -45,7 +45,8 @@ class TreePolicy(MixturePolicy, ActorCriticPolicy):  # type: ignore[misc]  # ano
     Note:
         The policy standardises observations for the tree, and rescales those of extreme size for the critic. Its
         statistics change only after an update, and leave the hard tree as it was. A copy or a pickle of the policy
-        keeps the tree's learning rates.
+        keeps the tree's learning rates. Without `init`, the rate of the critic's last layer is multiplied by the size
+        of its values, up to 30 times: a critic that is slow to reach large returns lets the tree stall.
 
         With `init`, the tree keeps its shape, zeros, names, input clip, leaf bounds and output map. Until it moves,
         freezing gives exactly the actions of `init`. A constant leaf tries another discrete action in 5 % of its

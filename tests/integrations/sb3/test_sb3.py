@@ -27,7 +27,7 @@ from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.evaluation import evaluate_policy
 from stable_baselines3.common.vec_env import SubprocVecEnv, VecNormalize
 
-from raddt_layer import FrozenTree
+from raddt_layer import FrozenTree, HardObliqueTree
 from raddt_layer.export import to_rules
 
 OFF_POLICY = {"learning_starts": 32, "batch_size": 32, "buffer_size": 2000, "learning_rate": 1e-3}
@@ -149,6 +149,16 @@ def test_the_critics_last_layer_steps_in_units_of_its_values(value, factor):
     layer.bias.data.fill_(value)
     model.learn(1, AlphaCallback())  # Adam's first step is as long as its rate
     assert abs(layer.bias.item() - value) == pytest.approx(factor * model.learning_rate, rel=0.02)
+
+
+def test_a_ragged_masked_tree_can_be_loaded_into_the_head():
+    policy = model_for(PPO, environment()).policy
+    tree = HardObliqueTree(2, 2, shape=((0, 1), 2), normalize="manual", split_features=[0], alpha=1e4).eval()
+    x = torch.tensor(observations(environment()))
+    tree.update_statistics(x)
+    tree.leaf_bias.data = 20 * torch.tensor([[1.0, 0], [0, 1], [1, 0]])
+    policy.tree_head.load_state_dict({f"tree.{name}": value for name, value in tree.state_dict().items()})
+    assert_array_equal(policy.get_distribution(x).sample()[:, 0], tree(x).argmax(dim=1))
 
 
 def test_the_mixture_samples_what_it_scores():
