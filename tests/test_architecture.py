@@ -20,7 +20,7 @@ PUBLIC += [f"raddt_integrations.{name}" for name in ("huggingface", "lightning",
 FOLDERS = {"raddt_layer": "raddt_layer", "raddt_integrations": "integrations"}
 CORE_ROOMS = ["kernels", "trees", "frozen", "layer", "export", "training"]  # each imports only those before it
 MPC_ROOMS = ["loop", "problem", "controller", "verify", "distill"]
-SB3_ROOMS = ["frozen", "policies", "distill"]
+SB3_ROOMS = ["frozen", "policies", "distill", "learning"]
 
 
 def sources():

@@ -20,7 +20,7 @@ ROWS = np.array(ANSWERS["rows"])
 STATES = np.array(ANSWERS["states"])
 FRAME = pd.DataFrame(ANSWERS["frame"])
 QUESTIONS = {
-    "agreement": list,
+    "agreement": lambda found: [found.routing, found.outputs, found.leaves_in_use],
     "alpha_callback": lambda callback: [callback.start, callback.end],
     "c_cost": list,
     "classifier": lambda model: model.predict_proba(FRAME),

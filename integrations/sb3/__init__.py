@@ -13,12 +13,12 @@ from .distill.distillation import distill_policy
 from .distill.polishing import polish_policy
 from .distill.report import PolicyReport
 from .frozen.policy import FrozenPolicy
-from .policies.callback import AlphaCallback
+from .learning.callback import AlphaCallback
+from .learning.rollback import OffPolicyRollback, OnPolicyRollback
 from .policies.freezing import freeze_policy
 from .policies.head import Head
 from .policies.off_policy import SACActor, TD3Actor, TreeQNetwork, TunedActor
 from .policies.public import TreeDQNPolicy, TreePolicy, TreeSACPolicy, TreeTD3Policy
-from .policies.rollback import OffPolicyRollback, OnPolicyRollback
 from .policies.tuned_head import TunedHead
 
 __all__ = [

@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from raddt_layer.progress import Progress
 
 from ..frozen.arena import MAX_EPISODE_STEPS, Arena, Player, new_seeds
 from ..frozen.names import ActionNames, FeatureNames, action_names_of, check_order_is_known
-from ..frozen.policy import FrozenPolicy, tree_for
+from ..frozen.policy import FrozenPolicy, leaf_shares, tree_for, with_tree
 from ..policies import normalization
 from ..spaces import stack
 from .budget import Budget
@@ -30,17 +31,21 @@ from .teachers import Teacher
 _ROUNDS_WITH_CONTINUOUS_ACTIONS = 18
 _ROUNDS_WITH_DISCRETE_ACTIONS = 24
 _LEAST_ROUNDS = 3
+_STEPS_PER_SQUARED_ROUND = 2000  # in `learn()`
 _QUICK_ROUNDS = 10  # after so many, the states are good enough to be worth a close fit
 _ROUNDS_WHATEVER_THE_TIME = 12  # unless the user sets a time: a search cannot make up for a poor imitation
 
 # Shares of what is left of the budget.
 _IMITATION_SHARE = 0.1
 _IMITATION_TIME_SHARE = 0.5  # it also fits trees
+_IMITATION_SHARE_IN_LEARN = 0.2  # which has fewer steps
 _RACE_SHARE = 0.1
+_PRUNING_SHARE = 0.15
 _CHECKS = ((0.01, 5), (0.05, 20))  # and the least episodes, of the looks at whether a student has reached its teacher
 
 _ENTRANTS = 12  # the best students by their own rounds, which are too short to choose on
 _SEARCH_PER_IMITATION = 5  # steps: a user who shortens the imitation wants no long search either
+_LEAST_PRUNING_EPISODES = 5
 _MOST_CHECKS = 3  # during the imitation. With more, luck would pass one.
 
 # Shares of the size of the teacher's return.
@@ -152,7 +157,7 @@ def distill_policy(
             job.imitate(schedule)
             if rounds is not None or n_episodes is not None:
                 job.shorten()
-            job.choose(polish)
+            job.choose(job.budget.part(1 - JUDGING_SHARE), polish)
             student, returns, teachers_returns = job.finish()
         if arena.masked:
             job.warn_if_masks_are_needed(student)
@@ -164,6 +169,31 @@ def distill_policy(
             stacklevel=2,
         )
     return student
+
+
+def distill_within(
+    n_steps: int,
+    teacher: Teacher,
+    imitator: Imitator,
+    arena: Arena,
+    rivals: Sequence[FrozenPolicy],
+    rng: np.random.Generator,
+    take: Callable[[FrozenPolicy], None],
+) -> None:
+    """For `learn()`: the same work in about `n_steps` steps, with a teacher that is not the goal, and with no report.
+
+    `rivals` join the race. The best policy goes to `take`, however the work ends.
+    """
+    budget = Budget(arena, arena.steps, arena.steps + n_steps, math.inf)
+    n_rounds = int(np.clip(math.sqrt(n_steps / _STEPS_PER_SQUARED_ROUND), _LEAST_ROUNDS, _ROUNDS_WITH_DISCRETE_ACTIONS))
+    job = _Distillation(teacher, imitator, budget, rng, Progress("learn", False))
+    try:
+        job.imitate(_Schedule(n_rounds, n_rounds, None, _IMITATION_SHARE_IN_LEARN * n_steps / n_rounds, n_checks=0))
+        job.choose(budget.part(1 - _PRUNING_SHARE), polish=True, rivals=rivals, may_pass_teacher=True)
+        job.drop_needless_leaves()
+    finally:
+        if job.best is not None:
+            take(job.best)
 
 
 class _Schedule(NamedTuple):
@@ -200,7 +230,7 @@ class _Distillation:
         self._teacher = teacher
         self._imitator = imitator
         self._whole = budget
-        self._budget = budget  # the whole, unless `shorten` is called
+        self.budget = budget  # the whole, unless `shorten` is called
         self._arena = budget.arena
         self._rng = rng
         self._bar = bar
@@ -209,7 +239,7 @@ class _Distillation:
 
     def imitate(self, schedule: _Schedule) -> None:
         """Run the rounds. The best students become the entrants of the race, or one that is as good as the teacher."""
-        budget = self._budget.part(_IMITATION_TIME_SHARE)
+        budget = self.budget.part(_IMITATION_TIME_SHARE)
         rounds = Rounds(self._teacher, self._imitator, self._arena, schedule.n_episodes, schedule.n_steps, self._rng)
         checks_left = schedule.n_checks
         while len(rounds.students) < (schedule.least_rounds if budget.is_late else schedule.n_rounds):
@@ -230,13 +260,14 @@ class _Distillation:
 
     def shorten(self) -> None:
         """Keep the rest of the work in proportion to an imitation whose length the user has set."""
-        self._budget = self._budget.at_most(_SEARCH_PER_IMITATION * self._arena.steps)
+        self.budget = self.budget.at_most(_SEARCH_PER_IMITATION * self._arena.steps)
 
-    def choose(self, polish: bool | None) -> None:
+    def choose(
+        self, budget: Budget, polish: bool | None, rivals: Sequence[FrozenPolicy] = (), may_pass_teacher: bool = False
+    ) -> None:
         """Race the students, and search on from the winners if that is wanted."""
-        budget = self._budget.part(1 - JUDGING_SHARE)
         n_starts = count_starts(self.best, budget.steps_left / self._arena.steps_per_episode)
-        starts = race(self._entrants, n_starts, budget.part(_RACE_SHARE), self._rng)
+        starts = race([*rivals, *self._entrants], n_starts, budget.part(_RACE_SHARE), self._rng)
         self.best = starts[0]
         if polish is None:
             polish = not (self._has_reached_teacher or self._reaches_teacher(self.best))
@@ -245,9 +276,25 @@ class _Distillation:
             return
         search = ReturnSearch(self.best, self._rng, lambda: self._show("searching on the return"))
         try:
-            search.run(starts, budget, is_enough=lambda: self._reaches_teacher(search.best))
+            search.run(starts, budget, is_enough=lambda: not may_pass_teacher and self._reaches_teacher(search.best))
         finally:
             self.best = search.best
+
+    def drop_needless_leaves(self) -> None:
+        """From the rarest on, each leaf goes if the return is clearly as good without it."""
+        states = survey(self.best, self._arena, self._rng)
+        self.best = finished(self.best, states, self._arena.masked)
+        n_needed = 0
+        while self.best.tree.n_leaves > max(n_needed, 1) and not self._whole.is_spent:
+            tree = self.best.tree
+            leaf = leaf_shares(tree, states).argsort(kind="stable")[n_needed]
+            smaller = finished(with_tree(self.best, tree.prune([leaf])), states, self._arena.masked)
+            budget = self._whole.part(1 / (tree.n_leaves - n_needed))
+            returns, full_returns = compare([smaller, self.best], budget, self._rng, _LEAST_PRUNING_EPISODES)
+            if _falls_short(returns, full_returns, _AS_GOOD, benefit_of_doubt=False):
+                n_needed += 1
+            else:
+                self.best = smaller
 
     def finish(self) -> tuple[FrozenPolicy, np.ndarray, np.ndarray]:
         """The student with its report, its returns on fresh episodes, and the teacher's on the same."""
@@ -255,7 +302,7 @@ class _Distillation:
         is_as_fitted = self.best in self._entrants  # after a search, even a small weight was chosen for its return
         student = self._imitator.tidy(self.best, states) if is_as_fitted else self.best
         student = finished(student, states, self._arena.masked)
-        judging_steps = JUDGING_SHARE * self._budget.n_steps
+        judging_steps = JUDGING_SHARE * self.budget.n_steps
         budget = self._whole.at_most(judging_steps)
         returns, teachers_returns = judge(student, self._teacher.new_actor, budget, self._rng)
         student.report = report_of(student, returns, teacher_return=float(teachers_returns.mean()))
@@ -279,13 +326,13 @@ class _Distillation:
         """A short look, and if that goes well a longer one, which can find a rare failure."""
         players: list[Player] = [policy, self._teacher.new_actor]
         for share, least_episodes in _CHECKS:
-            returns, teachers_returns = compare(players, self._budget.part(share), self._rng, least_episodes)
+            returns, teachers_returns = compare(players, self.budget.part(share), self._rng, least_episodes)
             if _falls_short(returns, teachers_returns, _AS_GOOD, benefit_of_doubt=False):
                 return False
         return True
 
     def _show(self, note: str) -> None:
-        self._bar.advance(max(self._budget.used - self._bar.done, 0), note)
+        self._bar.advance(max(self.budget.used - self._bar.done, 0), note)
 
 
 def _falls_short(returns: np.ndarray, teachers_returns: np.ndarray, share: float, benefit_of_doubt: bool) -> bool:

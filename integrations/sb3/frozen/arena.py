@@ -64,10 +64,14 @@ class _Rules:
     max_steps: int
     masked: bool
     recorded: bool
+    on_step: Callable[[int], None] | None
 
 
 class Arena:
     """Plays in the user's environments: one by one, in step if they are a VecEnv, or in `n_jobs` processes.
+
+    Args:
+        on_step: is called before each step, with the number of environments that take it.
 
     Attributes:
         masked: whether actors get the environment's `action_masks()`.
@@ -75,7 +79,14 @@ class Arena:
         n_cut_off: the number of episodes so far that did not end within `max_episode_steps`.
     """
 
-    def __init__(self, env: Any, n_jobs: int | None = None, max_episode_steps: int = MAX_EPISODE_STEPS) -> None:
+    def __init__(
+        self,
+        env: Any,
+        n_jobs: int | None = None,
+        max_episode_steps: int = MAX_EPISODE_STEPS,
+        on_step: Callable[[int], None] | None = None,
+    ) -> None:
+        self._on_step = on_step
         self.max_episode_steps = checks.integer("max_episode_steps", max_episode_steps, 1)
         if n_jobs is not None and n_jobs != -1:
             checks.integer("n_jobs, unless it is None or -1,", n_jobs, 1)
@@ -110,7 +121,7 @@ class Arena:
 
     def play(self, players: Sequence[Player], seeds: Sequence[int], recorded: bool = False) -> list[Episode]:
         """An episode for each player and its seed. A VecEnv plays runs of consecutive seeds together."""
-        rules = _Rules(self.max_episode_steps, self.masked, recorded)
+        rules = _Rules(self.max_episode_steps, self.masked, recorded, self._on_step)
         games = list(zip(players, seeds, strict=True))
         if self.n_jobs > 1 and all(isinstance(player, FrozenPolicy) for player in players):
             episodes = self._play_in_processes(games, rules)
@@ -183,6 +194,8 @@ def _play_alone(env: gym.Env[Any, Any], player: Player, seed: int, rules: _Rules
         mask = np.array(env.get_wrapper_attr("action_masks")(), bool).ravel() if rules.masked else None
         if rules.recorded:
             episode.record(observation, mask)
+        if rules.on_step is not None:
+            rules.on_step(1)
         observation, reward, terminated, truncated, _ = env.step(act(observation, mask))
         episode.add_step(reward, terminated or truncated)
     return episode
@@ -223,6 +236,8 @@ def _play_in_step(env: VecEnv, wave: list[tuple[Player, int]], rules: _Rules) ->
         actions = [act(observation, mask) for act, observation, mask in zip(actors, seen, masks, strict=True)]
         for slot in playing if rules.recorded else ():  # before the step, which may overwrite the observations
             episodes[slot].record(seen[slot], masks[slot])
+        if rules.on_step is not None:
+            rules.on_step(env.num_envs)
         observations, rewards, ended, _infos = env.step(np.array(actions))
         for slot in playing:
             episodes[slot].add_step(rewards[slot], ended[slot])

@@ -13,12 +13,15 @@ from torch import Tensor, nn
 
 from raddt_layer import FrozenTree, HardObliqueTree, OutputMap, checks
 from raddt_layer.layer.actor import blank_tree, leaf_parameters
+from raddt_layer.layer.tree import DEFAULT_DEPTH
 
 from .. import migrations, spaces
 from ..frozen.policy import FrozenPolicy, tree_for
 from . import algorithms, normalization
 from .head import Head, TreeRates
 from .tuned_head import ALPHA, TunedHead
+
+_LIMITS = ("max_leaf_nodes", "max_features_per_split", "max_features_per_leaf")
 
 
 class RateFactors(NamedTuple):
@@ -66,8 +69,11 @@ class TreePolicyBase(BasePolicy):
         action_space: Any,
         lr_schedule: Any,
         *,
-        depth: int = 3,
+        depth: int | None = None,
         leaves: str | None = None,
+        max_leaf_nodes: int | None = None,
+        max_features_per_split: int | None = None,
+        max_features_per_leaf: int | None = None,
         tree_lr_scale: float = 1.0,
         init: FrozenPolicy | FrozenTree | None = None,
         critic_warmup: int | None = None,
@@ -79,7 +85,7 @@ class TreePolicyBase(BasePolicy):
         options = _without_numpy(options)
         options.setdefault("features_extractor_class", _default_extractor(observation_space))
         if leaves is None:
-            leaves = spaces.default_leaves(action_space)
+            leaves = spaces.default_leaves(action_space) if max_features_per_leaf is None else "linear"
         checks.choice("leaves", leaves, ("constant", "linear"))
         if critic_warmup is not None:
             if init is None:
@@ -88,6 +94,11 @@ class TreePolicyBase(BasePolicy):
         tree_options = _without_numpy({"depth": depth, "leaves": leaves, "tree_lr_scale": tree_lr_scale})
         init = tree_for(observation_space, init, action_space)
         self._tree_options = tree_options | {"init": init, "critic_warmup": critic_warmup}
+        limits = (max_leaf_nodes, max_features_per_split, max_features_per_leaf)
+        for name, limit in zip(_LIMITS, limits, strict=True):
+            if limit is not None:
+                _check_may_limit(name, observation_space, init, options["features_extractor_class"])
+                self._tree_options[name] = checks.integer(name, limit, 1)
         if init is not None:
             self.alpha_range = (ALPHA, ALPHA)
         self._warned = False
@@ -132,7 +143,15 @@ class TreePolicyBase(BasePolicy):
     @property
     def tree(self) -> HardObliqueTree:
         """The actor. It takes the features of the policy's extractor."""
-        return self.tree_head.tree
+        head = self.tree_head
+        return head.tree if head.small is None else head.small
+
+    @property
+    def limits(self) -> dict[str, Any]:
+        """The options that say which trees `learn()` may end on. Empty if there is no limit on the size."""
+        options = self._tree_options
+        has_limits = options.keys() & _LIMITS
+        return {name: options.get(name) for name in ("depth", "leaves", *_LIMITS)} if has_limits else {}
 
     @property
     def initial_tree(self) -> FrozenTree | None:
@@ -143,7 +162,9 @@ class TreePolicyBase(BasePolicy):
     def output_map(self) -> OutputMap:
         """From the tree's values to the environment's action."""
         head = self.tree_head
-        return head.mapping if isinstance(head, TunedHead) else spaces.output_map(self.action_space, self._has_tanh)
+        if isinstance(head, TunedHead):
+            return head.mapping
+        return spaces.output_map(self.action_space, self._has_tanh and head.small is None)
 
     def scale_action(self, action: np.ndarray) -> np.ndarray:
         return spaces.scaled(self.action_space, action)
@@ -161,6 +182,8 @@ class TreePolicyBase(BasePolicy):
 
     def set_training_mode(self, mode: bool) -> None:
         """Statistics move only here, after an update, so that a rollout and its update see the same policy."""
+        if mode and not self.annealing and self.limits:
+            raise ValueError(f"limits on the tree need learn(..., callback=AlphaCallback()), got {self.limits} without")
         if mode and not self.annealing and not self._warned:
             self._warned = True
             risk = f"α stays at {self.tree.alpha:g}, so the hard tree may differ from the soft one that is trained"
@@ -185,7 +208,10 @@ class TreePolicyBase(BasePolicy):
         options = self._tree_options
         mapping = spaces.output_map(self.action_space)
         if self.initial_tree is None:
-            return Head(blank_tree(n_features, spaces.n_values(mapping), options["depth"], options["leaves"]))
+            depth = options["depth"]
+            if depth is None:
+                depth = max(DEFAULT_DEPTH, (options.get("max_leaf_nodes", 1) - 1).bit_length())
+            return Head(blank_tree(n_features, spaces.n_values(mapping), depth, options["leaves"]))
         _check_init(self.initial_tree, mapping, n_features)
         one_hot = [level is not None for level in spaces.feature_levels(self.observation_space)]
         if len(one_hot) != n_features:  # the features are an extractor's
@@ -243,6 +269,13 @@ def uncompiled(policy: Any) -> Any:
 
 def has_parameters(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None
+
+
+def _check_may_limit(name: str, observation_space: Any, init: Any, extractor: type) -> None:
+    if init is not None:
+        raise ValueError(f"{name} must be None with init, which keeps its size: shrink that with distill_policy")
+    if extractor not in (FlattenExtractor, CombinedExtractor) or spaces.has_image(observation_space):
+        raise ValueError(f"{name} needs a tree on raw observations, got one after a {extractor.__name__} or an image")
 
 
 def _check_init(tree: Any, mapping: OutputMap, n_features: int) -> None:

@@ -76,7 +76,8 @@ def freeze_policy(
     if statistics is not None:
         refuse_init(policy)
         center, scale, clip = normalization.per_feature(statistics, observation_space)
-        tree = tree.replace(input_clip=[-clip, clip]).fold_input_scaling(center, scale)
+        bounds = [-clip, clip] if tree.input_clip is None else tree.input_clip.clip(-clip, clip)
+        tree = tree.replace(input_clip=bounds).fold_input_scaling(center, scale)
 
     init = policy.initial_tree
     if init is not None and action_names is None:

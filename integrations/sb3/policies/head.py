@@ -21,18 +21,21 @@ class Head(TreeActor):
     so it keeps a `sample` of its training batches to `observe`.
     """
 
+    small: HardObliqueTree | None  # a tree within the policy's limits, which is the hard one while it is there
     critic_unit: Tensor  # these two follow from the statistics: see `temper`
     critic_mean: Tensor
 
     def __init__(self, tree: HardObliqueTree) -> None:
         nn.Module.__init__(self)
         self._hold(tree)
+        self.small = None
         self.sample: list[Tensor] = []
         self.followers: list[Head] = []  # target networks, which share the statistics
         self._batches = 0
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(migrations.head_attributes(self, state))
+        self.small = getattr(self, "small", None)
         self._read_statistics()
 
     def pace(self) -> float:
@@ -52,7 +55,7 @@ class Head(TreeActor):
         return self.tree.route_standardized(rows), self._leaf_values(rows)
 
     def hard(self, features: Tensor) -> Tensor:
-        return self.tree(features)
+        return (self.tree if self.small is None else self.small)(features)
 
     def soft(self, features: Tensor) -> Tensor:
         """(rows, values): the blend of the leaves."""
@@ -66,7 +69,21 @@ class Head(TreeActor):
 
     def freeze(self) -> FrozenTree:
         """The hard tree, from the features to the leaves' values."""
-        return self.tree.freeze()
+        return (self.tree if self.small is None else self.small).freeze()
+
+    def hold_small(self, tree: FrozenTree | None) -> None:
+        """Its values are scores of discrete options, or continuous actions in the environment's units."""
+        self.small = None if tree is None else HardObliqueTree.from_frozen(tree).to(self.mean).eval()
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        if f"{prefix}small.leaf_bias" in state_dict:  # a tree that is not complete takes any stored shape
+            leaves = "linear" if f"{prefix}small.leaf_weight" in state_dict else "constant"
+            sizes = self.tree.in_features, self.tree.out_features
+            blank = HardObliqueTree(*sizes, shape=((0, 0), 0), leaves=leaves, normalize=False, device="meta")
+            self.small = blank.to_empty(device=self.mean.device).eval()
+        else:
+            self.small = None
+        super()._load_from_state_dict(state_dict, prefix, *arguments)
 
     def _note_batch(self, features: Tensor) -> None:
         if not self.training:

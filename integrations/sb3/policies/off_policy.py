@@ -6,6 +6,7 @@ These differentiate through the action, or have no distribution at all, so their
 import math
 from typing import Any
 
+import numpy as np
 import torch
 from gymnasium.spaces import Box
 from stable_baselines3.common.policies import BasePolicy
@@ -134,7 +135,7 @@ class SACActor(sac.Actor):
 
     def forward(self, obs: Any, deterministic: bool = False) -> Tensor:
         if deterministic:
-            return self.head.hard(self.extract_features(obs, self.features_extractor)).tanh()
+            return _hard_action(self, obs)
         return super().forward(obs)
 
 
@@ -167,8 +168,17 @@ class TD3Actor(td3.Actor):
 
     def _predict(self, observation: Any, deterministic: bool = False) -> Tensor:
         if deterministic:
-            return self.head.hard(self.extract_features(observation, self.features_extractor)).tanh()
+            return _hard_action(self, observation)
         return self(observation)
+
+
+def _hard_action(actor: Any, observation: Any) -> Tensor:
+    """In SB3's units, in which the bounds are ±1."""
+    values = actor.head.hard(actor.extract_features(observation, actor.features_extractor))
+    if actor.head.small is None:
+        return values.tanh()
+    low, high = values.new_tensor(np.reshape([actor.action_space.low, actor.action_space.high], (2, -1)))
+    return (2 * (values - low) / (high - low) - 1).clamp(-1, 1)
 
 
 class TreeQNetwork(QNetwork):

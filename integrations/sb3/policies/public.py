@@ -22,9 +22,12 @@ class TreePolicy(MixturePolicy, ActorCriticPolicy):  # type: ignore[misc]  # ano
     of `ActorCriticPolicy`'s but `use_sde`, which is refused.
 
     Args:
-        depth (int): the levels of splits, by default 3.
-        leaves (str | None): "constant" or "linear". By default they are constant for discrete actions, and linear for
-            continuous ones.
+        depth (int | None): the levels of splits. By default it is 3, and no limit where there is `max_leaf_nodes`.
+        max_leaf_nodes (int | None): the most leaves of the tree on which `learn()` ends. See the note on limits.
+        max_features_per_split (int | None): the most entries of the observation that one of its splits may use.
+        max_features_per_leaf (int | None): the same for the formulas of one leaf.
+        leaves (str | None): "constant" or "linear". By default they are constant for discrete actions, unless
+            `max_features_per_leaf` is set, and linear for continuous ones.
         tree_lr_scale (float): multiplies the tree's learning rates, by default by 1. These are already 5 to 30 times
             the algorithm's rate, divided by √α.
         init (FrozenPolicy | FrozenTree | None): a policy to fine-tune, in place of `depth` and `leaves`. It takes raw
@@ -41,6 +44,12 @@ class TreePolicy(MixturePolicy, ActorCriticPolicy):  # type: ignore[misc]  # ano
     Attributes:
         tree (HardObliqueTree): the actor. It takes `tree_features(observation)`, for observations from `obs_to_tensor`.
         output_map (OutputMap): turns the tree's values into the environment's action.
+
+    Note: Limits
+        They need `AlphaCallback`. The algorithm trains a dense tree for 45 % of the steps of `learn()`. In the rest,
+        small trees play and imitate it, and the best is tuned on its return, as in `distill_policy`. That one is then
+        the policy's `tree`, which `predict(deterministic=True)` and `freeze_policy` use. Other callbacks see only the
+        first part. The dense tree stays in the model: it draws the random actions, and a later `learn()` trains it on.
 
     Note:
         The policy standardises observations for the tree, and rescales those of extreme size for the critic. Its
@@ -121,8 +130,8 @@ class TreeDQNPolicy(TreePolicyBase, DQNPolicy):
     The tree ranks the actions. An MLP, which `net_arch` sizes, adds the state's value and a scale to make Q-values of
     that ranking. It plays no part in the choice of the action, and is left behind by freezing.
 
-    `depth`, `leaves`, `tree_lr_scale` and the attributes are those of `TreePolicy`. `init` is refused, because DQN
-    would overwrite the leaves with Q-values.
+    `depth`, `leaves`, the limits, `tree_lr_scale` and the attributes are those of `TreePolicy`. `init` is refused,
+    because DQN would overwrite the leaves with Q-values.
     """
 
     _rates = RateFactors(splits=10.0, leaf_constants=10.0, leaf_slopes=5.0)

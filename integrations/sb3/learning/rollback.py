@@ -13,7 +13,7 @@ from typing import Any
 
 import numpy as np
 
-from .tuned_head import TunedHead
+from ..policies.tuned_head import TunedHead
 
 # Episodes are judged in windows. One that spanned few updates would only add false alarms.
 _LEAST_EPISODES = 5

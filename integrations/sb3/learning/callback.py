@@ -12,10 +12,11 @@ from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
 from raddt_layer import AlphaScheduler, agreement, checks
 
 from .. import migrations, spaces
-from . import normalization
-from .base import TreePolicyBase, refuse_init, uncompiled
+from ..policies import normalization
+from ..policies.base import TreePolicyBase, refuse_init, uncompiled
+from ..policies.tuned_head import TunedHead
+from .limits import Shrinking
 from .rollback import OffPolicyRollback, OnPolicyRollback
-from .tuned_head import TunedHead
 
 _RISE = 0.8  # the share of training over which α rises; the rest trains the nearly hard tree
 _MAX_START = 1000  # a larger first argument is surely meant as a number of steps
@@ -28,6 +29,8 @@ class AlphaCallback(BaseCallback):
     α rises by a constant factor, only between rollouts, and reaches its end after four fifths of the steps. In a
     later `learn()`, also of a loaded model, it goes on from where it was. The callback also makes `model.save` keep the
     statistics of a `VecNormalize`, and raises at a reward that is not finite.
+
+    It also brings the tree within the limits of `policy_kwargs`, such as `max_leaf_nodes`: see `TreePolicy`.
 
     It logs `tree/alpha`, `tree/leaves_in_use` and `tree/agreement`. The last is the mean weight that the soft tree
     gives to the hard tree's leaf, and should end near 1.
@@ -87,7 +90,10 @@ class AlphaCallback(BaseCallback):
         self._policy.annealing = True
 
         self._origin = self.model.num_timesteps
-        self._scheduler = self._new_scheduler()
+        last_step = self.locals["total_timesteps"]  # SB3's includes the steps of earlier calls
+        self._shrinking = Shrinking(self.model, self._policy, last_step) if self._policy.limits else None
+        self._has_stopped = False
+        self._scheduler = self._new_scheduler(last_step if self._shrinking is None else self._shrinking.last_dense_step)
 
         self._observations: deque[Any] = deque(maxlen=math.ceil(_LOG_EVERY / self.training_env.num_envs))
         self._logged = -math.inf  # the step at which the agreement was last measured
@@ -115,12 +121,12 @@ class AlphaCallback(BaseCallback):
             refuse_init(policy)
         return policy
 
-    def _new_scheduler(self) -> AlphaScheduler:
+    def _new_scheduler(self, last_step: float) -> AlphaScheduler:
         """For the rise of α from now on. A default gives way to the other bound, so that it never makes α fall."""
         default_start, default_end = self._policy.alpha_range
         end = self.end or max(default_end, self.start or 0)
         start = self.start or min(default_start, end)
-        steps = self.total_timesteps or self.locals["total_timesteps"] - self._origin  # SB3's includes earlier ones
+        steps = self.total_timesteps or last_step - self._origin
 
         may_restart = self.start is not None and self.total_timesteps is None
         if self._origin > 0 or (self._policy.tree_head.has_learnt() and not may_restart):
@@ -137,6 +143,8 @@ class AlphaCallback(BaseCallback):
 
     def _on_rollout_start(self) -> None:
         self._update_alpha()
+        shrinking = self._shrinking
+        self._has_stopped = shrinking is not None and self.model.num_timesteps >= shrinking.last_dense_step
 
     def _on_step(self) -> bool:
         rewards = self.locals["rewards"]
@@ -145,7 +153,7 @@ class AlphaCallback(BaseCallback):
         self._observations.append(self.locals["new_obs"])
         if self._rollback is not None:
             self._pass_returns_to(self._rollback)
-        return True
+        return not self._has_stopped
 
     def _pass_returns_to(self, rollback: OffPolicyRollback | OnPolicyRollback) -> None:
         """Those of the episodes that have just ended, as SB3's Monitor reports them."""
@@ -180,6 +188,9 @@ class AlphaCallback(BaseCallback):
     def _on_training_end(self) -> None:
         self._update_alpha()
         self._policy.annealing = False
+        if self._shrinking is not None:
+            self._shrinking.finish(self._observations, may_play=self._has_stopped)
+            self._shrinking = None
         normalization.note_end(self.model)
         if self._rollback is None:
             return
