@@ -300,6 +300,7 @@ def test_a_cnn_in_front_of_the_tree():
 def test_equal_siblings_merge_and_names_reach_the_rules():
     model = model_for(PPO, environment(), depth=2)
     model.policy.tree.leaf_bias.data = torch.tensor([[1.0, 0], [2, 0], [0, 1], [0, 5]])
+    model.policy.tree.split_weight.data[0] = torch.tensor([0.0, 1])  # so that observations reach both sides
     frozen = freeze_policy(model, feature_names=["p", "q"], action_names=["stay", "go"])
     assert frozen.tree.n_leaves == 2
     assert to_rules(frozen.tree).splitlines()[1:4] == ["    action = stay", "ELSE", "    action = go"]
@@ -366,7 +367,7 @@ def test_a_zip_without_its_statistics_is_refused(tmp_path):
         (lambda: model_for(PPO, environment(), leaves="flat"), "leaves must be"),
         (lambda: model_for(PPO, environment(), init="tree.json"), "init must be"),
         (lambda: AlphaCallback(60_000), "steps go in total_timesteps"),
-        (lambda: freeze_policy(model_for(PPO, environment()), action_names=[["a", "b"], ["c", "d"]]), "one per option"),
+        (lambda: freeze_policy(model_for(PPO, environment()), action_names=[["a", "b"], ["c", "d"]]), "1 entries"),
         (lambda: model_for(PPO, environment()).learn(1, AlphaCallback), "got the class itself"),
         (lambda: AlphaCallback(end=0), "end must be a positive"),
         (lambda: PPO("MlpPolicy", environment()).learn(1, AlphaCallback()), "needs a tree policy"),
