@@ -31,21 +31,21 @@ from .teachers import Teacher
 _ROUNDS_WITH_CONTINUOUS_ACTIONS = 18
 _ROUNDS_WITH_DISCRETE_ACTIONS = 24
 _LEAST_ROUNDS = 3
-_STEPS_PER_SQUARED_ROUND = 2000  # in `learn()`
+_STEPS_PER_SQUARED_ROUND = 3000  # in `learn()`
 _QUICK_ROUNDS = 10  # after so many, the states are good enough to be worth a close fit
 _ROUNDS_WHATEVER_THE_TIME = 12  # unless the user sets a time: a search cannot make up for a poor imitation
 
 # Shares of what is left of the budget.
 _IMITATION_SHARE = 0.1
 _IMITATION_TIME_SHARE = 0.5  # it also fits trees
-_IMITATION_SHARE_IN_LEARN = 0.2  # which has fewer steps
 _RACE_SHARE = 0.1
-_PRUNING_SHARE = 0.15
+_MOST_PRUNING_SHARE = 0.25
 _CHECKS = ((0.01, 5), (0.05, 20))  # and the least episodes, of the looks at whether a student has reached its teacher
 
 _ENTRANTS = 12  # the best students by their own rounds, which are too short to choose on
 _SEARCH_PER_IMITATION = 5  # steps: a user who shortens the imitation wants no long search either
-_LEAST_PRUNING_EPISODES = 5
+_PRUNING_EPISODES = 100  # in all
+_LEAST_PRUNING_EPISODES = 5  # of each tree in a comparison
 _MOST_CHECKS = 3  # during the imitation. With more, luck would pass one.
 
 # Shares of the size of the teacher's return.
@@ -188,8 +188,9 @@ def distill_within(
     n_rounds = int(np.clip(math.sqrt(n_steps / _STEPS_PER_SQUARED_ROUND), _LEAST_ROUNDS, _ROUNDS_WITH_DISCRETE_ACTIONS))
     job = _Distillation(teacher, imitator, budget, rng, Progress("learn", False))
     try:
-        job.imitate(_Schedule(n_rounds, n_rounds, None, _IMITATION_SHARE_IN_LEARN * n_steps / n_rounds, n_checks=0))
-        job.choose(budget.part(1 - _PRUNING_SHARE), polish=True, rivals=rivals, may_pass_teacher=True)
+        job.imitate(_Schedule(n_rounds, n_rounds, None, _IMITATION_SHARE * n_steps / n_rounds, n_checks=0))
+        for_pruning = min(_PRUNING_EPISODES * arena.steps_per_episode / n_steps, _MOST_PRUNING_SHARE)
+        job.choose(budget.part(1 - for_pruning), polish=True, rivals=rivals, may_pass_teacher=True)
         job.drop_needless_leaves()
     finally:
         if job.best is not None:

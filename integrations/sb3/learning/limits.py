@@ -25,7 +25,7 @@ from ..policies import normalization
 from ..policies.base import TreePolicyBase
 from ..policies.freezing import freeze_policy
 
-_DENSE_SHARE = 0.45  # of the steps
+_DENSE_SHARE = 0.4  # of the steps
 _QUICK_EFFORT = 0.15
 
 

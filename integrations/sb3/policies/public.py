@@ -46,7 +46,7 @@ class TreePolicy(MixturePolicy, ActorCriticPolicy):  # type: ignore[misc]  # ano
         output_map (OutputMap): turns the tree's values into the environment's action.
 
     Note: Limits
-        They need `AlphaCallback`. The algorithm trains a dense tree for 45 % of the steps of `learn()`. In the rest,
+        They need `AlphaCallback`. The algorithm trains a dense tree for 40 % of the steps of `learn()`. In the rest,
         small trees play and imitate it, and the best is tuned on its return, as in `distill_policy`. That one is then
         the policy's `tree`, which `predict(deterministic=True)` and `freeze_policy` use. Other callbacks see only the
         first part. The dense tree stays in the model: it draws the random actions, and a later `learn()` trains it on.
