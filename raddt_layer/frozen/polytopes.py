@@ -16,6 +16,8 @@ _ROOM_IF_FLAT = 1e-4  # so little that one row's room hardly ever comes out of a
 _STRICT_WEIGHT = 1e3  # and if it does, a strict row has it first
 _CANCELLED = 1e-6  # a sum below this share of its terms says nothing about their scale
 _WIDEST = 1e12  # units across a finite box. HiGHS takes 1e20 for infinite
+_ROUNDING = 16 * np.finfo(float).eps
+_MAGNIFICATION = 1e6  # brings float64's rounding up to the tolerance
 
 
 class LinearProgram(NamedTuple):
@@ -127,12 +129,17 @@ class Space:
         programs = {i: _Local(self, polytope) for i, polytope in enumerate(polytopes)}
         programs = {i: local for i, local in programs.items() if local.may_hold}
         points: list[np.ndarray | None] = [None] * len(polytopes)
-        flat = []
+        flat = {}
         for i, solution in zip(programs, _solve_each([local.deepest() for local in programs.values()]), strict=True):
             if solution is not None and solution[-1] > TOLERANCE:
                 points[i] = programs[i].point(solution)
             elif solution is not None and solution[-1] >= -TOLERANCE:
-                flat.append(i)
+                flat[i] = solution
+        closer = _solve_each([programs[i].deepest_around(solution) for i, solution in flat.items()])
+        for i, step in zip(list(flat), closer, strict=True):  # some are thin, and only seemed flat
+            if step is not None and programs[i].has_room(point := programs[i].point(flat[i] + step / _MAGNIFICATION)):
+                points[i] = point
+                del flat[i]
         for i, solution in zip(flat, _solve_each([programs[i].deepest_if_flat() for i in flat]), strict=True):
             if solution is not None and solution[-1] > TOLERANCE:
                 points[i] = programs[i].point(solution)
@@ -153,7 +160,7 @@ class _Local:
 
     def __init__(self, space: Space, polytope: Polytope) -> None:
         rows, strict, box = polytope
-        self._unit = space._unit
+        self._unit, self._seen = space._unit, space.seen
         self._reach = low, high = space.reach(box)
         self._start = space.origin.clip(low, high)
         self._slope = (high > low).astype(float)  # of the clip
@@ -172,7 +179,7 @@ class _Local:
         matrix = np.vstack([matrix[varies] / size[varies, None], space._sums])
         self._matrix = np.hstack([matrix, -matrix])
         self._limits = np.append(limits[varies] / size[varies], space._totals - space._sums @ self._start)
-        self._strict = strict[varies]
+        self._rows, self._strict = rows[varies], strict[varies]
 
     def cheapest(self, cost: np.ndarray) -> LinearProgram:
         if cost.ndim == 1:
@@ -184,6 +191,17 @@ class _Local:
     def deepest(self) -> LinearProgram:
         """The last variable is the room that all rows have. It is negative if the polytope is empty."""
         return self._with_room(np.ones((len(self._strict), 1)), np.ones(1), [-np.inf, 1])
+
+    def deepest_around(self, solution: np.ndarray) -> LinearProgram:
+        """`deepest`, magnified. Its variables are small steps from this solution."""
+        cost, matrix, limits, box = self.deepest()
+        box = np.clip(_MAGNIFICATION * (box - solution[:, None]), -1, 1)
+        return LinearProgram(cost, matrix, _MAGNIFICATION * (limits - matrix @ solution), box)
+
+    def has_room(self, point: np.ndarray) -> bool:
+        """Whether it keeps every row by more than rounding."""
+        seen = self._seen(point)
+        return bool((self._rows @ seen < -_ROUNDING * np.abs(self._rows) @ np.abs(seen)).all())
 
     def deepest_if_flat(self) -> LinearProgram:
         """Some rows have no room. So each has its own, but for the strict ones, which share the last variable."""
@@ -204,7 +222,7 @@ class _Local:
         move = (up - down) * self._unit
         point = self._start + move
         for side in self._reach:
-            point = np.where(np.abs(point - side) <= 16 * np.finfo(float).eps * np.abs(move), side, point)
+            point = np.where(np.abs(point - side) <= _ROUNDING * np.abs(move), side, point)
         return np.asarray(point.clip(*self._reach))
 
 

@@ -229,6 +229,7 @@ class FrozenTree:
         A bound is one number, one for each feature, or a dict by feature name. None, or no entry, leaves a side open.
         Only rows with exactly one level of each categorical column count. Where a leaf ends just short of its extreme,
         the row lies a rounding error inside. The probabilities of more than two classes with linear leaves are refused.
+        For a `masked` tree, this and `counterfactual` are about its choices where the mask allows everything.
 
         >>> stump = FrozenTree.from_arrays([[1.0]], [0.0], [[0.0], [5.0]], [[[1.0]], [[-1.0]]])
         >>> found = stump.output_range(-2, 3)

@@ -95,6 +95,7 @@ class TreeActor(nn.Module):
             lambda: self.hard(rows).reshape(*batch_shape, values.shape[-1]),
         )
         if mask is not None:
+            mask = torch.as_tensor(mask)
             if not self.groups or mask.shape != (*batch_shape, sum(self.groups)):
                 raise ValueError(f"mask must have an entry for each discrete option of each row, got {mask.shape}")
             policy.apply_masking(mask)

@@ -140,6 +140,45 @@ def test_written_code_agrees_with_python_on_its_ties(body):
     assert_round_trip(tree, rows)
 
 
+@pytest.mark.parametrize(
+    ("body", "n_features", "names"),
+    [
+        ("return int(obs[2] + 0.5*obs[0] > 0)", None, ("obs[0]", "obs[1]", "obs[2]")),
+        ("return GAINS[1] * obs[-2] + obs[0]", 3, ("obs[0]", "obs[1]", "obs[2]")),
+        ("x, _, _ = obs\nx = np.clip(x, -1, 1)\nreturn x + obs[0] - obs[-1]", None, ("x", "obs[1]", "obs[2]")),
+        (
+            "x, v, spin = obs\npush = np.array([np.abs(x) - v, np.maximum(v, spin)], dtype=np.float32)\n"
+            "return np.clip(push, -1, np.pi) if spin else [np.clip(x, v, 1), np.minimum(push[0], 0)]",
+            3,
+            ("x", "v", "spin"),
+        ),
+    ],
+)
+def test_a_function_of_one_vector(body, n_features, names):
+    lines = ["import numpy as np", "GAINS = [2, 3]", "def predict(obs: np.ndarray):"]
+    source = "\n".join(lines + [f" {line}" for line in body.splitlines()])
+    rows = np.array(list(itertools.product(range(-2, 5), repeat=3)), float)
+    tree, function = from_python(source, n_features=n_features), executed(source)
+    assert tree.feature_names == names
+    assert_allclose(tree.predict(rows), [np.ravel(function(row)) for row in rows], rtol=1e-6)
+    assert_round_trip(tree, rows)
+
+
+@pytest.mark.parametrize(
+    ("result", "n_features", "message"),
+    [("obs[-1]", None, "pass n_features"), ("obs[4]", 4, "4 entries"), ("obs", 4, "n_features must be None or the 1")],
+)
+def test_the_length_of_a_vector_must_be_known_and_fit(result, n_features, message):
+    with pytest.raises(ValueError, match=message):
+        from_python(f"def f(obs): return {result}", n_features=n_features)
+
+
+@pytest.mark.parametrize("name", ["math", "sum", "tuple"])
+def test_the_function_cannot_hide_what_its_helper_calls(name):
+    with pytest.raises(ValueError, match="name must be"):
+        to_python(FrozenTree.from_arrays([[1]], [0], np.eye(2), output_map=OutputMap("log_softmax")), name=name)
+
+
 def test_flags_and_options_need_one_split():
     tree = from_python("""
         def policy(total: range(4, 22), ace: bool, gear: Literal["low", "high"]) -> Literal["stick", "hit"]:
@@ -193,6 +232,10 @@ def test_an_edit_means_what_it_says(kind, old, new, rows, expected):
         ("return 1e999 * a", "line 2 .* finite"),
         ("return c", "line 2 .* 'c' is no argument"),
         ("return a[0]", "line 2 .* an index"),
+        ("return (a, b)[a]", "line 2 .* an index"),
+        ("u, v = a, b, 1\n return u", "line 2 .* 2 names"),
+        ("return np.array([a], dtype=int)", "line 2 .* a call"),
+        ("return np.tanh(a)", "line 2 .* a call"),
         ("return 1\n open('made', 'w')", "line 3 .* got Expr"),
         ("if 0: return __import__('os').mkdir('made')\n return 1", "line 2 .* a call"),
         ("while a: pass", "line 2 .* got While"),

@@ -12,6 +12,7 @@ from oracle import frozen_trees, random_children
 from raw_cases import random_tree
 
 from raddt_layer import Column, FrozenTree, OutputMap
+from raddt_layer.export import to_rules
 from raddt_layer.frozen.regions import needed_conditions, reachable_nodes
 
 quick = settings(max_examples=15, deadline=None, derandomize=True)
@@ -222,3 +223,17 @@ def test_implied_conditions_and_dead_nodes():
     assert reachable_nodes(tree).tolist() == [True, True, True, False, True]
     assert reachable_nodes(tree, np.array([[0.0], [2.0]])).tolist() == [True, True, True, False, False]
     assert needed_conditions(tree)[0].tolist() == [False, True]
+
+
+@pytest.mark.parametrize(
+    ("edges", "side"), [([0, 1e-6, 1e5, 1e6, 1e7], np.inf), ([1.7e12, 1.7e12 + 60], np.inf), ([1, 1.001], 9e19)]
+)
+def test_a_leaf_that_is_thin_beside_the_others_or_the_box_is_reached(edges, side):
+    n = len(edges)
+    left, right = np.arange(n, 2 * n), [*range(1, n), 2 * n]
+    tree = FrozenTree.from_nodes(left, right, np.ones((n, 1)), edges, np.eye(n + 1)[:, [1]])
+    assert reachable_nodes(tree, np.array([[-side], [side]])).all()
+    assert needed_conditions(tree, np.array([[-side], [side]]))[1].all()
+    assert tree.output_range(-side, side).high == 1
+    assert tree.predict(tree.counterfactual([0], 1, -side, side)) == 1
+    assert "left out" not in to_rules(tree.replace(feature_bounds=[[-1e30], [1e30]]))

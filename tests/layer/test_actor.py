@@ -87,7 +87,7 @@ def test_the_gaussian_mixture_is_torchs(actor):
 def test_a_masked_option_is_never_taken(actor):
     x = observations(200)
     best = actor(x).mode
-    policy = actor(x, mask=torch.arange(3) != best[:, None])
+    policy = actor(x, mask=(torch.arange(3) != best[:, None]).tolist())
     assert (policy.sample((10,)) != best).all()
     assert (policy.mode != best).all()
     assert (policy.entropy() <= math.log(2) + 1e-6).all()

@@ -9,6 +9,8 @@ import math
 from functools import reduce
 from typing import Any, NamedTuple
 
+from .syntax import function_of
+
 _CONSTANTS = {"pi": math.pi, "tau": math.tau, "e": math.e, "inf": math.inf}
 _TERMS_PER_STEP = 50  # copying so many takes about as long as reading one node
 
@@ -96,10 +98,12 @@ class Path:
                 return self.variables[name]
             case ast.Name(name):
                 raise ValueError(f"{name!r:.80} is no argument, and has no value here")
-            case ast.Attribute(ast.Name("math"), name) if name in _CONSTANTS:
+            case ast.Attribute(_, name) if name in _CONSTANTS:
                 return number(_CONSTANTS[name])
             case ast.Tuple(entries) | ast.List(entries) | ast.Set(entries):
                 return [self.value(entry) for entry in entries]
+            case ast.Subscript(whole, place):
+                return self._entry(self.value(whole), self.linear(self.value(place)))
             case ast.BinOp():
                 return self._arithmetic(node)
             case ast.UnaryOp(ast.USub() | ast.UAdd() as sign, operand):
@@ -122,8 +126,8 @@ class Path:
                     if index < len(others) and not self._is_true(result):
                         return number(0)
                 return result
-            case ast.Call(ast.Name(name), arguments, []) if arguments and name not in self.variables:
-                return self._call(name, [self.value(argument) for argument in arguments])
+            case ast.Call(called, arguments) if arguments and getattr(called, "id", None) not in self.variables:
+                return self._call(function_of(node), [self.value(argument) for argument in arguments])
         raise ValueError("it is not a linear formula, a comparison or an action")
 
     def linear(self, value: Any) -> Linear:
@@ -230,6 +234,14 @@ class Path:
         moved = Linear({**dict(split.terms), gap: -far if holds_on_the_left else far})
         return self._at_most(moved, number(split.threshold)) == holds_on_the_left
 
+    def _entry(self, whole: Any, index: Linear) -> Any:
+        length = len(whole) if isinstance(whole, list) else 0
+        if index.weights or not (-length <= index.constant < length and index.constant.is_integer()):
+            raise ValueError(
+                f"an index must be a constant whole number within a vector, which here has {length} entries"
+            )
+        return whole[int(index.constant)]
+
     def _constant(self, value: Any) -> float:
         if self.linear(value).weights:
             raise ValueError("it is not linear: a feature can only be multiplied or divided by a constant")
@@ -277,10 +289,17 @@ class Path:
         return Linear(weights, first.constant + second.constant)
 
     def _call(self, name: str, arguments: list[Any]) -> Any:
+        self.steps += 1
+        if name == "array" and len(arguments) == 1:
+            return arguments[0]
+        if name == "clip" and isinstance(arguments[0], list):
+            return [self._call(name, [self.linear(entry), *arguments[1:]]) for entry in arguments[0]]
         values = [self.linear(argument) for argument in arguments]
         match name, values:
             case _ if name == self.helper:
                 return Mapped(values)
+            case "clip", [value, low, high]:
+                return self._call("min", [self._larger(value, low), high])
             case "min" | "max", [_, _, *_]:
                 sign = 1 if name == "max" else -1
                 return reduce(self._larger, [value.times(sign) for value in values]).times(sign)

@@ -30,7 +30,7 @@ HELPERS = {
     "clip": "nearest",
     "argmax": "best",
 }
-_USED_WORDS = ("abs", "min", "max", "sum", "len", "range", "tuple", "math", "mask", "ValueError", "__debug__", TABLE)
+USED_WORDS = ("abs", "min", "max", "sum", "len", "range", "tuple", "math", "mask", "ValueError", "__debug__", TABLE)
 
 
 class Argument(NamedTuple):
@@ -91,7 +91,7 @@ def _identifiers(texts: list[str]) -> list[str]:
         is_name = word.isidentifier() and unicodedata.is_normalized("NFKC", word) and not keyword.iskeyword(word)
         return is_name and word not in taken
 
-    taken = {*_USED_WORDS, *HELPERS.values()}
+    taken = {*USED_WORDS, *HELPERS.values()}
     found = {}
     for place in sorted(range(len(texts)), key=lambda place: not is_free(texts[place])):
         word = texts[place]

@@ -23,19 +23,22 @@ _MAX_FEATURES = 100_000
 # Paths that share a statement each read it. So many steps are allowed for each node of the source, and in addition.
 _STEPS_PER_NODE = 10
 _FURTHER_STEPS = 300_000
-_MODULES = ("math", "typing", "__future__")
+_MODULES = ("math", "numpy", "typing", "__future__")
 
 
-def from_python(source: str, *, action_names: Sequence[str] | Sequence[Sequence[str]] | None = None) -> FrozenTree:
+def from_python(
+    source: str, *, action_names: Sequence[str] | Sequence[Sequence[str]] | None = None, n_features: int | None = None
+) -> FrozenTree:
     """The tree that a function describes, whether `to_python` wrote it or a person. The text is parsed, and never run.
 
     | part | what it may be |
     |---|---|
     | an argument | a feature. `gear: ["low", "high"]`, a `Literal` or a `range` makes it one-hot, and `bool` a flag |
+    | a sole argument | also a vector of all features, read as `obs[2]` or `x, v, angle, spin = obs` |
     | a statement | `if`, `elif`, `else`, `return` or an assignment. Named constants may also stand outside |
     | a condition | `<`, `<=`, `>`, `>=`, `==`, `!=`, `in {…}`, also chained, with `and`, `or` and `not` |
-    | a formula | linear in the features, with `abs`, `min`, `max` and `a if condition else b` |
-    | a result | a formula, the name of an action, or a tuple of those |
+    | a formula | linear in the features, with `abs`, `min`, `max`, `np.clip` and `a if condition else b` |
+    | a result | a formula, the name of an action, or a tuple, list or `np.array` of those |
 
     A row that lies exactly on a threshold takes the side that Python takes, unless collecting the terms rounds. The
     tree has no `leaf_share`, since the text may have been edited.
@@ -46,6 +49,8 @@ def from_python(source: str, *, action_names: Sequence[str] | Sequence[Sequence[
         action_names: the names that the function returns, in the order of the environment's numbers; for a tuple, a
             list of them for each entry. A `Literal` as the return type does the same. With neither, names are numbered
             as they first appear, and a warning says so.
+        n_features: the length of the vector. By default it is the number of names that it is unpacked into, or else
+            ends at the highest index.
 
     Raises:
         ValueError: with the line and the reason, for anything else.
@@ -61,7 +66,10 @@ def from_python(source: str, *, action_names: Sequence[str] | Sequence[Sequence[
     """
     function, constants, given = _parts_of(parse(source))
     with refusing(function.lineno):
+        vector = _spread_vector(function, n_features)
         blank, arguments, flags = _inputs(function, given)
+        if n_features not in (None, blank.n_features):
+            raise ValueError(f"n_features must be None or the {blank.n_features} of the arguments, got {n_features!r}")
         if action_names is None and "class_names" not in given:
             action_names = _options(function.returns)
     body, helper = _without_frame(function, arguments, given)
@@ -73,19 +81,20 @@ def from_python(source: str, *, action_names: Sequence[str] | Sequence[Sequence[
     for node in (node for statement in body for node in ast.walk(statement)):
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             path.variables.pop(node.id, None)  # Python hides a constant from a function that assigns to its name
-    path.variables |= _variables(arguments, flags)
+    variables = _variables(arguments, flags)
+    path.variables |= {vector: list(variables.values())} if vector else variables
     path.helper = helper
-    clip = _take_clips(reader, body, path, arguments, blank.n_features)
+    clip = _take_clips(reader, body, path, [] if vector else arguments, blank.n_features)
     for argument in arguments:
         if argument.gap and argument.column:
             value, gap = argument.features
             path.fills[gap] = value, float(np.clip(argument.column.fill or 0, *clip[:, value]))
-    shape = reader.grow(body[::-1], path, function.end_lineno or function.lineno)
+    reader.grow(body[::-1], path, function.end_lineno or function.lineno)
 
     outputs = {key: given[key] for key in frame.OUTPUT_PARTS if key in given}
     parts = leaf_parts(reader.leaves, blank.n_features, outputs, action_names)
     with refusing(function.lineno):
-        return blank.replace(**parts, **_split_parts(shape, reader.tests, blank.n_features, clip))
+        return blank.replace(**parts, **reader.split_parts(clip))
 
 
 def _parts_of(module: list[ast.stmt]) -> tuple[ast.FunctionDef, list[ast.stmt], dict[str, Any]]:
@@ -102,11 +111,12 @@ def _parts_of(module: list[ast.stmt]) -> tuple[ast.FunctionDef, list[ast.stmt], 
                     given = decode_parts(TABLE, _literal(table), frame.INPUT_PARTS + frame.OUTPUT_PARTS)
             case ast.Assign() | ast.AnnAssign():
                 constants.append(statement)
-            case ast.Import([ast.alias(name, None)]) | ast.ImportFrom(name) if name in _MODULES:
+            case ast.Import([ast.alias(name, None | "np")]) | ast.ImportFrom(name) if name in _MODULES:
                 pass
             case _ if not is_remark(statement):
                 raise Refusal(
-                    statement.lineno, "beside one plain function, there can only be constants and `import math`"
+                    statement.lineno,
+                    "beside one plain function, there can only be constants, and imports of math or numpy",
                 )
     if function is None:
         raise ValueError("source must define a function, such as `def policy(angle, spin): ...`, got none")
@@ -131,9 +141,34 @@ def _options(annotation: ast.expr | None) -> list[Any] | None:
         case ast.Call(ast.Name("range"), [_] | [_, _] as ends, []):
             limits = [checks.integer("an end of a range", _literal(end), -_MAX_FEATURES, _MAX_FEATURES) for end in ends]
             return list(range(*limits))
-        case None | ast.Name() | ast.Constant() | ast.Attribute(ast.Name()) | ast.Subscript(ast.Name()):
+        case None | ast.Name() | ast.Constant() | ast.Attribute(ast.Name()) | ast.Subscript():
             return None
     raise ValueError("an annotation must be a type, a list of options, a Literal or a range")
+
+
+def _spread_vector(function: ast.FunctionDef, length: int | None) -> str | None:
+    """If the only argument is indexed or unpacked, replace it by one for each of its entries, and return its name."""
+    if len(function.args.args) != 1 or function.args.posonlyargs or function.args.kwonlyargs:
+        return None
+    vector = function.args.args[0].arg
+    names: list[str] = []
+    indices: list[Any] = []
+    for node in ast.walk(function):
+        match node:
+            case ast.Assign([ast.Tuple(targets) | ast.List(targets)], ast.Name(name)) if name == vector:
+                names = [getattr(target, "id", "_") for target in targets]
+            case ast.Subscript(ast.Name(name), index) if name == vector:
+                indices.append(index.value if isinstance(index, ast.Constant) else None)
+    if not (names or indices):
+        return None
+    if length is None:
+        if not (names or all(isinstance(index, int) for index in indices)):
+            raise ValueError(f"pass n_features, since the indices of {vector} do not show its length")
+        length = len(names) or max(indices) + 1
+    length = checks.integer("n_features", length, 1, _MAX_FEATURES)
+    named = {place: name for name, place in zip(names, range(length), strict=False) if name != "_"}
+    function.args.args = [ast.arg(named.get(place, f"{vector}[{place}]")) for place in range(length)]
+    return vector
 
 
 def _inputs(function: ast.FunctionDef, given: dict[str, Any]) -> tuple[FrozenTree, list[Argument], set[str]]:
@@ -233,21 +268,22 @@ def _take_clips(
 
 
 class _Reader:
-    """Follows the statements, and parts ways at each new condition. It gathers `tests` and `leaves` in that order."""
+    """Follows the statements, and parts ways at each new condition. It gathers splits and `leaves` in that order."""
 
     def __init__(self, n_nodes: int, n_ifs: int) -> None:
-        self.tests: list[Test] = []
+        self._tests: list[Test] = []
+        self._children: list[list[int]] = []
         self.leaves: list[Returned] = []
         self._steps_left = _STEPS_PER_NODE * n_nodes + _FURTHER_STEPS
         self._max_splits = n_ifs + _MAX_FURTHER_SPLITS
 
-    def grow(self, waiting: list[ast.stmt], path: Path, last_line: int) -> Any:
-        """The tree for the statements that are `waiting`, the next one last, as nested pairs."""
+    def grow(self, waiting: list[ast.stmt], path: Path, last_line: int) -> int:
+        """The node for the statements that are `waiting`, the next one last. Leaves count from -1 downwards."""
         while waiting:
             statement = waiting.pop()
             try:
                 if self.follow(statement, path, waiting):
-                    return 0
+                    return -len(self.leaves)
             except Undecided as undecided:
                 if len(path.decided) >= topology.MAX_DEPTH:
                     raise Refusal(statement.lineno, f"a path has more than {topology.MAX_DEPTH} conditions") from None
@@ -255,20 +291,21 @@ class _Reader:
                 break
         else:
             raise Refusal(last_line, "a path reaches the end of the function without a return")
-        self.tests.append(test)
-        sides = []
+        split = len(self._tests)
+        self._tests.append(test)
+        self._children.append([])
         for answer in (True, False):
             branch = copy.copy(path)
             branch.variables, branch.decided = dict(path.variables), path.decided | {test: answer}
-            sides.append(self.grow([*waiting, statement], branch, last_line))
-        return tuple(sides)
+            self._children[split].append(self.grow([*waiting, statement], branch, last_line))
+        return split
 
     def follow(self, statement: ast.stmt, path: Path, waiting: list[ast.stmt]) -> bool:
         """Take one statement. Returns whether it ended the path."""
         with refusing(statement.lineno):
             self._steps_left -= path.steps + 1
             path.steps = 0
-            if self._steps_left < 0 or len(self.tests) > self._max_splits:
+            if self._steps_left < 0 or len(self._tests) > self._max_splits:
                 raise ValueError(
                     "the tree grows too large, since all that follows an and, an or, an abs or an if without a return "
                     f"is repeated for each case. At most {_MAX_FURTHER_SPLITS:,} splits can be added so"
@@ -286,40 +323,32 @@ class _Reader:
                     path.variables[name] = path.value(result)
                 case ast.AugAssign(ast.Name(name), operator, result):
                     path.variables[name] = path.value(ast.BinOp(ast.Name(name), operator, result))
-                case ast.Assign([ast.Tuple(targets)], ast.Tuple(results)) if len(targets) == len(results) and all(
+                case ast.Assign([ast.Tuple(targets) | ast.List(targets)], result) if all(
                     isinstance(target, ast.Name) for target in targets
                 ):
-                    path.variables |= dict(zip(map(ast.unparse, targets), map(path.value, results), strict=True))
+                    values = path.value(result)
+                    if not isinstance(values, list) or len(values) != len(targets):
+                        raise ValueError(f"these {len(targets)} names must get as many values")
+                    path.steps += len(values)
+                    path.variables |= dict(zip(map(ast.unparse, targets), values, strict=True))
                 case ast.Return():
                     raise ValueError("a return must give a value")
                 case _ if not isinstance(statement, ast.Pass | ast.Expr):
                     raise ValueError("an assignment must give a value to each of its names, as in `gain = 2`")
         return False
 
-
-def _split_parts(shape: Any, tests: list[Test], n_features: int, clip: np.ndarray) -> dict[str, Any]:
-    """The fields of a tree for these nested pairs, whose `tests` come as a walk from the left first meets them."""
-    children: list[list[int]] = []
-    leaves = iter(range(len(tests), 2 * len(tests) + 1))
-
-    def node_of(part: Any) -> int:
-        if part == 0:
-            return next(leaves)
-        split = len(children)
-        children.append([])
-        children[split] = [node_of(part[0]), node_of(part[1])]
-        return split
-
-    node_of(shape)
-    weight = np.zeros((len(tests), n_features))
-    for split, test in enumerate(tests):
-        features, values = zip(*test.terms, strict=True)
-        weight[split, list(features)] = values
-    left, right = np.reshape(children, (-1, 2)).T
-    return {
-        "left": left,
-        "right": right,
-        "split_weight": weight,
-        "split_threshold": [test.threshold for test in tests],
-        "input_clip": clip if np.isfinite(clip).any() else None,
-    }
+    def split_parts(self, clip: np.ndarray) -> dict[str, Any]:
+        """The fields of a tree for the splits, after this clip (2, features)."""
+        weight = np.zeros((len(self._tests), clip.shape[1]))
+        for split, test in enumerate(self._tests):
+            features, values = zip(*test.terms, strict=True)
+            weight[split, list(features)] = values
+        children = np.reshape(self._children, (-1, 2))
+        left, right = np.where(children < 0, len(children) - 1 - children, children).T
+        return {
+            "left": left,
+            "right": right,
+            "split_weight": weight,
+            "split_threshold": [test.threshold for test in self._tests],
+            "input_clip": clip if np.isfinite(clip).any() else None,
+        }

@@ -11,8 +11,9 @@ MAX_CHARACTERS = 2_000_000
 MAX_NESTING = 100  # blocks and operations within each other. An `elif`, or the next term of a sum, is no deeper.
 
 _FUNCTIONS = ("abs", "min", "max", "int", "float", *HELPERS.values())
+_NUMPY = {"clip": "clip", "abs": "abs", "minimum": "min", "maximum": "max", "array": "array"}
 _STATEMENTS = (ast.If, ast.Return, ast.Assign, ast.AugAssign, ast.AnnAssign, ast.Pass)
-_OPERATIONS = (ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp, ast.Tuple, ast.List, ast.Set)
+_OPERATIONS = (ast.BinOp, ast.UnaryOp, ast.BoolOp, ast.Compare, ast.IfExp, ast.Tuple, ast.List, ast.Set, ast.Subscript)
 
 
 class Refusal(ValueError):
@@ -64,6 +65,23 @@ def is_remark(statement: ast.AST) -> bool:
     return isinstance(statement, ast.Expr) and isinstance(statement.value, ast.Constant)
 
 
+def function_of(call: ast.Call) -> str:
+    """The name of what is called. NumPy's functions get the names of Python's own, where it has them."""
+    match call:
+        case ast.Call(ast.Name(name), _, []) if name in _FUNCTIONS:
+            return name
+        case ast.Call(ast.Attribute(ast.Name("np" | "numpy"), name), _, []) if name in _NUMPY:
+            return _NUMPY[name]
+        case ast.Call(
+            ast.Attribute(ast.Name("np" | "numpy"), "array"),
+            _,
+            [ast.keyword("dtype", ast.Name("float") | ast.Attribute(_, "float32" | "float64"))],
+        ):
+            return "array"
+    accepted = f"abs, min, max, int, float and NumPy's {', '.join(_NUMPY)}"
+    raise Refusal(call.lineno, f"a call is not linear: only {accepted} can be called, with arguments by position")
+
+
 def count_allowed(statements: list[ast.stmt]) -> tuple[int, int]:
     """The number of nodes, and of `if`s. Raises for any that a tree cannot have, also where no path leads."""
     n_nodes = n_ifs = 0
@@ -74,13 +92,9 @@ def count_allowed(statements: list[ast.stmt]) -> tuple[int, int]:
             raise Refusal(node.lineno, f"it is nested more than {MAX_NESTING} deep")
         children = [child for child in ast.iter_child_nodes(node) if isinstance(child, ast.stmt | ast.expr)]
         match node:
-            case ast.Call(ast.Name(name), _, []) if name in _FUNCTIONS:
-                pass
             case ast.Call():
-                raise Refusal(node.lineno, "a call is not linear: only abs, min, max, int and float can be called")
-            case ast.Subscript():
-                raise Refusal(node.lineno, "an index is not read: give the function an argument for each feature")
-            case ast.Name() | ast.Constant() | ast.Attribute(ast.Name("math")):
+                function_of(node)
+            case ast.Name() | ast.Constant() | ast.Attribute(ast.Name("math" | "np" | "numpy")):
                 pass
             case _ if not (isinstance(node, _STATEMENTS + _OPERATIONS) or is_remark(node)):
                 found = type(node).__name__

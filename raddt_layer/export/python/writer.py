@@ -46,7 +46,7 @@ def to_python(frozen: FrozenTree, *, name: str = "predict", digits: int | None =
         else:
             return 20
     """
-    if not (isinstance(name, str) and name.isidentifier()) or keyword.iskeyword(name) or name in ("min", "max", TABLE):
+    if not (isinstance(name, str) and name.isidentifier()) or keyword.iskeyword(name) or name in frame.USED_WORDS:
         raise ValueError(f"name must be a Python identifier that the text does not use otherwise, got {name!r}")
     words = _PythonWording(_without_clip_of_levels(check_frozen(frozen)), digits)
     tree = words.tree

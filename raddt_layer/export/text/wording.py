@@ -116,7 +116,8 @@ class Wording:
             if column.marks_gaps:
                 self._gaps[own[n_before_gap]] = printable(column.name)
 
-        self.box = open_box(tree.n_features) if tree.feature_bounds is None else tree.feature_bounds.copy()
+        box = open_box(tree.n_features) if tree.feature_bounds is None else tree.feature_bounds
+        self.box = checks.numbers_in("feature_bounds", box, missing=np.inf)  # a bound such as 1e30 is none
         self.box[:, list(self.levels)] = [[0], [1]]
         for measure in self.measures:
             if measure.n_values is not None:
