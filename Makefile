@@ -1,9 +1,10 @@
 PYTHON ?= python3
+DEVICE ?= cuda
 BIN := .venv/bin
 # Without --no-compile, pip spends most of its time compiling modules that are never imported.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 
-.PHONY: demo test format docs
+.PHONY: demo test gpu format docs
 
 demo: .venv/installed-for-demo
 	$(BIN)/python examples/demo.py
@@ -15,6 +16,12 @@ test: .venv/installed
 	$(BIN)/mkdocs build --quiet
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 tests/device
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile
+
+# The device tests and the step benchmark on a real DEVICE. OPTIONS go to the benchmark.
+gpu: .venv/installed
+	@$(BIN)/python benchmarks/gpu.py --device $(DEVICE) --check
+	TEST_DEVICE=$(DEVICE) CUBLAS_WORKSPACE_CONFIG=:4096:8 $(BIN)/pytest -q tests/device
+	$(BIN)/python benchmarks/gpu.py --device $(DEVICE) $(OPTIONS)
 
 docs: .venv/installed
 	$(BIN)/mkdocs serve

@@ -1,6 +1,7 @@
 """A batch: its rows as the backends take them, and its targets, weights and mask, checked and flattened.
 
-`shape` is that of the batch: x's, without its last axis. Values are checked only where Python may read them.
+`shape` is that of the batch: x's, without its last axis. A bad value raises on the CPU. Elsewhere, to look at it
+would mean waiting for the device or breaking the graph, so it makes the loss NaN.
 """
 
 import math
@@ -12,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..losses import Loss
-from ..torch_state import is_on_host, is_readable
+from ..torch_state import is_on_host
 from .standardizer import MAX_MAGNITUDE, Statistics
 
 LeafLosses = Callable[[Tensor, Tensor], Tensor]  # from outputs (rows, leaves, outputs) and targets to (rows, leaves)
@@ -61,9 +62,11 @@ def row_mask(mask: Tensor | None, shape: torch.Size) -> Tensor | None:
     if mask is None:
         return None
     mask = _flat("mask", mask, shape)
-    if mask.dtype != torch.bool and is_readable(mask):  # an additive attention mask would be read the wrong way round
+    if mask.dtype == torch.bool:
+        return mask.clone()  # which the layer may keep
+    if is_on_host(mask):  # an additive attention mask would be read the wrong way round
         _refuse(mask[mask < 0], "mask must be True or 1 for a row that counts, and False or 0 for padding, got {}")
-    return mask != 0
+    return (mask != 0) ^ (mask < 0).any()  # where it cannot be refused, it is read as what it is
 
 
 def row_weights(weights: Tensor | None, shape: torch.Size, like: Tensor) -> tuple[Tensor, Tensor | None]:
@@ -71,9 +74,13 @@ def row_weights(weights: Tensor | None, shape: torch.Size, like: Tensor) -> tupl
     if weights is None:
         ones = like.new_ones(shape).reshape(-1)
         return ones / ones.shape[0], None
-    weights = _flat("weights", weights, shape).to(like.dtype)
-    if is_readable(weights):
-        _refuse(weights[~(weights.isfinite() & (weights >= 0))], "weights must be finite and not negative, got {}")
+    weights = _flat("weights", weights, shape)
+    if weights.dtype == torch.bool:
+        return weights / weights.sum(dtype=like.dtype).clamp(min=1), weights.clone()
+    weights = weights.to(like.dtype)
+    weights = _checked(
+        weights, (weights >= 0) & (weights < math.inf), "weights must be finite and not negative, got {}"
+    )
     return weights / weights.sum().clamp(min=torch.finfo(like.dtype).tiny), weights > 0
 
 
@@ -81,10 +88,10 @@ def without_ignored(weights: Tensor | None, y: Tensor, shape: torch.Size, ignore
     """The weights, with 0 for each row whose class index is `ignore_index`."""
     if _shape_per_row(y, shape) != () or y.is_floating_point():
         return weights
-    ignored = y.long() == ignore_index
-    if is_readable(ignored) and not ignored.any():
+    counts = y.long() != ignore_index
+    if is_on_host(counts) and counts.all():
         return weights
-    return ~ignored if weights is None else _flat("weights", weights, shape).reshape(shape).masked_fill(ignored, 0)
+    return counts if weights is None else _flat("weights", weights, shape).reshape(shape).masked_fill(~counts, 0)
 
 
 def for_own_loss(y: Tensor, shape: torch.Size, n_outputs: int, loss: Loss, counted: Tensor | None) -> Tensor:
@@ -96,12 +103,14 @@ def for_own_loss(y: Tensor, shape: torch.Size, n_outputs: int, loss: Loss, count
         raise _wrong_shape(y, shape, n_outputs, loss)
     y = _counted_only(y.reshape(-1) if is_indices else y.reshape(-1, n_outputs), counted)
     if is_indices:
-        if is_readable(y):
-            message = f"y must hold class indices from 0 to {n_outputs - 1}, got {{}}: see ignore_index"
-            _refuse(y[(y < 0) | (y >= n_outputs)], message)
-        return y.unsqueeze(-1) == torch.arange(n_outputs, device=y.device)
-    if loss.has_classes and is_readable(y):
-        _refuse(y[y < 0], f"y of shape {(*shape, n_outputs)} must hold class probabilities, got {{}}")
+        one_hot = y.unsqueeze(-1) == torch.arange(n_outputs, device=y.device)
+        if not is_on_host(y):
+            return one_hot / one_hot.any(dim=1, keepdim=True)  # 0 / 0 for an index that is no class
+        message = f"y must hold class indices from 0 to {n_outputs - 1}, got {{}}: see ignore_index"
+        _refuse(y[(y < 0) | (y >= n_outputs)], message)
+        return one_hot
+    if loss.has_classes:
+        return _checked(y, ~(y < 0), f"y of shape {(*shape, n_outputs)} must hold class probabilities, got {{}}")
     return y
 
 
@@ -157,6 +166,13 @@ def _counted_only(y: Tensor, counted: Tensor | None) -> Tensor:
     if counted is None:
         return y
     return torch.where(counted.reshape(-1, *[1] * (y.ndim - 1)), y, torch.zeros_like(y))
+
+
+def _checked(values: Tensor, is_valid: Tensor, message: str) -> Tensor:
+    if not is_on_host(values):
+        return torch.where(is_valid, values, math.nan)
+    _refuse(values[~is_valid], message)
+    return values
 
 
 def _refuse(bad_values: Tensor, message: str) -> None:

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .. import functional
 from ..functional import Shape
+from ..torch_state import is_ordinary
 from .state import parameters
 
 
@@ -38,6 +39,9 @@ class Router(NamedTuple):
 
     def margins(self, rows: Tensor) -> Tensor:
         """z, (rows, splits)."""
+        is_matrix = rows.ndim == 2 and rows.dtype == self.weight.dtype
+        if self.divides_by_norm and is_matrix and is_ordinary(rows, self.weight, self.threshold):
+            return _UnitMargins.apply(rows, self.weight, self.threshold)
         divided = self.divided()
         return functional.margins(rows, divided.weight, divided.threshold)
 
@@ -55,5 +59,24 @@ class Router(NamedTuple):
 
 def norms(split_weight: Tensor) -> Tensor:
     """What each split is divided by to have unit norm: 1 for a split of zeros."""
-    norm = torch.linalg.vector_norm(split_weight, dim=1)
-    return torch.where(norm > 0, norm, 1)
+    return torch.nn.functional.threshold(torch.linalg.vector_norm(split_weight, dim=1), 0.0, 1.0)
+
+
+class _UnitMargins(torch.autograd.Function):
+    """The margins of splits at unit norm, in half of autograd's operators. The backward pass is differentiable too."""
+
+    @staticmethod
+    def forward(ctx: Any, rows: Tensor, weight: Tensor, threshold: Tensor) -> Tensor:
+        norm = norms(weight)
+        margins = torch.addmm(threshold, rows, weight.T, beta=-1).div_(norm)
+        ctx.save_for_backward(rows, weight, norm, margins)
+        return margins
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        rows, weight, norm, margins = ctx.saved_tensors
+        norm = norms(weight) if torch.is_grad_enabled() else norm
+        grad = grad / norm
+        by_norm = weight * ((grad * margins).sum(dim=0) / norm).unsqueeze(1)
+        grad_rows = grad @ weight if ctx.needs_input_grad[0] else None
+        return grad_rows, torch.addmm(by_norm, grad.T, rows, beta=-1), -grad.sum(dim=0)

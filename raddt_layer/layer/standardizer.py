@@ -1,14 +1,17 @@
 """Standardisation of the layer's input, and buffers that keep their precision."""
 
+import math
 from collections.abc import Callable
 from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
+from torch.nn.functional import threshold
 
 from .. import migrations
 from ..kernels.layout import LEAST_MEAN_VARIANCE, LEAST_VARIANCE, MEMORY, MIN_BATCH, ROUNDING_NOISE, VARIANCE_FLOOR
 from ..ranks import SumOverRanks
+from ..torch_state import is_ordinary
 
 MAX_MAGNITUDE = 1e15  # a row beyond this could overflow a float32 variance, so it is left out of the statistics
 
@@ -52,36 +55,61 @@ class Statistics(NamedTuple):
         all small, and for a feature that has always been small, whose units are then to blame.
         """
         typical = var.detach().mean().clamp(LEAST_MEAN_VARIANCE, 1.0)
-        peak = self.peak_var.to(var.dtype)
-        return (var + VARIANCE_FLOOR * torch.where(peak > 0, peak.minimum(typical), typical)).sqrt()
+        peak = threshold(self.peak_var.to(var.dtype), 0.0, 1.0)  # 1 for a feature that has never varied
+        return var.add(peak.minimum(typical), alpha=VARIANCE_FLOOR).sqrt()
 
     def stored(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
         """The running mean and scale."""
         return self.mean.to(dtype), self.scale(self.var.to(dtype))
 
-    def add(self, x: Tensor, counted: Tensor | None, group: Any, forgets: bool) -> tuple[Tensor | int, Tensor, Tensor]:
+    def add(self, x: Tensor, counted: Tensor | None, group: Any, forgets: bool) -> tuple[Tensor, Tensor, Tensor]:
         """Take in the `counted` rows (None: all, at least one) of the ranks in `group`. Returns their `moments`."""
         count, mean, var = moments(x, counted, group)
         with torch.no_grad():
-            seen = self.rows_seen + count
-            rate = count / seen.clamp(min=1).to(self.mean.dtype)
-            old_share = 1 - rate
+            rate = count / self.rows_seen.add_(count.long()).clamp(min=1)
             shift = mean - self.mean
-            self.var.mul_(old_share).add_(rate * (var + old_share * shift.square()))
-            self.mean.add_(rate * shift)
-            has_varied = (self.var > (ROUNDING_NOISE * self.mean).square() + LEAST_VARIANCE) & (seen > 0)
-            self.peak_var.copy_(self.peak_var.maximum(torch.where(has_varied, self.var.clamp(max=1), 0)))
-            self.rows_seen.copy_(seen.clamp(max=MEMORY) if forgets else seen)
+            move = rate * shift
+            self.mean.add_(move)
+            self.var.addcmul_(move, shift).lerp_(var, rate)
+            has_varied = self.var.addcmul(self.mean, self.mean, value=-(ROUNDING_NOISE**2)) > LEAST_VARIANCE
+            self.peak_var.clamp_(self.var * has_varied, self.rows_seen.clamp(max=1))  # so 0 before the first row
+            if forgets:
+                self.rows_seen.clamp_(max=MEMORY)
         return count, mean, var
 
     def by_batch(self, x: Tensor, counted: Tensor | None, group: Any) -> Tensor:
         """Standardise (rows, features) by the statistics of the `counted` rows, which are added to the running ones."""
-        count, mean, var = self.add(x, counted, group, forgets=True)
-        if isinstance(count, Tensor) or count < MIN_BATCH:
-            enough = torch.as_tensor(count >= MIN_BATCH, device=x.device)
-            mean = torch.where(enough, mean, self.mean)
-            var = torch.where(enough, var, self.var)
+        is_by_hand = counted is not None and group is None and is_ordinary(x)
+        count, mean, var = self.add(x.detach() if is_by_hand else x, counted, group, forgets=True)
+        if counted is not None or group is not None or len(x) < MIN_BATCH:
+            is_enough = count >= MIN_BATCH
+            mean, var = mean.where(is_enough, self.mean), var.where(is_enough, self.var)
+        if is_by_hand:
+            return _ByCountedRows.apply(x, mean, self.scale(var), counted, count)
         return (x - mean) / self.scale(var)
+
+
+class _ByCountedRows(torch.autograd.Function):
+    """(x - mean) / scale, with BatchNorm's gradient for statistics of the `counted` rows only.
+
+    torch's own takes no mask, and autograd needs three times the operators, each of which a device must launch.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, mean: Tensor, scale: Tensor, counted: Tensor, count: Tensor) -> Tensor:
+        rows = (x - mean).div_(scale)
+        ctx.save_for_backward(x, rows, scale, counted, count)
+        return rows
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, rows, scale, counted, count = ctx.saved_tensors
+        if torch.is_grad_enabled():  # for a second derivative, the scale must follow x
+            _, _, var = moments(x, counted, None)
+            scale = (scale.square() + (var - var.detach()) * (count >= MIN_BATCH)).sqrt()
+        share = counted.unsqueeze(1) / threshold(count, MIN_BATCH - 1, math.inf)  # too few rows gave no statistics
+        by_statistics = grad.sum(dim=0).addcmul(rows, (grad * rows).sum(dim=0))
+        return grad.addcmul(share, by_statistics, value=-1) / scale, None, None, None, None
 
 
 class Standardizer(PreciseBuffers):
@@ -120,17 +148,18 @@ class Standardizer(PreciseBuffers):
         super().__setstate__(state)
 
 
-def moments(x: Tensor, counted: Tensor | None, group: Any) -> tuple[Tensor | int, Tensor, Tensor]:
-    """The number, mean and variance of the `counted` rows of all ranks in `group`."""
+def moments(x: Tensor, counted: Tensor | None, group: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The number, mean and variance of the `counted` rows of all ranks in `group`. All rows must be finite."""
     if counted is None and group is None:
         mean = x.mean(dim=0)
-        return len(x), mean, (x - mean).square().mean(dim=0)
+        return x.new_full((), len(x)), mean, (x - mean).square().mean(dim=0)
 
     def total(tensor: Tensor) -> Tensor:
-        return tensor.sum(dim=0) if group is None else SumOverRanks.apply(tensor.sum(dim=0), group)
+        own = tensor.sum(dim=0, dtype=x.dtype)
+        return own if group is None else SumOverRanks.apply(own, group)
 
     counted = x.new_ones(len(x), dtype=torch.bool) if counted is None else counted
     count = total(counted)
-    counted = counted.unsqueeze(-1)
-    mean = total(torch.where(counted, x, 0)) / count.clamp(min=1)
-    return count, mean, total(torch.where(counted, x - mean, 0).square()) / count.clamp(min=1)
+    counted, divisor = counted.unsqueeze(-1), count.clamp(min=1)
+    mean = total(x * counted) / divisor
+    return count, mean, total(((x - mean) * counted).square()) / divisor

@@ -85,6 +85,12 @@ class HardObliqueTree(TreeModule):
         affect other rows. Such a parameter makes every output in `train()` NaN, and `freeze` refuses the layer.
         `eval()` reads only the parameters on a row's path, and gives NaN where it meets a NaN.
 
+    Note: On a GPU
+        Up to depth 8 a step never waits for the device, so a CUDA graph can hold it, and sees later changes of α. To
+        refuse a bad value would mean waiting. So there, and under `torch.compile`, a class index out of range, a
+        negative probability, or a weight that is negative or not finite makes `expected_loss` NaN. A `mask` with a
+        negative entry is read as an additive attention mask, in which the rows with 0 count.
+
     Note: With the rest of torch
         - `torch.func`, `torch.compile(fullgraph=True)`, `torch.export` and double backward work, on the dense path.
           Changing α does not recompile. `torch.func` cannot update running statistics, so it needs `eval()` or another
@@ -170,7 +176,7 @@ class HardObliqueTree(TreeModule):
                 batch = self._training_batch(rows, batches.row_mask(mask, x.shape[:-1]))
                 outputs = self._blend(batch)
                 if self._calibrates and backward_pass() is None:
-                    calibration.follow(self, self._leaf_of(batch.rows), outputs, batch.counted)
+                    calibration.follow(self, self._leaf_for_calibration(batch.rows), outputs, batch.counted)
             else:
                 outputs = self._predict(Batch(rows, self._statistics))
         return self._shaped_like(x, outputs)
@@ -224,7 +230,7 @@ class HardObliqueTree(TreeModule):
                 total = backends.reference.expected_loss(
                     batch, router, leaves, y, finite_weight, batches.per_leaf(loss)
                 )
-        return _nan_unless_defined(total, batch, row_weight)
+        return _nan_unless_defined(total, row_weight, finite_weight)
 
     def soft_outputs(self, x: Tensor) -> Tensor:
         """The blend that `train()` gives for the rows `x`, in either mode, by the stored statistics, which stay."""
@@ -340,6 +346,14 @@ class HardObliqueTree(TreeModule):
         """The hard tree: each row's one leaf."""
         router, leaves = Router.of(self), Leaves.of(self, hard=True)
         return backends.choose(self._backend, batch, router, leaves, soft=False).predict(batch, router, leaves)
+
+    def _leaf_for_calibration(self, rows: Tensor) -> Tensor:
+        """Of finite rows. On a device the argmin of U takes far fewer operators than the walk, though it may round."""
+        if rows.is_cpu or not backends.reference.is_one_chunk(len(rows), self.n_leaves):
+            return self._leaf_of(rows)
+        with torch.no_grad():
+            router = Router.of(self)._replace(divides_by_norm=False)
+            return router.violations(Batch(rows, self._statistics).standardized().rows).argmin(dim=1)
 
     # Starting, and changing the state.
 
@@ -483,11 +497,11 @@ def _checked_features(name: str, features: Any, n_features: int) -> tuple[int, .
     return tuple(sorted({checks.integer(f"each of {name}", index, 0, n_features - 1) for index in indices}))
 
 
-def _nan_unless_defined(total: Tensor, batch: Batch, row_weight: Tensor) -> Tensor:
+def _nan_unless_defined(total: Tensor, row_weight: Tensor, finite_weight: Tensor) -> Tensor:
     """A mean loss needs a row, and every row that counts must be finite."""
-    if len(batch.rows) == 0:
+    if len(row_weight) == 0:
         return total * math.nan
-    if batch.finite is None:
+    if finite_weight is row_weight:
         return total
-    is_defined = (batch.finite | (row_weight == 0)).all()
-    return total + torch.where(is_defined, 0.0, math.nan).to(total.dtype)  # a sum keeps the other rows' gradients
+    lost_weight = (finite_weight - row_weight).detach().sum()  # 0, or negative, whose root is NaN
+    return total + lost_weight.sqrt().to(total.dtype)  # a sum keeps the other rows' gradients

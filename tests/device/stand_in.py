@@ -4,10 +4,12 @@ The tensors are ordinary ones with real values, so the library takes the branche
 GPU's rules: they do not mix with CPU tensors, and they do not become arrays. Each operator and each wait for the device
 is counted. Nothing here says anything about speed, TF32 or atomics.
 
-Importing this changes the whole process, so the tests that use it have a process of their own.
+Importing this changes the whole process, so the tests that use it have a process of their own. If the variable
+TEST_DEVICE names a real device, nothing is changed: torch knows only one kind of accelerator at a time.
 """
 
 import ctypes
+import os
 from collections import Counter
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
@@ -18,6 +20,7 @@ from torch.utils import _pytree as pytree
 from torch.utils import backend_registration
 
 NAME = "standin"
+REAL = os.environ.get("TEST_DEVICE")
 aten = torch.ops.aten
 
 _DLPACK_CPU, _DLPACK_EXTENSION = 1, 12
@@ -224,5 +227,5 @@ def _install():
     return autocast, operators
 
 
-_libraries = _install()  # their kernels last as long as they do
-DEVICE = torch.device(NAME, 0)
+_libraries = None if REAL else _install()  # their kernels last as long as they do
+DEVICE = None if REAL else torch.device(NAME, 0)

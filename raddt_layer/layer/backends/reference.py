@@ -15,12 +15,13 @@ from ..router import Router
 from ..standardizer import widest_float
 from .cutoff import MAX_SPREAD
 
+MAX_LEAVES_AT_ONCE = 256  # a device pays for each operator, so it weighs up to so many leaves rather than walk down
 _CHUNK_CELLS = 2**24  # rows × leaves × outputs
 _NEGLIGIBLE_SHARE = 1e-30  # far below e**-MAX_SPREAD. Smaller ones are dropped, as denormal numbers are slow
 
 
 def blend(batch: Batch, router: Router, leaves: Leaves) -> Tensor:
-    rows, router = batch.standardized().rows, _held(router)
+    rows, router = batch.standardized().rows, _held(router, leaves)
     cells = router.shape.n_leaves if leaves.slopes is None else leaves.bias.numel()
 
     def of_values(rows: Tensor) -> Tensor:
@@ -34,19 +35,19 @@ def blend(batch: Batch, router: Router, leaves: Leaves) -> Tensor:
         return functional.log_blend(router.violations(rows), router.alpha, leaves.outputs(rows))
 
     if not leaves.loss.has_classes:
-        return nan_unless_finite(_in_chunks(of_values, cells, rows), router, leaves)
+        return _in_chunks(of_values, cells, rows)
     if is_on_host(rows):  # then it is free to try the far quicker way, and to see whether that underflowed
         probabilities = _in_chunks(of_probabilities, cells, rows)
         if (probabilities >= math.exp(-MAX_SPREAD)).all():
-            return nan_unless_finite(probabilities.log(), router, leaves)
-    return nan_unless_finite(_in_chunks(of_log_probabilities, leaves.bias.numel(), rows), router, leaves)
+            return probabilities.log()
+    return _in_chunks(of_log_probabilities, leaves.bias.numel(), rows)
 
 
 def expected_loss(
     batch: Batch, router: Router, leaves: Leaves, y: Tensor, row_weight: Tensor, own_loss: LeafLosses | None = None
 ) -> Tensor:
     """This backend alone also takes the user's `own_loss`."""
-    rows, router = batch.standardized().rows, _held(router)
+    rows, router = batch.standardized().rows, _held(router, leaves)
     is_product = own_loss is None and leaves.loss.objective(leaves.slopes is not None) == losses.INNER_PRODUCT
 
     def row_losses(rows: Tensor, y: Tensor) -> Tensor:
@@ -59,7 +60,7 @@ def expected_loss(
         return functional.expected_loss(router.shares(rows), leaf_losses)
 
     cells = router.shape.n_leaves if is_product else leaves.bias.numel()
-    return nan_unless_finite((_in_chunks(row_losses, cells, rows, y) * row_weight).sum(), router, leaves)
+    return (_in_chunks(row_losses, cells, rows, y, may_draw=own_loss is not None) * row_weight).sum()
 
 
 def leaf_index(batch: Batch, router: Router) -> Tensor:
@@ -80,8 +81,13 @@ def nan_unless_finite(result: Tensor, router: Router, leaves: Leaves) -> Tensor:
     ]
     if is_on_host(result) and is_readable(*tensors) and math.isfinite(sum(part.sum().item() for part in tensors)):
         return result
-    is_finite = torch.cat([part.flatten() for part in tensors]).isfinite().all()
-    return result * torch.where(is_finite, 1.0, math.nan).to(result.dtype)
+    numbers = torch.cat([part.flatten() for part in tensors])
+    return result.addcmul(result, (numbers - numbers).sum())  # the sum is 0 or NaN
+
+
+def is_one_chunk(n_rows: int, n_leaves: int) -> bool:
+    """Whether the Softmin weights of all rows fit into one chunk."""
+    return n_rows * n_leaves <= _CHUNK_CELLS
 
 
 def _route(batch: Batch, router: Router) -> tuple[Tensor, Tensor]:
@@ -89,18 +95,35 @@ def _route(batch: Batch, router: Router) -> tuple[Tensor, Tensor]:
     dtype = widest_float(batch.rows.device) if is_readable(batch.rows) else router.weight.dtype
     rows = batch._replace(rows=batch.rows.to(dtype)).standardized().rows
     weight, threshold = router.weight.detach().to(dtype), router.threshold.detach().to(dtype)
-    return functional.argmin(rows.detach(), weight, threshold, router.shape), rows
+    is_for_device = not rows.is_cpu and is_readable(rows) and 1 < router.shape.n_leaves <= MAX_LEAVES_AT_ONCE
+    find = _argmin_at_once if is_for_device and is_one_chunk(batch, router) else functional.argmin
+    return find(rows.detach(), weight, threshold, router.shape), rows
 
 
-def _held(router: Router) -> Router:
-    """With a copy of α, which a scheduler may change before the backward pass."""
-    return router._replace(alpha=router.alpha.clone())
+def _argmin_at_once(rows: Tensor, weight: Tensor, threshold: Tensor, shape: functional.Shape) -> Tensor:
+    """`functional.argmin`, from all margins: the leaf without a wrong turn. A NaN on the way leaves several."""
+    with torch.autocast(rows.device.type, enabled=False):
+        margins = functional.margins(rows, weight, threshold)
+        wrong_turns = functional.sum_violations((margins > 0).float() - (margins <= 0).float(), shape)
+    is_valid = rows.isfinite().all(dim=1) & ((wrong_turns == 0).sum(dim=1) == 1)
+    return torch.where(is_valid, wrong_turns.argmin(dim=1), -1)
 
 
-def _in_chunks(function: Callable[..., Tensor], cells_per_row: int, *per_row: Tensor) -> Tensor:
-    """Each chunk is computed again in the backward pass, so that only one is in memory at a time."""
+def _held(router: Router, leaves: Leaves) -> Router:
+    """With a copy of α, which a scheduler may change before the backward pass. A NaN there spoils every result."""
+    alpha = nan_unless_finite(router.alpha, router, leaves)
+    return router._replace(alpha=alpha.clone() if alpha is router.alpha else alpha)
+
+
+def _in_chunks(function: Callable[..., Tensor], cells_per_row: int, *per_row: Tensor, may_draw: bool = False) -> Tensor:
+    """Each chunk is computed again in the backward pass, so that only one is in memory at a time.
+
+    The random state is kept for that only if the function `may_draw` numbers, since a CUDA graph cannot read it.
+    """
     size = max(_CHUNK_CELLS // cells_per_row, 1)
     if not is_ordinary(*per_row) or len(per_row[0]) <= size:
         return function(*per_row)
     chunks = zip(*(tensor.split(size) for tensor in per_row), strict=True)
-    return torch.cat([checkpoint(function, *chunk, use_reentrant=False) for chunk in chunks])
+    return torch.cat(
+        [checkpoint(function, *chunk, use_reentrant=False, preserve_rng_state=may_draw) for chunk in chunks]
+    )

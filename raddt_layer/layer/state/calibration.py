@@ -51,6 +51,6 @@ def _move(tree: Any, leaf: Tensor, outputs: Tensor, counted: Tensor | None, memo
         soft = torch.where(counted.unsqueeze(1), soft, 0)
     sums = torch.zeros_like(calibration).index_add_(0, leaf, soft)
     n_rows = sums.sum(dim=1, keepdim=True)
-    n_earlier_rows = (n_rows * (memory / n_rows.sum().clamp_(min=1))).clamp_(min=least_memory)
+    n_earlier_rows = (memory * n_rows).div_(n_rows.sum().clamp_(min=1)).clamp_(min=least_memory)
     odds = (logits + calibration).softmax(dim=1).addcdiv_(sums, n_earlier_rows)
-    calibration.copy_((odds.clamp_(min=_LEAST_PROBABILITY).log_() - logits).nan_to_num_(0, 0, 0))
+    calibration.copy_(odds.clamp_(min=_LEAST_PROBABILITY).log_().sub_(logits)).nan_to_num_(0, 0, 0)

@@ -42,7 +42,7 @@ class RecentRows:
         stride = -(-rows.shape[0] // (capacity // _MIN_BATCHES))
         taken = slice(self._n_taken % stride, None, stride)  # the start moves, for a batch that is always the same
         batch = _Batch(
-            (rows if stride == 1 else rows[taken]).detach().clone(), None if counted is None else counted[taken].clone()
+            (rows if stride == 1 else rows[taken]).detach().clone(), None if counted is None else counted[taken]
         )
         self._n_taken += 1
         self._batches.append(batch)
