@@ -54,7 +54,7 @@ def count_splits(tree, x, depth, max_violation):
 
 
 def step_seconds(tree, children, x, order, alpha):
-    """Forward, and backward with the input's gradient."""
+    """Forward, and backward with the input's gradient. There is no budget, so that `count_splits` counts the same."""
     forward = Settings(FEATURES, alpha, cutoff(len(tree.leaf_bias), alpha), BLEND, softmax=False, backward=False)
     backward = forward._replace(objective=INNER_PRODUCT, backward=True)
     inputs = SweepInputs(x, np.ones((ROWS, 1), np.float32), UNIT_WEIGHTS)

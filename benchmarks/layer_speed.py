@@ -25,7 +25,7 @@ def plain_dense(tree, x):
     for level in range(tree.depth):
         z = margins[:, 2**level - 1 : 2 ** (level + 1) - 1]
         violations = torch.stack([violations + z.relu(), violations + (-z).relu()], dim=-1).flatten(1)
-    shares = torch.softmax(-tree.alpha * violations, dim=-1)
+    shares = torch.softmax(-tree.softmin_alpha * violations, dim=-1)
     if tree.leaf_weight is None:
         return shares @ tree.leaf_bias
     return (shares * (x @ tree.leaf_weight[:, 0].T + tree.leaf_bias.T)).sum(dim=1, keepdim=True)
@@ -44,7 +44,7 @@ def random_tree(depth, leaves="constant"):
 def step_of(forward, module, x, flush_denormals=False):
     """A function that runs forward and backward, with the input's gradient."""
     inputs = [x, *module.parameters()]
-    grad = torch.randn_like(forward(x[:1]).expand(len(x), -1))
+    grad = torch.randn_like(module(x))
 
     def step():
         torch.set_flush_denormal(flush_denormals)
@@ -69,6 +69,20 @@ def step_row(leaves, n_rows, depth):
     ratios = [f"{ratio:.1f}×" for ratio in (geometric_mean(plain / fast), min(plain / fast))]
     each = " / ".join(f"{float(f'{t:.2g}'):g}" for t in fast)
     return [leaves, n_rows, depth, each, f"{geometric_mean(plain):.2f}", *ratios]
+
+
+def compiled_row(depth):
+    """Geometric means over α. Compiled, the plain formulas are a second peer."""
+    tree, x = random_tree(depth), torch.randn(4096, FEATURES, requires_grad=True)
+    compiled, peer = (torch.compile(f, fullgraph=True, dynamic=False) for f in (tree, partial(plain_dense, tree)))
+    steps = [step_of(tree, tree, x), step_of(compiled, tree, x), step_of(peer, tree, x, flush_denormals=True)]
+    for step in steps:
+        step()
+    times = []
+    for tree.alpha in ALPHAS:
+        times.append(least_cpu_seconds(steps, turns=2 if depth > 8 else 6))
+    eager, ours, theirs = (1e3 * geometric_mean(each) for each in np.transpose(times))
+    return [depth, f"{eager:.2f}", f"{ours:.2f}", f"{ours / eager:.2f}", f"{theirs:.1f}", f"{theirs / eager:.1f}×"]
 
 
 def small_call_row(options):
@@ -141,6 +155,10 @@ def small_call_rows():
 
 TABLES = {
     "step": (["leaves", "rows", "depth", "ms at each α", "plain torch, ms", "speed-up", "least"], step_rows),
+    "compiled": (
+        ["depth", "eager, ms", "compiled, ms", "ratio", "plain torch compiled, ms", "eager's speed-up"],
+        partial(map, compiled_row, (4, 8, 12)),
+    ),
     "small calls": (["layer", "step, µs (MLP)", "ratio", "`eval()`, µs (MLP)", "ratio"], small_call_rows),
     "shapes": (["shape", "leaves", "step, ms", 'with `backend="dense"`'], shape_rows),
     "prediction": (["input", "`FrozenTree`, ns a row", "scikit-learn", "ratio"], prediction_rows),

@@ -20,6 +20,12 @@ def in_torch_func() -> bool:
     return not torch.compiler.is_compiling() and torch._C._are_functorch_transforms_active()
 
 
+def is_being_compiled() -> bool:
+    """Whether `torch.compile` is tracing, and neither for an export nor through a transform of `torch.func`."""
+    is_compiling = torch.compiler.is_compiling() and not torch.compiler.is_exporting()
+    return is_compiling and not torch._C._are_functorch_transforms_active()
+
+
 def is_readable(*tensors: Tensor | None) -> bool:
     """Whether Python may look at the tensors' values: not while compiling, exporting, tracing or in `torch.func`."""
     if torch.compiler.is_compiling() or torch.jit.is_tracing() or torch._C._are_functorch_transforms_active():

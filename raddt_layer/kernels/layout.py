@@ -53,6 +53,8 @@ class Settings(NamedTuple):
     softmax: bool  # whether each leaf's values are logits, to be turned into probabilities
     backward: bool  # whether to take gradients
     blended: bool = False  # take the loss of the blended values, not the expected loss. `softmax` must be False.
+    budget: float = 0.0  # the share of a row's weight that may be dropped besides
+    depth: int = 0  # of the tree. Only a budget needs it
 
 
 class SweepInputs(NamedTuple):

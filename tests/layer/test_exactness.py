@@ -125,6 +125,20 @@ def test_argmin_is_the_leaf_without_violations():
     assert torch.equal(functional.argmin(x, *splits), functional.violations(x, *splits).argmin(dim=1))
 
 
+@pytest.mark.parametrize("crowded", [False, True])
+@pytest.mark.parametrize("alpha", [4, 12, 40])
+def test_the_kernel_drops_less_weight_than_its_bound(alpha, crowded):
+    """Light leaves are worth 1, so the blend is what is left of them. A crowd of those is the worst case."""
+    tree, x = random_layer(5, 1, 11, normalize=False, alpha=alpha), torch.randn(1, 5)
+    with torch.no_grad():
+        if crowded:
+            tree.split_weight.zero_()
+            tree.split_threshold.fill_(1e-3)[31:63] = 11.2 / alpha
+        exact = copy.deepcopy(tree).double().routing_weights(x.double())[0]
+        tree.leaf_bias[:, 0] = is_light = exact < 1e-5
+        assert abs(exact[is_light].sum() - tree(x)) < 1e-5
+
+
 def test_the_fast_path_does_not_hold_rows_by_leaves():
     tree, x = random_layer(8, 1, 12, normalize=False, alpha=50), torch.randn(4000, 8)
     tree(x[:100]).sum().backward()

@@ -4,6 +4,7 @@ import math
 
 import numpy as np
 
+from ...functional import Shape
 from ...losses import BLEND, INNER_PRODUCT
 from ...threads import map_rows
 from ..layout import (
@@ -31,6 +32,9 @@ _MIN_SORTED_LEAVES = 64
 _MIN_SORTED_ROWS = 64
 _MIN_SORTED_ALPHA = 4
 
+_SHARE_BY_CUTOFF = 0.3  # of the weight that may be dropped. The rest is the walk's budget
+_SHARP_ALPHA = 50  # a gradient's error is α times that of a weight, so the budget shrinks beyond this
+
 # Rough figures, which only decide how many threads are used.
 _LIVE_LEAVES_PER_LEVEL = 8  # of a group, however large α is
 _WORK_PER_SPLIT = 16  # in multiply-adds, apart from those of its margin
@@ -49,6 +53,7 @@ class Step:
         softmax: whether each row's values at each leaf are logits, to be turned into probabilities.
 
     Attributes:
+        cutoff: τ. The leaves that a sweep drops weigh no more together than all leaves would at e**-τ each.
         spread: at least minus the logarithm of the least probability that a leaf's bias gives, with a `link`. It is NaN
             if a parameter is not finite, and the step is then of no use.
         scaling: the mean and 1 / scale by which the rows were standardised, in its first two rows.
@@ -57,8 +62,9 @@ class Step:
     def __init__(
         self,
         raw: Arrays,
-        children: np.ndarray,
+        shape: Shape,
         alpha: float,
+        cutoff: float,
         statistics: Arrays,
         mode: int,
         divides_by_norm: bool,
@@ -76,26 +82,25 @@ class Step:
         self.spread = prepare(raw, statistics, mode, divides_by_norm, link, self._ready)
 
         self._raw, self._options = raw, (mode, divides_by_norm, link)
-        self._children, self._alpha, self._softmax = children, alpha, softmax
+        self._shape, self._alpha, self.cutoff, self._softmax = shape, alpha, cutoff, softmax
         self._parameters = Parameters(unit_weight, split_bias, pad(slopes.reshape(bias.size, -1)), values[: bias.size])
         self._order = np.arange(n_rows)
         if len(bias) >= _MIN_SORTED_LEAVES and n_rows >= _MIN_SORTED_ROWS and alpha >= _MIN_SORTED_ALPHA:
-            self._order = ordering.by_leaf(self.rows, children, self._parameters, self._order)
+            self._order = ordering.by_leaf(self.rows, shape.children, self._parameters, self._order)
 
         n_live = min(len(bias), _LIVE_LEAVES_PER_LEVEL * math.log2(2 * len(bias)) + len(bias) / max(alpha, 1))
         self._work_per_row = n_live * (width + _WORK_PER_SPLIT + bias.shape[1] * (slopes.shape[2] + _WORK_PER_OUTPUT))
 
-    def blend(self, cutoff: float) -> np.ndarray:
+    def blend(self) -> np.ndarray:
         """(rows, outputs): Σ_t S_t · leaf_t."""
-        self._cutoff = cutoff
-        return self._sweep(BLEND, cutoff, NO_ROWS, UNIT_WEIGHTS, NO_ROWS, backward=False)[0]
+        return self._sweep(BLEND, NO_ROWS, UNIT_WEIGHTS, NO_ROWS, backward=False)[0]
 
     def gradients_of_blend(self, grad: np.ndarray, of_rows: bool) -> Arrays:
         """Those of the last blend, given its own. By the chain rule they are those of the expected inner product."""
-        return self.losses(INNER_PRODUCT, self._cutoff, grad, UNIT_WEIGHTS, True, of_rows)[1]
+        return self.losses(INNER_PRODUCT, grad, UNIT_WEIGHTS, True, of_rows)[1]
 
     def losses(
-        self, objective: int, cutoff: float, target: np.ndarray, row_weight: np.ndarray, backward: bool, of_rows: bool
+        self, objective: int, target: np.ndarray, row_weight: np.ndarray, backward: bool, of_rows: bool
     ) -> tuple[np.ndarray, Arrays]:
         """Each row's Σ_t S_t · cost, (rows, 1). With `backward`, also the gradients of their weighted sum by `raw`.
 
@@ -103,7 +108,7 @@ class Step:
         """
         grad_x = np.empty(self.rows.shape, np.float32) if of_rows else NO_ROWS
         losses, (grad_weight, grad_threshold, grad_slopes, grad_bias) = self._sweep(
-            objective, cutoff, target, row_weight, grad_x, backward
+            objective, target, row_weight, grad_x, backward
         )
         if not backward:
             return losses, ()
@@ -123,7 +128,6 @@ class Step:
     def _sweep(
         self,
         objective: int,
-        cutoff: float,
         target: np.ndarray,
         row_weight: np.ndarray,
         grad_x: np.ndarray,
@@ -132,14 +136,18 @@ class Step:
         x, _, _, bias, _ = self._raw
         tree = self._parameters
         inputs = SweepInputs(self.rows, target, row_weight)
-        settings = Settings(x.shape[1], self._alpha, cutoff, objective, self._softmax, backward)
+        cutoff = self.cutoff - math.log(_SHARE_BY_CUTOFF)
+        budget = (1 - _SHARE_BY_CUTOFF) * len(bias) * math.exp(-self.cutoff) * min(_SHARP_ALPHA / self._alpha, 1)
+        settings = Settings(
+            x.shape[1], self._alpha, cutoff, objective, self._softmax, backward, False, budget, self._shape.depth
+        )
         results = np.empty((len(x), bias.shape[1] if objective == BLEND else 1), np.float32)
 
         def sweep_share(start: int, stop: int) -> Parameters:
             """Threads write to different rows of `results` and `grad_x`, but each needs its own `grads`."""
             grads = tree.zeros() if backward else tree
             outputs = SweepOutputs(results, grads, grad_x)
-            sweep(self._order[start:stop], inputs, self._children, tree, settings, outputs, scratch_for(tree))
+            sweep(self._order[start:stop], inputs, self._shape.children, tree, settings, outputs, scratch_for(tree))
             return grads
 
         grads, *others = map_rows(sweep_share, len(x), self._work_per_row)

@@ -87,7 +87,7 @@ def _sweep(
     n_splits = len(children)
     n_outputs = len(parameters.leaf_bias) // (n_splits + 1)
     stride = x.shape[1]
-    decay = decay_of(settings.alpha, settings.cutoff)
+    decay = decay_of(settings)
     splits = _maps(parameters.split_weight, parameters.split_bias, grads.split_weight, grads.split_bias, settings.width)
     leaves = _maps(parameters.leaf_weight, parameters.leaf_bias, grads.leaf_weight, grads.leaf_bias, settings.width)
     group = _group_in(scratch.group, len(grad_x) > 0)

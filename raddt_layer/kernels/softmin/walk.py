@@ -6,6 +6,10 @@ not 0 for some row of the group, and only live nodes are visited. So a row's res
 only decides how much work is shared. At small α this is a dense pass, vectorised across rows. At large α it pays to put
 rows of nearby leaves into one group.
 
+A floor must allow for the case that every leaf lies just below it, which is far from the usual. So each row also has
+a *budget*. No leaf weighs more than a node above it, so a subtree holds at most its weight times its leaves. It is
+dropped if that is a small part of what is left of the budget, which then pays for it.
+
 Trees may have any shape: see `raddt_layer.topology` for `children`.
 """
 
@@ -16,7 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ..jit import inlined, subroutine
-from ..layout import LANES, Parameters
+from ..layout import LANES, Parameters, Settings
 from ..simd import (
     LOG2_E,
     LOWEST_POWER,
@@ -26,6 +30,7 @@ from ..simd import (
     always_inline,
     any_nonzero,
     exp2,
+    fma,
     if_greater,
     load,
     pointer,
@@ -37,7 +42,7 @@ from ..simd import (
 from .affine import MAPS_AT_ONCE, Group, Maps, apply
 
 VALUES_PER_PASS = 64  # leaves are evaluated in passes that stay in the first-level cache
-
+_MOST_SPENT = 0.125  # of a row's remaining budget, on one subtree
 
 _local = threading.local()
 
@@ -69,6 +74,8 @@ class Decay(NamedTuple):
     slope: Vec
     lowest: Vec  # a power below the floor. Going no lower keeps products out of the slow denormal range.
     floor: Vec
+    budget: Vec  # for each unit of weight that is kept
+    n_leaves: float  # at least those under the root
 
 
 class Scratch(NamedTuple):
@@ -141,18 +148,28 @@ def _enter(node: int, slot: int, n_splits: int, live_splits: int, live_leaves: i
 
 
 @subroutine
-def decay_of(alpha: float, cutoff: float) -> Decay:
-    lowest = splat(-cutoff * LOG2_E - 1)
-    lowest = if_greater(lowest, splat(LOWEST_POWER), lowest, splat(LOWEST_POWER))
-    return Decay(slope=splat(-alpha * LOG2_E), lowest=lowest, floor=splat(math.exp(-cutoff)))
+def decay_of(settings: Settings) -> Decay:
+    lowest = splat(-settings.cutoff * LOG2_E - 1)
+    return Decay(
+        slope=splat(-settings.alpha * LOG2_E),
+        lowest=if_greater(lowest, splat(LOWEST_POWER), lowest, splat(LOWEST_POWER)),
+        floor=splat(math.exp(-settings.cutoff)),
+        budget=splat(settings.budget),
+        n_leaves=2.0**settings.depth,
+    )
 
 
 @subroutine
-def far_weight(near: Vec, margin: Vec, decay: Decay) -> Vec:
-    """The weight of a split's far child, or 0 below the floor."""
+def _far_weight(near: Vec, margin: Vec, n_leaves: Vec, budget: Vec, decay: Decay) -> tuple[Vec, Vec]:
+    """The weight of a split's far child, which has at most `n_leaves`, or 0 if it is dropped; and the new budget."""
     always_inline()
+    zero = splat(0.0)
     far = near * exp2(decay.slope * absolute(margin), decay.lowest)
-    return if_greater(decay.floor, far, splat(0.0), far)
+    far = if_greater(decay.floor, far, zero, far)
+    most = far * n_leaves
+    affordable = splat(_MOST_SPENT) * budget
+    kept = if_greater(affordable, most, zero, far)
+    return kept, if_greater(affordable, most, budget - most, fma(far, decay.budget, budget))
 
 
 @inlined
@@ -167,14 +184,17 @@ def go_down(splits: Maps, group: Group, children: Pointer, n_splits: int, decay:
     live_splits = smaller(n_splits, 1)
     live_leaves = 1 - live_splits
 
+    budget, n_below = decay.budget, decay.n_leaves
     level_start: Any = np.int64(0)  # a plain 0 would make numba compile `apply` twice
     while level_start < live_splits:
         level_end = live_splits
+        n_below /= 2
+        n_leaves = splat(smaller(n_below, np.float64(n_splits)))
         apply(splits, group, walk.split_ids, level_start, level_end, walk.margins)
         for i in range(level_start, level_end):
             margin = load(walk.margins, i * LANES)
             near = load(walk.slots, walk.split_slots[i] * LANES)
-            far = far_weight(near, margin, decay)
+            far, budget = _far_weight(near, margin, n_leaves, budget, decay)
             store(walk.slots, (2 * i + 1) * LANES, if_greater(margin, zero, far, near))
             store(walk.slots, (2 * i + 2) * LANES, if_greater(margin, zero, near, far))
         for i in range(level_start, level_end):

@@ -2,9 +2,11 @@
 
 | backend | is | serves |
 |---|---|---|
-| `reference` | the formulas of `functional` | every call; the only one under `torch.compile`, export and `torch.func` |
+| `reference` | the formulas of `functional` | every call; the only one under `torch.export` and `torch.func` |
 | `kernel` | numba, with the rows' scaling fused in | the CPU: float32 in `train()`, and any dtype in `eval()` |
 | `frontier` | torch, on the pairs of a row and a node that matter | a deep, sharp tree that the kernel cannot take |
+
+Under `torch.compile` on the CPU, `operators` puts a soft call into the graph whole, and chooses when that runs.
 
 To add one, write a module with the functions of `Backend`, give it a case in `choose`, and add its name to the contract
 test, `tests/layer/test_contract.py`.
@@ -18,11 +20,11 @@ import torch
 from torch import Tensor
 
 from ...kernels.layout import LANES
-from ...torch_state import is_ordinary
+from ...torch_state import is_being_compiled, is_ordinary
 from ..batch import Batch
 from ..leaves import Leaves
 from ..router import Router
-from . import frontier, kernel, reference
+from . import frontier, kernel, operators, reference
 from .cutoff import cutoff
 
 NAMES = ("auto", "dense", "frontier")
@@ -57,6 +59,9 @@ def choose(name: str, batch: Batch, router: Router, leaves: Leaves | None, *targ
     """
     rows = batch.rows
     bias, slopes = (None, None) if leaves is None else (leaves.bias, leaves.slopes)
+    is_plain = leaves is not None and leaves.bounds is None and not router.alpha.requires_grad
+    if soft and name == "auto" and rows.is_cpu and is_plain and is_being_compiled():
+        return reference if any(target.requires_grad for target in targets) else operators
     if name == "dense" or not is_ordinary(rows, router.weight, router.threshold, router.alpha, bias, slopes, *targets):
         return reference
     has_kernel = name == "auto" and rows.is_cpu and router.weight.is_cpu
@@ -64,10 +69,13 @@ def choose(name: str, batch: Batch, router: Router, leaves: Leaves | None, *targ
         return kernel if has_kernel else reference
 
     assert leaves is not None
-    if rows.shape[0] == 0 or router.alpha.requires_grad or leaves.bounds is not None:  # only the reference knows these
+    if rows.shape[0] == 0 or not is_plain:  # only the reference knows these
         return reference
     if name == "frontier":
         return frontier if router.shape.n_leaves > 1 else reference
+    n_leaves = router.shape.n_leaves
+    if not rows.is_cpu and (n_leaves <= _MIN_PROBED_LEAVES or reference.is_one_chunk(len(rows), n_leaves)):
+        return reference  # to probe would mean waiting for the device, and the frontier waits at each level
     if not has_kernel or rows.dtype != torch.float32 or any(target.requires_grad for target in targets):
         return frontier if _has_few_live_leaves(batch, router) else reference
     if _kernel_beats_products(*rows.shape, *leaves.bias.shape, slopes is not None):

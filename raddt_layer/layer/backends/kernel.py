@@ -37,16 +37,24 @@ _MIN_WIDE_OUTPUTS = 4
 _HAS_AVX512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
 
 
-def blend(batch: Batch, router: Router, leaves: Leaves) -> Tensor:
+def blend(batch: Batch, router: Router, leaves: Leaves, known: Tensor | None = None) -> Tensor:
+    """A caller that wants only the gradients saves a sweep by giving the `known` result."""
     has_classes, is_linear = leaves.loss.has_classes, leaves.slopes is not None
     link = SOFTMAX if has_classes and not is_linear else NO_LINK  # constant leaves take it once, and not for each row
     call = _Call(batch, router, leaves, reference.blend, link, softmax=has_classes and is_linear)
     step, of_rows = call.step, batch.rows.requires_grad
     if math.isnan(step.spread):
         return call.by_reference(*call.tensors)
+
+    def blend_at(tau: float) -> np.ndarray:
+        step.cutoff = tau
+        if known is None:
+            return step.blend()
+        return np.exp(_array(known)) if has_classes else _array(known)
+
     if not has_classes:
-        return call.attach(step.blend(call.tau), lambda grad: step.gradients_of_blend(grad, of_rows))
-    blended = blend_probabilities(step.blend, call.tau, None if is_linear else step.spread)
+        return call.attach(blend_at(step.cutoff), lambda grad: step.gradients_of_blend(grad, of_rows))
+    blended = blend_probabilities(blend_at, step.cutoff, None if is_linear else step.spread)
     if blended is None:
         return call.by_reference(*call.tensors)
     return call.attach(np.log(blended), lambda grad: step.gradients_of_blend(grad / blended, of_rows))
@@ -64,9 +72,7 @@ def expected_loss(batch: Batch, router: Router, leaves: Leaves, y: Tensor, row_w
         return call.by_reference(*call.tensors)
     target, weight = _array(-y if is_product else y), _array(row_weight)
     backward = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in call.tensors)
-    row_losses, grads = call.step.losses(
-        objective, call.tau, target, weight, backward, backward and batch.rows.requires_grad
-    )
+    row_losses, grads = call.step.losses(objective, target, weight, backward, backward and batch.rows.requires_grad)
     return call.attach(np.asarray((row_losses[:, 0] * weight).sum()), lambda grad: [part * grad for part in grads])
 
 
@@ -133,9 +139,9 @@ class _Call:
             self.tensors.append(leaves.slopes)
             arrays.append(_array(leaves.slopes))
         alpha = router.alpha.item()
-        self.tau = cutoff(router.shape.n_leaves, alpha)
+        tau = cutoff(router.shape.n_leaves, alpha)
         self.step = _kernels().Step(
-            tuple(arrays), router.shape.children, alpha, statistics, mode, router.divides_by_norm, link, softmax
+            tuple(arrays), router.shape, alpha, tau, statistics, mode, router.divides_by_norm, link, softmax
         )
         self._for_torch = in_torch, router, leaves, alpha, mode == BY_BATCH and n_rows >= MIN_BATCH
 
