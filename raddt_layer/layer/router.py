@@ -8,6 +8,7 @@ from torch import Tensor
 from .. import functional
 from ..functional import Shape
 from ..torch_state import is_ordinary
+from .standardizer import one_for_zero
 from .state import parameters
 
 
@@ -59,7 +60,7 @@ class Router(NamedTuple):
 
 def norms(split_weight: Tensor) -> Tensor:
     """What each split is divided by to have unit norm: 1 for a split of zeros."""
-    return torch.nn.functional.threshold(torch.linalg.vector_norm(split_weight, dim=1), 0.0, 1.0)
+    return one_for_zero(torch.linalg.vector_norm(split_weight, dim=1))
 
 
 class _UnitMargins(torch.autograd.Function):

@@ -40,6 +40,11 @@ def widest_float(device: torch.device) -> torch.dtype:
     return torch.float32 if device.type == "mps" else torch.float64
 
 
+def one_for_zero(sizes: Tensor) -> Tensor:
+    """`threshold` is a single operator, but the tracing ONNX exporter cannot write it."""
+    return torch.where(sizes > 0, sizes, 1) if torch.jit.is_tracing() else threshold(sizes, 0.0, 1.0)
+
+
 class Statistics(NamedTuple):
     """The running statistics of the features. They change in place."""
 
@@ -55,7 +60,7 @@ class Statistics(NamedTuple):
         all small, and for a feature that has always been small, whose units are then to blame.
         """
         typical = var.detach().mean().clamp(LEAST_MEAN_VARIANCE, 1.0)
-        peak = threshold(self.peak_var.to(var.dtype), 0.0, 1.0)  # 1 for a feature that has never varied
+        peak = one_for_zero(self.peak_var.to(var.dtype))  # 1 for a feature that has never varied
         return var.add(peak.minimum(typical), alpha=VARIANCE_FLOOR).sqrt()
 
     def stored(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
