@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from common import markdown, parser, publish, remembered, use_one_thread
+from common import least_cpu_seconds, markdown, parser, publish, remembered, use_one_thread
 from torch import nn
 from torch.nn.functional import cross_entropy, gelu
 
-from raddt_layer import TreeFeedForward
+from raddt_layer import TreeExperts, TreeFeedForward
 from raddt_layer.layer.grouped import Groups
 
 CHARACTERS = 128
@@ -184,14 +184,36 @@ def compare_speeds():
     for width, hidden, depth in ((WIDTH, 64, 4), (512, 128, 5)):
         dense_hidden = hidden * 2**depth
         blocks = TreeFeedForward(width, hidden, depth), dense(width, dense_hidden)
-        for n_rows in (1, 4096):
-            calls = [partial(block.eval(), torch.randn(n_rows, width)) for block in blocks]
-            work = f"`TreeFeedForward({width}, {hidden}, depth={depth})` in `eval()`"
-            with torch.no_grad():
-                times[work, f"{n_rows:,}", f"{dense_hidden:,}"] = interleaved_milliseconds(calls, repeats=9)
+        calls = [partial(block.eval(), torch.randn(4096, width)) for block in blocks]
+        work = f"`TreeFeedForward({width}, {hidden}, depth={depth})` in `eval()`"
+        with torch.no_grad():
+            times[work, "4,096", f"{dense_hidden:,}"] = interleaved_milliseconds(calls, repeats=9)
 
     rows = [[*case, f"{ours:.3g}", f"{peer:.3g}", f"{peer / ours:.2f}×"] for case, (ours, peer) in times.items()]
     publish("experts speed", markdown(["work", "rows", "dense hidden", "tree, ms", "dense, ms", "speed-up"], rows))
+
+
+def experts_alone(experts, leaves, x):
+    """Calls each expert that has rows, on rows that were routed and sorted beforehand."""
+    calls = [partial(experts[leaf], x[leaves == leaf]) for leaf in leaves.unique().tolist()]
+    return calls[0] if len(calls) == 1 else lambda: [call() for call in calls]
+
+
+@torch.no_grad()
+def compare_generation():
+    torch.manual_seed(0)
+    rows = []
+    for width, hidden in ((768, 384), (WIDTH, 64)):
+        stacked = TreeFeedForward(width, hidden, depth=3).eval()
+        modules = TreeExperts(width, [dense(width, hidden) for _ in range(8)]).eval()
+        modules.router = stacked.router
+        for n_tokens in (1, 8):
+            x = torch.randn(n_tokens, 1, width)
+            alone = experts_alone(modules.experts, stacked.router.leaf_index(x), x)
+            peer, *ours = least_cpu_seconds([alone, partial(stacked, x), partial(modules, x)], turns=15, calls=3)
+            rows.append([f"{width}, {hidden}", n_tokens, f"{1e6 * peer:.0f}", *(f"{own / peer:.1f}×" for own in ours)])
+    header = ["width, hidden", "tokens", "experts alone, µs", "`TreeFeedForward`", "`TreeExperts`"]
+    publish("experts generation", markdown(header, rows))
 
 
 def main():
@@ -199,6 +221,7 @@ def main():
     use_one_thread()
     torch.set_flush_denormal(True)
     compare_speeds()
+    compare_generation()
     compare_losses()
 
 

@@ -7,6 +7,9 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
+from .backends.reference import MAX_LEAVES_AT_ONCE
+from .router import Router
+
 # A margin costs about this many times more when its split is fetched for one row than in a product with all splits.
 _COST_OF_FETCHING = 32
 
@@ -29,22 +32,26 @@ class Beam(NamedTuple):
     path: Path
 
 
-def search(rows: Tensor, weight: Tensor, threshold: Tensor, own_leaf: Tensor, k: int) -> Beam:
+def search(rows: Tensor, router: Router, own_leaf: Tensor, k: int) -> Beam:
     """The `k` leaves of least violation for each of the `rows` (rows, features), in a tree with at least one split.
 
     `own_leaf` (rows,) comes first, whatever rounding or ties say. The search is exact because under every node lies a
     leaf with the node's own violation, and none with less.
     """
-    depth = int(threshold.shape[0]).bit_length()
-    margins_at = _margins_of(rows, weight, threshold, visits=k * depth)
+    depth = router.shape.depth
+    margins_at = _margins_of(rows, router.weight, router.threshold, visits=k * depth)
     splits, sides = _steps_to(own_leaf, depth)
     path = Path(splits, sides, margins_at(splits))
 
     leaves = own_leaf.unsqueeze(1)
     violations = torch.zeros_like(rows[:, :1])
     if k > 1:
-        nodes, missed_by = _best_other(path, margins_at) if k == 2 else _best_others(path, margins_at, k - 1)
-        leaves = torch.cat([leaves, nodes - (2**depth - 1)], dim=1)
+        if not rows.is_cpu and router.shape.n_leaves <= MAX_LEAVES_AT_ONCE:
+            missed_by, others = router.violations(rows).scatter(1, leaves, torch.inf).topk(k - 1, largest=False)
+        else:
+            nodes, missed_by = _best_other(path, margins_at) if k == 2 else _best_others(path, margins_at, k - 1)
+            others = nodes - (2**depth - 1)
+        leaves = torch.cat([leaves, others], dim=1)
         violations = torch.cat([violations, missed_by], dim=1)
     return Beam(leaves, violations, path)
 
@@ -96,6 +103,6 @@ def _margins_of(rows: Tensor, weight: Tensor, threshold: Tensor, visits: int) ->
 
 def _steps_to(leaf: Tensor, depth: int) -> tuple[Tensor, Tensor]:
     """The splits above each `leaf`, and the side taken at each. Counted from 1, a node's parent has half its number."""
-    leaves_below = leaf.new_tensor([2**height for height in range(depth, -1, -1)])
-    numbers = (leaf.unsqueeze(1) + 2**depth) // leaves_below
+    heights = torch.arange(depth, -1, -1, device=leaf.device)
+    numbers = (leaf.unsqueeze(1) + 2**depth) // 2**heights
     return numbers[:, :-1] - 1, numbers[:, 1:] - 2 * numbers[:, :-1]

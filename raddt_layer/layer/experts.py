@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from .. import checks, migrations
-from ..torch_state import is_on_host, is_readable
+from ..torch_state import is_readable
 from .batch import nan_where_not, row_mask
 from .dense_start import Affine, start_from_dense
 from .grouped import Groups
@@ -19,7 +19,7 @@ from .module import full_precision
 from .standardizer import MAX_MAGNITUDE
 from .state import pretrained
 from .tools.samples import rows_on_device
-from .tree_router import DEFAULT_ALPHA, TreeRouter
+from .tree_router import DEFAULT_ALPHA, TreeRouter, have_leaves
 
 # Leaves that start alike add little noise while the routing is random. Were they equal, no split would get a gradient.
 _OWN_SHARE = 0.1
@@ -39,30 +39,33 @@ class _Mixture(nn.Module):
             x: the rows, with any leading axes.
             mask: (...,). Rows where it is False, such as padding, get an output, but do not change the router's state.
         """
-        n_choices = 2 if self.training and self.router.depth > 0 else 1
-        leaves, weights = self.router(x, k=n_choices, mask=mask)
-        rows = x.reshape(-1, self.router.in_features)
+        router = self.router
+        n_choices = 2 if self.training and router.depth > 0 else 1
+        leaves, weights = router(x, k=n_choices, mask=mask)
+        rows = x.reshape(-1, router.in_features)
         leaves = leaves.reshape(-1, n_choices)
 
-        finite = leaves[:, 0] >= 0
-        all_finite = is_on_host(finite) and bool(finite.all())
-        if not all_finite:  # zeros stand in, so that no gradient is NaN
+        finite = have_leaves(leaves)
+        if finite is not None:  # zeros stand in, so that no gradient is NaN
+            finite = finite[:, 0]
             rows = torch.where(finite.unsqueeze(1), rows, 0)
-        counted = row_mask(mask, x.shape[:-1])
-        if self.training and counted is not None:
+        if self.training and (counted := row_mask(mask, x.shape[:-1])) is not None:
             rows = _without_huge_padding(rows, counted)
 
-        outputs = self._run(rows, leaves[:, 0])
+        groups = self._grouped(leaves, all_finite=finite is None)
+        outputs = self._run(rows, groups[0])
         if n_choices == 2:
             with torch.no_grad():
-                gain = self._run(rows, leaves[:, 1]) - outputs
+                gain = self._run(rows, groups[1]) - outputs
             outputs = _straight_through(outputs, gain, share=weights.reshape(-1, 2)[:, 1])
-        if not all_finite:
-            outputs = nan_where_not(finite, outputs)
-        return outputs.reshape((*x.shape[:-1], *outputs.shape[1:]))
+        return nan_where_not(finite, outputs).reshape((*x.shape[:-1], *outputs.shape[1:]))
 
-    def _run(self, rows: Tensor, leaf: Tensor) -> Tensor:
-        """What each row's `leaf` gives for it, (rows, ...). Any finite output will do where the leaf is -1."""
+    def _grouped(self, leaves: Tensor, all_finite: bool) -> list[Groups]:
+        """The rows' groups by each column of `leaves` (rows, choices), which may hold -1 unless `all_finite`."""
+        raise NotImplementedError
+
+    def _run(self, rows: Tensor, groups: Groups) -> Tensor:
+        """What each row's leaf gives for it, (rows, ...). Any finite output will do for a row without a leaf."""
         raise NotImplementedError
 
 
@@ -102,21 +105,22 @@ class TreeExperts(_Mixture):
         self.router = TreeRouter(in_features, depth, alpha=alpha, device=device, dtype=dtype)
         self.experts = nn.ModuleList(modules)
 
-    def _run(self, rows: Tensor, leaf: Tensor) -> Tensor:
-        n_leaves = len(self.experts)
-        groups = Groups(torch.where(leaf < 0, n_leaves, leaf), n_leaves + 1)  # the last group goes to no expert
-        *parts, left_out = groups.split(groups.sort(rows))
+    def _grouped(self, leaves: Tensor, all_finite: bool) -> list[Groups]:
+        n_leaves = len(self.experts)  # one more group goes to no expert
+        return Groups.to_split(leaves if all_finite else torch.where(leaves < 0, n_leaves, leaves), n_leaves + 1)
 
+    def _run(self, rows: Tensor, groups: Groups) -> Tensor:
         # In training an expert without rows runs too: it gets a gradient of zero, for which other ranks may wait.
-        called = list(range(n_leaves))
-        if not self.training and is_readable(rows):
-            called = [index for index in called if len(parts[index]) > 0] or [0]
-        outputs = {index: self.experts[index](parts[index].clone()) for index in called}  # it may work in place
+        parts = groups.split(rows, keeps_empty=self.training)
+        left_out = parts.pop(groups.n_leaves - 1, None)
+        parts = parts or {0: rows[:0].clone()}  # only an expert knows the shape of the output
+        outputs = {index: self.experts[index](part) for index, part in parts.items()}
         _check_outputs(outputs, parts)
 
         results = list(outputs.values())
-        filler = results[0].new_zeros((left_out.shape[0], *results[0].shape[1:]))
-        return groups.unsort(torch.cat([*results, filler]))
+        if left_out is not None:
+            results.append(results[0].new_zeros((left_out.shape[0], *results[0].shape[1:])))
+        return groups.unsort(torch.cat(results))
 
 
 class TreeFeedForward(_Mixture):
@@ -239,8 +243,10 @@ class TreeFeedForward(_Mixture):
         _draw_alike(self.output_weight, 1 / math.sqrt(self.hidden))
         _draw_alike(self.output_bias, 1 / math.sqrt(self.hidden))
 
-    def _run(self, rows: Tensor, leaf: Tensor) -> Tensor:
-        groups = Groups(leaf.clamp(min=0), 2**self.depth)
+    def _grouped(self, leaves: Tensor, all_finite: bool) -> list[Groups]:
+        return [Groups(leaf, 2**self.depth) for leaf in (leaves if all_finite else leaves.clamp(min=0)).unbind(1)]
+
+    def _run(self, rows: Tensor, groups: Groups) -> Tensor:
         hidden = self.activation(groups.linear(groups.sort(rows), self.hidden_weight, self.hidden_bias))
         return groups.unsort(groups.linear(hidden, self.output_weight, self.output_bias))
 
@@ -288,7 +294,7 @@ def _checked_experts(experts: Iterable[nn.Module]) -> list[nn.Module]:
     return modules
 
 
-def _check_outputs(outputs: dict[int, Tensor], parts: list[Tensor]) -> None:
+def _check_outputs(outputs: dict[int, Tensor], parts: dict[int, Tensor]) -> None:
     """`outputs` has what the experts with those indices gave for their `parts` of the rows."""
     first = next(iter(outputs))
     for index, output in outputs.items():

@@ -1,8 +1,8 @@
 """The grouped product: sort the rows by leaf, multiply each leaf's rows by its own matrix, and put them back."""
 
-from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, Self
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -14,6 +14,8 @@ _NARROW_CELLS = 4  # for each of a row's inputs and outputs; a matrix with no mo
 _CELLS_PER_PRODUCT = 2**13  # what it costs to start one leaf's matrix product
 _SORTING_CELLS = 2**17  # what it costs to set up the groups
 _MAX_GATHERED_CELLS = 2**20  # of matrices that are not narrow
+
+_Sizes = dict[int, int]  # the leaves that may have rows, from the left, and how many each has
 
 
 def own_leaf_values(x: Tensor, leaf: Tensor, leaf_bias: Tensor, leaf_weight: Tensor | None) -> Tensor:
@@ -38,13 +40,6 @@ def _is_cheap_to_gather(x: Tensor, leaf_weight: Tensor) -> bool:
     return gathered <= _SORTING_CELLS + sorted_cells + _CELLS_PER_PRODUCT * min(n_leaves, n_rows)
 
 
-class _Runs(NamedTuple):
-    """The leaves that have rows, from the left, and how many each has."""
-
-    leaves: list[int]
-    sizes: list[int]
-
-
 class Groups:
     """Rows grouped by `leaf` (rows,), which holds integers from 0 to `n_leaves` - 1. Every method is differentiable.
 
@@ -58,57 +53,91 @@ class Groups:
     def __init__(self, leaf: Tensor, n_leaves: int) -> None:
         self.n_leaves = n_leaves
         self._is_eager = is_ordinary(leaf)
-        # ONNX has no stable sort. The order within a leaf decides only how a sum over its rows is rounded.
-        self._leaf, self._order = leaf.sort(stable=True) if self._is_eager else leaf.sort()
-        self._position = torch.arange(leaf.shape[0], device=leaf.device)
-        self._inverse = torch.zeros_like(self._order).scatter(0, self._order, self._position)
+        self._is_on_host = self._is_eager and leaf.is_cpu
+        self._sizes = _nonzero(np.bincount(leaf.numpy())) if self._is_on_host else {}
+        self._is_one_group = len(self._sizes) == 1
+        self._leaf = leaf
+        if not self._is_one_group:
+            # ONNX has no stable sort. The order within a leaf decides only how a sum over its rows is rounded.
+            self._leaf, self._order = leaf.sort(stable=True) if self._is_eager else leaf.sort()
+            position = torch.arange(leaf.shape[0], device=leaf.device)
+            self._inverse = torch.zeros_like(self._order).scatter(0, self._order, position)
+
+    @classmethod
+    def to_split(cls, leaves: Tensor, n_leaves: int) -> list[Self]:
+        """The groups by each column of `leaves` (rows, k), ready to `split`. One wait for a device counts them all."""
+        by_column = [cls(leaf, n_leaves) for leaf in leaves.unbind(1)]
+        if not (by_column[0]._is_on_host or torch.jit.is_tracing()):
+            counts = leaves.new_zeros(n_leaves, len(by_column)).scatter_add(0, leaves, torch.ones_like(leaves))
+            for groups, sizes in zip(by_column, counts.t().tolist(), strict=True):
+                groups._sizes = _nonzero(np.array(sizes)) if groups._is_eager else dict(enumerate(sizes))
+        return by_column
 
     def sort(self, x: Tensor) -> Tensor:
         """(rows, ...): the first leaf's rows, then the second's, and so on."""
-        return _permute(x, self._order, self._inverse)
+        return x if self._is_one_group else _permute(x, self._order, self._inverse)
 
     def unsort(self, y: Tensor) -> Tensor:
         """(rows, ...): sorted rows, back in their first order."""
-        return _permute(y, self._inverse, self._order)
+        return y if self._is_one_group else _permute(y, self._inverse, self._order)
 
-    def split(self, sorted_x: Tensor) -> tuple[Tensor, ...]:
-        """Each leaf's rows, which may be none. Their shapes depend on the data, which `torch.vmap` does not allow."""
+    def split(self, x: Tensor, keeps_empty: bool) -> dict[int, Tensor]:
+        """A copy of each leaf's rows, which may be changed in place. A graph always keeps the leaves that have none.
+
+        The shapes depend on the data, which `torch.vmap` does not allow.
+        """
+        copy = x.clone(memory_format=torch.contiguous_format) if self._is_one_group else self.sort(x)
         if torch.jit.is_tracing():  # a trace would keep the example's counts
-            return tuple(sorted_x[self._leaf == leaf] for leaf in range(self.n_leaves))
-        counts = self._leaf.new_zeros(self.n_leaves).scatter_add(0, self._leaf, torch.ones_like(self._leaf))
-        return sorted_x.split(counts.tolist())
+            return {leaf: copy[self._leaf == leaf] for leaf in range(self.n_leaves)}
+        if not self._is_eager:
+            return {leaf: part.clone() for leaf, part in enumerate(_parts(copy, self._sizes))}
+        sizes = dict.fromkeys(range(self.n_leaves), 0) | self._sizes if keeps_empty else self._sizes
+        parts = copy.unsafe_split_with_sizes(list(sizes.values()))  # safe, as only the parts can be changed
+        return dict(zip(sizes, parts, strict=True))
 
     def linear(self, sorted_x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
         """(rows, outputs): `weight[leaf] @ row + bias[leaf]` for each of the sorted rows (rows, inputs).
 
         `weight` is (leaves, outputs, inputs) and `bias` (leaves, outputs). Autocast acts as it does on `nn.Linear`.
         """
-        sorted_x, weight, bias = (_autocast(tensor) for tensor in (sorted_x, weight, bias))
-        if not (self._is_eager and is_ordinary(sorted_x, weight, bias)):
+        if self._is_one_group:
+            (leaf,) = self._sizes
+            return torch.nn.functional.linear(sorted_x, weight[leaf], bias[leaf])
+        if not (self._is_on_host and is_ordinary(sorted_x, weight, bias)):
             return self._linear_in_blocks(sorted_x, weight, bias)
-        return _LinearByLeaf.apply(sorted_x, weight, bias, self._runs)
-
-    @cached_property
-    def _runs(self) -> _Runs:
-        leaves, sizes = self._leaf.unique_consecutive(return_counts=True)
-        return _Runs(leaves.tolist(), sizes.tolist())
+        return _LinearByLeaf.apply(_autocast(sorted_x), _autocast(weight), _autocast(bias), self._sizes)
 
     def _linear_in_blocks(self, sorted_x: Tensor, weight: Tensor, bias: Tensor) -> Tensor:
-        """`linear` for a graph: one batched product, whose shapes do not depend on the rows' leaves.
+        """`linear` for a graph or a device: one batched product, whose shapes do not depend on the rows' leaves.
 
         The sorted rows are cut into as many equal stretches as there are leaves, and again wherever the leaf changes.
         That gives fewer than two pieces for each leaf. Each is padded with zeros to a block as long as a stretch.
         """
+        n_rows = self._leaf.shape[0]
         n_blocks = 2 * self.n_leaves - 1
-        length = self._leaf.shape[0] // self.n_leaves + 2  # never 1, for which torch.export would fix the batch size
-        stretch = self._position // length
-        slot = self._position - stretch * length
+        offsets = _autocast(bias.index_select(0, self._leaf))
+        if self._is_eager and n_rows <= n_blocks:  # a block for each row then copies fewer matrices
+            return (_autocast(sorted_x).unsqueeze(1) @ _matrices(weight, self._leaf)).squeeze(1) + offsets
+
+        length = n_rows // self.n_leaves + 2  # never 1, for which torch.export would fix the batch size
+        position = torch.arange(n_rows, device=sorted_x.device)
+        stretch = position // length
+        slot = position - stretch * length
         block = stretch + self._leaf  # both only rise, so no two pieces have the same sum
         block_leaf = self._leaf.new_zeros(n_blocks).scatter(0, block, self._leaf)
 
+        sorted_x = _autocast(sorted_x)
         blocks = sorted_x.new_zeros(n_blocks, length, weight.shape[2]).index_put((block, slot), sorted_x)
-        products = blocks @ weight.index_select(0, block_leaf).transpose(1, 2)  # (blocks, length, outputs)
-        return products[block, slot] + bias.index_select(0, self._leaf)
+        return (blocks @ _matrices(weight, block_leaf))[block, slot] + offsets
+
+
+def _nonzero(counts: np.ndarray) -> _Sizes:
+    return {leaf: counts.item(leaf) for leaf in counts.nonzero()[0].tolist()}
+
+
+def _matrices(weight: Tensor, leaf: Tensor) -> Tensor:
+    """(blocks, inputs, outputs): what each block is multiplied by."""
+    return _autocast(weight.index_select(0, leaf)).transpose(1, 2)
 
 
 def _autocast(tensor: Tensor) -> Tensor:
@@ -143,57 +172,57 @@ class _LinearByLeaf(torch.autograd.Function):
     """One matrix product for each leaf that has rows, written straight into its part of the result."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, runs: _Runs) -> Tensor:
+    def forward(ctx: Any, x: Tensor, weight: Tensor, bias: Tensor, sizes: _Sizes) -> Tensor:
         ctx.save_for_backward(x, weight)
-        ctx.runs = runs
+        ctx.sizes = sizes
         result = x.new_empty(len(x), weight.shape[1])
         transposed = weight.transpose(1, 2)
-        for leaf, rows, out in zip(runs.leaves, _parts(x, runs), _parts(result, runs), strict=True):
+        for leaf, rows, out in zip(sizes, _parts(x, sizes), _parts(result, sizes), strict=True):
             torch.addmm(bias[leaf], rows, transposed[leaf], out=out)
         return result
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight = ctx.saved_tensors
-        return *_gradients(grad, x, weight, ctx.runs, ctx.needs_input_grad), None
+        return *_gradients(grad, x, weight, ctx.sizes, ctx.needs_input_grad), None
 
 
 def _gradients(
-    grad: Tensor, x: Tensor, weight: Tensor, runs: _Runs, needed: tuple[bool, ...]
+    grad: Tensor, x: Tensor, weight: Tensor, sizes: _Sizes, needed: tuple[bool, ...]
 ) -> tuple[Tensor | None, ...]:
     """Those of the sorted rows, the weight and the bias."""
-    if runs.leaves and (torch.is_grad_enabled() or not is_ordinary(grad)):
-        return _composable_gradients(grad, x, weight, runs)
+    if sizes and (torch.is_grad_enabled() or not is_ordinary(grad)):
+        return _composable_gradients(grad, x, weight, sizes)
     needs_x, needs_weight, needs_bias = needed[:3]
-    grads = _parts(grad.contiguous(), runs)
-    allocate = weight.new_empty if len(runs.leaves) == len(weight) else weight.new_zeros
+    grads = _parts(grad.contiguous(), sizes)
+    allocate = weight.new_empty if len(sizes) == len(weight) else weight.new_zeros
     grad_x = grad_weight = grad_bias = None
     if needs_x:
         grad_x = x.new_empty(x.shape)
-        for leaf, part, out in zip(runs.leaves, grads, _parts(grad_x, runs), strict=True):
+        for leaf, part, out in zip(sizes, grads, _parts(grad_x, sizes), strict=True):
             torch.mm(part, weight[leaf], out=out)
     if needs_weight:
         grad_weight = allocate(weight.shape)
-        for leaf, part, rows in zip(runs.leaves, grads, _parts(x, runs), strict=True):
+        for leaf, part, rows in zip(sizes, grads, _parts(x, sizes), strict=True):
             torch.mm(part.t(), rows, out=grad_weight[leaf])
     if needs_bias:
         grad_bias = allocate(weight.shape[:2])
-        for leaf, part in zip(runs.leaves, grads, strict=True):
+        for leaf, part in zip(sizes, grads, strict=True):
             torch.sum(part, dim=0, out=grad_bias[leaf])
     return grad_x, grad_weight, grad_bias
 
 
-def _composable_gradients(grad: Tensor, x: Tensor, weight: Tensor, runs: _Runs) -> tuple[Tensor, Tensor, Tensor]:
+def _composable_gradients(grad: Tensor, x: Tensor, weight: Tensor, sizes: _Sizes) -> tuple[Tensor, Tensor, Tensor]:
     """`_gradients`, in operations that can be differentiated again, or batched."""
-    leaves = torch.tensor(runs.leaves, device=weight.device)
-    grads = _parts(grad, runs)
+    leaves = torch.tensor(list(sizes), device=weight.device)
+    grads = _parts(grad, sizes)
     grad_x = torch.cat([part @ matrix for part, matrix in zip(grads, weight[leaves].unbind(), strict=True)])
-    matrices = torch.stack([part.t() @ rows for part, rows in zip(grads, _parts(x, runs), strict=True)])
+    matrices = torch.stack([part.t() @ rows for part, rows in zip(grads, _parts(x, sizes), strict=True)])
     sums = torch.stack([part.sum(dim=0) for part in grads])
     grad_weight = matrices.new_zeros(weight.shape).index_copy(0, leaves, matrices)
     grad_bias = sums.new_zeros(weight.shape[:2]).index_copy(0, leaves, sums)
     return grad_x, grad_weight, grad_bias
 
 
-def _parts(sorted_rows: Tensor, runs: _Runs) -> tuple[Tensor, ...]:
-    return sorted_rows.split_with_sizes(runs.sizes)
+def _parts(sorted_rows: Tensor, sizes: _Sizes) -> tuple[Tensor, ...]:
+    return sorted_rows.split_with_sizes(list(sizes.values()))

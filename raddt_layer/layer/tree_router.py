@@ -1,7 +1,7 @@
 """TreeRouter: a hard tree without leaf values, which tells each row where to go."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch.nn.functional import normalize, softshrink
 
 from .. import checks, functional, topology
 from ..ranks import SumOverRanks
-from ..torch_state import in_torch_func
+from ..torch_state import in_torch_func, is_on_host
 from . import backends, beam
 from .batch import Batch, nan_where_not, row_mask
 from .module import TreeModule, full_precision
@@ -25,14 +25,6 @@ _BALANCING_ROWS = 256  # a split moves by half of its estimated error after a ba
 _MAX_DISTANCE = 4.0  # standard deviations. A row further from a split counts as this far, so an outlier moves it little
 _MAX_SPREAD = 20.0  # the same for a feature, in the statistics
 _SETTLED_ROWS = 64  # from so many on, the statistics can tell an outlier
-
-
-class _State(NamedTuple):
-    """All that a call in `train()` changes, as it was before."""
-
-    mean: Tensor
-    scale: Tensor
-    offset: Tensor
 
 
 class TreeRouter(TreeModule):
@@ -98,19 +90,19 @@ class TreeRouter(TreeModule):
             k: the number of leaves for each row. The splits get a gradient only if it is 2 or more.
             mask: (...,). Rows where it is False, such as padding, change neither the statistics nor the balancing.
         """
-        k = checks.integer(f"k, in a tree of {self.n_leaves} leaves,", k, 1, self.n_leaves)
+        n_leaves = self.n_leaves
+        k = checks.integer(f"k, in a tree of {n_leaves} leaves,", k, 1, n_leaves)
         rows = self._rows(x)
-        counted = row_mask(mask, x.shape[:-1])
-        with full_precision(x):
-            if self.depth == 0 or (k == 1 and not self.training):
-                own_leaf = self._leaf_of(rows)
-                leaves = own_leaf.unsqueeze(1)
-                weights = torch.ones_like(leaves, dtype=self._dtype)
-            else:
-                own_leaf, leaves, weights = self._search(rows, k, counted)
-        finite = own_leaf >= 0
-        leaves = torch.where(finite.unsqueeze(1), leaves, -1)
-        return leaves.reshape((*x.shape[:-1], k)), self._shaped_like(x, nan_where_not(finite, weights))
+        shape = x.shape[:-1]
+        counted = row_mask(mask, shape)
+        if k == 1 and (n_leaves == 1 or not self.training):
+            leaves = self._leaf_of(rows)
+            weights = torch.ones_like(leaves, dtype=self.split_threshold.dtype)
+            weights = nan_where_not(have_leaves(leaves), weights)
+        else:
+            with full_precision(x):
+                leaves, weights = self._search(rows, k, counted)
+        return leaves.reshape(*shape, k), weights.reshape(*shape, k)
 
     def extra_repr(self) -> str:
         alpha = "" if self.softmin_alpha.is_meta else f", alpha={self.alpha:.3g}"
@@ -133,48 +125,45 @@ class TreeRouter(TreeModule):
     def _buffers_that_adapt(self) -> list[Tensor]:
         return [*self.standardizer.running, self.balance_offset]
 
-    def _state(self, buffers: Sequence[Tensor]) -> _State:
-        """A copy, which a later call does not change."""
-        mean, scale = Statistics(*buffers[:-1]).stored(self._dtype)
-        state = _State(mean.clone(), scale, buffers[-1].clone())
-        if self.training and torch.compiler.is_compiling():
-            return _State(*(_opaque_copy(tensor) for tensor in state))
-        return state
-
-    def _router(self, state: _State | None = None) -> Router:
-        router = Router.of(self).divided()
-        offset = self.balance_offset if state is None else state.offset
-        return router._replace(threshold=router.threshold + offset, alpha=router.alpha.clone())
+    def _router(self) -> Router:
+        return _balanced(Router.of(self), self.balance_offset)
 
     def _leaf_of(self, rows: Tensor) -> Tensor:
-        return self._own_leaf(rows, self._router(), self._state(self._buffers_that_adapt()))
+        return self._own_leaf(rows, Router.of(self), self.standardizer.running, self.balance_offset)
 
-    def _own_leaf(self, rows: Tensor, router: Router, state: _State) -> Tensor:
-        """The statistics are folded into the splits, which spares several passes over the rows."""
-        weight = router.weight.detach() / state.scale
-        router = router._replace(weight=weight, threshold=router.threshold.detach() + weight @ state.mean)
-        batch = Batch(rows.detach().to(self._dtype), None)
-        return backends.choose(self.backend, batch, router, None, soft=False).leaf_index(batch, router)
+    def _own_leaf(self, rows: Tensor, router: Router, statistics: Statistics, offset: Tensor) -> Tensor:
+        """A margin's sign does not depend on its split's norm, so the offsets are scaled, and not the weights."""
+        threshold = router.threshold.addcmul(offset, norms(router.weight.detach()))
+        router = router._replace(threshold=threshold)
+        batch = Batch(rows if rows.dtype == threshold.dtype else rows.to(threshold.dtype), statistics)
+        return backends.choose(self._backend, batch, router, None, soft=False).leaf_index(batch, router)
 
-    def _search(self, raw_rows: Tensor, k: int, counted: Tensor | None) -> tuple[Tensor, Tensor, Tensor]:
-        """Each row's own leaf or -1, its `k` leaves, and their weights."""
+    def _search(self, raw_rows: Tensor, k: int, counted: Tensor | None) -> tuple[Tensor, Tensor]:
+        """Each row's `k` leaves, and their weights."""
         batch = self._screened(raw_rows, counted)
         rows = batch.rows
         call = replay.begin(self, rows, self._buffers_that_adapt()) if self._adapts else None
-        state = self._state(self._buffers_that_adapt() if call is None else call.state)
+        *running, offset = self._held(self._buffers_that_adapt() if call is None else call.state)
+        statistics, router = Statistics(*running), Router.of(self)
+        own_leaf = self._own_leaf(raw_rows, router, statistics, offset)
 
-        router = self._router(state)
-        own_leaf = self._own_leaf(raw_rows, router, state)
-        found = beam.search(
-            (rows - state.mean) / state.scale, router.weight, router.threshold, own_leaf.clamp(min=0), k
-        )
-        weights = functional.softmin(found.violations, router.alpha)
+        mean, scale = statistics.stored(self._dtype)
+        router = _balanced(router, offset)
+        found = beam.search((rows - mean) / scale, router, own_leaf.clamp(min=0), k)
+        weights = functional.softmin(found.violations, router.alpha).to(self.split_threshold.dtype)
 
         if call is not None and not call.is_repeated:
             if in_torch_func():
                 raise RuntimeError("torch.func cannot update a router's statistics: call eval() on the TreeRouter")
             self._adapt(rows.detach(), found.path, batch.counted, call.group)
-        return own_leaf, found.leaves, weights
+        finite = have_leaves(own_leaf)
+        leaves = found.leaves if finite is None else torch.where(finite.unsqueeze(1), found.leaves, -1)
+        return leaves, nan_where_not(finite, weights)
+
+    def _held(self, buffers: Sequence[Tensor]) -> list[Tensor]:
+        """Copies, which a later call does not change."""
+        copy = _opaque_copy if self.training and torch.compiler.is_compiling() else torch.clone
+        return [copy(buffer) for buffer in buffers]
 
     @torch.no_grad()
     def _adapt(self, rows: Tensor, path: beam.Path, counted: Tensor | None, group: Any) -> None:
@@ -188,6 +177,21 @@ class TreeRouter(TreeModule):
         moderated = rows.clamp(mean - _MAX_SPREAD * scale, mean + _MAX_SPREAD * scale)
         is_settled = self.standardizer.rows_seen >= _SETTLED_ROWS
         self.standardizer.running.add(torch.where(is_settled, moderated, rows), counted, group, forgets=True)
+
+
+def have_leaves(leaves: Tensor) -> Tensor | None:
+    """Where `leaves` is not -1. None if it never is, and to see that is free."""
+    if is_on_host(leaves):
+        values = leaves.numpy()
+        if values.size == 0 or values.item(values.argmin()) >= 0:  # `min` takes several times as long to start
+            return None
+    return leaves >= 0
+
+
+def _balanced(router: Router, offset: Tensor) -> Router:
+    """With the splits that Softmin sees, and a copy of α, which a scheduler may change before the backward pass."""
+    router = router.divided()
+    return router._replace(threshold=router.threshold + offset, alpha=router.alpha.clone())
 
 
 @torch.no_grad()

@@ -266,11 +266,23 @@ def test_two_ranks_train_as_one_process_does(tmp_path):
         assert_close(torch.load(tmp_path / str(rank)), (model.state_dict(), gradients(model)))
 
 
-def test_an_expert_may_work_in_place():
+@pytest.mark.parametrize("n_rows", [1, 32])
+def test_an_expert_may_work_in_place(n_rows):
     layer = TreeExperts(WIDTH, [nn.Sequential(nn.ReLU(inplace=True), nn.Linear(WIDTH, 1)) for _ in range(2)])
-    x = torch.randn(32, WIDTH, requires_grad=True)
+    x = (torch.randn(n_rows, 1) * torch.linspace(-1, 1, WIDTH)).requires_grad_()
     layer(x).sum().backward()
     assert x.grad.abs().sum() > 0
+    with torch.no_grad():
+        layer.eval()(x)
+    assert (x < 0).any()
+
+
+@torch.inference_mode()
+def test_one_token_follows_autocast_and_may_be_bad(layer):
+    token = torch.randn(1, 1, WIDTH)
+    with torch.autocast("cpu", torch.bfloat16):
+        assert layer.eval()(token).dtype == torch.bfloat16
+    assert_close(layer(token / 0), token * torch.nan, equal_nan=True)
 
 
 def test_one_outlier_leaves_the_routing_as_it_was():

@@ -38,9 +38,9 @@ def by_linear(leaf, x, weight, bias):
 
 
 def by_split(leaf, x, weight, bias):
-    groups = Groups(leaf, N_LEAVES)
-    parts = groups.split(groups.sort(x))
-    return groups.unsort(torch.cat([nn.functional.linear(part, weight[t], bias[t]) for t, part in enumerate(parts)]))
+    (groups,) = Groups.to_split(leaf.unsqueeze(1), N_LEAVES)
+    parts = groups.split(x, keeps_empty=True)
+    return groups.unsort(torch.cat([nn.functional.linear(part, weight[t], bias[t]) for t, part in parts.items()]))
 
 
 each_product = pytest.mark.parametrize("product", [by_linear, by_split])

@@ -1,5 +1,6 @@
 import copy
 
+import onnxruntime
 import pytest
 import torch
 from torch.testing import assert_close
@@ -88,3 +89,18 @@ def test_the_inherited_tools_see_the_balancing():
     before = router.leaf_index(x)
     router.update_statistics(5 * x - 3, keep_tree=True)
     assert torch.equal(router.leaf_index(x), before)
+
+
+class TwoLeaves(TreeRouter):
+    def forward(self, x):  # the tracing exporter would make an input of `k`
+        return super().forward(x, k=2)
+
+
+@pytest.mark.filterwarnings("ignore")  # the exporters' own
+@pytest.mark.parametrize("dynamo", [True, False])
+def test_onnx_finds_the_runner_up_too(dynamo, tmp_path):
+    router, x = TwoLeaves(6, 2).eval(), torch.randn(9, 6)
+    axes = {"dynamic_shapes": ({0: "rows"},)} if dynamo else {"dynamic_axes": {"x": [0]}}
+    torch.onnx.export(router, (x[:3],), tmp_path / "router.onnx", input_names=["x"], dynamo=dynamo, **axes)
+    results = onnxruntime.InferenceSession(tmp_path / "router.onnx").run(None, {"x": x.numpy()})
+    assert_close([torch.tensor(result) for result in results], list(router(x)))
