@@ -4,6 +4,7 @@ An *affine function* f, (features + 1,), stands for f @ [x, 1]. As a *row* it is
 """
 
 from collections.abc import Sequence
+from itertools import compress
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,8 @@ _ROOM_IF_FLAT = 1e-4  # so little that one row's room hardly ever comes out of a
 _STRICT_WEIGHT = 1e3  # and if it does, a strict row has it first
 _CANCELLED = 1e-6  # a sum below this share of its terms says nothing about their scale
 _WIDEST = 1e12  # units across a finite box. HiGHS takes 1e20 for infinite
+_FARTHEST = 1e15  # units to a row's side. Beyond it, a unit is lost in rounding, and the solver cannot be trusted
+_ILL_CONDITIONED = "a linear program of this tree is too ill-conditioned to solve: try a smaller box"
 _ROUNDING = 16 * np.finfo(float).eps
 _MAGNIFICATION = 1e6  # brings float64's rounding up to the tolerance
 
@@ -67,7 +70,7 @@ def _solve_each(programs: Sequence[LinearProgram]) -> list[np.ndarray | None]:
         half = len(programs) // 2
         return _solve_each(programs[:half]) + _solve_each(programs[half:])
     if status not in (_INFEASIBLE, _UNBOUNDED):
-        raise ArithmeticError("a linear program of this tree is too ill-conditioned to solve: try a smaller box")
+        raise ArithmeticError(_ILL_CONDITIONED)
     return [None]
 
 
@@ -124,10 +127,21 @@ class Space:
         """The part of a box in which the LPs move. It makes no difference how far a point lies beyond the clip."""
         return np.where(self.whole, box, box.clip(*self.clip).clip(*box))
 
+    def may_hold(self, polytopes: Sequence[Polytope]) -> list[bool]:
+        """False for each that is surely empty."""
+        is_near = [not _Local(self, polytope).is_far for polytope in polytopes]
+        try:
+            points = iter(self.inner_points(list(compress(polytopes, is_near))))
+        except ArithmeticError:
+            return [True] * len(polytopes)
+        return [not near or next(points) is not None for near in is_near]
+
     def inner_points(self, polytopes: Sequence[Polytope]) -> list[np.ndarray | None]:
         """A point well inside each polytope; None if it is empty, as is one that only touches a strict row."""
         programs = {i: _Local(self, polytope) for i, polytope in enumerate(polytopes)}
         programs = {i: local for i, local in programs.items() if local.may_hold}
+        if any(local.is_far for local in programs.values()):
+            raise ArithmeticError(_ILL_CONDITIONED)
         points: list[np.ndarray | None] = [None] * len(polytopes)
         flat = {}
         for i, solution in zip(programs, _solve_each([local.deepest() for local in programs.values()]), strict=True):
@@ -180,6 +194,8 @@ class _Local:
         self._matrix = np.hstack([matrix, -matrix])
         self._limits = np.append(limits[varies] / size[varies], space._totals - space._sums @ self._start)
         self._rows, self._strict = rows[varies], strict[varies]
+        far = self._limits < -_FARTHEST  # only an open side of the box leads so far
+        self.is_far = far.any() and ((self._matrix[far] < 0) & (self._most == np.inf)).any(axis=1).all()
 
     def cheapest(self, cost: np.ndarray) -> LinearProgram:
         if cost.ndim == 1:

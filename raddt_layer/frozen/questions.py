@@ -13,7 +13,7 @@ import numpy as np
 from .. import checks
 from .output_map import option_groups
 from .polytopes import Polytope
-from .regions import Tree, leaf_functions, node_regions
+from .regions import Tree, leaf_functions, node_regions, open_box
 from .search import Cell, Found, Search
 
 _Rows = tuple[np.ndarray, np.ndarray]  # the rows of a polytope, and which are strict
@@ -49,6 +49,9 @@ def output_range(tree: Tree, low: Any, high: Any) -> OutputRange:
 
 
 def counterfactual(tree: Tree, row: Any, output: Any, low: Any, high: Any) -> np.ndarray | None:
+    if tree.columns is None:
+        row = _row_by_name(tree, row) if isinstance(row, Mapping) else row
+        checks.floats("row", row)
     origin = np.array(tree.encode(row), float)
     checks.shape("row", origin.shape, (tree.n_features,))
     question = _Question(tree, _box(tree, low, high), checks.finite("row", origin))
@@ -241,17 +244,38 @@ def _option(tree: Tree, choice: int, entry: Any) -> float:
     )
 
 
+def _names(tree: Tree) -> Sequence[str]:
+    return tree.feature_names or [f"x{feature}" for feature in range(tree.n_features)]
+
+
+def _row_by_name(tree: Tree, row: Mapping[str, Any]) -> list[Any]:
+    """From a dict with a number for each feature, or a categorical column's level in place of its features."""
+    levels = tree.feature_levels or [None] * tree.n_features
+    values = []
+    for name, pair in zip(_names(tree), levels, strict=True):
+        if name in row:
+            values.append(row[name])
+        elif pair and pair[0] in row:
+            options = [other[1] for other in levels if other and other[0] == pair[0]]
+            values.append(float(checks.choice(f"row[{pair[0]!r}]", str(row[pair[0]]), options) == pair[1]))
+        else:
+            raise ValueError(f"row must have the key {pair[0] if pair else name!r}, got {reprlib.repr(row)}")
+    return values
+
+
 def _box(tree: Tree, low: Any, high: Any) -> np.ndarray:
-    """(2, features) from the arguments `low` and `high`."""
-    names = tree.feature_names or [f"x{feature}" for feature in range(tree.n_features)]
+    """(2, features) from the arguments `low` and `high`, and from `feature_bounds` where they say nothing."""
+    names = _names(tree)
     sides = []
-    for name, side, missing in [("low", low, -np.inf), ("high", high, np.inf)]:
+    for name, side in [("low", low), ("high", high)]:
         if isinstance(side, Mapping) or (hasattr(side, "keys") and all(isinstance(key, str) for key in dict(side))):
             side = _in_order(name, dict(side), names)
-        sides.append(checks.vector(name, side, tree.n_features, missing))
-    box = np.array(sides)
+        sides.append(checks.vector(name, side, tree.n_features, missing=np.nan))
+    default = open_box(tree.n_features) if tree.feature_bounds is None else tree.feature_bounds
+    box = np.where(np.isnan(sides), checks.numbers_in("feature_bounds", default, missing=np.inf), sides)
+    hint = "" if tree.feature_bounds is None else ", whose omitted bounds are its feature_bounds,"
     for name, pair in zip(names, box.T, strict=True):
-        checks.interval(f"the box's feature {name!r}", pair[:1], pair[1:])
+        checks.interval(f"the box's feature {name!r}{hint}", pair[:1], pair[1:])
     return box
 
 

@@ -42,10 +42,10 @@ def clip_and_center(tree: Tree) -> tuple[np.ndarray, np.ndarray]:
 
 
 def reachable_nodes(tree: Tree, box: np.ndarray | None = None) -> np.ndarray:
-    """(nodes,) which are reached from `box` (2, features). Any feature may take fractions, a level too."""
+    """(nodes,) which may be reached from `box` (2, features). Any feature may take fractions, a level too."""
     regions = node_regions(tree, box)
     space = Space(split_functions(tree), regions[0].box, *clip_and_center(tree))
-    return np.array([point is not None for point in space.inner_points(regions)])
+    return np.array(space.may_hold(regions))
 
 
 def needed_conditions(tree: Tree, box: np.ndarray | None = None) -> list[np.ndarray]:
@@ -64,6 +64,6 @@ def needed_conditions(tree: Tree, box: np.ndarray | None = None) -> list[np.ndar
             needed[leaf][level] = False
             rest = Polytope(rows[needed[leaf]], strict[needed[leaf]], box)
             breaches.append(rest.cut(-rows[[level]], ~strict[level]))
-        for leaf, point in zip(leaves, space.inner_points(breaches), strict=True):
-            needed[leaf][level] = point is not None
+        for leaf, may_break in zip(leaves, space.may_hold(breaches), strict=True):
+            needed[leaf][level] = may_break
     return needed

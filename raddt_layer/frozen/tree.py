@@ -226,7 +226,8 @@ class FrozenTree:
     def output_range(self, low: Any = None, high: Any = None) -> questions.OutputRange:
         """The exact extremes of each output over all rows from `low` to `high`, and rows that reach them.
 
-        A bound is one number, one for each feature, or a dict by feature name. None, or no entry, leaves a side open.
+        A bound is one number, one for each feature, or a dict by feature name. None, or no entry, stands for the
+        tree's `feature_bounds`, or else for an open side.
         Only rows with exactly one level of each categorical column count. Where a leaf ends just short of its extreme,
         the row lies a rounding error inside. The probabilities of more than two classes with linear leaves are refused.
         For a `masked` tree, this and `counterfactual` are about its choices where the mask allows everything.

@@ -98,6 +98,8 @@ class TreeActor(nn.Module):
             mask = torch.as_tensor(mask)
             if not self.groups or mask.shape != (*batch_shape, sum(self.groups)):
                 raise ValueError(f"mask must have an entry for each discrete option of each row, got {mask.shape}")
+            if not all(options.any(dim=-1).all() for options in mask.split(list(self.groups), dim=-1)):
+                raise ValueError(f"mask must allow an option of each choice in each row, got {mask}")
             policy.apply_masking(mask)
         return policy
 

@@ -102,8 +102,7 @@ def test_the_conditions_are_those_of_the_rules():
     levels = [None, *[("color", level) for level in "DEFHI"]]
     weights = [[4, 0, 0, 0, 2, 2], [0, 0.1, -2, 0.3, 0.7, 5], [-2, 0, 0, 0, 0, 0]]
     parts = {"feature_levels": levels, "feature_names": ["rate", *(f"color={level}" for level in "DEFHI")]}
-    assert to_python(FrozenTree.from_arrays(weights, [8, 0.5, -3], [[1], [2], [3], [4]], **parts)).splitlines() == [
-        'def predict(rate, color: ["D", "E", "F", "H", "I"]):',
+    assert to_python(FrozenTree.from_arrays(weights, [8, 0.5, -3], [[1], [2], [3], [4]], **parts)).splitlines()[5:] == [
         '    if rate + 0.5*(color in {"H", "I"}) <= 2:',
         '        if color not in {"H", "I"}:',
         "            return 1",
@@ -243,6 +242,8 @@ def test_an_edit_means_what_it_says(kind, old, new, rows, expected):
         ("if a > 0: return 1\n return 1, 2", "line 3 .* values"),
         ("return a == 'low'", "line 2 .* list its options"),
         ("return (", "line 2 .* not valid Python"),
+        ("return 1\n@print\ndef g(): pass", "line 3 .* decorator"),
+        ("if a > 0: raise ValueError\n return 1", "line 2 .* only to_python's checks"),
         ("return 1\nimport os", "line 3 .* only be constants"),
         ("return 1\nTREE = {'masked': open('made', 'w')}", "line 3 .* only plain"),
         ("return 1\nTREE = {'feature_scale': [1]}", "line 1 .* do not fit TREE"),
@@ -259,6 +260,43 @@ def test_what_is_no_tree_is_refused_and_not_run(body, message, tmp_path, monkeyp
     with pytest.raises(ValueError, match=message):
         from_python(f"def f(a, b):\n {body}")
     assert not list(tmp_path.iterdir())
+
+
+@pytest.mark.parametrize("call", [(1, "Low"), (1, 0), (math.nan, "low"), (-math.inf, "low")])
+def test_the_text_raises_for_what_the_tree_cannot_take(call):
+    source = to_python(from_python('def f(all, gear: ["low", "high"]): return all if gear == "low" else 0'))
+    with pytest.raises(ValueError, match=r"all_ must be finite|gear must be one of \['low', 'high'\], got"):
+        executed(source)(*call)
+
+
+def test_a_value_may_be_none_of_the_levels_if_a_row_had_none():
+    parts = {"feature_levels": [("g", "a"), ("g", "b")], "feature_center": [0.2, 0.3]}
+    tree = FrozenTree.from_nodes([1, 2], [4, 3], np.eye(2), [0.5, 0.5], [[0], [1], [2]], **parts)
+    assert_round_trip(tree, np.eye(3)[:, :2], ["a", "b", "c"])
+
+
+@pytest.mark.parametrize(
+    "body", ["if g == 0: return 5\n elif g >= 1: return a", "if g in {1, 2}: u = a\n elif g == 0: u = 5\n return u"]
+)
+def test_a_branch_for_each_option_needs_no_else(body):
+    tree = from_python(f"def f(a, g: range(3)):\n {body}")
+    assert (tree.n_leaves, tree.predict(np.c_[[7, 8, 9], np.eye(3)])[:, 0].tolist()) == (2, [5, 8, 9])
+    with pytest.raises(ValueError, match=r"without a return|no value here"):
+        from_python(f"def f(a, g: range(-1, 3)):\n {body}")
+
+
+def test_a_masked_policy_must_leave_the_last_word_to_the_mask():
+    names = {"heat": ["cool", "off"], "fan": ["off", "on"]}
+    tree = from_python('def f(a): return "cool", "on"', action_names=names)
+    assert tree.output_names == ("heat", "fan")
+    source = to_python(tree.replace(masked=True))
+    start, table = source[: source.index("return best(")], source[source.index("\nTREE") :]
+    line = len(start.splitlines())
+    with pytest.raises(ValueError, match=rf"line {line} .* return best\(0, 6, 6, 0\)"):
+        from_python(f'{start}return "off", "off"{table}')
+    with pytest.raises(ValueError, match=f"line {line} .* mask must stay"):
+        from_python(f"{start}mask = [1, 1, 1, 1]; return best(0, 6, 6, 0){table}")
+    assert from_python(f"{start}return best(0, 6, 6, 0){table}").predict([0]).tolist() == [1, 0]
 
 
 def test_other_splits_drop_the_shares():

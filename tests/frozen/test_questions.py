@@ -1,5 +1,6 @@
 """`output_range`, `counterfactual` and the regions under them, against brute force and known answers."""
 
+import contextlib
 import itertools
 from dataclasses import replace
 
@@ -216,6 +217,35 @@ def test_outputs_by_name_and_in_part():
 def test_bad_input(call, message):
     with pytest.raises(ValueError, match=message):
         call()
+
+
+def test_omitted_bounds_are_the_trees_own():
+    tree = LINE.replace(feature_bounds=[[0, -1], [40, 1]])
+    for box, ends in [((), (0, 40)), (({"a": 3}, [None, 0]), (3, 40)), ((-np.inf,), (-np.inf, 40))]:
+        assert tree.output_range(*box)[:2] == ends
+    assert STUMP.replace(feature_bounds=[[-1, -1], [0, 0]]).counterfactual([0, 0], "on") is None
+    with pytest.raises(ValueError, match="feature_bounds"):
+        tree.output_range({"a": 50})
+
+
+def test_a_row_may_name_its_features_and_levels():
+    parts = {"feature_names": ["x", "g=a", "g=b"], "feature_levels": [None, ("g", "a"), ("g", "b")]}
+    tree = FrozenTree.from_arrays([[0, 1, 0]], [0.5], [[0], [1]], **parts)
+    assert tree.counterfactual({"g": "b", "x": 3}, 1).tolist() == [3, 1, 0]
+    for row in {"g": "c", "x": 3}, {"g": "b"}, [3, "b"]:
+        with pytest.raises(ValueError, match=r"^row"):
+            tree.counterfactual(row, 1)
+
+
+@pytest.mark.parametrize("far", [1e12, 1e14, 1e17, 1e21, 1e40])
+def test_a_leaf_beyond_the_solvers_reach_is_not_called_dead(far):
+    tree = FrozenTree.from_nodes([4, 5, 6, 7], [1, 2, 3, 8], np.ones((4, 1)), [1, 2, 3, far], np.eye(5)[:, [4]])
+    assert reachable_nodes(tree).all()
+    assert needed_conditions(tree)[3][-1]
+    assert not reachable_nodes(tree, np.array([[0.0], [9.0]]))[-1]
+    assert tree.output_range(0, 9).high == 0
+    with contextlib.suppress(ArithmeticError):
+        assert tree.output_range().high == 1
 
 
 def test_implied_conditions_and_dead_nodes():

@@ -116,6 +116,7 @@ def test_it_learns_at_a_networks_rate_from_observations_of_any_size():
         (lambda: TreeActor(3, 2, leaves="shared"), "leaves"),
         (lambda: TreeActor(3, 2)(torch.zeros(5, 4)), "observations"),
         (lambda: TreeActor(3, 2)(torch.zeros(5, 3), torch.ones(5, 3)), "mask"),
+        (lambda: TreeActor(3, [2, 2])(torch.zeros(2, 3), [[1, 0, 0, 1], [1, 1, 0, 0]]), "mask must allow an option"),
         (lambda: TreeActor(3, 2).observe(torch.zeros(0, 3)), "at least one row"),
         (lambda: TreeActor(3, 1, True)(torch.zeros(5, 3)).log_prob(torch.zeros(5)), "actions must have the shape"),
         (lambda: TreeActor(3, 2)(torch.full((5, 3), math.nan)).sample(), "NaN"),

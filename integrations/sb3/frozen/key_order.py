@@ -29,6 +29,17 @@ def is_reordered(space: Space[Any], names: Sequence[str] | None) -> bool:
     return list(names) != expected and sorted(names) == sorted(expected)
 
 
+def with_default_options(tree: Any, space: Space[Any]) -> list[str]:
+    """A tree's feature names, but with the space's numbers where they name the options of one of its entries."""
+    names = list(getattr(tree, "feature_names", None) or ())
+    for entry in spaces.entries(space):
+        places = [place for place, name in enumerate(names) if entry.options and name.startswith(f"{entry.name}=")]
+        if len(places) == len(entry.feature_names) and {names[place] for place in places} != set(entry.feature_names):
+            for place, name in zip(places, entry.feature_names, strict=True):
+                names[place] = name
+    return names
+
+
 def in_order_of(names: Sequence[str] | None, space: Any) -> Any:
     """The space, with its keys in the order that a tree's feature names show, if they show one."""
     if names is None or not is_reordered(space, names):
@@ -53,8 +64,9 @@ def check_levels(space: Any, levels: Sequence[tuple[str, str] | None] | None) ->
     of_space = _layout(spaces.feature_levels(space))
     if of_tree != of_space and sorted(of_tree) == sorted(of_space):
         raise ValueError(
-            f"the observation space must have its keys in the order that they had in training, got {list(space)}: its "
-            f"entries have {of_space} options, and the tree's have {of_tree}, where 0 is a plain number"
+            f"the observation space must have its keys in the order of the tree's features, unless those are named as "
+            f"the keys, got {list(space)}: its entries have {of_space} options, and the tree's have {of_tree}, where 0 "
+            "is a plain number"
         )
 
 

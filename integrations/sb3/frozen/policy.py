@@ -36,7 +36,7 @@ class FrozenPolicy:
         report: a `PolicyReport` if the policy was distilled, polished or cloned, and else None. It is not saved.
 
     Note:
-        Two Dict spaces can be equal and still order their keys differently. If the tree has its default feature names,
+        Two Dict spaces can be equal and still order their keys differently. If the tree's names are those of the keys,
         the policy follows the order that they show, and so does fine-tuning. Names of your own show no order, so
         restore such a tree with the keys in the order that they had in training. Another order is refused where the
         names, or the places of the discrete entries, reveal it.
@@ -56,7 +56,8 @@ class FrozenPolicy:
                 f"tree must be a FrozenTree with {n_features} features and {n_outputs} outputs, got {tree!r}{hint}"
             )
         self.tree = _acting_in(action_space, tree)
-        self.observation_space = key_order.in_order_of(tree.feature_names, observation_space)
+        names = key_order.with_default_options(tree, observation_space)
+        self.observation_space = key_order.in_order_of(names, observation_space)
         key_order.check_levels(self.observation_space, tree.feature_levels)
         key_order.check_names(self.observation_space, tree.feature_names)
         self.action_space = action_space
@@ -250,7 +251,7 @@ def tree_for(space: Any, source: Any, action_space: Any = None) -> Any:
         is_plain = isinstance(source, FrozenTree) and source.output_map is None
         fits = is_plain and action_space is not None and source.n_outputs == np.prod(action_space.shape)
         tree = _acting_in(action_space, source) if fits else source
-        names = list(getattr(source, "feature_names", None) or ())
+        names = key_order.with_default_options(source, space)
     if not key_order.is_reordered(space, names):
         key_order.check_levels(space, getattr(tree, "feature_levels", None))
         return tree

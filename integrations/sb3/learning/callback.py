@@ -1,5 +1,6 @@
 """Annealing of α over `learn()`."""
 
+import copy
 import math
 import warnings
 from collections import deque
@@ -150,7 +151,7 @@ class AlphaCallback(BaseCallback):
         rewards = self.locals["rewards"]
         if not math.isfinite(sum(rewards.tolist())):
             raise ValueError(f"each reward of env must be finite, got {rewards} at step {self.num_timesteps:,}")
-        self._observations.append(self.locals["new_obs"])
+        self._observations.append(copy.copy(self.locals["new_obs"]))  # a replay buffer reshapes the parts of a dict
         if self._rollback is not None:
             self._pass_returns_to(self._rollback)
         return not self._has_stopped

@@ -143,8 +143,7 @@ class TreePolicyBase(BasePolicy):
     @property
     def tree(self) -> HardObliqueTree:
         """The actor. It takes the features of the policy's extractor."""
-        head = self.tree_head
-        return head.tree if head.small is None else head.small
+        return self.tree_head.hard_tree()
 
     @property
     def limits(self) -> dict[str, Any]:
@@ -164,7 +163,11 @@ class TreePolicyBase(BasePolicy):
         head = self.tree_head
         if isinstance(head, TunedHead):
             return head.mapping
-        return spaces.output_map(self.action_space, self._has_tanh and head.small is None)
+        return spaces.output_map(self.action_space, self._has_tanh and not head.has_small())
+
+    def _predict(self, observation: Any, deterministic: bool = False, **masks: Any) -> Tensor:
+        """A small tree has no distribution, so it acts alike either way."""
+        return super()._predict(observation, deterministic or self.tree_head.has_small(), **masks)  # type: ignore[safe-super]
 
     def scale_action(self, action: np.ndarray) -> np.ndarray:
         return spaces.scaled(self.action_space, action)
@@ -183,7 +186,8 @@ class TreePolicyBase(BasePolicy):
     def set_training_mode(self, mode: bool) -> None:
         """Statistics move only here, after an update, so that a rollout and its update see the same policy."""
         if mode and not self.annealing and self.limits:
-            raise ValueError(f"limits on the tree need learn(..., callback=AlphaCallback()), got {self.limits} without")
+            given = " and ".join(name for name in _LIMITS if name in self._tree_options)
+            raise ValueError(f"limits on the tree need learn(..., callback=AlphaCallback()): pass it, or drop {given}")
         if mode and not self.annealing and not self._warned:
             self._warned = True
             risk = f"α stays at {self.tree.alpha:g}, so the hard tree may differ from the soft one that is trained"

@@ -1,5 +1,6 @@
 """From a trained tree policy to a FrozenPolicy."""
 
+import warnings
 from typing import Any, Literal
 
 import numpy as np
@@ -70,6 +71,13 @@ def freeze_policy(
     observation_space = policy.observation_space
     action_space = policy.action_space
     check_order_is_known(observation_space, feature_names)
+    if policy.limits and not policy.tree_head.has_small():
+        warnings.warn(
+            "this is the model's dense tree, which ignores the limits of policy_kwargs. Only the end of learn() brings "
+            "a tree within them, so a checkpoint or EvalCallback's best_model of a first run has none: freeze the "
+            "model after learn(), or shrink this policy with distill_policy",
+            stacklevel=2,
+        )
 
     tree = policy.tree_head.freeze().replace(output_map=policy.output_map)
     statistics = normalization.find(model, vec_normalize)

@@ -76,9 +76,9 @@ class PolicyWithCritics(TreePolicyBase):
     def _tuning(self) -> Tuning:
         return Tuning(RateFactors(splits=3.0, leaf_constants=3.0, leaf_slopes=3.0), warmup=2000, ramp=20_000)
 
-    def _predict(self, observation: Any, deterministic: bool = False) -> Tensor:
+    def _predict(self, observation: Any, deterministic: bool = False, **_: Any) -> Tensor:
         """TD3's own drops `deterministic`, which here chooses the hard tree."""
-        return self.actor._predict(observation, deterministic)
+        return self.actor._predict(observation, deterministic or self.tree_head.has_small())
 
     @property
     def tree_head(self) -> Head:
@@ -105,7 +105,7 @@ class PolicyWithCritics(TreePolicyBase):
 
     def _critic_input(self, _module: nn.Module, inputs: tuple[Tensor]) -> Tensor:
         """A hook. A critic's input is the features, followed by the action."""
-        n_features = self.tree.in_features
+        n_features = self.tree_head.tree.in_features
         features = inputs[0][:, :n_features]
         actions = inputs[0][:, n_features:]
         return torch.cat([self.tree_head.standardize(features), actions], dim=1)
@@ -175,7 +175,7 @@ class TD3Actor(td3.Actor):
 def _hard_action(actor: Any, observation: Any) -> Tensor:
     """In SB3's units, in which the bounds are ±1."""
     values = actor.head.hard(actor.extract_features(observation, actor.features_extractor))
-    if actor.head.small is None:
+    if not actor.head.has_small():
         return values.tanh()
     low, high = values.new_tensor(np.reshape([actor.action_space.low, actor.action_space.high], (2, -1)))
     return (2 * (values - low) / (high - low) - 1).clamp(-1, 1)

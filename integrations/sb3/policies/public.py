@@ -48,8 +48,8 @@ class TreePolicy(MixturePolicy, ActorCriticPolicy):  # type: ignore[misc]  # ano
     Note: Limits
         They need `AlphaCallback`. The algorithm trains a dense tree for 40 % of the steps of `learn()`. In the rest,
         small trees play and imitate it, and the best is tuned on its return, as in `distill_policy`. That one is then
-        the policy's `tree`, which `predict(deterministic=True)` and `freeze_policy` use. Other callbacks see only the
-        first part. The dense tree stays in the model: it draws the random actions, and a later `learn()` trains it on.
+        the policy's `tree`, which `freeze_policy` and `predict` use, deterministic or not. Other callbacks see only the
+        first part. The dense tree stays in the model, and a later `learn()` trains it on.
 
     Note:
         The policy standardises observations for the tree, and rescales those of extreme size for the critic. Its
@@ -124,7 +124,7 @@ class TreeTD3Policy(PolicyWithCritics, TD3Policy):
         self._standardize_for_critics()
 
 
-class TreeDQNPolicy(TreePolicyBase, DQNPolicy):
+class TreeDQNPolicy(TreePolicyBase, DQNPolicy):  # type: ignore[misc]  # its `_predict` names the observation otherwise
     """A tree as the policy of DQN, for a Discrete action that starts at 0.
 
     The tree ranks the actions. An MLP, which `net_arch` sizes, adds the state's value and a scale to make Q-values of

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from .syntax import function_of
 
 _CONSTANTS = {"pi": math.pi, "tau": math.tau, "e": math.e, "inf": math.inf}
-_TERMS_PER_STEP = 50  # copying so many takes about as long as reading one node
+TERMS_PER_STEP = 50  # copying so many takes about as long as reading one node
 
 
 class Linear(NamedTuple):
@@ -77,6 +77,7 @@ class Path:
     Attributes:
         helper: the name of the inner function for the output map, if there is one.
         fills: for the feature that marks a number's gaps: that number's feature, and its value in a gap.
+        ruled_out: the features of the options that the decisions exclude.
         steps: how much was computed since the reader last looked.
     """
 
@@ -85,6 +86,7 @@ class Path:
         self.decided: dict[Test, bool] = {}
         self.helper: str | None = None
         self.fills: dict[int, tuple[int, float]] = {}
+        self.ruled_out: frozenset[int] = frozenset()
         self.steps = 0
 
     def value(self, node: ast.expr) -> Any:
@@ -256,7 +258,7 @@ class Path:
         result = self.linear(self.value(node))
         for step in reversed(steps):
             other = self.linear(self.value(step.right))
-            self.steps += (len(result.weights) + len(other.weights)) // _TERMS_PER_STEP
+            self.steps += (len(result.weights) + len(other.weights)) // TERMS_PER_STEP
             match step.op:
                 case ast.Add() | ast.Sub():
                     result = self._add(result, other.times(-1) if isinstance(step.op, ast.Sub) else other)

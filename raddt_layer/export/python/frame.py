@@ -30,7 +30,21 @@ HELPERS = {
     "clip": "nearest",
     "argmax": "best",
 }
-USED_WORDS = ("abs", "min", "max", "sum", "len", "range", "tuple", "math", "mask", "ValueError", "__debug__", TABLE)
+USED_WORDS: tuple[str, ...] = (
+    "abs",
+    "min",
+    "max",
+    "sum",
+    "len",
+    "range",
+    "tuple",
+    "math",
+    "mask",
+    "ValueError",
+    "__debug__",
+    TABLE,
+)
+USED_WORDS += ("all", "float", "repr")  # by the guards
 
 
 class Argument(NamedTuple):
@@ -40,6 +54,7 @@ class Argument(NamedTuple):
         name: a Python identifier.
         column: the raw column that it is, if any.
         gap: the name of the variable that marks a number's gaps, if the second of its features does.
+        is_closed: whether it must be one of its `options`. Otherwise any other value has none of their features.
     """
 
     name: str
@@ -47,6 +62,7 @@ class Argument(NamedTuple):
     options: list[Value] | None = None
     column: Column | None = None
     gap: str | None = None
+    is_closed: bool = False
 
 
 def arguments_of(tree: FrozenTree, names: Sequence[str] | None = None) -> list[Argument]:
@@ -59,7 +75,8 @@ def arguments_of(tree: FrozenTree, names: Sequence[str] | None = None) -> list[A
         found = [Argument(label, [feature]) for feature, label in enumerate(labels) if levels[feature] is None]
         for category in categories_of(tree):
             features = category.features.tolist()
-            found.append(Argument(category.name, features, _options([levels[feature][1] for feature in features])))
+            options = _options([levels[feature][1] for feature in features])
+            found.append(Argument(category.name, features, options, is_closed=category.is_complete))
         found.sort(key=lambda argument: argument.features[0])
     if names is None or len(names) != len(found):
         names = _identifiers([argument.name for argument in found])
@@ -142,6 +159,18 @@ def encoding_lines(argument: Argument) -> list[str]:
     if argument.gap is not None:
         lines.append(f"{argument.gap} = {is_gap}")
     return [*lines, f"{name} = {column.fill!r} if {argument.gap or is_gap} else {name}"]
+
+
+def guard_lines(arguments: Sequence[Argument]) -> list[str]:
+    """They raise for the encoded arguments that the tree has no answer to."""
+    lines = []
+    if numbers := ", ".join(argument.name for argument in arguments if argument.options is None):
+        lines.append(f'if not all(abs(number) < float("inf") for number in [{numbers}]):')
+        lines.append(f'{INDENT}raise ValueError("{numbers} must be finite")')
+    for name, _, options, *_ in (argument for argument in arguments if argument.is_closed):
+        lines.append(f"if {name} not in [{listing(options or ())}]:")
+        lines.append(f"{INDENT}raise ValueError({literal(f'{name} must be one of {options}, got ')} + repr({name}))")
+    return lines
 
 
 def action_options(mapping: OutputMap, class_names: Sequence[str] | None) -> list[list[Any]]:

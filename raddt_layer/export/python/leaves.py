@@ -1,7 +1,7 @@
 """From what each path of a function returns to a tree's leaves, with their bounds and their output map."""
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +35,12 @@ def leaf_parts(leaves: list[Returned], n_features: int, given: dict[str, Any], a
     for line, outputs in leaves:
         with refusing(line):
             rows.append(_values(outputs, mapping, given.get("class_names")) if is_mapped else outputs)
+            if given.get("masked") and is_mapped and not isinstance(outputs[0], Mapped):
+                scores = ", ".join(f"{score.constant:g}" for score in rows[-1])
+                raise ValueError(
+                    "the mask may forbid this action, so give each option a score, of which the highest allowed one "
+                    f"wins: return {HELPERS['argmax']}({scores})"
+                )
     n_values = len(rows[np.argmin([leaf.line for leaf in leaves])])
     for (line, _), row in zip(leaves, rows, strict=True):
         if len(row) != n_values or not row:
@@ -71,6 +77,9 @@ def _clip_that_fits(mapping: OutputMap | None, reach: np.ndarray, bounds: np.nda
 
 def _named_choices(leaves: list[Returned], action_names: Any) -> dict[str, Any]:
     """The output map and the names for a function that returns names, and has no table to say what they mean."""
+    if isinstance(action_names, Mapping):
+        parts = _named_choices(leaves, [np.array(own, object).tolist() for own in action_names.values()])
+        return parts | {"output_names": tuple(action_names)}
     if action_names is None:
         returned = [leaf.outputs for leaf in sorted(leaves, key=lambda leaf: leaf.line)]
         action_names = [

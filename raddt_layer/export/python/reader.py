@@ -2,7 +2,7 @@
 
 import ast
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -13,7 +13,7 @@ from ...frozen.document import decode_parts
 from ...frozen.regions import open_box
 from ...frozen.tree import FrozenTree
 from . import frame
-from .expressions import Discrete, Linear, Mapped, Path, Test, Undecided
+from .expressions import TERMS_PER_STEP, Discrete, Linear, Mapped, Path, Test, Undecided
 from .frame import TABLE, Argument
 from .leaves import Returned, leaf_parts
 from .syntax import Refusal, count_allowed, is_remark, parse, refusing
@@ -27,7 +27,10 @@ _MODULES = ("math", "numpy", "typing", "__future__")
 
 
 def from_python(
-    source: str, *, action_names: Sequence[str] | Sequence[Sequence[str]] | None = None, n_features: int | None = None
+    source: str,
+    *,
+    action_names: Sequence[str] | Sequence[Sequence[str]] | Mapping[str, Sequence[str]] | None = None,
+    n_features: int | None = None,
 ) -> FrozenTree:
     """The tree that a function describes, whether `to_python` wrote it or a person. The text is parsed, and never run.
 
@@ -47,8 +50,8 @@ def from_python(
         source: the text of one function. It may have 2,000,000 characters, be nested 100 deep, and have 200 conditions
             on a path. `and`, `or` and `abs` repeat what follows them, which may add up to 1,000 splits.
         action_names: the names that the function returns, in the order of the environment's numbers; for a tuple, a
-            list of them for each entry. A `Literal` as the return type does the same. With neither, names are numbered
-            as they first appear, and a warning says so.
+            list of them for each entry, or a dict that names the entries too. A `Literal` as the return type does the
+            same. With neither, names are numbered as they first appear, and a warning says so.
         n_features: the length of the vector. By default it is the number of names that it is unpacked into, or else
             ends at the highest index.
 
@@ -73,7 +76,7 @@ def from_python(
         if action_names is None and "class_names" not in given:
             action_names = _options(function.returns)
     body, helper = _without_frame(function, arguments, given)
-    reader = _Reader(*count_allowed(constants + body))
+    reader = _Reader(*count_allowed(constants + body), arguments)
 
     path = Path({})
     for statement in constants:
@@ -81,6 +84,8 @@ def from_python(
     for node in (node for statement in body for node in ast.walk(statement)):
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
             path.variables.pop(node.id, None)  # Python hides a constant from a function that assigns to its name
+            if node.id == "mask" and given.get("masked"):
+                raise Refusal(node.lineno, "mask must stay as the caller gave it: choose another name")
     variables = _variables(arguments, flags)
     path.variables |= {vector: list(variables.values())} if vector else variables
     path.helper = helper
@@ -104,7 +109,9 @@ def _parts_of(module: list[ast.stmt]) -> tuple[ast.FunctionDef, list[ast.stmt], 
     given: dict[str, Any] = {}
     for statement in module:
         match statement:
-            case ast.FunctionDef(decorator_list=[]) if function is None:
+            case ast.FunctionDef(decorator_list=[decorator, *_]):
+                raise Refusal(decorator.lineno, "a decorator cannot be read: leave it out")
+            case ast.FunctionDef() if function is None:
                 function = statement
             case ast.Assign([ast.Name(frame.TABLE)], table):
                 with refusing(statement.lineno):
@@ -226,16 +233,36 @@ def _without_frame(
         helper = frame.HELPERS[mapping.kind]
     expected = ast.parse("\n".join(lines)).body
     for wanted, found in zip(expected, [*body, ast.Pass(lineno=function.lineno)], strict=False):
-        with suppress(RecursionError):
-            if ast.dump(wanted) == ast.dump(found):
-                continue
-        raise Refusal(found.lineno, f"it must agree with {TABLE}, so change both or neither: {ast.unparse(wanted)}")
-    return body[len(expected) :], helper
+        if _dump(wanted) != _dump(found):
+            raise Refusal(found.lineno, f"it must agree with {TABLE}, so change both or neither: {ast.unparse(wanted)}")
+    return _without_guards(body[len(expected) :], arguments), helper
+
+
+def _without_guards(body: list[ast.stmt], arguments: list[Argument]) -> list[ast.stmt]:
+    """A tree needs none, so the text may have any of them."""
+    lines = frame.guard_lines([argument._replace(is_closed=bool(argument.options)) for argument in arguments])
+    tests = {_dump(guard.test) for guard in ast.parse("\n".join(lines)).body if isinstance(guard, ast.If)}
+    others = []
+    for statement in body:
+        match statement:
+            case ast.If(test, [ast.Raise()], []):
+                if _dump(test) not in tests:
+                    reason = "only to_python's checks may raise, and they must agree with the arguments"
+                    raise Refusal(statement.lineno, f"{reason}: change this one, or delete it")
+            case _:
+                others.append(statement)
+    return others
+
+
+def _dump(node: ast.AST) -> str | None:
+    with suppress(RecursionError):
+        return ast.dump(node)
+    return None
 
 
 def _variables(arguments: list[Argument], flags: set[str]) -> dict[str, Any]:
     variables: dict[str, Any] = {}
-    for name, features, options, _, gap in arguments:
+    for name, features, options, _, gap, _ in arguments:
         plain = Linear({features[0]: 1.0}, is_flag=name in flags)
         variables[name] = plain if options is None else Discrete(dict(zip(options, features, strict=True)))
         if gap is not None:
@@ -270,7 +297,9 @@ def _take_clips(
 class _Reader:
     """Follows the statements, and parts ways at each new condition. It gathers splits and `leaves` in that order."""
 
-    def __init__(self, n_nodes: int, n_ifs: int) -> None:
+    def __init__(self, n_nodes: int, n_ifs: int, arguments: list[Argument]) -> None:
+        listed = [frozenset(own.features) for own in arguments if own.options and own.column is None]
+        self._options_beside = {feature: options for options in listed for feature in options}
         self._tests: list[Test] = []
         self._children: list[list[int]] = []
         self.leaves: list[Returned] = []
@@ -291,14 +320,33 @@ class _Reader:
                 break
         else:
             raise Refusal(last_line, "a path reaches the end of the function without a return")
-        split = len(self._tests)
+        split, n_leaves = len(self._tests), len(self.leaves)
         self._tests.append(test)
-        self._children.append([])
-        for answer in (True, False):
-            branch = copy.copy(path)
-            branch.variables, branch.decided = dict(path.variables), path.decided | {test: answer}
-            self._children[split].append(self.grow([*waiting, statement], branch, last_line))
+        self._children.append([0, 0])
+        options, branches = self._branches(path, test)
+        is_void = [bool(options) and options <= branch.ruled_out for branch in branches]
+        for side in (1, 0) if is_void[1] else (0, 1):
+            try:
+                self._children[split][side] = self.grow([*waiting, statement], branches[side], last_line)
+            except Refusal:
+                if not is_void[side] or all(is_void):
+                    raise
+                # No option leads here, as after an `elif` for the last one. So it needs neither a return nor a split.
+                del self._tests[split:], self._children[split:], self.leaves[n_leaves:]
+                return self.grow([*waiting, statement], branches[1 - side], last_line)
         return split
+
+    def _branches(self, path: Path, test: Test) -> tuple[frozenset[int], list[Path]]:
+        """The options of the argument that the test is about, if it is about just one; and the left and right path."""
+        weights = dict(test.terms)
+        options = self._options_beside.get(test.terms[0][0], frozenset())
+        options = options if weights.keys() <= options else frozenset()
+        branches = [copy.copy(path), copy.copy(path)]
+        for branch, answer in zip(branches, (True, False), strict=True):
+            branch.variables, branch.decided = dict(path.variables), path.decided | {test: answer}
+            branch.ruled_out |= {own for own in options if (weights.get(own, 0) <= test.threshold) != answer}
+            branch.steps += len(branch.ruled_out) // TERMS_PER_STEP
+        return options, branches
 
     def follow(self, statement: ast.stmt, path: Path, waiting: list[ast.stmt]) -> bool:
         """Take one statement. Returns whether it ended the path."""

@@ -45,7 +45,7 @@ def parse(source: str) -> list[ast.stmt]:
     source = source.removeprefix("\ufeff")
     if "\0" in source:
         raise Refusal(source.count("\n", 0, source.index("\0")) + 1, "it holds a null character")
-    is_indented = source.lstrip("\r\n").startswith((" ", "\t")) and source.lstrip().startswith("def ")
+    is_indented = source.lstrip("\r\n").startswith((" ", "\t")) and source.lstrip().startswith(("def ", "@"))
     try:
         with warnings.catch_warnings(action="ignore"):  # such as of a backslash in a docstring
             module = ast.parse("if 1:\n" * is_indented + source)

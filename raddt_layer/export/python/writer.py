@@ -28,6 +28,7 @@ def to_python(frozen: FrozenTree, *, name: str = "predict", digits: int | None =
     for all the levels of a category, or one for each raw column if the tree has `columns`. There a gap is None or NaN.
     A name that is no identifier gets one that is like it. The function returns what `predict` gives, as a number or a
     tuple, but an action by its name if it has one. The table `TREE` after it holds what the code does not show.
+    It raises a ValueError for a number that is not finite, and for a value that is none of an argument's options.
 
     The function of a `masked` tree takes a last argument `mask`, which is true for each allowed option. It returns the
     best of those, and raises a ValueError if there is none.
@@ -41,6 +42,8 @@ def to_python(frozen: FrozenTree, *, name: str = "predict", digits: int | None =
     >>> tree = FrozenTree.from_arrays([[1, -2]], [3], [[10], [20]], feature_names=["a", "b"])
     >>> print(to_python(tree), end="")
     def predict(a, b):
+        if not all(abs(number) < float("inf") for number in [a, b]):
+            raise ValueError("a, b must be finite")
         if b - 0.5*a >= -1.5:
             return 10
         else:
@@ -53,6 +56,7 @@ def to_python(frozen: FrozenTree, *, name: str = "predict", digits: int | None =
     lines = [line for argument in words.arguments for line in frame.encoding_lines(argument)]
     if words.helper is not None and tree.output_map is not None:
         lines += [*frame.helper_lines(tree.output_map, tree.class_names, bool(tree.masked)), ""]
+    lines += frame.guard_lines(words.arguments)
     clip = open_box(tree.n_features) if tree.input_clip is None else tree.input_clip
     for argument in words.arguments:
         value = clipped(argument.name, *clip[:, argument.features[0]])

@@ -131,7 +131,7 @@ def test_a_tree_with_own_names_refuses_another_order_of_keys():
     reordered = Dict([("speed", CAR["speed"]), ("gear", CAR["gear"])])
     with pytest.raises(ValueError, match=r"have \[0, 3\] options, and the tree's have \[3, 0\]"):
         FrozenPolicy(tree, reordered, CHOICE)
-    with pytest.raises(ValueError, match="order that they had in training"):
+    with pytest.raises(ValueError, match="order of the tree's features"):
         tree_for(reordered, tree)
     assert tree_for(reordered, FrozenPolicy(tree, CAR, CHOICE)).feature_names == ("v", "g=-1", "g=0", "g=1")
 

@@ -20,7 +20,7 @@ from raddt_integrations.sb3.distill import distillation, rounds
 from raddt_integrations.sb3.distill.budget import Budget
 from raddt_integrations.sb3.frozen.arena import Arena
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
-from stable_baselines3.common.callbacks import CheckpointCallback, StopTrainingOnMaxEpisodes
+from stable_baselines3.common.callbacks import CheckpointCallback, ConvertCallback, StopTrainingOnMaxEpisodes
 from stable_baselines3.common.env_util import make_vec_env
 from stable_baselines3.common.vec_env import VecMonitor, VecNormalize
 
@@ -71,7 +71,8 @@ def assert_within_limits(model, vec_normalize=None):
         assert (np.count_nonzero(tree.split_weight, axis=1) <= 1).all()
         assert tree.leaf_weight is None or (tree.leaf_weight.any(axis=1).sum(axis=1) <= 2).all()
     seen = ROWS if vec_normalize is None else vec_normalize.normalize_obs(ROWS)
-    assert_allclose(model.predict(seen, deterministic=True)[0], policy.predict(ROWS)[0], atol=1e-4)
+    for predicted in model.predict(seen, deterministic=True), model.policy.predict(seen, deterministic=False):
+        assert_allclose(predicted[0], policy.predict(ROWS)[0], atol=1e-4)
     return policy
 
 
@@ -85,6 +86,8 @@ def test_ppo_ends_on_the_one_split_that_matters_also_after_a_resume(tmp_path):
     resumed_env = VecNormalize.load(tmp_path / "run_vecnormalize_3000_steps.pkl", make())
     resumed = PPO.load(tmp_path / "run_3000_steps", resumed_env)
     assert resumed.policy.tree.n_leaves == 8
+    with pytest.warns(UserWarning, match="dense tree, which ignores the limits"):
+        freeze_policy(resumed)
     resumed.learn(5000, AlphaCallback(), reset_num_timesteps=False)
     assert steps_taken(resumed_env) <= 5000
     for policy in assert_within_limits(model, env), assert_within_limits(resumed, resumed_env):
@@ -117,6 +120,31 @@ def test_other_algorithms(algorithm, policy, options, tmp_path):
     assert copy.deepcopy(model.policy).tree.n_leaves == model.policy.tree.n_leaves
 
 
+@pytest.mark.parametrize(
+    ("algorithm", "policy", "options"), [(A2C, TreePolicy, {}), (TD3, TreeTD3Policy, SMALL_BUFFER)]
+)
+def test_an_interrupted_second_run_keeps_the_small_tree(algorithm, policy, options, tmp_path):
+    env = VecNormalize(make(Box(-1, 3, (2,))))
+    limits = LIMITS | {"max_features_per_leaf": 2, "net_arch": [8]}
+    model = algorithm(policy, env, seed=0, policy_kwargs=limits, **options).learn(400, AlphaCallback())
+    actions = freeze_policy(model).predict(ROWS)[0]
+    env.training = False  # the reset with which learn() begins would move the statistics under the tree
+
+    def interrupt(*_):
+        env.training = True
+        assert model.policy.tree.n_leaves == 8
+        if model.num_timesteps < 500:
+            return True
+        model.save(tmp_path / "checkpoint")
+        raise KeyboardInterrupt
+
+    for _ in range(2):
+        with pytest.raises(KeyboardInterrupt):
+            model.learn(9000, [AlphaCallback(), ConvertCallback(interrupt)], reset_num_timesteps=False)
+    for kept in algorithm.load(tmp_path / "checkpoint"), model:
+        assert_allclose(assert_within_limits(kept, env).predict(ROWS)[0], actions, atol=1e-4)
+
+
 def test_a_run_that_is_stopped_keeps_the_limits_and_plays_no_more():
     env = make()
     model = PPO(TreePolicy, env, n_steps=32, seed=0, policy_kwargs=LIMITS)
@@ -141,7 +169,9 @@ def test_bad_limits():
     with pytest.raises(ValueError, match=r"max_leaf_nodes must be .* got 0"):
         PPO(TreePolicy, make(), policy_kwargs={"max_leaf_nodes": 0})
     model = PPO(TreePolicy, make(), n_steps=32, policy_kwargs=LIMITS)
-    with pytest.raises(ValueError, match=r"need learn.*AlphaCallback"):
+    with pytest.raises(
+        ValueError, match=r"need learn.*AlphaCallback.* drop max_leaf_nodes and max_features_per_split$"
+    ):
         model.learn(100)
     with pytest.raises(ValueError, match="distill_policy"):
-        PPO(TreePolicy, make(), policy_kwargs=LIMITS | {"init": freeze_policy(model)})
+        PPO(TreePolicy, make(), policy_kwargs=LIMITS | {"init": FrozenTree.from_arrays([[0, 1, 0]], [5], [[0], [1]])})

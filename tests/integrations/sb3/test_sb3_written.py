@@ -7,13 +7,13 @@ import subprocess
 import gymnasium as gym
 import numpy as np
 import pytest
-from gymnasium.spaces import Box, MultiDiscrete
+from gymnasium.spaces import Box, Dict, Discrete, MultiDiscrete
 from numpy.testing import assert_allclose
 from oracle import STRICT_C
-from raddt_integrations.sb3 import FrozenPolicy, TreePolicy, freeze_policy
+from raddt_integrations.sb3 import AlphaCallback, FrozenPolicy, TreePolicy, TreeSACPolicy, freeze_policy
 from raddt_integrations.sb3.frozen.names import action_names_of, named
 from raddt_integrations.sb3.frozen.policy import merge_equal_leaves
-from stable_baselines3 import PPO
+from stable_baselines3 import PPO, SAC
 
 from raddt_layer import FrozenTree, OutputMap
 from raddt_layer.export import from_python, to_c, to_c_header, to_python, to_rules
@@ -44,6 +44,19 @@ def test_a_written_policy_is_an_init(env_id, source):
     frozen = freeze_policy(model)
     assert_allclose(frozen.predict(rows)[0], written.predict(rows)[0])
     assert frozen.tree.feature_names == tree.feature_names
+
+
+def test_arguments_that_are_named_as_a_dicts_keys_may_have_any_order():
+    space = Dict([("gear", Discrete(2)), ("spin", Box(-8, 8))])
+    pendulum = gym.make("Pendulum-v1")
+    env = gym.wrappers.TransformObservation(pendulum, lambda x: {"gear": int(x[0] > 0), "spin": x[2:]}, space)
+    tree = from_python('def f(spin, gear: ["low", "high"]): return spin if gear == "high" else -1')
+    written = FrozenPolicy(tree, space, env.action_space)
+    for init in tree, written:
+        model = SAC(TreeSACPolicy, env, train_freq=4, buffer_size=9, policy_kwargs={"init": init, "net_arch": [4]})
+        model.learn(8, AlphaCallback())  # its buffer reshapes the observations that the callback has seen
+        for policy in written, freeze_policy(model):
+            assert_allclose(policy.predict({"gear": [0, 1], "spin": [[0.5], [0.5]]})[0], [[-1], [0.5]])
 
 
 def test_the_options_of_each_entry_have_names():
