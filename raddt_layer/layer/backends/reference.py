@@ -96,7 +96,7 @@ def _route(batch: Batch, router: Router) -> tuple[Tensor, Tensor]:
     rows = batch._replace(rows=batch.rows.to(dtype)).standardized().rows
     weight, threshold = router.weight.detach().to(dtype), router.threshold.detach().to(dtype)
     is_for_device = not rows.is_cpu and is_readable(rows) and 1 < router.shape.n_leaves <= MAX_LEAVES_AT_ONCE
-    find = _argmin_at_once if is_for_device and is_one_chunk(batch, router) else functional.argmin
+    find = _argmin_at_once if is_for_device and is_one_chunk(len(rows), router.shape.n_leaves) else functional.argmin
     return find(rows.detach(), weight, threshold, router.shape), rows
 
 
