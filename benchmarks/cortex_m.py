@@ -1,19 +1,22 @@
 """Exported C on an emulated Cortex-M0+ and M4: its self-tests, its agreement with Python, and the cost of a call."""
 
 import sys
+from functools import partial
 
 import numpy as np
 from common import ROOT, markdown, parser, publish, use_one_thread
 from raddt_integrations.mpc import PiecewiseAffineController
 
 from raddt_layer import FrozenTree
-from raddt_layer.export import to_c
+from raddt_layer.export import to_c, to_c_header
 
 sys.path.append(str(ROOT / "tests"))
 from cortex import CHIPS, Program, self_test_failures
+from integer_c import IntegerC
 
 SAMPLES = ROOT / "tests/samples"
 N_ROWS = 40
+N_SCALING_ROWS = 2000
 FEATURES = 8
 DEPTH = 6
 FIRST_STEP = """
@@ -36,16 +39,27 @@ def random_tree(rng, linear):
     return FrozenTree.from_arrays(*splits, rng.normal(size=(n_leaves, 1)), slopes)
 
 
+def integer_case(label, c, x):
+    """The chip must give the very counts that this computer does."""
+    counts = c.counts(x)
+    return f"{label}, int16", c.source, "m_predict", counts, c.run_sanitized(counts)[0]
+
+
 def cases():
-    """For each model: its label, its C, the function to call, some rows, and Python's outputs for them."""
+    """For each model: its label, its C, the function to call, some rows, and the outputs that it must give."""
     rng = np.random.default_rng(0)
     x = rng.normal(size=(N_ROWS, FEATURES))
+    scaling = np.random.default_rng(1)
     for leaves in ("constant", "linear"):
         tree = random_tree(rng, leaves == "linear")
         yield f"tree, {leaves} leaves", to_c(tree, "m", x=x), "m_predict", x, tree.predict(x)
+        c = IntegerC(partial(to_c, tree), partial(to_c_header, tree), scaling.normal(size=(N_SCALING_ROWS, FEATURES)))
+        yield integer_case(f"tree, {leaves} leaves", c, x)
     controller = PiecewiseAffineController.load(SAMPLES / "controller_v1.json")
     states = rng.uniform(*controller.domain, (N_ROWS, len(controller.domain[0])))
     yield "controller, the law alone", controller.to_c("m"), "m_predict", states, controller(states)
+    visited = scaling.uniform(*controller.domain, (N_SCALING_ROWS, states.shape[1]))
+    yield integer_case("controller, the law alone", IntegerC(controller.to_c, controller.to_c_header, visited), states)
 
     reactor = PiecewiseAffineController.load(SAMPLES / "controller_v2.json")
     signals = np.float32(REACTOR_SIGNALS + REACTOR_RANGES * rng.uniform(-1, 1, (N_ROWS, len(REACTOR_SIGNALS))))
@@ -64,7 +78,8 @@ def check_self_tests(chip):
 
 def cost_row(chip, label, source, function, x, expected):
     program = Program(source, function, chip)
-    calls = [program.predict(row, expected.shape[1]) for row in x]
+    dtype = np.int16 if x.dtype == np.int16 else np.float32
+    calls = [program.predict(row, expected.shape[1], dtype) for row in x]
     np.testing.assert_allclose([call.outputs for call in calls], expected, rtol=1e-5, atol=1e-5)
     instructions = [call.instructions for call in calls]
     stack = max(call.stack_bytes for call in calls)

@@ -97,16 +97,16 @@ class Program:
         assert self.cpu.reg_read(arm.UC_ARM_REG_PC) == RETURN_ADDRESS, "the function did not return"
         return self.cpu.reg_read(arm.UC_ARM_REG_R0)
 
-    def predict(self, row, n_outputs):
-        """Call `int f(const float *x, float *y)`, and watch each instruction."""
+    def predict(self, row, n_outputs, dtype=np.float32):
+        """Call `int f(const float *x, float *y)`, or the same for another type, and watch each instruction."""
         stack_pointers = []
-        self.cpu.mem_write(INPUT_ADDRESS, np.float32(row).tobytes())
+        self.cpu.mem_write(INPUT_ADDRESS, np.asarray(row, dtype).tobytes())
         hook = self.cpu.hook_add(
             unicorn.UC_HOOK_CODE, lambda cpu, *_: stack_pointers.append(cpu.reg_read(arm.UC_ARM_REG_SP))
         )
         status = self.run()
         self.cpu.hook_del(hook)
-        outputs = np.frombuffer(self.cpu.mem_read(OUTPUT_ADDRESS, 4 * n_outputs), np.float32)
+        outputs = np.frombuffer(self.cpu.mem_read(OUTPUT_ADDRESS, np.dtype(dtype).itemsize * n_outputs), dtype)
         return Call(status, outputs, len(stack_pointers), STACK_TOP - min(stack_pointers))
 
 

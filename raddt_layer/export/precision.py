@@ -17,10 +17,12 @@ _ROUNDING = 2.0**-24  # float32's largest relative error
 _LARGEST_EXPONENT = float(np.log(np.finfo(np.float32).max))
 
 
-def real_type(dtype: Any) -> type[np.floating[Any]]:
+def real_type(dtype: Any, also: str | None = None) -> type[np.floating[Any]]:
+    """`also` is a type that the caller handles itself, for the message."""
     name = dtype if isinstance(dtype, str) else str(getattr(dtype, "__name__", dtype)).removeprefix("torch.")
     if name not in _DTYPES or dtype is float:
-        raise ValueError(f"dtype must be one of {', '.join(map(repr, _DTYPES))}, got {dtype!r}")
+        accepted = [*_DTYPES, also] if also else _DTYPES
+        raise ValueError(f"dtype must be one of {', '.join(map(repr, accepted))}, got {dtype!r}")
     return _DTYPES[name]
 
 

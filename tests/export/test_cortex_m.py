@@ -44,6 +44,11 @@ def test_a_controller_passes_its_self_test_and_fails_a_wrong_one():
     assert self_test_failures(source.replace("m_READ(float, m_test_low,", "1 + m_READ(float, m_test_high,"), CHIP) > 0
 
 
+def test_a_tree_in_integers_passes_its_self_test():
+    tree = FrozenTree.load(SAMPLES / "tree_v1.json")
+    assert self_test_failures(to_c(tree, "m", dtype="int16", x=rows_for(tree)), CHIP) == 0
+
+
 def test_the_emulator_refuses_an_instruction_of_a_larger_chip():
     divide = 'int f(void) { __asm__(".short 0xfb90, 0xf0f1"); return 0; }'  # sdiv r0, r0, r1
     with pytest.raises(Exception, match="UC_ERR"):

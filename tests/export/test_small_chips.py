@@ -12,11 +12,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from loop_cases import linear_controller
+from mpc_cases import states_for
 from numpy.testing import assert_allclose
 from oracle import STRICT_C, frozen_trees, rows_for
 from raddt_integrations.mpc import PiecewiseAffineController
 
-from raddt_layer import FrozenTree
+from raddt_layer import FrozenTree, OutputMap
 from raddt_layer.export import to_c
 
 NEEDS_AVR = pytest.mark.skipif(
@@ -156,6 +157,30 @@ def test_a_loop_with_an_estimator_and_a_target_passes_its_self_test(folder, chip
     assert "m_estimator_sensors_index" in source  # so packed tables are read too
     *_, failures = simulate(folder, source, np.zeros((1, 9)), 2, chip, [*compiler, "-Dm_SELF_TEST"])
     assert failures == [0]
+
+
+@NEEDS_AVR
+@pytest.mark.parametrize(("chip", "compiler"), [(UNO, C), (MEGA, ARDUINO)])
+def test_integers_are_exact_to_the_bit(folder, chip, compiler):
+    trees = {
+        "clipped": full_tree(
+            3, 9, 2, input_clip=[[-1] * 9, [np.inf] * 9], leaf_bounds=np.ones((8, 2)) * [[[-3]], [[2]]]
+        ),
+        "squashed": full_tree(2, 3, output_map=OutputMap("tanh", [-2], [5])),
+        "masked": full_tree(2, 3, 4, output_map=OutputMap("argmax", groups=[4], offsets=[-2]), masked=True),
+    }
+    sources = {name: to_c(tree, name, dtype="int16", x=rows_for(tree)) for name, tree in trees.items()}
+    for name, law in {
+        "guarded": PiecewiseAffineController.load(CONTROLLER),
+        "slow": linear_controller("rate limits"),
+    }.items():
+        sources[name] = law.to_c(name, dtype="int16", x=states_for(law, 200))
+    failures = " + ".join(f"{name}_self_test()" for name in sources)
+    source = "".join(sources.values()) + "#include <string.h>\n"
+    source += f"int m_predict(const float *x, float *y) {{ *y = *x; return {failures}; }}"
+    options = [f"-D{name}_SELF_TEST" for name in sources]
+    status, *_ = simulate(folder, source, np.zeros((1, 1)), 1, chip, [*compiler, *options])
+    assert status == [0]
 
 
 @NEEDS_AVR

@@ -19,7 +19,7 @@ from .. import migrations
 from ..loop.design import LoopDesign
 from ..loop.loop import Loop
 from ..problem.formulation import uniform
-from . import c_code, display, document
+from . import c_code, display, document, integer_code
 from .law import Law
 from .safeguards import Safeguards, round_to_float32
 
@@ -112,7 +112,7 @@ class PiecewiseAffineController(nn.Module):
         """
         return TrainableController(self, states)
 
-    def to_c(self, name: str) -> str:
+    def to_c(self, name: str, *, dtype: Any = "float", x: Any = None, check_precision: bool = True) -> str:
         """One C99 file, in which every public identifier starts with `name`. It uses no heap and no global state.
 
         The loop of `start` is the type `NAME_loop`, with `NAME_init(&loop)` or `NAME_init_at(&loop, x0, u0)`, and
@@ -124,11 +124,27 @@ class PiecewiseAffineController(nn.Module):
         case u is within its bounds, or a member of its finite set, and a shield corrects it at any finite state.
 
         Compiled with `-DNAME_SELF_TEST`, it also has `NAME_self_test()`, which counts the test vectors that fail.
+
+        Args:
+            name: a C identifier.
+            dtype: "float", or "int16" for a chip with no FPU. That gives the law alone, as
+                `int NAME_predict(const int16_t *x, int16_t *u)`, with signals as in `raddt_layer.export.to_c`. The
+                status 1 then says that a state saturated, and 2 that a value of the trees did. A controller with a
+                shield or an estimator is refused, and the report's proofs do not cover integers.
+            x: (..., states), augmented states that runs visit. "int16" needs them, for its scales and its error.
+            check_precision: False accepts an error on `x` for which "int16" would be refused.
         """
+        if integer_code.is_asked_for(dtype):
+            return integer_code.source(law_of(self), name, x, checks.flag("check_precision", check_precision))
         return c_code.source(law_of(self), name)
 
-    def to_c_header(self, name: str) -> str:
-        """The header for `to_c`'s file, with the sizes of its arrays as `NAME_N_STATES`, `NAME_N_SENSORS` and so on."""
+    def to_c_header(self, name: str, *, dtype: Any = "float", x: Any = None) -> str:
+        """The header for `to_c`'s file, with the sizes of its arrays as `NAME_N_STATES`, `NAME_N_SENSORS` and so on.
+
+        Pass the same `dtype` and `x` as to `to_c`. For "int16" it has `NAME_X_SCALES`, `NAME_U_OFFSETS` and so on.
+        """
+        if integer_code.is_asked_for(dtype):
+            return integer_code.header(law_of(self), name, x)
         return c_code.header(law_of(self), name)
 
     def to_rules(self, digits: int = 4) -> str:

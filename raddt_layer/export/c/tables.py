@@ -27,12 +27,12 @@ def tables_of(tree: FrozenTree, dtype: type[np.floating[Any]]) -> Tables:
     """Flat arrays by name. Weights come with `_start` and `_column` where compressed rows are smaller."""
     found = {}
     if len(tree.left):
-        found["child"] = _indices(tree.children)
+        found["child"] = indices(tree.children)
         found["threshold"] = narrow("split_threshold", tree.split_threshold, dtype)
-        found |= _weights("split", narrow("split_weight", tree.split_weight, dtype))
+        found |= weight_tables("split", narrow("split_weight", tree.split_weight, dtype))
     found["bias"] = narrow("leaf_bias", tree.leaf_bias, dtype)
     if tree.leaf_weight is not None and tree.leaf_weight.any():
-        found |= _weights("leaf", narrow("leaf_weight", tree.leaf_weight.reshape(-1, tree.n_features), dtype))
+        found |= weight_tables("leaf", narrow("leaf_weight", tree.leaf_weight.reshape(-1, tree.n_features), dtype))
     mapping = tree.output_map
     output_bounds = None if mapping is None or mapping.low is None else inward(mapping.low, mapping.high, dtype)
     for name, bounds in {"input": tree.input_clip, "leaf": tree.leaf_bounds, "output": output_bounds}.items():
@@ -56,16 +56,16 @@ def cost_of(tree: FrozenTree, tables: Tables) -> CCost:
     return CCost(nbytes(tables), work[0], tree.depth)
 
 
-def _indices(values: np.ndarray) -> np.ndarray:
+def indices(values: np.ndarray) -> np.ndarray:
     return values.astype(np.min_scalar_type(int(values.max(initial=0))))
 
 
-def _weights(prefix: str, matrix: np.ndarray) -> Tables:
+def weight_tables(prefix: str, matrix: np.ndarray) -> Tables:
     rows, columns = np.nonzero(matrix)
     compressed = {
         f"{prefix}_weight": matrix[rows, columns],
-        f"{prefix}_column": _indices(columns),
-        f"{prefix}_start": _indices(np.searchsorted(rows, np.arange(len(matrix) + 1))),
+        f"{prefix}_column": indices(columns),
+        f"{prefix}_start": indices(np.searchsorted(rows, np.arange(len(matrix) + 1))),
     }
     # C has no empty array, so a matrix of zeros stays dense.
     smaller = len(rows) > 0 and nbytes(compressed) < matrix.nbytes

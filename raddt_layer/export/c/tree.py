@@ -1,4 +1,4 @@
-"""`to_c`, and the values that it gives to the templates tree.c and tree.h."""
+"""`to_c`, and the values that it gives to the templates tree.c and integer_tree.c, and to their headers."""
 
 from typing import Any
 
@@ -8,7 +8,10 @@ from ...frozen.output_map import option_groups
 from ...frozen.tree import FrozenTree, check_frozen, without_output_map
 from ..names import choice_names, feature_names, kind_of, output_names
 from ..precision import band_factor, inward, real_type, warn_if_too_coarse
-from . import columns
+from ..samples import sample_rows
+from . import columns, fixed_point
+from .fixed_point import Error
+from .integer_tree import CURVE_BITS, CURVE_STEP_BITS, IntegerTree
 from .tables import CCost, cost_of, tables_of
 from .writer import Tables, check_name, quoted, render
 
@@ -51,51 +54,106 @@ def to_c(frozen: FrozenTree, name: str, *, dtype: Any = "float", x: Any = None, 
     | `NAME_READ(kind, table, i)` | `NAME_READ(float, gain, 1)`. Unsigned integers are `byte`, `word` or `dword` |
     | `NAME_HAS_FLASH(bytes)`, `NAME_HAS_RAM(bytes)` | in an `#if`: whether the chip has so much; true if not known |
 
+    With `dtype="int16"` the file has no float, and defines `int NAME_predict(const int16_t *x, int16_t *y)`. Each
+    signal is `round((value - offset) * scale)`, with a scale and an offset that are chosen from the rows `x`. It
+    returns 0, or 1 if an input lay outside its scale, or else 2 if an output did; such a signal saturates. No sum can
+    overflow. A classifier gives the number of its class, and there is no `NAME_predict_columns`. The first comment
+    states the error on `x`, and `-DNAME_SELF_TEST` adds a `NAME_self_test()` that is exact to the bit.
+
     Args:
         frozen: the tree.
         name: a C identifier, the prefix of every symbol.
-        dtype: "float" or "double", for the arguments too.
-        x: sample rows, to judge whether float is precise enough. If it is not, there is a warning.
-        check_precision: False leaves that judgement out, and with it the warning.
+        dtype: "float", "double" or "int16", for the arguments too.
+        x: sample rows, to judge whether `dtype` is precise enough. If float is not, there is a warning. "int16" needs
+            them, and is refused if over 1 % of them, and more than one, get another choice, or an output that is off by
+            over 2 % of its standard deviation.
+        check_precision: False leaves that judgement out, and with it the warning or the refusal.
     """
-    real = real_type(dtype)
-    tables = tables_of(check_frozen(frozen), real)
     check_name(name)
     if not isinstance(check_precision, bool | np.bool_):
         raise TypeError(f"check_precision must be True or False, got {check_precision!r}")
+    if fixed_point.is_integer(dtype):
+        integers = _in_integers(frozen, x)
+        error = integers.error()
+        if check_precision:
+            integers.check(error)
+        return integer_file("integer_tree.c", integers, name, error)
+    real = real_type(dtype, also="int16")
+    tables = tables_of(check_frozen(frozen), real)
     warning = warn_if_too_coarse(frozen, real, x) if check_precision else None
     values = _header_values(frozen, real, tables) | _code_values(frozen, real, tables)
     return render(__package__, "tree.c", name, real, **values, warning=warning, is_header=False)
 
 
-def to_c_header(frozen: FrozenTree, name: str, *, dtype: Any = "float") -> str:
+def to_c_header(frozen: FrozenTree, name: str, *, dtype: Any = "float", x: Any = None) -> str:
     """The header for `to_c`'s file, with `NAME_N_FEATURES`, `NAME_N_OUTPUTS` and the constants of any raw columns.
 
-    Pass the same `frozen`, `name` and `dtype` as to `to_c`.
+    Pass the same `frozen`, `name` and `dtype` as to `to_c`. For "int16" pass the same `x` too: the header then has the
+    initialisers `NAME_X_SCALES`, `NAME_X_OFFSETS`, `NAME_Y_SCALES` and `NAME_Y_OFFSETS`, which depend on those rows.
     """
-    real = real_type(dtype)
     check_name(name)
+    if fixed_point.is_integer(dtype):
+        integers = _in_integers(frozen, x)
+        return integer_file("integer_tree.h", integers, name, integers.error())
+    real = real_type(dtype, also="int16")
     values = _header_values(frozen, real, tables_of(check_frozen(frozen), real))
     return render(__package__, "tree.h", name, real, **values, warning=None, is_header=True)
 
 
-def c_cost(frozen: FrozenTree, *, dtype: Any = "float") -> CCost:
-    """The table bytes and the worst-case operations of the file that `to_c` writes for this tree and `dtype`.
+def c_cost(frozen: FrozenTree, *, dtype: Any = "float", x: Any = None) -> CCost:
+    """The table bytes and the worst-case operations of the file that `to_c` writes for these arguments.
 
     Where a `char` has 16 bits, as on the C2000, a table of 8-bit indices takes twice the bytes that are counted here.
     """
-    return cost_of(frozen, tables_of(check_frozen(frozen), real_type(dtype)))
+    if fixed_point.is_integer(dtype):
+        integers = _in_integers(frozen, x)
+        return cost_of(integers.sums, integers.tables())
+    return cost_of(frozen, tables_of(check_frozen(frozen), real_type(dtype, also="int16")))
+
+
+def _in_integers(frozen: FrozenTree, x: Any) -> IntegerTree:
+    return IntegerTree.of(frozen, sample_rows(check_frozen(frozen), fixed_point.required(x)))
+
+
+def integer_file(template: str, integers: IntegerTree, name: str, error: Error | None = None) -> str:
+    """Without its `error` the tree is a part of a larger file, which has the self-test too."""
+    tree = integers.tree
+    tables = integers.tables()
+    n_values = integers.sums.leaf_bias.shape[1]
+    values = _shape_values(tree) | {
+        "cost": cost_of(integers.sums, tables),
+        "tables": tables,
+        "n_values": n_values,
+        "groups": integers.groups,
+        "input_scale": integers.inputs,
+        "output_scale": integers.outputs,
+        "limit": fixed_point.LIMIT,
+        "step_bits": CURVE_STEP_BITS,
+        "curve_bits": CURVE_BITS,
+        "ram_bytes": 2 * (2 * tree.n_features + tree.n_outputs) + 4 * n_values + _CALL_BYTES,  # x, count, y; value
+        "error": error,
+        "test_tables": None if error is None else integers.self_test(),
+    }
+    return render(__package__, template, name, np.int16, **values, is_header=template.endswith(".h"))
+
+
+def _shape_values(tree: FrozenTree) -> dict[str, Any]:
+    return {
+        "depth": tree.depth,
+        "n_leaves": tree.n_leaves,
+        "n_features": tree.n_features,
+        "features": feature_names(tree),
+        "outputs": _output_descriptions(tree),
+        "n_options": tree.leaf_bias.shape[1] if tree.masked else None,
+        "brackets": _brackets(tree.n_features) if tree.n_features <= _MAX_UNROLLED else None,
+    }
 
 
 def _header_values(tree: FrozenTree, real: Any, tables: Tables) -> dict[str, Any]:
     return {
-        "depth": tree.depth,
-        "n_leaves": tree.n_leaves,
-        "features": feature_names(tree),
-        "outputs": _output_descriptions(tree),
+        **_shape_values(tree),
         "fallback_text": ", ".join(f"{value:.9g}" for value in _fallback(tree)),
         "cost": cost_of(tree, tables),
-        "n_options": tree.leaf_bias.shape[1] if tree.masked else None,
         "band": band_factor(tree, real),
         **columns.template_values(tree, real),
     }
@@ -107,11 +165,9 @@ def _code_values(tree: FrozenTree, real: Any, tables: Tables) -> dict[str, Any]:
     if mapping is not None and mapping.low:
         fallback = fallback.clip(*inward(mapping.low, mapping.high, real))
     return {
-        "n_features": tree.n_features,
         "n_values": tree.leaf_bias.shape[1],
         "tables": tables,
         "ram_bytes": _ram_bytes(tree, real),
-        "brackets": _brackets(tree.n_features) if tree.n_features <= _MAX_UNROLLED else None,
         "map": None if tree.masked else kind_of(tree),  # a masked tree finds its scores first, and then chooses
         "groups": option_groups(mapping) if mapping is not None and mapping.groups else None,
         "is_rounded": mapping is not None and mapping.rounded,

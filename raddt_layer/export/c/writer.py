@@ -2,7 +2,7 @@
 
 A template is a C file in a package's folder `templates`. Jinja fills it in, with marks that leave it C to an editor:
 
-    NAME, REAL    the prefix that the user chose, and float or double
+    NAME, REAL    the prefix that the user chose, and float, double or int16_t
     ${n_inputs}   a value
     //% if …      a line that is a statement of Jinja's
     /*# … #*/     a comment that stays out of the result
@@ -59,6 +59,8 @@ class CType(NamedTuple):
 _C_TYPES = {
     "float32": CType("float", "float"),
     "float64": CType("double", "double"),
+    "int16": CType("int16_t", "word"),
+    "int32": CType("int32_t", "dword"),
     "uint8": CType("uint_least8_t", "byte"),
     "uint16": CType("uint_least16_t", "word"),
     "uint32": CType("uint_least32_t", "dword"),
@@ -79,7 +81,7 @@ _REALS = {
 def render(package: str, template: str, name: str, dtype: Any, **values: Any) -> str:
     """The text of one of `package`'s templates, with `name` for NAME and the C type of `dtype` for REAL."""
     real = c_type(dtype).name
-    shared = {"name": name, "real": real, "literal": lambda value: literal(value, dtype), **_REALS[real]}
+    shared = {"name": name, "real": real, "literal": lambda value: literal(value, dtype), **_REALS.get(real, {})}
     return _environment(package).get_template(template).render(**shared, **values)
 
 
@@ -104,6 +106,7 @@ def _environment(package: str) -> jinja2.Environment:
         undefined=jinja2.StrictUndefined,
     )
     environment.globals.update(c_type=c_type, initializer=_initializer, quoted=quoted)
+    environment.filters.update(quoted=quoted, number=_number)
     return environment
 
 
@@ -124,6 +127,11 @@ def literal(value: float, dtype: Any) -> str:
     if "." not in digits and "e" not in digits:
         digits += ".0"
     return f"{digits}f" if dtype == np.float32 else digits
+
+
+def _number(value: float) -> str:
+    """For the user's own code: a whole number is an integer there, if a long holds it."""
+    return str(int(value)) if value == int(value) and abs(value) < 2**31 else repr(float(value))
 
 
 def quoted(text: object) -> str:

@@ -33,7 +33,7 @@
 #endif
 typedef char NAME_float_must_have_32_bits[sizeof(float) == sizeof(uint32_t) ? 1 : -1];
 
-//% else
+//% elif real == "double"
 #if DBL_MANT_DIG != 53 || DBL_MAX_EXP != 1024
 #error "NAME: double must be IEEE 754's 64-bit type, and with this compiler it is not. Export with dtype='float'."
 #endif

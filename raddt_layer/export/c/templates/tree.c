@@ -29,32 +29,8 @@ static REAL NAME_clip(REAL value, REAL low, REAL high)
 }
 
 //% endif
-/*# The product of x and one row of the splits' or the leaves' weights. #*/
 //% for matrix in ("split", "leaf") if matrix ~ "_weight" in tables
-//% set MATRIX = matrix|upper
-static REAL NAME_${matrix}_dot(uint32_t row, const REAL *x)
-{
-    //% if matrix ~ "_start" in tables
-    const uint32_t stop = NAME_${MATRIX}_START(row + 1);
-    REAL sum = 0;
-    for (uint32_t i = NAME_${MATRIX}_START(row); i < stop; ++i)
-        sum += NAME_${MATRIX}_WEIGHT(i) * x[NAME_${MATRIX}_COLUMN(i)];
-    return sum;
-    //% elif brackets
-    const size_t first = (size_t)(row * ${n_features}u);
-    //% for before, after in brackets
-    //% set i = loop.index0
-    ${"    +" if i else "return"} ${before}NAME_${MATRIX}_WEIGHT(first + ${i}) * x[${i}]${after}${";" if loop.last}
-    //% endfor
-    //% else
-    const size_t first = (size_t)(row * ${n_features}u);
-    REAL sum = 0;
-    for (size_t i = 0; i < ${n_features}u; ++i)
-        sum += NAME_${MATRIX}_WEIGHT(first + i) * x[i];
-    return sum;
-    //% endif
-}
-
+${parts.dot(matrix, real, real)}
 //% endfor
 //% if n_options
 static int NAME_scores(const REAL *x, REAL *y)
