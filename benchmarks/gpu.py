@@ -3,7 +3,6 @@
 import time
 import traceback
 from functools import partial
-from types import SimpleNamespace
 
 import torch
 from common import markdown, median_seconds, parser, publish
@@ -34,9 +33,7 @@ def models(depths, device):
     for depth in depths:
         tree = HardObliqueTree(FEATURES, depth=depth, device=device)
         yield f"regressor, depth {depth}", tree, list(tree.parameters())
-        # The peer's α is a number, since reading the layer's would make it wait for the device.
-        peer = SimpleNamespace(**dict(tree.named_parameters()), leaf_weight=None, depth=depth, alpha=tree.alpha)
-        yield f"plain formulas, depth {depth}", partial(plain_dense, peer), list(tree.parameters())
+        yield f"plain formulas, depth {depth}", partial(plain_dense, tree), list(tree.parameters())
         tree = HardObliqueTree(FEATURES, min(CLASSES, 2**depth), depth, task="classification", device=device)
         yield f"classifier, depth {depth}", tree, list(tree.parameters())
 

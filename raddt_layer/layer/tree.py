@@ -92,9 +92,10 @@ class HardObliqueTree(TreeModule):
         negative entry is read as an additive attention mask, in which the rows with 0 count.
 
     Note: With the rest of torch
-        - `torch.func`, `torch.compile(fullgraph=True)`, `torch.export` and double backward work, on the dense path.
-          Changing α does not recompile. `torch.func` cannot update running statistics, so it needs `eval()` or another
-          `normalize`.
+        - `torch.compile(fullgraph=True)` works, and on the CPU keeps the kernel, as a `torch.library` operator.
+          Changing α does not recompile.
+        - `torch.func`, `torch.export` and double backward work, on the dense path, so an export runs without this
+          library. `torch.func` cannot update running statistics, so it needs `eval()` or another `normalize`.
         - In `eval()`, gradients reach the chosen leaf and, through a linear leaf, the input.
         - Activation checkpointing, reentrant or not, gives the same gradients and counts each batch once, in
           `DistributedDataParallel` too.
@@ -348,7 +349,7 @@ class HardObliqueTree(TreeModule):
         return backends.choose(self._backend, batch, router, leaves, soft=False).predict(batch, router, leaves)
 
     def _leaf_for_calibration(self, rows: Tensor) -> Tensor:
-        """Of finite rows. On a device the argmin of U takes far fewer operators than the walk, though it may round."""
+        """Of finite rows. On a device the argmin of U takes far fewer operators than `_leaf_of`, but may round."""
         if rows.is_cpu or not backends.reference.is_one_chunk(len(rows), self.n_leaves):
             return self._leaf_of(rows)
         with torch.no_grad():
