@@ -45,7 +45,7 @@ _CHECKS = ((0.01, 5), (0.05, 20))  # and the least episodes, of the looks at whe
 _ENTRANTS = 12  # the best students by their own rounds, which are too short to choose on
 _SEARCH_PER_IMITATION = 5  # steps: a user who shortens the imitation wants no long search either
 _PRUNING_EPISODES = 100  # in all
-_LEAST_PRUNING_EPISODES = 5  # of each tree in a comparison
+_LEAST_PRUNING_EPISODES = 10  # of each tree in a comparison
 _MOST_CHECKS = 3  # during the imitation. With more, luck would pass one.
 
 # Shares of the size of the teacher's return.

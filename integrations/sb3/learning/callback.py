@@ -131,7 +131,7 @@ class AlphaCallback(BaseCallback):
 
         may_restart = self.start is not None and self.total_timesteps is None
         if self._origin > 0 or (self._policy.tree_head.has_learnt() and not may_restart):
-            reached = self._policy.tree.alpha
+            reached = self._policy.tree_head.tree.alpha
             end = self.end or max(end, reached)
             if self.total_timesteps is not None and start != end:
                 steps *= math.log(end / reached) / math.log(end / start)  # the share of the rise that is left
@@ -178,9 +178,9 @@ class AlphaCallback(BaseCallback):
         policy = self._policy
         if self.num_timesteps >= self._logged + _LOG_EVERY and self._observations:
             observations, _ = policy.obs_to_tensor(spaces.join(list(self._observations)))
-            self._agreement, _, self._leaves, _ = agreement(policy.tree, policy.tree_features(observations))
+            self._agreement, _, self._leaves, _ = agreement(policy.tree_head.tree, policy.tree_features(observations))
             self._logged = self.num_timesteps
-        self.logger.record("tree/alpha", policy.tree.alpha)
+        self.logger.record("tree/alpha", policy.tree_head.tree.alpha)
         self.logger.record("tree/leaves_in_use", self._leaves)
         self.logger.record("tree/agreement", self._agreement)
         if isinstance(self._rollback, OffPolicyRollback):

@@ -8,13 +8,12 @@ visits other states. So the dense tree learns first, and is then the teacher of 
 import warnings
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import numpy as np
 from stable_baselines3.common.base_class import BaseAlgorithm
 
-from raddt_layer.frozen.tree import FrozenTree, without_output_map
+from raddt_layer.frozen.tree import without_output_map
 
 from .. import spaces
 from ..distill.distillation import distill_within
@@ -35,7 +34,7 @@ class _OutOfSteps(Exception):
 
 
 class Shrinking:
-    """One call of `learn()` that ends at the model's step `last_step`. Making it hands the policy to its dense tree.
+    """One call of `learn()` that ends at the model's step `last_step`.
 
     Attributes:
         last_dense_step: where the algorithm is to stop.
@@ -54,23 +53,17 @@ class Shrinking:
             n_jobs=1,
             masked=self._arena.masked,
         )
-        self._statistics = normalization.statistics_of(model.get_vec_normalize_env())
-        head = policy.tree_head
-        if head.set_aside is not None:  # by a run that was interrupted
-            head.hold_small(head.set_aside())
         # A first run that was saved before its end goes on as it would have. After one has ended, each begins anew.
-        has_ended = head.small is not None
+        has_ended = policy.tree_head.small is not None
         first_step = model.num_timesteps if has_ended else 0
         self.last_dense_step = first_step + _DENSE_SHARE * (last_step - first_step)
         self._earlier = [freeze_policy(model)] if has_ended else []
-        head.hold_small(None)
-        if has_ended:
-            head.set_aside = partial(_as_held, self._earlier[0].tree, self._statistics, model.observation_space)
 
     def finish(self, observations: Sequence[Any], may_play: bool) -> None:
         """Give the policy its small tree. `observations` are the latest batches that the algorithm saw."""
         model = self._model
         rng = np.random.default_rng(model.seed)
+        statistics = normalization.statistics_of(model.get_vec_normalize_env())
         best = None
 
         def take(policy: FrozenPolicy) -> None:
@@ -78,9 +71,10 @@ class Shrinking:
             best = policy
 
         try:
+            self._policy.tree_head.hold_small(None)  # the teacher is the dense tree
             with suppress(_OutOfSteps):
                 if may_play:
-                    teacher = Teacher(model, self._arena, self._statistics)
+                    teacher = Teacher(model, self._arena, statistics)
                     n_steps = self._last_step - model.num_timesteps
                     distill_within(n_steps, teacher, self._imitator, self._arena, self._earlier, rng, take)
         finally:  # so that an error or Ctrl-C loses nothing
@@ -91,7 +85,11 @@ class Shrinking:
                     stacklevel=7,
                 )
                 best = self._earlier[0] if self._earlier else self._imitated(observations, rng)
-            self._policy.tree_head.hold_small(_as_held(best.tree, self._statistics, model.observation_space))
+            tree = without_output_map(best.tree)
+            if statistics is not None:
+                center, scale, _ = normalization.per_feature(statistics, model.observation_space)
+                tree = tree.fold_input_scaling(-center / scale, 1 / scale)
+            self._policy.tree_head.hold_small(tree)
             if may_play:
                 model.set_env(model.env)  # type: ignore[arg-type]  # the next `learn()` must begin new episodes
 
@@ -109,12 +107,3 @@ class Shrinking:
         if self._model.num_timesteps + n_steps > self._last_step:
             raise _OutOfSteps
         self._model.num_timesteps += n_steps
-
-
-def _as_held(tree: FrozenTree, statistics: normalization.Statistics | None, space: Any) -> FrozenTree:
-    """A policy's tree as a `Head` holds it: from observations that are normalised as they are now, to values."""
-    tree = without_output_map(tree)
-    if statistics is None:
-        return tree
-    center, scale, _ = normalization.per_feature(statistics, space)
-    return tree.fold_input_scaling(-center / scale, 1 / scale)

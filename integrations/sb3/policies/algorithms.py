@@ -1,7 +1,6 @@
 """Which tree policy goes with which algorithm. Both go by their names, since sb3-contrib need not be installed."""
 
 import inspect
-import traceback
 from typing import Any
 
 _PACKAGES = ("stable_baselines3", "sb3_contrib")
@@ -29,20 +28,13 @@ def calling_model() -> Any:
     """For a policy's `__new__`: the model that is building the policy, or whatever else is, or None.
 
     SB3 does not tell a policy its algorithm, and fails obscurely on one of the wrong kind. It has no hook between
-    making its buffers and using them either. So this function reads its caller's frame. If it finds no
+    making its buffers and using them either. So this function, and no other, reads a caller's frame. If it finds no
     model there, the policy is built as it was asked for.
     """
     frame = inspect.currentframe()
     for _ in ("this function", "__new__"):
         frame = frame and frame.f_back
     return frame and frame.f_locals.get("self")
-
-
-def is_learning(head: Any) -> bool:
-    """Whether the caller runs within `learn()` of this head's model. SB3 tells no callback when that raises."""
-    frames = (frame for frame, _ in traceback.walk_stack(inspect.currentframe()) if frame.f_code.co_name == "learn")
-    policies = (getattr(frame.f_locals.get("self"), "policy", None) for frame in frames)
-    return any(getattr(policy, "tree_head", None) is head for policy in policies)
 
 
 def needs_variant(policy_class: type, model: Any) -> bool:

@@ -143,7 +143,7 @@ class TreePolicyBase(BasePolicy):
     @property
     def tree(self) -> HardObliqueTree:
         """The actor. It takes the features of the policy's extractor."""
-        return self.tree_head.hard_tree()
+        return self.tree_head.hard_tree
 
     @property
     def limits(self) -> dict[str, Any]:
@@ -163,11 +163,15 @@ class TreePolicyBase(BasePolicy):
         head = self.tree_head
         if isinstance(head, TunedHead):
             return head.mapping
-        return spaces.output_map(self.action_space, self._has_tanh and not head.has_small())
+        return spaces.output_map(self.action_space, self._has_tanh and head.small is None)
 
     def _predict(self, observation: Any, deterministic: bool = False, **masks: Any) -> Tensor:
-        """A small tree has no distribution, so it acts alike either way."""
-        return super()._predict(observation, deterministic or self.tree_head.has_small(), **masks)  # type: ignore[safe-super]
+        return super()._predict(observation, deterministic or self._always_hard, **masks)  # type: ignore[safe-super]
+
+    @property
+    def _always_hard(self) -> bool:
+        """A small tree has no distribution. Only while `learn()` runs does the dense tree explore in its place."""
+        return self.tree_head.small is not None and not self.annealing
 
     def scale_action(self, action: np.ndarray) -> np.ndarray:
         return spaces.scaled(self.action_space, action)

@@ -71,7 +71,7 @@ def freeze_policy(
     observation_space = policy.observation_space
     action_space = policy.action_space
     check_order_is_known(observation_space, feature_names)
-    if policy.limits and not policy.tree_head.has_small():
+    if policy.limits and policy.tree_head.small is None:
         warnings.warn(
             "this is the model's dense tree, which ignores the limits of policy_kwargs. Only the end of learn() brings "
             "a tree within them, so a checkpoint or EvalCallback's best_model of a first run has none: freeze the "

@@ -1,6 +1,5 @@
 """The tree inside a policy, and the rates at which it learns."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -9,7 +8,6 @@ from torch import Tensor, nn
 from raddt_layer import FrozenTree, HardObliqueTree, OutputMap, TreeActor
 
 from .. import migrations
-from .algorithms import is_learning
 from .mixture import PolicyMixture
 
 _SAMPLE_EVERY = 16  # training batches, of which one is kept for the statistics: more would only cost time
@@ -24,7 +22,6 @@ class Head(TreeActor):
     """
 
     small: HardObliqueTree | None  # a tree within the policy's limits, which is the hard one while it is there
-    set_aside: Callable[[], FrozenTree] | None = None  # gives that of an earlier `learn()`, while a later one runs
     critic_unit: Tensor  # these two follow from the statistics: see `temper`
     critic_mean: Tensor
 
@@ -58,7 +55,7 @@ class Head(TreeActor):
         return self.tree.route_standardized(rows), self._leaf_values(rows)
 
     def hard(self, features: Tensor) -> Tensor:
-        return self.hard_tree()(features)
+        return self.hard_tree(features)
 
     def soft(self, features: Tensor) -> Tensor:
         """(rows, values): the blend of the leaves."""
@@ -72,35 +69,25 @@ class Head(TreeActor):
 
     def freeze(self) -> FrozenTree:
         """The hard tree, from the features to the leaves' values."""
-        return self.hard_tree().freeze()
+        return self.hard_tree.freeze()
 
-    def has_small(self) -> bool:
-        """Whether the hard tree is `small`. One that is set aside comes back if its `learn()` was interrupted."""
-        if self.set_aside is not None and not is_learning(self):
-            self.hold_small(self.set_aside())
-        return self.small is not None
-
+    @property
     def hard_tree(self) -> HardObliqueTree:
-        return self.small if self.has_small() else self.tree  # type: ignore[return-value]
+        return self.tree if self.small is None else self.small
 
     def hold_small(self, tree: FrozenTree | None) -> None:
         """Its values are scores of discrete options, or continuous actions in the environment's units."""
-        self.small = None if tree is None else HardObliqueTree.from_frozen(tree).to(self.mean).eval()
-        self.set_aside = None
-
-    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        if self.set_aside is not None:
-            small = HardObliqueTree.from_frozen(self.set_aside()).to(self.mean)
-            small.state_dict(destination=destination, prefix=f"{prefix}small.")
+        for head in (self, *self.followers):  # SB3 pairs their parameters
+            head.small = None if tree is None else HardObliqueTree.from_frozen(tree).to(self.mean).eval()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
-        self.hold_small(None)
         if f"{prefix}small.leaf_bias" in state_dict:  # a tree that is not complete takes any stored shape
             leaves = "linear" if f"{prefix}small.leaf_weight" in state_dict else "constant"
             sizes = self.tree.in_features, self.tree.out_features
             blank = HardObliqueTree(*sizes, shape=((0, 0), 0), leaves=leaves, normalize=False, device="meta")
             self.small = blank.to_empty(device=self.mean.device).eval()
+        else:
+            self.small = None
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
     def _note_batch(self, features: Tensor) -> None:

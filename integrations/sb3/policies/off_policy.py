@@ -78,7 +78,7 @@ class PolicyWithCritics(TreePolicyBase):
 
     def _predict(self, observation: Any, deterministic: bool = False, **_: Any) -> Tensor:
         """TD3's own drops `deterministic`, which here chooses the hard tree."""
-        return self.actor._predict(observation, deterministic or self.tree_head.has_small())
+        return self.actor._predict(observation, deterministic or self._always_hard)
 
     @property
     def tree_head(self) -> Head:
@@ -175,7 +175,7 @@ class TD3Actor(td3.Actor):
 def _hard_action(actor: Any, observation: Any) -> Tensor:
     """In SB3's units, in which the bounds are ±1."""
     values = actor.head.hard(actor.extract_features(observation, actor.features_extractor))
-    if not actor.head.has_small():
+    if actor.head.small is None:
         return values.tanh()
     low, high = values.new_tensor(np.reshape([actor.action_space.low, actor.action_space.high], (2, -1)))
     return (2 * (values - low) / (high - low) - 1).clamp(-1, 1)

@@ -128,11 +128,9 @@ def test_an_interrupted_second_run_keeps_the_small_tree(algorithm, policy, optio
     limits = LIMITS | {"max_features_per_leaf": 2, "net_arch": [8]}
     model = algorithm(policy, env, seed=0, policy_kwargs=limits, **options).learn(400, AlphaCallback())
     actions = freeze_policy(model).predict(ROWS)[0]
-    env.training = False  # the reset with which learn() begins would move the statistics under the tree
+    env.training = False  # or the statistics move under the tree
 
     def interrupt(*_):
-        env.training = True
-        assert model.policy.tree.n_leaves == 8
         if model.num_timesteps < 500:
             return True
         model.save(tmp_path / "checkpoint")
