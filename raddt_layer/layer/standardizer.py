@@ -112,9 +112,10 @@ class _ByCountedRows(torch.autograd.Function):
         if torch.is_grad_enabled():  # for a second derivative, the scale must follow x
             _, _, var = moments(x, counted, None)
             scale = (scale.square() + (var - var.detach()) * (count >= MIN_BATCH)).sqrt()
-        share = counted.unsqueeze(1) / threshold(count, MIN_BATCH - 1, math.inf)  # too few rows gave no statistics
-        by_statistics = grad.sum(dim=0).addcmul(rows, (grad * rows).sum(dim=0))
-        return grad.addcmul(share, by_statistics, value=-1) / scale, None, None, None, None
+        divisor = threshold(count, MIN_BATCH - 1, math.inf)  # too few rows gave no statistics
+        by_statistics = grad.sum(dim=0).addcmul(rows, (grad * rows).sum(dim=0))  # may overflow for a huge row
+        of_counted = grad.addcdiv(by_statistics, divisor, value=-1)
+        return of_counted.where(counted.unsqueeze(1), grad) / scale, None, None, None, None
 
 
 class Standardizer(PreciseBuffers):

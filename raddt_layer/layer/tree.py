@@ -89,7 +89,8 @@ class HardObliqueTree(TreeModule):
         Up to depth 8 a step never waits for the device, so a CUDA graph can hold it, and sees later changes of α. To
         refuse a bad value would mean waiting. So there, and under `torch.compile`, a class index out of range, a
         negative probability, or a weight that is negative or not finite makes `expected_loss` NaN. A `mask` with a
-        negative entry is read as an additive attention mask, in which the rows with 0 count.
+        negative entry is read as an additive attention mask, in which the rows with 0 count. One of all
+        zeros still counts no row, so pass `mask == 0` for an additive mask.
 
     Note: With the rest of torch
         - `torch.compile(fullgraph=True)` works, and on the CPU keeps the kernel, as a `torch.library` operator.

@@ -49,6 +49,13 @@ def test_a_compiled_step_is_the_eager_one(leaves, task, logits, dtype):
     assert_close(*results, rtol=1e-3, atol=1e-3)
 
 
+def test_a_second_derivative_is_refused_and_not_zero():
+    tree, x = random_layer(5, 1, 2), torch.randn(9, 5)
+    loss = torch.compile(tree.expected_loss, fullgraph=True, backend="eager")(x, x[:, 0])
+    with pytest.raises(RuntimeError, match="no second derivative"):
+        torch.autograd.grad(loss, tree.leaf_bias, create_graph=True)
+
+
 def test_a_compiled_graph_holds_nothing_of_rows_by_leaves():
     tree, x, sizes = random_layer(5, 1, 10), torch.randn(300, 5), []
 

@@ -24,3 +24,10 @@ def test_masked_statistics_and_unit_splits(n_counted, monkeypatch):
     for module in ("router", "standardizer"):
         monkeypatch.setattr(f"raddt_layer.layer.{module}.is_ordinary", lambda *tensors: False)
     torch.testing.assert_close(by_hand, derivatives(twin, x, mask))
+
+
+def test_a_huge_row_that_does_not_count_keeps_its_gradient():
+    tree, x = random_layer(5, 1, 3, leaves="linear", backend="dense"), torch.randn(40, 5)
+    x[0] = 1e22
+    (grad,) = torch.autograd.grad(tree(x.requires_grad_()).sum(), x)
+    assert grad.isfinite().all()

@@ -20,7 +20,7 @@ from ..leaves import Leaves
 from ..router import Router
 from . import kernel, reference
 
-# The compiler makes a quick loop of a row's one hard path.
+# These only complete the `Backend`: a hard call needs no operator, as the compiler makes a quick loop of its one path.
 leaf_index = reference.leaf_index
 predict = reference.predict
 
@@ -129,6 +129,10 @@ def _keep_gradients(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> 
 
 
 def _gradients_of_loss(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
+    if torch.is_grad_enabled():  # the saved gradients would pass for constants, and give second derivatives of 0
+        raise RuntimeError(
+            "a compiled expected_loss has no second derivative, got create_graph=True: call it without torch.compile"
+        )
     return [grads[0] * gradient for gradient in ctx.saved_tensors], *[None] * 7
 
 
