@@ -53,7 +53,7 @@ class Step:
         softmax: whether each row's values at each leaf are logits, to be turned into probabilities.
 
     Attributes:
-        cutoff: τ. The leaves that a sweep drops weigh no more together than all leaves would at e**-τ each.
+        cutoff: τ. What a sweep drops is at most the share leaves × e**-τ of a row's weight.
         spread: at least minus the logarithm of the least probability that a leaf's bias gives, with a `link`. It is NaN
             if a parameter is not finite, and the step is then of no use.
         scaling: the mean and 1 / scale by which the rows were standardised, in its first two rows.
@@ -137,7 +137,7 @@ class Step:
         tree = self._parameters
         inputs = SweepInputs(self.rows, target, row_weight)
         cutoff = self.cutoff - math.log(_SHARE_BY_CUTOFF)
-        budget = (1 - _SHARE_BY_CUTOFF) * len(bias) * math.exp(-self.cutoff) * min(_SHARP_ALPHA / self._alpha, 1)
+        budget = (1 - _SHARE_BY_CUTOFF) * len(bias) * math.exp(-self.cutoff) / max(self._alpha / _SHARP_ALPHA, 1)
         settings = Settings(
             x.shape[1], self._alpha, cutoff, objective, self._softmax, backward, False, budget, self._shape.depth
         )
