@@ -89,6 +89,15 @@ def test_an_input_outside_its_scale_saturates_unless_the_tree_clips_it():
     assert_allclose(c.values(y[4]), 1, atol=1e-3)
 
 
+@pytest.mark.parametrize("weight", [[1, 0], [1, 0.5]])
+def test_a_branch_that_no_row_takes_still_works(weight):
+    """Far beyond the rows, the heater is to be switched off."""
+    tree = FrozenTree.from_arrays([weight], [120], [[1000], [0]], [[[1, 0]], [[0, 0]]])
+    integers = IntegerTree.of(tree, np.random.default_rng(0).uniform(20, 30, (200, 2)))
+    y, _ = integers(integers.inputs.encode(np.array([[130, 25], [100, 25]])))
+    assert integers.outputs.decode(y)[:, 0] == pytest.approx([0, 1100], abs=0.2)
+
+
 def test_a_narrow_feature_far_from_zero_gets_an_offset():
     x = RNG(0).uniform([995, 0], [1005, 1], (500, 2))
     tree = stump([1.0, 3.0], 1001.0, [[2e6], [2e6 + 1]], feature_names=HOSTILE_NAMES[1:3])

@@ -157,8 +157,9 @@ class Error(NamedTuple):
         if parts.any():
             cause = f"the feature {features[int(parts.argmax())]!r}"
             remedy = (
-                "If it has far values, leave them out of x, so that they saturate. If it nearly repeats another "
-                "feature, their large weights cancel: fit again without it."
+                "If it has far values, leave them out of x, so that they saturate. If a split tests it far from "
+                "the rows, prune that split. If it nearly repeats another feature, their large weights cancel: fit "
+                "again without it."
             )
         else:
             cause = f"the output {outputs[(self.size > self.tolerance).sum(axis=0).argmax()]!r}"

@@ -56,7 +56,7 @@ class IntegerTree:
         """A scale that is not given is chosen for the rows (rows, features)."""
         tree = _in_simplest_form(tree)
         rows = clipped_rows(tree, rows)
-        inputs = inputs or Scale.around(rows)
+        inputs = inputs or Scale.around(np.vstack([rows, _points_on_far_splits(tree, rows)]))
         outputs = outputs or _output_scale(tree, rows)
         counts = saturated(inputs.encode(rows).astype(np.int64))[0]
         rows_at = topology.rows_by_node(tree.children, tree.leaf_index(rows))
@@ -173,6 +173,18 @@ def _in_simplest_form(tree: FrozenTree) -> FrozenTree:
     return tree
 
 
+def _points_on_far_splits(tree: FrozenTree, rows: np.ndarray) -> np.ndarray:
+    """Of each split that misses the rows' box, the nearest point. A scale must hold it, or an alarm never sounds."""
+    low, high = rows.min(axis=0), rows.max(axis=0)
+    center, half = low / 2 + high / 2, high / 2 - low / 2
+    gap = tree.split_threshold - tree.split_weight @ center
+    is_far = (np.abs(gap) > np.abs(tree.split_weight) @ half) & tree.split_weight.any(axis=1)
+    weight = tree.split_weight[is_far]
+    direction = np.sign(weight) * np.where(half > 0, half, 1)
+    points = center + direction * (gap[is_far] / (weight * direction).sum(axis=1))[:, None]
+    return clipped_rows(tree, np.where(fixed_point.are_whole(rows), np.rint(points), points))
+
+
 def _output_bounds(tree: FrozenTree) -> np.ndarray | None:
     mapping = tree.output_map
     if kind_of(tree) == "sigmoid":
@@ -185,15 +197,18 @@ def _constant_outputs(tree: FrozenTree) -> np.ndarray:
 
 
 def _output_scale(tree: FrozenTree, rows: np.ndarray) -> Scale:
-    """It holds all that the tree can give, or for linear leaves what it gives on the rows."""
+    """It holds all that the tree can give, or for linear leaves their constants and what it gives on the rows."""
     mapping = tree.output_map
     bounds = _output_bounds(tree)
     if mapping is not None and mapping.groups:
         outputs = np.array([(options[0], options[-1]) for _, options in option_groups(mapping)]).T
     elif tree.leaf_weight is None:
         outputs = _constant_outputs(tree)
+    elif bounds is not None and kind_of(tree) != "clip":
+        outputs = bounds
     else:
-        outputs = bounds if bounds is not None and kind_of(tree) != "clip" else tree.predict(rows)
+        given = tree.predict(rows)
+        outputs = np.vstack([given, np.where(tree.leaf_weight.any(axis=2), given[0], _constant_outputs(tree))])
     checks.finite("the tree's outputs", outputs)
     if mapping is None or not (mapping.groups or mapping.rounded):
         return Scale.around(outputs, bounds)

@@ -3,7 +3,7 @@
 //% macro signals(array, names, scale)
 //% for signal in names
  *   ${array}[${loop.index0}]  ${signal}
- *         scale ${scale.scale[loop.index0]|number}, offset ${scale.offset[loop.index0]|number}
+ *         scale ${scale.scale[loop.index0]|number}, offset ${scale.offset[loop.index0]|number}: it holds ${"%.5g"|format(scale.decode(-limit)[loop.index0])} to ${"%.5g"|format(scale.decode(limit)[loop.index0])}
 //% endfor
 //% endmacro
 
