@@ -139,8 +139,11 @@ def test_an_interrupted_second_run_keeps_the_small_tree(algorithm, policy, optio
     for _ in range(2):
         with pytest.raises(KeyboardInterrupt):
             model.learn(9000, [AlphaCallback(), ConvertCallback(interrupt)], reset_num_timesteps=False)
-    for kept in algorithm.load(tmp_path / "checkpoint"), model:
-        assert_allclose(assert_within_limits(kept, env).predict(ROWS)[0], actions, atol=1e-4)
+    assert_allclose(
+        assert_within_limits(algorithm.load(tmp_path / "checkpoint"), env).predict(ROWS)[0], actions, atol=1e-4
+    )
+    assert_allclose(freeze_policy(model).predict(ROWS)[0], actions, atol=1e-4)
+    assert_allclose(model.predict(env.normalize_obs(ROWS), deterministic=True)[0], actions, atol=1e-4)
 
 
 def test_a_run_that_is_stopped_keeps_the_limits_and_plays_no_more():
