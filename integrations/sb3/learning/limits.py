@@ -73,9 +73,8 @@ class Shrinking:
         try:
             self._policy.tree_head.hold_small(None)  # the teacher is the dense tree
             with suppress(_OutOfSteps):
-                if may_play:
+                if may_play and (n_steps := self._last_step - model.num_timesteps) > 0:
                     teacher = Teacher(model, self._arena, statistics)
-                    n_steps = self._last_step - model.num_timesteps
                     distill_within(n_steps, teacher, self._imitator, self._arena, self._earlier, rng, take)
         finally:  # so that an error or Ctrl-C loses nothing
             if best is None:

@@ -155,6 +155,13 @@ def test_a_run_that_is_stopped_keeps_the_limits_and_plays_no_more():
     assert_within_limits(model)
 
 
+@pytest.mark.parametrize("steps", [10, 65, 70])
+def test_a_run_with_no_steps_to_spare_keeps_the_limits(steps):
+    model = PPO(TreePolicy, make(), n_steps=32, n_epochs=1, seed=0, policy_kwargs=LIMITS)
+    with pytest.warns(UserWarning, match="with more steps"):
+        assert_within_limits(model.learn(steps, AlphaCallback()))
+
+
 def test_a_leaf_that_adds_nothing_to_the_return_goes():
     """The environment ignores the second entry of the action, by which two of the leaves differ."""
     actions = Box(-1, 1, (2,))
