@@ -80,8 +80,10 @@ def policy_attributes(state: dict[str, Any]) -> dict[str, Any]:
 def head_attributes(head: torch.nn.Module, state: dict[str, Any]) -> dict[str, Any]:
     """Up to 0.2.0 its hook was the plain function `Head._read_statistics`, which a new pickle would name by its file.
 
-    Those pickles look that name up, so the method must keep it.
+    Those pickles look that name up, so the method must keep it. Nor had it a `small` tree.
     """
+    if "small" not in state["_modules"]:
+        state["small"] = None
     hooks = state["_load_state_dict_post_hooks"]
     for key, hook in hooks.items():
         if isinstance(hook, FunctionType) and hook.__qualname__ == "Head._read_statistics":

@@ -13,11 +13,11 @@ from torch import Tensor, nn
 from .. import checks, migrations
 from ..torch_state import is_readable
 from .batch import nan_where_not, row_mask
-from .dense_start import Affine, start_from_dense
 from .grouped import Groups
 from .module import full_precision
 from .standardizer import MAX_MAGNITUDE
 from .state import pretrained
+from .tools.dense_start import Affine, start_from_dense
 from .tools.samples import rows_on_device
 from .tree_router import DEFAULT_ALPHA, TreeRouter, have_leaves
 

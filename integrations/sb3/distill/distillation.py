@@ -15,7 +15,7 @@ from raddt_layer.progress import Progress
 
 from ..frozen.arena import MAX_EPISODE_STEPS, Arena, Player, new_seeds
 from ..frozen.names import ActionNames, FeatureNames, action_names_of, check_order_is_known
-from ..frozen.policy import FrozenPolicy, leaf_shares, tree_for, with_tree
+from ..frozen.policy import FrozenPolicy, tree_for, with_tree
 from ..policies import normalization
 from ..spaces import stack
 from .budget import Budget
@@ -288,7 +288,7 @@ class _Distillation:
         n_needed = 0
         while self.best.tree.n_leaves > max(n_needed, 1) and not self._whole.is_spent:
             tree = self.best.tree
-            leaf = leaf_shares(tree, states).argsort(kind="stable")[n_needed]
+            leaf = tree.leaf_share.argsort(kind="stable")[n_needed]
             smaller = finished(with_tree(self.best, tree.prune([leaf])), states, self._arena.masked)
             budget = self._whole.part(1 / (tree.n_leaves - n_needed))
             returns, full_returns = compare([smaller, self.best], budget, self._rng, _LEAST_PRUNING_EPISODES)

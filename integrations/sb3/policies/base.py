@@ -279,10 +279,15 @@ def has_parameters(module: nn.Module) -> bool:
     return next(module.parameters(), None) is not None
 
 
+def only_flattens(extractor: type, observation_space: Any) -> bool:
+    """Whether a tree after this kind of extractor is one on raw observations."""
+    return extractor in (FlattenExtractor, CombinedExtractor) and not spaces.has_image(observation_space)
+
+
 def _check_may_limit(name: str, observation_space: Any, init: Any, extractor: type) -> None:
     if init is not None:
         raise ValueError(f"{name} must be None with init, which keeps its size: shrink that with distill_policy")
-    if extractor not in (FlattenExtractor, CombinedExtractor) or spaces.has_image(observation_space):
+    if not only_flattens(extractor, observation_space):
         raise ValueError(f"{name} needs a tree on raw observations, got one after a {extractor.__name__} or an image")
 
 

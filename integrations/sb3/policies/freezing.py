@@ -4,17 +4,15 @@ import warnings
 from typing import Any, Literal
 
 import numpy as np
-from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor
 from stable_baselines3.common.vec_env import VecNormalize
 
 from raddt_layer import FrozenTree, checks
 
-from .. import spaces
 from ..frozen.arena import Arena, new_seeds, visited_states
 from ..frozen.names import ActionNames, FeatureNames, action_names_of, check_order_is_known, named
 from ..frozen.policy import FrozenPolicy, leaf_shares, merge_equal_leaves
 from . import normalization
-from .base import TreePolicyBase, refuse_init, uncompiled
+from .base import TreePolicyBase, only_flattens, refuse_init, uncompiled
 
 
 def freeze_policy(
@@ -110,7 +108,7 @@ def _freezable_policy(model: Any) -> TreePolicyBase:
         hint = "pass the algorithm, such as a PPO" if policy is None else "see distill_policy"
         raise ValueError(f"model must be an SB3 model with a tree policy, got {type(policy or model).__name__}: {hint}")
     extractor = type(policy.tree_extractor)
-    if extractor not in (FlattenExtractor, CombinedExtractor) or spaces.has_image(policy.observation_space):
+    if not only_flattens(extractor, policy.observation_space):
         raise ValueError(
             f"the tree comes after a {extractor.__name__} or an image, so it is no tree on raw observations. The tree "
             "alone can be frozen: model.policy.tree.freeze().replace(output_map=model.policy.output_map) takes "

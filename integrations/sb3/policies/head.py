@@ -35,7 +35,6 @@ class Head(TreeActor):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(migrations.head_attributes(self, state))
-        self.small = getattr(self, "small", None)
         self._read_statistics()
 
     def pace(self) -> float:

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.functional import linear, normalize
 
-from .. import checks
-from .tree_router import TreeRouter
+from ... import checks
+from ..tree_router import TreeRouter
 
 _LEAST_ROWS = 16  # for each leaf
 _SPLIT_SIZE = 0.2  # of a typical weight. Only the direction counts, and a split that starts well should turn slowly
