@@ -4,8 +4,8 @@ import pytest
 import torch
 from hypothesis import settings
 
-settings.register_profile("quick", max_examples=10, deadline=None, derandomize=True, database=None)
-settings.load_profile("quick")
+settings.register_profile("seeded", max_examples=25, deadline=None, derandomize=True, database=None)
+settings.load_profile("seeded")
 
 
 @pytest.fixture(autouse=True)
