@@ -1,4 +1,4 @@
-"""Every Python snippet of the manual, and every example, runs, and each controller in them meets its tolerance."""
+"""The manual's snippets print what it shows, the examples do their jobs, and each controller meets its tolerance."""
 
 import ast
 import doctest
@@ -12,6 +12,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from manual import Snippet, snippets
 from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
 from scipy.linalg import expm
@@ -19,11 +20,8 @@ from scipy.linalg import expm
 pytestmark = pytest.mark.filterwarnings("error:The controller M.* ITS TOLERANCE")
 
 ROOT = Path(__file__).parent.parent
-SNIPPETS = {
-    page.name: snippets
-    for page in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-    if (snippets := re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE))
-}
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+SNIPPETS = {page.name: found for page in PAGES if (found := snippets(page.read_text(encoding="utf-8")))}
 SOURCES = [*ROOT.glob("raddt_layer/**/*.py"), *ROOT.glob("integrations/**/*.py")]
 WITH_EXAMPLES = sorted(path.relative_to(ROOT) for path in SOURCES if b">>> " in path.read_bytes())
 
@@ -51,11 +49,29 @@ def assert_draws_the_rules(ax, out):
 
 
 @pytest.mark.parametrize("page", SNIPPETS)
-def test_snippets(page, tmp_path, monkeypatch):
+def test_snippets(page, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     namespace = {}
     for snippet in SNIPPETS[page]:
-        exec(compile(snippet, page, "exec"), namespace)
+        exec(compile(snippet.code, page, "exec"), namespace)
+        snippet.assert_shows(capsys.readouterr().out)
+
+
+def test_a_wrong_output_is_noticed():
+    shown = "IF h1 <= 0.5 THEN\n    a\nELSE\n    b\n3 leaves: 97.1%\n...\n1,200 bytes\n"
+    exact, trained = Snippet("", "", shown), Snippet("", "10", shown)
+    exact.assert_shows(shown.replace("97.1", "97.9").replace("...", "two\nlines"))
+    trained.assert_shows(shown.replace("97.1", "90").replace("h1 <= 0.5", "h2 - h1 <= -3"))
+    for snippet, right, wrong in [
+        (exact, "97.1", "90"),
+        (exact, "h1", "h2"),
+        (exact, "3 leaves", "4 leaves"),
+        (exact, "bytes", "bytes more"),
+        (trained, "1,200", "1,400"),
+        (trained, "IF h1 <= 0.5 THEN\n    a\nELSE\n    b\n", ""),
+    ]:
+        with pytest.raises(AssertionError, match="the manual shows"):
+            snippet.assert_shows(shown.replace(right, wrong))
 
 
 @pytest.mark.parametrize("path", WITH_EXAMPLES, ids=str)
