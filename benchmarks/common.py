@@ -72,13 +72,12 @@ def least_cpu_seconds(functions, turns=3, calls=1):
 
 
 def publish(name, text):
-    """Print a table, and put it between the marks `<!-- name -->` and `<!-- end -->` in docs/benchmarks.md."""
+    """Print a table. If docs/benchmarks.md has the marks `<!-- name -->` and `<!-- end -->`, put it between them."""
     print(text, end="\n\n", flush=True)
     page = ROOT / "docs/benchmarks.md"
     before, mark, rest = page.read_text(encoding="utf-8").partition(f"<!-- {name} -->")
-    if not mark:
-        raise SystemExit(f"{page} has no mark for {name}")
-    page.write_text(f"{before}{mark}\n{text}\n{rest[rest.index('<!-- end -->') :]}", encoding="utf-8")
+    if mark:
+        page.write_text(f"{before}{mark}\n{text}\n{rest[rest.index('<!-- end -->') :]}", encoding="utf-8")
 
 
 def remembered(key, measure):

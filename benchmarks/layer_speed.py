@@ -142,7 +142,7 @@ def first_call_rows():
 
 
 def step_rows():
-    cases = [("constant", 4096), ("constant", 256), ("constant", 64), ("linear", 4096)]
+    cases = [("constant", 4096), ("constant", 64), ("linear", 4096)]
     return [step_row(*case, depth) for case in cases for depth in (4, 8, 12)]
 
 
@@ -150,7 +150,7 @@ def small_call_rows():
     classifier = {"out_features": 10, "task": "classification"}
     linear = {"leaves": "linear"}
     shared = classifier | {"leaves": "shared"}
-    return map(small_call_row, [{}, {"normalize": False}, linear, classifier, classifier | linear, shared])
+    return map(small_call_row, [{}, linear, classifier, shared])
 
 
 TABLES = {

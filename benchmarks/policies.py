@@ -52,7 +52,7 @@ ZOO_DQN = {  # RL Baselines3 Zoo's for CartPole, with SB3's default network
 TASKS = {
     "cartpole": Task("CartPole-v1", PPO, 100_000, QUICK_PPO, {"depth": 2}),
     "acrobot": Task("Acrobot-v1", PPO, 200_000, QUICK_PPO, {"depth": 2}),
-    "pendulum": Task("Pendulum-v1", SAC, 20_000, {"learning_rate": 1e-3}, {"depth": 3}),
+    "pendulum": Task("Pendulum-v1", SAC, 20_000, {"learning_rate": 1e-3}, {"depth": 3}, seeds=1),
     "lander": Task(
         "LunarLander-v3",
         PPO,
@@ -61,7 +61,9 @@ TASKS = {
         {"depth": 3, "leaves": "linear"},
         normalize=True,
     ),
-    "lander-continuous": Task("LunarLanderContinuous-v3", PPO, 1_000_000, CALM_PPO, {"depth": 3}, normalize=True),
+    "lander-continuous": Task(
+        "LunarLanderContinuous-v3", PPO, 1_000_000, CALM_PPO, {"depth": 3}, seeds=1, normalize=True
+    ),
     "a2c": Task("CartPole-v1", A2C, 100_000, {"gamma": 0.99}, {"depth": 2}, normalize=True),
     "dqn": Task("CartPole-v1", DQN, 50_000, ZOO_DQN, {"depth": 2}, keep_best=True),
     "td3": Task(

@@ -103,7 +103,7 @@ def main():
     cases = {"10⁵ rows": {"rows": 10**5}, "10⁷ rows": {"rows": 10**7}, "10⁶ rows, depth 14": {"depth": 14}}
     cases["10⁵ rows, 500 features, depth 8"] = {"rows": 10**5, "features": 500, "depth": 8}
     cases["the same with 16 features"] = {"rows": 10**5, "depth": 8}
-    table("shapes", cases | {"10⁶ rows, 100 classes (accuracy)": {"classes": 100}})
+    table("sizes", cases | {"10⁶ rows, 100 classes (accuracy)": {"classes": 100}})
 
 
 if __name__ == "__main__":

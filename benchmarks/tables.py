@@ -81,7 +81,8 @@ class Suites:
         wins = (
             f"The tree beats XGBoost on {sum(ours.test > boosted.test)} sets and CART on {sum(ours.test > cart.test)}."
         )
-        publish("regression", markdown(["set", *table.columns], rows) + "\n\n" + wins)
+        print(markdown(["set", *table.columns], rows))
+        publish("regression", markdown(["", *table.columns], rows[-1:]) + "\n\n" + wins)
 
         order = (ours.test - boosted.test).sort_values().index
         figure, axes = plt.subplots(figsize=(8, 5), layout="constrained")
