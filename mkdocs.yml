@@ -6,7 +6,11 @@ validation:
   omitted_files: warn
 nav:
   - index.md
-  - Guides: [layer.md, experts.md, tables.md, large.md, rl.md, small_policies.md, mpc.md, mpc_nonlinear.md, mpc_safety.md, export.md, frozen.md]
+  - Networks: [layer.md, experts.md]
+  - Policies: [rl.md, small_policies.md]
+  - Controllers: [mpc.md, mpc_nonlinear.md, mpc_safety.md]
+  - Tables: [tables.md, large.md]
+  - Finished trees: [export.md, frozen.md]
   - Reference: [api.md, formats.md, method.md, benchmarks.md, architecture.md]
 plugins:
   - search
