@@ -7,16 +7,14 @@ from .frozen.columns import Column
 from .frozen.output_map import OutputMap
 from .frozen.tree import FrozenTree, unpickle_tree
 from .layer.actor import TreeActor
-from .layer.experts import TreeExperts, TreeFeedForward
-from .layer.standardizer import Standardizer
-from .layer.state.recent_rows import RecentRows
-from .layer.tools.heads import Agreement, agreement, parameter_groups
-from .layer.tools.margins import adjust_margins
-from .layer.tools.refit import refit_leaves
-from .layer.tools.schedule import AlphaScheduler
+from .layer.batch import Standardizer
+from .layer.experts.blocks import TreeExperts, TreeFeedForward
+from .layer.experts.router import TreeRouter
+from .layer.state.calls import RecentRows
+from .layer.tools.refit import adjust_margins, refit_leaves
 from .layer.tools.sparsify import sparsify
+from .layer.tools.training_loop import Agreement, AlphaScheduler, agreement, parameter_groups
 from .layer.tree import HardObliqueTree
-from .layer.tree_router import TreeRouter
 from .training.fit import fit_tree
 from .training.result import Candidate, FitResult
 

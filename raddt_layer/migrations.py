@@ -86,6 +86,8 @@ def layer_state(state: dict[str, Any]) -> dict[str, Any]:
     if "depth" not in state:
         return state
     buffers = state["_buffers"]
+    if state["_modules"].get("standardizer") is not None:
+        _add_peak_variance(state["_modules"]["standardizer"]._buffers)
     limits = {"split_mask", "leaf_mask", "input_clip", "slope_limits"} & buffers.keys()
     state |= {name: buffers.pop(name) for name in limits}
     state["trained_with_custom_loss"] = state.pop("_trained_with_custom_loss", False)
@@ -99,6 +101,7 @@ def layer_state(state: dict[str, Any]) -> dict[str, Any]:
 @contextmanager
 def loading_layer(tree: Any, state_dict: dict[str, Any], prefix: str) -> Iterator[None]:
     """Up to 0.2.0 a classifier had no calibration, but a wide one had a confidence for each leaf."""
+    _add_peak_variance(state_dict, prefix + "standardizer.")
     calibration = getattr(tree, "leaf_calibration", None)
     stored = state_dict.get(prefix + "split_threshold")
     confidence = None
@@ -123,7 +126,7 @@ def calibrate_by_confidence(tree: Any, confidence: torch.Tensor | None) -> None:
     tree.leaf_calibration.copy_(torch.where(top > allowed, mixed - logits, 0))
 
 
-def add_peak_variance(tensors: dict[str, Any], prefix: str = "") -> None:
+def _add_peak_variance(tensors: dict[str, Any], prefix: str = "") -> None:
     """Up to 0.2.0 the input statistics had no peak variance, and the floor that a peak of 1 gives."""
     if prefix + "running_var" in tensors:
         tensors.setdefault(prefix + "running_peak_var", torch.ones_like(tensors[prefix + "running_var"]))

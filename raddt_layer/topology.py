@@ -18,11 +18,6 @@ def heap(depth: int) -> np.ndarray:
     return np.arange(1, 2 ** (depth + 1) - 1, dtype=np.int64).reshape(-1, 2)
 
 
-def is_heap(children: np.ndarray) -> bool:
-    """Whether a tree in the standard order is complete."""
-    return len(children) + 1 == 2 ** len(levels(children))
-
-
 def from_pairs(shape: Any, max_leaves: int) -> tuple[np.ndarray, list[Any]]:
     """The `children` of nested pairs, such as ((0, 1), 2), and what stands at each leaf, from the left."""
     level = [shape]
@@ -43,6 +38,14 @@ def from_pairs(shape: Any, max_leaves: int) -> tuple[np.ndarray, list[Any]]:
     splits_first = np.argsort([not isinstance(node, tuple | list) for node in nodes], kind="stable")
     children, old_number = renumber(splits_first.argsort()[1:].reshape(-1, 2))
     return children, [nodes[index] for index in splits_first[old_number[len(children) :]]]
+
+
+def to_pairs(children: np.ndarray, at_leaves: list[Any] | None = None) -> Any:
+    """The reverse of `from_pairs`. By default, 0 stands at each leaf."""
+    nodes: list[Any] = [0] * len(children) + (at_leaves or [0] * (len(children) + 1))
+    for split, (left, right) in reversed(list(enumerate(children.tolist()))):
+        nodes[split] = nodes[left], nodes[right]
+    return nodes[0]
 
 
 def levels(children: np.ndarray, root: int = 0) -> list[np.ndarray]:
@@ -124,27 +127,6 @@ def rows_by_node(children: np.ndarray, leaf: np.ndarray) -> list[np.ndarray]:
     return [order[start:stop] for start, stop in zip(starts.tolist(), stops.tolist(), strict=True)]
 
 
-def check_standard(n_splits: int, children: np.ndarray | None) -> None:
-    """Raise unless `children` is a tree of so many splits in the standard order. None stands for a complete one."""
-    if children is None and (n_splits + 1).bit_count() != 1:
-        raise ValueError(f"a tree of {n_splits} splits is not complete, so it needs this table, got none")
-    if children is None:
-        return
-    if children.shape != (n_splits, 2):
-        raise ValueError(f"the table must have the shape {(n_splits, 2)}, got {children.shape}")
-    check(children)
-    if not np.array_equal(renumber(children.astype(np.int64))[0], children):
-        raise ValueError("the splits must come level by level and the leaves from the left, got another order")
-
-
-def to_pairs(children: np.ndarray, at_leaves: list[Any] | None = None) -> Any:
-    """The reverse of `from_pairs`. By default, 0 stands at each leaf."""
-    nodes: list[Any] = [0] * len(children) + (at_leaves or [0] * (len(children) + 1))
-    for split, (left, right) in reversed(list(enumerate(children.tolist()))):
-        nodes[split] = nodes[left], nodes[right]
-    return nodes[0]
-
-
 def check(children: np.ndarray) -> None:
     """Raise unless `children` is one tree with its root at node 0, in any order of splits and of leaves."""
     n_nodes = 2 * len(children) + 1
@@ -158,3 +140,16 @@ def check(children: np.ndarray) -> None:
     n_reached = sum(len(splits) for splits in levels(children))
     if n_reached < len(children):
         raise ValueError("left and right must form a tree, got a cycle that the root does not reach")
+
+
+def check_standard(n_splits: int, children: np.ndarray | None) -> None:
+    """Raise unless `children` is a tree of so many splits in the standard order. None stands for a complete one."""
+    if children is None:
+        if (n_splits + 1).bit_count() != 1:
+            raise ValueError(f"a tree of {n_splits} splits is not complete, so it needs this table, got none")
+        return
+    if children.shape != (n_splits, 2):
+        raise ValueError(f"a tree of {n_splits} splits needs a table of shape {(n_splits, 2)}, got {children.shape}")
+    check(children)
+    if not np.array_equal(renumber(children.astype(np.int64))[0], children):
+        raise ValueError("the splits must come level by level and the leaves from the left, got another order")

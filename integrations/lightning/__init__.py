@@ -1,13 +1,11 @@
 """Training a model with trees in it under Lightning's Trainer."""
 
-from importlib.util import find_spec
-
-if find_spec("lightning") is None:
-    raise ImportError("raddt_integrations.lightning needs lightning: install raddt-layer with the extra 'lightning'")
-
+from raddt_layer.checks import import_extra
 from raddt_layer.migrations import name_for_pickles
 
-from .callback import AlphaCallback
+import_extra("lightning", "lightning")
+
+from .callback import AlphaCallback  # noqa: E402
 
 __all__ = ["AlphaCallback"]
 

@@ -1,29 +1,25 @@
-"""A batch: its rows as the backends take them, and its targets, weights and mask, checked and flattened.
-
-`shape` is that of the batch: x's, without its last axis. A bad value raises on the CPU. Elsewhere, to look at it
-would mean waiting for the device or breaking the graph, so it makes the loss NaN.
-"""
+"""A batch of rows as the backends take it, and the running statistics that standardise it."""
 
 import math
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.nn.functional import threshold
 
-from ..losses import Loss
-from ..torch_state import is_on_host
-from .standardizer import MAX_MAGNITUDE, Statistics
+from ..kernels.layout import LEAST_MEAN_VARIANCE, LEAST_VARIANCE, MEMORY, MIN_BATCH, ROUNDING_NOISE, VARIANCE_FLOOR
+from ..ranks import SumOverRanks
+from ..torch_state import is_on_host, is_ordinary
 
-LeafLosses = Callable[[Tensor, Tensor], Tensor]  # from outputs (rows, leaves, outputs) and targets to (rows, leaves)
+MAX_MAGNITUDE = 1e15  # a row beyond this could overflow a float32 variance, so it is left out of the statistics
 
 
 class Batch(NamedTuple):
     """Raw rows, and how to standardise them."""
 
     rows: Tensor  # (rows, features)
-    statistics: Statistics | None  # None if the rows are to stay as they are
+    statistics: "Statistics | None"  # None if the rows are to stay as they are
     finite: Tensor | None = None  # (rows,): which rows were finite, or None if all
     counted: Tensor | None = None  # (rows,): which may enter the statistics, or None if all
     adapts: bool = False  # whether they are standardised by the counted rows, which then join `statistics`
@@ -39,7 +35,7 @@ class Batch(NamedTuple):
         finite, moderate = size < math.inf, size < MAX_MAGNITUDE
         harmless = finite if self.counted is None else finite & (moderate | self.counted)  # padding may be huge
         counted = moderate if self.counted is None else moderate & self.counted
-        return self._replace(rows=torch.where(harmless.unsqueeze(-1), self.rows, 0), finite=finite, counted=counted)
+        return self._replace(rows=only_rows(harmless, self.rows, 0), finite=finite, counted=counted)
 
     def standardized(self) -> "Batch":
         """With the rows that the parameters act on."""
@@ -51,130 +47,128 @@ class Batch(NamedTuple):
         return Batch((self.rows - mean) / scale, None)
 
 
-def nan_where_not(is_defined: Tensor | None, per_row: Tensor) -> Tensor:
-    """`per_row` (rows, ...), with NaN in the rows where `is_defined` (rows,) is False. None stands for all True."""
-    if is_defined is None:
-        return per_row
-    return torch.where(is_defined.reshape(-1, *[1] * (per_row.ndim - 1)), per_row, math.nan)
+class Statistics(NamedTuple):
+    """The running statistics of the features. They change in place."""
+
+    mean: Tensor
+    var: Tensor
+    peak_var: Tensor  # the most that `var` has been, up to 1. It is 0 for a feature that has never varied
+    rows_seen: Tensor
+
+    def scale(self, var: Tensor) -> Tensor:
+        """What features of this variance are divided by.
+
+        The floor keeps a feature that has died from being amplified without limit. It shrinks with inputs that are
+        all small, and for a feature that has always been small, whose units are then to blame.
+        """
+        typical = var.detach().mean().clamp(LEAST_MEAN_VARIANCE, 1.0)
+        peak = one_for_zero(self.peak_var.to(var.dtype))  # 1 for a feature that has never varied
+        return var.add(peak.minimum(typical), alpha=VARIANCE_FLOOR).sqrt()
+
+    def stored(self, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+        """The running mean and scale."""
+        return self.mean.to(dtype), self.scale(self.var.to(dtype))
+
+    def add(self, x: Tensor, counted: Tensor | None, group: Any, forgets: bool) -> tuple[Tensor, Tensor, Tensor]:
+        """Take in the `counted` rows (None: all, at least one) of the ranks in `group`. Returns their `moments`."""
+        count, mean, var = moments(x, counted, group)
+        with torch.no_grad():
+            rate = count / self.rows_seen.add_(count.long()).clamp(min=1)
+            shift = mean - self.mean
+            move = rate * shift
+            self.mean.add_(move)
+            self.var.addcmul_(move, shift).lerp_(var, rate)
+            has_varied = self.var.addcmul(self.mean, self.mean, value=-(ROUNDING_NOISE**2)) > LEAST_VARIANCE
+            self.peak_var.clamp_(self.var * has_varied, self.rows_seen.clamp(max=1))  # so 0 before the first row
+            if forgets:
+                self.rows_seen.clamp_(max=MEMORY)
+        return count, mean, var
+
+    def by_batch(self, x: Tensor, counted: Tensor | None, group: Any) -> Tensor:
+        """Standardise (rows, features) by the statistics of the `counted` rows, which are added to the running ones."""
+        is_by_hand = counted is not None and group is None and is_ordinary(x)
+        count, mean, var = self.add(x.detach() if is_by_hand else x, counted, group, forgets=True)
+        if counted is not None or group is not None or len(x) < MIN_BATCH:
+            is_enough = count >= MIN_BATCH
+            mean, var = mean.where(is_enough, self.mean), var.where(is_enough, self.var)
+        if is_by_hand:
+            return _ByCountedRows.apply(x, mean, self.scale(var), counted, count)
+        return (x - mean) / self.scale(var)
 
 
-def row_mask(mask: Tensor | None, shape: torch.Size) -> Tensor | None:
-    if mask is None:
-        return None
-    mask = _flat("mask", mask, shape)
-    if mask.dtype == torch.bool:
-        return mask.clone()  # which the layer may keep
-    if is_on_host(mask):  # an additive attention mask would be read the wrong way round
-        _refuse(mask[mask < 0], "mask must be True or 1 for a row that counts, and False or 0 for padding, got {}")
-    return (mask != 0) ^ (mask < 0).any()  # where it cannot be refused, it is read as what it is
+class _ByCountedRows(torch.autograd.Function):
+    """(x - mean) / scale, with BatchNorm's gradient for statistics of the `counted` rows only.
+
+    torch's own takes no mask, and autograd needs three times the operators, each of which a device must launch.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, mean: Tensor, scale: Tensor, counted: Tensor, count: Tensor) -> Tensor:
+        rows = (x - mean).div_(scale)
+        ctx.save_for_backward(x, rows, scale, counted, count)
+        return rows
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        x, rows, scale, counted, count = ctx.saved_tensors
+        if torch.is_grad_enabled():  # for a second derivative, the scale must follow x
+            _, _, var = moments(x, counted, None)
+            scale = (scale.square() + (var - var.detach()) * (count >= MIN_BATCH)).sqrt()
+        divisor = threshold(count, MIN_BATCH - 1, math.inf)  # too few rows gave no statistics
+        by_statistics = grad.sum(dim=0).addcmul(rows, (grad * rows).sum(dim=0))  # may overflow for a huge row
+        of_counted = grad.addcdiv(by_statistics, divisor, value=-1)
+        return of_counted.where(counted.unsqueeze(1), grad) / scale, None, None, None, None
 
 
-def row_weights(weights: Tensor | None, shape: torch.Size, like: Tensor) -> tuple[Tensor, Tensor | None]:
-    """Weights that sum to 1, or are all 0; and which rows count, or None if all do."""
-    if weights is None:
-        ones = like.new_ones(shape).reshape(-1)
-        return ones / ones.shape[0], None
-    weights = _flat("weights", weights, shape)
-    if weights.dtype == torch.bool:
-        return weights / weights.sum(dtype=like.dtype).clamp(min=1), weights.clone()
-    weights = weights.to(like.dtype)
-    weights = _checked(
-        weights, (weights >= 0) & (weights < math.inf), "weights must be finite and not negative, got {}"
-    )
-    return weights / weights.sum().clamp(min=torch.finfo(like.dtype).tiny), weights > 0
+class Standardizer(nn.Module):
+    """Holds the `Statistics` by which a tree's rows become (x - mean) / scale."""
+
+    running_mean: Tensor
+    running_var: Tensor
+    running_peak_var: Tensor
+    rows_seen: Tensor  # not "running_": SB3 averages such buffers into target networks, which fails for integers
+
+    def __init__(self, n_features: int, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__()
+        self.register_buffer("running_mean", torch.zeros(n_features, device=device, dtype=dtype))
+        self.register_buffer("running_var", torch.ones(n_features, device=device, dtype=dtype))
+        self.register_buffer("running_peak_var", torch.zeros(n_features, device=device, dtype=dtype))
+        self.register_buffer("rows_seen", torch.zeros((), device=device, dtype=torch.int64))
+
+    def reset_parameters(self) -> None:
+        self.running_mean.zero_()
+        self.running_var.fill_(1)
+        self.running_peak_var.zero_()
+        self.rows_seen.zero_()
+
+    @property
+    def running(self) -> Statistics:
+        own: Any = self._buffers  # as attributes, they would take a thirtieth of a small step
+        return Statistics(own["running_mean"], own["running_var"], own["running_peak_var"], own["rows_seen"])
 
 
-def without_ignored(weights: Tensor | None, y: Tensor, shape: torch.Size, ignore_index: int) -> Tensor | None:
-    """The weights, with 0 for each row whose class index is `ignore_index`."""
-    if _shape_per_row(y, shape) != () or y.is_floating_point():
-        return weights
-    counts = y.long() != ignore_index
-    if is_on_host(counts) and counts.all():
-        return weights
-    return counts if weights is None else _flat("weights", weights, shape).reshape(shape).masked_fill(~counts, 0)
+def moments(x: Tensor, counted: Tensor | None, group: Any) -> tuple[Tensor, Tensor, Tensor]:
+    """The number, mean and variance of the `counted` rows of all ranks in `group`. All rows must be finite."""
+    if counted is None and group is None:
+        mean = x.mean(dim=0)
+        return x.new_full((), len(x)), mean, (x - mean).square().mean(dim=0)
+
+    def total(tensor: Tensor) -> Tensor:
+        own = tensor.sum(dim=0, dtype=x.dtype)
+        return own if group is None else SumOverRanks.apply(own, group)
+
+    counted = x.new_ones(len(x), dtype=torch.bool) if counted is None else counted
+    count = total(counted)
+    counted, divisor = counted.unsqueeze(-1), count.clamp(min=1)
+    mean = total(x * counted) / divisor
+    return count, mean, total(((x - mean) * counted).square()) / divisor
 
 
-def for_own_loss(y: Tensor, shape: torch.Size, n_outputs: int, loss: Loss, counted: Tensor | None) -> Tensor:
-    """(rows, outputs), with class indices made one-hot."""
-    per_row = _shape_per_row(y, shape)
-    is_indices = loss.has_classes and not y.is_floating_point() and per_row == ()
-    is_one_output = n_outputs == 1 and per_row == ()
-    if not (is_indices or is_one_output or per_row == (n_outputs,)):
-        raise _wrong_shape(y, shape, n_outputs, loss)
-    y = _counted_only(y.reshape(-1) if is_indices else y.reshape(-1, n_outputs), counted)
-    if is_indices:
-        one_hot = y.unsqueeze(-1) == torch.arange(n_outputs, device=y.device)
-        if not is_on_host(y):
-            return one_hot / one_hot.any(dim=1, keepdim=True)  # 0 / 0 for an index that is no class
-        message = f"y must hold class indices from 0 to {n_outputs - 1}, got {{}}: see ignore_index"
-        _refuse(y[(y < 0) | (y >= n_outputs)], message)
-        return one_hot
-    if loss.has_classes:
-        return _checked(y, ~(y < 0), f"y of shape {(*shape, n_outputs)} must hold class probabilities, got {{}}")
-    return y
+def only_rows(kept: Tensor | None, per_row: Tensor, otherwise: float = math.nan) -> Tensor:
+    """`per_row` (rows, ...), with `otherwise` in the rows that are not `kept` (rows,). None keeps all."""
+    return per_row if kept is None else torch.where(kept.reshape(-1, *[1] * (per_row.ndim - 1)), per_row, otherwise)
 
 
-def for_custom_loss(y: Tensor, shape: torch.Size, n_outputs: int, loss: Loss, counted: Tensor | None) -> Tensor:
-    """(rows, ...): a user's loss may take a target of any shape for each row."""
-    per_row = _shape_per_row(y, shape)
-    if per_row is None:
-        raise _wrong_shape(y, shape, n_outputs, loss)
-    if n_outputs == 1 and per_row == ():
-        per_row = (1,)
-    return _counted_only(y.reshape(-1, *per_row), counted)
-
-
-def per_leaf(loss: Callable[[Tensor, Tensor], Tensor]) -> LeafLosses:
-    """Apply a loss for a plain batch to leaf outputs (rows, leaves, outputs), giving (rows, leaves)."""
-
-    def losses(outputs: Tensor, y: Tensor) -> Tensor:
-        n_rows, n_leaves, _ = outputs.shape
-        result = loss(outputs.flatten(0, 1), y.repeat_interleave(n_leaves, dim=0))
-        if result.ndim == 0 or result.shape[0] != n_rows * n_leaves:
-            raise ValueError(
-                f"loss must return one result for each of its {n_rows * n_leaves} rows, "
-                f"as with reduction='none', got shape {tuple(result.shape)}"
-            )
-        if result.ndim > 1:
-            result = result.flatten(1).mean(dim=1)
-        return result.reshape(n_rows, n_leaves)
-
-    return losses
-
-
-def _flat(name: str, tensor: Tensor, shape: torch.Size) -> Tensor:
-    if not isinstance(tensor, Tensor) or tensor.shape != shape:
-        got = tuple(tensor.shape) if isinstance(tensor, Tensor) else type(tensor)
-        raise ValueError(f"{name} must be a tensor of shape {tuple(shape)}, one entry per row of x, got {got}")
-    return tensor.reshape(-1)
-
-
-def _shape_per_row(y: Tensor, shape: torch.Size) -> tuple[int, ...] | None:
-    """None if `y` does not have one target for each row."""
-    if not isinstance(y, Tensor):
-        raise TypeError(f"y must be a tensor, got {type(y)}")
-    return tuple(y.shape[len(shape) :]) if y.shape[: len(shape)] == shape else None
-
-
-def _wrong_shape(y: Tensor, shape: torch.Size, n_outputs: int, loss: Loss) -> ValueError:
-    other = f" or integer class indices {tuple(shape)}" if loss.has_classes else ""
-    return ValueError(f"y must have shape {(*shape, n_outputs)}{other}, got {tuple(y.shape)} of {y.dtype}")
-
-
-def _counted_only(y: Tensor, counted: Tensor | None) -> Tensor:
-    """With zeros in the rows that do not count, which may hold anything."""
-    if counted is None:
-        return y
-    return torch.where(counted.reshape(-1, *[1] * (y.ndim - 1)), y, torch.zeros_like(y))
-
-
-def _checked(values: Tensor, is_valid: Tensor, message: str) -> Tensor:
-    if not is_on_host(values):
-        return torch.where(is_valid, values, math.nan)
-    _refuse(values[~is_valid], message)
-    return values
-
-
-def _refuse(bad_values: Tensor, message: str) -> None:
-    if len(bad_values):
-        raise ValueError(message.format(bad_values[0].item()))
+def one_for_zero(sizes: Tensor) -> Tensor:
+    """`threshold` is a single operator, but the tracing ONNX exporter cannot write it."""
+    return torch.where(sizes > 0, sizes, 1) if torch.jit.is_tracing() else threshold(sizes, 0.0, 1.0)

@@ -116,8 +116,13 @@ class Groups:
         n_rows = self._leaf.shape[0]
         n_blocks = 2 * self.n_leaves - 1
         offsets = _autocast(bias.index_select(0, self._leaf))
+        sorted_x = _autocast(sorted_x)
+
+        def matrices(leaf: Tensor) -> Tensor:
+            return _autocast(weight.index_select(0, leaf)).transpose(1, 2)
+
         if self._is_eager and n_rows <= n_blocks:  # a block for each row then copies fewer matrices
-            return (_autocast(sorted_x).unsqueeze(1) @ _matrices(weight, self._leaf)).squeeze(1) + offsets
+            return (sorted_x.unsqueeze(1) @ matrices(self._leaf)).squeeze(1) + offsets
 
         length = n_rows // self.n_leaves + 2  # never 1, for which torch.export would fix the batch size
         position = torch.arange(n_rows, device=sorted_x.device)
@@ -125,19 +130,12 @@ class Groups:
         slot = position - stretch * length
         block = stretch + self._leaf  # both only rise, so no two pieces have the same sum
         block_leaf = self._leaf.new_zeros(n_blocks).scatter(0, block, self._leaf)
-
-        sorted_x = _autocast(sorted_x)
         blocks = sorted_x.new_zeros(n_blocks, length, weight.shape[2]).index_put((block, slot), sorted_x)
-        return (blocks @ _matrices(weight, block_leaf))[block, slot] + offsets
+        return (blocks @ matrices(block_leaf))[block, slot] + offsets
 
 
 def _nonzero(counts: np.ndarray) -> _Sizes:
     return {leaf: counts.item(leaf) for leaf in counts.nonzero()[0].tolist()}
-
-
-def _matrices(weight: Tensor, leaf: Tensor) -> Tensor:
-    """(blocks, inputs, outputs): what each block is multiplied by."""
-    return _autocast(weight.index_select(0, leaf)).transpose(1, 2)
 
 
 def _autocast(tensor: Tensor) -> Tensor:
@@ -183,45 +181,23 @@ class _LinearByLeaf(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        """In place, and not by `out`, so that it can be differentiated again, or batched."""
         x, weight = ctx.saved_tensors
-        return *_gradients(grad, x, weight, ctx.sizes, ctx.needs_input_grad), None
-
-
-def _gradients(
-    grad: Tensor, x: Tensor, weight: Tensor, sizes: _Sizes, needed: tuple[bool, ...]
-) -> tuple[Tensor | None, ...]:
-    """Those of the sorted rows, the weight and the bias."""
-    if sizes and (torch.is_grad_enabled() or not is_ordinary(grad)):
-        return _composable_gradients(grad, x, weight, sizes)
-    needs_x, needs_weight, needs_bias = needed[:3]
-    grads = _parts(grad.contiguous(), sizes)
-    allocate = weight.new_empty if len(sizes) == len(weight) else weight.new_zeros
-    grad_x = grad_weight = grad_bias = None
-    if needs_x:
-        grad_x = x.new_empty(x.shape)
-        for leaf, part, out in zip(sizes, grads, _parts(grad_x, sizes), strict=True):
-            torch.mm(part, weight[leaf], out=out)
-    if needs_weight:
-        grad_weight = allocate(weight.shape)
-        for leaf, part, rows in zip(sizes, grads, _parts(x, sizes), strict=True):
-            torch.mm(part.t(), rows, out=grad_weight[leaf])
-    if needs_bias:
-        grad_bias = allocate(weight.shape[:2])
-        for leaf, part in zip(sizes, grads, strict=True):
-            torch.sum(part, dim=0, out=grad_bias[leaf])
-    return grad_x, grad_weight, grad_bias
-
-
-def _composable_gradients(grad: Tensor, x: Tensor, weight: Tensor, sizes: _Sizes) -> tuple[Tensor, Tensor, Tensor]:
-    """`_gradients`, in operations that can be differentiated again, or batched."""
-    leaves = torch.tensor(list(sizes), device=weight.device)
-    grads = _parts(grad, sizes)
-    grad_x = torch.cat([part @ matrix for part, matrix in zip(grads, weight[leaves].unbind(), strict=True)])
-    matrices = torch.stack([part.t() @ rows for part, rows in zip(grads, _parts(x, sizes), strict=True)])
-    sums = torch.stack([part.sum(dim=0) for part in grads])
-    grad_weight = matrices.new_zeros(weight.shape).index_copy(0, leaves, matrices)
-    grad_bias = sums.new_zeros(weight.shape[:2]).index_copy(0, leaves, sums)
-    return grad_x, grad_weight, grad_bias
+        sizes, (needs_x, needs_weight, needs_bias, _) = ctx.sizes, ctx.needs_input_grad
+        allocate = grad.new_empty if len(sizes) == len(weight) else grad.new_zeros
+        grad_x = grad.new_empty(x.shape) if needs_x else None
+        grad_weight = allocate(weight.shape) if needs_weight else None
+        grad_bias = allocate(weight.shape[:2]) if needs_bias else None
+        start = 0
+        for leaf, part, rows in zip(sizes, _parts(grad.contiguous(), sizes), _parts(x, sizes), strict=True):
+            if grad_x is not None:
+                grad_x.narrow(0, start, sizes[leaf]).addmm_(part, weight[leaf], beta=0)
+            if grad_weight is not None:
+                grad_weight[leaf].addmm_(part.t(), rows, beta=0)
+            if grad_bias is not None:
+                grad_bias[leaf] = part.sum(dim=0)
+            start += sizes[leaf]
+        return grad_x, grad_weight, grad_bias, None
 
 
 def _parts(sorted_rows: Tensor, sizes: _Sizes) -> tuple[Tensor, ...]:

@@ -1,16 +1,17 @@
-"""Starting values for the layer's parameters, for standardised inputs. docs/method.md says why they look like this.
-
-All are written in place, and drawn from torch's global generator.
-"""
+"""A layer's starting parameters and its default α, for standardised inputs. docs/method.md gives the reasons."""
 
 import math
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize, one_hot
 
-from .. import topology
+from .. import losses, topology
+from .leaves import SHARED_BIAS_SCALE
+from .router import norms
+from .state import parameters
 
 _CLASS_LOGIT = 3.0  # a leaf's least lead for its class: clear, and yet soft enough to be changed
 _LOGIT_PER_LOG_CLASSES = 1.6  # the lead must outweigh all other classes together, which takes more than their logarithm
@@ -27,67 +28,69 @@ _SHARED_SOFTNESS = 0.5
 _CLASSIFIER_START = 0.3  # of the end
 
 
-def alpha_range(n_features: int, has_classes: bool, leaves: str) -> tuple[float, float]:
-    """The first and the last α of training, for standardised inputs and splits of unit norm.
+def alpha_range(tree: Any) -> tuple[float, float]:
+    """The first and the last α in the training of a `HardObliqueTree`.
 
     A loss on the blend ignores how much a regressor's leaves disagree, so it needs sharp splits in the end. For a
     classifier, a low α is what keeps a split on many features from learning its rows by heart.
     """
-    if not has_classes:
+    if not losses.for_task(tree.task).has_classes:
         return _REGRESSOR_ALPHAS
-    narrowness = min(_NARROW / n_features, 1)
-    end = max(_CLASSIFIER_END * narrowness**_WIDTH_EXPONENT, _LEAST_END)
-    if leaves == "shared":  # neighbouring leaves then learn from the same rows, which keeps their corrections small
+    width = len(tree.split_features or range(tree.in_features)) if tree.normalize else 1
+    end = max(_CLASSIFIER_END * min(_NARROW / width, 1) ** _WIDTH_EXPONENT, _LEAST_END)
+    if tree.leaves == "shared":  # neighbouring leaves then learn from the same rows, which keeps corrections small
         end *= _SHARED_SOFTNESS
     return _CLASSIFIER_START * end, end
 
 
 @torch.no_grad()
-def start_splits(split_weight: Tensor, split_threshold: Tensor) -> None:
-    """Random splits through the centre."""
-    split_weight.copy_(_random_directions(split_weight))
-    split_threshold.zero_()
+def draw_parameters(tree: Any, leaf_classes: np.ndarray | None) -> None:
+    """In place, and from torch's global generator. The `leaf_classes` are those that a `shape` names."""
+    has_classes, is_shared = losses.for_task(tree.task).has_classes, tree.leaves == "shared"
+    weight, bias = tree.split_weight, tree.leaf_bias
+    directions = normalize(torch.randn(weight.shape, device=weight.device), dim=1)
+    if has_classes or is_shared:  # random splits through the centre
+        weight.copy_(directions)
+        tree.split_threshold.zero_()
+        bias.zero_()
+    else:
+        _start_regressor(tree, directions)
+    if tree.split_mask is not None:
+        weight.mul_(tree.split_mask).div_(norms(weight).unsqueeze(1))
+
+    if has_classes and not is_shared and leaf_classes is None:
+        leaf_classes = np.arange(tree.n_leaves) % tree.out_features
+    if leaf_classes is not None:
+        lead = max(_CLASS_LOGIT, _LOGIT_PER_LOG_CLASSES * math.log(tree.out_features))
+        logits = lead * one_hot(torch.tensor(leaf_classes, device=bias.device), tree.out_features)
+        bias.copy_(logits / SHARED_BIAS_SCALE if is_shared else logits)
+
+    if is_shared:  # one small linear map, which no leaf corrects yet
+        tree.shared_bias.zero_()
+        tree.leaf_weight.zero_()
+    if tree.leaves != "constant":
+        (tree.shared_weight if is_shared else tree.leaf_weight).normal_(std=_SLOPE / tree.in_features**0.5)
+        parameters.clear_masked(tree)
 
 
-def class_logits(leaf_classes: np.ndarray, like: Tensor) -> Tensor:
-    """Logits with the shape (leaves, classes) and the device of `like`, by which each leaf gives its class."""
-    lead = max(_CLASS_LOGIT, _LOGIT_PER_LOG_CLASSES * math.log(like.shape[1]))
-    return lead * one_hot(torch.tensor(leaf_classes, device=like.device), like.shape[1])
-
-
-@torch.no_grad()
-def start_regressor(children: np.ndarray, split_weight: Tensor, split_threshold: Tensor, leaf_bias: Tensor) -> None:
+def _start_regressor(tree: Any, directions: Tensor) -> None:
     """Nearly parallel splits cut a normal input into equal slices, whose values rise from left to right.
 
     That suits a head. But it gives every output the same value, and a hidden layer should start at full rank. So the
     more outputs there are, the more of both splits and leaves is random.
     """
-    n_leaves, n_outputs = leaf_bias.shape
-    device = leaf_bias.device
-    random_share = min((n_outputs - 1) / (_HIDDEN_OUTPUTS - 1), 1)
+    random_share = min((tree.out_features - 1) / (_HIDDEN_OUTPUTS - 1), 1)
     ordered_share = 1 - random_share
+    common = normalize(torch.randn(tree.in_features, device=directions.device), dim=0)
+    tree.split_weight.copy_(normalize(ordered_share * common + max(_FAN, random_share) * directions, dim=1))
 
-    directions = _random_directions(split_weight)
-    common = normalize(torch.randn(split_weight.shape[1], device=device), dim=0)
-    split_weight.copy_(normalize(ordered_share * common + max(_FAN, random_share) * directions, dim=1))
+    def quantiles(positions: np.ndarray) -> Tensor:
+        """Found in float64, as float32 would round the last share of a deep tree to 1."""
+        exact = ordered_share * torch.special.ndtri(torch.from_numpy(positions / tree.n_leaves))
+        return exact.to(tree.leaf_bias.dtype)
 
-    first_leaf, _ = topology.leaf_ranges(children)
-    cuts, medians = (_normal_quantiles(at / n_leaves) for at in (first_leaf[children[:, 1]], np.arange(n_leaves) + 0.5))
-    split_threshold.copy_((ordered_share * cuts).to(split_threshold.dtype))
-    leaf_bias.copy_((ordered_share * medians).unsqueeze(1).to(leaf_bias.dtype))
+    first_leaf, _ = topology.leaf_ranges(tree.nodes.children)
+    tree.split_threshold.copy_(quantiles(first_leaf[tree.nodes.children[:, 1]]))
+    tree.leaf_bias.copy_(quantiles(np.arange(tree.n_leaves) + 0.5).unsqueeze(1))
     if random_share:
-        leaf_bias.add_(random_share**0.5 * torch.randn(leaf_bias.shape, device=device))
-
-
-@torch.no_grad()
-def start_slopes(leaf_weight: Tensor) -> None:
-    leaf_weight.normal_(std=_SLOPE / leaf_weight.shape[-1] ** 0.5)
-
-
-def _normal_quantiles(shares: np.ndarray) -> Tensor:
-    """In float64, as float32 would round the last share of a deep tree to 1."""
-    return torch.special.ndtri(torch.from_numpy(shares))
-
-
-def _random_directions(split_weight: Tensor) -> Tensor:
-    return normalize(torch.randn(split_weight.shape, device=split_weight.device), dim=1)
+        tree.leaf_bias.add_(random_share**0.5 * torch.randn(tree.leaf_bias.shape, device=directions.device))

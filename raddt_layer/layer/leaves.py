@@ -3,12 +3,12 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import numpy as np
 from torch import Tensor
 
 from .. import checks, functional, losses
 from ..losses import Loss
 from . import grouped
+from .precision import single
 from .state import calibration, parameters
 
 OwnValues = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]  # of the rows, their leaves, bias and slopes
@@ -39,12 +39,12 @@ class Leaves(NamedTuple):
 
         Unless `in_use`, there is one for each row of the parameters, though `sparsify` may have removed it.
         """
-        bias = parameters.single(tree.leaf_bias)
-        slopes = None if tree.leaves == "constant" else parameters.single(tree.leaf_weight)
+        bias = single(tree.leaf_bias)
+        slopes = None if tree.leaves == "constant" else single(tree.leaf_weight)
         leaves = Leaves(bias, slopes, losses.for_task(tree.task), tree.leaf_bounds)
         if tree.leaves == "shared":
-            bias = parameters.single(tree.shared_bias) + SHARED_BIAS_SCALE * bias
-            leaves = leaves._replace(bias=bias, shared_slopes=parameters.single(tree.shared_weight))
+            bias = single(tree.shared_bias) + SHARED_BIAS_SCALE * bias
+            leaves = leaves._replace(bias=bias, shared_slopes=single(tree.shared_weight))
             if not hard or tree.leaf_mask is not None:
                 leaves = leaves.whole()
         elif hard and (offsets := calibration.of(tree)) is not None:
@@ -89,18 +89,3 @@ class Leaves(NamedTuple):
         if self.bounds is not None:
             values = values.clamp(*self.bounds.index_select(1, leaf).unbind())
         return self.loss.tensor_link(values)
-
-
-def assign_leaves(tree: Any, bias: np.ndarray, slopes: np.ndarray | None) -> None:
-    """Give the leaves this whole bias and these slopes. Shared leaves keep their common map."""
-    if slopes is not None and tree.leaves == "shared":
-        bias = (bias - checks.floats("shared_bias", tree.shared_bias)) / SHARED_BIAS_SCALE
-        slopes = slopes / SHARED_SLOPE_SCALE - checks.floats("shared_weight", tree.shared_weight)
-    parameters.assign(tree, leaf_bias=bias, leaf_weight=slopes)
-    forget_records(tree)
-
-
-def forget_records(tree: Any) -> None:
-    """Drop what held for the leaves' old values."""
-    tree.slope_limits = None
-    calibration.forget(tree)

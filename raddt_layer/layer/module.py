@@ -2,9 +2,9 @@
 
 import math
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import nullcontext
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -14,33 +14,41 @@ from .. import checks, migrations, topology
 from ..functional import Shape
 from ..torch_state import is_readable
 from . import backends
-from .batch import Batch, nan_where_not
+from .batch import Batch, Standardizer, Statistics, only_rows
+from .precision import full_precision, keeping_single, single
 from .router import Router, norms
-from .standardizer import PreciseBuffers, Standardizer, Statistics, keeping_single
 from .state import constraints, parameters, pretrained
-from .state.parameters import RowsInUse
-from .state.recent_rows import RecentRows
+from .state.calls import RecentRows
 
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
 
-class TreeModule(PreciseBuffers):
-    """A subclass adds what it needs, and ends its constructor with `reset_parameters`.
+class RowsInUse(NamedTuple):
+    """For a tree from which `sparsify` has removed leaves: each split's and each leaf's row in the parameters."""
+
+    splits: Tensor
+    leaves: Tensor
+
+
+class TreeModule(pretrained.StartsItself):
+    """A subclass adds what it needs, and ends its constructor with its own `reset_parameters`.
 
     The parameters stand directly on the module, where torch's pruning, parametrisations and `state_dict` look for them.
     Each call gathers them into a `Router`, which does the computing.
     """
 
     softmin_alpha: Tensor
-    split_children: Tensor | None = None  # these seven are the `constraints`
-    leaf_kept: Tensor | None = None
-    split_mask: Tensor | None = None
-    leaf_mask: Tensor | None = None
-    input_clip: Tensor | None = None
-    slope_limits: Tensor | None = None
-    leaf_bounds: Tensor | None = None
-    nodes: Shape  # these two follow from the first two: see `_derive_shape`
+    nodes: Shape
     rows_in_use: RowsInUse | None
+
+    # The `constraints`.
+    split_children: Tensor | None = None  # (splits, 2): each split's two nodes, unless the tree is complete
+    leaf_kept: Tensor | None = None  # (leaves,): those that `sparsify` left. The others keep their parameters
+    split_mask: Tensor | None = None  # (splits, features): which features a split may use
+    leaf_mask: Tensor | None = None  # (leaves, 1, features): which a linear leaf may use
+    input_clip: Tensor | None = None  # (2, features): a frozen tree's bounds of the raw rows
+    slope_limits: Tensor | None = None  # (2, leaves, outputs): its bounds of what a linear leaf adds to its bias
+    leaf_bounds: Tensor | None = None  # (2, leaves, outputs): a policy's bounds of the values, wherever the bias moves
 
     def __init__(
         self,
@@ -63,13 +71,9 @@ class TreeModule(PreciseBuffers):
         self.split_threshold = nn.Parameter(torch.empty(len(children), device=device, dtype=dtype))
         device = self.split_weight.device
         self.register_buffer("softmin_alpha", torch.empty((), device=device, dtype=self._dtype))
-        self.standardizer = Standardizer(in_features, device, dtype) if normalize else None
-        self.split_children = None if topology.is_heap(children) else torch.from_numpy(children)
-
-    def reset_parameters(self) -> None:
-        """Draw new parameters, and reset α, the input statistics and what `sparsify` did."""
-        self._reset_state()
-        self._draw_parameters()
+        self.standardizer = Standardizer(in_features, device, self._dtype) if normalize else None
+        is_complete = len(children) + 1 == 2 ** len(topology.levels(children))
+        self.split_children = None if is_complete else torch.from_numpy(children)
 
     def train(self, mode: bool = True) -> Self:
         parameters.clear_masked(self)
@@ -212,7 +216,7 @@ class TreeModule(PreciseBuffers):
         """`function` of the rows as the stored statistics standardise them."""
         batch = Batch(self._rows(x).to(self._dtype), self._statistics).screened()
         with full_precision(x):
-            return self._shaped_like(x, nan_where_not(batch.finite, function(batch.standardized().rows)))
+            return self._shaped_like(x, only_rows(batch.finite, function(batch.standardized().rows)))
 
     def _shaped_like(self, x: Tensor, per_row: Tensor) -> Tensor:
         """In the layer's dtype, and with x's leading axes."""
@@ -222,13 +226,10 @@ class TreeModule(PreciseBuffers):
 
     # Starting, and changing the state.
 
-    def _draw_parameters(self) -> None:
-        raise NotImplementedError
-
     def _reset_state(self) -> None:
         """All that is not a parameter, apart from the shape that the tree was built with."""
         self.alpha = self._initial_alpha
-        self.recent_rows.clear()
+        self.recent_rows = RecentRows()
         for name in constraints.present(self).keys() - {"split_children"}:
             setattr(self, name, None)
         if self.standardizer is not None:
@@ -236,18 +237,21 @@ class TreeModule(PreciseBuffers):
 
     def _follow_inputs(self, shift: Tensor, stretch: Tensor) -> None:
         """Make the parameters give for an input x what they gave for `shift + stretch * x`."""
-        weight = parameters.masked(parameters.single(self.split_weight), self.split_mask)
+        weight = parameters.masked(single(self.split_weight), self.split_mask)
         weight, threshold = weight * stretch, self.split_threshold - weight @ shift
         norm = norms(weight)
         parameters.write(self, split_weight=weight / norm.unsqueeze(1), split_threshold=threshold / norm)
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A constraint takes any array. transformers sets it as a parameter, since it is no buffer."""
-        if name in constraints.CONSTRAINTS and value is not None:
-            value = constraints.converted(self, name, value)
-        super().__setattr__(name, value)
+        super().__setattr__(name, constraints.converted(self, name, value) if name in constraints.OWNERS else value)
         if name in constraints.OF_SHAPE:
             self._derive_shape()
+
+    def _set_constraints(self, arrays: dict[str, Any]) -> None:
+        """All at once, since a new shape and the old `leaf_kept` may not fit each other."""
+        vars(self).update({name: constraints.converted(self, name, array) for name, array in arrays.items()})
+        self._derive_shape()
 
     def _derive_shape(self) -> None:
         device = "cpu" if self.softmin_alpha.is_meta else self.softmin_alpha.device
@@ -264,9 +268,14 @@ class TreeModule(PreciseBuffers):
     # torch's hooks for moving, saving and loading.
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """`to_empty` from the meta device leaves NaN, and not stray numbers on which the layer would run."""
+        """Buffers stay in float32 under `.half()`. `to_empty` from the meta device leaves NaN, not stray numbers."""
         was_meta = all(tensor.is_meta for tensor in (*self.parameters(), *self.buffers()))
-        super()._apply(fn, recurse)
+        precise = [*self.buffers(recurse=False), *(self._statistics or ())]
+
+        def convert(tensor: Tensor) -> Tensor:
+            return keeping_single(fn, tensor) if any(tensor is buffer for buffer in precise) else fn(tensor)
+
+        super()._apply(convert, recurse)
         if was_meta and not self.softmin_alpha.is_meta:
             self._reset_state()
             for parameter in self.parameters(recurse):
@@ -277,42 +286,28 @@ class TreeModule(PreciseBuffers):
         self._derive_shape()
         return self
 
-    def _constraint_shapes(self) -> constraints.Shapes:
-        """Of the constraints that this layer can load."""
-        return {"split_mask": tuple(self.split_weight.shape)}
-
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
         device = self.softmin_alpha.device
         if self.split_threshold.is_meta:
-            pretrained.expect_constraints(self, self._constraint_shapes(), prefix)
+            pretrained.expect_constraints(self, prefix)
         parameters.clear_masked(self)
         super()._save_to_state_dict(destination, prefix, keep_vars)
         destination.update({prefix + name: tensor.to(device) for name, tensor in constraints.present(self).items()})
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        loaded = constraints.take_from(state_dict, prefix, self._constraint_shapes(), errors=args[-1])
-        super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-        for name, tensor in loaded.items():
-            vars(self)[name] = None if tensor is None else constraints.converted(self, name, tensor)
-        self._derive_shape()
+        try:
+            loaded = constraints.take_from(self, state_dict, prefix)
+        except ValueError as error:
+            args[-1].append(str(error))  # torch raises all its messages at the end
+            return
+        with migrations.loading_layer(self, state_dict, prefix):
+            super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
+        self._set_constraints(loaded)
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in super().__getstate__().items() if name not in ("nodes", "rows_in_use")}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(migrations.layer_state(state))
-        for name, tensor in constraints.present(self).items():  # `map_location` has moved those of the shape too
-            vars(self)[name] = constraints.converted(self, name, tensor)
-        self._derive_shape()
+        self._set_constraints(constraints.present(self))  # `map_location` has moved those of the shape too
         migrations.calibrate_by_confidence(self, self._buffers.pop(migrations.CONFIDENCE, None))
-
-    @cached_property
-    def _is_hf_initialized(self) -> bool:
-        """transformers reads this before a model's `_init_weights`, which seldom knows trees, and sets it after."""
-        return pretrained.is_loading() and pretrained.initialize_missing(self, self.reset_parameters)
-
-
-def full_precision(x: Tensor) -> AbstractContextManager[Any]:
-    """Turns autocast off."""
-    kind = "cpu" if x.is_cpu else x.device.type
-    return torch.autocast(kind, enabled=False) if kind != "meta" and torch.is_autocast_enabled(kind) else nullcontext()

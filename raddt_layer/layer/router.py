@@ -8,7 +8,8 @@ from torch import Tensor
 from .. import functional
 from ..functional import Shape
 from ..torch_state import is_ordinary
-from .standardizer import one_for_zero
+from .batch import one_for_zero
+from .precision import single
 from .state import parameters
 
 
@@ -24,8 +25,8 @@ class Router(NamedTuple):
     @staticmethod
     def of(tree: Any) -> "Router":
         """That of a `HardObliqueTree` or a `TreeRouter`, apart from the latter's balance."""
-        weight = parameters.masked(parameters.single(tree.split_weight), tree.split_mask)
-        threshold = parameters.single(tree.split_threshold)
+        weight = parameters.masked(single(tree.split_weight), tree.split_mask)
+        threshold = single(tree.split_threshold)
         if tree.rows_in_use is not None:
             rows = tree.rows_in_use.splits.to(weight.device)
             weight, threshold = weight.index_select(0, rows), threshold.index_select(0, rows)

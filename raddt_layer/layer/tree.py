@@ -10,23 +10,21 @@ import torch
 from numpy.typing import ArrayLike
 from torch import Tensor, nn
 
-from .. import checks, losses, migrations, topology
+from .. import checks, losses, topology
 from ..frozen.tree import FrozenTree
 from ..torch_state import backward_pass, in_torch_func
 from . import backends, initialization
-from . import batch as batches
-from . import leaves as leaf_kinds
-from .batch import Batch, nan_where_not
-from .leaves import Leaves
-from .module import TreeModule, full_precision
-from .router import Router, norms
-from .standardizer import Statistics
-from .state import calibration, constraints, parameters, replay
+from .batch import Batch, Statistics, only_rows
+from .leaves import KINDS, SHARED_BIAS_SCALE, Leaves
+from .module import TreeModule
+from .precision import full_precision
+from .router import Router
+from .state import calibration, calls, parameters
+from .targets import IGNORE_INDEX, row_mask, weighted_targets
 from .tools import conversion, hierarchy
 
 DEFAULT_ALPHA = 5.0
 DEFAULT_DEPTH = 3
-IGNORE_INDEX = -100  # as in torch's own losses
 
 
 class HardObliqueTree(TreeModule):
@@ -136,21 +134,19 @@ class HardObliqueTree(TreeModule):
     ) -> None:
         n_features = checks.integer("in_features", in_features, 1, checks.MAX_WIDTH)
         n_outputs = checks.integer("out_features", out_features, 1, checks.MAX_WIDTH)
-        is_linear = checks.choice("leaves", leaves, leaf_kinds.KINDS) != "constant"
+        is_linear = checks.choice("leaves", leaves, KINDS) != "constant"
         has_classes = losses.for_task(task).has_classes
         numbers_per_leaf = n_features + 1 + n_outputs * (n_features + 1 if is_linear else 1)
         children, labels = _checked_shape(depth, shape, numbers_per_leaf * getattr(dtype, "itemsize", 4))
-        split_features = _checked_features("split_features", split_features, n_features)
-        leaf_features = _checked_features("leaf_features", leaf_features, n_features)
-        if leaf_features and not is_linear:
+        first_alpha = DEFAULT_ALPHA if alpha is None else alpha
+        super().__init__(n_features, children, first_alpha, normalize, backend, device, dtype)
+        self.out_features, self.leaves, self.task = n_outputs, leaves, task
+        self.split_features = _checked_features("split_features", split_features, n_features)
+        self.leaf_features = _checked_features("leaf_features", leaf_features, n_features)
+        if self.leaf_features and not is_linear:
             raise ValueError("leaf_features needs leaves='linear' or 'shared', got constant leaves, which use none")
         if alpha is None:
-            n_routing = len(split_features) if split_features else n_features
-            _, last_alpha = initialization.alpha_range(n_routing if normalize else 1, has_classes, leaves)
-            alpha = min(DEFAULT_ALPHA, last_alpha)
-        super().__init__(n_features, children, alpha, normalize, backend, device, dtype)
-        self.out_features, self.leaves, self.task = n_outputs, leaves, task
-        self.split_features, self.leaf_features = split_features, leaf_features
+            self._initial_alpha = min(DEFAULT_ALPHA, initialization.alpha_range(self)[1])
 
         def parameter(*size: int) -> nn.Parameter:
             return nn.Parameter(self.split_weight.new_empty(size))
@@ -175,12 +171,13 @@ class HardObliqueTree(TreeModule):
         rows = self._rows(x)
         with full_precision(x):
             if self.training:
-                batch = self._training_batch(rows, batches.row_mask(mask, x.shape[:-1]))
+                batch = self._training_batch(rows, row_mask(mask, x.shape[:-1]))
                 outputs = self._blend(batch)
                 if self._calibrates and backward_pass() is None:
                     calibration.follow(self, self._leaf_for_calibration(batch.rows), outputs, batch.counted)
             else:
-                outputs = self._predict(Batch(rows, self._statistics))
+                parts = Batch(rows, self._statistics), Router.of(self), Leaves.of(self, hard=True)
+                outputs = backends.choose(self._backend, *parts, soft=False).predict(*parts)
         return self._shaped_like(x, outputs)
 
     def expected_loss(
@@ -207,32 +204,27 @@ class HardObliqueTree(TreeModule):
                 Give `refit_leaves` the same loss.
             ignore_index: for classification, a class index that gives its row the weight 0.
         """
-        rows, shape, own_loss = self._rows(x), x.shape[:-1], losses.for_task(self.task)
-        if own_loss.has_classes:
-            weights = batches.without_ignored(weights, y, shape, ignore_index)
+        rows, is_custom = self._rows(x), loss is not None
         with full_precision(x):
-            row_weight, counted = batches.row_weights(weights, shape, self.softmin_alpha)
-            if loss is None:
-                y = batches.for_own_loss(y, shape, self.out_features, own_loss, counted).to(self._dtype)
-                row_weight = row_weight if own_loss.has_classes else row_weight / self.out_features
-            else:
-                y = batches.for_custom_loss(y, shape, self.out_features, own_loss, counted)
-                y = y.to(self._dtype) if y.dtype == torch.bool else y
-                if torch.is_grad_enabled() and not torch.compiler.is_compiling():  # a compiled checkpoint forbids it
-                    self.trained_with_custom_loss = True
-
+            y, row_weight, counted = weighted_targets(self, x.shape[:-1], y, weights, ignore_index, is_custom)
             batch, router, leaves = self._training_batch(rows, counted), Router.of(self), Leaves.of(self)
             if torch.is_grad_enabled() and self._calibrates:  # under this loss a leaf learns its own rows' frequencies
                 calibration.forget(self)
             finite_weight = row_weight if batch.finite is None else row_weight * batch.finite
-            if loss is None:
+            if is_custom:
+                if torch.is_grad_enabled() and not torch.compiler.is_compiling():  # a compiled checkpoint forbids it
+                    self.trained_with_custom_loss = True
+                total = backends.reference.expected_loss(batch, router, leaves, y, finite_weight, loss)
+            else:
                 backend = backends.choose(self._backend, batch, router, leaves, y, row_weight, soft=True)
                 total = backend.expected_loss(batch, router, leaves, y, finite_weight)
-            else:
-                total = backends.reference.expected_loss(
-                    batch, router, leaves, y, finite_weight, batches.per_leaf(loss)
-                )
-        return _nan_unless_defined(total, row_weight, finite_weight)
+
+        if len(row_weight) == 0:  # a mean needs a row, and every row that counts must be finite
+            return total * math.nan
+        if batch.finite is None:
+            return total
+        lost_weight = (finite_weight - row_weight).detach().sum()  # 0, or negative, whose root is NaN
+        return total + lost_weight.sqrt().to(total.dtype)  # a sum keeps the other rows' gradients
 
     def soft_outputs(self, x: Tensor) -> Tensor:
         """The blend that `train()` gives for the rows `x`, in either mode, by the stored statistics, which stay."""
@@ -311,6 +303,12 @@ class HardObliqueTree(TreeModule):
         """
         return hierarchy.from_linear(cls, linear, x, leaves, max_leaf_nodes, shape)
 
+    def reset_parameters(self) -> None:
+        """Draw new parameters, and reset α, the input statistics and what `sparsify` did."""
+        self._reset_state()
+        fits = self._leaf_classes is not None and len(self._leaf_classes) == self.n_leaves  # unless it loaded a shape
+        initialization.draw_parameters(self, self._leaf_classes if fits else None)
+
     def extra_repr(self) -> str:
         alpha = "" if self.softmin_alpha.is_meta else f"alpha={self.alpha:.3g}, "
         size = f"depth={self.depth}" if self.nodes.is_complete else f"depth={self.depth}, n_leaves={self.n_leaves}"
@@ -335,19 +333,14 @@ class HardObliqueTree(TreeModule):
             return batch
         if in_torch_func():
             raise RuntimeError("torch.func cannot update running statistics: use eval(), or normalize='manual'")
-        call = replay.begin(self, batch.rows, batch.statistics)
-        return Batch(batch.rows, Statistics(*call.state), batch.finite, batch.counted, True, call.group)
+        statistics, group, _ = calls.begin(self, batch.rows, batch.statistics)
+        return Batch(batch.rows, Statistics(*statistics), batch.finite, batch.counted, True, group)
 
     def _blend(self, batch: Batch) -> Tensor:
         """The soft tree: every leaf, weighted by Softmin."""
         router, leaves = Router.of(self), Leaves.of(self)
         outputs = backends.choose(self._backend, batch, router, leaves, soft=True).blend(batch, router, leaves)
-        return nan_where_not(batch.finite, outputs)
-
-    def _predict(self, batch: Batch) -> Tensor:
-        """The hard tree: each row's one leaf."""
-        router, leaves = Router.of(self), Leaves.of(self, hard=True)
-        return backends.choose(self._backend, batch, router, leaves, soft=False).predict(batch, router, leaves)
+        return only_rows(batch.finite, outputs)
 
     def _leaf_for_calibration(self, rows: Tensor) -> Tensor:
         """Of finite rows. On a device the argmin of U takes far fewer operators than `_leaf_of`, but may round."""
@@ -380,34 +373,9 @@ class HardObliqueTree(TreeModule):
                 stacklevel=3,
             )
 
-    @torch.no_grad()
-    def _draw_parameters(self) -> None:
-        has_classes, classes = losses.for_task(self.task).has_classes, self._leaf_classes
-        if has_classes or self.leaves == "shared":
-            initialization.start_splits(self.split_weight, self.split_threshold)
-        else:
-            initialization.start_regressor(self.nodes.children, self.split_weight, self.split_threshold, self.leaf_bias)
-        if self.split_mask is not None:
-            self.split_weight.mul_(self.split_mask).div_(norms(self.split_weight).unsqueeze(1))
-
-        if self.leaves == "shared":  # a small linear map, which no leaf corrects unless it was given a class
-            initialization.start_slopes(self.shared_weight)
-            for parameter in (self.shared_bias, self.leaf_bias, self.leaf_weight):
-                nn.init.zeros_(parameter)  # type: ignore[arg-type]
-            if classes is not None:
-                logits = initialization.class_logits(classes, self.leaf_bias)
-                self.leaf_bias.copy_(logits / leaf_kinds.SHARED_BIAS_SCALE)
-            return
-        if has_classes:
-            classes = np.arange(self.n_leaves) % self.out_features if classes is None else classes
-            self.leaf_bias.copy_(initialization.class_logits(classes, self.leaf_bias))
-        if self.leaf_weight is not None:
-            initialization.start_slopes(self.leaf_weight)
-            parameters.clear_masked(self)
-
     def _reset_state(self) -> None:
         super()._reset_state()
-        leaf_kinds.forget_records(self)
+        calibration.forget(self)
         self.trained_with_custom_loss = False
         for name, features in (("split_weight", self.split_features), ("leaf_weight", self.leaf_features)):
             if features is not None:
@@ -422,59 +390,9 @@ class HardObliqueTree(TreeModule):
         if self.slope_limits is not None:
             self.slope_limits.sub_(moved)
         if self.leaves == "shared":
-            moved = moved / leaf_kinds.SHARED_BIAS_SCALE
+            moved = moved / SHARED_BIAS_SCALE
             parameters.write(self, shared_weight=self.shared_weight * stretch)
         parameters.write(self, leaf_bias=self.leaf_bias + moved, leaf_weight=self.leaf_weight * stretch)
-
-    # torch's hooks for loading.
-
-    def _constraint_shapes(self) -> constraints.Shapes:
-        n_leaves = len(self.leaf_bias)
-        shapes = super()._constraint_shapes()
-        shapes |= {"split_children": (n_leaves - 1, 2), "leaf_kept": (n_leaves,), "input_clip": (2, self.in_features)}
-        shapes["leaf_bounds"] = (2, n_leaves, self.out_features)
-        if self.leaves != "constant":
-            shapes |= {"leaf_mask": (n_leaves, 1, self.in_features), "slope_limits": (2, n_leaves, self.out_features)}
-        return shapes
-
-    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *args: Any, **kwargs: Any) -> None:
-        threshold, children = (state_dict.get(prefix + name) for name in ("split_threshold", "split_children"))
-        if threshold is not None and (children is not None or self.split_children is not None):
-            try:
-                topology.check_standard(len(threshold), None if children is None else children.numpy(force=True))
-                self._resize(len(threshold) + 1, state_dict, prefix)
-            except ValueError as error:
-                args[-1].append(f"{prefix}split_children: {error}")
-                return
-        for name, mask in (("split_features", "split_mask"), ("leaf_features", "leaf_mask")):
-            if threshold is not None and (features := getattr(self, name)) is not None:
-                stored = state_dict.get(prefix + mask)
-                if stored is None or not set(stored.nonzero()[:, -1].tolist()) <= set(features):
-                    args[-1].append(f"{prefix}{mask}: this tree has {name}={features}, got a state that may use others")
-                    return
-        with migrations.loading_layer(self, state_dict, prefix):
-            super()._load_from_state_dict(state_dict, prefix, *args, **kwargs)
-
-    def _resize(self, n_leaves: int, state_dict: dict[str, Any], prefix: str) -> None:
-        """Make room for a stored tree of another size. The parameters stay the objects that an optimiser may hold."""
-        if n_leaves == len(self.split_threshold) + 1:
-            return
-        tensors: dict[str, Any] = dict(self.named_parameters()) | dict(self.named_buffers())
-        resized = {  # not what lies behind a parametrisation, whose sizes are its own affair
-            name: (n_leaves - name.startswith("split_"), *tensor.shape[1:])
-            for name, tensor in tensors.items()
-            if name.startswith(("split_", "leaf_"))
-        }
-        for name, tensor in tensors.items():  # first, so that a state that does not fit leaves no parameter NaN
-            size, stored = resized.get(name, tuple(tensor.shape)), state_dict.get(prefix + name)
-            if stored is not None and stored.shape != size:
-                raise ValueError(f"size mismatch for {prefix}{name}: expected {size}, got {tuple(stored.shape)}")
-        self._leaf_classes = None
-        for name, size in resized.items():
-            tensor = tensors[name]
-            with torch.inference_mode(tensor.is_inference()), torch.no_grad():
-                tensor.set_(tensor.new_full(size, math.nan))  # with `.data`, autograd would expect the old size
-            tensor.grad = None
 
 
 def _checked_shape(depth: Any, shape: Any, bytes_per_leaf: int) -> tuple[np.ndarray, list[Any] | None]:
@@ -497,13 +415,3 @@ def _checked_features(name: str, features: Any, n_features: int) -> tuple[int, .
     if not isinstance(indices, Sequence) or not indices:
         raise ValueError(f"{name} must be None or a list of feature indices, such as [0, 1], got {features!r}")
     return tuple(sorted({checks.integer(f"each of {name}", index, 0, n_features - 1) for index in indices}))
-
-
-def _nan_unless_defined(total: Tensor, row_weight: Tensor, finite_weight: Tensor) -> Tensor:
-    """A mean loss needs a row, and every row that counts must be finite."""
-    if len(row_weight) == 0:
-        return total * math.nan
-    if finite_weight is row_weight:
-        return total
-    lost_weight = (finite_weight - row_weight).detach().sum()  # 0, or negative, whose root is NaN
-    return total + lost_weight.sqrt().to(total.dtype)  # a sum keeps the other rows' gradients

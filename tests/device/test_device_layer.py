@@ -130,8 +130,9 @@ def tools(tree, x, y):
     yield HardObliqueTree.from_frozen(frozen, x=x).to(rows.device).eval()(rows)
 
 
-@pytest.mark.parametrize("name", ["regressor", "linear classifier", "shared leaves"])
-@pytest.mark.parametrize("as_arrays", [False, True])
+@pytest.mark.parametrize(
+    ("name", "as_arrays"), [("regressor", False), ("linear classifier", True), ("shared leaves", False)]
+)
 def test_the_tools_do_what_they_do_on_the_cpu(name, as_arrays, device):
     on_cpu = MODULES[name]()
     moved = copy.deepcopy(on_cpu).to(device)

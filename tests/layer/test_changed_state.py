@@ -50,6 +50,8 @@ def test_a_state_of_another_shape_and_width_changes_no_parameter():
     before = copy.deepcopy(tree.state_dict())
     with pytest.raises(RuntimeError, match="size mismatch for split_weight"):
         tree.load_state_dict(HardObliqueTree(5, shape=RAGGED, normalize=False).state_dict())
+    with pytest.raises(RuntimeError, match="size mismatch for leaf_kept"):
+        tree.load_state_dict(layer(shape=RAGGED, normalize=False).state_dict() | {"leaf_kept": torch.ones(8)})
     assert_same_state(tree, before)
 
 

@@ -4,7 +4,7 @@ import copy
 
 import pytest
 import torch
-from oracle import VARIANTS, random_layer
+from oracle import random_layer
 from torch.testing import assert_close
 
 from raddt_layer.layer.backends import operators
@@ -27,26 +27,41 @@ def test_opcheck():
     tree = random_layer(5, 3, shape=((0, 1), 2), leaves="linear", task="classification")
     batch = Batch(torch.randn(20, 5, requires_grad=True), None)
     arguments = operators._arguments(batch, Router.of(tree), Leaves.of(tree))
-    torch.library.opcheck(torch.ops.raddt_layer.blend.default, arguments)
-    targets = torch.rand(20, 3), torch.rand(20), True
-    torch.library.opcheck(torch.ops.raddt_layer.expected_loss.default, (*arguments, *targets))
+    operator = torch.ops.raddt_layer.soft_tree.default
+    torch.library.opcheck(operator, (*arguments, None, None, None, None, False))
+    torch.library.opcheck(operator, (*arguments, torch.rand(20, 3), torch.rand(20), None, None, True))
 
 
 @pytest.mark.parametrize(
     ("leaves", "task", "logits", "dtype"),
-    [*((*variant, 1, torch.float32) for variant in VARIANTS[::2]), ("constant", "classification", 100, torch.float64)],
+    [
+        ("constant", "classification", 1, torch.float32),
+        ("linear", "regression", 1, torch.float32),
+        ("constant", "classification", 100, torch.float64),
+    ],
 )
 def test_a_compiled_step_is_the_eager_one(leaves, task, logits, dtype):
-    """Also where the kernel hands over to the reference, and though α changes before the backward pass."""
+    """Also where the kernel hands over to the reference. α changes before the backward pass, and nothing recompiles."""
     eager = random_layer(5, 3, 4, leaves=leaves, task=task, alpha=20, dtype=dtype)
     eager.leaf_bias.data *= logits
-    compiled, x = copy.deepcopy(eager), torch.randn(50, 5, dtype=dtype, requires_grad=True)
-    results = []
-    for tree, function in ((eager, step), (compiled, torch.compile(step, fullgraph=True, backend="aot_eager"))):
-        loss = function(tree, x)
-        tree.alpha = 3
-        results.append([loss, torch.autograd.grad(loss, [x, *tree.parameters()]), tree.state_dict()])
-    assert_close(*results, rtol=1e-3, atol=1e-3)
+    twin, x = copy.deepcopy(eager), torch.randn(50, 5, dtype=dtype, requires_grad=True)
+    compiled = torch.compile(step, fullgraph=True, backend="aot_eager")
+    for stance, next_alpha in ("default", 3), ("fail_on_recompile", 7):
+        results = []
+        for tree, function in (eager, step), (twin, compiled):
+            with torch.compiler.set_stance(stance):
+                loss = function(tree, x)
+            tree.alpha = next_alpha
+            results.append([loss, torch.autograd.grad(loss, [x, *tree.parameters()]), tree.state_dict()])
+        assert_close(*results, rtol=1e-3, atol=1e-3)
+
+
+def test_eval_compiles_and_exports_with_its_calibration():
+    tree, x = random_layer(task="classification"), torch.randn(32, 5)
+    tree(x)
+    assert_close(torch.compile(tree.eval(), fullgraph=True, backend="eager")(x), tree(x))
+    program = torch.export.export(tree, (x[:4],), dynamic_shapes=({0: torch.export.Dim("rows")},))
+    assert_close(program.module()(x), tree(x))
 
 
 def test_a_second_derivative_is_refused_and_not_zero():

@@ -14,10 +14,10 @@ import torch
 from gymnasium.spaces import Box
 from mpc_cases import distilled
 from oracle import random_layer
-from raddt_integrations.sb3 import TreePolicy
 from torch.nn.functional import l1_loss
 from torch.optim.swa_utils import AveragedModel
 
+from raddt_integrations.sb3 import TreePolicy
 from raddt_layer import (
     AlphaScheduler,
     FrozenTree,
@@ -169,14 +169,18 @@ def test_freezing_and_back(tree):
 def test_saving_and_loading(tree):
     x, file = rows_for(tree), io.BytesIO()
     torch.save(tree, file)
-    twins = [pickle.loads(pickle.dumps(tree)), torch.load(io.BytesIO(file.getvalue()), weights_only=False)]
+    twins = [
+        copy.deepcopy(tree),
+        pickle.loads(pickle.dumps(tree)),
+        torch.load(io.BytesIO(file.getvalue()), weights_only=False),
+    ]
     state = safetensors.torch.load(safetensors.torch.save(tree.state_dict()))
     options = {"leaves": tree.leaves, "task": tree.task, "normalize": tree.normalize}
     for device in ("cpu", "meta"):
         twins.append(HardObliqueTree(tree.in_features, tree.out_features, shape=chain(3), device=device, **options))
         twins[-1].load_state_dict(state, assign=device == "meta")
     for twin in twins:
-        assert twin.freeze() == tree.freeze()
+        assert (twin.freeze(), twin.alpha) == (tree.freeze(), tree.alpha)
         assert torch.equal(twin.train()(x), tree.train()(x))
 
 
@@ -184,7 +188,9 @@ def test_moving_the_statistics_can_keep_the_tree(tree):
     if tree.normalize:
         x = rows_for(tree)
         expected = tree.eval()(x)
+        mean, _ = tree.input_statistics()
         tree.update_statistics(3 * x - 2, keep_tree=True)
+        assert not torch.allclose(tree.input_statistics()[0], mean)
         assert_close(tree(x), expected)
     else:
         with pytest.raises(ValueError, match="normalize"):
@@ -228,7 +234,7 @@ def test_limits_last_through_training_that_began_before_them(tree):
     assert average(x).isfinite().all()
 
 
-@pytest.mark.parametrize("tree", ["ragged linear classifier", "bushy", "pruned", "a policy's"], indirect=True)
+@pytest.mark.parametrize("tree", ["bushy", "pruned, sparse and shared", "a policy's"], indirect=True)
 def test_compiling_exporting_and_transforming(tree):
     torch.compiler.reset()
     x = rows_for(tree)

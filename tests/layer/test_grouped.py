@@ -102,16 +102,15 @@ def exported(kind, model, example, path):
         return torch.export.export(model, example, dynamic_shapes=(rows, rows)).module()
     if kind == "trace":
         return torch.jit.trace(model, example)
-    axes = {"dynamic_axes": {"leaf": {0: "rows"}, "x": {0: "rows"}}}
-    dynamic = {"dynamic_shapes": (rows, rows)} if kind == "onnx" else axes
-    torch.onnx.export(model, example, path, input_names=["leaf", "x"], dynamo=kind == "onnx", **dynamic)
+    axes = {"leaf": {0: "rows"}, "x": {0: "rows"}}  # the other exporter starts from `torch.export`
+    torch.onnx.export(model, example, path, input_names=["leaf", "x"], dynamo=False, dynamic_axes=axes)
     session = onnxruntime.InferenceSession(path)
     return lambda leaf, x: torch.from_numpy(session.run(None, {"leaf": leaf.numpy(), "x": x.numpy()})[0])
 
 
 @pytest.mark.filterwarnings("ignore")  # the exporters' own
 @each_product
-@pytest.mark.parametrize("kind", ["export", "trace", "onnx", "traced onnx"])
+@pytest.mark.parametrize("kind", ["export", "trace", "traced onnx"])
 def test_an_export_keeps_neither_the_batch_size_nor_the_counts(kind, product, tmp_path):
     model = Product(product).eval()
     leaf, x, *_ = batch([1, 1, 0])

@@ -43,15 +43,6 @@ def test_shared_leaves_are_linear_ones(task):
     assert_close(tree.eval()(x), twin.eval()(x))
 
 
-@pytest.mark.parametrize("leaves", ["linear", "shared"])
-def test_new_statistics_can_keep_the_tree(leaves):
-    tree, x = random_layer(leaves=leaves, normalize="manual").eval(), 3 * torch.randn(200, 5) + 1
-    before = tree(x)
-    tree.update_statistics(x, keep_tree=True)
-    assert_close(tree.input_statistics()[0], x.mean(dim=0))
-    assert_close(tree(x), before, atol=1e-4, rtol=1e-4)
-
-
 @pytest.mark.parametrize("options", [{}, {"loss": torch.nn.NLLLoss(reduction="none")}, {"ignore_index": 7}])
 def test_ignored_labels_count_for_nothing(options):
     tree, x, y = random_layer(task="classification"), torch.randn(4, 10, 5), torch.randint(3, (4, 10))

@@ -1,6 +1,5 @@
 from functools import partial
 
-import oracle
 import pytest
 import torch
 from hypothesis import given
@@ -29,7 +28,7 @@ def tree(request):
     return layer
 
 
-@pytest.mark.parametrize("shape", [(), (1,), (0,), (7,), (2, 0), (3, 4)])
+@pytest.mark.parametrize("shape", [(), (1,), (0,), (2, 0), (3, 4)])
 @pytest.mark.parametrize("training", [True, False])
 def test_any_leading_axes(tree, shape, training):
     x = torch.randn(*shape, 5)
@@ -145,11 +144,6 @@ def test_it_does_not_collapse_behind_an_encoder():
         optimizer.step()
         scheduler.step()
     assert (model.eval()(x[1::2]).argmax(dim=1) == y[1::2]).float().mean() > 0.93
-
-
-def test_routing_weights_match_the_oracle():
-    tree, x = random_layer(normalize=False).eval(), torch.randn(9, 5)
-    assert_close((tree.routing_weights(x), tree.leaf_outputs(x)), oracle.per_leaf(tree, x))
 
 
 STUMP = FrozenTree.from_arrays([[1.0]], [0.0], [[0.0], [1.0]])

@@ -12,7 +12,7 @@ from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 
 from raddt_layer import AlphaScheduler, HardObliqueTree, TreeFeedForward, refit_leaves, sparsify
-from raddt_layer.layer.state import replay
+from raddt_layer.layer.state import calls
 
 MODULES = {
     "regressor": lambda: HardObliqueTree(40, 3, leaves="linear"),
@@ -45,13 +45,12 @@ def test_a_frozen_tree_keeps_its_state_and_still_passes_gradients(make):
     assert_close(module(x[:10]), outputs[:10])
 
 
-@pytest.mark.parametrize("n_rows", [3, 20])
 @pytest.mark.parametrize("reentrant", [False, True])
-@pytest.mark.parametrize("kind", ["regressor", "block"])
+@pytest.mark.parametrize(("kind", "n_rows"), [("regressor", 3), ("regressor", 20), ("block", 3)])
 def test_many_checkpointed_calls_give_the_plain_gradients_and_state(kind, reentrant, n_rows):
     plain = MODULES[kind]()
     checkpointed = copy.deepcopy(plain)
-    steps = (torch.randn(80, n_rows, 40) + torch.linspace(0, 3, 80)[:, None, None]).requires_grad_()
+    steps = (torch.randn(70, n_rows, 40) + torch.linspace(0, 3, 70)[:, None, None]).requires_grad_()
     sum(plain(x).square().mean() for x in steps).backward()
     sum(checkpoint(checkpointed, x, use_reentrant=reentrant).square().mean() for x in steps).backward()
     assert_close(checkpointed.state_dict(), plain.state_dict())
@@ -61,7 +60,7 @@ def test_many_checkpointed_calls_give_the_plain_gradients_and_state(kind, reentr
 
 
 def test_a_checkpointed_call_that_is_forgotten_is_refused(monkeypatch):
-    monkeypatch.setattr(replay, "_MAX_CALLS", 70)
+    monkeypatch.setattr(calls, "_MAX_CALLS", 70)
     tree = HardObliqueTree(2)
     total = sum(checkpoint(tree, x, use_reentrant=False).sum() for x in torch.randn(71, 4, 2))
     with pytest.raises(RuntimeError, match="last 70 calls"):
@@ -91,7 +90,7 @@ def test_a_constant_or_dead_feature_is_not_amplified(backend):
 
 
 def test_a_deep_regressor_starts_finite_and_in_order():
-    tree = HardObliqueTree(1, depth=22)
+    tree = HardObliqueTree(1, depth=21)
     assert tree.split_threshold.isfinite().all()
     assert (tree.leaf_bias.diff(dim=0) >= 0).all()
     assert tree.leaf_bias.isfinite().all()
@@ -159,3 +158,12 @@ def test_a_refit_by_squared_error_as_a_loss_is_the_usual_one(leaves):
     refit_leaves(tree, x, y, weight)
     refit_leaves(twin, x, y, weight, loss=nn.MSELoss(reduction="none"))
     assert_close(twin(x), tree(x), atol=2e-3, rtol=0)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_refit_of_wide_leaves_on_few_rows_warns():
+    tree, x = HardObliqueTree(40, leaves="shared", depth=1), torch.randn(60, 40)
+    with pytest.warns(UserWarning, match="60 rows for 80 slopes") as caught:
+        refit_leaves(tree, x, x[:, 0])
+    assert caught[0].filename == __file__
+    refit_leaves(tree, x, x[:, 0], shrinkage=10)

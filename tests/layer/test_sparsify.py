@@ -252,14 +252,6 @@ def test_the_sample_of_rows_is_bounded_private_and_free_of_padding():
     assert len(pickle.dumps(tree)) < size + 100
 
 
-def test_a_sparse_layer_compiles_whole_and_maps():
-    tree = sparse_tree(normalize="manual")
-    x = rows(8)
-    compiled = torch.compile(tree, backend="eager", fullgraph=True)
-    assert_close(compiled(x), tree(x), atol=1e-3, rtol=1e-3)
-    assert_close(torch.vmap(tree)(x), tree(x), atol=1e-3, rtol=1e-3)
-
-
 @pytest.mark.parametrize("name", ["max_features_per_split", "max_features_per_leaf"])
 @pytest.mark.parametrize("limit", [0, -1, 1.5, True])
 def test_a_bad_limit_is_named(name, limit):

@@ -1,5 +1,4 @@
 import copy
-import io
 import multiprocessing
 import os
 import subprocess
@@ -7,13 +6,11 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
-import safetensors.torch
 import torch
 from oracle import VARIANTS, random_layer
 from torch.autograd import forward_ad
 from torch.nn.utils import parametrizations, prune
 from torch.testing import assert_close
-from torch.utils.checkpoint import checkpoint
 
 from raddt_layer import HardObliqueTree, threads
 from raddt_layer.kernels import jit
@@ -66,28 +63,6 @@ def test_double_backward(tree, use_loss):
     assert_close(penalty_gradient(tree), penalty_gradient(dense(tree)), **LOOSE)
 
 
-@pytest.mark.parametrize(("leaves", "task"), VARIANTS[1:2])
-def test_compile_does_not_recompile_when_alpha_changes(leaves, task):
-    torch.compiler.reset()
-    tree, x, y = random_layer(leaves=leaves, task=task), torch.randn(32, 5), torch.rand(32, 3).softmax(dim=1)
-    eager = copy.deepcopy(tree)
-    step = torch.compile(lambda: tree(x).mean() + tree.expected_loss(x, y), fullgraph=True, backend="aot_eager")
-    for index, alpha in enumerate([1, 4, 16]):
-        tree.alpha = eager.alpha = alpha
-        with torch.compiler.set_stance("fail_on_recompile" if index else "default"):
-            step().backward()
-        (eager(x).mean() + eager.expected_loss(x, y)).backward()
-    assert_close(tree.split_weight.grad, eager.split_weight.grad, **LOOSE)
-    assert_close(tree.state_dict(), eager.state_dict())
-    assert_close(torch.compile(tree.eval(), fullgraph=True, backend="aot_eager")(x), eager.eval()(x))
-
-
-def test_export_with_any_batch_size(tree):
-    program = torch.export.export(tree.eval(), (torch.randn(4, 5),), dynamic_shapes=({0: torch.export.Dim("rows")},))
-    x = torch.randn(33, 5)
-    assert_close(program.module()(x), tree(x))
-
-
 @pytest.mark.parametrize("training", [True, False])
 def test_autocast_changes_nothing(tree, training):
     x = torch.randn(500, 5).bfloat16()
@@ -107,19 +82,6 @@ def test_half_precision_keeps_alpha_and_the_statistics():
     assert tree.freeze().leaf_index(x).tolist() == tree.leaf_index(x).tolist()
     assert tree.double().float().alpha == 6.3
     assert tree.standardizer.running_mean.dtype == torch.float32
-
-
-def test_copies_and_saved_state(tree):
-    x, file = torch.randn(50, 5), io.BytesIO()
-    tree.update_statistics(3 * x)
-    tree.alpha = 7.7
-    torch.save(tree, file)
-    with torch.device("meta"):
-        loaded = HardObliqueTree(5, 3, leaves=tree.leaves, task=tree.task, normalize="manual")
-    loaded.load_state_dict(safetensors.torch.load(safetensors.torch.save(tree.state_dict())), assign=True)
-    for twin in (copy.deepcopy(tree), torch.load(io.BytesIO(file.getvalue()), weights_only=False), loaded):
-        assert twin.alpha == 7.7
-        assert torch.equal(twin(x), tree(x))
 
 
 def test_meta_device():
@@ -182,17 +144,6 @@ def test_from_pretrained_starts_what_the_checkpoint_lacks_and_keeps_the_rest(tmp
     limited = HardObliqueTree.from_frozen(frozen, x=torch.randn(9, 5) if normalize else None)
     Model(Model.config_class(), lambda: limited).save_pretrained(tmp_path)
     assert_close(load().state_dict(), limited.state_dict(), check_dtype=False)
-
-
-@pytest.mark.parametrize("reentrant", [True, False])
-@pytest.mark.parametrize("n_rows", [4, 20])
-def test_activation_checkpointing_changes_neither_gradients_nor_statistics(reentrant, n_rows):
-    plain, batches = random_layer(), torch.randn(3, n_rows, 5, requires_grad=True)
-    recomputed = copy.deepcopy(plain)
-    sum(plain(x).square().sum() for x in batches).backward()
-    sum(checkpoint(recomputed, x, use_reentrant=reentrant).square().sum() for x in batches).backward()
-    assert_close(recomputed.split_weight.grad, plain.split_weight.grad, **LOOSE)
-    assert_close(recomputed.state_dict(), plain.state_dict())
 
 
 def test_pruned_parameters_are_current_outside_forward():

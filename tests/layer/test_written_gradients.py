@@ -21,7 +21,7 @@ def test_masked_statistics_and_unit_splits(n_counted, monkeypatch):
     twin, mask = copy.deepcopy(tree), torch.arange(20) < n_counted
     x = (3 * torch.randn(20, 5, dtype=torch.float64) + 1).requires_grad_()
     by_hand = derivatives(tree, x, mask)
-    for module in ("router", "standardizer"):
+    for module in ("router", "batch"):
         monkeypatch.setattr(f"raddt_layer.layer.{module}.is_ordinary", lambda *tensors: False)
     torch.testing.assert_close(by_hand, derivatives(twin, x, mask))
 

@@ -8,13 +8,15 @@
 
 Under `torch.compile` on the CPU, `operators` puts a soft call into the graph whole, and chooses when that runs.
 
-To add one, write a module with the functions of `Backend`, give it a case in `choose`, and add its name to the contract
+A backend is a module with the `blend` and the `expected_loss` of `reference`, and for hard calls its `leaf_index` and
+`predict`. Each standardises the batch's rows, once. A new one needs a case in `choose`, and its name in the contract
 test, `tests/layer/test_contract.py`.
 """
 
 import math
 from functools import lru_cache
-from typing import NamedTuple, Protocol
+from types import ModuleType
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -36,23 +38,7 @@ _MIN_PROBED_BATCH = 256  # the estimate slows a smaller batch noticeably, so it 
 _MIN_PROBED_ALPHA = 10
 
 
-class Backend(Protocol):
-    """Each function standardises the batch's rows, once."""
-
-    def blend(self, batch: Batch, router: Router, leaves: Leaves) -> Tensor:
-        """(rows, outputs): Σ_t S_t · leaf_t. For a classifier it is the logarithm of the blended probabilities."""
-
-    def expected_loss(self, batch: Batch, router: Router, leaves: Leaves, y: Tensor, row_weight: Tensor) -> Tensor:
-        """(): Σ_rows weight · Σ_t S_t · loss(leaf_t, y)."""
-
-    def leaf_index(self, batch: Batch, router: Router) -> Tensor:
-        """(rows,): each row's own leaf, or -1 if the row is not finite or meets a NaN."""
-
-    def predict(self, batch: Batch, router: Router, leaves: Leaves) -> Tensor:
-        """(rows, outputs): what that leaf gives, or NaN."""
-
-
-def choose(name: str, batch: Batch, router: Router, leaves: Leaves | None, *targets: Tensor, soft: bool) -> Backend:
+def choose(name: str, batch: Batch, router: Router, leaves: Leaves | None, *targets: Tensor, soft: bool) -> ModuleType:
     """The backend for a layer whose option `backend` is `name`.
 
     It goes by sizes, α and values, and times nothing, so that no result depends on the machine's load.

@@ -4,7 +4,7 @@ The walk keeps a list of the pairs of a row and a node that still matter, so mem
 not rows × leaves.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -20,17 +20,13 @@ _CPU_CELLS = 2**17
 _ACCELERATOR_CELLS = 2**26
 
 
-# A row's one hard path leaves nothing to skip.
-leaf_index = reference.leaf_index
-predict = reference.predict
-
-
 def blend(batch: Batch, router: Router, leaves: Leaves) -> Tensor:
     batch = batch.standardized()
 
     def blend_at(tau: float) -> Tensor:
-        live, outputs = _live_outputs(batch.rows, router, leaves, tau)
-        return live.total(outputs.exp() if leaves.loss.has_classes else outputs, len(batch.rows))
+        row, share, outputs = _live_leaves(batch.rows, router, leaves, tau)
+        values = outputs.exp() if leaves.loss.has_classes else outputs
+        return _sum_by_row(share.unsqueeze(1) * values, row, len(batch.rows))
 
     tau = cutoff(router.shape.n_leaves, float(router.alpha))
     if not leaves.loss.has_classes:
@@ -44,30 +40,56 @@ def blend(batch: Batch, router: Router, leaves: Leaves) -> Tensor:
 
 def expected_loss(batch: Batch, router: Router, leaves: Leaves, y: Tensor, row_weight: Tensor) -> Tensor:
     tau = cutoff(router.shape.n_leaves, float(router.alpha))
-    live, outputs = _live_outputs(batch.standardized().rows, router, leaves, tau)
-    total = live.total(leaves.loss.tensor_value(outputs, y[live.row]), len(y)) @ row_weight
+    row, share, outputs = _live_leaves(batch.standardized().rows, router, leaves, tau)
+    total = _sum_by_row(share * leaves.loss.tensor_value(outputs, y[row]), row, len(y)) @ row_weight
     return reference.nan_unless_finite(total, router, leaves)
 
 
-def _live_outputs(rows: Tensor, router: Router, leaves: Leaves, tau: float) -> tuple["Frontier", Tensor]:
-    """The pairs of a row and a leaf that matter, and each pair's output."""
-    router = router.divided()
-    children = torch.as_tensor(router.shape.children, device=rows.device)
-    live = walk(rows, children, router.weight, router.threshold, float(router.alpha), tau)
-    return live, leaves.loss.tensor_link(affine(rows, leaves.slopes, leaves.bias, live.row, live.leaf))
+def _live_leaves(x: Tensor, router: Router, leaves: Leaves, tau: float) -> tuple[Tensor, Tensor, Tensor]:
+    """For each pair of a row and a leaf with α U ≤ `tau`: the row, S, and the leaf's output."""
+    alpha = float(router.alpha)
+    row, leaf, violation = _walk(x, router.divided(), tau / alpha)
+    weights = (-alpha * violation).exp()
+    share = weights / _sum_by_row(weights, row, len(x)).index_select(0, row)
+    return row, share, leaves.loss.tensor_link(_affine(x, leaves.slopes, leaves.bias, row, leaf))
 
 
-class Frontier(NamedTuple):
-    """One entry for each live pair of a row and a leaf."""
+def _walk(x: Tensor, router: Router, max_violation: float) -> tuple[Tensor, Tensor, Tensor]:
+    """The row, the leaf and U of each live pair. A row's own leaf has U = 0, so it is always among them."""
+    n_splits = router.shape.n_leaves - 1
+    child_at_edge = torch.as_tensor(router.shape.children, device=x.device).reshape(-1)
+    weight, bias = router.weight.unsqueeze(1), -router.threshold.unsqueeze(1)
+    row = torch.arange(len(x), device=x.device)
+    node, violation = torch.zeros_like(row), x.new_zeros(len(x))
+    at_shallow_leaves = []
+    while not (at_leaf := node >= n_splits).all():
+        if at_leaf.any():
+            at_shallow_leaves.append((row[at_leaf], node[at_leaf], violation[at_leaf]))
+            row, node, violation = row[~at_leaf], node[~at_leaf], violation[~at_leaf]
 
-    row: Tensor
-    leaf: Tensor
-    share: Tensor  # S
+        # Every pair goes on to its split's near child, and also to the far one if its violation there is small enough.
+        margin = _affine(x, weight, bias, row, node)[:, 0]
+        violation = torch.where(margin.isnan(), torch.nan, violation)  # or the row would just go left
+        goes_right = margin > 0
+        forks = (violation.detach() + margin.detach().abs() <= max_violation).nonzero()[:, 0]
+        far_violation = torch.where(goes_right, margin, -margin) + violation
+        near_edge = 2 * node + goes_right
+        row = torch.cat([row, row.index_select(0, forks)])
+        node = child_at_edge.index_select(0, torch.cat([near_edge, near_edge.index_select(0, forks) ^ 1]))
+        violation = torch.cat([violation, far_violation.index_select(0, forks)])
+    if at_shallow_leaves:
+        row, node, violation = map(torch.cat, zip(*at_shallow_leaves, (row, node, violation), strict=True))
+    return row, node - n_splits, violation
 
-    def total(self, values: Tensor, n_rows: int) -> Tensor:
-        """Σ_t S_t · value_t for each row, from values (pairs, ...)."""
-        weighted = self.share.reshape(-1, *[1] * (values.ndim - 1)) * values
-        return weighted.new_zeros((n_rows, *values.shape[1:])).index_add(0, self.row, weighted)
+
+def _sum_by_row(per_pair: Tensor, row: Tensor, n_rows: int) -> Tensor:
+    return per_pair.new_zeros((n_rows, *per_pair.shape[1:])).index_add(0, row, per_pair)
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor, row: Tensor, node: Tensor) -> Tensor:
+    """(pairs, outputs), for weights (nodes, outputs, features) or None, and a bias (nodes, outputs)."""
+    values = bias.index_select(0, node)
+    return values if weight is None else values + _PairProducts.apply(x, weight, row, node)
 
 
 class _PairProducts(torch.autograd.Function):
@@ -76,7 +98,7 @@ class _PairProducts(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, row: Tensor, node: Tensor) -> Tensor:
         ctx.save_for_backward(x, weight, row, node)
-        size = _pairs_per_block(weight)
+        size = ctx.size = max((_CPU_CELLS if x.is_cpu else _ACCELERATOR_CELLS) // weight[0].numel(), 1)  # pairs
         products = []
         for rows, nodes in zip(row.split(size), node.split(size), strict=True):
             terms = weight.index_select(0, nodes).mul_(x.index_select(0, rows)[:, None])  # (pairs, outputs, features)
@@ -86,74 +108,10 @@ class _PairProducts(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         x, weight, row, node = ctx.saved_tensors
-        grad_x = torch.zeros_like(x)
-        grad_weight = torch.zeros_like(weight)
-        size = _pairs_per_block(weight)
+        grad_x, grad_weight, size = torch.zeros_like(x), torch.zeros_like(weight), ctx.size
         for rows, nodes, grads in zip(row.split(size), node.split(size), grad.unsqueeze(-1).split(size), strict=True):
             if ctx.needs_input_grad[0]:
                 terms = grads * weight.index_select(0, nodes)
                 grad_x.index_add_(0, rows, terms[:, 0] if terms.shape[1] == 1 else terms.sum(dim=1))
             grad_weight.index_add_(0, nodes, grads * x.index_select(0, rows)[:, None])
         return grad_x, grad_weight, None, None
-
-
-def _pairs_per_block(weight: Tensor) -> int:
-    cells = _CPU_CELLS if weight.is_cpu else _ACCELERATOR_CELLS
-    return max(cells // (weight.shape[1] * weight.shape[2]), 1)
-
-
-def affine(x: Tensor, weight: Tensor | None, bias: Tensor, row: Tensor, node: Tensor) -> Tensor:
-    """(pairs, outputs), for weights (nodes, outputs, features) or None, and a bias (nodes, outputs)."""
-    values = bias.index_select(0, node)
-    return values if weight is None else values + _PairProducts.apply(x, weight, row, node)
-
-
-class _Pairs(NamedTuple):
-    """Rows on their way down, each at a node. A row may be at several."""
-
-    row: Tensor
-    node: Tensor
-    violation: Tensor  # U so far
-
-    def select(self, mask: Tensor) -> "_Pairs":
-        return _Pairs(self.row[mask], self.node[mask], self.violation[mask])
-
-
-def walk(x: Tensor, children: Tensor, weight: Tensor, threshold: Tensor, alpha: float, cutoff: float) -> Frontier:
-    """The leaves with α U ≤ `cutoff`. A row's own leaf has U = 0, so it is always among them."""
-    n_splits = len(children)
-    weight = weight.unsqueeze(1)
-    bias = -threshold.unsqueeze(1)
-    rows = torch.arange(len(x), device=x.device)
-    pairs = _Pairs(rows, node=torch.zeros_like(rows), violation=x.new_zeros(len(x)))
-    at_shallow_leaves = []
-    while True:
-        at_leaf = pairs.node >= n_splits
-        if at_leaf.all():
-            break
-        if at_leaf.any():
-            at_shallow_leaves.append(pairs.select(at_leaf))
-            pairs = pairs.select(~at_leaf)
-        margin = affine(x, weight, bias, pairs.row, pairs.node)[:, 0]
-        pairs = _next_level(pairs, margin, children, cutoff / alpha)
-    if at_shallow_leaves:
-        pairs = _Pairs(*map(torch.cat, zip(*at_shallow_leaves, pairs, strict=True)))
-
-    weights = (-alpha * pairs.violation).exp()
-    row_sums = x.new_zeros(len(x)).index_add(0, pairs.row, weights)
-    return Frontier(pairs.row, pairs.node - n_splits, weights / row_sums.index_select(0, pairs.row))
-
-
-def _next_level(pairs: _Pairs, margin: Tensor, children: Tensor, max_violation: float) -> _Pairs:
-    """Every pair goes on to its split's near child, and also to the far one if its violation there is small enough."""
-    violation = torch.where(margin.isnan(), torch.nan, pairs.violation)  # or the row would just go left
-    goes_right = margin > 0
-    forks = (violation.detach() + margin.detach().abs() <= max_violation).nonzero()[:, 0]
-    far_violation = torch.where(goes_right, margin, -margin) + violation
-    near_edge = 2 * pairs.node + goes_right  # an index into the flat `children`
-    far_edge = near_edge.index_select(0, forks) ^ 1
-    return _Pairs(
-        row=torch.cat([pairs.row, pairs.row.index_select(0, forks)]),
-        node=children.reshape(-1).index_select(0, torch.cat([near_edge, far_edge])),
-        violation=torch.cat([violation, far_violation.index_select(0, forks)]),
-    )

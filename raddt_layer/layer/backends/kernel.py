@@ -7,6 +7,7 @@ that underflows, and a gradient that is to be differentiated again or is batched
 import math
 from collections.abc import Callable, Sequence
 from functools import cache, partial
+from itertools import compress
 from types import SimpleNamespace
 from typing import Any
 
@@ -18,10 +19,9 @@ from ... import losses
 from ...kernels.layout import BY_BATCH, BY_STORED, LANES, LOG_SOFTMAX, MIN_BATCH, NO_LINK, RAW, SOFTMAX
 from ...torch_state import is_ordinary
 from .. import grouped
-from ..batch import Batch, nan_where_not
+from ..batch import Batch, moments, only_rows
 from ..leaves import Leaves
 from ..router import Router
-from ..standardizer import moments
 from . import reference
 from .cutoff import blend_probabilities, cutoff
 
@@ -65,9 +65,8 @@ def expected_loss(batch: Batch, router: Router, leaves: Leaves, y: Tensor, row_w
     objective = leaves.loss.objective(linear=leaves.slopes is not None)
     is_product = objective == losses.INNER_PRODUCT  # of the leaves' log-probabilities and minus the target
     in_torch = partial(reference.expected_loss, y=y, row_weight=row_weight)
-    call = _Call(
-        batch, router, leaves, in_torch, LOG_SOFTMAX if is_product else NO_LINK, objective == losses.CROSS_ENTROPY
-    )
+    link = LOG_SOFTMAX if is_product else NO_LINK
+    call = _Call(batch, router, leaves, in_torch, link, softmax=objective == losses.CROSS_ENTROPY)
     if math.isnan(call.step.spread):
         return call.by_reference(*call.tensors)
     target, weight = _array(-y if is_product else y), _array(row_weight)
@@ -87,7 +86,7 @@ def predict(batch: Batch, router: Router, leaves: Leaves) -> Tensor:
     leaf, n_lost, rows = _route(batch, router, keeps_rows=is_linear)
     own_leaf = torch.from_numpy(leaf.clip(0) if n_lost else leaf)
     outputs = leaves.own_outputs(torch.from_numpy(rows), own_leaf, grouped.own_leaf_values if has_grad else _own_values)
-    return nan_where_not(torch.from_numpy(leaf >= 0), outputs) if n_lost else outputs
+    return only_rows(torch.from_numpy(leaf >= 0), outputs) if n_lost else outputs
 
 
 def _own_values(rows: Tensor, leaf: Tensor, bias: Tensor, slopes: Tensor | None) -> Tensor:
@@ -120,11 +119,8 @@ class _Call:
     def __init__(
         self, batch: Batch, router: Router, leaves: Leaves, in_torch: Callable[..., Tensor], link: int, softmax: bool
     ) -> None:
-        n_rows, n_features = batch.rows.shape
-        if (
-            max(n_rows, router.shape.n_leaves) * n_features > _MAX_SCALED_CELLS
-            and torch.get_num_threads() > _FEW_THREADS
-        ):
+        (n_rows, n_features), n_leaves = batch.rows.shape, router.shape.n_leaves
+        if max(n_rows, n_leaves) * n_features > _MAX_SCALED_CELLS and torch.get_num_threads() > _FEW_THREADS:
             batch, router = batch.standardized(), router.divided()
         statistics = _arrays_of_statistics(batch)
         if statistics is None:
@@ -139,7 +135,7 @@ class _Call:
             self.tensors.append(leaves.slopes)
             arrays.append(_array(leaves.slopes))
         alpha = router.alpha.item()
-        tau = cutoff(router.shape.n_leaves, alpha)
+        tau = cutoff(n_leaves, alpha)
         self.step = _kernels().Step(
             tuple(arrays), router.shape, alpha, tau, statistics, mode, router.divides_by_norm, link, softmax
         )
@@ -182,22 +178,16 @@ class _ByKernel(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         tensors = ctx.saved_tensors  # raises if one was changed in place: the arrays share their memory
         needed = ctx.needs_input_grad[1:]
-        if torch.is_grad_enabled() or not is_ordinary(grad):
-            return None, *_gradients_by_reference(ctx.by_reference, tensors, needed, grad)
-        arrays = ctx.gradients(_array(grad))
-        return None, *[torch.from_numpy(array) if need else None for array, need in zip(arrays, needed, strict=False)]
-
-
-def _gradients_by_reference(
-    function: Callable[..., Tensor], tensors: Sequence[Tensor], needed: Sequence[bool], grad: Tensor
-) -> list[Tensor | None]:
-    create_graph = torch.is_grad_enabled()
-    with torch.enable_grad(), torch.autocast("cpu", enabled=False):
-        # Views keep a path from one input to another, such as a shared parameter, from being counted twice.
-        inputs = [tensor.view_as(tensor) for tensor in tensors]
-        wanted = [tensor for tensor, need in zip(inputs, needed, strict=True) if need]
-        found = iter(torch.autograd.grad(function(*inputs), wanted, grad, create_graph=create_graph, allow_unused=True))
-    return [next(found) if need else None for need in needed]
+        create_graph = torch.is_grad_enabled()
+        if not create_graph and is_ordinary(grad):
+            arrays = zip(ctx.gradients(_array(grad)), needed, strict=False)
+            return None, *[torch.from_numpy(array) if need else None for array, need in arrays]
+        with torch.enable_grad(), torch.autocast("cpu", enabled=False):
+            # Views keep a path from one input to another, such as a shared parameter, from being counted twice.
+            inputs = [tensor.view_as(tensor) for tensor in tensors]
+            result, wanted = ctx.by_reference(*inputs), list(compress(inputs, needed))
+            found = iter(torch.autograd.grad(result, wanted, grad, create_graph=create_graph, allow_unused=True))
+        return None, *[next(found) if need else None for need in needed]
 
 
 def _array(tensor: Tensor) -> np.ndarray:

@@ -1,10 +1,10 @@
-"""The soft tree as `torch.library` operators, by which a model keeps the kernel under `torch.compile`.
+"""The soft tree as a `torch.library` operator, by which a model keeps the kernel under `torch.compile`.
 
-The compiler cannot see into an operator. Inside one the tensors have values again, and an eager backend does the work.
-Only the rows' statistics stay in the compiled graph, since they change.
+The compiler cannot see into it. Inside, the tensors have values again, and an eager backend does the work. Only the
+rows' statistics stay in the compiled graph, since they change. A hard call needs no operator, as the compiler makes a
+quick loop of its one path.
 """
 
-from collections.abc import Callable
 from functools import lru_cache
 from typing import Any
 
@@ -18,21 +18,18 @@ from .. import backends
 from ..batch import Batch
 from ..leaves import Leaves
 from ..router import Router
-from . import kernel, reference
-
-# These only complete the `Backend`: a hard call needs no operator, as the compiler makes a quick loop of its one path.
-leaf_index = reference.leaf_index
-predict = reference.predict
+from . import kernel
 
 
 def blend(batch: Batch, router: Router, leaves: Leaves) -> Tensor:
-    return _blend(*_arguments(batch, router, leaves))
+    return _soft_tree(*_arguments(batch, router, leaves), None, None, None, None, False)[0]
 
 
 def expected_loss(batch: Batch, router: Router, leaves: Leaves, y: Tensor, row_weight: Tensor) -> Tensor:
+    """The sweep that gives the loss gives its gradients too."""
     tensors, *options = _arguments(batch, router, leaves)
     needs_grad = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    return _expected_loss(tensors, *options, y, row_weight, needs_grad)[0]
+    return _soft_tree(tensors, *options, y, row_weight, None, None, needs_grad)[0]
 
 
 def _arguments(batch: Batch, router: Router, leaves: Leaves) -> tuple[list[Tensor], Tensor, Tensor, bool, str]:
@@ -43,13 +40,37 @@ def _arguments(batch: Batch, router: Router, leaves: Leaves) -> tuple[list[Tenso
     return tensors, children, router.alpha.clone(), router.divides_by_norm, leaves.loss.task
 
 
-def _parts(
-    tensors: list[Tensor], children: Tensor, alpha: Tensor, divides_by_norm: bool, task: str
-) -> tuple[Batch, Router, Leaves]:
-    """The reverse of `_arguments`."""
-    rows, weight, threshold, bias, *slopes = tensors
-    router = Router(weight, threshold, _shape(children.numpy().tobytes()), alpha, divides_by_norm)
-    return Batch(rows, None), router, Leaves(bias, slopes[0] if slopes else None, losses.for_task(task))
+@torch.library.custom_op("raddt_layer::soft_tree", mutates_args=(), device_types="cpu")
+def _soft_tree(
+    tensors: list[Tensor],
+    children: Tensor,
+    alpha: Tensor,
+    divides_by_norm: bool,
+    task: str,
+    y: Tensor | None,
+    row_weight: Tensor | None,
+    known: Tensor | None,
+    grad: Tensor | None,
+    needs_grad: bool,
+) -> list[Tensor]:
+    """The blend, or with `y` the expected loss; and after it, if it `needs_grad`, the gradients of the `tensors`.
+
+    The blend's backward pass is a second call, with the `known` blend and its `grad`.
+    """
+    with torch.inference_mode(False):  # autograd is off inside an operator, until this mode is set
+        inputs = [tensor.detach().requires_grad_(needs_grad) for tensor in tensors]
+        rows, weight, threshold, bias, *slopes = inputs
+        router = Router(weight, threshold, _shape(children.numpy().tobytes()), alpha, divides_by_norm)
+        parts = Batch(rows, None), router, Leaves(bias, slopes[0] if slopes else None, losses.for_task(task))
+        backend = backends.choose("auto", *parts, soft=True)
+        if y is not None:
+            result = backend.expected_loss(*parts, y, row_weight)
+        elif known is not None and backend is kernel:
+            result = kernel.blend(*parts, known.clone())  # no output may share an input's memory
+        else:
+            result = backend.blend(*parts)
+        gradients = torch.autograd.grad(result, inputs, grad, materialize_grads=True) if needs_grad else ()
+    return [tensor.detach().contiguous() for tensor in (result, *gradients)]
 
 
 @lru_cache(maxsize=16)
@@ -57,87 +78,27 @@ def _shape(children: bytes) -> Shape:
     return Shape(np.frombuffer(children, np.int64).reshape(-1, 2))
 
 
-def _with_gradients(function: Callable[[list[Tensor]], Tensor], tensors: list[Tensor], grad: Any) -> list[Tensor]:
-    """The result, and then its gradients. Autograd is off inside an operator, until this mode is set."""
-    with torch.inference_mode(False):
-        inputs = [tensor.detach().requires_grad_() for tensor in tensors]
-        result = function(inputs)
-        gradients = torch.autograd.grad(result, inputs, grad, materialize_grads=True)
-    return [result.detach(), *(gradient.contiguous() for gradient in gradients)]
+@_soft_tree.register_fake
+def _empty_results(tensors: list[Tensor], *arguments: Any) -> list[Tensor]:
+    *_, y, _row_weight, _known, _grad, needs_grad = arguments
+    rows, bias = tensors[0], tensors[3]
+    result = rows.new_empty((rows.shape[0], bias.shape[1]) if y is None else ())
+    return [result, *(tensor.new_empty(tensor.shape) for tensor in tensors if needs_grad)]
 
 
-@torch.library.custom_op("raddt_layer::blend", mutates_args=(), device_types="cpu")
-def _blend(tensors: list[Tensor], children: Tensor, alpha: Tensor, divides_by_norm: bool, task: str) -> Tensor:
-    parts = _parts([tensor.detach() for tensor in tensors], children, alpha, divides_by_norm, task)
-    return backends.choose("auto", *parts, soft=True).blend(*parts).contiguous()
+def _keep(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
+    tensors, children, alpha, ctx.divides_by_norm, ctx.task, *_, ctx.has_gradients = inputs
+    ctx.save_for_backward(*(output[1:] if ctx.has_gradients else (*tensors, children, alpha, output[0])))
 
 
-@torch.library.custom_op("raddt_layer::blend_backward", mutates_args=(), device_types="cpu")
-def _blend_backward(
-    tensors: list[Tensor],
-    children: Tensor,
-    alpha: Tensor,
-    divides_by_norm: bool,
-    task: str,
-    result: Tensor,
-    grad: Tensor,
-) -> list[Tensor]:
-    def blend_again(inputs: list[Tensor]) -> Tensor:
-        parts = _parts(inputs, children, alpha, divides_by_norm, task)
-        backend = backends.choose("auto", *parts, soft=True)
-        return kernel.blend(*parts, known=result) if backend is kernel else backend.blend(*parts)
-
-    return _with_gradients(blend_again, tensors, grad)[1:]
+def _backward(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
+    if torch.is_grad_enabled():  # the gradients would pass for constants, and give second derivatives of 0
+        raise RuntimeError("a compiled tree has no second derivative, got create_graph=True: call it uncompiled")
+    if ctx.has_gradients:
+        return [grads[0] * gradient for gradient in ctx.saved_tensors], *[None] * 9
+    *tensors, children, alpha, known = ctx.saved_tensors
+    results = _soft_tree(tensors, children, alpha, ctx.divides_by_norm, ctx.task, None, None, known, grads[0], True)
+    return results[1:], *[None] * 9
 
 
-@torch.library.custom_op("raddt_layer::expected_loss", mutates_args=(), device_types="cpu")
-def _expected_loss(
-    tensors: list[Tensor],
-    children: Tensor,
-    alpha: Tensor,
-    divides_by_norm: bool,
-    task: str,
-    y: Tensor,
-    row_weight: Tensor,
-    needs_grad: bool,
-) -> list[Tensor]:
-    """The loss, and if it `needs_grad` then its gradients, which the same sweep gives."""
-
-    def loss(inputs: list[Tensor]) -> Tensor:
-        parts = *_parts(inputs, children, alpha, divides_by_norm, task), y, row_weight
-        return backends.choose("auto", *parts, soft=True).expected_loss(*parts)
-
-    return _with_gradients(loss, tensors, None) if needs_grad else [loss([tensor.detach() for tensor in tensors])]
-
-
-def _like(tensors: list[Tensor], *_: Any) -> list[Tensor]:
-    return [tensor.new_empty(tensor.shape) for tensor in tensors]
-
-
-def _keep_blend(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    tensors, children, alpha, *ctx.options = inputs
-    ctx.save_for_backward(*tensors, children, alpha, output)
-
-
-def _gradients_of_blend(ctx: Any, grad: Tensor) -> tuple[Any, ...]:
-    *tensors, children, alpha, result = ctx.saved_tensors
-    return _blend_backward(tensors, children, alpha, *ctx.options, result, grad), *[None] * 4
-
-
-def _keep_gradients(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    ctx.save_for_backward(*output[1:])
-
-
-def _gradients_of_loss(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
-    if torch.is_grad_enabled():  # the saved gradients would pass for constants, and give second derivatives of 0
-        raise RuntimeError(
-            "a compiled expected_loss has no second derivative, got create_graph=True: call it without torch.compile"
-        )
-    return [grads[0] * gradient for gradient in ctx.saved_tensors], *[None] * 7
-
-
-_blend.register_fake(lambda tensors, *_: tensors[0].new_empty(tensors[0].shape[0], tensors[3].shape[1]))
-_blend.register_autograd(_gradients_of_blend, setup_context=_keep_blend)
-_blend_backward.register_fake(_like)
-_expected_loss.register_fake(lambda tensors, *rest: [tensors[0].new_empty(()), *_like(tensors if rest[-1] else [])])
-_expected_loss.register_autograd(_gradients_of_loss, setup_context=_keep_gradients)
+_soft_tree.register_autograd(_backward, setup_context=_keep)

@@ -9,10 +9,11 @@ from torch.utils.checkpoint import checkpoint
 
 from ... import functional, losses
 from ...torch_state import is_on_host, is_ordinary, is_readable
-from ..batch import Batch, LeafLosses, nan_where_not
+from ..batch import Batch, only_rows
 from ..leaves import Leaves
+from ..precision import widest_float
 from ..router import Router
-from ..standardizer import widest_float
+from ..targets import CustomLoss, leaf_losses
 from .cutoff import MAX_SPREAD
 
 MAX_LEAVES_AT_ONCE = 256  # a device pays for each operator, so it weighs up to so many leaves rather than walk down
@@ -21,6 +22,7 @@ _NEGLIGIBLE_SHARE = 1e-30  # far below e**-MAX_SPREAD. Smaller ones are dropped,
 
 
 def blend(batch: Batch, router: Router, leaves: Leaves) -> Tensor:
+    """(rows, outputs): Σ_t S_t · leaf_t. For a classifier it is the logarithm of the blended probabilities."""
     rows, router = batch.standardized().rows, _held(router, leaves)
     cells = router.shape.n_leaves if leaves.slopes is None else leaves.bias.numel()
 
@@ -44,41 +46,42 @@ def blend(batch: Batch, router: Router, leaves: Leaves) -> Tensor:
 
 
 def expected_loss(
-    batch: Batch, router: Router, leaves: Leaves, y: Tensor, row_weight: Tensor, own_loss: LeafLosses | None = None
+    batch: Batch, router: Router, leaves: Leaves, y: Tensor, row_weight: Tensor, custom: CustomLoss | None = None
 ) -> Tensor:
-    """This backend alone also takes the user's `own_loss`."""
+    """(): Σ_rows weight · Σ_t S_t · loss(leaf_t, y). This backend alone also takes a `custom` loss."""
     rows, router = batch.standardized().rows, _held(router, leaves)
-    is_product = own_loss is None and leaves.loss.objective(leaves.slopes is not None) == losses.INNER_PRODUCT
+    is_product = custom is None and leaves.loss.objective(leaves.slopes is not None) == losses.INNER_PRODUCT
 
     def row_losses(rows: Tensor, y: Tensor) -> Tensor:
         if is_product:  # which needs no rows × leaves × classes
-            leaf_losses = -y @ leaves.loss.tensor_link(leaves.values(rows)).T
-        elif own_loss is None:
-            leaf_losses = leaves.loss.tensor_value(leaves.outputs(rows), y.unsqueeze(-2))
+            each = -y @ leaves.loss.tensor_link(leaves.values(rows)).T
+        elif custom is None:
+            each = leaves.loss.tensor_value(leaves.outputs(rows), y.unsqueeze(-2))
         else:
-            leaf_losses = own_loss(leaves.outputs(rows), y)
-        return functional.expected_loss(router.shares(rows), leaf_losses)
+            each = leaf_losses(custom, leaves.outputs(rows), y)
+        return functional.expected_loss(router.shares(rows), each)
 
     cells = router.shape.n_leaves if is_product else leaves.bias.numel()
-    return (_in_chunks(row_losses, cells, rows, y, may_draw=own_loss is not None) * row_weight).sum()
+    return (_in_chunks(row_losses, cells, rows, y, may_draw=custom is not None) * row_weight).sum()
 
 
 def leaf_index(batch: Batch, router: Router) -> Tensor:
+    """(rows,): each row's own leaf, or -1 if the row is not finite or meets a NaN."""
     return _route(batch, router)[0]
 
 
 def predict(batch: Batch, router: Router, leaves: Leaves) -> Tensor:
+    """(rows, outputs): what that leaf gives, or NaN."""
     leaf, rows = _route(batch, router)
     has_leaf = leaf >= 0
-    rows = torch.where(has_leaf.unsqueeze(-1), rows, 0).to(router.weight.dtype)  # so that no gradient is NaN
-    return nan_where_not(has_leaf, leaves.own_outputs(rows, leaf.clamp(min=0)))
+    rows = only_rows(has_leaf, rows, 0).to(router.weight.dtype)  # so that no gradient is NaN
+    return only_rows(has_leaf, leaves.own_outputs(rows, leaf.clamp(min=0)))
 
 
 def nan_unless_finite(result: Tensor, router: Router, leaves: Leaves) -> Tensor:
     """NaN, with NaN gradients, if a parameter is not finite, whether or not a row has met it."""
-    tensors = [
-        part.detach() for part in (router.weight, router.threshold, leaves.bias, leaves.slopes) if part is not None
-    ]
+    parts = router.weight, router.threshold, leaves.bias, leaves.slopes
+    tensors = [part.detach() for part in parts if part is not None]
     if is_on_host(result) and is_readable(*tensors) and math.isfinite(sum(part.sum().item() for part in tensors)):
         return result
     numbers = torch.cat([part.flatten() for part in tensors])
@@ -124,6 +127,5 @@ def _in_chunks(function: Callable[..., Tensor], cells_per_row: int, *per_row: Te
     if not is_ordinary(*per_row) or len(per_row[0]) <= size:
         return function(*per_row)
     chunks = zip(*(tensor.split(size) for tensor in per_row), strict=True)
-    return torch.cat(
-        [checkpoint(function, *chunk, use_reentrant=False, preserve_rng_state=may_draw) for chunk in chunks]
-    )
+    results = [checkpoint(function, *chunk, use_reentrant=False, preserve_rng_state=may_draw) for chunk in chunks]
+    return torch.cat(results)

@@ -11,7 +11,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from . import parameters
+from ..batch import only_rows
+from ..precision import single
 
 _MEMORY = 2048  # a leaf's mean is over its part of about so many of the latest rows,
 _LEAST_MEMORY = 8  # and over at least so many of its own
@@ -23,16 +24,11 @@ def of(tree: Any) -> Tensor | None:
     return tree._buffers.get("leaf_calibration")
 
 
-def follow(tree: Any, leaf: Tensor, soft_outputs: Tensor, counted: Tensor | None) -> None:
-    """Take in a batch: its rows' leaves, their log-probabilities by the soft tree, and which count, or None if all."""
-    _move(tree, leaf, soft_outputs, counted, _MEMORY, _LEAST_MEMORY)
-
-
 @torch.no_grad()
 def measure(tree: Any, x: Tensor, outputs: Tensor) -> None:
     """Start anew from the log-probabilities that the rows `x` should have. A leaf's logits count as one row more."""
     forget(tree)
-    _move(tree, tree.leaf_index(x), outputs, None, memory=0, least_memory=1)
+    follow(tree, tree.leaf_index(x), outputs, None, memory=0, least=1)
 
 
 def forget(tree: Any) -> None:
@@ -40,17 +36,17 @@ def forget(tree: Any) -> None:
         calibration.zero_()
 
 
-def _move(tree: Any, leaf: Tensor, outputs: Tensor, counted: Tensor | None, memory: int, least_memory: int) -> None:
-    """A leaf's probabilities so far weigh as much as its share of `memory` rows, or as `least_memory` rows."""
-    calibration, logits = tree.leaf_calibration, parameters.single(tree.leaf_bias.detach())
+def follow(
+    tree: Any, leaf: Tensor, outputs: Tensor, counted: Tensor | None, memory: int = _MEMORY, least: int = _LEAST_MEMORY
+) -> None:
+    """Take in a batch: its rows' leaves, their log-probabilities by the soft tree, and which count, or None if all."""
+    calibration, logits = tree.leaf_calibration, single(tree.leaf_bias.detach())
     leaf = leaf.clamp(min=0)
     if tree.rows_in_use is not None:
         leaf = tree.rows_in_use.leaves.to(leaf.device)[leaf]
-    soft = outputs.detach().to(logits.dtype).exp()
-    if counted is not None:
-        soft = torch.where(counted.unsqueeze(1), soft, 0)
+    soft = only_rows(counted, outputs.detach().to(logits.dtype).exp(), 0)
     sums = torch.zeros_like(calibration).index_add_(0, leaf, soft)
     n_rows = sums.sum(dim=1, keepdim=True)
-    n_earlier_rows = (memory * n_rows).div_(n_rows.sum().clamp_(min=1)).clamp_(min=least_memory)
+    n_earlier_rows = (memory * n_rows).div_(n_rows.sum().clamp_(min=1)).clamp_(min=least)
     odds = (logits + calibration).softmax(dim=1).addcdiv_(sums, n_earlier_rows)
     calibration.copy_(odds.clamp_(min=_LEAST_PROBABILITY).log_().sub_(logits)).nan_to_num_(0, 0, 0)

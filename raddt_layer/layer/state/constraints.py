@@ -1,81 +1,112 @@
-"""The tensors that only some layers have. They are None in the others, and then not in the `state_dict`.
+"""The tensors that only some layers have, and how a layer loads them. Where they are None, no `state_dict` has them.
 
-| tensor | shape | made by | says |
-|---|---|---|---|
-| `split_children` | (splits, 2) | `shape=`, `from_frozen` | each split's two nodes, unless the tree is complete |
-| `leaf_kept` | (leaves,) | `sparsify` | which leaves are left. The others keep their rows of the parameters |
-| `split_mask` | (splits, features) | `sparsify` | which features a split may use |
-| `leaf_mask` | (leaves, 1, features) | `sparsify` | which features a linear leaf may use |
-| `input_clip` | (2, features) | `from_frozen` | the bounds of the raw rows |
-| `slope_limits` | (2, leaves, outputs) | `from_frozen` | the bounds of what a linear leaf adds to its bias |
-| `leaf_bounds` | (2, leaves, outputs) | a policy's `init` | the bounds of a leaf's values, wherever its bias moves |
-
-They are plain attributes and not buffers, and no parameter changes its size. An optimiser, a weight average and DDP
-rely on the buffers and the sizes that they first saw, so either change in the middle of training would break them.
+They are plain attributes and not buffers, and in training no parameter changes its size. An optimiser, a weight average
+and DDP rely on the buffers and the sizes that they first saw, so either change would break them.
 """
 
 import math
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from ... import topology
 
-class Constraint(NamedTuple):
-    owner: str  # the parameter with which it comes and goes: to load that parameter without it is to drop it
-    dtype: torch.dtype | None  # None for that of the layer's arithmetic
-
-
-CONSTRAINTS = {
-    "split_children": Constraint("split_threshold", torch.int64),
-    "leaf_kept": Constraint("split_threshold", torch.bool),
-    "split_mask": Constraint("split_weight", torch.bool),
-    "leaf_mask": Constraint("leaf_weight", torch.bool),
-    "input_clip": Constraint("split_weight", None),
-    "slope_limits": Constraint("leaf_bias", None),
-    "leaf_bounds": Constraint("leaf_bias", None),
+# Each comes and goes with a parameter: to load that without it is to drop it. `TreeModule` says what they mean.
+OWNERS = {
+    "split_children": "split_threshold",
+    "leaf_kept": "split_threshold",
+    "split_mask": "split_weight",
+    "leaf_mask": "leaf_weight",
+    "input_clip": "split_weight",
+    "slope_limits": "leaf_bias",
+    "leaf_bounds": "leaf_bias",
 }
+DTYPES = {"split_children": torch.int64, "leaf_kept": torch.bool, "split_mask": torch.bool, "leaf_mask": torch.bool}
 OF_SHAPE = ("split_children", "leaf_kept")  # Python reads these, so they stay on the CPU
-
-Shapes = dict[str, tuple[int, ...]]  # of those that a layer can have, by their names
 
 
 def present(layer: nn.Module) -> dict[str, Tensor]:
-    return {name: tensor for name in CONSTRAINTS if (tensor := vars(layer).get(name)) is not None}
+    return {name: tensor for name in OWNERS if (tensor := vars(layer).get(name)) is not None}
 
 
-@torch.inference_mode(False)  # or a layer that was loaded or thinned in that mode could not train on
-def converted(layer: nn.Module, name: str, values: Any) -> Tensor:
-    """A copy of the array or tensor `values`, as the layer keeps it."""
-    like = layer.get_buffer("softmin_alpha")
-    device = "cpu" if name in OF_SHAPE or like.is_meta else like.device
-    dtype = CONSTRAINTS[name].dtype or like.dtype
-    return torch.asarray(values, dtype=dtype, device=device, copy=True, requires_grad=False)
-
-
-def neutral(name: str, shape: tuple[int, ...]) -> Tensor:
-    """Values that constrain nothing, to load into."""
-    if name == "split_children":
-        return torch.arange(1, math.prod(shape) + 1, device="cpu").reshape(shape)
-    if CONSTRAINTS[name].dtype == torch.bool:
-        return torch.ones(shape, device="cpu")
-    high = torch.full(shape[1:], math.inf, device="cpu")
-    return torch.stack([-high, high])
-
-
-def take_from(state_dict: dict[str, Any], prefix: str, shapes: Shapes, errors: list[str]) -> dict[str, Tensor | None]:
-    """Take them out of `state_dict`. One whose owner it has without it is None, and so to be dropped."""
-    found = {}
-    for name, shape in shapes.items():
-        stored = state_dict.pop(prefix + name, None)
-        if stored is not None and stored.shape != shape:
-            errors.append(f"size mismatch for {prefix}{name}: expected {shape}, got {tuple(stored.shape)}")
-        elif stored is not None or _has_parameter(state_dict, prefix, CONSTRAINTS[name].owner):
-            found[name] = stored
+def sizes(layer: Any, n_splits: int) -> dict[str, tuple[int, ...]]:
+    """Of those that this layer can load. A `TreeRouter`, which has no leaves, takes only a mask."""
+    n_features = layer.in_features
+    found: dict[str, tuple[int, ...]] = {"split_mask": (n_splits, n_features)}
+    if hasattr(layer, "leaf_bias"):
+        bounds = (2, n_splits + 1, layer.out_features)
+        found |= {"split_children": (n_splits, 2), "leaf_kept": (n_splits + 1,)}
+        found |= {"input_clip": (2, n_features), "leaf_bounds": bounds}
+        if layer.leaves != "constant":
+            found |= {"leaf_mask": (n_splits + 1, 1, n_features), "slope_limits": bounds}
     return found
 
 
-def _has_parameter(state_dict: Mapping[str, Any], prefix: str, name: str) -> bool:
-    starts = (prefix + name, f"{prefix}parametrizations.{name}")  # also `_orig`, and the older norms' parts
-    return any(key.startswith(starts) for key in state_dict)
+@torch.inference_mode(False)  # or a layer that was loaded or thinned in that mode could not train on
+def converted(layer: nn.Module, name: str, values: Any) -> Tensor | None:
+    """A copy of the array or tensor `values`, as the layer keeps it."""
+    if values is None:
+        return None
+    like = layer.get_buffer("softmin_alpha")
+    device = "cpu" if name in OF_SHAPE or like.is_meta else like.device
+    return torch.asarray(values, dtype=DTYPES.get(name, like.dtype), device=device, copy=True, requires_grad=False)
+
+
+def take_from(layer: Any, state_dict: dict[str, Any], prefix: str) -> dict[str, Tensor | None]:
+    """Take them out of `state_dict`, and resize the layer for its shape. One that is to be dropped is None.
+
+    Raises:
+        ValueError: if the layer cannot take this state.
+    """
+    n_splits = len(layer.split_threshold)
+    if prefix + "split_threshold" in state_dict and hasattr(layer, "leaf_bias"):
+        _check_features(layer, state_dict, prefix)
+        if prefix + "split_children" in state_dict or layer.split_children is not None:
+            n_splits = len(state_dict[prefix + "split_threshold"])
+            _check_shape(n_splits, state_dict.get(prefix + "split_children"), prefix)
+    found = {}
+    for name, size in sizes(layer, n_splits).items():
+        _check_size(state_dict, prefix + name, size)
+        owner_keys = (prefix + OWNERS[name], f"{prefix}parametrizations.{OWNERS[name]}")  # `_orig` starts so too
+        if prefix + name in state_dict or any(key.startswith(owner_keys) for key in state_dict):
+            found[name] = state_dict.pop(prefix + name, None)
+    if n_splits != len(layer.split_threshold):
+        _resize(layer, n_splits, state_dict, prefix)
+    return found
+
+
+def _check_features(layer: Any, state_dict: dict[str, Any], prefix: str) -> None:
+    for name, mask in (("split_features", "split_mask"), ("leaf_features", "leaf_mask")):
+        features, stored = getattr(layer, name), state_dict.get(prefix + mask)
+        if features is not None and (stored is None or not set(stored.nonzero()[:, -1].tolist()) <= set(features)):
+            raise ValueError(f"{prefix}{mask}: this tree has {name}={features}, got a state that may use others")
+
+
+def _check_shape(n_splits: int, children: Tensor | None, prefix: str) -> None:
+    try:
+        topology.check_standard(n_splits, None if children is None else children.numpy(force=True))
+    except ValueError as error:
+        raise ValueError(f"{prefix}split_children: {error}") from None
+
+
+def _resize(layer: nn.Module, n_splits: int, state_dict: dict[str, Any], prefix: str) -> None:
+    """Make room for a stored tree of another size. The parameters stay the objects that an optimiser may hold."""
+    tensors: dict[str, Any] = dict(layer.named_parameters()) | dict(layer.named_buffers())
+    resized = {  # not what lies behind a parametrisation, whose sizes are its own affair
+        name: (n_splits + name.startswith("leaf_"), *tensor.shape[1:])
+        for name, tensor in tensors.items()
+        if name.startswith(("split_", "leaf_"))
+    }
+    for name, tensor in tensors.items():  # first, so that a state that does not fit leaves no parameter NaN
+        _check_size(state_dict, prefix + name, resized.get(name, tuple(tensor.shape)))
+    for name, size in resized.items():
+        tensor = tensors[name]
+        with torch.inference_mode(tensor.is_inference()), torch.no_grad():
+            tensor.set_(tensor.new_full(size, math.nan))  # with `.data`, autograd would expect the old size
+        tensor.grad = None
+
+
+def _check_size(state_dict: dict[str, Any], key: str, size: tuple[int, ...]) -> None:
+    if key in state_dict and state_dict[key].shape != size:
+        raise ValueError(f"size mismatch for {key}: expected {size}, got {tuple(state_dict[key].shape)}")

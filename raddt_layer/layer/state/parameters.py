@@ -5,7 +5,7 @@ An array that a tool reads or writes here has a row for each split or leaf in us
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -21,13 +21,6 @@ _MASKS = {"split_weight": "split_mask", "leaf_weight": "leaf_mask"}
 _ROUND_TRIP = 4  # roundings by which a value may change on its way through a parametrisation's inverse and back
 
 
-class RowsInUse(NamedTuple):
-    """For a tree from which `sparsify` has removed leaves: each split's and each leaf's row in the parameters."""
-
-    splits: Tensor
-    leaves: Tensor
-
-
 def refresh(layer: nn.Module) -> None:
     """Recompute the tensors that pruning and torch's older norms keep current only when the module is called."""
     for hook in forward_pre_hooks(layer):
@@ -38,11 +31,6 @@ def refresh(layer: nn.Module) -> None:
     clear_masked(layer)
 
 
-def single(parameter: Tensor) -> Tensor:
-    """In float32, if it is in half precision, which would flip splits."""
-    return parameter if parameter.dtype.itemsize >= 4 else parameter.float()
-
-
 def masked(weight: Any, allowed: Tensor | None) -> Tensor:
     """The `weight`, with zeros for the features that are not `allowed`."""
     return weight if allowed is None else torch.where(allowed.to(weight.device), weight, 0)
@@ -51,14 +39,14 @@ def masked(weight: Any, allowed: Tensor | None) -> Tensor:
 def allowed_features(layer: nn.Module, name: str) -> np.ndarray | None:
     """(splits or leaves, features): which the weight `name` may use. None if all."""
     allowed = getattr(layer, _MASKS[name])
-    return None if allowed is None else allowed.flatten(1).numpy(force=True)[_rows_of(layer, name)]
+    return None if allowed is None else allowed.flatten(1).numpy(force=True)[rows_of(layer, name)]
 
 
 def allow_features(layer: nn.Module, name: str, allowed: np.ndarray) -> None:
     """The reverse of `allowed_features`. A leaf's outputs share their features."""
     weight = getattr(layer, name)
     mask = np.zeros((len(weight), weight.shape[-1]), bool)
-    mask[_rows_of(layer, name)] = allowed
+    mask[rows_of(layer, name)] = allowed
     setattr(layer, _MASKS[name], mask[:, None] if name == "leaf_weight" else mask)
 
 
@@ -84,7 +72,7 @@ def assign(layer: nn.Module, **arrays: np.ndarray | None) -> None:
             values = tensor.new_tensor(array)
             if not values.isfinite().all():
                 raise ValueError(f"{name} overflows {tensor.dtype}: rescale the data, or use dtype=torch.float64")
-            tensor[_rows_of(layer, name)] = values
+            tensor[rows_of(layer, name)] = values
     with all_or_nothing(layer):
         write(layer, **tensors)
 
@@ -111,7 +99,7 @@ def all_or_nothing(layer: nn.Module) -> Iterator[None]:
         raise
 
 
-def _rows_of(layer: Any, name: str) -> Any:
+def rows_of(layer: Any, name: str) -> Any:
     """An index of the parameter `name`, for the rows in use."""
     rows = layer.rows_in_use
     return slice(None) if rows is None else (rows.splits if name.startswith("split_") else rows.leaves).tolist()

@@ -5,8 +5,11 @@ It has no public hook for another library's modules, so this file, and no other,
 `_is_hf_initialized`. If those change, a tree is treated as any unknown module is, and nothing fails to import.
 """
 
+import inspect
+import math
 import traceback
-from collections.abc import Callable, Collection
+from functools import cached_property
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -15,52 +18,64 @@ from ... import migrations
 from . import constraints
 
 
-def is_loading() -> bool:
-    """Whether transformers is starting what a checkpoint lacks. It also visits new models, whose trees are ready."""
-    return any(frame.f_code.co_name == "_initialize_missing_keys" for frame, _ in traceback.walk_stack(None))
+class StartsItself(nn.Module):
+    """A module whose `reset_parameters` starts what a checkpoint lacks."""
+
+    @cached_property
+    def _is_hf_initialized(self) -> bool:
+        """transformers reads this before a model's `_init_weights`, and sets it after. It visits new models too."""
+        return _locals_of("_initialize_missing_keys") is not None and _initialize_missing(self)
 
 
-def expect_constraints(tree: nn.Module, shapes: constraints.Shapes, prefix: str) -> None:
+def expect_constraints(tree: Any, prefix: str) -> None:
     """Make room for the constraints that the checkpoint has for this tree, if `from_pretrained` is loading one.
 
     It does not call `load_state_dict`, and loads only the keys that it finds in the empty model's `state_dict`.
     """
-    for name, shape in shapes.items():
-        if getattr(tree, name) is None and _checkpoint_has(prefix + name):
-            setattr(tree, name, constraints.neutral(name, shape))
-    if _checkpoint_has(prefix + migrations.CONFIDENCE):
-        tree.register_buffer(migrations.CONFIDENCE, torch.empty(shapes["leaf_kept"], device="meta"))
+    keys = [f".{key}" for key in (_locals_of("convert_and_load_state_dict_in_model") or {}).get("state_dict", ())]
+
+    def is_stored(name: str) -> bool:
+        """Either side may lack the base model's prefix."""
+        return any(f".{prefix}{name}".endswith(key) or key.endswith(f".{prefix}{name}") for key in keys)
+
+    for name, size in constraints.sizes(tree, len(tree.split_threshold)).items():
+        if getattr(tree, name) is None and is_stored(name):
+            setattr(tree, name, _neutral(name, size))
+    if is_stored(migrations.CONFIDENCE):
+        tree.register_buffer(migrations.CONFIDENCE, torch.empty(len(tree.leaf_bias), device="meta"))
 
 
-def _checkpoint_has(key: str) -> bool:
-    """Whether `from_pretrained` is about to load this key. Either side may lack the base model's prefix."""
-    return any(f".{key}".endswith(f".{stored}") or f".{stored}".endswith(f".{key}") for stored in _checkpoint_keys())
+def _locals_of(function: str) -> dict[str, Any] | None:
+    """Those of the running call of this function, if there is one."""
+    frames = {frame.f_code.co_name: frame for frame, _ in traceback.walk_stack(inspect.currentframe())}
+    return frames[function].f_locals if function in frames else None
 
 
-def _checkpoint_keys() -> Collection[str]:
-    for frame, _ in traceback.walk_stack(None):
-        if frame.f_code.co_name == "convert_and_load_state_dict_in_model":
-            return dict(frame.f_locals.get("state_dict", {})).keys()
-    return ()
+def _neutral(name: str, size: tuple[int, ...]) -> Tensor:
+    """Values that constrain nothing, to load into."""
+    if name == "split_children":
+        return torch.arange(1, math.prod(size) + 1, device="cpu").reshape(size)
+    ones = torch.ones(size, device="cpu")
+    return ones if name in constraints.DTYPES else math.inf * torch.stack([-ones[0], ones[1]])
 
 
 @torch.no_grad()
-def initialize_missing(tree: nn.Module, reset: Callable[[], None]) -> bool:
+def _initialize_missing(tree: Any) -> bool:
     """Start the tensors that `from_pretrained` left empty, and keep the rest. Returns whether all were loaded."""
     tensors: dict[str, Tensor] = {**dict(tree.named_parameters()), **dict(tree.named_buffers())}
     loaded = {name: tensor.clone() for name, tensor in tensors.items() if getattr(tensor, "_is_hf_initialized", False)}
     if len(loaded) == len(tensors):
         return True
-    for name, tensor in tensors.items():  # `reset` does not reach what lies behind a pruned or parametrised tensor
+    for name, tensor in tensors.items():  # a reset does not reach what lies behind a pruned or parametrised tensor
         if name.startswith(("split_", "leaf_", "parametrizations.")):
             tensor.copy_(torch.randn_like(tensor) if isinstance(tensor, nn.Parameter) else torch.ones_like(tensor))
     limits = {module: constraints.present(module) for module in tree.modules()}
-    reset()
+    tree.reset_parameters()
     for name, value in loaded.items():
         tensors[name].copy_(value)
-    for prefix, module in tree.named_modules():  # `reset` removed them. A parameter that starts anew has none.
+    for prefix, module in tree.named_modules():  # the reset removed them. A parameter that starts anew has none.
         for name, value in limits[module].items():
-            if f"{prefix}.{constraints.CONSTRAINTS[name].owner}".lstrip(".") in loaded:
+            if f"{prefix}.{constraints.OWNERS[name]}".lstrip(".") in loaded:
                 setattr(module, name, value)
     migrations.calibrate_by_confidence(tree, tree._buffers.pop(migrations.CONFIDENCE, None))
     return False

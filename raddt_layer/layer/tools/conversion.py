@@ -1,7 +1,6 @@
 """From a layer to the `FrozenTree` that predicts the same, and back."""
 
-from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,12 +10,10 @@ from ...frozen.output_map import OutputMap
 from ...frozen.tree import FrozenTree, check_frozen
 from ..leaves import Leaves
 from ..module import TreeModule
+from ..precision import widest_float
 from ..router import Router
-from ..standardizer import widest_float
 from ..state import parameters
 from .samples import checked_rows, rows_on_device
-
-Layer = TypeVar("Layer", bound=TreeModule)
 
 _TIE_ROUNDINGS = 2  # enough for rows within four standard deviations, or for any row if the split has one feature
 
@@ -46,7 +43,7 @@ def to_frozen(tree: TreeModule, x: Any) -> FrozenTree:
     return frozen.replace(leaf_share=counts / counts.sum()).prune(np.flatnonzero(counts == 0))
 
 
-def from_frozen(make: Callable[..., Layer], frozen: FrozenTree, alpha: float, dtype: Any, x: Any) -> Layer:
+def from_frozen(make: type, frozen: FrozenTree, alpha: float, dtype: Any, x: Any) -> Any:
     check_frozen(frozen)
     loss = losses.for_link(None if frozen.output_map is None else frozen.output_map.kind)
     if loss is None or (loss.has_classes and frozen.leaf_bounds is not None):
@@ -63,7 +60,7 @@ def from_frozen(make: Callable[..., Layer], frozen: FrozenTree, alpha: float, dt
         device="meta",  # draws no random numbers
         dtype=dtype,
     ).to_empty(device=torch.get_default_device())
-    tree.input_clip = frozen.input_clip  # type: ignore[assignment]
+    tree.input_clip = frozen.input_clip
     if x is not None:
         tree.update_statistics(rows_on_device(tree, x))
     take_numbers(tree, frozen)

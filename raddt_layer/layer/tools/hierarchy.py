@@ -2,20 +2,18 @@
 
 import math
 import reprlib
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy, linear, normalize, one_hot
+from torch.nn.functional import cross_entropy, normalize, one_hot
 
 from ... import checks, topology
 from ..leaves import KINDS, SHARED_SLOPE_SCALE
-from ..module import full_precision
 from ..router import norms
 from ..state import calibration, parameters
-from .conversion import Layer
+from .samples import Affine, checked_rows, finite_array
 
 _MAX_ROWS = 2**15  # of more rows, so many are drawn. Every n-th could miss classes that come in turn
 _USUAL_LEAD = 3.0  # to find what the head confuses, its logits are scaled so that the best class leads by this much
@@ -28,24 +26,10 @@ _RATE = 0.05
 _MAX_MIX = 0.5  # each row of a batch moves by up to this share toward another: new rows are less clear than those seen
 
 
-class _Head(NamedTuple):
-    """A linear classifier, and rows of its input."""
-
-    weight: Tensor
-    bias: Tensor
-    rows: Tensor
-
-    def logits(self, rows: Tensor) -> Tensor:
-        with full_precision(rows):
-            return linear(rows, self.weight, self.bias)
-
-
 @torch.inference_mode(False)
 @torch.no_grad()
-def from_linear(
-    make: Callable[..., Layer], module: nn.Linear, x: Any, leaves: str, max_leaf_nodes: int | None, shape: Any
-) -> Layer:
-    head = _checked_head(module, x)
+def from_linear(make: type, linear: nn.Linear, x: Any, leaves: str, max_leaf_nodes: int | None, shape: Any) -> Any:
+    head, rows = _checked_head(linear, x)
     n_classes, n_features = head.weight.shape
     is_constant = checks.choice("leaves", leaves, KINDS) == "constant"
     n_leaves = None if is_constant or shape is not None else _FEW_LEAVES
@@ -55,63 +39,60 @@ def from_linear(
         name = "max_leaf_nodes, with a constant leaf for each class," if is_constant else "max_leaf_nodes"
         n_leaves = checks.integer(name, max_leaf_nodes, n_classes if is_constant else 1)
 
-    def new_tree(shape: Any, leaves: str = "constant") -> Layer:
+    def new_tree(shape: Any, leaves: str = "constant") -> Any:
         options = {"leaves": leaves, "task": "classification", "dtype": head.weight.dtype}
         tree = make(n_features, n_classes, shape=shape, device="meta", **options)  # draws no random numbers
-        tree.to_empty(device=head.weight.device).update_statistics(head.rows)
+        tree.to_empty(device=head.weight.device).update_statistics(rows)
         return tree
 
-    shape = _hierarchy(head) if shape is None else shape
+    shape = _hierarchy(head(rows)) if shape is None else shape
     tree = new_tree(shape)
     classes = np.array(topology.from_pairs(shape, 2 * tree.n_leaves)[1])
     if is_constant and (missing := sorted(set(range(n_classes)) - set(classes))):
         raise ValueError(f"shape must name each of the {n_classes} classes, got none of {reprlib.repr(missing)}")
-    _fit_splits(tree, head, classes, np.ones(len(classes)))
+    _fit_splits(tree, head, rows, classes, np.ones(len(classes)))
 
     if not is_constant:
-        children, old_nodes = _top_of(tree.nodes.children, n_leaves or tree.n_leaves)
-        splits = torch.from_numpy(old_nodes[: len(children)])
-        by_classes, tree = tree, new_tree(topology.to_pairs(children), leaves)
-        parameters.write(
-            tree, split_weight=by_classes.split_weight[splits], split_threshold=by_classes.split_threshold[splits]
-        )
-        _copy_into_leaves(tree, head)
+        children, splits = _top_of(tree.nodes.children, n_leaves or tree.n_leaves)
+        weight, threshold = tree.split_weight[splits], tree.split_threshold[splits]
+        tree = new_tree(topology.to_pairs(children), leaves)
+        mean, scale = tree.input_statistics()
+        slopes, bias = head.weight * scale, head(mean)
+        if leaves == "shared":
+            parameters.write(tree, shared_weight=slopes / SHARED_SLOPE_SCALE, shared_bias=bias)
+            slopes, bias = torch.zeros_like(slopes), torch.zeros_like(bias)
+        parameters.write(tree, split_weight=weight, split_threshold=threshold, leaf_weight=slopes, leaf_bias=bias)
     else:
         if n_leaves is not None and n_leaves > n_classes:
-            shape, classes, shares = _with_exceptions(tree, head, classes, n_leaves - n_classes)
+            shape, classes, shares = _with_exceptions(tree, head, rows, classes, n_leaves - n_classes)
             tree = new_tree(shape)
-            _fit_splits(tree, head, classes, shares)
-        calibration.measure(tree, head.rows, head.logits(head.rows).log_softmax(dim=1))
-    return tree.to(module.weight.dtype).train(module.training)
+            _fit_splits(tree, head, rows, classes, shares)
+        calibration.measure(tree, rows, head(rows).log_softmax(dim=1))
+    return tree.to(linear.weight.dtype).train(linear.training)
 
 
-def _checked_head(module: Any, x: Any) -> _Head:
-    if not isinstance(module, nn.Linear):
-        raise TypeError(f"linear must be a trained nn.Linear that gives logits, got {type(module).__name__}")
-    if (n_classes := module.out_features) < 2:
+def _checked_head(linear: Any, x: Any) -> tuple[Affine, Tensor]:
+    head = Affine.of("linear", checks.instance("linear", linear, nn.Linear, "a trained nn.Linear that gives logits"))
+    if linear.out_features < 2:
         raise ValueError(
-            f"linear.out_features must be the number of classes, at least 2, got {n_classes}: for a head with one "
-            "logit, pass an nn.Linear with two, of which the first is always 0"
+            f"linear.out_features must be the number of classes, at least 2, got {linear.out_features}: for a head "
+            "with one logit, pass an nn.Linear with two, of which the first is always 0"
         )
-    weight = parameters.single(module.weight.detach())
-    bias = weight.new_zeros(n_classes) if module.bias is None else module.bias.detach().to(weight.dtype)
-    checks.finite("linear's weight and bias", checks.floats("linear", torch.column_stack([weight, bias])))
-    rows = checks.floats("x", x)
-    if rows.shape[-1:] != (module.in_features,) or rows.size < 2 * module.in_features:
-        raise ValueError(
-            f"x must be at least 2 rows of the head's own input, (..., {module.in_features}), got shape {rows.shape}"
-        )
-    rows = checks.finite("x", rows.reshape(-1, module.in_features))
+    finite_array("linear's weight and bias", torch.column_stack(head))
+    width, shape = linear.in_features, checks.to_numpy("x", x).shape
+    if shape[-1:] != (width,) or math.prod(shape) < 2 * width:
+        raise ValueError(f"x must be at least 2 rows of the head's own input, (..., {width}), got shape {shape}")
+    rows = checked_rows(linear, x)
     if len(rows) > _MAX_ROWS:
         rows = np.random.default_rng(0).choice(rows, _MAX_ROWS, replace=False)
-    return _Head(weight, bias, weight.new_tensor(np.ascontiguousarray(rows)))
+    return head, head.weight.new_tensor(rows)
 
 
-def _hierarchy(head: _Head) -> Any:
+def _hierarchy(logits: Tensor) -> Any:
     """Nested pairs of the classes. Two are alike if the head finds them likely for the same rows."""
     from scipy.cluster.hierarchy import linkage
 
-    logits = head.logits(head.rows).cpu().double()
+    logits, n_classes = logits.cpu().double(), logits.shape[1]
     lead = -logits.topk(2).values.diff().mean()
     log_probabilities = (logits * _USUAL_LEAD / lead.clamp(min=1e-12)).log_softmax(dim=1)
     profiles = normalize(log_probabilities.softmax(dim=0), dim=0)  # a class that no row belongs to has one too
@@ -119,23 +100,23 @@ def _hierarchy(head: _Head) -> Any:
     distances = distances[np.triu_indices(len(distances), 1)]
     # Classes that are all far apart join an average one by one. Ward's method, on Euclidean lengths, keeps sizes even.
     for method, lengths in (("average", distances), ("ward", np.sqrt(distances))):
-        nodes: list[Any] = list(range(len(head.bias)))
+        nodes: list[Any] = list(range(n_classes))
         depths = [0] * len(nodes)
         for left, right in linkage(lengths, method)[:, :2].astype(int):
             nodes.append((nodes[left], nodes[right]))
             depths.append(1 + max(depths[left], depths[right]))
-        if depths[-1] <= (_MAX_LOPSIDEDNESS * math.log2(len(head.bias)) if method == "average" else topology.MAX_DEPTH):
+        if depths[-1] <= (_MAX_LOPSIDEDNESS * math.log2(n_classes) if method == "average" else topology.MAX_DEPTH):
             return nodes[-1]
-    raise ValueError(f"linear finds all its {len(head.bias)} classes equally alike on x: train it first, or give shape")
+    raise ValueError(f"linear finds all its {n_classes} classes equally alike on x: train it first, or give shape")
 
 
-def _fit_splits(tree: Any, head: _Head, classes: np.ndarray, shares: np.ndarray) -> None:
+def _fit_splits(tree: Any, head: Affine, rows: Tensor, classes: np.ndarray, shares: np.ndarray) -> None:
     """Give each leaf its class, and descend on the splits until the tree tells the classes apart as the head does.
 
     A split starts as the difference between the mean logits of its two sides, in which the leaves count by `shares`.
     """
     mean, scale = tree.input_statistics()
-    logit_maps = torch.column_stack([head.weight * scale, head.logits(mean)]).numpy(force=True)[classes]
+    logit_maps = torch.column_stack([head.weight * scale, head(mean)]).numpy(force=True)[classes]
     children = tree.nodes.children
     sides = topology.sum_up(children, shares[:, None] * logit_maps) / topology.sum_up(children, shares)[:, None]
     start = mean.new_tensor(sides[children[:, 1]] - sides[children[:, 0]])
@@ -143,17 +124,17 @@ def _fit_splits(tree: Any, head: _Head, classes: np.ndarray, shares: np.ndarray)
     leaf_logits = math.log(_LEAF_ODDS * (len(head.bias) - 1)) * one_hot(torch.from_numpy(classes), len(head.bias))
     parameters.write(tree, split_weight=start[:, :-1], split_threshold=-start[:, -1], leaf_bias=leaf_logits)
     # On a dead feature any weight fits, and its tiny scale would make that weight huge.
-    tree.split_mask = (head.rows != head.rows[0]).any(dim=0).expand_as(tree.split_weight)
+    tree.split_mask = (rows != rows[0]).any(dim=0).expand_as(tree.split_weight)
 
     splits, root_of_width = (tree.split_weight, tree.split_threshold), tree.in_features**0.5
     optimizer = torch.optim.Adam([{"params": splits[0], "lr": _RATE / root_of_width}, {"params": splits[1]}], _RATE)
     rates = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, _STEPS)
     generator = torch.Generator().manual_seed(0)
     for _ in range(_STEPS):
-        own, other = head.rows[torch.randint(len(head.rows), (2, _BATCH), generator=generator, device="cpu")]
-        rows = own.lerp(other, _MAX_MIX * torch.rand(_BATCH, 1, generator=generator, device="cpu").to(own))
+        own, other = rows[torch.randint(len(rows), (2, _BATCH), generator=generator, device="cpu")]
+        mixed = own.lerp(other, _MAX_MIX * torch.rand(_BATCH, 1, generator=generator, device="cpu").to(own))
         with torch.enable_grad():
-            cross_entropy(tree.soft_outputs(rows), head.logits(rows).softmax(dim=1)).backward(inputs=splits)
+            cross_entropy(tree.soft_outputs(mixed), head(mixed).softmax(dim=1)).backward(inputs=splits)
         optimizer.step()
         optimizer.zero_grad()
         rates.step()
@@ -166,13 +147,13 @@ def _fit_splits(tree: Any, head: _Head, classes: np.ndarray, shares: np.ndarray)
     tree.split_threshold.mul_(factor)
 
 
-def _with_exceptions(tree: Any, head: _Head, classes: np.ndarray, n_more: int) -> tuple[Any, np.ndarray, np.ndarray]:
+def _with_exceptions(tree: Any, head: Affine, rows: Tensor, classes: np.ndarray, n_more: int) -> tuple[Any, Any, Any]:
     """The shape with up to `n_more` leaves added, each for a class of which many rows end in another's leaf.
 
     Returns it, and for each of its leaves the class and about how many rows it has.
     """
     counts = np.zeros((len(classes), len(head.bias)))
-    reached, likeliest = tree.leaf_index(head.rows), head.logits(head.rows).argmax(dim=1)
+    reached, likeliest = tree.leaf_index(rows), head(rows).argmax(dim=1)
     np.add.at(counts, (reached.numpy(force=True), likeliest.numpy(force=True)), 1)
     own = np.arange(len(classes)), classes
     strays = counts.copy()
@@ -188,18 +169,9 @@ def _with_exceptions(tree: Any, head: _Head, classes: np.ndarray, n_more: int) -
     return topology.to_pairs(tree.nodes.children, subtrees), classes, counts[old_leaves, classes] + 1
 
 
-def _top_of(children: np.ndarray, n_leaves: int) -> tuple[np.ndarray, np.ndarray]:
-    """The first splits of a tree, level by level, as `topology.renumber` gives them."""
+def _top_of(children: np.ndarray, n_leaves: int) -> tuple[np.ndarray, list[int]]:
+    """The `children` of a tree's first splits, level by level, and those splits' old numbers."""
     first_leaf, _ = topology.leaf_ranges(children)
-    keep = np.zeros(len(children) + 1, bool)
-    keep[[0, *first_leaf[children[: n_leaves - 1, 1]]]] = True
-    return topology.renumber(children, keep)
-
-
-def _copy_into_leaves(tree: Any, head: _Head) -> None:
-    mean, scale = tree.input_statistics()
-    slopes, bias = head.weight * scale, head.logits(mean)
-    if tree.leaves == "shared":
-        parameters.write(tree, shared_weight=slopes / SHARED_SLOPE_SCALE, shared_bias=bias)
-        slopes, bias = torch.zeros_like(slopes), torch.zeros_like(bias)
-    parameters.write(tree, leaf_weight=slopes, leaf_bias=bias)
+    keep = np.isin(np.arange(len(children) + 1), [0, *first_leaf[children[: n_leaves - 1, 1]]])
+    top, old_nodes = topology.renumber(children, keep)
+    return top, old_nodes[: len(top)].tolist()

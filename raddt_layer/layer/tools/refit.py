@@ -1,7 +1,9 @@
-"""Exact refits of a layer's leaves."""
+"""The exact steps after training, on hard routes: refitting the leaves, and widening the splits' margins."""
 
 import math
+import warnings
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,19 +11,44 @@ import torch
 from torch import Tensor
 
 from ... import checks, losses, topology
-from ...losses import Loss
-from ...trees.column_statistics import moments
 from ...trees.leaf_fits import LeafFits, LeafModel, fit_toward_parents, refine_on_rows
 from ...trees.leaf_meaning import other_than_means
-from .. import batch
-from ..leaves import Leaves, assign_leaves
+from ...trees.splits import widen
+from ..grouped import own_leaf_values
 from ..state import parameters
-from ..tree import IGNORE_INDEX, HardObliqueTree
-from .samples import check_layer, routed_rows
+from ..targets import IGNORE_INDEX, CustomLoss, leaf_losses
+from ..tree import HardObliqueTree
+from .samples import Sample, check_layer, checked_rows
 
 _LEAST_SHRINKAGE = 0.01  # rows. A leaf of one class has no finite logit without it
 _PRIOR_ROWS = 256  # of a parent's, which stand for all of them
 _MAX_STEPS = 200  # of L-BFGS
+
+
+@torch.no_grad()
+def adjust_margins(tree: HardObliqueTree, x: Any, method: str = "midpoint") -> None:
+    """Move each split of a trained tree away from its nearest rows, in place. No row of `x` changes its leaf.
+
+    A split that passes close to a training row may put a similar new row on the wrong side. This suits a tree that was
+    trained with any loss. A split stays as it is if it is zero, has rows on one side only, or would end within rounding
+    of a row.
+
+    Args:
+        tree: the layer itself, not a model around it.
+        x: the tree's own input on the training rows, (..., in_features).
+        method: "midpoint" puts each threshold midway between the nearest row on each side. "svm" also turns the split,
+            to the plane of maximum margin. It keeps the norm of the weights, and the zeros of `sparsify`.
+
+    Raises:
+        ValueError: if a pruned or parametrised tensor cannot take its new values, as pruned split weights cannot with
+            "svm". Nothing is changed then.
+    """
+    checks.choice("method", method, ("midpoint", "svm"))
+    check_layer(tree, HardObliqueTree)
+    sample, precision = Sample(tree, checked_rows(tree, x)), torch.finfo(tree.split_weight.dtype).eps
+    allowed = parameters.allowed_features(tree, "split_weight")
+    _, weight, threshold = widen(sample.splits, sample.inputs, sample.leaf, method, precision, allowed)
+    parameters.assign(tree, split_weight=weight if method == "svm" else None, split_threshold=threshold)
 
 
 @torch.no_grad()
@@ -38,7 +65,8 @@ def refit_leaves(
 
     Without a `loss`, constant leaves get means, or smoothed class frequencies. Linear ones get penalised least squares,
     or penalised logistic regression. A leaf without rows takes the fit of its nearest ancestor that has some. The
-    leaves of a sparsified tree are fitted within their features.
+    leaves of a sparsified tree are fitted within their features. This suits a tree on few features: on hundreds, as
+    behind a pretrained encoder, a leaf's own rows are too few, and the refit costs accuracy.
 
     Args:
         tree: the layer itself, not a model around it.
@@ -59,55 +87,61 @@ def refit_leaves(
     check_layer(tree, HardObliqueTree)
     if not (loss is None or callable(loss)):
         raise TypeError(f"loss must be None or a function of the outputs and the targets, got {loss!r}")
-    inputs, leaf = routed_rows(tree, x)
-    batch_shape = checks.to_numpy("x", x).shape[:-1]
-    y = _flat("y", y, batch_shape)
-    weight = np.ones(len(inputs))
+    rows, batch_shape = checked_rows(tree, x), checks.to_numpy("x", x).shape[:-1]
+    y, weight = _flat("y", y, batch_shape), np.ones(len(rows))
     if sample_weight is not None:
-        weight *= checks.sample_weight(_flat("sample_weight", sample_weight, batch_shape), len(inputs))
-    own_loss = losses.for_task(tree.task)
-    if own_loss.has_classes and y.shape == weight.shape:
+        weight *= checks.sample_weight(_flat("sample_weight", sample_weight, batch_shape), len(rows))
+    if losses.for_task(tree.task).has_classes and y.shape == weight.shape:
         weight[y == IGNORE_INDEX] = 0
         y = np.where(y == IGNORE_INDEX, 0, y)
-    weight = _relative(weight)
+    if not weight.any():
+        raise ValueError("sample_weight must be positive for some row that is not ignored, got only zero weights")
+    weight /= weight.max()  # so that the mean does not overflow
+    weight /= weight[weight > 0].mean()  # `shrinkage` is measured in rows of this mean weight
 
-    # The penalties are meant for standardised rows, and a layer's inputs need not be.
-    center, scale, _ = moments(lambda function: [function(inputs[weight > 0], weight[weight > 0])])
-    rows = (inputs - center) / scale
-    bias, slopes = (None if part is None else checks.floats("leaves", part) for part in Leaves.of(tree)[:2])
-    assert bias is not None
-    present = LeafFits(bias, None) if slopes is None else LeafFits(bias + slopes @ center, slopes * scale)
+    sample = Sample(tree, rows, weight)
+    n_slopes = len(np.unique(sample.leaf)) * tree.in_features
+    if tree.leaves != "constant" and tree.leaf_mask is None and shrinkage == 0 and np.count_nonzero(weight) < n_slopes:
+        warnings.warn(
+            f"refit_leaves has {np.count_nonzero(weight):,} rows for {n_slopes:,} slopes an output, so the leaves "
+            "will learn them by heart: keep the trained leaves, or pass more rows or a shrinkage",
+            stacklevel=3,
+        )
     if loss is None:
-        target = _targets(y, len(rows), own_loss, tree.out_features)
-        fitted = _fit_by_own_loss(tree, rows, leaf, target, weight, shrinkage)
-        _check_meaning(tree, _values(present, rows, leaf), _values(fitted, rows, leaf), target, leaf, weight)
+        sample.assign_leaves(_fit_by_own_loss(sample, y, weight, shrinkage))
     else:
-        fitted = _fit_by_descent(tree, loss, present, rows, leaf, y, weight, shrinkage)
-    bias, slopes = fitted
-    if slopes is not None:
-        slopes = slopes / scale
-        bias = bias - slopes @ center
-    assign_leaves(tree, bias, slopes)
+        sample.assign_leaves(_fit_by_descent(sample, loss, y, weight, shrinkage))
 
 
-def _values(leaves: LeafFits, x: np.ndarray, leaf: np.ndarray) -> np.ndarray:
-    from ...kernels.hard import add_linear_terms
+def _fit_by_own_loss(sample: Sample, y: np.ndarray, weight: np.ndarray, shrinkage: float) -> LeafFits:
+    from ...kernels.fitting.sums import leaf_sums
 
-    values = leaves.bias[leaf].astype(np.float64)
-    if leaves.weight is not None:
-        add_linear_terms(np.ascontiguousarray(x), leaf, np.ascontiguousarray(leaves.weight, np.float64), values)
-    return values
+    tree, x, children = sample.tree, sample.rows, sample.splits.children
+    model = LeafModel(losses.for_task(tree.task), linear=tree.leaf_weight is not None)
+    y, n_classes = checks.targets(y, len(x), model.loss.has_classes, tree.out_features)
+    y = y.astype(np.float64) if n_classes is None else checks.one_hot(y[:, 0], n_classes)
+    allowed = parameters.allowed_features(tree, "leaf_weight")
+    sums = leaf_sums(x, model.summed_features(x.shape[1]), y, weight, sample.leaf, tree.n_leaves)
+    leaves = fit_toward_parents(model, children, sums, shrinkage, allowed).take(slice(len(children), None))
+    if not model.fits_by_sums:
+        leaves = refine_on_rows(model, leaves, sample.rows_by_node()[len(children) :], x, y, weight, shrinkage, allowed)
+    _check_meaning(sample, leaves, y, weight)
+    return leaves
 
 
-def _check_meaning(
-    tree: HardObliqueTree, values: np.ndarray, means: np.ndarray, y: np.ndarray, leaf: np.ndarray, weight: np.ndarray
-) -> None:
+def _check_meaning(sample: Sample, means: LeafFits, y: np.ndarray, weight: np.ndarray) -> None:
     """Refuse to put means in the place of what another loss has fitted."""
-    has_classes = losses.for_task(tree.task).has_classes
-    if tree.trained_with_custom_loss:
+
+    def values(leaves: LeafFits) -> np.ndarray:
+        slopes = None if leaves.weight is None else torch.from_numpy(leaves.weight)
+        x, leaf, bias = map(torch.from_numpy, (sample.rows, sample.leaf, leaves.bias))
+        return own_leaf_values(x, leaf, bias, slopes).numpy()
+
+    has_classes = losses.for_task(sample.tree.task).has_classes
+    if sample.tree.trained_with_custom_loss:
         cause = "this tree was trained with expected_loss(loss=...)"
-    elif not has_classes and (meaning := other_than_means(values, means, y, leaf, weight)):
-        cause = f"this tree's outputs are {meaning} of y"
+    elif not has_classes and (kind := other_than_means(values(sample.leaves()), values(means), y, sample.leaf, weight)):
+        cause = f"this tree's outputs are {kind} of y"
     else:
         return
     fitted, function = ("class frequencies", "cross_entropy") if has_classes else ("means", "mse_loss")
@@ -117,82 +151,49 @@ def _check_meaning(
     )
 
 
-def _fit_by_own_loss(
-    tree: HardObliqueTree, x: np.ndarray, leaf: np.ndarray, y: np.ndarray, weight: np.ndarray, shrinkage: float
-) -> LeafFits:
-    from ...kernels.fitting.sums import leaf_sums
-
-    model = LeafModel(losses.for_task(tree.task), linear=tree.leaf_weight is not None)
-    allowed = parameters.allowed_features(tree, "leaf_weight")
-    children = tree.nodes.children
-    sums = leaf_sums(x, model.summed_features(x.shape[1]), y, weight, leaf, len(children) + 1)
-    nodes = fit_toward_parents(model, children, sums, shrinkage, allowed)
-    leaves = nodes.take(slice(len(children), None))
-    if model.fits_by_sums:
-        return leaves
-    leaf_rows = topology.rows_by_node(children, leaf)[len(children) :]
-    return refine_on_rows(model, leaves, leaf_rows, x, y, weight, shrinkage, allowed)
-
-
-def _fit_by_descent(
-    tree: HardObliqueTree,
-    loss: Callable[[Tensor, Tensor], Tensor],
-    present: LeafFits,
-    x: np.ndarray,
-    leaf: np.ndarray,
-    y: np.ndarray,
-    weight: np.ndarray,
-    shrinkage: float,
-) -> LeafFits:
-    """Each leaf descends from its `present` fit. Its parent's rows join its own, with the weight of `shrinkage`."""
+def _fit_by_descent(sample: Sample, loss: CustomLoss, y: np.ndarray, weight: np.ndarray, shrinkage: float) -> LeafFits:
+    """Each leaf descends from its present fit. Its parent's rows join its own, with the weight of `shrinkage`."""
     if y.shape[:1] != weight.shape:
         raise ValueError(f"y must have a target for each of the {len(weight)} rows of x, got shape {y.shape}")
-    own_loss = losses.for_task(tree.task)
-    like = tree.softmin_alpha
+    tree, like, own_loss = sample.tree, sample.tree.softmin_alpha, losses.for_task(sample.tree.task)
     is_labels = y.dtype.kind in "iu" and (own_loss.has_classes or (y.ndim == 1 and tree.out_features > 1))
-    target = torch.tensor(y.copy(), dtype=torch.int64 if is_labels else like.dtype, device=like.device)
-    target = batch.for_custom_loss(target, torch.Size(weight.shape), tree.out_features, own_loss, None)
-    design = np.ones((len(x), 1)) if present.weight is None else np.column_stack([np.ones(len(x)), x])
-    fits = present.bias[..., None] if present.weight is None else np.dstack([present.bias, present.weight])
-    fits = fits.astype(np.float64)
+    y = y[:, None] if y.ndim == tree.out_features == 1 else y
+    target = like.new_tensor(y.copy(), dtype=torch.int64 if is_labels else like.dtype)
+
+    def row_losses(values: np.ndarray, rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """And their gradients. The loss runs on the tree's device, and in its dtype."""
+        with torch.enable_grad():
+            inputs = like.new_tensor(values).requires_grad_()
+            each = leaf_losses(loss, own_loss.tensor_link(inputs).unsqueeze(1), target[rows])[:, 0]
+            return each.numpy(force=True), torch.autograd.grad(each.sum(), inputs)[0].numpy(force=True)
+
+    bias, slopes = sample.leaves()
+    fits = bias[..., None] if slopes is None else np.dstack([bias, slopes])
+    design = np.ones((len(y), 1)) if slopes is None else np.column_stack([np.ones(len(y)), sample.rows])
     allowed = parameters.allowed_features(tree, "leaf_weight")
-
-    def row_losses(values: Tensor, rows: np.ndarray) -> Tensor:
-        return batch.per_leaf(loss)(own_loss.tensor_link(values).unsqueeze(1), target[rows])[:, 0]
-
-    children = tree.nodes.children
-    parents = topology.parents(children).clip(0)
-    node_rows = [rows[weight[rows] > 0] for rows in topology.rows_by_node(children, leaf)]
-    for index, fit in enumerate(fits):
-        node = len(children) + index
+    parents = topology.parents(sample.splits.children).clip(0)
+    node_rows = [rows[weight[rows] > 0] for rows in sample.rows_by_node()]
+    for leaf, fit in enumerate(fits):
+        node = tree.n_leaves - 1 + leaf
         while len(node_rows[node]) == 0:
             node = parents[node]
         own, prior = node_rows[node], node_rows[parents[node]]
         prior = prior[:: math.ceil(len(prior) / _PRIOR_ROWS)]
         rows = np.concatenate([own, prior])
         shares = np.concatenate([weight[own], weight[prior] * max(shrinkage, _LEAST_SHRINKAGE) / weight[prior].sum()])
-        used = slice(None) if allowed is None else np.append(True, allowed[index])
-        fit[:, used] = _descend(fit[:, used], design[rows][:, used], rows, shares / shares.sum(), row_losses, like)
-    return LeafFits(fits[..., 0], None if present.weight is None else fits[..., 1:])
+        used = slice(None) if allowed is None else np.append(True, allowed[leaf])
+        of_values = partial(row_losses, rows=rows)
+        fit[:, used] = _descend(fit[:, used], design[rows][:, used], shares / shares.sum(), of_values)
+    return LeafFits(fits[..., 0], None if slopes is None else fits[..., 1:])
 
 
-def _descend(
-    start: np.ndarray,
-    design: np.ndarray,
-    rows: np.ndarray,
-    shares: np.ndarray,
-    row_losses: Callable[[Tensor, np.ndarray], Tensor],
-    like: Tensor,
-) -> np.ndarray:
-    """The coefficients (outputs, columns) of least loss, by L-BFGS. The loss runs on the device and dtype of `like`."""
+def _descend(start: np.ndarray, design: np.ndarray, shares: np.ndarray, row_losses: Callable[..., Any]) -> np.ndarray:
+    """The coefficients (outputs, columns) of least loss, by L-BFGS."""
     from scipy.optimize import minimize
 
     def objective(flat: np.ndarray) -> tuple[float, np.ndarray]:
-        with torch.enable_grad():
-            values = like.new_tensor(design @ flat.reshape(start.shape).T).requires_grad_()
-            each = row_losses(values, rows)
-            (slope,) = torch.autograd.grad(each.sum(), values)
-        return shares @ each.numpy(force=True), ((slope.numpy(force=True).T * shares) @ design).ravel()
+        each, slope = row_losses(design @ flat.reshape(start.shape).T)
+        return shares @ each, ((slope.T * shares) @ design).ravel()
 
     first, _ = objective(start.ravel())
     if not math.isfinite(first):
@@ -207,16 +208,3 @@ def _flat(name: str, value: Any, batch_shape: tuple[int, ...]) -> np.ndarray:
     if array.shape[: len(batch_shape)] != batch_shape:
         return array
     return array.reshape(math.prod(batch_shape), *array.shape[len(batch_shape) :])
-
-
-def _targets(y: np.ndarray, n_rows: int, loss: Loss, n_outputs: int) -> np.ndarray:
-    target, n_classes = checks.targets(y, n_rows, loss.has_classes, n_outputs)
-    return target.astype(np.float64) if n_classes is None else checks.one_hot(target[:, 0], n_classes)
-
-
-def _relative(weight: np.ndarray) -> np.ndarray:
-    """Scaled so that the rows that count have a mean weight of 1, which `shrinkage` is measured in."""
-    if not weight.any():
-        raise ValueError("sample_weight must be positive for some row that is not ignored, got only zero weights")
-    weight /= weight.max()  # so that the mean does not overflow
-    return weight / weight[weight > 0].mean()

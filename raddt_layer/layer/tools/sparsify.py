@@ -1,30 +1,19 @@
 """Limits on the number of a layer's leaves, and on the features that its splits and leaves use."""
 
 import warnings
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 import torch
 
-from ... import checks, losses, topology
-from ...trees.column_statistics import moments
+from ... import checks, losses
 from ...trees.imitation import Imitation, closest_map
 from ...trees.leaf_fits import LeafFits
 from ...trees.splits import Splits
-from ..leaves import Leaves, assign_leaves
-from ..module import TreeModule
+from ..experts.router import TreeRouter, fold_balance
 from ..state import calibration, parameters
 from ..tree import HardObliqueTree
-from ..tree_router import TreeRouter, fold_balance
-from .samples import check_layer, checked_rows, finite_array, routed_rows, rows_on_device, split_arrays
-
-
-class _Sample(NamedTuple):
-    """Rows of mean 0 and variance 1, which the fits are meant for. The parameters act on `center + scale * rows`."""
-
-    rows: np.ndarray
-    center: np.ndarray
-    scale: np.ndarray
+from .samples import Sample, check_layer, checked_rows, finite_array, rows_on_device
 
 
 @torch.no_grad()
@@ -76,6 +65,8 @@ def sparsify(
     for name, value in (("max_features_per_leaf", leaf_limit), ("max_leaf_nodes", max_leaves)):
         if value is not None and isinstance(tree, TreeRouter):
             raise ValueError(f"{name} must be None for a TreeRouter, whose leaves are not its own, got {value}")
+    for name, parameter in tree.named_parameters():
+        finite_array(name, parameter)
     if x is not None:
         x = checked_rows(tree, x)
     elif not tree.recent_rows.is_of_one_rank:  # or each rank would choose other features, and their trees would differ
@@ -110,12 +101,11 @@ def _limit(name: str, value: Any) -> int | None:
 def _limit_splits(tree: HardObliqueTree | TreeRouter, x: Any, max_features: int | None, max_leaves: int) -> None:
     if isinstance(tree, TreeRouter):
         fold_balance(tree)
-    weight, threshold = split_arrays(tree)
-    size = max_features or tree.in_features
+    sample, size = Sample(tree, x), max_features or tree.in_features
+    children, weight, threshold = sample.splits
     if (np.count_nonzero(weight, axis=1) > size).any() or max_leaves < tree.n_leaves:
-        sample, _ = _sample(tree, x)
-        dense = Splits(tree.nodes.children, weight * sample.scale, threshold - weight @ sample.center)
-        leaves = _leaves(tree, sample) if isinstance(tree, HardObliqueTree) else None
+        dense = Splits(children, weight * sample.scale, threshold - weight @ sample.center)
+        leaves = sample.leaves() if isinstance(tree, HardObliqueTree) else None
         loss = losses.for_task(tree.task if isinstance(tree, HardObliqueTree) else "regression")
         small = Imitation(sample.rows, dense, leaves, loss, _allowed(tree, "split_weight"), size)
         small.fit(max_leaves, None if leaves is None or leaves.weight is None else _allowed(tree, "leaf_weight"))
@@ -123,35 +113,23 @@ def _limit_splits(tree: HardObliqueTree | TreeRouter, x: Any, max_features: int 
         old_splits, old_leaves = np.split(small.old_nodes, [small.splits.n_splits])
         is_pruned = len(old_leaves) < dense.n_leaves
         if is_pruned:
-            _keep_leaves(tree, old_leaves - dense.n_splits)
+            leaf_rows = np.arange(len(tree.split_threshold) + 1)
+            kept = leaf_rows[parameters.rows_of(tree, "leaf_bias")][old_leaves - dense.n_splits]
+            tree.leaf_kept = torch.from_numpy(np.isin(leaf_rows, kept))
         weight, threshold = _as_sharp_as(dense.weight[old_splits], small.splits)
         weight = weight / sample.scale
-        threshold = threshold + weight @ sample.center
-        parameters.assign(tree, split_weight=weight, split_threshold=threshold)
+        parameters.assign(tree, split_weight=weight, split_threshold=threshold + weight @ sample.center)
         if leaves is not None and (leaves.weight is None or is_pruned):
-            _assign_leaves(tree, small.leaves, sample)
+            sample.assign_leaves(small.leaves)
     if max_features is not None:
         parameters.allow_features(tree, "split_weight", weight != 0)
 
 
-def _keep_leaves(tree: TreeModule, leaves: np.ndarray) -> None:
-    kept = np.zeros(len(tree.split_threshold) + 1, bool)
-    kept[leaves if tree.rows_in_use is None else tree.rows_in_use.leaves.numpy(force=True)[leaves]] = True
-    tree.leaf_kept = torch.from_numpy(kept)
-
-
-def _assign_leaves(tree: TreeModule, leaves: LeafFits, sample: _Sample) -> None:
-    """The reverse of `_leaves`."""
-    slopes = None if leaves.weight is None else leaves.weight / sample.scale
-    assign_leaves(tree, leaves.bias if slopes is None else leaves.bias - slopes @ sample.center, slopes)
-
-
 def _limit_leaves(tree: HardObliqueTree, x: Any, limit: int) -> None:
-    sample, leaf_of_row = _sample(tree, x)
-    bias, slopes = _leaves(tree, sample)
+    sample, allowed = Sample(tree, x), _allowed(tree, "leaf_weight")
+    bias, slopes = sample.leaves()
     assert slopes is not None
-    allowed = _allowed(tree, "leaf_weight")
-    leaf_rows = topology.rows_by_node(tree.nodes.children, leaf_of_row)[-len(bias) :]
+    leaf_rows = sample.rows_by_node()[-len(bias) :]
     too_wide = np.flatnonzero(slopes.any(axis=1).sum(axis=1) > limit)
     for leaf in too_wide:
         dense = slopes[leaf].T
@@ -161,31 +139,11 @@ def _limit_leaves(tree: HardObliqueTree, x: Any, limit: int) -> None:
         slopes[leaf] = sparse.T
         bias[leaf] += shift
     if len(too_wide):
-        _assign_leaves(tree, LeafFits(bias, slopes), sample)
+        sample.assign_leaves(LeafFits(bias, slopes))
     parameters.allow_features(tree, "leaf_weight", np.count_nonzero(slopes, axis=1) > 0)
 
 
-def _sample(tree: TreeModule, x: Any) -> tuple[_Sample, np.ndarray]:
-    """The rows `x`, or none, and their leaves."""
-    if x is None:
-        width = tree.in_features
-        return _Sample(np.zeros((0, width)), np.zeros(width), np.ones(width)), np.zeros(0, np.int64)
-    inputs, leaf = routed_rows(tree, x)
-    center, scale, _ = moments(lambda function: [function(inputs, np.ones(len(inputs)))])
-    return _Sample((inputs - center) / scale, center, scale), leaf
-
-
-def _leaves(tree: HardObliqueTree, sample: _Sample) -> LeafFits:
-    """As they act on the sample's rows."""
-    leaves = Leaves.of(tree)
-    bias = finite_array("leaf_bias", leaves.bias)
-    if leaves.slopes is None:
-        return LeafFits(bias, None)
-    slopes = finite_array("leaf_weight", leaves.slopes)
-    return LeafFits(bias + slopes @ sample.center, slopes * sample.scale)
-
-
-def _allowed(tree: TreeModule, name: str) -> np.ndarray:
+def _allowed(tree: HardObliqueTree | TreeRouter, name: str) -> np.ndarray:
     """(splits or leaves, features): what earlier calls have left."""
     allowed = parameters.allowed_features(tree, name)
     n_rows = tree.n_leaves - (name == "split_weight")

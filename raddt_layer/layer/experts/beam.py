@@ -7,8 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear
 
-from .backends.reference import MAX_LEAVES_AT_ONCE
-from .router import Router
+from ..backends.reference import MAX_LEAVES_AT_ONCE
+from ..router import Router
 
 # A margin costs about this many times more when its split is fetched for one row than in a product with all splits.
 _COST_OF_FETCHING = 32
@@ -24,36 +24,28 @@ class Path(NamedTuple):
     margins: Tensor
 
 
-class Beam(NamedTuple):
-    """What the search finds."""
+def search(rows: Tensor, router: Router, own_leaf: Tensor, k: int) -> tuple[Tensor, Tensor, Path]:
+    """The `k` leaves of least violation for each of the `rows`, their violations, and the way to the first.
 
-    leaves: Tensor  # (rows, k): the row's own, then by rising violation
-    violations: Tensor  # (rows, k)
-    path: Path
-
-
-def search(rows: Tensor, router: Router, own_leaf: Tensor, k: int) -> Beam:
-    """The `k` leaves of least violation for each of the `rows` (rows, features), in a tree with at least one split.
-
-    `own_leaf` (rows,) comes first, whatever rounding or ties say. The search is exact because under every node lies a
-    leaf with the node's own violation, and none with less.
+    That is `own_leaf` (rows,), whatever rounding or ties say. The search is exact because under every node lies a leaf
+    with the node's own violation, and none with less. The tree must have a split.
     """
     depth = router.shape.depth
     margins_at = _margins_of(rows, router.weight, router.threshold, visits=k * depth)
-    splits, sides = _steps_to(own_leaf, depth)
+    # Counted from 1, a node's parent has half its number.
+    numbers = (own_leaf.unsqueeze(1) + 2**depth) // 2 ** torch.arange(depth, -1, -1, device=rows.device)
+    splits, sides = numbers[:, :-1] - 1, numbers[:, 1:] - 2 * numbers[:, :-1]
     path = Path(splits, sides, margins_at(splits))
 
-    leaves = own_leaf.unsqueeze(1)
-    violations = torch.zeros_like(rows[:, :1])
-    if k > 1:
-        if not rows.is_cpu and router.shape.n_leaves <= MAX_LEAVES_AT_ONCE:
-            missed_by, others = router.violations(rows).scatter(1, leaves, torch.inf).topk(k - 1, largest=False)
-        else:
-            nodes, missed_by = _best_other(path, margins_at) if k == 2 else _best_others(path, margins_at, k - 1)
-            others = nodes - (2**depth - 1)
-        leaves = torch.cat([leaves, others], dim=1)
-        violations = torch.cat([violations, missed_by], dim=1)
-    return Beam(leaves, violations, path)
+    leaves, violations = own_leaf.unsqueeze(1), torch.zeros_like(rows[:, :1])
+    if k == 1:
+        return leaves, violations, path
+    if not rows.is_cpu and router.shape.n_leaves <= MAX_LEAVES_AT_ONCE:
+        missed_by, others = router.violations(rows).scatter(1, leaves, torch.inf).topk(k - 1, largest=False)
+    else:
+        nodes, missed_by = _best_other(path, margins_at) if k == 2 else _best_others(path, margins_at, k - 1)
+        others = nodes - (2**depth - 1)
+    return torch.cat([leaves, others], dim=1), torch.cat([violations, missed_by], dim=1), path
 
 
 def _best_others(path: Path, margins_at: _Margins, count: int) -> tuple[Tensor, Tensor]:
@@ -99,10 +91,3 @@ def _margins_of(rows: Tensor, weight: Tensor, threshold: Tensor, visits: int) ->
         table = linear(rows, weight, -threshold)
         return lambda splits: table.gather(1, splits)
     return lambda splits: (weight[splits] * rows.unsqueeze(1)).sum(dim=-1) - threshold[splits]
-
-
-def _steps_to(leaf: Tensor, depth: int) -> tuple[Tensor, Tensor]:
-    """The splits above each `leaf`, and the side taken at each. Counted from 1, a node's parent has half its number."""
-    heights = torch.arange(depth, -1, -1, device=leaf.device)
-    numbers = (leaf.unsqueeze(1) + 2**depth) // 2**heights
-    return numbers[:, :-1] - 1, numbers[:, 1:] - 2 * numbers[:, :-1]

@@ -2,14 +2,13 @@
 
 import math
 from copy import deepcopy
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn.functional import linear, normalize
+from torch.nn.functional import normalize
 
-from ... import checks
-from ..tree_router import TreeRouter
+from ..tools.samples import Affine
+from .router import TreeRouter
 
 _LEAST_ROWS = 16  # for each leaf
 _SPLIT_SIZE = 0.2  # of a typical weight. Only the direction counts, and a split that starts well should turn slowly
@@ -17,20 +16,6 @@ _GROUPING_ROUNDS = 6
 _PRUNING_ROUNDS = 4  # of two neurons that say the same, one round would drop both
 _CANDIDATES = 2  # times as many neurons as a leaf keeps
 _PRIOR_ROWS = 0.5  # for each unknown of a ridge fit: the penalty weighs as much as so many rows
-
-
-class Affine(NamedTuple):
-    weight: Tensor  # (outputs, inputs)
-    bias: Tensor
-
-    @staticmethod
-    def of(name: str, layer: Any) -> "Affine":
-        """In float32 at least. transformers' Conv1D, as in GPT-2, is a linear layer whose weight is transposed."""
-        is_transposed = type(layer).__name__ == "Conv1D"
-        checks.instance(name, layer, nn.Module if is_transposed else nn.Linear, "an nn.Linear or a Conv1D")
-        weight = layer.weight.detach().to(torch.promote_types(layer.weight.dtype, torch.float32))
-        weight = weight.T if is_transposed else weight
-        return Affine(weight, weight.new_zeros(len(weight)) if layer.bias is None else layer.bias.detach().to(weight))
 
 
 def start_from_dense(
@@ -41,8 +26,8 @@ def start_from_dense(
         raise ValueError(
             f"x must have at least {_LEAST_ROWS} rows for each of the {router.n_leaves} leaves, got {len(rows)} in all"
         )
-    neurons = _activate(activation, linear(rows, *first))
-    outputs = linear(neurons, *second)
+    neurons = _activate(activation, first(rows))
+    outputs = second(neurons)
     if not outputs.isfinite().all():
         raise ValueError("the dense block must give finite outputs for x, got NaN or infinity")
 

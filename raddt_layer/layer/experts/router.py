@@ -1,21 +1,22 @@
 """TreeRouter: a hard tree without leaf values, which tells each row where to go."""
 
-from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn.functional import normalize, softshrink
 
-from .. import checks, functional, topology
-from ..ranks import SumOverRanks
-from ..torch_state import in_torch_func, is_on_host
-from . import backends, beam
-from .batch import Batch, nan_where_not, row_mask
-from .module import TreeModule, full_precision
-from .router import Router, norms
-from .standardizer import Standardizer, Statistics
-from .state import parameters, replay
+from ... import checks, functional, topology
+from ...ranks import SumOverRanks
+from ...torch_state import in_torch_func, is_on_host
+from .. import backends
+from ..batch import Batch, Standardizer, Statistics, only_rows
+from ..module import TreeModule
+from ..precision import full_precision
+from ..router import Router, norms
+from ..state import calls, parameters
+from ..targets import row_mask
+from . import beam
 
 DEFAULT_ALPHA = 1.5
 
@@ -98,7 +99,7 @@ class TreeRouter(TreeModule):
         if k == 1 and (n_leaves == 1 or not self.training):
             leaves = self._leaf_of(rows)
             weights = torch.ones_like(leaves, dtype=self.split_threshold.dtype)
-            weights = nan_where_not(have_leaves(leaves), weights)
+            weights = only_rows(have_leaves(leaves), weights)
         else:
             with full_precision(x):
                 leaves, weights = self._search(rows, k, counted)
@@ -109,7 +110,9 @@ class TreeRouter(TreeModule):
         return f"in_features={self.in_features}, depth={self.depth}{alpha}"
 
     @torch.no_grad()
-    def _draw_parameters(self) -> None:
+    def reset_parameters(self) -> None:
+        """Draw new splits, and reset α, the input statistics, the balancing and what `sparsify` did."""
+        self._reset_state()
         directions = normalize(torch.randn_like(self.split_weight, dtype=self._dtype), dim=1)
         self.split_weight.copy_(_STARTING_NORM * directions)
         self.split_threshold.zero_()
@@ -121,9 +124,6 @@ class TreeRouter(TreeModule):
     def _follow_inputs(self, shift: Tensor, stretch: Tensor) -> None:
         fold_balance(self)
         super()._follow_inputs(shift, stretch)
-
-    def _buffers_that_adapt(self) -> list[Tensor]:
-        return [*self.standardizer.running, self.balance_offset]
 
     def _router(self) -> Router:
         return _balanced(Router.of(self), self.balance_offset)
@@ -140,30 +140,25 @@ class TreeRouter(TreeModule):
 
     def _search(self, raw_rows: Tensor, k: int, counted: Tensor | None) -> tuple[Tensor, Tensor]:
         """Each row's `k` leaves, and their weights."""
-        batch = self._screened(raw_rows, counted)
-        rows = batch.rows
-        call = replay.begin(self, rows, self._buffers_that_adapt()) if self._adapts else None
-        *running, offset = self._held(self._buffers_that_adapt() if call is None else call.state)
+        batch, adapts = self._screened(raw_rows, counted), self._adapts
+        rows, buffers = batch.rows, [*self.standardizer.running, self.balance_offset]
+        state, group, is_repeated = calls.begin(self, rows, buffers) if adapts else (buffers, None, False)
+        copy = _opaque_copy if self.training and torch.compiler.is_compiling() else torch.clone
+        *running, offset = [copy(buffer) for buffer in state]  # which a later call does not change
         statistics, router = Statistics(*running), Router.of(self)
         own_leaf = self._own_leaf(raw_rows, router, statistics, offset)
 
         mean, scale = statistics.stored(self._dtype)
         router = _balanced(router, offset)
-        found = beam.search((rows - mean) / scale, router, own_leaf.clamp(min=0), k)
-        weights = functional.softmin(found.violations, router.alpha).to(self.split_threshold.dtype)
+        leaves, violations, path = beam.search((rows - mean) / scale, router, own_leaf.clamp(min=0), k)
+        weights = functional.softmin(violations, router.alpha).to(self.split_threshold.dtype)
 
-        if call is not None and not call.is_repeated:
+        if adapts and not is_repeated:
             if in_torch_func():
                 raise RuntimeError("torch.func cannot update a router's statistics: call eval() on the TreeRouter")
-            self._adapt(rows.detach(), found.path, batch.counted, call.group)
+            self._adapt(rows.detach(), path, batch.counted, group)
         finite = have_leaves(own_leaf)
-        leaves = found.leaves if finite is None else torch.where(finite.unsqueeze(1), found.leaves, -1)
-        return leaves, nan_where_not(finite, weights)
-
-    def _held(self, buffers: Sequence[Tensor]) -> list[Tensor]:
-        """Copies, which a later call does not change."""
-        copy = _opaque_copy if self.training and torch.compiler.is_compiling() else torch.clone
-        return [copy(buffer) for buffer in buffers]
+        return only_rows(finite, leaves, -1), only_rows(finite, weights)
 
     @torch.no_grad()
     def _adapt(self, rows: Tensor, path: beam.Path, counted: Tensor | None, group: Any) -> None:

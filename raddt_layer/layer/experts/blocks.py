@@ -1,25 +1,24 @@
-"""Mixtures of experts whose routing is a hard tree."""
+"""`TreeExperts` and `TreeFeedForward`: blocks in which each row runs the expert in its own leaf."""
 
 import math
 import warnings
 from collections.abc import Iterable
 from copy import deepcopy
-from functools import cached_property
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
-from .. import checks, migrations
-from ..torch_state import is_readable
-from .batch import nan_where_not, row_mask
-from .grouped import Groups
-from .module import full_precision
-from .standardizer import MAX_MAGNITUDE
-from .state import pretrained
-from .tools.dense_start import Affine, start_from_dense
-from .tools.samples import rows_on_device
-from .tree_router import DEFAULT_ALPHA, TreeRouter, have_leaves
+from ... import checks, migrations
+from ...torch_state import is_readable
+from ..batch import MAX_MAGNITUDE, only_rows
+from ..grouped import Groups
+from ..precision import full_precision
+from ..state import pretrained
+from ..targets import row_mask
+from ..tools.samples import Affine, rows_on_device
+from .dense_start import start_from_dense
+from .router import DEFAULT_ALPHA, TreeRouter, have_leaves
 
 # Leaves that start alike add little noise while the routing is random. Were they equal, no split would get a gradient.
 _OWN_SHARE = 0.1
@@ -48,21 +47,24 @@ class _Mixture(nn.Module):
         finite = have_leaves(leaves)
         if finite is not None:  # zeros stand in, so that no gradient is NaN
             finite = finite[:, 0]
-            rows = torch.where(finite.unsqueeze(1), rows, 0)
+            rows = only_rows(finite, rows, 0)
         if self.training and (counted := row_mask(mask, x.shape[:-1])) is not None:
-            rows = _without_huge_padding(rows, counted)
+            # Padding might overflow in a leaf, which would make its gradient NaN.
+            rows = only_rows(counted | (rows.detach().abs().amax(dim=1) < MAX_MAGNITUDE), rows, 0)
 
         groups = self._grouped(leaves, all_finite=finite is None)
         outputs = self._run(rows, groups[0])
-        if n_choices == 2:
+        if n_choices == 2:  # the outputs stay, and the runner-up's share gets the gradient of `outputs + share * gain`
             with torch.no_grad():
                 gain = self._run(rows, groups[1]) - outputs
-            outputs = _straight_through(outputs, gain, share=weights.reshape(-1, 2)[:, 1])
-        return nan_where_not(finite, outputs).reshape((*x.shape[:-1], *outputs.shape[1:]))
+            share = weights.reshape(-1, 2)[:, 1].reshape(-1, *[1] * (outputs.ndim - 1))
+            outputs = outputs + (share - share.detach()).to(outputs.dtype) * gain
+        return only_rows(finite, outputs).reshape((*x.shape[:-1], *outputs.shape[1:]))
 
     def _grouped(self, leaves: Tensor, all_finite: bool) -> list[Groups]:
         """The rows' groups by each column of `leaves` (rows, choices), which may hold -1 unless `all_finite`."""
-        raise NotImplementedError
+        leaves = leaves if all_finite else leaves.clamp(min=0)
+        return [Groups(leaf, self.router.n_leaves) for leaf in leaves.unbind(1)]
 
     def _run(self, rows: Tensor, groups: Groups) -> Tensor:
         """What each row's leaf gives for it, (rows, ...). Any finite output will do for a row without a leaf."""
@@ -123,7 +125,7 @@ class TreeExperts(_Mixture):
         return groups.unsort(torch.cat(results))
 
 
-class TreeFeedForward(_Mixture):
+class TreeFeedForward(_Mixture, pretrained.StartsItself):
     """In place of `Linear(width, hidden)`, `GELU`, `Linear(hidden, width)`: one such block in each leaf of a tree.
 
     It computes what `TreeExperts` would with those blocks, but holds their weights stacked, which is quicker. Maps
@@ -231,53 +233,29 @@ class TreeFeedForward(_Mixture):
     def extra_repr(self) -> str:
         return f"width={self.width}, hidden={self.hidden}, depth={self.depth}"
 
-    @cached_property
-    def _is_hf_initialized(self) -> bool:
-        """As in `TreeModule`."""
-        return pretrained.is_loading() and pretrained.initialize_missing(self, self.reset_parameters)
-
     @torch.no_grad()
     def _draw_leaves(self) -> None:
-        _draw_alike(self.hidden_weight, _HIDDEN_SCALE / math.sqrt(self.width))
-        _draw_alike(self.hidden_bias, 1 / math.sqrt(self.width))
-        _draw_alike(self.output_weight, 1 / math.sqrt(self.hidden))
-        _draw_alike(self.output_bias, 1 / math.sqrt(self.hidden))
-
-    def _grouped(self, leaves: Tensor, all_finite: bool) -> list[Groups]:
-        return [Groups(leaf, 2**self.depth) for leaf in (leaves if all_finite else leaves.clamp(min=0)).unbind(1)]
+        """Give all leaves one uniform draw, as `nn.Linear`'s, and each a small one of its own on top."""
+        for stacked, bound in (
+            (self.hidden_weight, _HIDDEN_SCALE / math.sqrt(self.width)),
+            (self.hidden_bias, 1 / math.sqrt(self.width)),
+            (self.output_weight, 1 / math.sqrt(self.hidden)),
+            (self.output_bias, 1 / math.sqrt(self.hidden)),
+        ):
+            common = torch.empty_like(stacked[0]).uniform_(-bound, bound)
+            stacked.uniform_(-_OWN_SHARE * bound, _OWN_SHARE * bound).add_(common)
 
     def _run(self, rows: Tensor, groups: Groups) -> Tensor:
         hidden = self.activation(groups.linear(groups.sort(rows), self.hidden_weight, self.hidden_bias))
         return groups.unsort(groups.linear(hidden, self.output_weight, self.output_bias))
 
 
-def _draw_alike(stacked: Tensor, bound: float) -> None:
-    """Give all leaves one uniform draw within ± `bound`, and each a small one of its own on top."""
-    common = torch.empty_like(stacked[0]).uniform_(-bound, bound)
-    stacked.uniform_(-_OWN_SHARE * bound, _OWN_SHARE * bound).add_(common)
-
-
-def _straight_through(outputs: Tensor, gain: Tensor, share: Tensor) -> Tensor:
-    """`outputs`, with the gradient for `share` (rows,) that `outputs + share * gain` has."""
-    zero = (share - share.detach()).to(outputs.dtype)
-    return outputs + zero.reshape(-1, *[1] * (outputs.ndim - 1)) * gain
-
-
-def _without_huge_padding(rows: Tensor, counted: Tensor) -> Tensor:
-    """Zeros for the rows that do not count and might overflow in a leaf, which would make its gradient NaN."""
-    harmless = counted | (rows.detach().abs().amax(dim=1) < MAX_MAGNITUDE)
-    return torch.where(harmless.unsqueeze(1), rows, 0)
-
-
 def _checked_activation(activation: nn.Module) -> nn.Module:
-    checks.instance("activation", activation, nn.Module, "a module, such as nn.ReLU()")
-    return activation
+    return checks.instance("activation", activation, nn.Module, "a module, such as nn.ReLU()")
 
 
 def _checked_experts(experts: Iterable[nn.Module]) -> list[nn.Module]:
-    if not isinstance(experts, Iterable):
-        raise TypeError(f"experts must be a list of modules, one for each leaf, got {type(experts).__name__}")
-    modules = list(experts)
+    modules = list(checks.instance("experts", experts, Iterable, "a list of modules, one for each leaf"))
     for index, module in enumerate(modules):
         if not isinstance(module, nn.Module):
             raise TypeError(f"experts must all be modules, got {type(module).__name__} at index {index}")
