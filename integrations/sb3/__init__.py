@@ -17,8 +17,16 @@ from .learning.callback import AlphaCallback
 from .learning.rollback import OffPolicyRollback, OnPolicyRollback
 from .policies.freezing import freeze_policy
 from .policies.head import Head
-from .policies.off_policy import SACActor, TD3Actor, TreeQNetwork, TunedActor
-from .policies.public import TreeDQNPolicy, TreePolicy, TreeSACPolicy, TreeTD3Policy
+from .policies.off_policy import (
+    SACActor,
+    TD3Actor,
+    TreeDQNPolicy,
+    TreeQNetwork,
+    TreeSACPolicy,
+    TreeTD3Policy,
+    TunedActor,
+)
+from .policies.on_policy import TreePolicy
 from .policies.tuned_head import TunedHead
 
 __all__ = [

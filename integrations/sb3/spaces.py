@@ -1,12 +1,13 @@
 """Observations as a tree's features, and a tree's values as actions."""
 
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 from stable_baselines3.common.preprocessing import is_image_space
 
-from raddt_layer import OutputMap
+from raddt_layer import OutputMap, checks
 from raddt_layer.frozen.output_map import option_groups
 
 _ONE_HOT = (spaces.Discrete, spaces.MultiDiscrete)  # each of their entries becomes one feature for each option
@@ -20,6 +21,7 @@ class Entry(NamedTuple):
 
     name: str
     options: list[str] | None
+    key: Any = None  # of its part of a Dict or Tuple
 
     @property
     def feature_names(self) -> list[str]:
@@ -33,11 +35,9 @@ class Entry(NamedTuple):
 def parts(space: spaces.Space[Any]) -> dict[Any, Any]:
     """A Dict's spaces by key, in the order in which SB3 joins them; a Tuple's by index; or the space, under None."""
     found: dict[Any, Any] = {None: space}
-    if isinstance(space, spaces.Dict):
-        found = dict(space.spaces)
-    elif isinstance(space, spaces.Tuple):
-        found = dict(enumerate(space.spaces))
-    if not found or not all(_is_supported(part) for part in found.values()):
+    if isinstance(space, spaces.Dict | spaces.Tuple):
+        found = dict(space.spaces if isinstance(space, spaces.Dict) else enumerate(space.spaces))
+    if not found or not all(map(_is_supported, found.values())):
         raise ValueError(
             "the observation space must be a Box, Discrete, MultiBinary or flat MultiDiscrete, "
             f"or a Dict or Tuple of those, got {space}"
@@ -46,9 +46,7 @@ def parts(space: spaces.Space[Any]) -> dict[Any, Any]:
 
 
 def _is_supported(part: spaces.Space[Any]) -> bool:
-    if isinstance(part, _ONE_HOT):
-        return np.ndim(part.start) <= 1
-    return isinstance(part, _AS_THEY_ARE)
+    return np.ndim(part.start) <= 1 if isinstance(part, _ONE_HOT) else isinstance(part, _AS_THEY_ARE)
 
 
 def check_trainable(space: spaces.Space[Any]) -> None:
@@ -65,9 +63,10 @@ def has_image(space: spaces.Space[Any]) -> bool:
     return any(is_image_space(part) for part in parts(space).values())
 
 
-def _n_options(space: spaces.Discrete | spaces.MultiDiscrete) -> list[int]:
-    """For each entry of the space."""
-    return np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
+def _options(space: Any) -> list[range]:
+    """For each entry of a Discrete or MultiDiscrete."""
+    counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
+    return [range(start, start + count) for start, count in zip(np.ravel(space.start), counts, strict=True)]
 
 
 def entry_names(name: str, count: int) -> list[str]:
@@ -81,11 +80,8 @@ def entries(space: spaces.Space[Any]) -> list[Entry]:
     for key, part in parts(space).items():
         part_name = f"obs[{key}]" if isinstance(space, spaces.Tuple) else key or "obs"
         names = entry_names(part_name, int(np.prod(part.shape)))
-        if isinstance(part, _ONE_HOT):
-            for name, start, count in zip(names, np.ravel(part.start).tolist(), _n_options(part), strict=True):
-                found.append(Entry(name, [str(start + option) for option in range(count)]))
-        else:
-            found += [Entry(name, None) for name in names]
+        options = [list(map(str, own)) for own in _options(part)] if isinstance(part, _ONE_HOT) else [None] * len(names)
+        found += [Entry(name, own, key) for name, own in zip(names, options, strict=True)]
     return found
 
 
@@ -111,30 +107,14 @@ def feature_bounds(space: spaces.Space[Any]) -> np.ndarray:
     return np.where(np.abs(bounds) >= np.finfo(np.float32).max, np.copysign(np.inf, bounds), bounds)
 
 
-def stack(observations: list[Any]) -> Any:
-    """A batch from single observations, which are arrays or numbers, or dicts or tuples of those."""
+def stack(observations: Sequence[Any], combine: Callable[[Any], Any] = np.array) -> Any:
+    """A batch from observations: arrays or numbers, or dicts or tuples of those. `np.concatenate` joins batches."""
     first = observations[0]
     if isinstance(first, dict):
-        return {key: np.array([observation[key] for observation in observations]) for key in first}
+        return {key: combine([observation[key] for observation in observations]) for key in first}
     if isinstance(first, tuple):
-        return tuple(np.array(part) for part in zip(*observations, strict=True))
-    return np.array(observations)
-
-
-def join(batches: list[Any]) -> Any:
-    """One batch from several. A batch is an array with its rows first, or a dict of such arrays."""
-    if isinstance(batches[0], dict):
-        return {key: np.concatenate([batch[key] for batch in batches]) for key in batches[0]}
-    return np.concatenate(batches)
-
-
-def take(batch: Any, rows: Any) -> Any:
-    """These rows of a batch, or one observation."""
-    if isinstance(batch, dict):
-        return {key: values[rows] for key, values in batch.items()}
-    if isinstance(batch, tuple):
-        return tuple(values[rows] for values in batch)
-    return batch[rows]
+        return tuple(map(combine, zip(*observations, strict=True)))
+    return combine(observations)
 
 
 def flatten(space_parts: dict[Any, Any], observation: Any) -> tuple[np.ndarray, bool]:
@@ -174,8 +154,7 @@ def _one_hot(rows: np.ndarray, space: spaces.Discrete | spaces.MultiDiscrete) ->
     """From (rows, entries) to (rows, options of all entries)."""
     if rows.dtype.kind in "SU":
         raise ValueError(f"observation must give an option of {space} by its number, got {rows}")
-    chosen = rows - np.ravel(space.start)
-    blocks = [chosen[:, [entry]] == np.arange(count) for entry, count in enumerate(_n_options(space))]
+    blocks = [rows[:, [entry]] == np.arange(own.start, own.stop) for entry, own in enumerate(_options(space))]
     one_hot = np.concatenate(blocks, axis=1)
     if np.count_nonzero(one_hot) != rows.size:
         raise ValueError(f"observation must lie in {space}, got {rows}")
@@ -192,7 +171,7 @@ def output_map(space: spaces.Space[Any], squashed: bool = False) -> OutputMap:
     if isinstance(space, spaces.MultiBinary):
         return OutputMap("argmax", groups=(2,) * int(np.prod(space.shape)))
     if isinstance(space, _ONE_HOT):
-        return OutputMap("argmax", groups=tuple(_n_options(space)), offsets=tuple(np.ravel(space.start)))
+        return OutputMap("argmax", groups=tuple(map(len, _options(space))), offsets=tuple(np.ravel(space.start)))
     raise ValueError(f"the action space must be a Box, Discrete, MultiDiscrete or MultiBinary, got {space}")
 
 
@@ -229,5 +208,7 @@ def n_values(mapping: OutputMap) -> int:
     return sum(mapping.groups) if mapping.groups else len(mapping.low or ())
 
 
-def default_leaves(space: spaces.Space[Any]) -> str:
-    return "linear" if isinstance(space, spaces.Box) else "constant"
+def leaf_kind(space: spaces.Space[Any], leaves: str | None, max_features_per_leaf: int | None) -> str:
+    """The argument `leaves`, or its default for these actions. A limit on a leaf's features asks for some."""
+    default = "linear" if isinstance(space, spaces.Box) or max_features_per_leaf is not None else "constant"
+    return checks.choice("leaves", default if leaves is None else leaves, checks.LEAF_KINDS)

@@ -20,7 +20,47 @@ _SPLIT_GAIN = 10.0
 _LEAF_GAINS = {"constant": 30.0, "linear": 10.0}
 
 
-class TreeActor(nn.Module):
+class TreeHolder(nn.Module):
+    """What `TreeActor` and the heads of SB3's policies share: a tree whose statistics move only when it is told so."""
+
+    mean: Tensor  # copies of the tree's statistics
+    scale: Tensor
+
+    def __init__(self, tree: HardObliqueTree) -> None:
+        super().__init__()
+        self.tree = tree.eval()
+        self._read_statistics()
+        self.register_load_state_dict_post_hook(self._read_statistics)
+
+    def standardize(self, features: Tensor) -> Tensor:
+        """The features as the tree sees them. A critic may take these too."""
+        return (features - self.mean) / self.scale
+
+    def has_learnt(self) -> bool:
+        """Whether training has begun on the tree, in this process or before it was saved."""
+        return any(parameter.any() for parameter in leaf_parameters(self.tree))
+
+    def take_first_statistics(self, features: Tensor) -> None:
+        """While the leaves are equal this changes no output. A feature that has not varied yet gets the spread 1."""
+        unit = (features == features[0]).all(dim=0).to(features.dtype)
+        self.tree.update_statistics(torch.cat([features + unit, features - unit]))
+        self._read_statistics()
+
+    def train(self, mode: bool = True) -> Self:
+        """The tree stays in `eval()`, where it is the hard one."""
+        self.training = mode
+        return self
+
+    def _read_statistics(self, *_: Any) -> None:
+        for name, value in zip(("mean", "scale"), self.tree.input_statistics(), strict=True):
+            self.register_buffer(name, value, persistent=False)
+
+    def _leaf_values(self, rows: Tensor) -> Tensor:
+        values = Leaves.of(self.tree).values(rows)
+        return values.unsqueeze(0) if values.ndim == 2 else values
+
+
+class TreeActor(TreeHolder):
     """A tree that maps observations (..., n_observations) to a torch distribution of actions, for PPO and its kin.
 
     The distribution draws a leaf by the soft tree's weights, and then that leaf's action. Neither `train()`, `eval()`
@@ -55,8 +95,6 @@ class TreeActor(nn.Module):
         entropy of the leaves, a lower bound that is reached as the tree hardens. There is no `rsample`.
     """
 
-    mean: Tensor  # copies of the tree's statistics
-    scale: Tensor
     slowing: Tensor  # what is left of the gains: sharper splits need smaller steps
 
     def __init__(
@@ -68,16 +106,15 @@ class TreeActor(nn.Module):
         *,
         leaves: str | None = None,
     ) -> None:
-        super().__init__()
         n_observations = checks.integer("n_observations", n_observations, 1, checks.MAX_WIDTH)
         continuous = checks.choice("continuous", continuous, (True, False))
         counts: Any = n_actions if np.ndim(n_actions) == 1 and np.size(n_actions) and not continuous else [n_actions]
         sizes = tuple(checks.integer("n_actions", count, 1, checks.MAX_WIDTH) for count in counts)
-        if leaves is None:
-            leaves = "linear" if continuous else "constant"
+        leaves = ("linear" if continuous else "constant") if leaves is None else leaves
+        checks.choice("leaves", leaves, checks.LEAF_KINDS)
+        super().__init__(blank_tree(n_observations, sum(sizes), depth, leaves))
         self.groups = () if continuous else sizes
         self.log_std = nn.Parameter(torch.zeros(sizes)) if continuous else None
-        self._hold(blank_tree(n_observations, sum(sizes), depth, checks.choice("leaves", leaves, checks.LEAF_KINDS)))
         self.register_buffer("slowing", torch.ones(()))
         self.tree.alpha = 1.0
         self.tree.split_weight.detach().div_(_SPLIT_GAIN)
@@ -136,8 +173,6 @@ class TreeActor(nn.Module):
             output_map=OutputMap("argmax", groups=self.groups) if self.groups else None,
         )
 
-    # The steps of those, which an adapter for a library of algorithms may call or replace.
-
     def branches(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """For (rows, features): log S (rows, leaves), and the leaves' values (rows or 1, leaves, values)."""
         rows = self.standardize(features)
@@ -149,43 +184,11 @@ class TreeActor(nn.Module):
         """(rows, values): those of each row's own leaf."""
         return self._leaf_gain() * self.tree(features)
 
-    def standardize(self, features: Tensor) -> Tensor:
-        """The features as the tree sees them. A critic may take these too."""
-        return (features - self.mean) / self.scale
-
-    def has_learnt(self) -> bool:
-        """Whether training has begun on the tree, in this process or before it was saved."""
-        return any(parameter.any() for parameter in leaf_parameters(self.tree))
-
-    def take_first_statistics(self, features: Tensor) -> None:
-        """While the leaves are equal this changes no output. A feature that has not varied yet gets the spread 1."""
-        unit = (features == features[0]).all(dim=0).to(features.dtype)
-        self.tree.update_statistics(torch.cat([features + unit, features - unit]))
-        self._read_statistics()
-
-    def train(self, mode: bool = True) -> Self:
-        """The tree stays in `eval()`, where it is the hard one."""
-        self.training = mode
-        return self
-
-    def _hold(self, tree: HardObliqueTree) -> None:
-        self.tree = tree.eval()
-        self._read_statistics()
-        self.register_load_state_dict_post_hook(self._read_statistics)
-
-    def _read_statistics(self, *_: Any) -> None:
-        for name, value in zip(("mean", "scale"), self.tree.input_statistics(), strict=True):
-            self.register_buffer(name, value, persistent=False)
-
     def _rows(self, observations: Tensor) -> Tensor:
         if not isinstance(observations, Tensor):
             raise TypeError(f"observations must be a tensor, got {type(observations).__name__}: use torch.as_tensor")
         checks.width("observations", observations.shape, self.tree.in_features)
         return observations.reshape(-1, self.tree.in_features).to(self.mean.dtype)
-
-    def _leaf_values(self, rows: Tensor) -> Tensor:
-        values = Leaves.of(self.tree).values(rows)
-        return values.unsqueeze(0) if values.ndim == 2 else values
 
     def _leaf_gain(self) -> Tensor:
         return _LEAF_GAINS[self.tree.leaves] * self.slowing

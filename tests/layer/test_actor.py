@@ -127,7 +127,7 @@ def test_bad_input_is_named(call, message):
         call()
 
 
-def test_the_single_file_ppo_runs(capsys):
+def test_the_single_file_ppo_learns(capsys):
     pytest.importorskip("gymnasium")
     runpy.run_path(str(Path(__file__).parents[2] / "examples/single_file_ppo.py"))["main"]("CartPole-v1", steps=2048)
-    assert "Mean return of the frozen tree" in capsys.readouterr().out
+    assert float(capsys.readouterr().out.split()[-1]) > 30  # a constant action gets 9, and a random one 22

@@ -11,8 +11,7 @@ from raddt_layer import checks
 from .. import spaces
 from ..frozen.names import ActionNames, FeatureNames, check_order_is_known
 from ..frozen.policy import FrozenPolicy
-from ..spaces import stack
-from .imitation import Examples, Imitator
+from .imitation import Examples, Imitator, Limits
 from .report import keeping, report_of
 
 _FITS_WITH_BOUNDS = 6  # each learns from the one before how far past a bound to aim
@@ -77,18 +76,10 @@ def clone_policy(
             raise ValueError(
                 f"actions must have one row for each of the {len(features):,} observations, got {len(taken):,}"
             )
-        imitator = Imitator(
-            observation_space=observation_space,
-            action_space=action_space,
-            depth=depth,
-            leaves=leaves,
-            max_leaf_nodes=max_leaf_nodes,
-            max_features_per_split=max_features_per_split,
-            max_features_per_leaf=max_features_per_leaf,
-            feature_names=checks.column_names(observations) if feature_names is None else feature_names,
-            action_names=action_names,
-            n_jobs=1 if n_jobs is None else n_jobs,
-        )
+        limits = Limits(depth, leaves, max_leaf_nodes, max_features_per_split, max_features_per_leaf)
+        names = checks.column_names(observations) if feature_names is None else feature_names
+        n_jobs = 1 if n_jobs is None else n_jobs
+        imitator = Imitator(observation_space, action_space, limits, names, action_names, n_jobs)
         examples = Examples(features, taken, np.ones(len(taken)))
         rng = checks.generator(seed)
         for policy in _fits(imitator, examples, effort, rng):
@@ -114,7 +105,7 @@ def _held_out_agreement(
     held_out = _are_held_out(examples.features)
     if not held_out.any():
         return None
-    *_, clone = _fits(imitator, Examples(*(array[~held_out] for array in examples)), effort, rng)
+    *_, clone = _fits(imitator, examples.rows(~held_out), effort, rng)
     errors = clone.tree.predict(examples.features[held_out]) - examples.actions[held_out]
     if not isinstance(clone.action_space, Box):
         return float(np.mean(~errors.any(axis=1)))
@@ -141,14 +132,12 @@ def _logged_features(observations: Any, space: Any) -> np.ndarray:
     """(rows, features)."""
     parts = spaces.parts(space)
     if None in parts:
-        batch: Any = _as_rows("observations", observations, space)
-    else:
-        if isinstance(observations, list) and observations and isinstance(observations[0], Mapping | tuple):
-            observations = stack(observations)
-        spaces.check_container(parts, observations)
-        arrays = {key: _as_rows(f"observations[{key!r}]", observations[key], part) for key, part in parts.items()}
-        batch = tuple(arrays.values()) if isinstance(observations, tuple) else arrays
-    return spaces.flatten(parts, batch)[0]
+        return spaces.flatten(parts, _as_rows("observations", observations, space))[0]
+    if isinstance(observations, list) and observations and isinstance(observations[0], Mapping | tuple):
+        observations = spaces.stack(observations)
+    spaces.check_container(parts, observations)
+    arrays = {key: _as_rows(f"observations[{key!r}]", observations[key], part) for key, part in parts.items()}
+    return spaces.flatten(parts, tuple(arrays.values()) if isinstance(observations, tuple) else arrays)[0]
 
 
 def _logged_actions(actions: Any, space: Any) -> np.ndarray:
@@ -171,13 +160,9 @@ def _logged_actions(actions: Any, space: Any) -> np.ndarray:
 
 def _as_rows(name: str, value: Any, space: Any) -> np.ndarray:
     """(rows, *space.shape) of finite numbers. A row may also come flattened, or as a bare number."""
-    if isinstance(value, list | tuple):
-        sizes = [np.size(row) for row in value]
-        if len(set(sizes)) > 1:
-            row = next(row for row, size in enumerate(sizes) if size != sizes[0])
-            raise ValueError(
-                f"{name} must have rows of one length, got {sizes[0]} in row 0 and {sizes[row]} in row {row}"
-            )
+    for index, row in enumerate(value if isinstance(value, list | tuple) else ()):
+        if (size := np.size(row)) != (first := np.size(value[0])):
+            raise ValueError(f"{name} must have rows of one length, got {first} in row 0 and {size} in row {index}")
     array = checks.floats(name, value)
     n_entries = int(np.prod(space.shape))
     if array.ndim == 0 or len(array) == 0 or array[0].size != n_entries:

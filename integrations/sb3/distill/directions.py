@@ -8,7 +8,8 @@ A large tree has too many numbers for a few episodes to judge each. Its leaves o
 so it also gets directions that move all of them alike.
 """
 
-from typing import NamedTuple
+import copy
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -25,18 +26,6 @@ _MOST_WIDENING = 2.0  # times the action's own spread: bounds that it never near
 _CONSTANT = 1e-9  # a spread below this share of a value's size is rounding
 
 
-_Place = tuple[int] | tuple[list[int], int]  # (split,) or (leaves, value)
-
-
-class _Block(NamedTuple):
-    """The directions of one affine map `weights @ x + bias`: a split's margin, or one value of a leaf."""
-
-    place: _Place
-    features: np.ndarray  # as in `_Terms`
-    weights: np.ndarray  # (directions, terms)
-    biases: np.ndarray  # (directions,)
-
-
 class _Terms(NamedTuple):
     """The terms of an affine map, on the states that reach it."""
 
@@ -44,6 +33,19 @@ class _Terms(NamedTuple):
     mean: np.ndarray  # (terms,)
     covariance: np.ndarray  # (terms, terms)
     whitening: np.ndarray  # (terms, terms): each column is a mix of the terms with a spread of about 1
+
+
+class _Block:
+    """The directions of one affine map, which is a split's margin or one value of some leaves.
+
+    The first moves its bias alone. Each of `turns` (turns, terms) adds one that is 0 at the `pivot`.
+    """
+
+    def __init__(self, place: Any, terms: _Terms, size: float, turns: np.ndarray, pivot: np.ndarray) -> None:
+        self.place = place  # the split, or (leaves, value)
+        self.features = terms.features
+        self.weights = size * np.vstack([np.zeros(turns.shape[1]), turns])  # (directions, terms)
+        self.biases = size * np.append(1, -turns @ pivot)  # (directions,)
 
 
 class Directions:
@@ -56,13 +58,12 @@ class Directions:
         variance = states.var(axis=0)
         self._variance = np.where(variance > 0, variance, 1.0)
         self._columns = [level and level[0] for level in tree.feature_levels or [None] * tree.n_features]
+        self._is_number = np.array([column is None for column in self._columns])
 
         n_splits = len(tree.left)
         states_at = states_by_node(tree, states)
-        self._splits: list[_Block] = []
-        for split in range(n_splits):
-            if len(states_at[split]) and self._has_number(tree.split_weight[split]):
-                self._splits.append(self._of_split(split, states_at[split]))
+        movable = np.flatnonzero(tree.split_weight[:, self._is_number].any(axis=1))  # a test of a set is not
+        self._splits = [self._of_split(split, states_at[split]) for split in movable if len(states_at[split])]
         self._leaves: list[_Block] = []
         self._scale = 1.0
         if has_constant_choices(tree):
@@ -81,28 +82,18 @@ class Directions:
     def moved(self, step: np.ndarray) -> FrozenTree:
         """The tree after a step of `len(self)` entries."""
         tree = self._tree
-        split_weight = tree.split_weight.copy()
-        split_threshold = tree.split_threshold.copy()
-        leaf_bias = tree.leaf_bias.copy()
-        leaf_weight = None if tree.leaf_weight is None else tree.leaf_weight.copy()
+        names = "split_weight", "split_threshold", "leaf_bias", "leaf_weight"
+        moved = {name: copy.copy(getattr(tree, name)) for name in names}
         ends = np.cumsum([len(block.biases) for block in self._splits + self._leaves])
         parts = iter(np.split(self._scale * step, ends[:-1]))
-        for block in self._splits:
-            part = next(parts)
-            split_weight[block.place] += part @ block.weights @ block.features
-            split_threshold[block.place] -= part @ block.biases
-        for block in self._leaves:
-            part = next(parts)
-            leaf_bias[block.place] += part @ block.biases
-            if leaf_weight is not None:
-                leaf_weight[block.place] += part @ block.weights @ block.features
-        return tree.replace(
-            split_weight=split_weight, split_threshold=split_threshold, leaf_bias=leaf_bias, leaf_weight=leaf_weight
-        )
-
-    def _has_number(self, weight: np.ndarray) -> bool:
-        """Whether a split tests more than levels. A test of a set has no threshold worth moving."""
-        return any(self._columns[feature] is None for feature in np.flatnonzero(weight))
+        for block, part in zip(self._splits, parts, strict=False):
+            moved["split_weight"][block.place] += part @ block.weights @ block.features
+            moved["split_threshold"][block.place] -= part @ block.biases
+        for block, part in zip(self._leaves, parts, strict=False):
+            moved["leaf_bias"][block.place] += part @ block.biases
+            if tree.leaf_weight is not None:
+                moved["leaf_weight"][block.place] += part @ block.weights @ block.features
+        return tree.replace(**moved)
 
     def _of_split(self, split: int, states: np.ndarray) -> _Block:
         """One direction shifts the plane. The others turn it, about its point that is nearest to the states' mean."""
@@ -115,7 +106,7 @@ class Directions:
 
         _, _, axes = np.linalg.svd(np.linalg.solve(terms.whitening, normal)[None])  # the first is along the normal
         turns = axes[1:] @ terms.whitening.T / np.sqrt(max(len(axes) - 1, 1))
-        return _shift_and_turns((split,), terms, spread, turns, pivot)
+        return _Block(split, terms, spread, turns, pivot)
 
     def _of_leaves(self, leaves: list[int], states: np.ndarray, spreads: np.ndarray) -> list[_Block]:
         """One block for each value, which moves these leaves alike."""
@@ -124,7 +115,7 @@ class Directions:
             terms = self._terms(self._common_weights(leaves, value), states)
             slopes = terms.whitening.T
             size = spread / np.sqrt(len(slopes) + 1)
-            blocks.append(_shift_and_turns((leaves, value), terms, size, slopes, terms.mean))
+            blocks.append(_Block((leaves, value), terms, size, slopes, terms.mean))
         return blocks
 
     def _common_weights(self, leaves: list[int], value: int) -> np.ndarray:
@@ -135,10 +126,7 @@ class Directions:
         if self._tree.leaf_weight is None:
             return np.zeros(self._tree.n_features)
         weights = self._tree.leaf_weight[leaves, value]
-        if len(leaves) == 1:
-            return weights[0]
-        is_number = np.array([column is None for column in self._columns])
-        return (weights.all(axis=0) & is_number).astype(float)
+        return weights[0] if len(leaves) == 1 else (weights.all(axis=0) & self._is_number).astype(float)
 
     def _terms(self, weight: np.ndarray, states: np.ndarray) -> _Terms:
         """A number is a term by itself. The levels of one column that have the same weight are one term together."""
@@ -165,12 +153,6 @@ def has_constant_choices(tree: FrozenTree) -> bool:
     return tree.leaf_weight is None and tree.output_map is not None and tree.output_map.groups is not None
 
 
-def _shift_and_turns(place: _Place, terms: _Terms, size: float, turns: np.ndarray, pivot: np.ndarray) -> _Block:
-    """A direction for the bias alone, and one for each of `turns` (turns, terms) that is 0 at the pivot."""
-    weights = np.vstack([np.zeros(turns.shape[1]), turns])
-    return _Block(place, terms.features, size * weights, size * np.append(1, -turns @ pivot))
-
-
 def states_by_node(tree: FrozenTree, states: np.ndarray) -> list[np.ndarray]:
     """The states that reach each node. With S splits, node S + t is leaf t."""
     return [states[np.sort(rows)] for rows in topology.rows_by_node(tree.children, tree.leaf_index(states))]
@@ -178,8 +160,7 @@ def states_by_node(tree: FrozenTree, states: np.ndarray) -> list[np.ndarray]:
 
 def value_spreads(tree: FrozenTree, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """(values,) each: how much the leaves' values vary, as far as that changes the action, and their mean size."""
-    values = without_output_map(tree).predict(states)
-    values = values.clip(*_value_bounds(tree))
+    values = without_output_map(tree).predict(states).clip(*_value_bounds(tree))
     spreads = values.std(axis=0)
     if tree.output_map is not None and tree.output_map.groups:  # only the differences between the options' values count
         spreads[:] = (values - values.mean(axis=1, keepdims=True)).std()

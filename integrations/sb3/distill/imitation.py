@@ -1,4 +1,4 @@
-"""Fitting a tree to examples of actions."""
+"""Fitting a tree to examples of actions, and tidying it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,13 +12,21 @@ from raddt_layer.frozen.tree import without_output_map
 from .. import spaces
 from ..frozen.names import ActionNames, FeatureNames, named
 from ..frozen.policy import FrozenPolicy, merge_equal_leaves, with_tree
-from .negligible import without_negligible_terms
+from .directions import states_by_node, value_spreads
 
 _DEFAULT_DEPTH = 3  # without a limit on leaves
 _MAX_DEPTH = 24  # that of `fit_tree`
+_FITTED_STATES = 30_000  # in one round
 
 _AT_BOUND = 0.01  # an action counts as saturated within this share of the examples' range from a bound
 _WEIGHT_BEYOND_BOUND = 0.15
+
+# What the dropped terms of one sum may add up to, as a share of a split's usual margin or of the spread of a leaf's
+# value. Printing a weight with three digits can change its term by as much.
+_NEGLIGIBLE = 0.005
+_NEGLIGIBLE_CONSTANT = 1e-4  # of the spread of a leaf's value. It is smaller, since such an error never averages out
+_ROUNDING = 1e-7  # of a value's size: the spread that counts for one that is constant
+_MOST_REROUTED = 0.005  # of the states that reach a split
 
 
 class Examples(NamedTuple):
@@ -26,41 +34,48 @@ class Examples(NamedTuple):
     actions: np.ndarray  # (rows, entries of an action)
     weight: np.ndarray  # (rows,)
 
-    @classmethod
-    def joined(cls, batches: Sequence["Examples"]) -> "Examples":
-        return cls(*(np.concatenate(arrays) for arrays in zip(*batches, strict=True)))
+    def rows(self, chosen: np.ndarray) -> "Examples":
+        return Examples(*(array[chosen] for array in self))
 
-    def sample(self, size: int, rng: np.random.Generator) -> "Examples":
-        """At most so many rows."""
-        rows = rng.permutation(len(self.weight))[:size]
-        return Examples(*(array[rows] for array in self))
+    @staticmethod
+    def mostly_recent(batches: Sequence["Examples"], rng: np.random.Generator) -> "Examples":
+        """A sample in which later rounds have more rows, as early students went where no good one goes."""
+        shares = np.arange(1, len(batches) + 1) ** 2
+        counts = np.ceil(_FITTED_STATES * shares / shares.sum()).astype(int)
+        samples = [batch.rows(rng.permutation(len(batch.weight))[:n]) for batch, n in zip(batches, counts, strict=True)]
+        return Examples(*spaces.stack(samples, np.concatenate))
 
 
-@dataclass(frozen=True, kw_only=True)
-class Imitator:
-    """Fits the kind of tree that was asked for, and makes it a policy. The fields are the user's arguments."""
+class Limits(NamedTuple):
+    """The kind of tree that was asked for, by the names of `fit_tree`'s arguments. None asks for the default."""
 
-    observation_space: Any
-    action_space: Any
     depth: int | None
     leaves: str | None
     max_leaf_nodes: int | None
     max_features_per_split: int | None
     max_features_per_leaf: int | None
-    feature_names: FeatureNames | None
-    action_names: ActionNames | None
-    n_jobs: int
+
+
+@dataclass
+class Imitator:
+    """Fits trees within the limits, and makes them policies. The fields are the user's arguments."""
+
+    observation_space: Any
+    action_space: Any
+    limits: Limits
+    feature_names: FeatureNames | None = None
+    action_names: ActionNames | None = None
+    n_jobs: int = 1
     masked: bool = False
 
     def __post_init__(self) -> None:
-        """Fit one row, so that a bad option fails before any work is done."""
-        n_features = len(spaces.feature_names(self.observation_space))
-        n_values = spaces.n_values(spaces.output_map(self.action_space))
-        self._fit(np.zeros((1, n_features)), np.zeros((1, n_values)), effort=0, seed=0)
-
-    @property
-    def is_sparse(self) -> bool:
-        return self.max_features_per_split is not None
+        self.is_sparse = self.limits.max_features_per_split is not None
+        self._mapping = spaces.output_map(self.action_space)
+        self._levels = spaces.feature_levels(self.observation_space)
+        leaves = spaces.leaf_kind(self.action_space, self.limits.leaves, self.limits.max_features_per_leaf)
+        self.limits = self.limits._replace(depth=self._depth(), leaves=leaves)
+        # One row is fitted, so that a bad option fails before any work is done.
+        self._fit(np.zeros((1, len(self._levels))), np.zeros((1, spaces.n_values(self._mapping))), effort=0, seed=0)
 
     def imitate(
         self, examples: Examples, previous: FrozenPolicy | None, effort: float, rng: np.random.Generator
@@ -70,64 +85,35 @@ class Imitator:
         A dense tree goes on from that one. A sparse one starts anew, since its choice of features is what most needs
         another try.
         """
-        mapping = spaces.output_map(self.action_space)
-        targets = examples.actions
-        weight = examples.weight
-        if mapping.groups:
-            targets = spaces.logit_targets(mapping, examples.actions)
-        elif previous is not None:
-            targets, weight = _one_sided(mapping, examples, _bare(previous.tree).predict(examples.features))
-        init = None if previous is None or self.is_sparse else _bare(previous.tree)
-        seed = int(rng.integers(2**31))
-        return self._fit(examples.features, targets, sample_weight=weight, init=init, effort=effort, seed=seed)
+        features, targets, weight = examples
+        last = None if previous is None else without_output_map(previous.tree).replace(feature_names=None)
+        if self._mapping.groups:
+            targets = spaces.logit_targets(self._mapping, targets)
+        elif last is not None:
+            targets, weight = _one_sided(self._mapping, examples, last.predict(features))
+        init, seed = None if self.is_sparse else last, int(rng.integers(2**31))
+        return self._fit(features, targets, sample_weight=weight, init=init, effort=effort, seed=seed)
 
     def tidy(self, policy: FrozenPolicy, states: np.ndarray) -> FrozenPolicy:
         """A policy from `imitate`, without the negligible terms that a fit leaves where it has no limit on features."""
-        tree = without_negligible_terms(
-            policy.tree, states, in_splits=not self.is_sparse, in_leaves=self.max_features_per_leaf is None
-        )
-        return with_tree(policy, tree)
+        in_leaves = self.limits.max_features_per_leaf is None
+        return with_tree(policy, without_negligible_terms(policy.tree, states, not self.is_sparse, in_leaves))
 
     def _fit(self, features: np.ndarray, targets: np.ndarray, **options: Any) -> FrozenPolicy:
-        result = fit_tree(
-            features,
-            targets,
-            depth=self._depth(),
-            leaves=self._leaves(),
-            max_leaf_nodes=self.max_leaf_nodes,
-            max_features_per_split=self.max_features_per_split,
-            max_features_per_leaf=self.max_features_per_leaf,
-            feature_levels=spaces.feature_levels(self.observation_space),
-            n_jobs=self.n_jobs,
-            progress=False,
-            distributed=False,
-            **options,
-        )
-        tree = result.tree.replace(output_map=spaces.output_map(self.action_space))
-        tree = merge_equal_leaves(tree, masked=self.masked)
+        options |= self.limits._asdict() | {"feature_levels": self._levels, "n_jobs": self.n_jobs}
+        tree = fit_tree(features, targets, progress=False, distributed=False, **options).tree
+        tree = merge_equal_leaves(tree.replace(output_map=self._mapping), masked=self.masked)
         tree = named(tree, self.observation_space, self.action_space, self.feature_names, self.action_names)
         return FrozenPolicy(tree, self.observation_space, self.action_space)
 
     def _depth(self) -> int:
-        if self.depth is not None:
-            return self.depth
-        if self.max_leaf_nodes is None:
+        if self.limits.depth is not None:
+            return self.limits.depth
+        if self.limits.max_leaf_nodes is None:
             return _DEFAULT_DEPTH
-        n_leaves = checks.integer("max_leaf_nodes, unless it is None,", self.max_leaf_nodes, 1)
-        has_sets = any(spaces.feature_levels(self.observation_space))
+        n_leaves = checks.integer("max_leaf_nodes, unless it is None,", self.limits.max_leaf_nodes, 1)
         # Dense splits on numbers can part the states evenly. Other trees may need to be lopsided.
-        return _MAX_DEPTH if self.is_sparse or has_sets else (n_leaves - 1).bit_length()
-
-    def _leaves(self) -> str:
-        """A limit on a leaf's features asks for leaves that have some."""
-        if self.leaves is not None:
-            return self.leaves
-        return "linear" if self.max_features_per_leaf is not None else spaces.default_leaves(self.action_space)
-
-
-def _bare(tree: FrozenTree) -> FrozenTree:
-    """The tree that gives the leaves' values, without the user's names."""
-    return without_output_map(tree).replace(feature_names=None)
+        return _MAX_DEPTH if self.is_sparse or any(self._levels) else (n_leaves - 1).bit_length()
 
 
 def _one_sided(mapping: OutputMap, examples: Examples, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -137,11 +123,49 @@ def _one_sided(mapping: OutputMap, examples: Examples, values: np.ndarray) -> tu
     Such targets only hold the tree where it is, so a row counts for less the more of them it has.
     """
     actions = examples.actions
-    low = np.array(mapping.low)
-    high = np.array(mapping.high)
+    low, high = np.array([mapping.low, mapping.high])
     span = np.ptp(actions.astype(float), axis=0)
     both_low = (actions <= low + _AT_BOUND * span) & (values < low)
     both_high = (actions >= high - _AT_BOUND * span) & (values > high)
     is_right = both_low | both_high
     targets = np.where(is_right, values.clip(low - span, high + span), actions)
     return targets, examples.weight * np.where(is_right, _WEIGHT_BEYOND_BOUND, 1).mean(axis=1)
+
+
+def without_negligible_terms(tree: FrozenTree, states: np.ndarray, in_splits: bool, in_leaves: bool) -> FrozenTree:
+    """Terms such as `3e-15*speed` give way to their mean in the `states` (rows, features) that the tree visits.
+
+    Without a limit on features, a fit gives every feature a weight, even one that the teacher ignores.
+    """
+    states = states.astype(np.float64)
+    sizes = np.maximum(states.std(axis=0), 0 if tree.feature_scale is None else tree.feature_scale)
+    sizes[np.isin(states, (0, 1)).all(axis=0)] = 1  # so a flag or an option keeps its weight however rarely it is set
+    n_splits = len(tree.left)
+    visitors = [own if len(own) else states for own in states_by_node(tree, states)]
+
+    if in_splits:
+        weights, thresholds = tree.split_weight.copy(), tree.split_threshold.copy()
+        for split, rows in enumerate(visitors[:n_splits]):
+            margins = rows @ weights[split] - thresholds[split]
+            dropped = _negligible(weights[split], sizes, np.median(np.abs(margins)))
+            weight, threshold = weights[split] - dropped, thresholds[split] - dropped @ rows.mean(axis=0)
+            if weight.any() and np.mean((rows @ weight > threshold) != (margins > 0)) <= _MOST_REROUTED:
+                weights[split], thresholds[split] = weight, threshold
+        tree = tree.replace(split_weight=weights, split_threshold=thresholds, leaf_share=tree.leaf_share)
+    if in_leaves and tree.leaf_weight is not None:
+        spreads, value_sizes = value_spreads(tree, states)
+        spreads = np.maximum(spreads, _ROUNDING * value_sizes)
+        dropped = _negligible(tree.leaf_weight, sizes, spreads)
+        means = np.array([rows.mean(axis=0) for rows in visitors[n_splits:]])
+        bias = tree.leaf_bias + np.einsum("lvf,lf->lv", dropped, means)
+        bias[np.abs(bias) < _NEGLIGIBLE_CONSTANT * spreads] = 0
+        tree = tree.replace(leaf_weight=tree.leaf_weight - dropped, leaf_bias=bias)
+    return tree
+
+
+def _negligible(weights: np.ndarray, sizes: np.ndarray, reference: Any) -> np.ndarray:
+    """(..., features): the weights whose terms, with all that are no larger, are negligible beside the reference."""
+    effects = np.abs(weights) * sizes
+    ordered = np.sort(effects, axis=-1)
+    matters = ordered.cumsum(axis=-1) > _NEGLIGIBLE * np.expand_dims(reference, -1)
+    return weights * (effects < np.where(matters, ordered, np.inf).min(axis=-1, keepdims=True))

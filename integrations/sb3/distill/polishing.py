@@ -6,22 +6,20 @@ then a race on new episodes decides which go on. The best so far takes part in e
 """
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from raddt_layer import checks
 from raddt_layer.frozen.output_map import option_groups
 from raddt_layer.progress import Progress
 
 from .. import spaces
-from ..frozen.arena import MAX_EPISODE_STEPS, Arena, Episode, new_seeds, total_rewards, visited_states
+from ..frozen.arena import MAX_EPISODE_STEPS, Arena, observations_of, total_rewards
 from ..frozen.policy import FrozenPolicy, with_tree
-from .budget import Budget
+from .budget import Budget, standard_error
 from .directions import FEW_DIRECTIONS, Directions, has_constant_choices
-from .racing import race, standard_error
-from .report import JUDGING_SHARE, count_weights, finished, judge, keeping, report_of, survey, warn_of_endless_episodes
+from .report import JUDGED_EPISODES, JUDGING_SHARE, finished, keeping, report_of, survey
 
 
 class _Stage(NamedTuple):
@@ -31,9 +29,7 @@ class _Stage(NamedTuple):
     rate: float  # 1 moves about as far along the better direction as a random step goes along any one
 
 
-# Where a search ends depends on the form of its tree, so several start. Steps shrink, as noise comes to outweigh gains.
-_MOST_STARTS = 4
-_EPISODES_PER_WEIGHT = 8  # that each start needs
+# Steps shrink, as noise comes to outweigh gains.
 _STAGES = (
     _Stage(share=0.26, n_winners=2, size=0.14, rate=1.3),
     _Stage(share=0.36, n_winners=1, size=0.13, rate=1.1),
@@ -90,128 +86,87 @@ def polish_policy(
             "policy must be a FrozenPolicy, such as freeze_policy(model) or "
             f"FrozenPolicy(tree, observation_space, action_space), got {type(policy).__name__}"
         )
-    search = None
-    with keeping(lambda: policy if search is None else search.best):
-        arena = Arena(env, n_jobs, max_episode_steps)
-        arena.masked = arena.has_masks
-        _check_spaces(policy, arena)
+    best = result = policy
+    with keeping(lambda: best), Progress("polish_policy", progress) as bar:
+        arena = Arena(env, seed, n_jobs, max_episode_steps)
+        features = [sorted(spaces.feature_names(each.observation_space)) for each in (policy, arena)]
+        if features[0] != features[1] or arena.action_space != policy.action_space:  # a tree needs no equal bounds
+            raise ValueError(
+                f"env must have the policy's spaces {policy.observation_space} and {policy.action_space}, "
+                f"got {arena.observation_space} and {arena.action_space}"
+            )
         budget = Budget.for_effort(arena, effort, max_seconds)
-        rng = checks.generator(seed)
-        with Progress("polish_policy", progress) as bar:
-            start = with_tree(policy, policy.tree)
-            search = ReturnSearch(start, rng, lambda: bar.advance(budget.used - bar.done))
-            search.run([start], budget.part(1 - JUDGING_SHARE), is_enough=lambda: False)
-            result = policy
-            if search.best is not start:
-                polished = finished(search.best, survey(search.best, arena, rng), arena.masked)
-                new, old = judge(polished, policy, budget, rng)
-                if (new - old).mean() > standard_error(new - old):
-                    polished.report = report_of(polished, new, original_return=float(old.mean()))
-                    result = polished
-    warn_of_endless_episodes(arena)
+        for winner in search([policy], budget.part(1 - JUDGING_SHARE), lambda: bar.advance(budget.used - bar.done)):
+            best = winner
+        if best is not policy:
+            polished = finished(best, survey(best, arena), arena.masked)
+            new, old = budget.compare([polished, policy], *JUDGED_EPISODES)
+            if (new - old).mean() > standard_error(new - old):
+                polished.report = report_of(polished, new, original_return=float(old.mean()))
+                result = polished
+    arena.warn_of_endless_episodes()
     return result
 
 
-def _check_spaces(policy: FrozenPolicy, arena: Arena) -> None:
-    """The bounds of observations may differ: a tree does not know them."""
-    expected = sorted(spaces.feature_names(policy.observation_space))
-    if sorted(spaces.feature_names(arena.observation_space)) != expected or arena.action_space != policy.action_space:
-        raise ValueError(
-            f"env must have the policy's spaces {policy.observation_space} and {policy.action_space}, "
-            f"got {arena.observation_space} and {arena.action_space}"
-        )
+def search(field: Sequence[FrozenPolicy], budget: Budget, on_generation: Callable[[], None]) -> Iterator[FrozenPolicy]:
+    """The best policy after each stage. The `field` that starts has its best one first."""
+    for index, stage in enumerate(_STAGES):
+        if budget.is_spent:
+            return
+        for_stage = budget.part(stage.share / sum(later.share for later in _STAGES[index:]))
+        for_climbs = for_stage.part(1 - _RACE_SHARE)
+        rivals = [field[0]]
+        for n_left in range(len(field), 0, -1):
+            climbed = _climb(field[-n_left], stage, for_climbs.part(1 / n_left), on_generation)
+            rivals += [] if climbed is field[0] else [climbed]
+        field = for_stage.race(rivals, min(stage.n_winners, len(field)))
+        yield field[0]
 
 
-class ReturnSearch:
-    """`best` is at all times the winner of the last race. `on_progress` is called after each generation."""
-
-    def __init__(self, first: FrozenPolicy, rng: np.random.Generator, on_progress: Callable[[], None]) -> None:
-        self.best = first
-        self._rng = rng
-        self._on_progress = on_progress
-
-    def run(self, starts: Sequence[FrozenPolicy], budget: Budget, is_enough: Callable[[], bool]) -> None:
-        """`is_enough` is asked after a stage that gained nothing, and says whether `best` will do."""
-        field = list(starts)
-        for index, stage in enumerate(_STAGES):
-            if budget.is_spent:
-                return
-            for_stage = budget.part(stage.share / sum(later.share for later in _STAGES[index:]))
-            for_climbs = for_stage.part(1 - _RACE_SHARE)
-            climbed = []
-            for n_left in range(len(field), 0, -1):
-                climbed.append(self._climb(field[-n_left], stage, for_climbs.part(1 / n_left)))
-            rivals = [policy for policy in climbed if policy is not self.best]
-            field = race([self.best, *rivals], min(stage.n_winners, len(field)), for_stage, self._rng)
-            has_gained = field[0] is not self.best
-            self.best = field[0]
-            if not has_gained and is_enough():
-                return
-
-    def _climb(self, policy: FrozenPolicy, stage: _Stage, budget: Budget) -> FrozenPolicy:
-        """The policy after as many generations as the budget allows."""
-        arena = budget.arena
-        episodes = arena.play([policy] * _SURVEYED_EPISODES, new_seeds(self._rng, _SURVEYED_EPISODES), recorded=True)
-        if has_constant_choices(policy.tree):
-            for_choices = budget.part(_CHOICES_SHARE)
-            n_episodes = for_choices.steps_left / np.mean([episode.cost for episode in episodes])
-            variants = _other_actions(policy, int(n_episodes / _EPISODES_PER_CHOICE), self._rng)
-            policy = race([policy, *variants], 1, for_choices, self._rng)[0]
-        n_pairs = -(-_PAIRS // arena.width) * arena.width  # rounded up to fill the environments
-        growth = 1
-        while not budget.is_spent:
-            directions = Directions(policy.tree, self._states(policy, episodes))
-            if len(directions) == 0:
-                break
-            size = stage.size * min(FEW_DIRECTIONS / len(directions), 1) ** 0.25
-            position = np.zeros(len(directions))
-            for generation in range(_GENERATIONS_PER_SURVEY):
-                steps = growth * size * self._rng.normal(size=(n_pairs, len(directions)))
-                trials = [with_tree(policy, directions.moved(position + step)) for step in (*steps, *-steps)]
-                is_last = generation == _GENERATIONS_PER_SURVEY - 1
-                episodes = arena.play(trials, 2 * new_seeds(self._rng, n_pairs), recorded=is_last)
-                forward, backward = total_rewards(episodes).reshape(2, n_pairs)
-                is_flat = np.array_equal(forward, backward)
-                if not is_flat:
-                    position += stage.rate * _step_weights(forward, backward) @ steps
-                growth = 2 * growth if is_flat else max(growth // 2, 1)
-                self._on_progress()
-                if budget.is_spent or growth > _MOST_GROWTH:
-                    return with_tree(policy, directions.moved(position)) if position.any() else policy
-            policy = with_tree(policy, directions.moved(position))
-        return policy
-
-    def _states(self, policy: FrozenPolicy, episodes: list[Episode]) -> np.ndarray:
-        """(rows, features): a sample of the recorded states."""
-        states = visited_states(policy, episodes)
-        return states[self._rng.permutation(len(states))[:_SURVEYED_STATES]].astype(np.float64)
-
-
-def count_starts(policy: FrozenPolicy, n_episodes: float) -> int:
-    """From how many policies like this one a search of so many episodes can afford to start."""
-    n_weights = max(count_weights(policy.tree), 1)
-    return int(np.clip(n_episodes / (_EPISODES_PER_WEIGHT * n_weights), 1, _MOST_STARTS))
+def _climb(policy: FrozenPolicy, stage: _Stage, budget: Budget, on_generation: Callable[[], None]) -> FrozenPolicy:
+    """The policy after as many generations as the budget allows."""
+    arena, rng = budget.arena, budget.arena.rng
+    episodes = arena.record(policy, _SURVEYED_EPISODES)
+    if has_constant_choices(policy.tree):
+        for_choices = budget.part(_CHOICES_SHARE)
+        n_episodes = for_choices.steps_left / np.mean([episode.cost for episode in episodes])
+        policy = for_choices.race([policy, *_other_actions(policy, int(n_episodes / _EPISODES_PER_CHOICE), rng)])[0]
+    n_pairs = -(-_PAIRS // arena.width) * arena.width  # rounded up to fill the environments
+    growth = 1
+    while not budget.is_spent:
+        states = rng.permutation(policy.features(observations_of(episodes)))[:_SURVEYED_STATES]
+        directions = Directions(policy.tree, states.astype(np.float64))
+        if len(directions) == 0:
+            break
+        size = stage.size * min(FEW_DIRECTIONS / len(directions), 1) ** 0.25
+        position = np.zeros(len(directions))
+        for generation in range(_GENERATIONS_PER_SURVEY):
+            steps = growth * size * rng.normal(size=(n_pairs, len(directions)))
+            trials = [with_tree(policy, directions.moved(position + step)) for step in (*steps, *-steps)]
+            is_last = generation == _GENERATIONS_PER_SURVEY - 1
+            episodes = arena.play(trials, 2 * arena.new_seeds(n_pairs), recorded=is_last)
+            gains = np.subtract(*total_rewards(episodes).reshape(2, n_pairs))  # of each step over its opposite
+            if gains.any():
+                position += stage.rate * (gains / np.sqrt(np.mean(gains**2)) / n_pairs) @ steps
+            growth = max(growth // 2, 1) if gains.any() else 2 * growth
+            on_generation()
+            if budget.is_spent or growth > _MOST_GROWTH:
+                return with_tree(policy, directions.moved(position)) if position.any() else policy
+        policy = with_tree(policy, directions.moved(position))
+    return policy
 
 
 def _other_actions(policy: FrozenPolicy, count: int, rng: np.random.Generator) -> list[FrozenPolicy]:
     """Up to `count` policies, drawn at random, that each take another discrete action in one constant leaf."""
     tree = policy.tree
     groups = option_groups(spaces.output_map(policy.action_space))
-    values_by_entry = [np.arange(group.start, group.stop) for group, _ in groups]
     changes = []
-    for leaf, values in itertools.product(range(tree.n_leaves), values_by_entry):
-        chosen = values[tree.leaf_bias[leaf, values].argmax()]
-        changes += [(leaf, chosen, other) for other in values if other != chosen]
+    for leaf, (group, _) in itertools.product(range(tree.n_leaves), groups):
+        chosen = group.start + tree.leaf_bias[leaf, group].argmax()
+        changes += [(leaf, chosen, other) for other in range(group.start, group.stop) if other != chosen]
     variants = []
-    for index in rng.permutation(len(changes))[:count]:
-        leaf, chosen, other = changes[index]
+    for leaf, chosen, other in rng.permutation(changes)[:count]:
         leaf_bias = tree.leaf_bias.copy()
         leaf_bias[leaf, other] = leaf_bias[leaf, chosen] + 1
         variants.append(with_tree(policy, tree.replace(leaf_bias=leaf_bias)))
     return variants
-
-
-def _step_weights(forward: np.ndarray, backward: np.ndarray) -> np.ndarray:
-    """(pairs,): how far to go along each random step, from the returns of its two sides, in whatever units."""
-    gain = forward - backward
-    return gain / np.sqrt(np.mean(gain**2)) / len(gain)

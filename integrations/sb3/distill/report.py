@@ -1,6 +1,5 @@
 """The last steps of distilling, polishing and cloning: tidying the winner, measuring it, and its `PolicyReport`."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -11,14 +10,12 @@ from scipy import stats
 
 from raddt_layer import FrozenTree
 
-from ..frozen.arena import Arena, Episode, Player, new_seeds, visited_states
+from ..frozen.arena import Arena, Episode, observations_of
 from ..frozen.policy import FrozenPolicy, leaf_shares, merge_equal_leaves, with_tree
-from .budget import Budget
-from .racing import compare, standard_error
+from .budget import standard_error
 
 JUDGING_SHARE = 0.06  # of the whole budget
-_LEAST_JUDGED_EPISODES = 10
-_MOST_JUDGED_EPISODES = 1000
+JUDGED_EPISODES = (10, 1000)  # the least and the most
 _SURVEYED_STEPS = 1000
 _LEAST_SURVEYED_EPISODES = 5
 _CONFIDENCE = 0.95
@@ -77,13 +74,12 @@ def keeping(best: Callable[[], FrozenPolicy | None]) -> Iterator[None]:
         raise
 
 
-def survey(policy: FrozenPolicy, arena: Arena, rng: np.random.Generator) -> np.ndarray:
+def survey(policy: FrozenPolicy, arena: Arena) -> np.ndarray:
     """(steps, features): the states of a few new episodes."""
     episodes: list[Episode] = []
     while sum(episode.length for episode in episodes) < _SURVEYED_STEPS:
-        seeds = new_seeds(rng, max(arena.width, _LEAST_SURVEYED_EPISODES))
-        episodes += arena.play([policy] * len(seeds), seeds, recorded=True)
-    return visited_states(policy, episodes)
+        episodes += arena.record(policy, max(arena.width, _LEAST_SURVEYED_EPISODES))
+    return policy.features(observations_of(episodes))
 
 
 def finished(policy: FrozenPolicy, states: np.ndarray, masked: bool) -> FrozenPolicy:
@@ -92,32 +88,14 @@ def finished(policy: FrozenPolicy, states: np.ndarray, masked: bool) -> FrozenPo
     return with_tree(policy, tree.replace(leaf_share=leaf_shares(tree, states)))
 
 
-def judge(policy: FrozenPolicy, other: Player, budget: Budget, rng: np.random.Generator) -> np.ndarray:
-    """(2, episodes): the returns of both in the same fresh episodes."""
-    return compare([policy, other], budget, rng, _LEAST_JUDGED_EPISODES, _MOST_JUDGED_EPISODES)
-
-
 def count_weights(tree: FrozenTree) -> int:
-    arrays = [tree.split_weight] if tree.leaf_weight is None else [tree.split_weight, tree.leaf_weight]
-    return sum(int(np.count_nonzero(array)) for array in arrays)
+    return sum(int(np.count_nonzero(array)) for array in (tree.split_weight, tree.leaf_weight) if array is not None)
 
 
 def report_of(policy: FrozenPolicy, returns: np.ndarray | None = None, **beside: Any) -> PolicyReport:
     """`returns` are those of fresh episodes, and `beside` has further fields."""
-    tree = policy.tree
-    n_weights = count_weights(tree)
-    if returns is None:
-        return PolicyReport(tree.n_leaves, n_weights, **beside)
-    mean = float(returns.mean())
-    margin = standard_error(returns) * float(stats.t.ppf((1 + _CONFIDENCE) / 2, len(returns) - 1))
-    return PolicyReport(tree.n_leaves, n_weights, len(returns), mean, (mean - margin, mean + margin), **beside)
-
-
-def warn_of_endless_episodes(arena: Arena) -> None:
-    """At the user's call of the function that calls this."""
-    if arena.n_cut_off:
-        warnings.warn(
-            f"{arena.n_cut_off} episodes did not end, and were cut off after {arena.max_episode_steps:,} steps: "
-            "give the environment a time limit, or set max_episode_steps",
-            stacklevel=3,
-        )
+    if returns is not None:
+        mean = float(returns.mean())
+        margin = standard_error(returns) * float(stats.t.ppf((1 + _CONFIDENCE) / 2, len(returns) - 1))
+        beside |= {"n_episodes": len(returns), "mean_return": mean, "interval": (mean - margin, mean + margin)}
+    return PolicyReport(policy.tree.n_leaves, count_weights(policy.tree), **beside)

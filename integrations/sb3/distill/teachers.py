@@ -16,19 +16,35 @@ from raddt_layer import FrozenTree
 from raddt_layer.frozen.output_map import option_groups
 
 from .. import spaces
-from ..frozen.arena import Actor, Arena, Episode
+from ..frozen.arena import Arena, Episode
 from ..frozen.policy import FrozenPolicy
 from ..policies import normalization
 from ..policies.base import uncompiled
 from ..spaces import stack
+from .imitation import Examples
 
 _PROBE = 0.3  # of the half-range of a continuous action: how far from the teacher's the critic is asked
+_MOST_STATES = 6000  # that are labelled in one round
+_LONGEST_EPISODE = 2  # times a round's median: one that is stuck in a loop gives no more states than this
+
+# A state's weight is its Q-value gap: how much the teacher's choice matters there.
+_GAP_QUANTILE = 0.95  # larger gaps are cut to this, so that a few states cannot decide the fit
+_LEAST_WEIGHT = 0.1  # times the mean gap, so that no state is ignored
+_TINY_WEIGHT = 1e-12  # for a teacher to which no choice matters
+
+# A state is far off, as when a robot lies on its back, if a feature is outside the range of the teacher's own episodes
+# by more than that range's width. The teacher's answers mean little there, and would use up the tree's leaves.
+_FAR_OFF_WEIGHT = 0.02
 
 
 class Teacher:
-    """An SB3 model, anything else with its `predict`, or a function from one raw observation to an action."""
+    """An SB3 model, anything else with its `predict`, or a function from one raw observation to an action.
 
-    def __init__(self, source: Any, arena: Arena, statistics: normalization.Statistics | None) -> None:
+    It plays in the raw environment, and normalises observations as a model was trained to. For that, `vec_normalize`
+    and `env` are the user's arguments.
+    """
+
+    def __init__(self, source: Any, arena: Arena, vec_normalize: Any = None, env: Any = None) -> None:
         if isinstance(source, FrozenTree):
             raise ValueError(
                 "teacher must be a policy, such as FrozenPolicy(tree, observation_space, action_space), "
@@ -36,74 +52,75 @@ class Teacher:
             )
         if not (hasattr(source, "predict") or callable(source)):
             raise ValueError(f"teacher must be an SB3 model or a function of one observation, got {source!r}")
-        self._source = source
-        self._statistics = statistics
-        self._action_space = arena.action_space
-        self._memory_shape = getattr(getattr(source, "policy", source), "lstm_hidden_state_shape", None)
+        self._source, self._arena, self._statistics = source, arena, None
+        if isinstance(source, BaseAlgorithm):
+            if source.action_space != arena.action_space:
+                raise ValueError(
+                    f"env must have the teacher's action space {source.action_space}, got {arena.action_space}"
+                )
+            self._statistics = normalization.find(source, vec_normalize, env, arena.env)
         self._takes_masks = _uses_masks(source, arena)
+        # An LSTM's memory is its hidden and its cell state: (2, layers, rows, width).
+        shape = getattr(getattr(source, "policy", source), "lstm_hidden_state_shape", None)
+        self._blank_memory = None if shape is None else np.zeros((2, shape[0], 1, shape[2]), np.float32)
 
-    def new_actor(self) -> Actor:
-        """The teacher as the player of one episode."""
-        memory = self._blank_memory()
+    def predict(self, observation: Any, memory: Any, action_masks: np.ndarray | None) -> tuple[Any, Any]:
+        """The action for one raw observation, and the memory after it. At an episode's start, that is None."""
+        actions, memory = self._ask([observation], [action_masks], self._blank_memory if memory is None else memory)
+        return actions[0], memory
 
-        def act(observation: Any, mask: np.ndarray | None) -> Any:
-            nonlocal memory
-            actions, memory = self._ask([observation], [] if mask is None else [mask], memory)
-            return actions[0]
+    def examples(self, episodes: list[Episode], own: Examples | None) -> Examples:
+        """Its answers in some states of these episodes. `own` are those in its own episodes, unless these are they."""
+        lengths = np.array([episode.length for episode in episodes])
+        counts = np.minimum(lengths, _LONGEST_EPISODE * np.median(lengths))
+        counts = np.ceil(counts * min(_MOST_STATES / counts.sum(), 1)).astype(int)
+        steps = [self._arena.rng.permutation(length)[:count] for length, count in zip(lengths, counts, strict=True)]
+        features, actions, gaps = stack(list(map(self.label, episodes, steps)), np.concatenate)
+        gaps = np.minimum(gaps, np.quantile(gaps, _GAP_QUANTILE))
+        weight = gaps + _LEAST_WEIGHT * gaps.mean() + _TINY_WEIGHT
+        trust = 1 if own is None else np.where(_are_far_off(features, own.features), _FAR_OFF_WEIGHT, 1)
+        return Examples(features, actions, trust * (weight / weight.mean()))
 
-        return act
-
-    def label(self, episode: Episode, steps: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-        """For these steps of anyone's episode: the teacher's actions (steps, entries), and its `q_value_gaps`."""
+    def label(self, episode: Episode, steps: np.ndarray) -> Examples:
+        """Its answers at these steps of anyone's episode, with its `q_value_gaps` as their weights."""
         observations = [episode.observations[step] for step in steps]
-        masks = [episode.masks[step] for step in steps] if episode.masks else []
-        memory = None if self._memory_shape is None else self._memories(episode)[:, :, steps]
-        actions, _ = self._ask(observations, masks, memory)
-        gaps = np.ones(len(steps))
+        memory = None if self._blank_memory is None else self._memories(episode)[:, :, steps]
+        actions, _ = self._ask(observations, [episode.masks[step] for step in steps], memory)
+        batch, gaps = stack(observations), np.ones(len(steps))
         if isinstance(self._source, BaseAlgorithm):
-            normalized = normalization.apply(self._statistics, stack(observations))
+            normalized = normalization.apply(self._statistics, batch)
             gaps = q_value_gaps(uncompiled(self._source.policy), normalized, actions, memory)
-        return actions.reshape(len(steps), -1), gaps
-
-    def _blank_memory(self) -> np.ndarray | None:
-        """An LSTM's memory is its hidden and its cell state: (2, layers, rows, width)."""
-        if self._memory_shape is None:
-            return None
-        layers, _, width = self._memory_shape
-        return np.zeros((2, layers, 1, width), np.float32)
+        features, _ = spaces.flatten(spaces.parts(self._arena.observation_space), batch)
+        return Examples(features, actions.reshape(len(steps), -1), gaps)
 
     def _memories(self, episode: Episode) -> np.ndarray:
         """The memory before each step, had the teacher watched the episode."""
-        memories: list[Any] = [self._blank_memory()]
-        for observation in episode.observations[:-1]:
-            memories.append(self._ask([observation], [], memories[-1])[1])
+        memories: list[Any] = [self._blank_memory]
+        for observation, mask in zip(episode.observations[:-1], episode.masks, strict=False):
+            memories.append(self.predict(observation, memories[-1], mask)[1])
         return np.concatenate(memories, axis=2)
 
-    def _ask(
-        self, observations: list[Any], masks: list[np.ndarray], memory: np.ndarray | None
-    ) -> tuple[np.ndarray, np.ndarray | None]:
+    def _ask(self, observations: list[Any], masks: list[Any], memory: Any) -> tuple[np.ndarray, np.ndarray | None]:
         """The action for each raw observation, and the memory after it."""
         if hasattr(self._source, "predict"):
-            options: dict[str, Any] = {"deterministic": True}
-            if masks and self._takes_masks:
-                options["action_masks"] = np.array(masks)
+            options: dict[str, Any] = {"action_masks": np.array(masks)} if self._takes_masks else {}
             if memory is not None:
                 options["state"] = tuple(np.ascontiguousarray(memory))
             batch = normalization.apply(self._statistics, stack(observations))
-            actions, state = self._source.predict(batch, **options)
+            actions, state = self._source.predict(batch, deterministic=True, **options)
             memory = None if memory is None else np.stack(state)
         else:
             # A function may write into its argument, or return the same array each time.
             actions = [np.array(self._source(copy.deepcopy(observation))) for observation in observations]
-        return _checked_actions(np.array(actions), len(observations), self._action_space), memory
+        return _checked_actions(np.array(actions), len(observations), self._arena.action_space), memory
 
 
 def _uses_masks(source: Any, arena: Arena) -> bool:
     """Whether the source takes action masks and the environment has them. Raises if it may rely on missing ones."""
     if not hasattr(source, "predict") or "action_masks" not in inspect.signature(source.predict).parameters:
         return False
-    if arena.has_masks or isinstance(source, FrozenPolicy):
-        return arena.has_masks
+    if arena.masked or isinstance(source, FrozenPolicy):
+        return arena.masked
     training_env = getattr(source, "env", None)
     if training_env is None or training_env.has_attr("action_masks"):
         raise ValueError(
@@ -111,6 +128,13 @@ def _uses_masks(source: Any, arena: Arena) -> bool:
             "in ActionMasker, or pass a function as the teacher if that was trained without masks"
         )
     return False
+
+
+def _are_far_off(states: np.ndarray, teachers_states: np.ndarray) -> np.ndarray:
+    """(rows,). A feature that the teacher's states never vary says nothing."""
+    low, high = np.array([teachers_states.min(axis=0), teachers_states.max(axis=0)], np.float64)
+    width = np.where(high > low, high - low, np.inf)
+    return ((states < low - width) | (states > high + width)).any(axis=1)
 
 
 def _checked_actions(actions: np.ndarray, n_rows: int, space: Any) -> np.ndarray:
@@ -151,13 +175,9 @@ def _q_values_nearby(policy: Any, states: Any, actions: np.ndarray) -> Tensor:
     scaled = scaled.reshape(len(actions), -1)
     steps = _PROBE * torch.eye(scaled.shape[1], device=policy.device)
     probes = [scaled, *(scaled + step for step in steps), *(scaled - step for step in steps)]
-    return torch.stack([_first_critics_value(policy.critic(states, probe.clamp(-1, 1))) for probe in probes], dim=1)
-
-
-def _first_critics_value(critics: Any) -> Tensor:
-    """(rows,). SB3 gives one (rows, 1) for each critic; TQC gives (rows, critics, quantiles)."""
-    first = critics[:, 0] if isinstance(critics, Tensor) else critics[0]
-    return first.mean(dim=1)
+    values = [policy.critic(states, probe.clamp(-1, 1)) for probe in probes]
+    # The first critic's. SB3 gives one (rows, 1) for each critic, and TQC (rows, critics, quantiles).
+    return torch.stack([(each[:, 0] if isinstance(each, Tensor) else each[0]).mean(dim=1) for each in values], dim=1)
 
 
 def _log_probabilities_nearby(policy: Any, states: Any, actions: np.ndarray, lstm_state: np.ndarray | None) -> Tensor:

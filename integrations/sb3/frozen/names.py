@@ -1,8 +1,15 @@
-"""The user's names for the observation and the action, as those of a tree."""
+"""The user's names for the observation and the action, as those of a tree.
+
+The order of a Dict space's keys is that of a tree's features. But Dicts that differ only in it compare equal, and
+gymnasium sorts the keys that a user typed. So the order is read from names and levels where they show it, and a space
+that contradicts them is refused.
+"""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
-from itertools import islice
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import groupby, islice
 from typing import Any
 
 import numpy as np
@@ -13,50 +20,49 @@ from raddt_layer.frozen.output_map import option_groups
 
 from .. import spaces
 from ..spaces import Entry
-from .key_order import is_reordered, key_of_each_feature, key_quoted_in
 
 FeatureNames = Sequence[str] | Mapping[str, str | Sequence[str] | Mapping[str, Sequence[str]] | None]
 ActionNames = Sequence[str] | Sequence[Sequence[str]] | Mapping[str, Sequence[str]]
 
 
 def named(
-    tree: FrozenTree,
-    observation_space: Any,
-    action_space: Any,
-    feature_names: FeatureNames | None,
-    action_names: ActionNames | None,
+    tree: FrozenTree, observation_space: Any, action_space: Any, feature_names: Any, action_names: Any
 ) -> FrozenTree:
-    """The tree with these names, or with default ones, and with the bounds of the observation.
-
-    `feature_names` are as for `_names_and_levels`. `action_names` name the options of a Discrete space, and the entries
-    of any other. To name the options of each discrete entry, they are a list of lists, or a dict by the entries' names.
-    """
+    """The tree with the names of `freeze_policy` for these spaces, and with the bounds of the observation."""
     names, levels = _names_and_levels(observation_space, feature_names)
-    output_names: Sequence[str] = spaces.entry_names("action", tree.n_outputs)
-    class_names: Sequence[str] | None = None
-    if action_names is not None:
-        mapping = spaces.output_map(action_space)
-        is_nested = isinstance(action_names, list | tuple) and all(np.ndim(own) == 1 for own in action_names)
-        if mapping.groups and (is_nested or isinstance(action_names, Mapping)):
-            options: Any = action_names
-            if isinstance(action_names, Mapping):
-                output_names, options = list(action_names), action_names.values()
-            if len(options) != tree.n_outputs:
-                raise ValueError(f"action_names must have {tree.n_outputs} entries, got {action_names!r}")
-            groups = zip(options, mapping.groups, strict=True)
-            class_names = [name for own, count in groups for name in _checked_action_names(own, count, "option")]
-        elif isinstance(action_space, Discrete):
-            class_names = _checked_action_names(action_names, int(action_space.n), "option")
-        else:
-            output_names = _checked_action_names(action_names, tree.n_outputs, "entry")
+    outputs, classes = _outputs_and_classes(action_space, tree.n_outputs, action_names)
     bounds = spaces.feature_bounds(observation_space)
-    return tree.replace(
-        feature_names=names,
-        feature_levels=levels,
-        feature_bounds=bounds if np.isfinite(bounds).any() else None,
-        output_names=output_names,
-        class_names=class_names,
-    )
+    tree = tree.replace(feature_names=names, feature_levels=levels, output_names=outputs, class_names=classes)
+    return tree.replace(feature_bounds=bounds if np.isfinite(bounds).any() else None)
+
+
+def _outputs_and_classes(space: Any, n_entries: int, given: Any) -> tuple[Sequence[str], Sequence[str] | None]:
+    """The names of an action's entries, and those of all their options."""
+    entries = spaces.entry_names("action", n_entries)
+    if given is None:
+        return entries, None
+    counts = spaces.output_map(space).groups
+    if counts and isinstance(given, Mapping):
+        entries, given = list(given), given.values()
+    elif not (counts and isinstance(given, list | tuple) and all(np.ndim(own) == 1 for own in given)):
+        if not isinstance(space, Discrete):
+            return _checked_action_names(given, n_entries, "entry"), None
+        given = [given]
+    if len(given) != n_entries:
+        raise ValueError(f"action_names must have {n_entries} entries, got {given!r}")
+    options = [_checked_action_names(own, count, "option") for own, count in zip(given, counts or (), strict=True)]
+    return entries, [name for own in options for name in own]
+
+
+def _checked_action_names(names: Any, count: int, named_thing: str) -> Sequence[str]:
+    if not _has_length(names, count):
+        raise ValueError(f"action_names must be a sequence of {count} names, one per {named_thing}, got {names!r}")
+    return names
+
+
+def _has_length(names: Any, count: int) -> bool:
+    """Unlike `len`, this refuses one string, and lists in a list."""
+    return np.array(names, object).shape == (count,)
 
 
 def action_names_of(tree: FrozenTree, action_space: Any) -> ActionNames | None:
@@ -66,108 +72,95 @@ def action_names_of(tree: FrozenTree, action_space: Any) -> ActionNames | None:
         options = [tree.class_names[values] for values, _ in option_groups(mapping)]
         has_names = tree.output_names and len(set(tree.output_names)) == len(options)
         return dict(zip(tree.output_names or (), options, strict=True)) if has_names else options
-    return tree.class_names if isinstance(action_space, Discrete) else tree.output_names
+    return None if isinstance(action_space, Discrete) else tree.output_names
 
 
-def _checked_action_names(names: Any, count: int, named_thing: str) -> Sequence[str]:
-    if np.array(names, object).shape != (count,):  # unlike `len`, this refuses one string
-        raise ValueError(f"action_names must be a sequence of {count} names, one per {named_thing}, got {names!r}")
-    return names
-
-
-def _names_and_levels(space: Any, given: FeatureNames | None) -> tuple[list[str], list[tuple[str, str] | None]]:
-    """The name of each feature, and its (entry, option) if it is a one-hot part.
-
-    `given` may be None for the default names; a name for each entry of the observation; a dict from each entry's name
-    to the names of its options, or to None; a dict by the entries' default names; or a name for each feature.
-    """
+def _names_and_levels(space: Any, given: Any) -> tuple[list[str], list[tuple[str, str] | None]]:
+    """The name of each feature, and its (entry, option) if it is a one-hot part."""
     entries = spaces.entries(space)
-    n_features = sum(len(entry.feature_names) for entry in entries)
-    if isinstance(given, Mapping):
-        pairs = _in_order(entries, given) if _goes_by_key(entries, given) else given.items()
-        entries = _renamed_entries(entries, pairs)
-    elif np.array(given, object).shape == (len(entries),):
-        entries = _renamed_entries(entries, [(name, None) for name in np.array(given, object)])
-    elif given is not None:
-        if np.array(given, object).shape != (n_features,):  # unlike `len`, this refuses one string
-            per_feature = f", or {n_features}, one per feature" if n_features > len(entries) else ""
-            raise ValueError(
-                f"feature_names must be a sequence of {len(entries)} names, one per entry of the observation"
-                f"{per_feature}, got {given!r:.200}. {_order_of(entries)}"
+    n_features = len(spaces.feature_names(space))
+    order = f"The names go, in this order, to the entries {[entry.name for entry in entries]!r:.200}"
+    if given is None or _goes_by_key(entries, given):
+        pairs = [pair for entry in entries for pair in _name_and_options(entry, (given or {}).get(entry.name))]
+    elif isinstance(given, Mapping):
+        pairs = list(given.items())
+    elif _has_length(given, len(entries)):
+        pairs = [(name, None) for name in given]
+    elif _has_length(given, n_features):
+        names = [str(name) for name in given]
+        return names, _levels_shown_by(names, entries)
+    else:
+        per_feature = f", or {n_features}, one per feature" if n_features > len(entries) else ""
+        raise ValueError(
+            f"feature_names must be a sequence of {len(entries)} names, one per entry of the observation"
+            f"{per_feature}, got {given!r:.200}. {order}"
+        )
+    names = [str(name) for name, _ in pairs]
+    if len(names) != len(entries) or (any(entry.options for entry in entries) and len(set(names)) < len(names)):
+        raise ValueError(f"feature_names must have {len(entries)} different names, one per entry, got {names}. {order}")
+    renamed = []
+    for entry, name, (_, options) in zip(entries, names, pairs, strict=True):
+        count = len(entry.options or ())
+        if options is not None and not (count and _has_length(options, count) and len(set(map(str, options))) == count):
+            accepted = (
+                f"{count} different names, one per option" if count else f"None, as {entry.name!r} has no options"
             )
-        return _with_levels(entries, [str(name) for name in given])
-    names = [name for entry in entries for name in entry.feature_names]
-    return names, [level for entry in entries for level in entry.feature_levels]
-
-
-def _order_of(entries: list[Entry]) -> str:
-    """For a message. gymnasium sorts the keys of a Dict, so this may not be the order that the user wrote."""
-    return f"The names go, in this order, to the entries {[entry.name for entry in entries]!r:.200}"
+            raise ValueError(f"feature_names must map {name!r} to {accepted}, got {options!r}. {order}")
+        renamed.append(Entry(name, entry.options if options is None else [str(option) for option in options]))
+    names = [name for entry in renamed for name in entry.feature_names]
+    return names, [level for entry in renamed for level in entry.feature_levels]
 
 
 def _goes_by_key(entries: list[Entry], given: Any) -> bool:
     return isinstance(given, Mapping) and given.keys() <= {entry.name for entry in entries}
 
 
-def _in_order(entries: list[Entry], given: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    """For each entry its name and those of its options, from a dict by default names."""
-    pairs: list[tuple[str, Any]] = []
+def _name_and_options(entry: Entry, given: Any) -> list[tuple[str, Any]]:
+    """From what a dict by default names has for this entry: a new name, the options' names, both or nothing."""
+    if isinstance(given, Mapping):
+        return list(given.items())
+    return [(given, None) if isinstance(given, str) else (entry.name, given)]
+
+
+def _levels_shown_by(names: list[str], entries: list[Entry]) -> list[tuple[str, str] | None]:
+    """For a name per feature. `gear=low` and `gear=high` name their entry too, and any others only the options."""
+    remaining = iter(names)
+    found = []
     for entry in entries:
-        value = given.get(entry.name)
-        if isinstance(value, Mapping):
-            pairs += value.items()
-        else:
-            pairs.append((value, None) if isinstance(value, str) else (entry.name, value))
-    return pairs
-
-
-def _renamed_entries(entries: list[Entry], pairs: Collection[tuple[Any, Any]]) -> list[Entry]:
-    """`pairs` has each entry's name, and its options' names or None."""
-    names = [str(name) for name, _ in pairs]
-    options = [own for _, own in pairs]
-    has_options = any(entry.options for entry in entries)
-    if len(names) != len(entries) or (has_options and len(set(names)) < len(names)):
-        raise ValueError(
-            f"feature_names must have {len(entries)} different names, one per entry, got {names}. {_order_of(entries)}"
-        )
-    for name, entry, own in zip(names, entries, options, strict=True):
-        if own is not None and entry.options is None:
-            raise ValueError(
-                f"feature_names must map {name!r} to None, since the entry {entry.name!r} is not discrete, "
-                f"got {own!r}. {_order_of(entries)}"
-            )
-    return [
-        Entry(name, _option_names(name, entry, own)) for name, entry, own in zip(names, entries, options, strict=True)
-    ]
+        own = list(islice(remaining, len(entry.feature_names)))
+        name = os.path.commonprefix(own).rpartition("=")[0]  # noqa: RUF071 (these are no paths)
+        options = [part.removeprefix(f"{name}=") for part in own] if name else own
+        found.append(Entry(name or entry.name, options) if entry.options else Entry(own[0], None))
+    uses = Counter(entry.name for entry in found)  # two entries of one name would pass for one column
+    pairs = zip(found, entries, strict=True)
+    found = [entry if uses[entry.name] == 1 else entry._replace(name=default.name) for entry, default in pairs]
+    return [level for entry in found for level in entry.feature_levels]
 
 
 def check_order_is_known(space: Any, given: FeatureNames | None) -> None:
     """Refuse names for a Dict's entries that go by position and may be in another order than the space's.
 
-    gymnasium sorts the keys, so the user's order may be the one that they typed. Then the names themselves must show
-    the place of all keys but one: by quoting the key, or by a number of options that only one entry has.
+    Where the keys are sorted, the names themselves must show the place of all keys but one: by quoting the key, or by
+    a number of options that only one entry has.
     """
     if given is None or not isinstance(space, Dict):
         return
     entries = spaces.entries(space)
     names, _ = _names_and_levels(space, given)
-    if is_reordered(space, names):  # a policy would take them for the order of the keys
+    if _is_reordered(names, spaces.feature_names(space)):  # a policy would take them for the order of the keys
         raise ValueError(
             f"feature_names must be in the order of the observation space, {spaces.feature_names(space)}, got {names}"
         )
     if _goes_by_key(entries, given):
         return
-    keys = key_of_each_feature(space)
-    meant = [key_quoted_in(name, space) for name in names]
-    shown = set(keys) - {key for key, quoted in zip(keys, meant, strict=True) if key != quoted}
-    if isinstance(given, Mapping):
-        counts = [len(entry.feature_names) for entry in entries]
-        for own, count, stop in zip(given.values(), counts, np.cumsum(counts), strict=True):
-            if own is not None and counts.count(count) == 1:
-                shown.add(keys[stop - 1])
-    is_contradicted = any(quoted not in (None, key) for key, quoted in zip(keys, meant, strict=True))
-    may_be_resorted = list(space) == sorted(space, key=str) and len(shown) < len(space) - 1
-    if is_contradicted or may_be_resorted:
+    pairs = list(zip(*_keys_and_quoted(space, names), strict=True))
+    unknown = {key for key, quoted in pairs if key != quoted}
+    counts = [len(entry.feature_names) for entry in entries]
+    for entry, options in zip(entries, given.values() if isinstance(given, Mapping) else (), strict=False):
+        if options is not None and counts.count(len(options)) == 1:
+            unknown.discard(entry.key)
+    is_contradicted = any(quoted not in (None, key) for key, quoted in pairs)
+    if is_contradicted or (list(space) == sorted(space, key=str) and len(unknown) > 1):
         example = dict.fromkeys([entry.name for entry in entries], "new name")
         raise ValueError(
             f"feature_names must say which key each name is for, as in {example!r:.200}, got {given!r:.200}: gymnasium "
@@ -175,32 +168,68 @@ def check_order_is_known(space: Any, given: FeatureNames | None) -> None:
         )
 
 
-def _option_names(name: str, entry: Entry, given: Sequence[str] | None) -> list[str] | None:
-    if given is None or entry.options is None:
-        return entry.options
-    count = len(entry.options)
-    if np.array(given, object).shape != (count,) or len(set(map(str, given))) < count:
-        raise ValueError(f"feature_names must map {name!r} to {count} different names, one per option, got {given!r}")
-    return [str(option) for option in given]
+def default_names_in_order(tree: FrozenTree, space: Any) -> list[str]:
+    """The default names of the space's features, in the order in which the tree takes them."""
+    defaults = spaces.feature_names(space)
+    if not isinstance(space, Dict):
+        return defaults
+    names = list(tree.feature_names or ())
+    for entry in spaces.entries(space):  # the tree may have names for the options
+        places = [place for place, name in enumerate(names) if entry.options and name.startswith(f"{entry.name}=")]
+        if len(places) == len(entry.feature_names) and {names[place] for place in places} != set(entry.feature_names):
+            for place, name in zip(places, entry.feature_names, strict=True):
+                names[place] = name
+    if _is_reordered(names, defaults):
+        return names
+    of_tree, of_space = _layout(tree.feature_levels or ()), _layout(spaces.feature_levels(space))
+    if _is_reordered(of_tree, of_space):
+        raise ValueError(
+            f"the observation space must have its keys in the order of the tree's features, unless those are named as "
+            f"the keys, got {list(space)}: its entries have {of_space} options, and the tree's have {of_tree}, where 0 "
+            "is a plain number"
+        )
+    return defaults
 
 
-def _with_levels(entries: list[Entry], names: list[str]) -> tuple[list[str], list[tuple[str, str] | None]]:
-    """For a name per feature."""
-    remaining = iter(names)
-    found = [_entry_of(entry, list(islice(remaining, len(entry.feature_names)))) for entry in entries]
-    shown = [entry.name for entry in found]
-    levels = []
-    for entry, default in zip(found, entries, strict=True):
-        is_unique = shown.count(entry.name) == 1  # two entries of one name would pass for one column
-        levels += (entry if is_unique else entry._replace(name=default.name)).feature_levels
-    return names, levels
+def in_order_of(tree: FrozenTree, space: Any) -> Any:
+    """The space, with its keys in the order of the tree's features."""
+    if not isinstance(space, Dict):
+        return space
+    names = default_names_in_order(tree, space)
+    if names != spaces.feature_names(space):
+        space = Dict(sorted(space.items(), key=lambda part: names.index(spaces.feature_names(Dict([part]))[0])))
+    defaults = spaces.feature_names(space)
+    if names != defaults:
+        raise ValueError(f"tree must have each entry's features in order, as in {defaults}, got {names}")
+    names = list(tree.feature_names or defaults)
+    if names != defaults and _is_reordered(*_keys_and_quoted(space, names)):
+        raise ValueError(
+            f"the observation space must have its keys in the order of the tree's features, {names!r:.200}, "
+            f"got {list(space)}: Dict([(key, space), ...]) keeps an order"
+        )
+    return space
 
 
-def _entry_of(default: Entry, part_names: list[str]) -> Entry:
-    """Parts named `gear=low` and `gear=high` name their entry too. Any other names are those of the options."""
-    if default.options is None:
-        return Entry(part_names[0], None)
-    name = os.path.commonprefix(part_names).rpartition("=")[0]  # noqa: RUF071 (these are no paths)
-    if not name:
-        return Entry(default.name, part_names)
-    return Entry(name, [part.removeprefix(f"{name}=") for part in part_names])
+def _is_reordered(these: list[Any], those: list[Any]) -> bool:
+    return these != those and Counter(these) == Counter(those)
+
+
+def _layout(levels: Sequence[tuple[str, str] | None]) -> list[int]:
+    """For each entry its number of options, or 0 if it is not discrete."""
+    runs = [(name, len(list(run))) for name, run in groupby(levels, key=lambda level: level and level[0])]
+    return [options for name, length in runs for options in ([0] * length if name is None else [length])]
+
+
+def _keys_and_quoted(space: Dict, names: Sequence[str]) -> tuple[list[str], list[str | None]]:
+    """For each feature its key, and the key whose words are all in its name. Of several, that is the fullest."""
+    quoted = []
+    for name in names:
+        words = _words(name.partition("=")[0])  # without the option
+        keys = [key for key in space if _words(key) <= words]
+        fullest = [key for key in keys if all(_words(other) <= _words(key) for other in keys)]
+        quoted.append(fullest[0] if len(fullest) == 1 else None)
+    return [entry.key for entry in spaces.entries(space) for _ in entry.feature_names], quoted
+
+
+def _words(text: str) -> set[str]:
+    return set(re.findall(r"[^\W_]+", str(text).casefold()))

@@ -12,9 +12,12 @@ from raddt_layer.frozen.output_map import option_groups
 from raddt_layer.frozen.tree import without_output_map
 
 from .. import spaces
-from . import key_order
+from .names import default_names_in_order, in_order_of
 
 _RANGE_OF_LINK = {"sigmoid": (0, 1), "exp": (0, np.inf), "log_softmax": (-np.inf, 0)}
+# The fields of a FrozenTree that have an entry for each feature, along their last axis.
+_LISTS_BY_FEATURE = ("feature_names", "feature_levels")
+_ARRAYS_BY_FEATURE = ("split_weight", "leaf_weight", "feature_center", "feature_scale", "feature_bounds", "input_clip")
 
 
 class FrozenPolicy:
@@ -56,10 +59,7 @@ class FrozenPolicy:
                 f"tree must be a FrozenTree with {n_features} features and {n_outputs} outputs, got {tree!r}{hint}"
             )
         self.tree = _acting_in(action_space, tree)
-        names = key_order.with_default_options(tree, observation_space)
-        self.observation_space = key_order.in_order_of(names, observation_space)
-        key_order.check_levels(self.observation_space, tree.feature_levels)
-        key_order.check_names(self.observation_space, tree.feature_names)
+        self.observation_space = in_order_of(tree, observation_space)
         self.action_space = action_space
         self._parts = spaces.parts(self.observation_space)
 
@@ -101,8 +101,9 @@ class FrozenPolicy:
             action_space: the Box of the environment without that wrapper. The policy's bounds map to its bounds.
         """
         own_space = self.action_space
-        is_scalable = all(_has_range(space) for space in (own_space, action_space))
-        if not is_scalable or own_space.shape != action_space.shape:
+        both = own_space, action_space
+        have_ranges = all(isinstance(box, Box) and box.is_bounded() and (box.low < box.high).all() for box in both)
+        if not have_ranges or own_space.shape != action_space.shape:
             raise ValueError(
                 "action_space and the policy's own must be Boxes of one shape, with finite bounds and low < high, "
                 f"got {action_space} and {own_space}"
@@ -142,10 +143,6 @@ def with_tree(policy: FrozenPolicy, tree: FrozenTree) -> FrozenPolicy:
 def leaf_shares(tree: FrozenTree, states: np.ndarray) -> np.ndarray:
     """(leaves,): the share of the states (rows, features) that reach each leaf."""
     return np.bincount(tree.leaf_index(states), minlength=tree.n_leaves) / len(states)
-
-
-def _has_range(space: Any) -> bool:
-    return isinstance(space, Box) and space.is_bounded() and bool((space.low < space.high).all())
 
 
 def _in_other_units(tree: FrozenTree, old: OutputMap, new: OutputMap) -> FrozenTree:
@@ -240,22 +237,24 @@ def _checked_masks(action_masks: Any, n_rows: int, groups: tuple[int, ...]) -> n
 def tree_for(space: Any, source: Any, action_space: Any = None) -> Any:
     """A tree, or that of a FrozenPolicy, with its features in the order of this space's keys.
 
-    With `action_space`, a tree that holds plain actions gets its output map, as in a FrozenPolicy.
-
-    Anything else is returned as it is, for the caller to refuse.
+    With `action_space`, a tree that holds plain actions gets its output map, as in a FrozenPolicy. Anything else is
+    returned as it is, for the caller to refuse.
     """
-    if isinstance(source, FrozenPolicy):
-        tree = source.tree
-        names = spaces.feature_names(source.observation_space)
-    else:
-        is_plain = isinstance(source, FrozenTree) and source.output_map is None
-        fits = is_plain and action_space is not None and source.n_outputs == np.prod(action_space.shape)
-        tree = _acting_in(action_space, source) if fits else source
-        names = key_order.with_default_options(source, space)
-    if not key_order.is_reordered(space, names):
-        key_order.check_levels(space, getattr(tree, "feature_levels", None))
+    tree = source.tree if isinstance(source, FrozenPolicy) else source
+    if not isinstance(tree, FrozenTree):
         return tree
-    return key_order.reordered(tree, names, space)
+    if tree.output_map is None and action_space is not None and tree.n_outputs == np.prod(action_space.shape):
+        tree = _acting_in(action_space, tree)
+    wanted = spaces.feature_names(space)
+    names = spaces.feature_names(source.observation_space) if isinstance(source, FrozenPolicy) else []
+    if sorted(names) != sorted(wanted):
+        names = default_names_in_order(tree, space)
+    if names == wanted:
+        return tree
+    columns = [names.index(name) for name in wanted]
+    arrays = {field: array[..., columns] for field in _ARRAYS_BY_FEATURE if (array := getattr(tree, field)) is not None}
+    lists = {field: [own[i] for i in columns] for field in _LISTS_BY_FEATURE if (own := getattr(tree, field))}
+    return tree.replace(**arrays, **lists, leaf_share=tree.leaf_share)
 
 
 def merge_equal_leaves(tree: FrozenTree, *, masked: bool = False) -> FrozenTree:
@@ -264,26 +263,16 @@ def merge_equal_leaves(tree: FrozenTree, *, masked: bool = False) -> FrozenTree:
     With `masked` they must give the same action under every mask, and so rank all options alike. The tree is then
     marked as such, for its exports.
     """
-    output_map = tree.output_map
-    if masked and output_map is not None and output_map.groups:
-        tree = tree.replace(masked=True)
-    if tree.leaf_weight is not None or output_map is None:
-        return tree
-    while True:
-        choices = _rankings(tree.leaf_bias, output_map) if masked and output_map.groups else output_map(tree.leaf_bias)
-        left, right = _sibling_leaves(tree)
+    mapping = tree.output_map
+    groups = [group for group, _ in option_groups(mapping)] if masked and mapping else []
+    tree = tree.replace(masked=True) if groups else tree
+    while tree.leaf_weight is None and mapping is not None:
+        rankings = [np.argsort(-tree.leaf_bias[:, group], axis=1, kind="stable") for group in groups]
+        choices = np.hstack(rankings) if groups else mapping(tree.leaf_bias)
+        n_splits = len(tree.left)
+        left, right = tree.children[(tree.children >= n_splits).all(axis=1)].T - n_splits  # the sibling leaves
         needless = right[(choices[left] == choices[right]).all(axis=1)]
         if len(needless) == 0:
-            return tree
+            break
         tree = tree.prune(needless)
-
-
-def _rankings(values: np.ndarray, mapping: OutputMap) -> np.ndarray:
-    """(leaves, options): the options of each entry of the action, best first. Of equal ones the first is better."""
-    return np.hstack([np.argsort(-values[:, group], axis=1, kind="stable") for group, _ in option_groups(mapping)])
-
-
-def _sibling_leaves(tree: FrozenTree) -> np.ndarray:
-    """(2, pairs): the left and the right leaf of each split whose children are both leaves."""
-    n_splits = len(tree.left)
-    return tree.children[(tree.children >= n_splits).all(axis=1)].T - n_splits
+    return tree

@@ -6,6 +6,7 @@ import warnings
 from collections import deque
 from typing import Any
 
+import numpy as np
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
 from stable_baselines3.common.off_policy_algorithm import OffPolicyAlgorithm
@@ -71,14 +72,12 @@ class AlphaCallback(BaseCallback):
         super().__init__()
         if isinstance(start, dict):  # SB3 took the class for a function, and calls it with its local variables
             raise ValueError("callback must be an instance, AlphaCallback(), got the class itself")
-        start = None if start is None else checks.positive("start", start)
-        end = None if end is None else checks.positive("end", end)
+        self.start = None if start is None else checks.positive("start", start)
+        if self.start is not None and self.start > _MAX_START:
+            raise ValueError(f"start is the first α, at most {_MAX_START}, got {start}: steps go in total_timesteps=")
+        self.end = None if end is None else checks.positive("end", end)
         if total_timesteps is not None:
             total_timesteps = math.ceil(checks.positive("total_timesteps", total_timesteps))
-        if start is not None and start > _MAX_START:
-            raise ValueError(f"start is the first α, at most {_MAX_START}, got {start}: steps go in total_timesteps=")
-        self.start = start
-        self.end = end
         self.total_timesteps = total_timesteps
         self.guard = checks.choice("guard", guard, (True, False))
 
@@ -86,41 +85,32 @@ class AlphaCallback(BaseCallback):
         vars(self).update(migrations.callback_attributes(state))
 
     def _on_training_start(self) -> None:
-        self._policy = self._checked_policy()
-        normalization.remember(self.model)
-        self._policy.annealing = True
-
-        self._origin = self.model.num_timesteps
-        last_step = self.locals["total_timesteps"]  # SB3's includes the steps of earlier calls
-        self._shrinking = Shrinking(self.model, self._policy, last_step) if self._policy.limits else None
-        self._has_stopped = False
-        self._scheduler = self._new_scheduler(last_step if self._shrinking is None else self._shrinking.last_dense_step)
-
-        self._observations: deque[Any] = deque(maxlen=math.ceil(_LOG_EVERY / self.training_env.num_envs))
-        self._logged = -math.inf  # the step at which the agreement was last measured
-
-        self._rollback = self._new_rollback()
-        self._has_ended_episodes = False
-        self._has_returns = False
-
-    def _new_rollback(self) -> OffPolicyRollback | OnPolicyRollback | None:
-        head = self._policy.tree_head
-        if not isinstance(head, TunedHead) or not self.guard:
-            return None
-        if isinstance(self.model, OffPolicyAlgorithm):
-            return OffPolicyRollback(head)
-        n_envs = self.training_env.num_envs
-        steps_to_go = self.locals["total_timesteps"] - self.model.num_timesteps
-        has_one_rollout = steps_to_go <= self.model.n_steps * n_envs  # type: ignore[attr-defined]
-        return None if has_one_rollout else OnPolicyRollback(head, n_envs)  # one tree would play all the episodes
-
-    def _checked_policy(self) -> TreePolicyBase:
         policy = uncompiled(self.model.policy)
         if not isinstance(policy, TreePolicyBase):
             raise ValueError(f"AlphaCallback needs a tree policy, such as TreePolicy, got {type(policy).__name__}")
-        if normalization.statistics_of(self.model.get_vec_normalize_env()) is not None:
+        if normalization.live(self.model) is not None:
             refuse_init(policy)
-        return policy
+        normalization.remember(self.model)
+        self._policy = policy
+        policy.annealing = True
+
+        self._origin = self.model.num_timesteps
+        last_step = self.locals["total_timesteps"]  # SB3's includes the steps of earlier calls
+        self._shrinking = Shrinking(self.model, policy, last_step) if policy.limits else None
+        self._scheduler = self._new_scheduler(last_step if self._shrinking is None else self._shrinking.last_dense_step)
+        self._rollback = self._new_rollback(last_step - self._origin) if self.guard else None
+        self._observations: deque[Any] = deque(maxlen=math.ceil(_LOG_EVERY / self.training_env.num_envs))
+        self._logged = -math.inf  # the step at which the agreement was last measured
+        self._has_stopped = self._has_ended_episodes = self._has_returns = False
+
+    def _new_rollback(self, n_steps: int) -> OffPolicyRollback | OnPolicyRollback | None:
+        head, n_envs = self._policy.tree_head, self.training_env.num_envs
+        if not isinstance(head, TunedHead):
+            return None
+        if isinstance(self.model, OffPolicyAlgorithm):
+            return OffPolicyRollback(head)
+        has_one_rollout = n_steps <= self.model.n_steps * n_envs  # type: ignore[attr-defined]
+        return None if has_one_rollout else OnPolicyRollback(head, n_envs)  # one tree would play all the episodes
 
     def _new_scheduler(self, last_step: float) -> AlphaScheduler:
         """For the rise of α from now on. A default gives way to the other bound, so that it never makes α fall."""
@@ -159,25 +149,18 @@ class AlphaCallback(BaseCallback):
     def _pass_returns_to(self, rollback: OffPolicyRollback | OnPolicyRollback) -> None:
         """Those of the episodes that have just ended, as SB3's Monitor reports them."""
         self._has_ended_episodes |= any(self.locals["dones"])
+        # An off-policy algorithm begins with random actions, which say nothing of the tree.
+        longest = (self.num_timesteps - self.locals.get("learning_starts", -math.inf)) / self.training_env.num_envs
         for env_index, info in enumerate(self.locals["infos"]):
-            if "episode" not in info:
-                continue
-            self._has_returns = True
-            episode = info["episode"]
-            if isinstance(rollback, OnPolicyRollback):
-                rollback.add(env_index, float(episode["r"]))
-            elif episode["l"] <= self._steps_since_random_actions():
-                rollback.add(float(episode["r"]))
-
-    def _steps_since_random_actions(self) -> float:
-        """In each environment. An off-policy algorithm begins with such actions, which say nothing of the tree."""
-        return (self.num_timesteps - self.locals["learning_starts"]) / self.training_env.num_envs
+            self._has_returns |= "episode" in info
+            if "episode" in info and info["episode"]["l"] <= longest:
+                rollback.add(env_index, float(info["episode"]["r"]))
 
     @torch.no_grad()
     def _on_rollout_end(self) -> None:
         policy = self._policy
         if self.num_timesteps >= self._logged + _LOG_EVERY and self._observations:
-            observations, _ = policy.obs_to_tensor(spaces.join(list(self._observations)))
+            observations, _ = policy.obs_to_tensor(spaces.stack(self._observations, np.concatenate))
             self._agreement, _, self._leaves, _ = agreement(policy.tree_head.tree, policy.tree_features(observations))
             self._logged = self.num_timesteps
         self.logger.record("tree/alpha", policy.tree_head.tree.alpha)
@@ -193,9 +176,8 @@ class AlphaCallback(BaseCallback):
             self._shrinking.finish(self._observations, may_play=self._has_stopped)
             self._shrinking = None
         normalization.note_end(self.model)
-        if self._rollback is None:
-            return
-        self._rollback.finish()
+        if self._rollback is not None:
+            self._rollback.finish()
         if self._has_ended_episodes and not self._has_returns:
             warnings.warn(
                 "no returns were reported, so nothing guarded the tree of init: wrap the environments in SB3's "

@@ -28,14 +28,13 @@ class OffPolicyRollback:
 
     def __init__(self, head: TunedHead) -> None:
         self._head = head
-        self._trusted = _snapshot(head)
+        self._trusted = self._candidate = _snapshot(head)  # the recent episodes vouch for no tree after the candidate
         self._trusted_returns: list[float] = []
-        self._candidate = self._trusted  # the tree before the recent episodes. They do not vouch for any later one
         self._recent: list[float] = []
         self._window_start = int(head.ticks)
         self.rollbacks = 0
 
-    def add(self, episode_return: float) -> None:
+    def add(self, _env_index: int, episode_return: float) -> None:
         is_first_tree = self._head.pace() == 0 and self.rollbacks == 0
         if is_first_tree or len(self._trusted_returns) < 2:  # a spread needs two
             self._trusted_returns.append(episode_return)
@@ -45,22 +44,18 @@ class OffPolicyRollback:
         self._recent.append(episode_return)
         if len(self._recent) < _LEAST_EPISODES or self._head.ticks < self._window_start + _LEAST_UPDATES:
             return
-        if self._recent_lead_over(_WORSE) < 0:
+        if _lead(self._recent, self._trusted_returns, _WORSE) < 0:
             self._roll_back()
-        elif self._recent_lead_over(_BETTER) > 0:
-            self._trusted = self._candidate
-            self._trusted_returns = self._recent
+        elif _lead(self._recent, self._trusted_returns, _BETTER) > 0:
+            self._trusted, self._trusted_returns = self._candidate, self._recent
         self._candidate = _snapshot(self._head)
         self._recent = []
         self._window_start = int(self._head.ticks)
 
     def finish(self) -> None:
         """End on the trusted tree if the last episodes look worse, or if the critic has misled the tree before."""
-        if self.rollbacks > 0 or (self._recent and self._recent_lead_over(-_BETTER) < 0):
+        if self.rollbacks > 0 or (self._recent and _lead(self._recent, self._trusted_returns, -_BETTER) < 0):
             self._roll_back()
-
-    def _recent_lead_over(self, n_errors: float) -> float:
-        return _lead(self._recent, self._trusted_returns, n_errors)
 
     def _roll_back(self) -> None:
         """The tree then gathers speed anew, from a standstill."""
@@ -78,7 +73,6 @@ class OnPolicyRollback:
     def __init__(self, head: TunedHead, n_envs: int) -> None:
         self._head = head
         self._start = _snapshot(head)
-        self._per_env = math.ceil(_JUDGED_EPISODES / n_envs)
         self._returns: list[list[float]] = [[] for _ in range(n_envs)]
 
     def add(self, env_index: int, episode_return: float) -> None:
@@ -88,7 +82,7 @@ class OnPolicyRollback:
         first: list[float] = []
         last: list[float] = []
         for returns in self._returns:
-            count = min(self._per_env, len(returns) // 2)
+            count = min(math.ceil(_JUDGED_EPISODES / len(self._returns)), len(returns) // 2)
             first += returns[:count]
             last += returns[len(returns) - count :]
         has_moved = self._head.pace() > 0

@@ -1,5 +1,1 @@
-"""The policies that SB3 trains, which public.py has.
-
-Each is a `TreePolicyBase` (base.py) of on_policy.py or off_policy.py, and holds its tree in a `Head`, which
-adapts the core's `TreeActor`.
-"""
+"""The policies that SB3 trains. Each is a `TreePolicyBase`, and holds its tree in a `Head`."""

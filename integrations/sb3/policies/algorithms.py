@@ -1,7 +1,14 @@
 """Which tree policy goes with which algorithm. Both go by their names, since sb3-contrib need not be installed."""
 
+import importlib
 import inspect
 from typing import Any
+
+import numpy as np
+from gymnasium.spaces import Box
+
+from .. import spaces
+from . import normalization
 
 _PACKAGES = ("stable_baselines3", "sb3_contrib")
 _POLICY_FOR = {
@@ -24,8 +31,8 @@ _REFUSALS = {
 _CONTRIB = "raddt_integrations.sb3.contrib"
 
 
-def calling_model() -> Any:
-    """For a policy's `__new__`: the model that is building the policy, or whatever else is, or None.
+def adapt_to_calling_model(policy_class: type) -> type:
+    """For a policy's `__new__`: prepare the model that is building it, and give the class that this model needs.
 
     SB3 does not tell a policy its algorithm, and fails obscurely on one of the wrong kind. It has no hook between
     making its buffers and using them either. So this function, and no other, reads a caller's frame. If it finds no
@@ -34,15 +41,21 @@ def calling_model() -> Any:
     frame = inspect.currentframe()
     for _ in ("this function", "__new__"):
         frame = frame and frame.f_back
-    return frame and frame.f_locals.get("self")
+    model = frame and frame.f_locals.get("self")
+    normalization.note_start(model)
+    buffer = getattr(model, "replay_buffer", getattr(model, "rollout_buffer", None))
+    if buffer is not None and spaces.is_integer_box(buffer.action_space):  # it would cut off a draw, or an action in ±1
+        buffer.action_space = Box(-np.inf, np.inf, buffer.action_space.shape)
+        buffer.actions = buffer.actions.astype(np.float32)
+    return _class_for(model, policy_class)
 
 
-def needs_variant(policy_class: type, model: Any) -> bool:
-    """Whether the model needs the variant of this class that contrib.py has. Raises if it can train neither."""
+def _class_for(model: Any, policy_class: type) -> type:
+    """That class, or its variant in contrib.py. Raises if the model can train neither."""
     ancestors = [base.__name__ for base in type(model).__mro__ if base.__module__.startswith(_PACKAGES)]
     algorithm = next((name for name in ancestors if name in _POLICY_FOR | _REFUSALS), None)
     if algorithm is None:
-        return False
+        return policy_class
     if algorithm in _REFUSALS:
         raise ValueError(
             f"{algorithm} cannot train a tree policy, since {_REFUSALS[algorithm]}. "
@@ -52,9 +65,9 @@ def needs_variant(policy_class: type, model: Any) -> bool:
     wanted = _POLICY_FOR[algorithm]
     variant = _VARIANT_FOR.get(algorithm)
     if any(base.__name__ == (variant or wanted) for base in policy_class.__mro__):
-        return False
+        return policy_class
     given = policy_class.__name__
-    if given == wanted:
-        return True
+    if variant and given == wanted:
+        return getattr(importlib.import_module(_CONTRIB), variant)
     accepted = wanted if variant is None else f"{wanted} itself, or a subclass of {_CONTRIB}.{variant}"
     raise ValueError(f"the tree policy for {algorithm} is {accepted}, got {given}")

@@ -2,11 +2,12 @@
 
 import warnings
 from collections.abc import Iterable
-from typing import Any, NamedTuple
+from operator import attrgetter
+from typing import Any
 
 import numpy as np
 import torch
-from gymnasium import spaces as gym_spaces
+from gymnasium.spaces import Dict
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.torch_layers import CombinedExtractor, FlattenExtractor, NatureCNN
 from torch import Tensor, nn
@@ -17,51 +18,35 @@ from raddt_layer.layer.tree import DEFAULT_DEPTH
 
 from .. import migrations, spaces
 from ..frozen.policy import FrozenPolicy, tree_for
-from . import algorithms, normalization
-from .head import Head, TreeRates
+from . import algorithms
+from .head import Head, attach_rates
 from .tuned_head import ALPHA, TunedHead
 
 _LIMITS = ("max_leaf_nodes", "max_features_per_split", "max_features_per_leaf")
 
 
-class RateFactors(NamedTuple):
-    """The learning rates of a tree's parameters at α = 1, as multiples of the algorithm's.
-
-    A tree has few parameters that must travel far, so they need larger steps than an MLP's. Each policy's factors were
-    found by trial: smaller ones learn slowly, and larger ones unsteadily.
-    """
-
-    splits: float
-    leaf_constants: float
-    leaf_slopes: float
-
-
-class Tuning(NamedTuple):
-    """How a policy moves a tree that it was given. `warmup` and `ramp` are those of `TunedHead`."""
-
-    rates: RateFactors
-    warmup: int
-    ramp: int
-
-
 class TreePolicyBase(BasePolicy):
-    """Comes before an SB3 policy among the bases of each tree policy."""
+    """Comes before an SB3 policy among the bases of each tree policy.
+
+    A tree has few parameters that must travel far, so they need larger steps than an MLP's. `_rates` are those of its
+    splits, its leaves' constants and their slopes at α = 1, as multiples of the algorithm's. Each policy's were found
+    by trial: smaller ones learn slowly, and larger ones unsteadily.
+    """
 
     takes_masks = False  # whether it learns to choose among the actions that a mask allows
     annealing = False  # whether an AlphaCallback is raising α. The policy warns once if it is trained without that
     alpha_range = (1.0, 30.0)  # AlphaCallback's default start and end
-    _rates: RateFactors
+    _rates: tuple[float, float, float]
+    _tuning_rates: tuple[float, float, float]  # the same for an `init`
+    _warmup_and_ramp: tuple[int, int]  # of `TunedHead`
+    _head_path: str  # where SB3's policy keeps the head, and the features extractor in front of that
+    _extractor_path: str
     _has_tanh = False
 
     def __new__(cls, *arguments: Any, **options: Any) -> Any:
         """Refuse an algorithm that cannot train this policy, and give one that needs a variant of it that variant."""
-        if not arguments:  # a copy or a pickle is being restored
-            return super().__new__(cls)
-        model = algorithms.calling_model()
-        needs_variant = algorithms.needs_variant(cls, model)
-        normalization.note_start(model)
-        _store_actions_as_floats(model)
-        return cls._variant()(*arguments, **options) if needs_variant else super().__new__(cls)
+        chosen = algorithms.adapt_to_calling_model(cls) if arguments else cls  # a copy or a pickle has none
+        return super().__new__(cls) if chosen is cls else chosen(*arguments, **options)
 
     def __init__(
         self,
@@ -81,64 +66,52 @@ class TreePolicyBase(BasePolicy):
     ) -> None:
         if options.get("use_sde"):
             raise ValueError("use_sde=True is not supported by tree policies: pass use_sde=False")
-        tree_lr_scale = checks.positive("tree_lr_scale", tree_lr_scale)
+        spaces.check_trainable(observation_space)
         options = _without_numpy(options)
-        options.setdefault("features_extractor_class", _default_extractor(observation_space))
-        if leaves is None:
-            leaves = spaces.default_leaves(action_space) if max_features_per_leaf is None else "linear"
-        checks.choice("leaves", leaves, ("constant", "linear"))
-        if critic_warmup is not None:
-            if init is None:
-                raise ValueError(f"critic_warmup holds a tree that is given as init, got {critic_warmup!r} without one")
-            critic_warmup = checks.integer("critic_warmup", critic_warmup, 0)
-        tree_options = _without_numpy({"depth": depth, "leaves": leaves, "tree_lr_scale": tree_lr_scale})
-        init = tree_for(observation_space, init, action_space)
-        self._tree_options = tree_options | {"init": init, "critic_warmup": critic_warmup}
-        limits = (max_leaf_nodes, max_features_per_split, max_features_per_leaf)
-        for name, limit in zip(_LIMITS, limits, strict=True):
-            if limit is not None:
-                _check_may_limit(name, observation_space, init, options["features_extractor_class"])
-                self._tree_options[name] = checks.integer(name, limit, 1)
+        extractor = options.setdefault("features_extractor_class", _default_extractor(observation_space))
+        if critic_warmup is not None and init is None:
+            raise ValueError(f"critic_warmup holds a tree that is given as init, got {critic_warmup!r} without one")
+        self._tree_options: dict[str, Any] = {
+            "depth": _without_numpy(depth),
+            "leaves": str(spaces.leaf_kind(action_space, leaves, max_features_per_leaf)),
+            "tree_lr_scale": checks.positive("tree_lr_scale", tree_lr_scale),
+            "init": tree_for(observation_space, init, action_space),
+            "critic_warmup": None if critic_warmup is None else checks.integer("critic_warmup", critic_warmup, 0),
+        }
+        for name, limit in zip(_LIMITS, (max_leaf_nodes, max_features_per_split, max_features_per_leaf), strict=True):
+            if limit is None:
+                continue
+            if init is not None:
+                raise ValueError(f"{name} must be None with init, which keeps its size: shrink it by distill_policy")
+            if not only_flattens(extractor, observation_space):
+                raise ValueError(f"{name} needs a tree on raw observations, got a {extractor.__name__} or an image")
+            self._tree_options[name] = checks.integer(name, limit, 1)
         if init is not None:
             self.alpha_range = (ALPHA, ALPHA)
         self._warned = False
         self._prepare(action_space, options)
         super().__init__(observation_space, action_space, lr_schedule, **options)
 
-    # What each family of policies supplies, beside its `_rates`.
-
-    @property
-    def tree_head(self) -> Head:
-        """The module that holds `tree`, wherever SB3's policy keeps its actor."""
-        raise NotImplementedError
-
-    @property
-    def tree_extractor(self) -> Any:
-        """The features extractor in front of `tree`."""
-        raise NotImplementedError
-
     def _prepare(self, action_space: Any, options: dict[str, Any]) -> None:
-        """Check what this family needs, and change the `options` that SB3's constructor is about to get."""
-        raise NotImplementedError
-
-    def _tuning(self) -> Tuning:
-        """Only if it takes an `init`."""
-        raise NotImplementedError
-
-    @staticmethod
-    def _variant() -> type:
-        """Only if an algorithm of sb3-contrib needs another class in this one's place."""
-        raise NotImplementedError
-
-    # What they share.
+        """Check what this family of policies needs, and change the `options` that SB3's constructor is about to get."""
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(migrations.policy_attributes(state))
         owner = getattr(self, "actor", self)  # SAC and TD3 keep the optimiser in their actor
-        TreeRates(self.tree_head).attach(owner.optimizer)
+        attach_rates(owner.optimizer, self.tree_head)
 
     def _get_constructor_parameters(self) -> dict[str, Any]:
         return super()._get_constructor_parameters() | self._tree_options
+
+    @property
+    def tree_head(self) -> Head:
+        """The module that holds `tree`."""
+        return attrgetter(self._head_path)(self)
+
+    @property
+    def tree_extractor(self) -> Any:
+        """The features extractor in front of `tree`."""
+        return attrgetter(self._extractor_path)(self)
 
     @property
     def tree(self) -> HardObliqueTree:
@@ -198,69 +171,55 @@ class TreePolicyBase(BasePolicy):
             if isinstance(self.tree_head, TunedHead) and hasattr(self, "actor"):
                 risk = "nothing watches the returns, so the critic may spoil the tree of init"
             warnings.warn(f"{risk}: pass callback=AlphaCallback() to learn()", stacklevel=4)
-        if self.training and not mode:
-            self._update_statistics()
+        if self.training and not mode and self.tree_head.sample:
+            self.tree_head.observe_sample()
         super().set_training_mode(mode)
 
-    def _update_statistics(self) -> None:
-        """Add the features sampled during the update to the statistics of the tree and of its target networks."""
-        actor = self.tree_head
-        if not actor.sample:
-            return
-        features = torch.cat(actor.sample)
-        for head in (actor, *actor.followers):
-            head.observe(features)
-            head.sample.clear()
-
     def _new_head(self, n_features: int) -> Head:
-        options = self._tree_options
+        options, init = self._tree_options, self.initial_tree
         mapping = spaces.output_map(self.action_space)
-        if self.initial_tree is None:
-            depth = options["depth"]
-            if depth is None:
-                depth = max(DEFAULT_DEPTH, (options.get("max_leaf_nodes", 1) - 1).bit_length())
+        if init is None:
+            default_depth = max(DEFAULT_DEPTH, (options.get("max_leaf_nodes", 1) - 1).bit_length())
+            depth = default_depth if options["depth"] is None else options["depth"]
             return Head(blank_tree(n_features, spaces.n_values(mapping), depth, options["leaves"]))
-        _check_init(self.initial_tree, mapping, n_features)
+        own = getattr(init, "output_map", None)
+        if not isinstance(init, FrozenTree) or init.n_features != n_features or not _has_same_actions(own, mapping):
+            raise ValueError(
+                f"init must be a FrozenPolicy or its tree, with {n_features} features and {mapping}, "
+                f"got {init!r} with {own}"
+            )
         one_hot = [level is not None for level in spaces.feature_levels(self.observation_space)]
         if len(one_hot) != n_features:  # the features are an extractor's
             one_hot = [False] * n_features
-        _, warmup, ramp = self._tuning()
-        if options["critic_warmup"] is not None:
-            warmup = options["critic_warmup"]
-        return TunedHead(self.initial_tree, one_hot, warmup, ramp)
+        warmup, ramp = self._warmup_and_ramp
+        return TunedHead(init, one_hot, warmup if options["critic_warmup"] is None else options["critic_warmup"], ramp)
 
     def _tree_optimizer(
-        self,
-        parameters: Iterable[nn.Parameter],
-        rate: float,
-        per_leaf: Iterable[nn.Parameter] = (),
-        more_groups: Iterable[dict[str, Any]] = (),
+        self, owner: nn.Module, rate: float, per_leaf: Iterable[Tensor] = (), more_groups: Iterable[Any] = ()
     ) -> Any:
-        """An optimiser of `parameters`. `TreeRates` speeds up all its groups but the first, which has what is left.
+        """An optimiser of the owner's parameters. Its first group has those that keep the algorithm's rate.
 
         Parameters in `per_leaf` learn at the rate of the leaves' constants.
         """
         head = self.tree_head
-        tree = head.tree
-        rates = self._tuning().rates if isinstance(head, TunedHead) else self._rates
-        scale = self._tree_options["tree_lr_scale"]
-        leaf_scale = scale * head.leaf_unit()
+        tree, scale = head.tree, self._tree_options["tree_lr_scale"]
+        of_splits, of_constants, of_slopes = self._tuning_rates if isinstance(head, TunedHead) else self._rates
+        leaf_scale = scale * head.leaf_unit() if isinstance(head, TunedHead) else scale
         constants, *slopes = leaf_parameters(tree)
         tree_groups = [
-            {"params": [tree.split_weight, tree.split_threshold], "tree_factor": scale * rates.splits},
-            {"params": [constants, *per_leaf], "tree_factor": leaf_scale * rates.leaf_constants},
-            {"params": slopes, "tree_factor": leaf_scale * rates.leaf_slopes},
+            {"params": [tree.split_weight, tree.split_threshold], "tree_factor": scale * of_splits},
+            {"params": [constants, *per_leaf], "tree_factor": leaf_scale * of_constants},
+            {"params": slopes, "tree_factor": leaf_scale * of_slopes},
             *more_groups,
         ]
         in_tree = {parameter for group in tree_groups for parameter in group["params"]}
-        others = [parameter for parameter in parameters if parameter not in in_tree]
+        others = [parameter for parameter in owner.parameters() if parameter not in in_tree]
 
         options: dict[str, Any] = self.optimizer_kwargs | {"lr": float(rate)}
         if self.optimizer_class is torch.optim.Adam and "foreach" not in options:
             options.setdefault("fused", True)  # on tensors this small, the number of calls decides the time
-        groups: list[dict[str, Any]] = [{"params": others}, *tree_groups]
-        optimizer = self.optimizer_class(groups, **options)
-        TreeRates(head).attach(optimizer)
+        optimizer = self.optimizer_class([{"params": others}, *tree_groups], **options)
+        attach_rates(optimizer, head)
         return optimizer
 
 
@@ -284,48 +243,16 @@ def only_flattens(extractor: type, observation_space: Any) -> bool:
     return extractor in (FlattenExtractor, CombinedExtractor) and not spaces.has_image(observation_space)
 
 
-def _check_may_limit(name: str, observation_space: Any, init: Any, extractor: type) -> None:
-    if init is not None:
-        raise ValueError(f"{name} must be None with init, which keeps its size: shrink that with distill_policy")
-    if not only_flattens(extractor, observation_space):
-        raise ValueError(f"{name} needs a tree on raw observations, got one after a {extractor.__name__} or an image")
-
-
-def _check_init(tree: Any, mapping: OutputMap, n_features: int) -> None:
-    """Raises unless the tree fits the policy. Its continuous actions may be clipped or squashed."""
-    if not (
-        isinstance(tree, FrozenTree)
-        and tree.n_features == n_features
-        and _bounds_or_options(tree.output_map) == _bounds_or_options(mapping)
-    ):
-        raise ValueError(
-            f"init must be a FrozenPolicy or its tree, with {n_features} features and {mapping}, "
-            f"got {tree!r} with {getattr(tree, 'output_map', None)}"
-        )
-
-
-def _bounds_or_options(mapping: OutputMap | None) -> OutputMap | None:
-    """The map without squashing or rounding."""
-    if mapping is None or not mapping.low:
-        return mapping
-    return OutputMap("clip", mapping.low, mapping.high)
-
-
-def _store_actions_as_floats(model: Any) -> None:
-    """SB3's buffers take the dtype of an integer Box, and would cut off what they hold: a draw, or an action in ±1."""
-    buffer = getattr(model, "replay_buffer", getattr(model, "rollout_buffer", None))
-    if buffer is not None and spaces.is_integer_box(buffer.action_space):
-        buffer.action_space = gym_spaces.Box(-np.inf, np.inf, buffer.action_space.shape)
-        buffer.actions = buffer.actions.astype(np.float32)
+def _has_same_actions(own: OutputMap | None, mapping: OutputMap) -> bool:
+    """Continuous ones may be clipped or squashed, and rounded or not."""
+    return own == mapping or bool(own and own.low and (own.low, own.high) == (mapping.low, mapping.high))
 
 
 def _default_extractor(observation_space: Any) -> type:
     """As SB3's MultiInputPolicy, CnnPolicy or MlpPolicy would choose."""
-    spaces.check_trainable(observation_space)
-    has_image = spaces.has_image(observation_space)
-    if isinstance(observation_space, gym_spaces.Dict):
+    if isinstance(observation_space, Dict):
         return CombinedExtractor
-    return NatureCNN if has_image else FlattenExtractor
+    return NatureCNN if spaces.has_image(observation_space) else FlattenExtractor
 
 
 def _without_numpy(value: Any) -> Any:
@@ -334,6 +261,4 @@ def _without_numpy(value: Any) -> Any:
         return {key: _without_numpy(entry) for key, entry in value.items()}
     if type(value) in (list, tuple):
         return type(value)(_without_numpy(entry) for entry in value)
-    if isinstance(value, np.generic | np.ndarray):
-        return value.tolist()
-    return value
+    return value.tolist() if isinstance(value, np.generic | np.ndarray) else value

@@ -6,9 +6,9 @@ from typing import Any, Literal
 import numpy as np
 from stable_baselines3.common.vec_env import VecNormalize
 
-from raddt_layer import FrozenTree, checks
+from raddt_layer import checks
 
-from ..frozen.arena import Arena, new_seeds, visited_states
+from ..frozen.arena import Arena, observations_of
 from ..frozen.names import ActionNames, FeatureNames, action_names_of, check_order_is_known, named
 from ..frozen.policy import FrozenPolicy, leaf_shares, merge_equal_leaves
 from . import normalization
@@ -66,8 +66,7 @@ def freeze_policy(
         features, which `model.policy.tree_features` gives.
     """
     policy = _freezable_policy(model)
-    observation_space = policy.observation_space
-    action_space = policy.action_space
+    observation_space, action_space = policy.observation_space, policy.action_space
     check_order_is_known(observation_space, feature_names)
     if policy.limits and policy.tree_head.small is None:
         warnings.warn(
@@ -94,10 +93,11 @@ def freeze_policy(
         tree = tree.replace(feature_levels=init.feature_levels or tree.feature_levels)
 
     if prune_on is not None:
-        arena = Arena(prune_on)
-        arena.masked = policy.takes_masks and arena.has_masks
-        unpruned = FrozenPolicy(tree, observation_space, action_space)
-        tree = _without_unvisited_leaves(unpruned, arena, n_episodes, seed)
+        player = FrozenPolicy(tree, observation_space, action_space)
+        arena = Arena(prune_on, seed, masked=policy.takes_masks)
+        episodes = arena.record(player, checks.integer("n_episodes", n_episodes, 1))
+        shares = leaf_shares(player.tree, player.features(observations_of(episodes)))
+        tree = player.tree.replace(leaf_share=shares).prune(np.flatnonzero(shares == 0))
     return FrozenPolicy(merge_equal_leaves(tree, masked=policy.takes_masks), observation_space, action_space)
 
 
@@ -115,12 +115,3 @@ def _freezable_policy(model: Any) -> TreePolicyBase:
             "model.policy.tree_features(observation). For one on raw observations, use distill_policy"
         )
     return policy
-
-
-def _without_unvisited_leaves(policy: FrozenPolicy, arena: Arena, n_episodes: int, seed: int) -> FrozenTree:
-    """The policy's tree with only the leaves that it reaches in these episodes, and with their shares of the visits."""
-    n_episodes = checks.integer("n_episodes", n_episodes, 1)
-    seeds = new_seeds(checks.generator(seed), n_episodes)
-    episodes = arena.play([policy] * n_episodes, seeds, recorded=True)
-    shares = leaf_shares(policy.tree, visited_states(policy, episodes))
-    return policy.tree.replace(leaf_share=shares).prune(np.flatnonzero(shares == 0))

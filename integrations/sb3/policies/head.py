@@ -3,22 +3,22 @@
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from raddt_layer import FrozenTree, HardObliqueTree, OutputMap, TreeActor
+from raddt_layer import FrozenTree, HardObliqueTree
+from raddt_layer.layer.actor import TreeHolder
 
 from .. import migrations
-from .mixture import PolicyMixture
 
 _SAMPLE_EVERY = 16  # training batches, of which one is kept for the statistics: more would only cost time
 _CRITIC_SPREAD = (1, 5)
 
 
-class Head(TreeActor):
-    """A `TreeActor` around any tree, for an algorithm that has its own noise, and `TreeRates` in its optimiser.
+class Head(TreeHolder):
+    """The tree of an algorithm that has its own noise, and `attach_rates` on its optimiser.
 
-    So it needs no gains: its values are the tree's own, and α alone sets the sharpness. SB3 shows a policy no rollout,
-    so it keeps a `sample` of its training batches to `observe`.
+    So unlike a `TreeActor` it needs no gains: its values are the tree's own, and α alone sets the sharpness. SB3 shows
+    a policy no rollout, so it keeps a `sample` of its training batches to `observe`.
     """
 
     small: HardObliqueTree | None  # a tree within the policy's limits, which is the hard one while it is there
@@ -26,8 +26,7 @@ class Head(TreeActor):
     critic_mean: Tensor
 
     def __init__(self, tree: HardObliqueTree) -> None:
-        nn.Module.__init__(self)
-        self._hold(tree)
+        super().__init__(tree)
         self.small = None
         self.sample: list[Tensor] = []
         self.followers: list[Head] = []  # target networks, which share the statistics
@@ -41,19 +40,14 @@ class Head(TreeActor):
         """The share of its learning rates that the tree now has. It is below 1 only early in fine-tuning."""
         return 1.0
 
-    def leaf_unit(self) -> float:
-        """What the rates of the leaves are multiplied by, to suit the units of their values."""
-        return 1.0
-
-    def forward(self, features: Tensor, mapping: OutputMap, log_std: Tensor | None) -> PolicyMixture:  # type: ignore[override]
-        return PolicyMixture(*self.branches(features), log_std, mapping, lambda: self.hard(features), self.pace())
-
     def branches(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        """For (rows, features): log S (rows, leaves), and the leaves' values (rows or 1, leaves, values)."""
         self._note_batch(features)
         rows = self.standardize(features)
         return self.tree.route_standardized(rows), self._leaf_values(rows)
 
     def hard(self, features: Tensor) -> Tensor:
+        """(rows, values): those of each row's own leaf."""
         return self.hard_tree(features)
 
     def soft(self, features: Tensor) -> Tensor:
@@ -65,6 +59,13 @@ class Head(TreeActor):
         """Only the hard tree stays the same, since each split keeps its unit norm."""
         self.tree.update_statistics(observations, keep_tree=True)
         self._read_statistics()
+
+    def observe_sample(self) -> None:
+        """Add the features that were sampled during an update to its statistics, and to those of its followers."""
+        features = torch.cat(self.sample)
+        for head in (self, *self.followers):
+            head.observe(features)
+            head.sample.clear()
 
     def freeze(self) -> FrozenTree:
         """The hard tree, from the features to the leaves' values."""
@@ -95,12 +96,7 @@ class Head(TreeActor):
         if self._batches == 0 and not self.has_learnt():
             for head in (self, *self.followers):
                 head.take_first_statistics(features.detach())
-            self._batches += 1
-        else:
-            self._keep_for_statistics(features)
-
-    def _keep_for_statistics(self, features: Tensor) -> None:
-        if self._batches % _SAMPLE_EVERY == 0:
+        elif self._batches % _SAMPLE_EVERY == 0:
             self.sample.append(features.detach())
         self._batches += 1
 
@@ -119,40 +115,29 @@ class Head(TreeActor):
         self.register_buffer("critic_mean", (self.mean / unit).clamp(-1, 1), persistent=False)
 
 
-class TreeRates:
-    """Multiplies the rates of an optimiser's groups around each step, since SB3 overwrites them before each update.
+def attach_rates(optimizer: torch.optim.Optimizer, head: Head) -> None:
+    """Multiply the rates of an optimiser's groups around each step, since SB3 overwrites them before each update.
 
-    The first group keeps its rate. One with a `tree_factor` is that much faster, and slows with the head's pace and
-    with α. One with a `catch_up` factor is that much faster while the tree is held, and one with a `value_size`
-    always.
+    A group with a `tree_factor` is that much faster, and slows with the head's pace and with α. One with a `catch_up`
+    factor is that much faster while the tree is held, and one with a `value_size` always.
     """
+    plain_rates: list[float] = []
 
-    def __init__(self, head: Head) -> None:
-        self._head = head
-
-    def attach(self, optimizer: torch.optim.Optimizer) -> None:
-        """Unless the optimiser has such rates already. A copy of it loses both the hooks and the mark of them."""
-        if vars(optimizer).setdefault("tree_rates", self) is self:
-            optimizer.register_step_pre_hook(self._multiply)
-            optimizer.register_step_post_hook(self._restore)
-            optimizer.register_load_state_dict_pre_hook(migrations.optimizer_groups)
-
-    def _multiply(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        self._plain = [group["lr"] for group in optimizer.param_groups]
-        pace = self._head.pace()
-        slowing = pace * max(self._head.tree.alpha, 1) ** -0.5
-        for group in optimizer.param_groups[1:]:
-            if "catch_up" in group:
-                group["lr"] *= group["catch_up"] ** (1 - pace)
-            elif "value_size" in group:
-                group["lr"] *= group["value_size"]
-            else:
+    def multiply(*_: Any) -> None:
+        plain_rates[:] = [group["lr"] for group in optimizer.param_groups]
+        pace = head.pace()
+        slowing = pace * max(head.tree.alpha, 1) ** -0.5
+        for group in optimizer.param_groups:
+            if "tree_factor" in group:
                 group["lr"] *= group["tree_factor"] * slowing
+            else:
+                group["lr"] *= group.get("value_size", 1) * group.get("catch_up", 1) ** (1 - pace)
 
-    def _restore(self, optimizer: torch.optim.Optimizer, *_: Any) -> None:
-        for group, rate in zip(optimizer.param_groups, self._plain, strict=True):
+    def restore(*_: Any) -> None:
+        for group, rate in zip(optimizer.param_groups, plain_rates, strict=True):
             group["lr"] = rate
 
-
-def blend(log_shares: Tensor, values: Tensor) -> Tensor:
-    return (log_shares.exp().unsqueeze(-1) * values).sum(dim=1)
+    if vars(optimizer).setdefault("tree_rates", multiply) is multiply:  # a copy loses both the hooks and this mark
+        optimizer.register_step_pre_hook(multiply)
+        optimizer.register_step_post_hook(restore)
+        optimizer.register_load_state_dict_pre_hook(migrations.optimizer_groups)

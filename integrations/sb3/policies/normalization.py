@@ -4,7 +4,7 @@ AlphaCallback *stores* them in an attribute of the model, which `save` writes. A
 Where a model has neither, the only signs are its last observations, for which SB3 has no public names.
 """
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from gymnasium.spaces import Box, Dict
@@ -24,16 +24,9 @@ _USUAL_CLIP = 10.0  # VecNormalize's default
 Statistics = dict[str, Any]  # a plain dict, so that a zip needs no class of ours to hold it
 
 
-class FeatureScaling(NamedTuple):
-    """Each is (features,). A feature is normalised to (x - center) / scale, and then held within ±clip."""
-
-    center: np.ndarray
-    scale: np.ndarray
-    clip: np.ndarray
-
-
-def statistics_of(env: VecNormalize | None) -> Statistics | None:
-    """The live statistics, not a copy; or None if the environment does not normalise observations."""
+def live(owner: BaseAlgorithm | VecNormalize) -> Statistics | None:
+    """Those of an environment or of a model's, and not a copy; or None if it does not normalise observations."""
+    env = owner if isinstance(owner, VecNormalize) else owner.get_vec_normalize_env()
     if env is None or not env.norm_obs:
         return None
     return {"obs_rms": env.obs_rms, "epsilon": env.epsilon, "clip": env.clip_obs}
@@ -43,12 +36,12 @@ def note_start(model: Any) -> None:
     """Call it when a model builds a tree policy, as it does when it is made or loaded."""
     if isinstance(model, OffPolicyAlgorithm):
         was_raw = model.num_timesteps == 0 or getattr(model, _ONLY_RAW, False)
-        setattr(model, _ONLY_RAW, was_raw and statistics_of(model.get_vec_normalize_env()) is None)
+        setattr(model, _ONLY_RAW, was_raw and live(model) is None)
 
 
 def remember(model: BaseAlgorithm) -> None:
     """Attach the live statistics to the model: each later `save` writes them as they are then."""
-    statistics = statistics_of(model.get_vec_normalize_env())
+    statistics = live(model)
     if statistics is None and getattr(model, _STORED, None) is not None:
         raise ValueError(
             "the model was trained on normalised observations, and its env now gives raw ones, which would ruin it: "
@@ -62,58 +55,46 @@ def note_end(model: BaseAlgorithm) -> None:
     """Let `find` tell when the model has learnt on, and the attached statistics have not."""
     env = model.get_vec_normalize_env()
     if env is not None and env.norm_obs and env.training:
-        setattr(model, _END, (model.num_timesteps, _count(statistics_of(env))))
+        setattr(model, _END, (model.num_timesteps, _count(live(env))))
 
 
-def find(
-    model: BaseAlgorithm,
-    given: VecNormalize | bool | None,
-    fallback: VecNormalize | None = None,
-    raw_env: VecEnv | None = None,
-) -> Statistics | None:
+def find(model: BaseAlgorithm, given: Any, env: Any = None, raw_env: VecEnv | None = None) -> Statistics | None:
     """The statistics that the model's observations were normalised with, or None if they were raw.
 
-    `given` is the user's argument `vec_normalize`. `fallback` is an environment that may stand in for the model's own,
-    and `raw_env` one that may be reset to see a raw observation.
+    `given` is the user's argument `vec_normalize`. `env` may stand in for the model's own if it is a VecNormalize, and
+    `raw_env` may be reset to see a raw observation.
     """
     if given is None:
-        statistics = _infer(model, fallback, raw_env)
-    elif given is False:
-        statistics = None
-    elif isinstance(given, VecNormalize):
-        statistics = statistics_of(given)
+        statistics = _infer(model, env, raw_env)
+    elif given is False or isinstance(given, VecNormalize):
+        statistics = live(given) if given else None
     else:
         raise ValueError(f"vec_normalize must be a VecNormalize, False or None, got {given!r}")
-    _check_shapes(statistics, model.observation_space)
-    return statistics
-
-
-def _check_shapes(statistics: Statistics | None, space: Any) -> None:
-    expected: dict[Any, Any]
-    expected = {key: part.shape for key, part in space.items()} if isinstance(space, Dict) else {None: space.shape}
+    space = model.observation_space
+    expected = dict(space.spaces) if isinstance(space, Dict) else {None: space}
     shapes = {key: moments.mean.shape for key, moments in _moments(statistics).items()}
-    if any(shape != expected.get(key) for key, shape in shapes.items()):
+    if any(key not in expected or shape != expected[key].shape for key, shape in shapes.items()):
         raise ValueError(
             f"VecNormalize must normalise the model's observations, {space}, got statistics of shape "
             f"{list(shapes.values())}: train with it outside VecFrameStack and any wrapper that changes them"
         )
+    return statistics
 
 
-def _infer(model: BaseAlgorithm, fallback: VecNormalize | None, raw_env: VecEnv | None) -> Statistics | None:
+def _infer(model: BaseAlgorithm, other_env: Any, raw_env: VecEnv | None) -> Statistics | None:
     """The most recent statistics that the model can have been trained with."""
     own = model.get_vec_normalize_env()
-    envs = [env for env in (own, fallback) if env is not None]
-    if model.num_timesteps > 0:
-        envs = [env for env in envs if not _is_fresh(env)]
-    live = [statistics_of(env) for env in envs]
+    envs = [env for env in (own, other_env) if isinstance(env, VecNormalize)]
+    if model.num_timesteps > 0:  # then one that has seen no more than a reset is not the one
+        envs = [env for env in envs if not env.norm_obs or _count(live(env)) >= env.num_envs + 1]
 
     # SB3 clears the last observation in `load` and `set_env`, so a model that has one has learnt in its own env.
     if own in envs and model._last_obs is not None:
-        return statistics_of(own)
+        return live(model)
     if hasattr(model, _STORED):
-        return _stored_or_newer(model, live)
-    if live:
-        return live[0]
+        return _stored_or_newer(model, [live(env) for env in envs])
+    if envs:
+        return live(envs[0])
     if _may_have_been_normalised(model, raw_env):
         raise ValueError(
             "the model seems to have been trained with VecNormalize, and its zip does not hold the statistics: pass "
@@ -151,20 +132,18 @@ def _looks_normalised(space: Any, seen: np.ndarray, original: np.ndarray, start:
     return bool(seen.dtype != original.dtype or (original_is_inside and not is_inside) or has_shrunk)
 
 
-def _stored_or_newer(model: BaseAlgorithm, live: list[Statistics | None]) -> Statistics | None:
-    """The first live statistics that have seen as much as the stored ones; else those, unless they are out of date."""
+def _stored_or_newer(model: BaseAlgorithm, others: list[Statistics | None]) -> Statistics | None:
+    """The first of the others that have seen as much as the stored ones; else those, unless they are out of date."""
     stored = getattr(model, _STORED)
-    for statistics in live:
+    for statistics in others:
         if stored is not None and _count(statistics) >= _count(stored):
             return statistics
-    end = getattr(model, _END, None)
-    if end is not None:
-        steps, count = end
-        if model.num_timesteps != steps and _count(stored) == count:
-            raise ValueError(
-                "the model has learnt on without AlphaCallback, so the statistics in its zip are out of date: pass "
-                "vec_normalize=VecNormalize.load(path, env)"
-            )
+    steps, count = getattr(model, _END, None) or (None, None)
+    if _count(stored) == count and model.num_timesteps != steps:
+        raise ValueError(
+            "the model has learnt on without AlphaCallback, so the statistics in its zip are out of date: pass "
+            "vec_normalize=VecNormalize.load(path, env)"
+        )
     return stored
 
 
@@ -179,41 +158,26 @@ def _count(statistics: Statistics | None) -> float:
     return min((moments.count for moments in _moments(statistics).values()), default=0)
 
 
-def _is_fresh(env: VecNormalize) -> bool:
-    """Whether it has seen no more observations than those of one reset."""
-    return env.norm_obs and _count(statistics_of(env)) < env.num_envs + 1
-
-
-def _scale(statistics: Statistics, moments: Any) -> np.ndarray:
-    return np.sqrt(moments.var + statistics["epsilon"])
+def _scaling(statistics: Statistics) -> dict[str | None, tuple[Any, Any, float]]:
+    """By key as in `_moments`. An observation becomes (x - center) / scale, and is then held within ±clip."""
+    epsilon, clip = statistics["epsilon"], statistics["clip"]
+    return {key: (moments.mean, np.sqrt(moments.var + epsilon), clip) for key, moments in _moments(statistics).items()}
 
 
 def apply(statistics: Statistics | None, observation: Any) -> Any:
     """An observation or a batch, normalised as VecNormalize does it."""
-    if statistics is None:
-        return observation
-
-    def normalize(values: np.ndarray, moments: Any) -> np.ndarray:
-        standard = (values - moments.mean) / _scale(statistics, moments)
-        return standard.clip(-statistics["clip"], statistics["clip"]).astype(np.float32)
-
-    by_key = _moments(statistics)
-    if None in by_key:
-        return normalize(observation, by_key[None])
-    return observation | {key: normalize(observation[key], moments) for key, moments in by_key.items()}
+    for key, (center, scale, clip) in _scaling(statistics).items() if statistics else ():
+        raw = observation if key is None else observation[key]
+        normalized = ((raw - center) / scale).clip(-clip, clip).astype(np.float32)
+        observation = normalized if key is None else observation | {key: normalized}
+    return observation
 
 
-def per_feature(statistics: Statistics, space: Any) -> FeatureScaling:
-    """The same normalisation for the flattened observation. It leaves an entry without statistics as it is."""
-    by_key = _moments(statistics)
-    n_features = len(spaces.feature_names(space))
-    scaling = FeatureScaling(np.zeros(n_features), np.ones(n_features), np.full(n_features, np.inf))
-    start = 0
+def per_feature(statistics: Statistics, space: Any) -> np.ndarray:
+    """(3, features): center, scale and clip of the flattened observation. An entry without statistics is left raw."""
+    scaling = _scaling(statistics)
+    blocks = []
     for key, part in spaces.parts(space).items():
-        stop = start + len(spaces.feature_names(part))
-        if key in by_key:
-            scaling.center[start:stop] = by_key[key].mean.ravel()
-            scaling.scale[start:stop] = _scale(statistics, by_key[key]).ravel()
-            scaling.clip[start:stop] = statistics["clip"]
-        start = stop
-    return scaling
+        n_features = len(spaces.feature_names(part))
+        blocks.append([np.resize(numbers, n_features) for numbers in scaling.get(key, (0, 1, np.inf))])
+    return np.hstack(blocks, dtype=float)

@@ -8,16 +8,16 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box
+from gymnasium.spaces import Box, Discrete
 from stable_baselines3.common.policies import BasePolicy
 from stable_baselines3.common.torch_layers import FlattenExtractor, create_mlp
-from stable_baselines3.dqn.policies import QNetwork
+from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
 from stable_baselines3.sac import policies as sac
 from stable_baselines3.td3 import policies as td3
 from torch import Tensor, nn
 
-from .base import RateFactors, TreePolicyBase, Tuning, has_parameters
-from .head import Head, blend
+from .base import TreePolicyBase, has_parameters
+from .head import Head
 from .tuned_head import NOISE, TunedHead
 
 
@@ -40,7 +40,7 @@ class TunedActor(BasePolicy):
         if self.training and torch.is_grad_enabled():  # once in each update of the actor
             self.head.ticks += 1
         log_shares, actions = self.head.branches(self.extract_features(obs, self.features_extractor))
-        return blend(log_shares, self.head.scaled(actions).clamp(-1, 1))
+        return _blend(log_shares, _scaled(actions, self.action_space))
 
     def action_log_prob(self, obs: Any) -> tuple[Tensor, Tensor]:
         """For SAC and TQC. The log-probability is given as 0, which takes the entropy out of their objective.
@@ -51,64 +51,10 @@ class TunedActor(BasePolicy):
         return actions, actions.new_zeros(len(actions))
 
     def _predict(self, observation: Any, deterministic: bool = False) -> Tensor:
-        if not deterministic:
-            return self._with_noise(self(observation))
-        features = self.extract_features(observation, self.features_extractor)
-        return self.head.scaled(self.head.hard(features)).clamp(-1, 1)
+        return _hard_action(self, observation) if deterministic else self._with_noise(self(observation))
 
     def _with_noise(self, actions: Tensor) -> Tensor:
         return (actions + self.noise * torch.randn_like(actions)).clamp(-1, 1)
-
-
-class PolicyWithCritics(TreePolicyBase):
-    """What SAC and TD3 share: a tree as the actor, and MLPs that value a state and an action."""
-
-    _has_tanh = True
-    actor: Any
-    actor_kwargs: dict[str, Any]
-    critic: Any
-    critic_target: Any
-
-    def _prepare(self, action_space: Any, options: dict[str, Any]) -> None:
-        if self.initial_tree is not None:
-            self._tree_options["log_std_init"] = float(options.pop("log_std_init", math.log(NOISE)))
-
-    def _tuning(self) -> Tuning:
-        return Tuning(RateFactors(splits=3.0, leaf_constants=3.0, leaf_slopes=3.0), warmup=2000, ramp=20_000)
-
-    def _predict(self, observation: Any, deterministic: bool = False, **_: Any) -> Tensor:
-        """TD3's own drops `deterministic`, which here chooses the hard tree."""
-        return self.actor._predict(observation, deterministic or self._always_hard)
-
-    @property
-    def tree_head(self) -> Head:
-        return self.actor.head
-
-    @property
-    def tree_extractor(self) -> Any:
-        return self.actor.features_extractor
-
-    def _actor(self, actor_class: type, features_extractor: Any) -> Any:
-        """An actor with a new tree and no hidden layers."""
-        options = self._update_features_extractor(self.actor_kwargs | {"net_arch": []}, features_extractor)
-        head = self._new_head(options["features_dim"])
-        if isinstance(head, TunedHead):
-            return TunedActor(head, math.exp(self._tree_options["log_std_init"]), **options).to(self.device)
-        return actor_class(head, **options).to(self.device)
-
-    def _standardize_for_critics(self) -> None:
-        """Give the critics the tree's standardised features, unless they learn features of their own."""
-        for critic in (self.critic, self.critic_target):
-            if not has_parameters(critic.features_extractor):
-                for network in critic.q_networks:
-                    network.register_forward_pre_hook(self._critic_input)
-
-    def _critic_input(self, _module: nn.Module, inputs: tuple[Tensor]) -> Tensor:
-        """A hook. A critic's input is the features, followed by the action."""
-        n_features = self.tree_head.tree.in_features
-        features = inputs[0][:, :n_features]
-        actions = inputs[0][:, n_features:]
-        return torch.cat([self.tree_head.standardize(features), actions], dim=1)
 
 
 class SACActor(sac.Actor):
@@ -131,27 +77,10 @@ class SACActor(sac.Actor):
         in_use = self.head.tree.rows_in_use
         leaf_log_std = self.leaf_log_std if in_use is None else self.leaf_log_std[in_use.leaves]
         log_std = (log_shares.exp() @ leaf_log_std).clamp(sac.LOG_STD_MIN, sac.LOG_STD_MAX)
-        return blend(log_shares, values), log_std, {}
+        return _blend(log_shares, values), log_std, {}
 
     def forward(self, obs: Any, deterministic: bool = False) -> Tensor:
-        if deterministic:
-            return _hard_action(self, obs)
-        return super().forward(obs)
-
-
-class SquashedGaussianPolicy(PolicyWithCritics):
-    """Comes before the policy of SAC or TQC."""
-
-    _rates = RateFactors(splits=10.0, leaf_constants=10.0, leaf_slopes=10.0)
-
-    def make_actor(self, features_extractor: Any = None) -> Any:
-        return self._actor(SACActor, features_extractor)
-
-    def _build(self, lr_schedule: Any) -> None:
-        super()._build(lr_schedule)  # type: ignore[misc]  # that of SB3's policy
-        per_leaf = [self.actor.leaf_log_std] if isinstance(self.actor, SACActor) else []
-        self.actor.optimizer = self._tree_optimizer(self.actor.parameters(), lr_schedule(1), per_leaf)
-        self._standardize_for_critics()
+        return _hard_action(self, obs) if deterministic else super().forward(obs)
 
 
 class TD3Actor(td3.Actor):
@@ -163,22 +92,110 @@ class TD3Actor(td3.Actor):
         self.head = head
 
     def forward(self, obs: Tensor) -> Tensor:
-        features = self.extract_features(obs, self.features_extractor)
-        return self.head.soft(features).tanh()
+        return self.head.soft(self.extract_features(obs, self.features_extractor)).tanh()
 
     def _predict(self, observation: Any, deterministic: bool = False) -> Tensor:
-        if deterministic:
-            return _hard_action(self, observation)
-        return self(observation)
+        return _hard_action(self, observation) if deterministic else self(observation)
 
 
 def _hard_action(actor: Any, observation: Any) -> Tensor:
-    """In SB3's units, in which the bounds are ±1."""
-    values = actor.head.hard(actor.extract_features(observation, actor.features_extractor))
-    if actor.head.small is None:
-        return values.tanh()
-    low, high = values.new_tensor(np.reshape([actor.action_space.low, actor.action_space.high], (2, -1)))
-    return (2 * (values - low) / (high - low) - 1).clamp(-1, 1)
+    """In SB3's units. A tree from `init` or within limits gives the environment's, and any other is squashed."""
+    head = actor.head
+    values = head.hard(actor.extract_features(observation, actor.features_extractor))
+    is_squashed = head.small is None and not isinstance(head, TunedHead)
+    return values.tanh() if is_squashed else _scaled(values, actor.action_space)
+
+
+def _scaled(actions: Tensor, space: Any) -> Tensor:
+    """From the environment's units to SB3's, in which the bounds are ±1."""
+    low, high = np.array([space.low.ravel(), space.high.ravel()], float)
+    middle, half_range = actions.new_tensor(np.array([low + high, np.where(high > low, high - low, 2)]) / 2)
+    return ((actions - middle) / half_range).clamp(-1, 1)
+
+
+def _blend(log_shares: Tensor, values: Tensor) -> Tensor:
+    return (log_shares.exp().unsqueeze(-1) * values).sum(dim=1)
+
+
+class PolicyWithCritics(TreePolicyBase):
+    """What SAC, TQC and TD3 share: a tree as the actor, and MLPs that value a state and an action."""
+
+    _has_tanh = True
+    _actor_class: type = SACActor
+    _rates, _tuning_rates = (10.0, 10.0, 10.0), (3.0, 3.0, 3.0)
+    _warmup_and_ramp = (2000, 20_000)
+    _head_path, _extractor_path = "actor.head", "actor.features_extractor"
+    actor: Any
+    actor_kwargs: dict[str, Any]
+    critic: Any
+    critic_target: Any
+
+    def _prepare(self, action_space: Any, options: dict[str, Any]) -> None:
+        if self.initial_tree is not None:
+            self._tree_options["log_std_init"] = float(options.pop("log_std_init", math.log(NOISE)))
+
+    def _predict(self, observation: Any, deterministic: bool = False, **_: Any) -> Tensor:
+        """TD3's own drops `deterministic`, which here chooses the hard tree."""
+        return self.actor._predict(observation, deterministic or self._always_hard)
+
+    def make_actor(self, features_extractor: Any = None) -> Any:
+        """An actor with a new tree and no hidden layers."""
+        options = self._update_features_extractor(self.actor_kwargs | {"net_arch": []}, features_extractor)
+        head = self._new_head(options["features_dim"])
+        if isinstance(head, TunedHead):
+            return TunedActor(head, math.exp(self._tree_options["log_std_init"]), **options).to(self.device)
+        return self._actor_class(head, **options).to(self.device)
+
+    def _build(self, lr_schedule: Any) -> None:
+        super()._build(lr_schedule)  # type: ignore[misc]  # that of SB3's policy
+        if isinstance(self, td3.TD3Policy):
+            self.tree_head.followers.append(self.actor_target.head)
+        per_leaf = [self.actor.leaf_log_std] if isinstance(self.actor, SACActor) else []
+        self.actor.optimizer = self._tree_optimizer(self.actor, lr_schedule(1), per_leaf)
+        for critic in (self.critic, self.critic_target):
+            for network in () if has_parameters(critic.features_extractor) else critic.q_networks:
+                network.register_forward_pre_hook(self._critic_input)
+
+    def _critic_input(self, _module: nn.Module, inputs: tuple[Tensor]) -> Tensor:
+        """A hook, which gives the tree's standardised features to a critic that learns none of its own."""
+        head = self.tree_head
+        features, actions = inputs[0].tensor_split([head.tree.in_features], dim=1)
+        return torch.cat([head.standardize(features), actions], dim=1)
+
+
+class TreeSACPolicy(PolicyWithCritics, sac.SACPolicy):
+    """A tree as the actor of SAC or TQC, for Box actions with any finite bounds.
+
+    In training, the soft tree blends the leaves' means and their log standard deviations. `predict(deterministic=True)`
+    is always the hard tree. The attributes, and the arguments for `policy_kwargs`, are those of `TreePolicy`. Two
+    differ, and both are for fine-tuning an `init`.
+
+    Args:
+        critic_warmup (int | None): the updates of the actor for which `init` is held still, by default 2,000. The
+            random steps before `learning_starts` do not count. The tree's rates then rise over 20,000 updates.
+        log_std_init (float): the logarithm of the noise, in units of half the action's range, or of five times
+            `init`'s usual actions if that is less. By default the noise is a tenth of that. It stays fixed, and an
+            `action_noise` adds to it.
+
+    Note:
+        With `init` there is no reward for entropy, which would trade the tree's skill for randomness. So `ent_coef`
+        has no effect.
+
+        For TQC, `model.policy` is a `raddt_integrations.sb3.contrib.TreeTQCPolicy`. To change that policy, subclass it
+        and not this class.
+    """
+
+
+class TreeTD3Policy(PolicyWithCritics, td3.TD3Policy):
+    """A tree as the actor of TD3 or DDPG, for Box actions with any finite bounds.
+
+    In training, the soft tree blends the leaves' actions. `predict(deterministic=True)` is always the hard tree. The
+    arguments and attributes are those of `TreeSACPolicy`. With `init`, it also explores with that policy's fixed noise.
+    TD3 updates its actor at every second step, so `critic_warmup` lasts twice as many steps.
+    """
+
+    _actor_class = TD3Actor
+    _rates = (10.0, 5.0, 5.0)
 
 
 class TreeQNetwork(QNetwork):
@@ -212,3 +229,42 @@ class TreeQNetwork(QNetwork):
         features = self.extract_features(observation, self.features_extractor)
         advantage = self.head.hard(features) if deterministic else self.head.soft(features)
         return advantage.argmax(dim=1)
+
+
+class TreeDQNPolicy(TreePolicyBase, DQNPolicy):  # type: ignore[misc]  # its `_predict` names the observation otherwise
+    """A tree as the policy of DQN, for a Discrete action that starts at 0.
+
+    The tree ranks the actions. An MLP, which `net_arch` sizes, adds the state's value and a scale to make Q-values of
+    that ranking. It plays no part in the choice of the action, and is left behind by freezing.
+
+    `depth`, `leaves`, the limits, `tree_lr_scale` and the attributes are those of `TreePolicy`. `init` is refused,
+    because DQN would overwrite the leaves with Q-values.
+    """
+
+    _rates = (10.0, 10.0, 5.0)
+    _head_path, _extractor_path = "q_net.head", "q_net.features_extractor"
+    q_net: Any
+    q_net_target: Any
+
+    def _prepare(self, action_space: Any, options: dict[str, Any]) -> None:
+        if self.initial_tree is not None:
+            raise ValueError(
+                "DQN cannot fine-tune init: it would overwrite the leaves with Q-values, which a frozen policy "
+                "does not hold, and it starts by acting at random. Use PPO with TreePolicy"
+            )
+        if not isinstance(action_space, Discrete) or action_space.start != 0:
+            raise ValueError(f"DQN's action space must be a Discrete that starts at 0, got {action_space}: use PPO")
+
+    def make_q_net(self) -> Any:
+        options = self._update_features_extractor(self.net_args, None)
+        return TreeQNetwork(self._new_head(options["features_dim"]), **options).to(self.device)
+
+    def _build(self, lr_schedule: Any) -> None:
+        super()._build(lr_schedule)
+        self.q_net.head.followers.append(self.q_net_target.head)
+        self.optimizer = self._tree_optimizer(self.q_net, lr_schedule(1))
+
+    def set_training_mode(self, mode: bool) -> None:
+        """`predict` asks for evaluation at every step. Reading the modes is much quicker than setting them."""
+        if mode or self.training or self.q_net.acts_as_in_training():
+            super().set_training_mode(mode)

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raddt_layer import FrozenTree, HardObliqueTree, OutputMap, functional
+from raddt_layer import FrozenTree, HardObliqueTree, functional
 from raddt_layer.frozen.output_map import option_groups
 from raddt_layer.frozen.tree import without_output_map
 from raddt_layer.layer.leaves import Leaves
@@ -49,23 +49,22 @@ class TunedHead(Head):
 
     one_hot: Tensor  # (features,)
     ticks: Tensor
-    middle: Tensor  # (values,), of the range of a continuous action
+    middle: Tensor  # (values,), of the range of a continuous action, which is ±1 if it has no finite one
     half_range: Tensor
 
     def __init__(self, init: FrozenTree, one_hot: Sequence[bool], warmup: int, ramp: int) -> None:
         assert init.output_map is not None
         start = without_output_map(_decisive(init) if init.output_map.groups else init)
         super().__init__(_layer_of(start))
-        self.init = start
+        self.init, self.mapping, self.warmup, self.ramp = start, init.output_map, warmup, ramp
         levels = init.feature_levels or [None] * init.n_features
         is_level = torch.tensor([level is not None for level in levels], device="cpu")
         self.register_buffer("one_hot", is_level | is_level.new_tensor(one_hot), persistent=False)
-        self.mapping = init.output_map
-        self.warmup = warmup
-        self.ramp = ramp
         self.register_buffer("ticks", torch.zeros((), dtype=torch.int64))
-        for name, array in zip(("middle", "half_range"), _middle_and_half_range(self.mapping), strict=True):
-            self.register_buffer(name, self.mean.new_tensor(array), persistent=False)
+        low, high = np.array([self.mapping.low or (), self.mapping.high or ()])
+        low, high = np.where(np.isfinite(high - low) & (high > low), [low, high], [[-1], [1]])
+        self.register_buffer("middle", self.mean.new_tensor((low + high) / 2), persistent=False)
+        self.register_buffer("half_range", self.mean.new_tensor((high - low) / 2), persistent=False)
 
     def pace(self) -> float:
         return min(max(int(self.ticks) - self.warmup, 0) / self.ramp, 1.0)
@@ -74,6 +73,7 @@ class TunedHead(Head):
         return bool(self.ticks)
 
     def leaf_unit(self) -> float:
+        """What the rates of the leaves are multiplied by, to suit the units of their values."""
         return float(self.reach().mean()) if self.mapping.kind == "clip" else 1.0
 
     def reach(self) -> Tensor:
@@ -111,8 +111,8 @@ class TunedHead(Head):
 
     def _note_batch(self, features: Tensor) -> None:
         """Only an `init` without statistics needs any, and it takes them while it is held."""
-        if self.training and self.init.feature_scale is None and self.pace() == 0:
-            self._keep_for_statistics(features)
+        if self.training and self.init.feature_scale is None and 0 < self.ticks <= self.warmup:
+            super()._note_batch(features)
 
     def observe(self, observations: Tensor) -> None:
         """By way of float64, so that a tree that has not moved stays `init` to the last bit."""
@@ -157,10 +157,6 @@ class TunedHead(Head):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(migrations.tuned_head_attributes(state))
 
-    def scaled(self, actions: Tensor) -> Tensor:
-        """From the environment's units to those of SAC and TD3, in which the bounds are ±1."""
-        return (actions - self.middle) / self.half_range
-
     def _unsquashed(self, values: Tensor) -> Tensor:
         return self.middle + self.half_range * values.tanh() if self.mapping.kind == "tanh" else values
 
@@ -185,16 +181,6 @@ def _center_and_scale(init: FrozenTree) -> tuple[np.ndarray, np.ndarray]:
 def _only_where(learns: Tensor, weight: Tensor) -> Tensor:
     """The same numbers, of which only those that `learns` marks get a gradient."""
     return torch.where(learns, weight, weight.detach())
-
-
-def _middle_and_half_range(mapping: OutputMap) -> tuple[np.ndarray, np.ndarray]:
-    """The middle of each continuous action's range, and half its width; or 0 and 1 if it has no finite one."""
-    low = np.array(mapping.low or ())
-    high = np.array(mapping.high or ())
-    has_range = np.isfinite(high - low) & (high > low)
-    low = np.where(has_range, low, -1)
-    high = np.where(has_range, high, 1)
-    return (low + high) / 2, (high - low) / 2
 
 
 def _decisive(init: FrozenTree) -> FrozenTree:

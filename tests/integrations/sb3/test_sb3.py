@@ -20,7 +20,7 @@ from raddt_integrations.sb3 import (
     freeze_policy,
 )
 from raddt_integrations.sb3.frozen.arena import raw_env
-from raddt_integrations.sb3.spaces import join
+from raddt_integrations.sb3.spaces import stack
 from release_samples import AGENTS, SAMPLES
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 from stable_baselines3.common.env_util import make_vec_env
@@ -59,19 +59,23 @@ class Guess(gym.Env):
 
     def __init__(self, observation_space, action_space):
         self.observation_space, self.action_space = observation_space, action_space
+        self.threshold = 1030 if observation_space == UNSCALED else 0.5
 
     def reset(self, seed=None, options=None):
         if seed is not None:
             self.observation_space.seed(seed)
-        self.steps, self.state = 0, self.observation_space.sample()
+        self.steps, self.state = 0, self.draw()
         return self.state, {}
+
+    def draw(self):
+        if self.observation_space is UNSCALED:  # the same numbers as `sample` gives, in a tenth of the time
+            return UNSCALED.np_random.uniform(UNSCALED.low, UNSCALED.high).astype(np.float32)
+        return self.observation_space.sample()
 
     def step(self, action):
         assert self.action_space.contains(np.asarray(action, self.action_space.dtype))
-        wanted = spaces.flatten(self.observation_space, self.state)[0] > (
-            1030 if self.observation_space == UNSCALED else 0.5
-        )
-        self.steps, self.state = self.steps + 1, self.observation_space.sample()
+        wanted = spaces.flatten(self.observation_space, self.state)[0] > self.threshold
+        self.steps, self.state = self.steps + 1, self.draw()
         return self.state, -float(abs(np.ravel(action)[0] - wanted)), False, self.steps == 10, {}
 
 
@@ -92,7 +96,7 @@ def observations(env):
     batches = [env.reset()]
     for _ in range(19):
         batches.append(env.step(np.array([env.action_space.sample() for _ in range(4)]))[0])
-    return join(batches)
+    return stack(batches, np.concatenate)
 
 
 @pytest.mark.parametrize(("algorithm", "observation_space", "action_space"), CASES)
@@ -158,7 +162,7 @@ def test_a_ragged_masked_tree_can_be_loaded_into_the_head():
     tree.update_statistics(x)
     tree.leaf_bias.data = 20 * torch.tensor([[1.0, 0], [0, 1], [1, 0]])
     policy.tree_head.load_state_dict({f"tree.{name}": value for name, value in tree.state_dict().items()})
-    assert_array_equal(policy.get_distribution(x).sample()[:, 0], tree(x).argmax(dim=1))
+    assert_array_equal(policy.get_distribution(x).sample(), tree(x).argmax(dim=1))
 
 
 def test_the_mixture_samples_what_it_scores():
@@ -282,6 +286,8 @@ def test_subprocess_environments():
     frozen = freeze_policy(model_for(PPO, env).learn(128, AlphaCallback()), prune_on=env, n_episodes=2)
     env.close()
     assert frozen.tree.leaf_share.min() > 0
+    assert frozen.tree.leaf_share.sum() == pytest.approx(1)
+    assert frozen.tree.n_leaves < 8
 
 
 def test_a_cnn_in_front_of_the_tree():

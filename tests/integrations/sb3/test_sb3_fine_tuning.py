@@ -165,12 +165,12 @@ def test_the_guard_ends_on_a_tree_that_the_returns_vouch_for(windows, kept):
     head = model.actor.head
     guard = OffPolicyRollback(head)
     for episode_return in (9, 11):
-        guard.add(episode_return)
+        guard.add(0, episode_return)
     for number, mean in enumerate(windows, 1):
         head.ticks += 200
         head.tree.leaf_bias.data.fill_(number)
         for offset in range(-2, 3):
-            guard.add(mean + offset)
+            guard.add(0, mean + offset)
     guard.finish()
     assert freeze_policy(model).tree.leaf_bias[0, 0] == kept
     if 0 in windows:

@@ -16,13 +16,13 @@ from raddt_integrations.sb3 import (
     TreeTD3Policy,
     freeze_policy,
 )
-from raddt_integrations.sb3.distill import distillation, rounds
+from raddt_integrations.sb3.distill import distillation
 from raddt_integrations.sb3.distill.budget import Budget
 from raddt_integrations.sb3.frozen.arena import Arena
 from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 from stable_baselines3.common.callbacks import CheckpointCallback, ConvertCallback, StopTrainingOnMaxEpisodes
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import VecMonitor, VecNormalize
+from stable_baselines3.common.vec_env import VecCheckNan, VecNormalize
 
 from raddt_layer import FrozenTree
 
@@ -33,7 +33,7 @@ SMALL_BUFFER = {"buffer_size": 500, "batch_size": 16, "train_freq": 16, "learnin
 
 @pytest.fixture(autouse=True)
 def _quick_fits(monkeypatch):
-    monkeypatch.setattr(rounds, "_FIT_EFFORT", 0.0)
+    monkeypatch.setattr(distillation, "QUICK_EFFORT", 0.0)
 
 
 class Thermostat(gym.Env):
@@ -110,7 +110,7 @@ def test_ppo_ends_on_the_one_split_that_matters_also_after_a_resume(tmp_path):
     ],
 )
 def test_other_algorithms(algorithm, policy, options, tmp_path):
-    env = make() if algorithm is DQN else VecMonitor(make(Box(-1, 3, (2,))))
+    env = make() if algorithm is DQN else VecCheckNan(make(Box(-1, 3, (2,))))  # its environments step together
     limits = LIMITS | {"max_features_per_leaf": 2, "net_arch": [8]}
     model = algorithm(policy, env, seed=0, policy_kwargs=limits, **options).learn(600, AlphaCallback())
     assert steps_taken(env) == model.num_timesteps <= 600
@@ -165,9 +165,9 @@ def test_a_run_with_no_steps_to_spare_keeps_the_limits(steps):
 def test_a_leaf_that_adds_nothing_to_the_return_goes():
     """The environment ignores the second entry of the action, by which two of the leaves differ."""
     actions = Box(-1, 1, (2,))
-    arena = Arena(gym.wrappers.TransformAction(Thermostat(actions), lambda action: action[:1], actions))
+    arena = Arena(gym.wrappers.TransformAction(Thermostat(actions), lambda action: action[:1], actions), seed=0)
     tree = FrozenTree.from_nodes([2, 3], [1, 4], [[0, 1, 0], [1, 0, 0]], [5, 5], [[-1, 0], [1, 0], [1, 1]])
-    job = distillation._Distillation(None, None, Budget(arena, 0, 8000, np.inf), np.random.default_rng(0), None)
+    job = distillation.Distillation(None, None, Budget(arena, 8000), None)
     job.best = FrozenPolicy(tree, arena.observation_space, actions)
     job.drop_needless_leaves()
     assert job.best.tree.split_weight.tolist() == [[0, 1, 0]]

@@ -14,7 +14,7 @@ from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from raddt_integrations.sb3 import FrozenPolicy, clone_policy, distill_policy, polish_policy
 from raddt_integrations.sb3.distill.directions import Directions
-from raddt_integrations.sb3.distill.negligible import without_negligible_terms
+from raddt_integrations.sb3.distill.imitation import without_negligible_terms
 from raddt_integrations.sb3.frozen.arena import Arena, total_rewards
 from stable_baselines3.common.vec_env import DummyVecEnv, VecCheckNan
 
@@ -47,7 +47,7 @@ class Aim(gym.Env):
         return self.state, {}
 
     def step(self, action):
-        wanted = best_push(self.state)[0] if self.action_space == UNIT else self.state[0] > 0.3
+        wanted = best_push(self.state)[0] if self.action_space is UNIT else self.state[0] > 0.3
         self.steps += 1
         self.state[:] = self.np_random.uniform(-1, 1, 3)
         return self.state, -float(np.abs(action - wanted).sum()), self.steps == self.length, False, {}
@@ -130,12 +130,12 @@ def test_a_large_tree_can_move_its_leaves_alike_in_the_numbers_that_all_of_them_
 def test_an_episode_depends_on_its_seed_alone():
     players = [pusher(threshold=threshold) for threshold in (0, 0.5, -0.5, 0.9, 0.1)]
     seeds = [3, 4, 5, 6, 3]
-    alone = Arena(Aim(), None, 100).play(players, seeds, recorded=True)
+    alone = Arena(Aim()).play(players, seeds, recorded=True)
     assert len(set(total_rewards(alone))) > 3
     assert len(np.unique(alone[0].observations, axis=0)) == 5
     for env, n_jobs in [(DummyVecEnv([Aim] * 3), None), (VecCheckNan(DummyVecEnv([Aim] * 3)), None), (Aim, 2)]:
         with joblib.parallel_config("multiprocessing"):  # it starts faster than the default
-            episodes = Arena(env, n_jobs, 100).play(players, seeds, recorded=True)
+            episodes = Arena(env, n_jobs=n_jobs).play(players, seeds, recorded=True)
         assert_allclose(total_rewards(episodes), total_rewards(alone), atol=1e-6)
         assert_array_equal([each.observations for each in episodes], [each.observations for each in alone])
 

@@ -142,15 +142,15 @@ def test_a_masked_teacher_is_asked_with_masks_and_no_forbidden_action_is_taken(a
 def test_a_recurrent_teacher_remembers_each_episode_and_no_other(action_space):
     env = environment(Box(-1, 1, (2,)), action_space)
     model = RecurrentPPO("MlpLstmPolicy", env, seed=0, policy_kwargs={"lstm_hidden_size": 8, "n_lstm_layers": 2})
-    arena = Arena(env, None, 100)
-    teacher = Teacher(model, arena, None)
-    for episode in arena.play([distill_policy(model, env, **QUICK), teacher.new_actor], [0, 1], recorded=True):
+    arena = Arena(env)
+    teacher = Teacher(model, arena)
+    for episode in arena.play([distill_policy(model, env, **QUICK), teacher], [0, 1], recorded=True):
         state, expected = None, []
         for observation in episode.observations:
             action, state = model.predict(observation, state, deterministic=True)
             expected.append(np.ravel(action))
         steps = np.array([7, 0, 3])
-        assert_allclose(teacher.label(episode, steps)[0], np.array(expected)[steps], atol=1e-7)
+        assert_allclose(teacher.label(episode, steps).actions, np.array(expected)[steps], atol=1e-7)
 
 
 @pytest.mark.parametrize(
@@ -160,13 +160,13 @@ def test_the_q_value_gap_of_a_state_is_its_own_also_when_compiled(algorithm, act
     env = environment(Box(-1, 1, (2,)), action_space)
     settings = {} if algorithm in (TRPO, ARS) else {"buffer_size": 100}
     model = algorithm("MlpPolicy", env, seed=0, policy_kwargs={"net_arch": [8]}, **settings)
-    arena = Arena(env, None, 100)
-    teacher = Teacher(model, arena, None)
-    (episode,) = arena.play([teacher.new_actor], [0], recorded=True)
-    _, gaps = teacher.label(episode, np.arange(10))
+    arena = Arena(env)
+    teacher = Teacher(model, arena)
+    (episode,) = arena.play([teacher], [0], recorded=True)
+    gaps = teacher.label(episode, np.arange(10)).weight
     assert gaps.shape == (10,)
     assert (np.ptp(gaps) > 0) == (algorithm is not ARS)
-    assert_allclose(teacher.label(episode, np.array([5]))[1], gaps[5:6], atol=1e-6)
+    assert_allclose(teacher.label(episode, np.array([5])).weight, gaps[5:6], atol=1e-6)
     expected = distill_policy(model, env, **QUICK).tree
     model.policy = torch.compile(model.policy, backend="eager")
     assert distill_policy(model, env, **QUICK).tree == expected
