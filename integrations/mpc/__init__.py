@@ -12,12 +12,12 @@ from .loop.design import LoopDesign
 from .loop.estimator import Estimator
 from .loop.loop import BatchLoop, Loop
 from .loop.target import Target
+from .polytopes import SolverError
+from .problem.law.control_law import ControlLaw
 from .problem.linear import LinearMPC, Solution
 from .problem.model import Constraints, Model
-from .problem.nonlinear import ControlLaw
 from .problem.plant import Plant
 from .problem.qp import Program
-from .solvers import SolverError
 from .verify.checking import check_controller
 from .verify.plots import Panel, Responses
 from .verify.proofs.claims import Claim

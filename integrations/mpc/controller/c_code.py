@@ -17,14 +17,6 @@ from .law import Law
 _FLOAT_BYTES = 4
 # Return addresses, saved registers and float routines, from the self-test down to a tree, on an ATmega with -Os.
 _CALL_BYTES = 256
-# The loop in C takes these from the loop in Python.
-_CONSTANTS = {
-    "largest": LARGEST_SIGNAL,
-    "slack": RANGE_SLACK,
-    "least_doubt": LEAST_DOUBT,
-    "margin": target.MARGIN,
-    "farthest": target.FARTHEST,
-}
 
 
 def source(law: Law, name: str) -> str:
@@ -35,7 +27,7 @@ def source(law: Law, name: str) -> str:
     values = _header_values(law) | {
         # The trees hold float32 already, and the report's proofs allow for its rounding.
         "trees": [to_c(tree, f"{name}_tree{j}", check_precision=False) for j, tree in enumerate(law.trees)],
-        "first_values": np.cumsum([0, *(tree.n_outputs for tree in law.trees[:-1])]).tolist(),
+        "value_slices": law.value_slices,
         "fallback": None if u_values is None else int(nearest(u_values, np.zeros(u_values.shape[1]))),
         "law_tables": law.safeguards.tables(),
         "loop_tables": loop_tables.tables(law.loop),
@@ -55,11 +47,15 @@ def header(law: Law, name: str) -> str:
 
 
 def _header_values(law: Law) -> dict[str, Any]:
-    """The sizes of the controller, and which parts it has."""
+    """The controller's parts and sizes, and the constants that the loop in C shares with the loop in Python."""
     design = law.loop_design
     return {
         **_sizes(design),
-        **_CONSTANTS,
+        "largest": LARGEST_SIGNAL,
+        "slack": RANGE_SLACK,
+        "least_doubt": LEAST_DOUBT,
+        "margin": target.MARGIN,
+        "farthest": target.FARTHEST,
         "nbytes": law.nbytes,
         "multiply_adds": law.multiply_adds,
         "n_values": law.safeguards.n_values,
@@ -67,29 +63,13 @@ def _header_values(law: Law) -> dict[str, Any]:
         "shield": law.safeguards.shield,
         "has_rate_limits": law.safeguards.du_bounds is not None,
         "first_previous": law.safeguards.previous_input,
-        "has_previous_input": design.has_previous_input,
-        "has_filter": design.filter is not None,
-        "has_estimator": design.estimator is not None,
-        "bridges_gaps": design.bridges_gaps,
-        "default_reference": [] if design.default_reference is None else design.default_reference.tolist(),
-        "has_target": design.target is not None,
-        "signals": {
-            "y": design.sensor_names,
-            "reference": design.tracked_names,
-            "measured": design.measured_names,
-            "u": design.input_names,
-            "x0": design.state_names,
-        },
+        "design": design,
     }
 
 
 def _sizes(design: LoopDesign) -> dict[str, int]:
-    n_states = design.n_augmented_states
-    n_plant = len(design.state_names)
-    n_inputs = len(design.input_names)
-    n_sensors = len(design.sensor_names)
-    n_measured = len(design.measured_names)
-    n_references = len(design.tracked_names)
+    n_states, n_plant, n_inputs = len(design.augmented_op), len(design.state_names), len(design.input_names)
+    n_sensors, n_measured, n_references = len(design.y_op), len(design.measured_op), len(design.reference_op)
     n_disturbances = n_measured + design.n_estimated
     n_estimate = n_plant + design.n_estimated
     return {

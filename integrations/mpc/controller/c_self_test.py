@@ -10,7 +10,7 @@ import numpy as np
 
 from raddt_layer.export.c.writer import Tables, self_test_tables
 
-from ..loop.design import LoopDesign, center_of
+from ..loop.design import center_of
 from ..loop.loop import NOT_FINITE, RANGE_SLACK, BatchLoop
 from .law import Law
 
@@ -36,15 +36,12 @@ def of_law(law: Law) -> Tables:
     u = law(copies)
     status = law.safeguards.status(copies, u)
     is_clear = (status == status[0]).all(axis=0)  # on the border of the shield's set, rounding decides the status
-    u = u[:, is_clear]
-    tolerance = _tolerance(u, _LAW_TOLERANCE)
-    low = np.column_stack([u.min(axis=0) - tolerance, status[0, is_clear]])
-    high = np.column_stack([u.max(axis=0) + tolerance, status[0, is_clear]])
+    spans = _spans(u[:, is_clear], _LAW_TOLERANCE)
+    low, high = (np.column_stack([end, status[0, is_clear]]) for end in spans)
 
     any_input = np.full(u.shape[-1], np.inf)
     given = np.vstack([x[is_clear], [np.nan, *x[-1, 1:]]])
-    low = np.vstack([low, [*-any_input, NOT_FINITE]])
-    high = np.vstack([high, [*any_input, NOT_FINITE]])
+    low, high = np.vstack([low, [*-any_input, NOT_FINITE]]), np.vstack([high, [*any_input, NOT_FINITE]])
     return self_test_tables("test", given, low, high, np.float32)
 
 
@@ -52,10 +49,10 @@ def of_loop(law: Law) -> Tables:
     """From [x0, u0, y, reference, measured] to [augmented state, input] after some steps. One may lack a reading."""
     design = law.loop_design
     rng = np.random.default_rng(0)
-    signals = _loop_signals(law, rng)
+    parts = _loop_signals(law, rng)
+    signals = np.hstack(parts).astype(np.float32).astype(np.float64)
     copies = _moved_copies(signals, rng).reshape(-1, signals.shape[1])
-    ends = np.cumsum([len(point) for point in _operating_points(design)])
-    x0, u0, y, reference, measured = np.hsplit(copies, ends[:-1])
+    x0, u0, y, reference, measured = np.hsplit(copies, np.cumsum([part.shape[1] for part in parts[:-1]]))
 
     loop = BatchLoop(design, law.__call__, len(copies), x0, u0, at_rest=True)
     case = np.arange(len(copies))[:, None] % len(signals)
@@ -64,15 +61,13 @@ def of_loop(law: Law) -> Tables:
         is_missing = is_failing_sensor & (step == case % (LOOP_STEPS + 1))
         u = loop.step(np.where(is_missing, np.nan, y), reference, measured)
     results = np.hstack([loop.state, u]).reshape(_COPIES, len(signals), -1)
-    tolerance = _tolerance(results, _LOOP_TOLERANCE)
-    low = results.min(axis=0) - tolerance
-    high = results.max(axis=0) + tolerance
-    return self_test_tables("loop_test", signals, low, high, np.float32)
+    return self_test_tables("loop_test", signals, *_spans(results, _LOOP_TOLERANCE), np.float32)
 
 
-def _tolerance(results: np.ndarray, share: float) -> np.ndarray:
-    """(cases, numbers), for results (copies, cases, numbers): this share of their spread, and their own rounding."""
-    return np.asarray(share * np.ptp(results, axis=(0, 1)) + RANGE_SLACK * np.abs(results).max(axis=0))
+def _spans(results: np.ndarray, share: float) -> tuple[np.ndarray, np.ndarray]:
+    """Low and high of the results (copies, cases, numbers), widened by this share of their spread and by rounding."""
+    tolerance = share * np.ptp(results, axis=(0, 1)) + RANGE_SLACK * np.abs(results).max(axis=0)
+    return results.min(axis=0) - tolerance, results.max(axis=0) + tolerance
 
 
 def _drawn(box: np.ndarray, shares: np.ndarray, rng: np.random.Generator) -> np.ndarray:
@@ -96,8 +91,8 @@ def _law_states(domain: np.ndarray, rng: np.random.Generator) -> np.ndarray:
     return np.vstack([inside.clip(low, high), beyond]).astype(np.float32).astype(np.float64)
 
 
-def _loop_signals(law: Law, rng: np.random.Generator) -> np.ndarray:
-    """(cases, signals), absolute and in float32's values."""
+def _loop_signals(law: Law, rng: np.random.Generator) -> list[np.ndarray]:
+    """x0, u0, y, reference and measured, each (cases, size) and absolute."""
     design = law.loop_design
     n_plant = len(design.state_names)
     draw = partial(_drawn, shares=np.array(_LOOP_SIZES), rng=rng)
@@ -110,10 +105,5 @@ def _loop_signals(law: Law, rng: np.random.Generator) -> np.ndarray:
     reference = draw(design.reference_box)
     if design.target is not None:
         reference[-1] = _LOOP_FAR * rng.uniform(*design.reference_box)
-    deviations = np.hstack([x0, law(states), y, reference, draw(design.measured_box)])
-    return np.asarray(deviations + np.concatenate(_operating_points(design)), np.float32).astype(np.float64)
-
-
-def _operating_points(design: LoopDesign) -> list[np.ndarray]:
-    """In the order of the loop's signals."""
-    return [design.x_op, design.u_op, design.y_op, design.reference_op, design.measured_op]
+    u0, measured = law(states) + design.u_op, draw(design.measured_box) + design.measured_op
+    return [x0 + design.x_op, u0, y + design.y_op, reference + design.reference_op, measured]

@@ -20,7 +20,6 @@ if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
 _PIXELS = 400  # along each axis of a picture that is sampled
-_OUTLINE_POINTS = 200  # enough for the guard's ellipse to look smooth
 
 
 def rules(law: Law, digits: int) -> str:
@@ -83,46 +82,34 @@ def _interval(bounds: np.ndarray, digits: int) -> str:
 
 def regions(law: Law, states: Sequence[int | str], input: int | str, at: Any, ax: "Axes | None") -> "Axes":
     """Draw one input over the plane of two states through the point `at`, as it is before the shield."""
-    n_states = len(law.state_names)
-    j = _input_index(input, law.input_names)
-    point = center_of(law.safeguards.domain) if at is None else checks.vector("at", at, n_states)
+    names = law.input_names
+    by_name = names.index(input) if input in names else checks.whole(input)
+    j = checks.integer("input, unless it is an input's name,", by_name, 0, len(names) - 1)
+    point = center_of(law.safeguards.domain) if at is None else checks.vector("at", at, len(law.state_names))
     shown = _state_indices(states, law.state_names)
-
     limits = law.safeguards.domain.T[shown]
-    if law.safeguards.u_values is not None:
-        return _draw_played_input(law, j, shown, point, ax)
+    grid = np.meshgrid(*(np.linspace(low, high, _PIXELS) for low, high in limits))
+    x = np.tile(point, (_PIXELS, _PIXELS, 1))
+    x[..., shown] = np.stack(grid, axis=-1)
+
+    if law.safeguards.u_values is not None:  # it changes within a leaf too, wherever another score takes the lead
+        ax = canvas.new_axes(layout="constrained") if ax is None else ax
+        image = ax.imshow(law(x)[..., j], origin="lower", aspect="auto", extent=tuple(limits.ravel()))
+        ax.figure.colorbar(image, ax=ax).set_label(_escaped(names[j]), **canvas.PLAIN_TEXT)
+        ax.set_xlabel(_escaped(law.state_names[shown[0]]), **canvas.PLAIN_TEXT)
+        ax.set_ylabel(_escaped(law.state_names[shown[1]]), **canvas.PLAIN_TEXT)
+        return ax
 
     tree, k = law.outputs[j]
     low, high = (np.full(tree.n_outputs, limit[j].item()) for limit in law.safeguards.limits(torch.tensor(point)))
     clipped = tree.replace(output_map=OutputMap("clip", tuple(low), tuple(high)))
     ax = plot_regions(clipped, features=shown, at=point, limits=limits, output=k, ax=ax)
-
-    guard = law.safeguards.guard
-    outline = None if guard is None else _guard_outline(guard, shown, point)
-    if outline is not None:
-        ax.plot(outline[0], outline[1], color="white", linewidth=2, label="LQR guard", scalex=False, scaley=False)
-        ax.legend(facecolor="0.75", loc="upper right")
+    if law.safeguards.guard is not None:
+        radius = np.linalg.norm(x @ law.safeguards.guard.shape.T, axis=-1)
+        if radius.min() < 1 < radius.max():
+            outline = ax.contour(*grid, radius, levels=[1], colors="white", linewidths=2)
+            ax.legend(outline.legend_elements()[0], ["LQR guard"], facecolor="0.75", loc="upper right")
     return ax
-
-
-def _draw_played_input(law: Law, j: int, shown: list[int], point: np.ndarray, ax: "Axes | None") -> "Axes":
-    """Of a finite set. It changes within a leaf too, wherever another score takes the lead, so the plane is sampled."""
-    low, high = law.safeguards.domain[:, shown]
-    across, up = np.linspace(low, high, _PIXELS).T
-    x = np.tile(point, (_PIXELS, _PIXELS, 1))
-    x[..., shown] = np.stack(np.meshgrid(across, up), axis=-1)
-    ax = canvas.new_axes(layout="constrained") if ax is None else ax
-    image = ax.imshow(law(x)[..., j], origin="lower", aspect="auto", extent=(*across[[0, -1]], *up[[0, -1]]))
-    ax.figure.colorbar(image, ax=ax).set_label(_escaped(law.input_names[j]), **canvas.PLAIN_TEXT)
-    ax.set_xlabel(_escaped(law.state_names[shown[0]]), **canvas.PLAIN_TEXT)
-    ax.set_ylabel(_escaped(law.state_names[shown[1]]), **canvas.PLAIN_TEXT)
-    return ax
-
-
-def _input_index(input: int | str, names: tuple[str, ...]) -> int:
-    if input in names:
-        return names.index(input)
-    return checks.integer("input, unless it is an input's name,", checks.whole(input), 0, len(names) - 1)
 
 
 def _state_indices(states: Sequence[int | str], names: tuple[str, ...]) -> list[int]:
@@ -130,23 +117,3 @@ def _state_indices(states: Sequence[int | str], names: tuple[str, ...]) -> list[
     if len(pair) != 2 or pair[0] == pair[1] or not all(index in range(len(names)) for index in pair):
         raise ValueError(f"states must be two different indices or names from {list(names)}, got {states!r}")
     return pair
-
-
-def _guard_outline(guard: Guard, shown: list[int], point: np.ndarray) -> np.ndarray | None:
-    """(2, points): the ellipse in which the plane of the `shown` states cuts the guard; None if it misses the guard.
-
-    At the position p in that plane, shape @ x is slopes @ p + offset, and the guard ends where that has the length 1.
-    """
-    origin = point.copy()
-    origin[shown] = 0
-    slopes = guard.shape[:, shown]
-    offset = guard.shape @ origin
-    center = np.linalg.lstsq(slopes, -offset)[0]
-    squared_radius = 1 - np.sum((slopes @ center + offset) ** 2)
-    if squared_radius <= 0:
-        return None
-    # With slopes = QR, the ellipse is |R (p - center)| = radius. R has one row if the guard bounds one direction only.
-    from_circle = np.linalg.pinv(np.linalg.qr(slopes, mode="r"))
-    angles = np.linspace(0, 2 * np.pi, _OUTLINE_POINTS)
-    circle = np.stack([np.cos(angles), np.sin(angles)])[: from_circle.shape[1]]
-    return center[:, None] + squared_radius**0.5 * from_circle @ circle

@@ -36,7 +36,7 @@ def encode(law: Law) -> dict[str, Any]:
         keys = _LOOP_VALUES if law.safeguards.u_values is None else (*_LOOP_VALUES, *_LOOP_OF_FINITE_SET)
         document["loop"] = {key: getattr(law.loop, key) for key in keys}
         document["loop"] |= _without_none({"default_reference": law.loop.default_reference})
-        for key, part in ("estimator", law.loop.filter), ("target", law.loop.target):
+        for key, part in ("estimator", law.loop.estimator), ("target", law.loop.target):
             document["loop"][key] = None if part is None else _without_none(part._asdict())
     return as_json(document) | {"trees": [tree.to_dict() for tree in law.trees]}
 
@@ -103,15 +103,8 @@ def _read_shield(stored: JsonObject, n_states: int, n_inputs: int) -> Shield:
     weights = _float32(stored, "weights", n_inputs)
     if min(slack, weights.min()) < 0:
         raise ValueError(f"the shield's slack and weights must not be negative, got {slack} and {weights.tolist()}")
-    return Shield(
-        states=states,
-        rows=rows,
-        bounds=round_inward(_bounds(stored, "bounds", len(rows))),
-        slack=float(slack),
-        weights=weights,
-        sweeps=stored.integer("sweeps", 0, _MOST_SWEEPS),
-        in_turn=stored.flag("in_turn"),
-    )
+    bounds, sweeps = round_inward(_bounds(stored, "bounds", len(rows))), stored.integer("sweeps", 0, _MOST_SWEEPS)
+    return Shield(states, rows, bounds, float(slack), weights, sweeps, stored.flag("in_turn"))
 
 
 def _read_loop(stored: JsonObject, law: Law) -> LoopDesign:
@@ -119,7 +112,7 @@ def _read_loop(stored: JsonObject, law: Law) -> LoopDesign:
     u_values = law.safeguards.u_values
     required = [*_LOOP_VALUES, "estimator", "target", *(() if u_values is None else _LOOP_OF_FINITE_SET)]
     stored.check_keys(required, optional=["default_reference"])
-    names = {key: stored.names(key) for key in _LOOP_NAMES}
+    names: dict[str, Any] = {key: stored.names(key) for key in _LOOP_NAMES}
     n_plant, n_sensors, n_measured, n_references = map(len, names.values())
     input_names = law.input_names if u_values is None else stored.names("input_names")
     n_inputs = law.safeguards.u_bounds.shape[1]
@@ -133,47 +126,27 @@ def _read_loop(stored: JsonObject, law: Law) -> LoopDesign:
     if n_estimated < 0 or (needs_estimator and not stored.has("estimator")):
         raise ValueError(f"the loop's signals must make up the {n_states} states of the trees, got {names}")
 
-    estimator = None
-    is_state_measured = False
+    values: dict[str, Any] = {
+        "u_bounds": _bounds(stored, "u_bounds", n_inputs),
+        "du_bounds": law.safeguards.du_bounds,
+        "measured_box": _box(stored, "measured_box", n_measured),
+        "reference_box": _box(stored, "reference_box", n_references),
+    }
+    sizes = {"x": n_plant, "u": n_inputs, "y": n_sensors, "measured": n_measured, "reference": n_references}
+    values |= {f"{signal}_op": _array(stored, f"{signal}_op", size) for signal, size in sizes.items()}
     if stored.has("estimator"):
         part = JsonObject("the estimator", stored["estimator"])
-        estimator = _read_estimator(part, n_plant, n_sensors, n_plant + n_estimated, n_measured + n_inputs)
-        is_identity = all(np.array_equal(matrix, np.eye(n_plant)) for matrix in (estimator.sensors, estimator.gain))
-        is_state_measured = is_identity and estimator.innovations is not None
-    target = None
+        values["estimator"] = _read_estimator(part, n_plant, n_sensors, n_plant + n_estimated, n_measured + n_inputs)
     if stored.has("target"):
-        target = _read_target(JsonObject("the target", stored["target"]), n_references, n_measured + n_estimated)
-
-    default_reference = _array(stored, "default_reference", n_references) if stored.has("default_reference") else None
-    u_op = _array(stored, "u_op", n_inputs)
-    return LoopDesign(
-        **names,
-        input_names=input_names,
-        x_op=_array(stored, "x_op", n_plant),
-        u_op=u_op,
-        y_op=_array(stored, "y_op", n_sensors),
-        measured_op=_array(stored, "measured_op", n_measured),
-        reference_op=_array(stored, "reference_op", n_references),
-        u_bounds=_bounds(stored, "u_bounds", n_inputs),
-        du_bounds=law.safeguards.du_bounds,
-        has_previous_input=has_previous_input,
-        measured_box=_box(stored, "measured_box", n_measured),
-        reference_box=_box(stored, "reference_box", n_references),
-        estimator=None if is_state_measured else estimator,
-        predictor=estimator if is_state_measured else None,
-        target=target,
-        u_values=None if u_values is None else _read_absolute_values(stored, u_values, u_op),
-        default_reference=default_reference,
-    )
-
-
-def _read_absolute_values(stored: JsonObject, u_values: np.ndarray, u_op: np.ndarray) -> np.ndarray:
-    absolute = _array(stored, "u_values", *u_values.shape)
-    if not np.allclose(absolute - u_op, u_values, rtol=RANGE_SLACK, atol=RANGE_SLACK * np.abs(u_op)):
-        raise ValueError(
-            f"the loop's u_values must be the controller's plus u_op, got {reprlib.repr(absolute.tolist())}"
-        )
-    return absolute
+        values["target"] = _read_target(stored.part("target"), n_references, n_measured + n_estimated)
+    if stored.has("default_reference"):
+        values["default_reference"] = _array(stored, "default_reference", n_references)
+    if u_values is not None:
+        values["u_values"] = absolute = _array(stored, "u_values", *u_values.shape)
+        if not np.allclose(absolute - values["u_op"], u_values, RANGE_SLACK, RANGE_SLACK * np.abs(values["u_op"])):
+            found = reprlib.repr(absolute.tolist())
+            raise ValueError(f"the loop's u_values must be the controller's plus u_op, got {found}")
+    return LoopDesign(**names, **values, input_names=input_names, has_previous_input=has_previous_input)
 
 
 def _read_estimator(stored: JsonObject, n_plant: int, n_sensors: int, n_estimate: int, n_drives: int) -> Estimator:

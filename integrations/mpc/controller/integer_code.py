@@ -21,23 +21,15 @@ _RADIUS = 2**12  # the guard's, in counts. Its entries are clipped at twice that
 
 @dataclass(frozen=True)
 class IntegerLaw:
-    """Make one with `of`.
-
-    Attributes:
-        rows: (rows, states) those that it was scaled for.
-        states, inputs: their scales. A previous input is counted as the input is, so it can be fed back as it is.
-        trees: the law's. They clip their values to the inputs' bounds, which changes no input.
-        guard: its shape and its gain, each as a tree of one linear leaf; or nothing.
-        tables: of the other safeguards.
-    """
+    """Make one with `of`."""
 
     law: Law
-    rows: np.ndarray
-    states: Scale
+    rows: np.ndarray  # (rows, states): those that it was scaled for
+    states: Scale  # a previous input is counted as the input is, so it can be fed back as it is
     inputs: Scale
-    trees: list[IntegerTree]
-    guard: list[IntegerTree]
-    tables: Tables
+    trees: list[IntegerTree]  # they clip their values to the inputs' bounds, which changes no input
+    guard: list[IntegerTree]  # its shape and its gain, each as a tree of one linear leaf; or nothing
+    tables: Tables  # of the other safeguards
 
     @classmethod
     def of(cls, law: Law, x: Any) -> "IntegerLaw":
@@ -54,7 +46,7 @@ class IntegerLaw:
             tables["du_bounds"] = inputs._replace(offset=np.zeros_like(inputs.offset)).inward(safeguards.du_bounds)
 
         trees = []
-        for tree, own in zip(law.trees, _value_slices(law), strict=True):
+        for tree, own in zip(law.trees, law.value_slices, strict=True):
             clipped = tree if safeguards.u_values is not None else _clipped(tree, safeguards.u_bounds[:, own])
             trees.append(IntegerTree.of(clipped, rows, states, values.take(own)))
         guard = []
@@ -110,7 +102,7 @@ def source(law: Law, name: str, x: Any, check_precision: bool) -> str:
     given = fixed_point.self_test_counts(integers.states.encode(integers.rows))
     values = _header_values(integers, error) | {
         "trees": [integer_file("integer_tree.c", tree, f"{name}_{word}") for word, tree in parts],
-        "value_slices": _value_slices(law),
+        "value_slices": law.value_slices,
         "n_values": law.safeguards.n_values,
         "n_entries": integers.guard[0].tree.n_outputs if integers.guard else 0,
         "radius": _RADIUS,
@@ -129,12 +121,9 @@ def header(law: Law, name: str, x: Any) -> str:
 
 def _header_values(integers: IntegerLaw, error: Error) -> dict[str, Any]:
     law = integers.law
-    design = law.loop_design
-    previous_op = design.u_op if design.has_previous_input else np.zeros(0)
-    state_op = np.concatenate([design.x_op, previous_op, design.measured_op, design.reference_op])
     return {
-        "states": _deviations(law.state_names, state_op),
-        "inputs": _deviations(law.input_names, design.u_op),
+        "states": _deviations(law.state_names, law.loop_design.augmented_op),
+        "inputs": _deviations(law.input_names, law.loop_design.u_op),
         "state_scale": integers.states,
         "input_scale": integers.inputs,
         "limit": LIMIT,
@@ -155,7 +144,7 @@ def _check_parts(law: Law) -> None:
             "dtype='int16' cannot hold a controller with a shield, whose promise rests on the precision of float: "
             "use dtype='float', or distil with shield=False"
         )
-    if law.loop_design.estimator is not None:
+    if not law.loop_design.reads_state:
         raise ValueError(
             "dtype='int16' cannot hold a controller with an estimator, whose filter would pile up the rounding of "
             "each step: use dtype='float'"
@@ -178,11 +167,6 @@ def _scales(law: Law, rows: np.ndarray) -> tuple[Scale, Scale, Scale]:
     inputs = Scale.around(np.vstack([used, rows[:, previous]]), safeguards.u_bounds)
     states.scale[previous], states.offset[previous] = inputs
     return states, inputs, inputs
-
-
-def _value_slices(law: Law) -> list[slice]:
-    ends = np.cumsum([tree.n_outputs for tree in law.trees]).tolist()
-    return [slice(end - tree.n_outputs, end) for tree, end in zip(law.trees, ends, strict=True)]
 
 
 def _clipped(tree: FrozenTree, bounds: np.ndarray) -> FrozenTree:

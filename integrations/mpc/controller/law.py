@@ -1,5 +1,6 @@
 """A control law as plain data. Its C, its text, its file and its proofs are all made from this record."""
 
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -39,6 +40,12 @@ class Law(NamedTuple):
         return [(tree, k) for tree in self.trees for k in range(tree.n_outputs)]
 
     @property
+    def value_slices(self) -> list[slice]:
+        """For each tree, which of the values it gives."""
+        ends = accumulate((tree.n_outputs for tree in self.trees), initial=0)
+        return [slice(*pair) for pair in pairwise(ends)]
+
+    @property
     def loop_design(self) -> LoopDesign:
         return self.loop or loop_tables.implied_loop(self.state_names, self.input_names, self.safeguards)
 
@@ -62,13 +69,11 @@ class Law(NamedTuple):
     def multiply_adds(self) -> int:
         """The work of one call of the law's C, in the worst case."""
         work = sum(c_cost(tree).multiply_adds for tree in self.trees)
-        if self.safeguards.shield is not None:
-            work += self.safeguards.shield.multiply_adds
-        guard = self.safeguards.guard
-        if guard is None:
-            return work
-        squares = len(guard.shape)  # one for each entry of shape @ x
-        return work + guard.shape.size + squares + guard.gain.size
+        if (shield := self.safeguards.shield) is not None:
+            work += shield.multiply_adds
+        if (guard := self.safeguards.guard) is not None:
+            work += guard.shape.size + len(guard.shape) + guard.gain.size  # with a square for each entry of shape @ x
+        return work
 
 
 def value_names(design: LoopDesign) -> tuple[str, ...]:

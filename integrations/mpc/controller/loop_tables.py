@@ -26,19 +26,15 @@ def implied_loop(state_names: tuple[str, ...], input_names: tuple[str, ...], saf
     else:
         n_plant_states = safeguards.previous_input
         first_reference = n_plant_states + len(input_names)
-    return LoopDesign.plain(
-        state_names[:n_plant_states],
-        input_names,
-        safeguards.u_bounds,
-        safeguards.du_bounds,
-        reference_box=safeguards.domain[:, first_reference:],
-    )
+    plant_names, reference_box = state_names[:n_plant_states], safeguards.domain[:, first_reference:]
+    return LoopDesign.plain(plant_names, input_names, safeguards.u_bounds, safeguards.du_bounds, reference_box)
 
 
 def loop_to_store(design: LoopDesign, state_names: tuple[str, ...], safeguards: Safeguards) -> LoopDesign | None:
     """None if the law on these augmented states implies the loop."""
     implied = implied_loop(state_names, design.input_names, safeguards)
-    if design.is_plain and design.state_names == implied.state_names == design.sensor_names:
+    has_parts = any(part is not None for part in (design.estimator, design.u_values, design.default_reference))
+    if not (has_parts or design.x_op.any() or design.u_op.any()) and design.state_names == implied.state_names:
         return None
     return replace(design, du_bounds=safeguards.du_bounds)  # these have room for float32's rounding
 
@@ -55,7 +51,7 @@ def tables(loop: LoopDesign | None) -> dict[str, np.ndarray | writer.Packed]:
         "u_op": loop.u_op,
         "given_op": np.append(loop.measured_op, loop.reference_op),
     }
-    if loop.filter is not None:  # nothing else reads the first state
+    if loop.estimator is not None:  # nothing else reads the first state
         operating_points["x_op"] = loop.x_op
     arrays = {name: values for name, values in operating_points.items() if values.any()}
     if loop.u_op.any() and loop.u_values is not None:
@@ -75,20 +71,17 @@ def nbytes(loop: LoopDesign | None) -> int:
 
 
 def _estimator_arrays(loop: LoopDesign) -> dict[str, np.ndarray]:
-    if loop.filter is None:
+    if loop.estimator is None:
         return {}
-    arrays = {name: array for name, array in loop.filter._asdict().items() if array is not None}
-    if loop.predictor is not None:  # its sensors and its gain are the identity, and its innovations are independent
+    arrays = {name: array for name, array in loop.estimator._asdict().items() if array is not None}
+    if loop.reads_state:  # its sensors and its gain are the identity, and its innovations are independent
         arrays = {name: array for name, array in arrays.items() if name not in ("sensors", "gain")}
         arrays["innovations"] = arrays["innovations"].diagonal()
     if loop.n_estimated:
-        arrays["at_rest"] = loop.filter.at_rest
+        arrays["at_rest"] = loop.estimator.at_rest
     return arrays
 
 
 def _count_references(state_names: tuple[str, ...]) -> int:
-    if "reference 0" not in state_names[1:]:
-        return 0
-    last_names = state_names[state_names.index("reference 0") :]
-    are_references = all(name == f"reference {i}" for i, name in enumerate(last_names))
-    return len(last_names) if are_references else 0
+    endings = (tuple(f"reference {i}" for i in range(count)) for count in range(1, len(state_names)))
+    return next((len(ending) for ending in endings if state_names[-len(ending) :] == ending), 0)

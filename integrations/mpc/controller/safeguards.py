@@ -12,12 +12,11 @@ from torch import Tensor
 
 from raddt_layer.export.c.writer import Packed, nbytes, packed
 
-from ..loop.design import nearest
+from ..loop.design import snapped
 from ..loop.loop import NO_SAFE_MOVE, NOT_FINITE, OUTSIDE_DOMAIN
 from ..problem.guard import Guard
 from ..problem.model import Model
-from .shield import Shield
-from .tensors import AsTensor, made_once
+from .shield import Shield, like
 
 _LARGEST = float(np.finfo(np.float32).max)
 _SMALLEST = float(np.finfo(np.float32).smallest_normal)
@@ -31,26 +30,18 @@ _FROM_DOMAIN = ("domain", "du_bounds")  # never packed, so that the size is know
 class Safeguards:
     """All arrays but `u_values` hold values that float32 holds exactly. Bounds are (2, size): low and high.
 
-    Attributes:
-        u_bounds: the bounds of the inputs.
-        domain: the box of states that the trees were trained on.
-        du_bounds: the rate limits, which bound each input's change in one step.
-        previous_input: with rate limits, the index of the first of the states that hold the previous step's input.
-        guard_gain, guard_shape: the two matrices of the `Guard`, the ellipsoid in which the LQR replaces the trees.
-        shield: corrects the clipped input, so that the plant keeps its constraints.
-        u_values: (values, inputs), the inputs that exist, if they are a finite set. The trees then score each, and the
-            first best one is played: as it is here, and in C as float32 rounds it. There is no guard, rate limit or
-            shield, since each would leave the set.
+    If the inputs come from a finite set, the trees score each member, and the first best one is played: as it is here,
+    and in C as float32 rounds it. There is then no guard, rate limit or shield, since each would leave the set.
     """
 
     u_bounds: np.ndarray
-    domain: np.ndarray
-    du_bounds: np.ndarray | None = None
-    previous_input: int | None = None
+    domain: np.ndarray  # the box of states that the trees were trained on
+    du_bounds: np.ndarray | None = None  # the rate limits, which bound each input's change in one step
+    previous_input: int | None = None  # with rate limits, the first of the states that hold the previous input
     guard_gain: np.ndarray | None = None
     guard_shape: np.ndarray | None = None
-    shield: Shield | None = None
-    u_values: np.ndarray | None = None
+    shield: Shield | None = None  # corrects the clipped input, so that the plant keeps its constraints
+    u_values: np.ndarray | None = None  # (values, inputs): the finite set
 
     @classmethod
     def around(
@@ -85,36 +76,27 @@ class Safeguards:
 
     def limits(self, x: Tensor) -> tuple[Tensor, Tensor]:
         """The lowest and highest inputs (..., inputs) at the states (..., states). The bounds win over a rate limit."""
-        tensors = self._tensors(x)
-        low, high = tensors["low"], tensors["high"]
-        if self.previous_input is None:
+        low, high = (like(end, x) for end in self.u_bounds)
+        if self.previous_input is None or self.du_bounds is None:
             return low.expand(*x.shape[:-1], -1), high.expand(*x.shape[:-1], -1)
         previous = x[..., self.previous_input : self.previous_input + len(low)]
-        return (previous + tensors["down"]).clamp(low, high), (previous + tensors["up"]).clamp(low, high)
+        down, up = (like(end, x) for end in self.du_bounds)
+        return (previous + down).clamp(low, high), (previous + up).clamp(low, high)
 
     def __call__(self, x: Tensor, values: Tensor) -> Tensor:
         """The inputs, given the trees' `values` (..., values): in the guard the LQR's, then clipped and shielded.
 
         Of a finite set it is the member with the first best score, or NaN if a score is not finite.
         """
-        tensors = self._tensors(x)
         if self.u_values is not None:
-            played = tensors["u_values"][values.argmax(dim=-1)]
+            played = like(self.u_values, x)[values.argmax(dim=-1)]
             return torch.where(values.isfinite().all(dim=-1, keepdim=True), played, torch.nan)
         if self.guard is not None:
-            guard = Guard(tensors["guard_gain"], tensors["guard_shape"])
+            guard = Guard(*(like(matrix, x) for matrix in self.guard))
             values = torch.where(guard.holds(x.detach()).unsqueeze(-1), x @ guard.gain.T, values)
         low, high = self.limits(x)
         u = values.clamp(low, high)
         return u if self.shield is None else self.shield(x, u, low, high)
-
-    @made_once
-    def _tensors(self, as_tensor: AsTensor) -> dict[str, Tensor]:
-        arrays = {name: value for name, value in vars(self).items() if isinstance(value, np.ndarray)}
-        arrays["low"], arrays["high"] = self.u_bounds
-        if self.du_bounds is not None:
-            arrays["down"], arrays["up"] = self.du_bounds
-        return {name: as_tensor(array) for name, array in arrays.items()}
 
     def wrap(self, feedback: Callable[[np.ndarray], np.ndarray]) -> Callable[[np.ndarray], np.ndarray]:
         """Any `feedback` from states (rows, states) to inputs (rows, inputs), in the place of the trees."""
@@ -122,7 +104,7 @@ class Safeguards:
         def law(x: np.ndarray) -> np.ndarray:
             values = np.nan_to_num(feedback(x), nan=0, posinf=0, neginf=0)  # as the C does after an overflow
             if self.u_values is not None:
-                return np.asarray(self.u_values[nearest(self.u_values, values)])
+                return snapped(values, self.u_values)
             return self(torch.tensor(x, dtype=torch.float64), torch.tensor(values, dtype=torch.float64)).numpy()
 
         return law
@@ -136,10 +118,8 @@ class Safeguards:
         status = np.where(((x < low) | (x > high)).any(axis=-1), OUTSIDE_DOMAIN, 0)
         if self.shield is not None:
             states = torch.tensor(np.array(x, np.float64))
-            if u is None:
-                moves = self(states, states.new_zeros((*x.shape[:-1], self.u_bounds.shape[1])))
-            else:
-                moves = torch.tensor(np.array(u, np.float64))
+            no_input = states.new_zeros((*x.shape[:-1], self.u_bounds.shape[1]))
+            moves = self(states, no_input) if u is None else torch.tensor(np.array(u, np.float64))
             is_kept = self.shield.excess(states, moves).numpy() <= self.shield.slack
             status = np.where(is_kept, status, NO_SAFE_MOVE)
         return np.where(np.isfinite(x).all(axis=-1), status, NOT_FINITE)

@@ -14,19 +14,17 @@ The rows come from `distill/shield_design.py`, and `verify/proofs/` proves what 
 
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 import torch
 from scipy.linalg import solve_triangular
 from torch import Tensor
-from torch.nn.functional import linear, pad
+from torch.nn.functional import pad
 
 from raddt_layer.export.c.writer import nbytes, packed
 
 from ..problem.guard import Frame, Guard, room
 from ..problem.model import Constraints
-from .tensors import AsTensor, made_once
 
 _GUARD_MARGIN = 0.998  # of the largest radius that the rows admit: room for float32
 _ELLIPSOID_ROUNDS = 30
@@ -38,23 +36,16 @@ _CHUNK = 2**17  # values of sides that are computed at a time, so that they stay
 class Shield:
     """low ≤ rows @ [x[states], u] ≤ high. All arrays hold values that float32 holds exactly.
 
-    Attributes:
-        states: the indices of the states that the rows read.
-        rows: (rows, those states + inputs).
-        bounds: (2, rows), low and high, which may be infinite.
-        slack: a row that is passed by no more than this counts as kept.
-        weights: (inputs,), how much of a sweep's correction each input takes: the square of its scale.
-        sweeps: their number.
-        in_turn: whether the inputs are then clipped in turn.
+    The rows act on the *variables* v = [those states, inputs].
     """
 
-    states: tuple[int, ...]
-    rows: np.ndarray
-    bounds: np.ndarray
-    slack: float
-    weights: np.ndarray
+    states: tuple[int, ...]  # the indices of those that the rows read
+    rows: np.ndarray  # (rows, variables)
+    bounds: np.ndarray  # (2, rows): low and high, which may be infinite
+    slack: float  # a row that is passed by no more than this counts as kept
+    weights: np.ndarray  # (inputs,): how much of a sweep's correction each takes, which is the square of its scale
     sweeps: int
-    in_turn: bool
+    in_turn: bool  # whether the inputs are then clipped in turn
 
     @property
     def on_inputs(self) -> np.ndarray:
@@ -88,9 +79,8 @@ class Shield:
         (broken,) = torch.nonzero(self.excess(x, u) > 0, as_tuple=True)
         if len(broken) == 0:
             return u
-        correction = self._correction(u)
         parts = ([array.index_select(0, part) for array in (x, u, low, high)] for part in broken.split(self._chunk))
-        return u.index_copy(0, broken, torch.cat([correction(*part) for part in parts]))
+        return u.index_copy(0, broken, torch.cat([self._corrected(*part) for part in parts]))
 
     def excess(self, x: Tensor, u: Tensor) -> Tensor:
         """(...,): the most by which a row is passed, or 0.
@@ -150,109 +140,71 @@ class Shield:
         names = np.full(len(now), "the shield", object)
         return Constraints(now, self.on_inputs, np.zeros_like(now), self.bounds.T, names)
 
-    @made_once
-    def _correction(self, as_tensor: AsTensor) -> "_Correction":
-        def affine(functions: np.ndarray) -> _Affine:
-            return _Affine(as_tensor(functions[:, :-1].T), as_tensor(functions[:, -1]))
+    @cached_property
+    def _steered_sides(self) -> np.ndarray:
+        """Those of `_sides` that hold an input."""
+        return np.asarray(self._sides[self._sides[:, len(self.states) : -1].any(axis=1)])
 
-        n_read, width = len(self.states), self.rows.shape[1]
-        steered = self._sides[self._sides[:, n_read:width].any(axis=1)]
-        turns = []
-        for j in np.unique(self.turns[self.turns >= 0]) if self.in_turn else ():
-            rows, (low, high) = self.rows[self.turns == j], self.bounds[:, self.turns == j]
-            is_own = np.arange(width) == n_read + j
-            slope = rows[:, is_own]
-            rest = np.where(is_own, 0, -rows / slope)
-            floors, ceilings = np.sort([low[:, None] / slope, high[:, None] / slope], axis=0)
-            limits = (affine(np.hstack([rest, constants])) for constants in (floors, ceilings))
-            turns.append(_Turn(n_read + int(j), as_tensor(is_own, dtype=torch.bool), *limits))
-        return _Correction(
-            states=as_tensor(self.states, dtype=torch.int64),
-            sides=affine(self._sides),
-            slack=self.slack,
-            steered=affine(steered),
-            weights=as_tensor(np.pad(self.weights, (n_read, 0))),
-            sweeps=self.sweeps,
-            turns=turns,
-        )
+    @cached_property
+    def _limits_in_turn(self) -> dict[int, list[np.ndarray]]:
+        """By an input's place in v: the floors and the ceilings, affine in v, of the rows in which it is the last."""
+        limits = {}
+        for j in np.unique(self.turns[self.turns >= 0]).tolist() if self.in_turn else ():
+            rows, bounds, place = self.rows[self.turns == j], self.bounds[:, self.turns == j], len(self.states) + j
+            rest = -rows / rows[:, [place]]
+            rest[:, place] = 0
+            limits[place] = [np.column_stack([rest, end]) for end in np.sort(bounds / rows[:, place], axis=0)]
+        return limits
 
-
-class _Affine(NamedTuple):
-    """Affine functions of the variables."""
-
-    weight: Tensor  # (variables, functions)
-    bias: Tensor  # (functions,)
-
-    def __call__(self, v: Tensor) -> Tensor:
-        return torch.addmm(self.bias, v, self.weight)
-
-
-class _Turn(NamedTuple):
-    """The rows in which one input is the last, solved for that input."""
-
-    place: int  # of the input among the variables
-    is_own: Tensor  # (variables,): True at that place
-    floors: _Affine
-    ceilings: _Affine
-
-    def clipped(self, v: Tensor) -> Tensor:
-        """With the input in the interval that the rows leave it. If they conflict it goes between their two demands."""
-        floor = self.floors(v).max(dim=1, keepdim=True).values
-        ceiling = self.ceilings(v).min(dim=1, keepdim=True).values
-        middle = torch.cat([floor, v.narrow(1, self.place, 1), ceiling], dim=1).median(dim=1, keepdim=True).values
-        return torch.where(self.is_own, middle, v)
-
-
-class _Correction(NamedTuple):
-    """Steps 2 to 4, on the *variables* v = [the states that the rows read, inputs], (batch, variables).
-
-    A rollout with gradients pays for each operator and hardly for its size, so all that is constant is prepared.
-    """
-
-    states: Tensor  # their indices
-    sides: _Affine  # how far each finite bound is passed
-    slack: float
-    steered: _Affine  # the sides that hold an input
-    weights: Tensor  # (variables,), 0 for the states
-    sweeps: int
-    turns: list[_Turn]
-
-    def __call__(self, x: Tensor, u: Tensor, low: Tensor, high: Tensor) -> Tensor:
+    def _corrected(self, x: Tensor, u: Tensor, low: Tensor, high: Tensor) -> Tensor:
+        """Steps 2 to 4, for a batch. With gradients each operator costs about the same, whatever its size."""
         n_read = len(self.states)
-        start = v = torch.cat([x.index_select(1, self.states), u], dim=1)
+        start = v = torch.cat([x[:, list(self.states)], u], dim=1)
         low, high = pad(low, (n_read, 0), value=-torch.inf), pad(high, (n_read, 0), value=torch.inf)
         for _ in range(self.sweeps):
             before, v = v, self._swept(v, low, high)
             if torch.equal(v, before):
                 break
-        for turn in self.turns:
-            clipped = turn.clipped(v)
-            if not torch.equal(clipped, v):  # or the backward pass is spared this turn
-                v = clipped.clamp(low, high)
+        for place, (floors, ceilings) in self._limits_in_turn.items():
+            floor = _affine(floors, v).max(dim=1, keepdim=True).values
+            ceiling = _affine(ceilings, v).min(dim=1, keepdim=True).values
+            own = v.narrow(1, place, 1)
+            middle = torch.cat([floor, own, ceiling], dim=1).median(dim=1, keepdim=True).values  # also if they conflict
+            if not torch.equal(middle, own):  # or the backward pass is spared this turn
+                v = v.slice_scatter(middle, 1, place, place + 1).clamp(low, high)
 
-        is_outside = self.sides(v.detach()).amax(dim=1, keepdim=True) > self.slack
+        is_outside = _affine(self._sides, v.detach()).amax(dim=1, keepdim=True) > self.slack
         if is_outside.any():
-            cut_short = start + self._harmless_share(start, v) * (v - start)
+            cut_short = start + self._harmless_share(start.detach(), v.detach()) * (v - start)
             v = torch.where(is_outside, cut_short.clamp(low, high), v)
         moved = v[:, n_read:]
         return torch.where(moved.isfinite().all(dim=1, keepdim=True), moved, u)
 
     def _swept(self, v: Tensor, low: Tensor, high: Tensor) -> Tensor:
         """Projected onto the sum of the broken sides, each weighted by its excess. An input at a limit stays there."""
-        beyond = self.steered(v).relu()
-        slope = linear(beyond, self.steered.weight)
+        beyond = _affine(self._steered_sides, v).relu()
+        slope = beyond @ like(self._steered_sides[:, :-1], v)
         is_free = torch.where(slope > 0, v > low, v < high)
-        direction = slope * (self.weights * is_free)
+        direction = slope * (like(np.append(np.zeros(len(self.states)), self.weights), v) * is_free)
         descent = (direction * slope).sum(dim=1, keepdim=True)
         length = (beyond * beyond).sum(dim=1, keepdim=True) / (descent + (descent == 0))
         return torch.addcmul(v, length, direction, value=-1).clamp(low, high)
 
-    @torch.no_grad()
     def _harmless_share(self, start: Tensor, end: Tensor) -> Tensor:
         """(batch, 1): how much of the way leaves each row within its bounds, or no further out than at the start."""
-        change = (end - start) @ self.sides.weight
-        space = self.slack - self.sides(start).clamp(max=0)
+        change = (end - start) @ like(self._sides[:, :-1].T, start)
+        space = self.slack - _affine(self._sides, start).clamp(max=0)
         return torch.where(change > space, space / change, 1).amin(dim=1, keepdim=True)
+
+
+def like(array: np.ndarray, tensor: Tensor) -> Tensor:
+    """The array in the tensor's dtype and on its device. In float64 on the CPU, as in rollouts, nothing is copied."""
+    return torch.as_tensor(array, dtype=tensor.dtype, device=tensor.device)
+
+
+def _affine(functions: np.ndarray, v: Tensor) -> Tensor:
+    """(batch, functions): the products of the functions with [v, 1]."""
+    return torch.addmm(like(functions[:, -1], v), v, like(functions[:, :-1].T, v))
 
 
 def guard_within(shield: Shield | None, guard: Guard | None, frame: Frame) -> Guard | None:

@@ -1,6 +1,7 @@
 """All that the loop around a law needs to know, as plain arrays. It is saved with a controller."""
 
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
@@ -9,21 +10,8 @@ from .target import Target
 
 
 @dataclass(frozen=True)
-class LoopDesign:
-    """The law works on the augmented state, in deviations. The loop around it speaks absolute units.
-
-    Attributes:
-        x_op, u_op, y_op, measured_op, reference_op: the operating point, of the plant's states, its inputs, its
-            sensors, the measured disturbances and the tracked outputs.
-        u_bounds: (2, inputs), absolute.
-        du_bounds: (2, inputs), the rate limits.
-        measured_box, reference_box: (2, size), the stated ranges, as deviations.
-        estimator: None where the measurement is the state.
-        target: None where every setpoint is passed on as it is.
-        predictor: where the measurement is the state, the estimator that stands in for a missing reading.
-        u_values: (values, inputs), absolute: the inputs that exist, if they are a finite set.
-        default_reference: (references,), as deviations: what holds until one is given. None for the operating point.
-    """
+class Signals:
+    """What goes into a loop and comes out. The operating point is absolute, and boxes (2, size) are deviations."""
 
     state_names: tuple[str, ...]
     input_names: tuple[str, ...]
@@ -32,19 +20,24 @@ class LoopDesign:
     tracked_names: tuple[str, ...]
     x_op: np.ndarray
     u_op: np.ndarray
-    y_op: np.ndarray
     measured_op: np.ndarray
-    reference_op: np.ndarray
-    u_bounds: np.ndarray
-    du_bounds: np.ndarray | None
-    has_previous_input: bool
     measured_box: np.ndarray
     reference_box: np.ndarray
-    estimator: Estimator | None = None
-    target: Target | None = None
-    predictor: Estimator | None = None
-    u_values: np.ndarray | None = None
-    default_reference: np.ndarray | None = None
+    has_previous_input: bool  # in the augmented state
+
+
+@dataclass(frozen=True)
+class LoopDesign(Signals):
+    """The law works on the augmented state, in deviations. The loop around it speaks absolute units."""
+
+    y_op: np.ndarray
+    reference_op: np.ndarray
+    u_bounds: np.ndarray  # (2, inputs), absolute
+    du_bounds: np.ndarray | None  # (2, inputs): the rate limits
+    estimator: Estimator | None = None  # None if the readings are the state, and no model predicts a missing one
+    target: Target | None = None  # None if every setpoint is passed on as it is
+    u_values: np.ndarray | None = None  # (values, inputs), absolute: the inputs that exist, if they are a finite set
+    default_reference: np.ndarray | None = None  # the deviations that hold until references are given, if not 0
 
     @classmethod
     def plain(
@@ -75,23 +68,18 @@ class LoopDesign:
             reference_box=reference_box,
         )
 
-    @property
-    def is_plain(self) -> bool:
-        """Whether it does no more than a loop made by `plain`."""
-        has_operating_point = self.x_op.any() or self.u_op.any()
-        has_parts = self.filter is not None or self.target is not None or len(self.measured_names) > 0
-        has_parts |= self.u_values is not None or self.default_reference is not None
-        return not (has_operating_point or has_parts) and self.has_previous_input == (self.du_bounds is not None)
-
-    @property
-    def filter(self) -> Estimator | None:
-        """The estimator or the predictor."""
-        return self.estimator or self.predictor
+    @cached_property
+    def reads_state(self) -> bool:
+        """Whether the readings are the state. An estimator then only stands in for those that are missing."""
+        if self.estimator is None:
+            return True
+        identity = np.eye(len(self.state_names))
+        return self.bridges_gaps and all(np.array_equal(matrix, identity) for matrix in self.estimator[:2])
 
     @property
     def bridges_gaps(self) -> bool:
         """Whether it has a model of the plant, by which it predicts through missing readings."""
-        return self.filter is not None and self.filter.innovations is not None
+        return self.estimator is not None and self.estimator.innovations is not None
 
     @property
     def n_estimated(self) -> int:
@@ -99,10 +87,10 @@ class LoopDesign:
         return 0 if self.estimator is None else len(self.estimator.gain) - len(self.state_names)
 
     @property
-    def n_augmented_states(self) -> int:
-        n_previous = len(self.input_names) if self.has_previous_input else 0
-        n_constants = len(self.measured_names) + self.n_estimated + len(self.tracked_names)
-        return len(self.state_names) + n_previous + n_constants
+    def augmented_op(self) -> np.ndarray:
+        """What to add to the augmented state, to have it in absolute units."""
+        previous_input = [self.u_op] * self.has_previous_input
+        return np.hstack([self.x_op, *previous_input, self.measured_op, np.zeros(self.n_estimated), self.reference_op])
 
 
 def center_of(box: np.ndarray) -> np.ndarray:
@@ -114,3 +102,8 @@ def center_of(box: np.ndarray) -> np.ndarray:
 def nearest(u_values: np.ndarray, u: np.ndarray) -> np.ndarray:
     """(...,): which of `u_values`, (values, inputs), is the first nearest to each of the inputs (..., inputs)."""
     return np.asarray(np.square(u[..., None, :] - u_values).sum(axis=-1).argmin(axis=-1))
+
+
+def snapped(u: np.ndarray, u_values: np.ndarray | None) -> np.ndarray:
+    """For each of the inputs (rows, inputs), the nearest of `u_values`, if there is such a set. NaN stays."""
+    return u if u_values is None else np.where(np.isnan(u), np.nan, u_values[nearest(u_values, u)])

@@ -62,9 +62,8 @@ class BatchLoop:
         states = self._deviations(design.x_op if x0 is None else x0, design.x_op)
         self._prediction = np.pad(states, ((0, 0), (0, design.n_estimated)))
         self._input, _ = self._allowed(self._deviations(design.u_op if u0 is None else u0, design.u_op))
-        self._reference = np.zeros((n_runs, len(design.tracked_names)))
-        if design.default_reference is not None:
-            self._reference += design.default_reference
+        default_reference = 0 if design.default_reference is None else design.default_reference
+        self._reference = np.zeros((n_runs, len(design.tracked_names))) + default_reference
         self._measured = np.zeros((n_runs, len(design.measured_names)))
         self._has_failed = np.zeros(n_runs, bool)
         self._doubt = np.zeros((n_runs, self._prediction.shape[1], self._prediction.shape[1]))
@@ -80,14 +79,14 @@ class BatchLoop:
             signals.append(self._store(self._reference, reference, design.reference_op, design.reference_box))
         if measured is not None and design.measured_names:
             signals.append(self._store(self._measured, measured, design.measured_op, design.measured_box))
-        signal_status = _signal_status(np.hstack(signals))
+        largest = np.abs(np.hstack(signals)).max(axis=1, initial=0)  # NaN if any of them is
 
         y = np.where(np.abs(y) <= LARGEST_SIGNAL, y, np.nan)
         if self._is_taking_over:
             self._take_over(y)
         estimate = self._estimate(y)
         usable = ~np.isnan(estimate).any(axis=1)
-        status = np.zeros_like(signal_status)
+        status = np.zeros_like(self.status)
         u = np.full_like(self._input, np.nan)
         if usable.any():
             states = self._augmented_state(estimate[usable], usable)
@@ -99,12 +98,12 @@ class BatchLoop:
         if failed.any():
             status[failed & (status != NO_SAFE_MOVE)] = OVERFLOW
             u[failed] = self._safe_input()[failed]
-        self.status = np.where(signal_status != 0, signal_status, status)
+        self.status = np.where(np.isfinite(largest), np.where(largest > LARGEST_SIGNAL, OVERFLOW, status), NOT_FINITE)
 
         self._input, absolute = self._allowed(u)
         self._has_failed = failed
-        if design.filter is not None:
-            prediction = design.filter.predict(estimate, self._measured, self._input)
+        if design.estimator is not None:
+            prediction = design.estimator.predict(estimate, self._measured, self._input)
             self._prediction[usable] = prediction[usable].clip(-LARGEST_SIGNAL, LARGEST_SIGNAL)
         return absolute
 
@@ -130,14 +129,14 @@ class BatchLoop:
 
     def _estimate(self, y: np.ndarray) -> np.ndarray:
         """(runs, estimate), from readings that are NaN where they are missing. Without a model, so is the estimate."""
-        design = self.design
-        estimate = y.copy() if design.estimator is None else design.estimator.correct(self._prediction, y)
-        if design.filter is None or not design.bridges_gaps:
-            return estimate
+        estimator, reads_state = self.design.estimator, self.design.reads_state
+        if estimator is None:
+            return y
+        estimate = y.copy() if reads_state else estimator.correct(self._prediction, y)
         runs = np.isnan(y).any(axis=1) | self._doubt.any(axis=(1, 2))
-        if runs.any():
-            estimate[runs], self._doubt[runs] = design.filter.bridge(self._prediction[runs], self._doubt[runs], y[runs])
-        return estimate if design.predictor is None else np.where(np.isnan(y), estimate, y)
+        if self.design.bridges_gaps and runs.any():
+            estimate[runs], self._doubt[runs] = estimator.bridge(self._prediction[runs], self._doubt[runs], y[runs])
+        return np.where(np.isnan(y), estimate, y) if reads_state else estimate
 
     def _deviations(self, values: Any, operating_point: np.ndarray) -> np.ndarray:
         deviations = np.empty((len(self.status), len(operating_point)))
@@ -154,15 +153,13 @@ class BatchLoop:
 
     def _augmented_state(self, estimate: np.ndarray, runs: np.ndarray | slice = slice(None)) -> np.ndarray:
         design = self.design
-        states = estimate[:, : len(design.state_names)]
-        estimated = estimate[:, len(design.state_names) :]
+        states, estimated = estimate[:, : len(design.state_names)], estimate[:, len(design.state_names) :]
         disturbances = np.hstack([self._measured[runs], estimated])
         references = self._reference[runs]
         if design.target is not None:
             references = design.target.nearest(references, disturbances, design.reference_box)
-        if design.has_previous_input:
-            return np.hstack([states, self._input[runs], disturbances, references])
-        return np.hstack([states, disturbances, references])
+        previous_input = [self._input[runs]] * design.has_previous_input
+        return np.hstack([states, *previous_input, disturbances, references])
 
     def _law_status(self, states: np.ndarray, u: np.ndarray, references: np.ndarray) -> np.ndarray:
         low, high = self.design.reference_box
@@ -232,9 +229,8 @@ class Loop:
     @property
     def target(self) -> np.ndarray:
         """(references,): the setpoints that the last step steered to. They differ from unreachable ones."""
-        design = self._batch.design
-        first = design.n_augmented_states - len(design.tracked_names)
-        return np.asarray(self._batch.state[0, first:] + design.reference_op)
+        state, reference_op = self._batch.state[0], self._batch.design.reference_op
+        return np.asarray(state[len(state) - len(reference_op) :] + reference_op)
 
     def __repr__(self) -> str:
         design = self._batch.design
@@ -242,12 +238,6 @@ class Loop:
             f"Loop(y={list(design.sensor_names)}, reference={list(design.tracked_names)}, "
             f"measured={list(design.measured_names)}, u={list(design.input_names)}, status={self.status})"
         )
-
-
-def _signal_status(signals: np.ndarray) -> np.ndarray:
-    """(runs,): 0 where the signals (runs, size) are usable."""
-    largest = np.abs(signals).max(axis=1, initial=0)  # NaN if any of them is
-    return np.where(np.isfinite(largest), np.where(largest > LARGEST_SIGNAL, OVERFLOW, 0), NOT_FINITE)
 
 
 def _signals(name: str, value: Any, signal_names: tuple[str, ...]) -> np.ndarray:

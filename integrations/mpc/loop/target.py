@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .. import solvers
+from ..polytopes import shortest_vectors
 
 MARGIN = 0.005  # by which an unreachable setpoint is moved inside the polytope, so that noise passes no bound
 FARTHEST = 1000.0  # an unreachable setpoint is first brought this near, or float32 could not find its way back
@@ -37,7 +37,7 @@ class Target(NamedTuple):
         margin = np.minimum(excess[unreachable], MARGIN)
         wanted = wanted[unreachable].clip(-FARTHEST, FARTHEST)
         room = limits[unreachable] - margin[:, None] - wanted @ self.normals.T
-        step = solvers.shortest_vectors(self.normals, np.full_like(room, -np.inf), room)
+        step = shortest_vectors(self.normals, np.full_like(room, -np.inf), room)
         targets = references.copy()
         targets[unreachable] = np.where(
             step.solved[:, None], (wanted + step.w) * self.scale, references[unreachable].clip(*box)

@@ -17,7 +17,7 @@ from raddt_layer import checks
 
 from .. import migrations
 from ..loop.design import LoopDesign
-from .guard import Frame, Guard, cost_to_go, plain_frame, relative_slack, safest_references
+from .guard import Frame, Guard, cost_to_go, relative_slack, safest_references
 from .model import FAR, Model
 from .plant import Plant
 from .qp import Labels, Program
@@ -35,7 +35,6 @@ _ROUNDING = 1e-9  # of a constraint's scale: an equilibrium that lies on a bound
 
 Expert = Callable[[np.ndarray, bool], Labels]  # the exact controller: states, and whether to give the local laws too
 Feedback = Callable[[np.ndarray], np.ndarray]  # a law: from states (rows, states) to inputs (rows, inputs)
-Step = Callable[[Any, Any], Any]  # the plant: from states (..., states) and inputs (..., inputs) to the next states
 
 
 class Budget(NamedTuple):
@@ -60,36 +59,26 @@ class Budget(NamedTuple):
 
 
 class Formulation(ABC):
-    """A plant, its exact controller, and the scales by which another controller is judged against that.
+    """A plant, its exact controller, and the scales by which another controller is judged against that."""
 
-    Attributes:
-        model: costs and constraints. Its A and B are the plant, or the plant's linearisation.
-        step: the plant itself.
-        plant: what is measured and tracked, and how disturbances enter. None if the plant is a function.
-        budget: for an effort of 1.
-        has_law: whether there is an exact controller. If not, `expert` answers nowhere.
-        log: the moves of an existing controller, if any were given.
-        rests: whether the plant is to rest at the model's equilibrium. If not, only `stage_cost` says what is good,
-            and the model has no dynamics and no LQR.
-        is_vectorized: whether `step` and `stage_cost` take about as long for a thousand rows as for one.
-        has_hard_bounds: whether the exact controller is known to refuse a state from which `model.rows` are passed.
-    """
+    budget: Budget  # for an effort of 1
+    plant: Plant | None = None  # what is measured and tracked, and how disturbances enter, unless it is a function
+    has_law = True  # whether there is an exact controller. If not, `expert` answers nowhere
+    has_hard_bounds = False  # whether that is known to refuse a state from which `model.rows` are passed
+    log: Labels | None = None  # the moves of an existing controller
+    rests = True  # at the model's equilibrium. If not, only `stage_cost` says what is good: no A, B or LQR is known
+    is_vectorized = True  # whether `step` and `stage_cost` take about as long for a thousand rows as for one
 
-    budget: Budget
-    has_law = True
-    log: Labels | None = None
-    rests = True
-    is_vectorized = True
-    has_hard_bounds = False
-    plant: Plant | None = None
-
-    def __init__(self, model: Model, input_names: tuple[str, ...], step: Step) -> None:
-        self.model = model
+    def __init__(self, model: Model, input_names: tuple[str, ...]) -> None:
+        self.model = model  # its A and B are the plant, or the plant's linearisation
         self.state_names = model.state_names
         self.input_names = input_names
         self.n_states = len(model.state_names)
         self.n_inputs = len(input_names)
-        self.step = step
+
+    @abstractmethod
+    def step(self, x: Any, u: Any) -> Any:
+        """The plant: the next states, for states (..., states) and inputs (..., inputs)."""
 
     @abstractmethod
     def expert(self, recover: bool = False) -> Expert:
@@ -106,9 +95,9 @@ class Formulation(ABC):
     def guard(self, rng: np.random.Generator) -> Guard | None:
         """The region around the equilibrium in which a linear law can stand for the exact controller, if any."""
 
-    @abstractmethod
     def hard_program(self) -> Program | None:
         """The QP with all constraints hard, whose feasible states the proofs are about. None if there is no QP."""
+        return None
 
     @property
     @abstractmethod
@@ -155,9 +144,9 @@ class Formulation(ABC):
         return lambda x: expert(x, False).u
 
     @property
-    @abstractmethod
     def operating_point(self) -> np.ndarray:
         """(states + inputs,): what to add to the augmented state and the input, to have them in absolute units."""
+        return np.append(self.loop_design.augmented_op, self.loop_design.u_op)
 
     @cached_property
     def center(self) -> np.ndarray:
@@ -198,7 +187,7 @@ class Formulation(ABC):
         if not self.rests:  # a bound's distance from 0 means nothing
             room = np.ptp(rows.bounds, axis=1) / 2
             return np.minimum(np.abs(rows.after) @ self.half_width, np.where(room > 0, room, np.inf))
-        return rows.scales(self.model.extent, self.half_width, self.input_range / 2)
+        return self.model.scales(rows, self.input_range / 2)
 
     def stage_cost(self, x: np.ndarray, u: np.ndarray) -> np.ndarray:
         """(rows,): what one step of a run costs, at the states (rows, states) and the inputs (rows, inputs)."""
@@ -220,7 +209,7 @@ class Formulation(ABC):
     @cached_property
     def frame(self) -> Frame:
         """Which states the guard bounds, and for which values of the others it is sized."""
-        return plain_frame(self.model)
+        return Frame(self.model, slow=np.zeros(0, int), rest=self.model.steady, core=self.model.reference_box)
 
     def draw_starts(self, count: int, rng: np.random.Generator) -> np.ndarray:
         """(count, states): uniform in the sample box, but with references at which the plant can rest.
@@ -233,13 +222,11 @@ class Formulation(ABC):
             return x
 
         rows = model.all_rows()
-        on_x, on_u = model.on_step(rows)
-        per_reference = (on_x + on_u @ model.lqr) @ model.steady  # (constraints, references)
+        per_reference = model.at_rest(rows, model.lqr)
         safest = safest_references(model)
         away = x[:, model.n_errors :] - safest
         change = away @ per_reference.T  # (count, constraints)
-        rounding = _ROUNDING * rows.scales(model.extent, model.half_width, model.units.input)
-        room_below, room_above = np.abs(rows.bounds.T - per_reference @ safest) + rounding
+        room_below, room_above = np.abs(rows.bounds.T - per_reference @ safest) + _ROUNDING * model.scales(rows)
         room = np.where(change > 0, room_above, room_below)
         overreach = (np.abs(change) / room).max(axis=1, initial=0, keepdims=True)
         x[:, model.n_errors :] = safest + away / np.maximum(overreach / _INSIDE, 1)
@@ -268,7 +255,7 @@ class Formulation(ABC):
         if not self.rests:
             return
 
-        slack = relative_slack(model, np.stack([safest_references(model)] * 2))
+        slack = relative_slack(model, safest_references(model))
         if slack.min(initial=0) < -_ROUNDING:
             rows = model.all_rows()
             worst = slack.argmin()
@@ -301,10 +288,6 @@ class Problem(ABC):
     @property
     def n_inputs(self) -> int:
         return len(self.input_names)
-
-    @abstractmethod
-    def step(self, x: Any, u: Any) -> Any:
-        """The next states, for states (..., states) and inputs (..., inputs)."""
 
     @cached_property
     @abstractmethod

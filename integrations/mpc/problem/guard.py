@@ -13,13 +13,13 @@ does not. It is used beyond the core too, but nothing is proved there.
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.linalg import qr, schur, solve_discrete_lyapunov
 
-from .model import Constraints, Model
+from .model import Model
 
 _MARGIN = 0.995  # of the largest admissible radius: room for float32
 _FLOAT32_ERROR = 1e-5  # relative; well above the 6e-8 by which one number is rounded
@@ -60,20 +60,6 @@ class Guard(NamedTuple):
         return bool((difference <= _FLOAT32_ERROR * np.abs(rows) @ half_width).all())
 
 
-def largest_guard(model: Model, gain: np.ndarray) -> Guard | None:
-    """The guard of a stabilising gain, as large as the constraints allow; None if they leave no room."""
-    candidates = [_largest_shape(model, gain, regularization) for regularization in _REGULARIZATIONS]
-    shapes = [shape for shape in candidates if shape is not None]
-    if not shapes:
-        return None
-
-    def rank(shape: np.ndarray) -> tuple[float, float]:
-        """The largest wins, among those in which rounding leaves a negligible offset."""
-        return max(_rounding_offset(model, gain, shape), _NEGLIGIBLE_OFFSET), -_log_volume(shape)
-
-    return Guard(gain, min(shapes, key=rank))
-
-
 def cost_to_go(model: Model, gain: np.ndarray, regularization: float = 0.0) -> np.ndarray:
     """(errors, errors): the matrix S for which u = gain @ x costs eᵀSe in all, from a state with the error e on.
 
@@ -96,18 +82,13 @@ def room(model: Model, gain: np.ndarray, shape: np.ndarray, input_error: np.ndar
     """
     n = model.n_errors
     rows = model.all_rows()
-    rows = rows.join(_on_the_present_state(rows))
+    on_states = rows.take(rows.on_states_alone)  # these must hold at x too, and not only at x⁺
+    rows = rows.join(on_states._replace(now=on_states.after, after=np.zeros_like(on_states.after)))
     on_x, on_u = model.on_step(rows)
-    slack = model.slack_at_rest(rows, gain) - np.abs(on_u) @ input_error
+    slack = model.slack_at_rest(rows, gain, model.reference_box) - np.abs(on_u) @ input_error
     on_error = (on_x + on_u @ gain)[:, :n]
     change_per_radius = np.linalg.norm(on_error @ np.linalg.inv(shape[:, :n]), axis=1)
     return float((slack / change_per_radius.clip(1e-100)).min(initial=np.inf))
-
-
-def _on_the_present_state(rows: Constraints) -> Constraints:
-    """The constraints on states alone, put on x in place of x⁺."""
-    on_states = rows.take(rows.on_states_alone)
-    return on_states._replace(now=on_states.after, after=np.zeros_like(on_states.after))
 
 
 def _largest_shape(model: Model, gain: np.ndarray, regularization: float) -> np.ndarray | None:
@@ -119,39 +100,29 @@ def _largest_shape(model: Model, gain: np.ndarray, regularization: float) -> np.
     return shape / radius if radius > _SMALLEST_RADIUS * whole_box else None
 
 
-def _rounding_offset(model: Model, gain: np.ndarray, shape: np.ndarray) -> float:
-    """About the share of the radius at which a step draws the state inward no more than float32 may push it out."""
+def _rank(model: Model, gain: np.ndarray, shape: np.ndarray) -> tuple[float, float]:
+    """The largest shape comes first, among those in which rounding leaves a negligible offset.
+
+    That is about the share of the radius at which a step draws the state inward no more than float32 may push it out.
+    """
     n = model.n_errors
     step = (shape @ (model.A + model.B @ gain))[:, :n] @ np.linalg.inv(shape[:, :n])
     inward = max(1 - float(np.linalg.norm(step, 2)), np.finfo(float).eps)
     input_error = _SUM_ERROR * np.abs(gain) @ np.abs(model.steady) @ model.extent[n:]
-    return float(np.linalg.norm(np.abs(shape @ model.B) @ input_error)) / inward
-
-
-def _log_volume(shape: np.ndarray) -> float:
-    """Up to a constant. A shape is triangular, so its determinant is the product of its diagonal."""
-    return -float(np.log(shape.diagonal()).sum())
+    offset = float(np.linalg.norm(np.abs(shape @ model.B) @ input_error)) / inward
+    return max(offset, _NEGLIGIBLE_OFFSET), float(np.log(shape.diagonal()).sum())  # a shape is triangular
 
 
 @dataclass(frozen=True)
 class Frame:
-    """Which states a guard bounds, and for which values of the others it keeps the constraints.
-
-    Attributes:
-        model: the problem's.
-        slow: the indices of the slow states.
-        rest: (states, parameters): where the plant rests for a unit of each. The slow states come first.
-        core: (2, parameters): the values for which the guard is sized.
-        share: the width of the core over that of the parameters' range.
-        slow_rate: the most of a slow mode that one step leaves; 0 if there is none.
-    """
+    """Which states a guard bounds, and for which values of the others it keeps the constraints."""
 
     model: Model
-    slow: np.ndarray
-    rest: np.ndarray
-    core: np.ndarray
-    share: float = 1.0
-    slow_rate: float = 0.0
+    slow: np.ndarray  # the indices of the slow states
+    rest: np.ndarray  # (states, parameters): where the plant rests for a unit of each. The slow states come first
+    core: np.ndarray  # (2, parameters): the values for which the guard is sized
+    share: float = 1.0  # the width of the core over that of the parameters' range
+    slow_rate: float = 0.0  # the most of a slow mode that one step leaves
 
     @property
     def parameters(self) -> np.ndarray:
@@ -192,9 +163,11 @@ class Frame:
         )
 
     def largest_guard(self, gain: np.ndarray) -> Guard | None:
-        """The guard of this gain, as large as the constraints allow in the core; None if they leave no room."""
-        guard = largest_guard(self.reordered(self.model), gain[:, self.order])
-        return None if guard is None else Guard(gain, guard.shape[:, np.argsort(self.order)])
+        """The guard of a stabilising gain, as large as the constraints allow in the core; None if there is no room."""
+        model, ordered = self.reordered(self.model), gain[:, self.order]
+        candidates = (_largest_shape(model, ordered, regularization) for regularization in _REGULARIZATIONS)
+        best = min((s for s in candidates if s is not None), key=partial(_rank, model, ordered), default=None)
+        return None if best is None else Guard(gain, best[:, np.argsort(self.order)])
 
     def errors(self, x: np.ndarray) -> np.ndarray:
         """(rows, bounded states): how far the states (rows, states) are from where their parameters let them rest."""
@@ -224,7 +197,7 @@ class Frame:
 
 def plain_frame(model: Model) -> Frame:
     """The frame in which only the references are parameters."""
-    frame = Frame(model, slow=np.zeros(0, int), rest=model.steady, core=model.sample_box[:, model.n_errors :])
+    frame = Frame(model, slow=np.zeros(0, int), rest=model.steady, core=model.reference_box)
     return _narrowed_to_core(frame, model.lqr) if model.has_references else frame
 
 
@@ -240,30 +213,21 @@ def frame_of(model: Model, gain: np.ndarray, tracked: np.ndarray) -> Frame:
 
 def safest_references(model: Model) -> np.ndarray:
     """(references,): the middle of their range, or its point nearest to 0 if the equilibrium there has more room."""
-    box = model.sample_box[:, model.n_errors :]
-    candidates = np.stack([box.mean(axis=0), np.clip(0, *box)])
-    least_slack = [relative_slack(model, np.stack([point, point])).min(initial=np.inf) for point in candidates]
-    return np.asarray(candidates[np.argmax(least_slack)])
+    candidates = [model.reference_box.mean(axis=0), np.clip(0, *model.reference_box)]
+    return max(candidates, key=lambda references: relative_slack(model, references).min(initial=np.inf))
 
 
-def relative_slack(model: Model, reference_box: np.ndarray) -> np.ndarray:
-    """`Model.slack_at_rest` of all rows, for the references in this box, over each row's scale."""
+def relative_slack(model: Model, references: np.ndarray) -> np.ndarray:
+    """`Model.slack_at_rest` of all rows at these references, over each row's scale."""
     rows = model.all_rows()
-    scales = rows.scales(model.extent, model.half_width, model.units.input)
-    return np.asarray(_with_references_in(model, reference_box).slack_at_rest(rows, model.lqr) / scales)
-
-
-def _with_references_in(model: Model, box: np.ndarray) -> Model:
-    return replace(model, sample_box=np.hstack([model.sample_box[:, : model.n_errors], box]))
+    return np.asarray(model.slack_at_rest(rows, model.lqr, references) / model.scales(rows))
 
 
 def _narrowed_to_core(frame: Frame, gain: np.ndarray) -> Frame:
     """Shrink the parameters' range toward the safest references, until every constraint keeps some slack."""
     center = (frame.model.steady @ safest_references(frame.model))[frame.parameters]
     model = frame.reordered(frame.model)
-    gain = gain[:, frame.order]
-    at_worst = model.slack_at_rest(model.rows, gain)
-    at_center = _with_references_in(model, np.stack([center, center])).slack_at_rest(model.rows, gain)
+    at_worst, at_center = (model.slack_at_rest(model.rows, gain[:, frame.order], at) for at in (frame.core, center))
 
     # The worst slack is concave in the share, so it is at least what the straight line between these two says.
     too_tight = (at_center > 0) & (at_worst < _KEPT_SLACK * at_center)
@@ -297,16 +261,15 @@ def _frames_with_slow_states(model: Model, gain: np.ndarray) -> Iterator[Frame]:
             model,
             slow,
             rest=np.hstack([along, model.steady - along @ model.steady[slow]]),
-            core=np.hstack([_slow_range(model, slow), model.sample_box[:, n:]]),
+            core=np.hstack([_slow_range(model, slow), model.reference_box]),
             slow_rate=float(radii[-1]),
         )
 
 
 def _slow_range(model: Model, slow: np.ndarray) -> np.ndarray:
     """(2, slow states): around their starts in the sample box, and their steady values at all references."""
-    references = model.sample_box[:, model.n_errors :]
-    steady_center = model.steady[slow] @ references.mean(axis=0)
-    steady_spread = np.abs(model.steady[slow]) @ np.ptp(references, axis=0) / 2
+    steady_center = model.steady[slow] @ model.reference_box.mean(axis=0)
+    steady_spread = np.abs(model.steady[slow]) @ np.ptp(model.reference_box, axis=0) / 2
     values = np.vstack([model.sample_box[:, slow], steady_center - steady_spread, steady_center + steady_spread])
     center = (values.min(axis=0) + values.max(axis=0)) / 2
     half_width = _SLOW_MARGIN * np.ptp(values, axis=0) / 2
@@ -325,11 +288,10 @@ def _slow_states_hardly_matter(frame: Frame, gain: np.ndarray, tracked: np.ndarr
     cost = np.trace(states[:own].T @ model.stage[:own, :own] @ states[:own])
     mean_cost = model.stage.diagonal()[:own] @ model.half_width[:own] ** 2 / 3  # of a uniform draw
     on_rows = np.abs(np.hstack(model.on_step(model.rows)) @ with_inputs).sum(axis=1)
-    row_scales = model.rows.scales(model.extent, model.half_width, model.units.input)
     on_tracked = np.abs(tracked @ states[:own]).sum(axis=1)
     reference_scales = model.half_width[len(model.A) - len(tracked) :]
     return bool(
         cost < _NEARLY_FREE * mean_cost
-        and (on_rows < _HARDLY_MOVED * row_scales).all()
+        and (on_rows < _HARDLY_MOVED * model.scales(model.rows)).all()
         and (on_tracked < _HARDLY_MOVED * reference_scales).all()
     )

@@ -4,6 +4,7 @@ Products and Cholesky factors are as exact in any units. Solvers that pivot, or 
 get units in which the plant's numbers are of like size, whatever units its user chose.
 """
 
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -82,16 +83,29 @@ def solve_lqr(A: np.ndarray, B: np.ndarray, stage: np.ndarray) -> LQR:
     unit = np.append(units.state, units.input)
     A, B = units.plant(A, B)
     stage = stage * np.outer(unit, unit)
+    Q, R, cross = stage[:n, :n], stage[n:, n:], stage[:n, n:]
 
-    scaled = None if _has_free_steady_state(A, B, stage) else _stabilising_lqr(A, B, stage)
-    if scaled is None:
-        _check_stabilisable(A, B)
+    # Rounding may hide from the Riccati equation's solver that the plant can rest away from 0 at no cost.
+    at_rest = null_space(np.hstack([A - np.eye(n), B]))
+    if np.linalg.eigvalsh(at_rest.T @ stage @ at_rest)[0] >= _FREE:
+        with suppress(np.linalg.LinAlgError, ValueError):
+            P = solve_discrete_are(A, B, Q, R, s=cross if cross.any() else None)
+            gain = -np.linalg.solve(R + B.T @ P @ B, B.T @ P @ A + cross.T)
+            if spectral_radius(A + B @ gain) < _STABLE:
+                matters = A.any(axis=0) | Q.any(axis=0)  # any other state costs exactly 0, not what rounding leaves
+                cost = P * np.outer(matters, matters) / np.outer(units.state, units.state)
+                return LQR(cost, gain * units.input[:, None] / units.state)
+
+    if (mode := unreached_mode(A, B)) is not None:
         raise ValueError(
-            "the cost is ill posed: Q must weigh every mode of A on the unit circle, alone or with Q_y, and R the "
-            "inputs that these leave free at rest. Otherwise nothing says where the plant is to settle: add weights "
-            "on states or outputs, by Q or Q_y"
+            f"(A, B) must be stabilisable, but no input reaches the mode with the eigenvalue {mode:.4g}: "
+            "the plant cannot be stabilised. If A is in continuous time, say so with continuous=True"
         )
-    return LQR(scaled.cost / np.outer(units.state, units.state), scaled.gain * units.input[:, None] / units.state)
+    raise ValueError(
+        "the cost is ill posed: Q must weigh every mode of A on the unit circle, alone or with Q_y, and R the "
+        "inputs that these leave free at rest. Otherwise nothing says where the plant is to settle: add weights "
+        "on states or outputs, by Q or Q_y"
+    )
 
 
 def unreached_mode(A: np.ndarray, B: np.ndarray) -> complex | None:
@@ -107,33 +121,3 @@ def unreached_mode(A: np.ndarray, B: np.ndarray) -> complex | None:
         if singular_values[-1] < _EIGENVALUE_ERROR:
             return mode if mode.imag else mode.real
     return None
-
-
-def _has_free_steady_state(A: np.ndarray, B: np.ndarray, stage: np.ndarray) -> bool:
-    """Whether the plant can rest away from 0 at no cost. Rounding may hide that from the Riccati equation's solver."""
-    at_rest = null_space(np.hstack([A - np.eye(len(A)), B]))
-    return bool(np.linalg.eigvalsh(at_rest.T @ stage @ at_rest)[0] < _FREE)
-
-
-def _stabilising_lqr(A: np.ndarray, B: np.ndarray, stage: np.ndarray) -> LQR | None:
-    n = len(A)
-    Q = stage[:n, :n]
-    R = stage[n:, n:]
-    cross = stage[:n, n:]
-    try:
-        P = solve_discrete_are(A, B, Q, R, s=cross if cross.any() else None)
-        gain = -np.linalg.solve(R + B.T @ P @ B, B.T @ P @ A + cross.T)
-        is_stable = spectral_radius(A + B @ gain) < _STABLE
-    except (np.linalg.LinAlgError, ValueError):
-        return None
-    matters = A.any(axis=0) | Q.any(axis=0)  # any other state costs exactly 0, not what rounding leaves
-    return LQR(P * np.outer(matters, matters), gain) if is_stable else None
-
-
-def _check_stabilisable(A: np.ndarray, B: np.ndarray) -> None:
-    mode = unreached_mode(A, B)
-    if mode is not None:
-        raise ValueError(
-            f"(A, B) must be stabilisable, but no input reaches the mode with the eigenvalue {mode:.4g}: "
-            "the plant cannot be stabilised. If A is in continuous time, say so with continuous=True"
-        )

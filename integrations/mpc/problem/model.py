@@ -1,6 +1,6 @@
 """A linear plant with its costs and constraints, in the one form that solver, guard and proofs read.
 
-`lowering.py` brings each feature that a user can state to this form. Some add states, which gives the *augmented
+`linear/lowering.py` brings each feature that a user can state to this form. Some add states, which gives the *augmented
 state*. The plant's own come first, then the previous input if its changes are limited or cost, and last the
 *references*: all that stays constant and decides where the plant is to rest. Those are the measured disturbances, the
 estimated ones, and the setpoints.
@@ -32,14 +32,9 @@ class Constraints(NamedTuple):
 
     @classmethod
     def on_states(cls, matrix: np.ndarray, n_inputs: int, bounds: np.ndarray, names: list[str]) -> "Constraints":
-        """matrix @ x⁺ stays within `bounds`, (2, rows)."""
-        return cls(
-            now=np.zeros_like(matrix),
-            input=np.zeros((len(matrix), n_inputs)),
-            after=matrix,
-            bounds=bounds.T,
-            names=np.array(names, object),
-        )
+        """matrix @ x⁺ stays within `bounds`, (2, rows). Rows that have no bound are left out."""
+        rows = cls(np.zeros_like(matrix), np.zeros((len(matrix), n_inputs)), matrix, bounds.T, np.array(names, object))
+        return rows.take(np.isfinite(bounds).any(axis=0))
 
     @property
     def on_states_alone(self) -> np.ndarray:
@@ -59,23 +54,6 @@ class Constraints(NamedTuple):
         """The same constraints, for a state that has grown to `n_states` entries."""
         padding = ((0, 0), (0, n_states - self.now.shape[1]))
         return self._replace(now=np.pad(self.now, padding), after=np.pad(self.after, padding))
-
-    def scales(self, extent: np.ndarray, half_width: np.ndarray, input_half_width: np.ndarray) -> np.ndarray:
-        """(rows,): the units in which violations are measured.
-
-        That is the half-width of the row's value over the sample box, or its limit if that is less: a row that mixes
-        states, such as a torque, may range over the box far beyond what is allowed. `extent` and `half_width` are as
-        in `Model`.
-        """
-        on_states = np.abs(self.now + self.after)
-        from_inputs = np.abs(self.input) @ input_half_width
-        row_half_width = on_states @ half_width + from_inputs
-        row_extent = on_states @ extent + from_inputs
-
-        within_reach = np.abs(self.bounds) <= FAR * row_extent[:, None]
-        limit = np.where(within_reach, np.abs(self.bounds), 0).max(axis=1)
-        has_limit = limit > _ZERO_BOUND * row_half_width
-        return np.where(has_limit, np.minimum(row_half_width, limit), row_half_width)
 
 
 @dataclass(frozen=True)
@@ -100,6 +78,13 @@ class Model:
     previous: int = 0  # the first of the states that hold the previous input; 0 if none does
     control_horizon: int | None = None  # the MPC plans this many moves, and holds the last
     u_values: np.ndarray | None = None  # (values, inputs): the only inputs that exist, all within `u_bounds`
+
+    @classmethod
+    def blank(cls, state_names: tuple[str, ...], u_bounds: np.ndarray, rows: Constraints, box: np.ndarray) -> "Model":
+        """With these constraints and this sample box, but no dynamics, costs or references yet."""
+        n, m = len(state_names), u_bounds.shape[1]
+        A, B, stage, terminal, lqr = map(np.zeros, [(n, n), (n, m), (n + m, n + m), (n, n), (m, n)])
+        return cls(A, B, stage, terminal, lqr, u_bounds, rows, box, state_names, steady=np.zeros((n, 0)))
 
     @property
     def has_previous_input(self) -> bool:
@@ -148,6 +133,24 @@ class Model:
     def extent(self) -> np.ndarray:
         """(states,): each state's largest size in the sample box, and at least its half-width."""
         return np.maximum(np.abs(self.sample_box).max(axis=0), self.half_width)
+
+    @property
+    def reference_box(self) -> np.ndarray:
+        """(2, references): their part of the sample box."""
+        return self.sample_box[:, self.n_errors :]
+
+    def scales(self, rows: Constraints, input_half_width: np.ndarray | None = None) -> np.ndarray:
+        """(rows,): the units in which their violations are measured. By default an input counts by what costs 1.
+
+        That is the half-width of the row's value over the sample box, or its limit if that is less: a row that mixes
+        states, such as a torque, may range over the box far beyond what is allowed.
+        """
+        on_states = np.abs(rows.now + rows.after)
+        from_inputs = np.abs(rows.input) @ (self.units.input if input_half_width is None else input_half_width)
+        half_width = on_states @ self.half_width + from_inputs
+        within_reach = np.abs(rows.bounds) <= FAR * (on_states @ self.extent + from_inputs)[:, None]
+        limit = np.where(within_reach, np.abs(rows.bounds), 0).max(axis=1)
+        return np.where(limit > _ZERO_BOUND * half_width, np.minimum(half_width, limit), half_width)
 
     def planned_moves(self, horizon: int) -> int:
         """How many of these steps have an input of their own."""
@@ -203,15 +206,15 @@ class Model:
         """The rows' coefficients of x (rows, states) and of u (rows, inputs), with x⁺ substituted."""
         return rows.now + rows.after @ self.A, rows.input + rows.after @ self.B
 
-    def slack_at_rest(self, rows: Constraints, gain: np.ndarray) -> np.ndarray:
-        """(rows,): how far each row stays within its bounds at the equilibrium, for the worst of the references.
-
-        The controller u = gain @ x holds the plant there. A negative slack means that a bound is passed.
-        """
+    def at_rest(self, rows: Constraints, gain: np.ndarray) -> np.ndarray:
+        """(rows, references): the rows' values at the equilibrium of each unit reference, under u = gain @ x."""
         on_x, on_u = self.on_step(rows)
-        per_reference = (on_x + on_u @ gain) @ self.steady  # (rows, references)
-        reference_box = self.sample_box[:, self.n_errors :]
-        center = per_reference @ reference_box.mean(axis=0)
-        half_width = np.abs(per_reference) @ np.ptp(reference_box, axis=0) / 2
+        return np.asarray((on_x + on_u @ gain) @ self.steady)
+
+    def slack_at_rest(self, rows: Constraints, gain: np.ndarray, references: np.ndarray) -> np.ndarray:
+        """(rows,): how far each stays within its bounds there, at the worst in a box (2, references) or at a point."""
+        per_reference, box = self.at_rest(rows, gain), np.atleast_2d(references)
+        center = per_reference @ box.mean(axis=0)
+        half_width = np.abs(per_reference) @ np.ptp(box, axis=0) / 2
         low, high = rows.bounds.T
         return np.minimum(high - center, center - low) - half_width

@@ -30,7 +30,7 @@ from typing import NamedTuple
 import numpy as np
 from scipy.linalg import solve_triangular
 
-from .. import solvers
+from .. import polytopes
 from .lqr import spectral_radius, square_root
 from .model import Model
 from .runaway import RunawaySolver
@@ -84,28 +84,38 @@ class Program:
         self.model = model
         self.horizon = horizon
         self._soft_weight = soft_weight
-        self._charges_peak = peak_weights is not None
+        self._has_hard_rows = bool((~model.rows.on_states_alone | (soft_weight is None)).any())
+        growth = spectral_radius(model.A)
+        is_safe = growth <= 1 or peak_weights is not None
+        self._safe_horizon = horizon if is_safe else max(int(math.log(_SAFE_GROWTH, growth)), 1)
 
-        problem = _with_hard_constraints(model, horizon)
-        if soft_weight is not None:
-            problem = _with_slack_for_each_row(problem, soft_weight)
+        self.gain, self.E, M, D, constraint = _condensed(model, horizon)
+        rows = model.all_rows().take(constraint)
+        bounds, soft = rows.bounds, rows.on_states_alone
+        if soft_weight is not None:  # a slack may have either sign, so one serves both bounds of its row
+            M = np.hstack([M, np.eye(len(M))[:, soft] / soft_weight**0.5])
+            self.E = np.pad(self.E, ((0, 0), (0, soft.sum())))
         elif peak_weights is not None:
-            weights = np.tile(peak_weights[model.rows.on_states_alone], horizon)
-            problem = _with_one_shared_slack(problem, weights)
-        self.gain = problem.gain
-        self.E = problem.E
+            # One slack pushes down on the upper bounds, and up on the lower ones, for which the rows come again.
+            slack = np.zeros((len(M), 1))
+            slack[soft, 0] = np.tile(peak_weights[model.rows.on_states_alone], horizon) ** -0.5
+            M = np.block([[M, -slack], [M[soft], slack[soft]]])
+            D, constraint, bounds = (np.concatenate([array, array[soft]]) for array in (D, constraint, bounds))
+            bounds[np.flatnonzero(soft), 0] = -np.inf
+            bounds[len(soft) :, 1] = np.inf
+            self.E = np.pad(self.E, ((0, 0), (0, 1)))
 
         # A row's leverage is how far a unit of w can move it.
-        leverage = np.linalg.norm(problem.M, axis=1)
-        most_leverage = problem.largest_over_steps(leverage)
+        leverage = np.linalg.norm(M, axis=1)
+        most_leverage = _largest_over_steps(leverage, constraint)
         unit = np.where(most_leverage > 0, most_leverage, 1)[:, None]
-        self.M = problem.M / unit
-        self.D = problem.D / unit
-        self.low, self.high = (problem.bounds / unit).T
+        self.M = M / unit
+        self.D = D / unit
+        self.low, self.high = (bounds / unit).T
 
         # A row that no input can influence yet, such as a position one step ahead, is checked and not solved.
         self._steered = leverage > _UNSTEERED * most_leverage
-        self._term_sizes = problem.largest_over_steps(np.abs(self.D))  # (rows, states)
+        self._term_sizes = _largest_over_steps(np.abs(self.D), constraint)  # (rows, states)
 
     def solve(self, x: np.ndarray, laws: bool = False) -> Labels:
         """The first moves at finite states (rows, states), and with `laws` the local laws too."""
@@ -122,21 +132,18 @@ class Program:
         low = self.low / lengths
         high = self.high / lengths
         excess = _excess_of_zero(low, high).max()
-        return solvers.has_solution(matrix / lengths[:, None], low / excess, high / excess)
+        return polytopes.has_solution(matrix / lengths[:, None], low / excess, high / excess)
 
     def surely_feasible(self, x: np.ndarray) -> np.ndarray:
         """(rows,): which of the states (rows, states) are feasible, as far as can be said without a solver.
 
         If only input bounds and rate limits are hard, it is enough that they allow a first move, which can be held.
         """
-        if self._has_hard_rows:
-            return np.zeros(len(x), bool)
-        limits = self.model.input_rows()
-        low, high = limits.bounds.T[:, None] - x @ limits.now.T  # each (rows, limits): what a limit allows of its input
-        applies = limits.input.T[:, None] != 0  # (inputs, 1, limits)
-        lowest = np.where(applies, low, -np.inf).max(axis=2, initial=-np.inf)
-        highest = np.where(applies, high, np.inf).min(axis=2, initial=np.inf)
-        return (lowest <= highest).all(axis=0)
+        model = self.model
+        if self._has_hard_rows or model.du_bounds is None:
+            return np.full(len(x), not self._has_hard_rows)
+        lowest, highest = x[:, model.previous : model.n_errors] + model.du_bounds[:, None]
+        return np.asarray(((lowest <= model.u_bounds[1]) & (highest >= model.u_bounds[0])).all(axis=1))
 
     def _solve_block(self, x: np.ndarray, laws: bool) -> Labels:
         # Step 1: which constraints does w = 0 break? These arrays are (states at hand, rows of M).
@@ -145,16 +152,19 @@ class Program:
         high = self.high - from_state
         excess = _excess_of_zero(low, high)
         sizes = np.maximum(np.abs(x) @ self._term_sizes.T, excess)
-        broken = excess > solvers.TOLERANCE * sizes
+        broken = excess > polytopes.TOLERANCE * sizes
         beyond_help = broken[:, ~self._steered].any(axis=1)
-        labels = self._unconstrained(x, laws)
+        law = np.tile(np.pad(self.gain, ((0, 0), (0, 1))), (len(x), 1, 1)) if laws else None
+        labels = Labels(x, x @ self.gain.T, law)
         labels.u[beyond_help] = np.nan
 
         # Step 2: DAQP, with each state's problem divided by the size of its largest broken constraint.
         pending = np.flatnonzero(broken.any(axis=1) & ~beyond_help)
         if len(pending):
             size = np.where(broken[pending], sizes[pending], 0).max(axis=1, keepdims=True)
-            found = self._shortest_w(x[pending], low[pending] / size, high[pending] / size)
+            M = self.M[self._steered]
+            low, high = ((end[pending] / size)[:, self._steered] for end in (low, high))
+            found = polytopes.shortest_vectors(M, low, high)
             labels.u[pending] += size * found.w @ self.E.T
             if labels.law is not None:
                 labels.law[pending] += self._law_corrections(found.duals)
@@ -162,31 +172,12 @@ class Program:
             # Step 3.
             unsolved = pending[~found.solved]
             labels.u[unsolved] = np.nan
-            self._ask_second_opinion(labels, unsolved)
+            if self.horizon > self._safe_horizon:
+                self._ask_second_opinion(labels, unsolved)
+            else:
+                _check_answers(found, x[pending], M, low, high)
 
         return labels._replace(u=labels.u.clip(*self.model.u_bounds))  # rounding must not pass an input bound
-
-    def _unconstrained(self, x: np.ndarray, laws: bool) -> Labels:
-        """The moves and laws for w = 0."""
-        if not laws:
-            return Labels(x, x @ self.gain.T, None)
-        law_without_offset = np.pad(self.gain, ((0, 0), (0, 1)))
-        return Labels(x, x @ self.gain.T, np.tile(law_without_offset, (len(x), 1, 1)))
-
-    def _shortest_w(self, x: np.ndarray, low: np.ndarray, high: np.ndarray) -> solvers.Shortest:
-        """DAQP's answers for the steered rows. Its failure is an error, unless a second opinion follows."""
-        M = self.M[self._steered]
-        low = low[:, self._steered]
-        high = high[:, self._steered]
-        found = solvers.shortest_vectors(M, low, high)
-        if self._runaway is None:
-            failed = solvers.first_failure(found, M, low, high)
-            if failed is not None:
-                raise solvers.SolverError(
-                    f"DAQP failed at the feasible state {x[failed].tolist()}, "
-                    f"with the exit flag {found.exit_flags[failed]}"
-                )
-        return found
 
     def _law_corrections(self, duals: np.ndarray) -> np.ndarray:
         """(problems, inputs, states + 1): E w as an affine function of x, from the duals (problems, steered rows).
@@ -212,46 +203,31 @@ class Program:
 
     def _ask_second_opinion(self, labels: Labels, unsolved: np.ndarray) -> None:
         """Fill in the labels at those of the indices `unsolved` at which `RunawaySolver` finds a solution after all."""
-        if self._runaway is None:
-            return
-        if self._shortened is not None:  # what cannot be kept for a few steps cannot be kept for all
+        if self._has_hard_rows:  # what cannot be kept for a few steps cannot be kept for all
             unsolved = unsolved[self._shortened.solve(labels.x[unsolved]).solved]
-        for i, plan in zip(unsolved, self._runaway.plans(labels.x[unsolved]), strict=True):
-            if plan is None or not plan.keeps_constraints:
-                continue
-            labels.u[i] = plan.law @ np.append(labels.x[i], 1)
-            if labels.law is not None:
-                labels.law[i] = plan.law
-
-    @property
-    def _has_hard_rows(self) -> bool:
-        """Whether any of `model.rows` is not made soft by `soft_weight`."""
-        rows = self.model.rows
-        if self._soft_weight is None:
-            return len(rows.names) > 0
-        return not rows.on_states_alone.all()
+        for i, law in zip(unsolved, self._runaway.laws(labels.x[unsolved]), strict=True):
+            if law is not None:
+                labels.u[i] = law @ np.append(labels.x[i], 1)
+                if labels.law is not None:
+                    labels.law[i] = law
 
     @cached_property
-    def _runaway(self) -> RunawaySolver | None:
-        """The solver for a second opinion, if the plant is so unstable that DAQP may need one."""
-        if self._charges_peak or self.horizon <= self._safe_horizon:
-            return None
+    def _runaway(self) -> RunawaySolver:
         return RunawaySolver(self.model, self.horizon)
 
     @cached_property
-    def _shortened(self) -> "Program | None":
-        """The same hard constraints, over a horizon on which DAQP can be believed."""
-        if not self._has_hard_rows:
-            return None
+    def _shortened(self) -> "Program":
+        """The same constraints, over a horizon on which DAQP can be believed."""
         return Program(self.model, self._safe_horizon, self._soft_weight)
 
-    @cached_property
-    def _safe_horizon(self) -> int:
-        """The steps in which the plant, left alone, grows by `_SAFE_GROWTH`."""
-        growth_per_step = spectral_radius(self.model.A)
-        if growth_per_step <= 1:
-            return self.horizon
-        return max(int(math.log(_SAFE_GROWTH, growth_per_step)), 1)
+
+def _check_answers(found: polytopes.Shortest, x: np.ndarray, M: np.ndarray, low: np.ndarray, high: np.ndarray) -> None:
+    """DAQP must have solved each problem that clearly has a solution. At the feasible set's very edge it may cycle."""
+    for i in np.flatnonzero(~found.solved & (found.exit_flags != polytopes.DAQP_INFEASIBLE)):
+        if polytopes.has_solution(M, low[i] + polytopes.CHECKED_TOLERANCE, high[i] - polytopes.CHECKED_TOLERANCE):
+            raise polytopes.SolverError(
+                f"DAQP failed at the feasible state {x[i].tolist()}, with the exit flag {found.exit_flags[i]}"
+            )
 
 
 def _excess_of_zero(low: np.ndarray, high: np.ndarray) -> np.ndarray:
@@ -259,26 +235,15 @@ def _excess_of_zero(low: np.ndarray, high: np.ndarray) -> np.ndarray:
     return np.maximum(low, -high)
 
 
-class _LeastDistance(NamedTuple):
-    """The least-distance problem. Each row is one of `Model.all_rows` at one step of the horizon."""
-
-    gain: np.ndarray  # (inputs, states)
-    E: np.ndarray  # (inputs, entries of w)
-    M: np.ndarray  # (rows, entries of w)
-    D: np.ndarray  # (rows, states)
-    bounds: np.ndarray  # (rows, 2): low and high
-    constraint: np.ndarray  # (rows,): the index into `Model.all_rows`
-    on_states_alone: np.ndarray  # (rows,) of bool: the rows that can be made soft
-
-    def largest_over_steps(self, sizes: np.ndarray) -> np.ndarray:
-        """Sizes (rows, ...), each replaced by the largest among the rows of the same constraint."""
-        largest = np.zeros_like(sizes)
-        np.maximum.at(largest, self.constraint, sizes)
-        return largest[self.constraint]
+def _largest_over_steps(sizes: np.ndarray, constraint: np.ndarray) -> np.ndarray:
+    """Sizes (rows, ...), each replaced by the largest among the rows of the same constraint."""
+    largest = np.zeros_like(sizes)
+    np.maximum.at(largest, constraint, sizes)
+    return largest[constraint]
 
 
-def _with_hard_constraints(model: Model, horizon: int) -> _LeastDistance:
-    """The MPC of this model, in which w has one entry for each input and planned move."""
+def _condensed(model: Model, horizon: int) -> tuple[np.ndarray, ...]:
+    """gain, E, M and D without slacks, and for each of their rows its index into `Model.all_rows`."""
     n, m = model.B.shape
     steps, final_state = model.predictions(horizon, model.lqr)
     n_variables = final_state.shape[1]
@@ -297,52 +262,5 @@ def _with_hard_constraints(model: Model, horizon: int) -> _LeastDistance:
     rows = model.all_rows()
     needed = np.ones((horizon, len(rows.names)), bool)
     needed[model.planned_moves(horizon) :, : len(model.input_rows().names)] = False  # a held input keeps its limits
-    constraint = np.nonzero(needed)[1]
     on_x, on_v = np.hsplit((np.hstack(model.on_step(rows)) @ steps)[needed], [n])
-    return _LeastDistance(
-        gain=model.lqr + optimum[:m],
-        E=from_w[:m],
-        M=on_v @ from_w,
-        D=on_x + on_v @ optimum,
-        bounds=rows.bounds[constraint],
-        constraint=constraint,
-        on_states_alone=rows.on_states_alone[constraint],
-    )
-
-
-def _with_slack_for_each_row(problem: _LeastDistance, weight: float) -> _LeastDistance:
-    """Each violation of a constraint on states alone costs its square times `weight`.
-
-    A slack may have either sign, so one serves both bounds of its row.
-    """
-    slacks = np.eye(len(problem.M))[:, problem.on_states_alone] / weight**0.5
-    return problem._replace(M=np.hstack([problem.M, slacks]), E=_with_zero_columns(problem.E, slacks.shape[1]))
-
-
-def _with_one_shared_slack(problem: _LeastDistance, weights: np.ndarray) -> _LeastDistance:
-    """Of all violations of constraints on states alone, only the dearest is charged.
-
-    `weights` gives the cost of a squared violation for each row on states alone. The one slack has to push down on
-    upper bounds and up on lower ones. So these rows keep their upper bounds, and are appended again for the lower.
-    """
-    soft = problem.on_states_alone
-    slack = np.zeros((len(soft), 1))
-    slack[soft, 0] = weights**-0.5
-
-    upper_sides = problem.bounds.copy()
-    upper_sides[soft, 0] = -np.inf
-    lower_sides = problem.bounds[soft]
-    lower_sides[:, 1] = np.inf
-    return _LeastDistance(
-        gain=problem.gain,
-        E=_with_zero_columns(problem.E, 1),
-        M=np.block([[problem.M, -slack], [problem.M[soft], slack[soft]]]),
-        D=np.vstack([problem.D, problem.D[soft]]),
-        bounds=np.vstack([upper_sides, lower_sides]),
-        constraint=np.append(problem.constraint, problem.constraint[soft]),
-        on_states_alone=np.append(soft, soft[soft]),
-    )
-
-
-def _with_zero_columns(matrix: np.ndarray, count: int) -> np.ndarray:
-    return np.pad(matrix, ((0, 0), (0, count)))
+    return model.lqr + optimum[:m], from_w[:m], on_v @ from_w, on_x + on_v @ optimum, np.nonzero(needed)[1]

@@ -3,11 +3,10 @@
 There nearly all inputs sit on a bound, and the cost grows exponentially with the horizon. DAQP, a dual method,
 factorises the active constraints, which are then too close to dependent, and calls the state infeasible. A primal
 method factorises the few free inputs instead. This one knows only input bounds: it is bounded-variable least squares.
+SciPy's does not tell rounding from a slope, and at such growth may stop at a wrong move.
 
 Here `inputs` are those of all planned moves in one vector. Each is either *fixed* on one of its bounds, or *free*.
 """
-
-from typing import NamedTuple
 
 import numpy as np
 
@@ -18,20 +17,6 @@ _LARGEST_GROWTH = 1e100  # the prediction ends here, so that its squares do not 
 _ROUNDING = 1e-13  # of a sum, relative to the sizes of its terms
 _TRUSTED = 1e-5  # the most of the residual that may be rounding
 _TURNS_PER_INPUT = 10  # each turn frees an input or fixes some; more turns than this are taken for a cycle
-
-
-class Plan(NamedTuple):
-    """The best inputs over the horizon that keep their bounds."""
-
-    law: np.ndarray  # (inputs of one step, states + 1): the first move is law @ [x, 1]
-    keeps_constraints: bool  # whether it keeps the others too, and so solves the whole problem
-
-
-class _Slopes(NamedTuple):
-    """What the slopes of the cost say about the fixed inputs."""
-
-    worth_freeing: np.ndarray  # (inputs,) of bool: the cost clearly falls if this input leaves its bound
-    are_clear: bool  # whether rounding leaves no doubt about any of them
 
 
 class RunawaySolver:
@@ -55,23 +40,21 @@ class RunawaySolver:
         self.constraints = np.vstack([on_step @ step for step in steps])[:, :n_variables]
         self.constraint_bounds = np.tile(rows.bounds, (len(steps), 1)).T
 
-    def plans(self, x: np.ndarray) -> list[Plan | None]:
-        """One for each of the states (rows, states). None where rounding leaves the answer in doubt."""
-        return [self._plan(state, start) for state, start in zip(x, self._clipped_lqr(x), strict=True)]
+    def laws(self, x: np.ndarray) -> list[np.ndarray | None]:
+        """For each of the states (rows, states), the law (inputs, states + 1) whose first move is law @ [x, 1].
 
-    def _clipped_lqr(self, x: np.ndarray) -> np.ndarray:
-        """(rows, inputs): a start that has most inputs on the right bound already."""
-        model = self.model
-        moves = []
-        for _ in range(self.n_moves):
-            u = (x @ model.lqr.T).clip(*model.u_bounds)
-            moves.append(u)
-            x = x @ model.A.T + u @ model.B.T
-        return np.hstack(moves)
+        None where the best inputs break another constraint, or rounding leaves them in doubt.
+        """
+        model, states, moves = self.model, x, []
+        for _ in range(self.n_moves):  # the clipped LQR has most inputs on the right bound already
+            moves.append((states @ model.lqr.T).clip(*model.u_bounds))
+            states = states @ model.A.T + moves[-1] @ model.B.T
+        return list(map(self._law, x, np.hstack(moves)))
 
-    def _plan(self, x: np.ndarray, inputs: np.ndarray) -> Plan | None:
+    def _law(self, x: np.ndarray, inputs: np.ndarray) -> np.ndarray | None:
         """Improve `inputs` until the free ones are at their best, and no fixed one is worth freeing."""
         free = (inputs > self.low) & (inputs < self.high)
+        on_inputs = self.residual[:, len(x) :]
         for _ in range(_TURNS_PER_INPUT * len(inputs)):
             law = self._solve_free_inputs(free, inputs)
             target = law @ np.append(x, 1)
@@ -81,13 +64,21 @@ class RunawaySolver:
                 continue
 
             inputs = target
-            slopes = self._slopes(x, inputs, free)
-            if slopes.worth_freeing.any():
-                free[slopes.worth_freeing.argmax()] = True
+            point = np.append(x, inputs)
+            residual, rounding = _product(self.residual, point)
+            slope = residual @ on_inputs
+            is_unclear = ~free & (np.abs(slope) < rounding @ np.abs(on_inputs))
+            can_go_downhill = np.where(slope > 0, inputs > self.low, inputs < self.high) & (slope != 0)
+            worth_freeing = ~free & can_go_downhill & ~is_unclear
+            if worth_freeing.any():
+                free[worth_freeing.argmax()] = True
                 continue
-            if not slopes.are_clear:
-                return None
-            return Plan(law[: self.model.B.shape[1]], self._keeps_constraints(x, inputs))
+
+            is_clear = not is_unclear.any() and rounding.max() <= _TRUSTED * np.abs(residual).max()
+            values, rounding = _product(self.constraints, point)
+            low, high = self.constraint_bounds
+            is_kept = ((values >= low - rounding) & (values <= high + rounding)).all()
+            return law[: self.model.B.shape[1]] if is_clear and is_kept else None
         return None
 
     def _solve_free_inputs(self, free: np.ndarray, inputs: np.ndarray) -> np.ndarray:
@@ -111,21 +102,7 @@ class RunawaySolver:
         advanced = inputs + share_of_way.min() * (target - inputs)
         return np.where(on_bound, allowed, advanced), on_bound
 
-    def _slopes(self, x: np.ndarray, inputs: np.ndarray, free: np.ndarray) -> _Slopes:
-        point = np.append(x, inputs)
-        on_inputs = self.residual[:, len(x) :]
-        residual = self.residual @ point
-        rounding = _ROUNDING * np.abs(self.residual) @ np.abs(point)
-        slope = residual @ on_inputs
 
-        unclear = ~free & (np.abs(slope) < rounding @ np.abs(on_inputs))
-        can_go_downhill = np.where(slope > 0, inputs > self.low, inputs < self.high) & (slope != 0)
-        residual_is_trusted = rounding.max() <= _TRUSTED * np.abs(residual).max()
-        return _Slopes(~free & can_go_downhill & ~unclear, are_clear=not unclear.any() and residual_is_trusted)
-
-    def _keeps_constraints(self, x: np.ndarray, inputs: np.ndarray) -> bool:
-        point = np.append(x, inputs)
-        values = self.constraints @ point
-        rounding = _ROUNDING * np.abs(self.constraints) @ np.abs(point)
-        low, high = self.constraint_bounds
-        return bool(((values >= low - rounding) & (values <= high + rounding)).all())
+def _product(matrix: np.ndarray, vector: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Its entries, and how much of each may be rounding."""
+    return matrix @ vector, _ROUNDING * np.abs(matrix) @ np.abs(vector)

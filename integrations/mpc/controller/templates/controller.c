@@ -15,7 +15,7 @@ ${parts.define(law_tables)}
 
 //% endif
 ${parts.is_finite()}
-//% if n_given or has_filter or not has_finite_set
+//% if n_given or design.estimator or not has_finite_set
 /*# Unlike a tree's clip it makes both comparisons, and so needs no branch. #*/
 static float NAME_between(float value, float low, float high)
 {
@@ -32,9 +32,9 @@ int NAME_predict(const float *x, float *u)
 {
     float value[${n_values}];
     int status = 0, outside = 0;
-    //% for first in first_values
+    //% for values in value_slices
     if (status == 0)
-        status = NAME_tree${loop.index0}_predict(x, value + ${first});
+        status = NAME_tree${loop.index0}_predict(x, value + ${values.start});
     //% endfor
     //% if "guard_shape" in law_tables
     float level = 0;

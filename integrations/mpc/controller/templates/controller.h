@@ -33,7 +33,8 @@
 
 //% endif
 /* The loop around NAME_predict, in the plant's own units. Call NAME_init once, and then NAME_step in each sample:
-//% for argument, names in signals.items()
+//% for argument, names in [("y", design.sensor_names), ("reference", design.tracked_names),
+                            ("measured", design.measured_names), ("u", design.input_names), ("x0", design.state_names)]
 //% for signal in names
  *   ${argument}[${loop.index0}]  ${quoted(signal)}
 //% else
@@ -41,7 +42,7 @@
 //% endfor
 //% endfor
  * A reference or measured that is NULL stays as it was, at first the operating point.
-//% if default_reference
+//% if design.default_reference is not none
  * But a reference whose range does not hold 0 is at first the middle of that range.
 //% endif
  * NAME_init_at starts from the plant's state x0 and its input u0. NULL stands for the operating point. Given u0, an
@@ -51,7 +52,7 @@
  * An unreachable setpoint is replaced by the nearest one that the plant can hold. In every case u is within its bounds.
  * A value that is NaN or infinite (1), or beyond ${largest} (2), is missing, and so is all of a y that is NULL (1).
  * A missing reference or measured stays as it was.
-//% if bridges_gaps
+//% if design.bridges_gaps
  * The filter predicts through a missing reading, and goes on using the other sensors.
 //% else
  * Without a reading the last input is held for one step, and then goes back to the operating point.
@@ -63,10 +64,10 @@
 typedef struct { /* all are deviations from the operating point */
     float state[${n_states}]; /* what NAME_predict was last given */
     float input[${n_inputs}]; /* the last one */
-    //% if has_filter
+    //% if design.estimator
     float prediction[${n_estimate}]; /* of the plant's states and the estimated disturbances */
     //% endif
-    //% if bridges_gaps
+    //% if design.bridges_gaps
     float doubt[${n_estimate}][${n_estimate}]; /* each row is a cause of error that missing readings have left */
     float variance[${n_estimate}]; /* of each cause */
     //% endif

@@ -1,5 +1,5 @@
-/*# The filter of loop/estimator.py. Where the readings are the state it is a predictor, which only bridges gaps. #*/
-//% if has_estimator
+/*# The filter of loop/estimator.py. Where the readings are the state it only bridges gaps. #*/
+//% if not design.reads_state
 #define NAME_SENSORS(k, i) NAME_ESTIMATOR_SENSORS(k, i)
 #define NAME_GAIN(i, k) NAME_ESTIMATOR_GAIN(i, k)
 #define NAME_INNOVATIONS(k, c) NAME_ESTIMATOR_INNOVATIONS(k, c)
@@ -21,7 +21,7 @@ static float NAME_sense(uint32_t k, const float *states)
     return sum;
 }
 
-//% if has_estimator
+//% if not design.reads_state
 /* Turns the prediction into the estimate, by the steady Kalman gain. */
 static void NAME_correct(float *estimate, const float *y)
 {
@@ -52,7 +52,7 @@ static void NAME_take_over(NAME_loop *loop, const float *y)
 }
 
 //% endif
-//% if bridges_gaps
+//% if design.bridges_gaps
 typedef struct { /* the unknowns are the prediction and then the innovations */
     float effect[${n_unknowns}][${n_unknowns}]; /* of each independent cause of error, on each unknown */
     float variance[${n_unknowns}];

@@ -36,7 +36,7 @@ static int NAME_check_signals(int status, const float *values, uint32_t count)
     return status;
 }
 
-//% if n_given or bridges_gaps or n_estimated
+//% if n_given or design.bridges_gaps or n_estimated
 static int NAME_is_missing(const float *values, uint32_t i)
 {
     return values == NULL || NAME_check_signals(0, values + i, 1) != 0;
@@ -58,11 +58,11 @@ static void NAME_store(NAME_loop *loop, uint32_t first, const float *values, uin
 }
 
 //% endif
-//% if has_filter
+//% if design.estimator
 //% include "estimator.c"
 
 //% endif
-//% if has_target
+//% if design.target
 //% include "target.c"
 
 //% endif
@@ -94,7 +94,7 @@ int NAME_init_at(NAME_loop *loop, const float *x0, const float *u0)
 {
     const int status = NAME_check_signals(NAME_check_signals(0, x0, ${n_plant}u), u0, ${n_inputs}u);
     memset(loop, 0, sizeof *loop);
-    //% for value in default_reference
+    //% for value in ([] if design.default_reference is none else design.default_reference)
     loop->given[${n_measured + loop.index0}] = ${literal(value)};
     //% endfor
     for (uint32_t j = 0; j < ${n_inputs}u; ++j)
@@ -103,7 +103,7 @@ int NAME_init_at(NAME_loop *loop, const float *x0, const float *u0)
         //% else
         loop->input[j] = NAME_within_bounds(u0 != NULL && status == 0 ? u0[j] - NAME_U_OP(j) : 0, j);
         //% endif
-    //% if has_filter
+    //% if design.estimator
     for (uint32_t i = 0; i < ${n_plant}u && x0 != NULL && status == 0; ++i)
         loop->prediction[i] = x0[i] - NAME_X_OP(i);
     //% endif
@@ -131,33 +131,33 @@ int NAME_step(NAME_loop *loop, const float *y, const float *reference, const flo
 
     //% endif
     int status = 1;
-    const int is_usable = ${1 if bridges_gaps else "of_readings == 0"};
+    const int is_usable = ${1 if design.bridges_gaps else "of_readings == 0"};
     if (is_usable) {
         //% if n_estimated
         if (loop->is_taking_over)
             NAME_take_over(loop, y);
         //% endif
-        //% if has_estimator and bridges_gaps
+        //% if not design.reads_state and design.bridges_gaps
         if (NAME_is_in_doubt(loop, of_readings != 0))
             NAME_bridge(loop, y);
         else
             NAME_correct(loop->prediction, y);
-        //% elif has_estimator
+        //% elif not design.reads_state
         NAME_correct(loop->prediction, y);
-        //% elif has_filter
+        //% elif design.estimator
         if (NAME_is_in_doubt(loop, of_readings != 0))
             NAME_bridge(loop, y);
         for (uint32_t i = 0; i < ${n_plant}u; ++i)
             if (of_readings == 0 || !NAME_is_missing(y, i))
                 loop->prediction[i] = y[i] - NAME_Y_OP(i);
         //% endif
-        //% if has_filter
+        //% if design.estimator
         memcpy(loop->state, loop->prediction, ${n_plant}u * sizeof(float));
         //% else
         for (uint32_t i = 0; i < ${n_plant}u; ++i)
             loop->state[i] = y[i] - NAME_Y_OP(i);
         //% endif
-        //% if has_previous_input
+        //% if design.has_previous_input
         memcpy(loop->state + ${n_plant}, loop->input, ${n_inputs}u * sizeof(float));
         //% endif
         //% if n_measured
@@ -170,7 +170,7 @@ int NAME_step(NAME_loop *loop, const float *y, const float *reference, const flo
         //% if n_references
         memcpy(loop->state + ${first_reference}, loop->given + ${n_measured}, ${n_references}u * sizeof(float));
         //% endif
-        //% if has_target
+        //% if design.target
         NAME_select_target(loop->state);
         //% endif
         status = NAME_predict(loop->state, move);
@@ -208,7 +208,7 @@ int NAME_step(NAME_loop *loop, const float *y, const float *reference, const flo
     }
     //% endif
     loop->has_failed = has_failed;
-    //% if has_filter
+    //% if design.estimator
     if (is_usable)
         NAME_advance(loop);
     //% endif

@@ -131,8 +131,8 @@ def test_a_held_input_on_a_plant_that_runs_away():
 def test_the_runaway_solver_holds_the_input_too():
     program = formulation_of(LinearMPC(2, 1, 1, 1, 12, control_horizon=2, u_max=1, x_min=-9, x_max=9)).program
     x = np.array([[0.1], [-0.9]])
-    plans = RunawaySolver(program.model, program.horizon).plans(x)
-    assert_allclose([plan.law for plan in plans], program.solve(x, laws=True).law, atol=1e-6)
+    laws = RunawaySolver(program.model, program.horizon).laws(x)
+    assert_allclose(laws, program.solve(x, laws=True).law, atol=1e-6)
 
 
 @settings(max_examples=5)
@@ -264,7 +264,7 @@ def test_state_feedback_needs_no_usable_outputs():
         (SERVO | {"tracked_outputs": 2}, "tracked_outputs must list different rows of C, counted from 0 to 1"),
         (SERVO | {"track": [1, 0, 0, 0]}, "track and tracked_outputs both"),
         (SERVO | {"R_du": None}, "ill posed: R must be positive definite, alone or together with R_du"),
-        (SERVO | {"x_op": [5, 0, 100, 0]}, "sample_min and sample_max are absolute.* 'load angle'"),
+        (SERVO | {"x_op": [5, 0, 100, 0]}, "x_op has 5 for 'load angle', outside sample_min and sample_max.* absolute"),
         (SERVO | {"Q_y": [0, 1]}, "ill posed: Q must weigh every mode"),
         (AIRCRAFT | {"Q_y": [0, 1]}, "ill posed: .* R the inputs that these leave free"),
         (SERVO | {"sample_time": None}, "sample_time must be given"),
@@ -273,8 +273,8 @@ def test_state_feedback_needs_no_usable_outputs():
         (SERVO | {"control_horizon": 11}, "control_horizon must be an integer from 1 to 10, got 11"),
         (SERVO | {"horizon": None}, "horizon must be an integer"),
         (AIRCRAFT | {"horizon": 200}, "control_horizon must be nearer to the horizon"),
-        (REACTOR | {"u_op": [0, 0]}, r"operating point .* u_op has 0 for 'Tc', outside u_min and u_max, \[292.0"),
-        (REACTOR | {"x_max": [0.1, 10, 0.2], "x_min": None}, "operating point .* give 0.8778 for 'c', outside"),
+        (REACTOR | {"u_op": [0, 0]}, r"operating point .* u_op has 0 for 'Tc', outside u_min and u_max, \[292, "),
+        (REACTOR | {"x_max": [0.1, 10, 0.2], "x_min": None}, "operating point .* has 0.8778 for 'c', outside"),
         (REACTOR | {"measured_op": None}, "operating point .* measured_op has 0 for 'T0'"),
         (REACTOR | {"measured_min": None}, "measured_min and measured_max must be given"),
         (REACTOR | {"B_unmeasured": None}, "unmeasured_min needs B_unmeasured"),

@@ -2,10 +2,10 @@
 
 import copy
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from functools import cached_property
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,19 +13,20 @@ from scipy.linalg import block_diag
 
 from raddt_layer import checks
 
-from ..loop.design import LoopDesign
-from . import lowering
-from .formulation import Budget, Expert, Formulation, n_processes, uniform
-from .functions import BatchFunction, OneSolve, Solves, snapped
-from .guard import Frame, Guard, largest_guard
-from .lqr import solve_lqr, spectral_radius
-from .model import Model
-from .qp import Labels
+from ...loop.design import LoopDesign, snapped
+from ..arguments import Arguments
+from ..formulation import Budget, Expert, Formulation, n_processes, uniform
+from ..guard import Guard
+from ..lqr import solve_lqr, spectral_radius
+from ..model import Model
+from ..qp import Labels
+from .functions import BatchFunction, solve_once, spread
 
 _SOLVES = 10_000  # by default, at an effort of 1
 _FEWEST_SOLVES = 4000  # by default, however low the effort: a verdict needs some exact runs
-_RESTLESS_STEPS = 100  # the longest run, if the plant need not come to rest
-_VECTORIZED_RUNS = 20_000  # of each kind, for a verdict: they take a few seconds
+_STEPS = 300  # of the longest run
+_RESTLESS_STEPS = 100  # if the plant need not come to rest
+_MANY_RUNS = 20_000  # of each kind, for a verdict on vectorized functions: they take a few seconds
 
 # Each call of the law may be a nonlinear optimisation, so it is probed at few states.
 _MOVE_PROBES = 32  # for the size of its moves
@@ -50,9 +51,7 @@ _LAW_STEP = 1e-2  # longer, to rise above the noise of an iterative solver
 
 
 class LawFormulation(Formulation):
-    """Of a `ControlLaw`. Its exact controller, its plant and its cost can only be called."""
-
-    budget = Budget(labels=3000, runs=300, exact_runs=12, steps=300)
+    """Its exact controller, its plant and its cost can only be called. No state is solved twice."""
 
     def __init__(
         self,
@@ -64,30 +63,30 @@ class LawFormulation(Formulation):
         log: tuple[np.ndarray, np.ndarray] | None,
         vectorized: bool,
     ) -> None:
-        super().__init__(model, design.input_names, self._next_states)
+        super().__init__(model, design.input_names)
         self.has_law = law is not None
         self.is_vectorized = vectorized
         self.rests = cost is None and model.u_values is None
-        if not self.rests:
-            self.budget = self.budget._replace(steps=_RESTLESS_STEPS)
-        if vectorized:
-            self.budget = self.budget._replace(verdict_runs=_VECTORIZED_RUNS)
+        steps = _STEPS if self.rests else _RESTLESS_STEPS
+        self.budget = Budget(labels=3000, runs=300, exact_runs=12, steps=steps, verdict_runs=_MANY_RUNS * vectorized)
         self.log = None if log is None else Labels(log[0], snapped(log[1], model.u_values), None)
 
         self._design = design
         box = model.sample_box[:, : model.n_errors] + design.x_op
         self._plant = BatchFunction("step", step, model.n_errors, vectorized, box)
         self._cost = None if cost is None else BatchFunction("cost", cost, 1, vectorized, box)
-        self._one_solve = OneSolve(law, design)
-        self._solves = Solves(law, design)
-        self._first_solves = Solves(law, design)  # those that every job starts from
+        self._solve = partial(solve_once, law, design)
+        self._solve_all = spread(self._solve, 1)
+        self._most_solves = math.inf
+        self._answers: dict[bytes, np.ndarray] = {}  # by the state. Both are absolute, and NaN stands for a failure
+        self._first_answers: dict[bytes, np.ndarray] = {}  # those that every job starts from
 
-    def complete(self, Q: Any, R: Any) -> None:
+    def complete(self, stated: Arguments) -> None:
         """Check the functions, and give the model its weights, its linearisation and its LQR, as far as it has any."""
         self.check_distillable()
         if self._cost is None:
-            Q = lowering.checked_weight("Q", self.half_width**-2 if Q is None else Q, self.n_states)
-            R = lowering.checked_weight("R", self.input_range**-2 if R is None else R, self.n_inputs)
+            by_states, by_inputs = np.split(self._weights_by_range, [self.n_states])
+            Q, R = stated.weight("Q", self.n_states, by_states), stated.weight("R", self.n_inputs, by_inputs)
             self.model = replace(self.model, stage=block_diag(Q, R))
         if self.has_law:
             self._check_law()
@@ -96,30 +95,20 @@ class LawFormulation(Formulation):
         if self.rests:
             self._check_equilibrium()
             self._linearise()
-        self._first_solves = self._solves.continued(math.inf, 1)
+        self._first_answers = dict(self._answers)
 
     @property
     def loop_design(self) -> LoopDesign:
         return self._design
 
     @property
-    def operating_point(self) -> np.ndarray:
-        return np.concatenate([self._design.x_op, self._design.reference_op, self._design.u_op])
-
-    @cached_property
-    def frame(self) -> Frame:
-        model = self.model
-        return Frame(model, slow=np.zeros(0, int), rest=model.steady, core=model.sample_box[:, model.n_errors :])
-
-    @property
     def has_stated_cost(self) -> bool:
-        if not self.rests:
-            return True
-        by_ranges = np.diag(np.append(self.half_width, self.input_range) ** -2.0)
-        return not np.allclose(self.model.stage, by_ranges, atol=0)
+        return not (self.rests and np.allclose(self.model.stage, np.diag(self._weights_by_range), atol=0))
 
-    def hard_program(self) -> None:
-        return None
+    def step(self, x: np.ndarray, u: np.ndarray) -> np.ndarray:
+        rows = np.reshape(x, (-1, self.n_states))
+        states, inputs, *references = self._arguments(rows, np.reshape(u, (len(rows), self.n_inputs)))
+        return np.hstack([self._plant(states, inputs) - self._design.x_op, *references]).reshape(np.shape(x))
 
     def stage_cost(self, x: np.ndarray, u: np.ndarray) -> np.ndarray:
         if self._cost is None:
@@ -131,30 +120,39 @@ class LawFormulation(Formulation):
         if max_solves is None:
             max_solves = max(round(_SOLVES * effort), _FEWEST_SOLVES)
         max_solves = checks.integer("max_solves", checks.whole(max_solves), 0)
-        if max_solves < self._first_solves.count:
+        if max_solves < len(self._first_answers):
             raise ValueError(
-                f"max_solves must be at least {self._first_solves.count}, the calls by which the constructor checked "
+                f"max_solves must be at least {len(self._first_answers)}, the calls by which the constructor checked "
                 f"the law, got {max_solves}: to do without a solver, give a log or a cost, and None as the law"
             )
         job = copy.copy(self)
-        job._solves = self._first_solves.continued(max_solves, n_processes(n_jobs))
+        job._answers, job._most_solves = dict(self._first_answers), max_solves
+        job._solve_all = spread(self._solve, n_processes(n_jobs))
         return job
 
     @property
     def solves_left(self) -> float:
-        return self._solves.left
+        return max(self._most_solves - self.solves_made, 0) if self.has_law else 0
 
     @property
     def solves_made(self) -> int:
-        return self._solves.count
+        return len(self._answers)
 
     @property
     def solved(self) -> Labels:
-        labels = self._solves.successful
-        return labels._replace(u=snapped(labels.u, self.model.u_values))
+        x = np.frombuffer(b"".join(self._answers)).reshape(-1, self.n_states) - self._design.augmented_op
+        labels = Labels(x, self._as_moves(list(self._answers.values())), None)
+        return labels.take(labels.solved)
 
-    def spending(self, count: float) -> AbstractContextManager[None]:
-        return self._solves.spending(count)
+    @contextmanager
+    def spending(self, count: float) -> Iterator[None]:
+        outer = self._most_solves
+        if count < self.solves_left:
+            self._most_solves = self.solves_made + max(math.floor(count), 0)
+        try:
+            yield
+        finally:
+            self._most_solves = outer
 
     def expert(self, recover: bool = False) -> Expert:
         """The law as it is, which gives no local laws."""
@@ -162,8 +160,7 @@ class LawFormulation(Formulation):
 
     def uncounted_law(self, x: np.ndarray) -> np.ndarray:
         """As `exact_law`, for a loop that may run for ever: it keeps no answers."""
-        x_op, u_op = np.split(self.operating_point, [self.n_states])
-        return snapped(np.array([self._one_solve(state) for state in x + x_op]) - u_op, self.model.u_values)
+        return self._as_moves([self._solve(state) for state in x + self._design.augmented_op])
 
     def largest_moves(self) -> np.ndarray:
         if self.has_law:
@@ -178,9 +175,7 @@ class LawFormulation(Formulation):
         gain = _jacobian(self._moves, _LAW_STEP * self.half_width)
         stabilises = np.isfinite(gain).all() and spectral_radius(model.A + model.B @ gain) < 1
         rests_without_input = (np.abs(self._move_at_rest) <= SAME * self.input_range).all()
-        if not (stabilises and rests_without_input):
-            return None
-        largest = largest_guard(model, gain)
+        largest = self.frame.largest_guard(gain) if stabilises and rests_without_input else None
         if largest is None:
             return None
 
@@ -188,29 +183,43 @@ class LawFormulation(Formulation):
         directions /= np.linalg.norm(directions, axis=1, keepdims=True)
         for attempt in range(_GUARD_TRIES):
             guard = Guard(gain, largest.shape * _SHRINK**attempt)
-            if self._is_sound(guard, directions):
+            x = np.linalg.solve(guard.shape, directions.T).T  # on its boundary
+            u = x @ gain.T
+            stays_inside = guard.holds(self.step(x, u)).all()
+            if stays_inside and (np.abs(self._moves(x) - u) <= _GUARD_ERROR * self.input_range).all():
                 return guard
         return None
 
-    def _next_states(self, x: np.ndarray, u: np.ndarray) -> np.ndarray:
-        rows = np.reshape(x, (-1, self.n_states))
-        states, inputs, *references = self._arguments(rows, np.reshape(u, (len(rows), self.n_inputs)))
-        return np.hstack([self._plant(states, inputs) - self._design.x_op, *references]).reshape(np.shape(x))
+    @property
+    def _weights_by_range(self) -> np.ndarray:
+        """(states + inputs,): the default of Q and R."""
+        return np.append(self.half_width, self.input_range) ** -2
 
     def _arguments(self, x: np.ndarray, u: np.ndarray) -> list[np.ndarray]:
         """As the user's functions take them: the absolute states and inputs, and the references if there are any."""
         n = self.model.n_errors
         return [x[:, :n] + self._design.x_op, u + self._design.u_op] + [x[:, n:]] * self.model.has_references
 
+    def _answers_at(self, x: np.ndarray) -> list[np.ndarray]:
+        """The law's absolute inputs. They are NaN where it fails, and at the later rows if no solves are left."""
+        absolute = x + self._design.augmented_op  # which also turns −0 into 0
+        keys = [state.tobytes() for state in absolute]
+        is_finite = np.isfinite(absolute).all(axis=1)
+        row_of = {key: row for row, key in enumerate(keys) if is_finite[row] and key not in self._answers}
+        new = list(row_of)[: int(min(self.solves_left, len(row_of)))]
+        self._answers.update(zip(new, self._solve_all(absolute[[row_of[key] for key in new]]), strict=True))
+        unknown = np.full(self.n_inputs, np.nan)
+        return [self._answers.get(key, unknown) for key in keys]
+
+    def _as_moves(self, answers: list[np.ndarray]) -> np.ndarray:
+        """(rows, inputs): as deviations, and exactly in the finite set if there is one."""
+        return snapped(np.reshape(answers, (-1, self.n_inputs)) - self._design.u_op, self.model.u_values)
+
     def _moves(self, x: np.ndarray) -> np.ndarray:
-        """(rows, inputs): the law at the states (rows, states). NaN where it fails, or no solves are left."""
-        return snapped(self._solves(x), self.model.u_values)
+        return self._as_moves(self._answers_at(x))
 
     def _probes(self, count: int) -> np.ndarray:
         return uniform(self.model.sample_box, count, np.random.default_rng(0))
-
-    def _absolute(self, x: np.ndarray) -> list[float]:
-        return list((x + self.operating_point[: self.n_states]).tolist())
 
     def _check_law(self) -> None:
         """Ask for the same states in two orders. Half are near the equilibrium, where saturation hides nothing."""
@@ -218,24 +227,16 @@ class LawFormulation(Formulation):
         if self.rests:
             x[::2] *= _NEAR
         same_move = SAME * self.input_range
-        forward = self._solves(x)
-        backward = self._solves(x[::-1] + _NUDGE * self.half_width)[::-1]
-        same = np.isclose(forward, backward, rtol=0, atol=same_move, equal_nan=True).all(axis=1)
-        if not same.all():
-            i = same.argmin()
-            first, second = (np.stack([forward[i], backward[i]]) + self._design.u_op).tolist()
-            raise ValueError(
-                f"law must depend on the state alone, not on the order of calls: at {self._absolute(x[i])} it gave "
-                f"{first} and then {second}. Reset its previous input and its initial guess in every call, or make "
-                "them part of the state"
-            )
-        is_foreign = (np.abs(forward - snapped(forward, self.model.u_values)) > same_move).any(axis=1)
-        if is_foreign.any():
-            i = is_foreign.argmax()
-            raise ValueError(
-                f"law must return a row of u_values, got {(forward[i] + self._design.u_op).tolist()} at "
-                f"{self._absolute(x[i])}"
-            )
+        forward, backward = self._answers_at(x), self._answers_at(x[::-1] + _NUDGE * self.half_width)[::-1]
+        for state, first, second in zip((x + self._design.augmented_op).tolist(), forward, backward, strict=True):
+            if not np.allclose(first, second, rtol=0, atol=same_move, equal_nan=True):
+                raise ValueError(
+                    f"law must depend on the state alone, not on the order of calls: at {state} it gave "
+                    f"{first.tolist()} and then {second.tolist()}. Reset its previous input and its initial guess in "
+                    "every call, or make them part of the state"
+                )
+            if (np.abs(first - snapped(first, self._design.u_values)) > same_move).any():
+                raise ValueError(f"law must return a row of u_values, got {first.tolist()} at {state}")
 
     def _check_function(self, function: BatchFunction) -> None:
         """It must give finite numbers in the sample box, for inputs as large as the law's."""
@@ -284,23 +285,13 @@ class LawFormulation(Formulation):
         n, m = self.model.B.shape
         A = _jacobian(lambda x: self.step(x, np.zeros((len(x), m))), _PLANT_STEP * self.half_width)
         B = _jacobian(lambda u: self.step(np.zeros((len(u), n)), u), _PLANT_STEP * self.input_range)
-        try:
-            gain = solve_lqr(A, B, self.model.stage).gain
-        except ValueError:  # the linearisation says nothing; the report's LQR is then no control at all
-            gain = np.zeros((m, n))
-        self.model = replace(self.model, A=A, B=B, lqr=gain)
+        self.model = replace(self.model, A=A, B=B)
+        with suppress(ValueError):  # if the linearisation says nothing, the report's LQR is no control at all
+            self.model = replace(self.model, lqr=solve_lqr(A, B, self.model.stage).gain)
 
     @property
     def _move_at_rest(self) -> np.ndarray:
         return np.asarray(self._moves(np.zeros((1, self.n_states)))[0])
-
-    def _is_sound(self, guard: Guard, directions: np.ndarray) -> bool:
-        """Whether, on its boundary in these directions, the guard keeps the plant inside and is close to the law."""
-        x = np.linalg.solve(guard.shape, directions.T).T
-        u = x @ guard.gain.T
-        if not guard.holds(self.step(x, u)).all():
-            return False
-        return bool((np.abs(self._moves(x) - u) <= _GUARD_ERROR * self.input_range).all())
 
 
 def _jacobian(function: Callable[[np.ndarray], np.ndarray], steps: np.ndarray) -> np.ndarray:

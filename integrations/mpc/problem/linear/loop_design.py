@@ -1,16 +1,18 @@
 """The loop for a linear plant: its Kalman filter, and the polytope of the setpoints that it can hold."""
 
+from contextlib import suppress
+from dataclasses import fields
+
 import numpy as np
 from scipy.linalg import block_diag, null_space, solve_discrete_are
 
-from .. import solvers
-from ..loop.design import LoopDesign
-from ..loop.estimator import Estimator, plain_innovations, sensor_half_ranges
-from ..loop.target import Target
-from ..polytopes import Halfspaces
-from .lqr import spectral_radius
-from .model import Model
-from .plant import Plant
+from ...loop.design import LoopDesign, Signals
+from ...loop.estimator import Estimator, plain_innovations, sensor_half_ranges
+from ...loop.target import Target
+from ...polytopes import Halfspaces, has_solution
+from ..lqr import spectral_radius
+from ..model import Model
+from ..plant import Plant
 
 _ROUNDING = 2 * float(np.finfo(np.float64).eps)  # covers taking the operating point from a bound, and adding it again
 
@@ -35,25 +37,13 @@ def design_loop(model: Model, plant: Plant, input_scale: np.ndarray) -> LoopDesi
     first_estimated = model.n_errors + len(plant.measured_names)
     estimated = slice(first_estimated, first_estimated + plant.B_estimated.shape[1])
     estimate_scale = np.append(model.half_width[: len(plant.A)], model.half_width[estimated])
-    estimator = _design_estimator(plant, estimate_scale, input_scale)
     return LoopDesign(
-        state_names=plant.state_names,
-        input_names=plant.input_names,
-        sensor_names=plant.sensor_names,
-        measured_names=plant.measured_names,
-        tracked_names=plant.tracked_names,
-        x_op=plant.x_op,
-        u_op=plant.u_op,
+        **{field.name: getattr(plant, field.name) for field in fields(Signals)},
         y_op=plant.sensors @ plant.x_op,
-        measured_op=plant.measured_op,
         reference_op=plant.tracked @ plant.x_op,
         u_bounds=_absolute_bounds(model.u_bounds, plant.u_op),
         du_bounds=model.du_bounds,
-        has_previous_input=plant.has_previous_input,
-        measured_box=plant.measured_box,
-        reference_box=plant.reference_box,
-        estimator=None if plant.is_state_measured else estimator,
-        predictor=estimator if plant.is_state_measured else None,
+        estimator=_design_estimator(plant, estimate_scale, input_scale),
         target=_design_target(model, plant.tracked, input_scale),
     )
 
@@ -76,7 +66,8 @@ def _design_estimator(plant: Plant, scale: np.ndarray, input_scale: np.ndarray) 
         return Estimator(plant.sensors, gain, plant.transition, scale, innovations)
 
     # The readings give the state at once, so the prediction counts only while one is missing.
-    gain = np.eye(n) if plant.is_state_measured else scale[:, None] * np.linalg.pinv(sensors) / sensor_scale
+    is_state = np.array_equal(plant.sensors, np.eye(n))
+    gain = np.eye(n) if is_state else scale[:, None] * np.linalg.pinv(sensors) / sensor_scale
     return Estimator(plant.sensors, gain, plant.transition, scale, plain_innovations(plant.sensors, scale))
 
 
@@ -93,7 +84,10 @@ def _kalman_filter(
         _INPUT_NOISE * plant.B * input_scale,
         _UNMEASURED_NOISE * plant.B_unmeasured * np.abs(plant.unmeasured_box).max(axis=0),
     ]
-    noise = block_diag(np.hstack(on_states), np.diag(_drifts(plant) * disturbance_scale))
+    known_ways = np.hstack([plant.B, plant.B_unmeasured])  # an estimate that enters in one of these drifts faster
+    is_known = (plant.B_estimated[:, :, None] == known_ways[:, None]).all(axis=0).any(axis=1)
+    drifts = np.where(is_known, _DISTURBANCE_DRIFT, _PUSH_DRIFT)
+    noise = block_diag(np.hstack(on_states), np.diag(drifts * disturbance_scale))
     A = np.block([[plant.A, plant.B_estimated], [np.zeros((n_disturbances, n)), np.eye(n_disturbances)]])
     C = np.pad(plant.sensors, ((0, 0), (0, n_disturbances)))
 
@@ -102,26 +96,13 @@ def _kalman_filter(
     A = A * scale / scale[:, None]
     C = C * scale / sensor_noise[:, None]
     identity = np.eye(len(C))
-    try:
+    with suppress(np.linalg.LinAlgError):
         covariance = solve_discrete_are(A.T, C.T, noise @ noise.T, identity)
-    except np.linalg.LinAlgError:
-        raise _undetectable(plant) from None
-    of_innovations = C @ covariance @ C.T + identity
-    gain = np.linalg.solve(of_innovations, C @ covariance).T
-    if spectral_radius(A - gain @ C @ A) >= 1:
-        raise _undetectable(plant)
-    return scale[:, None] * gain / sensor_noise, sensor_noise[:, None] * np.linalg.cholesky(of_innovations)
-
-
-def _drifts(plant: Plant) -> np.ndarray:
-    """(estimated disturbances,): faster for those that enter as an input or a stated disturbance does."""
-    known_ways = np.hstack([plant.B, plant.B_unmeasured])
-    is_known = (plant.B_estimated[:, :, None] == known_ways[:, None]).all(axis=0).any(axis=1)
-    return np.where(is_known, _DISTURBANCE_DRIFT, _PUSH_DRIFT)
-
-
-def _undetectable(plant: Plant) -> ValueError:
-    return ValueError(
+        of_innovations = C @ covariance @ C.T + identity
+        gain = np.linalg.solve(of_innovations, C @ covariance).T
+        if spectral_radius(A - gain @ C @ A) < 1:
+            return scale[:, None] * gain / sensor_noise, sensor_noise[:, None] * np.linalg.cholesky(of_innovations)
+    raise ValueError(
         f"measured_outputs must show every motion of the plant that does not die out by itself, but with "
         f"{list(plant.sensor_names)} it is not detectable: measure another output"
     )
@@ -201,5 +182,5 @@ def _without_implied_rows(polytope: np.ndarray) -> np.ndarray:
         high = unit_rows[:, 0].copy()
         low[i] = high[i] + _IMPLIED
         high[i] = np.inf
-        kept[i] = solvers.has_solution(unit_rows[kept, 1:], low[kept], high[kept])
+        kept[i] = has_solution(unit_rows[kept, 1:], low[kept], high[kept])
     return polytope[kept]

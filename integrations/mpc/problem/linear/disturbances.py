@@ -9,16 +9,13 @@ all pushes, and each true one is explained by exactly one estimate.
 """
 
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from scipy.linalg import null_space, orth
 
-from raddt_layer import checks
-
-from .lqr import Units, unreached_mode
-from .model import Model
-from .plant import Plant
+from ..lqr import Units, unreached_mode
+from ..model import Model
+from ..plant import Plant
 
 _GAIN_ERROR = 0.15  # the range of the estimates allows for inputs that act by this share more or less than modelled
 _STEP_ERROR = 0.05  # and for a push on a single state, of this share of the most by which a step changes it
@@ -40,11 +37,8 @@ def check_detectable(plant: Plant, units: Units) -> None:
         )
 
 
-def with_disturbance_model(plant: Plant, offset_free: Any, model: Model) -> Plant:
+def with_disturbance_model(plant: Plant, model: Model) -> Plant:
     """Choose the disturbances that the loop estimates, and their range. `model` has none, and no references yet."""
-    if not checks.flag("offset_free", offset_free):
-        return plant
-
     n = len(plant.A)
     unit = model.units.state[:n]
     unseen = null_space(_with_length_1((plant.sensors * unit).T).T)  # (states, shifts), in these units

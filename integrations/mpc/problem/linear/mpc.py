@@ -1,5 +1,6 @@
-"""LinearMPC: a constrained linear-quadratic control problem, and its formulation."""
+"""LinearMPC: a constrained linear-quadratic control problem, from arguments, a file or a state-space system."""
 
+import inspect
 import os
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,28 +8,26 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 
-from raddt_layer import checks
+from raddt_layer import checks, storage
 
-from ..loop.design import LoopDesign
-from ..loop.loop import NO_SAFE_MOVE, Loop
-from ..solvers import SolverError
-from . import disturbances, lowering
-from . import plant as stated
-from .formulation import Budget, Expert, Formulation, Problem, Step, uniform
-from .guard import Frame, Guard, frame_of
-from .loop_design import design_loop
-from .lqr import spectral_radius
-from .model import Model
-from .plant import Plant
-from .problem_file import load_problem
-from .qp import Labels, Program
+from ...loop.loop import NO_SAFE_MOVE, Loop
+from ...polytopes import SolverError
+from ..arguments import Arguments
+from ..formulation import Problem
+from ..plant import Plant
+from .formulation import LinearFormulation
+from .lowering import lower
 
 _MAX_VARIABLES = 2000  # horizon × inputs: the QP is dense
 
-_RECOVERY = 1e3  # the cost of passing a bound by its scale, over that of a corner of the sample box
-_PROBES = 200  # states at which the size of the moves is looked at
+_NOTES = ("name", "source", "description", "comment")  # the keys of a file that hold free text
+_HINTS = dict.fromkeys(("dt", "Ts"), "call it 'sample_time', and add \"continuous\": true if A and B give dx/dt")
+# A call that has no other options is about the states alone. It leaves the system's C and D aside, whatever they are.
+_STATE_FEEDBACK_OPTIONS = {
+    *("P", "u_min", "u_max", "x_min", "x_max", "H_x", "H_u", "h", "soft_weight", "du_min", "du_max"),
+    *("track", "reference_min", "reference_max", "sample_min", "sample_max", "state_names", "input_names"),
+}
 
 
 class Solution(NamedTuple):
@@ -163,39 +162,12 @@ class LinearMPC(Problem):
         offset_free: bool = False,
         sensor_noise: Any = None,
     ) -> None:
-        plant = stated.bare_plant(A, B, state_names, input_names)
-        plant = stated.with_operating_point(plant, x_op, u_op)
-        plant = stated.with_outputs(plant, C, output_names, measured_outputs)
-        plant = stated.with_sensor_noise(plant, sensor_noise)
-        plant = stated.with_references(plant, track, tracked_outputs, reference_min, reference_max)
-        plant = stated.with_measured_disturbances(
-            plant, B_measured, measured_names, measured_op, measured_min, measured_max
-        )
-        plant = stated.with_unmeasured_disturbances(plant, B_unmeasured, unmeasured_min, unmeasured_max)
-        plant = stated.in_discrete_time(plant, continuous, sample_time)
-
+        stated = Arguments(locals())
+        plant = Plant.of(stated)
         self.input_names = plant.input_names
         self.horizon = checks.integer("horizon", checks.whole(horizon), 1, _MAX_VARIABLES // self.n_inputs)
         self._soft_weight = None if soft_weight is None else checks.positive("soft_weight", soft_weight)
-
-        model = lowering.blank_model(plant.state_names, self.n_inputs)
-        model = lowering.with_plant_and_costs(model, plant, Q, Q_y, R)
-        disturbances.check_detectable(plant, model.units)
-        model = lowering.with_input_bounds(model, u_min, u_max, plant.u_op)
-        model = lowering.with_state_bounds(model, x_min, x_max, plant.x_op)
-        model = lowering.with_output_bounds(model, plant, y_min, y_max)
-        model = lowering.with_polytope(model, plant, H_x, H_u, h)
-        lowering.check_operating_point(model, plant)
-        model = lowering.with_sample_box(model, sample_min, sample_max, plant.x_op)
-        model = lowering.with_rate_limits(model, du_min, du_max, self.input_names)
-        model = lowering.with_cost_of_changes(model, R_du, self.input_names)
-        model = lowering.with_lqr(model, P)
-        model = lowering.with_control_horizon(model, control_horizon, self.horizon)
-        plant = disturbances.with_disturbance_model(plant, offset_free, model)
-        model = lowering.with_references(model, plant)
-        self._model = lowering.with_previous_input_in_reach(model)
-        self._plant = replace(plant, has_previous_input=model.has_previous_input)
-
+        self._model, self._plant = lower(stated, plant, self.horizon)
         if not self._formulation.program.has_feasible_state():
             raise ValueError("the feasible set is empty: from no state can the constraints be kept over the horizon")
 
@@ -206,7 +178,14 @@ class LinearMPC(Problem):
         What MATLAB's `jsonencode` writes loads as it is, and an empty list means that the key is not given. But outputs
         are counted from 0.
         """
-        return load_problem(path, cls)
+        keys = list(inspect.signature(cls).parameters)  # only the first two, A and B, are required
+
+        def construct(document: Any) -> "LinearMPC":
+            stored = storage.JsonObject("the problem", document).check_keys(keys[:2], [*keys[2:], *_NOTES], _HINTS)
+            given: Any = {key: None if stored[key] == [] else stored[key] for key in keys if key in document}
+            return cls(**given)
+
+        return storage.load(path, "an MPC problem", construct)
 
     @classmethod
     def from_state_space(
@@ -229,7 +208,7 @@ class LinearMPC(Problem):
                 operating point, disturbances, `R_du` or `control_horizon`, the problem is one of state feedback: every
                 state counts as measured, and the system's C and D are ignored.
         """
-        return cls(Q=Q, R=R, horizon=horizon, **stated.state_space_keywords(system, sample_time, options))
+        return cls(Q=Q, R=R, horizon=horizon, **_system_keywords(system, sample_time, options))
 
     @property
     def A(self) -> np.ndarray:
@@ -243,9 +222,7 @@ class LinearMPC(Problem):
 
     def step(self, x: Any, u: Any) -> Any:
         """A x + B u of the augmented state, for arrays or tensors (..., states) and (..., inputs). Gradients pass."""
-        if isinstance(x, torch.Tensor):
-            return x @ x.new_tensor(self._model.A.T) + u @ x.new_tensor(self._model.B.T)
-        return x @ self._model.A.T + u @ self._model.B.T
+        return self._formulation.step(x, u)
 
     def solve(self, x: Any) -> Solution:
         """Exact MPC at the augmented states `x`, (..., states), in deviations from the operating point.
@@ -268,15 +245,11 @@ class LinearMPC(Problem):
                 f"the horizon of {self.horizon} steps that rounding hides the best move: shorten the horizon"
             )
 
-        batch_shape = states.shape[:-1]
+        batch = states.shape[:-1]
         law = np.where(labels.solved[:, None, None], np.asarray(labels.law), np.nan)
-        law = law.reshape(*batch_shape, self.n_inputs, self.n_states + 1)
-        return Solution(
-            u=labels.u.reshape(*batch_shape, self.n_inputs),
-            feasible=labels.solved.reshape(batch_shape),
-            gain=law[..., :-1],
-            offset=law[..., -1],
-        )
+        law = law.reshape(*batch, self.n_inputs, self.n_states + 1)
+        u = labels.u.reshape(*batch, self.n_inputs)
+        return Solution(u, labels.solved.reshape(batch), gain=law[..., :-1], offset=law[..., -1])
 
     def start(self, x0: Any = None, u0: Any = None) -> Loop:
         """The loop that a controller's `start` gives, around exact MPC.
@@ -285,129 +258,46 @@ class LinearMPC(Problem):
         4, and the input is the one that passes the bounds the least.
         """
         formulation = self._formulation
-        return Loop(
-            formulation.loop_design,
-            law=formulation.with_finite_box.exact_law(),
-            status_of=lambda x, u: np.where(formulation.program.solve(x).solved, 0, NO_SAFE_MOVE),
-            x0=x0,
-            u0=u0,
-        )
+
+        def status_of(x: np.ndarray, u: np.ndarray) -> np.ndarray:
+            return np.where(formulation.program.solve(x).solved, 0, NO_SAFE_MOVE)
+
+        return Loop(formulation.loop_design, formulation.with_finite_box.exact_law(), status_of, x0, u0)
 
     def __repr__(self) -> str:
         return f"LinearMPC(states={list(self.state_names)}, inputs={list(self.input_names)}, horizon={self.horizon})"
 
     @cached_property
-    def _formulation(self) -> "LinearFormulation":
+    def _formulation(self) -> LinearFormulation:
         plant = replace(self._plant, input_names=self.input_names)
-        return LinearFormulation(self._model, plant, self.step, self.horizon, self._soft_weight)
+        return LinearFormulation(self._model, plant, self.horizon, self._soft_weight)
 
 
-class LinearFormulation(Formulation):
-    """Of a `LinearMPC`. Its exact controller is a quadratic program."""
+def _system_keywords(system: Any, sample_time: float | None, options: dict[str, Any]) -> dict[str, Any]:
+    """The arguments of `LinearMPC` for a system of python-control or SciPy. Names among the `options` win."""
+    if not all(hasattr(system, name) for name in ("A", "B", "dt")):
+        raise TypeError(f"system must be a StateSpace of python-control or SciPy, got {type(system).__name__}")
+    for name in ("A", "B", "C", "continuous"):
+        if name in options:
+            raise ValueError(f"{name} comes from the system, but was given too: leave it out, or call LinearMPC itself")
 
-    budget = Budget(labels=60_000, runs=10_000, exact_runs=1000, steps=2000)
+    # Both libraries give a continuous system the `dt` 0 or None, and a discrete one of unknown sample time True.
+    if system.dt and system.dt is not True:
+        if sample_time is not None and not np.isclose(checks.positive("sample_time", sample_time), system.dt):
+            raise ValueError(f"sample_time must be None or the discrete system's {system.dt}, got {sample_time}")
+        sample_time = system.dt
+    keywords = {"A": system.A, "B": system.B, "continuous": not system.dt, "sample_time": sample_time}
+    default_labels = {"state": "x[0]", "input": "u[0]"}
 
-    plant: Plant
-
-    def __init__(self, model: Model, plant: Plant, step: Step, horizon: int, soft_weight: float | None) -> None:
-        super().__init__(model, plant.input_names, step)
-        self.plant = plant
-        self.horizon = horizon
-        self.soft_weight = soft_weight
-        self.has_hard_bounds = soft_weight is None and len(model.rows.names) > 0
-
-    @cached_property
-    def program(self) -> Program:
-        """The MPC as the user stated it."""
-        return Program(self.model, self.horizon, self.soft_weight)
-
-    def hard_program(self) -> Program:
-        return Program(self.model, self.horizon)
-
-    @property
-    def operating_point(self) -> np.ndarray:
-        return np.append(self.plant.augmented_operating_point, self.plant.u_op)
-
-    def expert(self, recover: bool = False) -> Expert:
-        model = self.model
-        program = Program(model, self.horizon, self.soft_weight)
-        if not recover or self.soft_weight is not None:  # soft bounds need no recovery
-            return program.solve
-        return _with_fallback(program, Program(model, self.horizon, peak_weights=self._recovery_weights()))
-
-    def largest_moves(self) -> np.ndarray:
-        """The LQR's, or the MPC's at some states if those are larger, since state bounds may call for more."""
-        probes = uniform(self.model.sample_box, _PROBES, np.random.default_rng(0))
-        of_mpc = np.nan_to_num(np.abs(self.program.solve(probes).u)).max(axis=0)
-        of_lqr = np.abs(self.model.lqr) @ self.half_width
-        return np.maximum(of_lqr, of_mpc)
-
-    def guard(self, rng: np.random.Generator) -> Guard | None:
-        """Where no constraint is active the MPC is a linear law: the LQR, unless P was given."""
-        model = self.model
-        gain = self.program.gain
-        closed_loop = (model.A + model.B @ gain)[: model.n_errors, : model.n_errors]
-        radius = spectral_radius(closed_loop)
-        if radius >= 1:
+    tracks_outputs = options.get("reference_max") is not None and options.get("track") is None
+    if tracks_outputs or options.keys() - _STATE_FEEDBACK_OPTIONS:
+        if np.any(system.D):
             raise ValueError(
-                f"P and horizon must let the MPC stabilise the plant, got the spectral radius {radius:.4g}: "
-                "leave P out, or lengthen the horizon or the control horizon"
+                f"the system's D must be 0, since outputs are C x, got {np.asarray(system.D).tolist()}: "
+                "drop the outputs that an input reaches at once, and bound them by H_x, H_u and h"
             )
-        return self.frame.largest_guard(gain)
-
-    @cached_property
-    def frame(self) -> Frame:
-        return frame_of(self.model, self.program.gain, self.plant.tracked)
-
-    def settled(self, x: np.ndarray, guard: Guard | None) -> np.ndarray:
-        """Anywhere in the guard, since for a linear plant the cost from there on is known exactly.
-
-        Outside the guard's core a constraint may still be passed, so there a run must come close to its rest.
-        """
-        if guard is None:
-            return super().settled(x, guard)
-        arrived = guard.holds(x)
-        beyond_core = arrived & ~self.frame.in_core(x)
-        arrived[beyond_core] = super().settled(x[beyond_core], guard)
-        return np.asarray(arrived)
-
-    @cached_property
-    def loop_design(self) -> LoopDesign:
-        scaled = self.with_finite_box
-        return design_loop(scaled.model, self.plant, scaled.input_range / 2)
-
-    @property
-    def with_finite_box(self) -> "LinearFormulation":
-        """The loop takes its scales from the sample box, which a problem that is never distilled need not state.
-
-        A missing bound is put as far out as costs the same as the dearest of those that are given.
-        """
-        box = self.model.sample_box
-        is_given = np.isfinite(box)
-        if is_given.all():
-            return self
-        unit = self.model.units.state
-        size = unit * ((np.abs(box) / unit).max(where=is_given, initial=0) or 1)
-        model = replace(self.model, sample_box=np.where(is_given, box, [-size, size]))
-        return LinearFormulation(model, self.plant, self.step, self.horizon, self.soft_weight)
-
-    def _recovery_weights(self) -> np.ndarray:
-        """(constraints,): costs of squared violations, so high that keeping close to the bounds comes first."""
-        state_weights = self.model.terminal.diagonal() + self.model.stage.diagonal()[: self.n_states]
-        corner_cost = state_weights @ self.half_width**2 or 1
-        return _RECOVERY * corner_cost / self.scales**2
-
-
-def _with_fallback(program: Program, fallback: Program) -> Expert:
-    """The expert that asks `fallback` at the states where `program` has no solution."""
-
-    def solve(x: np.ndarray, laws: bool) -> Labels:
-        labels = program.solve(x, laws)
-        unsolved = ~labels.solved
-        recovered = fallback.solve(x[unsolved], laws)
-        labels.u[unsolved] = recovered.u
-        if labels.law is not None:
-            labels.law[unsolved] = recovered.law
-        return labels
-
-    return solve
+        keywords["C"], default_labels["output"] = system.C, "y[0]"
+    for kind, default in default_labels.items():
+        if (labels := getattr(system, f"{kind}_labels", None)) and labels[0] != default:
+            keywords[f"{kind}_names"] = labels
+    return keywords | options

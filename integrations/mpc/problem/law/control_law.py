@@ -9,13 +9,12 @@ import numpy as np
 
 from raddt_layer import checks
 
-from ..loop.design import LoopDesign, center_of
-from ..loop.loop import NO_SAFE_MOVE, Loop
-from . import lowering
-from .formulation import Problem
-from .functions import snapped
-from .law_formulation import SAME, LawFormulation
-from .plant import signal_names
+from ...loop.design import LoopDesign, center_of, snapped
+from ...loop.loop import NO_SAFE_MOVE, Loop
+from ..arguments import Arguments
+from ..formulation import Problem
+from ..model import Constraints, Model
+from .formulation import SAME, LawFormulation
 
 _ROUNDING = 1e-6  # relative: a log in float32 may pass a bound by this
 
@@ -86,34 +85,20 @@ class ControlLaw(Problem):
         log: Sequence[Any] | None = None,
         vectorized: bool = False,
     ) -> None:
+        stated = Arguments(locals())
         self._law = checks.instance("law", law, Callable | None, "a function")
         self._step = checks.instance("step", step, Callable, "a function")
         self._cost = checks.instance("cost", cost, Callable | None, "a function")
         self._vectorized = checks.flag("vectorized", vectorized)
-        _check_objective(law, log, cost, Q, R, has_references=reference_min is not None or reference_max is not None)
-
-        values, u_bounds = _inputs(u_min, u_max, u_values)
-        n = max(np.size(sample_min), np.size(sample_max))
-        m = u_bounds.shape[1]
-        names = signal_names("state_names", state_names, n, "x")
-        self.input_names = signal_names("input_names", input_names, m, "u")
-        reference_box, reference_names = _references(reference_min, reference_max, reference_names, names)
-        x_op = checks.vector("x_op", 0 if x_op is None else x_op, n)
-        u_op = checks.vector("u_op", 0 if u_op is None else u_op, m)
-        plain = LoopDesign.plain(names, self.input_names, u_bounds, None, reference_box)
-        self._design = replace(plain, x_op=x_op, y_op=x_op, u_op=u_op, tracked_names=reference_names, u_values=values)
-        if center_of(reference_box).any():
-            self._design = replace(self._design, default_reference=center_of(reference_box))
-        self._log = None if log is None else _logged(log, self._design, checks.bounds("x", x_min, x_max, n))
-
-        model = lowering.blank_model(names, m)
-        model = replace(model, u_bounds=u_bounds - u_op, u_values=None if values is None else values - u_op)
-        model = lowering.with_state_bounds(model, x_min, x_max, x_op)
-        model = lowering.with_sample_box(model, sample_min, sample_max, x_op)
-        self._model = lowering.with_parameters(model, reference_box, reference_names)
+        _check_objective(stated)
+        self._design = _loop_of(stated)
+        self.input_names = self._design.input_names
+        x_bounds = stated.bounds("x", len(self._design.x_op))
+        self._log = None if log is None else _logged(log, self._design, x_bounds)
+        self._model = _blank_model(self._design, x_bounds, stated)
 
         # The default costs and the linearisation come from calling the functions, which the formulation does.
-        self._formulation.complete(Q, R)
+        self._formulation.complete(stated)
         self._model = self._formulation.model
 
     def step(self, x: Any, u: Any) -> np.ndarray:
@@ -127,13 +112,11 @@ class ControlLaw(Problem):
         """
         if self._law is None:
             raise ValueError("start runs the law, but law is None: start the controller from distill_mpc instead")
-        return Loop(
-            self._formulation.loop_design,
-            law=self._formulation.uncounted_law,
-            status_of=lambda x, u: np.where(np.isnan(u[:, 0]), NO_SAFE_MOVE, 0),
-            x0=x0,
-            u0=u0,
-        )
+
+        def status_of(x: np.ndarray, u: np.ndarray) -> np.ndarray:
+            return np.where(np.isnan(u[:, 0]), NO_SAFE_MOVE, 0)
+
+        return Loop(self._formulation.loop_design, self._formulation.uncounted_law, status_of, x0, u0)
 
     @cached_property
     def _formulation(self) -> LawFormulation:
@@ -141,44 +124,60 @@ class ControlLaw(Problem):
         return LawFormulation(self._model, design, self._law, self._step, self._cost, self._log, self._vectorized)
 
 
-def _check_objective(law: Any, log: Any, cost: Any, Q: Any, R: Any, has_references: bool) -> None:
+def _check_objective(stated: Arguments) -> None:
     """Something must say what a good controller is, and only one thing what a step costs."""
-    if law is None and log is None and cost is None:
+    if not stated.has("law", "log", "cost"):
         raise ValueError(
             "one of law, log and cost must be given, got None for all: a controller is learned from a law, from a log "
             "of one, or by lowering a cost"
         )
-    if cost is not None and (Q is not None or R is not None):
+    if stated.has("cost") and stated.has("Q", "R"):
         raise ValueError("cost and the weights Q and R both say what a step costs, got both: leave Q and R out")
-    if cost is None and has_references:
+    if stated.has("reference_min", "reference_max") and not stated.has("cost"):
         raise ValueError(
             "reference_min and reference_max need a cost, got None: give cost(x, u, r), which says what the "
             "references ask for"
         )
 
 
-def _inputs(u_min: Any, u_max: Any, u_values: Any) -> tuple[np.ndarray | None, np.ndarray]:
-    """The allowed values (values, inputs), if the user states them, and the bounds (2, inputs)."""
-    if u_values is None:
-        return None, checks.range_of("u", u_min, u_max, max(np.size(u_min), np.size(u_max)))
-    if u_min is not None or u_max is not None:
+def _loop_of(stated: Arguments) -> LoopDesign:
+    u_values = _finite_set(stated) if stated.has("u_values") else None
+    u_bounds = stated.box("u") if u_values is None else np.stack([u_values.min(axis=0), u_values.max(axis=0)])
+    n, m = stated.size_of("sample"), u_bounds.shape[1]
+    state_names, x_op = stated.names("state_names", n, "x"), stated.point("x_op", n)
+    has_references = stated.has("reference_min", "reference_max")
+    if not has_references:
+        stated.refuse_without("reference_min and reference_max", "reference_names")
+    box = stated.box("reference") if has_references else np.zeros((2, 0))
+    return replace(
+        LoopDesign.plain(state_names, stated.names("input_names", m, "u"), u_bounds, None, box),
+        tracked_names=stated.names("reference_names", box.shape[1], "reference ", state_names),
+        x_op=x_op,
+        y_op=x_op,
+        u_op=stated.point("u_op", m),
+        u_values=u_values,
+        default_reference=center_of(box) if center_of(box).any() else None,
+    )
+
+
+def _finite_set(stated: Arguments) -> np.ndarray:
+    if stated.has("u_min", "u_max"):
         raise ValueError("u_values takes the place of u_min and u_max, got both: leave the bounds out")
-    values = checks.matrix("u_values", u_values, None, None)
+    values = stated.matrix("u_values", None, None)
     if not 2 <= len(values) == len(np.unique(values, axis=0)):
         raise ValueError(f"u_values must have two or more different rows, one for each input, got {values.tolist()}")
-    return values, np.stack([values.min(axis=0), values.max(axis=0)])
+    return values
 
 
-def _references(low: Any, high: Any, names: Any, state_names: tuple[str, ...]) -> tuple[np.ndarray, tuple[str, ...]]:
-    """Their range (2, references), and their names."""
-    if low is None and high is None:
-        checks.refuse_without("reference_min and reference_max", reference_names=names)
-        return np.zeros((2, 0)), ()
-    box = checks.range_of("reference", low, high, max(np.size(low), np.size(high)))
-    names = signal_names("reference_names", names, box.shape[1], "reference ")
-    if set(names) & set(state_names):
-        raise ValueError(f"reference_names must differ from state_names, got {list(names)}")
-    return box, names
+def _blank_model(design: LoopDesign, x_bounds: np.ndarray, stated: Arguments) -> Model:
+    """It has no dynamics and no costs, and only the user's functions make sense of its references."""
+    names = (*design.state_names, *design.tracked_names)
+    n, size = len(design.x_op), len(names)
+    rows = Constraints.on_states(np.eye(n, size), len(design.u_op), x_bounds - design.x_op, list(design.state_names))
+    box = np.hstack([stated.sample_box(design.x_op, design.state_names), design.reference_box])
+    model = Model.blank(names, design.u_bounds - design.u_op, rows, box)
+    u_values = None if design.u_values is None else design.u_values - design.u_op
+    return replace(model, u_values=u_values, steady=np.eye(size, size - n, -n))
 
 
 def _logged(log: Any, design: LoopDesign, x_bounds: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

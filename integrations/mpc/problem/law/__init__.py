@@ -1,0 +1,1 @@
+"""A plant that is given as functions, with a controller to imitate or a cost to lower."""
