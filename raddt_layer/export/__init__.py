@@ -4,7 +4,7 @@ Each format is a folder, whose public functions take a `FrozenTree` first: text/
 The files beside them are what they share:
 
     names.py        what features, outputs and classes are called
-    input_stage.py  the columns behind the features
+    inputs.py       the numbers and categories behind the features
     samples.py      the user's sample rows, or typical ones
     precision.py    the tree's numbers in float32, and whether that is enough
 

@@ -1,4 +1,4 @@
-"""What a tree's features, outputs, classes and actions are called in any export."""
+"""What kind of tree it is, and what its features, outputs, classes and actions are called in any export."""
 
 import re
 
@@ -10,8 +10,6 @@ _OUTPUT_PREFIXES: dict[str | None, str] = {"log_softmax": "class ", "argmax": "a
 
 def printable(text: str) -> str:
     """The text on one line, with control characters as escapes."""
-    if text.isprintable():
-        return text
     return "".join(character if character.isprintable() else ascii(character)[1:-1] for character in text)
 
 
@@ -36,6 +34,11 @@ def level_text(value: object) -> str:
 def kind_of(tree: FrozenTree) -> str | None:
     """The kind of its output map."""
     return None if tree.output_map is None else tree.output_map.kind
+
+
+def is_linear(tree: FrozenTree, leaves: int | slice = slice(None)) -> bool:
+    """Whether this leaf, or by default any, depends on the row."""
+    return tree.leaf_weight is not None and bool(tree.leaf_weight[leaves].any())
 
 
 def feature_names(tree: FrozenTree) -> list[str]:

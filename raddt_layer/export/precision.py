@@ -7,7 +7,7 @@ import numpy as np
 
 from .. import topology
 from ..frozen.tree import FrozenTree, clipped_rows, without_output_map
-from .names import kind_of
+from .names import is_linear, kind_of
 from .samples import sample_rows, typical
 
 _DTYPES: dict[str, Any] = {"float": np.float32, "float32": np.float32, "double": np.float64, "float64": np.float64}
@@ -45,6 +45,23 @@ def inward(low: Any, high: Any, dtype: type[np.floating[Any]]) -> np.ndarray:
     return narrow("a bound", [inner_low, inner_high], dtype, bounds=True)
 
 
+def numbers_of(tree: FrozenTree, dtype: type[np.floating[Any]]) -> dict[str, np.ndarray]:
+    """The tree's arrays as `dtype`, by the names of C's tables. A step that the tree does not take has none."""
+    found = {
+        "threshold": narrow("split_threshold", tree.split_threshold, dtype),
+        "split_weight": narrow("split_weight", tree.split_weight, dtype),
+        "bias": narrow("leaf_bias", tree.leaf_bias, dtype),
+    }
+    if is_linear(tree):
+        found["leaf_weight"] = narrow("leaf_weight", tree.leaf_weight, dtype)
+    mapping = tree.output_map
+    output_bounds = None if mapping is None or mapping.low is None else inward(mapping.low, mapping.high, dtype)
+    for name, bounds in {"input": tree.input_clip, "leaf": tree.leaf_bounds, "output": output_bounds}.items():
+        if bounds is not None:
+            found[f"{name}_low"], found[f"{name}_high"] = narrow(name, bounds, dtype, bounds=True)
+    return found
+
+
 def band_factor(tree: FrozenTree, dtype: type[np.floating[Any]]) -> float:
     """An export takes Python's side of a split where |w·x - t| exceeds this times Σ|w_i x_i| + |t|."""
     terms = int(np.count_nonzero(tree.split_weight, axis=1).max(initial=0))
@@ -68,7 +85,9 @@ def warn_if_too_coarse(tree: FrozenTree, dtype: type[np.floating[Any]], x: Any) 
     rows = clipped_rows(tree, sample_rows(tree, x)[:5000])
     if dtype is np.float64:
         return None
-    split_error = _split_error(tree, rows, typical(tree)[1] if x is None else rows.std(axis=0))
+    spread = typical(tree)[1] if x is None else rows.std(axis=0)
+    errors = _affine_error(tree.split_weight, tree.split_threshold, np.abs(rows).mean(axis=0))
+    split_error = _largest_ratio(errors, np.linalg.norm(tree.split_weight * spread, axis=1))
     if split_error > _BAND_TOLERANCE:
         reason = f"moves a split by about {split_error:.2g} of its features' spread"
     elif (value_error := _value_error(tree, rows)) > _VALUE_TOLERANCE:
@@ -80,12 +99,6 @@ def warn_if_too_coarse(tree: FrozenTree, dtype: type[np.floating[Any]], x: Any) 
     )
     warnings.warn(message, UserWarning, stacklevel=3)
     return message
-
-
-def _split_error(tree: FrozenTree, rows: np.ndarray, feature_spread: np.ndarray) -> float:
-    """The largest error of a split's margin, relative to that margin's spread."""
-    errors = _affine_error(tree.split_weight, tree.split_threshold, np.abs(rows).mean(axis=0))
-    return _largest_ratio(errors, np.linalg.norm(tree.split_weight * feature_spread, axis=1))
 
 
 def _value_error(tree: FrozenTree, rows: np.ndarray) -> float:

@@ -6,7 +6,7 @@ import numpy as np
 
 from .. import checks
 from ..frozen.tree import FrozenTree
-from .input_stage import categories_of, measures_of
+from .inputs import inputs_of
 
 # These bound the time and memory that a very large or very wide tree takes.
 _MAX_SPLITS_FOR_CENTER = 1000
@@ -16,38 +16,29 @@ _MAX_RANDOM_ROWS = 2000
 
 
 def typical(tree: FrozenTree) -> tuple[np.ndarray, np.ndarray]:
-    """Each feature's centre and spread. If the tree does not say: the point nearest to its splits, and 1."""
-    center = _nearest_to_splits(tree) if tree.feature_center is None else tree.feature_center
+    """Each feature's centre and spread. If the tree does not say: the point nearest to its top splits, and 1."""
     scale = np.ones(tree.n_features) if tree.feature_scale is None else tree.feature_scale
-    return center, scale
-
-
-def _nearest_to_splits(tree: FrozenTree) -> np.ndarray:
-    """Least squares on the top splits' equations, each scaled so that its largest weight is 1."""
-    weight = tree.split_weight[:_MAX_SPLITS_FOR_CENTER]
-    threshold = tree.split_threshold[:_MAX_SPLITS_FOR_CENTER]
-    size = np.abs(weight).max(axis=1)
-    is_plane = size > 0
-    return np.linalg.lstsq(weight[is_plane] / size[is_plane, None], threshold[is_plane] / size[is_plane])[0]
+    if tree.feature_center is not None:
+        return tree.feature_center, scale
+    planes = np.flatnonzero(tree.split_weight[:_MAX_SPLITS_FOR_CENTER].any(axis=1))
+    size = np.abs(tree.split_weight[planes]).max(axis=1)
+    return np.linalg.lstsq(tree.split_weight[planes] / size[:, None], tree.split_threshold[planes] / size)[0], scale
 
 
 def sample_rows(tree: FrozenTree, x: Any) -> np.ndarray:
     """(rows, features) float64: the rows `x`, checked; without them, random rows of typical size, always the same."""
     if x is None:
-        center, scale = typical(tree)
         n_rows = np.clip(_MAX_RANDOM_NUMBERS // tree.n_features, _MIN_RANDOM_ROWS, _MAX_RANDOM_ROWS)
         rng = np.random.default_rng(0)
-        rows = rng.normal(center, scale, (n_rows, tree.n_features))
-        for category in categories_of(tree):
-            n_levels = len(category.features)
-            level = rng.integers(n_levels if category.is_complete else n_levels + 1, size=(n_rows, 1))
-            rows[:, category.features] = level == np.arange(n_levels)
-        for measure in measures_of(tree):
-            values = rows[:, measure.value]
-            if measure.n_values is not None:
-                values[:] = values.round().clip(0, measure.n_values - 1)
-            if measure.gap is not None:
-                values[rows[:, measure.gap] == 1] = measure.column.fill
+        rows = rng.normal(*typical(tree), (n_rows, tree.n_features))
+        for own in inputs_of(tree):
+            if n_levels := len(own.levels):
+                level = rng.integers(n_levels if own.is_complete else n_levels + 1, size=(n_rows, 1))
+                rows[:, own.levels] = level == np.arange(n_levels)
+            if own.words:
+                rows[:, own.value] = rows[:, own.value].round().clip(0, len(own.words) - 1)
+            if own.gap is not None:
+                rows[rows[:, own.gap] == 1, own.value] = own.fill
         return rows
     try:
         features = tree.encode(x)

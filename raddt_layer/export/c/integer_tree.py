@@ -8,10 +8,10 @@ import numpy as np
 from ... import checks, topology
 from ...frozen.output_map import OutputMap, option_groups
 from ...frozen.tree import FrozenTree, clipped_rows, leaf_outputs, without_output_map
-from ..names import feature_names, kind_of, output_names
+from ..names import feature_names, is_linear, kind_of, output_names
 from . import fixed_point
 from .fixed_point import INPUT_SATURATED, LIMIT, OUTPUT_SATURATED, Error, Scale, saturated, whole_sums
-from .tables import indices, weight_tables
+from .tables import tables_of
 from .writer import Tables
 
 NO_OPTION = 3  # the status for a mask that allows nothing
@@ -107,17 +107,14 @@ class IntegerTree:
         return saturated(counts.astype(np.int64))
 
     def tables(self) -> Tables:
-        """Flat arrays by name, as `tables_of` gives them for floats."""
         sums = self.sums
-        found = {}
-        if len(sums.left):
-            found["child"] = indices(sums.children)
-            found["threshold"] = sums.split_threshold.astype(np.int32)
-            found |= weight_tables("split", sums.split_weight.astype(np.int16))
-        found["bias"] = sums.leaf_bias.astype(np.int16 if sums.leaf_weight is None else np.int32)
-        if sums.leaf_weight is not None:
-            found |= weight_tables("leaf", sums.leaf_weight.reshape(-1, sums.n_features).astype(np.int16))
-        return {name: array.ravel() for name, array in (found | self.steps).items()}
+        numbers = {
+            "threshold": sums.split_threshold.astype(np.int32),
+            "split_weight": sums.split_weight.astype(np.int16),
+            "bias": sums.leaf_bias.astype(np.int16 if sums.leaf_weight is None else np.int32),
+            "leaf_weight": np.empty(0) if sums.leaf_weight is None else sums.leaf_weight.astype(np.int16),
+        }
+        return tables_of(sums, numbers | self.steps)
 
     def moved_rows(self) -> np.ndarray:
         """(rows,) which reach another leaf than in floats."""
@@ -131,20 +128,15 @@ class IntegerTree:
 
     def blame(self, is_off: np.ndarray) -> np.ndarray:
         """(features,) their parts in the rows that are off, by how far one count moves the sum that went wrong."""
-        rows = self.rows[is_off]
-        x, _ = self._read(self.inputs.encode(rows))
-        weights = []
-        for row, counts in zip(rows, x, strict=True):
-            node = 0
-            while node < len(self.tree.left):
-                is_right = row @ self.tree.split_weight[node] > self.tree.split_threshold[node]
-                if is_right != (counts @ self.sums.split_weight[node] > self.sums.split_threshold[node]):
-                    weights.append(np.abs(self.sums.split_weight[node]))
-                    break
-                node = self.tree.children[node, int(is_right)]
-            if node >= len(self.tree.left) and self.sums.leaf_weight is not None:
-                weights.append(np.abs(self.sums.leaf_weight[node - len(self.tree.left)]).sum(axis=0))
-        return sum((weight / max(weight.sum(), 1) for weight in weights), np.zeros(self.tree.n_features))
+        rows, sums = self.rows[is_off], self.sums
+        leaves = self.tree.leaf_index(rows), sums.leaf_index(self._read(self.inputs.encode(rows))[0])
+        passing = zip(*(topology.rows_by_node(sums.children, leaf) for leaf in leaves), strict=True)
+        n_rows = np.array([len(np.intersect1d(*both)) for both in passing])  # that pass a node in floats and integers
+        n_rows[: len(sums.left)] -= n_rows[sums.children].sum(axis=1)  # at a split, those that part there
+        weights = np.abs(sums.split_weight)
+        if sums.leaf_weight is not None:
+            weights = np.vstack([weights, np.abs(sums.leaf_weight).sum(axis=1)])
+        return n_rows[: len(weights)] @ (weights / weights.sum(axis=1, keepdims=True).clip(min=1))
 
     def check(self, error: Error) -> None:
         error.check(lambda: self.blame(error.is_off), feature_names(self.tree), output_names(self.tree))
@@ -159,7 +151,7 @@ class IntegerTree:
 
 
 def _in_simplest_form(tree: FrozenTree) -> FrozenTree:
-    if tree.leaf_weight is not None and not tree.leaf_weight.any():
+    if not is_linear(tree):
         tree = tree.replace(leaf_weight=None)
     if kind_of(tree) == "log_softmax":
         choice = OutputMap("argmax", groups=(tree.leaf_bias.shape[1],))

@@ -1,11 +1,10 @@
 """A tree as constant C arrays, and what they cost."""
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
 from ...frozen.tree import FrozenTree
-from ..precision import inward, narrow
 from .writer import Tables, nbytes
 
 
@@ -23,22 +22,13 @@ class CCost(NamedTuple):
     comparisons: int
 
 
-def tables_of(tree: FrozenTree, dtype: type[np.floating[Any]]) -> Tables:
-    """Flat arrays by name. Weights come with `_start` and `_column` where compressed rows are smaller."""
-    found = {}
-    if len(tree.left):
-        found["child"] = indices(tree.children)
-        found["threshold"] = narrow("split_threshold", tree.split_threshold, dtype)
-        found |= weight_tables("split", narrow("split_weight", tree.split_weight, dtype))
-    found["bias"] = narrow("leaf_bias", tree.leaf_bias, dtype)
-    if tree.leaf_weight is not None and tree.leaf_weight.any():
-        found |= weight_tables("leaf", narrow("leaf_weight", tree.leaf_weight.reshape(-1, tree.n_features), dtype))
-    mapping = tree.output_map
-    output_bounds = None if mapping is None or mapping.low is None else inward(mapping.low, mapping.high, dtype)
-    for name, bounds in {"input": tree.input_clip, "leaf": tree.leaf_bounds, "output": output_bounds}.items():
-        if bounds is not None:
-            found[f"{name}_low"], found[f"{name}_high"] = narrow(name, bounds, dtype, bounds=True)
-    return {name: array.ravel() for name, array in found.items()}
+def tables_of(tree: FrozenTree, numbers: Tables) -> Tables:
+    """The tree's children and these arrays, all flat. C has no empty array, so a tree of one leaf has no splits'."""
+    found = {"child": _indices(tree.children)}
+    for name, array in numbers.items():
+        prefix, is_weight, _ = name.partition("_weight")
+        found |= _weight_tables(prefix, array.reshape(-1, tree.n_features)) if is_weight else {name: array}
+    return {name: array.ravel() for name, array in found.items() if array.size}
 
 
 def cost_of(tree: FrozenTree, tables: Tables) -> CCost:
@@ -56,17 +46,16 @@ def cost_of(tree: FrozenTree, tables: Tables) -> CCost:
     return CCost(nbytes(tables), work[0], tree.depth)
 
 
-def indices(values: np.ndarray) -> np.ndarray:
+def _indices(values: np.ndarray) -> np.ndarray:
     return values.astype(np.min_scalar_type(int(values.max(initial=0))))
 
 
-def weight_tables(prefix: str, matrix: np.ndarray) -> Tables:
+def _weight_tables(prefix: str, matrix: np.ndarray) -> Tables:
+    """As compressed rows, with `_start` and `_column`, where that is smaller and not empty."""
     rows, columns = np.nonzero(matrix)
     compressed = {
         f"{prefix}_weight": matrix[rows, columns],
-        f"{prefix}_column": indices(columns),
-        f"{prefix}_start": indices(np.searchsorted(rows, np.arange(len(matrix) + 1))),
+        f"{prefix}_column": _indices(columns),
+        f"{prefix}_start": _indices(np.searchsorted(rows, np.arange(len(matrix) + 1))),
     }
-    # C has no empty array, so a matrix of zeros stays dense.
-    smaller = len(rows) > 0 and nbytes(compressed) < matrix.nbytes
-    return compressed if smaller else {f"{prefix}_weight": matrix}
+    return compressed if len(rows) and nbytes(compressed) < matrix.nbytes else {f"{prefix}_weight": matrix}

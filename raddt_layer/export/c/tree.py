@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from ...frozen.output_map import option_groups
-from ...frozen.tree import FrozenTree, check_frozen, without_output_map
+from ...frozen.tree import FrozenTree, check_frozen
 from ..names import choice_names, feature_names, kind_of, output_names
-from ..precision import band_factor, inward, real_type, warn_if_too_coarse
+from ..precision import band_factor, numbers_of, real_type, warn_if_too_coarse
 from ..samples import sample_rows
 from . import columns, fixed_point
 from .fixed_point import Error
@@ -79,10 +79,8 @@ def to_c(frozen: FrozenTree, name: str, *, dtype: Any = "float", x: Any = None, 
             integers.check(error)
         return integer_file("integer_tree.c", integers, name, error)
     real = real_type(dtype, also="int16")
-    tables = tables_of(check_frozen(frozen), real)
-    warning = warn_if_too_coarse(frozen, real, x) if check_precision else None
-    values = _header_values(frozen, real, tables) | _code_values(frozen, real, tables)
-    return render(__package__, "tree.c", name, real, **values, warning=warning, is_header=False)
+    warning = warn_if_too_coarse(check_frozen(frozen), real, x) if check_precision else None
+    return _float_file("tree.c", frozen, name, real, warning)
 
 
 def to_c_header(frozen: FrozenTree, name: str, *, dtype: Any = "float", x: Any = None) -> str:
@@ -95,9 +93,7 @@ def to_c_header(frozen: FrozenTree, name: str, *, dtype: Any = "float", x: Any =
     if fixed_point.is_integer(dtype):
         integers = _in_integers(frozen, x)
         return integer_file("integer_tree.h", integers, name, integers.error())
-    real = real_type(dtype, also="int16")
-    values = _header_values(frozen, real, tables_of(check_frozen(frozen), real))
-    return render(__package__, "tree.h", name, real, **values, warning=None, is_header=True)
+    return _float_file("tree.h", frozen, name, real_type(dtype, also="int16"))
 
 
 def c_cost(frozen: FrozenTree, *, dtype: Any = "float", x: Any = None) -> CCost:
@@ -108,71 +104,63 @@ def c_cost(frozen: FrozenTree, *, dtype: Any = "float", x: Any = None) -> CCost:
     if fixed_point.is_integer(dtype):
         integers = _in_integers(frozen, x)
         return cost_of(integers.sums, integers.tables())
-    return cost_of(frozen, tables_of(check_frozen(frozen), real_type(dtype, also="int16")))
+    return cost_of(frozen, tables_of(check_frozen(frozen), numbers_of(frozen, real_type(dtype, also="int16"))))
 
 
 def _in_integers(frozen: FrozenTree, x: Any) -> IntegerTree:
     return IntegerTree.of(frozen, sample_rows(check_frozen(frozen), fixed_point.required(x)))
 
 
+def _float_file(template: str, tree: FrozenTree, name: str, real: Any, warning: str | None = None) -> str:
+    tables = tables_of(check_frozen(tree), numbers_of(tree, real))
+    mapping = tree.output_map
+    n_values = tree.leaf_bias.shape[1]
+    on_failure = np.zeros(n_values) if mapping is None else mapping(np.zeros(n_values))
+    fallback = np.zeros(n_values) if tree.masked else on_failure  # a masked tree finds its scores, and then chooses
+    # In RAM are the caller's x or columns, and y; and on the stack the values or scores, x, and x after its clip.
+    n_numbers = len(tree.columns or ()) + tree.n_outputs + n_values * (2 if tree.masked else 1)
+    n_numbers += tree.n_features * (1 if tree.input_clip is None else 2)
+    values = _shared_values(template, tree, tree, tables) | {
+        "ram_bytes": n_numbers * np.dtype(real).itemsize + _CALL_BYTES,
+        "groups": mapping and option_groups(mapping),
+        "map": None if tree.masked else kind_of(tree),
+        "on_failure": ", ".join(f"{value:.9g}" for value in on_failure),
+        "fallback": fallback.clip(tables["output_low"], tables["output_high"]) if "output_low" in tables else fallback,
+        "band": band_factor(tree, real),
+        "warning": warning,
+    }
+    return render(__package__, template, name, real, **values, **columns.template_values(tree, real))
+
+
 def integer_file(template: str, integers: IntegerTree, name: str, error: Error | None = None) -> str:
     """Without its `error` the tree is a part of a larger file, which has the self-test too."""
-    tree = integers.tree
-    tables = integers.tables()
-    n_values = integers.sums.leaf_bias.shape[1]
-    values = _shape_values(tree) | {
-        "cost": cost_of(integers.sums, tables),
-        "tables": tables,
-        "n_values": n_values,
+    tree, sums = integers.tree, integers.sums
+    n_counts = 2 * tree.n_features + tree.n_outputs  # in RAM: x, its copy and y, beside the values
+    values = _shared_values(template, tree, sums, integers.tables()) | {
+        "ram_bytes": 2 * n_counts + 4 * sums.leaf_bias.shape[1] + _CALL_BYTES,
         "groups": integers.groups,
         "input_scale": integers.inputs,
         "output_scale": integers.outputs,
         "limit": fixed_point.LIMIT,
         "step_bits": CURVE_STEP_BITS,
         "curve_bits": CURVE_BITS,
-        "ram_bytes": 2 * (2 * tree.n_features + tree.n_outputs) + 4 * n_values + _CALL_BYTES,  # x, count, y; value
         "error": error,
-        "test_tables": None if error is None else integers.self_test(),
+        "test_tables": error and integers.self_test(),
     }
-    return render(__package__, template, name, np.int16, **values, is_header=template.endswith(".h"))
+    return render(__package__, template, name, np.int16, **values)
 
 
-def _shape_values(tree: FrozenTree) -> dict[str, Any]:
+def _shared_values(template: str, tree: FrozenTree, stored: FrozenTree, tables: Tables) -> dict[str, Any]:
+    """`stored` is the tree as its `tables` hold it."""
     return {
-        "depth": tree.depth,
-        "n_leaves": tree.n_leaves,
-        "n_features": tree.n_features,
+        "is_header": template.endswith(".h"),
+        "tree": tree,
+        "n_values": stored.leaf_bias.shape[1],
         "features": feature_names(tree),
         "outputs": _output_descriptions(tree),
-        "n_options": tree.leaf_bias.shape[1] if tree.masked else None,
-        "brackets": _brackets(tree.n_features) if tree.n_features <= _MAX_UNROLLED else None,
-    }
-
-
-def _header_values(tree: FrozenTree, real: Any, tables: Tables) -> dict[str, Any]:
-    return {
-        **_shape_values(tree),
-        "fallback_text": ", ".join(f"{value:.9g}" for value in _fallback(tree)),
-        "cost": cost_of(tree, tables),
-        "band": band_factor(tree, real),
-        **columns.template_values(tree, real),
-    }
-
-
-def _code_values(tree: FrozenTree, real: Any, tables: Tables) -> dict[str, Any]:
-    mapping = tree.output_map
-    fallback = _fallback(without_output_map(tree) if tree.masked else tree)
-    if mapping is not None and mapping.low:
-        fallback = fallback.clip(*inward(mapping.low, mapping.high, real))
-    return {
-        "n_values": tree.leaf_bias.shape[1],
         "tables": tables,
-        "ram_bytes": _ram_bytes(tree, real),
-        "map": None if tree.masked else kind_of(tree),  # a masked tree finds its scores first, and then chooses
-        "groups": option_groups(mapping) if mapping is not None and mapping.groups else None,
-        "is_rounded": mapping is not None and mapping.rounded,
-        "fallback": fallback,
-        "test_tables": None if tree.columns is None else columns.self_test(tree, real),
+        "cost": cost_of(stored, tables),
+        "brackets": _brackets(tree.n_features) if tree.n_features <= _MAX_UNROLLED else None,
     }
 
 
@@ -188,28 +176,9 @@ def _output_descriptions(tree: FrozenTree) -> list[str]:
     return outputs
 
 
-def _fallback(tree: FrozenTree) -> np.ndarray:
-    """What y holds after a failure."""
-    zeros = np.zeros(tree.leaf_bias.shape[1])
-    return zeros if tree.output_map is None else tree.output_map(zeros)
-
-
 def _brackets(n_terms: int) -> list[tuple[str, str]]:
-    """Those before and after each term of a sum whose additions do not wait for each other.
-
-    A compiler may not reorder them itself.
-    """
+    """Before and after each term of a sum, so that its additions do not wait for each other: no compiler may do it."""
     if n_terms == 1:
         return [("", "")]
     first, *middle, last = _brackets(n_terms // 2) + _brackets(n_terms - n_terms // 2)
     return [("(" + first[0], first[1]), *middle, (last[0], last[1] + ")")]
-
-
-def _ram_bytes(tree: FrozenTree, real: Any) -> int:
-    """The caller's x and y, and the stack of one call."""
-    numbers = tree.n_features + tree.n_outputs + tree.leaf_bias.shape[1] * (2 if tree.masked else 1)
-    if tree.input_clip is not None:
-        numbers += tree.n_features
-    if tree.columns is not None:  # the caller then holds these, and x lies on the stack
-        numbers += len(tree.columns)
-    return numbers * np.dtype(real).itemsize + _CALL_BYTES

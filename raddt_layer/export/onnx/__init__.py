@@ -1,1 +1,1 @@
-"""A tree as an ONNX model: `model.py` has the steps of a prediction, and `graph.py` collects their operators."""
+"""A tree as an ONNX model."""

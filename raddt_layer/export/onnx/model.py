@@ -7,13 +7,16 @@ from typing import Any
 import numpy as np
 
 from ... import checks, storage
-from ...frozen.columns import Column, table_of
+from ...frozen.columns import table_of
 from ...frozen.output_map import OutputMap, option_groups
 from ...frozen.tree import FrozenTree, check_frozen
-from ..input_stage import codes_by_text, columns_of, feature_of_code
-from ..precision import inward, real_type, warn_if_too_coarse
-from .graph import Graph
+from ..inputs import Input, codes_by_text, feature_of_code, inputs_of
+from ..precision import narrow, numbers_of, real_type, warn_if_too_coarse
 
+# Old enough for any runtime since 2022. The domain ai.onnx.ml has the one operator that reads strings.
+_ML_DOMAIN = "ai.onnx.ml"
+_OPSETS = {"": 17, _ML_DOMAIN: 2}
+_IR_VERSION = 8
 # A tensor of strings has no gaps. These stand for one: the empty text, and what `str` makes of Python's gaps.
 _GAP_TEXTS = ("", "nan", "None", "<NA>")
 
@@ -46,130 +49,148 @@ def to_onnx(
     """
     tree = check_frozen(frozen)
     by_column = checks.choice("inputs", inputs, ("features", "columns")) == "columns"
-    input_names = [column.name for column in columns_of(tree)] if by_column else ["x"]
-    graph = Graph(checks.import_extra("onnx", "onnx"), real_type(dtype), input_names)
-    features = _input_stage(graph, tree) if by_column else graph.declare_input("x", ["rows", tree.n_features])
+    onnx, real = checks.import_extra("onnx", "onnx"), real_type(dtype)
+    columns = inputs_of(tree, group_levels=False) if by_column else []
+    graph = _Graph(onnx, real, {own.name for own in columns})
+    if by_column:
+        given = [graph.declared(own.name, object if own.kind in ("category", "ordered") else real) for own in columns]
+        features = graph.op("Concat", *(part for own in columns for part in _features_of(graph, own)), axis=1)
+    else:
+        given, features = [graph.declared("x", real, tree.n_features)], "x"
     y, leaf = _predict(graph, tree, features)
-    warn_if_too_coarse(tree, graph.real, x)
-    graph.declare_output(y, "y", graph.real, ["rows", tree.n_outputs])
-    graph.declare_output(leaf, "leaf", np.int64, ["rows"])
+    warn_if_too_coarse(tree, real, x)
+    results = [graph.declared(y, real, tree.n_outputs), graph.declared(leaf, np.int64)]
+    domains = sorted({node.domain for node in graph.nodes})
+    model = onnx.helper.make_model(
+        onnx.helper.make_graph(graph.nodes, "tree", given, results, graph.constants),
+        opset_imports=[onnx.helper.make_opsetid(domain, _OPSETS[domain]) for domain in domains],
+        ir_version=_IR_VERSION,
+        producer_name="raddt-layer",
+    )
     names = {key: getattr(tree, key) for key in ("feature_names", "output_names", "class_names")}
-    model = graph.model(metadata={key: json.dumps(value) for key, value in names.items() if value})
+    onnx.helper.set_model_props(model, {key: json.dumps(value) for key, value in names.items() if value})
     storage.write_atomically(path, model.SerializeToString())
 
 
-def _input_stage(graph: Graph, tree: FrozenTree) -> str:
-    """Declare an input (rows,) for each column, and return the features (rows, features)."""
-    parts = []
-    for column in columns_of(tree):
-        if not column.name:
+class _Graph:
+    """Collects operators and constants. A tensor is known by its name, which the method that adds it returns."""
+
+    def __init__(self, onnx: Any, real: type[np.floating[Any]], input_names: set[str]) -> None:
+        if "" in input_names:
             raise ValueError("ONNX cannot name an input '': rename that column, or use inputs='features'")
-        graph.declare_input(column.name, ["rows"], is_text=column.is_categorical)
-        if column.is_categorical:
-            parts.append(_of_categories(graph, column))
-        elif tree.columns is None:
-            parts.append(graph.with_second_axis(column.name))
-        else:
-            parts += _of_numbers(graph, column)
-    return graph.op("Concat", *parts, axis=1)
+        self.onnx, self.real, self._input_names = onnx, real, input_names
+        self.real_code = onnx.helper.np_dtype_to_tensor_dtype(np.dtype(real))
+        self.nodes: list[Any] = []
+        self.constants: list[Any] = []
+
+    def _unused(self, name: str) -> str:
+        """The inputs bear the user's names, so all other tensors give way."""
+        return self._unused(f"{name}_") if name in self._input_names else name
+
+    def declared(self, name: str, dtype: Any, *shape: int) -> Any:
+        """An input or an output, with this shape for each row."""
+        code = self.onnx.helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+        return self.onnx.helper.make_tensor_value_info(name, code, ["rows", *shape])
+
+    def constant(self, values: Any) -> str:
+        """Integers become int64, and all other numbers the graph's reals."""
+        is_whole = np.asarray(values).dtype.kind == "i"
+        array = np.asarray(values, np.int64) if is_whole else narrow("a constant", values, self.real)
+        self.constants.append(self.onnx.numpy_helper.from_array(array, self._unused(f"c{len(self.constants)}")))
+        return self.constants[-1].name
+
+    def op(self, operator: str, *inputs: Any, output: str | None = None, **attributes: Any) -> str:
+        """Each input is a tensor or a constant's numbers."""
+        tensors = [own if isinstance(own, str) else self.constant(own) for own in inputs]
+        name = self._unused(output or f"v{len(self.nodes)}")
+        self.nodes.append(self.onnx.helper.make_node(operator, tensors, [name], **attributes))
+        return name
+
+    def total(self, values: str, axis: int) -> str:
+        return self.op("ReduceSum", values, [axis], keepdims=0)
+
+    def clip(self, values: str, low: Any, high: Any) -> str:
+        return self.op("Min", self.op("Max", values, low), high)
+
+    def nan_unless_finite(self, values: str) -> str:
+        """(rows,) 0 for a row of finite values. Infinity minus itself is NaN."""
+        return self.total(self.op("Sub", values, values), axis=1)
 
 
-def _of_numbers(graph: Graph, column: Column) -> list[str]:
-    """Each of its features, as (rows, 1)."""
-    values = graph.with_second_axis(column.name)
-    is_gap = graph.op("IsNaN", values)
-    filled = graph.op("Where", is_gap, graph.reals(column.fill, f"the fill of column {column.name!r}"), values)
-    return [filled, graph.op("Cast", is_gap, to=graph.real_code)] if column.marks_gaps else [filled]
-
-
-def _of_categories(graph: Graph, column: Column) -> str:
-    """(rows, its features), by way of the codes of `Column.codes`."""
+def _features_of(graph: _Graph, own: Input) -> list[str]:
+    """Tensors (rows, some of its features), from the input (rows,) of its name."""
+    op, column = graph.op, own.column
+    if column is None:
+        return [op("Unsqueeze", own.name, [1])]
+    if not column.is_categorical:
+        values = op("Unsqueeze", own.name, [1])
+        is_gap = op("IsNaN", values)
+        filled = op("Where", is_gap, narrow(f"the fill of column {own.name!r}", own.fill, graph.real), values)
+        return [filled, op("Cast", is_gap, to=graph.real_code)] if column.marks_gaps else [filled]
     other = len(column.categories)
     codes = dict.fromkeys(_GAP_TEXTS, other + 1) | codes_by_text(column)
-    code = graph.look_up(column.name, codes, default=other)
+    table: Any = {"keys_strings": list(codes), "values_int64s": list(codes.values()), "default_int64": other}
+    code = op("LabelEncoder", own.name, domain=_ML_DOMAIN, **table)
     if column.kind == "ordered":
-        return graph.op("Gather", graph.reals(table_of(column)), code)
+        return [op("Gather", table_of(column), code)]
     # By a comparison, since a table of these features would grow with the square of the categories.
-    feature = graph.with_second_axis(graph.op("Gather", graph.integers(feature_of_code(column)), code))
-    is_feature = graph.op("Equal", feature, graph.integers(np.arange(len(column.feature_names))))
-    return graph.op("Cast", is_feature, to=graph.real_code)
+    feature = op("Unsqueeze", op("Gather", feature_of_code(column), code), [1])
+    return [op("Cast", op("Equal", feature, np.arange(len(own.features))), to=graph.real_code)]
 
 
-def _predict(graph: Graph, tree: FrozenTree, x: str) -> tuple[str, str]:
+def _predict(graph: _Graph, tree: FrozenTree, x: str) -> tuple[str, str]:
     """The outputs (rows, outputs) and the leaves (rows,), by the steps of `FrozenTree.predict`.
 
     A graph cannot stop early for one row. So `invalid` (rows,) is carried along, and added to the outputs at the end:
     it is NaN for a row that is not finite or whose sums overflowed, and else 0.
     """
-    invalid = graph.total(graph.nan_unless_finite(x), axis=1)
-    if tree.input_clip is not None:
-        x = graph.clip(x, graph.bounds(tree.input_clip[0]), graph.bounds(tree.input_clip[1]))
-    leaf, invalid = _route(graph, tree, x, invalid)
-    values = graph.op("Gather", graph.reals(tree.leaf_bias, "leaf_bias"), leaf)
-    if tree.leaf_weight is not None:
-        weight = graph.op("Gather", graph.reals(tree.leaf_weight, "leaf_weight"), leaf)
-        terms = graph.op("Mul", weight, graph.with_second_axis(x))  # (rows, values, features)
-        values = graph.op("Add", values, graph.total(terms, axis=2))
-        invalid = graph.op("Add", invalid, graph.total(graph.nan_unless_finite(values), axis=1))
-    if tree.leaf_bounds is not None:
-        low = graph.op("Gather", graph.bounds(tree.leaf_bounds[0]), leaf)
-        high = graph.op("Gather", graph.bounds(tree.leaf_bounds[1]), leaf)
-        values = graph.clip(values, low, high)
+    op, numbers = graph.op, numbers_of(tree, graph.real)
+    invalid = graph.nan_unless_finite(x)
+    if "input_low" in numbers:
+        x = graph.clip(x, numbers["input_low"], numbers["input_high"])
+
+    # All rows go down one level at a time, and wait once they are at a leaf.
+    leaf = node = op("Expand", 0, op("Shape", invalid))
+    if tree.depth:
+        parts = (numbers["split_weight"], numbers["threshold"], tree.left, tree.right, len(tree.left) - 1)
+        weight, threshold, left, right, last_split = map(graph.constant, parts)
+        for _ in range(tree.depth):
+            at_leaf = op("Greater", node, last_split)
+            split = op("Min", node, last_split)  # a waiting row needs some valid index; its result is ignored
+            sums = graph.total(op("Mul", op("Gather", weight, split), x), axis=1)
+            goes_right = op("Greater", sums, op("Gather", threshold, split))
+            invalid = op("Where", at_leaf, invalid, op("Add", invalid, op("Sub", sums, sums)))
+            child = op("Where", goes_right, op("Gather", right, split), op("Gather", left, split))
+            node = op("Where", at_leaf, node, child)
+        leaf = op("Sub", node, len(tree.left))
+
+    values = op("Gather", numbers["bias"], leaf)
+    if "leaf_weight" in numbers:
+        terms = op("Mul", op("Gather", numbers["leaf_weight"], leaf), op("Unsqueeze", x, [1]))
+        values = op("Add", values, graph.total(terms, axis=2))
+        invalid = op("Add", invalid, graph.nan_unless_finite(values))
+    if "leaf_low" in numbers:
+        values = graph.clip(values, op("Gather", numbers["leaf_low"], leaf), op("Gather", numbers["leaf_high"], leaf))
     if tree.output_map is not None:
-        values = _map_outputs(graph, tree.output_map, values)
+        values = _mapped(graph, tree.output_map, values)
         if tree.output_map.kind == "exp":  # the one map that can overflow
-            invalid = graph.op("Add", invalid, graph.total(graph.nan_unless_finite(values), axis=1))
-    outputs = graph.op("Add", values, graph.with_second_axis(invalid))
-    leaf = graph.op("Where", graph.op("IsNaN", invalid), graph.integers(-1), leaf)
-    return outputs, leaf
+            invalid = op("Add", invalid, graph.nan_unless_finite(values))
+    if "output_low" in numbers:
+        values = graph.clip(values, numbers["output_low"], numbers["output_high"])
+    y = op("Add", values, op("Unsqueeze", invalid, [1]), output="y")
+    return y, op("Where", op("IsNaN", invalid), -1, leaf, output="leaf")
 
 
-def _route(graph: Graph, tree: FrozenTree, x: str, invalid: str) -> tuple[str, str]:
-    """Each row's leaf, and the updated `invalid`. All rows go down one level at a time, and wait once at a leaf."""
-    n_splits = len(tree.left)
-    node = graph.op("Expand", graph.integers(0), graph.op("Shape", invalid))
-    if n_splits == 0:
-        return node, invalid
-    weight = graph.reals(tree.split_weight, "split_weight")
-    threshold = graph.reals(tree.split_threshold, "split_threshold")
-    left = graph.integers(tree.left)
-    right = graph.integers(tree.right)
-    last_split = graph.integers(n_splits - 1)
-    for _ in range(tree.depth):
-        at_leaf = graph.op("Greater", node, last_split)
-        split = graph.op("Min", node, last_split)  # a waiting row needs some valid index; its result is ignored
-        sums = graph.total(graph.op("Mul", graph.op("Gather", weight, split), x), axis=1)
-        goes_right = graph.op("Greater", sums, graph.op("Gather", threshold, split))
-        invalid = graph.op("Where", at_leaf, invalid, graph.op("Add", invalid, graph.nan_unless_finite(sums)))
-        child = graph.op("Where", goes_right, graph.op("Gather", right, split), graph.op("Gather", left, split))
-        node = graph.op("Where", at_leaf, node, child)
-    return graph.op("Sub", node, graph.integers(n_splits)), invalid
-
-
-def _map_outputs(graph: Graph, output_map: OutputMap, values: str) -> str:
-    if output_map.kind == "log_softmax":
-        return graph.op("LogSoftmax", values, axis=1)
-    if output_map.kind == "sigmoid":
-        return graph.op("Sigmoid", values)
-    if output_map.kind == "exp":
-        return graph.op("Exp", values)
-    if output_map.groups:
-        return _argmax_by_group(graph, output_map, values)
-    low = np.array(output_map.low)
-    high = np.array(output_map.high)
-    if output_map.kind == "tanh":
-        stretched = graph.op("Mul", graph.op("Tanh", values), graph.reals((high - low) / 2))
-        values = graph.op("Add", stretched, graph.reals((high + low) / 2))
-    if output_map.rounded:
-        values = graph.op("Floor", graph.op("Add", values, graph.reals(0.5)))
-    return graph.clip(values, *map(graph.bounds, inward(low, high, graph.real)))
-
-
-def _argmax_by_group(graph: Graph, output_map: OutputMap, values: str) -> str:
-    second_axis = graph.integers([1])
-    picks = []
-    for group, _ in option_groups(output_map):
-        scores = graph.op("Slice", values, graph.integers([group.start]), graph.integers([group.stop]), second_axis)
-        picks.append(graph.op("ArgMax", scores, axis=1, keepdims=1))
-    actions = graph.op("Add", graph.op("Concat", *picks, axis=1), graph.integers(output_map.offsets))
-    return graph.op("Cast", actions, to=graph.real_code)
+def _mapped(graph: _Graph, mapping: OutputMap, values: str) -> str:
+    """All of the output map but its clip."""
+    op = graph.op
+    if mapping.groups:
+        groups = [op("Slice", values, [own.start], [own.stop], [1]) for own, _ in option_groups(mapping)]
+        picks = op("Concat", *(op("ArgMax", scores, axis=1, keepdims=1) for scores in groups), axis=1)
+        return op("Cast", op("Add", picks, mapping.offsets), to=graph.real_code)
+    if mapping.low is None:
+        return op({"log_softmax": "LogSoftmax", "sigmoid": "Sigmoid", "exp": "Exp"}[mapping.kind], values)
+    if mapping.kind == "tanh":
+        low, high = np.array([mapping.low, mapping.high])
+        values = op("Add", op("Mul", op("Tanh", values), (high - low) / 2), (high + low) / 2)
+    return op("Floor", op("Add", values, 0.5)) if mapping.rounded else values

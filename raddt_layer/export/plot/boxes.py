@@ -1,4 +1,4 @@
-"""What the box of a node holds, from the top down: its classes, its pictures, its rule, and how a row passed it.
+"""The box of a node. From the top down it holds its classes, its pictures, its rule, and how a row passed it.
 
 Lengths are in points, and y runs downwards.
 """
@@ -8,16 +8,16 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ... import topology
-from ...frozen.tree import FrozenTree
-from ..names import kind_of
-from ..text.classes import Classes, is_constant
-from ..text.wording import Wording, share_text
+from ..names import is_linear, kind_of, printable
+from ..text.wording import Wording
 from . import canvas
 
 POINTS_PER_INCH = 72
 FONT_SIZE = 9.0
 PATH_COLOUR = "#c2410c"
 
+_PADDING = 4.0  # between a box's contents and its outline
+_PART_GAP = 2.0
 _PICTURE_SIZE = 30.0
 _PICTURE_GAP = 1.5
 _PICTURES_PER_LINE = 6
@@ -27,11 +27,10 @@ _SPLIT_WIDTH = 26
 _LEAF_WIDTH = 60
 _MAX_PIECE_WIDTH = 70
 _MAX_OVERHANG = 10  # a text may be so much wider than its limit, if that keeps it on one line
-
 _MAX_STATEMENTS = 4  # of a leaf
 
 # Font hinting makes a text's size vary with the resolution. So it is measured finely, and given room to spare.
-_OVERSAMPLING = 4
+MEASURING_DPI = 4 * POINTS_PER_INCH
 _HINTING_ALLOWANCE = 1.09
 
 
@@ -42,8 +41,8 @@ class Text(NamedTuple):
     font_size: float = FONT_SIZE
 
     def size(self, figure: Any) -> np.ndarray:
-        """The width and the height, as measured in a `measuring_figure`."""
-        return self.draw(figure, 0, 0, zoom=1).get_window_extent().size / _OVERSAMPLING * _HINTING_ALLOWANCE
+        pixels = self.draw(figure, 0, 0, zoom=1).get_window_extent().size
+        return pixels * POINTS_PER_INCH / figure.dpi * _HINTING_ALLOWANCE
 
     def draw(self, ax: Any, left: float, middle: float, zoom: float) -> Any:
         style = {"size": self.font_size * zoom, "va": "center", "color": self.colour, "weight": self.weight}
@@ -65,65 +64,61 @@ class Pictures(NamedTuple):
             ax.imshow(pixels, extent=(start, start + width, middle + height / 2, middle - height / 2), zorder=3)
 
 
-def measuring_figure() -> Any:
-    return canvas.new_figure(dpi=_OVERSAMPLING * POINTS_PER_INCH)
+class Box:
+    """Its parts are measured in the `figure`. Its place, `left` and `middle`, is set from outside."""
+
+    def __init__(
+        self, figure: Any, classes: list[str], pictures: list[np.ndarray], rule: Text, notes: list[str]
+    ) -> None:
+        starts = range(0, len(pictures), _PICTURES_PER_LINE)
+        lines = [Pictures(pictures[start : start + _PICTURES_PER_LINE]) for start in starts]
+        parts = [Text(_wrap(classes, _SPLIT_WIDTH), weight="bold"), *lines, rule, Text(notes, PATH_COLOUR)]
+        self._parts: list[Any] = [part for part in parts if isinstance(part, Pictures) or any(part.lines)]
+        widths, self._heights = np.transpose([part.size(figure) for part in self._parts]).tolist()
+        self.width = max(widths) + 2 * _PADDING
+        self.height = sum(self._heights) + _PART_GAP * (len(self._parts) - 1) + 2 * _PADDING
+        self.left = self.middle = 0.0
+
+    def draw(self, ax: Any, zoom: float, **style: Any) -> None:
+        left, top = self.left + _PADDING, self.middle - self.height / 2 + _PADDING
+        inside = (self.width - 2 * _PADDING, self.height - 2 * _PADDING)
+        outline = canvas.library("patches").FancyBboxPatch((left, top), *inside, f"round,pad={_PADDING}", **style)
+        ax.add_patch(outline).set_zorder(2)
+        for part, height in zip(self._parts, self._heights, strict=True):
+            part.draw(ax, left, top + height / 2, zoom)
+            top += height + _PART_GAP
 
 
-def contents(
-    words: Wording, classes: Classes, node: int, is_open: bool, pictures: list[np.ndarray], notes: list[str]
-) -> list[Text | Pictures]:
-    """The parts of a node's box. A split that is not open stands for its whole, folded subtree."""
+def split_text(words: Wording, node: int, has_classes: bool) -> Text:
+    """With what a gap counts as in the terms shown of a sum, for inputs that often have one."""
+    split = words.split(node)
+    lines = ["(inputs are clipped first)"] if node == 0 and words.tree.input_clip is not None else []
+    lines += _wrap(words.condition(node, right=False), _SPLIT_WIDTH)
+    shown = [] if split.value_of else [term[0] for term in words.terms(words.plane(split)[0])[: words.max_terms]]
+    for own in words.inputs:
+        if own.value in shown and words.gap_can_reach(own, node):
+            lines.append(f"(missing {printable(own.name)} counts as {words.cell_value(own, own.fill)})")
+    if has_classes and words.tree.feature_names is None:  # a sum of x0, x1, … says less than the classes do
+        return Text(lines, "0.4", font_size=0.85 * FONT_SIZE)
+    return Text(lines)
+
+
+def end_text(words: Wording, node: int) -> tuple[list[str], Text]:
+    """Of a leaf, or of a split that stands for its whole, folded subtree: the class that it names, and the rest."""
     tree = words.tree
-    is_classifier = kind_of(tree) == "log_softmax"
-    heading = _wrap(classes.pieces(node), _SPLIT_WIDTH)
     leaf = node - len(tree.left)
-    if is_open:
-        rule = Text(_split_lines(words, node))
-        if classes.below(node) and tree.feature_names is None:  # a sum of x0, x1, … says less than the classes do
-            rule = Text(rule.lines, "0.4", font_size=0.85 * FONT_SIZE)
-    elif leaf < 0:
-        first_leaf, end_leaf = topology.leaf_ranges(tree.children)
-        rule = Text([f"… {end_leaf[node] - first_leaf[node]} leaves", *_footnote(tree, node)])
-    elif is_classifier and is_constant(tree, leaf):
-        name, _, probability = words.leaf(leaf, with_bounds=False)[0][0].rpartition(" (")
-        heading = _wrap([name], _LEAF_WIDTH)
-        rule = Text([", ".join([probability.removesuffix(")"), *_footnote(tree, node)])])
-    elif is_classifier and tree.n_outputs > _MAX_STATEMENTS:  # the first few formulas would be of other classes
-        rule = Text([f"a linear score for each of {tree.n_outputs} classes", *_footnote(tree, node)])
+    is_bounded = leaf >= 0 and tree.leaf_weight is not None and tree.leaf_bounds is not None
+    notes = list(filter(None, [words.share(node), "bounded" * is_bounded]))
+    if leaf < 0:
+        lines = [f"… {topology.sum_up(tree.children, np.ones(tree.n_leaves, int))[node]} leaves"]
+    elif kind_of(tree) == "log_softmax" and not is_linear(tree, leaf):
+        name, _, probability = words.outcome(words.constant(leaf))[0].removesuffix(")").rpartition(" (")
+        return [name], Text([", ".join([probability, *notes])])
+    elif kind_of(tree) == "log_softmax" and tree.n_outputs > _MAX_STATEMENTS:  # the first would be of other classes
+        lines = [f"a linear score for each of {tree.n_outputs} classes"]
     else:
-        rule = Text(_leaf_lines(words, leaf) + _footnote(tree, node))
-    lines = [pictures[start : start + _PICTURES_PER_LINE] for start in range(0, len(pictures), _PICTURES_PER_LINE)]
-    parts: list[Text | Pictures] = [Text(heading, weight="bold"), *map(Pictures, lines), rule, Text(notes, PATH_COLOUR)]
-    return [part for part in parts if isinstance(part, Pictures) or any(part.lines)]
-
-
-def _split_lines(words: Wording, split: int) -> list[str]:
-    condition = words.condition(split)
-    comparison = condition.left.replace("<=", "≤").replace(">=", "≥")
-    first, *others = condition.ending(right=False) or [""]
-    lines = _wrap([*condition.pieces, f"{comparison} {first}".rstrip(), *others], _SPLIT_WIDTH)
-    lines += words.gaps_in_sum(split)
-    if split == 0 and words.tree.input_clip is not None:
-        lines.insert(0, "(inputs are clipped first)")
-    return lines
-
-
-def _leaf_lines(words: Wording, leaf: int) -> list[str]:
-    statements = words.leaf(leaf, with_bounds=False)
-    if len(statements) > _MAX_STATEMENTS:
-        n_shown = _MAX_STATEMENTS - 1
-        statements[n_shown:] = [[f"… {len(statements) - n_shown} more"]]
-    return [line for pieces in statements for line in _wrap(pieces, _LEAF_WIDTH)]
-
-
-def _footnote(tree: FrozenTree, node: int) -> list[str]:
-    """The last line of a leaf or a folded subtree, if there is anything to note."""
-    notes = []
-    if tree.node_share is not None:
-        notes.append(share_text(tree, node))
-    if node >= len(tree.left) and tree.leaf_weight is not None and tree.leaf_bounds is not None:
-        notes.append("bounded")
-    return [", ".join(notes)] if notes else []
+        lines = [line for pieces in words.leaf(leaf, _MAX_STATEMENTS) for line in _wrap(pieces, _LEAF_WIDTH)]
+    return [], Text([*lines, ", ".join(notes)] if notes else lines)
 
 
 def _wrap(pieces: list[str], width: int) -> list[str]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from ... import checks, topology
 from ...frozen.tree import FrozenTree
-from ..text.classes import Classes
+from ..text.classes import commonest
 
 _MIN_PICTURES = 4  # of a node with only one or two classes
 _MAX_PICTURES = 12
@@ -16,13 +16,16 @@ _CHANNELS = (1, 3, 4)  # grey, RGB and RGBA
 
 
 def typical_pictures(
-    tree: FrozenTree, classes: Classes, rows: np.ndarray, pictures: Any, nodes: Iterable[int]
+    tree: FrozenTree, shares: np.ndarray, rows: np.ndarray, pictures: Any, nodes: Iterable[int]
 ) -> dict[int, list[np.ndarray]]:
-    """For each of the `nodes`, some of the rows' `pictures`, each (height, width, 3 or 4) from 0 to 1."""
+    """For each of the `nodes`, some of the rows' `pictures`, each (height, width, 3 or 4) from 0 to 1.
+
+    `shares` are the `class_shares`.
+    """
     count = len(pictures) if isinstance(pictures, Sized) else f"a {type(pictures).__name__}"
     if count != len(rows):
         raise ValueError(f"pictures must hold one picture for each of the {len(rows)} rows of x, got {count}")
-    chosen = _typical_rows(tree, classes, rows, nodes)
+    chosen = _typical_rows(tree, shares, rows, nodes)
     by_position = getattr(pictures, "iloc", pictures)
     pixels = {row: _pixels(by_position[row]) for row in set(chain(*chosen.values()))}
     # One scale for all keeps dark pictures dark. It leaves 0 to 1 as it is, and takes in bytes and standardised values.
@@ -31,21 +34,21 @@ def typical_pictures(
     return {node: [(pixels[row] - low) / (high - low) for row in own] for node, own in chosen.items()}
 
 
-def _typical_rows(tree: FrozenTree, classes: Classes, rows: np.ndarray, nodes: Iterable[int]) -> dict[int, list[int]]:
+def _typical_rows(tree: FrozenTree, shares: np.ndarray, rows: np.ndarray, nodes: Iterable[int]) -> dict[int, list[int]]:
     """The most central row of each class below a node, or else of each leaf; and of few, the next most central too.
 
     The centre of all a node's rows would lie between its classes, where the rows are the least typical.
     """
     leaves = tree.leaf_index(rows)
     reaching = topology.rows_by_node(tree.children, leaves)
-    group_of = tree.predict(rows).argmax(axis=1) if classes.below(0) else leaves
+    group_of = tree.predict(rows).argmax(axis=1) if shares.any() else leaves
     spread = rows.std(axis=0)
     standardised = rows / np.where(spread > 0, spread, 1)
     chosen = {}
     for node in nodes:
         own = reaching[node]
-        found, counts = np.unique(group_of[own], return_counts=True)
-        groups = [group for group in classes.below(node) if group in found] or found[np.argsort(-counts, kind="stable")]
+        counts = np.bincount(group_of[own])
+        groups = [group for group in commonest(shares[node]) if group in group_of[own]] or commonest(counts)
         rankings = []
         for group in groups[:_MAX_PICTURES]:
             members = own[group_of[own] == group]

@@ -16,17 +16,17 @@ TERMS_PER_STEP = 50  # copying so many takes about as long as reading one node
 
 
 class Linear(NamedTuple):
-    """`weights @ x + constant`, kept within `low` and `high`. A *flag* is known to be 0 or 1."""
+    """`weights @ x + constant`, kept within `low` and `high`.
+
+    A *flag* is known to be 0 or 1. One that marks a number's gaps `fills` that number's feature with a value.
+    """
 
     weights: dict[int, float]
     constant: float = 0.0
     low: float = -math.inf
     high: float = math.inf
     is_flag: bool = False
-
-    @property
-    def is_clipped(self) -> bool:
-        return self.low > -math.inf or self.high < math.inf
+    fills: tuple[int, float] | None = None
 
     def times(self, factor: float, divisor: float = 1.0) -> "Linear":
         if factor == 0:
@@ -44,12 +44,6 @@ class Linear(NamedTuple):
 
 def number(value: float) -> Linear:
     return Linear({}, float(value))
-
-
-class Discrete(NamedTuple):
-    """An argument with options, and the feature that is 1 for each."""
-
-    features: dict[Any, int]
 
 
 class Mapped(NamedTuple):
@@ -72,21 +66,18 @@ class Undecided(Exception):
 class Path:
     """The variables and the decisions at one place in the function.
 
-    A value is a `Linear`, a text, a `Discrete`, a `Mapped`, or a list of those. What is none of them raises ValueError.
+    A value is a `Linear`, a text, a `Mapped`, a list of those, or for a category a dict with each option's feature.
+    What is none of them raises ValueError.
 
     Attributes:
         helper: the name of the inner function for the output map, if there is one.
-        fills: for the feature that marks a number's gaps: that number's feature, and its value in a gap.
-        ruled_out: the features of the options that the decisions exclude.
-        steps: how much was computed since the reader last looked.
+        steps: how much was computed so far.
     """
 
-    def __init__(self, variables: dict[str, Any]) -> None:
-        self.variables = variables
+    def __init__(self, helper: str | None) -> None:
+        self.variables: dict[str, Any] = {}
         self.decided: dict[Test, bool] = {}
-        self.helper: str | None = None
-        self.fills: dict[int, tuple[int, float]] = {}
-        self.ruled_out: frozenset[int] = frozenset()
+        self.helper = helper
         self.steps = 0
 
     def value(self, node: ast.expr) -> Any:
@@ -114,8 +105,8 @@ class Path:
                 return number(not self.holds(operand))
             case ast.IfExp(test, body, otherwise):
                 return self.value(body if self.holds(test) else otherwise)
-            case ast.BoolOp(ast.Or(), [test, ast.Name(name)]) if (merged := self._or_missing(test, name)) is not None:
-                return number(merged)
+            case ast.BoolOp(ast.Or(), [test, ast.Name(name)]) if merged := self._or_missing(test, name):
+                return merged
             case ast.BoolOp(operator, [*firsts, last]):
                 for value in map(self.value, firsts):
                     if self._is_true(value) == isinstance(operator, ast.Or):
@@ -134,8 +125,8 @@ class Path:
 
     def linear(self, value: Any) -> Linear:
         """As a number. An argument whose options are numbers is the sum of each times its feature."""
-        if isinstance(value, Discrete) and not any(isinstance(option, str) for option in value.features):
-            return Linear({feature: float(option) for option, feature in value.features.items() if option})
+        if isinstance(value, dict) and not any(isinstance(option, str) for option in value):
+            return Linear({feature: float(option) for option, feature in value.items() if option})
         if not isinstance(value, Linear):
             raise ValueError("a number is needed here, and not a text, a category, a tuple or a finished output")
         return value
@@ -185,7 +176,7 @@ class Path:
             case ast.GtE() | ast.Lt():
                 return number(self._at_most(self.linear(right), self.linear(left)) == isinstance(operator, ast.GtE))
             case ast.Eq() | ast.NotEq():
-                found = self._among(right, [left]) if isinstance(right, Discrete) else self._among(left, [right])
+                found = self._among(right, [left]) if isinstance(right, dict) else self._among(left, [right])
             case ast.In() | ast.NotIn() if isinstance(right, list):
                 found = self._among(left, right)
             case _:
@@ -199,49 +190,41 @@ class Path:
         self.steps += len(members)
         if isinstance(value, str):
             return number(value in members)
-        if not isinstance(value, Discrete):
+        if not isinstance(value, dict):
             if any(isinstance(member, str) for member in members):
                 raise ValueError('to compare an argument with texts, list its options, as in `gear: ["low", "high"]`')
             return number(any(self._equal(self.linear(value), self.linear(member)) for member in members))
         options = [member if isinstance(member, str) else self._constant(member) for member in members]
         for option in options:
-            if option not in value.features:
-                raise ValueError(f"{option!r:.80} is none of the options {list(value.features)!r:.200}")
-        return Linear({value.features[option]: 1.0 for option in options}, is_flag=True)
+            if option not in value:
+                raise ValueError(f"{option!r:.80} is none of the options {list(value)!r:.200}")
+        return Linear({value[option]: 1.0 for option in options}, is_flag=True)
 
-    def _or_missing(self, test: ast.expr, name: str) -> bool | None:
+    def _or_missing(self, test: ast.expr, name: str) -> Linear | None:
         """`area <= 150 or area_missing` as one split, for two would double all below it. None for any other `or`."""
         marker = self.variables.get(name)
-        gap = next(iter(marker.weights), None) if isinstance(marker, Linear) and marker.is_flag else None
-        if gap not in self.fills or marker != Linear({gap: 1.0}, is_flag=True):
+        if not (isinstance(marker, Linear) and marker.fills):
             return None
-        feature, fill = self.fills[gap]
-
-        def answer(decided: dict[Test, bool]) -> bool | Test:
-            outer, self.decided = self.decided, decided
-            try:
-                return self.holds(test)
-            except Undecided as undecided:
-                return undecided.args[0]
-            finally:
-                self.decided = outer
-
-        split = answer({})
-        if not isinstance(split, Test) or [own for own, _ in split.terms] != [feature]:
+        match test:
+            case ast.Compare(left, [ast.Lt() | ast.LtE() | ast.Gt() | ast.GtE() as relation], [right]):
+                value, limit = self.linear(self.value(left)), self.linear(self.value(right))
+            case ast.Name(flag) | ast.UnaryOp(ast.Not(), ast.Name(flag)) if self.linear(
+                self.value(ast.Name(flag))
+            ).is_flag:
+                value, limit = self.variables[flag], number(0.5)
+                relation = ast.GtE() if isinstance(test, ast.Name) else ast.Lt()
+            case _:
+                return None
+        feature, fill = marker.fills
+        if value._replace(is_flag=False) != Linear({feature: 1.0}) or limit.weights or math.isinf(limit.constant):
             return None
-        holds_on_the_left = answer({split: True})
-        if {holds_on_the_left, answer({split: False})} != {True, False}:
-            return None
-        far = 2 * abs(split.terms[0][1] * fill - split.threshold) + 1
-        moved = Linear({**dict(split.terms), gap: -far if holds_on_the_left else far})
-        return self._at_most(moved, number(split.threshold)) == holds_on_the_left
+        far = (2 * abs(fill - limit.constant) + 1) * (-1 if isinstance(relation, ast.Lt | ast.LtE) else 1)
+        return self._compare(self._add(value, marker.times(far)), relation, limit)
 
     def _entry(self, whole: Any, index: Linear) -> Any:
         length = len(whole) if isinstance(whole, list) else 0
         if index.weights or not (-length <= index.constant < length and index.constant.is_integer()):
-            raise ValueError(
-                f"an index must be a constant whole number within a vector, which here has {length} entries"
-            )
+            raise ValueError(f"an index must be a whole constant within a vector, which here has {length} entries")
         return whole[int(index.constant)]
 
     def _constant(self, value: Any) -> float:
@@ -263,9 +246,8 @@ class Path:
                 case ast.Add() | ast.Sub():
                     result = self._add(result, other.times(-1) if isinstance(step.op, ast.Sub) else other)
                 case ast.Mult():
-                    result = self._multiply(
-                        *sorted([result, other], key=lambda own: (bool(own.weights), not own.is_flag))
-                    )
+                    factor, other = sorted([result, other], key=lambda own: (bool(own.weights), not own.is_flag))
+                    result = other.times(self._is_true(factor) if factor.is_flag else self._constant(factor))
                 case ast.Div():
                     result = result.times(1, self._constant(other))
                 case ast.Pow():
@@ -274,14 +256,12 @@ class Path:
                     raise ValueError("it is not linear: use only +, -, * and /")
         return result
 
-    def _multiply(self, factor: Linear, other: Linear) -> Linear:
-        return other.times(self._is_true(factor) if factor.is_flag else self._constant(factor))
-
     def _add(self, first: Linear, second: Linear) -> Linear:
         for clipped, shift in ((first, second), (second, first)):
-            if clipped.is_clipped and not shift.weights:
+            if not shift.weights:
                 step = shift.constant
-                return Linear(clipped.weights, clipped.constant + step, clipped.low + step, clipped.high + step)
+                bounds = (end + step if math.isfinite(end) else end for end in (clipped.low, clipped.high))
+                return Linear(clipped.weights, clipped.constant + step, *bounds)
         first, second = self._unclipped(first), self._unclipped(second)
         weights = dict(first.weights)
         for feature, weight in second.weights.items():

@@ -10,11 +10,9 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ...frozen.columns import Column
 from ...frozen.output_map import OutputMap, option_groups
-from ...frozen.spellings import Value
 from ...frozen.tree import FrozenTree
-from ..input_stage import categories_of, columns_with_features
+from ..inputs import Input, inputs_of
 
 INDENT = "    "
 TABLE = "TREE"
@@ -30,72 +28,41 @@ HELPERS = {
     "clip": "nearest",
     "argmax": "best",
 }
-USED_WORDS: tuple[str, ...] = (
-    "abs",
-    "min",
-    "max",
-    "sum",
-    "len",
-    "range",
-    "tuple",
-    "math",
-    "mask",
-    "ValueError",
-    "__debug__",
-    TABLE,
-)
-USED_WORDS += ("all", "float", "repr")  # by the guards
+USED_WORDS = (TABLE, *"abs all float len mask math max min range repr sum tuple ValueError __debug__".split())  # noqa: SIM905
 
 
 class Argument(NamedTuple):
-    """An argument of the function: a number, or a discrete entry with one of `options` for each of its features.
+    """An input as the function takes it.
 
     Attributes:
         name: a Python identifier.
-        column: the raw column that it is, if any.
-        gap: the name of the variable that marks a number's gaps, if the second of its features does.
-        is_closed: whether it must be one of its `options`. Otherwise any other value has none of their features.
+        options: of a category, the value that stands for each of its features.
+        gap: the name of the variable that marks its gaps, if a feature does.
     """
 
     name: str
-    features: list[int]
-    options: list[Value] | None = None
-    column: Column | None = None
-    gap: str | None = None
-    is_closed: bool = False
+    input: Input
+    options: list[Any] | None
+    gap: str | None
 
 
 def arguments_of(tree: FrozenTree, names: Sequence[str] | None = None) -> list[Argument]:
-    """In the order of the features. They get these `names`, if there are as many, and else identifiers of their own."""
-    if tree.columns is not None:
-        found = [_argument_of(column, list(features)) for column, features in columns_with_features(tree)]
-    else:
-        levels = tree.feature_levels or [None] * tree.n_features
-        labels = tree.feature_names or [f"x{feature}" for feature in range(tree.n_features)]
-        found = [Argument(label, [feature]) for feature, label in enumerate(labels) if levels[feature] is None]
-        for category in categories_of(tree):
-            features = category.features.tolist()
-            options = _options([levels[feature][1] for feature in features])
-            found.append(Argument(category.name, features, options, is_closed=category.is_complete))
-        found.sort(key=lambda argument: argument.features[0])
-    if names is None or len(names) != len(found):
-        names = _identifiers([argument.name for argument in found])
+    """In the order of the features. They get these `names`, one for each, or else identifiers of their own."""
+    inputs = inputs_of(tree)
+    names = names or _identifiers([own.name for own in inputs])
     gaps = _identifiers([*names, *(f"{name}_missing" for name in names)])[len(names) :]
     return [
-        argument._replace(name=name, gap=gap if argument.options is None and len(argument.features) > 1 else None)
-        for argument, name, gap in zip(found, names, gaps, strict=True)
+        Argument(name, own, _options(tree, own) if own.value is None else None, None if own.gap is None else gap)
+        for name, own, gap in zip(names, inputs, gaps, strict=True)
     ]
 
 
-def _argument_of(column: Column, features: list[int]) -> Argument:
-    if column.kind != "category":
-        return Argument(column.name, features, None, column)
-    gap_and_pool = [pair[1] for pair in column.feature_levels[len(column.categories) :] if pair]
-    return Argument(column.name, features, [*column.categories, *gap_and_pool], column)
-
-
-def _options(levels: list[str]) -> list[Value]:
+def _options(tree: FrozenTree, own: Input) -> list[Any]:
     """Whole numbers are written as such, since that is how an environment gives them."""
+    pairs: Any = tree.feature_levels
+    levels = [pairs[feature][1] for feature in own.features]
+    if own.column:
+        return [*own.column.categories, *levels[len(own.column.categories) :]]
     if len(set(levels)) < len(levels):
         return list(range(len(levels)))
     return [int(level) if re.fullmatch(r"0|-?[1-9][0-9]{0,17}", level) else level for level in levels]
@@ -140,60 +107,72 @@ def listing(values: Sequence[Any]) -> str:
     return ", ".join(map(literal, values))
 
 
+def clipped(text: str, low: float, high: float) -> str:
+    """The expression, kept within the bounds that are finite."""
+    for function, bound in (("max", low), ("min", high)):
+        if abs(bound) != float("inf"):
+            text = f"{function}({text}, {repr(float(bound)).removesuffix('.0')})"
+    return text
+
+
 def encoding_lines(argument: Argument) -> list[str]:
     """They do what `Column.encode` does. A gap is None or NaN."""
-    name, column = argument.name, argument.column
-    if column is None:
+    name, own, options, gap = argument
+    if (column := own.column) is None:
         return []
     is_gap = f"{name} is None or {name} != {name}"
-    if argument.options is not None:
-        other = literal(argument.options[-1] if column.has_pool else None)
+    if options:
+        other = literal(options[-1] if column.has_pool else None)
         value = f"{name} if {name} in {{{listing(column.categories)}}} else {other}"
         if column.marks_gaps:
-            value = f"{literal(argument.options[len(column.categories)])} if {is_gap} else {value}"
+            value = f"{literal(options[len(column.categories)])} if {is_gap} else {value}"
         return [f"{name} = {value}"]
-    lines = []
-    if column.kind == "ordered":
-        ranks = ", ".join(f"{literal(category)}: {rank}" for rank, category in enumerate(column.categories))
-        lines.append(f"{name} = {{{ranks}}}.get({name})")
-    if argument.gap is not None:
-        lines.append(f"{argument.gap} = {is_gap}")
-    return [*lines, f"{name} = {column.fill!r} if {argument.gap or is_gap} else {name}"]
+    ranks = ", ".join(f"{literal(category)}: {rank}" for rank, category in enumerate(column.categories))
+    lines = [f"{name} = {{{ranks}}}.get({name})"] if own.kind == "ordered" else []
+    lines += [f"{gap} = {is_gap}"] if gap else []
+    return [*lines, f"{name} = {column.fill!r} if {gap or is_gap} else {name}"]
 
 
-def guard_lines(arguments: Sequence[Argument]) -> list[str]:
-    """They raise for the encoded arguments that the tree has no answer to."""
-    lines = []
+def guards(arguments: Sequence[Argument]) -> dict[str, str]:
+    """For encoded arguments that the tree has no answer to: each test of the text, and the message that it raises."""
+    found = {}
     if numbers := ", ".join(argument.name for argument in arguments if argument.options is None):
-        lines.append(f'if not all(abs(number) < float("inf") for number in [{numbers}]):')
-        lines.append(f'{INDENT}raise ValueError("{numbers} must be finite")')
-    for name, _, options, *_ in (argument for argument in arguments if argument.is_closed):
-        lines.append(f"if {name} not in [{listing(options or ())}]:")
-        lines.append(f"{INDENT}raise ValueError({literal(f'{name} must be one of {options}, got ')} + repr({name}))")
-    return lines
+        found[f'not all(abs(number) < float("inf") for number in [{numbers}])'] = f'"{numbers} must be finite"'
+    for name, _, options, _ in arguments:
+        if options:
+            message = literal(f"{name} must be one of {options}, got ")
+            found[f"{name} not in [{listing(options)}]"] = f"{message} + repr({name})"
+    return found
 
 
 def action_options(mapping: OutputMap, class_names: Sequence[str] | None) -> list[list[Any]]:
     """For each output of an "argmax", what the function returns for its options: their names, or else their numbers."""
-    found: list[list[Any]] = []
-    for values, numbers in option_groups(mapping):
-        names = list((class_names or ())[values])
-        found.append(names if len(set(names)) == len(numbers) else list(numbers))
-    return found
+    groups = [(list((class_names or ())[values]), list(numbers)) for values, numbers in option_groups(mapping)]
+    return [names if len(set(names)) == len(numbers) else numbers for names, numbers in groups]
 
 
-def helper_lines(mapping: OutputMap, class_names: Sequence[str] | None, masked: bool) -> list[str]:
+def helper_lines(mapping: OutputMap, class_names: Sequence[str] | None, masked: bool | None) -> list[str]:
     """The inner function that takes a leaf's values through the output map."""
+    parameters = "*scores"
     if mapping.kind == "log_softmax":
-        parameters = "*scores"
         body = [
             "top = max(scores)",
             "norm = math.log(sum(math.exp(score - top) for score in scores))",
             "return tuple(score - top - norm for score in scores)",
         ]
-    elif mapping.kind == "argmax":
-        parameters = "*scores"
-        body = _choosing_lines(mapping, class_names, masked)
+    elif mapping.groups:
+        groups = zip(option_groups(mapping), action_options(mapping, class_names), strict=True)
+        picks = [f"pick({values.start}, [{listing(options)}])" for (values, _), options in groups]
+        allowed = [
+            f"if mask is not None and len(mask) != {sum(mapping.groups)}:",
+            f'{INDENT}raise ValueError("mask must have an entry for each of the {sum(mapping.groups)} options")',
+            "allowed = [k for k in range(len(options)) if mask is None or mask[first + k]]",
+            "if not allowed:",
+            f'{INDENT}raise ValueError("mask must allow an option")',
+        ]
+        pick = allowed if masked else ["allowed = range(len(options))"]
+        pick.append("return options[max(allowed, key=lambda k: scores[first + k])]")
+        body = ["def pick(first, options):", *(INDENT + line for line in pick), f"return {', '.join(picks)}"]
     elif mapping.low is None or mapping.high is None:
         parameters = "value"
         sigmoid = "math.exp(min(value, 0)) / (1 + math.exp(-abs(value)))"  # in a form that cannot overflow
@@ -206,27 +185,3 @@ def helper_lines(mapping: OutputMap, class_names: Sequence[str] | None, masked: 
             body.append(f"{name} = {clipped(f'math.floor({value} + 0.5)' if mapping.rounded else value, low, high)}")
         body.append(f"return {parameters}")
     return [f"def {HELPERS[mapping.kind]}({parameters}):", *(INDENT + line for line in body)]
-
-
-def _choosing_lines(mapping: OutputMap, class_names: Sequence[str] | None, masked: bool) -> list[str]:
-    groups = zip(option_groups(mapping), action_options(mapping, class_names), strict=True)
-    picks = [f"pick({values.start}, [{listing(options)}])" for (values, _), options in groups]
-    allowed = ["allowed = range(len(options))"]
-    if masked:
-        allowed = [
-            f"if mask is not None and len(mask) != {sum(mapping.groups or ())}:",
-            f'{INDENT}raise ValueError("mask must have an entry for each of the {sum(mapping.groups or ())} options")',
-            "allowed = [k for k in range(len(options)) if mask is None or mask[first + k]]",
-            "if not allowed:",
-            f'{INDENT}raise ValueError("mask must allow an option")',
-        ]
-    pick = [*allowed, "return options[max(allowed, key=lambda k: scores[first + k])]"]
-    return ["def pick(first, options):", *(INDENT + line for line in pick), f"return {', '.join(picks)}"]
-
-
-def clipped(text: str, low: float, high: float) -> str:
-    """The expression, kept within the bounds that are finite."""
-    for function, bound in (("max", low), ("min", high)):
-        if abs(bound) != float("inf"):
-            text = f"{function}({text}, {repr(float(bound)).removesuffix('.0')})"
-    return text

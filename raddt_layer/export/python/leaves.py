@@ -9,8 +9,8 @@ import numpy as np
 from ... import checks
 from ...frozen.output_map import OutputMap
 from .expressions import Linear, Mapped, number
-from .frame import HELPERS, action_options
-from .syntax import Refusal, refusing
+from .frame import HELPERS, OUTPUT_PARTS, action_options
+from .syntax import refusing
 
 _CHOSEN_SCORE = 6.0  # of the action that a leaf names, where the others have 0, so that they can serve as logits
 _SATURATED = 750.0  # the value for an output at the very end of its range: beyond it, float64 shows no change
@@ -25,38 +25,36 @@ class Returned(NamedTuple):
 
 def leaf_parts(leaves: list[Returned], n_features: int, given: dict[str, Any], action_names: Any) -> dict[str, Any]:
     """The fields of a tree for these leaves. `given` are those of the table, whose output map holds if it fits."""
-    mapping = given.get("output_map")
+    given = {key: given[key] for key in OUTPUT_PARTS if key in given}
+    mapping: Any = given.get("output_map")
     kinds = {type(output) for leaf in leaves for output in leaf.outputs}
     if action_names is not None or (str in kinds and not (mapping and mapping.groups)):
         given = given | _named_choices(leaves, action_names)
         mapping = given["output_map"]
     is_mapped = mapping is not None and (mapping.groups or Mapped in kinds)
-    rows: list[list[Linear]] = []
-    for line, outputs in leaves:
+    rows: dict[int, list[Linear]] = {}
+    for leaf, (line, outputs) in sorted(enumerate(leaves), key=lambda pair: pair[1].line):
         with refusing(line):
-            rows.append(_values(outputs, mapping, given.get("class_names")) if is_mapped else outputs)
-            if given.get("masked") and is_mapped and not isinstance(outputs[0], Mapped):
-                scores = ", ".join(f"{score.constant:g}" for score in rows[-1])
-                raise ValueError(
-                    "the mask may forbid this action, so give each option a score, of which the highest allowed one "
-                    f"wins: return {HELPERS['argmax']}({scores})"
-                )
-    n_values = len(rows[np.argmin([leaf.line for leaf in leaves])])
-    for (line, _), row in zip(leaves, rows, strict=True):
-        if len(row) != n_values or not row:
-            raise Refusal(line, f"each return must give {n_values or 'some'} values, got {len(row)}")
-        if not all(np.isfinite([value.constant, *value.weights.values()]).all() for value in row):
-            raise Refusal(line, "its numbers must be finite")
+            row = rows[leaf] = _values(outputs, given) if is_mapped else outputs
+            n_values = len(next(iter(rows.values())))
+            if len(row) != n_values or not row:
+                raise ValueError(f"each return must give {n_values or 'some'} values, got {len(row)}")
+            if not all(np.isfinite([value.constant, *value.weights.values()]).all() for value in row):
+                raise ValueError("its numbers must be finite")
 
-    checks.fits_in_memory("the tree of source", 8 * len(rows) * (len(rows[0]) + 1) * n_features)
-    bias, *ends = np.array([[(own.constant, own.low, own.high) for own in row] for row in rows]).transpose(2, 0, 1)
-    weight = np.zeros((*bias.shape, n_features))
-    for leaf, index in np.ndindex(bias.shape):
-        weight[leaf, index, list(rows[leaf][index].weights)] = list(rows[leaf][index].weights.values())
+    checks.fits_in_memory("the tree of source", 8 * len(rows) * (n_values + 1) * n_features)
+    values = [value for leaf in sorted(rows) for value in rows[leaf]]
+    bias, *ends = np.transpose([(own.constant, own.low, own.high) for own in values]).reshape(3, -1, n_values)
+    weight = matrix_of([value.weights for value in values], n_features).reshape(*bias.shape, n_features)
     bounds = np.array(ends)
-    if not is_mapped:
+    if not is_mapped:  # then only a clip can stay, if it changes no output. It takes over its bounds from the leaves
         reach = np.where(weight.any(axis=2), bounds, bias)
-        mapping, bounds = _clip_that_fits(mapping, reach, bounds)
+        is_clip = mapping and mapping.kind == "clip" and not mapping.rounded and len(mapping.low) == n_values
+        mapping = mapping if is_clip and (mapping(reach) == reach).all() else None
+        if mapping:
+            bounds = np.where(
+                bounds == np.array([mapping.low, mapping.high])[:, None], [[[-np.inf]], [[np.inf]]], bounds
+            )
     return given | {
         "leaf_bias": bias,
         "leaf_weight": weight if weight.any() else None,
@@ -65,14 +63,11 @@ def leaf_parts(leaves: list[Returned], n_features: int, given: dict[str, Any], a
     }
 
 
-def _clip_that_fits(mapping: OutputMap | None, reach: np.ndarray, bounds: np.ndarray) -> tuple[Any, np.ndarray]:
-    """The map, if it is a clip that changes no output within `reach`; and the bounds that it leaves to the leaves."""
-    if mapping is None or mapping.kind != "clip" or mapping.rounded or len(mapping.low or ()) != reach.shape[2]:
-        return None, bounds
-    if (mapping(reach) != reach).any():
-        return None, bounds
-    is_the_maps = bounds == np.array([mapping.low, mapping.high])[:, None]
-    return mapping, np.where(is_the_maps, [[[-np.inf]], [[np.inf]]], bounds)
+def matrix_of(rows: list[dict[int, float]], n_features: int) -> np.ndarray:
+    matrix = np.zeros((len(rows), n_features))
+    for row, weights in zip(matrix, rows, strict=True):
+        row[list(weights)] = list(weights.values())
+    return matrix
 
 
 def _named_choices(leaves: list[Returned], action_names: Any) -> dict[str, Any]:
@@ -101,25 +96,33 @@ def _named_choices(leaves: list[Returned], action_names: Any) -> dict[str, Any]:
     return {"output_map": OutputMap("argmax", groups=tuple(map(len, groups))), "class_names": sum(groups, ())}
 
 
-def _values(outputs: list[Any], mapping: Any, class_names: Sequence[str] | None) -> list[Linear]:
+def _values(outputs: list[Any], given: dict[str, Any]) -> list[Linear]:
     """A leaf's values, from which the map makes these outputs."""
-    if all(isinstance(output, Mapped) for output in outputs):
-        values = [value for output in outputs for value in output.values]
-        is_elementwise = mapping.kind in ("sigmoid", "exp")
-        expected = len(outputs) if is_elementwise else sum(mapping.groups or ()) or len(mapping.low or values)
-        if len(values) != expected or not (is_elementwise or len(outputs) == 1):
+    mapping = given["output_map"]
+    if mapping.kind in ("sigmoid", "exp") and len(outputs) > 1:  # these take one value at a time
+        return [value for output in outputs for value in _values([output], given)]
+    if len(outputs) == 1 and isinstance(outputs[0], Mapped):
+        values = outputs[0].values
+        expected = (
+            len(values) if mapping.kind == "log_softmax" else sum(mapping.groups or ()) or len(mapping.low or [0])
+        )
+        if len(values) != expected:
             raise ValueError(f"{HELPERS[mapping.kind]} must get {expected} values here, got {len(values)}")
         return values
     if mapping.groups:
-        return _scores(outputs, mapping, class_names)
-    if mapping.kind in ("sigmoid", "exp") and len(outputs) > 1:
-        return [value for output in outputs for value in _values([output], mapping, class_names)]
+        scores = _scores(outputs, mapping, given.get("class_names"))
+        if given.get("masked"):
+            raise ValueError(
+                "the mask may forbid this action, so give each option a score, of which the highest allowed one wins: "
+                f"return {HELPERS['argmax']}({', '.join(f'{score:g}' for score in scores)})"
+            )
+        return list(map(number, scores))
     if mapping.kind == "log_softmax" or any(not isinstance(own, Linear) or own.weights for own in outputs):
         raise ValueError(f"it must go through {HELPERS[mapping.kind]}(...), as the other returns do")
     return [number(value) for value in _before_map(mapping, np.array([output.constant for output in outputs]))]
 
 
-def _scores(outputs: list[Any], mapping: OutputMap, class_names: Sequence[str] | None) -> list[Linear]:
+def _scores(outputs: list[Any], mapping: OutputMap, class_names: Sequence[str] | None) -> list[float]:
     """For a leaf that gives each action by its name or its number."""
     groups = action_options(mapping, class_names)
     if len(outputs) != len(groups):
@@ -129,7 +132,7 @@ def _scores(outputs: list[Any], mapping: OutputMap, class_names: Sequence[str] |
         chosen = [output in (option, number(first + place)) for place, option in enumerate(options)]
         if not any(chosen):
             raise ValueError(f"the action must be one of {options!r:.200}")
-        scores += [number(_CHOSEN_SCORE * is_chosen) for is_chosen in chosen]
+        scores += [_CHOSEN_SCORE * is_chosen for is_chosen in chosen]
     return scores
 
 

@@ -1,21 +1,20 @@
 """`from_python`: every path through a function becomes a leaf."""
 
 import ast
-import copy
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from ... import checks, topology
-from ...frozen.document import decode_parts
+from ...frozen.fields import decode_parts
 from ...frozen.regions import open_box
 from ...frozen.tree import FrozenTree
 from . import frame
-from .expressions import TERMS_PER_STEP, Discrete, Linear, Mapped, Path, Test, Undecided
+from .expressions import TERMS_PER_STEP, Linear, Mapped, Path, Test, Undecided
 from .frame import TABLE, Argument
-from .leaves import Returned, leaf_parts
+from .leaves import Returned, leaf_parts, matrix_of
 from .syntax import Refusal, count_allowed, is_remark, parse, refusing
 
 _MAX_FURTHER_SPLITS = 1000  # beyond one for each `if`
@@ -70,36 +69,39 @@ def from_python(
     function, constants, given = _parts_of(parse(source))
     with refusing(function.lineno):
         vector = _spread_vector(function, n_features)
-        blank, arguments, flags = _inputs(function, given)
+        blank, arguments, variables = _inputs(function, given)
         if n_features not in (None, blank.n_features):
             raise ValueError(f"n_features must be None or the {blank.n_features} of the arguments, got {n_features!r}")
         if action_names is None and "class_names" not in given:
             action_names = _options(function.returns)
-    body, helper = _without_frame(function, arguments, given)
-    reader = _Reader(*count_allowed(constants + body), arguments)
+        body, helper = _without_frame(function, arguments, given)
 
-    path = Path({})
+    reader = _Reader(constants + body, arguments, helper, function.end_lineno or function.lineno)
     for statement in constants:
-        reader.follow(statement, path, [])
+        reader.follow(statement, [])
     for node in (node for statement in body for node in ast.walk(statement)):
         if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-            path.variables.pop(node.id, None)  # Python hides a constant from a function that assigns to its name
+            reader.variables.pop(node.id, None)  # Python hides a constant from a function that assigns to its name
             if node.id == "mask" and given.get("masked"):
                 raise Refusal(node.lineno, "mask must stay as the caller gave it: choose another name")
-    variables = _variables(arguments, flags)
-    path.variables |= {vector: list(variables.values())} if vector else variables
-    path.helper = helper
-    clip = _take_clips(reader, body, path, [] if vector else arguments, blank.n_features)
-    for argument in arguments:
-        if argument.gap and argument.column:
-            value, gap = argument.features
-            path.fills[gap] = value, float(np.clip(argument.column.fill or 0, *clip[:, value]))
-    reader.grow(body[::-1], path, function.end_lineno or function.lineno)
+    reader.variables |= {vector: list(variables.values())} if vector else variables
+    clip = reader.take_clips(body, [] if vector else arguments, blank.n_features)
 
-    outputs = {key: given[key] for key in frame.OUTPUT_PARTS if key in given}
-    parts = leaf_parts(reader.leaves, blank.n_features, outputs, action_names)
+    nodes = [reader.grow(body[::-1])]
+    for node in nodes:  # level by level, so the sides of the i-th fork come to stand at 2i + 1 and 2i + 2
+        nodes += node.sides if isinstance(node, _Fork) else []
+    tests = [node.test for node in nodes if isinstance(node, _Fork)]
+    number = np.argsort([isinstance(node, Returned) for node in nodes], kind="stable").argsort()
+    parts = leaf_parts([node for node in nodes if isinstance(node, Returned)], blank.n_features, given, action_names)
     with refusing(function.lineno):
-        return blank.replace(**parts, **reader.split_parts(clip))
+        return blank.replace(
+            **parts,
+            left=number[1::2],
+            right=number[2::2],
+            split_weight=matrix_of([dict(test.terms) for test in tests], blank.n_features),
+            split_threshold=[test.threshold for test in tests],
+            input_clip=clip if np.isfinite(clip).any() else None,
+        )
 
 
 def _parts_of(module: list[ast.stmt]) -> tuple[ast.FunctionDef, list[ast.stmt], dict[str, Any]]:
@@ -121,10 +123,8 @@ def _parts_of(module: list[ast.stmt]) -> tuple[ast.FunctionDef, list[ast.stmt], 
             case ast.Import([ast.alias(name, None | "np")]) | ast.ImportFrom(name) if name in _MODULES:
                 pass
             case _ if not is_remark(statement):
-                raise Refusal(
-                    statement.lineno,
-                    "beside one plain function, there can only be constants, and imports of math or numpy",
-                )
+                reason = "beside one plain function, there can only be constants, and imports of math or numpy"
+                raise Refusal(statement.lineno, reason)
     if function is None:
         raise ValueError("source must define a function, such as `def policy(angle, spin): ...`, got none")
     return function, constants, given
@@ -140,11 +140,10 @@ def _literal(node: ast.expr) -> Any:
 def _options(annotation: ast.expr | None) -> list[Any] | None:
     """Those that an annotation lists, if it does."""
     match annotation:
-        case ast.Subscript(ast.Name("Literal") | ast.Attribute(_, "Literal"), listed) | (
-            (ast.List() | ast.Tuple()) as listed
-        ):
-            options = _literal(listed)
-            return list(options) if isinstance(options, list | tuple) else [options]
+        case ast.List(listed) | ast.Tuple(listed):
+            return list(map(_literal, listed))
+        case ast.Subscript(ast.Name("Literal") | ast.Attribute(_, "Literal"), inside):
+            return _options(inside) if isinstance(inside, ast.List | ast.Tuple) else [_literal(inside)]
         case ast.Call(ast.Name("range"), [_] | [_, _] as ends, []):
             limits = [checks.integer("an end of a range", _literal(end), -_MAX_FEATURES, _MAX_FEATURES) for end in ends]
             return list(range(*limits))
@@ -178,8 +177,8 @@ def _spread_vector(function: ast.FunctionDef, length: int | None) -> str | None:
     return vector
 
 
-def _inputs(function: ast.FunctionDef, given: dict[str, Any]) -> tuple[FrozenTree, list[Argument], set[str]]:
-    """A tree of one leaf with the function's features, the function's arguments, and the names of its flags."""
+def _inputs(function: ast.FunctionDef, given: dict[str, Any]) -> tuple[FrozenTree, list[Argument], dict[str, Any]]:
+    """A tree of one leaf with the function's features, the function's arguments, and their values as variables."""
     signature = function.args
     parameters = signature.posonlyargs + signature.args + signature.kwonlyargs
     n_defaults = len(signature.defaults) + sum(default is not None for default in signature.kw_defaults)
@@ -190,12 +189,10 @@ def _inputs(function: ast.FunctionDef, given: dict[str, Any]) -> tuple[FrozenTre
         raise ValueError("the function must have one argument for each feature, without defaults, * or **")
     options: dict[str, Any] = {}
     n_features = 0
-    for parameter in parameters:
-        own = options[parameter.arg] = _options(parameter.annotation)
+    for name, parameter in zip(names, parameters, strict=True):
+        own = options[name] = _options(parameter.annotation)
         if own is not None and not (own and all(type(one) in (str, int) for one in own) and len(set(own)) == len(own)):
-            raise ValueError(
-                f"the options of {parameter.arg} must be different texts or whole numbers, got {own!r:.80}"
-            )
+            raise ValueError(f"the options of {name} must be different texts or whole numbers, got {own!r:.80}")
         n_features = checks.integer("the number of features", n_features + len(own or [0]), 1, _MAX_FEATURES)
 
     parts = {key: given[key] for key in frame.INPUT_PARTS if key in given}
@@ -210,193 +207,155 @@ def _inputs(function: ast.FunctionDef, given: dict[str, Any]) -> tuple[FrozenTre
     written = [argument.name for argument in frame.arguments_of(blank)]
     if len(written) != len(names) or (written != names and sorted(written) == sorted(names)):
         raise ValueError(f"the arguments must be those of {TABLE}, {written!r:.200}, got {names!r:.200}")
-    arguments = frame.arguments_of(blank, names)
-    for place, argument in enumerate(arguments):
-        if argument.column is None:
-            if len(options[argument.name] or [0]) != len(argument.features):
-                raise ValueError(f"{argument.name} must have the options of {TABLE}, {argument.options!r:.200}")
-            arguments[place] = argument._replace(options=options[argument.name])
-    flags = {own.arg for own in parameters if isinstance(own.annotation, ast.Name) and own.annotation.id == "bool"}
-    return blank, arguments, flags | {own.name for own in arguments if own.column and own.column.kind == "flag"}
+
+    arguments = []
+    variables: dict[str, Any] = {}
+    for argument, parameter in zip(frame.arguments_of(blank, names), parameters, strict=True):
+        name, own, listed, gap = argument
+        if own.column is None and len(options[name] or [0]) != len(own.features):
+            raise ValueError(f"{name} must have the options of {TABLE}, {listed!r:.200}")
+        listed = listed if own.column else options[name]
+        arguments.append(argument._replace(options=listed))
+        is_flag = own.kind == "flag" or getattr(parameter.annotation, "id", None) == "bool"
+        plain = Linear({own.features[0]: 1.0}, is_flag=is_flag)
+        variables[name] = dict(zip(listed, own.features, strict=True)) if listed else plain
+        if gap:
+            variables[gap] = Linear({own.features[1]: 1.0}, is_flag=True, fills=(own.features[0], own.fill))
+    return blank, arguments, variables
 
 
 def _without_frame(
     function: ast.FunctionDef, arguments: list[Argument], given: dict[str, Any]
 ) -> tuple[list[ast.stmt], str | None]:
-    """The statements after those that follow from the table, and the name of the helper if it is among those."""
+    """The statements that do not follow from the table, and the name of the helper if there is one."""
     body = [statement for statement in function.body if not is_remark(statement)]
     lines = [line for argument in arguments for line in frame.encoding_lines(argument)]
     helper = None
-    mapping = given.get("output_map")
-    if mapping is not None and any(isinstance(statement, ast.FunctionDef) for statement in body):
-        lines += frame.helper_lines(mapping, given.get("class_names"), bool(given.get("masked")))
-        helper = frame.HELPERS[mapping.kind]
-    expected = ast.parse("\n".join(lines)).body
-    for wanted, found in zip(expected, [*body, ast.Pass(lineno=function.lineno)], strict=False):
-        if _dump(wanted) != _dump(found):
+    if "output_map" in given and any(isinstance(statement, ast.FunctionDef) for statement in body):
+        lines += frame.helper_lines(given["output_map"], given.get("class_names"), given.get("masked"))
+        helper = frame.HELPERS[given["output_map"].kind]
+    for wanted in ast.parse("\n".join(lines)).body:
+        found = body.pop(0) if body else ast.Pass(lineno=function.lineno)
+        if ast.dump(wanted) != ast.dump(found):
             raise Refusal(found.lineno, f"it must agree with {TABLE}, so change both or neither: {ast.unparse(wanted)}")
-    return _without_guards(body[len(expected) :], arguments), helper
 
-
-def _without_guards(body: list[ast.stmt], arguments: list[Argument]) -> list[ast.stmt]:
-    """A tree needs none, so the text may have any of them."""
-    lines = frame.guard_lines([argument._replace(is_closed=bool(argument.options)) for argument in arguments])
-    tests = {_dump(guard.test) for guard in ast.parse("\n".join(lines)).body if isinstance(guard, ast.If)}
+    guards = {ast.dump(ast.parse(test, mode="eval").body) for test in frame.guards(arguments)}
     others = []
     for statement in body:
         match statement:
-            case ast.If(test, [ast.Raise()], []):
-                if _dump(test) not in tests:
+            case ast.If(test, [ast.Raise()], []):  # a tree needs no guard, so the text may have any of them
+                if ast.dump(test) not in guards:
                     reason = "only to_python's checks may raise, and they must agree with the arguments"
                     raise Refusal(statement.lineno, f"{reason}: change this one, or delete it")
             case _:
                 others.append(statement)
-    return others
+    return others, helper
 
 
-def _dump(node: ast.AST) -> str | None:
-    with suppress(RecursionError):
-        return ast.dump(node)
-    return None
+class _Fork(NamedTuple):
+    test: Test
+    sides: list[Any]
 
 
-def _variables(arguments: list[Argument], flags: set[str]) -> dict[str, Any]:
-    variables: dict[str, Any] = {}
-    for name, features, options, _, gap, _ in arguments:
-        plain = Linear({features[0]: 1.0}, is_flag=name in flags)
-        variables[name] = plain if options is None else Discrete(dict(zip(options, features, strict=True)))
-        if gap is not None:
-            variables[gap] = Linear({features[1]: 1.0}, is_flag=True)
-    return variables
+class _Reader(Path):
+    """Follows the statements, and at each new condition takes first one answer and then the other."""
 
+    def __init__(self, statements: list[ast.stmt], arguments: list[Argument], helper: str | None, end: int) -> None:
+        super().__init__(helper)
+        n_nodes, n_ifs = count_allowed(statements)
+        self._max_steps = _STEPS_PER_NODE * n_nodes + _FURTHER_STEPS
+        self._splits_left = n_ifs + _MAX_FURTHER_SPLITS
+        self._categories = [set(own.input.features) for own in arguments if own.options and not own.input.column]
+        self._last_line = end
 
-def _take_clips(
-    reader: "_Reader", body: list[ast.stmt], path: Path, arguments: list[Argument], n_features: int
-) -> np.ndarray:
-    """(2, features) the `input_clip` in first statements like `x = min(x, 5)`, which leave `body`."""
-    clip = open_box(n_features)
-    feature_of = {argument.name: argument.features[0] for argument in arguments if argument.options is None}
-    with suppress(Undecided):
-        while body and isinstance(body[0], ast.Assign) and isinstance(target := body[0].targets[0], ast.Name):
-            with refusing(body[0].lineno):
-                value = path.value(body[0].value)
-            feature = feature_of.get(target.id)
-            if not isinstance(value, Linear) or len(body[0].targets) > 1:
-                break
-            if feature is not None and (value.weights, value.constant) == ({feature: 1.0}, 0):
-                clip[:, feature] = clip[:, feature].clip(value.low, value.high)
-                path.variables[target.id] = Linear(value.weights)
-            elif feature is None and not value.weights:
-                reader.follow(body[0], path, [])
-            else:
-                break
-            del body[0]
-    return clip
+    def take_clips(self, body: list[ast.stmt], arguments: list[Argument], n_features: int) -> np.ndarray:
+        """(2, features) the `input_clip` in first statements like `x = min(x, 5)`, which leave `body`."""
+        clip = open_box(n_features)
+        numbers = {argument.name: argument for argument in arguments if not argument.options}
+        with suppress(Undecided):
+            while body and isinstance(first := body[0], ast.Assign) and len(first.targets) == 1:
+                with refusing(first.lineno):
+                    value = self.value(first.value)
+                if not (isinstance(first.targets[0], ast.Name) and isinstance(value, Linear)):
+                    break
+                if argument := numbers.get(first.targets[0].id):
+                    feature = argument.input.features[0]
+                    if (value.weights, value.constant) != ({feature: 1.0}, 0):
+                        break
+                    clip[:, feature] = clip[:, feature].clip(value.low, value.high)
+                    value = Linear(value.weights)
+                    if argument.gap:
+                        fills = feature, float(np.clip(argument.input.fill, *clip[:, feature]))
+                        self.variables[argument.gap] = self.variables[argument.gap]._replace(fills=fills)
+                elif value.weights:
+                    break
+                self.variables[first.targets[0].id] = value
+                del body[0]
+        return clip
 
-
-class _Reader:
-    """Follows the statements, and parts ways at each new condition. It gathers splits and `leaves` in that order."""
-
-    def __init__(self, n_nodes: int, n_ifs: int, arguments: list[Argument]) -> None:
-        listed = [frozenset(own.features) for own in arguments if own.options and own.column is None]
-        self._options_beside = {feature: options for options in listed for feature in options}
-        self._tests: list[Test] = []
-        self._children: list[list[int]] = []
-        self.leaves: list[Returned] = []
-        self._steps_left = _STEPS_PER_NODE * n_nodes + _FURTHER_STEPS
-        self._max_splits = n_ifs + _MAX_FURTHER_SPLITS
-
-    def grow(self, waiting: list[ast.stmt], path: Path, last_line: int) -> int:
-        """The node for the statements that are `waiting`, the next one last. Leaves count from -1 downwards."""
-        while waiting:
-            statement = waiting.pop()
+    def grow(self, waiting: list[ast.stmt]) -> _Fork | Returned:
+        """The subtree for the statements that are `waiting`, the next one last."""
+        try:
+            while waiting:
+                if leaf := self.follow(statement := waiting.pop(), waiting):
+                    return leaf
+            raise Refusal(self._last_line, "a path reaches the end of the function without a return")
+        except Undecided as undecided:
+            test, variables, decided = undecided.args[0], self.variables, self.decided
+        if len(decided) >= topology.MAX_DEPTH:
+            raise Refusal(statement.lineno, f"a path has more than {topology.MAX_DEPTH} conditions")
+        self._splits_left -= 1
+        sides = []
+        for answer in (True, False):
+            self.variables, self.decided = dict(variables), decided | {test: answer}
             try:
-                if self.follow(statement, path, waiting):
-                    return -len(self.leaves)
-            except Undecided as undecided:
-                if len(path.decided) >= topology.MAX_DEPTH:
-                    raise Refusal(statement.lineno, f"a path has more than {topology.MAX_DEPTH} conditions") from None
-                test = undecided.args[0]
-                break
-        else:
-            raise Refusal(last_line, "a path reaches the end of the function without a return")
-        split, n_leaves = len(self._tests), len(self.leaves)
-        self._tests.append(test)
-        self._children.append([0, 0])
-        options, branches = self._branches(path, test)
-        is_void = [bool(options) and options <= branch.ruled_out for branch in branches]
-        for side in (1, 0) if is_void[1] else (0, 1):
-            try:
-                self._children[split][side] = self.grow([*waiting, statement], branches[side], last_line)
-            except Refusal:
-                if not is_void[side] or all(is_void):
+                sides.append(self.grow([*waiting, statement]))
+            except Refusal:  # a side that no option takes, as after an `elif` for the last one, needs no return
+                if self._leaves_options(decided | {test: answer}) or not self._leaves_options(decided):
                     raise
-                # No option leads here, as after an `elif` for the last one. So it needs neither a return nor a split.
-                del self._tests[split:], self._children[split:], self.leaves[n_leaves:]
-                return self.grow([*waiting, statement], branches[1 - side], last_line)
-        return split
+        return _Fork(test, sides) if len(sides) == 2 else sides[0]
 
-    def _branches(self, path: Path, test: Test) -> tuple[frozenset[int], list[Path]]:
-        """The options of the argument that the test is about, if it is about just one; and the left and right path."""
-        weights = dict(test.terms)
-        options = self._options_beside.get(test.terms[0][0], frozenset())
-        options = options if weights.keys() <= options else frozenset()
-        branches = [copy.copy(path), copy.copy(path)]
-        for branch, answer in zip(branches, (True, False), strict=True):
-            branch.variables, branch.decided = dict(path.variables), path.decided | {test: answer}
-            branch.ruled_out |= {own for own in options if (weights.get(own, 0) <= test.threshold) != answer}
-            branch.steps += len(branch.ruled_out) // TERMS_PER_STEP
-        return options, branches
+    def _leaves_options(self, decided: dict[Test, bool]) -> bool:
+        """Whether each category has an option that agrees with these decisions."""
+        for options in self._categories:
+            left = options
+            for test, answer in decided.items():
+                if options.issuperset(weights := dict(test.terms)):
+                    self.steps += len(left) // TERMS_PER_STEP
+                    left = {option for option in left if (weights.get(option, 0) <= test.threshold) == answer}
+            if not left:
+                return False
+        return True
 
-    def follow(self, statement: ast.stmt, path: Path, waiting: list[ast.stmt]) -> bool:
-        """Take one statement. Returns whether it ended the path."""
+    def follow(self, statement: ast.stmt, waiting: list[ast.stmt]) -> Returned | None:
+        """Take one statement. Returns the leaf, if it ends the path."""
         with refusing(statement.lineno):
-            self._steps_left -= path.steps + 1
-            path.steps = 0
-            if self._steps_left < 0 or len(self._tests) > self._max_splits:
+            self.steps += 1
+            if self.steps > self._max_steps or self._splits_left < 0:
                 raise ValueError(
                     "the tree grows too large, since all that follows an and, an or, an abs or an if without a return "
                     f"is repeated for each case. At most {_MAX_FURTHER_SPLITS:,} splits can be added so"
                 )
             match statement:
                 case ast.If(test, body, otherwise):
-                    waiting += reversed(body if path.holds(test) else otherwise)
+                    waiting += reversed(body if self.holds(test) else otherwise)
                 case ast.Return(ast.expr() as result):
-                    value = path.value(result)
+                    value = self.value(result)
                     outputs = value if isinstance(value, list) else [value]
-                    outputs = [own if isinstance(own, str | Mapped) else path.settled(own) for own in outputs]
-                    self.leaves.append(Returned(statement.lineno, outputs))
-                    return True
+                    outputs = [own if isinstance(own, str | Mapped) else self.settled(own) for own in outputs]
+                    return Returned(statement.lineno, outputs)
                 case ast.Assign([ast.Name(name)], result) | ast.AnnAssign(ast.Name(name), _, ast.expr() as result):
-                    path.variables[name] = path.value(result)
+                    self.variables[name] = self.value(result)
                 case ast.AugAssign(ast.Name(name), operator, result):
-                    path.variables[name] = path.value(ast.BinOp(ast.Name(name), operator, result))
-                case ast.Assign([ast.Tuple(targets) | ast.List(targets)], result) if all(
-                    isinstance(target, ast.Name) for target in targets
-                ):
-                    values = path.value(result)
-                    if not isinstance(values, list) or len(values) != len(targets):
-                        raise ValueError(f"these {len(targets)} names must get as many values")
-                    path.steps += len(values)
-                    path.variables |= dict(zip(map(ast.unparse, targets), values, strict=True))
+                    self.variables[name] = self.value(ast.BinOp(ast.Name(name), operator, result))
+                case ast.Assign([ast.Tuple(targets) | ast.List(targets)], result):
+                    names, values = [own.id for own in targets if isinstance(own, ast.Name)], self.value(result)
+                    if not (isinstance(values, list) and len(values) == len(names) == len(targets)):
+                        raise ValueError(f"there must be {len(targets)} names here, which get as many values")
+                    self.steps += len(values)
+                    self.variables |= dict(zip(names, values, strict=True))
                 case ast.Return():
                     raise ValueError("a return must give a value")
                 case _ if not isinstance(statement, ast.Pass | ast.Expr):
                     raise ValueError("an assignment must give a value to each of its names, as in `gain = 2`")
-        return False
-
-    def split_parts(self, clip: np.ndarray) -> dict[str, Any]:
-        """The fields of a tree for the splits, after this clip (2, features)."""
-        weight = np.zeros((len(self._tests), clip.shape[1]))
-        for split, test in enumerate(self._tests):
-            features, values = zip(*test.terms, strict=True)
-            weight[split, list(features)] = values
-        children = np.reshape(self._children, (-1, 2))
-        left, right = np.where(children < 0, len(children) - 1 - children, children).T
-        return {
-            "left": left,
-            "right": right,
-            "split_weight": weight,
-            "split_threshold": [test.threshold for test in self._tests],
-            "input_clip": clip if np.isfinite(clip).any() else None,
-        }
+        return None

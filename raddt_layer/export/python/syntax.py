@@ -1,6 +1,8 @@
 """Parsing, and what a source is refused for before any of its meaning is read."""
 
 import ast
+import re
+import textwrap
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -31,33 +33,26 @@ def refusing(line: int) -> Iterator[None]:
         yield
     except Refusal:
         raise
-    except (ValueError, ArithmeticError) as error:
+    except (ValueError, ArithmeticError, RecursionError) as error:
         raise Refusal(line, str(error)) from None
 
 
 def parse(source: str) -> list[ast.stmt]:
+    """A method's source, which is indented as a whole, will do."""
     if not isinstance(source, str):
-        raise ValueError(
-            f"source must be the text of a function, as from inspect.getsource, got {type(source).__name__}"
-        )
+        raise ValueError(f"source must be a function's text, as from inspect.getsource, got {type(source).__name__}")
     if len(source) > MAX_CHARACTERS:
         raise ValueError(f"source must have at most {MAX_CHARACTERS:,} characters, got {len(source):,}")
-    source = source.removeprefix("\ufeff")
     if "\0" in source:
         raise Refusal(source.count("\n", 0, source.index("\0")) + 1, "it holds a null character")
-    is_indented = source.lstrip("\r\n").startswith((" ", "\t")) and source.lstrip().startswith(("def ", "@"))
+    source = textwrap.dedent(source.removeprefix("\ufeff").replace("\r\n", "\n"))
     try:
         with warnings.catch_warnings(action="ignore"):  # such as of a backslash in a docstring
-            module = ast.parse("if 1:\n" * is_indented + source)
+            return ast.parse(re.sub(r"\A(\n*)[ \t]+", r"\1", source)).body  # a comment at the margin defeats dedent
     except SyntaxError as error:
-        raise Refusal((error.lineno or 1) - is_indented, f"it is not valid Python: {error.msg}") from None
+        raise Refusal(error.lineno or 1, f"it is not valid Python: {error.msg}") from None
     except (RecursionError, MemoryError):
         raise ValueError(f"source must be nested at most {MAX_NESTING} deep, got more than Python can parse") from None
-    if not is_indented:
-        return module.body
-    block, *others = ast.increment_lineno(module, -1).body
-    assert isinstance(block, ast.If)
-    return block.body + block.orelse + others
 
 
 def is_remark(statement: ast.AST) -> bool:
@@ -67,17 +62,14 @@ def is_remark(statement: ast.AST) -> bool:
 
 def function_of(call: ast.Call) -> str:
     """The name of what is called. NumPy's functions get the names of Python's own, where it has them."""
-    match call:
-        case ast.Call(ast.Name(name), _, []) if name in _FUNCTIONS:
+    match call.func, call.keywords:
+        case ast.Name(name), [] if name in _FUNCTIONS:
             return name
-        case ast.Call(ast.Attribute(ast.Name("np" | "numpy"), name), _, []) if name in _NUMPY:
+        case ast.Attribute(ast.Name("np" | "numpy"), name), [] if name in _NUMPY:
             return _NUMPY[name]
-        case ast.Call(
-            ast.Attribute(ast.Name("np" | "numpy"), "array"),
-            _,
-            [ast.keyword("dtype", ast.Name("float") | ast.Attribute(_, "float32" | "float64"))],
-        ):
-            return "array"
+        case ast.Attribute(ast.Name("np" | "numpy"), "array"), [ast.keyword("dtype", dtype)]:
+            if getattr(dtype, "id", None) == "float" or getattr(dtype, "attr", None) in ("float32", "float64"):
+                return "array"
     accepted = f"abs, min, max, int, float and NumPy's {', '.join(_NUMPY)}"
     raise Refusal(call.lineno, f"a call is not linear: only {accepted} can be called, with arguments by position")
 

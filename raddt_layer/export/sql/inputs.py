@@ -10,15 +10,15 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...frozen.columns import Column, feature_ranges, table_of
+from ...frozen.columns import Column, table_of
 from ...frozen.spellings import Form, are_numbers, number_forms, places_by_form, spelling
 from ...frozen.tree import FrozenTree
-from ..input_stage import codes_by_text, columns_of
+from ..inputs import clip_of, codes_by_text, inputs_of
 from . import syntax as sql
 
 _LARGEST_NUMBER = "1.797e308"
-_ALWAYS = "1 = 1"
-_NEVER = "1 = 0"
+# With no more weights than this, it costs little if an engine converts a cell again for each use.
+_FEW_WEIGHTS = 50
 
 # SQLite has a type for each cell, and DuckDB one for each column. TYPEOF tells it in both: in lower case in SQLite, and
 # in upper case in DuckDB. Types go by their first four letters, as some have parameters.
@@ -31,18 +31,10 @@ _BY_BYTES = 'COLLATE "binary"'  # else the column's own collation may take "a" f
 
 
 class Numbers(NamedTuple):
-    """A column of numbers or flags, already clipped.
-
-    Attributes:
-        features: the tree's features that it fills.
-        gap: (its features,) for a gap; None if the tree takes no gaps.
-        unmarked: (its features - 1,) the gap's feature where there is no gap: 0, unless `input_clip` moves that.
-    """
+    """A column of numbers or flags, already clipped. `gap` is its features for a gap, if the tree takes gaps."""
 
     alias: str
-    features: range
     gap: np.ndarray | None
-    unmarked: np.ndarray
 
     def term(self, weight: np.ndarray) -> str:
         """Its part of a sum, for the weights of its own features."""
@@ -50,153 +42,106 @@ class Numbers(NamedTuple):
         if self.gap is None:
             return value
         of_gap = sql.number(weight @ self.gap)
-        offset = weight[1:] @ self.unmarked
-        if weight[0] == 0:
-            return sql.inline_case([(f"{self.alias} IS NULL", of_gap)], sql.number(offset))
-        if offset:
-            value = sql.chain("+", [value, sql.number(offset)])
-        return f"COALESCE({value}, {of_gap})"
+        return (
+            f"COALESCE({value}, {of_gap})" if weight[0] else sql.inline_case([(f"{self.alias} IS NULL", of_gap)], "0e0")
+        )
 
-    def test(self, weight: np.ndarray, threshold: float, left: bool) -> str:
-        """True for the rows that go to that side of a split on this column alone. Else false or NULL."""
+    def test(self, weight: np.ndarray, threshold: float, left: bool) -> tuple[str | bool, bool]:
+        """For a side of a split on this column alone: which values take it, or whether all do; and whether gaps do."""
         takes_gaps = self.gap is not None and (weight @ self.gap <= threshold) == left
-        threshold -= weight[1:] @ self.unmarked
         cut = _cut(abs(float(weight[0])), float(threshold))
         if math.isinf(cut):
-            return _all_or_none(self.alias, (cut > 0) == left, takes_gaps)
+            return (cut > 0) == left, takes_gaps
         if weight[0] > 0:
-            test = f"{self.alias} {'<=' if left else '>'} {sql.number(cut)}"
-        else:
-            test = f"{self.alias} {'>=' if left else '<'} {sql.number(-cut)}"
-        return f"{test} OR {self.alias} IS NULL" if takes_gaps else test
+            return f"{self.alias} {'<=' if left else '>'} {sql.number(cut)}", takes_gaps
+        return f"{self.alias} {'>=' if left else '<'} {sql.number(-cut)}", takes_gaps
 
 
 class Levels(NamedTuple):
-    """A column of categories.
-
-    Attributes:
-        features: the tree's features that it fills.
-        literals: (categories,) each in SQL.
-        table: (categories + 2, its features) clipped: for each category, for any other value, and for a gap.
-    """
+    """A column of categories. `table` (categories + 2, its features) is as from `table_of`, clipped."""
 
     alias: str
-    features: range
     literals: np.ndarray
     table: np.ndarray
 
     def term(self, weight: np.ndarray) -> str:
-        values = self.table @ weight
-        known = values[:-2]
-        other, gap = values[-2:]
-        distinct = dict.fromkeys(known[known != other])
-        branches = [(self._is_among(known == value), sql.number(value)) for value in distinct]
-        if gap != other:
-            branches.append((f"{self.alias} IS NULL", sql.number(gap)))
+        *known, other, gap = self.table @ weight
+        distinct = [value for value in dict.fromkeys(known) if value != other]
+        branches = [(self._is_among(np.equal(known, value)), sql.number(value)) for value in distinct]
+        branches += [(f"{self.alias} IS NULL", sql.number(gap))] if gap != other else []
         return sql.inline_case(branches, sql.number(other))
 
-    def test(self, weight: np.ndarray, threshold: float, left: bool) -> str:
-        is_taken = (self.table @ weight <= threshold) == left
-        takes_others, takes_gaps = is_taken[-2:]
-        is_listed = is_taken[:-2] != takes_others
-        if not is_listed.any():
-            return _all_or_none(self.alias, takes_others, takes_gaps)
-        test = self._is_among(is_listed, negated=takes_others)
-        return f"{test} OR {self.alias} IS NULL" if takes_gaps else test
+    def test(self, weight: np.ndarray, threshold: float, left: bool) -> tuple[str | bool, bool]:
+        *is_taken, takes_others, takes_gaps = ((self.table @ weight <= threshold) == left).tolist()
+        is_listed = np.not_equal(is_taken, takes_others)
+        return self._is_among(is_listed, negated=takes_others) if is_listed.any() else takes_others, takes_gaps
 
     def _is_among(self, is_listed: np.ndarray, negated: bool = False) -> str:
         return f"{self.alias} {'NOT IN' if negated else 'IN'} ({', '.join(self.literals[is_listed])})"
 
 
-class Inputs(NamedTuple):
-    """The columns that a query has read, and the alias of one that is 1 for a row without a prediction."""
-
-    columns: list[Numbers | Levels]
-    is_invalid: str
-
-    @property
-    def aliases(self) -> list[str]:
-        return [column.alias for column in self.columns]
-
-    def total(self, weight: np.ndarray, constant: float = 0.0) -> str:
-        """constant + weight @ features."""
-        terms = [column.term(weight[column.features]) for column in self._used_by(weight)]
-        return sql.chain("+", [sql.number(constant), *terms] if constant or not terms else terms)
-
-    def test(self, weight: np.ndarray, threshold: float, left: bool) -> str:
-        """True for the rows that go to that side of a split."""
-        used = self._used_by(weight)
-        if len(used) == 1:
-            return used[0].test(weight[used[0].features], threshold, left)
-        return f"{self.total(weight)} {'<=' if left else '>'} {sql.number(threshold)}"
-
-    def _used_by(self, weight: np.ndarray) -> list[Numbers | Levels]:
-        return [column for column in self.columns if weight[column.features.start : column.features.stop].any()]
-
-
-def read_inputs(query: sql.Query, tree: FrozenTree, table_names: list[str], *, once: bool) -> Inputs:
-    """Add two steps: one gives each column its type, and one checks and clips the numbers.
+class Columns:
+    """The columns that a tree needs, after two steps: one gives each its type, and one checks and clips the numbers.
 
     Args:
         table_names: for each of the tree's columns, its name in the table.
-        once: whether the columns are used so often that they should be computed once.
+
+    Attributes:
+        aliases: theirs.
+        is_invalid: the alias of one that is 1 for a row without a prediction.
     """
-    infinite = np.full(tree.n_features, np.inf)
-    low, high = (-infinite, infinite) if tree.input_clip is None else tree.input_clip
-    is_needed = _needed_features(tree)
-    columns = columns_of(tree)
 
-    found: list[Numbers | Levels] = []
-    typed = {}
-    clipped = {}
-    text_tests = []
-    value_tests = []
-    for column, features, name in zip(columns, feature_ranges(columns), table_names, strict=True):
-        if not is_needed[features].any():
-            continue
-        cell = query.table_column(name)
-        alias = query.names.new(column.name)
-        bounds = (low[features], high[features])
-        if column.is_categorical:
-            typed[alias], unreadable = _as_category(cell, column)
-            literals = [sql.text(spelling(category)) for category in column.categories]
-            value_tests.append(f"{alias} = {unreadable}")
-            clipped[alias] = alias
-            found.append(Levels(alias, features, np.array(literals, object), table_of(column).clip(*bounds)))
-        else:
-            typed[alias] = _as_number(cell)
-            clipped[alias] = sql.clipped(alias, low[features.start], high[features.start])
-            gap = None if tree.columns is None else column.encode([None])[0].clip(*bounds)
-            found.append(Numbers(alias, features, gap, np.zeros(len(features)).clip(*bounds)[1:]))
-            text_tests.append(_holds_text(cell))
-            is_infinite = f"ABS({alias}) > {_LARGEST_NUMBER}"
-            value_tests.append(f"{alias} IS NULL OR {is_infinite}" if gap is None else is_infinite)
+    def __init__(self, query: sql.Query, tree: FrozenTree, table_names: list[str]) -> None:
+        n_uses = np.count_nonzero(tree.split_weight, axis=0)
+        if tree.leaf_weight is not None:
+            n_uses += np.count_nonzero(tree.leaf_weight, axis=(0, 1))
+        self._read: list[tuple[Numbers | Levels, list[int]]] = []
+        typed, clipped, text_tests, value_tests = {}, {}, [], []
+        clip = clip_of(tree)
+        for own, name in zip(inputs_of(tree, group_levels=False), table_names, strict=True):
+            if own.column and not n_uses[own.features].any():  # without a stage, a gap in any leaves no result
+                continue
+            cell, alias, bounds = query.table_column(name), query.names.new(own.name), clip[:, own.features]
+            if own.column and own.column.is_categorical:
+                typed[alias], unreadable = _as_category(cell, own.column)
+                literals = np.array([sql.text(spelling(category)) for category in own.column.categories], object)
+                value_tests.append(f"{alias} = {unreadable}")
+                clipped[alias] = alias
+                self._read.append((Levels(alias, literals, table_of(own.column).clip(*bounds)), own.features))
+            else:
+                typed[alias] = f"NULLIF({_as_double(cell)}, 'NaN')"  # for DuckDB. SQLite has no NaN to equal that text
+                clipped[alias] = sql.clipped(alias, *bounds[:, 0])
+                gap = own.column.encode([None])[0].clip(*bounds) if own.column else None
+                self._read.append((Numbers(alias, gap), own.features))
+                text_tests.append(_holds_text(cell))
+                is_infinite = f"ABS({alias}) > {_LARGEST_NUMBER}"
+                value_tests.append(is_infinite if own.column else f"{alias} IS NULL OR {is_infinite}")
 
-    has_text = query.names.new("has_text")
-    is_invalid = query.names.new("is_invalid")
-    query.step("typed", typed | {has_text: _one_if_any(text_tests)}, once=any(isinstance(c, Levels) for c in found))
-    query.step("checked", clipped | {is_invalid: _one_if_any([f"{has_text} = 1", *value_tests])}, once=once)
-    return Inputs(found, is_invalid)
+        self.aliases = list(typed)
+        has_text, self.is_invalid = query.names.new("has_text"), query.names.new("is_invalid")
+        query.step("typed", typed | {has_text: _one_if_any(text_tests)}, once=len(text_tests) < len(typed))
+        is_invalid = _one_if_any([f"{has_text} = 1", *value_tests])
+        query.step("checked", clipped | {self.is_invalid: is_invalid}, once=n_uses.sum() > _FEW_WEIGHTS)
 
+    def total(self, weight: np.ndarray, constant: float = 0.0) -> str:
+        """constant + weight @ features."""
+        terms = [column.term(weight[features]) for column, features in self._read if weight[features].any()]
+        return sql.chain("+", [sql.number(constant), *terms] if constant or not terms else terms)
 
-def _needed_features(tree: FrozenTree) -> np.ndarray:
-    """(features,) those with a weight. Without an input stage all, since a gap in any leaves a row without a result."""
-    is_needed = np.full(tree.n_features, tree.columns is None)
-    is_needed |= tree.split_weight.any(axis=0)
-    if tree.leaf_weight is not None:
-        is_needed |= tree.leaf_weight.any(axis=(0, 1))
-    return is_needed
+    def test(self, weight: np.ndarray, threshold: float, left: bool) -> str:
+        """True for the rows that go to that side of a split. Else false or NULL."""
+        used = [(column, weight[features]) for column, features in self._read if weight[features].any()]
+        if len(used) != 1:
+            return f"{self.total(weight)} {'<=' if left else '>'} {sql.number(threshold)}"
+        ((column, own),) = used
+        test, takes_gaps = column.test(own, threshold, left)
+        if isinstance(test, str):
+            return f"{test} OR {column.alias} IS NULL" if takes_gaps else test
+        return f"1 = {int(test)}" if test == takes_gaps else f"{column.alias} IS {'NULL' if takes_gaps else 'NOT NULL'}"
 
 
 def _one_if_any(tests: list[str]) -> str:
-    return sql.case([(test, "1") for test in tests], "0") if tests else "0"
-
-
-def _all_or_none(alias: str, takes_values: bool, takes_gaps: bool) -> str:
-    """The test of a side that takes all values or none."""
-    if takes_values == takes_gaps:
-        return _ALWAYS if takes_values else _NEVER
-    return f"{alias} IS NULL" if takes_gaps else f"{alias} IS NOT NULL"
+    return sql.case([(test, "1") for test in tests], "0")
 
 
 def _cut(weight: float, threshold: float) -> float:
@@ -208,11 +153,6 @@ def _cut(weight: float, threshold: float) -> float:
         return quotient
     neighbours = [quotient + steps * math.ulp(quotient) for steps in (1, 0, -1)]
     return next((x for x in neighbours if weight * x <= threshold), quotient)
-
-
-def _as_number(cell: str) -> str:
-    """DuckDB's NaN becomes NULL. SQLite has no NaN, and there no number equals the text."""
-    return f"NULLIF({_as_double(cell)}, 'NaN')"
 
 
 def _holds_text(cell: str) -> str:
@@ -259,11 +199,11 @@ def _as_category(cell: str, column: Column) -> tuple[str, str]:
         branches.append((f"TYPEOF({cell}) = 'FLOAT'", unreadable))
     if spellings and are_numbers(known):  # then a text is read as a number
         branches.append((_holds_text(cell), other))
-        branches.append((_has_type(cell, _TEXT_TYPES + _FRACTION_TYPES), _looked_up(double, doubles, unmatched)))
+        branches.append((_has_type(cell, _TEXT_TYPES + _FRACTION_TYPES), sql.case(doubles, unmatched, double)))
     else:
-        branches.append((_has_type(cell, _TEXT_TYPES), _looked_up(text, respelt, text)))
-        branches.append((_has_type(cell, _FRACTION_TYPES), _looked_up(double, doubles, unmatched)))
-    return f"{sql.case(branches, _looked_up(text, written, unmatched))} {_BY_BYTES}", unreadable
+        branches.append((_has_type(cell, _TEXT_TYPES), sql.case(respelt, text, text)))
+        branches.append((_has_type(cell, _FRACTION_TYPES), sql.case(doubles, unmatched, double)))
+    return f"{sql.case(branches, sql.case(written, unmatched, text))} {_BY_BYTES}", unreadable
 
 
 def _has_unknown_notation(text: str) -> bool:
@@ -277,10 +217,6 @@ def _as_double(cell: str) -> str:
 
 def _has_type(cell: str, types: Iterable[str]) -> str:
     return f"SUBSTR(TYPEOF({cell}), 1, 4) IN ({', '.join(map(sql.text, types))})"
-
-
-def _looked_up(subject: str, results: list[tuple[str, str]], otherwise: str) -> str:
-    return sql.case(results, otherwise, subject=subject) if results else otherwise
 
 
 def _unused(text: str, taken: Container[str]) -> str:

@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from ... import checks
-from ...frozen.output_map import OutputMap, option_groups
+from ... import checks, topology
+from ...frozen.output_map import option_groups
 from ...frozen.tree import FrozenTree, check_frozen, leaf_outputs
-from ..input_stage import columns_of
-from ..names import kind_of, output_names
+from ..inputs import inputs_of, with_unclipped
+from ..names import is_linear, kind_of, output_names
 from . import syntax as sql
-from .inputs import Inputs, read_inputs
-from .routing import Routing, find_leaves
+from .inputs import Columns
 
 _OUTPUTS = ("predict", "probability", "label")
-# With no more weights than this, it costs little if an engine converts a cell again for each use.
-_FEW_WEIGHTS = 50
+# Before version 3.46, SQLite's parser holds 100 symbols, and each open CASE takes six. This leaves room for a long sum
+# inside, and for the user's own query around ours.
+_MAX_NESTING = 7
 _LARGEST_EXPONENT = 700.0  # exp of a little more overflows a double
 
 
@@ -64,17 +64,15 @@ def to_sql(
     checks.choice("output", output, _OUTPUTS)
     if output != "predict" and kind_of(tree) != "log_softmax":
         raise ValueError(f"output={output!r} is for a classifier, and this tree is none: use output='predict'")
-    table_parts = _texts("table", table)
-    if not table_parts:
+    if not (table_parts := _texts("table", table)):
         raise ValueError(f"table must be a name or a sequence of names, got {table!r}")
     query = sql.Query(table_parts, _texts("keep", keep))
-    n_leaf_weights = 0 if tree.leaf_weight is None else np.count_nonzero(tree.leaf_weight)
-    n_weights = np.count_nonzero(tree.split_weight) + n_leaf_weights
-    inputs = read_inputs(query, tree, _names_in_table(tree, column_names), once=bool(n_weights > _FEW_WEIGHTS))
-    if n_leaf_weights:
-        results = _mapped_results(query, tree, _linear_values(query, tree, inputs), output)
+    tree = with_unclipped(tree, [own.gap for own in inputs_of(tree) if own.gap is not None and own.kind != "ordered"])
+    columns = Columns(query, tree, _names_in_table(tree, column_names))
+    if is_linear(tree):
+        results = _mapped_results(query, tree, _linear_values(query, tree, columns), output)
     else:
-        results = _constant_results(query, tree, inputs, output)
+        results = _constant_results(query, tree, columns, output)
     names = ["label"] if output == "label" else output_names(tree)
     return query.finish(list(zip(names, results, strict=True)))
 
@@ -88,7 +86,7 @@ def _texts(name: str, value: Any) -> list[str]:
 
 def _names_in_table(tree: FrozenTree, column_names: Mapping[str, str] | None) -> list[str]:
     """For each of the tree's columns. No table can hold two names that differ only in case."""
-    own_names = [column.name for column in columns_of(tree)]
+    own_names = [own.name for own in inputs_of(tree, group_levels=False)]
     given = {} if column_names is None else column_names
     if not isinstance(given, Mapping):
         raise TypeError(f"column_names must be a dict from the tree's names to the table's, got {given!r}")
@@ -99,8 +97,7 @@ def _names_in_table(tree: FrozenTree, column_names: Mapping[str, str] | None) ->
     names = [given.get(own, own) for own in own_names]
     seen: dict[bytes, str] = {}
     for name in names:
-        key = sql.folded(name)
-        if key in seen:
+        if (key := sql.folded(name)) in seen:
             raise ValueError(
                 f"SQL takes the columns {seen[key]!r} and {name!r} for the same one: rename one in the table, "
                 f"and pass column_names={{{name!r}: 'its new name'}}"
@@ -109,47 +106,77 @@ def _names_in_table(tree: FrozenTree, column_names: Mapping[str, str] | None) ->
     return names
 
 
-def _constant_results(query: sql.Query, tree: FrozenTree, inputs: Inputs, output: str) -> list[str]:
-    """One result column is the tree itself as a CASE. Several share a step that finds the leaf."""
-    columns = _leaf_literals(tree, output)
-    if len(columns) == 1 and Routing.fits_one_step(tree):
-        return [Routing(tree, inputs, columns[0]).from_root()]
-    leaf = find_leaves(query, tree, inputs, keep_inputs=False)
-    return [_by_leaf(leaf, literals) for literals in columns]
+def _routing(query: sql.Query, tree: FrozenTree, columns: Columns, results: list[str], alias: str = "") -> str:
+    """The tree as nested CASEs, which give each row its leaf's result, and an invalid one NULL.
+
+    Only the smaller side of a split opens a CASE of its own, and the larger goes on as further WHENs. So a tree nests
+    at most log2(leaves) deep, however lopsided it is. If that is still too deep, a step stops at a split and gives its
+    number as `alias`, below zero so that it is no leaf's. The next step goes on from there.
+    """
+    n_splits = len(tree.left)
+    n_leaves = topology.sum_up(tree.children, np.ones(tree.n_leaves))
+    unfinished = []
+
+    def below(node: int, nesting: int, *first: tuple[str, str]) -> str:
+        if node < n_splits and nesting == _MAX_NESTING:
+            unfinished.append(node)
+            return str(-1 - node)
+        branches = list(first)
+        while node < n_splits:
+            split, (smaller, larger) = (tree.split_weight[node], tree.split_threshold[node]), tree.children[node]
+            test = columns.test(*split, left=True)
+            if n_leaves[smaller] > n_leaves[larger] or (n_leaves[smaller] == n_leaves[larger] and " NOT IN " in test):
+                test, smaller, larger = columns.test(*split, left=False), larger, smaller
+            branches.append((test, below(smaller, nesting + 1)))
+            node = larger
+        return sql.case(branches, results[node - n_splits])
+
+    expression = below(0, 0, (f"{columns.is_invalid} = 1", "NULL"))
+    while unfinished:
+        query.step("upper_splits", {alias: expression}, columns.aliases)
+        splits, unfinished = unfinished, []
+        expression = sql.case([(str(-1 - split), below(split, 1)) for split in splits], alias, subject=alias)
+    return expression
 
 
-def _linear_values(query: sql.Query, tree: FrozenTree, inputs: Inputs) -> list[str]:
-    """Add the steps that give the values of each row's leaf, within `leaf_bounds`. Returns their aliases."""
-    assert tree.leaf_weight is not None
-    leaf = find_leaves(query, tree, inputs, keep_inputs=True)
-    sums = {}
-    bounded = {}
-    for value in range(tree.leaf_bias.shape[1]):
-        alias = query.names.new(f"value{value}")
-        models = zip(tree.leaf_weight[:, value], tree.leaf_bias[:, value], strict=True)
-        sums[alias] = _by_leaf(leaf, [inputs.total(weight, bias) for weight, bias in models])
-        if tree.leaf_bounds is not None:
-            bounds = tree.leaf_bounds[:, :, value].T
-            bounded[alias] = _by_leaf(leaf, [sql.clipped(alias, low, high) for low, high in bounds])
-    query.step("leaf_values", {leaf: leaf} | sums, once=True)
-    if bounded:
-        query.step("bounded", bounded, once=True)
-    return list(sums)
+def _find_leaves(query: sql.Query, tree: FrozenTree, columns: Columns, passed: list[str]) -> str:
+    """Add the steps that find each row's leaf, as `leaf_index` counts them. Returns the alias of that column."""
+    leaf = query.names.new("leaf")
+    query.step("leaves", {leaf: _routing(query, tree, columns, list(map(str, range(tree.n_leaves))), leaf)}, passed)
+    return leaf
 
 
 def _by_leaf(leaf: str, results: list[str]) -> str:
     return sql.case([(str(index), result) for index, result in enumerate(results)], subject=leaf)
 
 
-def _leaf_literals(tree: FrozenTree, output: str) -> list[list[str]]:
-    """For each result column, the literal of each constant leaf. The query then needs no EXP or LN."""
+def _constant_results(query: sql.Query, tree: FrozenTree, columns: Columns, output: str) -> list[str]:
+    """Literals, so the query needs no EXP or LN. One result is the tree itself; several share the step of the leaf."""
     outputs = leaf_outputs(tree, tree.leaf_bias, np.arange(tree.n_leaves))
+    numbers = np.exp(outputs) if output == "probability" else outputs
+    results = [[sql.number(value) if np.isfinite(value) else "NULL" for value in own] for own in numbers.T]
     if output == "label":
-        labels = _labels(tree)
-        return [[labels[best] for best in outputs.argmax(axis=1)]]
-    if output == "probability":
-        outputs = np.exp(outputs)
-    return [[sql.number(value) if np.isfinite(value) else "NULL" for value in column] for column in outputs.T]
+        results = [np.array(_labels(tree), object)[outputs.argmax(axis=1)].tolist()]
+    if len(results) == 1 and tree.n_leaves <= 2**_MAX_NESTING:
+        return [_routing(query, tree, columns, results[0])]
+    leaf = _find_leaves(query, tree, columns, passed=[])
+    return [_by_leaf(leaf, literals) for literals in results]
+
+
+def _linear_values(query: sql.Query, tree: FrozenTree, columns: Columns) -> list[str]:
+    """Add the steps that give the values of each row's leaf, within `leaf_bounds`. Returns their aliases."""
+    assert tree.leaf_weight is not None
+    leaf = _find_leaves(query, tree, columns, passed=columns.aliases)
+    sums, bounded = {}, {}
+    for value in range(tree.leaf_bias.shape[1]):
+        alias = query.names.new(f"value{value}")
+        sums[alias] = _by_leaf(leaf, list(map(columns.total, tree.leaf_weight[:, value], tree.leaf_bias[:, value])))
+        if tree.leaf_bounds is not None:
+            bounded[alias] = _by_leaf(leaf, [sql.clipped(alias, *ends) for ends in tree.leaf_bounds[:, :, value].T])
+    query.step("leaf_values", sums, [leaf])
+    if bounded:
+        query.step("bounded", bounded)
+    return list(sums)
 
 
 def _mapped_results(query: sql.Query, tree: FrozenTree, values: list[str], output: str) -> list[str]:
@@ -159,8 +186,12 @@ def _mapped_results(query: sql.Query, tree: FrozenTree, values: list[str], outpu
         return values
     if output == "label":
         return [_at_largest(values, _labels(tree))]
-    if mapping.kind == "log_softmax":
-        logs = _log_softmax(query, values)
+    if mapping.kind == "log_softmax":  # the largest value is taken off first, so that no EXP overflows
+        largest, log_total = query.names.new("largest"), query.names.new("log_total")
+        query.step("with_largest", {largest: _at_largest(values, values)}, values)
+        total = sql.chain("+", [f"EXP({value} - {largest})" for value in values])
+        query.step("with_total", {log_total: f"LN({total})"}, [*values, largest])
+        logs = [f"{value} - {largest} - {log_total}" for value in values]
         return [f"EXP({log})" for log in logs] if output == "probability" else logs
     if mapping.kind == "exp":
         return [f"EXP({value})" for value in values]
@@ -168,7 +199,14 @@ def _mapped_results(query: sql.Query, tree: FrozenTree, values: list[str], outpu
         return [f"1e0 / (1e0 + EXP(-{sql.clipped(value, -_LARGEST_EXPONENT, np.inf)}))" for value in values]
     if mapping.groups:
         return [_at_largest(values[group], list(map(sql.number, options))) for group, options in option_groups(mapping)]
-    return _within_bounds(mapping, values)
+    results = []
+    for value, low, high in zip(values, mapping.low or (), mapping.high or (), strict=True):
+        if mapping.kind == "tanh":
+            value = f"({sql.number(low)} + (TANH({value}) + 1e0) / 2e0 * {sql.number(high - low)})"
+        if mapping.rounded:
+            value = f"FLOOR({value} + 5e-1)"
+        results.append(sql.clipped(value, low, high))
+    return results
 
 
 def _labels(tree: FrozenTree) -> list[str]:
@@ -182,25 +220,3 @@ def _at_largest(values: list[str], results: list[str]) -> str:
         comparisons = [f"{value} >= {later}" for later in values[position + 1 :]]
         branches.append((sql.chain("AND", comparisons or [f"{value} IS NOT NULL"]), result))
     return sql.case(branches)
-
-
-def _log_softmax(query: sql.Query, values: list[str]) -> list[str]:
-    """The largest value is taken off first, so that no EXP overflows."""
-    largest = query.names.new("largest")
-    query.step("with_largest", sql.unchanged(values) | {largest: _at_largest(values, values)}, once=True)
-    log_total = query.names.new("log_total")
-    total = sql.chain("+", [f"EXP({value} - {largest})" for value in values])
-    query.step("with_total", sql.unchanged([*values, largest]) | {log_total: f"LN({total})"}, once=True)
-    return [f"{value} - {largest} - {log_total}" for value in values]
-
-
-def _within_bounds(mapping: OutputMap, values: list[str]) -> list[str]:
-    """The maps clip and tanh."""
-    results = []
-    for value, low, high in zip(values, mapping.low or (), mapping.high or (), strict=True):
-        if mapping.kind == "tanh":
-            value = f"({sql.number(low)} + (TANH({value}) + 1e0) / 2e0 * {sql.number(high - low)})"
-        if mapping.rounded:
-            value = f"FLOOR({value} + 5e-1)"
-        results.append(sql.clipped(value, low, high))
-    return results

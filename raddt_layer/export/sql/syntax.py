@@ -75,34 +75,25 @@ def chain(operator: str, parts: Sequence[str]) -> str:
     return gap.join([first, *signed])
 
 
-def case(branches: Sequence[tuple[str, str]], otherwise: str | None = None, subject: str | None = None) -> str:
+def case(branches: Sequence[tuple[str, str]], otherwise: str = "", subject: str = "") -> str:
     """A CASE with one (WHEN, THEN) a line. Where none holds it gives `otherwise`, or NULL."""
-    clauses = [_clause(f"WHEN {condition} THEN", result) for condition, result in branches]
-    if otherwise is not None:
-        clauses.append(_clause("ELSE", otherwise))
-    return lines("CASE" if subject is None else f"CASE {subject}", *map(indented, clauses), "END")
-
-
-def _clause(opening: str, result: str) -> str:
-    return lines(opening, indented(result)) if _BREAK in result else f"{opening} {result}"
+    if otherwise and not branches:
+        return otherwise
+    clauses = [(f"WHEN {test} THEN", result) for test, result in branches] + [("ELSE", otherwise)] * bool(otherwise)
+    texts = [lines(start, indented(result)) if _BREAK in result else f"{start} {result}" for start, result in clauses]
+    return lines(f"CASE {subject}".rstrip(), *map(indented, texts), "END")
 
 
 def inline_case(branches: Sequence[tuple[str, str]], otherwise: str) -> str:
     """A CASE on one line."""
-    if not branches:
-        return otherwise
     clauses = " ".join(f"WHEN {condition} THEN {result}" for condition, result in branches)
-    return f"CASE {clauses} ELSE {otherwise} END"
+    return f"CASE {clauses} ELSE {otherwise} END" if branches else otherwise
 
 
 def clipped(value: str, low: float, high: float) -> str:
     """By CASE, since SQLite has no GREATEST. NULL stays NULL. A bound may be infinite."""
-    branches = []
-    if low > -float("inf"):
-        branches.append((f"{value} < {number(low)}", number(low)))
-    if high < float("inf"):
-        branches.append((f"{value} > {number(high)}", number(high)))
-    return inline_case(branches, value)
+    bounds = [(sign, number(bound)) for sign, bound in (("<", low), (">", high)) if abs(bound) < float("inf")]
+    return inline_case([(f"{value} {sign} {bound}", bound) for sign, bound in bounds], value)
 
 
 class Query:
@@ -125,26 +116,20 @@ class Query:
         """For the first step. Without the table's alias, SQLite would read the name of a missing column as text."""
         return f"t.{identifier(name)}"
 
-    def step(self, title: str, columns: dict[str, str], *, once: bool = False) -> None:
-        """Add a step with these expressions, by alias. `once` is for those that are dear, and used several times."""
-        select = self._select(self._kept | columns)
+    def step(self, title: str, columns: dict[str, str], passed: Iterable[str] = (), *, once: bool = True) -> None:
+        """Add a step that passes on some columns, and has these expressions by alias. `once` is for dear ones."""
+        select = self._select(self._kept | {alias: alias for alias in passed} | columns)
         self._source = self._step_names.new(title)
         self._steps.append(lines(f"{self._source} AS (", indented(lines(select, _FENCE) if once else select), ")"))
-        self._kept = unchanged(self._kept)
+        self._kept = {alias: alias for alias in self._kept}
 
     def finish(self, results: Sequence[tuple[str, str]]) -> str:
         """The whole query, with the kept columns and then these (name, expression)."""
         names = Names()
         columns = [*zip(self._keep, self._kept.values(), strict=True), *results]
         select = self._select({names.new(name): expression for name, expression in columns})
-        code = lines("WITH " + f",{_BREAK}".join(self._steps), select) if self._steps else select
-        return code.replace(_BREAK, "\n") + "\n"
+        return lines("WITH " + f",{_BREAK}".join(self._steps), select, "").replace(_BREAK, "\n")
 
     def _select(self, columns: dict[str, str]) -> str:
         items = [alias if alias == expression else f"{expression} AS {alias}" for alias, expression in columns.items()]
         return lines("SELECT", indented(f",{_BREAK}".join(items)), f"FROM {self._source}")
-
-
-def unchanged(aliases: Iterable[str]) -> dict[str, str]:
-    """The columns of a step that passes these on."""
-    return {alias: alias for alias in aliases}

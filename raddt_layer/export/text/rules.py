@@ -1,6 +1,7 @@
 """A tree as IF-THEN rules."""
 
 from collections.abc import Mapping
+from functools import cache
 from itertools import compress
 from typing import Any
 
@@ -11,8 +12,8 @@ from ...frozen.regions import needed_conditions, reachable_nodes
 from ...frozen.tree import FrozenTree
 from ..samples import sample_rows
 from . import notes
-from .classes import Classes
-from .wording import Wording, comment, share_text
+from .classes import class_shares, classes_below
+from .wording import Wording, comment
 
 _INDENT = "    "
 
@@ -93,63 +94,45 @@ def summary(frozen: FrozenTree) -> str:
 
 def _nested(words: Wording, is_reached: np.ndarray, x: Any = None, in_short: bool = False) -> list[str]:
     tree = words.tree
-    classes = Classes(tree, None if x is None else sample_rows(tree, x))
-    first_leaf, end_leaf = topology.leaf_ranges(tree.children)
-    lines: list[str] = []
+    shares = class_shares(tree, None if x is None else sample_rows(tree, x))
+    n_leaves = topology.sum_up(tree.children, np.ones(tree.n_leaves, int))
 
-    def write(node: int, depth: int) -> None:
-        indent = _INDENT * depth
+    def lines(node: int, depth: int) -> list[str]:
         if node >= len(tree.left):
-            lines.extend(indent + line for line in _conclusion(words, node, in_short))
-        elif not is_reached[tree.children[node]].all():
-            write(max(tree.children[node], key=is_reached.__getitem__), depth)
-        elif in_short and depth == _SUMMARY_DEPTH:
-            lines.append(f"{indent}... {end_leaf[node] - first_leaf[node]} leaves{comment(share_text(tree, node))}")
-        else:
-            condition = words.condition(node)
-            gap = f"also if {' '.join(condition.pieces)} is missing" if condition.gap_goes_right else ""
-            on_the_left, on_the_right = (" ".join(classes.pieces(child)) for child in tree.children[node])
-            lines.append(f"{indent}IF {condition.text(right=False)} THEN{comment(on_the_left)}")
-            write(tree.left[node], depth + 1)
-            lines.append(f"{indent}ELSE{comment(gap, on_the_right)}")
-            write(tree.right[node], depth + 1)
+            return _conclusion(words, node, _SUMMARY_LINES_PER_LEAF if in_short else None)
+        if not is_reached[tree.children[node]].all():
+            return lines(max(tree.children[node], key=is_reached.__getitem__), depth)
+        if in_short and depth == _SUMMARY_DEPTH:
+            return [f"... {n_leaves[node]} leaves{comment(words.share(node))}"]
+        condition = words.condition(node, right=False)
+        gap = f"also if {condition[0]} is missing" if words.gap_goes_right(node) else ""
+        on_the_left, on_the_right = (" ".join(classes_below(words, shares, child)) for child in tree.children[node])
+        found = [f"IF {' '.join(condition)} THEN{comment(on_the_left)}"]
+        found += [_INDENT + line for line in lines(tree.left[node], depth + 1)]
+        found.append(f"ELSE{comment(gap, on_the_right)}")
+        return found + [_INDENT + line for line in lines(tree.right[node], depth + 1)]
 
-    write(0, 0)
-    return lines
+    return lines(0, 0)
 
 
 def _flat(words: Wording, is_reached: np.ndarray) -> list[str]:
-    tree = words.tree
-    is_needed = needed_conditions(tree, words.box)
-    lines: list[str] = []
+    @cache
+    def condition(split: int, right: bool) -> str:
+        text = " ".join(words.condition(split, right))
+        has_or = words.gap_goes_right(split) == right and words.tree.depth > 1  # which must not run into an AND
+        return f"({text})" if has_or else text
 
-    def write(node: int, path: list[str]) -> None:
-        if node >= len(tree.left):
+    lines = []
+    for node, is_needed in enumerate(needed_conditions(words.tree, words.box), len(words.tree.left)):
+        if is_reached[node]:
+            path = [condition(*step) for step in compress(words.path_to(node), is_needed)]
             first, *others = _conclusion(words, node)
-            path = list(compress(path, is_needed[node - len(tree.left)]))
-            lines.extend(f"{'AND' if index else 'IF'} {text}" for index, text in enumerate(path))
-            lines.append(f"THEN {first}" if path else f"ALWAYS {first}")
-            lines.extend(f"     {line}" for line in others)
-            lines.append("")
-        else:
-            condition = words.condition(node)
-            for child, right in ((tree.left[node], False), (tree.right[node], True)):
-                text = condition.text(right)
-                if condition.gap_goes_right == right and tree.depth > 1:  # its "or" must not run into an AND
-                    text = f"({text})"
-                if is_reached[child]:
-                    write(child, [*path, text])
-
-    write(0, [])
+            lines += [f"{'AND' if index else 'IF'} {text}" for index, text in enumerate(path)]
+            lines += [f"THEN {first}" if path else f"ALWAYS {first}", *(f"     {line}" for line in others), ""]
     return lines
 
 
-def _conclusion(words: Wording, node: int, in_short: bool = False) -> list[str]:
+def _conclusion(words: Wording, node: int, at_most: int | None = None) -> list[str]:
     """The lines of the leaf that is this node."""
-    statements = words.leaf(node - len(words.tree.left), with_bounds=not in_short)
-    lines = [" ".join(pieces) for pieces in statements]
-    if in_short and len(lines) > _SUMMARY_LINES_PER_LEAF:
-        n_shown = _SUMMARY_LINES_PER_LEAF - 1
-        lines[n_shown:] = [f"... {len(lines) - n_shown} more"]
-    lines[-1] += comment(share_text(words.tree, node))
-    return lines
+    *lines, last = map(" ".join, words.leaf(node - len(words.tree.left), at_most))
+    return [*lines, last + comment(words.share(node))]

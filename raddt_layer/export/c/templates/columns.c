@@ -23,38 +23,38 @@ static uint32_t NAME_code(const REAL *cell, uint32_t n)
 //% endif
 int NAME_predict_columns(const REAL *columns, REAL *y)
 {
-    REAL x[${n_features}] = {0};
+    REAL x[${tree.n_features}] = {0};
     //% if has_categories
     uint32_t code;
     //% endif
-    //% for column in columns
-    //% set cell = "columns[%d]"|format(loop.index0)
-    //% set is_ordered = column.kind == "ordered"
+    //% for _, input in columns
+    //% set cell, first, n_known = "columns[%d]"|format(loop.index0), input.features[0], input.column.categories|length
+    //% set is_ordered = input.kind == "ordered"
 
-    //% if is_ordered or column.kind == "category"
-    code = NAME_code(&${cell}, ${column.n_known}u);
+    //% if input.column.is_categorical
+    code = NAME_code(&${cell}, ${n_known}u);
     //% endif
-    //% if column.kind == "category"
-    //% if column.n_known
-    if (code < ${column.n_known}u)
-        x[${column.first}u + code] = 1;
+    //% if input.kind == "category"
+    //% if n_known
+    if (code < ${n_known}u)
+        x[${first}u + code] = 1;
     //% endif
-    //% for code, feature in column.further_codes.items()
+    //% for code in (n_known, n_known + 1) if feature_of_code(input.column)[code] >= 0
     if (code == ${code}u)
-        x[${feature}] = 1;
+        x[${first + feature_of_code(input.column)[code]}] = 1;
     //% endfor
     //% else
     //% if is_ordered
-    if (code >= ${column.n_known}u) {
+    if (code >= ${n_known}u) {
     //% else
     if (NAME_is_gap(&${cell})) {
     //% endif
-        x[${column.first}] = ${literal(column.fill)};
-        //% if column.marks_gaps
-        x[${column.first + 1}] = 1;
+        x[${first}] = ${literal(fills[loop.index0])};
+        //% if input.gap
+        x[${input.gap}] = 1;
         //% endif
     } else {
-        x[${column.first}] = ${"(%s)code"|format(real) if is_ordered else cell};
+        x[${first}] = ${"(%s)code"|format(real) if is_ordered else cell};
     }
     //% endif
     //% endfor

@@ -33,17 +33,17 @@ static int32_t NAME_along_curve(int32_t value, int32_t low, int32_t high)
 }
 
 //% endif
-//% if n_options
+//% if tree.masked
 int NAME_predict_masked(const int16_t *x, const unsigned char *mask, int16_t *y)
 //% else
 int NAME_predict(const int16_t *x, int16_t *y)
 //% endif
 {
-    int count[${n_features}];
+    int count[${tree.n_features}];
     int32_t value[${n_values}];
     uint32_t leaf = 0;
     int status = 0;
-    for (size_t i = 0; i < ${n_features}u; ++i) {
+    for (size_t i = 0; i < ${tree.n_features}u; ++i) {
         //% if "input_low" in tables
         count[i] = (int16_t)NAME_clip(x[i], NAME_INPUT_LOW(i), NAME_INPUT_HIGH(i));
         //% else
@@ -53,13 +53,13 @@ int NAME_predict(const int16_t *x, int16_t *y)
             status = 1;
     }
     /* In a loop of its own, which nearly every call skips. */
-    for (size_t i = 0; status != 0 && i < ${n_features}u; ++i)
+    for (size_t i = 0; status != 0 && i < ${tree.n_features}u; ++i)
         count[i] = (int16_t)NAME_clip(count[i], -${limit}, ${limit});
 
-    //% if n_leaves > 1
-    while (leaf < ${n_leaves - 1}u)
+    //% if tree.n_leaves > 1
+    while (leaf < ${tree.n_leaves - 1}u)
         leaf = NAME_CHILD(2 * leaf + (NAME_split_dot(leaf, count) > NAME_THRESHOLD(leaf) ? 1u : 0u));
-    leaf -= ${n_leaves - 1}u;
+    leaf -= ${tree.n_leaves - 1}u;
 
     //% endif
     for (size_t k = 0; k < ${n_values}u; ++k) {
@@ -79,7 +79,7 @@ int NAME_predict(const int16_t *x, int16_t *y)
     //% for values, options in groups
     best = ${values.start}u;
     for (size_t k = ${values.start}u; k < ${values.stop}u; ++k)
-        //% if n_options
+        //% if tree.masked
         best = (!mask || mask[k]) && (value[k] > value[best] || (mask && !mask[best])) ? k : best;
     if (mask && !mask[best])
         status = 3;
@@ -100,7 +100,7 @@ int NAME_predict(const int16_t *x, int16_t *y)
     //% endif
     return status;
 }
-//% if n_options
+//% if tree.masked
 
 int NAME_predict(const int16_t *x, int16_t *y)
 {
@@ -111,13 +111,13 @@ int NAME_predict(const int16_t *x, int16_t *y)
 
 #ifdef NAME_SELF_TEST
 //% call parts.self_test("test", test_tables)
-//% if n_options
-unsigned char mask[${n_options}];
-for (size_t i = 0; i < ${n_options}u; ++i)
-    mask[i] = given[${n_features}u + i] != 0;
-result[${outputs|length}] = (int16_t)NAME_predict_masked(given, mask, result);
+//% if tree.masked
+unsigned char mask[${n_values}];
+for (size_t i = 0; i < ${n_values}u; ++i)
+    mask[i] = given[${tree.n_features}u + i] != 0;
+result[${tree.n_outputs}] = (int16_t)NAME_predict_masked(given, mask, result);
 //% else
-result[${outputs|length}] = (int16_t)NAME_predict(given, result);
+result[${tree.n_outputs}] = (int16_t)NAME_predict(given, result);
 //% endif
 //% endcall
 

@@ -46,15 +46,15 @@ static ${sum_type} NAME_${matrix}_dot(uint32_t row, const ${x_type} *x)
         sum += ${widen}NAME_${MATRIX}_WEIGHT(i) * x[NAME_${MATRIX}_COLUMN(i)];
     return sum;
     //% elif brackets
-    const size_t first = (size_t)(row * ${n_features}u);
+    const size_t first = (size_t)(row * ${tree.n_features}u);
     //% for before, after in brackets
     //% set i = loop.index0
     ${"    +" if i else "return"} ${before}${widen}NAME_${MATRIX}_WEIGHT(first + ${i}) * x[${i}]${after}${";" if loop.last}
     //% endfor
     //% else
-    const size_t first = (size_t)(row * ${n_features}u);
+    const size_t first = (size_t)(row * ${tree.n_features}u);
     ${sum_type} sum = 0;
-    for (size_t i = 0; i < ${n_features}u; ++i)
+    for (size_t i = 0; i < ${tree.n_features}u; ++i)
         sum += ${widen}NAME_${MATRIX}_WEIGHT(first + i) * x[i];
     return sum;
     //% endif

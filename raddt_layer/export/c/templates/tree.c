@@ -1,6 +1,7 @@
 /*# A tree's file. It takes the steps that FrozenTree's docstring lists. An unused function would be a compiler's
     warning, so each is written only for a tree that needs it. #*/
 //% import "parts.c" as parts with context
+//% set is_rounded = tree.output_map and tree.output_map.rounded
 //% include "tree.h"
 
 #include <float.h>
@@ -32,7 +33,7 @@ static REAL NAME_clip(REAL value, REAL low, REAL high)
 //% for matrix in ("split", "leaf") if matrix ~ "_weight" in tables
 ${parts.dot(matrix, real, real)}
 //% endfor
-//% if n_options
+//% if tree.masked
 static int NAME_scores(const REAL *x, REAL *y)
 //% else
 int NAME_predict(const REAL *x, REAL *y)
@@ -40,20 +41,20 @@ int NAME_predict(const REAL *x, REAL *y)
 {
     REAL value[${n_values}];
     uint32_t leaf = 0;
-    for (uint32_t i = 0; i < ${n_features}u; ++i) {
+    for (uint32_t i = 0; i < ${tree.n_features}u; ++i) {
         if (!NAME_is_finite(x[i]))
             return NAME_fail(y, 1);
     }
 
     //% if "input_low" in tables
-    REAL clipped[${n_features}];
-    for (uint32_t i = 0; i < ${n_features}u; ++i)
+    REAL clipped[${tree.n_features}];
+    for (uint32_t i = 0; i < ${tree.n_features}u; ++i)
         clipped[i] = NAME_clip(x[i], NAME_INPUT_LOW(i), NAME_INPUT_HIGH(i));
     x = clipped;
 
     //% endif
-    //% if n_leaves > 1
-    while (leaf < ${n_leaves - 1}u) {
+    //% if tree.n_leaves > 1
+    while (leaf < ${tree.n_leaves - 1}u) {
         const uint32_t left = NAME_CHILD(2 * leaf);
         const uint32_t right = NAME_CHILD(2 * leaf + 1);
         const REAL sum = NAME_split_dot(leaf, x);
@@ -62,7 +63,7 @@ int NAME_predict(const REAL *x, REAL *y)
         /* By a mask, since a branch would be mispredicted. */
         leaf = left ^ ((left ^ right) & (sum > NAME_THRESHOLD(leaf) ? 0xffffffffu : 0u));
     }
-    leaf -= ${n_leaves - 1}u;
+    leaf -= ${tree.n_leaves - 1}u;
 
     //% endif
     for (uint32_t k = 0; k < ${n_values}u; ++k) {
@@ -126,11 +127,11 @@ int NAME_predict(const REAL *x, REAL *y)
     //% endif
     return 0;
 }
-//% if n_options
+//% if tree.masked
 
 int NAME_predict_masked(const REAL *x, const unsigned char *mask, REAL *y)
 {
-    REAL score[${n_options}];
+    REAL score[${n_values}];
     int status = NAME_scores(x, score); /* After a failure they are all 0, so the first allowed option wins. */
     uint32_t best;
     //% for values, options in groups
@@ -149,7 +150,7 @@ int NAME_predict(const REAL *x, REAL *y)
     return NAME_predict_masked(x, NULL, y);
 }
 //% endif
-//% if columns
+//% if tree.columns
 
 //% include "columns.c"
 //% endif
