@@ -71,9 +71,7 @@ def choice(name: str, value: T, accepted: Sequence[Any]) -> T:
 
 def whole(value: Any) -> Any:
     """A whole number of any type as an int, such as the 6.0 of a JSON file. Anything else stays as it is."""
-    if _is_real(value) and value % 1 == 0:
-        return int(value)
-    return value
+    return int(value) if _is_real(value) and value % 1 == 0 else value
 
 
 def integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
@@ -200,9 +198,13 @@ def floats(name: str, value: Any) -> np.ndarray:
         raise ValueError(f"{name} must hold real numbers only: {error}") from None
 
 
+def is_finite(array: np.ndarray) -> bool:
+    return array.size == 0 or bool(np.isfinite(array.min()) and np.isfinite(array.max()))  # needs no array of flags
+
+
 def finite(name: str, array: np.ndarray, columns: Sequence[str] | None = None) -> np.ndarray:
     """Refuse NaN and infinity, and say where the first is: with its column's name, if `columns` are given."""
-    if array.size == 0 or (np.isfinite(array.min()) and np.isfinite(array.max())):  # needs no array of flags
+    if is_finite(array):
         return array
     array = np.atleast_1d(array)
     index = tuple(np.argwhere(~np.isfinite(array))[0].tolist())
@@ -257,13 +259,27 @@ def is_missing(cell: Any) -> bool:
     return not isinstance(cell, str) and str(cell) in _MISSING_LABELS
 
 
+def target_names(y: Any) -> tuple[str, ...] | None:
+    """The name of a Series, or the column names of a DataFrame, if they are text."""
+    names: tuple[Any, ...] = tuple(getattr(y, "columns", [getattr(y, "name", None)]))
+    return names if all(isinstance(name, str) and name for name in names) else None
+
+
 def labels_present(y: Any) -> None:
-    """Refuse None, NaN, NaT and pandas' NA among class labels. NumPy would turn a list's NaN into the text "nan"."""
-    if np.asarray(y).dtype.kind not in "OUST":
-        return
-    for row, label in enumerate(np.asarray(y, object).flat):
-        if is_missing(label):
-            raise ValueError(f"y must have a label in every row, got the missing value {label} in row {row}")
+    """Refuse None, NaN, NaT and pandas' NA among labels or other targets."""
+    cells = np.asarray(y)
+    if cells.dtype.kind in "OUST":
+        cells = np.asarray(y, object)  # NumPy turns a NaN in a list of texts into "nan"
+    is_gap = np.vectorize(is_missing, otypes=[bool])(cells) if cells.dtype == object else cells != cells
+    refuse_targets(cells, is_gap, target_names(y), "have no gap or NaN, got the missing value", "drop the rows")
+
+
+def refuse_targets(y: np.ndarray, is_bad: np.ndarray, names: Sequence[str] | None, rule: str, remedy: str) -> None:
+    """Name the first of the targets (rows,) or (rows, outputs) that `is_bad`, with its row and column."""
+    if is_bad.any():
+        index = np.argwhere(np.atleast_1d(is_bad))[0]
+        target = "y" if names is None else f"y, the column {names[index[-1] if y.ndim > 1 else 0]!r},"
+        raise ValueError(f"{target} must {rule} {y[is_bad][0]} in row {index[0]}: {remedy}")
 
 
 def _positions(count: int) -> tuple[str, ...]:
@@ -299,7 +315,7 @@ def targets(y: Any, n_rows: int, has_classes: bool, n_outputs: int | None = None
         return array, _count_classes(array, n_outputs)
     if n_outputs is not None and array.shape[1] != n_outputs:
         raise ValueError(f"y must have shape ({n_rows}, {n_outputs}), one column per output, got {array.shape}")
-    if has_classes and not _are_probabilities(array):
+    if has_classes and (array.min(initial=0) < 0 or not np.allclose(array.sum(axis=1), 1, atol=_PROBABILITY_TOLERANCE)):
         raise ValueError(f"y of shape {array.shape} must hold class probabilities: rows of values ≥ 0 that sum to 1")
     return array, None
 
@@ -308,20 +324,11 @@ def _count_classes(indices: np.ndarray, n_classes: int | None) -> int:
     """Check class indices against `n_classes`. If that is not known, it is the largest index plus 1, and at least 2."""
     seen = np.unique(indices).astype(np.float64)
     accepted = f"from 0 to {n_classes - 1}" if n_classes else "0, 1, 2, … (or text: pass y.astype(str))"
-    bad = seen[(seen < 0) | (seen >= (n_classes or MAX_WIDTH)) | (seen % 1 != 0)]
+    plausible = min(1000 + 10 * len(seen), MAX_WIDTH)  # beyond this, most classes have no row: the labels are codes
+    bad = seen[(seen < 0) | (seen >= (n_classes or plausible)) | (seen % 1 != 0)]
     if len(bad):
-        raise ValueError(f"y must hold class indices {accepted}, got {bad[0]:g}")
-    if n_classes:
-        return n_classes
-    largest = int(seen.max(initial=1))
-    plausible = 1000 + 10 * len(seen)  # beyond this, most classes have no row: the labels are codes, not indices
-    if largest >= plausible:
-        raise ValueError(f"y must hold class indices {accepted}, got {largest}")
-    return largest + 1
-
-
-def _are_probabilities(rows: np.ndarray) -> bool:
-    return rows.min(initial=0) >= 0 and np.allclose(rows.sum(axis=1), 1, atol=_PROBABILITY_TOLERANCE)
+        raise ValueError(f"y must hold class indices {accepted}, got {bad[0]:.15g}")
+    return n_classes or int(seen.max(initial=1)) + 1
 
 
 def one_hot(indices: np.ndarray, n_classes: int) -> np.ndarray:
@@ -340,26 +347,29 @@ def interval(name: str, low: np.ndarray, high: np.ndarray) -> None:
 # Small arrays that a user types or a file states. Unlike data, they are read entry by entry, and copied.
 
 
+def strict_numbers(name: str, value: Any, missing: float | None = None) -> np.ndarray:
+    """A float64 copy, with `missing` for None. Stricter than NumPy, which would read True as 1 and "2" as 2."""
+    cells = np.array(value.tolist() if hasattr(value, "tolist") else value, dtype=object)
+    entries = [missing if cell is None else cell for cell in cells.ravel()]
+    for entry in {type(entry): entry for entry in reversed(entries)}.values():
+        if not _is_real(entry):
+            raise ValueError(f"{name} must be a rectangular array of real numbers, got the entry {reprlib.repr(entry)}")
+    return floats(name, entries).astype(np.float64).reshape(cells.shape)
+
+
 def numbers_in(name: str, value: Any, missing: float | None = None) -> np.ndarray:
     """A float64 copy of any shape, with finite entries.
 
     For bounds, give the infinity that None stands for as `missing`. Entries may then be infinite, and huge ones are.
     """
-    is_bound = missing is not None
-    cells = np.array(value.tolist() if hasattr(value, "tolist") else value, dtype=object)
-    entries = [missing if is_bound and cell is None else _entry(name, cell, is_bound) for cell in cells.ravel()]
-    return np.array(entries, np.float64).reshape(cells.shape)
-
-
-def _entry(name: str, cell: Any, is_bound: bool) -> float:
-    if not _is_real(cell):
-        raise ValueError(f"{name} must be a rectangular array of real numbers, got the entry {reprlib.repr(cell)}")
-    if is_bound and abs(cell) >= _NO_BOUND:
-        return math.inf if cell > 0 else -math.inf
-    if abs(cell) > _LARGEST_ENTRY or math.isnan(cell):
-        accepted = "finite numbers, or None for no bound" if is_bound else "finite numbers"
-        raise ValueError(f"{name} must hold {accepted}, got {cell}")
-    return float(cell)
+    given = strict_numbers(name, value, None if missing is None else 0)
+    is_bad = np.isnan(given) | ((np.abs(given) > _LARGEST_ENTRY) & (missing is None))
+    if is_bad.any():
+        accepted = "finite numbers" if missing is None else "finite numbers, or None for no bound"
+        raise ValueError(f"{name} must hold {accepted}, got {given[is_bad][0]}")
+    if missing is None:
+        return given
+    return np.where(np.abs(given) < _NO_BOUND, strict_numbers(name, value, missing), np.copysign(np.inf, given))
 
 
 def _is_real(value: Any) -> bool:

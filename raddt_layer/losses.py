@@ -13,6 +13,7 @@ only if it `fits_by_sums`.
 
 import numbers
 from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -67,16 +68,16 @@ class Loss(ABC):
         For any set of rows, the sum of the first over the sum of the second is nearly the shift of least loss.
         """
 
-    def check_targets(self, y: np.ndarray) -> None:  # noqa: B027  (most losses take any target)
-        """Raise if the loss is not defined for these."""
+    def check_targets(self, y: np.ndarray, names: Sequence[str] | None = None) -> None:  # noqa: B027
+        """Raise if the loss is not defined for these, whose columns have these names. Most take any target."""
 
     def best_shift(self, values: np.ndarray, y: np.ndarray, weight: np.ndarray) -> np.ndarray:
         """(outputs,): what to add to the values of all rows, for the least loss. By default one Newton step."""
         slope, curvature = self.newton_step(values, y)
         return weight @ slope / (weight @ curvature)
 
-    def gradient(self, values: np.ndarray, y: np.ndarray) -> np.ndarray:
-        """Of `value`, by the values."""
+    def total_and_gradient(self, values: np.ndarray, y: np.ndarray, weight: np.ndarray) -> tuple[float, np.ndarray]:
+        """The weighted sum of `value`, and its gradient by the values, which it may overwrite."""
         raise NotImplementedError
 
     def tensor_value(self, outputs: Tensor, y: Tensor) -> Tensor:
@@ -115,10 +116,6 @@ class Loss(ABC):
         """(rows,): the part of the loss that no prediction removes."""
         return np.zeros(len(y))
 
-    def total_and_gradient(self, values: np.ndarray, y: np.ndarray, weight: np.ndarray) -> tuple[float, np.ndarray]:
-        """The weighted sum of `value`, and its gradient. It may overwrite `values`."""
-        return weight @ self.value(values, y), weight[:, None] * self.gradient(values, y)
-
     def fit_leaf(
         self, design: np.ndarray, y: np.ndarray, weight: np.ndarray, start: np.ndarray, ridge: float
     ) -> np.ndarray:
@@ -154,8 +151,8 @@ class SquaredError(Loss):
     def newton_step(self, values: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return y - values, np.ones_like(y)
 
-    def gradient(self, values: np.ndarray, y: np.ndarray) -> np.ndarray:
-        return 2 * (values - y)
+    def total_and_gradient(self, values: np.ndarray, y: np.ndarray, weight: np.ndarray) -> tuple[float, np.ndarray]:
+        return weight @ self.value(values, y), weight[:, None] * (2 * (values - y))
 
     def tensor_value(self, outputs: Tensor, y: Tensor) -> Tensor:
         return (outputs - y).square().sum(dim=-1)
@@ -183,9 +180,6 @@ class CrossEntropy(Loss):
     def newton_step(self, values: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         probabilities = self.mean(np.asfortranarray(values))  # sums over outputs are quick in this order
         return y - probabilities, probabilities * (1 - probabilities)
-
-    def gradient(self, values: np.ndarray, y: np.ndarray) -> np.ndarray:
-        return self.mean(values) - y
 
     def tensor_value(self, outputs: Tensor, y: Tensor) -> Tensor:
         return -(outputs * y).sum(dim=-1)
@@ -217,7 +211,7 @@ class CrossEntropy(Loss):
 
     def least_value(self, y: np.ndarray) -> np.ndarray:
         """The entropy of soft labels."""
-        return -(y * np.log(y + 1e-300)).sum(axis=1)
+        return -(y * np.log(y + _TINY)).sum(axis=1)
 
     def total_and_gradient(self, values: np.ndarray, y: np.ndarray, weight: np.ndarray) -> tuple[float, np.ndarray]:
         """With one softmax for both."""
@@ -242,12 +236,11 @@ class Poisson(Loss):
         mean = np.exp(values)
         return y - mean, mean
 
-    def check_targets(self, y: np.ndarray) -> None:
-        if y.min() < 0 or not y.any(axis=0).all():
-            raise ValueError(
-                f"y must be at least 0, and not all 0, for loss='poisson', got a least value of {y.min():g}: "
-                "mend those rows, or use loss='squared_error'"
-            )
+    def check_targets(self, y: np.ndarray, names: Sequence[str] | None = None) -> None:
+        remedy = "correct or drop such rows, or use loss='squared_error'"
+        checks.refuse_targets(y, y < 0, names, "not be negative with loss='poisson', got", remedy)
+        if not y.any(axis=0).all():
+            raise ValueError("y must not be all 0 with loss='poisson', got such a column: use loss='squared_error'")
 
     def best_shift(self, values: np.ndarray, y: np.ndarray, weight: np.ndarray) -> np.ndarray:
         return np.log((weight @ y).clip(_TINY) / (weight @ np.exp(values)))
@@ -265,11 +258,9 @@ class Gamma(Loss):
     def newton_step(self, values: np.ndarray, y: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         return y * np.exp(-values) - 1, np.ones_like(y)  # the expected curvature, which is steadier than a row's own
 
-    def check_targets(self, y: np.ndarray) -> None:
-        if y.min() <= 0:
-            raise ValueError(
-                f"y must be positive for loss='gamma', got {y.min():g}: drop those rows, or use loss='poisson'"
-            )
+    def check_targets(self, y: np.ndarray, names: Sequence[str] | None = None) -> None:
+        remedy = "correct or drop such rows, or use loss='poisson', which allows 0"
+        checks.refuse_targets(y, y <= 0, names, "be positive with loss='gamma', got", remedy)
 
     def best_shift(self, values: np.ndarray, y: np.ndarray, weight: np.ndarray) -> np.ndarray:
         return np.log(np.average(y * np.exp(-values), axis=0, weights=weight))

@@ -32,7 +32,9 @@ class Ranks:
         if distributed is False:
             return cls()
         if dist.is_available() and not dist.is_initialized() and dist.is_torchelastic_launched():
-            _start_default_group(accelerator)
+            on_cuda = accelerator is not None and accelerator.type == "cuda"
+            dist.init_process_group("cpu:gloo,cuda:nccl" if on_cuda else "gloo")
+            atexit.register(_end_default_group)
         has_group = dist.is_available() and dist.is_initialized()
         if distributed and not has_group:
             raise ValueError("distributed=True needs torchrun, or torch.distributed.init_process_group() before it")
@@ -81,12 +83,6 @@ class Ranks:
             with _explaining_a_lost_rank():
                 dist.all_gather_object(values, value)
         return values
-
-
-def _start_default_group(accelerator: torch.device | None) -> None:
-    on_cuda = accelerator is not None and accelerator.type == "cuda"
-    dist.init_process_group("cpu:gloo,cuda:nccl" if on_cuda else "gloo")
-    atexit.register(_end_default_group)
 
 
 def _end_default_group() -> None:

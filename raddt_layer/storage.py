@@ -28,8 +28,6 @@ T = TypeVar("T")
 MAX_BYTES = 2**31  # a hundred million numbers. Parsing takes several times a file's size in memory.
 NO_BOUND = {"low": -math.inf, "high": math.inf}  # what null stands for in a bound, since JSON has no infinity
 
-_MAX_AXES = 4  # of an array in any document
-
 
 class Format(NamedTuple):
     """A kind of versioned document. It is written in the current version, and in no other.
@@ -50,7 +48,7 @@ class Format(NamedTuple):
         """The document in the current version. Raises ValueError if it is of another kind, or newer."""
         if not isinstance(document, dict) or document.get("format") != self.name:
             raise ValueError(f'expected a JSON object with "format": "{self.name}", got {reprlib.repr(document)}')
-        version = _integer("version", document.get("version"), 1)
+        version = checks.integer("version", checks.whole(document.get("version")), 1)
         if version > self.version:
             raise ValueError(
                 f"its format version {version} is newer than this release's {self.version}: upgrade raddt-layer"
@@ -85,23 +83,25 @@ class JsonObject:
                 similar = difflib.get_close_matches(str(key), accepted, 1)
                 advice = f"did you mean {similar[0]!r}?" if similar else f"accepted are {', '.join(accepted)}"
                 raise ValueError(f"{self.name} has the unknown key {reprlib.repr(key)}: {hints.get(key, advice)}")
-        for key in required:
-            if key not in self.values:
-                raise self._lacks(key)
+        self._require(required)
         return self
 
     def has(self, *keys: str) -> bool:
         """Whether these optional keys, which mean something only together, are given. null counts as not given."""
-        missing = [key for key in keys if self.values.get(key) is None]
-        if 0 < len(missing) < len(keys):
-            raise self._lacks(missing[0])
-        return not missing
+        is_given = any(self.values.get(key) is not None for key in keys)
+        if is_given:
+            self._require(keys)
+        return is_given
 
     def __getitem__(self, key: str) -> Any:
         """The value as it is."""
-        if key not in self.values:
-            raise self._lacks(key)
+        self._require([key])
         return self.values[key]
+
+    def _require(self, keys: Collection[str]) -> None:
+        for key in keys:
+            if key not in self.values:
+                raise ValueError(f"{self.name} lacks the key {key!r}")
 
     def part(self, key: str) -> "JsonObject":
         return JsonObject(self.label(key), self[key])
@@ -119,11 +119,12 @@ class JsonObject:
         return tuple(names)
 
     def integer(self, key: str, low: int, high: float = math.inf) -> int:
-        return _integer(self.label(key), self[key], low, high)
+        return checks.integer(self.label(key), checks.whole(self[key]), low, high)  # JSON does not tell 1 from 1.0
 
     def indices(self, key: str, size: int) -> tuple[int, ...]:
         """A list of places among `size`."""
-        return tuple(_integer(f"each of {self.label(key)}", entry, 0, size - 1) for entry in self.entries(key))
+        entries = map(checks.whole, self.entries(key))
+        return tuple(checks.integer(f"each of {self.label(key)}", entry, 0, size - 1) for entry in entries)
 
     def numbers(self, key: str, shape: tuple[int | str, ...] | None = None, null: float | None = None) -> np.ndarray:
         """Nested lists as a float64 array.
@@ -132,7 +133,7 @@ class JsonObject:
             shape: a word in it stands for any size.
             null: the infinity that null stands for in a bound. Without it, the numbers must be finite.
         """
-        array = _numbers(self.label(key), self[key], null)
+        array = checks.strict_numbers(self.label(key), self[key], null)
         if shape is not None:
             checks.shape(self.label(key), array.shape, shape)
         return checks.finite(self.label(key), array) if null is None else array
@@ -154,32 +155,6 @@ class JsonObject:
         if not isinstance(value, kind):
             raise ValueError(f"{self.label(key)} must be {accepted}, got {reprlib.repr(value)}")
         return value
-
-    def _lacks(self, key: str) -> ValueError:
-        return ValueError(f"{self.name} lacks the key {key!r}")
-
-
-def _integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
-    """JSON does not tell 1 from 1.0."""
-    return checks.integer(name, int(value) if isinstance(value, float) and value.is_integer() else value, low, high)
-
-
-def _numbers(name: str, value: Any, null: float | None) -> np.ndarray:
-    """Stricter than NumPy, which would read true as 1 and "2" as 2."""
-    shape: list[int] = []
-    entries = [value]
-    while len(shape) < _MAX_AXES and entries and all(isinstance(entry, list) for entry in entries):
-        lengths = set(map(len, entries))
-        if len(lengths) > 1:
-            raise ValueError(f"{name} must be rectangular, got lists of {min(lengths)} and {max(lengths)} entries")
-        shape.append(lengths.pop())
-        entries = [inner for entry in entries for inner in entry]
-    if null is not None:
-        entries = [null if entry is None else entry for entry in entries]
-    if not set(map(type, entries)) <= {int, float}:
-        bad = next(entry for entry in entries if type(entry) not in (int, float))
-        raise ValueError(f"{name} must hold numbers, got {reprlib.repr(bad)}")
-    return checks.floats(name, entries).reshape(shape)
 
 
 def as_json(value: Any) -> Any:

@@ -23,7 +23,6 @@ def total(loss, values):
 
 def test_the_gradient_is_the_slope_of_the_value(loss):
     slope = approx_fprime(VALUES.ravel(), lambda flat: total(loss, flat.reshape(Y.shape))).reshape(Y.shape)
-    assert_allclose(WEIGHT[:, None] * loss.gradient(VALUES, Y), slope, atol=1e-4)
     found_total, found_gradient = loss.total_and_gradient(VALUES.copy(), Y, WEIGHT)
     assert found_total == pytest.approx(total(loss, VALUES))
     assert_allclose(found_gradient, slope, atol=1e-4)

@@ -1,5 +1,6 @@
 """The estimators: scikit-learn's conventions around `fit_tree`."""
 
+from dataclasses import KW_ONLY, dataclass
 from typing import Any, Self
 
 import numpy as np
@@ -8,12 +9,13 @@ from sklearn.utils import check_array, column_or_1d
 from sklearn.utils.class_weight import compute_class_weight
 from sklearn.utils.multiclass import check_classification_targets
 
-from raddt_layer import checks
+from raddt_layer import checks, losses
 
-from . import migrations, targets
+from . import inputs
 from .base import BaseObliqueTree
 
 
+@dataclass(eq=False, repr=False)
 class ObliqueTreeRegressor(MultiOutputMixin, RegressorMixin, BaseObliqueTree):
     """One hard oblique regression tree, which chooses its own size and regularisation.
 
@@ -82,64 +84,30 @@ class ObliqueTreeRegressor(MultiOutputMixin, RegressorMixin, BaseObliqueTree):
     and two equal rows have the same loss, but they fall into different folds and minibatches.
     """
 
-    loss: str
-    quantile: float | None
-
-    def __init__(
-        self,
-        max_depth: int | str | None = "auto",
-        leaves: str = "linear",
-        random_state: Any = None,
-        *,
-        max_leaf_nodes: int | None = None,
-        max_features_per_split: int | None = None,
-        max_features_per_leaf: int | None = None,
-        min_samples_leaf: int | None = None,
-        loss: str = "squared_error",
-        quantile: float | None = None,
-        effort: float = 1.0,
-        max_seconds: float | None = None,
-        n_jobs: int | None = None,
-        progress: bool | None = None,
-    ) -> None:
-        super().__init__(
-            max_depth,
-            leaves,
-            random_state,
-            max_leaf_nodes=max_leaf_nodes,
-            max_features_per_split=max_features_per_split,
-            max_features_per_leaf=max_features_per_leaf,
-            min_samples_leaf=min_samples_leaf,
-            effort=effort,
-            max_seconds=max_seconds,
-            n_jobs=n_jobs,
-            progress=progress,
-        )
-        self.loss = loss
-        self.quantile = quantile
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(migrations.ADDED_REGRESSOR_PARAMETERS | state)
+    _: KW_ONLY
+    loss: str = "squared_error"
+    quantile: float | None = None
 
     def __sklearn_tags__(self) -> Any:
         tags = super().__sklearn_tags__()
         tags.target_tags.positive_only = self.loss in ("poisson", "gamma")
         return tags
 
-    def _options(self, y: np.ndarray) -> dict[str, Any]:
-        return super()._options(y) | {"loss": self.loss, "quantile": self.quantile}
-
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit the tree to `y`, of shape (rows,) or (rows, outputs) and without gaps.
 
         Of `sample_weight` only the ratios matter. With it, "% of rows" in the rules is a share of the weight.
         """
-        self._require_target(y)
-        target = targets.regression_target(y, self.loss)
-        n_outputs = target[0].size
-        weight = _row_weights(sample_weight, len(target))
-        self._fit(X, target, weight, "regression", output_names=targets.output_names(y, n_outputs))
-        self.n_outputs_ = n_outputs
+        inputs.check_target(y, self)
+        try:
+            target = check_array(y, ensure_2d=False, dtype=np.float64, input_name="y")
+        except ValueError as error:
+            raise ValueError(f"y must hold finite numbers; for labels, use ObliqueTreeClassifier. {error}") from None
+        names = checks.target_names(y)
+        losses.for_regression(self.loss, self.quantile).check_targets(target, names)
+        options = self._options() | {"loss": self.loss, "quantile": self.quantile}
+        self._fit(X, target, inputs.row_weights(sample_weight, len(target)), options, output_names=names)
+        self.n_outputs_ = target[0].size
         return self
 
     def predict(self, X: Any) -> np.ndarray:
@@ -149,6 +117,7 @@ class ObliqueTreeRegressor(MultiOutputMixin, RegressorMixin, BaseObliqueTree):
         return values[:, 0] if self.n_outputs_ == 1 else values
 
 
+@dataclass(eq=False, repr=False)
 class ObliqueTreeClassifier(ClassifierMixin, BaseObliqueTree):
     """One hard oblique classification tree, which chooses its own size and regularisation.
 
@@ -168,36 +137,9 @@ class ObliqueTreeClassifier(ClassifierMixin, BaseObliqueTree):
         The labels, in the order of the columns of `predict_proba`.
     """
 
-    def __init__(
-        self,
-        max_depth: int | str | None = "auto",
-        leaves: str = "auto",
-        random_state: Any = None,
-        *,
-        max_leaf_nodes: int | None = None,
-        max_features_per_split: int | None = None,
-        max_features_per_leaf: int | None = None,
-        min_samples_leaf: int | None = None,
-        class_weight: dict[Any, float] | str | None = None,
-        effort: float = 1.0,
-        max_seconds: float | None = None,
-        n_jobs: int | None = None,
-        progress: bool | None = None,
-    ) -> None:
-        super().__init__(
-            max_depth,
-            leaves,
-            random_state,
-            max_leaf_nodes=max_leaf_nodes,
-            max_features_per_split=max_features_per_split,
-            max_features_per_leaf=max_features_per_leaf,
-            min_samples_leaf=min_samples_leaf,
-            effort=effort,
-            max_seconds=max_seconds,
-            n_jobs=n_jobs,
-            progress=progress,
-        )
-        self.class_weight = class_weight
+    leaves: str = "auto"
+    _: KW_ONLY
+    class_weight: dict[Any, float] | str | None = None
 
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Fit the tree to the labels `y`, which must have no gaps.
@@ -205,8 +147,7 @@ class ObliqueTreeClassifier(ClassifierMixin, BaseObliqueTree):
         Of `sample_weight` only the ratios matter. With it or `class_weight`, "% of rows" in the rules is a share of
         the weight.
         """
-        self._require_target(y)
-        targets.refuse_gaps(y)
+        inputs.check_target(y, self)
         if hasattr(y, "iloc"):
             y = y.to_numpy()  # keeps pandas' nullable integers and booleans what they are
         labels = column_or_1d(check_array(y, ensure_2d=False, dtype=None, input_name="y"), warn=True)
@@ -214,18 +155,18 @@ class ObliqueTreeClassifier(ClassifierMixin, BaseObliqueTree):
         classes, indices = np.unique(labels, return_inverse=True)
         if len(classes) < 2:
             raise ValueError(f"y must hold at least 2 classes, got 1 class: {classes.tolist()[0]!r}")
-        weight = self._with_class_weight(_row_weights(sample_weight, len(labels)), classes, indices)
-        self._fit(X, indices, weight, "classification", class_names=classes)
+        weight = self._with_class_weight(inputs.row_weights(sample_weight, len(labels)), classes, indices)
+        options = self._options() | {"task": "classification", "leaves": self._kind_of_leaves(len(classes))}
+        self._fit(X, indices, weight, options, class_names=classes)
         self.classes_ = classes
         return self
 
-    def _options(self, y: np.ndarray) -> dict[str, Any]:
-        options = super()._options(y)
-        if checks.choice("leaves", self.leaves, ("auto", "constant", "linear")) == "auto":
-            limits = (self.max_leaf_nodes, self.max_features_per_split, self.max_features_per_leaf)
-            is_unlimited = options["depth"] == "auto" and all(limit is None for limit in limits)
-            options["leaves"] = "linear" if is_unlimited and y.max() == 1 else "constant"
-        return options
+    def _kind_of_leaves(self, n_classes: int) -> str:
+        if checks.choice("leaves", self.leaves, ("auto", "constant", "linear")) != "auto":
+            return self.leaves
+        limits = (self.max_leaf_nodes, self.max_features_per_split, self.max_features_per_leaf)
+        is_unlimited = self.max_depth in ("auto", None) and all(limit is None for limit in limits)
+        return "linear" if is_unlimited and n_classes == 2 else "constant"
 
     def _with_class_weight(self, weight: np.ndarray, classes: np.ndarray, indices: np.ndarray) -> np.ndarray:
         """The rows' weights times their classes'. `indices` (rows,) are places in `classes`."""
@@ -252,10 +193,3 @@ class ObliqueTreeClassifier(ClassifierMixin, BaseObliqueTree):
         """Each row's most probable label."""
         most_likely = self.predict_proba(X).argmax(axis=1)
         return self.classes_[most_likely]
-
-
-def _row_weights(sample_weight: Any, n_rows: int) -> np.ndarray:
-    if sample_weight is None:
-        return np.ones(n_rows)
-    weight = check_array(sample_weight, ensure_2d=False, dtype=np.float64, input_name="sample_weight")
-    return checks.sample_weight(weight, n_rows)

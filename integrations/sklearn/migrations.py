@@ -1,31 +1,27 @@
 """All that knows an earlier release: how to open an estimator that it pickled."""
 
-from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
+from raddt_layer import Column
+from raddt_layer.frozen.spellings import is_value
 
-from raddt_layer import Column, FrozenTree
-
-# The parameters that 0.1.0 lacked.
-ADDED_PARAMETERS = {"min_samples_leaf": None}
-ADDED_REGRESSOR_PARAMETERS = {"loss": "squared_error", "quantile": None}
+from .inputs import column_names
 
 
-def columns_from_categories(names: Sequence[str], found: Sequence[Any], tree: FrozenTree) -> tuple[Column, ...]:
-    """The columns of an estimator of 0.1.0, which kept only its `categories_`. A gap counts as the mean."""
+def estimator_state(state: dict[str, Any]) -> dict[str, Any]:
+    """An estimator of 0.1.0 kept of its columns only their names and `categories_`. A gap counts as the mean."""
+    if "tree_" not in state or "_columns" in state:
+        return state
+    has_names = "feature_names_in_" in state
+    labels = list(state["feature_names_in_"]) if has_names else state.get("_labels")
+    names = column_names(labels, state["n_features_in_"], has_names)
+    center = state["tree_"].feature_center
     columns = []
     feature = 0
-    for name, values in zip(names, found, strict=True):
+    for name, values in zip(names, state["categories_"], strict=True):
         if values is None:
-            fill = 0 if tree.feature_center is None else tree.feature_center[feature]
-            columns.append(Column(name, "number", fill=fill))
+            columns.append(Column(name, "number", fill=0 if center is None else center[feature]))
         else:
-            plain = [value if isinstance(value, str | int) or _is_float(value) else str(value) for value in values]
-            columns.append(Column(name, "category", tuple(plain)))
+            columns.append(Column(name, "category", tuple(own if is_value(own) else str(own) for own in values)))
         feature += len(columns[-1].feature_names)
-    return tuple(columns)
-
-
-def _is_float(value: Any) -> bool:
-    return isinstance(value, float) and bool(np.isfinite(value))
+    return state | {"_labels": labels, "_columns": tuple(columns)}

@@ -5,6 +5,7 @@ import reprlib
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import narwhals as nw
 import numpy as np
 
 from .. import checks
@@ -17,42 +18,44 @@ def read_columns(X: Any, names: Sequence[str] | None = None) -> dict[str, Any]:
 
     They come as a dict by label. A label that is not text, such as a year, is known by its text.
     """
-    labelled = labelled_columns(X)
-    if labelled is None:
+    by_label = labelled_columns(X)
+    if by_label is None:
         raise ValueError(f"X must be a DataFrame, got {type(X).__name__}")
-    if names is None:
-        names = [label for label, _ in labelled]
-    return dict(zip(names, by_name(labelled, names), strict=True))
+    return by_label if names is None else dict(zip(names, by_name(by_label, names), strict=True))
 
 
-def labelled_columns(X: Any) -> list[tuple[str, Any]] | None:
-    """(label as text, cells) for each column of a frame, or of one row in a pandas Series or a dict. Else None."""
+def labelled_columns(X: Any) -> dict[str, Any] | None:
+    """The cells by label, as text, of a frame, or of one row in a pandas Series or a dict. Else None."""
+    if is_row(X):
+        pairs = [(str(label), [cell]) for label, cell in X.items()]
+    elif (frame := as_frame(X)) is not None:
+        pairs = [(str(series.name), series) for series in frame.iter_columns()]
+    else:
+        return None
+    if len(by_label := dict(pairs)) < len(pairs):
+        raise _repeated_column([label for label, _ in pairs])
+    return by_label
+
+
+def as_frame(X: Any) -> Any:
+    """A frame of any library as one of narwhals; None for anything else."""
     if isinstance(X, np.ndarray | list | tuple):
         return None
-    if is_row(X):
-        return [(str(label), [cell]) for label, cell in X.items()]
-    import narwhals as nw
-
-    try:
-        frame = nw.from_native(_as_eager(X), eager_only=True, pass_through=True)
-    except nw.exceptions.DuplicateError:
-        labels = [str(label) for label in X.columns]
-        raise repeated_column(max(labels, key=labels.count)) from None
-    if not isinstance(frame, nw.DataFrame):
-        return None
-    return [(str(series.name), series) for series in frame.iter_columns()]
-
-
-def _as_eager(X: Any) -> Any:
-    """An Arrow batch as a table, so that its columns are found by name. A lazy frame is refused, and all else stays."""
-    import narwhals as nw
-
-    arrow = nw.dependencies.get_pyarrow()
-    if arrow is not None and isinstance(X, arrow.RecordBatch):
-        return arrow.Table.from_batches([X])
     if nw.dependencies.is_polars_lazyframe(X):
         raise ValueError("X must hold its rows, got a LazyFrame: pass X.collect()")
-    return X
+    arrow = nw.dependencies.get_pyarrow()
+    if arrow is not None and isinstance(X, arrow.RecordBatch):
+        X = arrow.Table.from_batches([X])
+    try:
+        frame = nw.from_native(X, eager_only=True, pass_through=True)
+    except nw.exceptions.DuplicateError:
+        raise _repeated_column([str(label) for label in X.columns]) from None
+    return frame if isinstance(frame, nw.DataFrame) else None
+
+
+def _repeated_column(labels: list[str]) -> ValueError:
+    name = max(labels, key=labels.count)
+    return ValueError(f"X has more than one column named {name!r}: rename or drop all but one")
 
 
 def is_row(X: Any) -> bool:
@@ -60,42 +63,20 @@ def is_row(X: Any) -> bool:
     return isinstance(X, Mapping) or (hasattr(X, "iloc") and X.ndim == 1)
 
 
-def by_name(labelled: list[tuple[str, Any]], names: Sequence[str]) -> list[Any]:
+def by_name(by_label: dict[str, Any], names: Sequence[str]) -> list[Any]:
     """The cells of the columns `names`, in that order."""
-    labels = [label for label, _ in labelled]
-    cells = dict(labelled)
-    lacking = [name for name in names if name not in cells]
-    if lacking:
+    if lacking := [name for name in names if name not in by_label]:
         raise ValueError(
             f"X lacks the column{'s' * (len(lacking) > 1)} {', '.join(map(repr, lacking))}, and has "
-            f"{reprlib.repr(labels)}: add or rename what is lacking. A column of gaps stands for unknown values"
+            f"{reprlib.repr(list(by_label))}: add or rename what is lacking. A column of gaps stands for unknown values"
         )
-    for name in names if len(cells) < len(labels) else ():
-        if labels.count(name) > 1:
-            raise repeated_column(name)
-    return [cells[name] for name in names]
-
-
-def repeated_column(name: str) -> ValueError:
-    return ValueError(f"X has more than one column named {name!r}: rename or drop all but one")
-
-
-def _wrapped(cells: Any) -> Any:
-    """A Series of any library as one of narwhals. Anything else stays as it is."""
-    if isinstance(cells, np.ndarray | list | tuple):
-        return cells
-    import narwhals as nw
-
-    return nw.from_native(cells, series_only=True, pass_through=True)
+    return [by_label[name] for name in names]
 
 
 def has_plain_numbers(cells: Any) -> bool:
     """Whether it is a Series of numbers that NumPy holds as they are. Of any other, `to_numpy` fails or loses gaps."""
-    if not hasattr(cells, "to_native"):
-        return False
-    import narwhals as nw
-
-    return (cells.dtype.is_integer() or cells.dtype.is_float()) and cells.dtype not in (nw.Int128, nw.UInt128)
+    is_number = isinstance(cells, nw.Series) and (cells.dtype.is_integer() or cells.dtype.is_float())
+    return is_number and cells.dtype not in (nw.Int128, nw.UInt128)
 
 
 def declared_categories(series: Any) -> tuple[list[Any], bool] | None:
@@ -103,8 +84,6 @@ def declared_categories(series: Any) -> tuple[list[Any], bool] | None:
 
     The list is empty where it would only say in which order the rows came.
     """
-    import narwhals as nw
-
     native = series.to_native()
     if series.dtype not in (nw.Categorical, nw.Enum):
         return None
@@ -122,7 +101,8 @@ def declared_categories(series: Any) -> tuple[list[Any], bool] | None:
 
 def as_numbers(name: str, cells: Any) -> np.ndarray:
     """(rows,) float64, with NaN for a gap."""
-    cells = _wrapped(cells)
+    if not isinstance(cells, np.ndarray | list | tuple):
+        cells = nw.from_native(cells, series_only=True, pass_through=True)
     array = cells.to_numpy() if has_plain_numbers(cells) else cells
     if isinstance(array, np.ndarray) and array.dtype.kind in "biuf":
         return np.ma.filled(array.astype(np.float64, copy=False), np.nan)

@@ -58,7 +58,9 @@ def find_column(name: str, cells: Any, rows: np.ndarray | None = None) -> Column
     if declared is not None:
         categories, is_ordered = declared
         if is_ordered:
-            return _ordered(name, [as_value(category) for category in categories if category is not None], objects)
+            order = tuple(as_value(category) for category in categories if category is not None)
+            codes = Column(name, "ordered", order, fill=0).codes(objects)
+            return _numeric(name, "ordered", np.where(codes < len(order), codes, np.nan), order)
         seen = set(objects) - {None}
         return _category(name, [category for category in categories if category in seen] or sorted(seen), objects)
     if all(isinstance(cell, str) for cell in one_of_each_type):
@@ -79,23 +81,13 @@ def _enough_rows(n_rows: int) -> int:
     return min(max(int(_ENOUGH_SHARE * n_rows), 1), _ENOUGH_ROWS)
 
 
-def _gap_handling(values: np.ndarray) -> dict[str, Any]:
-    """The median is the lower one, so that it is a value that occurs: of a flag, the commoner."""
+def _numeric(name: str, kind: str, values: np.ndarray, categories: tuple[Value, ...] = ()) -> Column:
+    """The fill is the lower median, so that it is a value that occurs: of a flag, the commoner."""
     present = values[np.isfinite(values)]
     if len(present) == 0:
-        return {"fill": 0}
-    n_gaps = np.count_nonzero(np.isnan(values))
-    return {"fill": np.quantile(present, 0.5, method="lower"), "marks_gaps": bool(n_gaps >= _enough_rows(len(values)))}
-
-
-def _numeric(name: str, kind: str, values: np.ndarray) -> Column:
-    return Column(name, kind, **_gap_handling(values))
-
-
-def _ordered(name: str, categories: list[Value], objects: list[Any]) -> Column:
-    codes = Column(name, "ordered", tuple(categories), fill=0).codes(objects)
-    ranks = np.where(codes < len(categories), codes, np.nan)
-    return Column(name, "ordered", tuple(categories), **_gap_handling(ranks))
+        return Column(name, kind, categories, fill=0)
+    marks_gaps = bool(np.count_nonzero(np.isnan(values)) >= _enough_rows(len(values)))
+    return Column(name, kind, categories, fill=np.quantile(present, 0.5, method="lower"), marks_gaps=marks_gaps)
 
 
 def _category(name: str, seen: list[Any], objects: list[Any]) -> Column:

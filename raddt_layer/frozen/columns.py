@@ -4,8 +4,8 @@ The columns fill the features from left to right, each as many as it has `featur
 `Column` says what they are. For a categorical column, an exporter can look them up in `table_of`.
 """
 
+import datetime
 import inspect
-import math
 import reprlib
 import warnings
 from collections.abc import Sequence
@@ -18,24 +18,15 @@ from typing import Any
 import numpy as np
 
 from .. import checks
+from . import spellings
 from .cells import as_numbers, as_objects, by_name, labelled_columns
-from .spellings import (
-    Form,
-    Value,
-    are_numbers,
-    as_value,
-    first_in_other_notation,
-    form_of,
-    is_time,
-    places_by_form,
-    places_by_text,
-    spelling,
-)
+from .spellings import Form, Value, as_value, is_value, spelling
 
 KINDS = ("number", "flag", "category", "ordered")
 
 _NEW = -1  # the place of a value that training did not see
 _GAP = -2
+_TIMES = (datetime.date, datetime.time, np.datetime64)
 
 # A column that is almost wholly pooled gets a warning, as the tree cannot tell its rows apart. That guesses at no
 # format: in training it names identifiers, and numbers or dates held as text; later, a batch spelt in another way.
@@ -93,11 +84,9 @@ class Column:
         checks.choice(self._part("has_pool"), self.has_pool, (False, True) if self.kind == "category" else (False,))
         object.__setattr__(self, "categories", self._checked_values("categories", allowed=self.is_categorical))
         object.__setattr__(self, "pooled", self._checked_values("pooled", allowed=self.has_pool))
-        spellings = [spelling(value) for value in self.categories + self.pooled]
-        if len(set(spellings)) < len(spellings):
-            raise ValueError(
-                f"{self._part('categories')} must differ, got {max(spellings, key=spellings.count)!r} twice"
-            )
+        texts = [spelling(value) for value in self._known]
+        if len(set(texts)) < len(texts):
+            raise ValueError(f"{self._part('categories')} must differ, got {max(texts, key=texts.count)!r} twice")
         if self.is_categorical and not (self.categories or self.has_pool or self.marks_gaps):
             raise ValueError(f"{self._part('categories')} must not be empty")
         object.__setattr__(self, "fill", self._checked_fill())
@@ -107,7 +96,7 @@ class Column:
 
     def _checked_values(self, attribute: str, allowed: bool) -> tuple[Value, ...]:
         values = getattr(self, attribute)
-        if not (isinstance(values, list | tuple) and all(map(_is_value, values))):
+        if not (isinstance(values, list | tuple) and all(map(is_value, values))):
             accepted = "a list of texts, finite numbers or booleans"
             raise ValueError(f"{self._part(attribute)} must be {accepted}, got {reprlib.repr(values)}")
         if values and not allowed:
@@ -154,57 +143,7 @@ class Column:
 
     def codes(self, cells: Any) -> np.ndarray:
         """(rows,) each cell's place in `categories`. With n categories, any other value gets n, and a gap n + 1."""
-        return self._codes_of_places(self._places_of(as_objects(self.name, cells, allow_times=True)))
-
-    def _codes_of_places(self, places: np.ndarray) -> np.ndarray:
-        other = len(self.categories)
-        return np.where(places >= 0, np.minimum(places, other), other + (places == _GAP))
-
-    def _places_of(self, objects: list[Any]) -> np.ndarray:
-        """(rows,) each cell's place in `categories + pooled`, or _NEW or _GAP."""
-        return np.array([_GAP if cell is None else self._place_of(cell) for cell in objects], np.int64)
-
-    def _place_of(self, cell: Any) -> int:
-        value = cell if isinstance(cell, str) else as_value(cell)
-        place = self._by_text.get(spelling(value), _NEW)
-        if not isinstance(value, str):
-            is_as_in_fit = place != _NEW and not isinstance(self._known[place], str)
-            return place if is_as_in_fit else self._place_of_retyped(value)
-        if place == _NEW and is_time(cell) and (category := first_in_other_notation(cell, self.categories)) is not None:
-            raise ValueError(
-                f"column {self.name!r} holds the date or time {cell}, but its categories are written as {category!r}: "
-                "read the column in the type that it had in fit, as with dtype=str"
-            )
-        if place == _NEW and self._has_numbers:
-            with suppress(ValueError):
-                return self._place_of_retyped(float(value))
-        return place
-
-    def _place_of_retyped(self, cell: bool | int | float) -> int:
-        places = self._by_form.get(form_of(cell), [_NEW])
-        if len(places) > 1 and places[0] < len(self.categories):  # among pooled ones it does not matter
-            candidates = reprlib.repr([self._known[place] for place in places])
-            raise ValueError(
-                f"column {self.name!r} holds {cell!r}, which could be any of its categories {candidates}: "
-                "read the column in the type that it had in fit, as with dtype=str"
-            )
-        return places[0]
-
-    @cached_property
-    def _known(self) -> tuple[Value, ...]:
-        return self.categories + self.pooled
-
-    @cached_property
-    def _by_text(self) -> dict[str, int]:
-        return places_by_text(self._known)
-
-    @cached_property
-    def _by_form(self) -> dict[Form, list[int]]:
-        return places_by_form(self._known)
-
-    @cached_property
-    def _has_numbers(self) -> bool:
-        return are_numbers(self._known)
+        return self._codes(cells, warn=False)
 
     def encode(self, cells: Any, *, warn: bool = True) -> np.ndarray:
         """(rows, its features) float64, for a Series, an array or a list of this column's cells.
@@ -212,23 +151,56 @@ class Column:
         With `warn`, values that training did not see get a warning if the column has no pool, or if they are almost
         all of the batch: at least 5, and four fifths of the cells that are no gaps.
         """
-        if not self.is_categorical:
-            return self._features_of_numbers(as_numbers(self.name, cells))
-        objects = as_objects(self.name, cells, allow_times=True)
-        places = self._places_of(objects)
-        if warn and self.categories:  # without categories, no spelling would change a prediction
-            self._warn_of_new(objects, places)
-        return self._features_of_codes(self._codes_of_places(places))
+        if self.is_categorical:
+            return self._features_of_codes(self._codes(cells, warn))
+        return self._features_of_numbers(as_numbers(self.name, cells))
 
-    def _warn_of_new(self, objects: list[Any], places: np.ndarray) -> None:
+    def _codes(self, cells: Any, warn: bool) -> np.ndarray:
+        objects = as_objects(self.name, cells, allow_times=True)
+        places = np.array([_GAP if cell is None else self._place_of(cell) for cell in objects], np.int64)
         new = np.flatnonzero(places == _NEW)
         n_cells = int(np.count_nonzero(places != _GAP))
-        if is_almost_all(len(new), n_cells) or (len(new) and not self.has_pool):
+        other = len(self.categories)  # if that is 0, no spelling would change a prediction
+        if warn and other and len(new) and (is_almost_all(len(new), n_cells) or not self.has_pool):
             warn_user(
                 f"column {self.name!r} has {len(new)} values that fit did not see, such as {objects[new[0]]!r}, among "
                 f"{n_cells}. The tree cannot tell them apart: check their spelling against "
                 f"{reprlib.repr(list(self.categories))}"
             )
+        return np.where(places >= 0, np.minimum(places, other), other + (places == _GAP))
+
+    def _place_of(self, cell: Any) -> int:
+        """Its place in `categories + pooled`, or _NEW."""
+        by_text, by_form, has_numbers = self._lookup
+        value = cell if isinstance(cell, str) else as_value(cell)
+        place = by_text.get(spelling(value), _NEW)
+        if place != _NEW and (isinstance(value, str) or not isinstance(self._known[place], str)):
+            return place
+        if isinstance(cell, _TIMES) and (text := spellings.first_in_other_notation(cell, self.categories)):
+            raise self._unclear(f"the date or time {cell}, but its categories are written as {text!r}")
+        if isinstance(value, str) and has_numbers:
+            with suppress(ValueError):
+                value = float(value)
+        if isinstance(value, str):
+            return _NEW
+        places = by_form.get(value if isinstance(value, float) else str(value).lower(), [_NEW])
+        if len(places) > 1 and places[0] < len(self.categories):  # among pooled ones it does not matter
+            candidates = reprlib.repr([self._known[place] for place in places])
+            raise self._unclear(f"{value!r}, which could be any of its categories {candidates}")
+        return places[0]
+
+    def _unclear(self, cell: str) -> ValueError:
+        remedy = "read the column in the type that it had in fit, as with dtype=str"
+        return ValueError(f"column {self.name!r} holds {cell}: {remedy}")
+
+    @cached_property
+    def _known(self) -> tuple[Value, ...]:
+        return self.categories + self.pooled
+
+    @cached_property
+    def _lookup(self) -> tuple[dict[str, int], dict[Form, list[int]], bool]:
+        known = self._known
+        return spellings.places_by_text(known), spellings.places_by_form(known), spellings.are_numbers(known)
 
     def _features_of_numbers(self, values: np.ndarray) -> np.ndarray:
         assert self.fill is not None
@@ -243,10 +215,6 @@ class Column:
         pool = n_known + self.marks_gaps  # without a pool, this is past the last feature
         feature_of_code = np.array([*range(n_known), pool, n_known if self.marks_gaps else pool])
         return (feature_of_code[codes, None] == np.arange(len(self.feature_names))).astype(np.float64)
-
-
-def _is_value(value: Any) -> bool:
-    return isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))
 
 
 def is_almost_all(n_pooled: int, n_cells: int) -> bool:
@@ -314,18 +282,16 @@ def rescaled(columns: Sequence[Column], center: np.ndarray, scale: np.ndarray) -
 
 def raw_cells(columns: Sequence[Column], X: Any) -> list[Any] | None:
     """Each column's cells, if X is a raw frame or row. None if it holds features: unlabelled, or under their names."""
-    labelled = labelled_columns(X)
-    if labelled is None:
+    by_label = labelled_columns(X)
+    if by_label is None:
         return None
-    labels = tuple(label for label, _ in labelled)
+    labels = list(by_label)
     names = [column.name for column in columns]
     if not set(names) <= set(labels):
         positions = [str(position) for position in range(len(labels))]
         if set(labels) == set(positions) and names == [f"x{position}" for position in positions]:
-            return by_name(labelled, positions)  # an estimator gave these names to a frame that had none
-        if list(labels) == positions and hasattr(X, "iloc"):
+            return by_name(by_label, positions)  # an estimator gave these names to a frame that had none
+        if labels == positions and hasattr(X, "iloc"):
             return None
-    feature_names = names_and_levels(columns)["feature_names"]
-    if labels == feature_names and labels != tuple(names):
-        return None
-    return by_name(labelled, names)
+    holds_features = labels != names and tuple(labels) == names_and_levels(columns)["feature_names"]
+    return None if holds_features else by_name(by_label, names)

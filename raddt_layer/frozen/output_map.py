@@ -84,8 +84,15 @@ class OutputMap:
 
 
 def count_outputs(output_map: OutputMap | None, n_values: int) -> int:
-    """The number of outputs that come of leaves with so many values."""
-    return len(output_map.groups) if output_map is not None and output_map.groups else n_values
+    """The number of outputs that come of leaves with so many values. Raises if the map is not for such leaves."""
+    if output_map is None:
+        return n_values
+    expected = sum(output_map.groups or ()) or len(output_map.low or ()) or n_values
+    if expected != n_values:
+        raise ValueError(f"output_map is for {expected} values per leaf, but the leaves have {n_values}")
+    if output_map.kind == "log_softmax" and n_values < 2:
+        raise ValueError("output_map 'log_softmax' needs at least 2 values per leaf, got 1: use 'sigmoid'")
+    return len(output_map.groups) if output_map.groups else n_values
 
 
 def option_groups(output_map: OutputMap) -> list[tuple[slice, range]]:
@@ -96,18 +103,6 @@ def option_groups(output_map: OutputMap) -> list[tuple[slice, range]]:
         found.append((slice(start, start + size), range(offset, offset + size)))
         start += size
     return found
-
-
-def check_fits_leaves(output_map: OutputMap, n_values: int) -> None:
-    expected = n_values
-    if output_map.groups:
-        expected = sum(output_map.groups)
-    elif output_map.low:
-        expected = len(output_map.low)
-    if expected != n_values:
-        raise ValueError(f"output_map is for {expected} values per leaf, but the leaves have {n_values}")
-    if output_map.kind == "log_softmax" and n_values < 2:
-        raise ValueError("output_map 'log_softmax' needs at least 2 values per leaf, got 1: use 'sigmoid'")
 
 
 def _argmax_by_group(output_map: OutputMap, values: np.ndarray) -> np.ndarray:
@@ -132,5 +127,4 @@ def _checked_argument(name: str, value: object, may_be_infinite: bool) -> tuple[
     if name in ("low", "high"):
         return tuple(array.tolist())
     least = 1 if name == "groups" else -checks.MAX_WIDTH
-    entries = [int(entry) if entry.is_integer() else entry for entry in array.tolist()]
-    return tuple(checks.integer(label, entry, least, checks.MAX_WIDTH) for entry in entries)
+    return tuple(checks.integer(label, checks.whole(entry), least, checks.MAX_WIDTH) for entry in array.tolist())

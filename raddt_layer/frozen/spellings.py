@@ -4,7 +4,7 @@ Such a reader chooses a type for the whole column, so the code "007" comes as th
 and as 7.0 if it has a gap. A cell that is still text is matched by `places_by_text`, and any other by `places_by_form`.
 """
 
-import datetime
+import math
 import numbers
 import re
 from collections.abc import Callable, Sequence
@@ -27,6 +27,10 @@ _DAY = re.compile(r"(\d{4}-\d\d-\d\d)( 00:00:00)?")
 _DIGIT_OR_ZONE = re.compile(r"([-+]\d\d:\d\d$)|\d")
 
 
+def is_value(value: Any) -> bool:
+    return isinstance(value, str | int) or (isinstance(value, float) and math.isfinite(value))
+
+
 def as_value(cell: Any) -> Value:
     """A category in a type that JSON holds. Any other, such as an interval of `pd.cut`, is known by its text."""
     if isinstance(cell, bool | np.bool_):
@@ -44,10 +48,6 @@ def spelling(cell: Any) -> str:
     return str(int(value) if isinstance(value, float) and value.is_integer() else value)
 
 
-def form_of(cell: bool | int | float) -> Form:
-    return cell if isinstance(cell, float) else str(cell).lower()
-
-
 def places_by_text(categories: Sequence[Value]) -> dict[str, int]:
     """From each text that stands for just one of the categories to its place. A category's own spelling comes first."""
     own = {spelling(category): place for place, category in enumerate(categories)}
@@ -60,20 +60,15 @@ def places_by_form(categories: Sequence[Value]) -> dict[Form, list[int]]:
     return _places_by(_forms, categories)
 
 
-def is_time(cell: Any) -> bool:
-    return isinstance(cell, datetime.date | datetime.time | np.datetime64)
-
-
-def first_in_other_notation(time: Any, categories: Sequence[Value]) -> Value | None:
+def first_in_other_notation(time: Any, categories: Sequence[Value]) -> str | None:
     """A category that a reader may have turned into this date or time, as "8:00" into 08:00:00. None if there is none.
 
     There are too many notations to follow, so that is any category with a digit that is not written as `time` is.
     """
     notation = _notation(str(time))
-    for category in categories:
-        text = spelling(category)
+    for text in map(spelling, categories):
         if re.search(r"\d", text) and notation not in map(_notation, [text, *_other_spellings(text)]):
-            return category
+            return text
     return None
 
 

@@ -1,5 +1,6 @@
 """FrozenTree: the finished tree, which everything that predicts, explains, saves or exports reads."""
 
+import dataclasses
 import os
 from collections.abc import Callable, Iterable
 from dataclasses import KW_ONLY, dataclass
@@ -13,11 +14,8 @@ from .. import checks, storage, topology
 from . import fields, questions
 from .cells import is_row
 from .columns import Column, names_and_levels, raw_cells, renamed, rescaled
-from .document import decode, encode
-from .fields import FIELDS, Levels, Values
+from .fields import SPLIT_FIELDS, Levels, Values
 from .output_map import OutputMap, count_outputs
-
-_SPLIT_FIELDS = ("left", "right", "split_weight", "split_threshold")
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -85,7 +83,7 @@ class FrozenTree:
             object.__setattr__(self, name, _read_only(value) if isinstance(value, np.ndarray) else value)
 
     def _values(self) -> Values:
-        return {field.name: getattr(self, field.name) for field in FIELDS}
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)}
 
     @classmethod
     def from_nodes(
@@ -131,7 +129,7 @@ class FrozenTree:
         """The number of features. With `columns`, that may be more than the table has columns."""
         return self.split_weight.shape[1]
 
-    @property
+    @cached_property
     def n_outputs(self) -> int:
         """The number of columns of `predict`."""
         return count_outputs(self.output_map, self.leaf_bias.shape[1])
@@ -185,7 +183,7 @@ class FrozenTree:
     def leaf_index(self, X: Any) -> np.ndarray:
         """(..., features) → (...,) int64: each row's leaf, 0 for the leftmost; -1 for a row that is not finite."""
         rows, batch_shape = self._rows(X)
-        return self._route(rows).reshape(batch_shape)
+        return _kernels().leaf_index(rows, self.children, self.split_weight, self.split_threshold).reshape(batch_shape)
 
     def predict(self, X: Any) -> np.ndarray:
         """(..., features) → (..., outputs) float64. A classifier gives log-probabilities, a non-finite row NaN.
@@ -193,7 +191,7 @@ class FrozenTree:
         A tree with `columns` also takes a raw frame or row: see `encode`.
         """
         rows, batch_shape = self._rows(X)
-        leaf = self._route(rows)
+        leaf = _kernels().leaf_index(rows, self.children, self.split_weight, self.split_threshold)
         if self.leaf_weight is None:
             outputs = self._constant_outputs.take(leaf, axis=0)
         else:
@@ -219,9 +217,6 @@ class FrozenTree:
         if self.input_clip is not None:
             rows = _kernels().clip(rows, self.input_clip)
         return rows, array.shape[:-1]
-
-    def _route(self, rows: np.ndarray) -> np.ndarray:
-        return _kernels().leaf_index(rows, self.children, self.split_weight, self.split_threshold)
 
     def output_range(self, low: Any = None, high: Any = None) -> questions.OutputRange:
         """The exact extremes of each output over all rows from `low` to `high`, and rows that reach them.
@@ -256,7 +251,7 @@ class FrozenTree:
         names or the levels, `columns` no longer describes the features, and the copy has none.
         Other splits send other rows to the leaves, so `leaf_share` goes with the old ones, unless it is given too.
         """
-        if any(not np.array_equal(changes[name], getattr(self, name)) for name in changes.keys() & _SPLIT_FIELDS):
+        if any(not np.array_equal(changes[name], getattr(self, name)) for name in changes.keys() & SPLIT_FIELDS):
             changes = {"leaf_share": None} | changes
         if "output_map" in changes and getattr(changes["output_map"], "groups", None) is None:
             changes = {"masked": None} | changes
@@ -308,7 +303,7 @@ class FrozenTree:
 
     def _per_feature(self, name: str, value: ArrayLike) -> np.ndarray:
         entries = [value] * self.n_features if np.isscalar(value) else value
-        return fields.finite_array(name, entries, (self.n_features,))
+        return fields.checked_array(name, entries, (self.n_features,))
 
     def prune(self, leaves: Iterable[int]) -> "FrozenTree":
         """A copy without these leaves. A split that loses one side is replaced by the other, which takes its rows.
@@ -328,12 +323,12 @@ class FrozenTree:
 
     def to_dict(self) -> dict[str, Any]:
         """The content of the JSON file, for storing a tree inside another document."""
-        return encode(self._values())
+        return fields.encode(self._values())
 
     @classmethod
     def from_dict(cls, document: dict[str, Any]) -> "FrozenTree":
         """The inverse of `to_dict`. The first release's pickles call it too."""
-        return cls(**decode(document))
+        return cls(**fields.decode(document))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write versioned JSON, atomically: a failed save leaves what was at `path` as it was."""

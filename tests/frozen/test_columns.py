@@ -138,7 +138,8 @@ def test_finding_a_column(cells, column):
 
 
 def test_identifiers_and_very_many_categories_are_pooled():
-    assert found([f"id{row}" for row in range(3000)]).feature_names == ("c=other",)
+    with pytest.warns(UserWarning, match="almost wholly pooled"):
+        assert found([f"id{row}" for row in range(3000)]).feature_names == ("c=other",)
     assert len(found([f"id{row % 600}" for row in range(6000)]).categories) == 500
 
 

@@ -114,5 +114,4 @@ def test_bad_input(call, message):
 
 
 def test_the_table_of_fields_matches_the_attributes():
-    attributes = [(field.name, field.default is dataclasses.MISSING) for field in dataclasses.fields(FrozenTree)]
-    assert [(field.name, field.required) for field in FIELDS] == attributes
+    assert sorted(FIELDS) == sorted(field.name for field in dataclasses.fields(FrozenTree))

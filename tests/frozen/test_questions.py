@@ -1,6 +1,5 @@
 """`output_range`, `counterfactual` and the regions under them, against brute force and known answers."""
 
-import contextlib
 import itertools
 from dataclasses import replace
 
@@ -16,7 +15,7 @@ from raddt_layer import Column, FrozenTree, OutputMap
 from raddt_layer.export import to_rules
 from raddt_layer.frozen.regions import needed_conditions, reachable_nodes
 
-quick = settings(max_examples=15, deadline=None, derandomize=True)
+fewer = settings(max_examples=12)  # each solves dozens of linear programs
 seeds = st.integers(0, 2**32)
 TWO_ACTIONS = OutputMap("argmax", groups=[2])
 STUMP = FrozenTree.from_arrays([[1, 0]], [0.1], np.eye(2), output_map=TWO_ACTIONS, class_names=["off", "on"])
@@ -81,21 +80,19 @@ def check_counterfactual(tree, row, low, high, rows):
     return found
 
 
-@quick
 @given(frozen_trees().filter(lambda tree: not is_refused(tree)), seeds, st.booleans())
 def test_range_agrees_with_brute_force(tree, seed, is_open):
     low, high, rows = box_and_rows(tree, seed)
     check_range(tree, *((-np.inf, np.inf, 10 * rows) if is_open else (low, high, rows)))
 
 
-@quick
 @given(frozen_trees().filter(is_discrete), seeds)
 def test_counterfactual_is_no_further_than_brute_force(tree, seed):
     low, high, rows = box_and_rows(tree, seed)
     check_counterfactual(tree, rows[0] + (seed % 2), low, high, rows)
 
 
-@settings(quick, max_examples=8)
+@fewer
 @given(seeds)
 def test_ties_and_touching_borders_agree_with_a_grid(seed):
     """Small whole numbers make planes meet on the box's faces, and values tie at their bounds."""
@@ -114,7 +111,7 @@ def test_ties_and_touching_borders_agree_with_a_grid(seed):
     check_counterfactual(tree, grid[rng.integers(len(grid))], -1, 1, grid)
 
 
-@settings(quick, max_examples=6)
+@fewer
 @given(seeds, st.booleans(), st.booleans())
 def test_rows_are_those_that_a_table_can_give(seed, linear, clipped):
     columns = [
@@ -133,7 +130,7 @@ def test_rows_are_those_that_a_table_can_give(seed, linear, clipped):
         assert row[0] == 0.25 or not row[1]
 
 
-@settings(quick, max_examples=6)
+@fewer
 @given(frozen_trees().filter(lambda tree: not is_refused(tree)), seeds, st.booleans())
 def test_units_do_not_matter(tree, seed, states_them):
     low, high, _ = box_and_rows(tree, seed)
@@ -244,8 +241,11 @@ def test_a_leaf_beyond_the_solvers_reach_is_not_called_dead(far):
     assert needed_conditions(tree)[3][-1]
     assert not reachable_nodes(tree, np.array([[0.0], [9.0]]))[-1]
     assert tree.output_range(0, 9).high == 0
-    with contextlib.suppress(ArithmeticError):
+    if far < 1e15:
         assert tree.output_range().high == 1
+    else:
+        with pytest.raises(ArithmeticError, match="try a smaller box"):
+            tree.output_range()
 
 
 def test_implied_conditions_and_dead_nodes():

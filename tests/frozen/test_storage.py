@@ -105,8 +105,9 @@ DAMAGED = [
     (changed(left=[2, 10**30]), "node numbers from 1 to 4"),
     (changed(left=[2, 10**400]), "left must hold real numbers"),
     (changed(left=[2, 2.5]), "node numbers"),
-    (changed(left=None), "left must hold numbers"),
-    (changed(split_threshold=[True, "2"]), "must hold numbers, got True"),
+    (changed(left=None), "left must be .* real numbers, got the entry None"),
+    (changed(split_threshold=[1, "2"]), "real numbers, got the entry '2'"),
+    (changed(split_threshold=[True, 2]), "real numbers, got the entry True"),
     (changed(split_threshold=[0, float("nan")]), "must be finite"),
     (changed(split_weight=[[1], [1, 2]]), "rectangular"),
     (changed(feature_names=[1, 2]), "list of strings"),
@@ -134,23 +135,23 @@ JSON_VALUES = st.recursive(
 )
 
 
-@settings(max_examples=400)
+@settings(max_examples=40)
 @given(frozen_trees(), st.data())
 def test_a_mutated_document_is_refused_or_sound(tree, data):
-    document = tree.to_dict()
-    key = data.draw(st.sampled_from(list(document)))
-    holder, key = data.draw(st.sampled_from([(document, key), *places(document[key])]))
-    if data.draw(st.booleans()):
-        holder[key] = data.draw(JSON_VALUES)
-    else:
-        del holder[key]
-    try:
-        loaded = FrozenTree.from_dict(document)
-    except ValueError:
-        return
-    x = rows_for(loaded, 5)
-    with np.errstate(all="ignore"):
-        assert loaded.leaf_index(x).tolist() == [walk(loaded, row)[0] for row in x]
+    for key in tree.to_dict():
+        document = tree.to_dict()
+        holder, place = data.draw(st.sampled_from([(document, key), *places(document[key])]))
+        if data.draw(st.booleans()):
+            holder[place] = data.draw(JSON_VALUES)
+        else:
+            del holder[place]
+        try:
+            loaded = FrozenTree.from_dict(document)
+        except ValueError:
+            continue
+        x = rows_for(loaded, 5)
+        with np.errstate(all="ignore"):
+            assert loaded.leaf_index(x).tolist() == [walk(loaded, row)[0] for row in x]
 
 
 def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):

@@ -7,10 +7,12 @@ import pyarrow as pa
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 from raddt_integrations.sklearn import ObliqueTreeClassifier, ObliqueTreeRegressor
-from raddt_integrations.sklearn.reference_levels import with_reference_levels
+from raddt_integrations.sklearn.after_fit import with_reference_levels
 
 from raddt_layer import Column, FrozenTree
 from raddt_layer.export import to_rules
+
+pytestmark = pytest.mark.filterwarnings("ignore:column 'id' is almost wholly pooled")
 
 rng = np.random.default_rng(0)
 TABLE = pd.DataFrame(

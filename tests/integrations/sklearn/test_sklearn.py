@@ -23,6 +23,16 @@ EXPECTED_FAILURES = {
 }
 
 
+@pytest.fixture
+def brief_training(monkeypatch):
+    """Every stage of a fit runs, but for few steps. On a tiny table these loops take the time, whatever the effort."""
+    monkeypatch.setattr("raddt_layer.training.teacher.boosting._ROUNDS", (3, 3))
+    monkeypatch.setattr("raddt_layer.training.teacher.boosting._RANKING_ROUNDS", 3)
+    monkeypatch.setattr("raddt_layer.training.teacher.members._LONGEST_CYCLE", (25, 25))
+    monkeypatch.setattr("raddt_layer.training.search.search._QUICK_STEPS", 10)
+
+
+@pytest.mark.usefixtures("brief_training")
 @parametrize_with_checks(
     [ObliqueTreeRegressor(effort=0.1), ObliqueTreeClassifier(effort=0.1)],
     expected_failed_checks=lambda _: EXPECTED_FAILURES,
@@ -107,6 +117,7 @@ def test_noise_is_not_fitted():
     assert fitted(x[:60], y[:60]).score(x[60:], y[60:]) > -0.25
 
 
+@pytest.mark.usefixtures("brief_training")
 @pytest.mark.parametrize("n_rows", [1, 2, 5, 10])
 @pytest.mark.parametrize("leaves", ["constant", "linear"])
 def test_few_rows_in_a_reversed_view(n_rows, leaves):
@@ -114,6 +125,7 @@ def test_few_rows_in_a_reversed_view(n_rows, leaves):
     assert np.abs(prediction - Y[:n_rows].mean()).max() <= 1.2 * np.ptp(Y[:n_rows]) + 1e-9
 
 
+@pytest.mark.usefixtures("brief_training")
 def test_constant_target_and_depth_zero():
     assert_allclose(fitted(y=np.full(400, 7.0)).predict(X), 7)
     assert fitted(max_depth=0).get_n_leaves() == 1
@@ -188,6 +200,7 @@ def test_class_weight():
     assert balanced[rare[TEST]].mean() > plain[rare[TEST]].mean() + 0.2
 
 
+@pytest.mark.usefixtures("brief_training")
 def test_pipeline_and_grid_search():
     x = np.where(np.eye(400, 6), np.nan, X[TRAIN])
     pipeline = make_pipeline(SimpleImputer(), ObliqueTreeRegressor(random_state=0, effort=0.2, n_jobs=-1))
@@ -238,6 +251,7 @@ def test_a_drift_in_a_nearly_constant_irrelevant_column(leaves):
         assert model.score(x, y) > 0.8
 
 
+@pytest.mark.usefixtures("brief_training")
 def test_no_random_state_follows_numpys_seed():
     def tree(seed):
         np.random.seed(seed)  # noqa: NPY002
@@ -260,6 +274,7 @@ def test_bad_parameters_are_named(parameters, weight, message):
         ObliqueTreeRegressor(**parameters).fit(X[:3], Y[:3], weight)
 
 
+@pytest.mark.usefixtures("brief_training")
 def test_warnings_about_columns_point_at_the_callers_line():
     table = pd.DataFrame({"code": [str(row) for row in range(30)]})
     with pytest.warns(UserWarning, match="almost wholly pooled") as in_fit:
