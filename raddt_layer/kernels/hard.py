@@ -6,19 +6,7 @@ import numpy as np
 
 from ..threads import map_rows
 from .jit import kernel, subroutine
-from .simd import (
-    Pointer,
-    ahead,
-    always_inline,
-    fma,
-    larger,
-    load_double,
-    pointer,
-    short_loops,
-    smaller,
-    splat_double,
-    total,
-)
+from .simd import Pointer, always_inline, fma, larger, load_double, pointer, short_loops, smaller, splat_double, total
 from .softmin.scaling import stored_scaling
 
 _BLOCK = 64  # rows that go down together, so that their memory loads overlap
@@ -73,14 +61,14 @@ def _walk_down(
 
     # A value that is not finite shows in the root's margin, so only a tree without splits must look for one.
     for i in range(n_rows):
-        nodes[i] = 0 if n_splits or _is_finite(ahead(x, i * width), width) else invalid
+        nodes[i] = 0 if n_splits or _is_finite(pointer(x, i * width), width) else invalid
     moving = True
     while moving:
         moving = False
         for i in range(n_rows):
             node = nodes[i]
             if node < n_splits:
-                row = ahead(x, i * width)
+                row = pointer(x, i * width)
                 margin = _dot(row, pointer(weight, node * width), width) - limit[node]
                 node = child[2 * node + (margin > 0)]
                 if not abs(margin) < np.inf and (math.isnan(margin) or not _is_finite(row, width)):

@@ -1,6 +1,6 @@
-"""The arrays that the Softmin kernel reads and writes. This module does not import numba.
+"""The arrays and the constants that kernels share with their callers. This module does not import numba.
 
-The kernel reads a row in whole *chunks*, so rows are padded with zeros. Their padded length is the *stride*.
+The Softmin kernel reads a row in whole *chunks*, so rows are padded with zeros. Their padded length is the *stride*.
 """
 
 from typing import NamedTuple
@@ -21,6 +21,12 @@ LEAST_VARIANCE = 1e-30  # times the floor, this is still a normal float32
 RAW, BY_STORED, BY_BATCH = range(3)  # how a layer's step standardises its rows
 NO_LINK, SOFTMAX, LOG_SOFTMAX = range(3)  # what it makes of constant leaves' values first
 
+# What a cut is to achieve.
+LEAST_SQUARES = 0  # a constant on each side, by squared error
+LEAST_ENTROPY = 1  # the same for class probabilities, by cross-entropy
+LARGEST_DIFFERENCE = 2  # between the two sides' sums of the one target
+MIN_GAP = 1e-9  # rows whose projections are closer than this count as tied, and are not cut apart
+
 # An array that is not wanted is empty, and not None, so that one compiled kernel serves all callers.
 NO_ROWS = np.empty((0, 0), np.float32)
 UNIT_WEIGHTS = np.empty(0, np.float32)
@@ -38,8 +44,10 @@ class Parameters(NamedTuple):
     def size(self) -> int:
         return sum(array.size for array in self)
 
-    def copy(self) -> "Parameters":
-        return Parameters(*(array.copy() for array in self))
+    def views_of(self, flat: np.ndarray) -> "Parameters":
+        """Consecutive pieces of `flat`, in the shapes of these arrays."""
+        pieces = np.split(flat, np.cumsum([array.size for array in self[:-1]]))
+        return Parameters(*(piece.reshape(array.shape) for piece, array in zip(pieces, self, strict=True)))
 
     def zeros(self) -> "Parameters":
         return Parameters._make([np.zeros(array.shape, np.float32) for array in self])
@@ -51,7 +59,7 @@ class Settings(NamedTuple):
     cutoff: float  # τ: a leaf is dropped where α U > τ
     objective: int  # one of the numbers in `losses`
     softmax: bool  # whether each leaf's values are logits, to be turned into probabilities
-    backward: bool  # whether to take gradients
+    backward: bool = True  # whether to take gradients
     blended: bool = False  # take the loss of the blended values, not the expected loss. `softmax` must be False.
     budget: float = 0.0  # the share of a row's weight that may be dropped besides
     depth: int = 0  # of the tree. Only a budget needs it

@@ -99,17 +99,11 @@ def _fill(builder: Any, value: Any, vector: _VectorType) -> Any:
 
 
 @_instruction
-def pointer(array: Any, _offset: Any) -> Any:
-    """The address of element `offset` of a C-contiguous array."""
-    if array.layout != "C":
-        raise TypeError(f"pointer needs a C-contiguous array, got {array}")
-    return types.CPointer(array.dtype)(array, types.intp), lambda b, data, offset: b.gep(data, [offset])
-
-
-@_instruction
-def ahead(base: Any, _offset: Any) -> Any:
-    """The address of `base[offset]`."""
-    return base(base, types.intp), lambda b, address, offset: b.gep(address, [offset])
+def pointer(base: Any, _offset: Any) -> Any:
+    """The address of element `offset` of a C-contiguous array, or from a pointer on."""
+    if isinstance(base, types.Array) and base.layout != "C":
+        raise TypeError(f"pointer needs a C-contiguous array, got {base}")
+    return types.CPointer(base.dtype)(base, types.intp), lambda b, data, offset: b.gep(data, [offset])
 
 
 @_instruction

@@ -2,28 +2,22 @@
 
 import contextlib
 import os
-import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 import torch
 
 from .. import checks
-from ..frozen.fields import checked_levels
-from ..frozen.tree import FrozenTree
+from ..frozen.tree import FrozenTree, check_frozen
 from ..ranks import Ranks
-from ..trees.problem import Problem
+from . import options as checked
 from .checkpoint import Checkpoint
-from .data.shard import Layout, Shard, shared_layout
-from .data.table import Table
-from .data.units import check_init, scaled_splits
-from .memory_fit import MemoryFit
-from .options import FitOptions
+from .options import Options
 from .result import FitResult
 from .runner import Runner, TimeIsUp
-from .streamed_fit import StreamedFit
-from .teacher.screening import MAX_COLUMNS
+from .shard import Layout, Shard
+from .table import Table
 
 # From so many rows or cells on, a search of each subtree takes too long, and the table is streamed.
 _LARGE_ROWS = 100_000
@@ -34,17 +28,6 @@ _TEACHER_ALLOWANCE = 2  # only a fit in memory has a teacher, so with `regulariz
 _ASSUMED_AUTO_DEPTH = 8  # for the estimate of memory
 
 
-@contextlib.contextmanager
-def _interrupts_have_a_result() -> Iterator[None]:
-    """A Ctrl-C that comes before the `Runner` exists gets its attribute `result` here."""
-    try:
-        yield
-    except KeyboardInterrupt as interrupt:
-        vars(interrupt).setdefault("result", None)
-        raise
-
-
-@_interrupts_have_a_result()
 def fit_tree(
     X: Any,
     y: Any,
@@ -135,43 +118,57 @@ def fit_tree(
     >>> result.tree.predict([[1.0, 0.0], [0.0, 1.0]]).argmax(axis=1)
     array([1, 0])
     """
-    accelerator = _accelerator(device)
-    ranks = Ranks.of_job(checks.choice("distributed", distributed, (True, False, None)), accelerator)
-    with ranks.failing_together():
-        options = FitOptions(
-            depth=depth,
-            leaves=leaves,
-            task=task,
-            loss_name=loss,
-            quantile=quantile,
-            min_samples_leaf=min_samples_leaf,
-            max_leaf_nodes=max_leaf_nodes,
-            l1=l1,
-            init=init,
-            effort=effort,
-            starts=starts,
-            alphas=alphas,
-            margins=margins,
-            regularize=regularize,
-            max_features_per_split=max_features_per_split,
-            max_features_per_leaf=max_features_per_leaf,
-            feature_levels=feature_levels,
-            seed=seed,
-            n_jobs=n_jobs,
-            max_seconds=max_seconds,
-            progress=progress,
-            checkpoint=checkpoint,
-        )
-        saver = None if checkpoint is None else Checkpoint(checkpoint, ranks, options.init, options.linear)
-        shard = Shard(X, y, sample_weight, options.loss, feature_names, alone=ranks.count == 1)
-    ranks.agree(options.shared())
+    runner = None
+    try:
+        accelerator = _accelerator(device)
+        ranks = Ranks.of_job(checks.choice("distributed", distributed, (True, False, None)), accelerator)
+        must_stream = ranks.count > 1 or accelerator is not None
+        with ranks.failing_together():
+            linear = checks.choice("leaves", leaves, checks.LEAF_KINDS) == "linear"
+            options = Options(
+                leaves=leaves,
+                regularize=checks.choice("regularize", regularize, (True, False)),
+                loss=checked.loss(task, loss, quantile, regularize),
+                depth=checked.depth(depth, regularize),
+                effort=checks.positive("effort", effort, or_zero=True, at_most=checked.MAX_EFFORT),
+                max_features_per_split=checked.limit("max_features_per_split", max_features_per_split),
+                max_features_per_leaf=checked.limit("max_features_per_leaf", max_features_per_leaf if linear else None),
+                max_leaf_nodes=checked.limit("max_leaf_nodes", max_leaf_nodes),
+                min_samples_leaf=checked.limit("min_samples_leaf", min_samples_leaf) or 0,
+                l1=checks.positive("l1", l1, or_zero=True),
+                starts=checks.integer("starts", starts, 1, checked.MAX_STARTS),
+                alphas=checked.alphas(alphas),
+                margins=checks.choice("margins", margins, ("midpoint", "svm", None)),
+                feature_levels=feature_levels,
+                device=accelerator,
+            )
+            if must_stream and not options.loss.is_direct:
+                raise ValueError(f"loss must be 'squared_error' with a device or several ranks, got {loss!r}")
+            init = None if init is None else check_frozen(init, "init")
+            seeds = np.random.SeedSequence(None if seed is None else checks.integer("seed", seed, 0))
+            n_threads, time_limit = checked.n_threads(n_jobs), checks.time_limit(max_seconds)
+            checks.choice("progress", progress, (True, False, None))
+            file = Checkpoint(checkpoint, init, linear) if checkpoint is not None and ranks.index == 0 else None
+            shard = Shard(X, y, sample_weight, options.loss, feature_names, alone=ranks.count == 1)
+        as_given = {"depth": depth, "init": init, "whether checkpoint is given": checkpoint is not None}
+        ranks.agree({"task": task} | options._replace(device=None)._asdict() | as_given)
 
-    with Runner(options.n_threads, options.progress if ranks.index == 0 else False, options.max_seconds) as runner:
-        fit = _prepare(shard, options, ranks, runner, accelerator)
-        result = _run(fit, ranks, runner, saver)
-        if saver is not None and saver.failure is not None:
-            _warn_unsaved(result, saver.failure)
-        return result
+        with Runner(ranks, n_threads, progress, time_limit) as runner:
+            layout = shard.joint_layout(ranks)
+            streamed = must_stream or (options.loss.is_direct and _is_large(layout, regularize))
+            _check_memory(layout, options, streamed)
+            table = Table(shard, layout, options, runner)
+            if init is not None:
+                options = options._replace(init=table.scaled_init(init, options.depth))
+            rng = np.random.default_rng(ranks.gather(seeds)[0])  # the same on all ranks, even without a seed
+            runner.defer_interrupts()
+            _run(table, options, rng, streamed, file)
+            if file is not None:
+                file.warn_if_unsaved(runner.result)
+            return runner.result
+    except KeyboardInterrupt as interrupt:
+        interrupt.result = None if runner is None else runner.result  # type: ignore[attr-defined]
+        raise
 
 
 def _accelerator(device: Any) -> torch.device | None:
@@ -186,44 +183,6 @@ def _accelerator(device: Any) -> torch.device | None:
     return None if found.type == "cpu" else found
 
 
-def _prepare(
-    shard: Shard, options: FitOptions, ranks: Ranks, runner: Runner, accelerator: torch.device | None
-) -> MemoryFit | StreamedFit:
-    """Measure the table, and set up the kind of fit that suits it."""
-    rng = _shared_rng(options.seed, ranks)
-    layout = shared_layout(shard, ranks)
-    must_stream = ranks.count > 1 or accelerator is not None
-    if must_stream and not options.loss.is_direct:
-        raise ValueError(f"loss must be 'squared_error' with a device or several ranks, got {options.loss_name!r}")
-    streamed = must_stream or (options.loss.is_direct and _is_large(layout, options.regularize))
-    _check_memory(layout, options, streamed)
-    levels = None if options.feature_levels is None else checked_levels(options.feature_levels, layout.n_features)
-    table = Table(shard, layout, options.loss, ranks, runner, regularize=options.regularize, levels=levels)
-    categories = table.categories()
-
-    x, y, weight = table.read(slice(0) if streamed else slice(None))  # a stream's problem has no rows
-    model = options.leaf_model(categories)
-    problem = Problem(x, y, weight, model, options.l1, options.max_features_per_split, categories)
-    search_options = options.for_search()
-    if options.init is not None:
-        check_init(table, options.init, search_options.depth)
-        init = scaled_splits(table, options.init)
-        if not problem.allows(init):
-            limit = options.max_features_per_split
-            raise ValueError(f"init must keep to max_features_per_split={limit}, got a split with more")
-        search_options = search_options._replace(init=init)
-
-    if streamed:
-        return StreamedFit(table, problem, search_options, rng, accelerator)
-    return MemoryFit(table, problem, search_options, rng)
-
-
-def _shared_rng(seed: int | None, ranks: Ranks) -> np.random.Generator:
-    """A generator that gives the same numbers on all ranks, even without a seed."""
-    entropy = np.random.SeedSequence(seed).entropy
-    return np.random.default_rng(ranks.gather(entropy)[0])
-
-
 def _is_large(layout: Layout, regularize: bool) -> bool:
     allowance = _TEACHER_ALLOWANCE if regularize else 1
     if layout.n_rows >= allowance * _LARGE_ROWS:
@@ -231,65 +190,61 @@ def _is_large(layout: Layout, regularize: bool) -> bool:
     return layout.n_rows >= _MIN_STREAMED_ROWS and layout.n_rows * layout.cells_per_row >= allowance * _LARGE_CELLS
 
 
-def _check_memory(layout: Layout, options: FitOptions, streamed: bool) -> None:
+def _check_memory(layout: Layout, options: Options, streamed: bool) -> None:
     """Refuse a fit whose largest arrays cannot fit. The numbers of their copies are rough."""
     n_features = layout.n_features
     if options.regularize and not streamed:
-        n_features = min(n_features, MAX_COLUMNS)  # the teacher drops the others
+        n_features = min(n_features, checked.MAX_TAUGHT_COLUMNS)  # the teacher drops the others
 
     # A node's sums are (width, width + outputs). Linear leaves and sparse descent need the features' products.
     needs_products = options.linear or (options.max_features_per_split is not None and options.feature_levels is None)
     width = n_features + 1 if needs_products else 1
-    if options.depth == "auto":
+    if options.depth is None:
         n_leaves = min(2**_ASSUMED_AUTO_DEPTH, layout.n_rows // width + 1)
     else:
-        n_leaves = min(2 ** options.for_search().grown_depth, layout.n_rows + 1)
+        n_leaves = min(2**options.grown_depth, layout.n_rows + 1)
 
     split_cells = 8 * n_leaves * n_features  # weights, gradients, the optimiser's state and candidates
     sum_cells = 6 * n_leaves * width * (width + layout.n_outputs)
     whitening_cells = 4 * n_features**2
     row_cells = 0 if streamed else 4 * layout.n_rows * layout.cells_per_row
     n_bytes = np.dtype(np.float64).itemsize * (split_cells + sum_cells + whitening_cells + row_cells)
-    what = f"a fit of depth={options.depth} on {layout.n_features:,} features and {layout.n_outputs:,} outputs"
+    depth = "auto" if options.depth is None else options.depth
+    what = f"a fit of depth={depth} on {layout.n_features:,} features and {layout.n_outputs:,} outputs"
     checks.fits_in_memory(what, n_bytes)
 
 
-def _run(fit: MemoryFit | StreamedFit, ranks: Ranks, runner: Runner, saver: Checkpoint | None) -> FitResult:
+def _run(table: Table, options: Options, rng: np.random.Generator, streamed: bool, file: Checkpoint | None) -> None:
     """Run the fit until it is done or stopped. However it ends, the runner and the checkpoint hold the same tree."""
+    from .memory_fit import MemoryFit  # these two load numba
+    from .streamed_fit import StreamedFit
 
-    def publish() -> FitResult:
+    runner = table.runner
+    fit = StreamedFit(table, options, rng) if streamed else MemoryFit(table, options, rng)
+
+    def publish() -> None:
         runner.result = fit.result()
-        if saver is not None:
-            saver.save(runner.result.tree)
-        return runner.result
+        if file is not None:
+            file.save(runner.result.tree)
 
-    if saver is not None:
-        runner.on_improvement = saver.throttled(publish)
-    runner.defer_interrupts()
+    runner.save_best = publish if runner.ranks.gather(file is not None)[0] else None  # all ranks help to finish a tree
     try:
         with contextlib.suppress(TimeIsUp):
             fit.run()
-        runner.on_improvement = None
+        runner.save_best = None
         if runner.time_is_up:
             runner.settle()
         if runner.interrupted and not fit.has_tree:
             raise KeyboardInterrupt
-        result = publish()
+        publish()
     except KeyboardInterrupt:
         # An interrupt that was not deferred. The tree is still finished, unless the user has asked to stop before and
         # now insists, or finishing needs other ranks, which may be anywhere.
-        if fit.has_tree and not runner.interrupted and ranks.count == 1:
+        if fit.has_tree and not runner.interrupted and runner.ranks.count == 1:
             runner.settle()
             publish()
-        elif saver is not None and runner.result is not None:
-            saver.save(runner.result.tree)
+        elif file is not None and runner.result is not None:
+            file.save(runner.result.tree)
         raise
-    if any(ranks.gather(runner.interrupted)):  # Ctrl-C on one rank raises on all
+    if any(runner.ranks.gather(runner.interrupted)):  # Ctrl-C on one rank raises on all
         runner.interrupted = True
-    return result
-
-
-def _warn_unsaved(result: FitResult, failure: str) -> None:
-    warning = RuntimeWarning(f"save the fit's tree yourself, as {failure}")
-    warning.result = result  # type: ignore[attr-defined]  # for where warnings are set to raise
-    warnings.warn(warning, stacklevel=4)  # past `fit_tree` and its decorator

@@ -4,16 +4,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..trees.problem import Problem
+from ..trees.problem import Problem, ScaledTree
 from ..trees.pruning import with_room_for_leaves
 from ..trees.splits import Splits, widen
-from .data.table import Table
-from .data.units import ScaledTree, bounds_for_new_data, make_result
-from .result import FitResult
+from .options import Options
+from .result import FitResult, make_result
 from .runner import TimeIsUp
-from .search.search import Search, SearchOptions
+from .search.search import Search
+from .table import Table
 from .teacher.student import finish_student
-from .teacher.targets import TargetParts, WorkingProblem, excess_of, fit_pilot
+from .teacher.targets import TargetParts, WorkingProblem, targets_for_teacher
 from .teacher.taught_rows import MIN_ROWS, TaughtRows
 
 # The stopgap is the tree that a fit returns if it is stopped while its teacher learns. It must be quick, and small
@@ -37,12 +37,11 @@ class _Attempt(NamedTuple):
 class MemoryFit:
     """A search on the user's `real` rows or, with `regularize`, on those and many more that a teacher labels."""
 
-    def __init__(self, table: Table, real: Problem, options: SearchOptions, rng: np.random.Generator) -> None:
+    def __init__(self, table: Table, options: Options, rng: np.random.Generator) -> None:
         self.table = table
-        self.real = real
+        self.real = table.read(slice(None))
         self.options = options
         self.rng = rng
-        self._init_depth = 0 if options.init is None else options.init.depth
         self._untaught = self._without_teacher(self._least_depth() if options.regularize else options.depth, rng)
         self._taught: _Attempt | None = None
 
@@ -86,53 +85,35 @@ class MemoryFit:
         """That of the smallest tree that can tell the classes apart, or high from low: all that few rows support."""
         model = self.real.model
         n_groups = max(self.real.y.shape[1], 2) if model.loss.has_classes else 2
-        depth = 0 if model.linear else (n_groups - 1).bit_length()
-        if self.options.depth is not None:
-            depth = min(depth, self.options.depth)
-        return max(depth, self._init_depth)
+        return self.options.fitting_depth(0 if model.linear else (n_groups - 1).bit_length())
 
     def _fit_stopgap(self) -> None:
         doublings_per_level = _DOUBLINGS_PER_LINEAR_LEVEL if self.real.model.linear else _DOUBLINGS_PER_LEVEL
         depth = min(len(self.real).bit_length() // doublings_per_level, _STOPGAP_MAX_DEPTH)
-        if self.options.depth is not None:
-            depth = min(depth, self.options.depth)
         rng = np.random.default_rng(0)  # not the fit's own, so that the final tree is the same with or without this
-        self._untaught = self._without_teacher(depth, rng)
+        self._untaught = self._without_teacher(self.options.fitting_depth(depth), rng)
         self._untaught.search.run_briefly(_STOPGAP_STEPS)
 
     def _learn_from_teacher(self) -> None:
-        options = self.options
-        runner = self.table.runner
-        working = self._working_rows_for_teacher()
-        keep_levels = options.init is not None or self.real.split_features is not None
-        problem = self.real if working is None else working.problem
-        taught = TaughtRows(problem, options.effort, keep_levels, runner, self.rng)
+        options, runner = self.options, self.table.runner
+        working = targets_for_teacher(self.real, options, runner, self.rng)
+        taught = TaughtRows(self.real if working is None else working.problem, options, runner, self.rng)
         if options.init is not None:  # its coding only selects features
             options = options._replace(init=options.init._replace(weight=taught.coding.encode(options.init.weight)))
         if options.depth is None:
-            options = options._replace(depth=max(taught.depth, self._init_depth))
+            options = options._replace(depth=options.fitting_depth(taught.depth))
         search = Search(taught.problem, options, runner, self.rng, taught.negligible_loss)
         self._taught = _Attempt(search, working, taught)
         search.run(quickly=True)
 
-    def _working_rows_for_teacher(self) -> WorkingProblem | TargetParts | None:
-        real = self.real
-        if not real.model.loss.is_direct:
-            return WorkingProblem(real, fit_pilot(real, self.table.runner, self.rng))
-        if real.model.loss.has_classes or not (excess := excess_of(real.y)).any():
-            return None
-        return TargetParts(real, excess, is_small=self.options.max_leaves is not None or self.options.depth is not None)
-
     def _finish(self, splits: Splits, rows: Problem) -> ScaledTree:
         """For a search without a teacher. The splits are moved away from the nearest rows, which keep their leaves."""
-        splits = with_room_for_leaves(splits, rows, self.options.min_leaf_rows)
+        splits = with_room_for_leaves(splits, rows, self.options.min_samples_leaf)
         leaf = splits.route(rows.x)
-        bounds = None
         if self.options.regularize:
-            leaves = rows.fit_shrunk_leaves(splits, _UNTAUGHT_SHRINKAGE)
-            bounds = bounds_for_new_data(rows, splits)
+            leaves, bounds = rows.fit_shrunk_leaves(splits, _UNTAUGHT_SHRINKAGE), rows.leaf_bounds(splits)
         else:
-            leaves = rows.fit_leaves(leaf, splits.n_leaves)
+            leaves, bounds = rows.fit_leaves(leaf, splits.n_leaves), None
         if self.options.margins is not None:
             method = "midpoint" if rows.sparse else self.options.margins  # turning a split would fill in its zeros
             splits = widen(splits, rows.x, leaf, method)

@@ -1,146 +1,104 @@
-"""The options of `fit_tree`, checked."""
+"""The arguments of `fit_tree` that decide the tree, and the checks that only it needs."""
 
 import os
 import reprlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field, fields
 from itertools import islice
-from typing import Any, Literal
+from typing import Any, NamedTuple
+
+import torch
 
 from .. import checks, losses
-from ..frozen.tree import FrozenTree, check_frozen
-from ..trees.leaf_fits import LeafModel
-from ..trees.problem import Categories
-from .search.search import SearchOptions
+from ..trees.splits import Splits
 
 # Beyond these a value is surely a mistake, and the fit would fill the memory before it could be stopped.
-_MAX_EFFORT = 1000
-_MAX_STARTS = 10_000
+MAX_EFFORT = 1000
+MAX_STARTS = 10_000
 _MAX_ALPHAS = 1000
 _MAX_THREADS_PER_CORE = 4  # more would only take memory, and delay a stop
 
-_PER_RANK = {"per rank": True}
+MAX_TAUGHT_COLUMNS = 1024  # of more, a teacher uses only a shortlist
 
 
-@dataclass(kw_only=True)
-class FitOptions:
-    """Each field is the argument of `fit_tree` of that name; `loss_name` is its `loss`. Making it checks them.
+class Options(NamedTuple):
+    """Each field is the checked argument of that name. All ranks must have the same, but for `device`."""
 
-    All ranks must have the same value in a field, unless it is marked `_PER_RANK`.
-    """
-
-    depth: int | Literal["auto"]
+    depth: int | None  # None: chosen by the rows
     leaves: str
-    task: str
-    loss_name: str | None
-    quantile: float | None
-    min_samples_leaf: int | None
-    max_leaf_nodes: int | None
-    l1: float
-    init: FrozenTree | None
+    loss: losses.Loss
+    regularize: bool
     effort: float
+    max_features_per_split: int | None
+    max_features_per_leaf: int | None
+    max_leaf_nodes: int | None
+    min_samples_leaf: int  # 0: a leaf needs a row, but one of the teacher's will do
+    l1: float
     starts: int
     alphas: Sequence[float] | None
     margins: str | None
-    regularize: bool
-    max_features_per_split: int | None
-    max_features_per_leaf: int | None
-    feature_levels: Any  # it is checked once the number of features is known
-    seed: int | None = field(metadata=_PER_RANK)  # rank 0's counts
-    n_jobs: int | None = field(metadata=_PER_RANK)
-    max_seconds: float | None = field(metadata=_PER_RANK)  # the first to run out stops all
-    progress: bool | None = field(metadata=_PER_RANK)
-    checkpoint: str | os.PathLike[str] | None = field(metadata=_PER_RANK)  # `Checkpoint` checks it
-
-    def __post_init__(self) -> None:
-        checks.choice("leaves", self.leaves, checks.LEAF_KINDS)
-        checks.choice("regularize", self.regularize, (True, False))
-        self.loss = _loss(self.task, self.loss_name, self.quantile, self.regularize)
-        if self.min_samples_leaf is not None:
-            self.min_samples_leaf = checks.integer("min_samples_leaf", self.min_samples_leaf, 1)
-        self.depth = _depth(self.depth, self.regularize)
-        self.max_leaf_nodes = _limit("max_leaf_nodes", self.max_leaf_nodes)
-        self.effort = checks.positive("effort", self.effort, or_zero=True, at_most=_MAX_EFFORT)
-        self.starts = checks.integer("starts", self.starts, 1, _MAX_STARTS)
-        self.alphas = _alphas(self.alphas)
-        checks.choice("margins", self.margins, ("midpoint", "svm", None))
-        leaf_limit = self.max_features_per_leaf if self.linear else None  # a constant leaf uses no features
-        self.max_features_per_leaf = _limit("max_features_per_leaf", leaf_limit)
-        self.l1 = checks.positive("l1", self.l1, or_zero=True)
-        self.max_features_per_split = _limit("max_features_per_split", self.max_features_per_split)
-        self.seed = None if self.seed is None else checks.integer("seed", self.seed, 0)
-        self.n_threads = _n_threads(self.n_jobs)
-        self.max_seconds = checks.time_limit(self.max_seconds)
-        checks.choice("progress", self.progress, (True, False, None))
-        self.init = None if self.init is None else check_frozen(self.init, "init")
+    feature_levels: Any  # the table checks it
+    device: torch.device | None  # None for the CPU
+    init: Splits | None = None  # once it is scaled to the table
 
     @property
     def linear(self) -> bool:
         return self.leaves == "linear"
 
-    def shared(self) -> dict[str, Any]:
-        """What all ranks must agree on, under the names by which an error calls it."""
-        names = [option.name for option in fields(self) if option.metadata != _PER_RANK]
-        shared = {name: getattr(self, name) for name in names}
-        shared["whether checkpoint is given"] = self.checkpoint is not None  # all ranks help to finish each saved tree
-        return shared
+    @property
+    def grown_depth(self) -> int:
+        """One level more than `max_leaf_nodes` needs, at most: pruning would only take further ones away again."""
+        depth = self.depth or 0
+        return depth if self.max_leaf_nodes is None else min(depth, (self.max_leaf_nodes - 1).bit_length() + 1)
 
-    def leaf_model(self, categories: Categories | None) -> LeafModel:
-        columns = None if categories is None else categories.column
-        return LeafModel(self.loss, self.linear, self.max_features_per_leaf, columns)
+    @property
+    def most_leaves(self) -> int:
+        within_depth = 1 << (self.depth or 0)
+        return min(within_depth, self.max_leaf_nodes or within_depth)
 
-    def for_search(self) -> SearchOptions:
-        """The search's part. It lacks `init`, which must first be scaled to the table."""
-        return SearchOptions(
-            depth=None if self.depth == "auto" else self.depth,
-            max_leaves=self.max_leaf_nodes,
-            effort=self.effort,
-            starts=self.starts,
-            alphas=self.alphas,
-            margins=self.margins,
-            regularize=self.regularize,
-            min_leaf_rows=self.min_samples_leaf or 0,
-        )
+    def fitting_depth(self, depth: int) -> int:
+        """The nearest to this one that the argument `depth` allows, and that has room for `init`."""
+        allowed = depth if self.depth is None else min(depth, self.depth)
+        return allowed if self.init is None else max(allowed, self.init.depth)
 
 
-def _loss(task: str, name: str | None, quantile: float | None, regularize: bool) -> losses.Loss:
+def loss(task: str, name: str | None, quantile: float | None, regularize: bool) -> losses.Loss:
     usual = losses.for_task(task)
     if name is None:
         return usual
     if usual.has_classes:
         raise ValueError(f"loss must be None for task={task!r}, got {name!r}")
-    loss = losses.for_regression(name, quantile)
-    if not (loss.is_direct or regularize):
+    named = losses.for_regression(name, quantile)
+    if not (named.is_direct or regularize):
         raise ValueError(f"regularize must be True for loss={name!r}, got False")
-    return loss
+    return named
 
 
-def _depth(depth: Any, regularize: bool) -> int | Literal["auto"]:
-    if not isinstance(depth, str):
-        return checks.complete_depth(depth, 8)  # a leaf holds one float64 at the least
-    if depth == "auto" and regularize:
-        return "auto"
-    raise ValueError(f"depth must be an integer, or 'auto' with regularize=True, got {depth!r}")
+def depth(value: Any, regularize: bool) -> int | None:
+    if not isinstance(value, str):
+        return checks.complete_depth(value, 8)  # a leaf holds one float64 at the least
+    if value == "auto" and regularize:
+        return None
+    raise ValueError(f"depth must be an integer, or 'auto' with regularize=True, got {value!r}")
 
 
-def _limit(name: str, value: Any) -> int | None:
+def limit(name: str, value: Any) -> int | None:
     return None if value is None else checks.integer(f"{name}, unless it is None,", value, 1)
 
 
-def _alphas(alphas: Any) -> list[float] | None:
-    if alphas is None:
+def alphas(given: Any) -> list[float] | None:
+    if given is None:
         return None
-    given = islice(alphas, _MAX_ALPHAS + 1) if isinstance(alphas, Iterable) else ()  # an iterator may have no end
-    values = [checks.alpha("each of alphas", value) for value in given]
+    first = islice(given, _MAX_ALPHAS + 1) if isinstance(given, Iterable) else ()  # an iterator may have no end
+    values = [checks.alpha("each of alphas", value) for value in first]
     if not 1 <= len(values) <= _MAX_ALPHAS:
         raise ValueError(
             f"alphas must be a sequence of at least one positive number, and at most {_MAX_ALPHAS:,}, "
-            f"got {reprlib.repr(alphas)}"
+            f"got {reprlib.repr(given)}"
         )
     return values
 
 
-def _n_threads(n_jobs: Any) -> int:
+def n_threads(n_jobs: Any) -> int:
     if n_jobs is None:
         return 1
     n_cores = os.cpu_count() or 1

@@ -4,19 +4,19 @@ import math
 import signal
 import threading
 import time
-from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
 from contextlib import ExitStack
 from typing import Any, Self, TypeVar
 
 from ..progress import Progress
-from .result import FitResult
+from ..ranks import Ranks
 
 T = TypeVar("T")
 R = TypeVar("R")
 
 _PATIENCE = 5.0  # seconds after a Ctrl-C in which more of them count as the same one
+_TIME_PER_SAVE = 10  # the next save waits until the last has taken only one part in so many of the time
 
 
 class TimeIsUp(Exception):
@@ -28,42 +28,34 @@ class Runner:
 
     Attributes:
         interrupted: whether Ctrl-C was pressed. The `with` block then ends in a KeyboardInterrupt.
-        result: the latest that was made, which a KeyboardInterrupt takes along.
-        on_improvement: what `improved` calls, if anything.
+        result: the latest `FitResult` that was made, if any.
+        save_best: what `improved` calls, if anything.
     """
 
-    def __init__(self, n_jobs: int, progress: bool | None, max_seconds: float | None = None) -> None:
+    def __init__(self, ranks: Ranks, n_jobs: int, progress: bool | None, max_seconds: float = math.inf) -> None:
+        self.ranks = ranks
         self.interrupted = False
-        self.result: FitResult | None = None
-        self.on_improvement: Callable[[], None] | None = None
-        self._n_jobs = n_jobs
-        self._deadline = math.inf if max_seconds is None else time.monotonic() + max_seconds
+        self.result: Any = None
+        self.save_best: Callable[[], None] | None = None
+        self._next_save = -math.inf
+        self._deadline = time.monotonic() + max_seconds
         self._pool = ThreadPoolExecutor(n_jobs, "raddt-fit") if n_jobs > 1 else None
         self._helpers = ThreadPoolExecutor(n_jobs - 1, "raddt-help") if n_jobs > 1 else None  # see `begin`
-        self._stopped = threading.Event()
+        self._is_settled = False
         self._this_thread = threading.local()  # `is_worker` is set on the pool's threads
-        self._bar = Progress("fit_tree", progress)
         self._patient_until = math.inf  # a Ctrl-C after this time is raised at once
         self._exits = ExitStack()
+        self._bar = self._exits.enter_context(Progress("fit_tree", progress if ranks.index == 0 else False))
 
     def __enter__(self) -> Self:
-        """On exit, in this order: the tasks end, Ctrl-C is given back, the bar closes, and an interrupt is raised."""
-        self._exits.push(self._raise_with_result)
-        self._exits.enter_context(self._bar)
         return self
 
-    def __exit__(self, *exception: Any) -> None:
-        self._exits.callback(self.settle)
-        self._exits.__exit__(*exception)
-
-    def _raise_with_result(self, _kind: object, error: BaseException | None, _traceback: object) -> None:
-        """Attach the result to a KeyboardInterrupt that is under way, or raise the one that was deferred."""
-        if isinstance(error, KeyboardInterrupt):
-            error.result = self.result  # type: ignore[attr-defined]
-        elif self.interrupted:
-            interrupt = KeyboardInterrupt()
-            interrupt.result = self.result  # type: ignore[attr-defined]
-            raise interrupt
+    def __exit__(self, kind: type | None, *_: object) -> None:
+        """In this order: the tasks end, Ctrl-C is given back, the bar closes, and a deferred interrupt is raised."""
+        with self._exits:
+            self.settle()
+        if self.interrupted and kind is not KeyboardInterrupt:
+            raise KeyboardInterrupt
 
     def defer_interrupts(self) -> None:
         """From here on Ctrl-C stops the fit at its next check, as `max_seconds` does.
@@ -101,43 +93,27 @@ class Runner:
         Each call is taken by the first thread that is free. So calls that were begun later do not wait for these: at
         worst this thread makes them all. No more than `n_jobs` threads work, unless `map` is used before the end.
         """
-        waiting = deque(enumerate(calls))
-        results: list[Any] = [None] * len(calls)
-
-        def work() -> None:
-            while True:
-                try:
-                    index, call = waiting.popleft()
-                except IndexError:
-                    return
-                results[index] = call()
-
-        helpers = []
-        if self._helpers is not None:
-            helpers = [self._helpers.submit(work) for _ in range(min(self._n_jobs - 1, len(calls)))]
+        if self._helpers is None:
+            return lambda: [call() for call in calls]
+        futures = [self._helpers.submit(call) for call in calls]
 
         def finish() -> list[R]:
-            work()
-            for helper in helpers:
-                if not helper.cancel():
-                    helper.result()
-            return results
+            own = {future: call() for future, call in zip(futures, calls, strict=True) if future.cancel()}
+            return [own[future] if future in own else future.result() for future in futures]
 
         return finish
 
     def call_all(self, calls: Sequence[Callable[[], R]]) -> list[R]:
-        """For calls of a millisecond, where `map` costs too much: one hand-over per thread, and this one works too."""
-        return self.begin(calls)() if len(calls) > 1 else [call() for call in calls]
+        """For calls of a millisecond, where `map` costs too much: this thread works too, and starts at once."""
+        finish_others = self.begin(calls[1:])
+        return [call() for call in calls[:1]] + finish_others()
 
     def settle(self) -> None:
         """Wait until no task runs any more. Later ones run on the calling thread, without a limit on time."""
-        self._stopped.set()
-        for pool in (self._pool, self._helpers):
-            if pool is not None:
-                pool.shutdown(cancel_futures=True)
-        self._helpers = None
-        self._pool = None
-        self._n_jobs = 1
+        self._is_settled = True
+        for pool in filter(None, (self._pool, self._helpers)):
+            pool.shutdown(cancel_futures=True)
+        self._pool = self._helpers = None
         self._deadline = math.inf
 
     @property
@@ -147,20 +123,27 @@ class Runner:
     @property
     def is_watched(self) -> bool:
         """Whether an unfinished fit's tree may be asked for."""
-        return self.on_improvement is not None or self._deadline < math.inf
+        return self.save_best is not None or self._deadline < math.inf
 
     def improved(self) -> None:
-        """A fit calls this when its best tree may have changed."""
-        if self.on_improvement is not None:
-            self.on_improvement()
+        """A fit calls this when its best tree may have changed. Rank 0's clock decides for all whether it is saved."""
+        if self.save_best is not None and self.ranks.gather((start := time.monotonic()) >= self._next_save)[0]:
+            self.save_best()
+            self._next_save = start + _TIME_PER_SAVE * (time.monotonic() - start)
 
     def check(self) -> None:
         """Tasks call this often. It raises if the fit must stop, and keeps the bar's clock running."""
-        if self._stopped.is_set():
+        if self._is_settled:
             raise CancelledError
         if self.time_is_up:
             raise TimeIsUp
         self.advance(0.0)
+
+    def check_on_all_ranks(self) -> None:
+        """Stop all ranks at once if the time is up on any."""
+        self.advance(0.0)
+        if self.ranks.total(float(self.time_is_up)):
+            raise TimeIsUp
 
     def advance(self, share: float) -> None:
         """Move the bar by this share of the fit. Shares are estimates, so it goes at most half the way that is left."""

@@ -10,26 +10,24 @@ would have to refit them. So they are not pruned, and their tree is grown no lar
 
 import contextlib
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
-from ..trees.leaf_fits import LeafFits, LeafModel
-from ..trees.problem import Problem
+from ..kernels.fitting.sums import leaf_sums
+from ..trees.leaf_fits import TINY, LeafFits, LeafModel, center_sums
+from ..trees.problem import Problem, ScaledTree
 from ..trees.pruning import limit_leaves, prune_on_held_out, without_small_leaves
 from ..trees.splits import Splits
-from .data.stream import Stream
-from .data.table import Table
-from .data.units import ScaledTree, bounds_for_new_data, make_result
-from .descent.streamed import StreamedDescent
-from .result import Candidate, FitResult
+from .descent.streamed import StreamedDescent, can_whiten
+from .options import Options
+from .result import Candidate, FitResult, make_result
 from .runner import TimeIsUp
 from .search.oblique_moves import JOINT_LEVELS
-from .search.search import Search, SearchOptions
-from .search.streamed_growth import grow
+from .search.search import Search
+from .table import Stream, Table
 from .teacher.screening import FEWER, MANY_COLUMNS, SAMPLE_ROWS, shortlist
 
 # The top of the tree. Each of these trades time for loss.
@@ -40,6 +38,23 @@ _RANKING_ROWS = 100_000  # on which the proposed tops are compared
 _LIMITED_CELLS = 10_000_000  # of the sample on which a tree of limited splits is searched
 _N_STARTS = 3  # the best of them, which are annealed on all rows
 _MIN_SHORTLIST_ROWS = 100  # fewer say too little about which columns matter
+
+# Growth.
+_MAX_TARGETS = 8  # more outputs are mixed at random into so many, which bounds the size of each leaf's sums
+_SAMPLE_ROWS_PER_LEAF = 200  # a rough direction will do, since annealing follows
+_MIN_SAMPLE_ROWS = 20_000
+_LEAVES_PER_TASK = 512  # whose directions one thread solves for at a time
+
+# Noise is added to each unit direction, to part the rows where the target has no slope. More is added at the top of the
+# tree, where annealing has time to correct it, and for linear leaves, which take the slope out by themselves.
+_MUCH_NOISE = 0.3
+_LITTLE_NOISE = 1e-3
+
+# The ridge on a leaf's covariance is _RIDGE + _RIDGE_ROWS / its weight, so that few rows give no wild direction.
+_RIDGE = 1e-3
+_RIDGE_ROWS = 3
+
+_NEGLIGIBLE = 1e-9  # as a weight of rows, and as a variance of scaled targets
 
 # Annealing. A tree that will grow further is only roughed out, and stays soft so that its splits can still move.
 _LEVELS_PER_ROUND = 2
@@ -64,19 +79,12 @@ _PRUNING_SHARE = 0.002  # pruning may raise the held-out loss by this share of t
 _PRUNING_FLOOR = 1e-5  # and by this much more, so that a loss near 0 allows some too
 
 _ROUNDING = 1e-9  # a loss must fall by more than this share to count as better
-_TINY = 1e-300  # in place of a divisor of 0
-
-
-class _Score(NamedTuple):
-    leaves: LeafFits
-    loss: float  # the mean over the rows
-    occupied: np.ndarray  # (leaves,): which have rows
 
 
 class _Best(NamedTuple):
     splits: Splits
     leaves: LeafFits
-    loss: float
+    loss: float  # the mean over the rows
     start: int  # the number of the start that it comes from
 
 
@@ -90,23 +98,19 @@ class StreamedFit:
         own_rng: this rank's, by which it samples its rows.
     """
 
-    def __init__(
-        self,
-        table: Table,
-        blank: Problem,
-        options: SearchOptions,
-        rng: np.random.Generator,
-        device: torch.device | None,
-    ) -> None:
-        self.model = blank.model
+    def __init__(self, table: Table, options: Options, rng: np.random.Generator) -> None:
+        self.table = table
         self.options = options
-        self.device = device
         self.ranks = table.ranks
         self.runner = table.runner
         self.shared_rng = rng
         self.own_rng = rng.spawn(table.ranks.count)[table.ranks.index]
-        self.stream = _training_rows(table, blank, options.regularize)
-        self.depth = _depth_to_grow(options, blank, table.layout.n_rows)
+        self.n_rows = table.layout.n_rows
+        self.stream = Stream(table)
+        if options.regularize and self.n_rows >= _MIN_ROWS_TO_HOLD_OUT:  # for the pruning
+            self.stream = Stream(table, "training", max(self.n_rows // _ENOUGH_HELD_OUT_ROWS, _HOLD_OUT_ONE_IN))
+        self._fits_by_sums = table.blank.model.fits_by_sums
+        self.depth = self._depth_to_grow()
         self.history: list[Candidate] = []
         self._best: _Best | None = None
 
@@ -116,69 +120,68 @@ class StreamedFit:
 
     def run(self) -> None:
         """Limited splits are also searched on a sample. Only that search can put levels into sets."""
-        blank = self.stream.blank
-        searches_limited = blank.split_features is not None and self.model.fits_by_sums
-        if not searches_limited or blank.categories is None:
+        searches_limited = self.options.max_features_per_split is not None and self._fits_by_sums
+        if not searches_limited or self.table.blank.categories is None:
             self._descend()
         if searches_limited:
             self._search_limited()
 
+    def result(self) -> FitResult:
+        """The best tree so far, cut down to the limits and to what the held-out rows support. The fit may go on."""
+        splits, leaves, loss, _ = self._best_so_far()
+        options, all_rows, held_out = self.options, Stream(self.table), replace(self.stream, part="held out")
+        if splits.n_leaves > (options.max_leaf_nodes or math.inf):
+            splits = limit_leaves(splits, self.stream, options.max_leaf_nodes)
+            leaves = self._fit_leaves(self.stream, splits)
+        if self.stream.part == "training" and self._fits_by_sums and held_out.mass > 0:
+            splits, leaves, _ = prune_on_held_out(splits, self.stream, held_out, _PRUNING_SHARE * loss + _PRUNING_FLOOR)
+        if options.min_samples_leaf > 1:
+            splits = without_small_leaves(splits, all_rows, options.min_samples_leaf)
+            leaves = self._fit_leaves(self.stream, splits)
+        tree = ScaledTree(splits, leaves, all_rows.leaf_bounds(splits) if options.regularize else None)
+        result = make_result(self.table, all_rows, tree, self.history)
+        return self.ranks.gather(result)[0]  # ranks on unlike processors may round differently
+
+    def _depth_to_grow(self) -> int:
+        options = self.options
+        if options.depth is None:
+            coefficients = self.table.blank.n_features + 1
+            rows_per_leaf = _ROWS_PER_LEAF_COEFFICIENT * coefficients if options.linear else _ROWS_PER_CONSTANT_LEAF
+            deepest = _MAX_AUTO_DEPTH if self._fits_by_sums else JOINT_LEVELS
+            supported = int(np.clip(np.log2(self.n_rows / rows_per_leaf), 1, deepest))
+            options = options._replace(depth=options.fitting_depth(supported))
+        if self._fits_by_sums or options.max_leaf_nodes is None:
+            return options.grown_depth
+        return min(options.grown_depth, options.max_leaf_nodes.bit_length() - 1)  # as it cannot be pruned
+
     def _search_limited(self) -> None:
         best = self._best_so_far()
-        splits = limit_leaves(best.splits, self.stream, self.options.max_leaves)  # so that it can be compared
-        scored = self._score(self.stream, splits)
-        self._best = _Best(splits, scored.leaves, scored.loss, best.start)
-        sample = self._own_sample(min(_RANKING_ROWS, _LIMITED_CELLS // self.stream.table.layout.cells_per_row))
+        splits = limit_leaves(best.splits, self.stream, self.options.max_leaf_nodes)  # so that it can be compared
+        leaves, loss, _ = self._score(self.stream, splits)
+        self._best = _Best(splits, leaves, loss, best.start)
+        sample = self._own_sample(min(_RANKING_ROWS, _LIMITED_CELLS // self.table.layout.cells_per_row))
         options = self.options._replace(depth=self.options.depth or self.depth)
-        own_tree = self._search_sample(sample, options, Search.run_limited)
-        for found in self.ranks.gather(own_tree):
-            if found is not None:
-                self._consider(_N_STARTS, found)
+        for found in self._search_samples(sample, options, Search.run_limited):
+            self._consider(_N_STARTS, found)
 
     def _descend(self) -> None:
         self._fit_top()
-        if self.options.init is None and self.stream.blank.n_features > MANY_COLUMNS:
+        if self.options.init is None and self.table.blank.n_features > MANY_COLUMNS:
             self._try_fewer_columns()
         self.runner.advance(0.15)
 
-        top = self._best_so_far()
-        splits = top.splits
+        splits, _, _, start = self._best_so_far()
         for depth in reversed(range(self.depth, splits.depth, -_LEVELS_PER_ROUND)):
-            splits = self._anneal(top.start, self._grown(splits, depth))
+            splits = self._anneal(start, self._grown(splits, depth))
             # For the bar: the last round takes about half the time, and one a level higher two thirds of that.
             self.runner.advance(0.5 * 2 ** ((depth - self.depth) * 0.6))
-
-    def result(self) -> FitResult:
-        """The best tree so far, finished. The fit may go on."""
-        splits, leaves = self._pruned(self._best_so_far())
-        all_rows = replace(self.stream, part="all")
-        bounds = bounds_for_new_data(all_rows, splits) if self.options.regularize else None
-        result = make_result(all_rows.table, all_rows, ScaledTree(splits, leaves, bounds), self.history)
-        return self.ranks.gather(result)[0]  # ranks on unlike processors may round differently
 
     def _best_so_far(self) -> _Best:
         """A single leaf, if there has been no other tree."""
         if self._best is None:
-            self._consider(0, Splits.leaf(self.stream.blank.n_features))
+            self._consider(0, Splits.leaf(self.table.blank.n_features))
         assert self._best is not None
         return self._best
-
-    def _pruned(self, best: _Best) -> tuple[Splits, LeafFits]:
-        """Cut down to `max_leaf_nodes`, and then to what the held-out rows support."""
-        splits = best.splits
-        leaves = best.leaves
-        if self.options.max_leaves is not None and splits.n_leaves > self.options.max_leaves:
-            splits = limit_leaves(splits, self.stream, self.options.max_leaves)
-            leaves = self._fit_leaves(self.stream, splits)
-        if self.stream.part == "training" and self.model.fits_by_sums:
-            held_out = replace(self.stream, part="held out")
-            if held_out.mass > 0:
-                tolerance = _PRUNING_SHARE * best.loss + _PRUNING_FLOOR
-                splits, leaves, _ = prune_on_held_out(splits, self.stream, held_out, tolerance)
-        if self.options.min_leaf_rows > 1:
-            splits = without_small_leaves(splits, replace(self.stream, part="all"), self.options.min_leaf_rows)
-            leaves = self._fit_leaves(self.stream, splits)
-        return splits, leaves
 
     def _fit_top(self) -> None:
         """Find the first levels, or take those of `init`."""
@@ -188,97 +191,90 @@ class StreamedFit:
             if init.depth >= self.depth:  # else it is annealed once it has grown
                 self._anneal(0, init)
             return
-        leaf = Splits.leaf(self.stream.blank.n_features)
-        self._consider(0, leaf)
-        proposals = [self._grown(leaf, min(self.depth, JOINT_LEVELS)), *self._searched_tops()]
+        proposals = [self._grown(self._best_so_far().splits, min(self.depth, JOINT_LEVELS)), *self._searched_tops()]
         sample = self.stream.sample(_RANKING_ROWS, self.own_rng)
-        proposals.sort(key=lambda splits: self._score(sample, splits).loss)
+        proposals.sort(key=lambda splits: self._score(sample, splits)[1])
         for start, splits in enumerate(proposals[:_N_STARTS]):
             self._consider(start, splits)
             self._anneal(start, splits)
 
     def _searched_tops(self) -> list[Splits]:
-        """Each rank's best top for a sample of its own rows."""
-        sample = self._own_sample(max(_SEARCH_CELLS // self.stream.table.layout.cells_per_row, _MIN_SEARCH_ROWS))
-        if not self.model.fits_by_sums:  # the search would fit such leaves by iteration, for every candidate
-            sample = replace(sample, model=LeafModel(self.model.loss, linear=False))
-        options = self.options._replace(depth=min(self.depth, JOINT_LEVELS), max_leaves=None)
+        sample = self._own_sample(max(_SEARCH_CELLS // self.table.layout.cells_per_row, _MIN_SEARCH_ROWS))
+        if not self._fits_by_sums:  # the search would fit such leaves by iteration, for every candidate
+            sample = replace(sample, model=LeafModel(self.options.loss, linear=False))
+        options = self.options._replace(depth=min(self.depth, JOINT_LEVELS), max_leaf_nodes=None)
 
         def anneal_only(search: Search) -> None:
             search.anneal_starts(JOINT_LEVELS, options.starts, _SEARCH_STEPS, share=0.05)
 
-        own_top = self._search_sample(
-            sample, options, Search.run_oblique if self.depth <= JOINT_LEVELS else anneal_only
-        )
-        return [top for top in self.ranks.gather(own_top) if top is not None]
+        return self._search_samples(sample, options, Search.run_oblique if self.depth <= JOINT_LEVELS else anneal_only)
 
-    def _search_sample(self, sample: Problem, options: SearchOptions, run: Callable[[Search], None]) -> Splits | None:
-        """The tree that a search finds in the time that is left. None if the sample is too small for one."""
-        if len(sample) < 2:
-            return None
-        search = Search(sample, options._replace(saved=False), self.runner, self.own_rng)
-        with contextlib.suppress(TimeIsUp):  # all ranks stop together, at the stream's next check
-            run(search)
-        return search.result()
+    def _search_samples(self, sample: Problem, options: Options, run: Callable[[Search], None]) -> list[Splits]:
+        """The tree that each rank finds for its own sample in the time that is left, unless that is too small."""
+        own_tree = None
+        if len(sample) > 1:
+            search = Search(sample, options, self.runner, self.own_rng, is_saved=False)
+            with contextlib.suppress(TimeIsUp):  # all ranks stop together, at their next check
+                run(search)
+            own_tree = search.result()
+        return [tree for tree in self.ranks.gather(own_tree) if tree is not None]
 
     def _own_sample(self, size: int) -> Problem:
         """At most so many of this rank's rows, in memory, with a mean weight of 1."""
-        sample = self.stream.draw(min(size, len(self.stream.table.shard.x)), self.own_rng)
-        if len(sample) == 0:
-            return sample
-        return replace(sample, weight=sample.weight / sample.weight.mean())
+        sample = self.stream.draw(min(size, len(self.table.shard.x)), self.own_rng)
+        return replace(sample, weight=sample.weight / sample.weight.mean()) if len(sample) else sample
 
     def _try_fewer_columns(self) -> None:
-        """Go on with the shortlisted columns, if the top of a tree does as well with them as with all."""
-        blank = self.stream.blank
-        columns = self._shortlisted_columns()
-        if not 0 < len(columns) <= FEWER * blank.n_features:
-            return
-        narrow_blank = blank.narrowed(columns)
-        narrow_fit = StreamedFit(
-            self.stream.table.narrowed(columns), narrow_blank, self.options, self.shared_rng, self.device
-        )
-        narrow_fit._fit_top()
-        narrow = narrow_fit._best_so_far()
-        wide = self._best_so_far()
-
-        # By fitting noise alone, each further weight lowers the training loss by about one row's share.
-        further_weights = wide.splits.n_splits * (blank.n_features - len(columns))
-        if narrow.loss <= wide.loss * (1 + further_weights / len(self.stream)):
-            self.stream = narrow_fit.stream
-            self.depth = narrow_fit.depth
-            self._best = narrow
-            self.history += narrow_fit.history
-
-    def _shortlisted_columns(self) -> np.ndarray:
-        """Those that seem to matter on a sample of any rank's rows."""
+        """Go on with the columns that seem to matter on a sample of any rank, if the top does as well with those."""
         own_columns = np.zeros(0, np.int64)
         sample = self._own_sample(SAMPLE_ROWS)
         if len(sample) >= _MIN_SHORTLIST_ROWS:
             with contextlib.suppress(TimeIsUp):  # all ranks stop together, at the check below
                 own_columns = shortlist(sample, self.runner, self.own_rng)
-        self.stream.check()
-        return np.unique(np.concatenate(self.ranks.gather(own_columns)))
+        self.runner.check_on_all_ranks()
+        columns = np.unique(np.concatenate(self.ranks.gather(own_columns)))
+        if not 0 < len(columns) <= FEWER * sample.n_features:
+            return
+        narrow = StreamedFit(self.table.narrowed(columns), self.options, self.shared_rng)
+        narrow._fit_top()
+
+        # By fitting noise alone, each further weight lowers the training loss by about one row's share.
+        wide = self._best_so_far()
+        further_weights = wide.splits.n_splits * (sample.n_features - len(columns))
+        if narrow._best_so_far().loss <= wide.loss * (1 + further_weights / self.n_rows):
+            self.table, self.stream, self.depth, self._best = narrow.table, narrow.stream, narrow.depth, narrow._best
+            self.history += narrow.history
 
     def _grown(self, splits: Splits, depth: int) -> Splits:
-        return grow(self.stream, splits, depth, self.shared_rng, self.own_rng)
+        """Down to `depth`, each leaf is cut through its centre, across the way in which its target changes most."""
+        n_features, n_outputs = self.table.blank.n_features, self.table.layout.n_outputs
+        mix = np.eye(n_outputs) if n_outputs <= _MAX_TARGETS else self.shared_rng.normal(size=(n_outputs, _MAX_TARGETS))
+        noise_size = _MUCH_NOISE if self.options.linear or depth <= JOINT_LEVELS else _LITTLE_NOISE
+        for _ in range(depth):
+            shallow = np.flatnonzero(splits.leaf_depths() < depth)
+            if len(shallow) == 0:
+                break
+            sample = self.stream.sample(max(_SAMPLE_ROWS_PER_LEAF * splits.n_leaves, _MIN_SAMPLE_ROWS), self.own_rng)
+            can_be_cut, center, direction = _survey(sample, splits, shallow, mix)
+            if not can_be_cut.any():
+                break
+            noise = self.shared_rng.normal(size=(splits.n_leaves, n_features))[shallow] / n_features**0.5
+            weight = direction + noise_size * noise
+            threshold = np.einsum("ij,ij->i", weight, center)
+            to_cut = np.isin(np.arange(splits.n_leaves), shallow[can_be_cut])
+            splits = splits.cut(to_cut, weight[can_be_cut], threshold[can_be_cut])
+        return splits
 
     def _anneal(self, start: int, splits: Splits) -> Splits:
         """Train all splits together, and consider the tree that the last stage ends with."""
-        alphas, steps = self._schedule(splits.depth)
-        descent = StreamedDescent(self.stream, splits, self.own_rng, self.device)
-        stages = list(descent.stages(alphas, steps, _batch_size(len(self.stream))))
-        alpha, soft_loss = stages[-1]
-        leaves = None if self.model.fits_by_sums else descent.leaves
-        return self._consider(start, descent.splits, leaves, alpha, soft_loss)
-
-    def _schedule(self, depth: int) -> tuple[Sequence[float], int]:
-        """The α of each stage, and the number of steps in a stage, for a tree of this depth."""
-        effort = max(self.options.effort, _MIN_EFFORT)
-        if depth < self.depth:
-            return self.options.alphas or _INTERIM_ALPHAS, math.ceil(effort * _INTERIM_STEPS)
-        final_alphas = _FINAL_DEEP_ALPHAS if depth > JOINT_LEVELS else _FINAL_SHALLOW_ALPHAS
-        return self.options.alphas or final_alphas, math.ceil(effort * _FINAL_STEPS)
+        final_alphas = _FINAL_DEEP_ALPHAS if splits.depth > JOINT_LEVELS else _FINAL_SHALLOW_ALPHAS
+        alphas, steps = (_INTERIM_ALPHAS, _INTERIM_STEPS) if splits.depth < self.depth else (final_alphas, _FINAL_STEPS)
+        steps = math.ceil(max(self.options.effort, _MIN_EFFORT) * steps)
+        # Rows in a step: 8,192 at a million. It follows the table's size up to there, and its square root beyond.
+        batch_size = int(np.clip(min(self.n_rows / 122, 8.192 * self.n_rows**0.5), _MIN_BATCH_ROWS, _MAX_BATCH_ROWS))
+        descent = StreamedDescent(self.stream, splits, self.own_rng, self.options.device)
+        *_, (alpha, soft_loss) = descent.stages(self.options.alphas or alphas, steps, batch_size)
+        return self._consider(start, descent.splits, None if self._fits_by_sums else descent.leaves, alpha, soft_loss)
 
     def _consider(
         self,
@@ -289,51 +285,56 @@ class StreamedFit:
         soft_loss: float = math.nan,
     ) -> Splits:
         """Record the tree, and keep it if its exact loss is the least so far. Returns it without its empty leaves."""
-        if not self.stream.blank.allows(splits):
+        if not self.table.blank.allows(splits):
             return splits
-        scored = self._score(self.stream, splits, leaves)
-        splits = splits.keep(scored.occupied)
-        step = "start" if math.isnan(alpha) else "anneal"
-        self.history.append(Candidate(start, alpha, soft_loss, scored.loss, step))
-        if self._best is None or scored.loss < self._best.loss * (1 - _ROUNDING):
-            self._best = _Best(splits, scored.leaves.take(np.flatnonzero(scored.occupied)), scored.loss, start)
+        leaves, loss, is_occupied = self._score(self.stream, splits, leaves)
+        splits = splits.keep(is_occupied)
+        self.history.append(Candidate(start, alpha, soft_loss, loss, "start" if math.isnan(alpha) else "anneal"))
+        if self._best is None or loss < self._best.loss * (1 - _ROUNDING):
+            self._best = _Best(splits, leaves.take(np.flatnonzero(is_occupied)), loss, start)
             self.runner.improved()
         return splits
 
-    def _score(self, rows: Stream, splits: Splits, leaves: LeafFits | None = None) -> _Score:
-        """The leaves are fitted to the rows, unless they are given."""
-        if leaves is None:
-            leaves = self._fit_leaves(rows, splits)
-        leaf_mass, summed_loss = rows.leaf_scores(splits, leaves)
-        return _Score(leaves, float(summed_loss / max(leaf_mass.sum(), _TINY)), occupied=leaf_mass > 0)
+    def _score(self, rows: Stream, splits: Splits, given: LeafFits | None = None) -> tuple[LeafFits, float, np.ndarray]:
+        """The leaves, which are fitted to the rows unless they are `given`; their mean loss; and which have rows."""
+        leaves = given or self._fit_leaves(rows, splits)
+        leaf_mass, summed_loss = rows.leaf_scores(ScaledTree(splits, leaves))
+        return leaves, float(summed_loss / max(leaf_mass.sum(), TINY)), leaf_mass > 0
 
     def _fit_leaves(self, rows: Stream, splits: Splits) -> LeafFits:
         return rows.fit_shrunk_leaves(splits, _SHRINKAGE if self.options.regularize else 0.0)
 
 
-def _training_rows(table: Table, blank: Problem, regularize: bool) -> Stream:
-    """All the rows; with `regularize`, all but those on which the tree will be pruned."""
-    n_rows = table.layout.n_rows
-    if not regularize or n_rows < _MIN_ROWS_TO_HOLD_OUT:
-        return Stream(table, blank)
-    one_in = max(n_rows // _ENOUGH_HELD_OUT_ROWS, _HOLD_OUT_ONE_IN)
-    return Stream(table, blank, part="training", hold_out_one_in=one_in)
+def _survey(rows: Stream, splits: Splits, leaves: np.ndarray, mix: np.ndarray) -> list[np.ndarray]:
+    """For each listed leaf: whether its targets y @ mix differ, its centre, and the unit direction to cut across.
 
+    That is the least-squares slope of the combination of the targets of which the slopes explain most.
+    """
+    n_targets = mix.shape[1]
+    whiten = can_whiten(rows.table.blank, splits.n_leaves)
+    place_in_list = np.full(splits.n_leaves, -1)
+    place_in_list[leaves] = np.arange(len(leaves))
 
-def _depth_to_grow(options: SearchOptions, blank: Problem, n_rows: int) -> int:
-    can_prune = blank.model.fits_by_sums
-    if options.depth is None:
-        rows_per_leaf = _ROWS_PER_CONSTANT_LEAF
-        if blank.model.linear:
-            rows_per_leaf = _ROWS_PER_LEAF_COEFFICIENT * (blank.n_features + 1)
-        supported = int(np.clip(np.log2(n_rows / rows_per_leaf), 1, _MAX_AUTO_DEPTH if can_prune else JOINT_LEVELS))
-        options = options._replace(depth=max(supported, options.init.depth if options.init else 0))
-    if can_prune or options.max_leaves is None:
-        return options.grown_depth
-    deepest_within_limit = options.max_leaves.bit_length() - 1
-    return min(options.grown_depth, deepest_within_limit)
+    def block_sums(block: Problem) -> np.ndarray:
+        """Products of the targets with [targets, x]; for whitening, also those of x with itself."""
+        place = place_in_list[splits.route(block.x)]
+        listed = np.flatnonzero(place >= 0)
+        columns = np.hstack([block.y[listed] @ mix, block.x.take(listed, axis=0)])
+        n_squared = columns.shape[1] if whiten else n_targets
+        return leaf_sums(columns, n_squared, columns[:, n_squared:], block.weight[listed], place[listed], len(leaves))
 
+    def solve(sums: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        mass, mean, centered = center_sums(sums)
+        mass = mass + _NEGLIGIBLE
+        covariance = centered / mass
+        varies = np.trace(covariance[:, :n_targets, :n_targets], axis1=1, axis2=2) > _NEGLIGIBLE
+        slopes = cross = covariance[:, :n_targets, n_targets:].mT  # the slopes, if the features were uncorrelated
+        if whiten:
+            ridge = (_RIDGE + _RIDGE_ROWS / mass) * np.eye(cross.shape[1])
+            slopes = np.linalg.solve(covariance[:, n_targets:, n_targets:] + ridge, cross)
+        direction = (slopes @ np.linalg.eigh(cross.mT @ slopes).eigenvectors[:, :, -1:])[..., 0]
+        direction /= np.linalg.norm(direction, axis=1, keepdims=True).clip(TINY)
+        return varies & (mass[:, 0, 0] > 1), mean[:, 0, n_targets:], direction
 
-def _batch_size(n_rows: int) -> int:
-    """Rows in a step: 8,192 at a million. It follows the table's size up to there, and its square root beyond."""
-    return int(np.clip(min(n_rows / 122, 8.192 * n_rows**0.5), _MIN_BATCH_ROWS, _MAX_BATCH_ROWS))
+    pieces = np.split(rows.total(block_sums), range(_LEAVES_PER_TASK, len(leaves), _LEAVES_PER_TASK))
+    return [np.concatenate(parts) for parts in zip(*rows.table.runner.map(solve, pieces), strict=True)]

@@ -1,7 +1,7 @@
 """Statistics of columns whose rows come in blocks, perhaps on several ranks."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -17,16 +17,11 @@ _FILL_VALUE_RANGES = 1e8  # so far outside lies only a code for "unknown", such 
 _UNBOUNDED = np.array([[-np.inf], [np.inf]])
 
 
-class Moments(NamedTuple):
-    """Each is (columns,)."""
+def moments(blocks: Blocks) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Each column's weighted mean, its scale, and whether it varies, in three passes.
 
-    mean: np.ndarray
-    scale: np.ndarray  # the standard deviation; for a constant column, a number large enough to erase its rounding
-    varies: np.ndarray
-
-
-def moments(blocks: Blocks) -> Moments:
-    """The weighted mean and standard deviation, in three passes."""
+    The scale is the standard deviation. For a constant column it is a number large enough to erase its rounding.
+    """
     extremes = np.concatenate(blocks(lambda x, _: [x.min(axis=0), x.max(axis=0)]))
 
     # Sums are of (x - origin) / unit, which lies within ±1, so that squares neither overflow nor vanish.
@@ -42,7 +37,7 @@ def moments(blocks: Blocks) -> Moments:
     squares = sum(blocks(lambda x, weight: weight @ np.square((x - mean) / unit)))
     deviation = np.sqrt(squares / mass) * reach
     varies &= deviation > 0
-    return Moments(mean, np.where(varies, deviation, np.maximum(np.abs(origin), 1)), varies)
+    return mean, np.where(varies, deviation, np.maximum(np.abs(origin), 1)), varies
 
 
 def central_range(sample: np.ndarray) -> np.ndarray:
@@ -70,11 +65,9 @@ def target_clip(blocks: Blocks, central: np.ndarray) -> np.ndarray | None:
 
     A value is wild if it is an outlier even to the range of all the other rows, or beyond any scale that they share.
     """
-
-    def two_at_each_end(x: np.ndarray) -> np.ndarray:
-        return x if len(x) <= 4 else np.partition(x, [0, 1, -2, -1], axis=0)[[0, 1, -2, -1]]
-
-    ends = np.sort(np.concatenate(blocks(lambda x, _: two_at_each_end(x))), axis=0)
+    places = [0, 1, -2, -1]
+    by_block = blocks(lambda x, _: x if len(x) <= len(places) else np.partition(x, places, axis=0)[places])
+    ends = np.sort(np.concatenate(by_block), axis=0)
     if len(ends) < 4:
         return None
     all_but_one = np.stack([np.minimum(ends[1], central[0]), np.maximum(ends[-2], central[1])])

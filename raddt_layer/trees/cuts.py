@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..kernels.layout import LEAST_ENTROPY, LEAST_SQUARES, MIN_GAP
 from .leaf_fits import fit_separately
 from .nodes import Dataset, Node, Split
 
@@ -19,10 +20,23 @@ _MIN_POOLED_LEVELS = 5  # fewer give noise little to choose from, and pooling th
 _MAX_ORDERS = 8  # of the levels by single targets, beside the one by their main direction
 
 
+def binned_cuts(
+    values: np.ndarray, statistics: np.ndarray, criterion: int, passes: int = 1
+) -> tuple[np.ndarray, np.ndarray]:
+    """For each row of `values` (directions, rows): the largest gain, or -1 if the rows are tied, and its threshold.
+
+    `statistics` are each row's weight, followed by its weighted targets. One pass tries evenly spaced thresholds, and
+    each further one looks closer around the best. The gain is exact for the threshold, which is midway between rows.
+    """
+    from ..kernels.fitting.cuts import scan_bins
+
+    out = np.full((len(values), 2), -1.0)
+    scan_bins(np.ascontiguousarray(values, np.float64), np.ascontiguousarray(statistics), criterion, passes, out)
+    return out[:, 0], out[:, 1]
+
+
 def single_cuts(node: Node, count: int, rng: np.random.Generator) -> list[Split]:
     """The best cut of each of the `count` best columns, best first, for a leaf on each side."""
-    from ..kernels.fitting.binned_cuts import LEAST_ENTROPY, LEAST_SQUARES
-
     data, rows = node.data, node.rows
     if data.model.linear:
         sample = rows if len(rows) <= _LINEAR_ROWS else rng.choice(rows, _LINEAR_ROWS, replace=False)
@@ -35,8 +49,6 @@ def best_cuts(
     data: Dataset, rows: np.ndarray, targets: np.ndarray, criterion: int, count: int, allowed: np.ndarray | None
 ) -> list[Split]:
     """The `count` best cuts for `targets` (rows, targets) by a criterion of `binned_cuts`, each of another column."""
-    from ..kernels.fitting.binned_cuts import binned_cuts
-
     weight = data.problem.weight.take(rows)
     statistics = np.column_stack([weight, targets * weight[:, None]])
     ranks = data.ranks.take(rows, axis=1)
@@ -67,8 +79,11 @@ def _linear_cuts(node: Node, rows: np.ndarray, count: int) -> list[Split]:
     data = node.data
     sample = data.for_leaves.subset(rows)
     pulls = _pulls(sample.x, sample.y - data.predict(node.leaf.fit, rows))
+    # The likely columns are those along which the rows' pulls differ most, which is far cheaper to find than the fits.
+    statistics = np.column_stack([sample.weight, pulls * sample.weight[:, None]])
+    gains, _ = binned_cuts(data.ranks.take(rows, axis=1), statistics, LEAST_SQUARES)
     found = []
-    for column in _likely_columns(data, rows, pulls):
+    for column in [*np.argsort(-gains, kind="stable")[:_MAX_LINEAR_COLUMNS].tolist(), *data.codes]:
         if column in data.codes:
             levels = level_means(data, column, rows, pulls)
             places = np.full(data.n_codes(column), -1)
@@ -98,20 +113,8 @@ def _pulls(x: np.ndarray, residuals: np.ndarray) -> np.ndarray:
     return np.column_stack([np.ones(len(x)), standardised]) * (residuals @ main)[:, None]
 
 
-def _likely_columns(data: Dataset, rows: np.ndarray, pulls: np.ndarray) -> list[int]:
-    """Those along which the rows' pulls differ most. That is far cheaper to find than the fits themselves."""
-    from ..kernels.fitting.binned_cuts import LEAST_SQUARES, binned_cuts
-
-    weight = data.problem.weight.take(rows)
-    statistics = np.column_stack([weight, pulls * weight[:, None]])
-    gains, _ = binned_cuts(data.ranks.take(rows, axis=1), statistics, LEAST_SQUARES)
-    return [*np.argsort(-gains, kind="stable")[:_MAX_LINEAR_COLUMNS].tolist(), *data.codes]
-
-
 def even_bins(values: np.ndarray, n_bins: int) -> tuple[np.ndarray, np.ndarray]:
     """Each value's bin, and the edges between the bins. They lie midway between values, and no bin is empty."""
-    from ..kernels.fitting.cuts import MIN_GAP
-
     ordered = np.sort(values)
     gaps = np.flatnonzero(np.diff(ordered) > MIN_GAP)
     if len(gaps) >= n_bins:
@@ -173,8 +176,6 @@ def level_means(data: Dataset, column: int, rows: np.ndarray, targets: np.ndarra
 
 def best_set(levels: LevelMeans, n_codes: int, criterion: int) -> tuple[float, np.ndarray]:
     """The gain of the best cut, or -1 if there is a single level; and the codes (n_codes,) on one side of it."""
-    from ..kernels.fitting.binned_cuts import binned_cuts
-
     orders = levels.orders()
     statistics = np.column_stack([levels.mass, levels.means * levels.mass[:, None]])
     gains, thresholds = binned_cuts(orders, statistics, criterion, passes=2)

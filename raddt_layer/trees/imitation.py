@@ -95,8 +95,7 @@ class Imitation:
         if self._refits_leaves:
             sweep(_regrow, top)
             improve(top, _PASSES)
-            leaves = as_leaves([node for node, _ in root.walk() if node.fork is None])
-            self.leaves = LeafFits(np.concatenate([leaf.fit.bias for leaf in leaves]), None)
+            self.leaves = LeafFits(np.concatenate([leaf.fit.bias for leaf in as_leaves(root.leaves())]), None)
         self.splits = root.to_splits()
 
     def _prune(self, max_leaves: int, leaf_features: np.ndarray | None) -> None:

@@ -8,7 +8,8 @@ from collections.abc import Callable, Iterable
 
 import numpy as np
 
-from .cuts import EXACT_PASSES, best_cuts, best_set, level_means
+from ..kernels.layout import LARGEST_DIFFERENCE, LEAST_SQUARES, MIN_GAP
+from .cuts import EXACT_PASSES, best_cuts, best_set, binned_cuts, level_means
 from .nodes import Dataset, Node, Split, as_leaves
 from .search import Subtree
 from .selection import backward_elimination, solve_sparse
@@ -48,7 +49,7 @@ class Improver:
     """
 
     def __init__(self, node: Node, rows: np.ndarray, rng: np.random.Generator | None = None) -> None:
-        as_leaves([below for below, _ in node.walk() if below.fork is None])
+        as_leaves(node.leaves())
         left, right = node.children
         saving = left.losses(rows) - right.losses(rows)
         matters = np.flatnonzero(saving)
@@ -133,20 +134,17 @@ class Improver:
         cross = gram @ split.weight[used]
         offset = split.threshold - center @ split.weight[used]
 
-        weights = []
-        offsets = []
-        for column in np.argsort(-np.abs(cross) / np.sqrt(gram.diagonal()))[:_SINGLE_COLUMNS]:
-            weights.append(np.sign(cross[column]) * (np.arange(len(used)) == column))
-            offsets.append(_best_threshold(x @ weights[-1], self.gain))
+        singles = np.argsort(-np.abs(cross) / np.sqrt(gram.diagonal()))[:_SINGLE_COLUMNS]
+        weights = [np.sign(cross[column]) * (np.arange(len(used)) == column) for column in singles]
+        offsets = [_best_threshold(x @ weight, self.gain) for weight in weights]
         everything = np.ones((1, len(used)), bool)
         (order,), _ = backward_elimination(gram[None], cross[None, :, None], everything, prices[used])
         for size in _SIZES[len(used) > _SIZES]:
             kept = order[-size:]
             weights.append(np.zeros(len(used)))
             weights[-1][kept] = np.linalg.solve(gram[np.ix_(kept, kept)], cross[kept])
-            offsets.append(offset)
         weights.append(split.weight[used])
-        offsets.append(offset)
+        offsets += [offset] * (len(weights) - len(singles))
 
         goes_right = x @ np.transpose(weights) > np.array(offsets)
         best = int((self.gain @ goes_right - (np.array(weights) != 0) @ prices[used]).argmax())
@@ -158,9 +156,7 @@ class Improver:
         """Each candidate may face either way."""
         tie = _TIE * np.abs(self.gain).sum()
         most = self.gain @ self.data.goes_right(best, self.rows)
-        for candidate in candidates:
-            if candidate is None:
-                continue
+        for candidate in filter(None, candidates):
             to_the_right = self.gain @ self.data.goes_right(candidate, self.rows)
             to_the_left = self.gain.sum() - to_the_right
             gained = max(to_the_right, to_the_left)
@@ -171,8 +167,6 @@ class Improver:
         return best
 
     def _single_columns(self) -> list[Split]:
-        from ..kernels.fitting.binned_cuts import LARGEST_DIFFERENCE
-
         return best_cuts(self.data, self.rows, self.saving[:, None], LARGEST_DIFFERENCE, 1, self.allowed)
 
     def _placed(self, split: Split) -> Split | None:
@@ -200,8 +194,6 @@ class Improver:
 
     def _with_all_sets(self, split: Split) -> Split:
         """The same split, with the best set for the gains in each category that it does not use."""
-        from ..kernels.fitting.binned_cuts import LEAST_SQUARES
-
         sets = dict(split.sets)
         for column in self.data.codes:
             if split.weight[column] == 0:
@@ -260,8 +252,6 @@ def simplified(node: Node) -> Node:
 
 
 def _simplified(data: Dataset, split: Split, rows: np.ndarray) -> Split:
-    from ..kernels.fitting.cuts import MIN_GAP
-
     right = data.goes_right(split, rows)
     for column in split.columns[::-1]:
         others = split.without(column)
@@ -301,8 +291,6 @@ def _decided_by_set(data: Dataset, split: Split, column: int, rows: np.ndarray) 
 
 def _best_threshold(position: np.ndarray, gain: np.ndarray) -> float:
     """Midway between the two rows from which on the most gain goes right. It is infinite if all rows are tied."""
-    from ..kernels.fitting.cuts import MIN_GAP
-
     order = np.argsort(position)
     position = position[order]
     forgone = np.where(np.diff(position) > MIN_GAP, np.cumsum(gain[order])[:-1], np.inf)
@@ -312,8 +300,6 @@ def _best_threshold(position: np.ndarray, gain: np.ndarray) -> float:
 
 def _cuts(positions: np.ndarray, gain: np.ndarray, passes: int) -> tuple[np.ndarray, np.ndarray]:
     """For each row of `positions`: the largest difference between the gains of two sides, and its threshold."""
-    from ..kernels.fitting.binned_cuts import LARGEST_DIFFERENCE, binned_cuts
-
     return binned_cuts(positions, np.column_stack([np.ones(len(gain)), gain]), LARGEST_DIFFERENCE, passes)
 
 

@@ -15,7 +15,7 @@ from .selection import select_columns, solve_sparse, solve_within
 
 _MIN_RIDGE = 1e-10  # relative to a node's sums of squares: settles collinear columns, and leaves with few rows
 _MIN_ITERATIVE_RIDGE = 0.1  # a leaf whose classes can be separated has no finite fit without one
-_TINY = 1e-300  # in place of a divisor of 0
+TINY = 1e-300  # in place of a divisor of 0
 
 
 class LeafModel(NamedTuple):
@@ -60,7 +60,7 @@ def fit_toward_parents(
     """
     sums = topology.sum_up(children, leaf_sums)
     bias, slopes = _zero_fits(sums)
-    bias[0] = sums[0, 0, sums.shape[1] :] / max(sums[0, 0, 0], _TINY)  # the root is pulled toward the mean target
+    bias[0] = sums[0, 0, sums.shape[1] :] / max(sums[0, 0, 0], TINY)  # the root is pulled toward the mean target
     root = np.zeros(1, np.int64)
     generations = [(root, root)]
     generations += [(children[splits].ravel(), splits.repeat(2)) for splits in topology.levels(children)]
@@ -105,7 +105,7 @@ def refine_on_rows(
 def center_sums(sums: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """From each node's Σ weight · [1, a]ᵀ [1, a, b]: its weight, the mean of [a, b], and the sums about that mean."""
     mass = sums[:, :1, :1]
-    mean = sums[:, :1, 1:] / np.maximum(mass, _TINY)
+    mean = sums[:, :1, 1:] / np.maximum(mass, TINY)
     return mass, mean, sums[:, 1:, 1:] - sums[:, 1:, :1] * mean
 
 
@@ -138,7 +138,7 @@ def _ridge(
     centroid = mean[:, :, :n_features]
     mean_target = mean[:, :, n_features:]
     prior = bias[:, None] + centroid @ slopes
-    at_centroid = prior + (mean_target - prior) * (mass / np.maximum(mass + shrinkage, _TINY))
+    at_centroid = prior + (mean_target - prior) * (mass / np.maximum(mass + shrinkage, TINY))
     if n_features:
         mean_square = np.trace(sums, axis1=1, axis2=2)[:, None, None] / (n_features + 1)
         ridge = shrinkage + _MIN_RIDGE * (1e-6 + mean_square)  # not 0 for a node without rows either

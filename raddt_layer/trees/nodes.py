@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import topology
+from ..kernels.layout import MIN_GAP
 from .leaf_fits import LeafFits
 from .problem import Problem
 from .splits import Splits
@@ -108,8 +109,6 @@ class Dataset:
 
         Values that differ by a rounding error share a rank, so that no threshold falls between them.
         """
-        from ..kernels.fitting.cuts import MIN_GAP
-
         ranks = np.zeros_like(self.values)
         for column, values in enumerate(self.values):
             order = np.argsort(values)
@@ -254,9 +253,8 @@ class Node:
 
     def numbered(self) -> tuple[np.ndarray, list["Node"]]:
         """The subtree's `children`, and its nodes in the order of `topology`."""
-        walked = list(self.walk())
-        nodes = [node for node, level in sorted(walked, key=lambda pair: pair[1]) if node.fork is not None]
-        nodes += [node for node, _ in walked if node.fork is None]
+        nodes = [node for node, level in sorted(self.walk(), key=lambda pair: pair[1]) if node.fork is not None]
+        nodes += self.leaves()
         numbers = {node: number for number, node in enumerate(nodes)}
         children = [numbers[child] for node in nodes for child in node.children]
         return np.array(children, np.int64).reshape(-1, 2), nodes
@@ -274,9 +272,12 @@ class Node:
     def children(self) -> tuple["Node", ...]:
         return () if self.fork is None else self.fork[1:]
 
+    def leaves(self) -> list["Node"]:
+        return [node for node, _ in self.walk() if node.fork is None]
+
     @property
     def n_leaves(self) -> int:
-        return sum(node.fork is None for node, _ in self.walk())
+        return len(self.leaves())
 
     @property
     def leaf(self) -> Leaf:
@@ -286,7 +287,7 @@ class Node:
     @property
     def loss(self) -> float:
         """The exact loss of the subtree, summed over its rows."""
-        return sum(leaf.loss for leaf in as_leaves([node for node, _ in self.walk() if node.fork is None]))
+        return sum(leaf.loss for leaf in as_leaves(self.leaves()))
 
     def losses(self, rows: np.ndarray) -> np.ndarray:
         """(rows,): the loss that any rows would have in this subtree, without their weights."""

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
@@ -33,11 +34,6 @@ class Categories(NamedTuple):
         column = [index if pair is None else first.setdefault(pair[0], index) for index, pair in enumerate(levels)]
         return cls(np.array(column), np.array([pair is not None for pair in levels]), center, scale)
 
-    @classmethod
-    def numeric(cls, n_features: int) -> "Categories":
-        """For a table without any."""
-        return cls.of([None] * n_features, np.zeros(n_features), np.ones(n_features))
-
     def take(self, features: np.ndarray) -> "Categories":
         return Categories(*(array[features] for array in self))
 
@@ -45,68 +41,53 @@ class Categories(NamedTuple):
         """The features of each categorical column."""
         return [np.flatnonzero(self.column == column) for column in np.unique(self.column[self.is_level])]
 
-    def count_columns(self, weight: np.ndarray) -> np.ndarray:
-        """(splits,): how many columns each row of `weight` (splits, features) uses."""
-        return np.array([len(np.unique(self.column[row != 0])) for row in weight])
+
+class ScaledTree(NamedTuple):
+    """A finished tree in the units of its fit."""
+
+    splits: Splits
+    leaves: LeafFits
+    bounds: np.ndarray | None = None  # (2, leaves, outputs), to which the leaves' values are clipped
 
 
 class RowSource(ABC):
     """Rows in memory (a `Problem`) or in blocks (a `Stream`). What follows from sums over them is written here."""
 
-    @property
-    @abstractmethod
-    def leaf_model(self) -> LeafModel: ...
+    model: LeafModel
 
-    @property
     @abstractmethod
+    def total(self, function: "Callable[[Problem], np.ndarray]", combine: np.ufunc = np.add) -> np.ndarray:
+        """The sum, or another combination, of `function` over blocks that together hold every row once."""
+
+    @cached_property
     def mass(self) -> float:
         """The sum of the weights."""
+        return float(self.total(lambda block: block.weight.sum(keepdims=True))[0])
 
-    @abstractmethod
-    def total(self, function: "Callable[[Problem], np.ndarray]") -> np.ndarray:
-        """The sum of `function` over blocks that together hold every row once."""
-
-    @abstractmethod
-    def lowest(self, function: "Callable[[Problem], np.ndarray]") -> np.ndarray:
-        """The elementwise minimum of `function` over those blocks."""
-
-    def fit_nodes(self, splits: Splits, shrinkage: float) -> LeafFits:
-        """Every node as if it were a leaf, pulled toward its parent with the weight of `shrinkage` rows.
+    def fit_nodes(self, splits: Splits, shrinkage: float, allowed: np.ndarray | None = None) -> LeafFits:
+        """Every node as if it were a leaf, as by `fit_toward_parents`.
 
         This takes sums alone. So linear leaves that have no fit by sums get slopes of 0.
         """
         sums = self.total(lambda block: block.leaf_sums(splits.route(block.x), splits.n_leaves))
-        fits = fit_toward_parents(self.leaf_model, splits.children, sums, shrinkage)
-        if self.leaf_model.linear and fits.weight is None:
+        fits = fit_toward_parents(self.model, splits.children, sums, shrinkage, allowed)
+        if self.model.linear and fits.weight is None:
             return LeafFits(fits.bias, np.zeros((*fits.bias.shape, splits.weight.shape[1])))
         return fits
 
-    def fit_shrunk_leaves(self, splits: Splits, shrinkage: float) -> LeafFits:
+    def fit_shrunk_leaves(self, splits: Splits, shrinkage: float, allowed: np.ndarray | None = None) -> LeafFits:
         """The leaves' part of `fit_nodes`."""
-        return self.fit_nodes(splits, shrinkage).take(slice(splits.n_splits, None))
+        return self.fit_nodes(splits, shrinkage, allowed).take(slice(splits.n_splits, None))
 
-    def count_rows(self, splits: Splits) -> np.ndarray:
-        """(leaves,), whatever their weights."""
-        return self.total(lambda block: np.bincount(splits.route(block.x), minlength=splits.n_leaves))
-
-    def leaf_scores(
-        self, splits: Splits, leaves: LeafFits, bounds: np.ndarray | None = None, y_scale: np.ndarray | None = None
-    ) -> tuple[np.ndarray, float]:
-        """The weight in each leaf (leaves,), and the summed loss.
-
-        Values are first clipped to the `leaf_bounds`, if given. With `y_scale` (outputs,), the loss is that of values
-        and targets multiplied by it.
-        """
+    def leaf_scores(self, tree: ScaledTree, y_scale: np.ndarray | None = None) -> tuple[np.ndarray, float]:
+        """The weight in each leaf, and the summed loss, perhaps of values and targets times `y_scale` (outputs,)."""
 
         def masses_and_loss(block: Problem) -> np.ndarray:
-            leaf = splits.route(block.x)
-            values = block.values(leaves, leaf)
-            if bounds is not None:
-                values = values.clip(bounds[0, leaf], bounds[1, leaf])
+            leaf, values = block.predict(tree)
             if y_scale is not None:
                 values = values * y_scale
                 block = replace(block, y=block.y * y_scale)
-            return np.append(np.bincount(leaf, block.weight, splits.n_leaves), block.leaf_losses(values).sum())
+            return np.append(np.bincount(leaf, block.weight, tree.splits.n_leaves), block.leaf_losses(values).sum())
 
         totals = self.total(masses_and_loss)
         return totals[:-1], float(totals[-1])
@@ -127,8 +108,13 @@ class RowSource(ABC):
 
         return self.total(block_losses)
 
-    def leaf_bounds(self, splits: Splits) -> np.ndarray:
-        """(2, leaves, outputs): the range of each leaf's targets, with a margin. Beyond it a linear leaf guesses."""
+    def leaf_bounds(self, splits: Splits) -> np.ndarray | None:
+        """(2, leaves, outputs): the range of each leaf's targets, with a margin. Beyond it a linear leaf guesses.
+
+        None unless the leaves are linear, and their values are in the targets' units.
+        """
+        if not self.model.linear or self.model.loss.link is not None:
+            return None
 
         def minima(block: Problem) -> np.ndarray:
             """Of y and of -y, so that one pass finds both ends."""
@@ -136,14 +122,13 @@ class RowSource(ABC):
             np.minimum.at(found, splits.route(block.x), np.stack([block.y, -block.y], axis=1))
             return found
 
-        lowest = self.lowest(minima)
-        low = lowest[:, 0]
-        high = -lowest[:, 1]
+        lowest = self.total(minima, np.minimum)
+        low, high = lowest[:, 0], -lowest[:, 1]
         margin = _BOUND_MARGIN * (high - low)
         return np.stack([low - margin, high + margin])
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class Problem(RowSource):
     """Rows in memory, and how to fit them. The rows that reach a subtree are a smaller problem of the same kind."""
 
@@ -167,12 +152,15 @@ class Problem(RowSource):
         """Whether weights are meant to be zero in the user's own columns."""
         return self.l1 > 0 or self.split_features is not None or self.model.max_features is not None
 
+    @property
+    def columns(self) -> np.ndarray:
+        """(features,): the `Categories.column` of each."""
+        return np.arange(self.n_features) if self.categories is None else self.categories.column
+
     def allows(self, splits: Splits) -> bool:
         """Whether every split keeps to `split_features`."""
-        if self.split_features is None:
-            return True
-        categories = self.categories or Categories.numeric(self.n_features)
-        return bool((categories.count_columns(splits.weight) <= self.split_features).all())
+        limit, columns = self.split_features, self.columns
+        return limit is None or all(len(np.unique(columns[weight != 0])) <= limit for weight in splits.weight)
 
     def narrowed(self, features: np.ndarray) -> "Problem":
         """With only these features."""
@@ -182,36 +170,26 @@ class Problem(RowSource):
         categories = self.categories.take(features)
         return replace(self, x=x, categories=categories, model=self.model._replace(columns=categories.column))
 
-    @property
-    def leaf_model(self) -> LeafModel:
-        return self.model
-
-    @property
-    def mass(self) -> float:
-        return float(self.weight.sum())
-
-    def total(self, function: "Callable[[Problem], np.ndarray]") -> np.ndarray:
+    def total(self, function: "Callable[[Problem], np.ndarray]", combine: np.ufunc = np.add) -> np.ndarray:
         return function(self)
 
-    def lowest(self, function: "Callable[[Problem], np.ndarray]") -> np.ndarray:
-        return function(self)
-
-    def subset(self, rows: np.ndarray) -> "Problem":
-        """`rows` are indices or a mask."""
+    def subset(self, rows: np.ndarray | slice) -> "Problem":
+        """`rows` are indices, a mask or a slice."""
         return replace(self, x=self.x[rows], y=self.y[rows], weight=self.weight[rows])
 
     def joined(self, other: "Problem") -> "Problem":
         """With the other's rows after its own."""
-        x = np.concatenate([self.x, other.x])
-        return replace(
-            self, x=x, y=np.concatenate([self.y, other.y]), weight=np.concatenate([self.weight, other.weight])
-        )
+        x, y, weight = map(np.concatenate, [(self.x, other.x), (self.y, other.y), (self.weight, other.weight)])
+        return replace(self, x=x, y=y, weight=weight)
 
     def sample(self, size: int, rng: np.random.Generator) -> "Problem":
         """At most so many rows, drawn without replacement."""
-        if len(self) <= size:
-            return self
-        return self.subset(rng.choice(len(self), size, replace=False))
+        return self if len(self) <= size else self.subset(rng.choice(len(self), size, replace=False))
+
+    def distinct_rows(self, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """The first of each set of equal rows, and each row's place in that list. A random projection tells them."""
+        keys = sum(np.einsum("ij,j->i", part, rng.normal(size=part.shape[1])) for part in (self.x, self.y))
+        return np.unique(keys, return_index=True, return_inverse=True)[1:]
 
     def leaf_sums(self, leaf: np.ndarray, n_leaves: int) -> np.ndarray:
         """The sums that `leaf_fits` takes, given each row's leaf."""
@@ -228,6 +206,12 @@ class Problem(RowSource):
             hard.add_linear_terms(self.x, node, fits.weight, values)
         return values
 
+    def predict(self, tree: ScaledTree) -> tuple[np.ndarray, np.ndarray]:
+        """Each row's leaf, and its values (rows, outputs)."""
+        leaf = tree.splits.route(self.x)
+        values = self.values(tree.leaves, leaf)
+        return leaf, values if tree.bounds is None else values.clip(*tree.bounds[:, leaf])
+
     def fit_leaves(self, leaf: np.ndarray, n_leaves: int) -> LeafFits:
         """The best leaves, each by itself, given each row's leaf."""
         fits = fit_separately(self.model, self.leaf_sums(leaf, n_leaves))
@@ -237,16 +221,11 @@ class Problem(RowSource):
         return refine_on_rows(self.model, fits, leaf_rows, self.x, self.y, self.weight, shrinkage=0.0)
 
     def fit_nodes(self, splits: Splits, shrinkage: float, allowed: np.ndarray | None = None) -> LeafFits:
-        """With the rows at hand, this also finds the fits that sums cannot give.
-
-        `allowed` (leaves, features) holds each leaf to the marked features.
-        """
-        leaf = splits.route(self.x)
-        sums = self.leaf_sums(leaf, splits.n_leaves)
+        """With the rows at hand, this also finds the fits that sums cannot give."""
+        fits = super().fit_nodes(splits, shrinkage, allowed)
         if self.model.fits_by_sums:
-            return fit_toward_parents(self.model, splits.children, sums, shrinkage, allowed)
-        fits = fit_toward_parents(self.model, splits.children, sums, shrinkage)
-        node_rows = topology.rows_by_node(splits.children, leaf)
+            return fits
+        node_rows = topology.rows_by_node(splits.children, splits.route(self.x))
         if allowed is not None:  # an iterative fit takes nothing from its parent's slopes
             allowed = np.vstack([np.zeros_like(allowed[1:]), allowed])
         return refine_on_rows(self.model, fits, node_rows, self.x, self.y, self.weight, shrinkage, allowed)

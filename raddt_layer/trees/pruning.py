@@ -4,11 +4,10 @@ All but the last go by the loss that each node would have as a leaf. A pruning i
 split, whether it becomes a leaf. Whatever lies under a stop is cut off.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 from .. import topology
+from ..kernels.layout import MIN_GAP
 from .leaf_fits import LeafFits
 from .nodes import Dataset, Node, Split, as_leaves
 from .problem import Problem, RowSource
@@ -23,10 +22,33 @@ _LEAF_PRICES = np.geomspace(1e-4, 10, 40)  # in units of the tolerance: from har
 
 
 def best_pruning(children: np.ndarray, losses: np.ndarray, max_leaves: int) -> np.ndarray:
-    """The nodes that are the leaves of the pruned tree of least loss, from left to right. A tie prunes."""
+    """The nodes that are the leaves of the pruned tree of least loss, from left to right. A tie prunes.
+
+    A node's *budget* is the most leaves that its subtree may have. Going up the tree finds the best use of every
+    budget at every node, so parents must come before their children. Going down then hands out the root's.
+    """
     if len(children) < max_leaves:  # the same, in far less time
         return leaves_after_pruning(children, stops_by_price(children, losses, np.zeros(1))[0][0])
-    return leaves_after_pruning(children, stops_by_count(children, losses, max_leaves))
+
+    # For each node and a budget of i + 1: its least loss, and its left child's part of the budget, or 0 if it stops.
+    least = [losses[node : node + 1] for node in range(len(losses))]
+    left_budgets = [np.zeros(1, int)] * len(losses)
+    for split, (left, right) in reversed(list(enumerate(children.tolist()))):
+        n_budgets = min(len(least[left]) + len(least[right]), max_leaves)
+        least[split], left_budgets[split] = np.full(n_budgets, losses[split]), np.zeros(n_budgets, int)
+        for left_budget, left_loss in enumerate(least[left][: n_budgets - 1], start=1):
+            totals = left_loss + least[right][: n_budgets - left_budget]
+            better = np.flatnonzero(totals < least[split][left_budget : left_budget + len(totals)])
+            least[split][left_budget + better] = totals[better]
+            left_budgets[split][left_budget + better] = left_budget
+
+    def leaves_under(node: int, budget: int) -> list[int]:
+        left_budget = left_budgets[node][budget - 1]
+        if left_budget == 0:
+            return [node]
+        return leaves_under(children[node, 0], left_budget) + leaves_under(children[node, 1], budget - left_budget)
+
+    return np.array(leaves_under(0, len(least[0])))
 
 
 def prune(root: Node, max_leaves: int) -> None:
@@ -48,51 +70,33 @@ def limit_leaves(splits: Splits, rows: RowSource, limit: int | None) -> Splits:
     return _cut_at(splits, best_pruning(splits.children, losses, limit))
 
 
-class Pruned(NamedTuple):
-    splits: Splits
-    leaves: LeafFits
-    shrinkage: float  # with which the leaves were fitted
-
-
 def prune_on_held_out(
     splits: Splits, rows: RowSource, held_out: RowSource, tolerance: float, leaf_price: float = 0.0
-) -> Pruned:
-    """The smallest of the optimally pruned trees whose score is within `tolerance` of their best.
+) -> tuple[Splits, LeafFits, float]:
+    """The smallest of the optimally pruned trees whose score is within `tolerance` of their best, and its shrinkage.
 
-    The score is the mean held-out loss, plus `leaf_price` for each leaf.
+    The score is the mean held-out loss, plus `leaf_price` for each leaf. Least-squares slopes are cheap, so they are
+    fitted with two shrinkages, and the unpruned tree's better one is used.
     """
-    node_fits, held_out_losses, shrinkage = _fit_nodes(splits, rows, held_out)
-    losses = rows.node_losses(splits, node_fits) / rows.mass
+
+    def fitted(shrinkage: float) -> tuple[np.ndarray, LeafFits, float]:
+        fits = rows.fit_nodes(splits, shrinkage)
+        return held_out.node_losses(splits, fits) / held_out.mass, fits, shrinkage
+
+    shrinkages = [_SHRINKAGE, _SLIGHT_SHRINKAGE] if rows.model.linear and rows.model.fits_by_sums else [_SHRINKAGE]
+    held_out_losses, fits, shrinkage = min(map(fitted, shrinkages), key=lambda fit: fit[0][splits.n_splits :].sum())
+    losses = rows.node_losses(splits, fits) / rows.mass
     prunings, _ = stops_by_price(splits.children, losses, tolerance * _LEAF_PRICES)
     candidates = [leaves_after_pruning(splits.children, stops) for stops in prunings]  # the largest first
     scores = np.array([held_out_losses[leaves].sum() + leaf_price * len(leaves) for leaves in candidates])
-    good_enough = np.flatnonzero(scores <= scores.min() + tolerance)
-    leaves = candidates[good_enough[-1]]
-    return Pruned(_cut_at(splits, leaves), node_fits.take(leaves), shrinkage)
-
-
-def _fit_nodes(splits: Splits, rows: RowSource, held_out: RowSource) -> tuple[LeafFits, np.ndarray, float]:
-    """Every node fitted as a leaf, its part (nodes,) of the mean held-out loss, and the shrinkage of the fits.
-
-    Least-squares slopes are cheap, so they are fitted with two shrinkages, and the unpruned tree's better one is used.
-    """
-    model = rows.leaf_model
-    shrinkages = [_SHRINKAGE]
-    if model.linear and model.loss.fits_by_sums(linear=True):
-        shrinkages.append(_SLIGHT_SHRINKAGE)
-    fits = [rows.fit_nodes(splits, shrinkage) for shrinkage in shrinkages]
-    losses = [held_out.node_losses(splits, node_fits) / held_out.mass for node_fits in fits]
-    first_leaf = len(splits.children)
-    best = int(np.argmin([node_losses[first_leaf:].sum() for node_losses in losses]))
-    return fits[best], losses[best], shrinkages[best]
+    leaves = candidates[np.flatnonzero(scores <= scores.min() + tolerance)[-1]]
+    return _cut_at(splits, leaves), fits.take(leaves), shrinkage
 
 
 def _cut_at(splits: Splits, nodes: np.ndarray) -> Splits:
     """The tree whose leaves are these nodes. Keeping just one leaf under each of them removes the splits below it."""
     leftmost, _ = topology.leaf_ranges(splits.children)
-    keep = np.zeros(len(splits.children) + 1, bool)
-    keep[leftmost[nodes]] = True
-    return splits.keep(keep)
+    return splits.keep(np.isin(np.arange(splits.n_leaves), leftmost[nodes]))
 
 
 def with_room_for_leaves(splits: Splits, problem: Problem, least: int) -> Splits:
@@ -100,7 +104,6 @@ def with_room_for_leaves(splits: Splits, problem: Problem, least: int) -> Splits
 
     A split that cannot give both sides so many, as a test of a rare level cannot, is replaced by its larger side.
     """
-    from ..kernels.fitting.cuts import MIN_GAP
 
     def with_room(node: Node, split: Split, rows: np.ndarray) -> Split:
         position = np.sort(node.data.positions(split, rows))
@@ -115,14 +118,18 @@ def with_room_for_leaves(splits: Splits, problem: Problem, least: int) -> Splits
         return split._replace(threshold=position[cut - 1 : cut + 1].mean())
 
     if least <= 1:
-        return splits.occupied(problem.x)
+        return splits.keep(np.bincount(splits.route(problem.x), minlength=splits.n_leaves) > 0)
     return Node.from_splits(splits, Dataset(problem)).resplit(with_room).to_splits()
 
 
 def without_small_leaves(splits: Splits, rows: RowSource, least: int) -> Splits:
     """As `with_room_for_leaves`, for a stream: a small leaf is removed, and its rows go to the other side."""
+
+    def count_rows(block: Problem) -> np.ndarray:
+        return np.bincount(splits.route(block.x), minlength=splits.n_leaves)
+
     while splits.n_splits:
-        counts = rows.count_rows(splits)
+        counts = rows.total(count_rows)
         sides = topology.sum_up(splits.children, counts)[splits.children]
         smaller = splits.children[np.arange(splits.n_splits), sides.argmin(axis=1)]  # the other may then have enough
         doomed = smaller[(sides.min(axis=1) < least) & (smaller >= splits.n_splits)] - splits.n_splits
@@ -158,51 +165,6 @@ def stops_by_price(children: np.ndarray, losses: np.ndarray, prices: np.ndarray)
         cost[splits] = np.minimum(cost[splits], cost_of_splitting)
         n_leaves[splits] = np.where(stops[splits], 1, n_leaves[left] + n_leaves[right])
     return stops.T, n_leaves[0]
-
-
-def stops_by_count(children: np.ndarray, losses: np.ndarray, max_leaves: int) -> np.ndarray:
-    """(splits,): the pruning of least loss with at most `max_leaves` leaves. Parents must come before their children.
-
-    A node's *budget* is the most leaves that its subtree may have. Going up the tree finds the best use of every
-    budget at every node. Going down then hands out the root's.
-    """
-    least_losses = [losses[node : node + 1] for node in range(len(losses))]
-    left_budgets = {}
-    for split in reversed(range(len(children))):
-        left, right = children[split]
-        least_losses[split], left_budgets[split] = _share_budgets(
-            losses[split], least_losses[left], least_losses[right], max_leaves
-        )
-
-    stops = np.ones(len(children), bool)
-    budgets = {0: len(least_losses[0])}
-    for split, (left, right) in enumerate(children.tolist()):
-        if split not in budgets:  # under a stop
-            continue
-        left_budget = left_budgets[split][budgets[split] - 1]
-        if left_budget > 0:
-            stops[split] = False
-            budgets[left] = left_budget
-            budgets[right] = budgets[split] - left_budget
-    return stops
-
-
-def _share_budgets(
-    loss_as_leaf: float, left_losses: np.ndarray, right_losses: np.ndarray, max_leaves: int
-) -> tuple[np.ndarray, np.ndarray]:
-    """For each budget of a split: its least loss, and its left child's part of the budget, or 0 if it should stop.
-
-    Entry i of each array is for a budget of i + 1 leaves.
-    """
-    n_budgets = min(len(left_losses) + len(right_losses), max_leaves)
-    least_losses = np.full(n_budgets, loss_as_leaf)
-    left_budgets = np.zeros(n_budgets, int)
-    for left_budget, left_loss in enumerate(left_losses[: n_budgets - 1], start=1):
-        totals = left_loss + right_losses[: n_budgets - left_budget]
-        better = np.flatnonzero(totals < least_losses[left_budget : left_budget + len(totals)])
-        least_losses[left_budget + better] = totals[better]
-        left_budgets[left_budget + better] = left_budget
-    return least_losses, left_budgets
 
 
 def leaves_after_pruning(children: np.ndarray, stops: np.ndarray) -> np.ndarray:

@@ -7,7 +7,7 @@ for those rows, and `offer` keeps one only if the exact loss falls. So the loss 
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -85,18 +85,18 @@ def offer(move: Move, subtree: Subtree) -> bool:
 
 def sweep(move: Move, top: Subtree, after_level: Callable[[], None] = lambda: None) -> None:
     """Offer the move to every subtree, level by level. Those of one level may run on several threads."""
+
+    def visit(subtree: Subtree) -> list[Subtree]:
+        """Returns the subtrees to go on with."""
+        if not subtree.can_gain(subtree.node):
+            return []
+        offer(move, subtree)
+        return subtree.children()
+
     level = [top]
     while level := [subtree for subtree in level if subtree.depth > 0 and len(subtree.node.rows) > 1]:
-        level = [child for children in top.map_tasks(partial(_visit, move), level) for child in children]
+        level = [child for children in top.map_tasks(visit, level) for child in children]
         after_level()
-
-
-def _visit(move: Move, subtree: Subtree) -> list[Subtree]:
-    """Returns the subtrees to go on with."""
-    if not subtree.can_gain(subtree.node):
-        return []
-    offer(move, subtree)
-    return subtree.children()
 
 
 def wander(move: Move, top: Subtree, budget: float) -> Iterator[None]:

@@ -72,10 +72,6 @@ class Splits(NamedTuple):
         remaining = former_nodes[: len(children)]
         return Splits(children, self.weight[remaining], self.threshold[remaining])
 
-    def occupied(self, x: np.ndarray) -> "Splits":
-        """The tree with only the leaves that a row reaches."""
-        return self.keep(np.bincount(self.route(x), minlength=self.n_leaves) > 0)
-
 
 def widen(
     splits: Splits,
@@ -109,9 +105,7 @@ def widen(
             turned[columns] = _max_margin(below[:, columns], above[:, columns], direction[columns])
             turned_low, turned_high = _gap(below, above, turned)
             if turned_high - turned_low > high - low:
-                direction = turned
-                low = turned_low
-                high = turned_high
+                direction, low, high = turned, turned_low, turned_high
         rounding = precision * (np.abs(direction) @ largest_x)
         if high - low > _ROUNDINGS_PER_GAP * rounding:
             weight[split] = direction

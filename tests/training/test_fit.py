@@ -6,12 +6,13 @@ from numpy.testing import assert_allclose
 from oracle import VARIANTS
 
 from raddt_layer import fit_tree
-from raddt_layer.training.descent.annealing import MemoryDescent
+from raddt_layer.training.descent.descent import MemoryDescent
 
 RNG = np.random.default_rng(0)
 X = RNG.normal(size=(600, 4))
 LEAF = np.where(X[:, 0] > X[:, 1], 2 + (X[:, 2] + X[:, 0] > 0), X[:, 3] > 0.3)
 Y = np.array([3.0, 0.0, 1.0, 2.0])[LEAF]
+QUICK = {"depth": 2, "effort": 0.2, "starts": 2}
 
 
 def r2(tree, x, y):
@@ -39,9 +40,9 @@ def test_history_has_every_stage_of_every_start():
 
 
 def test_the_same_seed_gives_the_same_tree():
-    tree = fit_tree(X, Y, depth=2, seed=1).tree
-    assert tree == fit_tree(torch.tensor(X), torch.tensor(Y), depth=2, seed=1).tree
-    assert tree != fit_tree(X, Y, depth=2, seed=2).tree
+    tree = fit_tree(X, Y, seed=1, **QUICK).tree
+    assert tree == fit_tree(torch.tensor(X), torch.tensor(Y), seed=1, **QUICK).tree
+    assert tree != fit_tree(X, Y, seed=2, **QUICK).tree
 
 
 def test_units_and_useless_columns_do_not_matter():
@@ -59,8 +60,8 @@ def test_one_wild_cell_does_not_ruin_its_column():
 
 def test_sample_weights():
     weight = np.arange(600) % 2
-    spoilt = fit_tree(np.where(weight[:, None], X, 1e6), np.where(weight, Y, -9), depth=2, sample_weight=weight, seed=0)
-    assert spoilt.tree == fit_tree(X[1::2], Y[1::2], depth=2, seed=0).tree
+    spoilt = fit_tree(np.where(weight[:, None], X, 1e6), np.where(weight, Y, -9), sample_weight=weight, seed=0, **QUICK)
+    assert spoilt.tree == fit_tree(X[1::2], Y[1::2], seed=0, **QUICK).tree
     mixed = np.where(weight, X[:, 0] > X[:, 1], X[:, 2] > 0)
     tree = fit_tree(X, mixed, depth=1, sample_weight=weight + 1e-3, seed=0).tree
     assert r2(tree, X[1::2], mixed[1::2]) > 0.95
@@ -113,7 +114,7 @@ def test_ctrl_c_is_raised_again_with_the_best_tree(monkeypatch):
 
 @pytest.mark.parametrize("progress", [True, False])
 def test_progress(progress, capsys):
-    fit_tree(X, Y, depth=1, progress=progress)
+    fit_tree(X, Y, progress=progress, **QUICK)
     assert ("fit_tree" in capsys.readouterr().err) == progress
 
 

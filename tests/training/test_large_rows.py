@@ -6,7 +6,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from raddt_layer import fit_tree
 from raddt_layer.training import fit
-from raddt_layer.training.teacher.boosting import _bin_edges
+from raddt_layer.training.teacher.members import _bin_edges
 
 NEW_DATA = {"depth": "auto", "regularize": True, "seed": 0, "effort": 0.1}
 SMALL = {"leaves": "constant", "max_leaf_nodes": 4, "max_features_per_split": 1}

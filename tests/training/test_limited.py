@@ -4,16 +4,17 @@ import itertools
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
 from sklearn.tree import DecisionTreeRegressor
 
 from raddt_layer import fit_tree, topology
 from raddt_layer.export import to_rules
-from raddt_layer.kernels.fitting.binned_cuts import LARGEST_DIFFERENCE, LEAST_ENTROPY, LEAST_SQUARES, binned_cuts
 from raddt_layer.kernels.fitting.rollouts import BinnedRows, greedy_worth
+from raddt_layer.kernels.layout import LARGEST_DIFFERENCE, LEAST_ENTROPY, LEAST_SQUARES
 from raddt_layer.training import fit
+from raddt_layer.trees.cuts import binned_cuts
 from raddt_layer.trees.selection import select_columns
 
 RNG = np.random.default_rng(0)
@@ -41,7 +42,6 @@ def side_score(y, weight, criterion):
     return weight.sum() * (mean @ mean if criterion == LEAST_SQUARES else mean @ np.log(mean))
 
 
-@settings(max_examples=20, deadline=None, derandomize=True)
 @given(st.integers(0, 1000), st.sampled_from([LEAST_SQUARES, LEAST_ENTROPY, LARGEST_DIFFERENCE]))
 def test_binned_cuts_are_those_of_a_literal_search(seed, criterion):
     rng = np.random.default_rng(seed)

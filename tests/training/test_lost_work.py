@@ -18,14 +18,13 @@ from raddt_layer import FrozenTree, fit_tree, progress
 from raddt_layer.kernels.jit import kernel
 from raddt_layer.progress import Progress
 from raddt_layer.training import fit, runner
-from raddt_layer.training.data import units
-from raddt_layer.training.data.table import Table
-from raddt_layer.training.descent.annealing import MemoryDescent
+from raddt_layer.training import result as finishing
+from raddt_layer.training.descent.descent import MemoryDescent
 from raddt_layer.training.descent.streamed import StreamedDescent
 from raddt_layer.training.memory_fit import MemoryFit
 from raddt_layer.training.search.oblique_moves import ObliqueMoves
 from raddt_layer.training.streamed_fit import StreamedFit
-from raddt_layer.training.teacher import mixing
+from raddt_layer.training.table import Table
 from raddt_layer.training.teacher import taught_rows as teaching
 
 X = np.random.default_rng(0).normal(size=(200, 3))
@@ -95,7 +94,7 @@ def test_ctrl_c_leaves_one_tree_in_the_result_and_the_checkpoint(owner, name, op
 def test_ctrl_c_twice_while_finishing_loses_nothing(monkeypatch):
     whole = fit_tree(X, Y, **QUICK)
     press_ctrl_c_in(monkeypatch, MemoryFit, "result")
-    press_ctrl_c_in(monkeypatch, units, "freeze")
+    press_ctrl_c_in(monkeypatch, finishing, "freeze")
     assert interrupted_result().tree == whole.tree
 
 
@@ -152,7 +151,7 @@ def test_no_further_start_is_grown_when_the_time_is_up():
 
 def test_mixing_rows_can_be_stopped():
     with pytest.raises(runner.TimeIsUp):
-        mixing.mix_rows(X, 1000, 0.3, np.random.default_rng(0), mock.Mock(side_effect=[None, runner.TimeIsUp]))
+        teaching.mix_rows(X, 1000, 0.3, np.random.default_rng(0), mock.Mock(side_effect=[None, runner.TimeIsUp]))
 
 
 @pytest.mark.parametrize(("show", "terminal"), list(itertools.product([True, False, None], [True, False])))

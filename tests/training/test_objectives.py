@@ -5,9 +5,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 from raddt_layer.losses import CrossEntropy, SquaredError
-from raddt_layer.training.descent.annealing import MemoryDescent
 from raddt_layer.training.descent.coordinates import Coordinates
-from raddt_layer.training.descent.gradients import KernelBatches
+from raddt_layer.training.descent.descent import MemoryDescent
+from raddt_layer.training.descent.streamed import Part
 from raddt_layer.trees.leaf_fits import LeafModel
 from raddt_layer.trees.problem import Problem
 from raddt_layer.trees.splits import Splits
@@ -36,12 +36,13 @@ def test_an_objective_without_a_branch_is_not_taken_for_another(linear, blended)
 def test_the_blended_objective_is_the_loss_of_the_blend(loss, n_outputs):
     descent = small_descent(loss, n_outputs, linear=False, blended=True)
     problem = descent.problem
+    descent.run(2.0, 1)
     grads = descent.parameters.zeros()
-    batches = KernelBatches(problem, 1, descent, descent.settings(2.0), descent.rng)
-    batches.add_gradient(0, descent.parameters, grads)
+    part = Part(problem, 1, descent, descent.settings(2.0), descent.rng, device=None)
+    part.add_gradient(0, grads)
 
     blend = descent.blend(problem.x, 2.0).astype(float)
-    assert_allclose(batches.loss_and_mass()[0], loss.value(blend, problem.y).sum(), rtol=1e-5)
+    assert_allclose(part.loss_and_mass()[0], loss.value(blend, problem.y).sum(), rtol=1e-5)
     # A row's shares sum to 1, so the leaves' gradients sum to the blend's.
     summed = grads.leaf_bias.reshape(-1, n_outputs).sum(axis=0)
-    assert_allclose(summed, loss.gradient(blend, problem.y).sum(axis=0), atol=1e-4)
+    assert_allclose(summed, loss.total_and_gradient(blend, problem.y, np.ones(len(blend)))[1].sum(axis=0), atol=1e-4)

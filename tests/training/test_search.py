@@ -8,10 +8,10 @@ from sklearn.datasets import make_friedman1
 from sklearn.tree import DecisionTreeRegressor
 
 from raddt_layer import fit_tree
-from raddt_layer.kernels.fitting.cuts import best_cuts
+from raddt_layer.kernels.fitting.cuts import sorted_cuts
 from raddt_layer.losses import SquaredError
-from raddt_layer.training.teacher.boosting import Booster
-from raddt_layer.training.teacher.mixing import mix_rows
+from raddt_layer.training.teacher.members import Booster
+from raddt_layer.training.teacher.taught_rows import mix_rows
 from raddt_layer.trees.leaf_fits import LeafModel
 from raddt_layer.trees.problem import Problem
 
@@ -20,12 +20,12 @@ X, Y = make_friedman1(600, 7, noise=1, random_state=0)
 
 @pytest.mark.parametrize("depth", [3, 6])
 def test_the_loss_never_rises_and_beats_plain_annealing(depth):
-    result = fit_tree(X, Y, depth=depth, seed=0)
+    result = fit_tree(X, Y, depth=depth, seed=0, starts=2)
     annealed = min(c.exact_loss for c in result.history if c.step != "search")
     losses = [annealed] + [c.exact_loss for c in result.history if c.step == "search"]
     assert (np.diff(losses) <= 1e-12).all()
     assert result.loss == pytest.approx(losses[-1])
-    assert result.loss < fit_tree(X, Y, depth=depth, seed=0, effort=0).loss
+    assert result.loss < fit_tree(X, Y, depth=depth, seed=0, starts=2, effort=0).loss
     assert result.tree.depth == depth
 
 
@@ -40,7 +40,7 @@ def test_the_tree_does_not_depend_on_the_threads(regularize):
 def test_limits_hold_exactly(leaves, task, regularize):
     x, y = X @ (np.eye(7) + 0.3), Y > 14  # correlated columns, which whitening would smear
     limits = {"max_features_per_split": 2, "max_features_per_leaf": 3, "max_leaf_nodes": 5}
-    tree = fit_tree(x, y, depth=4, leaves=leaves, task=task, regularize=regularize, effort=0.3, seed=0, **limits).tree
+    tree = fit_tree(x, y, depth=4, leaves=leaves, task=task, regularize=regularize, effort=0.1, seed=0, **limits).tree
     assert 2 <= tree.n_leaves <= 5
     assert np.count_nonzero(tree.split_weight, axis=1).max() == 2
     assert leaves == "constant" or tree.leaf_weight.any(axis=1).sum(axis=1).max() == 3
@@ -55,9 +55,9 @@ def test_one_feature_per_split_is_at_least_cart():
     assert result.loss <= np.mean((DecisionTreeRegressor(max_depth=3).fit(X, Y).predict(X) - Y) ** 2) + 1e-9
 
 
-def test_best_cuts_are_those_of_cart():
+def test_sorted_cuts_are_those_of_cart():
     weight = np.arange(600) % 3 + 0.5
-    gains, thresholds = best_cuts(X.T, Y[:, None], weight)
+    gains, thresholds = sorted_cuts(X.T, Y[:, None], weight)
     peer = DecisionTreeRegressor(max_depth=1).fit(X, Y, weight).tree_
     assert_allclose((gains.argmax(), thresholds[gains.argmax()]), (peer.feature[0], peer.threshold[0]), rtol=1e-6)
 

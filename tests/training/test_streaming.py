@@ -12,11 +12,9 @@ from raddt_integrations.sklearn import ObliqueTreeRegressor
 
 from raddt_layer import FrozenTree, fit_tree
 from raddt_layer.losses import for_task
-from raddt_layer.training import fit, runner
-from raddt_layer.training.data import table
-from raddt_layer.training.descent import gradients
+from raddt_layer.training import fit, runner, table
 from raddt_layer.training.descent import streamed as streamed_descent
-from raddt_layer.training.descent.base import Descent
+from raddt_layer.training.descent.descent import Descent
 from raddt_layer.trees.leaf_fits import LeafModel
 from raddt_layer.trees.problem import Problem
 from raddt_layer.trees.splits import Splits
@@ -118,11 +116,11 @@ def test_device_gradients_equal_the_kernels(leaves, task, device):
     rng, model = np.random.default_rng(0), LeafModel(for_task(task), leaves == "linear")
     problem = Problem(rng.normal(size=(64, 5)), rng.dirichlet([1, 1, 1], 64), rng.random(64), model)
     splits = Splits(np.array([[1, 2], [3, 4]]), rng.normal(size=(2, 5)), rng.normal(size=2))
-    descent = type("Idle", (Descent,), {"run": None})(problem, problem, splits, rng)
-    arguments, found = (problem, 1, descent, descent.settings(2.0), rng), []
-    for batches in gradients.KernelBatches(*arguments), gradients.TorchBatches(*arguments, torch.device(device)):
-        batches.add_gradient(0, descent.parameters, grads := descent.parameters.zeros())
-        found.append(np.concatenate([array.ravel() for array in (*grads, batches.loss_and_mass())]))
+    descent, found = Descent(problem, problem, splits, rng), []
+    for where in (None, torch.device(device)):
+        part = streamed_descent.Part(problem, 1, descent, descent.settings(2.0), rng, where)
+        part.add_gradient(0, grads := descent.parameters.zeros())
+        found.append(np.concatenate([array.ravel() for array in (*grads, part.loss_and_mass())]))
     assert_allclose(*found, rtol=1e-4, atol=1e-4)
 
 

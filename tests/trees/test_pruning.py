@@ -9,7 +9,7 @@ from oracle import random_children
 
 from raddt_layer import topology
 from raddt_layer.trees import stops_by_price
-from raddt_layer.trees.pruning import leaves_after_pruning, stops_by_count
+from raddt_layer.trees.pruning import best_pruning, leaves_after_pruning
 
 
 def prunings(children, node=0):
@@ -31,7 +31,7 @@ def test_pruning_to_a_count_is_optimal(seed, n_splits, max_leaves):
     children = topology.renumber(random_children(n_splits, rng))[0]
     losses = random_losses(children, rng)
     allowed = [leaves for leaves in prunings(children) if len(leaves) <= max_leaves]
-    found = leaves_after_pruning(children, stops_by_count(children, losses, max_leaves))
+    found = best_pruning(children, losses, max_leaves)
     assert found.tolist() == min(allowed, key=lambda leaves: losses[leaves].sum())
 
 

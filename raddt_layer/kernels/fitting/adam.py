@@ -35,19 +35,13 @@ class Adam(NamedTuple):
 
     @classmethod
     def around(
-        cls, centers: np.ndarray, mask: np.ndarray, *, l1: float = 0.0, decay: float = 0.0, unit_norm: bool = False
+        cls, centers: np.ndarray, mask: np.ndarray, decay: float, l1: float = 0.0, unit_norm: bool = False
     ) -> "Adam":
         """A new state, for `centers` (maps, features) and a `mask` that broadcasts to them."""
         center = pad(centers)
-        return cls(
-            center=center,
-            mask=pad(np.broadcast_to(mask, centers.shape)),
-            momentum=np.zeros_like(center),
-            scalars=np.zeros((len(center), _N_SCALARS), np.float32),
-            l1=float(l1),
-            decay=decay,
-            unit_norm=unit_norm,
-        )
+        scalars = np.zeros((len(center), _N_SCALARS), np.float32)
+        mask = pad(np.broadcast_to(mask, centers.shape))
+        return cls(center, mask, np.zeros_like(center), scalars, float(l1), decay, unit_norm)
 
 
 @subroutine

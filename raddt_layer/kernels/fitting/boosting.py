@@ -16,10 +16,11 @@ def choose_cuts(
     ridge: float,
     cuts: np.ndarray,
     gains: np.ndarray,
-) -> None:
+) -> np.ndarray:
     """Fill `cuts` (levels, 2) with the feature and the bin that lower the squared `residual` most, level by level.
 
     `bins` is (features, rows), and features with `n_bins` under 2 are skipped. Adds each cut's gain to its feature's.
+    Returns each row's leaf.
     """
     n_features, n_rows = bins.shape
     cell = np.zeros(n_rows, np.uint32)
@@ -54,16 +55,7 @@ def choose_cuts(
         column = bins[cuts[level, 0]]
         for i in range(n_rows):
             cell[i] = 2 * cell[i] + (column[i] > cuts[level, 1])
-
-
-@kernel
-def find_cells(bins: np.ndarray, cuts: np.ndarray, cell: np.ndarray) -> None:
-    """Each row's leaf in one tree, as a byte."""
-    cell[:] = 0
-    for level in range(len(cuts)):
-        column, limit = bins[cuts[level, 0]], np.uint8(cuts[level, 1])
-        for i in range(len(cell)):
-            cell[i] = 2 * cell[i] + (column[i] > limit)
+    return cell
 
 
 @kernel
@@ -71,7 +63,11 @@ def add_trees(bins: np.ndarray, cuts: np.ndarray, values: np.ndarray, out: np.nd
     """Add the trees' `values` (trees, leaves, outputs) to `out` (rows, outputs)."""
     cell = np.empty(len(out), np.uint8)
     for tree in range(len(cuts)):
-        find_cells(bins, cuts[tree], cell)
+        cell[:] = 0
+        for level in range(cuts.shape[1]):
+            column, limit = bins[cuts[tree, level, 0]], np.uint8(cuts[tree, level, 1])
+            for i in range(len(cell)):
+                cell[i] = 2 * cell[i] + (column[i] > limit)
         table = values[tree]
         if out.shape[1] == 1:
             for i in range(len(out)):

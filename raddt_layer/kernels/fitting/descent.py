@@ -12,10 +12,7 @@ from ..softmin.sweep import sweep_rows
 from ..softmin.walk import Scratch
 from .adam import Adam, update
 
-
-class Optimizer(NamedTuple):
-    splits: Adam
-    leaves: Adam
+Optimizer = tuple[Adam, Adam]  # of the splits, and of the leaves
 
 
 class Minibatches(NamedTuple):
@@ -55,7 +52,6 @@ def _log_softmax_backward(log_probabilities: np.ndarray, grads: np.ndarray, n_cl
             grad[k] -= np.exp(leaf[k]) * mass
 
 
-@subroutine
 def _step(
     tree: Parameters, grads: Parameters, objective: int, optimizer: Optimizer, split_rate: float, leaf_rate: float
 ) -> None:
@@ -67,10 +63,14 @@ def _step(
     n_outputs = len(tree.leaf_bias) // (len(tree.split_bias) + 1)
     if objective == INNER_PRODUCT:
         _log_softmax_backward(tree.leaf_bias, grads.leaf_bias, n_outputs)
-    update(tree.split_weight, tree.split_bias, grads.split_weight, grads.split_bias, optimizer.splits, split_rate)
-    update(tree.leaf_weight, tree.leaf_bias, grads.leaf_weight, grads.leaf_bias, optimizer.leaves, leaf_rate)
+    update(tree.split_weight, tree.split_bias, grads.split_weight, grads.split_bias, optimizer[0], split_rate)
+    update(tree.leaf_weight, tree.leaf_bias, grads.leaf_weight, grads.leaf_bias, optimizer[1], leaf_rate)
     if objective == INNER_PRODUCT:
         _log_softmax(tree.leaf_bias, n_outputs)
+
+
+_inner_step = subroutine(_step)
+step = kernel(_step)  # for gradients that were summed elsewhere
 
 
 @kernel
@@ -92,26 +92,7 @@ def descend(
     for i in range(len(starts)):
         sweep_rows(order[starts[i] : starts[i] + size], inputs, children, parameters, settings, outputs, scratch)
         if settings.backward:
-            _step(parameters, outputs.grads, settings.objective, optimizer, rates[i, 0], rates[i, 1])
-
-
-@kernel
-def step(
-    tree: Parameters, grads: Parameters, objective: int, optimizer: Optimizer, split_rate: float, leaf_rate: float
-) -> None:
-    """One of `descend`'s steps, for gradients that were summed elsewhere."""
-    _step(tree, grads, objective, optimizer, split_rate, leaf_rate)
-
-
-@kernel
-def collect(parts: np.ndarray) -> None:
-    """Add the other rows to the first, in order, and clear them."""
-    first = pointer(parts, 0)
-    for i in range(1, len(parts)):
-        part = pointer(parts, i * parts.shape[1])
-        for j in range(parts.shape[1]):
-            first[j] += part[j]
-            part[j] = 0
+            _inner_step(parameters, outputs.grads, settings.objective, optimizer, rates[i, 0], rates[i, 1])
 
 
 @kernel

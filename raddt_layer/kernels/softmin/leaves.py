@@ -9,20 +9,7 @@ import numpy as np
 from ...losses import BLEND, CROSS_ENTROPY, INNER_PRODUCT, SQUARED_ERROR
 from ..jit import inlined, subroutine
 from ..layout import LANES, Settings
-from ..simd import (
-    Pointer,
-    Vec,
-    exp,
-    fma,
-    if_greater,
-    load,
-    log,
-    short_loops,
-    smaller,
-    splat,
-    store,
-    total,
-)
+from ..simd import Pointer, Vec, exp, fma, if_greater, load, log, short_loops, smaller, splat, store, total
 from .affine import Group, Maps, apply, backpropagate
 from .walk import VALUES_PER_PASS, Walk
 
@@ -177,11 +164,6 @@ def evaluate(leaves: Maps, group: Group, live: int, n_outputs: int, settings: Se
         for t in range(live):
             at = walk.leaf_slots[t] * LANES
             store(walk.slots, at, scale * load(walk.slots, at) * (load(walk.costs, t * LANES) - mean_cost))
-
-
-@subroutine
-def has_scalar_shortcut(settings: Settings) -> bool:
-    return settings.objective in (BLEND, SQUARED_ERROR, INNER_PRODUCT) and not settings.softmax
 
 
 @inlined

@@ -206,11 +206,8 @@ def finish(
         _unscale_rows(rows, scaling, mode == BY_BATCH and len(rows) >= MIN_BATCH, grad_rows)
 
     for j in range(len(weight)):
-        source, grad, grad_threshold = (
-            pointer(weight, j * width),
-            pointer(grad_weight, j * stride),
-            pointer(grad_split_bias, j),
-        )
+        source, grad = pointer(weight, j * width), pointer(grad_weight, j * stride)
+        grad_threshold = pointer(grad_split_bias, j)
         grad_threshold[0] = -grad_threshold[0]
         square = _dot(source, source, width) if divides_by_norm else np.float32(0)
         if square > 0:  # to stretch a split changes nothing, so its gradient has no part in that direction

@@ -107,9 +107,8 @@ class Step:
         That of the rows is empty, unless `of_rows`.
         """
         grad_x = np.empty(self.rows.shape, np.float32) if of_rows else NO_ROWS
-        losses, (grad_weight, grad_threshold, grad_slopes, grad_bias) = self._sweep(
-            objective, target, row_weight, grad_x, backward
-        )
+        losses, grads = self._sweep(objective, target, row_weight, grad_x, backward)
+        grad_weight, grad_threshold, grad_slopes, grad_bias = grads
         if not backward:
             return losses, ()
         finish(self._raw, *self._options, self._ready, (grad_x, grad_weight, grad_threshold, grad_bias))
@@ -117,21 +116,11 @@ class Step:
         width = x.shape[1]
         if width != grad_weight.shape[1]:
             grad_x, grad_weight, grad_slopes = grad_x[:, :width], grad_weight[:, :width], grad_slopes[:, :width]
-        return losses, (
-            grad_x,
-            grad_weight,
-            grad_threshold,
-            grad_bias.reshape(bias.shape),
-            grad_slopes.reshape(slopes.shape),
-        )
+        grad_bias, grad_slopes = grad_bias.reshape(bias.shape), grad_slopes.reshape(slopes.shape)
+        return losses, (grad_x, grad_weight, grad_threshold, grad_bias, grad_slopes)
 
     def _sweep(
-        self,
-        objective: int,
-        target: np.ndarray,
-        row_weight: np.ndarray,
-        grad_x: np.ndarray,
-        backward: bool,
+        self, objective: int, target: np.ndarray, row_weight: np.ndarray, grad_x: np.ndarray, backward: bool
     ) -> tuple[np.ndarray, Parameters]:
         x, _, _, bias, _ = self._raw
         tree = self._parameters

@@ -5,37 +5,20 @@ For each group, `walk.py` finds the live leaves and their weights, and `leaves.p
 
 import numpy as np
 
-from ...losses import BLEND
+from ...losses import BLEND, INNER_PRODUCT, SQUARED_ERROR
 from ..jit import kernel, subroutine
 from ..layout import LANES, Parameters, Settings, SweepInputs, SweepOutputs
 from ..simd import Pointer, pointer, short_loops, smaller
 from .affine import Group, Maps, backpropagate, load_group, store_row_gradients
-from .leaves import evaluate, evaluate_scalars, has_scalar_shortcut
+from .leaves import evaluate, evaluate_scalars
 from .walk import Scratch, Walk, decay_of, go_down, go_up, walk_in
 
 
 @subroutine
 def _maps(weight: np.ndarray, bias: np.ndarray, grad_weight: np.ndarray, grad_bias: np.ndarray, width: int) -> Maps:
     stride = weight.shape[1]
-    return Maps(
-        pointer(weight, 0),
-        pointer(bias, 0),
-        pointer(grad_weight, 0),
-        pointer(grad_bias, 0),
-        smaller(width, stride),
-        stride,
-    )
-
-
-@subroutine
-def _group_in(memory: np.ndarray, needs_grad: bool) -> Group:
-    size = memory.shape[1]
-    return Group(
-        rows=pointer(memory, 0),
-        columns=pointer(memory, size),
-        grad_columns=pointer(memory, 2 * size),
-        needs_grad=needs_grad,
-    )
+    width = smaller(width, stride)  # 0 for constant leaves
+    return Maps(pointer(weight, 0), pointer(bias, 0), pointer(grad_weight, 0), pointer(grad_bias, 0), width, stride)
 
 
 @subroutine
@@ -90,9 +73,11 @@ def _sweep(
     decay = decay_of(settings)
     splits = _maps(parameters.split_weight, parameters.split_bias, grads.split_weight, grads.split_bias, settings.width)
     leaves = _maps(parameters.leaf_weight, parameters.leaf_bias, grads.leaf_weight, grads.leaf_bias, settings.width)
-    group = _group_in(scratch.group, len(grad_x) > 0)
+    memory, span = scratch.group, stride * LANES
+    group = Group(pointer(memory, 0), pointer(memory, span), pointer(memory, 2 * span), len(grad_x) > 0)
     walk = walk_in(scratch)
-    is_scalar = n_outputs == 1 and leaves.stride == 0 and has_scalar_shortcut(settings)
+    has_shortcut = settings.objective in (BLEND, SQUARED_ERROR, INNER_PRODUCT) and not settings.softmax
+    is_scalar = has_shortcut and n_outputs == 1 and leaves.stride == 0
 
     for start in range(0, len(order), LANES):
         size = smaller(LANES, len(order) - start)

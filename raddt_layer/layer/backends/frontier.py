@@ -24,7 +24,7 @@ def blend(batch: Batch, router: Router, leaves: Leaves) -> Tensor:
     batch = batch.standardized()
 
     def blend_at(tau: float) -> Tensor:
-        row, share, outputs = _live_leaves(batch.rows, router, leaves, tau)
+        row, share, outputs = live_leaves(batch.rows, router, leaves, tau)
         values = outputs.exp() if leaves.loss.has_classes else outputs
         return _sum_by_row(share.unsqueeze(1) * values, row, len(batch.rows))
 
@@ -40,12 +40,12 @@ def blend(batch: Batch, router: Router, leaves: Leaves) -> Tensor:
 
 def expected_loss(batch: Batch, router: Router, leaves: Leaves, y: Tensor, row_weight: Tensor) -> Tensor:
     tau = cutoff(router.shape.n_leaves, float(router.alpha))
-    row, share, outputs = _live_leaves(batch.standardized().rows, router, leaves, tau)
+    row, share, outputs = live_leaves(batch.standardized().rows, router, leaves, tau)
     total = _sum_by_row(share * leaves.loss.tensor_value(outputs, y[row]), row, len(y)) @ row_weight
     return reference.nan_unless_finite(total, router, leaves)
 
 
-def _live_leaves(x: Tensor, router: Router, leaves: Leaves, tau: float) -> tuple[Tensor, Tensor, Tensor]:
+def live_leaves(x: Tensor, router: Router, leaves: Leaves, tau: float) -> tuple[Tensor, Tensor, Tensor]:
     """For each pair of a row and a leaf with α U ≤ `tau`: the row, S, and the leaf's output."""
     alpha = float(router.alpha)
     row, leaf, violation = _walk(x, router.divided(), tau / alpha)

@@ -5,21 +5,28 @@ over all parts of all ranks, so the ranks' trees stay equal. Rows are drawn for 
 While one thread takes a window's steps, of which the optimiser's part is serial, the others read the next window.
 """
 
+import math
 from collections.abc import Callable, Iterator
 from functools import partial
-from itertools import zip_longest
 
 import numpy as np
 import torch
 
-from ...kernels.layout import Parameters, Settings
-from ...trees.leaf_fits import center_sums
+from ...functional import Shape
+from ...kernels.fitting.descent import step
+from ...kernels.layout import Parameters, Settings, SweepOutputs
+from ...kernels.softmin.sweep import sweep
+from ...kernels.softmin.walk import scratch_for
+from ...layer.backends import frontier
+from ...layer.leaves import Leaves
+from ...layer.router import Router
+from ...losses import INNER_PRODUCT, SquaredError
+from ...trees.leaf_fits import TINY
 from ...trees.problem import Problem
 from ...trees.splits import Splits
-from ..data.stream import Stream
-from .base import Descent
-from .gradients import Batches, KernelBatches, TorchBatches
-from .whitening import SplitWhitening
+from ..table import Stream
+from .coordinates import SplitWhitening
+from .descent import Descent, kernel_inputs
 
 _ROWS_PER_THREAD = 2048  # of a step. The parts do not depend on `n_jobs`, so neither does their sum.
 _WINDOW_CELLS = 2**21  # of the rows of one part
@@ -37,59 +44,109 @@ _MAX_WHITENED_CELLS = 2**24
 _FEW_ROWS_PER_SPLIT = 4
 _LEAF_RATE_EXPONENT = -0.4
 
-_Drawn = tuple[Problem, np.random.Generator]  # one part's rows for a window, and its generator
 
-
-def can_whiten(stream: Stream, n_nodes: int) -> bool:
+def can_whiten(problem: Problem, n_nodes: int) -> bool:
     """Whether so many nodes can each have whitened coordinates. Sparse splits need the original columns."""
-    width = stream.blank.n_features
-    affordable = width <= _MAX_WHITENED_FEATURES and n_nodes * width**2 <= _MAX_WHITENED_CELLS
-    return affordable and not stream.blank.sparse
+    width = problem.n_features
+    return width <= _MAX_WHITENED_FEATURES and n_nodes * width**2 <= _MAX_WHITENED_CELLS and not problem.sparse
+
+
+class Part:
+    """One part's `rows` for a window, dealt into `count` minibatches for the tree of `descent` as it is now.
+
+    With a `device`, its gradients are taken there by the pruned frontier. The parameters stay on the CPU.
+    """
+
+    def __init__(
+        self,
+        rows: Problem,
+        count: int,
+        descent: Descent,
+        settings: Settings,
+        rng: np.random.Generator,
+        device: torch.device | None,
+    ) -> None:
+        self._descent = descent
+        self._settings = settings
+        self._device = device
+        self._inputs = kernel_inputs(rows, settings)
+        self._losses = np.zeros((len(rows), 1), np.float32)
+        order = descent.grouped_order(self._inputs.x, rng) if device is None else rng.permutation(len(rows))
+        self._batches = np.array_split(order, count)
+
+    def add_gradient(self, index: int, grads: Parameters) -> None:
+        """Add to `grads` the gradient of the weighted loss, summed over minibatch number `index`."""
+        rows, children, tree = self._batches[index], self._descent.children, self._descent.parameters
+        if self._device is None:
+            outputs = SweepOutputs(self._losses, grads)
+            sweep(rows, self._inputs, children, tree, self._settings, outputs, scratch_for(tree))
+        else:
+            self._sweep_on_device(rows, grads)
+
+    def loss_and_mass(self) -> np.ndarray:
+        """The sum of the weighted losses that `add_gradient` met, and that of the rows' weights."""
+        weight = self._inputs.row_weight
+        return np.array([weight @ self._losses[:, 0], weight.sum()], np.float64)
+
+    @torch.inference_mode(False)
+    @torch.enable_grad()
+    def _sweep_on_device(self, rows: np.ndarray, grads: Parameters) -> None:
+        descent, settings, loss = self._descent, self._settings, self._descent.problem.model.loss
+        send = partial(torch.tensor, device=self._device)
+        x, target, weight = (send(array[rows]) for array in self._inputs)
+        tensors = [send(array, requires_grad=True) for array in descent.parameters]
+        split_weight, split_bias, leaf_weight, leaf_bias = tensors
+        router = Router(split_weight, -split_bias, Shape(descent.children), torch.tensor(settings.alpha), False)
+        bias = leaf_bias.reshape(-1, target.shape[1])
+        slopes = leaf_weight.reshape(*bias.shape, -1) if leaf_weight.numel() else None
+        is_linked = settings.objective == INNER_PRODUCT  # the leaves are stored as outputs, and the step sees to that
+        leaves = Leaves(bias, slopes, SquaredError() if is_linked else loss)
+        row, share, outputs = frontier.live_leaves(x, router, leaves, settings.cutoff)
+        costs = (outputs * target[row]).sum(dim=-1) if is_linked else loss.tensor_value(outputs, target[row])
+        row_losses = torch.zeros_like(weight).index_add(0, row, share * costs)
+        found = torch.autograd.grad(row_losses @ weight, tensors, materialize_grads=True)
+        for total, gradient in zip(grads, found, strict=True):
+            total += gradient.numpy(force=True)
+        self._losses[rows, 0] = row_losses.numpy(force=True)
 
 
 class StreamedDescent(Descent):
     """Deep nodes hold thin slices of the rows. So each split is trained in coordinates that whiten its own rows, in
-    which α has the same meaning at every depth. With a `device`, the gradients are taken there."""
+    which α has the same meaning at every depth."""
 
     def __init__(self, stream: Stream, start: Splits, rng: np.random.Generator, device: torch.device | None) -> None:
-        self.stream = stream
-        self.device = device
+        self._stream = stream
+        self._runner = stream.table.runner
+        self._device = device
         sample = stream.sample(max(_START_ROWS_PER_SPLIT * len(start.children), _MIN_START_ROWS), rng)
-        super().__init__(sample, stream.blank, start, rng)
+        super().__init__(sample, stream.table.blank, start, rng)
 
     def run(self, alpha: float, steps: int, batch_size: int) -> float:
-        from ...kernels.fitting.descent import step
-
-        whitening, centers = self._whitening_and_centers()
-        optimizer = self._optimizer(centers, batch_size)
+        whitens = self.n_splits > 0 and can_whiten(self.problem, self.n_splits)
+        mass, centers, grams = self._node_moments(squares=whitens)
+        splits = slice(self.n_splits)
+        whitening = SplitWhitening(self.parameters, mass[splits], grams[splits]) if whitens else None
+        if whitening is not None:
+            centers[splits] = centers[splits] @ whitening.inverse_roots.mT
+        optimizer = self._optimizer(centers[:, 0], batch_size)
         settings = self.settings(alpha)
         rates = self._rates(alpha, steps) * self._rate_factors(batch_size)
-        n_parts, part_rows = self._divide(batch_size)
-        summed = _SummedGradient(self.parameters, n_parts, self.stream)
-        windows = np.array_split(rates, self._count_windows(steps, batch_size))
-        dealt = self._deal([len(window) for window in windows], n_parts, part_rows, settings)
 
-        for window, parts in zip(windows, dealt, strict=True):
-            for index, (split_rate, leaf_rate) in enumerate(window):
-                grads = summed.compute(parts, index)
+        # The windows do not depend on this rank's share of the rows, for all ranks meet between two of them.
+        cells_per_step = (self.problem.n_features + self.problem.y.shape[1]) * min(batch_size, _ROWS_PER_THREAD)
+        window_steps = np.clip(_WINDOW_CELLS // cells_per_step, 1, _MAX_WINDOW_STEPS)
+        windows = np.array_split(rates, math.ceil(steps / window_steps))
+
+        for window, parts in zip(windows, self._deal([*map(len, windows)], batch_size, settings), strict=True):
+            for grads, (split_rate, leaf_rate) in zip(self._gradients(parts, len(window)), window, strict=True):
                 if whitening is None:
                     step(self.parameters, grads, settings.objective, optimizer, split_rate, leaf_rate)
                 else:
                     grads = whitening.whiten_gradients(grads)
                     step(whitening.whitened, grads, settings.objective, optimizer, split_rate, leaf_rate)
                     whitening.update_original()
-        return self._mean_loss(parts)
-
-    def _whitening_and_centers(self) -> tuple[SplitWhitening | None, np.ndarray]:
-        """The whitening, if any, and the centre of each node's rows in the coordinates in which it is trained."""
-        whiten = self.n_splits > 0 and can_whiten(self.stream, self.n_splits)
-        mass, means, grams = center_sums(self._node_sums(squares=whiten))
-        if not whiten:
-            return None, means[:, 0]
-        splits = slice(self.n_splits)
-        whitening = SplitWhitening(self.parameters, mass[splits], grams[splits])
-        means[splits] = whitening.whiten_points(means[splits])
-        return whitening, means[:, 0]
+        loss, weight = self._runner.ranks.total(sum((part.loss_and_mass() for part in parts), np.zeros(2)))
+        return float(loss / max(weight, TINY))
 
     def _rate_factors(self, batch_size: int) -> list[float]:
         """The factors by which a large tree slows down its splits and its leaves.
@@ -101,86 +158,40 @@ class StreamedDescent(Descent):
         leaf_factor = 1.0 if self.problem.model.loss.has_classes else (self.n_splits + 1) ** _LEAF_RATE_EXPONENT
         return [split_factor, leaf_factor]
 
-    def _divide(self, batch_size: int) -> tuple[int, int]:
-        """This rank's number of parts, and the rows of each in one step. A device takes all rows as one part."""
-        own_rows = self.stream.own_share(batch_size)
-        if own_rows == 0:
-            return 0, 0
-        n_parts = _divide_up(own_rows, _ROWS_PER_THREAD) if self.device is None else 1
-        return n_parts, _divide_up(own_rows, n_parts)
-
-    def _count_windows(self, steps: int, batch_size: int) -> int:
-        """It does not depend on this rank's share of the rows, for all ranks meet between two windows."""
-        cells_per_step = (self.problem.n_features + self.problem.y.shape[1]) * min(batch_size, _ROWS_PER_THREAD)
-        window_steps = int(np.clip(_WINDOW_CELLS // cells_per_step, 1, _MAX_WINDOW_STEPS))
-        return _divide_up(steps, window_steps)
-
-    def _deal(self, lengths: list[int], n_parts: int, part_rows: int, settings: Settings) -> Iterator[list[Batches]]:
-        """The parts of each window of so many steps.
+    def _deal(self, lengths: list[int], batch_size: int, settings: Settings) -> Iterator[list[Part]]:
+        """The parts of each window of so many steps. A device takes all of this rank's rows as one part.
 
         Rows are read one window ahead. They are dealt into minibatches only when their window starts, as that groups
         them by the leaves of the tree as it is then.
         """
-        runner = self.stream.table.runner
+        own_rows = self._stream.own_share(batch_size)
+        n_parts = math.ceil(own_rows / (_ROWS_PER_THREAD if self._device is None else batch_size))
 
-        def begin_reading(steps: int) -> Callable[[], list[_Drawn]]:
-            return runner.begin([partial(self._draw, steps * part_rows, rng) for rng in self.rng.spawn(n_parts)])
+        def read(steps: int, rng: np.random.Generator) -> Callable[[], Part]:
+            rows = self._stream.draw(steps * math.ceil(own_rows / n_parts), rng)
+            return partial(Part, rows, steps, self, settings, rng, self._device)
 
-        self.stream.check()
-        finish_reading = begin_reading(lengths[0])
-        for steps, next_steps in zip_longest(lengths, lengths[1:]):
-            parts = runner.call_all([partial(self._batches, *drawn, steps, settings) for drawn in finish_reading()])
-            if next_steps is None:
-                yield parts
-            else:
-                finish_reading = begin_reading(next_steps)
-                yield parts
-                self.stream.check()
+        readings = (self._runner.begin([partial(read, n, rng) for rng in self.rng.spawn(n_parts)]) for n in lengths)
+        finish_reading = next(readings, None)
+        while finish_reading is not None:
+            self._runner.check_on_all_ranks()
+            parts = self._runner.call_all(finish_reading())
+            finish_reading = next(readings, None)
+            yield parts
 
-    def _draw(self, count: int, rng: np.random.Generator) -> _Drawn:
-        return self.stream.draw(count, rng), rng
+    def _gradients(self, parts: list[Part], steps: int) -> Iterator[Parameters]:
+        """That of each step of a window, summed over all parts of all ranks. Each is valid until the next.
 
-    def _batches(self, rows: Problem, rng: np.random.Generator, steps: int, settings: Settings) -> Batches:
-        if self.device is None:
-            return KernelBatches(rows, steps, self, settings, rng)
-        return TorchBatches(rows, steps, self, settings, rng, self.device)
-
-    def _mean_loss(self, parts: list[Batches]) -> float:
-        """Over one window's rows on all ranks."""
-        own = sum((part.loss_and_mass() for part in parts), np.zeros(2))
-        loss, mass = self.stream.table.ranks.total(own)
-        return float(loss / max(mass, 1e-300))
-
-
-class _SummedGradient:
-    """The parts' gradients are views of the rows of one array, so that they are added up and sent as a whole."""
-
-    def __init__(self, parameters: Parameters, n_parts: int, stream: Stream) -> None:
-        self._parameters = parameters
-        self._runner = stream.table.runner
-        self._ranks = stream.table.ranks
-        self._flat = np.zeros((max(n_parts, 1), parameters.size), np.float32)  # a rank without rows needs the sum too
-        self._grads = [_shaped_like(parameters, row) for row in self._flat]
-
-    def compute(self, parts: list[Batches], index: int) -> Parameters:
-        """The gradient on minibatch `index` of all parts of all ranks. It is valid until the next call."""
-        from ...kernels.fitting.descent import collect
-
-        self._flat[0] = 0  # `collect` has cleared the other rows
-        pairs = zip(parts, self._grads, strict=False)
-        self._runner.call_all([partial(part.add_gradient, index, self._parameters, grads) for part, grads in pairs])
-        collect(self._flat)
-        if self._ranks.count > 1:
-            self._flat[0] = self._ranks.total(self._flat[0])
-        return self._grads[0]
-
-
-def _shaped_like(parameters: Parameters, flat: np.ndarray) -> Parameters:
-    """Views of consecutive pieces of `flat`."""
-    ends = np.cumsum([array.size for array in parameters])
-    pieces = np.split(flat, ends[:-1])
-    return Parameters(*(piece.reshape(array.shape) for piece, array in zip(pieces, parameters, strict=True)))
-
-
-def _divide_up(total: int, size: int) -> int:
-    return -(-total // size)
+        The parts' gradients are views of the rows of one array, so that they are added up and sent as a whole.
+        """
+        flat = np.zeros((max(len(parts), 1), self.parameters.size), np.float32)  # a rank without rows needs the sum too
+        grads = [self.parameters.views_of(row) for row in flat]
+        for index in range(steps):
+            pairs = zip(parts, grads, strict=False)
+            self._runner.call_all([partial(part.add_gradient, index, own) for part, own in pairs])
+            for other in flat[1:]:
+                flat[0] += other
+            if self._runner.ranks.count > 1:
+                flat[0] = self._runner.ranks.total(flat[0])
+            yield grads[0]
+            flat[:] = 0

@@ -9,7 +9,6 @@ import threading
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
@@ -19,6 +18,7 @@ from ...trees.problem import Problem
 from ...trees.pruning import limit_leaves, prune
 from ...trees.search import MIN_GAIN, PERFECT_LOSS, Move, Subtree, offer, sweep, wander
 from ...trees.splits import Splits
+from ..options import Options
 from ..result import Candidate
 from ..runner import Runner
 from . import limited_moves
@@ -51,39 +51,12 @@ _FINAL_PASSES = 3  # on all rows, for each unit of effort, after the first
 _MAX_SEARCHED_LEAVES = 64  # for a larger oblique tree, gradient descent does as well on new rows, in far less time
 
 
-class SearchOptions(NamedTuple):
-    """The arguments of `fit_tree` that steer the search."""
-
-    depth: int | None  # None: chosen by the rows
-    max_leaves: int | None
-    effort: float
-    starts: int
-    alphas: Sequence[float] | None
-    margins: str | None
-    regularize: bool
-    min_leaf_rows: int = 0  # 0: a leaf needs a row, but one of the teacher's will do
-    init: Splits | None = None
-    saved: bool = True  # False for a search that only proposes a start
-
-    @property
-    def grown_depth(self) -> int:
-        """One level more than `max_leaves` needs, at most: pruning would only take further ones away again."""
-        depth = self.depth or 0
-        if self.max_leaves is None:
-            return depth
-        return min(depth, (self.max_leaves - 1).bit_length() + 1)
-
-    @property
-    def most_leaves(self) -> int:
-        within_depth = 1 << (self.depth or 0)
-        return min(within_depth, self.max_leaves or within_depth)
-
-
 class Search:
     """The search for the tree of least exact loss on a problem, which must have rows.
 
     Args:
         negligible: a subtree that could gain less than this of the summed loss is left alone.
+        is_saved: whether to tell the runner of better trees. Not so for a search that only proposes a start.
 
     Attributes:
         root: at all times the best whole tree so far.
@@ -93,14 +66,16 @@ class Search:
     def __init__(
         self,
         problem: Problem,
-        options: SearchOptions,
+        options: Options,
         runner: Runner,
         rng: np.random.Generator,
         negligible: float = 0.0,
+        is_saved: bool = True,
     ) -> None:
         self.problem = problem
         self.options = options
         self.runner = runner
+        self._announce = runner.improved if is_saved else lambda: None
         self._init = options.init or Splits.leaf(problem.n_features)
         node = Node.from_splits(self._init, Dataset(problem))
         self.root = Subtree(node, options.grown_depth, options.most_leaves, rng, negligible, runner.check, runner.map)
@@ -140,7 +115,7 @@ class Search:
 
     def result(self) -> Splits:
         """The best tree so far, within the limit on leaves."""
-        return limit_leaves(self.root.node.to_splits(), self.problem, self.options.max_leaves)
+        return limit_leaves(self.root.node.to_splits(), self.problem, self.options.max_leaf_nodes)
 
     # Oblique splits
 
@@ -309,14 +284,7 @@ class Search:
         self._record(step)
         return is_adopted
 
-    # The record
-
     def _record(self, step: str) -> None:
         loss = self.root.node.loss / self.problem.mass
         self.history.append(Candidate(self._best_start, math.nan, math.nan, loss, step))
         self._announce()
-
-    def _announce(self) -> None:
-        """Tell the runner that there may be a better tree to save."""
-        if self.options.saved:
-            self.runner.improved()

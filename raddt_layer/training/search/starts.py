@@ -11,12 +11,15 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ...kernels.fitting.cuts import sorted_cuts
+from ...kernels.layout import MIN_GAP
+from ...trees.leaf_fits import TINY
 from ...trees.nodes import Dataset, Node, Split
 from ...trees.problem import Problem
 from ...trees.search import Subtree
 from ...trees.splits import Splits, widen
-from ..descent.annealing import BATCH_SIZE, MemoryDescent
 from ..descent.coordinates import Coordinates
+from ..descent.descent import BATCH_SIZE, MemoryDescent
 
 # Starts are numbered. Number 0 is greedy, and the others take these kinds in turn.
 _KINDS = ("guided", "random")
@@ -103,20 +106,16 @@ def grow(
 
 def _greedy_cut(problem: Problem, axes: np.ndarray | None) -> Split | None:
     """None if the rows differ along no direction."""
-    from ...kernels.fitting.cuts import best_cuts
-
     directions = np.eye(problem.n_features) if axes is None else axes
     if not problem.sparse:
         directions = np.vstack([directions, _least_squares_direction(problem, None)])
-    gains, thresholds = best_cuts(directions @ problem.x.T, problem.y, problem.weight)
+    gains, thresholds = sorted_cuts(directions @ problem.x.T, problem.y, problem.weight)
     best = gains.argmax()
     return Split(directions[best], thresholds[best]) if gains[best] >= 0 else None
 
 
 def _median_cut(problem: Problem, kind: str, rng: np.random.Generator) -> Split | None:
     """Midway through the gap between rows that is nearest to the median. None if there is no gap."""
-    from ...kernels.fitting.cuts import MIN_GAP
-
     direction = rng.normal(size=problem.n_features) / problem.n_features**0.5  # of about unit length
     if kind == "guided":
         direction = _GUIDED_NOISE * direction + _least_squares_direction(problem, rng)
@@ -152,4 +151,4 @@ def _least_squares_direction(problem: Problem, rng: np.random.Generator | None) 
         direction = slopes @ mixes[:, -1]
     else:
         direction = slopes @ rng.normal(size=n_outputs)
-    return direction / max(float(np.linalg.norm(direction)), 1e-300)
+    return direction / max(float(np.linalg.norm(direction)), TINY)

@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...trees.problem import Categories, Problem
-from .ensemble import compress_tails
-from .folds import FOLDS
+from ...trees.problem import Problem
+from .ensemble import FOLDS, compress_tails
 
 # A score shows what a level adds, but not how it changes the effect of other columns. So the narrowest categories also
 # keep their one-hot features, for as long as the table has no more than so many.
@@ -34,8 +33,8 @@ class Coding(NamedTuple):
     @classmethod
     def plain(cls, problem: Problem) -> "Coding":
         """Every feature as it is."""
-        categories = problem.categories or Categories.numeric(problem.n_features)
-        return cls(np.eye(problem.n_features, dtype=bool), categories.column, ~categories.is_level)
+        is_number = np.ones(problem.n_features, bool) if problem.categories is None else ~problem.categories.is_level
+        return cls(np.eye(problem.n_features, dtype=bool), problem.columns, is_number)
 
     def take(self, coded: np.ndarray) -> "Coding":
         return Coding(self.matrix[:, coded], self.column[coded], self.is_number[coded])
@@ -62,20 +61,31 @@ def with_scores(problem: Problem, fold_of_row: np.ndarray) -> tuple[Coding, np.n
     groups = sorted((group for group in groups if len(group) >= _LEAST_SCORED_LEVELS), key=len, reverse=True)
     if problem.categories is None or not groups:
         return plain, problem.x
-    model = _AdditiveModel(problem, problem.categories, fold_of_row)
+    categories = problem.categories
+    design = np.where(categories.is_level, problem.x * categories.scale, compress_tails(problem.x))
+    effects, fold_effects, negligible = _additive_model(problem, design, fold_of_row)
+    n_scores = min(effects.shape[1] - problem.model.loss.has_classes, _MOST_SCORES)
     is_kept = np.ones(problem.n_features, bool)
-    parts = []
+    weights, columns, out_of_fold = [], [], []  # of each score
     for group in groups:
-        if np.count_nonzero(is_kept) + len(groups) > _ROOMY_FEATURES:
-            is_kept[group] = False
-        parts += model.scores(group)
+        is_kept[group] = np.count_nonzero(is_kept) + len(groups) <= _ROOMY_FEATURES
+        share = categories.center[group]
+        # A score for each main direction of the category's effects that tells levels apart.
+        for direction in np.linalg.svd(effects[group] * np.sqrt(share)[:, None], full_matrices=False).Vh[:n_scores]:
+            values = _merged(effects[group] @ direction, share * problem.mass, negligible)
+            if np.ptp(values) == 0:
+                continue
+            spread = np.sqrt(share @ np.square(values - share @ values))
+            weights.append(np.zeros(problem.n_features))
+            weights[-1][group] = values * categories.scale[group] / spread
+            columns.append(categories.column[group[0]])
+            by_fold = design[:, group] @ np.column_stack([fold[group] @ direction for fold in fold_effects]) / spread
+            out_of_fold.append(by_fold[np.arange(len(problem)), fold_of_row])
+
     kept = plain.take(np.flatnonzero(is_kept))
-    coding = Coding(
-        np.column_stack([kept.matrix.astype(np.float64), *(part.weight for part in parts)]),
-        np.array([*kept.column, *(part.column for part in parts)]),
-        np.append(kept.is_number, np.zeros(len(parts), bool)),
-    )
-    return coding, np.column_stack([problem.x[:, is_kept], *(part.out_of_fold for part in parts)])
+    matrix = np.column_stack([kept.matrix.astype(np.float64), *weights])
+    coding = Coding(matrix, np.array([*kept.column, *columns]), np.append(kept.is_number, np.zeros(len(weights), bool)))
+    return coding, np.column_stack([problem.x[:, is_kept], *out_of_fold])
 
 
 def coded_problem(problem: Problem, coding: Coding, x: np.ndarray) -> Problem:
@@ -84,64 +94,32 @@ def coded_problem(problem: Problem, coding: Coding, x: np.ndarray) -> Problem:
     return replace(problem, x=x, categories=None, model=problem.model._replace(columns=columns))
 
 
-class _Score(NamedTuple):
-    column: int
-    weight: np.ndarray  # (features,) on the standardised features
-    out_of_fold: np.ndarray  # (rows,)
+def _additive_model(
+    problem: Problem, design: np.ndarray, fold_of_row: np.ndarray
+) -> tuple[np.ndarray, list[np.ndarray], float]:
+    """Ridge regression of the target on all numbers and levels.
 
-
-class _AdditiveModel:
-    """Ridge regression of the target on all numbers and levels: on all rows, and without each fold."""
-
-    def __init__(self, problem: Problem, categories: Categories, fold_of_row: np.ndarray) -> None:
-        self._problem = problem
-        self._categories = categories
-        self._fold_of_row = fold_of_row
-        self._design = np.where(categories.is_level, problem.x * categories.scale, compress_tails(problem.x))
-        y = problem.y - problem.weight @ problem.y / problem.mass
-
-        grams = []
-        crosses = []
-        for fold in range(FOLDS):
-            rows = np.flatnonzero(fold_of_row == fold)
-            weighted = self._design[rows].T * problem.weight[rows]
-            grams.append(weighted @ self._design[rows])
-            crosses.append(weighted @ y[rows])
-        cross = sum(crosses)
-        least_error = np.inf
-        for prior_rows in _PRIOR_ROWS:
-            gram = sum(grams) + prior_rows * np.eye(problem.n_features)
-            fold_effects = [np.linalg.solve(gram - own, cross - crosses[fold]) for fold, own in enumerate(grams)]
-            predictions = (self._design @ np.array(fold_effects))[fold_of_row, np.arange(len(y))]
-            error = problem.weight @ np.square(y - predictions).sum(axis=1)
-            if error > _CLEARLY_BETTER * least_error:
-                break
-            least_error = error
-            self._effects = np.linalg.solve(gram, cross)  # (features, outputs)
-            self._fold_effects = fold_effects
-
-        noise = problem.weight @ np.square(y - self._design @ self._effects).mean(axis=1) / problem.mass
-        self._negligible = max(noise, _NEGLIGIBLE_VARIANCE * problem.weight @ np.square(y).mean(axis=1))
-
-    def scores(self, group: np.ndarray) -> list[_Score]:
-        """Of the category with these features: one for each main direction of its effects that tells levels apart."""
-        share = self._categories.center[group]
-        effects = self._effects[group]
-        n_scores = min(effects.shape[1] - self._problem.model.loss.has_classes, _MOST_SCORES)
-        _, _, directions = np.linalg.svd(effects * np.sqrt(share)[:, None], full_matrices=False)
-        levels = self._design[:, group]
-        scores = []
-        for direction in directions[:n_scores]:
-            values = _merged(effects @ direction, share * self._problem.mass, self._negligible)
-            spread = np.sqrt(share @ np.square(values - share @ values))
-            if np.ptp(values) == 0:
-                continue
-            weight = np.zeros(self._problem.n_features)
-            weight[group] = values * self._categories.scale[group] / spread
-            by_fold = levels @ np.column_stack([fold[group] @ direction for fold in self._fold_effects]) / spread
-            out_of_fold = by_fold[np.arange(len(by_fold)), self._fold_of_row]
-            scores.append(_Score(int(self._categories.column[group[0]]), weight, out_of_fold))
-        return scores
+    Returns the effects (features, outputs) on all rows, those without each fold, and a negligible squared error.
+    """
+    y = problem.y - problem.weight @ problem.y / problem.mass
+    grams, crosses = [], []
+    for fold in range(FOLDS):
+        rows = np.flatnonzero(fold_of_row == fold)
+        weighted = design[rows].T * problem.weight[rows]
+        grams.append(weighted @ design[rows])
+        crosses.append(weighted @ y[rows])
+    cross = sum(crosses)
+    least_error = np.inf
+    for prior_rows in _PRIOR_ROWS:
+        gram = sum(grams) + prior_rows * np.eye(problem.n_features)
+        by_fold = [np.linalg.solve(gram - own, cross - crosses[fold]) for fold, own in enumerate(grams)]
+        predictions = (design @ np.array(by_fold))[fold_of_row, np.arange(len(y))]
+        error = problem.weight @ np.square(y - predictions).sum(axis=1)
+        if error > _CLEARLY_BETTER * least_error:
+            break
+        least_error, effects, fold_effects = error, np.linalg.solve(gram, cross), by_fold
+    noise = problem.weight @ np.square(y - design @ effects).mean(axis=1) / problem.mass
+    return effects, fold_effects, max(noise, _NEGLIGIBLE_VARIANCE * problem.weight @ np.square(y).mean(axis=1))
 
 
 def _merged(effects: np.ndarray, mass: np.ndarray, negligible: float) -> np.ndarray:

@@ -8,15 +8,16 @@ the average has seen them all.
 import math
 from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 
 from ...trees.problem import Problem
 from ..runner import Runner
-from .boosting import Booster
-from .folds import FOLDS
-from .members import LinearModel, SoftTree
+from .members import Booster, Member, linear_model, soft_tree
+
+FOLDS = 5
+_INSPECTED_ROWS = 2000  # on which the distinct values of each column are counted
+_RARELY_REPEATED = 100  # with this many possible rows for each real one, few rows are equal by chance
 
 _TAIL = 3.0  # standard deviations, beyond which the teacher sees a feature on a log scale
 _MAX_BOOSTED_OUTPUTS = 8  # with more, boosted and linear models are slow and add little
@@ -32,15 +33,27 @@ _FOLDS_OF_LARGE_TABLE = 3  # that get members
 
 _PROGRESS_PER_MEMBER = 0.025  # as a share of the whole fit
 
-Member = Callable[[np.ndarray], np.ndarray]  # from features (rows, columns) to values (rows, outputs)
 
+def deal_folds(problem: Problem, rng: np.random.Generator) -> np.ndarray:
+    """(rows,): each row's fold. Rows are dealt in the order of their targets, so that each class is spread evenly.
 
-class _Task(NamedTuple):
-    """A member to fit. It has a generator of its own, so that the result does not depend on the number of threads."""
+    Copies of a row share a fold, or memorising would look like learning. But where the columns allow few distinct rows,
+    new data repeats them too, and they are dealt like any others.
+    """
+    originals, original_of_row = problem.distinct_rows(rng)
+    # Columns with two values are not counted: they are often one-hot, and allow far fewer rows than their product.
+    n_values = [len(np.unique(column)) for column in problem.x[originals[:_INSPECTED_ROWS]].T]
+    log_possible_rows = sum(np.log(count) for count in n_values if count > 2)
+    if len(originals) < 2 * FOLDS or log_possible_rows < np.log(_RARELY_REPEATED * len(originals)):
+        originals = original_of_row = np.arange(len(problem))
 
-    kind: str
-    fold: int
-    rng: np.random.Generator
+    y = problem.y[originals]
+    target = y.argmax(axis=1) if problem.model.loss.has_classes else y[:, 0]
+    shuffled = rng.permutation(len(originals))  # breaks the ties between equal targets
+    order = shuffled[np.argsort(target[shuffled], kind="stable")]
+    fold = np.empty(len(originals), np.int64)
+    fold[order] = np.arange(len(originals)) % FOLDS
+    return fold[original_of_row]
 
 
 class Teacher:
@@ -85,15 +98,11 @@ class Teacher:
         """For the problem's own rows, the blend of the members that did not see the row; NaN if all did."""
         blend = np.full((len(x), self.held_out[0].y.shape[1]), np.nan)
         for fold in range(len(self.held_out)):
-            blend[fold_of_row == fold] = self._blend_of_fold(fold, compress_tails(x[fold_of_row == fold]))
+            blend[fold_of_row == fold] = self.blend_of_fold(fold, compress_tails(x[fold_of_row == fold]))
         return blend
 
-    def row_errors(self, fold: int, x: np.ndarray) -> np.ndarray:
-        """(rows,): the weighted squared errors on the fold's first held-out rows, if their features were `x`."""
-        rows = self.held_out[fold].subset(np.arange(len(x)))
-        return rows.weight * ((self._blend_of_fold(fold, x) - rows.y) ** 2).sum(axis=1)
-
-    def _blend_of_fold(self, fold: int, x: np.ndarray) -> np.ndarray:
+    def blend_of_fold(self, fold: int, x: np.ndarray) -> np.ndarray:
+        """Of the members that left this fold out, for rows as they see them."""
         parts = [self._shares[kind] * self._predict(members[fold], x) for kind, members in self._members.items()]
         return np.sum(parts, axis=0)
 
@@ -104,41 +113,39 @@ class Teacher:
     def _add_members(self, rows: Problem, fold_of_row: np.ndarray, folds: range, rng: np.random.Generator) -> None:
         """Fit a member of each remaining kind for each of these folds."""
 
-        def fit(task: _Task) -> Member:
-            train = rows.subset(fold_of_row != task.fold).sample(_MOST_TRAINING_ROWS, task.rng)
-            return self._kinds[task.kind](train, self.held_out[task.fold], task.rng, self._runner.check)
+        def fit(task: tuple[str, int, np.random.Generator]) -> Member:
+            kind, fold, own_rng = task
+            train = rows.subset(fold_of_row != fold).sample(_MOST_TRAINING_ROWS, own_rng)
+            return self._kinds[kind](train, self.held_out[fold], own_rng, self._runner.check)
 
         self.held_out += [rows.subset(fold_of_row == fold).sample(_MOST_HELD_OUT_ROWS, rng) for fold in folds]
-        tasks = [_Task(kind, fold, rng.spawn(1)[0]) for kind in self._members for fold in folds]
-        for task, member in zip(tasks, self._runner.map(fit, tasks), strict=True):
-            self._members[task.kind].append(member)
+        tasks = [(kind, fold, rng.spawn(1)[0]) for kind in self._members for fold in folds]
+        for (kind, _, _), member in zip(tasks, self._runner.map(fit, tasks), strict=True):
+            self._members[kind].append(member)
             self._runner.advance(_PROGRESS_PER_MEMBER)
 
     def _weigh_kinds(self) -> None:
         """Give each kind its share in the blend of least held-out error, and drop those with hardly any."""
         residuals = np.column_stack([self._held_out_residuals(members) for members in self._members.values()])
         shares = _convex_shares(residuals)
-        held_out_weight = sum(rows.weight.sum() for rows in self.held_out)
-        self.error = float(np.sum((residuals @ shares) ** 2) / held_out_weight)
+        self.error = float(np.sum((residuals @ shares) ** 2) / sum(rows.mass for rows in self.held_out))
         self._shares = {kind: share for kind, share in zip(self._members, shares, strict=True) if share > 0}
         self._members = {kind: self._members[kind] for kind in self._shares}
 
     def _held_out_residuals(self, members: list[Member]) -> np.ndarray:
         """One flat array, scaled so that its sum of squares is the members' weighted error on their own folds."""
-        residuals = []
-        for member, rows in zip(members, self.held_out, strict=True):
-            weighted = (self._predict(member, rows.x) - rows.y) * rows.weight[:, None] ** 0.5
-            residuals.append(weighted.ravel())
-        return np.concatenate(residuals)
+        pairs = zip(members, self.held_out, strict=True)
+        weighted = [(self._predict(member, rows.x) - rows.y) * rows.weight[:, None] ** 0.5 for member, rows in pairs]
+        return np.concatenate(weighted, axis=None)
 
 
 def _suitable_kinds(rows: Problem) -> dict[str, Callable[..., Member]]:
-    kinds: dict[str, Callable[..., Member]] = {"scaled": partial(SoftTree, whiten=False)}
+    kinds: dict[str, Callable[..., Member]] = {"scaled": partial(soft_tree, whiten=False)}
     if rows.y.shape[1] <= _MAX_BOOSTED_OUTPUTS:
         kinds["boosted"] = Booster
-        kinds["linear"] = LinearModel
+        kinds["linear"] = linear_model
     if rows.n_features > 1 and len(rows) >= _WHITENING_ROWS * rows.n_features:
-        kinds["whitened"] = partial(SoftTree, whiten=True)
+        kinds["whitened"] = partial(soft_tree, whiten=True)
     return kinds
 
 

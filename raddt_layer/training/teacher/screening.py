@@ -6,17 +6,17 @@ import numpy as np
 
 from ...trees.problem import Problem
 from ...trees.selection import forward_selection
+from ..options import MAX_TAUGHT_COLUMNS
 from ..runner import Runner
-from .boosting import column_gains
-from .ensemble import Teacher
-from .folds import deal_folds
+from .ensemble import Teacher, deal_folds
+from .members import Booster
 
-MAX_COLUMNS = 1024  # of more, only a shortlist is used
 MANY_COLUMNS = 48  # of more, a shortlist is tried
 SAMPLE_ROWS = 5000  # on which it is drawn up
 FEWER = 0.7  # keeping a larger share of the columns is not worth another fit
 
 _FEW_ROWS_PER_COLUMN = 5  # with fewer, a shortlist is tried however narrow the table is
+_RANKING_ROUNDS = 50  # of boosting: the relevant columns show in the first trees
 _ALLOWED_ERROR = 1.01  # a teacher on fewer columns wins with up to this many times the error
 
 # Forward selection stops here, to bound its time and to stay far from an exact fit.
@@ -47,7 +47,7 @@ def best_teacher(problem: Problem, fold_of_row: np.ndarray, runner: Runner, rng:
         rival = Teacher(problem, columns, fold_of_row, runner, rng)
         return rival if rival.error <= _ALLOWED_ERROR * teacher.error else teacher
 
-    if problem.n_features > MAX_COLUMNS:
+    if problem.n_features > MAX_TAUGHT_COLUMNS:
         teacher = Teacher(problem, new_shortlist(), fold_of_row, runner, rng)
     else:
         teacher = Teacher(problem, np.arange(problem.n_features), fold_of_row, runner, rng)
@@ -71,8 +71,8 @@ def shortlist(problem: Problem, runner: Runner, rng: np.random.Generator) -> np.
     with_decoys = replace(problem, x=np.hstack([problem.x, rng.permutation(problem.x)]))
 
     held_out = deal_folds(with_decoys, rng) == 0
-    gains = column_gains(with_decoys.subset(~held_out), with_decoys.subset(held_out), rng, runner.check)
-    by_boosting = np.flatnonzero(gains > gains[n_real:].max())
+    booster = Booster(with_decoys.subset(~held_out), with_decoys.subset(held_out), rng, runner.check, _RANKING_ROUNDS)
+    by_boosting = np.flatnonzero(booster.gains > booster.gains[n_real:].max())
 
     candidates, steps = _select_linearly(with_decoys)
     is_decoy = candidates >= n_real
@@ -82,7 +82,7 @@ def shortlist(problem: Problem, runner: Runner, rng: np.random.Generator) -> np.
     found = np.union1d(by_linear_model, by_boosting)
     if len(found) == 0:  # a tree needs at least one column
         return candidates[~is_decoy][:1]
-    return found[:MAX_COLUMNS]
+    return found[:MAX_TAUGHT_COLUMNS]
 
 
 def _select_linearly(problem: Problem) -> tuple[np.ndarray, np.ndarray]:
@@ -90,7 +90,7 @@ def _select_linearly(problem: Problem) -> tuple[np.ndarray, np.ndarray]:
     root_weight = problem.weight[:, None] ** 0.5
     x = (problem.x - problem.weight @ problem.x / problem.weight.sum()) * root_weight
     cross = x.T @ (problem.y * root_weight)
-    candidates = np.argsort(-(cross**2).sum(axis=1))[:MAX_COLUMNS]
+    candidates = np.argsort(-(cross**2).sum(axis=1))[:MAX_TAUGHT_COLUMNS]
     gram = x[:, candidates].T @ x[:, candidates]
     size = min(len(x) // _ROWS_PER_LINEAR_COLUMN, _MOST_LINEAR_COLUMNS)
     return candidates, forward_selection(gram[None], cross[candidates][None], size)[0]
@@ -111,12 +111,11 @@ def _rises_in_error(teacher: Teacher, fold: int, rng: np.random.Generator) -> np
     """(columns, rows): how much the error on some of the fold's rows rises when one column is shuffled."""
     n_columns = len(teacher.columns)
     n_rows = min(_MOST_TESTED_CELLS // n_columns, _MOST_TESTED_ROWS) // len(teacher.held_out)
-    x = teacher.held_out[fold].x[:n_rows]
-    errors = teacher.row_errors(fold, x)
-    shuffled = rng.permutation(x)
-    rises = np.empty((n_columns, len(x)))
-    for column in range(n_columns):
-        changed = x.copy()
-        changed[:, column] = shuffled[:, column]
-        rises[column] = teacher.row_errors(fold, changed) - errors
-    return rises
+    rows = teacher.held_out[fold].subset(slice(n_rows))
+
+    def errors(x: np.ndarray) -> np.ndarray:
+        return rows.weight * ((teacher.blend_of_fold(fold, x) - rows.y) ** 2).sum(axis=1)
+
+    shuffled = rng.permutation(rows.x)
+    changed = (np.where(np.arange(n_columns) == column, shuffled, rows.x) for column in range(n_columns))
+    return np.array([*map(errors, changed)]) - errors(rows.x)

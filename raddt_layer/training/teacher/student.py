@@ -6,15 +6,15 @@ It is pruned, and *thinned*: each feature has a price, and a weight stays only i
 import numpy as np
 
 from ... import topology
+from ...kernels.fitting.sums import leaf_sums
 from ...trees.improver import Improver
 from ...trees.leaf_fits import LeafFits, center_sums
 from ...trees.nodes import Dataset, Node, Split
-from ...trees.problem import Problem
+from ...trees.problem import Problem, ScaledTree
 from ...trees.pruning import prune_on_held_out, with_room_for_leaves
 from ...trees.selection import backward_elimination
 from ...trees.splits import Splits, widen
-from ..data.units import ScaledTree, bounds_for_new_data
-from ..search.search import SearchOptions
+from ..options import Options
 from .taught_rows import TaughtRows
 
 _WEIGHTS_PER_LEAF = 2  # the price of one more leaf, in that of a weight
@@ -23,10 +23,11 @@ _MOST_JUDGED_ROWS = 6000  # of one split
 _RIDGE = 1e-6  # relative to a leaf's weight: settles collinear columns
 
 
-def finish_student(splits: Splits, taught: TaughtRows, options: SearchOptions) -> ScaledTree:
+def finish_student(splits: Splits, taught: TaughtRows, options: Options) -> ScaledTree:
     """With only the leaves and weights that earn their place, and for the features and targets of the real rows."""
-    if options.min_leaf_rows > 1:  # before the pruning too, which then judges the splits where they will be
-        splits = with_room_for_leaves(splits, taught.real, options.min_leaf_rows)
+    least_rows = options.min_samples_leaf
+    if least_rows > 1:  # before the pruning too, which then judges the splits where they will be
+        splits = with_room_for_leaves(splits, taught.real, least_rows)
     leaf_price = _WEIGHTS_PER_LEAF * taught.price
     splits, leaves, shrinkage = prune_on_held_out(splits, taught.problem, taught.held_out, taught.tolerance, leaf_price)
     rows = taught.problem.joined(taught.held_out)
@@ -36,9 +37,9 @@ def finish_student(splits: Splits, taught: TaughtRows, options: SearchOptions) -
     if not is_limited:
         splits = _thin_splits(splits, leaves, rows, prices)
     # Few real rows reach a deep split, so new rows may miss a leaf or a term that just those can do without.
-    whole = with_room_for_leaves(splits, taught.real if options.min_leaf_rows else rows, options.min_leaf_rows)
-    splits = _without_idle_terms(with_room_for_leaves(splits, taught.real, options.min_leaf_rows), taught.real)
-    if not is_limited and options.max_leaves is None:
+    whole = with_room_for_leaves(splits, taught.real if least_rows else rows, least_rows)
+    splits = _without_idle_terms(with_room_for_leaves(splits, taught.real, least_rows), taught.real)
+    if not is_limited and options.max_leaf_nodes is None:
         rise = _held_out_loss(splits, taught, shrinkage) - _held_out_loss(whole, taught, shrinkage)
         splits = whole if rise > _CLEAR_RISE * taught.tolerance else splits
 
@@ -46,16 +47,18 @@ def finish_student(splits: Splits, taught: TaughtRows, options: SearchOptions) -
     slopes = rows.fit_shrunk_leaves(splits, shrinkage).weight if rows.model.linear else None
     if slopes is not None:
         allowed = _thin_leaves(splits, rows, np.count_nonzero(slopes, axis=1) > 0, prices)
-    leaves = rows.fit_nodes(splits, shrinkage, allowed).take(slice(splits.n_splits, None))
-    bounds = bounds_for_new_data(rows, splits)
+    leaves = rows.fit_shrunk_leaves(splits, shrinkage, allowed)
+    bounds = rows.leaf_bounds(splits)
     if options.margins is not None:
         splits = widen(splits, rows.x, splits.route(rows.x), "midpoint")
 
-    splits = splits._replace(weight=taught.coding.decode(splits.weight))
-    if leaves.weight is not None:
-        leaves = LeafFits(leaves.bias, taught.coding.decode(leaves.weight))
-    tree = ScaledTree(splits, leaves, bounds)
-    return _as_two_logits(tree) if taught.has_log_odds else tree
+    bias, slopes = leaves.bias, None if leaves.weight is None else taught.coding.decode(leaves.weight)
+    if taught.has_log_odds:  # of the second class. They become a value for each class, of which the first is 0.
+        assert slopes is not None
+        assert bounds is not None
+        bias, slopes = np.insert(bias, 0, 0, axis=1), np.insert(slopes, 0, 0, axis=1)
+        bounds = np.insert(bounds, 0, [[-np.inf], [np.inf]], axis=2)
+    return ScaledTree(splits._replace(weight=taught.coding.decode(splits.weight)), LeafFits(bias, slopes), bounds)
 
 
 def _thin_splits(splits: Splits, leaves: LeafFits, problem: Problem, prices: np.ndarray) -> Splits:
@@ -72,12 +75,9 @@ def _thin_splits(splits: Splits, leaves: LeafFits, problem: Problem, prices: np.
 
 def _thin_leaves(splits: Splits, rows: Problem, allowed: np.ndarray, prices: np.ndarray) -> np.ndarray:
     """(leaves, features): those of the `allowed` features that are worth their price to a linear leaf."""
-    from ...kernels.fitting.sums import leaf_sums
-
     width = rows.n_features
-    mass, mean, centered = center_sums(
-        leaf_sums(rows.x, width, rows.y, rows.weight, splits.route(rows.x), len(allowed))
-    )
+    sums = leaf_sums(rows.x, width, rows.y, rows.weight, splits.route(rows.x), len(allowed))
+    mass, mean, centered = center_sums(sums)
     gram = centered[:, :, :width] + _RIDGE * (mass + 1) * np.eye(width)
     order, rises = backward_elimination(gram, centered[:, :, width:], allowed, prices / prices.min())
     if rows.model.loss.has_classes:  # from the squared error of probabilities to their log loss, to second order
@@ -90,7 +90,7 @@ def _thin_leaves(splits: Splits, rows: Problem, allowed: np.ndarray, prices: np.
 
 def _without_idle_terms(splits: Splits, real: Problem) -> Splits:
     """Each split without the columns that move no real row: those that could as well be held at their mean."""
-    columns = np.arange(real.n_features) if real.categories is None else real.categories.column
+    columns = real.columns
     weight = splits.weight.copy()
     threshold = splits.threshold.copy()
     node_rows = topology.rows_by_node(splits.children, splits.route(real.x))
@@ -114,14 +114,5 @@ def _without_idle_terms(splits: Splits, real: Problem) -> Splits:
 
 def _held_out_loss(splits: Splits, taught: TaughtRows, shrinkage: float) -> float:
     """The mean, with leaves that were fitted to the other rows."""
-    _, summed_loss = taught.held_out.leaf_scores(splits, taught.problem.fit_shrunk_leaves(splits, shrinkage))
-    return summed_loss / taught.held_out.mass
-
-
-def _as_two_logits(tree: ScaledTree) -> ScaledTree:
-    """From the log-odds of the second class to a value for each class, of which the first is 0."""
-    splits, (bias, slopes), bounds = tree
-    assert slopes is not None
-    assert bounds is not None
-    leaves = LeafFits(np.insert(bias, 0, 0, axis=1), np.insert(slopes, 0, 0, axis=1))
-    return ScaledTree(splits, leaves, np.insert(bounds, 0, [[-np.inf], [np.inf]], axis=2))
+    tree = ScaledTree(splits, taught.problem.fit_shrunk_leaves(splits, shrinkage))
+    return taught.held_out.leaf_scores(tree)[1] / taught.held_out.mass

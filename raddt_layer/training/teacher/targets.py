@@ -8,13 +8,13 @@ from dataclasses import replace
 import numpy as np
 
 from ...losses import SquaredError
-from ...trees.leaf_fits import LeafFits
-from ...trees.problem import Problem
-from ..data.units import ScaledTree
+from ...trees.leaf_fits import TINY, LeafFits
+from ...trees.problem import Problem, ScaledTree
+from ..options import Options
 from ..runner import Runner
-from .boosting import Booster
 from .coding import coded_problem, with_scores
-from .folds import FOLDS, deal_folds
+from .ensemble import FOLDS, deal_folds
+from .members import Booster
 from .taught_rows import TaughtRows
 
 _MOST_PILOT_ROWS = 50_000
@@ -24,6 +24,17 @@ _PILOTS_SHARE = 0.1  # of the targets on which a pilot is calibrated, so that co
 
 _USUAL_RANGE = (0.05, 0.95)  # quantiles
 _LARGE = 50  # a large target lies so many usual ranges outside of that range
+
+
+def targets_for_teacher(
+    real: Problem, options: Options, runner: Runner, rng: np.random.Generator
+) -> "WorkingProblem | TargetParts | None":
+    """None if the user's own will do."""
+    if not real.model.loss.is_direct:
+        return WorkingProblem(real, _fit_pilot(real, runner, rng))
+    if real.model.loss.has_classes or not (excess := _excess_of(real.y)).any():
+        return None
+    return TargetParts(real, excess, is_small=options.max_leaf_nodes is not None or options.depth is not None)
 
 
 class WorkingProblem:
@@ -51,25 +62,22 @@ class WorkingProblem:
         self._center = np.average(targets, axis=0, weights=weight)
         spread = np.sqrt(np.average(np.square(targets - self._center), axis=0, weights=weight))
         self._scale = np.where(spread > 0, spread, 1.0)
-        model = real.model._replace(loss=SquaredError())
-        self.problem = replace(
-            real, y=(targets - self._center) / self._scale, weight=weight / weight.mean(), model=model
-        )
+        y, model = (targets - self._center) / self._scale, real.model._replace(loss=SquaredError())
+        self.problem = replace(real, y=y, weight=weight / weight.mean(), model=model)
 
     def restored(self, tree: ScaledTree, taught: TaughtRows | None) -> ScaledTree:
         """A tree for the working targets as one for the real ones, with its leaves shifted for the true loss."""
         real = self._real
         splits, leaves, bounds = tree
-        leaf = splits.route(real.x)
-        values = real.values(leaves, leaf)
-        if bounds is not None:
-            values = values.clip(bounds[0, leaf], bounds[1, leaf])
+        leaf, values = real.predict(tree)
         if taught is not None:
             values = _as_if_unseen(values, taught)
         values = values * self._scale + self._center
         centers = self._center + _shifts(real, values, leaf, splits.n_leaves)  # (leaves, outputs)
         bias = leaves.bias * self._scale + centers
-        low, high = _value_range(real)
+        low, high = real.y.min(axis=0), real.y.max(axis=0)  # no prediction needs to lie outside the targets' range
+        if real.model.loss.link is not None:
+            low, high = -np.inf, np.log(high)
         if leaves.weight is None or bounds is None:
             return ScaledTree(splits, LeafFits(bias.clip(low, high), None), None)
         bounds = (bounds * self._scale + centers).clip(low, high)
@@ -107,14 +115,7 @@ def _shifts(real: Problem, values: np.ndarray, leaf: np.ndarray, n_leaves: int) 
     return shifts
 
 
-def _value_range(real: Problem) -> np.ndarray:
-    """(2, outputs): no prediction needs to lie outside the range of the targets."""
-    if real.model.loss.link is None:
-        return np.stack([real.y.min(axis=0), real.y.max(axis=0)])
-    return np.stack([np.full(real.y.shape[1], -np.inf), np.log(real.y.max(axis=0))])
-
-
-def fit_pilot(real: Problem, runner: Runner, rng: np.random.Generator) -> np.ndarray:
+def _fit_pilot(real: Problem, runner: Runner, rng: np.random.Generator) -> np.ndarray:
     """(rows, outputs): each row's values by a model that was trained on the other folds."""
     fold_of_row = deal_folds(real, rng)
     # Categories are scored on working targets, in which a few wild rows count for no more than the loss lets them.
@@ -158,11 +159,11 @@ def _as_if_unseen(values: np.ndarray, taught: TaughtRows) -> np.ndarray:
     gap between its fit and its prediction out of fold, and a regression tells how much of that the tree took over.
     """
     memorised = taught.fitted - taught.out_of_fold
-    taken_over = np.nansum((values - taught.out_of_fold) * memorised) / max(np.nansum(memorised**2), 1e-300)
+    taken_over = np.nansum((values - taught.out_of_fold) * memorised) / max(np.nansum(memorised**2), TINY)
     return values - max(taken_over, 0) * memorised
 
 
-def excess_of(y: np.ndarray) -> np.ndarray:
+def _excess_of(y: np.ndarray) -> np.ndarray:
     """(rows, outputs): how far each large target lies outside the range of the others; 0 for those."""
     low, high = np.quantile(y, _USUAL_RANGE, axis=0)
     margin = np.where(high > low, _LARGE * (high - low), np.inf)
@@ -213,8 +214,8 @@ class TargetParts:
         Both sums start at one large target, so a leaf with few rows keeps what it was taught.
         """
         rows = self.problem
-        leaf = tree.splits.route(rows.x)
-        predicted = rows.values(tree.leaves, leaf) * self._scale + self._center
+        leaf, values = rows.predict(tree._replace(bounds=None))
+        predicted = values * self._scale + self._center
         factors = np.ones_like(tree.leaves.bias)
         for part, excess in enumerate(self._excess.T, start=self._adding.shape[1]):
             one_large = np.abs(excess[excess != 0]).mean()
