@@ -116,7 +116,7 @@ static void NAME_carry_doubt(NAME_loop *loop, NAME_causes *causes)
 }
 
 /* Turns the prediction into the estimate by a time-varying Kalman filter, one reading at a time. */
-static void NAME_bridge(NAME_loop *loop, const float *y)
+NAME_SELDOM static void NAME_bridge(NAME_loop *loop, const float *y)
 {
     NAME_causes causes;
     float mean[${n_unknowns}] = {0}, on_reading[${n_unknowns}], slope[${n_unknowns}];

@@ -18,6 +18,13 @@ ${parts.define(loop_tables)}
 #define NAME_GIVEN_LOW(i) NAME_DOMAIN(0, ${first_reference}u + (i))
 #define NAME_GIVEN_HIGH(i) NAME_DOMAIN(1, ${first_reference}u + (i))
 //% endif
+//% if design.bridges_gaps or design.target
+#ifdef __GNUC__ /* inlined, a function that is seldom called would add its arrays to the stack of every step */
+#define NAME_SELDOM __attribute__((noinline))
+#else
+#define NAME_SELDOM
+#endif
+//% endif
 
 static float NAME_size_of(float value)
 {

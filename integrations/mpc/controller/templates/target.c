@@ -72,7 +72,7 @@ static float NAME_split_normal(const NAME_sides *sides, float *across, float *al
 
 /* Moves the point to the nearest one that is `margin` inside the polytope, by the dual method of Goldfarb and Idnani.
  * Returns 0 if there is none. */
-static int NAME_project(float *point, const float *state, float margin)
+NAME_SELDOM static int NAME_project(float *point, const float *state, float margin)
 {
     const float enough = ${literal(tolerance)} - margin;
     NAME_sides sides = {0, {0}, {0}};
