@@ -127,9 +127,11 @@ def peer(name, distiller, controller):
         return safeguards(torch.tensor(x), mlp(torch.tensor(x))).numpy(force=True)
 
     imitated = judge(name, law)
-    gradient = distiller.gradients[0]
-    gradient.rate = 0.003  # an MLP takes smaller steps than a tree
-    for _ in distiller.tuner.descend(mlp, mlp.parameters(), gradient):
+
+    class Slower(distiller.gradients[0]):
+        rate = 0.003  # an MLP takes smaller steps than a tree
+
+    for _ in distiller.tuner.descend(mlp, mlp.parameters(), safeguards, Slower, caution=1.0):
         pass
     return {"imitated": imitated, "tuned": judge(name, law)}
 

@@ -38,7 +38,7 @@ def distilled(name, shield=True):
 @cache
 def rough_controller(name, shield=True):
     """A small one from one round, which is far from exact. The report, which takes longer, is left out."""
-    with mock.patch.multiple(distill_mpc.__module__, make_report=mock.DEFAULT, with_obstacle=mock.DEFAULT):
+    with mock.patch(f"{distill_mpc.__module__}.make_report"):
         return distill_mpc(problem(name), 0, effort=0.03, max_bytes=700, shield=shield, **ONE_ROUND).controller
 
 

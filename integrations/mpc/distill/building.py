@@ -9,16 +9,18 @@ import math
 import numpy as np
 import torch
 
-from raddt_layer import FrozenTree, fit_tree, topology
+from raddt_layer import FrozenTree, fit_tree
+from raddt_layer.frozen.regions import leaf_functions
 
 from ..controller import loop_tables
 from ..controller.controller import PiecewiseAffineController
 from ..controller.law import value_names
 from ..controller.safeguards import Safeguards
+from ..loop.design import nearest
 from ..problem.formulation import Formulation
 from ..problem.qp import Labels
 from . import exact_pieces
-from .fitting import Examples, fit_leaf
+from .exact_pieces import Examples
 
 _MAX_ROWS = 20_000  # for `fit_tree`, whose search is kept short too, since descent follows
 _EFFORT = 0.2
@@ -32,18 +34,14 @@ _BYTE_INDEX_LEAVES = 128  # in a tree of up to so many, a child's number takes o
 _MOST_LEAVES = 2**15
 
 
-def least_bytes_for(formulation: Formulation, safeguards: Safeguards) -> int:
-    """The size of a controller whose trees have one leaf."""
-    loop = loop_tables.loop_to_store(formulation.loop_design, formulation.state_names, safeguards)
-    in_leaves = safeguards.n_values * _FLOAT_BYTES * (formulation.n_states + 1)
-    return safeguards.nbytes + loop_tables.nbytes(loop) + in_leaves
-
-
 class Builder:
     """Makes controllers for one problem, all inside the same safeguards.
 
     Each input has a tree of its own: at equal bytes, one tree for all was no better on the benchmarks, and often worse.
     A finite set has one tree, which scores all its members.
+
+    Attributes:
+        least_bytes: the size of a controller whose trees have one leaf.
     """
 
     def __init__(self, formulation: Formulation, safeguards: Safeguards, rng: np.random.Generator) -> None:
@@ -51,10 +49,12 @@ class Builder:
         self._loop = loop_tables.loop_to_store(formulation.loop_design, formulation.state_names, safeguards)
         names = value_names(formulation.loop_design)
         self._outputs = [(name,) for name in names] if safeguards.u_values is None else [names]
+        in_leaves = safeguards.n_values * _FLOAT_BYTES * (formulation.n_states + 1)
+        self.least_bytes = safeguards.nbytes + loop_tables.nbytes(self._loop) + in_leaves
 
     def leaves_within(self, n_bytes: int) -> int:
         """The most leaves that each tree may have, and at least 1."""
-        spare_bytes = (n_bytes - least_bytes_for(self._formulation, self._safeguards)) // len(self._outputs)
+        spare_bytes = (n_bytes - self.least_bytes) // len(self._outputs)
         # After its first leaf, a tree pays for each further one with its pieces, a plane and two children's numbers.
         in_rows = (len(self._outputs[0]) + 1) * _FLOAT_BYTES * (self._formulation.n_states + 1)
         few, many = (1 + spare_bytes // (in_rows + 2 * index_bytes) for index_bytes in (1, 2))
@@ -62,8 +62,10 @@ class Builder:
 
     def imitating(self, labels: Labels, sizes: list[int]) -> list[PiecewiseAffineController]:
         """A controller for each of the `sizes`, which are the most leaves of a tree."""
-        if self._safeguards.u_values is not None:
-            return [self._controller([self._scoring_tree(labels, size)]) for size in sizes]
+        if (moves := self._safeguards.u_values) is not None:
+            x, u = labels.x[:_MAX_ROWS], labels.u[:_MAX_ROWS]
+            played = np.eye(len(moves))[nearest(moves, u)]
+            return [self._controller([self._fit(x, played, size, task="classification")]) for size in sizes]
         by_input = [self._trees_for_input(labels, j, sizes) for j in range(self._formulation.n_inputs)]
         return [self._controller(list(trees)) for trees in zip(*by_input, strict=True)]
 
@@ -99,14 +101,6 @@ class Builder:
         ]
         return PiecewiseAffineController(named, self._safeguards, self._loop)
 
-    def _scoring_tree(self, labels: Labels, size: int) -> FrozenTree:
-        moves = self._safeguards.u_values
-        assert moves is not None
-        distances = np.abs((labels.u[:_MAX_ROWS, None] - moves) / self._formulation.input_range).sum(axis=2)
-        return self._fit(
-            labels.x[:_MAX_ROWS], np.eye(len(moves))[distances.argmin(axis=1)], size, task="classification"
-        )
-
     def _trees_for_input(self, labels: Labels, j: int, sizes: list[int]) -> list[FrozenTree]:
         """They are fitted in the units of `Examples`, and returned in the problem's."""
         center, half_width = self._formulation.center, self._formulation.half_width
@@ -132,7 +126,7 @@ class Builder:
         """
         x = examples.x[:, :-1]
         constant = np.append(np.zeros(x.shape[1]), examples.u.mean())
-        values = examples.x @ fit_leaf(examples, constant[None]).piece
+        values = examples.x @ examples.fit(constant[None])[1][0]
         for _ in range(2):
             target = np.where(examples.saturated(values), values.clip(examples.low - 1, examples.high + 1), examples.u)
             tree = self._fit(x, target, size, weight=1 / (1 + ((target - examples.u) / _FAR) ** 2))
@@ -169,8 +163,7 @@ class Builder:
         low, high = self._safeguards.limits(states)
         shield = self._safeguards.shield
         if shield is not None and self._formulation.n_inputs == 1 and np.isfinite(self._safeguards.u_bounds).all():
-            lowest = shield(states, low.clone(), low, high)
-            highest = shield(states, high.clone(), low, high)
+            lowest, highest = (shield(states, limit.clone(), low, high) for limit in (low, high))
             in_set = torch.maximum(shield.excess(states, lowest), shield.excess(states, highest)) <= shield.slack
             low = torch.where(in_set[:, None], lowest, low)
             high = torch.where(in_set[:, None], highest, high)
@@ -179,16 +172,9 @@ class Builder:
 
 def _with_leaf_split(tree: FrozenTree, leaf: int, normal: np.ndarray, threshold: float) -> FrozenTree:
     """Both sides of the new split are copies of the `leaf`."""
-    n_splits = len(tree.children)
-    # The new split takes the number after the others, so each leaf's rises by one, and by one more past the copy.
-    old_leaf = tree.children - n_splits
-    children = np.where(old_leaf == leaf, n_splits, tree.children + (old_leaf >= 0) + (old_leaf > leaf))
-    children, order = topology.renumber(np.vstack([children, n_splits + 1 + leaf + np.arange(2)]))
-    left, right = children.T
-    splits = order[: n_splits + 1]
-    copies = np.insert(np.arange(tree.n_leaves), leaf, leaf)
-    weight, thresholds = np.vstack([tree.split_weight, normal]), np.append(tree.split_threshold, threshold)
-    assert tree.leaf_weight is not None
-    return FrozenTree.from_nodes(
-        left, right, weight[splits], thresholds[splits], tree.leaf_bias[copies], tree.leaf_weight[copies]
-    )
+    n_splits = len(tree.children)  # the new split's number, so each leaf's rises by one. The copy comes last
+    children = np.where(tree.children == n_splits + leaf, n_splits, tree.children + (tree.children >= n_splits))
+    left, right = np.vstack([children, [n_splits + 1 + leaf, 2 * n_splits + 2]]).T
+    planes = np.vstack([tree.split_weight, normal]), np.append(tree.split_threshold, threshold)
+    leaves = leaf_functions(tree)[[*range(tree.n_leaves), leaf]]
+    return FrozenTree.from_nodes(left, right, *planes, leaves[..., -1], leaves[..., :-1])

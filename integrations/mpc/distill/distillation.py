@@ -8,7 +8,7 @@ import math
 import time
 import warnings
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import product
 
 import numpy as np
@@ -21,17 +21,16 @@ from ..controller.safeguards import Safeguards
 from ..controller.shield import Shield, guard_within
 from ..problem.formulation import Formulation, Problem, formulation_of
 from ..problem.guard import Guard
-from ..verify.checking import make_report, with_obstacle
+from ..verify.checking import make_report
 from ..verify.report import Report
 from ..verify.scenarios import ScenarioTrial, has_events
 from ..verify.starts import StartTrial
 from ..verify.verdict import Tolerance, headline
-from .building import Builder, least_bytes_for
-from .gradients import gradients_for
+from .building import Builder
 from .sampling import Sampler
-from .selection import SMALL_BYTES, Candidate, Judge
+from .selection import SMALL_BYTES, Candidate, FrugalJudge, Judge
 from .shield_design import Design, design_shield
-from .tuning import Tuner
+from .tuning import Tuner, gradients_for
 
 _DEFAULT_BYTES = 32_000
 _SHIELD_SHARE = 0.6  # at most, of the bytes that one leaf for each input leaves
@@ -43,7 +42,7 @@ _LEAST_TREE_BYTES = 512  # for the first trees, where the safeguards alone are n
 _MOST_IMITATIONS = 10  # rounds of labelling and fitting
 _SMALL_IMITATIONS = 3  # after so many, a cost that is too high is left to descent
 _IMITATION_GROWTH = 3  # the factor on the leaves, after an imitation has passed bounds
-_MORE_SEARCHES = 3  # where one finds a small overshoot, another may find a large one
+_MORE_SEARCHES = 3  # from an effort of 1: where one finds a small overshoot, another may find a large one
 _NEGLIGIBLE_OVERSHOOT = 1e-4
 _NEARLY_IMITATED = 2  # times the safe miss: then more labels may be enough
 _SIZES = (4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)  # the leaves of each tree
@@ -138,7 +137,7 @@ def distill_mpc(
         deadline = time.monotonic() + checks.time_limit(max_seconds)
         rng = checks.generator(checks.whole(seed))
         guard = formulation.guard(rng)
-        spare_bytes = _spare_bytes(max_bytes, formulation, guard)
+        spare_bytes = _spare_bytes(max_bytes, formulation, guard, rng)
         design = design_shield(formulation, _SHIELD_SHARE * spare_bytes) if shield else Design()
         guard = guard_within(design.shield, guard, formulation.frame)
 
@@ -155,8 +154,7 @@ def distill_mpc(
             assert best is not None
             best = distiller.with_own_domain(best)
             fresh_trial = StartTrial(formulation, guard, budget, rng)  # the winner was chosen on the other's states
-            report = make_report(best, problem, fresh_trial, tolerance, rng)
-            report = with_obstacle(report, design.obstacle)
+            report = make_report(best, problem, fresh_trial, tolerance, rng, obstacle=design.obstacle)
     except BaseException as error:
         vars(error)["result"] = best
         raise
@@ -165,10 +163,10 @@ def distill_mpc(
     return Distillation(best, report)
 
 
-def _spare_bytes(max_bytes: int, formulation: Formulation, guard: Guard | None) -> int:
+def _spare_bytes(max_bytes: int, formulation: Formulation, guard: Guard | None, rng: np.random.Generator) -> int:
     """Refuse too few bytes before any state is labelled. The sample box takes the same bytes as the domain will."""
     model = formulation.model
-    least_bytes = least_bytes_for(formulation, Safeguards.around(model, guard, model.sample_box))
+    least_bytes = Builder(formulation, Safeguards.around(model, guard, model.sample_box), rng).least_bytes
     if max_bytes < least_bytes:
         raise ValueError(
             f"max_bytes must be at least {least_bytes} for this problem, with one leaf per input, got {max_bytes}"
@@ -188,27 +186,31 @@ class Distiller:
         effort: float,
         rng: np.random.Generator,
     ) -> None:
-        formulation = trial.formulation
-        scenario_trial = _scenario_trial(trial, rng)
+        formulation, plant = trial.formulation, trial.formulation.plant
         self._trial, self._rng = trial, rng
-        self._sampler = Sampler(trial, scenario_trial, rng)
+        self._is_linear = plant is not None  # then solves are cheap, and come with their pieces
+        scenarios = None
+        if plant is not None and has_events(formulation):
+            # Sampled runs show whether a candidate arrives. Only a disturbance that is not estimated moves its rest.
+            scenarios = ScenarioTrial(trial, rng, to_rest=plant.B_unmeasured.size > 0 and not plant.offset_free)
+        self._sampler = Sampler(trial, scenarios, rng)
         safeguards = Safeguards.around(formulation.model, trial.guard, self._sampler.domain, shield)
         starts = self._sampler.starts
         self._states = np.vstack([starts, self._sampler.labels.x[: len(starts)]])
         self._builder = Builder(formulation, safeguards, rng)
         self._most_leaves = self._builder.leaves_within(max_bytes)
-        small_bytes = max(SMALL_BYTES, least_bytes_for(formulation, safeguards) + _LEAST_TREE_BYTES)
+        small_bytes = max(SMALL_BYTES, self._builder.least_bytes + _LEAST_TREE_BYTES)
         self._small_leaves = self._builder.leaves_within(min(small_bytes, max_bytes))
-        self.tuner = Tuner(trial, starts, self._states, effort, rng)
-        self.gradients = gradients_for(trial, safeguards, rng)
-        n_costed = max(round(effort * len(starts)), _FEWEST_COSTED_STARTS)
-        self.judge = Judge(trial, scenario_trial, tolerance, starts[:n_costed])
+        self.tuner, self.gradients = Tuner(trial, starts, self._states, effort, rng), gradients_for(formulation)
+        costed = starts[: max(round(effort * len(starts)), _FEWEST_COSTED_STARTS)]
+        self.judge = Judge(trial, scenarios, tolerance) if self._is_linear else FrugalJudge(trial, tolerance, costed)
         self._tunings_left = _MOST_TUNINGS
+        self._more_searches = round(_MORE_SEARCHES * min(effort, 1))  # since no effort makes a search itself cheap
 
     def steps(self) -> Iterator[None]:
         labels, judge, formulation = self._sampler.labels, self.judge, self._trial.formulation
         may_only_imitate = formulation.rests and formulation.has_law  # a cost of the user's is always descended on
-        if labels.law is not None:
+        if self._is_linear:
             yield from self._imitate_pieces()
         elif len(labels.x):
             self._sampler.refine((yield from self._imitate_labels()))
@@ -229,8 +231,7 @@ class Distiller:
         visited = runs.visits.x[~runs.failed[runs.visits.run]]
         box = self._sampler.box_around(visited)
         domain = np.stack([np.minimum(box[0], self._sampler.domain[0]), np.maximum(box[1], self._sampler.domain[1])])
-        widened = Safeguards.around(trial.formulation.model, None, domain)
-        return PiecewiseAffineController(law.trees, replace(law.safeguards, domain=widened.domain), law.loop)
+        return PiecewiseAffineController(law.trees, Safeguards.around(trial.formulation.model, None, domain), law.loop)
 
     def _imitate_labels(self) -> Generator[None, None, PiecewiseAffineController]:
         """Those of a function or a log, which come without pieces."""
@@ -252,7 +253,7 @@ class Distiller:
                 if least_cost_miss > (_NEARLY_IMITATED if round_number < _SMALL_IMITATIONS - 1 else 1):
                     return
                 latest = self._searched(latest)
-                for _ in range(_MORE_SEARCHES):
+                for _ in range(self._more_searches):
                     if judge.miss(latest) <= 1 and latest.faults.overshoot > _NEGLIGIBLE_OVERSHOOT:
                         latest = self._searched(latest)
                 if judge.miss(latest) <= 1:
@@ -264,22 +265,22 @@ class Distiller:
     def _descend(self) -> Iterator[None]:
         """Tune at one size after another."""
         judge, stalls = self.judge, 0
-        last = judge.best() if judge.is_sure else None  # an imitation may already be as good as the shield allows
-        size = _FIRST_SIZE if judge.is_sure else _FITTED_SIZE if len(self._sampler.labels.x) else _FIRST_BLANK_SIZE
+        last = judge.best() if self._is_linear else None  # an imitation may already be as good as the shield allows
+        size = _FIRST_SIZE if self._is_linear else _FITTED_SIZE if len(self._sampler.labels.x) else _FIRST_BLANK_SIZE
         size = min(size, self._small_leaves)
         while True:
             tuned = yield from self._tune(self._first_controllers(size, last))
             stalls = 0 if last is None or judge.has_gained(tuned, last) else stalls + 1
-            is_done = judge.miss(tuned) <= 1 if judge.is_sure else stalls > 0 and judge.overshoot_miss(tuned) <= 1
+            is_done = judge.miss(tuned) <= 1 if self._is_linear else stalls > 0 and judge.overshoot_miss(tuned) <= 1
             if is_done or stalls == _PATIENCE or size == self._most_leaves or self._tunings_left <= 0:
                 return
-            size = self._next_size(size, skips=judge.cost_miss(tuned) > _FAR_MISS or not judge.is_sure)
+            size = self._next_size(size, skips=judge.cost_miss(tuned) > _FAR_MISS or not self._is_linear)
             last = tuned
 
     def _first_controllers(self, size: int, last: Candidate | None) -> list[PiecewiseAffineController]:
         """A function's tuned trees are split further, since its few labels would give larger trees a worse start."""
         labels, builder = self._sampler.labels, self._builder
-        if last is not None and not self.judge.is_sure:
+        if last is not None and not self._is_linear:
             return [builder.halved(last.controller, self._states, size)]
         if len(labels.x):
             return builder.imitating(labels, [size])
@@ -291,17 +292,17 @@ class Distiller:
         for controller, gradient in product(controllers, self.gradients):
             tuned.append((judge.add(self.tuner.tuned(controller, gradient), is_tuned=True), gradient))
             yield
-        latest, gradient = min(tuned, key=lambda pair: pair[0].cost)
+        latest, gradient = min(tuned, key=lambda pair: pair[0].score)
         self.gradients = [gradient]  # only the first size tries them all
         self._tunings_left -= len(tuned)
         n_failures = 0
         for tunings_left in reversed(range(_TUNINGS_PER_SIZE)):
-            if judge.is_sure and judge.cost_miss(latest) > _NEAR_MISS:
+            if self._is_linear and judge.cost_miss(latest) > _NEAR_MISS:
                 break
             latest = self._searched(latest)
             yield
             n_failures += judge.overshoot_miss(latest) > 1
-            may_improve = judge.overshoot_miss(latest) > 1 or (judge.is_sure and judge.cost_miss(latest) > 1)
+            may_improve = judge.overshoot_miss(latest) > 1 or (self._is_linear and judge.cost_miss(latest) > 1)
             if not (may_improve and tunings_left and self._tunings_left > 0):
                 break
             latest = judge.add(self.tuner.tuned(latest.controller, gradient, n_failures), is_tuned=True)
@@ -312,8 +313,8 @@ class Distiller:
     def _searched(self, candidate: Candidate) -> Candidate:
         """With its rare failures, whose starts join the tuning and the labels."""
         candidate, hard_starts = self.judge.search(candidate, self._rng)
-        self.tuner.add_hard(hard_starts)
-        if self.judge.is_sure and self.judge.overshoot_miss(candidate) > 1:
+        self.tuner.hard = self.tuner.hard.join(hard_starts)
+        if self._is_linear and self.judge.overshoot_miss(candidate) > 1:
             self._sampler.refine_near(candidate.controller, hard_starts.x)
         return candidate
 
@@ -322,14 +323,3 @@ class Distiller:
         larger = [other for other in _SIZES if other > size][int(skips) :] or [2 * size]
         stops = self._small_leaves, math.ceil(_BEYOND_SMALL * self._small_leaves), self._most_leaves
         return min(other for other in (larger[0], *stops) if other > size)
-
-
-def _scenario_trial(trial: StartTrial, rng: np.random.Generator) -> ScenarioTrial | None:
-    """The scenarios in which candidates are compared with a `LinearMPC`, if it has setpoints or disturbances.
-
-    The sampled runs show whether a candidate arrives. Only a disturbance that is not estimated moves the place of rest.
-    """
-    plant = trial.formulation.plant
-    if plant is None or not has_events(trial.formulation):
-        return None
-    return ScenarioTrial(trial, rng, to_rest=plant.B_unmeasured.size > 0 and not plant.offset_free)

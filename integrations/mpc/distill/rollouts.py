@@ -61,8 +61,7 @@ class Rollout:
     """Runs a law. With a `guard`, a run is also charged what that linear law would still cost at its end."""
 
     def __init__(self, formulation: Formulation, guard: Guard | None) -> None:
-        self._formulation = formulation
-        self._guard = guard
+        self._formulation, self._guard = formulation, guard
         self._half_width = torch.tensor(formulation.half_width)
         n_states, n_moving = formulation.n_states, formulation.model.n_errors
         sizes = _DIFFERENCE * np.append(formulation.half_width, formulation.input_range)

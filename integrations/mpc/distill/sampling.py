@@ -67,10 +67,7 @@ class Sampler:
     """
 
     def __init__(self, trial: StartTrial, scenario_trial: ScenarioTrial | None, rng: np.random.Generator) -> None:
-        self._trial = trial
-        self._scenario_trial = scenario_trial
-        self._formulation = trial.formulation
-        self._rng = rng
+        self._trial, self._scenario_trial, self._formulation, self._rng = trial, scenario_trial, trial.formulation, rng
         self._expert = self._formulation.expert(recover=True)
         self._sample_box = self._formulation.model.sample_box
         self._hard_starts = np.empty((0, self._formulation.n_states))  # from which the last controller failed
@@ -84,10 +81,10 @@ class Sampler:
         in_scenarios = self._scenario_visits(trial.exact_law)
         self.domain = self.box_around(np.vstack([visited, trial.exact.visits.x, in_scenarios, self.labels.x]))
         repeated = np.resize(rng.permutation(visited), (self._count(_FROM_NOISY_RUNS), visited.shape[1]))
-        self._add(self._label(self._neighbours(repeated)))
-        self._add(self._label(uniform(self.domain, self._count(_FROM_DOMAIN), rng)))
+        self._add(self._neighbours(repeated))
+        self._add(uniform(self.domain, self._count(_FROM_DOMAIN), rng))
         shown = self._outside_guard(in_scenarios)[: self._count(_FROM_SCENARIOS) // 2]
-        self._add(self._label(np.vstack([shown, self._neighbours(shown)])))
+        self._add(np.vstack([shown, self._neighbours(shown)]))
 
     @property
     def labels(self) -> Labels:
@@ -103,8 +100,16 @@ class Sampler:
         if self._formulation.solves_left == 0:
             return
         self._hard_starts = self._find_hard_starts(controller)
-        self._refine_on_hard_runs(controller)
-        self._refine_on_fresh_states(controller)
+        runs = self._trial.run(controller, self._hard_starts, record=True)
+        visits = runs.visits
+        is_decisive = ~visits.late | runs.diverged[visits.run] | (self._rng.random(len(visits.late)) < _LATE_VISITS)
+        decisive = self._within_domain(visits.x[is_decisive])[: self._count(_HARD_VISITS)]
+        self._add_worst(*self._errors(controller, decisive), _LARGE_ERROR, _HARD_NEIGHBOURS)
+
+        fresh = self._fresh_states(self._count(_FRESH_STATES))
+        runs = self._trial.run(controller, fresh[: self._trial.budget.runs // 2], record=True)
+        visited = self._rng.permutation(self._within_domain(runs.visits.x))[: self._count(_FRESH_VISITS)]
+        self._refine_on(controller, np.vstack([fresh, visited]))
         if self._scenario_trial is not None:
             visited = self._outside_guard(self._within_domain(self._scenario_visits(controller)))
             self._refine_on(controller, visited[: self._count(_SCENARIO_VISITS)])
@@ -117,13 +122,13 @@ class Sampler:
         if len(hard_starts) == 0:
             return
         near = self._neighbours(self._rng.choice(hard_starts, self._count(_NEAR_HARD_STARTS))).clip(*self._sample_box)
-        starts = np.vstack([hard_starts, near[self._formulation.expert()(near, False).solved]])
+        starts = np.vstack([hard_starts, near[self._trial.solve(near, False).solved]])
         laws = (controller, self._trial.exact_law)
         visited = np.vstack([self._trial.run(law, starts, record=True, steps=_HARD_STEPS).visits.x for law in laws])
         safeguards = law_of(controller).safeguards
         if safeguards.shield is not None:
             visited = visited[safeguards.status(visited) == NO_SAFE_MOVE]
-        self._add(self._label(self._rng.permutation(self._within_domain(visited))[: self._count(_UNSHIELDED_VISITS)]))
+        self._add(self._rng.permutation(self._within_domain(visited))[: self._count(_UNSHIELDED_VISITS)])
 
     def _feasible_starts(self, known: np.ndarray) -> np.ndarray:
         """Too few `known` ones are multiplied: by fresh draws if all are feasible, and else by their neighbours."""
@@ -161,7 +166,7 @@ class Sampler:
         """The augmented states (rows, states) that the whole loop gives to this law in fresh scenarios, shuffled."""
         if self._scenario_trial is None:
             return np.empty((0, self._formulation.n_states))
-        return self._rng.permutation(self._scenario_trial.visits(law, self._rng))
+        return self._scenario_trial.visits(law, self._rng)
 
     def _outside_guard(self, states: np.ndarray) -> np.ndarray:
         """A loop spends much of its time at rest, where the trees have no say."""
@@ -189,65 +194,39 @@ class Sampler:
         """(2, states): holds these states, the sample box and any equilibrium, with a margin."""
         states = np.vstack([states, self._sample_box, self._formulation.center])
         margin = _MARGIN * np.maximum(np.ptp(states, axis=0), self._formulation.half_width)
-        margin[self._has_own_range()] = 0
+        # Previous inputs, measured disturbances and references have ranges that are stated. Estimates have none.
+        model, plant = self._formulation.model, self._formulation.plant
+        is_stated = np.arange(len(margin)) >= model.n_plant_states
+        if plant is not None:
+            is_stated[model.n_errors + plant.B_measured.shape[1] + np.arange(plant.B_estimated.shape[1])] = False
+        margin[is_stated] = 0
         box = np.stack([states.min(axis=0) - margin, states.max(axis=0) + margin])
         return self._formulation.frame.with_slow_range(box)  # runs end long before a slow state arrives
-
-    def _has_own_range(self) -> np.ndarray:
-        """(states,): true for previous inputs, measured disturbances and references, whose ranges are stated."""
-        stated = np.zeros(self._formulation.n_states, bool)
-        plant = self._formulation.plant
-        if plant is not None:
-            end_of_estimated = len(stated) - len(plant.tracked)
-            stated[len(plant.A) : end_of_estimated - plant.B_estimated.shape[1]] = True
-            stated[end_of_estimated:] = True
-        else:
-            stated[self._formulation.model.n_errors :] = True
-        return stated
 
     def _find_hard_starts(self, controller: Feedback) -> np.ndarray:
         """Feasible states from which the controller fails, sought at random and near the last controller's."""
         n_runs = self._trial.budget.runs
         near_earlier = self._hard_starts
         if len(self._hard_starts):
-            drawn = self._rng.integers(len(self._hard_starts), size=n_runs // _RUNS_PER_NEAR_RUN)
-            near_earlier = self._neighbours(self._hard_starts[drawn]).clip(*self._sample_box)
+            drawn = self._rng.choice(self._hard_starts, n_runs // _RUNS_PER_NEAR_RUN)
+            near_earlier = self._neighbours(drawn).clip(*self._sample_box)
         starts = np.vstack([self._fresh_states(_SEARCH_RUNS * n_runs), near_earlier])
 
         runs = self._trial.run(controller, starts)
         failed = self._rng.permutation(np.flatnonzero(runs.failed))[: self._count(_FAILED_STARTS)]
-        strict_expert = self._formulation.expert()
-        feasible = failed[strict_expert(starts[failed], False).solved]
+        feasible = failed[self._trial.solve(starts[failed], False).solved]
         diverged_first = feasible[np.argsort(~runs.diverged[feasible], kind="stable")]
         return starts[diverged_first[: self._count(_HARD_STARTS)]]
 
-    def _refine_on_hard_runs(self, controller: Feedback) -> None:
-        runs = self._trial.run(controller, self._hard_starts, record=True)
-        visits = runs.visits
-        drawn = self._rng.random(len(visits.late)) < _LATE_VISITS
-        decisive = ~visits.late | runs.diverged[visits.run] | drawn
-        states = self._within_domain(visits.x[decisive])[: self._count(_HARD_VISITS)]
-        compared, errors = self._compare(controller, states)
-        self._add_worst(compared.x, errors, _LARGE_ERROR, _HARD_NEIGHBOURS)
-
-    def _refine_on_fresh_states(self, controller: Feedback) -> None:
-        fresh = self._fresh_states(self._count(_FRESH_STATES))
-        runs = self._trial.run(controller, fresh[: self._trial.budget.runs // 2], record=True)
-        visited = self._rng.permutation(self._within_domain(runs.visits.x))[: self._count(_FRESH_VISITS)]
-        self._refine_on(controller, np.vstack([fresh, visited]))
-
     def _refine_on(self, controller: Feedback, states: np.ndarray) -> None:
-        compared, errors = self._compare(controller, states)
-        faults_are_rare = np.count_nonzero(errors > _LARGE_ERROR) <= _WIDESPREAD * len(errors)
-        if faults_are_rare:
-            self._add_worst(compared.x, errors, _SMALL_ERROR, _FRESH_NEIGHBOURS)
-        elif self._labels.law is None:  # every state helps, and its label is already whole
-            self._add(compared)
-        else:
-            self._add(self._label(compared.x))
+        states, errors = self._errors(controller, states)
+        if np.count_nonzero(errors > _LARGE_ERROR) <= _WIDESPREAD * len(errors):
+            self._add_worst(states, errors, _SMALL_ERROR, _FRESH_NEIGHBOURS)
+        else:  # every state helps
+            self._add(states)
 
-    def _compare(self, controller: Feedback, states: np.ndarray) -> tuple[Labels, np.ndarray]:
-        """The expert's answers, without their pieces, and the controller's largest error (rows,) at each.
+    def _errors(self, controller: Feedback, states: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The states at which the expert has an answer, and the controller's largest error (rows,) at each.
 
         What the shield would change of the expert's own move is no error: no tree could mend it.
         """
@@ -255,30 +234,26 @@ class Sampler:
         best_possible = labels.u
         if isinstance(controller, PiecewiseAffineController):  # and not a bare function, such as a benchmark's peer
             best_possible = law_of(controller).safeguards.wrap(lambda _: labels.u)(labels.x)
-        errors = np.abs((controller(labels.x) - best_possible) / self._formulation.input_range)
-        return labels, errors.max(axis=1)
+        return labels.x, np.abs((controller(labels.x) - best_possible) / self._formulation.input_range).max(axis=1)
 
     def _add_worst(self, states: np.ndarray, errors: np.ndarray, least_error: float, n_neighbours: int) -> None:
         """Add the states of largest error, each with neighbours."""
         affordable = self._count(_WORST_WITH_NEIGHBOURS) // (1 + n_neighbours)
-        n_worst = min(np.count_nonzero(errors > least_error), affordable)
-        worst = states[np.argsort(-errors)[:n_worst]]
-        neighbours = self._neighbours(worst.repeat(n_neighbours, axis=0))
-        self._add(self._label(np.vstack([worst, neighbours])))
+        worst = states[np.argsort(-errors)[: min(np.count_nonzero(errors > least_error), affordable)]]
+        self._add(np.vstack([worst, self._neighbours(worst.repeat(n_neighbours, axis=0))]))
 
     def _label(self, states: np.ndarray, with_pieces: bool = True) -> Labels:
         """The expert's answers, at those of the states where it has one."""
         labels = self._expert(states, with_pieces)
         return labels.take(labels.solved)
 
-    def _add(self, labels: Labels) -> None:
-        joined = Labels.join([self._labels, labels])
+    def _add(self, states: np.ndarray) -> None:
+        joined = Labels.join([self._labels, self._label(states)])
         self._labels = joined.take(self._rng.permutation(len(joined.x)))
 
     def _neighbours(self, states: np.ndarray) -> np.ndarray:
         """One random state near each of these, within the domain."""
-        nearest, farthest = _JITTER_DECADES
-        distance = _JITTER * 10 ** self._rng.uniform(nearest, farthest, (len(states), 1))
+        distance = _JITTER * 10 ** self._rng.uniform(*_JITTER_DECADES, (len(states), 1))
         moves = distance * self._rng.normal(size=states.shape) @ self._spread
         return (states + moves).clip(*self.domain)
 

@@ -39,78 +39,41 @@ class Candidate(NamedTuple):
 
     controller: PiecewiseAffineController
     is_tuned: bool
-    rmse: float
-    cost: float  # the mean of many runs, from the same starts for all candidates
+    score: float  # the judge's own measure, which ranks candidates where their faults cannot
     faults: Faults  # the worst of the sampled runs and the scenarios
     is_searched: bool = False  # whether those include the failures that a search finds
 
 
 class Judge:
-    """Compares candidates on the same runs, and keeps them all.
+    """Compares candidates on the same runs, and keeps them all. The exact controller is as cheap as a `LinearMPC`.
 
     Args:
-        scenario_trial: for a `LinearMPC` with setpoints or disturbances.
-        starts: (rows, states), for each candidate's `cost`, where the exact controller's runs are too few to rank by.
+        scenario_trial: if that has setpoints or disturbances.
     """
 
-    def __init__(
-        self, trial: StartTrial, scenario_trial: ScenarioTrial | None, tolerance: Tolerance, starts: np.ndarray
-    ) -> None:
+    def __init__(self, trial: StartTrial, scenario_trial: ScenarioTrial | None, tolerance: Tolerance) -> None:
         self.candidates: list[Candidate] = []
-        self._trial, self._scenario_trial, self._tolerance, self._starts = trial, scenario_trial, tolerance, starts
-        self.is_sure = trial.formulation.solves_left == math.inf
-        self._dearest_run = np.inf
-        if not self.is_sure and tolerance.excess_cost == math.inf:  # the verdict needs no cost, but the choice does
-            self._tolerance = tolerance._replace(excess_cost=_WORTH_BYTES)
+        self._trial, self._scenario_trial, self._tolerance = trial, scenario_trial, tolerance
 
     def add(self, controller: PiecewiseAffineController, is_tuned: bool) -> Candidate:
-        runs = self._trial.run(controller)
-        by_group = self._trial.faults(controller, runs, self._tolerance)
-        if self._scenario_trial is not None:
-            by_group |= self._scenario_trial.faults(controller, self._scenario_trial.run(controller), self._tolerance)
-        costs = (runs if self.is_sure else self._trial.run(controller, self._starts)).cost
-        if self._dearest_run == np.inf:  # it is set once, so that all candidates are measured alike
-            self._dearest_run = _DEAREST_RUN * float(np.median(np.abs(costs))) or np.inf
-        cost = float(costs.clip(max=self._dearest_run).mean())
-        rmse = np.nan_to_num(self._trial.rmse(controller))
-        self.candidates.append(Candidate(controller, is_tuned, rmse, cost, Faults.worst(list(by_group.values()))))
+        faults: list[Faults] = []
+        for trial in filter(None, (self._trial, self._scenario_trial)):
+            faults += trial.faults(controller, trial.run(controller), self._tolerance).values()
+        self.candidates.append(Candidate(controller, is_tuned, self._score(controller), Faults.worst(faults)))
         return self.candidates[-1]
 
     def search(self, candidate: Candidate, rng: np.random.Generator) -> tuple[Candidate, Starts]:
-        """The candidate with the rare faults that a report would find, and starts from which it passes bounds.
-
-        Where solves are dear, only the scenarios are searched. There, and without a law, any passed bound counts.
-        """
-        controller, trial, formulation = candidate.controller, self._trial, self._trial.formulation
-        faults = [candidate.faults]
-        hard = Starts.unexcused(self._starts[:0], formulation)
-        if self.is_sure or not formulation.has_law:
-            verdict = trial.verdict(controller, self._tolerance, rng)
-            faults += verdict.faults.values()
-            hard = Starts.unexcused(_violating(verdict, rng)[0], formulation)
-        if self.is_sure:
-            hard = hard._replace(allowed=trial.run(trial.exact_law, hard.x).peaks.clip(0))
-        if has_events(formulation):
-            with formulation.spending(0):
-                scenarios = self._scenario_trial or ScenarioTrial(trial, rng, controller=controller)
-                verdict = scenarios.verdict(controller, self._tolerance, rng)
-            cases, overshoot = _violating(verdict, rng)
-            faults += verdict.faults.values() if self.is_sure else [Faults(overshoot=overshoot)]
-            hard = hard.join(Starts.unexcused(_states_before_violations(scenarios, controller, cases), formulation))
-        searched = candidate._replace(faults=Faults.worst(faults), is_searched=True)
+        """The candidate with the rare faults that a report would find, and starts from which it passes bounds."""
+        faults, hard = self._failures(candidate.controller, rng)
+        searched = candidate._replace(faults=Faults.worst([candidate.faults, *faults]), is_searched=True)
         self.candidates = [searched if other is candidate else other for other in self.candidates]
         return searched, hard
 
     def cost_miss(self, candidate: Candidate) -> float:
-        """Its excess cost, as a multiple of what is safe. A few dear exact runs place only the cheapest candidate."""
-        excess = candidate.faults.excess_cost
-        if not self.is_sure:
-            cheapest = min(self.candidates, key=lambda other: other.cost)
-            excess = max(cheapest.faults.excess_cost, 0) + _relative(candidate.cost, cheapest.cost)
-        share = min(np.nan_to_num(excess, nan=np.inf), _WORST_EXCESS) / max(self._tolerance.excess_cost, _NEGLIGIBLE)
-        if self.is_sure and candidate.controller.nbytes > _NEARLY_LARGE * SMALL_BYTES and share <= _SAFE_MISS_IF_LARGE:
-            return share / _SAFE_MISS_IF_LARGE
-        return share / _SAFE_MISS
+        """Its excess cost, as a multiple of what is safe."""
+        share = self._in_tolerances(candidate.faults.excess_cost)
+        is_large = candidate.controller.nbytes > _NEARLY_LARGE * SMALL_BYTES
+        return share / (_SAFE_MISS_IF_LARGE if is_large and share <= _SAFE_MISS_IF_LARGE else _SAFE_MISS)
 
     def overshoot_miss(self, candidate: Candidate) -> float:
         """The same for its bounds."""
@@ -126,30 +89,41 @@ class Judge:
 
     def leaves_room(self, candidate: Candidate) -> bool:
         """For descent: its cost is not safely within the tolerance, or its bounds are not within it at all."""
-        may_doubt = not self.is_sure and self._trial.formulation.has_stated_cost
-        is_in_doubt = may_doubt and candidate.faults.cost_bound > _SAFE_MISS * self._tolerance.excess_cost
-        return is_in_doubt or self.cost_miss(candidate) > 1 or self.miss(candidate) > 1 / _SAFE_MISS
+        return self.cost_miss(candidate) > 1 or self.miss(candidate) > 1 / _SAFE_MISS
 
     def has_gained(self, candidate: Candidate, earlier: Candidate) -> bool:
-        """Whether it is clearly better than an `earlier` one."""
-        if self.is_sure:
-            return self.miss(earlier) > _SIMILAR_MISS * self.miss(candidate)
-        return self.miss(earlier) > self.miss(candidate) + 1 / _SAFE_MISS  # by a whole tolerance
+        return self.miss(earlier) > _SIMILAR_MISS * self.miss(candidate)
 
     def best(self, candidates: list[Candidate] | None = None) -> Candidate:
         """The smallest that is surely within the tolerance. If none is, twice the bytes must save a whole tolerance."""
         candidates = candidates or self.candidates
         shortlist = [candidate for candidate in candidates if self.miss(candidate) <= 1]
-        if not (shortlist and self.is_sure):
-            within = [c for c in candidates if self.is_sure and self.miss(c) <= 1 / _SAFE_MISS]
+        if not shortlist:
+            within = [candidate for candidate in candidates if self.miss(candidate) <= 1 / _SAFE_MISS]
             return min(within or candidates, key=self._miss_and_size)
 
         imitations = [c for c in shortlist if c.controller.nbytes <= SMALL_BYTES and not c.is_tuned]
         if imitations:  # a larger one must imitate clearly better
-            least_rmse = min(candidate.rmse for candidate in imitations)
-            shortlist = [c for c in imitations if c.rmse <= _SIMILAR_RMSE * least_rmse + _NEGLIGIBLE]
+            least_rmse = min(candidate.score for candidate in imitations)
+            shortlist = [c for c in imitations if c.score <= _SIMILAR_RMSE * least_rmse + _NEGLIGIBLE]
         # Exact controllers tie. The last of them wins, since it has seen the most labels.
         return min(reversed(shortlist), key=lambda candidate: candidate.controller.nbytes)
+
+    def _score(self, controller: Feedback) -> float:
+        return float(np.nan_to_num(self._trial.rmse(controller)))
+
+    def _failures(self, controller: Feedback, rng: np.random.Generator) -> tuple[list[Faults], Starts]:
+        verdict = self._trial.verdict(controller, self._tolerance, rng)
+        faults, starts = [*verdict.faults.values()], _violating(verdict, rng)
+        hard = Starts(starts, allowed=self._trial.exact_in(starts)[1].peaks.clip(0))
+        if self._scenario_trial is not None:
+            verdict = self._scenario_trial.verdict(controller, self._tolerance, rng)
+            faults += verdict.faults.values()
+            hard = hard.join(_before_violations(self._scenario_trial, controller, _violating(verdict, rng)))
+        return faults, hard
+
+    def _in_tolerances(self, excess: float) -> float:
+        return min(np.nan_to_num(excess, nan=np.inf), _WORST_EXCESS) / max(self._tolerance.excess_cost, _NEGLIGIBLE)
 
     def _miss_and_size(self, candidate: Candidate) -> float:
         """In tolerances. Each doubling of the bytes counts as one, and so does passing `SMALL_BYTES`."""
@@ -157,22 +131,67 @@ class Judge:
         return _SAFE_MISS * self.miss(candidate) + math.log2(n_bytes) + (n_bytes > SMALL_BYTES)
 
 
-def _violating(verdict: Verdict, rng: np.random.Generator) -> tuple[np.ndarray, float]:
-    """Some of its cases in which a bound is passed, and the largest overshoot."""
-    cases = np.vstack([verdict.cases, verdict.searched_cases])
-    overshoot = np.append(verdict.runs.overshoot, verdict.searched_runs.overshoot)
-    return cases[rng.permutation(np.flatnonzero(overshoot > VIOLATION / 2))[:_MOST_HARD_RUNS]], overshoot.max()
+class FrugalJudge(Judge):
+    """Where solves are dear, the exact runs are too few to rank by. So candidates are scored by their own mean cost.
+
+    Args:
+        starts: (rows, states), of the runs for that.
+    """
+
+    def __init__(self, trial: StartTrial, tolerance: Tolerance, starts: np.ndarray) -> None:
+        needs_cost = tolerance.excess_cost == math.inf  # the verdict does not, but the choice does
+        super().__init__(trial, None, tolerance._replace(excess_cost=_WORTH_BYTES) if needs_cost else tolerance)
+        self._starts, self._dearest_run = starts, np.inf
+
+    def cost_miss(self, candidate: Candidate) -> float:
+        """The exact runs place only the cheapest candidate."""
+        cheapest = min(self.candidates, key=lambda other: other.score)
+        dearer = (candidate.score - cheapest.score) / abs(cheapest.score) if cheapest.score else 0.0
+        return self._in_tolerances(max(cheapest.faults.excess_cost, 0) + dearer) / _SAFE_MISS
+
+    def leaves_room(self, candidate: Candidate) -> bool:
+        is_in_doubt = candidate.faults.cost_bound > _SAFE_MISS * self._tolerance.excess_cost
+        return (is_in_doubt and self._trial.formulation.has_stated_cost) or super().leaves_room(candidate)
+
+    def has_gained(self, candidate: Candidate, earlier: Candidate) -> bool:
+        return self.miss(earlier) > self.miss(candidate) + 1 / _SAFE_MISS  # by a whole tolerance
+
+    def best(self, candidates: list[Candidate] | None = None) -> Candidate:
+        return min(candidates or self.candidates, key=self._miss_and_size)
+
+    def _score(self, controller: Feedback) -> float:
+        costs = self._trial.run(controller, self._starts).cost
+        if self._dearest_run == np.inf:  # it is set once, so that all candidates are measured alike
+            self._dearest_run = _DEAREST_RUN * float(np.median(np.abs(costs))) or np.inf
+        return float(costs.clip(max=self._dearest_run).mean())
+
+    def _failures(self, controller: Feedback, rng: np.random.Generator) -> tuple[list[Faults], Starts]:
+        """No solve is spent, so any passed bound counts. With a law, only the scenarios are searched."""
+        formulation = self._trial.formulation
+        faults, starts = [], self._starts[:0]
+        if not formulation.has_law:
+            verdict = self._trial.verdict(controller, self._tolerance, rng)
+            faults, starts = [*verdict.faults.values()], _violating(verdict, rng)
+        hard = Starts.unexcused(starts, formulation)
+        if has_events(formulation):
+            with formulation.spending(0):
+                scenarios = ScenarioTrial(self._trial, rng, controller=controller)
+                verdict = scenarios.verdict(controller, self._tolerance, rng)
+            faults.append(Faults(overshoot=max(verdict.runs.overshoot.max(), verdict.searched.overshoot.max())))
+            hard = hard.join(_before_violations(scenarios, controller, _violating(verdict, rng)))
+        return faults, hard
 
 
-def _states_before_violations(scenarios: ScenarioTrial, controller: Feedback, cases: np.ndarray) -> np.ndarray:
-    states = [np.empty((0, scenarios.formulation.n_states))]
-    if len(cases):
-        visits = scenarios.run(controller, cases, record=True).visits
-        for run in np.unique(visits.run[visits.late]):
-            early = visits.given[(visits.run == run) & ~visits.late][-_LEAD:]
-            states.append(early[: len(early) // 2 + 1])  # the later ones may be past help
-    return np.vstack(states)
+def _violating(verdict: Verdict, rng: np.random.Generator) -> np.ndarray:
+    """Some of its cases in which a bound is passed."""
+    cases = np.vstack([runs.cases[runs.overshoot > VIOLATION / 2] for runs in (verdict.runs, verdict.searched)])
+    return rng.permutation(cases)[:_MOST_HARD_RUNS]
 
 
-def _relative(cost: float, other: float) -> float:
-    return (cost - other) / abs(other) if other else 0.0
+def _before_violations(scenarios: ScenarioTrial, controller: Feedback, cases: np.ndarray) -> Starts:
+    visits = scenarios.run(controller, cases, record=True).visits
+    states = [visits.given[:0]]
+    for run in np.unique(visits.run[visits.late]):
+        early = visits.given[(visits.run == run) & ~visits.late][-_LEAD:]
+        states.append(early[: len(early) // 2 + 1])  # the later ones may be past help
+    return Starts.unexcused(np.vstack(states), scenarios.formulation)

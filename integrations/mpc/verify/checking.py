@@ -11,11 +11,11 @@ from raddt_layer import checks
 from ..controller.controller import PiecewiseAffineController, law_of
 from ..controller.safeguards import Safeguards
 from ..controller.shield import guard_within
-from ..problem.formulation import Formulation, Problem, formulation_of
+from ..problem.formulation import Feedback, Formulation, Problem, formulation_of
 from .plots import shown_paths, shown_responses
 from .proofs.claims import prove
 from .report import Report
-from .runs import Outcomes
+from .runs import Runs
 from .scenarios import ScenarioMeasures, ScenarioTrial, has_events
 from .starts import SAMPLED, Measures, StartTrial
 from .trial import Trial
@@ -100,20 +100,21 @@ def check_controller(
     other_plant = None if plant is None else true_plant(formulation, plant)
 
     # A run may end in the guard only if the controller has this very one. That of another plant proves nothing here.
-    guard = guard_within(law_of(controller).safeguards.shield, formulation.guard(rng), formulation.frame)
-    is_foreign = guard is not None and not guard.is_close(law_of(controller).safeguards.guard, formulation.half_width)
+    safeguards = law_of(controller).safeguards
+    guard = guard_within(safeguards.shield, formulation.guard(rng), formulation.frame)
+    is_foreign = guard is not None and not guard.is_close(safeguards.guard, formulation.half_width)
     needs_estimator = is_foreign and formulation.plant is not None and formulation.plant.offset_free
     trial = StartTrial(formulation, None if is_foreign else guard, budget, rng, judges_rest=not needs_estimator)
 
-    may_be_foreign = formulation.plant is not None and (is_foreign or guard is None)
-    remarks = (
-        (_REDESIGNED if plant is None else _OTHER_DESIGN, may_be_foreign),
-        (_NO_ESTIMATOR, needs_estimator),
-        (_ON_THE_PLANT, plant is not None),
-    )
-    caveats = tuple(text for text, applies in remarks if applies)
-    report = make_report(controller, problem, trial, tolerance, rng, plant=other_plant, caveats=caveats)
-    return replace(report, _claims_on=_PASSED_PROBLEM if plant is None else _NOT_THE_PLANT)
+    remarks = {
+        _REDESIGNED if plant is None else _OTHER_DESIGN: formulation.plant is not None and trial.guard is None,
+        _NO_ESTIMATOR: needs_estimator,
+        _ON_THE_PLANT: plant is not None,
+    }
+    caveats = (text for text, applies in remarks.items() if applies)
+    report = make_report(controller, problem, trial, tolerance, rng, other_plant)
+    claims_on = _PASSED_PROBLEM if plant is None else _NOT_THE_PLANT
+    return replace(report, _claims_on=claims_on, _remarks=(*report._remarks, *caveats))
 
 
 def make_report(
@@ -123,59 +124,44 @@ def make_report(
     tolerance: Tolerance,
     rng: np.random.Generator,
     plant: TruePlant | None = None,
-    caveats: tuple[str, ...] = (),
+    obstacle: str | None = None,
 ) -> Report:
-    """The `trial` must be one of the `problem`, on states that played no part in choosing the controller."""
-    formulation = trial.formulation
-    law = law_of(controller)
-    claims = prove(controller, formulation)
+    """The `trial` is one of the `problem`, on fresh states. `obstacle` says why there is no shield that is proved."""
+    formulation, law = trial.formulation, law_of(controller)
     has_scenarios = formulation.plant is not None or has_events(formulation)
     with formulation.spending(formulation.solves_left * (_SAMPLED_SOLVES if has_scenarios else 1)):
-        _, runs, faults, *_ = trial.verdict(controller, tolerance, rng)
-    own = trial.measures(runs, trial.rmse(controller), faults[SAMPLED].excess_cost if trial.judges_rest else None)
+        faults, runs, _ = trial.verdict(controller, tolerance, rng)
+    own, sampled = trial.measures(runs, trial.rmse(controller)), faults[SAMPLED]
+    if trial.verdict_has_cost and trial.exact.size:
+        own = own._replace(excess_cost=sampled.excess_cost)
     if not formulation.rests:  # the runs by themselves only give suspects
-        blamed = faults[SAMPLED].restless + faults[SAMPLED].displaced
-        own = own._replace(unsettled=blamed if len(trial.exact.cost) else np.nan)
+        own = own._replace(unsettled=sampled.restless + sampled.displaced if trial.exact.size else np.nan)
 
-    scenarios = {}
-    responses = None
-    scenario_trial = None
+    scenarios: dict[str, ScenarioMeasures] = {}
+    responses = scenario_trial = None
     if has_scenarios:
         with formulation.spending(formulation.solves_left * _TABLE_SOLVES):
             scenario_trial = ScenarioTrial(trial, rng, plant, controller=controller)
-        is_shown = has_events(formulation) or plant is not None
-        few_runs = scenario_trial.run(controller, record=is_shown)
-        scenarios = scenario_trial.measures(few_runs)
-        if not _hopeless(scenarios):
-            _, many_runs, found, *_ = scenario_trial.verdict(controller, tolerance, rng)
-            faults |= found
-            if scenario_trial.verdict_has_cost:  # the exact runs are too few for a table of their own
-                scenarios = {
-                    name: row if np.isnan(row.excess_cost) else row._replace(excess_cost=faults[name].excess_cost)
-                    for name, row in scenario_trial.measures(few_runs, many_runs).items()
-                }
-            else:
-                for name, few in scenario_trial.faults(controller, few_runs, tolerance).items():
-                    # The few runs have the cost, and the many know the share of violating runs better.
-                    faults[name] = Faults.worst([few._replace(violating=0), faults[name]])
-        if is_shown:
-            responses = shown_responses(scenario_trial, controller, few_runs)
+        few_runs = scenario_trial.run(controller, record=True)
+        scenarios, found = _in_scenarios(controller, few_runs, scenario_trial, tolerance, rng)
+        faults |= found
+        if has_events(formulation) or plant is not None:
+            responses = shown_responses(scenario_trial, few_runs)
 
-    is_shielded = law.safeguards.shield is not None and law.safeguards.shield.in_turn  # a look-ahead has no turns
-    margin_may_cost = is_shielded and _has_unknown_pushes(formulation) and _is_too_cautious(faults, tolerance)
+    worst = Faults.worst(faults.values())
     missed = _hopeless(scenarios) or misses(faults, tolerance, formulation.has_law)
     # A `ControlLaw`'s exact runs are other and far fewer than the controller's, so they do not show what is shared.
-    of_both = scenarios if formulation.plant is not None else {}
-    remarks = _faults_of_the_design(of_both, tolerance) if missed else []  # a pass has them in its summary
+    shared = "" if formulation.plant is None else _faults_of_the_design(scenarios, tolerance, bool(missed))
+    remarks = [shared] if missed and shared else []  # a pass has it in its summary
     if formulation.solves_made is not None:
         remarks.append(_what_was_compared(trial, scenario_trial, runs))
-    if margin_may_cost:
+    if _margin_may_cost(law.safeguards, formulation, worst, tolerance):
         remarks.append(_SHIELD_MARGIN)
     return Report(
         controller=own,
         exact=trial.measures(trial.exact, rmse=0.0),
         lqr=_clipped_lqr(trial, law.safeguards),
-        claims=claims,
+        claims=prove(controller, formulation, obstacle),
         tightening=0.0,
         nbytes=law.nbytes,
         multiply_adds=law.multiply_adds,
@@ -185,29 +171,37 @@ def make_report(
         _problem=problem,
         _paths={} if responses else shown_paths(trial, controller),
         _responses=responses,
-        _remarks=(*remarks, *caveats),
-        _summary=" ".join([summary(faults, formulation.has_law), *_shared_faults(of_both, tolerance)]),
+        _remarks=tuple(remarks),
+        _summary=f"{summary(worst, formulation.has_law)} {shared}".strip(),
     )
 
 
-def with_obstacle(report: Report, obstacle: str | None) -> Report:
-    """The claim on the state bounds also says why the controller has no shield that is proved."""
-    if obstacle is None:
-        return report
-    claim = report.claims["state bounds"]
-    claim = claim._replace(text=f"{claim.text} A proved shield was ruled out because {obstacle}.")
-    return replace(report, claims=report.claims | {"state bounds": claim})
+def _in_scenarios(
+    controller: Feedback, few_runs: Runs, trial: ScenarioTrial, tolerance: Tolerance, rng: np.random.Generator
+) -> tuple[dict[str, ScenarioMeasures], dict[str, Faults]]:
+    """The report's table and the faults, given the controller's runs of the trial's own cases."""
+    table = trial.measures(few_runs, few_runs)
+    if _hopeless(table):
+        return table, {}
+    faults, many_runs, _ = trial.verdict(controller, tolerance, rng)
+    if trial.verdict_has_cost:  # the exact runs are too few for a table of their own
+        for name, row in trial.measures(few_runs, many_runs).items():
+            table[name] = row if np.isnan(row.excess_cost) else row._replace(excess_cost=faults[name].excess_cost)
+    else:  # the few runs have the cost, and the many know the share of violating runs better
+        for name, few in trial.faults(controller, few_runs, tolerance).items():
+            faults[name] = Faults.worst([few._replace(violating=0), faults[name]])
+    return table, faults
 
 
-def _what_was_compared(trial: StartTrial, scenario_trial: Trial | None, runs: Outcomes) -> str:
+def _what_was_compared(trial: StartTrial, scenario_trial: Trial | None, runs: Runs) -> str:
     """For a `ControlLaw`, whose sampled `runs` these are."""
     formulation = trial.formulation
     if formulation.has_law:
-        in_scenarios = "" if scenario_trial is None else f" and {scenario_trial.n_exact_runs:,} in the scenarios"
+        in_scenarios = "" if scenario_trial is None else f" and {len(scenario_trial.known):,} in the scenarios"
         solves = formulation.solves_made or 0
         text = (
             f"The law was solved {solves:,} times, of the {solves + formulation.solves_left:,} that max_solves allows. "
-            f"It ran beside the controller in {trial.n_exact_runs:,} sampled runs{in_scenarios}."
+            f"It ran beside the controller in {len(trial.known):,} sampled runs{in_scenarios}."
         )
     else:
         unknown = "the excess cost is" if formulation.rests else "the excess cost and offsets are"
@@ -217,7 +211,7 @@ def _what_was_compared(trial: StartTrial, scenario_trial: Trial | None, runs: Ou
             f"at which no controller could keep it. {rmse}."
         )
     kept = runs.take(~runs.diverged)
-    if not formulation.rests and len(kept.cost):
+    if not formulation.rests and kept.size:
         text += (
             f" A sampled run has {trial.steps} steps. Those that do not diverge cost {kept.cost.mean():.5g} on "
             f"average, and {percent(kept.at_rest.mean())} of them come to rest."
@@ -225,16 +219,13 @@ def _what_was_compared(trial: StartTrial, scenario_trial: Trial | None, runs: Ou
     return text
 
 
-def _has_unknown_pushes(formulation: Formulation) -> bool:
-    """Whether a proved shield must keep a margin to the bounds."""
-    plant = formulation.plant
-    return plant is not None and (plant.offset_free or plant.B_unmeasured.size > 0)
-
-
-def _is_too_cautious(faults: dict[str, Faults], tolerance: Tolerance) -> bool:
-    """Whether the tolerance is missed in a way that a margin to the bounds can explain."""
-    worst = Faults.worst(list(faults.values()))
-    return worst.excess_cost > tolerance.excess_cost + ROUNDING or worst.displaced > 0
+def _margin_may_cost(safeguards: Safeguards, formulation: Formulation, worst: Faults, tolerance: Tolerance) -> bool:
+    """Whether a proved shield must keep a margin to the bounds, and that can explain a miss."""
+    plant, shield = formulation.plant, safeguards.shield
+    if plant is None or shield is None or not shield.in_turn:  # a look-ahead has no turns
+        return False
+    is_too_cautious = worst.excess_cost > tolerance.excess_cost + ROUNDING or worst.displaced > 0
+    return is_too_cautious and (plant.offset_free or plant.B_unmeasured.size > 0)
 
 
 def _hopeless(scenarios: dict[str, ScenarioMeasures]) -> tuple[str, ...]:
@@ -245,22 +236,9 @@ def _hopeless(scenarios: dict[str, ScenarioMeasures]) -> tuple[str, ...]:
     return ()
 
 
-def _shared_faults(scenarios: dict[str, ScenarioMeasures], tolerance: Tolerance) -> list[str]:
-    """Sentences on what is not blamed on a controller that passes, since exact MPC does it too."""
-    faults = _scenario_faults(scenarios, tolerance)
-    return (
-        [f"But it shares these faults with exact MPC, which only another design can mend: {faults}."] if faults else []
-    )
-
-
-def _faults_of_the_design(scenarios: dict[str, ScenarioMeasures], tolerance: Tolerance) -> list[str]:
-    """Sentences on what would be left if a controller that misses were exact."""
-    faults = _scenario_faults(scenarios, tolerance, prefix="exact_")
-    return [f"Exact MPC has faults of its own, which only another design can mend: {faults}."] if faults else []
-
-
-def _scenario_faults(scenarios: dict[str, ScenarioMeasures], tolerance: Tolerance, prefix: str = "") -> str:
-    """In words, the worst of each kind of fault, among the measures whose names have this prefix."""
+def _faults_of_the_design(scenarios: dict[str, ScenarioMeasures], tolerance: Tolerance, has_missed: bool) -> str:
+    """What a controller that passes is not blamed for, or what would be left if one that misses were exact."""
+    prefix = "exact_" if has_missed else ""
     faults = []
     for measure, limit, text in (
         ("diverged", 0, "{} of runs diverge"),
@@ -268,10 +246,11 @@ def _scenario_faults(scenarios: dict[str, ScenarioMeasures], tolerance: Toleranc
         ("offset", MAX_OFFSET, "runs end up to {} of the range away from where they should"),
     ):
         sizes = {name: getattr(scenario, prefix + measure) for name, scenario in scenarios.items()}
-        worst = max(sizes, key=sizes.__getitem__, default=None)
-        if worst is not None and sizes[worst] > limit:
+        worst = max(sizes, key=sizes.__getitem__)
+        if sizes[worst] > limit:
             faults.append(f"{text.format(percent(sizes[worst]))} ({worst})")
-    return "; ".join(faults)
+    whose = "Exact MPC has faults of its own" if has_missed else "But it shares these faults with exact MPC"
+    return f"{whose}, which only another design can mend: {'; '.join(faults)}." if faults else ""
 
 
 def _clipped_lqr(trial: StartTrial, safeguards: Safeguards) -> Measures:

@@ -1,7 +1,7 @@
 """Pictures of runs beside the exact controller's, in the plant's own units, with a panel for each signal."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
@@ -64,57 +64,47 @@ class _Signals:
     def __init__(
         self, formulation: Formulation, leading: Iterable[tuple[str, np.ndarray]], rows: Constraints, most_mixed: int
     ) -> None:
-        self._formulation = formulation
-        self._names: list[str] = []
-        self._weights: list[np.ndarray] = []
-        self._bounds: list[np.ndarray] = []
+        self._origin, self._n_plant_states = formulation.operating_point, formulation.model.n_plant_states
+        self._signals: list[tuple[str, np.ndarray, np.ndarray]] = []  # name, weights and bounds
         for name, weights in leading:
-            self.place_of(name, weights)
-
-        is_mixed = ~np.isin(rows.names, [*formulation.state_names, *self._names])
+            self.add(name, weights)
+        is_mixed = ~np.isin(rows.names, [*formulation.state_names, *(name for name, *_ in self._signals)])
         for i in np.flatnonzero(~is_mixed | (is_mixed.cumsum() <= most_mixed)).tolist():
-            self._add_bounds(rows.names[i], np.append(rows.now[i] + rows.after[i], rows.input[i]), rows.bounds[i])
-        on_inputs = np.eye(formulation.n_states + formulation.n_inputs)[formulation.n_states :]
-        for name, weights, bounds in zip(formulation.input_names, on_inputs, formulation.model.u_bounds.T, strict=True):
-            self._add_bounds(name, weights, bounds)
+            self.add(rows.names[i], np.append(rows.now[i] + rows.after[i], rows.input[i]), *rows.bounds[i])
+        on_inputs = np.eye(len(self._origin))[formulation.n_states :]
+        for signal in zip(formulation.input_names, on_inputs, *formulation.model.u_bounds, strict=True):
+            self.add(*signal)
 
-    def place_of(self, name: str, weights: np.ndarray) -> int:
-        """The index of the signal with these weights, which is added if it is new."""
-        weights = np.pad(weights, (0, len(self._formulation.operating_point) - len(weights)))
-        for i, known in enumerate(self._weights):
+    def add(self, name: str, weights: np.ndarray, low: float = -np.inf, high: float = np.inf) -> int:
+        """Returns its index. A signal that is there already only gets the bounds, which are deviations."""
+        weights = np.pad(weights, (0, len(self._origin) - len(weights)))
+        for i, (_, known, bounds) in enumerate(self._signals):
             if np.array_equal(known, weights):
+                bounds[:] = max(low, bounds[0]), min(high, bounds[1])
                 return i
-        self._names.append(name)
-        self._weights.append(weights)
-        self._bounds.append(np.array([-np.inf, np.inf]))
-        return len(self._names) - 1
+        self._signals.append((name, weights, np.array([low, high])))
+        return len(self._signals) - 1
 
     def panels(self, paths: dict[str, np.ndarray]) -> list[Panel]:
         """One for each signal, with a line for each of the `paths`."""
-        operating_point = self._formulation.operating_point
-        n_plant_states = self._formulation.model.n_plant_states
         panels = []
-        for title, weights, bounds in zip(self._names, self._weights, self._bounds, strict=True):
-            lines = {name: (path + operating_point) @ weights for name, path in paths.items()}
-            is_held = not weights[:n_plant_states].any()
-            panels.append(Panel(title, lines, bounds + operating_point @ weights, is_held))
+        for title, weights, bounds in self._signals:
+            lines = {name: (path + self._origin) @ weights for name, path in paths.items()}
+            is_held = not weights[: self._n_plant_states].any()
+            panels.append(Panel(title, lines, bounds + self._origin @ weights, is_held))
         return panels
-
-    def _add_bounds(self, name: str, weights: np.ndarray, deviations: np.ndarray) -> None:
-        bounds = self._bounds[self.place_of(name, weights)]
-        bounds[:] = max(deviations[0], bounds[0]), min(deviations[1], bounds[1])
 
 
 def shown_paths(trial: StartTrial, controller: Feedback) -> Paths:
     """A few runs, failed ones first, from states where the exact controller's were recorded, if any were."""
-    runs = trial.run(controller, trial.cases[: len(trial.exact.cost) or trial.budget.runs], record=True)
+    runs = trial.run(controller, trial.cases[: trial.exact.size or trial.budget.runs], record=True)
     shown = np.argsort(~runs.failed, kind="stable")[:_SHOWN_RUNS]
     both = {"controller": runs, "exact": trial.exact}
-    return {name: [own.path(run) for run in shown] for name, own in both.items() if len(own.cost)}
+    return {name: [own.path(run) for run in shown] for name, own in both.items() if own.size}
 
 
-def shown_responses(trial: ScenarioTrial, controller: Feedback, runs: Runs) -> Responses:
-    """Of the controller's recorded `runs`, one of each scenario: one that is blamed if there is any, else the first."""
+def shown_responses(trial: ScenarioTrial, runs: Runs) -> Responses:
+    """Of a controller's recorded `runs`, the worst of each scenario."""
     model, plant = trial.model, trial.plant
     followers = plant.tracked if trial.formulation.rests else _followers(trial.formulation, runs)
     tracked = list(zip(model.tracked_names, followers, strict=True))
@@ -130,15 +120,13 @@ def shown_responses(trial: ScenarioTrial, controller: Feedback, runs: Runs) -> R
         panels = signals.panels({name: path[:steps] for name, path in paths.items()})
         times = np.minimum(np.arange(steps), len(events.reference) - 1)
         for output, setpoints in zip(tracked, events.reference[times, run].T, strict=True):
-            panels[signals.place_of(*output)].lines["setpoint"] = setpoints
+            panels[signals.add(*output)].lines["setpoint"] = setpoints
         disturbances = np.hstack([events.measured[times, run], events.unmeasured[times, run]])
         for name, values in zip(disturbance_names, disturbances.T, strict=True):
             panels.append(Panel(name, {"disturbance": values}, np.array([-np.inf, np.inf]), is_held=True))
         return panels
 
-    harm = trial.harm(controller, runs)
-    groups = trial.groups(len(harm))
-    return Responses({name: column(which[harm[which].argmax()]) for name, which in groups.items()}, model.sample_time)
+    return Responses({name: column(run) for name, run in trial.worst_runs(runs).items()}, model.sample_time)
 
 
 def _followers(formulation: Formulation, runs: Runs) -> np.ndarray:
@@ -155,35 +143,25 @@ def plot_paths(formulation: Formulation, paths: Paths) -> "Figure":
     states = zip(formulation.state_names, np.eye(formulation.n_states), strict=True)
     signals = _Signals(formulation, states, formulation.model.rows, _MOST_MIXED_IN_GRID)
     by_run = [signals.panels(dict(zip(paths, pair, strict=True))) for pair in zip(*paths.values(), strict=True)]
-    n_panels = len(by_run[0])
-    n_rows = math.ceil(n_panels / _COLUMNS)
+    by_signal = list(zip(*by_run, strict=True))
     sample_time = None if formulation.plant is None else formulation.plant.sample_time
-
-    figure, grid = _new_figure(n_rows, _COLUMNS, (10, 0.6 + 2 * n_rows))
-    used = grid.flat[:n_panels]
-    for axes, *panels in zip(used, *by_run, strict=True):
-        _draw(axes, panels, sample_time)
-        axes.set_title(panels[0].title, fontsize="medium", **_PLAIN_TEXT)
-    for axes in used[-_COLUMNS:]:
-        axes.set_xlabel(_time_label(sample_time) + ", until the guard" * formulation.rests)
-    for axes in grid.flat[n_panels:]:
-        axes.remove()
-    return _with_legend(figure)
+    size = (10, 0.6 + 2 * math.ceil(len(by_signal) / _COLUMNS))
+    figure = _figure(by_signal, _COLUMNS, sample_time, ", until the guard" * formulation.rests, figsize=size)
+    for axes, panel in zip(figure.axes, by_run[0], strict=True):
+        axes.set_title(panel.title, fontsize="medium", **_PLAIN_TEXT)
+    return figure
 
 
 def plot_responses(shown: Responses) -> "Figure":
     """A column for each scenario, and a row for each signal."""
-    n_rows = len(next(iter(shown.columns.values())))
-    n_columns = len(shown.columns)
-    figure, grid = _new_figure(n_rows, n_columns, (1 + 3.2 * n_columns, 1 + 1.6 * n_rows), sharex="col")
-    for column, (name, panels) in zip(grid.T, shown.columns.items(), strict=True):
-        for axes, panel in zip(column, panels, strict=True):
-            _draw(axes, [panel], shown.sample_time)
-        column[0].set_title(name, fontsize="medium")
-        column[-1].set_xlabel(_time_label(shown.sample_time))
-    for axes, panel in zip(grid[:, 0], panels, strict=True):
-        axes.set_ylabel(panel.title, **_PLAIN_TEXT)
-    return _with_legend(figure)
+    rows, n_columns = list(zip(*shown.columns.values(), strict=True)), len(shown.columns)
+    cells, size = [[panel] for row in rows for panel in row], (1 + 3.2 * n_columns, 1 + 1.6 * len(rows))
+    figure = _figure(cells, n_columns, shown.sample_time, "", figsize=size, sharex="col")
+    for axes, name in zip(figure.axes, shown.columns, strict=False):
+        axes.set_title(name, fontsize="medium")
+    for axes, row in zip(figure.axes[::n_columns], rows, strict=True):
+        axes.set_ylabel(row[0].title, **_PLAIN_TEXT)
+    return figure
 
 
 def _steps_of_interest(line: np.ndarray) -> int:
@@ -193,13 +171,24 @@ def _steps_of_interest(line: np.ndarray) -> int:
     return min(round(_TAIL * last_moving) + 2, len(line))
 
 
-def _new_figure(n_rows: int, n_columns: int, size: tuple[float, float], **options: Any) -> tuple["Figure", np.ndarray]:
-    """A figure, and its axes (rows, columns)."""
+def _figure(
+    cells: Sequence[Sequence[Panel]], n_columns: int, sample_time: float | None, until: str, **options: Any
+) -> "Figure":
+    """With axes for each of the `cells`, row by row, and a legend."""
     pyplot = checks.import_extra("matplotlib.pyplot", "plot")
-    return pyplot.subplots(n_rows, n_columns, figsize=size, layout="constrained", squeeze=False, **options)
+    figure, _ = pyplot.subplots(math.ceil(len(cells) / n_columns), n_columns, layout="constrained", **options)
+    for axes in figure.axes[len(cells) :]:
+        axes.remove()
+    for axes, panels in zip(figure.axes, cells, strict=True):
+        _draw(axes, panels, sample_time)
+    for axes in figure.axes[-n_columns:]:
+        axes.set_xlabel(("step" if sample_time is None else "time") + until)
+    lines = {str(line.get_label()): line for axes in figure.axes for line in axes.lines}
+    figure.legend(lines.values(), lines.keys(), loc="outside upper center", ncols=len(lines))
+    return figure
 
 
-def _draw(axes: "Axes", panels: list[Panel], sample_time: float | None) -> None:
+def _draw(axes: "Axes", panels: Sequence[Panel], sample_time: float | None) -> None:
     """One signal, in one or more runs."""
     lines = [line for panel in panels for line in panel.lines.items()]
     for name, values in lines:
@@ -213,13 +202,3 @@ def _draw(axes: "Axes", panels: list[Panel], sample_time: float | None) -> None:
         if values.size and np.abs(bound - bound.clip(values.min(), values.max())) <= _FAR_BOUND * np.ptp(values):
             axes.axhline(bound, label="bound", color="tab:red", linewidth=0.8)
     axes.ticklabel_format(useOffset=False)
-
-
-def _time_label(sample_time: float | None) -> str:
-    return "step" if sample_time is None else "time"
-
-
-def _with_legend(figure: "Figure") -> "Figure":
-    lines = {str(line.get_label()): line for axes in figure.axes for line in axes.lines}
-    figure.legend(lines.values(), lines.keys(), loc="outside upper center", ncols=len(lines))
-    return figure

@@ -30,11 +30,7 @@ _LABELS = {
     "unsettled": "unsettled",
 }
 _COMPARED = ("violating", "overshoot", "offset", "diverged")  # of `ScenarioMeasures`, which has exact MPC's too
-
-_MEASURED = "MEASURED, over all states"
-_PROVED = "PROVED, for the float32 tables on {}"
-_NOT_PROVED = "NOT PROVED, on {}"
-_SIZES = ("largest jump",)  # claims that say how large something is, and guarantee nothing
+_SIZE = "largest jump"  # a claim that says how large something is, and guarantees nothing
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -105,9 +101,7 @@ class Report:
         return plot_paths(formulation_of(self._problem), self._paths)
 
     def __repr__(self) -> str:
-        verdict = f"Within tolerance. {self._summary}"
-        if self.misses:
-            verdict = f"*** {headline(self.misses)} ***"
+        verdict = f"*** {headline(self.misses)} ***" if self.misses else f"Within tolerance. {self._summary}"
         formulation = formulation_of(self._problem)
         sections = [fill(text, _WIDTH) for text in (verdict, *self._remarks)]
         if self.scenarios:
@@ -127,11 +121,9 @@ def _sampled_table(columns: list[Measures], formulation: Formulation, tightening
     line = "".join(["{:<26}", *compress(["{:>12}", "{:>12}", "{:>13}"], has_runs)])
     lines = [line.format("SAMPLED, on fresh states", *compress(["controller", "exact", "clipped LQR"], has_runs))]
     columns = list(compress(columns, has_runs))
-    counts = [f"{column.runs:,}" for column in columns]
-    lines.append(line.format("  runs", *counts))
+    lines.append(line.format("  runs", *(f"{column.runs:,}" for column in columns)))
     for name, label in _LABELS.items():
-        shares = [percent(getattr(column, name)) for column in columns]
-        lines.append(line.format(f"  {label}", *shares))
+        lines.append(line.format(f"  {label}", *(percent(getattr(column, name)) for column in columns)))
 
     names = formulation.model.rows.names
     if len(names):
@@ -148,9 +140,8 @@ def _sampled_table(columns: list[Measures], formulation: Formulation, tightening
 def _scenario_table(measures: dict[str, ScenarioMeasures], formulation: Formulation) -> str:
     """Two lines for each scenario: the controller's, and exact MPC's."""
     line = "{:<30}{:>13}{:>12}{:>12}{:>14}{:>11}"
-    lines = [
-        line.format("SCENARIOS, in the whole loop", "excess cost", "violating", "overshoot", "final offset", "diverged")
-    ]
+    titles = ("SCENARIOS, in the whole loop", "excess cost", "violating", "overshoot", "final offset", "diverged")
+    lines = [line.format(*titles)]
     for name, scenario in measures.items():
         own = [percent(getattr(scenario, field)) for field in _COMPARED]
         exact = [percent(getattr(scenario, f"exact_{field}")) for field in _COMPARED]
@@ -174,8 +165,7 @@ def _scenario_table(measures: dict[str, ScenarioMeasures], formulation: Formulat
         "more. It counts from the setpoint that was asked for, even if the bounds put that out of reach. The "
         f"noise comes on top of all other changes, and its standard deviation is {noise}."
     )
-    lines.append(_note(note))
-    return "\n".join(lines)
+    return "\n".join([*lines, _note(note)])
 
 
 def _note(text: str) -> str:
@@ -183,13 +173,9 @@ def _note(text: str) -> str:
 
 
 def _claim_sections(claims: dict[str, Claim], about: str) -> list[str]:
-    sections: dict[str, list[str]] = {_MEASURED: [], _PROVED: [], _NOT_PROVED: []}
+    titles = ("MEASURED, over all states", f"PROVED, for the float32 tables on {about}", f"NOT PROVED, on {about}")
+    sections = measured, proved, not_proved = [[title] for title in titles]
     for name, claim in claims.items():
-        if name in _SIZES:
-            title = _MEASURED
-        elif claim.proved:
-            title = _PROVED
-        else:
-            title = _NOT_PROVED
-        sections[title].append(fill(f"{name}: {claim.text}", _WIDTH, initial_indent="  ", subsequent_indent="    "))
-    return ["\n".join([title.format(about), *lines]) for title, lines in sections.items() if lines]
+        lines = measured if name == _SIZE else proved if claim.proved else not_proved
+        lines.append(fill(f"{name}: {claim.text}", _WIDTH, initial_indent="  ", subsequent_indent="    "))
+    return ["\n".join(lines) for lines in sections if len(lines) > 1]

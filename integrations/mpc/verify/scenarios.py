@@ -12,17 +12,17 @@ from ..controller.controller import PiecewiseAffineController, law_of
 from ..loop.loop import BatchLoop
 from ..problem.formulation import VIOLATION, Feedback, Formulation, uniform
 from ..problem.plant import Plant
-from .runs import SHORT_WINDOW, ClosedLoop, Outcomes, Runs, Simulation
+from .runs import ClosedLoop, Runs, Simulation
 from .starts import StartTrial
-from .trial import Trial
+from .trial import Blame, Trial
 from .true_plant import TruePlant, signals_of, true_plant
-from .verdict import MAX_OFFSET, Blame
+from .verdict import MAX_OFFSET
 
+BEYOND = 0.125  # of a range: values are drawn so far beyond each end and clipped, since the ends are the hardest
 _NOISE = 0.001  # of a sensor's half-width in the sample box: its noise, unless the problem states that
 
 _PACES = 4  # the length of the eventful part
 _HOLDS = (0.2, 2)  # in paces: a value is held for a time between these, so some changes come in mid-motion
-_BEYOND = 0.125  # of a range: values are drawn so far beyond each end and clipped, since the ends are the hardest
 _START_SHARE = 0.5  # of a feasible state: on the edge of the feasible set, luck would decide what noise does
 
 _PACE_LIMITS = (10, 30)  # in steps: long enough for a change to show, and short enough to simulate
@@ -78,26 +78,12 @@ class ScenarioMeasures(NamedTuple):
     exact_diverged: float
 
 
-class _Kind(NamedTuple):
-    """What changes in a scenario. A setpoint that does not keep changing makes one step at the start."""
-
-    setpoints: bool = False
-    measured: bool = False
-    unmeasured: bool = False
-    noise: bool = False
-
-
 class Events(NamedTuple):
-    """What happens to a loop in each of its runs. Values are absolute, but for `unmeasured` and `noise`.
+    """What happens to a loop in each of its runs. Values are absolute, but for `unmeasured` and `noise`."""
 
-    Attributes:
-        x0, u0: (runs, size), the plant's first state and the input before it.
-        reference, measured, unmeasured, noise: (steps, runs, size).
-    """
-
-    x0: np.ndarray
-    u0: np.ndarray
-    reference: np.ndarray
+    x0: np.ndarray  # (runs, states): the plant's first
+    u0: np.ndarray  # (runs, inputs): the one before that
+    reference: np.ndarray  # (steps, runs, size), as are the others
     measured: np.ndarray
     unmeasured: np.ndarray
     noise: np.ndarray
@@ -115,30 +101,28 @@ class Events(NamedTuple):
 
 
 class WholeLoop(ClosedLoop):
-    """A controller in its own loop, or any other law in the problem's, on the true `plant`."""
+    """A controller in its own loop, or any other law in the problem's, on the true `plant`. No run arrives."""
 
     allowed_offset = MAX_OFFSET
 
-    def __init__(self, formulation: Formulation, law: Feedback, events: Events, plant: TruePlant, window: int) -> None:
-        self.formulation = formulation
-        self.constraints = plant.rows
-        self.window = window
-        self._model = signals_of(formulation)
-        self._plant = plant
-        self._events = events
+    def __init__(self, formulation: Formulation, law: Feedback, cases: np.ndarray, plant: TruePlant, pace: int) -> None:
+        super().__init__(formulation, law, cases, guard=None)
+        self._model, self._plant = signals_of(formulation), plant
+        self._events = events = Events.of_cases(cases, self._model)
         self._last_event = len(events.reference) - 1
-        self._last_change = (events.reference != events.reference[-1]).any(axis=2).cumsum(axis=0).argmax(axis=0) + 1
+        self.constraints = plant.rows
+        self.window = pace if formulation.rests else self.window
+        # Runs stop at rest only for a `ControlLaw`, in whose scenarios only the references change.
+        self.last_change = (events.reference != events.reference[-1]).any(axis=2).cumsum(axis=0).argmax(axis=0) + 1
 
         own_design = law_of(law).loop if isinstance(law, PiecewiseAffineController) else None
-        self._loop = BatchLoop(own_design or formulation.loop_design, law, len(events.x0), events.x0, events.u0)
+        self._loop = BatchLoop(own_design or formulation.loop_design, law, len(cases), events.x0, events.u0)
         # The loop and the plant speak absolute units. The loop steps all runs, so one that has ended stands still.
-        self._x = events.x0.copy()
-        self._u = events.u0
+        self._x, self._u = events.x0.copy(), events.u0
         self.x0 = self._true_state(self._x, self._loop.state)
 
     def control(self, live: np.ndarray, x: np.ndarray, time: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        events = self._events
-        now = min(time, self._last_event)
+        events, now = self._events, min(time, self._last_event)
         self._x[live] = x[:, : len(self._model.A)] + self._model.x_op
         y = self._x @ self._plant.sensors.T
         if time == now:
@@ -156,8 +140,7 @@ class WholeLoop(ClosedLoop):
         """Those of which `ScenarioMeasures.offset` is the largest."""
         if not self.formulation.rests:
             return super().errors(live, x, time)
-        n_states = len(self._model.A)
-        ranges = 2 * self.formulation.half_width
+        n_states, ranges = len(self._model.A), 2 * self.formulation.half_width
         reference = self._events.reference[min(time, self._last_event), live]
         if reference.shape[1]:
             outputs = (x[:, :n_states] + self._model.x_op) @ self._plant.tracked.T
@@ -165,9 +148,8 @@ class WholeLoop(ClosedLoop):
         weighted = np.flatnonzero(self.formulation.model.stage.diagonal()[:n_states] > 0)
         return x[:, weighted] / ranges[weighted]
 
-    def last_change(self, live: np.ndarray) -> np.ndarray:
-        """Of the references. Runs stop at rest only for a `ControlLaw`, which has no other events."""
-        return np.asarray(self._last_change[live])
+    def has_arrived(self, x: np.ndarray) -> np.ndarray:
+        return np.zeros(len(x), bool)
 
     def _true_state(self, absolute: np.ndarray, augmented: np.ndarray) -> np.ndarray:
         """The `augmented` states, with the plant's own, which are `absolute`, in place of their estimate."""
@@ -182,12 +164,10 @@ class ScenarioTrial(Trial):
         plant: what the loops are run against; by default the problem's model.
         to_rest: whether runs last until all of exact MPC's are at rest, and a while longer. Otherwise they end soon
             after the last change, which is quicker but shows no offset.
-        controller: for a `ControlLaw`, the runs start where this one rests. By default they start where the exact
-            runs of `starts` end.
+        controller: for a `ControlLaw`, the runs start where this one rests.
     """
 
     search_name = "in a search for the worst scenarios"
-    in_one_batch = True
 
     def __init__(
         self,
@@ -197,22 +177,19 @@ class ScenarioTrial(Trial):
         to_rest: bool = True,
         controller: Feedback | None = None,
     ) -> None:
-        formulation = starts.formulation
-        self.model = signals_of(formulation)
-        self.plant = plant or true_plant(formulation)
-        self.group_names = tuple(_kinds(formulation))
-        self._starts = starts
-        self._to_rest = to_rest
-        if formulation.rests:
-            steps_taken = np.bincount(starts.exact.visits.run, minlength=len(starts.exact.cost))
-            self._pace = int(np.clip(np.median(steps_taken), *_PACE_LIMITS))
+        self.formulation = formulation = starts.formulation
+        self.model, self.plant = signals_of(formulation), plant or true_plant(formulation)
+        self._changes = _changes(self.model, has_sensors=formulation.plant is not None)
+        self.group_names = tuple(self._changes)
+        self.in_one_batch, self.verdict_has_cost = formulation.rests, not formulation.rests
+        self._calm_steps, self._to_rest = starts.steps, to_rest
+        if formulation.rests:  # the pace is about the number of steps in which the loop answers a change
+            self._pace = int(np.clip(np.median(starts.exact.lengths()), *_PACE_LIMITS))
             self._origins = starts.cases
             count = starts.budget.exact_runs // _RUNS_PER_SCENARIO_RUN
         else:
-            self.in_one_batch = False
-            self.verdict_has_cost = True
             self._pace = _PACE_LIMITS[0]
-            self._origins = _rests(starts, controller, rng)
+            self._origins = _rests(starts, controller or starts.exact_law, rng)
             count = starts.budget.exact_runs // _RUNS_PER_DEAR_RUN
         if self.plant.is_function:
             count //= _FUNCTION_SLOWNESS
@@ -220,83 +197,114 @@ class ScenarioTrial(Trial):
         super().__init__(formulation, starts.budget, self._draw(self._count, rng))
 
     def closed_loop(self, law: Feedback, cases: np.ndarray) -> ClosedLoop:
-        window = self._pace if self.formulation.rests else SHORT_WINDOW
-        return WholeLoop(self.formulation, law, Events.of_cases(cases, self.model), self.plant, window)
+        return WholeLoop(self.formulation, law, cases, self.plant, self._pace)
 
-    def visits(self, law: Feedback, rng: np.random.Generator, count: int | None = None) -> np.ndarray:
-        """(rows, states): what the `law` is given in `count` fresh runs of each scenario, unless they diverge."""
-        runs = self.run(law, self._draw(count or self._count, rng), record=True, steps=(_PACES + 1) * self._pace)
-        return runs.visits.given[~runs.diverged[runs.visits.run]]
+    def visits(self, law: Feedback, rng: np.random.Generator) -> np.ndarray:
+        """(rows, states), shuffled: what the `law` is given in fresh runs of each scenario, unless they diverge."""
+        runs = self.run(law, self._draw(self._count, rng), record=True, steps=(_PACES + 1) * self._pace)
+        return rng.permutation(runs.visits.given[~runs.diverged[runs.visits.run]])
 
-    def measures(self, runs: Outcomes, many: Outcomes | None = None) -> dict[str, ScenarioMeasures]:
-        """By scenario, of the runs of the trial's own cases. Bounds and divergence are of the `many`, if given."""
-        shown = runs if many is None else many
+    def measures(self, runs: Runs, shown: Runs) -> dict[str, ScenarioMeasures]:
+        """By scenario. Cost and offset are of the `runs` of the trial's own cases, and the rest is of the `shown`."""
         measures = {}
-        for name, which in self.groups(len(self.cases)).items():
-            which = which[which < len(self.exact.cost)]
-            exact = self.exact.take(which)
+        for name, which in self.groups(runs.size).items():
+            which = which[which < self.exact.size]
+            own, exact = runs.take(which), self.exact.take(which)
             cost, offset = np.nan, np.nan
             if len(which):
                 cost = self.first_excess_cost(runs, which)[0]
-                own = runs.take(which)
-                offset = float(self.plain_blame(own, exact).offset[~own.diverged].max(initial=0))
-            group = shown.take(self.groups(len(shown.cost))[name])
-            summary = group.summary._replace(offset=offset)
-            measures[name] = ScenarioMeasures(len(group.cost), cost, *summary, *exact.summary)
+                offset = float(self.blame(own, exact).offset[~own.diverged].max(initial=0))
+            group = shown.take(self.groups(shown.size)[name])
+            row = ScenarioMeasures(group.size, cost, *group.summary(), *exact.summary())
+            measures[name] = row._replace(offset=offset)
         return measures
 
-    def harm(self, law: Feedback, runs: Outcomes) -> np.ndarray:
-        """(runs,): above 0 for those that `faults` counts, and the larger the worse. Below 0 if none is compared."""
+    def worst_runs(self, runs: Runs) -> dict[str, int]:
+        """By scenario, the run of the trial's own cases that is blamed the most, or else the first."""
         exact = self.exact if self.formulation.has_law else None
-        compared = np.arange(len(self.cases if exact is None else exact.cost))
-        blame = self._blame(law, self.cases[compared], runs.take(compared), exact)
+        compared = slice(None if exact is None else exact.size)
+        blame = self.blame(runs.take(compared), exact)
         violation = np.where(blame.overshoot > VIOLATION, blame.overshoot, 0)
-        harm = np.full(len(self.cases), -1.0)
+        harm = np.zeros(runs.size)
         harm[compared] = np.where(blame.diverged, np.inf, violation + np.where(blame.unsettled, blame.offset, 0))
-        return harm
+        return {name: which[harm[which].argmax()] for name, which in self.groups(runs.size).items()}
 
     def _first_exact_runs(self) -> tuple[Runs, int]:
         eventful_steps = _PACES * self._pace
         if not self.formulation.rests:
-            steps = eventful_steps + self._starts.steps
+            steps = eventful_steps + self._calm_steps
             return self._exact_runs(self.cases, steps, record=True), steps
 
         calm_steps = self._pace
         exact = Simulation(self.closed_loop(self.exact_law, self.cases), record=True)
         exact.advance(eventful_steps + calm_steps)
-        if self._to_rest:
-            while not exact.at_rest().all() and calm_steps < self._starts.steps:
-                exact.advance(self._pace)
-                calm_steps += self._pace
-            spare_steps = round((_SPARE_TIME - 1) * calm_steps)
-            exact.advance(spare_steps)
-            calm_steps += spare_steps
-        return exact.result(), eventful_steps + calm_steps
+        while self._to_rest and not exact.at_rest().all() and calm_steps < self._calm_steps:
+            exact.advance(self._pace)
+            calm_steps += self._pace
+        spare_steps = round((_SPARE_TIME - 1) * calm_steps) if self._to_rest else 0
+        return exact.advance(spare_steps).result(), eventful_steps + calm_steps + spare_steps
 
-    def _run_many(self, law: Feedback, rng: np.random.Generator) -> tuple[np.ndarray, Outcomes]:
+    def _run_many(self, law: Feedback, rng: np.random.Generator) -> Runs:
         fewest, most = _OWN_RUN_LIMITS
         count = min(self.budget.runs // _RUNS_PER_OWN_RUN, most)
         count = max(count // _OWN_FUNCTION_SLOWNESS, _RUN_LIMITS[0]) if self.plant.is_function else max(count, fewest)
-        count = max(count, self.budget.verdict_runs)
-        cases = self._draw(count, rng)
+        cases = self._draw(max(count, self.budget.verdict_runs), rng)
         if self.verdict_has_cost:
             cases[np.concatenate([which[: self._count] for which in self.groups(len(cases)).values()])] = self.cases
-        return cases, self.run(law, cases)
+        return self.run(law, cases)
 
-    def _run_moved(
-        self, law: Feedback, cases: np.ndarray, moves: np.ndarray, rng: np.random.Generator
-    ) -> tuple[np.ndarray, Outcomes]:
-        """Each moves toward another case, so all values stay within their ranges."""
-        moved = cases + moves
-        return moved, self.run(law, moved)
-
-    def _blame(self, law: Feedback, cases: np.ndarray, own: Outcomes, exact: Outcomes | None) -> Blame:
+    def _sure_blame(self, law: Feedback, own: Runs, exact: Runs | None) -> Blame:
         """Runs that are cut short show an offset only where exact MPC's have come to rest."""
-        blame = self.plain_blame(own, exact)
+        blame = self.blame(own, exact)
         return blame if exact is None or self._to_rest else blame._replace(unsettled=blame.unsettled & exact.at_rest)
 
     def _draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
-        return _draw_events(self._starts.formulation, self._origins, count, self._pace, rng).as_cases()
+        """`count` cases of each scenario."""
+        plant, n_runs = self.model, count * len(self._changes)
+
+        def if_changing(signal: str, values: np.ndarray, otherwise: np.ndarray | float = 0) -> np.ndarray:
+            is_changing = np.repeat([signal in signals for signals in self._changes.values()], count)
+            return np.where(is_changing[:, None], values, otherwise)
+
+        reference = self._held_values(plant.reference_box, n_runs, rng)
+        reference = if_changing("reference", reference, reference[0])  # the others make one step, at the start
+        reference[:, 0] = plant.reference_box[1]  # the first run is the step response that a plot shows
+        noise = sensor_noise(self.formulation, plant) * rng.normal(size=(len(reference), n_runs, len(plant.sensors)))
+        x0, u0 = self._starts(n_runs, rng)
+        return Events(
+            x0=plant.x_op + x0,
+            u0=plant.u_op + u0,
+            reference=plant.tracked @ plant.x_op + reference,
+            measured=plant.measured_op + if_changing("measured", self._held_values(plant.measured_box, n_runs, rng)),
+            unmeasured=if_changing("unmeasured", self._held_values(plant.unmeasured_box, n_runs, rng)),
+            noise=if_changing("noise", noise),
+        ).as_cases()
+
+    def _held_values(self, box: np.ndarray, n_runs: int, rng: np.random.Generator) -> np.ndarray:
+        """(steps, runs, size): random values in the `box`. Each run changes them at a regular interval of its own."""
+        shortest, longest = np.log(_HOLDS)
+        holds = np.round(self._pace * np.exp(rng.uniform(shortest, longest, n_runs))).astype(int)
+        change = np.arange(_PACES * self._pace)[:, None] // holds  # (steps, runs): how many have come before
+        return _with_ends(box, (change.max() + 1) * n_runs, rng)[change * n_runs + np.arange(n_runs)]
+
+    def _starts(self, n_runs: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+        """States and previous inputs, as deviations.
+
+        With setpoints, runs start at rest: every other one at the operating point, and the rest at an earlier setpoint.
+        """
+        model, plant, origins = self.formulation.model, self.model, self._origins
+        n, m = plant.B.shape
+        if self.formulation.rests and len(plant.tracked):
+            earlier = uniform(plant.reference_box, n_runs, rng)
+            earlier[::2] = 0
+            at_rest = earlier @ model.steady[:, -len(plant.tracked) :].T
+            return at_rest[:, :n], at_rest @ model.lqr.T
+        starts = rng.choice(origins, n_runs)
+        if self.formulation.rests:
+            starts *= _START_SHARE
+        else:
+            starts[0] = origins[origins[:, n].argmin()]  # the step response that a plot shows spans the range
+        return starts[:, :n], starts[:, n : n + m] if plant.has_previous_input else np.zeros((n_runs, m))
 
 
 def has_events(formulation: Formulation) -> bool:
@@ -312,109 +320,29 @@ def sensor_noise(formulation: Formulation, plant: Plant) -> np.ndarray:
     return _NOISE * np.abs(plant.sensors) @ formulation.half_width[: len(plant.A)]
 
 
-def _rests(starts: StartTrial, controller: Feedback | None, rng: np.random.Generator) -> np.ndarray:
-    """(rows, states): where runs at constant references end, if they do so within the bounds.
+def _changes(plant: Plant, has_sensors: bool) -> dict[str, set[str]]:
+    """For each scenario that the problem has the parts for, the `Events` that keep changing in it."""
+    scenarios: list[tuple[str, int, set[str]]] = [
+        ("setpoint steps" if plant.reference_box.size else "return to rest", True, set()),
+        ("changing setpoints", plant.reference_box.size, {"reference"}),
+        ("measured disturbances", plant.measured_box.size, {"measured"}),
+        ("unmeasured disturbances", plant.unmeasured_box.size, {"unmeasured"}),
+        ("sensor noise", has_sensors, {"reference", "measured", "unmeasured", "noise"}),
+    ]
+    return {name: signals for name, has_parts, signals in scenarios if has_parts}
 
-    They are the `controller`'s, at references that include the ends of the range, or else the exact ones of `starts`.
-    """
+
+def _rests(starts: StartTrial, controller: Feedback, rng: np.random.Generator) -> np.ndarray:
+    """(rows, states): where its runs end within the bounds, at constant references that include the range's ends."""
     formulation = starts.formulation
-    runs = starts.exact
-    if controller is not None:
-        x = rng.choice(starts.cases, _RESTS)
-        x[:, formulation.model.n_errors :] = _with_ends(formulation.loop_design.reference_box, _RESTS, rng)
-        runs = starts.run(controller, x)
+    x = rng.choice(starts.cases, _RESTS)
+    x[:, formulation.model.n_errors :] = _with_ends(formulation.loop_design.reference_box, _RESTS, rng)
+    runs = starts.run(controller, x)
     ends = runs.last[~runs.diverged]
     ends = ends[(formulation.excess(ends @ formulation.model.rows.after.T) <= VIOLATION).all(axis=1)]
     return np.asarray(ends if len(ends) else starts.cases)
 
 
-def _draw_events(
-    formulation: Formulation, origins: np.ndarray, count: int, pace: int, rng: np.random.Generator
-) -> Events:
-    """`count` runs of each scenario that the problem has.
-
-    Args:
-        origins: (rows, states), augmented states at which the MPC is feasible, or a `ControlLaw`'s plant rests.
-        pace: about the number of steps in which the loop answers a change.
-    """
-    plant = signals_of(formulation)
-    kinds = _kinds(formulation)
-    changes = dict(zip(_Kind._fields, np.repeat(list(kinds.values()), count, axis=0).T, strict=True))  # each (runs,)
-    n_runs = count * len(kinds)
-    steps = _PACES * pace
-
-    def while_changing(box: np.ndarray, which: np.ndarray) -> np.ndarray:
-        return np.where(which[:, None], _held_values(box, steps, n_runs, pace, rng), 0)
-
-    reference = _held_values(plant.reference_box, steps, n_runs, pace, rng)
-    reference = np.where(changes["setpoints"][:, None], reference, reference[0])
-    reference[:, 0] = plant.reference_box[1]  # the first run is the step response that a plot shows
-
-    noise = sensor_noise(formulation, plant) * rng.normal(size=(steps, n_runs, len(plant.sensors)))
-    x0, u0 = _starts(formulation, plant, origins, n_runs, rng)
-    return Events(
-        x0=plant.x_op + x0,
-        u0=plant.u_op + u0,
-        reference=plant.tracked @ plant.x_op + reference,
-        measured=plant.measured_op + while_changing(plant.measured_box, changes["measured"]),
-        unmeasured=while_changing(plant.unmeasured_box, changes["unmeasured"]),
-        noise=np.where(changes["noise"][:, None], noise, 0),
-    )
-
-
-def _kinds(formulation: Formulation) -> dict[str, _Kind]:
-    plant = signals_of(formulation)
-    kinds = {}
-    if plant.reference_box.size:
-        kinds["setpoint steps"] = _Kind()
-        kinds["changing setpoints"] = _Kind(setpoints=True)
-    else:
-        kinds["return to rest"] = _Kind()
-    if plant.measured_box.size:
-        kinds["measured disturbances"] = _Kind(measured=True)
-    if plant.unmeasured_box.size:
-        kinds["unmeasured disturbances"] = _Kind(unmeasured=True)
-    if formulation.plant is not None:  # a `ControlLaw` has no sensors
-        kinds["sensor noise"] = _Kind(setpoints=True, measured=True, unmeasured=True, noise=True)
-    return kinds
-
-
-def _held_values(box: np.ndarray, steps: int, n_runs: int, pace: int, rng: np.random.Generator) -> np.ndarray:
-    """(steps, runs, size): random values in the `box`. Each run changes them at a regular interval of its own."""
-    shortest, longest = np.log(_HOLDS)
-    holds = np.round(pace * np.exp(rng.uniform(shortest, longest, n_runs))).astype(int)
-    change = np.arange(steps)[:, None] // holds  # (steps, runs): how many have come before
-    n_values = change.max() + 1
-    values = _with_ends(box, n_values * n_runs, rng).reshape(n_values, n_runs, box.shape[1])
-    return values[change, np.arange(n_runs)]
-
-
 def _with_ends(box: np.ndarray, count: int, rng: np.random.Generator) -> np.ndarray:
     """(count, size): random values in the `box`, many of which lie on its ends."""
-    wider = box + _BEYOND * np.ptp(box, axis=0) * [[-1], [1]]
-    return uniform(wider, count, rng).clip(*box)
-
-
-def _starts(
-    formulation: Formulation, plant: Plant, origins: np.ndarray, n_runs: int, rng: np.random.Generator
-) -> tuple[np.ndarray, np.ndarray]:
-    """States and previous inputs, as deviations.
-
-    With setpoints, runs start at rest: every other one at the operating point, and the rest at some earlier setpoint.
-    """
-    model = formulation.model
-    n_states, n_inputs = plant.B.shape
-    n_references = len(plant.tracked)
-    if not formulation.rests:
-        chosen = rng.integers(len(origins), size=n_runs)
-        chosen[0] = origins[:, n_states].argmin()  # the step response that a plot shows spans the range
-        return origins[chosen, :n_states], np.zeros((n_runs, n_inputs))
-    if n_references:
-        earlier = uniform(plant.reference_box, n_runs, rng)
-        earlier[::2] = 0
-        at_rest = earlier @ model.steady[:, -n_references:].T
-        return at_rest[:, :n_states], at_rest @ model.lqr.T
-
-    starts = _START_SHARE * origins[rng.integers(len(origins), size=n_runs)]
-    previous = starts[:, n_states : n_states + n_inputs] if plant.has_previous_input else np.zeros((n_runs, n_inputs))
-    return starts[:, :n_states], previous
+    return uniform(box + BEYOND * np.ptp(box, axis=0) * [[-1], [1]], count, rng).clip(*box)

@@ -1,6 +1,5 @@
 """Runs from sampled states, in which the law gets the true state. Each ends when it arrives near the equilibrium."""
 
-from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -8,9 +7,9 @@ import numpy as np
 from ..problem.formulation import Budget, Feedback, Formulation
 from ..problem.guard import Guard
 from ..problem.qp import Labels
-from .runs import HUGE, SHORT_WINDOW, ClosedLoop, Outcomes, Runs
-from .trial import Trial
-from .verdict import ROUNDING, Blame, Faults, Tolerance, upper_confidence_bound
+from .runs import HUGE, ClosedLoop, Runs
+from .trial import Blame, Trial
+from .verdict import ROUNDING, Faults, Tolerance, upper_confidence_bound
 
 SAMPLED = "from sampled states"  # the name of these runs in a miss
 
@@ -56,32 +55,6 @@ class Measures(NamedTuple):
     unsettled: float
 
 
-class StateFeedback(ClosedLoop):
-    """The law on the plant's true state. A run arrives where `Formulation.settled` says, given the `guard`."""
-
-    allowed_offset = 0.0  # a run that has not arrived is unsettled
-
-    def __init__(self, formulation: Formulation, law: Feedback, starts: np.ndarray, guard: Guard | None) -> None:
-        self.formulation = formulation
-        self.x0 = starts
-        self.constraints = formulation.model.rows
-        self.window = 10 if formulation.rests else SHORT_WINDOW
-        self._law = law
-        self._guard = guard
-
-    def control(self, live: np.ndarray, x: np.ndarray, time: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        return x, x, self._law(x)
-
-    def respond(self, live: np.ndarray, x: np.ndarray, u: np.ndarray, time: int) -> np.ndarray:
-        return self.formulation.step(x, u)
-
-    def has_arrived(self, x: np.ndarray) -> np.ndarray:
-        return self.formulation.settled(x, self._guard)
-
-    def remaining_cost(self, x: np.ndarray) -> np.ndarray:
-        return self.formulation.remaining_cost(x, self._guard)
-
-
 class StartTrial(Trial):
     """Its cases are feasible states of the sample box, as far as there are solves to tell.
 
@@ -105,18 +78,18 @@ class StartTrial(Trial):
         judges_rest: bool = True,
     ) -> None:
         self.guard = guard
-        self.judges_rest = self.verdict_has_cost = judges_rest
+        self.verdict_has_cost = judges_rest
         with formulation.spending(_FEASIBILITY_SOLVES * formulation.solves_left):
             starts, self.feasible_share = feasible_starts(formulation, budget.runs, rng)
         cases = starts.x
         if self.feasible_share >= _MOSTLY_FEASIBLE:
             cases = np.vstack([cases, formulation.draw_starts(budget.runs - len(cases), rng)])
         self._first_moves = starts if formulation.has_law or formulation.log is None else formulation.log
-        self._solve = formulation.expert()
+        self.solve = formulation.expert()
         super().__init__(formulation, budget, cases)
 
     def closed_loop(self, law: Feedback, cases: np.ndarray) -> ClosedLoop:
-        return StateFeedback(self.formulation, law, cases, self.guard)
+        return ClosedLoop(self.formulation, law, cases, self.guard)
 
     def rmse(self, law: Feedback) -> float:
         """Of the first move, over the input range, against the exact controller or else the log. NaN without both."""
@@ -126,98 +99,76 @@ class StartTrial(Trial):
         errors = (law(exact.x) - exact.u) / self.formulation.input_range
         return float(np.sqrt(np.mean(np.square(errors))))
 
-    def measures(self, runs: Outcomes, rmse: float, cost: float | None = None) -> Measures:
-        """The excess `cost` is by default that of the first runs, which must be those of the trial's own cases."""
-        count = len(runs.cost)
-        if count == 0:
+    def measures(self, runs: Runs, rmse: float) -> Measures:
+        """The excess cost is that of the first runs, which must be those of the trial's own cases."""
+        if runs.size == 0:
             return Measures(0, *[np.nan] * (len(Measures._fields) - 1))
-        if len(self.exact.cost) == 0:
-            cost = np.nan
-        summary = runs.summary
-        return Measures(
-            runs=count,
-            rmse=rmse,
-            excess_cost=self.first_excess_cost(runs, np.arange(count))[0] if cost is None else cost,
-            violating=summary.violating,
-            violating_bound=upper_confidence_bound(int(runs.violated.sum()), count),
-            overshoot=summary.overshoot,
-            diverged=summary.diverged,
-            unsettled=float(runs.unsettled.mean()),
-        )
+        cost = self.first_excess_cost(runs, np.arange(runs.size))[0] if self.exact.size else np.nan
+        violating, overshoot, _, diverged = runs.summary()
+        bound = upper_confidence_bound(int(runs.violated.sum()), runs.size)
+        return Measures(runs.size, rmse, cost, violating, bound, overshoot, diverged, float(runs.unsettled.mean()))
 
     def _first_exact_runs(self) -> tuple[Runs, int]:
         budget = self.budget
-        cases = self.cases[: budget.exact_runs]
-        exact = self._exact_runs(cases, budget.steps, record=True)
+        exact = self._exact_runs(self.cases[: budget.exact_runs], budget.steps, record=True)
         if exact.diverged.sum() == budget.exact_runs:
             aim = "bring the plant to 0" if self.formulation.rests else "keep the plant near the sample box"
             raise ValueError(f"the exact controller must {aim}, but all of its runs diverged or failed")
         if exact.diverged.all():
             return exact, budget.steps
-        steps = min(2 * exact.steps + _SPARE_STEPS, budget.steps)
+        steps = min(2 * int(exact.lengths().max()) + _SPARE_STEPS, budget.steps)
         if not self.formulation.rests:  # if that is fewer steps, all runs have stopped at rest before
-            exact = replace(exact, cost=exact.cost - (budget.steps - steps) * exact.last_cost)
+            exact = exact._replace(cost=exact.cost - (budget.steps - steps) * exact.last_cost)
         return exact, steps
 
-    def _run_many(self, law: Feedback, rng: np.random.Generator) -> tuple[np.ndarray, Outcomes]:
+    def _run_many(self, law: Feedback, rng: np.random.Generator) -> Runs:
         """The first are the trial's own. The sample ends before the first start whose feasibility stays in doubt."""
         formulation = self.formulation
-        missing = max(_VERDICT_RUNS, self.budget.verdict_runs) - len(self.cases)
-        if missing <= 0:
-            more = self.cases[:0]
-        elif self.feasible_share >= _MOSTLY_FEASIBLE:
+        missing = max(_VERDICT_RUNS, self.budget.verdict_runs, len(self.cases)) - len(self.cases)
+        if self.feasible_share >= _MOSTLY_FEASIBLE:
             more = formulation.draw_starts(round(missing / self.feasible_share), rng)
         elif formulation.solves_left == np.inf:
             more = feasible_starts(formulation, missing, rng)[0].x
         else:
             more = formulation.draw_starts(missing, rng)
-        starts = np.vstack([self.cases, more])
-        runs = self.run(law, starts)
-        doubtful = np.flatnonzero(self._may_be_infeasible(runs) & (np.arange(len(starts)) >= len(self.cases)))
-        infeasible, unchecked = self._infeasible(starts, doubtful, _FEASIBILITY_SOLVES)
-        kept = np.delete(np.arange(unchecked.min(initial=len(starts))), infeasible)
-        return starts[kept], runs.take(kept)
+        runs = self.run(law, np.vstack([self.cases, more]))
+        doubtful = np.flatnonzero(self._may_be_infeasible(runs) & (np.arange(runs.size) >= len(self.cases)))
+        infeasible, unchecked = self._infeasible(runs, doubtful, _FEASIBILITY_SOLVES)
+        return runs.take(np.delete(np.arange(unchecked.min(initial=runs.size)), infeasible))
 
-    def _run_moved(
-        self, law: Feedback, cases: np.ndarray, moves: np.ndarray, rng: np.random.Generator
-    ) -> tuple[np.ndarray, Outcomes]:
+    def _run_moved(self, law: Feedback, cases: np.ndarray, moves: np.ndarray, rng: np.random.Generator) -> Runs:
         """Half of the moves are turned outward. References only move inward, where the plant can hold them."""
         model = self.formulation.model
         moves[rng.random(len(cases)) < 0.5, : model.n_errors] *= -1
-        starts = (cases + moves).clip(*model.sample_box)
-        runs = self.run(law, starts)
-        has_moved = moves.any(axis=1)
-        doubtful = np.flatnonzero(self._may_be_infeasible(runs) & has_moved)
+        runs = self.run(law, (cases + moves).clip(*model.sample_box))
+        doubtful = np.flatnonzero(self._may_be_infeasible(runs) & moves.any(axis=1))
         worst_first = doubtful[runs.take(doubtful).worst_first()]
-        infeasible, unchecked = self._infeasible(starts, worst_first, _FEASIBILITY_SOLVES**2)
-        kept = np.delete(np.arange(len(starts)), np.append(infeasible, unchecked))
-        return starts[kept], runs.take(kept)
+        infeasible, unchecked = self._infeasible(runs, worst_first, _FEASIBILITY_SOLVES**2)
+        return runs.take(np.delete(np.arange(runs.size), np.append(infeasible, unchecked)))
 
-    def _may_be_infeasible(self, runs: Outcomes) -> np.ndarray:
+    def _may_be_infeasible(self, runs: Runs) -> np.ndarray:
         """(runs,): those that go wrong. If solves are dear, a law that has never failed so far is not asked."""
         is_worth_asking = self.feasible_share < 1 or self.formulation.solves_left == np.inf
         return np.asarray((runs.failed | (runs.overshoot > ROUNDING)) & is_worth_asking)
 
-    def _infeasible(self, starts: np.ndarray, doubtful: np.ndarray, share: float) -> tuple[np.ndarray, np.ndarray]:
+    def _infeasible(self, runs: Runs, doubtful: np.ndarray, share: float) -> tuple[np.ndarray, np.ndarray]:
         """Of the `doubtful` indices: those found infeasible, and those that this share of the solves leaves open."""
         checked, unchecked = np.split(doubtful, [int(min(share * self.formulation.solves_left, len(doubtful)))])
-        return checked[~self._solve(starts[checked], False).solved], unchecked
+        return checked[~self.solve(runs.cases[checked], False).solved], unchecked
 
-    def _compare(self, law: Feedback, cases: np.ndarray, runs: Outcomes, tolerance: Tolerance, most: int) -> Faults:
-        if not self.judges_rest:
-            runs = replace(runs, unsettled=np.zeros_like(runs.unsettled))
-        return super()._compare(law, cases, runs, tolerance, most)
+    def _compare(self, law: Feedback, own: Runs, tolerance: Tolerance, most: int) -> Faults:
+        return super()._compare(law, own._replace(unsettled=own.unsettled & self.verdict_has_cost), tolerance, most)
 
-    def _blame(self, law: Feedback, cases: np.ndarray, own: Outcomes, exact: Outcomes | None) -> Blame:
+    def _sure_blame(self, law: Feedback, own: Runs, exact: Runs | None) -> Blame:
         """The exact controller may have arrived in its last steps, so a run that is merely slow gets more time."""
-        blame = self.plain_blame(own, exact)
+        blame = self.blame(own, exact)
         late = blame.unsettled.copy()
         if exact is not None and self.formulation.rests:
             late |= own.unsettled & ~exact.unsettled & ~exact.diverged
-        longer = self.run(law, cases[late], steps=2 * self.steps)
+        longer = self.run(law, own.cases[late], steps=2 * self.steps)
         is_lost = longer.unsettled
         if exact is not None and not self.formulation.rests:
-            is_lost = self.plain_blame(longer, exact.take(late)).unsettled
+            is_lost = self.blame(longer, exact.take(late)).unsettled
         blame.unsettled[late] = is_lost | longer.diverged
         return blame
 
@@ -230,8 +181,7 @@ def feasible_starts(formulation: Formulation, count: int, rng: np.random.Generat
     expert = formulation.expert()
     box = formulation.model.sample_box
     batches = [expert(box[:0], False)]
-    drawn = 0
-    found = 0
+    drawn = found = 0
     while found < count and formulation.solves_left > 0 and drawn < _FIRST_DRAWS + _DRAWS_PER_FEASIBLE * found:
         wanted = (count - found) * (drawn + 1) // (found + 1)  # at the share that was feasible so far
         size = min(wanted, _FIRST_DRAWS + 10 * found)  # growing with the finds, so a hopeless box fails early

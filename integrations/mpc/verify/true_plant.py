@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,25 +23,18 @@ _MATRICES = ("A", "B", "B_measured", "B_unmeasured", "C")
 
 
 class TruePlant(NamedTuple):
-    """
-    Attributes:
-        outputs, sensors, tracked: as `C`, `sensors` and `tracked` of `Plant`.
-        rows: the problem's constraints, where a bound on an output is on this plant's output.
-        is_function: then each step of each run is a call of Python.
-    """
-
     step: Dynamics
-    outputs: np.ndarray
+    outputs: np.ndarray  # as `C` of `Plant`
     sensors: np.ndarray
     tracked: np.ndarray
-    rows: Constraints
-    is_function: bool = False
+    rows: Constraints  # the problem's, where a bound on an output is on this plant's output
+    is_function: bool = False  # then each step of each run is a call of Python
 
 
 def true_plant(formulation: Formulation, given: Any = None) -> TruePlant:
     """For the user's argument `plant`, of which None stands for the problem's own model."""
     model = signals_of(formulation)
-    step = _own_dynamics(formulation, model) if formulation.plant is None else _linear_dynamics(model)
+    step = partial(_function_step, formulation, model) if formulation.plant is None else partial(_linear_step, model)
     own = TruePlant(step, model.C, model.sensors, model.tracked, formulation.model.rows)
     if given is None:
         return own
@@ -48,13 +42,9 @@ def true_plant(formulation: Formulation, given: Any = None) -> TruePlant:
         raise ValueError(
             "plant needs a LinearMPC as the problem, got a ControlLaw: pass a ControlLaw with that plant's step instead"
         )
-    if isinstance(given, LinearMPC):
-        other = plant_of(given)
-        assert other is not None
+    if isinstance(given, LinearMPC) and (other := plant_of(given)) is not None:
         return _other_model(own, model, other)
-    if callable(given):
-        return own._replace(step=_called_dynamics(given, model), is_function=True)
-    raise TypeError(f"plant must be a LinearMPC or a function {_call_text(model)}, got {type(given).__name__}")
+    return own._replace(step=_called_dynamics(given, model), is_function=True)
 
 
 def signals_of(formulation: Formulation) -> Plant:
@@ -73,21 +63,15 @@ def signals_of(formulation: Formulation) -> Plant:
     )
 
 
-def _own_dynamics(formulation: Formulation, plant: Plant) -> Dynamics:
-    def step(x: np.ndarray, u: np.ndarray, measured: np.ndarray, unmeasured: np.ndarray) -> np.ndarray:
-        augmented = np.pad(x - plant.x_op, ((0, 0), (0, len(plant.tracked))))  # no reference acts on the plant
-        return np.asarray(plant.x_op + formulation.step(augmented, u - plant.u_op)[:, : len(plant.A)])
-
-    return step
+def _function_step(formulation: Formulation, plant: Plant, x: np.ndarray, u: np.ndarray, *_: np.ndarray) -> np.ndarray:
+    augmented = np.pad(x - plant.x_op, ((0, 0), (0, len(plant.tracked))))  # no reference acts on the plant
+    return np.asarray(plant.x_op + formulation.step(augmented, u - plant.u_op)[:, : len(plant.A)])
 
 
-def _linear_dynamics(plant: Plant) -> Dynamics:
-    def step(x: np.ndarray, u: np.ndarray, measured: np.ndarray, unmeasured: np.ndarray) -> np.ndarray:
-        undisturbed = (x - plant.x_op) @ plant.A.T + (u - plant.u_op) @ plant.B.T
-        disturbance = (measured - plant.measured_op) @ plant.B_measured.T + unmeasured @ plant.B_unmeasured.T
-        return plant.x_op + undisturbed + disturbance
-
-    return step
+def _linear_step(plant: Plant, x: np.ndarray, u: np.ndarray, measured: np.ndarray, unmeasured: np.ndarray) -> Any:
+    undisturbed = (x - plant.x_op) @ plant.A.T + (u - plant.u_op) @ plant.B.T
+    disturbance = (measured - plant.measured_op) @ plant.B_measured.T + unmeasured @ plant.B_unmeasured.T
+    return plant.x_op + undisturbed + disturbance
 
 
 def _other_model(own: TruePlant, model: Plant, other: Plant) -> TruePlant:
@@ -108,38 +92,25 @@ def _other_model(own: TruePlant, model: Plant, other: Plant) -> TruePlant:
     after = own.rows.after.copy()
     on_outputs = np.isin(own.rows.names, model.output_names)
     after[on_outputs, : len(model.A)] = with_other_outputs(after[on_outputs, : len(model.A)])
-    return TruePlant(
-        step=_linear_dynamics(other),
-        outputs=other.C,
-        sensors=with_other_outputs(model.sensors),
-        tracked=with_other_outputs(model.tracked),
-        rows=own.rows._replace(after=after),
-    )
+    sensors, tracked = with_other_outputs(model.sensors), with_other_outputs(model.tracked)
+    return TruePlant(partial(_linear_step, other), other.C, sensors, tracked, own.rows._replace(after=after))
 
 
-def _called_dynamics(function: Callable[..., Any], model: Plant) -> Dynamics:
+def _called_dynamics(function: Any, model: Plant) -> Dynamics:
     """The function takes one state at a time, and only those kinds of disturbance that the problem has."""
-    n_states = len(model.A)
+    matrices = {"x": model.A, "u": model.B, "measured": model.B_measured, "unmeasured": model.B_unmeasured}
+    names = [name for name, matrix in matrices.items() if matrix.shape[1]]
+    call = f"plant({', '.join(names)})"
+    if not callable(function):
+        raise TypeError(f"plant must be a LinearMPC or a function {call}, got {type(function).__name__}")
+    signature = inspect.signature(function)
     try:
-        inspect.signature(function).bind(*_argument_names(model))
+        signature.bind(*names)
     except TypeError:
-        raise TypeError(
-            f"plant must be a function {_call_text(model)} for this problem, got {inspect.signature(function)}"
-        ) from None
+        raise TypeError(f"plant must be a function {call} for this problem, got {signature}") from None
 
-    def step(x: np.ndarray, u: np.ndarray, measured: np.ndarray, unmeasured: np.ndarray) -> np.ndarray:
-        columns = [array.copy() for array in (x, u, measured, unmeasured) if array.shape[1]]
-        return np.array(
-            [checks.returned_vector("plant", function(*row), n_states) for row in zip(*columns, strict=True)]
-        )
+    def step(*signals: np.ndarray) -> np.ndarray:
+        rows = zip(*(signal.copy() for signal in signals if signal.shape[1]), strict=True)
+        return np.array([checks.returned_vector("plant", function(*row), len(model.A)) for row in rows])
 
     return step
-
-
-def _argument_names(model: Plant) -> list[str]:
-    matrices = {"x": model.A, "u": model.B, "measured": model.B_measured, "unmeasured": model.B_unmeasured}
-    return [name for name, matrix in matrices.items() if matrix.shape[1]]
-
-
-def _call_text(model: Plant) -> str:
-    return f"plant({', '.join(_argument_names(model))})"

@@ -1,10 +1,6 @@
-"""What the user accepts, where a controller does worse than the exact one, and the verdict on that in words.
+"""What the user accepts, the ways in which a controller may do worse than the exact one, and the verdict in words."""
 
-Each run is compared with the exact controller's of the same case. It is blamed for whatever it does worse, however
-badly the exact controller does itself.
-"""
-
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,19 +8,13 @@ from scipy.special import betaincinv, stdtrit
 
 from raddt_layer import checks
 
-from ..problem.formulation import VIOLATION
-from .runs import Outcomes
-
 MAX_OFFSET = 0.001  # of a setpoint's range: a run that ends farther away than the exact controller's has an offset
 ROUNDING = 1e-6  # a share this far above its tolerance is no miss, so that an exact controller can meet 0
-CONFIDENCE = 0.95
-NOT_KNOWN = "not known"  # begins a miss that says only that the runs were too few to tell
+_CONFIDENCE = 0.95
+_NOT_KNOWN = "not known"  # begins a miss that says only that the runs were too few to tell
 
-_NO_LAW = f"{NOT_KNOWN}, as there is no law to compare with: the excess cost"
+_NO_LAW = f"{_NOT_KNOWN}, as there is no law to compare with: the excess cost"
 _MOST_UNSEEN = 0.005  # a set of runs is too small if it might overlook a fault that comes more often
-_SIMILAR_OFFSET = 1.1  # where the exact controller has an offset too, one within this factor of it is as good
-_SAME_END = 0.01  # of the ranges: without an equilibrium, a run that ends so near the exact controller's is as good
-_BATCH_GROWTH = 4
 
 
 class Tolerance(NamedTuple):
@@ -54,7 +44,7 @@ class Faults(NamedTuple):
         restless: the runs that never come to rest, where the exact controller's arrive.
         displaced: the runs that come to rest with an offset, where the exact controller's have none or a smaller one.
         offset: the largest such offset.
-        cost_bound, violating_bound: with `CONFIDENCE`, the true excess cost and violating share are below these.
+        cost_bound, violating_bound: with `_CONFIDENCE`, the true excess cost and violating share are below these.
         unseen: with the same, a fault that none of the runs has shown is rarer than this.
     """
 
@@ -80,108 +70,8 @@ class Faults(NamedTuple):
         return Faults(overshoot=self.overshoot, offset=self.offset, **lost)
 
     @classmethod
-    def worst(cls, all_faults: "list[Faults]") -> "Faults":
+    def worst(cls, all_faults: "Iterable[Faults]") -> "Faults":
         return cls(*(float(max(values)) for values in zip(*all_faults, strict=True)))
-
-
-class Blame(NamedTuple):
-    """What each run does worse than the exact controller's."""
-
-    overshoot: np.ndarray  # the most by which it passes any bound farther. It is 0 for a run that diverges
-    diverged: np.ndarray
-    unsettled: np.ndarray
-    offset: np.ndarray  # how far it ends from where it should, whether or not it is blamed for that
-
-    @classmethod
-    def of(cls, own: Outcomes, exact: Outcomes) -> "Blame":
-        """For a plant with an equilibrium."""
-        farther = (own.peaks - exact.peaks.clip(0)).max(axis=1, initial=0)
-        is_infeasible = exact.diverged & np.isneginf(exact.peaks).all(axis=1)  # it had no first move
-        ends_farther = own.offset > _SIMILAR_OFFSET * exact.offset + MAX_OFFSET
-        return cls(
-            overshoot=np.where(own.diverged | is_infeasible, 0, farther),
-            diverged=own.diverged & ~exact.diverged,
-            unsettled=own.unsettled & ~exact.diverged & ends_farther,
-            offset=own.offset,
-        )
-
-    @classmethod
-    def of_ends(cls, own: Outcomes, exact: Outcomes, negligible_cost: float) -> "Blame":
-        """Without an equilibrium, a run should end where the exact controller's rests, or where a step costs no more.
-
-        So another turn of an angle is as good, and so is any value of a state that is free.
-        """
-        distance = np.abs(own.ends - exact.ends.mean(axis=1, keepdims=True)).max(axis=(1, 2), initial=0)
-        offset = np.where(exact.at_rest & ~exact.diverged & ~own.diverged, distance, 0)
-        is_dearer = own.last_cost > exact.last_cost + negligible_cost
-        return cls.of(own, exact)._replace(unsettled=(offset > _SAME_END) & is_dearer, offset=offset)
-
-    @classmethod
-    def alone(cls, own: Outcomes) -> "Blame":
-        """Where there is no exact controller, nothing is excused."""
-        return cls(np.where(own.diverged, 0, own.overshoot), own.diverged.copy(), own.unsettled.copy(), own.offset)
-
-
-def compare(
-    own: Outcomes,
-    blame_of: Callable[[np.ndarray], tuple[np.ndarray, Blame]],
-    tolerance: Tolerance,
-    first: int,
-    most: int,
-) -> Faults:
-    """The faults of runs that were drawn at random, all but their cost.
-
-    Args:
-        blame_of: runs the exact controller beside the runs with these indices, as far as it can be afforded. It gives
-            the indices of those, and their blame.
-        first: so many of the worst runs that fail are compared, and as many in their order.
-        most: more follow in their order, until a miss is certain, none is left, or so many have been compared.
-    """
-    n_runs = len(own.cost)
-    may_miss = own.overshoot > min(VIOLATION, tolerance.overshoot + ROUNDING)
-    suspects = np.flatnonzero(may_miss | own.failed)
-    worst = suspects[own.take(suspects).worst_first()[:first]]
-
-    blame = Blame(np.zeros(n_runs), np.zeros(n_runs, bool), np.zeros(n_runs, bool), np.zeros(n_runs))
-    compared = suspects[:0]
-    size = first
-    while len(new := np.setdiff1d(_in_order(worst, suspects[:size]), compared, assume_unique=True)):
-        afforded, found = blame_of(new)
-        for column, values in zip(blame, found, strict=True):
-            column[afforded] = values
-        compared = np.append(compared, afforded)
-        is_miss = (
-            (blame.diverged | blame.unsettled).any()
-            or blame.overshoot.max() > tolerance.overshoot + ROUNDING
-            or np.mean(blame.overshoot > VIOLATION) > tolerance.violating
-        )
-        if is_miss or len(afforded) < len(new):
-            break
-        size = max(min(_BATCH_GROWTH * size, most), size)
-
-    # All runs before the first suspect that is left are judged, and they are a fair sample of the others.
-    judged = int(np.setdiff1d(suspects, compared).min(initial=n_runs))
-
-    def share(blamed: np.ndarray, failing: np.ndarray) -> float:
-        """Of the runs that are `failing` in some way, as many are to blame as of the judged ones that are."""
-        return float(max(blamed[:judged].sum() / max(failing[:judged].sum(), 1) * failing.mean(), blamed.mean()))
-
-    violating = blame.overshoot > VIOLATION
-    displaced = blame.unsettled & own.at_rest
-    return Faults(
-        violating=share(violating, own.violated),
-        overshoot=float(blame.overshoot.max()),
-        diverged=share(blame.diverged, own.diverged),
-        restless=share(blame.unsettled & ~own.at_rest, own.unsettled & ~own.at_rest),
-        displaced=share(displaced, own.unsettled & own.at_rest),
-        offset=float(blame.offset[displaced].max(initial=0)),
-        violating_bound=upper_confidence_bound(int(violating[:judged].sum()), judged) if own.peaks.size else 0.0,
-        unseen=upper_confidence_bound(0, judged),
-    )
-
-
-def _in_order(first: np.ndarray, then: np.ndarray) -> np.ndarray:
-    return np.append(first, np.setdiff1d(then, first))
 
 
 def excess_cost(own: np.ndarray, exact: np.ndarray, weights: np.ndarray | None = None) -> tuple[float, float]:
@@ -200,70 +90,59 @@ def excess_cost(own: np.ndarray, exact: np.ndarray, weights: np.ndarray | None =
         return excess, np.inf
     residuals = drawn - excess * np.sign(total) * (weights * exact)[weights == weights.max()]
     standard_error = np.sqrt(len(drawn)) * residuals.std(ddof=1) / abs(total)
-    return excess, excess + float(stdtrit(len(drawn) - 1, CONFIDENCE) * standard_error)
+    return excess, excess + float(stdtrit(len(drawn) - 1, _CONFIDENCE) * standard_error)
 
 
 def upper_confidence_bound(events: int, trials: int) -> float:
     """On the probability of an event, by Clopper and Pearson's one-sided interval."""
     if events == trials:
         return 1.0
-    return float(betaincinv(events + 1, trials - events, CONFIDENCE))
+    return float(betaincinv(events + 1, trials - events, _CONFIDENCE))
 
 
 def misses(faults: dict[str, Faults], tolerance: Tolerance, has_law: bool = True) -> tuple[str, ...]:
-    """In words, each way in which the tolerance is missed, on the set of runs where it is missed the most.
+    """In words, each way in which the tolerance is missed, with the name of the runs in which it is missed the most.
 
-    The keys of `faults` name the sets of runs. If there is no such way, it is each in which the runs cannot tell.
+    If there is no such way, it is each in which the runs cannot tell. No sample shows a share of 0, so a tolerance of 0
+    violating runs asks only that none is found.
     """
-    worst = Faults.worst(list(faults.values()))
-    sentences = {}  # by the field of `Faults`
+    worst = Faults.worst(faults.values())
+    most_cost, most_violating, most_overshoot = (f"above {percent(share)}" for share in tolerance)
+    found = []
 
-    def beside(words: str) -> str:
-        return f" {words}" if has_law else ""
+    def add(field: str, fault: str, comparison: str = "", limit: str = "") -> None:
+        where = max(faults, key=lambda name: getattr(faults[name], field))
+        sentence = f"{fault} {comparison}" if has_law and comparison else fault
+        found.append(f"{sentence}, {limit} ({where})" if limit else f"{sentence} ({where})")
 
     if worst.diverged > 0:
-        sentences["diverged"] = f"{_runs(worst.diverged)} diverge" + beside("where the exact controller's do not")
+        add("diverged", f"{_runs(worst.diverged)} diverge", "where the exact controller's do not")
     if worst.restless > 0:
-        sentences["restless"] = f"{_runs(worst.restless)} never come to rest" + beside(
-            "where the exact controller's do"
-        )
+        add("restless", f"{_runs(worst.restless)} never come to rest", "where the exact controller's do")
     if worst.displaced > 0:
-        nearer = beside("where the exact controller's end nearer")
-        sentences["offset"] = f"runs end with an offset of up to {percent(worst.offset)} of the range{nearer}"
+        offset = f"runs end with an offset of up to {percent(worst.offset)} of the range"
+        add("offset", offset, "where the exact controller's end nearer")
     if worst.violating > tolerance.violating:
-        farther = beside("farther than the exact controller's")
-        sentences["violating"] = (
-            f"{percent(worst.violating)} of runs pass a bound{farther}, above {percent(tolerance.violating)}"
-        )
+        violating = f"{percent(worst.violating)} of runs pass a bound"
+        add("violating", violating, "farther than the exact controller's", most_violating)
     if worst.overshoot > tolerance.overshoot + ROUNDING:
-        more = beside("more than by the exact controller")
-        sentences["overshoot"] = (
-            f"a bound is passed by {percent(worst.overshoot)}{more}, above {percent(tolerance.overshoot)}"
-        )
+        overshoot = f"a bound is passed by {percent(worst.overshoot)}"
+        add("overshoot", overshoot, "more than by the exact controller", most_overshoot)
     if worst.excess_cost > tolerance.excess_cost + ROUNDING:
-        sentences["excess_cost"] = f"excess cost {percent(worst.excess_cost)}, above {percent(tolerance.excess_cost)}"
-
-    def where(field: str) -> str:
-        return max(faults, key=lambda name: getattr(faults[name], field))
-
-    if not (sentences or has_law or tolerance.excess_cost == np.inf):
+        add("excess_cost", f"excess cost {percent(worst.excess_cost)}", limit=most_cost)
+    if found:
+        return tuple(found)
+    if not has_law and tolerance.excess_cost < np.inf:
         return (_NO_LAW,)
-    return tuple(f"{sentence} ({where(field)})" for field, sentence in (sentences or _doubts(worst, tolerance)).items())
 
-
-def _doubts(worst: Faults, tolerance: Tolerance) -> dict[str, str]:
-    """By the field of `Faults`. No sample shows a share of 0, so that tolerance asks only that no run is found."""
-    doubts = {}
     if worst.unseen > _MOST_UNSEEN:
-        doubts["unseen"] = f"up to {percent(worst.unseen)} of runs may fail"
+        add("unseen", f"up to {percent(worst.unseen)} of runs may fail")
     elif worst.violating_bound > tolerance.violating > 0:
-        doubts["violating_bound"] = (
-            f"up to {percent(worst.violating_bound)} of runs may pass a bound, above {percent(tolerance.violating)}"
-        )
+        add("violating_bound", f"up to {percent(worst.violating_bound)} of runs may pass a bound", limit=most_violating)
     if worst.cost_bound > tolerance.excess_cost + ROUNDING:
         size = f"{percent(worst.cost_bound)}, " if worst.cost_bound < np.inf else ""
-        doubts["cost_bound"] = f"the excess cost may be {size}above {percent(tolerance.excess_cost)}"
-    return {field: f"{NOT_KNOWN}, from too few runs: {doubt}" for field, doubt in doubts.items()}
+        add("cost_bound", f"the excess cost may be {size}{most_cost}")
+    return tuple(f"{_NOT_KNOWN}, from too few runs: {doubt}" for doubt in found)
 
 
 def _runs(share: float) -> str:
@@ -272,21 +151,18 @@ def _runs(share: float) -> str:
 
 def headline(missed: tuple[str, ...]) -> str:
     """What to say of a controller with these `misses`."""
-    if missed[0].startswith(NOT_KNOWN):
+    if missed[0].startswith(_NOT_KNOWN):
         advice = "Give a law, or max_excess_cost=math.inf" if missed[0] == _NO_LAW else "Raise effort"
         return f"MAY MISS ITS TOLERANCE: {'; '.join(missed)}. {advice}"
     return f"MISSES ITS TOLERANCE: {'; '.join(missed)}"
 
 
-def summary(faults: dict[str, Faults], has_law: bool) -> str:
+def summary(worst: Faults, has_law: bool) -> str:
     """In words, how a controller that is within its tolerance compares with the exact one."""
-    worst = Faults.worst(list(faults.values()))
     if not has_law:
         passing = f"at most {percent(worst.violating)} pass" if worst.violating > 0 else "none passes"
         return f"None of the controller's runs diverges, and {passing} a bound."
-    cost = "no more"
-    if worst.excess_cost > ROUNDING:
-        cost = f"at most {percent(worst.excess_cost)} more"
+    cost = f"at most {percent(worst.excess_cost)} more" if worst.excess_cost > ROUNDING else "no more"
     bounds = "keeps the bounds wherever that does"
     if worst.violating > 0:
         bounds = f"passes a bound farther than that does in at most {percent(worst.violating)} of runs"

@@ -34,28 +34,8 @@ class Cell(NamedTuple):
     parts: Callable[[], Iterator["Cell"]] | None
     feasible_only: bool = False
 
-    def value(self, point: np.ndarray) -> float:
-        return float(self.objective @ np.append(point, 1))
 
-    def shrunk(self, margin: float) -> "Cell":
-        """With each row moved inward by `margin`, in units of its largest coefficient."""
-        rows = self.rows.copy()
-        rows[:, -1] += margin * np.abs(rows[:, :-1]).max(axis=1, initial=0)
-        return self._replace(rows=rows)
-
-
-class Maxima(NamedTuple):
-    """For each of some cells, an upper bound on its objective, and the point (cells, variables) that gave it."""
-
-    values: np.ndarray
-    points: np.ndarray
-
-
-class Bound(NamedTuple):
-    """The result of a search."""
-
-    value: float  # infinite if an LP failed
-    point: np.ndarray | None  # where a final cell attains it; None if the search stopped before
+Refuter = Callable[[list[Cell], np.ndarray], np.ndarray | None]
 
 
 class Space(NamedTuple):
@@ -69,23 +49,15 @@ class Space(NamedTuple):
     box: np.ndarray
     lifted: np.ndarray
 
-    def maximize(self, cells: list[Cell]) -> Maxima | None:
-        """None if HiGHS fails."""
+    def maximize(self, cells: list[Cell]) -> tuple[np.ndarray, np.ndarray] | None:
+        """For each cell, an upper bound on its objective and the point that gave it. None if HiGHS fails."""
         programs = [self._linear_program(cell) for cell in cells]
         _, solutions = solve_together(programs)
         if not solutions:
             return None
-
-        values = []
-        points = []
-        for cell, program, solution in zip(cells, programs, solutions, strict=True):
-            values.append(cell.objective[-1] - program.cost @ solution)
-            points.append(solution[: self.box.shape[1]])
-        return Maxima(np.array(values) + _SOLVER_SLACK, np.array(points))
-
-    def size(self, cell: Cell) -> int:
-        """The number of rows in its LP."""
-        return len(cell.rows) + (len(self.lifted) if cell.feasible_only else 0)
+        costs = np.array([program.cost @ y for program, y in zip(programs, solutions, strict=True)])
+        values = np.array([cell.objective[-1] for cell in cells]) - costs + _SOLVER_SLACK
+        return values, np.array([y[: self.box.shape[1]] for y in solutions])
 
     def _linear_program(self, cell: Cell) -> LinearProgram:
         """In y = [v, w, t], where t ≥ 0 loosens every row, at a penalty.
@@ -96,9 +68,7 @@ class Space(NamedTuple):
         n_variables = self.box.shape[1]
         n_lifted = self.lifted.shape[1] - n_variables - 1 if cell.feasible_only else 0
         scaled = cell.rows / np.abs(cell.rows[:, :-1]).max(axis=1, keepdims=True, initial=1e-9)
-        rows = np.zeros((len(scaled), n_variables + n_lifted + 1))
-        rows[:, :n_variables] = scaled[:, :-1]
-        rows[:, -1] = scaled[:, -1]
+        rows = np.hstack([scaled[:, :-1], np.zeros((len(scaled), n_lifted)), scaled[:, -1:]])
         if cell.feasible_only:
             rows = np.vstack([rows, self.lifted])
 
@@ -109,87 +79,45 @@ class Space(NamedTuple):
         return LinearProgram(cost, rows, limits, box)
 
 
-class _Solved(NamedTuple):
-    cell: Cell
-    value: float
-    point: np.ndarray
-
-
-class _Frontier:
-    """The solved cells that have not been split, the highest bound first. Of equal bounds the newest leads, so that
-    the search goes deep and soon comes to a final cell."""
-
-    def __init__(self) -> None:
-        self._heap: list[tuple[float, int, _Solved]] = []
-        self._order = count()
-
-    def push(self, solved: _Solved) -> None:
-        heapq.heappush(self._heap, (-solved.value, -next(self._order), solved))
-
-    def leader(self, floor: float) -> _Solved | None:
-        """The cell of highest bound, if that is above `floor`."""
-        if not self._heap:
-            return None
-        *_, solved = self._heap[0]
-        return None if solved.value <= floor else solved
-
-    def split_leaders(self, floor: float) -> list[Cell]:
-        """Replace leading cells by their parts, until a final one leads. Returns the parts that need an LP."""
-        unsolved: list[Cell] = []
-        while len(unsolved) < _SPLIT_BATCH:
-            leader = self.leader(floor)
-            if leader is None or leader.cell.parts is None:
-                break
-            heapq.heappop(self._heap)
-            for part in leader.cell.parts():
-                if _keeps_the_maximum(part, leader):
-                    self.push(leader._replace(cell=part))
-                else:
-                    unsolved.append(part)
-        return unsolved
-
-
-def _keeps_the_maximum(part: Cell, whole: _Solved) -> bool:
-    """Whether the part only adds rows, which the point of the whole's maximum keeps."""
-    if part.objective is not whole.cell.objective or part.feasible_only != whole.cell.feasible_only:
-        return False
-    return bool((part.rows @ np.append(whole.point, 1) <= _ON_THE_ROW).all())
-
-
 def search(
-    space: Space,
-    roots: list[Cell],
-    floor: float,
-    budget: int,
-    refuted: Callable[[list[Cell], np.ndarray], bool] | None = None,
-) -> Bound:
-    """A bound on the largest objective of the final cells below `roots`.
+    space: Space, roots: list[Cell], floor: float, budget: int, refute: Refuter | None = None
+) -> tuple[float, np.ndarray | None]:
+    """A bound on the largest objective of the final cells below `roots`, and the point if a final cell attains it.
 
-    After each round, every final cell lies below some cell of the frontier, so the leader's bound holds for all of
-    them whenever the search stops. It is tight if the leader is final.
+    The *frontier* holds the solved cells that have not been split. After each round, every final cell that matters
+    lies below one of them, so the leader's bound holds whenever the search stops. It is infinite if an LP fails.
 
     Args:
         floor: no bound below this is needed.
         budget: of rows, in all LPs together.
-        refuted: is shown the cells of each LP and their points, and may end the search without a bound.
+        refute: is shown the cells of each LP and their points. What it finds is returned, with an infinite bound.
     """
-    frontier = _Frontier()
+    frontier: list[tuple[float, int, Cell, np.ndarray]] = []
+    order = count(step=-1)  # of equal bounds the newest leads, so that the search goes deep and soon ends a path
     unsolved = roots
     while True:
         for start in range(0, len(unsolved), _MAX_CELLS_PER_CALL):
             cells = unsolved[start : start + _MAX_CELLS_PER_CALL]
-            maxima = space.maximize(cells)
-            if maxima is None or (refuted is not None and refuted(cells, maxima.points)):
-                return Bound(np.inf, None)
-            for cell, value, point in zip(cells, maxima.values, maxima.points, strict=True):
-                frontier.push(_Solved(cell, value, point))
-                budget -= space.size(cell)
+            if (maxima := space.maximize(cells)) is None:
+                return np.inf, None
+            if refute is not None and (counterexample := refute(cells, maxima[1])) is not None:
+                return np.inf, counterexample
+            for cell, value, point in zip(cells, *maxima, strict=True):
+                budget -= len(cell.rows) + len(space.lifted) * cell.feasible_only
+                if value > floor:
+                    heapq.heappush(frontier, (-value, next(order), cell, point))
+        if not frontier:
+            return floor, None
+        loss, _, leader, point = frontier[0]
+        if leader.parts is None or budget <= 0:
+            return -loss, point if leader.parts is None else None
 
-        leader = frontier.leader(floor)
-        if leader is None:
-            return Bound(floor, None)
-        if leader.cell.parts is None:
-            return Bound(leader.value, leader.point)
-        if budget <= 0:
-            return Bound(leader.value, None)
-        unsolved = frontier.split_leaders(floor)
+        unsolved = []
+        while frontier and len(unsolved) < _SPLIT_BATCH and (parts := frontier[0][2].parts) is not None:
+            loss, _, whole, point = heapq.heappop(frontier)
+            for part in parts():
+                only_adds_rows = part.objective is whole.objective and part.feasible_only == whole.feasible_only
+                if only_adds_rows and (part.rows @ np.append(point, 1) <= _ON_THE_ROW).all():  # it needs no LP
+                    heapq.heappush(frontier, (loss, next(order), part, point))
+                else:
+                    unsolved.append(part)

@@ -4,7 +4,7 @@ Each claim has a function here, which gives the argument. The bounds that it use
 search (`branch_and_bound.py`) through the cells of `regions.py`. The argument for a shield is in `invariance.py`.
 """
 
-from dataclasses import replace
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -12,25 +12,23 @@ import numpy as np
 from ...controller.controller import PiecewiseAffineController, law_of
 from ...controller.law import Law
 from ...controller.safeguards import Safeguards, rate_error
-from ...controller.shield import Shield
 from ...loop.design import LoopDesign
-from ...problem.formulation import VIOLATION, Feedback, Formulation
-from ...problem.guard import Frame, Guard, plain_frame
-from ...problem.model import Constraints, Model
+from ...problem.formulation import VIOLATION, Formulation
+from ...problem.guard import Frame, plain_frame
+from ...problem.lqr import spectral_radius
+from ...problem.model import Model
 from ...problem.plant import Plant
-from ...problem.qp import Program
 from ..starts import feasible_starts
 from .branch_and_bound import Cell, search
-from .contraction import contraction_of, is_ellipsoid, keeps_constraints
-from .estimation import KNOWN_START, is_filtered, misleading_of, mismatch_of
+from .contraction import contraction_of
 from .invariance import SIGNAL_ERROR, flaw_of, slow_ranges
-from .regions import Regions, excess_cells, jump_cells, rounding
+from .regions import Regions, rounding
 
 # The rows of all the LPs of one claim. More finishes the proof for larger trees, and makes every unfinished one slower.
 _STATE_BOUNDS_BUDGET = 500_000
 _JUMP_BUDGET = 1_000_000
 _NEGLIGIBLE = 1e-4  # a bound is printed in steps of 0.01 %, so a search need not go below that
-_FLOAT64_DRIFT = 1e-10  # of the guard's radius: what the proof's own arithmetic may leave
+_STORED = 2 * float(np.finfo(np.float32).eps)  # a table may differ from its source by this share
 _SHARE_STATES = 2000  # feasible sample states, of which the share in the shield's set is counted
 
 # An LP's optimum lies on the border of its cell. A counterexample must lie inside, even when rounded to float32.
@@ -58,31 +56,31 @@ class Claim(NamedTuple):
     state: np.ndarray | None = None
 
 
-def prove(controller: PiecewiseAffineController, formulation: Formulation) -> dict[str, Claim]:
-    """The claims of a report, by name."""
-    law = law_of(controller)
-    model = formulation.model
-    program = formulation.hard_program()
-
-    claims = {"input bounds": _input_bounds(law.safeguards, model)}
-    if law.safeguards.u_values is not None:  # it jumps wherever it changes
+def prove(
+    controller: PiecewiseAffineController, formulation: Formulation, obstacle: str | None = None
+) -> dict[str, Claim]:
+    """The claims of a report, by name. `obstacle` says why the controller got no shield that is proved."""
+    law, plant = law_of(controller), formulation.plant
+    safeguards = law.safeguards
+    claims = {"input bounds": _input_bounds(safeguards, formulation.model)}
+    if safeguards.u_values is not None:  # it jumps wherever it changes
         return claims | _only_sampled("a law that chooses from a finite set")
-    regions = Regions(law, formulation, program)
-    if program is None:
+    regions = Regions(law, formulation, formulation.hard_program())
+    if plant is None:
         claims |= _only_sampled("a plant given as a function")
-        claims["largest jump"] = _largest_jump(regions, formulation, "the domain", law.safeguards)
-        return claims
+        return claims | {"largest jump": _largest_jump(regions, formulation, safeguards)}
 
-    frame = _frame_of(law.safeguards, formulation)
-    assert formulation.plant is not None  # a plant that is a function has no program
-    stability = _local_stability(law.safeguards, frame, formulation.plant)
-    claims["local stability"] = _stability_in_loop(stability, law.loop_design, formulation.plant)
-    if len(model.rows.names):
-        proved_everywhere = stability.proved and frame.covers(law.safeguards.domain)
-        guard_is_safe = law.safeguards.guard is None or proved_everywhere
-        refuter = _Refuter(controller, formulation, program, regions)
-        claims |= _state_bounds(law, regions, formulation, refuter, guard_is_safe)
-    claims["largest jump"] = _largest_jump(regions, formulation, "the feasible part of the domain", law.safeguards)
+    bounds_slow_states = safeguards.guard is not None and len(safeguards.guard.shape) == formulation.model.n_errors
+    frame = plain_frame(formulation.model) if bounds_slow_states else formulation.frame
+    stability = _local_stability(safeguards, frame, plant)
+    claims["local stability"] = _stability_in_loop(stability, law.loop_design, plant)
+    if len(formulation.model.rows.names):
+        guard_is_safe = safeguards.guard is None or (stability.proved and frame.covers(safeguards.domain))
+        claims |= _state_bounds(law, regions, formulation, plant, guard_is_safe)
+    if obstacle is not None:
+        text = f"{claims['state bounds'].text} A proved shield was ruled out because {obstacle}."
+        claims["state bounds"] = claims["state bounds"]._replace(text=text)
+    claims["largest jump"] = _largest_jump(regions, formulation, safeguards)
     return claims
 
 
@@ -131,71 +129,21 @@ def _lies_within(inner: np.ndarray, outer: np.ndarray) -> bool:
     return bool((inner[0] >= outer[0]).all() and (inner[1] <= outer[1]).all())
 
 
-def _frame_of(safeguards: Safeguards, formulation: Formulation) -> Frame:
-    """The problem's, unless the controller's guard bounds the slow states too."""
-    guard = safeguards.guard
-    bounds_all = guard is not None and len(guard.shape) == formulation.model.n_errors
-    return plain_frame(formulation.model) if bounds_all else formulation.frame
-
-
 def _local_stability(safeguards: Safeguards, frame: Frame, plant: Plant) -> Claim:
-    """By induction: in the guard the input is the linear law's, unclipped, and that law leads into the guard again,
-    nearer to the equilibrium. Each step of that needs the frame's parameters to lie in its core."""
-    if safeguards.guard is None:
-        return Claim(False, "there is no LQR guard, as the equilibrium lies on a constraint. An offset is possible.")
-    model = frame.reordered(frame.model)
-    guard = Guard(*(matrix[:, frame.order] for matrix in safeguards.guard))
-    if not is_ellipsoid(guard, model):
-        return Claim(False, "the guard does not bound every state that matters to this problem.")
-    step = contraction_of(guard, model)
-    if step.plant_drift > step.rounding_drift + _FLOAT64_DRIFT:  # more than the rounding of the stored gain explains
-        return Claim(False, "the guard's law does not hold this plant at the references, so there is an offset.")
-    if not step.stays_inside:
-        return Claim(False, f"the guard's law may not draw the state inward: its rate is {step.rate:.6g} a step.")
-    if not keeps_constraints(guard, step, safeguards, frame):
-        return Claim(False, "the guard reaches states at which its law may pass a constraint.")
-    if safeguards.shield is not None:
-        rows = _surely_kept(safeguards.shield, safeguards.guard, step.extent[np.argsort(frame.order)])
-        if not keeps_constraints(guard, step, safeguards, replace(frame, model=replace(frame.model, rows=rows))):
-            return Claim(False, "the guard reaches states at which the shield may correct its law.")
-
-    offset = "no offset"
-    if step.drift:
-        offset += f" but from rounding (at most {step.offset:.1g} of its radius)"
+    """Of the law on the true state. The text says where the claim ends, if that is within the sample box."""
+    step = contraction_of(safeguards, frame)
+    if isinstance(step, str):
+        return Claim(False, step)
+    rounded = f" but from rounding (at most {step.offset:.1g} of its radius)" if step.offset else ""
     text = (
-        f"a state in the guard stays there, keeps every constraint, and converges with {offset}. "
+        f"a state in the guard stays there, keeps every constraint, and converges with no offset{rounded}. "
         f"Each step leaves at most {step.rate:.4g} of the distance, in the guard's norm."
     )
-    return Claim(True, text + _limits_of_stability(frame, plant), step.rate)
-
-
-def _stability_in_loop(of_law: Claim, design: LoopDesign, plant: Plant) -> Claim:
-    """By separation: in the guard the loop is linear, and the error of its filter dies away whatever the law does."""
-    if not of_law.proved:
-        return of_law
-    if (mismatch := mismatch_of(design, plant)) is not None:
-        return Claim(False, f"it holds for the law on the true state, but {mismatch}.")
-    text = of_law.text
-    if plant.B_unmeasured.size:
-        text += " No unmeasured disturbance may act."
-    if is_filtered(design):
-        text += (
-            " The filter is stable, so the loop converges from an estimate that is slightly off, too. The guard's size "
-            "and the rate hold once the estimate is right."
-        )
-    return of_law._replace(text=text)
-
-
-def _limits_of_stability(frame: Frame, plant: Plant) -> str:
-    """The sentences that say where the claim of local stability ends, if it does within the sample box's references."""
     names = [frame.model.state_names[i] for i in frame.parameters]
     low, high = frame.core + plant.augmented_operating_point[frame.parameters]
     ranges = [f"{name} is within [{a:.6g}, {b:.6g}]" for name, a, b in zip(names, low, high, strict=True)]
     n_slow = len(frame.slow)
-    limited = ranges if frame.share < 1 else ranges[:n_slow]
-
-    text = ""
-    if limited:
+    if limited := ranges if frame.share < 1 else ranges[:n_slow]:
         text += f" This holds while {', '.join(limited)}."
     if frame.share < 1:
         text += " Beyond that, the plant rests too near a bound or cannot rest, and the guard is used without a proof."
@@ -205,105 +153,81 @@ def _limits_of_stability(frame: Frame, plant: Plant) -> str:
             f"{1 / (1 - frame.slow_rate):,.0f} steps to come two thirds of its way. Its arrival is not proved, and the "
             "rest of the plant follows it slightly until then."
         )
-    return text
+    return Claim(True, text, step.rate)
 
 
-def _surely_kept(shield: Shield, guard: Guard, extent: np.ndarray) -> Constraints:
-    """The shield's rows, narrowed by all that the C may round within a guard whose largest |x| is `extent`."""
-    rows = shield.constraints(len(extent))
-    sizes = (np.abs(rows.now) + np.abs(rows.input) @ np.abs(guard.gain)) @ extent
-    error = rounding(shield.rows.shape[1]) * sizes
-    return rows._replace(bounds=rows.bounds + np.outer(error, [1, -1]))
-
-
-class _Refuter:
-    """Looks among the LPs' points for a counterexample to the state bounds.
-
-    The cells are wider than the truth, so a point proves nothing by itself. It counts only once the controller itself
-    has passed a bound from there, and the MPC's own solver has found the state feasible.
-    """
-
-    def __init__(self, controller: Feedback, formulation: Formulation, program: Program, regions: Regions) -> None:
-        self.refutation: Claim | None = None
-        self._controller = controller
-        self._formulation = formulation
-        self._program = program
-        self._regions = regions
-
-    def examine(self, cells: list[Cell], points: np.ndarray) -> bool:
-        """Whether the claim is refuted."""
-        constraints = self._formulation.model.rows
-        on_states, on_inputs = self._formulation.model.on_step(constraints)
-        x = self._states_to_try(cells, points)
-        excess = self._formulation.excess(x @ on_states.T + self._controller(x) @ on_inputs.T)  # (states, constraints)
-        worst = excess.max(axis=1)
-
-        suspects = np.flatnonzero(self._within_bounds(x) & (worst > VIOLATION))
-        confirmed = suspects[self._program.solve(x[suspects]).solved]
-        if len(confirmed):
-            i = confirmed[worst[confirmed].argmax()]
-            self.refutation = self._claim(x[i], excess[i])
-        return self.refutation is not None
-
-    def _states_to_try(self, cells: list[Cell], points: np.ndarray) -> np.ndarray:
-        """An LP's optimum is a corner, which may belong to another leaf. So final cells are solved just inside too."""
-        promising = [
-            cell.shrunk(_INSIDE_CELL)
-            for cell, point in zip(cells, points, strict=True)
-            if cell.parts is None and cell.value(point) > VIOLATION
-        ]
-        if promising:
-            inside = self._regions.space.maximize(promising[:_MAX_SOLVED_INSIDE])
-            if inside is not None:
-                points = np.vstack([points, inside.points])
-        states = self._regions.states(points) * _TOWARD_ZERO
-        return states.astype(np.float32).astype(np.float64)
-
-    def _within_bounds(self, x: np.ndarray) -> np.ndarray:
-        constraints = self._formulation.model.rows
-        low, high = constraints.bounds.T
-        values = x @ constraints.after.T
-        holds = (values >= low) & (values <= high)
-        return np.asarray(holds[:, constraints.on_states_alone].all(axis=1))
-
-    def _claim(self, state: np.ndarray, excess: np.ndarray) -> Claim:
-        worst = excess.argmax()
-        share = float(excess[worst])
-        name = self._formulation.model.rows.names[worst]
-        text = (
-            f"refuted. From {_listed(state, self._formulation)}, which is feasible, {name} passes a bound by "
-            f"{share * self._formulation.scales[worst]:.3g} ({share:.1%}). Other states may be worse."
+def _stability_in_loop(of_law: Claim, design: LoopDesign, plant: Plant) -> Claim:
+    """By separation: in the guard the loop is linear, and the error of its filter dies away whatever the law does."""
+    if not of_law.proved:
+        return of_law
+    if (mismatch := _mismatch_of(design, plant)) is not None:
+        return Claim(False, f"it holds for the law on the true state, but {mismatch}.")
+    text = of_law.text
+    if plant.B_unmeasured.size:
+        text += " No unmeasured disturbance may act."
+    if _is_filtered(design):
+        text += (
+            " The filter is stable, so the loop converges from an estimate that is slightly off, too. The guard's size "
+            "and the rate hold once the estimate is right."
         )
-        return Claim(False, text, share, state)
+    return of_law._replace(text=text)
+
+
+def _is_filtered(design: LoopDesign) -> bool:
+    """Whether the estimate of the state rests on a prediction, and not on the readings alone.
+
+    Its error is (I − gain @ sensors) times that of the prediction, plus gain @ noise. Without noise it stays 0 if the
+    first factor is 0. Else the prediction must start at the true state, with the plant's model and no unknown push.
+    """
+    if design.estimator is None:
+        return False
+    gain = design.estimator.gain[: len(design.state_names)]
+    sensors = design.estimator.sensors
+    from_prediction = np.eye(len(gain)) - gain @ sensors
+    rounded = np.abs(gain).sum(axis=1, keepdims=True) * np.abs(sensors).max(axis=0)
+    return bool((np.abs(from_prediction) > _STORED * rounded).any())
+
+
+def _mismatch_of(design: LoopDesign, plant: Plant) -> str | None:
+    """How the loop does not fit this plant. None if it does."""
+    sensors = np.eye(len(design.state_names)) if design.estimator is None else design.estimator.sensors
+    if not _is_stored(sensors, plant.sensors):
+        return "its loop reads other sensors than this plant has"
+    points = [(design.x_op, plant.x_op), (design.u_op, plant.u_op), (design.measured_op, plant.measured_op)]
+    if not all(_is_stored(*pair) for pair in points):
+        return "its loop has another operating point than this plant"
+    if design.estimator is not None and _is_filtered(design):
+        if not _is_stored(design.estimator.transition, plant.transition):
+            return "its filter has the model of another plant"
+        if spectral_radius(design.estimator.unseen @ design.estimator.dynamics) >= 1:
+            return "its filter is not stable"
+    return None
+
+
+def _is_stored(table: np.ndarray, source: np.ndarray) -> bool:
+    return table.shape == source.shape and np.allclose(table, source, rtol=_STORED, atol=np.finfo(np.float32).tiny)
 
 
 def _state_bounds(
-    law: Law, regions: Regions, formulation: Formulation, refuter: _Refuter, guard_is_safe: bool
+    law: Law, regions: Regions, formulation: Formulation, plant: Plant, guard_is_safe: bool
 ) -> dict[str, Claim]:
     """They hold if the shield's set is invariant, and the loop gives it the true state. Less is a claim of its own."""
-    safeguards = law.safeguards
-    harm = 0.0
     why_not = "There is no shield."
-    if safeguards.shield is not None:
-        flaw = flaw_of(safeguards, formulation)
-        if flaw is None and not _input_bounds(safeguards, formulation.model).proved:
-            flaw = "it may use inputs beyond the problem's limits"
-        if flaw is None:
-            return _shielded_bounds(law, formulation)
-        harm = _harm(safeguards.shield, safeguards, formulation)
-        why_not = f"The shield is not proved: {flaw}."
+    if law.safeguards.shield is not None:
+        flaw = flaw_of(law.safeguards, formulation)
+        if flaw is None and _input_bounds(law.safeguards, formulation.model).proved:
+            return _shielded_bounds(law, formulation, plant)
+        why_not = "The shield is not proved: " + (flaw or "it may use inputs beyond the problem's limits") + "."
 
-    one_step = _one_step(regions, formulation, refuter, guard_is_safe, harm)
+    one_step = _one_step(law, regions, formulation, guard_is_safe)
     if not one_step.proved:
         return {"state bounds": one_step._replace(text=f"{one_step.text} {why_not}")}
     only_one_step = Claim(False, f"only one step is proved, which may end where no move keeps them. {why_not}")
     return {"state bounds": only_one_step, "state bounds, for one step": one_step}
 
 
-def _shielded_bounds(law: Law, formulation: Formulation) -> dict[str, Claim]:
+def _shielded_bounds(law: Law, formulation: Formulation, plant: Plant) -> dict[str, Claim]:
     """The words for what `invariance.flaw_of` has found no flaw in."""
-    plant = formulation.plant
-    assert plant is not None
     starts = feasible_starts(formulation, _SHARE_STATES, np.random.default_rng(0))[0].x
     share = np.floor(1000 * law.safeguards.share_held(starts)) / 10
     given = "setpoints"
@@ -319,32 +243,37 @@ def _shielded_bounds(law: Law, formulation: Formulation) -> dict[str, Claim]:
     if law.safeguards.du_bounds is not None:
         text += "The first previous input must be within its bounds. "
 
-    design = law.loop_design
-    obstacle = mismatch_of(design, plant) or misleading_of(design, plant)
+    is_filtered, obstacle = _is_filtered(law.loop_design), _mismatch_of(law.loop_design, plant)
+    if plant.sensor_noise is not None:
+        obstacle = obstacle or "sensor noise misleads the loop"
+    if is_filtered and plant.unmeasured_box.any():
+        obstacle = obstacle or "an unmeasured disturbance misleads the filter"
+    name, premise = "state bounds", "Every reading must arrive, and be exact."
     if obstacle is not None:
-        name = "state bounds, given the true state"
+        name += ", given the true state"
         premise = "The law must be given the true state, which its loop does not do."
-    elif is_filtered(design):
+    elif is_filtered:
+        name += ", from a known start"
         obstacle = "the filter's first estimate may be wrong"
-        name = "state bounds, from a known start"
-        premise = KNOWN_START
-    else:
-        name = "state bounds"
-        premise = "Every reading must arrive, and be exact."
+        premise = (
+            "The loop must be started with the plant's true state as x0, and if it is offset-free, with a u0 only "
+            "where the plant rests under it. No noise and no disturbance that the loop is not given may mislead its "
+            "filter."
+        )
     text += f"{premise} Rounding may put the state off by at most {SIGNAL_ERROR:.0e} of its size in the set."
-    proved = {name: Claim(True, text, 0.0)}
-    if obstacle is None:
-        return proved
-    return {"state bounds": Claim(False, f"the shield needs the true state, but {obstacle}.")} | proved
+    unproved = {"state bounds": Claim(False, f"the shield needs the true state, but {obstacle}.")} if obstacle else {}
+    return unproved | {name: Claim(True, text, 0.0)}
 
 
-def _harm(shield: Shield, safeguards: Safeguards, formulation: Formulation) -> float:
+def _harm(safeguards: Safeguards, formulation: Formulation) -> float:
     """The most, as a share of its scale, that the shield's correction adds to a constraint's excess in the domain.
 
     It leaves each of its rows within its bounds or no further out than before, but for the slack. That carries over to
     a constraint as far as one of those rows equals it.
     """
-    model = formulation.model
+    model, shield = formulation.model, safeguards.shield
+    if shield is None:
+        return 0.0
     extent = np.abs(np.hstack([safeguards.domain, safeguards.u_bounds])).max(axis=0)
     if not np.isfinite(extent).all():
         return np.inf
@@ -362,41 +291,76 @@ def _harm(shield: Shield, safeguards: Safeguards, formulation: Formulation) -> f
     return shield.slack + float((2 * (difference + error) + wider).min(axis=1).max())
 
 
-def _one_step(regions: Regions, formulation: Formulation, refuter: _Refuter, guard_is_safe: bool, harm: float) -> Claim:
-    """An input comes from the trees or from the guard. The search covers the trees, and local stability the guard.
-
-    A shield may then add `harm`.
-    """
-    cells = list(excess_cells(regions, formulation))
-    bound = search(regions.space, cells, _NEGLIGIBLE, _STATE_BOUNDS_BUDGET, refuter.examine).value
-    if refuter.refutation is not None:
-        return refuter.refutation
+def _one_step(law: Law, regions: Regions, formulation: Formulation, guard_is_safe: bool) -> Claim:
+    """An input comes from the trees or from the guard. The search covers the trees, and local stability the guard."""
+    refute = partial(_counterexample, law, regions, formulation)
+    bound, state = search(regions.space, list(regions.excess_cells()), _NEGLIGIBLE, _STATE_BOUNDS_BUDGET, refute)
+    if bound == np.inf and state is not None:
+        excess = _excess(law, formulation, state[None])[0]
+        worst, share = excess.argmax(), float(excess.max())
+        text = (
+            f"refuted. From {_listed(state, formulation)}, which is feasible, {formulation.model.rows.names[worst]} "
+            f"passes a bound by {share * formulation.scales[worst]:.3g} ({share:.1%}). Other states may be worse."
+        )
+        return Claim(False, text, share, state)
     if bound > VIOLATION:
         reason = "an LP failed" if bound == np.inf else f"the LPs only show an excess below {bound:.1%}"
         return Claim(False, f"{reason}, and no counterexample was found.")
-    bound += harm
+    bound += _harm(law.safeguards, formulation)
     if bound > VIOLATION:
         return Claim(False, "they hold for the trees, but perhaps not after the shield's correction.")
     if not guard_is_safe:
         return Claim(False, "they hold for the trees, but the guard may pass one.")
-    most = _percent_rounded_up(bound)
     text = (
         "from any feasible state within bounds and domain, one step of the law on the true state, with no unmeasured "
-        f"disturbance, passes no bound by more than {most}."
+        f"disturbance, passes no bound by more than {_percent_rounded_up(bound)}."
     )
     return Claim(True, text, bound)
 
 
-def _largest_jump(regions: Regions, formulation: Formulation, where: str, safeguards: Safeguards) -> Claim:
+def _counterexample(
+    law: Law, regions: Regions, formulation: Formulation, cells: list[Cell], points: np.ndarray
+) -> np.ndarray | None:
+    """A state near the LPs' points from which the law itself passes a bound, and which the MPC's solver finds feasible.
+
+    The cells are wider than the truth, so a point proves nothing by itself. And it is a corner, which may belong to
+    another leaf, so final cells are solved just inside too.
+    """
+    inside = []
+    for cell, point in zip(cells, points, strict=True):
+        if cell.parts is None and cell.objective @ np.append(point, 1) > VIOLATION:
+            inside.append(cell._replace(rows=cell.rows.copy()))
+            inside[-1].rows[:, -1] += _INSIDE_CELL * np.abs(cell.rows[:, :-1]).max(axis=1, initial=0)
+    if inside and (maxima := regions.space.maximize(inside[:_MAX_SOLVED_INSIDE])) is not None:
+        points = np.vstack([points, maxima[1]])
+    x = (regions.states(points) * _TOWARD_ZERO).astype(np.float32).astype(np.float64)
+
+    rows = formulation.model.rows
+    is_within = (formulation.excess(x @ rows.after.T)[:, rows.on_states_alone] <= 0).all(axis=1)
+    worst = _excess(law, formulation, x).max(axis=1)
+    suspects = np.flatnonzero(is_within & (worst > VIOLATION))
+    assert regions.program is not None
+    confirmed = suspects[regions.program.solve(x[suspects]).solved]
+    return x[confirmed[worst[confirmed].argmax()]] if len(confirmed) else None
+
+
+def _excess(law: Law, formulation: Formulation, x: np.ndarray) -> np.ndarray:
+    """(rows, constraints): by how much of its scale one step of the law passes each, from the states `x`."""
+    on_states, on_inputs = formulation.model.on_step(formulation.model.rows)
+    return formulation.excess(x @ on_states.T + law(x) @ on_inputs.T)
+
+
+def _largest_jump(regions: Regions, formulation: Formulation, safeguards: Safeguards) -> Claim:
     """The size counts as found only if the search came to its end: a bound from before is often the whole range."""
-    bound, point = search(regions.space, list(jump_cells(regions)), _NEGLIGIBLE, _JUMP_BUDGET)
+    bound, point = search(regions.space, list(regions.jump_cells()), _NEGLIGIBLE, _JUMP_BUDGET)
     if bound == np.inf:
         return Claim(False, "an LP failed.")
     if point is None and bound > _NEGLIGIBLE:
         return Claim(False, "there are too many boundaries to check them all.")
 
-    whole_range = np.ptp(regions.space.box[:, regions.n_states :], axis=0).max()
+    whole_range = np.ptp(regions.space.box[:, formulation.n_states :], axis=0).max()
     bound = min(bound, whole_range)  # the solver's slack must not make it more than that
+    where = "the domain" if regions.program is None else "the feasible part of the domain"
     text = f"at a boundary within {where}, an input jumps by at most {_percent_rounded_up(bound)} of its range"
     if safeguards.shield is not None:
         text = f"before the shield corrects it, {text}"

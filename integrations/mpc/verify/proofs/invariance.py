@@ -48,12 +48,6 @@ def constrained_states(model: Model) -> tuple[int, ...]:
     return tuple(np.flatnonzero(reached).tolist())
 
 
-def known_states(formulation: Formulation) -> tuple[int, ...]:
-    """The constrained states without the estimated disturbances, on whose truth a proof cannot rest."""
-    estimated = _disturbance_states(formulation)[1]
-    return tuple(i for i in constrained_states(formulation.model) if i not in estimated)
-
-
 def slow_ranges(formulation: Formulation) -> dict[int, np.ndarray]:
     """By index, the range (2,) of each slow state that has no bound itself, but moves a state that has.
 
@@ -78,20 +72,22 @@ class Subplant:
     each measured disturbance a new value, anywhere within its range.
 
     Attributes:
-        states: their indices in the augmented state.
+        states: their indices in the augmented state. No proof can rest on an estimated disturbance, so none is there.
         centre, units: (variables,), in the user's units.
         is_given: (states,), which are taken to lie within their ranges: measured disturbances and slow states.
+        given_reach: (variables,), how far those ranges reach from the centre. It is 0 for the others.
+        state_bounds, mixed_bounds: the constraints on states alone, and those on the present state and the input.
     """
 
     def __init__(self, formulation: Formulation) -> None:
-        model = formulation.model
-        plant = formulation.plant
+        model, plant = formulation.model, formulation.plant
         assert plant is not None
-        self.states = known_states(formulation)
-        self._model = model
+        measured = list(range(model.n_errors, model.n_errors + plant.B_measured.shape[1]))
+        estimated = [model.n_errors + len(measured) + i for i in range(plant.B_estimated.shape[1])]
+        self.model = model
+        self.states = tuple(i for i in constrained_states(model) if i not in estimated)
         self._index = list(self.states)
-        self.n_states = len(self.states)
-        self.n_inputs = formulation.n_inputs
+        self.n_states, self.n_inputs = len(self.states), formulation.n_inputs
         if not self.states:
             raise PolytopeError("the constraints depend on no state")
 
@@ -99,11 +95,10 @@ class Subplant:
         self.centre = np.append(at_rest[self._index], model.lqr @ at_rest)
         self.units = np.append(formulation.half_width[self._index], formulation.input_range / 2)
 
-        measured, estimated = _disturbance_states(formulation)
         ranges = slow_ranges(formulation) | {i: model.sample_box[:, i] for i in measured}
-        given = [i for i in self.states if i in ranges]
-        self.is_given = np.isin(self.states, given)
-        self._given_box = np.array([ranges[i] for i in given]).reshape(-1, 2).T
+        self.is_given = np.isin(self.states, list(ranges))
+        places = np.flatnonzero(self.is_given)
+        self._given_box = np.array([ranges[self.states[place]] for place in places]).reshape(-1, 2).T
         step = np.hstack([model.A[np.ix_(self._index, self._index)], model.B[self._index]])
         is_measured = np.isin(self.states, measured)
         step[is_measured] = 0
@@ -116,58 +111,45 @@ class Subplant:
             unknown.append(_corners(model.sample_box[:, estimated]) @ model.A[:, estimated].T)
         renewed = _corners(self._given_box[:, is_measured[self.is_given]]) @ np.eye(self.n_states)[is_measured]
         pushes = np.vstack([np.vstack(unknown)[:, self._index] + values for values in renewed])
+        self.given_reach = np.zeros(len(self.units))
+        self.given_reach[places] = np.abs(self._given_box - self.centre[places]).max(axis=0) / self.units[places]
         self._is_slow = self.is_given & ~is_measured
         self.pushes = np.unique(pushes + step @ self.centre - self.centre[: self.n_states], axis=0) / state_units
-
         self._operating_point = np.abs(np.append(plant.augmented_operating_point[self._index], plant.u_op))
 
-    def between(self, rows: np.ndarray, low: np.ndarray, high: np.ndarray) -> Halfspaces:
-        """The finite sides of low ≤ rows @ [states, inputs] ≤ high, which is in the user's units."""
+        on_states = model.rows.take(model.rows.on_states_alone)
+        self.state_bounds = _ending_within(self.halfspaces(on_states._replace(now=on_states.after)), self.n_states)
+        self.mixed_bounds = self.halfspaces(model.rows.take(~model.rows.on_states_alone))
+
+    def between(self, rows: np.ndarray, bounds: np.ndarray, margin: np.ndarray | float = 0) -> Halfspaces:
+        """The finite sides of the bounds (2, rows) on rows @ [states, inputs], widened. All is in the user's units."""
         at_centre = rows @ self.centre
-        return Halfspaces.between(low - at_centre, rows * self.units, high - at_centre)
+        return Halfspaces.between(bounds[0] - margin - at_centre, rows * self.units, bounds[1] + margin - at_centre)
 
-    def state_bounds(self) -> Halfspaces:
-        """The constraints on states alone. Their normals have no columns for the inputs."""
-        constraints = self._model.rows.take(self._model.rows.on_states_alone)
-        rows = self._on_variables(constraints._replace(now=constraints.after))
-        normals, limits = self.between(rows, *constraints.bounds.T)
-        return Halfspaces(normals[:, : self.n_states], limits)
-
-    def mixed_bounds(self) -> Halfspaces:
-        """The constraints on the present state and the input."""
-        constraints = self._model.rows.take(~self._model.rows.on_states_alone)
-        return self.between(self._on_variables(constraints), *constraints.bounds.T)
-
-    def input_limits(self, limited: Model, widening: np.ndarray) -> Halfspaces:
-        """The input bounds and rate limits of `limited`, as if each variable could be off by `widening`."""
-        constraints = limited.input_rows()
-        return self._widened(self._on_variables(constraints), constraints.bounds.T, widening)
+    def halfspaces(self, constraints: Constraints, widening: np.ndarray | None = None) -> Halfspaces:
+        """Of constraints on the present state and the input, as if each variable could be off by `widening`."""
+        if np.delete(constraints.now, self._index, axis=1).any():
+            raise PolytopeError("a constraint depends on an estimated disturbance")
+        rows = np.hstack([constraints.now[:, self._index], constraints.input])
+        return self.between(rows, constraints.bounds.T, 0 if widening is None else np.abs(rows) @ widening)
 
     def premises(self, limited: Model, widening: np.ndarray) -> Halfspaces:
         """What is taken for granted: given states within their range, and previous inputs within bounds."""
         box = np.full((2, len(self.units)), [[-np.inf], [np.inf]])
         box[:, np.flatnonzero(self.is_given)] = self._given_box
         widening = widening.copy()
-        if limited.du_bounds is not None:
-            for j in range(self.n_inputs):
-                if limited.previous + j in self.states:
-                    previous = self.states.index(limited.previous + j)
-                    box[:, previous] = limited.u_bounds[:, j]
-                    widening[previous] += widening[self.n_states + j]
-        return self._widened(np.eye(len(self.units)), box, widening)
+        for j in range(self.n_inputs):
+            if limited.du_bounds is not None and limited.previous + j in self.states:
+                previous = self.states.index(limited.previous + j)
+                box[:, previous] = limited.u_bounds[:, j]
+                widening[previous] += widening[self.n_states + j]
+        return self.between(np.eye(len(self.units)), box, widening)
 
     def slow_drift(self, reach: np.ndarray) -> np.ndarray:
         """(variables,), in the user's units: how far a step moves each slow state, from variables within `reach`."""
         change = self.step - np.eye(*self.step.shape)
         largest = np.abs(change) @ reach + np.abs(self.pushes).max(axis=0)
         return np.pad(np.where(self._is_slow, largest, 0), (0, self.n_inputs)) * self.units
-
-    def given_reach(self) -> np.ndarray:
-        """(variables,): how far each given state's range reaches from the centre. It is 0 for the others."""
-        given = np.flatnonzero(self.is_given)
-        reach = np.zeros(len(self.units))
-        reach[given] = np.abs(self._given_box - self.centre[given]).max(axis=0) / self.units[given]
-        return reach
 
     def signal_errors(self, extent: np.ndarray) -> np.ndarray:
         """(variables,): how far each may be off, if `extent` is its largest size. Both are in the user's units."""
@@ -176,24 +158,6 @@ class Subplant:
     def row_errors(self, rows: np.ndarray, extent: np.ndarray) -> np.ndarray:
         """(rows,): how far the C's value of each row may be from the true one. All is in the user's units."""
         return np.asarray(np.abs(rows) @ (rounding(len(extent)) * extent + self.signal_errors(extent)) + _UNDERFLOW)
-
-    def _on_variables(self, constraints: Constraints) -> np.ndarray:
-        if np.delete(constraints.now, self._index, axis=1).any():
-            raise PolytopeError("a constraint depends on an estimated disturbance")
-        return np.hstack([constraints.now[:, self._index], constraints.input])
-
-    def _widened(self, rows: np.ndarray, bounds: np.ndarray, widening: np.ndarray) -> Halfspaces:
-        margin = np.abs(rows) @ widening
-        return self.between(rows, bounds[0] - margin, bounds[1] + margin)
-
-
-def _disturbance_states(formulation: Formulation) -> tuple[list[int], list[int]]:
-    """The indices of the measured disturbances in the augmented state, and those of the estimated ones."""
-    plant = formulation.plant
-    assert plant is not None
-    first = formulation.model.n_errors
-    middle = first + plant.B_measured.shape[1]
-    return list(range(first, middle)), list(range(middle, middle + plant.B_estimated.shape[1]))
 
 
 def _corners(box: np.ndarray) -> np.ndarray:
@@ -210,73 +174,59 @@ def flaw_of(safeguards: Safeguards, formulation: Formulation) -> str | None:
     if not shield.in_turn:
         return "it only looks some steps ahead"
     try:
-        subplant = Subplant(formulation)
-        if shield.states != subplant.states:
-            return "it does not read the states on which this plant's constraints depend"
-        return _Induction(shield, safeguards, subplant, formulation).flaw()
+        return _flaw_in_induction(shield, safeguards, Subplant(formulation))
     except PolytopeError as error:
         return f"its set cannot be checked: {error}"
 
 
-class _Induction:
-    def __init__(self, shield: Shield, safeguards: Safeguards, subplant: Subplant, formulation: Formulation) -> None:
-        self.shield = shield
-        self.subplant = subplant
-        extent = _extent(shield, safeguards.u_bounds)
-        self.error = subplant.row_errors(shield.rows, extent)
+def _flaw_in_induction(shield: Shield, safeguards: Safeguards, subplant: Subplant) -> str | None:
+    model, n = subplant.model, subplant.n_states
+    if shield.states != subplant.states:
+        return "it does not read the states on which this plant's constraints depend"
+    extent = _extent(shield, safeguards.u_bounds)
+    if safeguards.du_bounds is not None and (model.du_bounds is None or safeguards.previous_input != model.previous):
+        raise PolytopeError("the controller has rate limits that the problem lacks")
+    error = subplant.row_errors(shield.rows, extent)
+    if shield.slack < 2 * ROOM * error.max():
+        return "its slack is less than float32 may round"
 
-        model = formulation.model
-        if safeguards.du_bounds is not None and (
-            model.du_bounds is None or safeguards.previous_input != model.previous
-        ):
-            raise PolytopeError("the controller has rate limits that the problem lacks")
-        limited = replace(model, u_bounds=safeguards.u_bounds, du_bounds=safeguards.du_bounds)
-        signal_errors = subplant.signal_errors(extent)  # they also cover the rounding of a rate limit's sum
-        low, high = shield.bounds
+    limited = replace(model, u_bounds=safeguards.u_bounds, du_bounds=safeguards.du_bounds)
+    signal_errors = subplant.signal_errors(extent)  # they also cover the rounding of a rate limit's sum
+    accepted = subplant.between(shield.rows, shield.bounds, ROOM * shield.slack + error)
+    accepted = accepted.join(subplant.halfspaces(limited.input_rows(), signal_errors))
+    accepted = accepted.join(subplant.premises(limited, signal_errors))
+    surely_found = subplant.between(shield.rows, shield.bounds, -error)
+    surely_found = surely_found.join(subplant.halfspaces(limited.input_rows(), -signal_errors))
 
-        widening = ROOM * shield.slack + self.error
-        self.accepted = subplant.between(shield.rows, low - widening, high + widening)
-        self.accepted = self.accepted.join(subplant.input_limits(limited, signal_errors))
-        self.accepted = self.accepted.join(subplant.premises(limited, signal_errors))
-        self.surely_found = subplant.between(shield.rows, low + self.error, high - self.error)
-        self.surely_found = self.surely_found.join(subplant.input_limits(limited, -signal_errors))
-
-    def flaw(self) -> str | None:
-        subplant = self.subplant
-        n = subplant.n_states
-        if self.shield.slack < 2 * ROOM * self.error.max():
-            return "its slack is less than float32 may round"
-
-        pairs = self._accepted_vertices(n + subplant.n_inputs)
-        if not _all_keep(pairs, subplant.mixed_bounds()):
-            return "it accepts a move that passes a constraint"
-        for push in subplant.pushes:
-            next_states = pairs @ subplant.step.T + push
-            if not _all_keep(next_states, subplant.state_bounds()):
-                return "it accepts a move after which this plant passes a bound"
-            if not (_all_keep(next_states, _ending_within(self.surely_found, n)) and self._leaves_a_value(next_states)):
-                return "it accepts a move after which this plant may leave its set"
-        for size in range(n + 1, n + subplant.n_inputs):
-            if not self._leaves_a_value(self._accepted_vertices(size)):
-                return "an input may be left without a value that keeps its rows"
-        return None
-
-    def _accepted_vertices(self, size: int) -> np.ndarray:
+    def accepted_vertices(size: int) -> np.ndarray:
         """Of the rows in the first `size` variables, moved outward by more than qhull errs."""
-        return _ending_within(self.accepted, size).vertices() * (1 + 2 * ACCURACY)
+        return _ending_within(accepted, size).vertices() * (1 + 2 * ACCURACY)
 
-    def _leaves_a_value(self, points: np.ndarray) -> bool:
-        """Whether at each of the points (points, size) the variable after them can keep the rows that end with it."""
-        normals, limits = _ending_within(self.surely_found, points.shape[1] + 1)
-        rows = Halfspaces(normals, limits).take(normals[:, -1] != 0)
-        is_ceiling = rows.normals[:, -1] > 0
-        for chunk in np.array_split(points, 1 + len(points) // _CHUNK):
-            ends = (rows.limits - chunk @ rows.normals[:, :-1].T) / rows.normals[:, -1]
-            floor = ends[:, ~is_ceiling].max(axis=1, initial=-np.inf)
-            ceiling = ends[:, is_ceiling].min(axis=1, initial=np.inf)
-            if not (floor <= ceiling).all():
-                return False
-        return True
+    pairs = accepted_vertices(n + subplant.n_inputs)
+    if not _all_keep(pairs, subplant.mixed_bounds):
+        return "it accepts a move that passes a constraint"
+    for push in subplant.pushes:
+        next_states = pairs @ subplant.step.T + push
+        if not _all_keep(next_states, subplant.state_bounds):
+            return "it accepts a move after which this plant passes a bound"
+        if not (_all_keep(next_states, _ending_within(surely_found, n)) and _leave_a_value(surely_found, next_states)):
+            return "it accepts a move after which this plant may leave its set"
+    if not all(_leave_a_value(surely_found, accepted_vertices(size)) for size in range(n + 1, n + subplant.n_inputs)):
+        return "an input may be left without a value that keeps its rows"
+    return None
+
+
+def _leave_a_value(rows: Halfspaces, points: np.ndarray) -> bool:
+    """Whether at each of the points (points, size) the variable after them can keep the rows that end with it."""
+    rows = _ending_within(rows, points.shape[1] + 1)
+    normals, limits = rows.take(rows.normals[:, -1] != 0)
+    is_ceiling = normals[:, -1] > 0
+    for chunk in np.array_split(points, 1 + len(points) // _CHUNK):
+        ends = (limits - chunk @ normals[:, :-1].T) / normals[:, -1]
+        floor = ends[:, ~is_ceiling].max(axis=1, initial=-np.inf)
+        if not (floor <= ends[:, is_ceiling].min(axis=1, initial=np.inf)).all():
+            return False
+    return True
 
 
 def _extent(shield: Shield, u_bounds: np.ndarray) -> np.ndarray:

@@ -18,7 +18,6 @@ The search is sound if no case is lost when a cell is replaced by its parts. Eac
 """
 
 from collections.abc import Iterator
-from typing import NamedTuple
 
 import numpy as np
 
@@ -27,7 +26,6 @@ from raddt_layer.frozen.regions import leaf_functions, node_regions, split_funct
 from ...controller.law import Law
 from ...polytopes import Halfspaces
 from ...problem.formulation import Formulation
-from ...problem.model import Constraints
 from ...problem.qp import Program
 from .branch_and_bound import Cell, Space
 
@@ -42,301 +40,171 @@ def rounding(terms: int) -> float:
     return (terms + 3) * 2.0**-24
 
 
-class Branch(NamedTuple):
-    """A child of a split, and the row of the states that may go there."""
-
-    node: int
-    row: np.ndarray
-
-
 class Regions:
-    """The rows that describe a law. Input j is one output of a tree, whose nodes are numbered with the splits first.
+    """The cells of a law. Input j is one output of a tree, whose nodes are numbered with the splits first.
 
-    A `sign` picks a side: 1 is upward and -1 downward.
+    The guard counts as one more leaf, after the last. A `sign` picks a side: 1 is upward and -1 downward.
 
     Attributes:
-        units: of each entry of [v, 1], in the user's units.
         space: its box holds the domain, and every input that the law gives there. Its lifted polytope holds the states
             that are within their bounds and feasible for `program`; without a program it holds all.
     """
 
     def __init__(self, law: Law, formulation: Formulation, program: Program | None) -> None:
-        self.n_states = formulation.n_states
-        self.n_inputs = formulation.n_inputs
-        self.units = np.concatenate([formulation.half_width, formulation.input_range, formulation.input_range, [1]])
-        self._trees = [tree for tree, _ in law.outputs]
-        self._safeguards = law.safeguards
+        self.program, self._formulation, self._safeguards = program, formulation, law.safeguards
+        self._n, self._m = formulation.n_states, formulation.n_inputs
+        self._units = np.concatenate([formulation.half_width, formulation.input_range, formulation.input_range, [1]])
         self._extent = np.append(np.abs(law.safeguards.domain).max(axis=0), 1)  # the largest |[x, 1]|
-
+        self._trees = [tree for tree, _ in law.outputs]
         self._planes = [split_functions(tree) for tree in self._trees]
-        self._leaf_laws = [leaf_functions(tree)[:, k] for tree, k in law.outputs]
+        self._leaves = [leaf_functions(tree)[:, k] for tree, k in law.outputs]
+        if (guard := law.safeguards.guard) is not None:
+            self._leaves = [np.vstack([own, np.append(guard.gain[j], 0)]) for j, own in enumerate(self._leaves)]
 
-        inputs = self._input_box()
-        box = np.hstack([law.safeguards.domain, inputs, inputs]) / self.units[:-1]
-        feasible = self.no_rows() if program is None else _feasible_polytope(formulation, program)
-        self.space = Space(box, feasible)
-
-    def no_rows(self) -> np.ndarray:
-        return np.zeros((0, len(self.units)))
+        # LPs need finite bounds. Before it is clipped to its own, an input is a leaf's value, which a rate limit may
+        # move toward the previous input. So it is no larger than the larger of those two.
+        largest = np.array([(np.abs(leaves) @ self._extent).max() for leaves in self._leaves])
+        if (previous := law.safeguards.previous_input) is not None:
+            largest = np.maximum(largest, self._extent[previous : previous + self._m])
+        self._input_box = np.clip([-ROOM * largest, ROOM * largest], *law.safeguards.u_bounds)
+        box = np.hstack([law.safeguards.domain, self._input_box, self._input_box]) / self._units[:-1]
+        self._no_rows = np.zeros((0, len(self._units)))
+        self.space = Space(box, self._no_rows if program is None else _feasible_polytope(formulation, program))
 
     def states(self, points: np.ndarray) -> np.ndarray:
         """From an LP's points (..., variables) to their states, in the user's units."""
-        return points[..., : self.n_states] * self.units[: self.n_states]
+        return points[..., : self._n] * self._units[: self._n]
 
-    def column(self, j: int, second: bool = False) -> int:
-        """The place of u[j] in v, or that of u'[j]."""
-        return self.n_states + j + (self.n_inputs if second else 0)
+    def excess_cells(self) -> Iterator[Cell]:
+        """By how much of its scale can one step of the trees, from a feasible state, pass a constraint?
 
-    def same_tree(self, j: int, other: int) -> bool:
-        """Whether one walk down one tree gives both inputs."""
-        return self._trees[j] is self._trees[other]
-
-    def n_splits(self, j: int) -> int:
-        return len(self._planes[j])
-
-    def branches(self, j: int, split: int) -> tuple[Branch, Branch]:
-        """Left and right. They overlap in a thin slab around the plane, in which rounding decides."""
-        tree = self._trees[j]
-        plane = self._planes[j][split]
-        return Branch(tree.left[split], self._row(plane)), Branch(tree.right[split], self._row(-plane))
-
-    def paths(self, j: int) -> list[np.ndarray]:
-        """For each split, the rows of the states that may reach it."""
-        return [self._row(region.rows) for region in node_regions(self._trees[j])[: self.n_splits(j)]]
-
-    def leaf_law(self, j: int, node: int) -> np.ndarray:
-        """The affine function that gives input j at this leaf, before it is clipped."""
-        return self._leaf_laws[j][node - self.n_splits(j)]
-
-    def guard_law(self, j: int) -> np.ndarray | None:
-        """The affine function that gives input j in the guard, if there is one."""
-        guard = self._safeguards.guard
-        return None if guard is None else np.append(guard.gain[j], 0)
-
-    def around_guard(self) -> np.ndarray:
-        """The rows of a box that holds the guard and its rim: where |shape @ x| ≤ 1, so is each of its entries."""
-        guard = self._safeguards.guard
-        assert guard is not None
-        sides = [np.append(sign * axis, -ROOM) for axis in guard.shape for sign in (1, -1)]
-        return self._row(np.array(sides))
-
-    def limits(self, j: int, sign: float) -> list[np.ndarray]:
-        """The affine functions at which clipping stops input j on this side: its bound, and any rate limit."""
-        column = self.column(j)
-        bound = self.space.box[_side(sign), column] * self.units[column]
-        constant = np.append(np.zeros(self.n_states), bound)
-        return [constant, *self._rate_limits(j, sign)]
-
-    def rate_limit_rows(self, j: int, sign: float, second: bool = False) -> np.ndarray:
-        """The row, if there is one, that keeps u[j] or u'[j] from passing its rate limit on this side.
-
-        A bound wins over a rate limit, so this holds where the previous input is within its bounds.
+        There is a cell for each bound of each constraint. It starts with the inputs anywhere within their limits.
         """
-        rows = [self._not_beyond(limit, self.column(j, second), sign) for limit in self._rate_limits(j, sign)]
-        return np.vstack([self.no_rows(), *rows])
+        model = self._formulation.model
+        on_states, on_inputs = model.on_step(model.rows)
+        for i, is_upper in np.argwhere(np.isfinite(model.rows.bounds)):
+            beyond = np.concatenate([on_states[i], on_inputs[i], np.zeros(self._m), [-model.rows.bounds[i, is_upper]]])
+            objective = beyond * self._units * ((1 if is_upper else -1) / self._formulation.scales[i])
 
-    def at_most(self, function: np.ndarray, j: int, sign: float, second: bool = False) -> np.ndarray:
-        """The rows that keep u[j] or u'[j] from passing an affine function, or its rate limit, on this side."""
-        row = self._not_beyond(function, self.column(j, second), sign)
-        return np.vstack([row, self.rate_limit_rows(j, sign, second)])
+            # The tree of the input that matters most comes first, as it lowers the bound the most.
+            slopes = objective[self._n : self._n + self._m]
+            inputs = [j for j in np.argsort(-np.abs(slopes)).tolist() if slopes[j] != 0]
+            rate_limits = [self._at_most([], j, np.sign(slopes[j])) for j in inputs]
+            yield self._excess(objective, np.vstack([self._no_rows, *rate_limits]), inputs, _ROOT)
 
-    def _rate_limits(self, j: int, sign: float) -> list[np.ndarray]:
-        """The previous input plus its largest change on this side, as an affine function; or none."""
-        changes = self._safeguards.du_bounds
-        previous = self._safeguards.previous_input
-        if changes is None or previous is None:
-            return []
-        change = changes[_side(sign), j]
-        if not np.isfinite(change):
-            return []
-        previous_input = np.eye(self.n_states)[previous + j]
-        return [np.append(previous_input, change)]
-
-    def _row(self, function: np.ndarray) -> np.ndarray:
-        """The row that holds wherever float32 may find an affine function to be at most 0. It takes a stack too."""
-        largest_error = rounding(self.n_states) * np.abs(function) @ self._extent
-        row = np.zeros((*function.shape[:-1], len(self.units)))
-        row[..., : self.n_states] = function[..., :-1]
-        row[..., -1] = function[..., -1] - largest_error
-        return row * self.units
-
-    def _not_beyond(self, function: np.ndarray, column: int, sign: float) -> np.ndarray:
-        """The row for sign * (the input in this column - the function as float32 may compute it) ≤ 0."""
-        row = self._row(-sign * function)
-        row[column] = sign * self.units[column]
-        return row
-
-    def _input_box(self) -> np.ndarray:
-        """(2, inputs): finite bounds on every input that the law gives in the domain, as the LPs need them.
-
-        Before it is clipped to its bounds, an input is a leaf's value or the guard's, which a rate limit may move
-        toward the previous input. So it is no larger than the largest of those three.
-        """
-        largest = np.array([ROOM * (np.abs(laws) @ self._extent).max() for laws in self._leaf_laws])
-        guard = self._safeguards.guard
-        if guard is not None:
-            largest = np.maximum(largest, ROOM * np.abs(guard.gain) @ self._extent[:-1])
-        previous = self._safeguards.previous_input
-        if previous is not None:
-            largest = np.maximum(largest, ROOM * self._extent[previous : previous + self.n_inputs])
-        low, high = self._safeguards.u_bounds
-        return np.clip([-largest, largest], low, high)
-
-
-def _side(sign: float) -> int:
-    """The place in a pair [low, high] of the bound that a move in this direction meets."""
-    return 1 if sign > 0 else 0
-
-
-def excess_cells(regions: Regions, formulation: Formulation) -> Iterator[Cell]:
-    """By how much of its scale can one step of the trees, from a feasible state, pass a constraint?
-
-    There is a cell for each bound of each constraint. It starts with the inputs anywhere within their limits.
-    """
-    constraints = formulation.model.rows
-    on_states, on_inputs = formulation.model.on_step(constraints)
-    on_second_inputs = np.zeros(regions.n_inputs)
-    for i, side in np.argwhere(np.isfinite(constraints.bounds)):
-        outward = 1 if side == 1 else -1  # side 1 is the upper bound
-        beyond_bound = np.concatenate([on_states[i], on_inputs[i], on_second_inputs, [-constraints.bounds[i, side]]])
-        objective = beyond_bound * regions.units * (outward / formulation.scales[i])
-
-        # The tree of the input that matters most comes first, as it lowers the bound the most.
-        slopes = objective[regions.column(0) : regions.column(0, second=True)]
-        inputs = [j for j in np.argsort(-np.abs(slopes)).tolist() if slopes[j] != 0]
-        rate_limits = [regions.rate_limit_rows(j, np.sign(slopes[j])) for j in inputs]
-        yield _excess_cell(regions, objective, np.vstack([regions.no_rows(), *rate_limits]), inputs, _ROOT)
-
-
-def _excess_cell(regions: Regions, objective: np.ndarray, rows: np.ndarray, inputs: list[int], node: int) -> Cell:
-    """The states that reach `node` in the tree of the first of `inputs`. The other inputs' trees are still to come."""
-    if not inputs:
-        return Cell(objective, rows, None, feasible_only=True)
-    j = inputs[0]
-
-    def parts_at_split() -> Iterator[Cell]:
-        """Every state takes one of the two branches."""
-        for branch in regions.branches(j, node):
-            yield _excess_cell(regions, objective, np.vstack([rows, branch.row]), inputs, branch.node)
-
-    def parts_at_leaf() -> Iterator[Cell]:
-        """Say that a higher input does more harm; the other case is its mirror image.
-
-        Clipping raises the leaf's value only up to a lower limit. So the input is at most the leaf's value, or at most
-        one of the lower limits, and each of these cases is a part. The tree's other inputs come from the same leaf.
-        """
-        siblings = [i for i in inputs[1:] if regions.same_tree(i, j)]
-        others = [i for i in inputs[1:] if i not in siblings]
-        harmful = np.sign(objective[regions.column(j)])
-        for ceiling in [regions.leaf_law(j, node), *regions.limits(j, -harmful)]:
-            capped = np.vstack([rows, regions.at_most(ceiling, j, harmful)])
-            yield _excess_cell(regions, objective, capped, [*siblings, *others], node if siblings else _ROOT)
-
-    parts = parts_at_split if node < regions.n_splits(j) else parts_at_leaf
-    return Cell(objective, rows, parts, feasible_only=True)
-
-
-def jump_cells(regions: Regions) -> Iterator[Cell]:
-    """By how much of its range can an input differ between two laws that meet?"""
-    for j in range(regions.n_inputs):
-        yield from _Jumps(regions, j).roots()
-
-
-class _Jumps:
-    """The cells for the jumps of input j. The guard counts as one more leaf, after the last."""
-
-    def __init__(self, regions: Regions, j: int) -> None:
-        self.regions = regions
-        self.j = j
-        self.n_splits = regions.n_splits(j)
-        self.guard_node = 2 * self.n_splits + 1
-
-        # Until both leaves are known, a jump may be the input's whole range. A cell with this constant objective
-        # only finds out whether it is empty.
-        self.whole_range = np.zeros(len(regions.units))
-        self.whole_range[-1] = np.ptp(regions.space.box[:, regions.column(j)])
-
-    def roots(self) -> Iterator[Cell]:
-        """Two leaves can meet only on the plane of the split at which their paths part, so each split has a cell.
-        Any leaf may meet the guard."""
-        for split, path in enumerate(self.regions.paths(self.j)):
-            left, right = self.regions.branches(self.j, split)
-            on_plane = np.vstack([path, left.row, right.row])
-            yield self._meeting(on_plane, left.node, right.node)
-        if self.regions.guard_law(self.j) is not None:
-            yield self._meeting(self.regions.around_guard(), _ROOT, self.guard_node)
-
-    def _meeting(self, rows: np.ndarray, one: int, other: int) -> Cell:
-        """The states that may reach both nodes."""
-        first, second = sorted((one, other))  # so if the first is a leaf, both are
+    def _excess(self, objective: np.ndarray, rows: np.ndarray, inputs: list[int], node: int) -> Cell:
+        """The states that reach `node` in the tree of the first of `inputs`. The others' trees are still to come."""
+        if not inputs:
+            return Cell(objective, rows, None, feasible_only=True)
+        j, *later = inputs
+        leaf = node - len(self._planes[j])
 
         def parts_at_split() -> Iterator[Cell]:
-            for branch in self.regions.branches(self.j, first):
-                yield self._meeting(np.vstack([rows, branch.row]), branch.node, second)
+            for child, child_rows in self._branches(j, node, rows):
+                yield self._excess(objective, child_rows, inputs, child)
+
+        def parts_at_leaf() -> Iterator[Cell]:
+            """Say that a higher input does more harm; the other case is its mirror image.
+
+            Clipping raises the leaf's value only up to a lower limit. So the input is at most the leaf's value, or at
+            most one of the lower limits, and each case is a part. The tree's other inputs come from the same leaf.
+            """
+            siblings = [i for i in later if self._trees[i] is self._trees[j]]
+            others = [i for i in later if i not in siblings]
+            harmful = np.sign(objective[self._n + j])
+            bound = np.append(np.zeros(self._n), self._input_box[int(harmful < 0), j])
+            for ceiling in [self._leaves[j][leaf], bound, *self._rate_limits(j, -harmful)]:
+                capped = np.vstack([rows, self._at_most([ceiling], j, harmful)])
+                yield self._excess(objective, capped, [*siblings, *others], node if siblings else _ROOT)
+
+        return Cell(objective, rows, parts_at_split if leaf < 0 else parts_at_leaf, feasible_only=True)
+
+    def jump_cells(self) -> Iterator[Cell]:
+        """By how much of its range can an input differ between two leaves that meet?
+
+        They can meet only on the plane of the split at which their paths part. Any leaf may meet the guard, within a
+        box that holds that and its rim: where |shape @ x| ≤ 1, so is each of its entries.
+        """
+        for j, (tree, planes) in enumerate(zip(self._trees, self._planes, strict=True)):
+            # Until both leaves are known, a jump may be the input's whole range. A cell with this constant objective
+            # only finds out whether it is empty.
+            whole_range = np.append(np.zeros(len(self._units) - 1), np.ptp(self.space.box[:, self._n + j]))
+            for plane, region, children in zip(planes, node_regions(tree), tree.children, strict=False):
+                yield self._meeting(whole_range, self._rows(np.vstack([region.rows, plane, -plane])), j, *children)
+            if (guard := self._safeguards.guard) is not None:
+                sides = np.array([np.append(sign * axis, -ROOM) for axis in guard.shape for sign in (1, -1)])
+                yield self._meeting(whole_range, self._rows(sides), j, _ROOT, 2 * len(planes) + 1)
+
+    def _meeting(self, whole_range: np.ndarray, rows: np.ndarray, j: int, *nodes: int) -> Cell:
+        """The states that may reach both nodes."""
+        first, second = sorted(nodes)  # so if the first is a leaf, both are
+        n_splits = len(self._planes[j])
+
+        def parts_at_split() -> Iterator[Cell]:
+            for child, child_rows in self._branches(j, first, rows):
+                yield self._meeting(whole_range, child_rows, j, child, second)
 
         def parts_at_leaves() -> Iterator[Cell]:
-            yield self._difference(rows, higher=first, lower=second)
-            yield self._difference(rows, higher=second, lower=first)
+            one, other = self._leaves[j][[first - n_splits, second - n_splits]]
+            yield self._difference(rows, j, higher=one, lower=other)
+            yield self._difference(rows, j, higher=other, lower=one)
 
-        return Cell(self.whole_range, rows, parts_at_split if first < self.n_splits else parts_at_leaves)
+        return Cell(whole_range, rows, parts_at_split if first < n_splits else parts_at_leaves)
 
-    def _difference(self, rows: np.ndarray, higher: int, lower: int) -> Cell:
+    def _difference(self, rows: np.ndarray, j: int, higher: np.ndarray, lower: np.ndarray) -> Cell:
         """The largest u - u', with u at most the one leaf's value and u' at least the other's.
 
         Both values are clipped to the same limits. Where they still differ after that, the higher one cannot have
         been raised, nor the lower one lowered. So the clipped values keep these rows.
         """
-        regions = self.regions
-        objective = np.zeros(len(regions.units))
-        objective[regions.column(self.j)] = 1
-        objective[regions.column(self.j, second=True)] = -1
-        below_higher = regions.at_most(self._law(higher), self.j, 1)
-        above_lower = regions.at_most(self._law(lower), self.j, -1, second=True)
-        rows = np.vstack([rows, below_higher, above_lower])
-
+        objective = np.zeros(len(self._units))
+        objective[[self._n + j, self._n + self._m + j]] = 1, -1
+        rows = np.vstack([rows, self._at_most([higher], j, 1), self._at_most([lower], j, -1, second=True)])
         # The small LP over the whole domain comes first. Only a pair that then leads pays for the feasible set.
-        final = Cell(objective, rows, None, feasible_only=True)
-        return Cell(objective, rows, lambda: iter([final]))
+        return Cell(objective, rows, lambda: iter([Cell(objective, rows, None, feasible_only=True)]))
 
-    def _law(self, node: int) -> np.ndarray:
-        guard_law = self.regions.guard_law(self.j)
-        if guard_law is not None and node == self.guard_node:
-            return guard_law
-        return self.regions.leaf_law(self.j, node)
+    def _branches(self, j: int, split: int, rows: np.ndarray) -> Iterator[tuple[int, np.ndarray]]:
+        """Each child and its rows. Every state takes one. They overlap in a thin slab, in which rounding decides."""
+        for child, sign in (self._trees[j].left[split], 1), (self._trees[j].right[split], -1):
+            yield child, np.vstack([rows, self._rows(sign * self._planes[j][[split]])])
+
+    def _rate_limits(self, j: int, sign: float) -> list[np.ndarray]:
+        """The previous input plus its largest change on this side, as an affine function; or none."""
+        changes, previous = self._safeguards.du_bounds, self._safeguards.previous_input
+        if changes is None or previous is None or not np.isfinite(change := changes[int(sign > 0), j]):
+            return []
+        return [np.append(np.eye(self._n)[previous + j], change)]
+
+    def _at_most(self, functions: list[np.ndarray], j: int, sign: float, second: bool = False) -> np.ndarray:
+        """The rows that keep u[j] or u'[j] from passing these affine functions, or its rate limit, on this side.
+
+        A bound wins over a rate limit, so that row holds where the previous input is within its bounds.
+        """
+        rows = self._rows(-sign * np.reshape([*functions, *self._rate_limits(j, sign)], (-1, self._n + 1)))
+        column = self._n + j + self._m * second
+        rows[:, column] = sign * self._units[column]
+        return rows
+
+    def _rows(self, functions: np.ndarray) -> np.ndarray:
+        """For each affine function, the row that holds wherever float32 may find it to be at most 0."""
+        constants = functions[:, -1] - rounding(self._n) * np.abs(functions) @ self._extent
+        return np.column_stack([functions[:, :-1], np.zeros((len(functions), 2 * self._m)), constants]) * self._units
 
 
 def _feasible_polytope(formulation: Formulation, program: Program) -> np.ndarray:
     """The rows, in [v, w, 1], of the states that are within their bounds and from which the MPC has a plan w.
 
-    The feasible set itself may have very many faces. With the plan as further variables, it needs only the QP's rows.
+    The feasible set itself may have very many faces. With the plan as further variables, it needs only the QP's rows,
+    low ≤ D x + M w ≤ high. Those have the constraints on states only from the next one on.
     """
-    has_plan = _plan_rows(program, formulation)
-    in_bounds = _state_bound_rows(formulation.model.rows, formulation.half_width, n_variables=has_plan.normals.shape[1])
-    normals, limits = has_plan.join(in_bounds)
-    rows = np.column_stack([normals, -limits])
-    return rows / np.abs(normals).max(axis=1, keepdims=True, initial=1e-100)
-
-
-def _plan_rows(program: Program, formulation: Formulation) -> Halfspaces:
-    """The QP's constraints, low ≤ D x + M w ≤ high. They leave u and u' free."""
     on_states = program.D * formulation.half_width
-    on_inputs = np.zeros((len(on_states), 2 * formulation.n_inputs))
-    on_plan = program.M * _plan_unit(program, on_states)
-    return Halfspaces.between(program.low, np.hstack([on_states, on_inputs, on_plan]), program.high)
+    # In this unit w, the root of a cost, moves a typical constraint about as much as the states do.
+    reach = np.abs(on_states[program.M.any(axis=1)]).sum(axis=1)
+    unit = (float(np.median(reach)) if len(reach) else 0.0) or 1.0
+    on_plan = np.hstack([np.zeros((len(on_states), 2 * formulation.n_inputs)), program.M * unit])
+    has_plan = Halfspaces.between(program.low, np.hstack([on_states, on_plan]), program.high)
 
-
-def _plan_unit(program: Program, on_states: np.ndarray) -> float:
-    """A unit for w, the root of a cost, in which it moves a typical constraint about as much as the states do."""
-    steered = program.M.any(axis=1)
-    if not steered.any():
-        return 1.0
-    return float(np.median(np.abs(on_states[steered]).sum(axis=1))) or 1.0
-
-
-def _state_bound_rows(constraints: Constraints, half_width: np.ndarray, n_variables: int) -> Halfspaces:
-    """The constraints on states alone, at the present state. The QP has them only from the next one on."""
-    constraints = constraints.take(constraints.on_states_alone)
-    matrix = np.zeros((len(constraints.names), n_variables))
-    matrix[:, : len(half_width)] = constraints.after * half_width
-    low, high = constraints.bounds.T
-    return Halfspaces.between(low, matrix, high)
+    present = formulation.model.rows.take(formulation.model.rows.on_states_alone)
+    on_present = np.pad(present.after * formulation.half_width, ((0, 0), (0, on_plan.shape[1])))
+    normals, limits = has_plan.join(Halfspaces.between(present.bounds[:, 0], on_present, present.bounds[:, 1]))
+    return np.column_stack([normals, -limits]) / np.abs(normals).max(axis=1, keepdims=True, initial=1e-100)

@@ -8,9 +8,8 @@ from mpc_cases import MASS, problem
 from numpy.testing import assert_allclose
 from raddt_integrations.mpc.controller.safeguards import Safeguards
 from raddt_integrations.mpc.distill.building import Builder
-from raddt_integrations.mpc.distill.gradients import ByChoices, ByProbes, ThroughTime
 from raddt_integrations.mpc.distill.rollouts import Rollout, Starts
-from raddt_integrations.mpc.distill.tuning import Tuner
+from raddt_integrations.mpc.distill.tuning import ByChoices, ByProbes, ThroughTime, Tuner
 from raddt_integrations.mpc.problem.formulation import formulation_of
 from raddt_integrations.mpc.verify.starts import StartTrial
 
@@ -65,7 +64,7 @@ def test_each_gradient_lowers_the_cost_of_a_blank_controller(way, changes):
     safeguards, starts = safeguards_of(formulation), formulation.draw_starts(500, rng)
     builder = Builder(formulation, safeguards, rng)
     blank = builder.halved(builder.blank(), starts, 2)
-    tuned = Tuner(trial, starts, starts, 0.08, rng).tuned(blank, way(trial, safeguards, rng))
+    tuned = Tuner(trial, starts, starts, 0.08, rng).tuned(blank, way)
     assert trial.run(tuned).cost.mean() < 0.7 * trial.run(blank).cost.mean()
     assert tuned.nbytes <= blank.nbytes
 

@@ -40,7 +40,8 @@ def test_closed_loop_keeps_the_limits_and_leaves_no_offset(name):
 
 
 def test_the_seed_decides():
-    again = distill_mpc(problem("soft"), seed=0, effort=0.03, max_bytes=4000, progress=False)
+    with mock.patch(f"{distill_mpc.__module__}.make_report"):
+        again = distill_mpc(problem("soft"), seed=0, effort=0.03, max_bytes=4000, progress=False)
     assert_array_equal(again.controller.to_c("law"), distilled("soft").controller.to_c("law"))
 
 

@@ -1,5 +1,7 @@
 """`distill_mpc` for a `ControlLaw`: with a solver, with a log, and with neither."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 import torch
@@ -16,6 +18,12 @@ def distilled(problem, **options):
     return distill_mpc(problem, 0, **{"effort": 0.002, "max_bytes": 100, "progress": False} | options)
 
 
+def unreported(problem, **options):
+    """For a test that judges the controller itself."""
+    with mock.patch(f"{distill_mpc.__module__}.make_report"):
+        return distilled(problem, **options)
+
+
 def closed_loop_cost(feedback):
     x, total = X, 0
     for _ in range(20):
@@ -30,17 +38,17 @@ def cost_of(result):
 
 
 def test_a_log_needs_no_solver():
-    assert cost_of(distilled(oven(law=None, log=(X, R, law(X, R))))) < 1.02 * closed_loop_cost(law)
+    assert cost_of(unreported(oven(law=None, log=(X, R, law(X, R))))) < 1.02 * closed_loop_cost(law)
 
 
 def test_a_cost_needs_neither_solver_nor_log():
     idle = closed_loop_cost(lambda x, r: np.full_like(x, 350))  # as the blank trees are
-    assert cost_of(distilled(oven(law=None), effort=0.08, max_seconds=1e-9)) < idle / 2
+    assert cost_of(unreported(oven(law=None), effort=0.08, max_seconds=1e-9)) < idle / 2
 
 
 def test_the_cheaper_controller_wins_though_no_cost_is_too_high():
     problem = oven(law=None, x_max=None)
-    first, chosen = (distilled(problem, max_bytes=600, max_excess_cost=np.inf, max_seconds=s) for s in (1e-9, None))
+    first, chosen = (unreported(problem, max_bytes=150, max_excess_cost=np.inf, max_seconds=s) for s in (1e-9, None))
     assert cost_of(chosen) < 0.9 * cost_of(first)
 
 
@@ -53,10 +61,10 @@ def test_inputs_from_a_finite_set():
     assert cost_of(result) < 1.05 * closed_loop_cost(thermostat)
 
 
-@pytest.mark.parametrize("max_solves", [48, 600])
-def test_max_solves_is_kept_and_no_state_is_solved_twice(max_solves):
+@pytest.mark.parametrize(("max_solves", "max_seconds"), [(48, 1e-9), (600, None)])
+def test_max_solves_is_kept_and_no_state_is_solved_twice(max_solves, max_seconds):
     counted = Counted(law)
-    distilled(oven(law=counted), max_solves=max_solves, max_bytes=50)
+    distilled(oven(law=counted), max_solves=max_solves, max_bytes=50, max_seconds=max_seconds)
     assert max_solves / 2 < len(counted.calls) == len(set(counted.calls)) <= max_solves
 
 
@@ -77,9 +85,9 @@ def test_an_error_of_the_solver_carries_the_best_controller():
 
 def test_only_the_seed_decides_and_not_the_state_of_torch():
     state = torch.get_rng_state()
-    usual = distilled(oven(law=None), max_seconds=1e-9).controller
+    usual = unreported(oven(law=None), max_seconds=1e-9).controller
     assert_array_equal(torch.get_rng_state(), state)
     torch.rand(1)
     with torch.inference_mode():
-        again = distilled(oven(law=None), max_seconds=1e-9).controller
+        again = unreported(oven(law=None), max_seconds=1e-9).controller
     assert again.to_c("law") == usual.to_c("law")

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.testing import assert_allclose
 from raddt_integrations.mpc.distill import exact_pieces
-from raddt_integrations.mpc.distill.fitting import Examples, fit_leaf
+from raddt_integrations.mpc.distill.exact_pieces import Examples
 
 X = np.column_stack([np.random.default_rng(0).uniform(-1, 1, (500, 2)), np.ones(500)])
 
@@ -14,8 +14,8 @@ def examples_of(values, limit):
 
 def test_saturated_labels_do_not_bend_a_leaf():
     piece = np.array([1.0, -0.5, 0.1])
-    leaf = fit_leaf(examples_of(X @ piece, limit=0.6), guesses=0.8 * piece[None])
-    assert_allclose(leaf.piece, piece, atol=1e-3)  # the fit stops after a few steps
+    _, (fitted,) = examples_of(X @ piece, limit=0.6).fit(guesses=0.8 * piece[None])
+    assert_allclose(fitted, piece, atol=1e-3)  # the fit stops after a few steps
 
 
 def test_differences_of_pieces_give_the_exact_law():

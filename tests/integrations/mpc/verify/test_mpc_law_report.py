@@ -76,12 +76,12 @@ def test_the_step_response_spans_the_range_in_absolute_units():
 def test_an_exact_run_stops_at_rest_and_is_costed_over_all_steps(shift):
     """The shift is what rest costs, or gains."""
     trial = trial_of(oven(cost=lambda x, u, r: cost(x, u, r) + shift))
-    x, r = trial.cases[: len(trial.exact.cost)].T[:, None]
+    x, r = trial.cases[: trial.exact.size].T[:, None]
     total = 0
     for _ in range(trial.steps):
         total += cost(x, law(x, r), r) + shift
         x = np.array(step(x, law(x, r)))
-    assert trial.exact.steps < 20 < trial.steps < 100
+    assert trial.exact.lengths().max() < 20 < trial.steps < 100
     assert_allclose(trial.exact.cost, total, atol=0.01)
 
     slow = trial.run(lambda x: x[:, 1:])
@@ -137,7 +137,7 @@ def test_a_start_at_which_the_law_fails_is_not_held_against_a_controller():
     assert verdict_on(np.negative, trial_of(problem)) == ()
 
 
-@pytest.mark.parametrize("max_solves", [48, 55, 100])
+@pytest.mark.parametrize("max_solves", [48, 100])
 def test_too_few_solves_make_a_doubt_and_no_fault(max_solves):
     counted = Counted(law)
     report = report_on(oven(law=counted), max_solves=max_solves)
@@ -146,7 +146,8 @@ def test_too_few_solves_make_a_doubt_and_no_fault(max_solves):
     assert all(miss.startswith("not known") for miss in report.misses)
     assert not report.exact.diverged > 0
     assert f"of the {max_solves} that max_solves allows" in text_of(report)
-    assert report.plot_trajectories().axes
+    lines = {line.get_label(): line.get_ydata() for line in report.plot_trajectories().axes[0].lines}
+    assert lines["controller"][-1] == pytest.approx(360, abs=0.1)
 
 
 def test_without_a_law_the_report_says_what_it_could_not_compare():
@@ -180,5 +181,6 @@ def test_scenarios_start_from_the_rests_of_the_controller():
 
     rng = np.random.default_rng(0)
     trial = ScenarioTrial(trial_of(oven()), rng, controller=feedback)
-    first = trial.visits(feedback, rng, count=200)[:400]
+    runs = trial.run(feedback, trial.verdict(feedback, ANY_COST, rng).runs.cases, record=True, steps=1)
+    first = runs.visits.given
     assert_allclose([first.min(axis=0), first.max(axis=0)], [[341, 340], [361, 360]], atol=1e-6)

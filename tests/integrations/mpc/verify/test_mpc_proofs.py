@@ -116,6 +116,6 @@ def test_a_search_that_stops_early_still_gives_a_bound(budget, expected, is_tigh
     objective = np.array([1.0, 0.0])
     parts = [Cell(objective, np.array([row]), None) for row in ([1.0, 0.5], [1.0, -0.25], [-1.0, 2.0])]
     root = Cell(objective, np.zeros((0, 2)), lambda: iter(parts))
-    bound = search(Space(np.array([[-1.0], [1.0]]), np.zeros((0, 2))), [root], floor=0, budget=budget)
-    assert expected <= bound.value < expected + 1e-5
-    assert (bound.point is not None) == is_tight
+    bound, point = search(Space(np.array([[-1.0], [1.0]]), np.zeros((0, 2))), [root], floor=0, budget=budget)
+    assert expected <= bound < expected + 1e-5
+    assert (point is not None) == is_tight

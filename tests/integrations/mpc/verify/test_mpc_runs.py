@@ -5,9 +5,8 @@ import pytest
 from numpy.testing import assert_allclose
 from raddt_integrations.mpc import LinearMPC
 from raddt_integrations.mpc.problem.formulation import formulation_of
-from raddt_integrations.mpc.verify.runs import Simulation
+from raddt_integrations.mpc.verify.runs import ClosedLoop, Simulation
 from raddt_integrations.mpc.verify.scenarios import Events, WholeLoop
-from raddt_integrations.mpc.verify.starts import StateFeedback
 from raddt_integrations.mpc.verify.true_plant import true_plant
 
 X_OP, U_OP = 50, 10
@@ -22,14 +21,13 @@ def law(x):
 
 
 def state_feedback():
-    return StateFeedback(FORMULATION, law, STARTS, guard=None)
+    return ClosedLoop(FORMULATION, law, STARTS, guard=None)
 
 
 def whole_loop():
     nothing = np.zeros((1, len(STARTS), 0))
     events = Events(X_OP + STARTS, U_OP + 0 * STARTS, nothing, nothing, nothing, noise=0 * STARTS[None])
-    events = Events.of_cases(events.as_cases(), FORMULATION.plant)
-    return WholeLoop(FORMULATION, law, events, true_plant(FORMULATION), window=10)
+    return WholeLoop(FORMULATION, law, events.as_cases(), true_plant(FORMULATION), pace=10)
 
 
 @pytest.mark.parametrize("closed_loop", [state_feedback, whole_loop])

@@ -104,17 +104,12 @@ def test_another_problem_is_run_with_the_controllers_own_estimator():
     assert "on the model" not in text_of(report)
 
 
-def test_an_offset_is_called_an_offset():
-    report = check_controller(distilled(False).controller, heater(False, gain=0.24), 0, effort=0.01)
-    assert "offset of up to" in report.misses[0]
-    assert "diverge" not in " ".join(report.misses)
-
-
-def test_a_miss_does_not_hide_the_faults_of_exact_mpc():
+def test_an_offset_is_called_an_offset_and_does_not_hide_the_faults_of_exact_mpc():
     problem = heater(False, gain=0.24)
     report = check_controller(distilled(False).controller, problem, 0, effort=0.01, plant=problem)
     offset = max(scenario.exact_offset for scenario in report.scenarios.values())
-    assert not report.meets_tolerance
+    assert "offset of up to" in report.misses[0]
+    assert "diverge" not in " ".join(report.misses)
     assert f"of its own, which only another design can mend: runs end up to {100 * offset:.3g} %" in text_of(report)
     assert "expect an excess cost" in text_of(report)
     assert "as plant=" not in text_of(report)  # that has been done
@@ -150,4 +145,5 @@ def test_a_plant_that_neither_loop_controls_is_no_pass():
         distilled().controller, heater(), 0, effort=0.001, plant=LinearMPC(**HEATER | {"A": [[9]]})
     )
     assert "exact MPC cannot control them either" in report.misses[0]
-    assert report.plot_trajectories().axes[0].lines
+    temperature = {line.get_label(): line.get_ydata() for line in report.plot_trajectories().axes[0].lines}
+    assert min(np.ptp(temperature["controller"]), np.ptp(temperature["exact"])) > 12  # wider than the bounds
