@@ -16,7 +16,8 @@ onnx/model.py is a short model. Load an optional package with `checks.import_ext
 
 from .. import migrations
 from ..frozen.tree import DISPLAYS
-from .c import CCost, c_cost, to_c, to_c_header
+from .c.tables import CCost
+from .c.tree import c_cost, to_c, to_c_header
 from .onnx.model import to_onnx
 from .plot.history import plot_history
 from .plot.regions import plot_regions

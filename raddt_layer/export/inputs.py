@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..frozen.columns import Column, feature_ranges, table_of
+from ..frozen.columns import Column, feature_ranges, table_of, warn_user
 from ..frozen.regions import open_box
 from ..frozen.spellings import places_by_text
 from ..frozen.tree import FrozenTree
@@ -116,3 +116,8 @@ def with_unclipped(tree: FrozenTree, levels: list[int]) -> FrozenTree:
         leaf_share=tree.leaf_share,
         input_clip=np.where(is_level, open_box(tree.n_features), tree.input_clip),
     )
+
+
+def warn_if_masked(tree: FrozenTree, export: str) -> None:
+    if tree.masked:
+        warn_user(f"{export} takes no mask, so this policy may choose a forbidden action: use to_c or to_python")

@@ -1,11 +1,11 @@
 """A tree's numbers in the precision of an export, and whether that is enough."""
 
-import warnings
 from typing import Any
 
 import numpy as np
 
 from .. import topology
+from ..frozen.columns import warn_user
 from ..frozen.tree import FrozenTree, clipped_rows, without_output_map
 from .names import is_linear, kind_of
 from .samples import sample_rows, typical
@@ -30,10 +30,8 @@ def narrow(name: str, values: Any, dtype: type[np.floating[Any]], bounds: bool =
     """The values as `dtype`, without denormals. `bounds` beyond its range become its largest number."""
     array = np.asarray(values, np.float64)
     info = np.finfo(dtype)
-    if not bounds and np.abs(array).max(initial=0) > info.max:
-        raise ValueError(
-            f"{name} holds {np.abs(array).max():g}, which overflows float32: this tree needs dtype='double'"
-        )
+    if not bounds and (largest := np.abs(array).max(initial=0)) > info.max:
+        raise ValueError(f"{name} holds {largest:g}, which overflows float32: this tree needs dtype='double'")
     return np.where(np.abs(array) < info.tiny, 0, array.clip(-info.max, info.max)).astype(dtype)
 
 
@@ -94,10 +92,9 @@ def warn_if_too_coarse(tree: FrozenTree, dtype: type[np.floating[Any]], x: Any) 
         reason = f"changes a leaf's value by about {value_error:.2g} of its range"
     else:
         return None
-    message = (
-        f"This tree needs dtype='double': rounding to float32 {reason}. Change it for the caller and any header too."
-    )
-    warnings.warn(message, UserWarning, stacklevel=3)
+    message = f"This tree needs dtype='double': rounding to float32 {reason}."
+    message += " Change it for the caller and any header too."
+    warn_user(message)
     return message
 
 

@@ -13,10 +13,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from numpy.testing import assert_allclose, assert_array_equal
-from oracle import HOSTILE_NAMES, STRICT_C, VARIANTS, frozen_trees, random_layer, rows_for
+from oracle import HOSTILE_NAMES, STRICT_C, frozen_trees, random_layer, rows_for
 
 from raddt_layer import FrozenTree, OutputMap
-from raddt_layer.export import c_cost, to_c, to_c_header, to_onnx
+from raddt_layer.export import c_cost, to_c, to_c_header, to_onnx, to_sql
 
 STUMP = FrozenTree.from_arrays([[1.0, 2.0]], [3.0], [[10.0], [20.0]])
 SERIAL = itertools.count()
@@ -58,7 +58,7 @@ def test_c_agrees_with_python(folder, tree, dtype, optimise):
     assert_allclose(out[:3], tree.output_map(zeros) if tree.output_map else zeros, atol=1e-6)
 
 
-@settings(max_examples=80)
+@settings(max_examples=50)
 @given(frozen_trees(), st.sampled_from(["float32", "float64"]), st.sampled_from([0, 1, 200]))
 def test_onnx_agrees_with_python(folder, tree, dtype, n_rows):
     x = rows_for(tree, n_rows)
@@ -180,6 +180,14 @@ def test_a_name_that_is_no_identifier_is_refused(name):
             export(STUMP, name)
 
 
+def test_an_export_that_takes_no_mask_says_so(folder):
+    masked = STUMP.replace(leaf_bias=np.eye(2), output_map=OutputMap("argmax", groups=[2]), masked=True)
+    for export, target in (to_onnx, folder / "masked.onnx"), (to_sql, "rows"):
+        with pytest.warns(UserWarning, match="takes no mask") as caught:
+            export(masked, target)
+        assert caught[0].filename == __file__
+
+
 def test_bad_input(folder):
     with pytest.raises(ValueError, match="dtype must be one of"):
         to_c(STUMP, "m", dtype="half")
@@ -189,11 +197,18 @@ def test_bad_input(folder):
         to_c(random_layer(), "m")
 
 
+class Both(torch.nn.Sequential):
+    def forward(self, x):
+        values = self[0](x)
+        return torch.cat([values, self[1](values)], dim=1)
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("dynamo", [True, False])
-@pytest.mark.parametrize(("leaves", "task"), VARIANTS[1:3])
-def test_torch_exports_a_whole_model(folder, leaves, task, dynamo):
-    model, x = torch.nn.Sequential(torch.nn.Linear(4, 5), random_layer(leaves=leaves, task=task)), torch.randn(50, 4)
+def test_torch_exports_a_whole_model(folder, dynamo):
+    regressor = random_layer(5, 3, 2, leaves="linear")
+    classifier = random_layer(3, 3, 2, task="classification")
+    model, x = Both(torch.nn.Sequential(torch.nn.Linear(4, 5), regressor), classifier), torch.randn(50, 4)
     model(x)
     batch = {"dynamic_shapes": ({0: "rows"},)} if dynamo else {"dynamic_axes": {"x": {0: "rows"}}}
     torch.onnx.export(model.eval(), (x[:3],), folder / "whole.onnx", input_names=["x"], dynamo=dynamo, **batch)

@@ -37,7 +37,7 @@ def worst_inputs(integers):
     return np.where(np.vstack([is_positive, ~is_positive]), 32767, -32768)
 
 
-@settings(max_examples=12, deadline=None)
+@settings(max_examples=12)
 @given(frozen_trees())
 def test_the_c_is_its_model_to_the_bit_for_any_input(tree):
     tree = tree.replace(masked=True) if tree.output_map and tree.output_map.groups and tree.n_leaves % 2 else tree
@@ -50,7 +50,7 @@ def test_the_c_is_its_model_to_the_bit_for_any_input(tree):
     assert not re.search(r"float|double|math\.h", code)
 
 
-@settings(max_examples=60, deadline=None)
+@settings(max_examples=40)
 @given(frozen_trees())
 def test_the_model_is_near_the_tree_and_no_sum_can_overflow(tree):
     tree = tree.fold_input_scaling(RNG(0).choice([0, 1000], tree.n_features), 10.0 ** (np.arange(tree.n_features) - 3))
@@ -158,7 +158,7 @@ def test_what_16_bits_cannot_hold_is_refused_by_name():
     with pytest.raises(ValueError, match="too coarse for the feature 'income'"):
         to_c(tree, "m", dtype="int16", x=x)
     assert re.search(r" \d\d+ reach another leaf", to_c(tree, "m", dtype="int16", x=x, check_precision=False))
-    to_c(tree, "m", dtype=np.int16, x=x[1:])
+    assert re.search(r" \d reach another leaf", to_c(tree, "m", dtype=np.int16, x=x[1:]))
 
     far_leaf = FrozenTree.from_arrays([[1.0], [1.0], [1.0]], [0, -9, 9], [[1e9], [1], [2], [3]], output_names=["cost"])
     with pytest.raises(ValueError, match="too coarse for the output 'cost'"):

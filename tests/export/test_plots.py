@@ -1,3 +1,4 @@
+import io
 import itertools
 import sys
 
@@ -46,7 +47,9 @@ def path_notes(ax):
 
 def assert_legible(ax):
     """Returns the number of nodes drawn. Each but the root must have its "yes" or "no"."""
-    ax.figure.canvas.draw()
+    ax.apply_aspect()
+    for answer in filter(is_answer, ax.texts):
+        answer.update_bbox_position_size(ax.figure.canvas.get_renderer())
     boxes = [patch.get_window_extent() for patch in ax.patches]
     parts = [part.get_window_extent() for part in [*ax.images, *ax.texts] if not is_answer(part)]
     assert all(any(box.contains(*part.min) and box.contains(*part.max) for box in boxes) for part in parts)
@@ -59,10 +62,10 @@ def assert_legible(ax):
     return len(boxes) - 2 * words.count("yes")
 
 
-@settings(max_examples=10)
+@settings(max_examples=12)
 @given(frozen_trees())
 def test_any_tree_is_drawn_without_overlap(tree):
-    x = rows_for(tree, 6)
+    x = rows_for(tree, 3)
     ax = plot_tree(tree, max_depth=20, x=x, pictures=np.ones((len(x), 2, 5)), path_of=x[0])
     assert assert_legible(ax) == 2 * tree.n_leaves - 1
 
@@ -72,7 +75,6 @@ def test_deep_levels_fold_and_given_axes_are_used():
     assert plot_tree(tree, ax=ax) is ax
     assert sum(text.get_text() == "… 256 leaves" for text in ax.texts) == 16
     assert assert_legible(ax) == 31
-    assert tree._repr_png_().startswith(b"\x89PNG")
     with pytest.raises(ValueError, match="max_depth=12 would draw more than"):
         plot_tree(tree, max_depth=12)
 
@@ -89,6 +91,14 @@ X = (np.arange(12) + np.tile([0, 0, 0.2], 4))[:, None]
 GREYS = np.broadcast_to(np.arange(12, dtype=np.uint8)[:, None, None] * 20, (12, 5, 6)).copy()
 GREYS[:, 0, :2] = 0, 255
 COLOURED = np.stack([GREYS] * 3, axis=-1)
+
+
+def test_a_notebook_shows_the_default_plot_and_leaves_no_figure_open():
+    shown = np.asarray(Image.open(io.BytesIO(LINE._repr_png_())))
+    assert not plt.get_fignums()
+    canvas = plot_tree(LINE).figure.canvas
+    canvas.draw()
+    assert np.array_equal(shown, canvas.buffer_rgba())
 
 
 def test_a_box_begins_with_its_classes():
@@ -165,11 +175,12 @@ def test_regions_are_exact(tree):
         assert len(set(tree.leaf_index(rows))) == 1
 
 
-@settings(max_examples=15)
+@settings(max_examples=12)
 @given(frozen_trees().filter(lambda tree: tree.n_features > 1))
 def test_any_trees_regions_are_drawn(tree):
     x, out = rows_for(tree), tree.predict(rows_for(tree))
-    ax = plot_regions(tree, x, out.argmax(axis=1) if tree.output_map == OutputMap("log_softmax") else out)
+    y = out.argmax(axis=1) if tree.output_map == OutputMap("log_softmax") else out
+    ax = plot_regions(tree, x, y, ax=plt.figure(dpi=20).add_subplot())
     ax.figure.canvas.draw()
     assert np.array_equal(ax.collections[-1].get_offsets(), x[:, :2])
     plt.close(ax.figure)

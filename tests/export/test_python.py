@@ -4,6 +4,7 @@ import itertools
 import math
 
 import numpy as np
+import pandas as pd
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -57,7 +58,6 @@ def test_any_tree_comes_back(tree, variant):
     assert_round_trip(tree, rows)
 
 
-@settings(max_examples=25)
 @given(st.integers(0, 999), st.booleans(), st.booleans(), st.sampled_from([COLUMNS, COLUMNS[:1], COLUMNS[2::5]]))
 def test_raw_columns_come_back(seed, linear, clipped, columns):
     frame = raw_rows(columns, 60)
@@ -187,6 +187,25 @@ def test_flags_and_options_need_one_split():
     """)
     assert (tree.n_leaves, tree.n_features, tree.class_names) == (4, 21, ("stick", "hit"))
     assert "IF total in {17, 18, 19, 20, 21} THEN\n    action = stick" in to_rules(tree)
+
+
+def test_a_method_is_read_with_its_indentation_and_its_line_numbers():
+    source = "\n    def f(a):\n# return 0\n        return {}\n"
+    assert from_python(source.format("2*a")).predict([3]) == 6
+    with pytest.raises(ValueError, match=r"line 4 .* not linear"):
+        from_python(source.format("a*a"))
+
+
+@pytest.mark.parametrize(
+    ("test", "n_leaves"), [("age > 5", 2), ("age < 5", 2), ("age <= 1", 2), ("age", 4), ("2*age > 5", 3), ("y > 1", 3)]
+)
+def test_an_edited_test_with_or_missing_means_what_it_says(test, n_leaves):
+    source = to_python(FrozenTree.from_arrays([[1, 0, 0]], [1], [[0], [1]], columns=COLUMNS[:2]))
+    source = source.replace("age <= 1 or age_missing", f"{test} or age_missing")
+    rows = list(itertools.product([None, -1, 0, 1, 3, 5, 9], [0, 2]))
+    tree, function = from_python(source), executed(source)
+    assert tree.n_leaves == n_leaves
+    assert tree.predict(pd.DataFrame(rows, columns=["age", "y"])).tolist() == [[function(*row)] for row in rows]
 
 
 def test_names_without_an_order_get_a_warning():

@@ -36,7 +36,7 @@ def stump(weights, threshold):
 
 
 def conditions(tree):
-    return re.findall(r"^IF (.*)$", to_rules(tree, style="flat", digits=12), re.MULTILINE)
+    return re.findall(r"^IF (.*)$", to_rules(tree, style="flat", digits=12, x=np.zeros(len(NAMES))), re.MULTILINE)
 
 
 @pytest.mark.parametrize(
@@ -100,7 +100,7 @@ def holds(condition, column, cell):
 @pytest.mark.parametrize("column", [column for column in COLUMNS if column.name in CELLS], ids=list(CELLS))
 def test_a_test_of_one_column_is_true_of_every_value_that_it_can_meet(column):
     rng = np.random.default_rng(0)
-    rows = pd.DataFrame([ROW | {column.name: cell} for cell in CELLS[column.name]])
+    rows = stump({}, 0).encode(pd.DataFrame([ROW | {column.name: cell} for cell in CELLS[column.name]]))
     for _ in range(25):
         weights = rng.normal(size=len(column.feature_names)) * (50 if column.name == "age" else 1) ** rng.integers(2)
         tree = stump(
@@ -108,9 +108,9 @@ def test_a_test_of_one_column_is_true_of_every_value_that_it_can_meet(column):
         )
         leaves = tree.leaf_index(rows)
         if len(set(leaves)) == 2:
+            printed = conditions(tree)
             for cell, leaf in zip(CELLS[column.name], leaves, strict=True):
-                said = [holds(condition, column, cell) for condition in conditions(tree)]
-                assert said == [leaf == 0, leaf == 1], (conditions(tree), cell)
+                assert [holds(text, column, cell) for text in printed] == [leaf == 0, leaf == 1], (printed, cell)
 
 
 def test_notes_are_only_for_the_columns_that_need_them():

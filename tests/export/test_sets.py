@@ -5,7 +5,7 @@ import re
 
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from raddt_layer import FrozenTree
@@ -58,7 +58,6 @@ def evaluate(text, rate, color, sex):
 WEIGHTS = st.lists(st.sampled_from([0, 0, 1, 1, -2, 3]), min_size=8, max_size=8)
 
 
-@settings(max_examples=40, deadline=None, derandomize=True)
 @given(WEIGHTS, st.sampled_from([-1.4, 0.3, 2.6]), WEIGHTS)
 def test_printed_sets_say_what_the_tree_does(weight, threshold, slopes):
     tree = stump(weight, threshold, [[slopes], [slopes]])

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -49,20 +50,12 @@ def _identifiers(texts: list[str]) -> list[str]:
     word itself keeps it.
     """
     words = ["_".join(re.findall("[A-Za-z0-9]+", text)) or "X" for text in texts]
-    word_counts = Counter(words)
-    text_counts = Counter(texts)
-    taken = set(words)
-    last_number: Counter[str] = Counter()
-    found = []
-    for text, word in zip(texts, words, strict=True):
-        result = word
+    word_counts, text_counts = Counter(words), Counter(texts)
+    numbers = {word: count(1) for word in words}
+    for place, (text, word) in enumerate(zip(texts, words, strict=True)):
         if word_counts[word] > 1 and (text != word or text_counts[text] > 1):
-            while result in taken:
-                last_number[word] += 1
-                result = f"{word}_{last_number[word]}"
-            taken.add(result)
-        found.append(result)
-    return found
+            words[place] = next(own for number in numbers[word] if (own := f"{word}_{number}") not in word_counts)
+    return words
 
 
 def _self_test(tree: FrozenTree, columns: tuple[Column, ...], real: Any) -> Tables:

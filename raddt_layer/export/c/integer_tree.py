@@ -8,7 +8,7 @@ import numpy as np
 from ... import checks, topology
 from ...frozen.output_map import OutputMap, option_groups
 from ...frozen.tree import FrozenTree, clipped_rows, leaf_outputs, without_output_map
-from ..names import feature_names, is_linear, kind_of, output_names
+from ..names import is_linear, kind_of, output_names
 from . import fixed_point
 from .fixed_point import INPUT_SATURATED, LIMIT, OUTPUT_SATURATED, Error, Scale, saturated, whole_sums
 from .tables import tables_of
@@ -108,7 +108,7 @@ class IntegerTree:
 
     def tables(self) -> Tables:
         sums = self.sums
-        numbers = {
+        numbers: Tables = {
             "threshold": sums.split_threshold.astype(np.int32),
             "split_weight": sums.split_weight.astype(np.int16),
             "bias": sums.leaf_bias.astype(np.int16 if sums.leaf_weight is None else np.int32),
@@ -137,9 +137,6 @@ class IntegerTree:
         if sums.leaf_weight is not None:
             weights = np.vstack([weights, np.abs(sums.leaf_weight).sum(axis=1)])
         return n_rows[: len(weights)] @ (weights / weights.sum(axis=1, keepdims=True).clip(min=1))
-
-    def check(self, error: Error) -> None:
-        error.check(lambda: self.blame(error.is_off), feature_names(self.tree), output_names(self.tree))
 
     def self_test(self) -> Tables:
         """A masked tree's cases end with their masks."""

@@ -69,18 +69,9 @@ def to_c(frozen: FrozenTree, name: str, *, dtype: Any = "float", x: Any = None, 
             over 2 % of its standard deviation.
         check_precision: False leaves that judgement out, and with it the warning or the refusal.
     """
-    check_name(name)
     if not isinstance(check_precision, bool | np.bool_):
         raise TypeError(f"check_precision must be True or False, got {check_precision!r}")
-    if fixed_point.is_integer(dtype):
-        integers = _in_integers(frozen, x)
-        error = integers.error()
-        if check_precision:
-            integers.check(error)
-        return integer_file("integer_tree.c", integers, name, error)
-    real = real_type(dtype, also="int16")
-    warning = warn_if_too_coarse(check_frozen(frozen), real, x) if check_precision else None
-    return _float_file("tree.c", frozen, name, real, warning)
+    return _file("tree.c", frozen, name, dtype, x, check_precision)
 
 
 def to_c_header(frozen: FrozenTree, name: str, *, dtype: Any = "float", x: Any = None) -> str:
@@ -89,11 +80,7 @@ def to_c_header(frozen: FrozenTree, name: str, *, dtype: Any = "float", x: Any =
     Pass the same `frozen`, `name` and `dtype` as to `to_c`. For "int16" pass the same `x` too: the header then has the
     initialisers `NAME_X_SCALES`, `NAME_X_OFFSETS`, `NAME_Y_SCALES` and `NAME_Y_OFFSETS`, which depend on those rows.
     """
-    check_name(name)
-    if fixed_point.is_integer(dtype):
-        integers = _in_integers(frozen, x)
-        return integer_file("integer_tree.h", integers, name, integers.error())
-    return _float_file("tree.h", frozen, name, real_type(dtype, also="int16"))
+    return _file("tree.h", frozen, name, dtype, x, check_precision=False)
 
 
 def c_cost(frozen: FrozenTree, *, dtype: Any = "float", x: Any = None) -> CCost:
@@ -111,7 +98,15 @@ def _in_integers(frozen: FrozenTree, x: Any) -> IntegerTree:
     return IntegerTree.of(frozen, sample_rows(check_frozen(frozen), fixed_point.required(x)))
 
 
-def _float_file(template: str, tree: FrozenTree, name: str, real: Any, warning: str | None = None) -> str:
+def _file(template: str, tree: FrozenTree, name: str, dtype: Any, x: Any, check_precision: bool) -> str:
+    check_name(name)
+    if fixed_point.is_integer(dtype):
+        integers = _in_integers(tree, x)
+        error = integers.error()
+        if check_precision:
+            error.check(lambda: integers.blame(error.is_off), feature_names(tree), output_names(integers.tree))
+        return integer_file(f"integer_{template}", integers, name, error)
+    real = real_type(dtype, also="int16")
     tables = tables_of(check_frozen(tree), numbers_of(tree, real))
     mapping = tree.output_map
     n_values = tree.leaf_bias.shape[1]
@@ -127,7 +122,7 @@ def _float_file(template: str, tree: FrozenTree, name: str, real: Any, warning: 
         "on_failure": ", ".join(f"{value:.9g}" for value in on_failure),
         "fallback": fallback.clip(tables["output_low"], tables["output_high"]) if "output_low" in tables else fallback,
         "band": band_factor(tree, real),
-        "warning": warning,
+        "warning": check_precision and warn_if_too_coarse(tree, real, x),
     }
     return render(__package__, template, name, real, **values, **columns.template_values(tree, real))
 
@@ -168,12 +163,10 @@ def _output_descriptions(tree: FrozenTree) -> list[str]:
     outputs = [quoted(output) for output in output_names(tree)]
     if kind_of(tree) == "log_softmax":
         return [f"log-probability of {output}" for output in outputs]
-    if tree.class_names and (choices := choice_names(tree)):
-        return [
-            f"{output}, as its number from 0 among: {', '.join(map(quoted, names))}"
-            for output, names in zip(outputs, choices, strict=True)
-        ]
-    return outputs
+    if not (tree.class_names and (choices := choice_names(tree))):
+        return outputs
+    lists = [", ".join(map(quoted, names)) for names in choices]
+    return [f"{output}, as its number from 0 among: {names}" for output, names in zip(outputs, lists, strict=True)]
 
 
 def _brackets(n_terms: int) -> list[tuple[str, str]]:

@@ -10,7 +10,7 @@ from ... import checks, storage
 from ...frozen.columns import table_of
 from ...frozen.output_map import OutputMap, option_groups
 from ...frozen.tree import FrozenTree, check_frozen
-from ..inputs import Input, codes_by_text, feature_of_code, inputs_of
+from ..inputs import Input, codes_by_text, feature_of_code, inputs_of, warn_if_masked
 from ..precision import narrow, numbers_of, real_type, warn_if_too_coarse
 
 # Old enough for any runtime since 2022. The domain ai.onnx.ml has the one operator that reads strings.
@@ -59,6 +59,7 @@ def to_onnx(
         given, features = [graph.declared("x", real, tree.n_features)], "x"
     y, leaf = _predict(graph, tree, features)
     warn_if_too_coarse(tree, real, x)
+    warn_if_masked(tree, "ONNX")
     results = [graph.declared(y, real, tree.n_outputs), graph.declared(leaf, np.int64)]
     domains = sorted({node.domain for node in graph.nodes})
     model = onnx.helper.make_model(

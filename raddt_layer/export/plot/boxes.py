@@ -72,8 +72,8 @@ class Box:
     ) -> None:
         starts = range(0, len(pictures), _PICTURES_PER_LINE)
         lines = [Pictures(pictures[start : start + _PICTURES_PER_LINE]) for start in starts]
-        parts = [Text(_wrap(classes, _SPLIT_WIDTH), weight="bold"), *lines, rule, Text(notes, PATH_COLOUR)]
-        self._parts: list[Any] = [part for part in parts if isinstance(part, Pictures) or any(part.lines)]
+        parts: list[Any] = [Text(_wrap(classes, _SPLIT_WIDTH), weight="bold"), *lines, rule, Text(notes, PATH_COLOUR)]
+        self._parts = [part for part in parts if isinstance(part, Pictures) or any(part.lines)]
         widths, self._heights = np.transpose([part.size(figure) for part in self._parts]).tolist()
         self.width = max(widths) + 2 * _PADDING
         self.height = sum(self._heights) + _PART_GAP * (len(self._parts) - 1) + 2 * _PADDING

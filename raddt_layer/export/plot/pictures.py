@@ -1,6 +1,6 @@
 """The pictures that are typical of a tree's nodes."""
 
-from collections.abc import Iterable, Sized
+from collections.abc import Sized
 from itertools import chain, zip_longest
 from typing import Any
 
@@ -16,12 +16,9 @@ _CHANNELS = (1, 3, 4)  # grey, RGB and RGBA
 
 
 def typical_pictures(
-    tree: FrozenTree, shares: np.ndarray, rows: np.ndarray, pictures: Any, nodes: Iterable[int]
+    tree: FrozenTree, shares: np.ndarray, rows: np.ndarray, pictures: Any, nodes: list[int]
 ) -> dict[int, list[np.ndarray]]:
-    """For each of the `nodes`, some of the rows' `pictures`, each (height, width, 3 or 4) from 0 to 1.
-
-    `shares` are the `class_shares`.
-    """
+    """By node, some of the rows' `pictures`, each (height, width, 3 or 4) from 0 to 1. `shares` are of the classes."""
     count = len(pictures) if isinstance(pictures, Sized) else f"a {type(pictures).__name__}"
     if count != len(rows):
         raise ValueError(f"pictures must hold one picture for each of the {len(rows)} rows of x, got {count}")
@@ -34,7 +31,7 @@ def typical_pictures(
     return {node: [(pixels[row] - low) / (high - low) for row in own] for node, own in chosen.items()}
 
 
-def _typical_rows(tree: FrozenTree, shares: np.ndarray, rows: np.ndarray, nodes: Iterable[int]) -> dict[int, list[int]]:
+def _typical_rows(tree: FrozenTree, shares: np.ndarray, rows: np.ndarray, nodes: list[int]) -> dict[int, list[int]]:
     """The most central row of each class below a node, or else of each leaf; and of few, the next most central too.
 
     The centre of all a node's rows would lie between its classes, where the rows are the least typical.

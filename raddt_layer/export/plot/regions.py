@@ -54,12 +54,13 @@ def plot_regions(
     rows = None if x is None else sample_rows(frozen, x)
     on_axes = [own for own in inputs_of(frozen) if own.value in pair]
     gaps = [own.gap for own in on_axes if own.gap is not None]
-    point = (_default_point(frozen, rows) if at is None else sample_rows(frozen, at)[0]).copy()
+    central, spans = _default_view(frozen, rows)
+    point = (central if at is None else sample_rows(frozen, at)[0]).copy()
     point[gaps] = 0
-    limits = _default_limits(frozen, rows)[pair] if limits is None else checks.floats("limits", limits)
+    limits = spans[pair] if limits is None else checks.floats("limits", limits)
     if checks.finite("limits", limits).shape != (2, 2) or (limits[:, 0] >= limits[:, 1]).any():
         raise ValueError(f"limits must be ((left, right), (bottom, top)), each rising, got {limits.tolist()}")
-    targets = [] if y is None or rows is None else _target_shades(frozen, output, y, len(rows))
+    targets = np.zeros(0) if y is None or rows is None else _target_shades(frozen, output, y, len(rows))
 
     def shades_at(xs: Any, ys: Any) -> np.ndarray:
         positions = np.tile(point, (len(xs), 1))
@@ -86,8 +87,8 @@ def plot_regions(
     if rows is not None:
         placed = np.flatnonzero(~rows[:, gaps].any(axis=1))
         shown = placed[:: math.ceil(len(placed) / _MAX_POINTS) or 1]
-        style = {"s": 18 if len(placed) < 1000 else 6, "edgecolors": "white", "linewidths": 0.3, "zorder": 3}
-        ax.scatter(*rows[shown][:, pair].T, color="0.2" if y is None else colour_of(np.take(targets, shown)), **style)
+        style: Any = {"s": 18 if len(placed) < 1000 else 6, "edgecolors": "white", "linewidths": 0.3, "zorder": 3}
+        ax.scatter(*rows[shown][:, pair].T, color="0.2" if y is None else colour_of(targets[shown]), **style)
     for axis, feature in zip((ax.xaxis, ax.yaxis), pair, strict=True):
         axis.set_label_text(feature_names(frozen)[feature], **canvas.PLAIN_TEXT)
         for own in (own for own in on_axes if own.value == feature and own.words):
@@ -109,22 +110,18 @@ def _feature_pair(tree: FrozenTree, features: Sequence[int | str]) -> list[int]:
     return [int(index) for index in pair]
 
 
-def _default_point(tree: FrozenTree, rows: np.ndarray | None) -> np.ndarray:
-    """A real row near the medians. Those themselves may be no possible row: of one-hot columns they can all be 0."""
-    if rows is None:
-        return typical(tree)[0]
-    spread = rows.std(axis=0)
-    deviations = np.abs(rows - np.median(rows, axis=0)) / np.where(spread > 0, spread, 1)
-    return rows[deviations.sum(axis=1).argmin()]
+def _default_view(tree: FrozenTree, rows: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:
+    """A point (features,) and limits (features, 2).
 
-
-def _default_limits(tree: FrozenTree, rows: np.ndarray | None) -> np.ndarray:
-    """(features, 2)."""
-    center, scale = typical(tree)
-    low = center - _SPREADS_SHOWN * scale if rows is None else rows.min(axis=0)
-    high = center + _SPREADS_SHOWN * scale if rows is None else rows.max(axis=0)
+    The point is a real row near the medians. Those may be no possible row: of one-hot columns they can all be 0.
+    """
+    point, scale = typical(tree)
+    low, high = point - _SPREADS_SHOWN * scale, point + _SPREADS_SHOWN * scale
+    if rows is not None:
+        low, high, spread = rows.min(axis=0), rows.max(axis=0), rows.std(axis=0)
+        point = rows[(np.abs(rows - np.median(rows, axis=0)) / np.where(spread > 0, spread, 1)).sum(axis=1).argmin()]
     margin = np.where(high > low, _MARGIN * (high - low), scale)
-    return np.column_stack([low - margin, high + margin])
+    return point, np.column_stack([low - margin, high + margin])
 
 
 def _target_shades(tree: FrozenTree, output: int, y: Any, n_rows: int) -> np.ndarray:

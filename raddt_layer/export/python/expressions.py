@@ -35,12 +35,6 @@ class Linear(NamedTuple):
         weights = {feature: weight * factor / divisor for feature, weight in self.weights.items()}
         return Linear(weights, self.constant * factor / divisor, low, high)
 
-    def within(self, low: float, high: float) -> "Linear":
-        if not self.weights:
-            return number(min(max(self.constant, low), high))
-        least, most = (min(max(end, low), high) for end in (self.low, self.high))
-        return Linear(self.weights, self.constant, least, most)
-
 
 def number(value: float) -> Linear:
     return Linear({}, float(value))
@@ -208,15 +202,14 @@ class Path:
         match test:
             case ast.Compare(left, [ast.Lt() | ast.LtE() | ast.Gt() | ast.GtE() as relation], [right]):
                 value, limit = self.linear(self.value(left)), self.linear(self.value(right))
-            case ast.Name(flag) | ast.UnaryOp(ast.Not(), ast.Name(flag)) if self.linear(
-                self.value(ast.Name(flag))
-            ).is_flag:
-                value, limit = self.variables[flag], number(0.5)
+            case ast.Name(flag) | ast.UnaryOp(ast.Not(), ast.Name(flag)):
+                value, limit = self.linear(self.value(ast.Name(flag))), number(0.5)
                 relation = ast.GtE() if isinstance(test, ast.Name) else ast.Lt()
             case _:
                 return None
         feature, fill = marker.fills
-        if value._replace(is_flag=False) != Linear({feature: 1.0}) or limit.weights or math.isinf(limit.constant):
+        is_the_number = value == Linear({feature: 1.0}, is_flag=value.is_flag or not isinstance(test, ast.Compare))
+        if not is_the_number or limit.weights or math.isinf(limit.constant):
             return None
         far = (2 * abs(fill - limit.constant) + 1) * (-1 if isinstance(relation, ast.Lt | ast.LtE) else 1)
         return self._compare(self._add(value, marker.times(far)), relation, limit)
@@ -260,8 +253,8 @@ class Path:
         for clipped, shift in ((first, second), (second, first)):
             if not shift.weights:
                 step = shift.constant
-                bounds = (end + step if math.isfinite(end) else end for end in (clipped.low, clipped.high))
-                return Linear(clipped.weights, clipped.constant + step, *bounds)
+                low, high = (end + step if math.isfinite(end) else end for end in (clipped.low, clipped.high))
+                return Linear(clipped.weights, clipped.constant + step, low, high)
         first, second = self._unclipped(first), self._unclipped(second)
         weights = dict(first.weights)
         for feature, weight in second.weights.items():
@@ -296,6 +289,9 @@ class Path:
     def _larger(self, first: Linear, second: Linear) -> Linear:
         """A constant becomes a bound, and needs no split."""
         for value, bound in ((first, second), (second, first)):
+            if not (value.weights or bound.weights):
+                return number(max(value.constant, bound.constant))
             if not bound.weights:
-                return value.within(bound.constant, math.inf)
+                low, high = max(value.low, bound.constant), max(value.high, bound.constant)
+                return Linear(value.weights, value.constant, low, high)
         return first if self._at_most(second, first) else second

@@ -20,14 +20,8 @@ TABLE = "TREE"
 INPUT_PARTS = ("feature_names", "feature_levels", "columns", "feature_center", "feature_scale", "feature_bounds")
 OUTPUT_PARTS = ("output_names", "class_names", "output_map", "masked")
 # By the kind of an output map. A "clip" needs a helper only if it rounds.
-HELPERS = {
-    "log_softmax": "log_softmax",
-    "sigmoid": "sigmoid",
-    "exp": "exp",
-    "tanh": "squash",
-    "clip": "nearest",
-    "argmax": "best",
-}
+HELPERS = {kind: kind for kind in ("log_softmax", "sigmoid", "exp")}
+HELPERS |= {"tanh": "squash", "clip": "nearest", "argmax": "best"}
 USED_WORDS = (TABLE, *"abs all float len mask math max min range repr sum tuple ValueError __debug__".split())  # noqa: SIM905
 
 
@@ -76,17 +70,15 @@ def _identifiers(texts: list[str]) -> list[str]:
         return is_name and word not in taken
 
     taken = {*USED_WORDS, *HELPERS.values()}
-    found = {}
-    for place in sorted(range(len(texts)), key=lambda place: not is_free(texts[place])):
-        word = texts[place]
-        if not is_free(word):
-            word = "_".join(re.findall("[A-Za-z0-9]+", word))
-            word = word if word[:1].isalpha() else f"x{word}"
-        while not is_free(word):
-            word += "_"
-        taken.add(word)
-        found[place] = word
-    return [found[place] for place in range(len(texts))]
+    words = list(texts)
+    for place in sorted(range(len(words)), key=lambda place: not is_free(words[place])):
+        if not is_free(words[place]):
+            word = "_".join(re.findall("[A-Za-z0-9]+", words[place]))
+            words[place] = word if word[:1].isalpha() else f"x{word}"
+        while not is_free(words[place]):
+            words[place] += "_"
+        taken.add(words[place])
+    return words
 
 
 def named_by_signature(options: Mapping[str, Sequence[Any] | None]) -> dict[str, Any]:

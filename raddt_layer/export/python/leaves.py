@@ -1,12 +1,12 @@
 """From what each path of a function returns to a tree's leaves, with their bounds and their output map."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from ... import checks
+from ...frozen.columns import warn_user
 from ...frozen.output_map import OutputMap
 from .expressions import Linear, Mapped, number
 from .frame import HELPERS, OUTPUT_PARTS, action_options
@@ -26,41 +26,43 @@ class Returned(NamedTuple):
 def leaf_parts(leaves: list[Returned], n_features: int, given: dict[str, Any], action_names: Any) -> dict[str, Any]:
     """The fields of a tree for these leaves. `given` are those of the table, whose output map holds if it fits."""
     given = {key: given[key] for key in OUTPUT_PARTS if key in given}
-    mapping: Any = given.get("output_map")
     kinds = {type(output) for leaf in leaves for output in leaf.outputs}
-    if action_names is not None or (str in kinds and not (mapping and mapping.groups)):
-        given = given | _named_choices(leaves, action_names)
-        mapping = given["output_map"]
+    if action_names is not None or (str in kinds and not getattr(given.get("output_map"), "groups", None)):
+        given |= _named_choices(leaves, action_names)
+    mapping = given.get("output_map")
     is_mapped = mapping is not None and (mapping.groups or Mapped in kinds)
-    rows: dict[int, list[Linear]] = {}
-    for leaf, (line, outputs) in sorted(enumerate(leaves), key=lambda pair: pair[1].line):
+    first = min(leaves, key=lambda leaf: leaf.line)
+    rows: list[list[Linear]] = []
+    for line, outputs in [first, *leaves]:  # the others must agree with the first in the text
         with refusing(line):
-            row = rows[leaf] = _values(outputs, given) if is_mapped else outputs
-            n_values = len(next(iter(rows.values())))
-            if len(row) != n_values or not row:
-                raise ValueError(f"each return must give {n_values or 'some'} values, got {len(row)}")
+            rows.append(row := _values(outputs, given) if is_mapped else outputs)
+            if len(row) != len(rows[0]) or not row:
+                raise ValueError(f"each return must give {len(rows[0]) or 'some'} values, got {len(row)}")
             if not all(np.isfinite([value.constant, *value.weights.values()]).all() for value in row):
                 raise ValueError("its numbers must be finite")
 
-    checks.fits_in_memory("the tree of source", 8 * len(rows) * (n_values + 1) * n_features)
-    values = [value for leaf in sorted(rows) for value in rows[leaf]]
-    bias, *ends = np.transpose([(own.constant, own.low, own.high) for own in values]).reshape(3, -1, n_values)
+    values = [value for row in rows[1:] for value in row]
+    checks.fits_in_memory("the tree of source", 8 * (len(values) + len(leaves)) * n_features)
+    numbers = np.transpose([(own.constant, own.low, own.high) for own in values]).reshape(3, len(leaves), -1)
+    bias, bounds = numbers[0], numbers[1:]
     weight = matrix_of([value.weights for value in values], n_features).reshape(*bias.shape, n_features)
-    bounds = np.array(ends)
-    if not is_mapped:  # then only a clip can stay, if it changes no output. It takes over its bounds from the leaves
-        reach = np.where(weight.any(axis=2), bounds, bias)
-        is_clip = mapping and mapping.kind == "clip" and not mapping.rounded and len(mapping.low) == n_values
-        mapping = mapping if is_clip and (mapping(reach) == reach).all() else None
-        if mapping:
-            bounds = np.where(
-                bounds == np.array([mapping.low, mapping.high])[:, None], [[[-np.inf]], [[np.inf]]], bounds
-            )
+    if not is_mapped:
+        mapping, bounds = _clip_that_fits(mapping, np.where(weight.any(axis=2), bounds, bias), bounds)
     return given | {
         "leaf_bias": bias,
         "leaf_weight": weight if weight.any() else None,
         "leaf_bounds": bounds if np.isfinite(bounds).any() else None,
         "output_map": mapping,
     }
+
+
+def _clip_that_fits(mapping: Any, reach: np.ndarray, bounds: np.ndarray) -> tuple[Any, np.ndarray]:
+    """The map, if it is a clip that changes no output within `reach`; and the bounds that it leaves to the leaves."""
+    is_clip = mapping and mapping.kind == "clip" and not mapping.rounded and len(mapping.low) == reach.shape[2]
+    if not is_clip or (mapping(reach) != reach).any():
+        return None, bounds
+    is_the_maps = bounds == np.array([mapping.low, mapping.high])[:, None]
+    return mapping, np.where(is_the_maps, [[[-np.inf]], [[np.inf]]], bounds)
 
 
 def matrix_of(rows: list[dict[int, float]], n_features: int) -> np.ndarray:
@@ -83,11 +85,8 @@ def _named_choices(leaves: list[Returned], action_names: Any) -> dict[str, Any]:
         ]
         if not all(action_names):
             raise ValueError("source must return names for all entries of the action, or for none")
-        warnings.warn(
-            f"the actions are numbered from 0 as source first names them, {action_names}: pass action_names in the "
-            "environment's order",
-            stacklevel=4,
-        )
+        remedy = "pass action_names in the environment's order"
+        warn_user(f"the actions are numbered from 0 as source first names them, {action_names}: {remedy}")
     is_nested = isinstance(action_names, Sequence) and all(isinstance(own, list | tuple) for own in action_names)
     groups = [
         checks.names("action_names", own, np.size(np.array(own, object)), different=True)
@@ -103,10 +102,8 @@ def _values(outputs: list[Any], given: dict[str, Any]) -> list[Linear]:
         return [value for output in outputs for value in _values([output], given)]
     if len(outputs) == 1 and isinstance(outputs[0], Mapped):
         values = outputs[0].values
-        expected = (
-            len(values) if mapping.kind == "log_softmax" else sum(mapping.groups or ()) or len(mapping.low or [0])
-        )
-        if len(values) != expected:
+        expected = sum(mapping.groups or ()) or len(mapping.low or [0])
+        if len(values) != expected and mapping.kind != "log_softmax":
             raise ValueError(f"{HELPERS[mapping.kind]} must get {expected} values here, got {len(values)}")
         return values
     if mapping.groups:
@@ -119,7 +116,7 @@ def _values(outputs: list[Any], given: dict[str, Any]) -> list[Linear]:
         return list(map(number, scores))
     if mapping.kind == "log_softmax" or any(not isinstance(own, Linear) or own.weights for own in outputs):
         raise ValueError(f"it must go through {HELPERS[mapping.kind]}(...), as the other returns do")
-    return [number(value) for value in _before_map(mapping, np.array([output.constant for output in outputs]))]
+    return list(map(number, _before_map(mapping, np.array([output.constant for output in outputs]))))
 
 
 def _scores(outputs: list[Any], mapping: OutputMap, class_names: Sequence[str] | None) -> list[float]:

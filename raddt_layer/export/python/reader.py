@@ -79,11 +79,11 @@ def from_python(
     reader = _Reader(constants + body, arguments, helper, function.end_lineno or function.lineno)
     for statement in constants:
         reader.follow(statement, [])
-    for node in (node for statement in body for node in ast.walk(statement)):
-        if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Store):
-            reader.variables.pop(node.id, None)  # Python hides a constant from a function that assigns to its name
-            if node.id == "mask" and given.get("masked"):
-                raise Refusal(node.lineno, "mask must stay as the caller gave it: choose another name")
+    for name in (name for statement in body for name in ast.walk(statement)):
+        if isinstance(name, ast.Name) and isinstance(name.ctx, ast.Store):
+            reader.variables.pop(name.id, None)  # Python hides a constant from a function that assigns to its name
+            if name.id == "mask" and given.get("masked"):
+                raise Refusal(name.lineno, "mask must stay as the caller gave it: choose another name")
     reader.variables |= {vector: list(variables.values())} if vector else variables
     clip = reader.take_clips(body, [] if vector else arguments, blank.n_features)
 
@@ -190,10 +190,10 @@ def _inputs(function: ast.FunctionDef, given: dict[str, Any]) -> tuple[FrozenTre
     options: dict[str, Any] = {}
     n_features = 0
     for name, parameter in zip(names, parameters, strict=True):
-        own = options[name] = _options(parameter.annotation)
-        if own is not None and not (own and all(type(one) in (str, int) for one in own) and len(set(own)) == len(own)):
-            raise ValueError(f"the options of {name} must be different texts or whole numbers, got {own!r:.80}")
-        n_features = checks.integer("the number of features", n_features + len(own or [0]), 1, _MAX_FEATURES)
+        listed = options[name] = _options(parameter.annotation)
+        if listed is not None and not 0 < len(listed) == len({one for one in listed if type(one) in (str, int)}):
+            raise ValueError(f"the options of {name} must be different texts or whole numbers, got {listed!r:.80}")
+        n_features = checks.integer("the number of features", n_features + len(listed or [0]), 1, _MAX_FEATURES)
 
     parts = {key: given[key] for key in frame.INPUT_PARTS if key in given}
     if "columns" in parts:

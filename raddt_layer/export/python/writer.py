@@ -153,9 +153,8 @@ class _PythonWording(Wording):
             return f"{self._sum(weight)} {sign} {self.number(limit)}"
         feature, limit = split.value_of.features[0], split.threshold / split.unit
         name, own, _, gap = self._argument_of[feature]
-        text = (
-            f"{name} {sign} {self.number(limit) if self.digits == MAX_DIGITS else self.feature_value(feature, limit)}"
-        )
+        shown = self.number(limit) if self.digits == MAX_DIGITS else self.feature_value(feature, limit)
+        text = f"{name} {sign} {shown}"
         if own.kind == "flag" and 0 < limit < 1:
             text = name if is_above else f"not {name}"
         return text if gap_goes_right is None else f"{text} or {gap}"
@@ -173,11 +172,10 @@ class _PythonWording(Wording):
         share = self.share(len(tree.left) + leaf)
         if not (is_linear(tree, leaf) or self._shows_scores):
             texts = [self.number(value) for value in self.constant(leaf)]
-            if mapping and mapping.offsets:
-                picks = zip(
-                    frame.action_options(mapping, tree.class_names), self.constant(leaf), mapping.offsets, strict=True
-                )
-                texts = [literal(options[int(action) - first]) for options, action, first in picks]
+            if mapping and mapping.groups:
+                picks = (self.constant(leaf) - np.array(mapping.offsets)).astype(int)
+                options = frame.action_options(mapping, tree.class_names)
+                texts = [literal(own[pick]) for own, pick in zip(options, picks, strict=True)]
             return [f"return {', '.join(texts)}{comment(share)}"]
         texts, call = [self._value(leaf, index) for index in range(len(self.values))], self.helper
         if call and (len(texts) == 1 or kind_of(tree) in ("sigmoid", "exp")):  # these take one value at a time

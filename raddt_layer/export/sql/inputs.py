@@ -42,9 +42,9 @@ class Numbers(NamedTuple):
         if self.gap is None:
             return value
         of_gap = sql.number(weight @ self.gap)
-        return (
-            f"COALESCE({value}, {of_gap})" if weight[0] else sql.inline_case([(f"{self.alias} IS NULL", of_gap)], "0e0")
-        )
+        if weight[0] == 0:
+            return sql.inline_case([(f"{self.alias} IS NULL", of_gap)], sql.number(0))
+        return f"COALESCE({value}, {of_gap})"
 
     def test(self, weight: np.ndarray, threshold: float, left: bool) -> tuple[str | bool, bool]:
         """For a side of a split on this column alone: which values take it, or whether all do; and whether gaps do."""
@@ -113,14 +113,14 @@ class Columns:
                 clipped[alias] = sql.clipped(alias, *bounds[:, 0])
                 gap = own.column.encode([None])[0].clip(*bounds) if own.column else None
                 self._read.append((Numbers(alias, gap), own.features))
-                text_tests.append(_holds_text(cell))
+                text_tests.append((_holds_text(cell), "1"))
                 is_infinite = f"ABS({alias}) > {_LARGEST_NUMBER}"
                 value_tests.append(is_infinite if own.column else f"{alias} IS NULL OR {is_infinite}")
 
         self.aliases = list(typed)
         has_text, self.is_invalid = query.names.new("has_text"), query.names.new("is_invalid")
-        query.step("typed", typed | {has_text: _one_if_any(text_tests)}, once=len(text_tests) < len(typed))
-        is_invalid = _one_if_any([f"{has_text} = 1", *value_tests])
+        query.step("typed", typed | {has_text: sql.case(text_tests, "0")}, once=len(text_tests) < len(typed))
+        is_invalid = sql.case([(test, "1") for test in [f"{has_text} = 1", *value_tests]], "0")
         query.step("checked", clipped | {self.is_invalid: is_invalid}, once=n_uses.sum() > _FEW_WEIGHTS)
 
     def total(self, weight: np.ndarray, constant: float = 0.0) -> str:
@@ -138,10 +138,6 @@ class Columns:
         if isinstance(test, str):
             return f"{test} OR {column.alias} IS NULL" if takes_gaps else test
         return f"1 = {int(test)}" if test == takes_gaps else f"{column.alias} IS {'NULL' if takes_gaps else 'NOT NULL'}"
-
-
-def _one_if_any(tests: list[str]) -> str:
-    return sql.case([(test, "1") for test in tests], "0")
 
 
 def _cut(weight: float, threshold: float) -> float:

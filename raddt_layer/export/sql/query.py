@@ -8,7 +8,7 @@ import numpy as np
 from ... import checks, topology
 from ...frozen.output_map import option_groups
 from ...frozen.tree import FrozenTree, check_frozen, leaf_outputs
-from ..inputs import inputs_of, with_unclipped
+from ..inputs import inputs_of, warn_if_masked, with_unclipped
 from ..names import is_linear, kind_of, output_names
 from . import syntax as sql
 from .inputs import Columns
@@ -67,6 +67,7 @@ def to_sql(
     if not (table_parts := _texts("table", table)):
         raise ValueError(f"table must be a name or a sequence of names, got {table!r}")
     query = sql.Query(table_parts, _texts("keep", keep))
+    warn_if_masked(tree, "SQL")
     tree = with_unclipped(tree, [own.gap for own in inputs_of(tree) if own.gap is not None and own.kind != "ordered"])
     columns = Columns(query, tree, _names_in_table(tree, column_names))
     if is_linear(tree):

@@ -16,14 +16,10 @@ _BREAK = "\0"
 def identifier(name: str) -> str:
     if not name:
         raise ValueError("SQL cannot name a table or a column ''")
-    return _enclosed(name, '"')
+    return text(name, '"')
 
 
-def text(value: str) -> str:
-    return _enclosed(value, "'")
-
-
-def _enclosed(value: str, quote: str) -> str:
+def text(value: str, quote: str = "'") -> str:
     if _BREAK in value:
         raise ValueError(f"SQL cannot hold the character NUL, got {value!r}")
     return quote + value.replace(quote, 2 * quote) + quote

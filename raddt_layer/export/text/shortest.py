@@ -58,7 +58,7 @@ def shortest_split(
     if sole is not None:
         marked = np.array([*range(len(sole.words)), *[sole.fill] * (sole.gap is not None)])
         if (marked.clip(*clip[:, sole.value]) == marked).all():  # or its flags, ranks and gaps are no longer those
-            return _test_of_value(sole, weight, threshold, scale[sole.value])
+            return _test_of_value(sole, weight, threshold, float(scale[sole.value]))
     sizes = np.abs(weight * scale)
     sizes[[own.gap for own in inputs if own.gap is not None]] = 0  # so that it is in the units of a value, if it can be
     return Split(weight, threshold, weight[(sizes if sizes.any() else np.abs(weight * scale)).argmax()] or 1.0)

@@ -75,19 +75,7 @@ int NAME_predict(const int16_t *x, int16_t *y)
     }
 
     //% if groups
-    size_t best;
-    //% for values, options in groups
-    best = ${values.start}u;
-    for (size_t k = ${values.start}u; k < ${values.stop}u; ++k)
-        //% if tree.masked
-        best = (!mask || mask[k]) && (value[k] > value[best] || (mask && !mask[best])) ? k : best;
-    if (mask && !mask[best])
-        status = 3;
-        //% else
-        best = value[k] > value[best] ? k : best;
-        //% endif
-    y[${loop.index0}] = (int16_t)((int32_t)best + (${options.start - values.start}));
-    //% endfor
+    ${parts.choose("value", "size_t", tree.masked)|trim}
     //% else
     for (size_t k = 0; k < ${n_values}u; ++k) {
         //% if "output_low" in tables

@@ -61,6 +61,23 @@ static ${sum_type} NAME_${matrix}_dot(uint32_t row, const ${x_type} *x)
 }
 //% endmacro
 
+/*# y gets the best option of each group of `scores`, or under a mask the best allowed one. #*/
+//% macro choose(scores, index_type, masked)
+    ${index_type} best;
+    //% for values, options in groups
+    best = ${values.start}u;
+    for (${index_type} k = ${values.start}u; k < ${values.stop}u; ++k)
+    //% if masked
+        best = (!mask || mask[k]) && (${scores}[k] > ${scores}[best] || (mask && !mask[best])) ? k : best;
+    if (mask && !mask[best])
+        status = 3;
+    //% else
+        best = ${scores}[k] > ${scores}[best] ? k : best;
+    //% endif
+    y[${loop.index0}] = (REAL)((int32_t)best + (${options.start - values.start}));
+    //% endfor
+//% endmacro
+
 //% macro is_finite()
 /* By its bits, through a volatile: -ffast-math lets a compiler delete any other test. */
 static int NAME_is_finite(REAL value)

@@ -94,13 +94,7 @@ int NAME_predict(const REAL *x, REAL *y)
 
     //% endif
     //% if map == "argmax"
-    uint32_t best;
-    //% for values, options in groups
-    best = ${values.start}u;
-    for (uint32_t k = ${values.start}u; k < ${values.stop}u; ++k)
-        best = value[k] > value[best] ? k : best;
-    y[${loop.index0}] = (REAL)((int32_t)best + (${options.start - values.start}));
-    //% endfor
+    ${parts.choose("value", "uint32_t", false)|trim}
     //% else
     for (uint32_t k = 0; k < ${n_values}u; ++k) {
         //% if map is none
@@ -133,15 +127,7 @@ int NAME_predict_masked(const REAL *x, const unsigned char *mask, REAL *y)
 {
     REAL score[${n_values}];
     int status = NAME_scores(x, score); /* After a failure they are all 0, so the first allowed option wins. */
-    uint32_t best;
-    //% for values, options in groups
-    best = ${values.start}u;
-    for (uint32_t k = ${values.start}u; k < ${values.stop}u; ++k)
-        best = (!mask || mask[k]) && (score[k] > score[best] || (mask && !mask[best])) ? k : best;
-    if (mask && !mask[best])
-        status = 3;
-    y[${loop.index0}] = (REAL)((int32_t)best + (${options.start - values.start}));
-    //% endfor
+    ${parts.choose("score", "uint32_t", true)|trim}
     return status;
 }
 
