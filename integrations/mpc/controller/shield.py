@@ -19,7 +19,7 @@ import numpy as np
 import torch
 from scipy.linalg import solve_triangular
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import linear, pad
 
 from raddt_layer.export.c.writer import nbytes, packed
 
@@ -141,11 +141,6 @@ class Shield:
         return Constraints(now, self.on_inputs, np.zeros_like(now), self.bounds.T, names)
 
     @cached_property
-    def _steered_sides(self) -> np.ndarray:
-        """Those of `_sides` that hold an input."""
-        return np.asarray(self._sides[self._sides[:, len(self.states) : -1].any(axis=1)])
-
-    @cached_property
     def _limits_in_turn(self) -> dict[int, list[np.ndarray]]:
         """By an input's place in v: the floors and the ceilings, affine in v, of the rows in which it is the last."""
         limits = {}
@@ -159,12 +154,12 @@ class Shield:
     def _corrected(self, x: Tensor, u: Tensor, low: Tensor, high: Tensor) -> Tensor:
         """Steps 2 to 4, for a batch. With gradients each operator costs about the same, whatever its size."""
         n_read = len(self.states)
-        start = v = torch.cat([x[:, list(self.states)], u], dim=1)
+        start = v = torch.cat(
+            [x.index_select(1, torch.tensor(self.states, dtype=torch.int64, device=x.device)), u], dim=1
+        )
         low, high = pad(low, (n_read, 0), value=-torch.inf), pad(high, (n_read, 0), value=torch.inf)
-        for _ in range(self.sweeps):
-            before, v = v, self._swept(v, low, high)
-            if torch.equal(v, before):
-                break
+        if self.sweeps:
+            v = self._swept(v, low, high)
         for place, (floors, ceilings) in self._limits_in_turn.items():
             floor = _affine(floors, v).max(dim=1, keepdim=True).values
             ceiling = _affine(ceilings, v).min(dim=1, keepdim=True).values
@@ -181,14 +176,20 @@ class Shield:
         return torch.where(moved.isfinite().all(dim=1, keepdim=True), moved, u)
 
     def _swept(self, v: Tensor, low: Tensor, high: Tensor) -> Tensor:
-        """Projected onto the sum of the broken sides, each weighted by its excess. An input at a limit stays there."""
-        beyond = _affine(self._steered_sides, v).relu()
-        slope = beyond @ like(self._steered_sides[:, :-1], v)
-        is_free = torch.where(slope > 0, v > low, v < high)
-        direction = slope * (like(np.append(np.zeros(len(self.states)), self.weights), v) * is_free)
-        descent = (direction * slope).sum(dim=1, keepdim=True)
-        length = (beyond * beyond).sum(dim=1, keepdim=True) / (descent + (descent == 0))
-        return torch.addcmul(v, length, direction, value=-1).clamp(low, high)
+        """Each sweep projects onto the sum of the broken sides, weighted by excess. An input at a limit stays there."""
+        steered = self._sides[self._sides[:, len(self.states) : -1].any(axis=1)]  # those that hold an input
+        normals, offsets = like(steered[:, :-1].copy(), v), like(steered[:, -1].copy(), v)
+        weights = like(np.append(np.zeros(len(self.states)), self.weights), v)
+        for _ in range(self.sweeps):
+            beyond = linear(v, normals, offsets).relu()
+            slope = beyond @ normals
+            direction = slope * (weights * torch.where(slope > 0, v > low, v < high))
+            descent = (direction * slope).sum(dim=1, keepdim=True)
+            length = (beyond * beyond).sum(dim=1, keepdim=True) / (descent + (descent == 0))
+            before, v = v, torch.addcmul(v, length, direction, value=-1).clamp(low, high)
+            if torch.equal(v, before):
+                break
+        return v
 
     def _harmless_share(self, start: Tensor, end: Tensor) -> Tensor:
         """(batch, 1): how much of the way leaves each row within its bounds, or no further out than at the start."""
@@ -199,7 +200,7 @@ class Shield:
 
 def like(array: np.ndarray, tensor: Tensor) -> Tensor:
     """The array in the tensor's dtype and on its device. In float64 on the CPU, as in rollouts, nothing is copied."""
-    return torch.as_tensor(array, dtype=tensor.dtype, device=tensor.device)
+    return torch.from_numpy(array).to(tensor)
 
 
 def _affine(functions: np.ndarray, v: Tensor) -> Tensor:
