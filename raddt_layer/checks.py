@@ -421,11 +421,6 @@ def box(stem: str, pair: np.ndarray) -> np.ndarray:
     return pair
 
 
-def range_of(stem: str, low: Any, high: Any, size: int) -> np.ndarray:
-    """(2, size): finite bounds, from the arguments `stem`_min and `stem`_max."""
-    return box(stem, bounds(stem, low, high, size))
-
-
 def states(x: Any, state_names: tuple[str, ...]) -> np.ndarray:
     """The argument `x`, an array or a tensor (..., states), as a float64 array."""
     array = np.asarray(x.detach().cpu().double() if hasattr(x, "detach") else x)

@@ -83,25 +83,26 @@ class JsonObject:
                 similar = difflib.get_close_matches(str(key), accepted, 1)
                 advice = f"did you mean {similar[0]!r}?" if similar else f"accepted are {', '.join(accepted)}"
                 raise ValueError(f"{self.name} has the unknown key {reprlib.repr(key)}: {hints.get(key, advice)}")
-        self._require(required)
+        for key in required:
+            if key not in self.values:
+                raise self._lacks(key)
         return self
 
     def has(self, *keys: str) -> bool:
         """Whether these optional keys, which mean something only together, are given. null counts as not given."""
-        is_given = any(self.values.get(key) is not None for key in keys)
-        if is_given:
-            self._require(keys)
-        return is_given
+        missing = [key for key in keys if self.values.get(key) is None]
+        if 0 < len(missing) < len(keys):
+            raise self._lacks(missing[0])
+        return not missing
 
     def __getitem__(self, key: str) -> Any:
         """The value as it is."""
-        self._require([key])
+        if key not in self.values:
+            raise self._lacks(key)
         return self.values[key]
 
-    def _require(self, keys: Collection[str]) -> None:
-        for key in keys:
-            if key not in self.values:
-                raise ValueError(f"{self.name} lacks the key {key!r}")
+    def _lacks(self, key: str) -> ValueError:
+        return ValueError(f"{self.name} lacks the key {key!r}")
 
     def part(self, key: str) -> "JsonObject":
         return JsonObject(self.label(key), self[key])

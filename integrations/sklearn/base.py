@@ -74,7 +74,7 @@ class BaseObliqueTree(BaseEstimator):
         tree = tree.replace(columns=None if takes_the_array else columns, **target_names)
         importances = permutation_importances(result.tree, columns, features, weight, seed)
 
-        self.__dict__ = vars(fitted)
+        self.__dict__ = fitted.__dict__
         self._labels = labels  # as text. scikit-learn keeps only those that were text
         self._columns = columns
         self.categories_ = [list(own.categories + own.pooled) if own.is_categorical else None for own in columns]

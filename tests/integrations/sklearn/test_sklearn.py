@@ -26,8 +26,8 @@ EXPECTED_FAILURES = {
 @pytest.fixture
 def brief_training(monkeypatch):
     """Every stage of a fit runs, but for few steps. On a tiny table these loops take the time, whatever the effort."""
-    monkeypatch.setattr("raddt_layer.training.teacher.boosting._ROUNDS", (3, 3))
-    monkeypatch.setattr("raddt_layer.training.teacher.boosting._RANKING_ROUNDS", 3)
+    monkeypatch.setattr("raddt_layer.training.teacher.members._ROUNDS", (3, 3))
+    monkeypatch.setattr("raddt_layer.training.teacher.screening._RANKING_ROUNDS", 3)
     monkeypatch.setattr("raddt_layer.training.teacher.members._LONGEST_CYCLE", (25, 25))
     monkeypatch.setattr("raddt_layer.training.search.search._QUICK_STEPS", 10)
 
