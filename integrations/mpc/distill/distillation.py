@@ -42,7 +42,7 @@ _LEAST_TREE_BYTES = 512  # for the first trees, where the safeguards alone are n
 _MOST_IMITATIONS = 10  # rounds of labelling and fitting
 _SMALL_IMITATIONS = 3  # after so many, a cost that is too high is left to descent
 _IMITATION_GROWTH = 3  # the factor on the leaves, after an imitation has passed bounds
-_MORE_SEARCHES = 3  # from an effort of 1: where one finds a small overshoot, another may find a large one
+_MORE_SEARCHES = 3  # where one finds a small overshoot, another may find a large one
 _NEGLIGIBLE_OVERSHOOT = 1e-4
 _NEARLY_IMITATED = 2  # times the safe miss: then more labels may be enough
 _SIZES = (4, 6, 8, 12, 16, 24, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024)  # the leaves of each tree
@@ -205,7 +205,6 @@ class Distiller:
         costed = starts[: max(round(effort * len(starts)), _FEWEST_COSTED_STARTS)]
         self.judge = Judge(trial, scenarios, tolerance) if self._is_linear else FrugalJudge(trial, tolerance, costed)
         self._tunings_left = _MOST_TUNINGS
-        self._more_searches = round(_MORE_SEARCHES * min(effort, 1))  # since no effort makes a search itself cheap
 
     def steps(self) -> Iterator[None]:
         labels, judge, formulation = self._sampler.labels, self.judge, self._trial.formulation
@@ -253,7 +252,7 @@ class Distiller:
                 if least_cost_miss > (_NEARLY_IMITATED if round_number < _SMALL_IMITATIONS - 1 else 1):
                     return
                 latest = self._searched(latest)
-                for _ in range(self._more_searches):
+                for _ in range(_MORE_SEARCHES):
                     if judge.miss(latest) <= 1 and latest.faults.overshoot > _NEGLIGIBLE_OVERSHOOT:
                         latest = self._searched(latest)
                 if judge.miss(latest) <= 1:

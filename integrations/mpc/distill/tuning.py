@@ -171,7 +171,7 @@ class Tuner:
         self._trial, self._formulation = trial, trial.formulation
         self._states, self._effort, self._rng = states, effort, rng
         self._usual = Starts.unexcused(starts, trial.formulation)
-        self.hard = self._usual.take(slice(0))
+        self.hard = self._usual.take(slice(0))  # those that a search has found
 
     @torch.inference_mode(False)  # whatever the caller's mode, descent needs gradients
     @torch.enable_grad()
@@ -181,7 +181,8 @@ class Tuner:
         """With trees of the same shapes. The more often those have passed bounds, the more careful it is."""
         law = controller.trainable(self._states).float().train()
         scheduler = AlphaScheduler(law, self._n_steps(way), start=_ALPHAS[0], end=_ALPHAS[1])
-        for _ in self.descend(law.values, law.parameters(), law_of(controller).safeguards, way, _CAUTIONS[n_failures]):
+        caution = _CAUTIONS[min(n_failures, len(_CAUTIONS) - 1)]
+        for _ in self.descend(law.values, law.parameters(), law_of(controller).safeguards, way, caution):
             scheduler.step()
         return law.freeze()
 

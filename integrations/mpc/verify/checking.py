@@ -111,10 +111,9 @@ def check_controller(
         _NO_ESTIMATOR: needs_estimator,
         _ON_THE_PLANT: plant is not None,
     }
-    caveats = (text for text, applies in remarks.items() if applies)
-    report = make_report(controller, problem, trial, tolerance, rng, other_plant)
-    claims_on = _PASSED_PROBLEM if plant is None else _NOT_THE_PLANT
-    return replace(report, _claims_on=claims_on, _remarks=(*report._remarks, *caveats))
+    caveats = tuple(text for text, applies in remarks.items() if applies)
+    report = make_report(controller, problem, trial, tolerance, rng, other_plant, caveats)
+    return replace(report, _claims_on=_PASSED_PROBLEM if plant is None else _NOT_THE_PLANT)
 
 
 def make_report(
@@ -124,6 +123,7 @@ def make_report(
     tolerance: Tolerance,
     rng: np.random.Generator,
     plant: TruePlant | None = None,
+    caveats: tuple[str, ...] = (),
     obstacle: str | None = None,
 ) -> Report:
     """The `trial` is one of the `problem`, on fresh states. `obstacle` says why there is no shield that is proved."""
@@ -171,7 +171,7 @@ def make_report(
         _problem=problem,
         _paths={} if responses else shown_paths(trial, controller),
         _responses=responses,
-        _remarks=tuple(remarks),
+        _remarks=(*remarks, *caveats),
         _summary=f"{summary(worst, formulation.has_law)} {shared}".strip(),
     )
 
