@@ -238,7 +238,7 @@ class Poisson(Loss):
 
     def check_targets(self, y: np.ndarray, names: Sequence[str] | None = None) -> None:
         remedy = "correct or drop such rows, or use loss='squared_error'"
-        checks.refuse_targets(y, y < 0, names, "be at least 0 with loss='poisson', got", remedy)
+        checks.refuse_targets(y, y < 0, names, "not be negative with loss='poisson', got", remedy)
         if not y.any(axis=0).all():
             raise ValueError("y must not be all 0 with loss='poisson', got such a column: use loss='squared_error'")
 

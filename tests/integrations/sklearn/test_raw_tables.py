@@ -82,7 +82,7 @@ def test_a_gap_in_the_target_names_its_column(estimator, y):
         estimator().fit(TABLE[:3], pd.Series(y, name="price"))
 
 
-@pytest.mark.parametrize(("loss", "bad", "message"), [("poisson", -1, "be at least 0"), ("gamma", 0, "be positive")])
+@pytest.mark.parametrize(("loss", "bad", "message"), [("poisson", -1, "not be negative"), ("gamma", 0, "be positive")])
 def test_a_target_outside_the_range_of_the_loss_names_its_column(loss, bad, message):
     with pytest.raises(ValueError, match=f"'visits', must {message}.*in row 1: correct or drop"):
         ObliqueTreeRegressor(loss=loss).fit(TABLE[:3], pd.Series([1, bad, 2], name="visits"))
