@@ -237,7 +237,7 @@ class Poisson(Loss):
         return y - mean, mean
 
     def check_targets(self, y: np.ndarray, names: Sequence[str] | None = None) -> None:
-        remedy = "correct or drop such rows, or use loss='squared_error'"
+        remedy = "correct or drop such rows, as a count is at least 0, or use loss='squared_error'"
         checks.refuse_targets(y, y < 0, names, "not be negative with loss='poisson', got", remedy)
         if not y.any(axis=0).all():
             raise ValueError("y must not be all 0 with loss='poisson', got such a column: use loss='squared_error'")
