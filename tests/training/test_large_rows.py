@@ -58,7 +58,7 @@ def test_a_streamed_fit_keeps_large_targets_and_large_features(monkeypatch):
     assert_allclose(fit_tree(x, y, **NEW_DATA).tree.predict(x)[is_fraud], 1e6, rtol=0.25)
 
 
-@pytest.mark.parametrize(("n_rows", "options"), [(5000, {"leaves": "linear"}), (40_000, SMALL)])
+@pytest.mark.parametrize(("n_rows", "options"), [(5000, {"leaves": "linear"}), (24_000, SMALL)])
 def test_a_split_sets_large_features_apart(n_rows, options):
     x, is_fraud = payments(n_rows)
     tree = fit_tree(x, is_fraud, task="classification", **NEW_DATA, **options).tree

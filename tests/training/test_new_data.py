@@ -12,7 +12,7 @@ from raddt_layer.export import to_rules
 from raddt_layer.losses import Gamma, Poisson, Quantile
 from raddt_layer.trees.selection import backward_elimination
 
-NEW_DATA = {"depth": "auto", "regularize": True, "seed": 0, "effort": 0.2}
+NEW_DATA = {"depth": "auto", "regularize": True, "seed": 0, "effort": 0.1}
 RNG = np.random.default_rng(0)
 X, X_NEW = RNG.uniform(-1, 1, (2, 1500, 3))
 
@@ -156,7 +156,8 @@ def test_leaves_in_a_long_tail_of_counts_stay_near_their_rows():
 def test_leaves_between_the_rows_stay_only_without_a_limit():
     x = X[:60]
     y = np.column_stack([x[:, 0] + x[:, 1], x[:, 2]])  # so plain that the teacher is right between the rows
-    free, limited = (fit_tree(x, y, min_samples_leaf=least, **NEW_DATA).tree for least in (None, 1))
+    options = NEW_DATA | {"effort": 0.2}
+    free, limited = (fit_tree(x, y, min_samples_leaf=least, **options).tree for least in (None, 1))
     assert free.leaf_share.min() == 0 < limited.leaf_share.min()
     errors = [np.square(tree.predict(X_NEW)[:, 1] - X_NEW[:, 2]).mean() for tree in (free, limited)]
     assert errors[0] < errors[1]

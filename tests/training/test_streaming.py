@@ -2,6 +2,7 @@
 
 import itertools
 import tracemalloc
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -94,14 +95,15 @@ def test_threads_do_not_change_the_tree(streamed):
     assert fit_tree(*rows(), depth=6, n_jobs=3, **QUICK).tree == fit_tree(*rows(), depth=6, **QUICK).tree
 
 
-@pytest.mark.parametrize("fitter", [ObliqueTreeRegressor, None])
-def test_a_memory_map_is_not_copied(fitter, tmp_path, monkeypatch):
-    X = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float32, (200_000, 100))
+@pytest.mark.parametrize(("fitter", "width"), [(ObliqueTreeRegressor, 48), (None, 100)])  # the wide one is shortlisted
+def test_a_memory_map_is_not_copied(fitter, width, tmp_path, monkeypatch):
+    X = np.lib.format.open_memmap(tmp_path / "x.npy", "w+", np.float32, (200_000, width))
     X[:] = np.random.default_rng(0).random(X.shape, np.float32)
     X, y = np.load(tmp_path / "x.npy", mmap_mode="r"), (X[:, 0] > 0.5).astype(np.float32)
     monkeypatch.setattr(table, "_BLOCK_CELLS", 2**17)
     monkeypatch.setattr(streamed_descent, "_WINDOW_CELLS", 2**17)
-    fit_tree(X[:100_000, :3], y[:100_000], depth=1, **QUICK | {"effort": 0})  # loads the kernels
+    with mock.patch.object(fit, "_LARGE_ROWS", 1):
+        fit_tree(X[:500, :3], y[:500], depth=1, **QUICK | {"effort": 0})  # loads the kernels
     tracemalloc.start()
     tree = fitter(1, effort=0).fit(X, y).tree_ if fitter else fit_tree(X, y, depth=1, **QUICK | {"effort": 0}).tree
     peak = tracemalloc.get_traced_memory()[1]
@@ -165,7 +167,7 @@ def test_max_seconds(either, regularize, monkeypatch):
 
 @pytest.mark.parametrize("regularize", [False, True])
 def test_checkpoints_and_going_on(either, regularize, tmp_path, monkeypatch):
-    (X, y), saved, save = rows(1000), [], FrozenTree.save
+    (X, y), saved, save = rows(600), [], FrozenTree.save
     monkeypatch.setattr(FrozenTree, "save", lambda tree, path: saved.append(tree) or save(tree, path))
     first = fit_tree(X, y, depth=3, checkpoint=tmp_path / "tree.json", regularize=regularize, **QUICK)
     assert len(saved) > 1

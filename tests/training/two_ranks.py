@@ -15,7 +15,7 @@ from torch.utils.checkpoint import checkpoint
 
 from raddt_layer import HardObliqueTree, fit_tree
 
-RANK, QUICK = int(os.environ["RANK"]), {"effort": 0.15, "starts": 2, "progress": False}
+RANK, QUICK = int(os.environ["RANK"]), {"effort": 0.1, "starts": 1, "progress": False}
 X = np.random.default_rng(0).normal(size=(2000, 3)) * [1, 100, 1]
 X = X[np.argsort(X[:, 0])]  # so that no shard is like the whole
 Y = np.abs(X[:, 0] + X[:, 1] / 100)

@@ -28,7 +28,7 @@ _MOST_GROWTH = 10  # of those limits with effort: passes over the rows cannot be
 _TRAINING_PER_HELD_OUT_ROW = 5
 _NEIGHBOURS_LEVELS = 0.3  # the chance that a mixed row takes a category from its neighbour
 
-_NEIGHBOURS = 2
+_NEIGHBOURS = 2  # toward which a row is moved
 # Neighbours are sought in a random block of rows. That is cheap, and gives a row other neighbours each time.
 _MOST_BLOCK_ROWS = 512
 _LEAST_BLOCKS = 4  # a block has at most one in this many of the rows
