@@ -65,8 +65,8 @@ def has_image(space: spaces.Space[Any]) -> bool:
 
 def _options(space: Any) -> list[range]:
     """For each entry of a Discrete or MultiDiscrete."""
-    counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec)
-    return [range(start, start + count) for start, count in zip(np.ravel(space.start), counts, strict=True)]
+    counts = np.ravel(space.n if isinstance(space, spaces.Discrete) else space.nvec).tolist()
+    return [range(start, start + count) for start, count in zip(np.ravel(space.start).tolist(), counts, strict=True)]
 
 
 def entry_names(name: str, count: int) -> list[str]:

@@ -71,7 +71,7 @@ def find(model: BaseAlgorithm, given: Any, env: Any = None, raw_env: VecEnv | No
     else:
         raise ValueError(f"vec_normalize must be a VecNormalize, False or None, got {given!r}")
     space = model.observation_space
-    expected = dict(space.spaces) if isinstance(space, Dict) else {None: space}
+    expected: dict[Any, Any] = dict(space.spaces) if isinstance(space, Dict) else {None: space}
     shapes = {key: moments.mean.shape for key, moments in _moments(statistics).items()}
     if any(key not in expected or shape != expected[key].shape for key, shape in shapes.items()):
         raise ValueError(

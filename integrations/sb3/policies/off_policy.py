@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 import torch
-from gymnasium.spaces import Box, Discrete
+from gymnasium.spaces import Discrete
 from stable_baselines3.common.policies import BasePolicy
-from stable_baselines3.common.torch_layers import FlattenExtractor, create_mlp
+from stable_baselines3.common.torch_layers import create_mlp
 from stable_baselines3.dqn.policies import DQNPolicy, QNetwork
 from stable_baselines3.sac import policies as sac
 from stable_baselines3.td3 import policies as td3
@@ -148,8 +148,8 @@ class PolicyWithCritics(TreePolicyBase):
 
     def _build(self, lr_schedule: Any) -> None:
         super()._build(lr_schedule)  # type: ignore[misc]  # that of SB3's policy
-        if isinstance(self, td3.TD3Policy):
-            self.tree_head.followers.append(self.actor_target.head)
+        if (target := getattr(self, "actor_target", None)) is not None:  # TD3's
+            self.tree_head.followers.append(target.head)
         per_leaf = [self.actor.leaf_log_std] if isinstance(self.actor, SACActor) else []
         self.actor.optimizer = self._tree_optimizer(self.actor, lr_schedule(1), per_leaf)
         for critic in (self.critic, self.critic_target):
@@ -206,17 +206,6 @@ class TreeQNetwork(QNetwork):
         self.head = head
         self.q_net = nn.Sequential(*create_mlp(self.features_dim, 2, self.net_arch, self.activation_fn))  # V and scale
 
-    def acts_as_in_training(self) -> bool:
-        """Whether any part that chooses the action is in `train()`. The MLP is none of them."""
-        return self.head.training or any(module.training for module in self.features_extractor.modules())
-
-    def extract_features(self, obs: Any, features_extractor: Any) -> Tensor:
-        """Flat observations are their own features."""
-        is_flat = isinstance(self.observation_space, Box) and obs.ndim == 2
-        if is_flat and type(features_extractor) is FlattenExtractor:
-            return obs.float()
-        return super().extract_features(obs, features_extractor)
-
     def forward(self, obs: Any) -> Tensor:
         features = self.extract_features(obs, self.features_extractor)
         head = self.head
@@ -263,8 +252,3 @@ class TreeDQNPolicy(TreePolicyBase, DQNPolicy):  # type: ignore[misc]  # its `_p
         super()._build(lr_schedule)
         self.q_net.head.followers.append(self.q_net_target.head)
         self.optimizer = self._tree_optimizer(self.q_net, lr_schedule(1))
-
-    def set_training_mode(self, mode: bool) -> None:
-        """`predict` asks for evaluation at every step. Reading the modes is much quicker than setting them."""
-        if mode or self.training or self.q_net.acts_as_in_training():
-            super().set_training_mode(mode)

@@ -2,7 +2,7 @@
 
 import math
 import warnings
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import torch
@@ -83,11 +83,14 @@ class MixturePolicy(TreePolicyBase):
     """An actor that draws a leaf and then that leaf's action. It comes before an actor-critic policy of SB3's."""
 
     action_net: Any  # a Head
-    mlp_extractor: Any
     alpha_range = (1.0, 10.0)  # a mixture nears its hard tree sooner than a blend, and sharper splits stop learning
     _rates = (10.0, 30.0, 10.0)
     _warmup_and_ramp = (4096, 100_000)
     _head_path, _extractor_path = "action_net", "pi_features_extractor"
+
+    if TYPE_CHECKING:  # SB3's policy sets more attributes
+
+        def __getattr__(self, name: str) -> Any: ...
 
     def _prepare(self, action_space: Any, options: dict[str, Any]) -> None:
         self._mapping = spaces.output_map(action_space)
