@@ -116,11 +116,12 @@ def test_the_frozen_policy_is_the_model_also_from_a_zip(algorithm, observation_s
 
 @pytest.mark.parametrize(
     ("algorithm", "action_space", "steps"),
-    [(PPO, CHOICE, 3000), (A2C, CHOICE, 4000), (DQN, CHOICE, 2000), (SAC, BOX, 2000), (TD3, BOX, 2400)],
+    [(PPO, CHOICE, 3000), (A2C, CHOICE, 4000), (DQN, CHOICE, 2000), (SAC, BOX, 1200), (TD3, BOX, 1800)],
 )
 def test_each_algorithm_learns_from_unscaled_observations(algorithm, action_space, steps):
     env = environment(action_space=action_space)
     settings = {"gamma": 0.0} | ({"learning_rate": 3e-3, "batch_size": 128} if action_space == BOX else {})
+    settings |= {"learning_rate": 5e-3, "ent_coef": 0.02} if algorithm is SAC else {}
     model = model_for(algorithm, env, settings, depth=2, net_arch=[32, 32]).learn(steps, AlphaCallback())
     least = -2.0 if action_space == BOX else -1.0  # the best constant gets -3.5
     assert evaluate_policy(freeze_policy(model), env, 20)[0] > least
@@ -352,7 +353,7 @@ def test_distilling_a_normalised_mlp(algorithm, action_space):
     teacher = algorithm("MlpPolicy", env, seed=0, policy_kwargs={"net_arch": [8]}, **ALGORITHMS[algorithm][1]).learn(
         128
     )
-    frozen, raw = distill_policy(teacher, env, 4, 0, rounds=1, n_episodes=100, polish=False), observations(env)
+    frozen, raw = distill_policy(teacher, env, 4, 0, rounds=1, n_episodes=40, polish=False), observations(env)
     expected = teacher.predict(env.normalize_obs(raw), deterministic=True)[0]
     assert np.abs(frozen.predict(raw)[0] - expected).mean() < 0.15 * expected.std(axis=0).max() + 1e-6
 

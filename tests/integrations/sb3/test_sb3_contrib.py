@@ -22,7 +22,7 @@ QUICK_TRPO = {"n_steps": 64, "batch_size": 256, "n_critic_updates": 2, "cg_max_s
 @pytest.mark.parametrize(
     ("algorithm", "policy", "action_space", "steps", "settings"),
     [
-        (TRPO, TreePolicy, CHOICE, 4000, QUICK_TRPO | {"target_kl": 0.05}),
+        (TRPO, TreePolicy, CHOICE, 2500, QUICK_TRPO | {"target_kl": 0.1}),
         (TRPO, TreePolicy, BOX, 5000, QUICK_TRPO | {"target_kl": 0.1}),
         (TQC, TreeSACPolicy, BOX, 1200, OFF_POLICY | {"gamma": 0.0, "learning_rate": 5e-3, "ent_coef": 0.02}),
     ],

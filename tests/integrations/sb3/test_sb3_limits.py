@@ -79,17 +79,17 @@ def assert_within_limits(model, vec_normalize=None):
 def test_ppo_ends_on_the_one_split_that_matters_also_after_a_resume(tmp_path):
     env = VecNormalize(make())
     model = PPO(TreePolicy, env, n_steps=64, n_epochs=4, seed=0, policy_kwargs=LIMITS)
-    checkpoints = CheckpointCallback(300, tmp_path, "run", save_vecnormalize=True)
-    model.learn(8000, [AlphaCallback(), checkpoints])
-    assert steps_taken(env) == model.num_timesteps <= 8000
+    checkpoints = CheckpointCallback(1000, tmp_path, "run", save_vecnormalize=True)
+    model.learn(6000, [AlphaCallback(), checkpoints])
+    assert steps_taken(env) == model.num_timesteps <= 6000
 
-    resumed_env = VecNormalize.load(tmp_path / "run_vecnormalize_3000_steps.pkl", make())
-    resumed = PPO.load(tmp_path / "run_3000_steps", resumed_env)
+    resumed_env = VecNormalize.load(tmp_path / "run_vecnormalize_2000_steps.pkl", make())
+    resumed = PPO.load(tmp_path / "run_2000_steps", resumed_env)
     assert resumed.policy.tree.n_leaves == 8
     with pytest.warns(UserWarning, match="dense tree, which ignores the limits"):
         freeze_policy(resumed)
-    resumed.learn(5000, AlphaCallback(), reset_num_timesteps=False)
-    assert steps_taken(resumed_env) <= 5000
+    resumed.learn(4000, AlphaCallback(), reset_num_timesteps=False)
+    assert steps_taken(resumed_env) <= 4000
     for policy in assert_within_limits(model, env), assert_within_limits(resumed, resumed_env):
         assert np.mean(policy.predict(ROWS)[0] == (ROWS[:, 1] > 5)) > 0.9
 

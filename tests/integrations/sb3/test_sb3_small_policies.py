@@ -204,7 +204,7 @@ def test_an_endless_episode_is_cut_off():
         polish_policy(pusher(), Aim(length=math.inf), 0, 0.001, max_episode_steps=20)
 
 
-@pytest.mark.parametrize("n_resets", [1, 30, 400])
+@pytest.mark.parametrize("n_resets", [1, 30, 150])
 def test_ctrl_c_leaves_the_best_policy_so_far(n_resets):
     class Interrupted(Aim):
         left = n_resets

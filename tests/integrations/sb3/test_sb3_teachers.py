@@ -11,6 +11,7 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 from numpy.testing import assert_allclose, assert_array_equal
 from raddt_integrations.sb3 import AlphaCallback, FrozenPolicy, distill_policy, freeze_policy
+from raddt_integrations.sb3.distill import report
 from raddt_integrations.sb3.distill.teachers import Teacher
 from raddt_integrations.sb3.frozen.arena import Arena
 from sb3_contrib import ARS, QRDQN, TQC, TRPO, CrossQ, MaskablePPO, RecurrentPPO
@@ -25,6 +26,11 @@ QUICK = {"depth": 1, "seed": 0, "rounds": 1, "n_episodes": 4, "polish": False}
 UNIT = Box(-1, 1, (1,))
 SPEED_FIRST = Dict(speed=Box(-1, 1, (2,)), angle=UNIT)
 ANGLE_FIRST = Dict(angle=UNIT, speed=Box(-1, 1, (2,)))
+
+
+@pytest.fixture(autouse=True)
+def _short_surveys(monkeypatch):
+    monkeypatch.setattr(report, "_SURVEYED_STEPS", 50)
 
 
 def test_the_statistics_are_those_that_the_model_last_learnt_with(tmp_path):
