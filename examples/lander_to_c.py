@@ -57,6 +57,7 @@ def main(folder, steps=400_000, effort=1.0, episodes=20):
     tree = distill_policy(teacher, teacher.get_env(), depth=4, seed=0, leaves="linear", effort=effort, **names).tree
 
     folder.mkdir(parents=True, exist_ok=True)
+    tree.save(folder / "lander.json")
     plot_tree(tree, max_depth=3).figure.savefig(folder / "lander.png")
     predict = compile_tree(tree, folder)
     env = gym.make(ENV)

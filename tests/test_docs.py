@@ -193,21 +193,45 @@ def test_nonlinear_mpc(capsys):
 
 
 @pytest.mark.filterwarnings("ignore:the tree falls well short")
-def test_lander_to_c(tmp_path, capsys):
+def test_lander_to_c(tmp_path, capsys, saved):
+    """So short a run does not land, but the C must fly as the tree does."""
+    import gymnasium as gym
+
+    from raddt_layer import FrozenTree
+
     runpy.run_path(str(ROOT / "examples/lander_to_c.py"))["main"](tmp_path, steps=1, effort=0.001, episodes=1)
-    assert re.search(r"mean return -?\d+", capsys.readouterr().out)
-    assert (tmp_path / "lander.png").exists()
+    tree, env = FrozenTree.load(tmp_path / "lander.json"), gym.make("LunarLander-v3")
+    observation, _ = env.reset(seed=1000)
+    actions, total, ends = [], 0, [False]
+    while not any(ends):
+        actions.append(int(tree.predict(observation)[0]))
+        observation, reward, *ends, _ = env.step(actions[-1])
+        total += reward
+    assert len(set(actions)) > 1
+    assert float(re.search(r"mean return (-?\d+)", capsys.readouterr().out)[1]) == pytest.approx(total, abs=0.5)
+    assert any("climb" in text.get_text() for text in saved["lander.png"][0].texts)
 
 
 @pytest.mark.filterwarnings("ignore:the tree falls well short")
 def test_small_landers(tmp_path, capsys, saved):
-    runpy.run_path(str(ROOT / "examples/lander_rules.py"))["main"](effort=0.005)
+    def report_in(out):
+        return map(float, re.search(r"return: (\S+) .* teacher: (\S+); leaves: (\d+); weights: (\d+)", out).groups())
+
+    runpy.run_path(str(ROOT / "examples/lander_rules.py"))["main"](effort=0.02)
     out = capsys.readouterr().out
+    student, teacher, n_leaves, n_weights = report_in(out)
+    assert teacher > 150
+    assert student > -50  # random actions get about -180
     assert "action = main engine" in out
-    assert len(out.splitlines()) <= 25
+    assert out.count("action = ") == n_leaves <= 8
+    assert n_weights <= 2 * (n_leaves - 1)
+
     example = runpy.run_path(str(ROOT / "examples/return_against_size.py"))
     example["main"](tmp_path / "sizes.png", sizes=[(2, 1)], effort=0.002)
-    assert [text.get_text() for text in saved["sizes.png"][0].texts] == ["2 / 1"]
+    student, teacher, _, n_weights = report_in(capsys.readouterr().out)
+    (axes,) = saved["sizes.png"]
+    assert [(text.get_text(), text.xy) for text in axes.texts] == [("2 / 1", pytest.approx((n_weights, student), 1e-4))]
+    assert_allclose(curve(axes, "teacher"), teacher, rtol=1e-4)
 
 
 def test_text_head(tmp_path, capsys):
