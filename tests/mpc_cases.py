@@ -35,11 +35,16 @@ def distilled(name, shield=True):
         return distill_mpc(problem(name), seed=0, effort=effort, max_bytes=4000, shield=shield, progress=False)
 
 
+def without_report(problem, **options):
+    """The controller alone. Its report would take longer."""
+    with mock.patch(f"{distill_mpc.__module__}.make_report"):
+        return distill_mpc(problem, 0, **options).controller
+
+
 @cache
 def rough_controller(name, shield=True):
-    """A small one from one round, which is far from exact. The report, which takes longer, is left out."""
-    with mock.patch(f"{distill_mpc.__module__}.make_report"):
-        return distill_mpc(problem(name), 0, effort=0.03, max_bytes=700, shield=shield, **ONE_ROUND).controller
+    """A small one from one round, which is far from exact."""
+    return without_report(problem(name), effort=0.03, max_bytes=700, shield=shield, **ONE_ROUND)
 
 
 def states_for(controller, count=2000):

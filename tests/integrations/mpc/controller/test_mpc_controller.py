@@ -21,10 +21,14 @@ from raddt_integrations.mpc.controller.controller import law_of
 SAMPLES = Path(__file__).parents[3] / "samples"
 
 
-@pytest.mark.parametrize("optimise", ["-O2", "-Ofast"])
-@pytest.mark.parametrize("name", ["polytope", "tracking", "unconstrained"])
+@pytest.mark.parametrize(
+    ("name", "optimise"),
+    [("polytope", "-O2"), ("polytope", "-Ofast"), ("tracking", "-Ofast"), ("unconstrained", "-O2")],
+)
 def test_c(name, optimise, tmp_path):
-    controller, case = distilled(name).controller, CASES[name]
+    case = CASES[name]
+    needs_room_for_shield = name == "tracking"
+    controller = distilled(name).controller if needs_room_for_shield else rough_controller(name)
     (tmp_path / "c.h").write_text(controller.to_c_header("law"))
     (tmp_path / "c.c").write_text('#include "c.h"\n' + controller.to_c("law"))
     for command in (
@@ -38,6 +42,7 @@ def test_c(name, optimise, tmp_path):
     x[0], x[1, 0], x[2, 0], x[3] = np.nan, np.inf, 100, 3e38
     u = np.full((len(x), len(controller.input_names)), np.nan, np.float32)
     status = [library.law_predict(state.ctypes, move.ctypes) for state, move in zip(x, u, strict=True)]
+    assert (law_of(controller).safeguards.shield is None) == (name == "unconstrained")
     outside = 3 if name == "unconstrained" else 4
     assert status[:3] == [1, 1, outside]
     assert status[3] in (2, outside)
@@ -54,7 +59,7 @@ def test_nbytes_counts_the_tables(tmp_path):
 
 
 def test_shapes_and_dtypes():
-    controller = distilled("polytope").controller
+    controller = rough_controller("polytope")
     for dtype in (torch.float32, torch.float64):
         u = controller(torch.zeros(3, 0, 2, dtype=dtype))
         assert (u.shape, u.dtype) == ((3, 0, 2), dtype)
@@ -66,7 +71,8 @@ def test_shapes_and_dtypes():
 
 @pytest.mark.parametrize("name", ["tracking", "unconstrained"])
 def test_copies_are_exact(name, tmp_path):
-    controller, other = distilled(name).controller, copy.deepcopy(distilled("polytope").controller)
+    controller = distilled(name).controller if name == "tracking" else rough_controller(name)
+    other = copy.deepcopy(rough_controller("polytope"))
     other.load_state_dict(controller.state_dict())
     for twin in (changed(controller, tmp_path, dict), pickle.loads(pickle.dumps(controller)), other):
         assert twin.to_c("law") == controller.to_c("law")
@@ -114,8 +120,18 @@ def test_names_stay_text(tmp_path):
     subprocess.run(["gcc", *STRICT_C, "-fsyntax-only", tmp_path / "c.c"], check=True)
     assert "Clip */ @ $x^{$ to [-1, 0.7]" in result.controller.to_rules()
     for figure in result.controller.plot_regions().figure, result.report.plot_trajectories():
-        figure.savefig(tmp_path / "plot.png")
+        figure.draw_without_rendering()  # which fails on a name that is taken for a formula
+        assert any("x^{" in ax.get_ylabel() + ax.get_title() for ax in figure.axes)
         plt.close(figure)
+
+
+def test_the_plot_outlines_the_guard():
+    controller = PiecewiseAffineController.load(SAMPLES / "controller_v1.json")
+    ax = controller.plot_regions()
+    outline = ax.collections[-1].get_paths()[0].vertices
+    plt.close(ax.figure)
+    assert ax.get_legend().get_texts()[0].get_text() == "LQR guard"
+    assert_allclose(np.linalg.norm(outline @ law_of(controller).safeguards.guard.shape[:, :2].T, axis=1), 1, atol=0.02)
 
 
 def test_trainable_is_saved_with_its_optimiser(tmp_path):

@@ -68,7 +68,7 @@ def test_repeated_numbers_take_one_byte_but_in_the_domain():
 @pytest.mark.parametrize("name", OPTIONS)
 def test_c_agrees_with_python_in_absolute_units(name, tmp_path):
     controller, u_values = made(**OPTIONS[name]), OPTIONS[name].get("u_values")
-    library = compiled(controller, tmp_path)
+    library = compiled(controller, tmp_path, "-O0")
     assert library.law_self_test() == 0
     assert table_bytes(controller, tmp_path) == controller.nbytes
 

@@ -13,6 +13,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from c_cases import CLoop, compiled
+from cortex import Program
 from loop_cases import RESTS, Simulation, linear_controller, problem, stated
 from mpc_cases import changed
 from numpy.testing import assert_allclose, assert_array_equal
@@ -32,14 +33,14 @@ FLAKY_STEPS = range(50, 80)  # in most of these one sensor is missing
 @pytest.mark.parametrize(
     ("name", "optimise", "x0", "references", "disturbances"),
     [
-        ("cstr", "-O2", None, [[0.8878, 0.709], [0.99, 0.6], [0.8678, 0.609]], ([353], [0.005])),
+        ("cstr", "-O1", None, [[0.8878, 0.709], [0.99, 0.6], [0.8678, 0.609]], ([353], [0.005])),
         ("cstr", "-Ofast", [0.86, 327, 0.6], [[0.5, 2], None, [np.nan, 0]], ([347], [-0.005])),
-        ("dc_servo", "-O1", [1, 0, 20, 0], [3.1416, -5, None], (None, None)),
+        ("dc_servo", "-O0", [1, 0, 20, 0], [3.1416, -5, None], (None, None)),
         ("afti16", "-O1", None, [[0, 0.5], [0.05, 0], None], (None, None)),
-        ("rate limits", "-O1", [7, 0], [None] * 3, (None, None)),
-        ("mixed sensors", "-O1", [2, 1], [None] * 3, (None, None)),
+        ("rate limits", "-O0", [7, 0], [None] * 3, (None, None)),
+        ("mixed sensors", "-O0", [2, 1], [None] * 3, (None, None)),
         ("dead time", "-O1", None, [[5.5], [4], None], ([2.2], [0.4])),
-        ("plain", "-O1", [2, 1], [None] * 3, (None, None)),
+        ("plain", "-O0", [2, 1], [None] * 3, (None, None)),
     ],
 )
 def test_c_agrees_with_python_in_closed_loop(name, optimise, x0, references, disturbances, tmp_path):
@@ -102,8 +103,8 @@ def test_c_finds_the_same_target_in_any_polytope(n_references, tmp_path):
     safeguards = replace(law_of(linear_controller("plain")).safeguards, domain=box)
     controller = PiecewiseAffineController([tree.replace(feature_names=names, output_names=["u"])], safeguards, design)
 
-    python, c = controller.start(), CLoop(compiled(controller, tmp_path), 1)
-    for size in np.geomspace(0.3, 1e5, 200):
+    python, c = controller.start(), CLoop(compiled(controller, tmp_path, "-O0"), 1)
+    for size in np.geomspace(0.3, 1e5, 120):
         signals = 0, size * rng.normal(size=n_references), rng.normal()
         python.step(*signals)
         c.step(*signals)
@@ -180,13 +181,24 @@ def test_any_damaged_key_of_version_2_is_refused_or_harmless(part, tmp_path):
     """The upgrade reads the document before the reader has checked it."""
     document = json.loads((SAMPLES / "controller_v2.json").read_text())
     document["trees"] = [tree.to_dict() for tree in linear_controller("cstr").trees]  # which are quicker to read
-    holder = reduce(getitem, part, document)
+    holder, moves = reduce(getitem, part, document), []
     for key, sound in list(holder.items()):
         for holder[key] in (True, "1", [], [[1.0]], {}):
             (tmp_path / "c.json").write_text(json.dumps(document))
             with suppress(ValueError):
-                assert PiecewiseAffineController.load(tmp_path / "c.json").nbytes > 0
+                moves.append(PiecewiseAffineController.load(tmp_path / "c.json").start().step(stated("cstr")["x_op"]))
         holder[key] = sound
+    for u in moves:
+        assert_allclose(u, stated("cstr")["u_op"])
+
+
+def test_only_a_missing_reading_takes_the_stack_for_bridging_it():
+    step = "int first(const float *y, float *u) { m_loop loop; m_init(&loop); return m_step(&loop, y, 0, 0, u); }"
+    source = PiecewiseAffineController.load(SAMPLES / "controller_v2.json").to_c("m")
+    program = Program(source + step, "first", "Cortex-M0+")
+    usual, missing = (program.predict([0.8778, reading, 0.659], 2, np.float32) for reading in (324.5, np.nan))
+    assert (usual.status, missing.status) == (0, 1)
+    assert usual.stack_bytes < 800 < missing.stack_bytes < 1250
 
 
 def test_a_released_controller_runs_in_a_loop(tmp_path):

@@ -2,14 +2,14 @@
 
 import json
 import pickle
-from pathlib import Path
 
 import casadi
 import control
 import numpy as np
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
+from loop_cases import PLANTS, problem, stated
 from mpc_cases import BOUNDED, MASS
 from numpy.testing import assert_allclose, assert_array_equal
 from raddt_integrations.mpc import LinearMPC
@@ -19,17 +19,9 @@ from raddt_integrations.mpc.problem.runaway import RunawaySolver
 from raddt_integrations.mpc.verify.proofs.claims import _local_stability
 from scipy import linalg, signal
 
-FOLDER = Path(__file__).parents[4] / "benchmarks/mpc_problems"
-
-
-def published(name):
-    document = json.loads((FOLDER / f"{name}.json").read_text(encoding="utf-8"))
-    return {key: value for key, value in document.items() if key not in ("name", "source")}
-
-
-SERVO = published("dc_servo")
-AIRCRAFT = published("afti16")
-REACTOR = published("cstr")
+SERVO = stated("dc_servo")
+AIRCRAFT = stated("afti16")
+REACTOR = stated("cstr")
 CASES = {
     "servo": SERVO,
     "aircraft": AIRCRAFT,
@@ -135,7 +127,6 @@ def test_the_runaway_solver_holds_the_input_too():
     assert_allclose(laws, program.solve(x, laws=True).law, atol=1e-6)
 
 
-@settings(max_examples=5)
 @given(exponents=st.lists(st.floats(-4, 4), min_size=6, max_size=6))
 def test_a_published_plant_in_other_units(exponents):
     state, inputs, flow = np.split(10.0 ** np.array(exponents), [3, 5])
@@ -144,7 +135,7 @@ def test_a_published_plant_in_other_units(exponents):
     factors |= {"Q": state**-2, "R": inputs**-2, "x_op": state, "u_op": inputs}
     for stem, factor in {"x": state, "sample": state, "u": inputs, "reference": state[::2], "unmeasured": flow}.items():
         factors |= {f"{stem}_min": factor, f"{stem}_max": factor}
-    plain = formulation_of(LinearMPC(**REACTOR))
+    plain = formulation_of(problem("cstr"))
     other = formulation_of(LinearMPC(**REACTOR | {key: REACTOR[key] * factor for key, factor in factors.items()}))
     augmented = np.concatenate([state, [1], flow, inputs, state[::2]])
     assert_allclose(other.model.sample_box / augmented, plain.model.sample_box, rtol=1e-6)
@@ -232,7 +223,7 @@ def test_json_as_matlab_writes_it(tmp_path):
     flat |= {"input_names": "voltage", "u_min": -220, "Q": [], "x_op": [], "offset_free": [], "control_horizon": 2.0}
     (tmp_path / "p.json").write_text(json.dumps(SERVO | flat))
     x = np.array([0.1, 0, 2, 0, 10, 1])
-    expected = LinearMPC.from_json(FOLDER / "dc_servo.json").solve(x).u
+    expected = LinearMPC.from_json(PLANTS / "dc_servo.json").solve(x).u
     mpc = LinearMPC.from_json(tmp_path / "p.json")
     assert_array_equal(mpc.solve(x).u, expected)
     assert_array_equal(pickle.loads(pickle.dumps(mpc)).solve(x).u, expected)
@@ -279,6 +270,8 @@ def test_state_feedback_needs_no_usable_outputs():
         (REACTOR | {"measured_min": None}, "measured_min and measured_max must be given"),
         (REACTOR | {"B_unmeasured": None}, "unmeasured_min needs B_unmeasured"),
         (REACTOR | {"measured_outputs": [1, 2]}, "sensor on every tracked output.* none on 'c'"),
+        (REACTOR | {"measured_names": "T"}, "measured_names must differ from state_names"),
+        (BOUNDED | {"du_min": 0.1}, "du_min must be negative and du_max positive"),
         (BOUNDED | {"offset_free": True}, "offset_free needs tracked_outputs"),
         (BOUNDED | {"reference_max": 1}, "reference_max needs tracked_outputs or track"),
     ],
