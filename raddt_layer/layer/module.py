@@ -244,7 +244,9 @@ class TreeModule(pretrained.StartsItself):
 
     def __setattr__(self, name: str, value: Any) -> None:
         """A constraint takes any array. transformers sets it as a parameter, since it is no buffer."""
-        super().__setattr__(name, constraints.converted(self, name, value) if name in constraints.OWNERS else value)
+        if name in constraints.OWNERS:
+            value = constraints.converted(self, name, value)
+        super().__setattr__(name, value)
         if name in constraints.OF_SHAPE:
             self._derive_shape()
 

@@ -3,9 +3,6 @@
 import numpy as np
 import pytest
 from numpy.testing import assert_allclose
-from sb3_contrib import TQC, TRPO
-from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
-
 from raddt_integrations.sb3 import (
     AlphaCallback,
     TreeDQNPolicy,
@@ -15,6 +12,8 @@ from raddt_integrations.sb3 import (
     distill_policy,
     freeze_policy,
 )
+from sb3_contrib import TQC, TRPO
+from stable_baselines3 import A2C, DQN, PPO, SAC, TD3
 
 ON_POLICY = {"n_steps": 8, "batch_size": 8}
 OFF_POLICY = {"learning_starts": 12, "batch_size": 8, "buffer_size": 100}

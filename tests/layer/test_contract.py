@@ -14,10 +14,10 @@ import torch
 from gymnasium.spaces import Box
 from mpc_cases import distilled
 from oracle import random_layer
+from raddt_integrations.sb3 import TreePolicy
 from torch.nn.functional import l1_loss
 from torch.optim.swa_utils import AveragedModel
 
-from raddt_integrations.sb3 import TreePolicy
 from raddt_layer import (
     AlphaScheduler,
     FrozenTree,

@@ -167,3 +167,12 @@ def test_a_refit_of_wide_leaves_on_few_rows_warns():
         refit_leaves(tree, x, x[:, 0])
     assert caught[0].filename == __file__
     refit_leaves(tree, x, x[:, 0], shrinkage=10)
+
+
+@pytest.mark.parametrize("leaves", ["constant", "linear"])
+def test_means_are_not_taken_for_quantiles_beside_a_shrunk_fit(leaves):
+    tree, x = HardObliqueTree(1, leaves=leaves).eval(), torch.randn(200, 1)
+    refit_leaves(tree, x, x.square())
+    exact = F.mse_loss(tree(x), x.square())
+    refit_leaves(tree, x, x.square(), shrinkage=50)
+    assert F.mse_loss(tree(x), x.square()) > 1.2 * exact

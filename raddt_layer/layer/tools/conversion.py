@@ -1,6 +1,7 @@
 """From a layer to the `FrozenTree` that predicts the same, and back."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
@@ -14,6 +15,8 @@ from ..precision import widest_float
 from ..router import Router
 from ..state import parameters
 from .samples import checked_rows, rows_on_device
+
+Layer = TypeVar("Layer", bound=TreeModule)
 
 _TIE_ROUNDINGS = 2  # enough for rows within four standard deviations, or for any row if the split has one feature
 
@@ -43,7 +46,7 @@ def to_frozen(tree: TreeModule, x: Any) -> FrozenTree:
     return frozen.replace(leaf_share=counts / counts.sum()).prune(np.flatnonzero(counts == 0))
 
 
-def from_frozen(make: type, frozen: FrozenTree, alpha: float, dtype: Any, x: Any) -> Any:
+def from_frozen(make: Callable[..., Layer], frozen: FrozenTree, alpha: float, dtype: Any, x: Any) -> Layer:
     check_frozen(frozen)
     loss = losses.for_link(None if frozen.output_map is None else frozen.output_map.kind)
     if loss is None or (loss.has_classes and frozen.leaf_bounds is not None):
@@ -60,7 +63,7 @@ def from_frozen(make: type, frozen: FrozenTree, alpha: float, dtype: Any, x: Any
         device="meta",  # draws no random numbers
         dtype=dtype,
     ).to_empty(device=torch.get_default_device())
-    tree.input_clip = frozen.input_clip
+    tree.input_clip = frozen.input_clip  # type: ignore[assignment]
     if x is not None:
         tree.update_statistics(rows_on_device(tree, x))
     take_numbers(tree, frozen)

@@ -2,6 +2,7 @@
 
 import math
 import reprlib
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,6 +14,7 @@ from ... import checks, topology
 from ..leaves import KINDS, SHARED_SLOPE_SCALE
 from ..router import norms
 from ..state import calibration, parameters
+from .conversion import Layer
 from .samples import Affine, checked_rows, finite_array
 
 _MAX_ROWS = 2**15  # of more rows, so many are drawn. Every n-th could miss classes that come in turn
@@ -28,7 +30,9 @@ _MAX_MIX = 0.5  # each row of a batch moves by up to this share toward another: 
 
 @torch.inference_mode(False)
 @torch.no_grad()
-def from_linear(make: type, linear: nn.Linear, x: Any, leaves: str, max_leaf_nodes: int | None, shape: Any) -> Any:
+def from_linear(
+    make: Callable[..., Layer], linear: nn.Linear, x: Any, leaves: str, max_leaf_nodes: int | None, shape: Any
+) -> Layer:
     head, rows = _checked_head(linear, x)
     n_classes, n_features = head.weight.shape
     is_constant = checks.choice("leaves", leaves, KINDS) == "constant"
@@ -39,7 +43,7 @@ def from_linear(make: type, linear: nn.Linear, x: Any, leaves: str, max_leaf_nod
         name = "max_leaf_nodes, with a constant leaf for each class," if is_constant else "max_leaf_nodes"
         n_leaves = checks.integer(name, max_leaf_nodes, n_classes if is_constant else 1)
 
-    def new_tree(shape: Any, leaves: str = "constant") -> Any:
+    def new_tree(shape: Any, leaves: str = "constant") -> Layer:
         options = {"leaves": leaves, "task": "classification", "dtype": head.weight.dtype}
         tree = make(n_features, n_classes, shape=shape, device="meta", **options)  # draws no random numbers
         tree.to_empty(device=head.weight.device).update_statistics(rows)
@@ -147,7 +151,9 @@ def _fit_splits(tree: Any, head: Affine, rows: Tensor, classes: np.ndarray, shar
     tree.split_threshold.mul_(factor)
 
 
-def _with_exceptions(tree: Any, head: Affine, rows: Tensor, classes: np.ndarray, n_more: int) -> tuple[Any, Any, Any]:
+def _with_exceptions(
+    tree: Any, head: Affine, rows: Tensor, classes: np.ndarray, n_more: int
+) -> tuple[Any, np.ndarray, np.ndarray]:
     """The shape with up to `n_more` leaves added, each for a class of which many rows end in another's leaf.
 
     Returns it, and for each of its leaves the class and about how many rows it has.

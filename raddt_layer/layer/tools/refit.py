@@ -122,11 +122,15 @@ def _fit_by_own_loss(sample: Sample, y: np.ndarray, weight: np.ndarray, shrinkag
     y = y.astype(np.float64) if n_classes is None else checks.one_hot(y[:, 0], n_classes)
     allowed = parameters.allowed_features(tree, "leaf_weight")
     sums = leaf_sums(x, model.summed_features(x.shape[1]), y, weight, sample.leaf, tree.n_leaves)
-    leaves = fit_toward_parents(model, children, sums, shrinkage, allowed).take(slice(len(children), None))
-    if not model.fits_by_sums:
-        leaves = refine_on_rows(model, leaves, sample.rows_by_node()[len(children) :], x, y, weight, shrinkage, allowed)
-    _check_meaning(sample, leaves, y, weight)
-    return leaves
+
+    def fit(shrinkage: float) -> LeafFits:
+        return fit_toward_parents(model, children, sums, shrinkage, allowed).take(slice(len(children), None))
+
+    leaves = fit(shrinkage)
+    _check_meaning(sample, fit(0.0) if shrinkage else leaves, y, weight)  # any trained leaves would beat shrunk ones
+    if model.fits_by_sums:
+        return leaves
+    return refine_on_rows(model, leaves, sample.rows_by_node()[len(children) :], x, y, weight, shrinkage, allowed)
 
 
 def _check_meaning(sample: Sample, means: LeafFits, y: np.ndarray, weight: np.ndarray) -> None:
