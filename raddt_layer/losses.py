@@ -40,22 +40,14 @@ _LEAST_WIDTH = 0.2  # of a usual residual: equal targets, such as counts, would 
 
 @dataclass(frozen=True)
 class Loss(ABC):
-    """
-    Attributes:
-        task: the value of the argument `task` that stands for this kind of target.
-        link: the kind of `OutputMap` that turns values into outputs, or None if they are the same.
-        has_classes: whether a row's target is a distribution over classes. Other targets are standardised for a fit.
-        is_direct: whether gradient descent runs on it. Only such a loss needs what follows `best_shift`.
-        leaf_rate: the learning rate of a leaf's values in `fit_tree`.
-        curvature: a bound on the second derivative by a value.
-    """
+    """The cost of a row, and how to lower it."""
 
-    task: ClassVar[str] = "regression"
-    link: ClassVar[str | None] = None
-    has_classes: ClassVar[bool] = False
-    is_direct: ClassVar[bool] = False
-    leaf_rate: ClassVar[float] = 0.02
-    curvature: ClassVar[float]
+    task: ClassVar[str] = "regression"  # the value of the argument `task` that stands for this kind of target
+    link: ClassVar[str | None] = None  # the kind of `OutputMap` from values to outputs, or None if they are the same
+    has_classes: ClassVar[bool] = False  # whether a target is a distribution over classes. Others are standardised
+    is_direct: ClassVar[bool] = False  # whether descent runs on it. Only such a loss needs what follows `best_shift`
+    leaf_rate: ClassVar[float] = 0.02  # the learning rate of a leaf's values in `fit_tree`
+    curvature: ClassVar[float]  # a bound on the second derivative by a value
 
     @abstractmethod
     def value(self, values: np.ndarray, y: np.ndarray) -> np.ndarray:

@@ -28,11 +28,12 @@ class Progress:
     ...     bar.advance(0.5, note="round 1")
     """
 
+    done: float = 0.0  # the share of the work so far, from 0 to 1
+
     def __init__(self, description: str, show: bool | None) -> None:
         checks.choice("progress", show, (True, False, None))
         self._description = description
         self._note = ""
-        self._done = 0.0
         self._width = 0  # of the longest line so far
         self._began = time.monotonic()
         self._due = math.inf  # when the line may next be drawn
@@ -50,25 +51,18 @@ class Progress:
         if self._width:
             _write(f"\r{' ' * self._width}\r")
 
-    @property
-    def done(self) -> float:
-        """The share of the work so far, from 0 to 1."""
-        return self._done
-
     def advance(self, share: float, note: str | None = None) -> None:
         """Add a share of the whole, which is 1. A note stays behind the bar until the next. Any thread may call."""
-        self._done = min(self._done + share, 1.0)
+        self.done = min(self.done + share, 1.0)
         if note is not None:
             self._note = note
         now = time.monotonic()
-        if now >= self._due:
-            self._due = now + _REDRAW_SECONDS
-            self._draw(int(now - self._began))
-
-    def _draw(self, elapsed_seconds: int) -> None:
-        minutes, seconds = divmod(elapsed_seconds, 60)
-        bar = ("#" * int(self._done * _BAR_CHARACTERS)).ljust(_BAR_CHARACTERS)
-        line = f"{self._description}: {self._done:4.0%}|{bar}| {minutes:02}:{seconds:02} {self._note}"
+        if now < self._due:
+            return
+        self._due = now + _REDRAW_SECONDS
+        minutes, seconds = divmod(int(now - self._began), 60)
+        bar = ("#" * int(self.done * _BAR_CHARACTERS)).ljust(_BAR_CHARACTERS)
+        line = f"{self._description}: {self.done:4.0%}|{bar}| {minutes:02}:{seconds:02} {self._note}"
         line = line[: shutil.get_terminal_size().columns - 1]  # a wrapped line cannot be drawn over
         self._width = max(self._width, len(line))
         _write(f"\r{line.ljust(self._width)}")

@@ -14,17 +14,12 @@ _ERRORS_PASSED_ON = (TypeError, FileExistsError, MemoryError)  # any other reach
 
 
 class Ranks:
-    """The processes that fit one tree: all of the default group, or this one alone. All must make the same calls.
-
-    Attributes:
-        index: this process's place among them, from 0.
-        device: where sums are taken.
-    """
+    """The processes that fit one tree: all of the default group, or this one alone. All must make the same calls."""
 
     def __init__(self, together: bool = False) -> None:
         self.count = dist.get_world_size() if together else 1
-        self.index = dist.get_rank() if together else 0
-        self.device = torch.device("cpu")
+        self.index = dist.get_rank() if together else 0  # this process's place among them, from 0
+        self.device = torch.device("cpu")  # where sums are taken
 
     @classmethod
     def of_job(cls, distributed: bool | None, accelerator: torch.device | None) -> "Ranks":

@@ -30,15 +30,11 @@ NO_BOUND = {"low": -math.inf, "high": math.inf}  # what null stands for in a bou
 
 
 class Format(NamedTuple):
-    """A kind of versioned document. It is written in the current version, and in no other.
-
-    Attributes:
-        upgrade: from a document and its earlier version to the same document in the current one.
-    """
+    """A kind of versioned document. It is written in the current version, and in no other."""
 
     name: str
     version: int
-    upgrade: Callable[[dict[str, Any], int], dict[str, Any]]
+    upgrade: Callable[[dict[str, Any], int], dict[str, Any]]  # from a document and its earlier version to the current
 
     @property
     def header(self) -> dict[str, Any]:

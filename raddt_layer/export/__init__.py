@@ -1,11 +1,10 @@
 """Read a `FrozenTree`, see it, and run it without Python.
 
-Each format is a folder, whose public functions take a `FrozenTree` first: text/, plot/, python/, c/, sql/ and onnx/.
+Each format is a folder, whose functions take the tree first, as `frozen`: text/, plot/, python/, c/, sql/ and onnx/.
 The files beside them are what they share:
 
     names.py        what features, outputs and classes are called
-    inputs.py       the numbers and categories behind the features
-    samples.py      the user's sample rows, or typical ones
+    inputs.py       the numbers and categories behind the features, and sample rows
     precision.py    the tree's numbers in float32, and whether that is enough
 
 To add a format, add a folder with its `to_<format>(frozen, ...)`, and list that function below. A program must take

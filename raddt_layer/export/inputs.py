@@ -1,9 +1,10 @@
-"""A tree's inputs as its user knows them: the numbers, flags, ranks and categories behind its features."""
+"""A tree's inputs as its user knows them: the numbers, flags, ranks and categories behind its features, and rows."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from .. import checks
 from ..frozen.columns import Column, feature_ranges, table_of, warn_user
 from ..frozen.regions import open_box
 from ..frozen.spellings import places_by_text
@@ -12,25 +13,23 @@ from .names import kind_of, level_text
 
 _SHARE_ROUNDING = 1e-6  # of the sum of a category's shares of the rows
 
+# These bound the time and memory that a very large or very wide tree takes.
+_MAX_SPLITS_FOR_CENTER = 1000
+_MAX_RANDOM_NUMBERS = 10**7
+_MIN_RANDOM_ROWS = 10
+_MAX_RANDOM_ROWS = 2000
+
 
 class Input(NamedTuple):
-    """One of them. A category fills a feature for each level; any other fills one, and perhaps a second for its gaps.
-
-    Attributes:
-        kind: as of a `Column`.
-        is_complete: whether it is a category of which every row has exactly one level.
-        column: its raw column, if the tree has an input stage.
-        fill: what a gap counts as.
-        words: for a flag or a rank, what its values 0, 1, … are called.
-    """
+    """One of them. A category fills a feature for each level; any other fills one, and perhaps one for its gaps."""
 
     name: str
-    kind: str
+    kind: str  # as of a `Column`
     features: list[int]
-    is_complete: bool = False
-    column: Column | None = None
-    fill: float = 0.0
-    words: tuple[str, ...] = ()
+    is_complete: bool = False  # whether it is a category of which every row has exactly one level
+    column: Column | None = None  # its raw column, if the tree has an input stage
+    fill: float = 0.0  # what a gap counts as
+    words: tuple[str, ...] = ()  # for a flag or a rank, what its values 0, 1, … are called
 
     @property
     def value(self) -> int | None:
@@ -97,11 +96,6 @@ def feature_of_code(column: Column) -> np.ndarray:
     return np.where(table.any(axis=1), table.argmax(axis=1), -1)
 
 
-def clip_of(tree: FrozenTree) -> np.ndarray:
-    """(2, features) its `input_clip`, which is open if it has none."""
-    return open_box(tree.n_features) if tree.input_clip is None else tree.input_clip
-
-
 def with_unclipped(tree: FrozenTree, levels: list[int]) -> FrozenTree:
     """The same tree, with no clip of these features. Each is one of two numbers, which its weights can take up."""
     if tree.input_clip is None or not levels:
@@ -121,3 +115,39 @@ def with_unclipped(tree: FrozenTree, levels: list[int]) -> FrozenTree:
 def warn_if_masked(tree: FrozenTree, export: str) -> None:
     if tree.masked:
         warn_user(f"{export} takes no mask, so this policy may choose a forbidden action: use to_c or to_python")
+
+
+def typical(tree: FrozenTree) -> tuple[np.ndarray, np.ndarray]:
+    """Each feature's centre and spread. If the tree does not say: the point nearest to its top splits, and 1."""
+    scale = np.ones(tree.n_features) if tree.feature_scale is None else tree.feature_scale
+    if tree.feature_center is not None:
+        return tree.feature_center, scale
+    planes = np.flatnonzero(tree.split_weight[:_MAX_SPLITS_FOR_CENTER].any(axis=1))
+    size = np.abs(tree.split_weight[planes]).max(axis=1)
+    return np.linalg.lstsq(tree.split_weight[planes] / size[:, None], tree.split_threshold[planes] / size)[0], scale
+
+
+def sample_rows(tree: FrozenTree, x: Any) -> np.ndarray:
+    """(rows, features) float64: the rows `x`, checked; without them, random rows of typical size, always the same."""
+    if x is None:
+        n_rows = np.clip(_MAX_RANDOM_NUMBERS // tree.n_features, _MIN_RANDOM_ROWS, _MAX_RANDOM_ROWS)
+        rng = np.random.default_rng(0)
+        rows = rng.normal(*typical(tree), (n_rows, tree.n_features))
+        for own in inputs_of(tree):
+            if n_levels := len(own.levels):
+                level = rng.integers(n_levels if own.is_complete else n_levels + 1, size=(n_rows, 1))
+                rows[:, own.levels] = level == np.arange(n_levels)
+            if own.words:
+                rows[:, own.value] = rows[:, own.value].round().clip(0, len(own.words) - 1)
+            if own.gap is not None:
+                rows[rows[:, own.gap] == 1, own.value] = own.fill
+        return rows
+    try:
+        features = tree.encode(x)
+    except ValueError as error:
+        hint = " (an estimator's tree takes estimator.encode(X))" if tree.columns is None else ""
+        raise ValueError(f"the rows do not fit the tree{hint}: {error}") from None
+    rows = features.reshape(-1, tree.n_features).astype(np.float64)
+    if len(rows) == 0:
+        raise ValueError(f"x must have at least one row, got shape {rows.shape}")
+    return checks.finite("x", rows, tree.feature_names)

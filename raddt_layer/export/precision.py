@@ -7,8 +7,8 @@ import numpy as np
 from .. import topology
 from ..frozen.columns import warn_user
 from ..frozen.tree import FrozenTree, clipped_rows, without_output_map
+from .inputs import sample_rows, typical
 from .names import is_linear, kind_of
-from .samples import sample_rows, typical
 
 _DTYPES: dict[str, Any] = {"float": np.float32, "float32": np.float32, "double": np.float64, "float64": np.float64}
 _VALUE_TOLERANCE = 1e-5  # of the output's range

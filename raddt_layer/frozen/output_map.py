@@ -1,6 +1,7 @@
 """The last step of a frozen tree's prediction."""
 
 from dataclasses import dataclass
+from itertools import accumulate
 
 import numpy as np
 
@@ -97,12 +98,9 @@ def count_outputs(output_map: OutputMap | None, n_values: int) -> int:
 
 def option_groups(output_map: OutputMap) -> list[tuple[slice, range]]:
     """For each output of an "argmax": which of a leaf's values score its options, and the numbers of those options."""
-    found = []
-    start = 0
-    for size, offset in zip(output_map.groups or (), output_map.offsets or (), strict=True):
-        found.append((slice(start, start + size), range(offset, offset + size)))
-        start += size
-    return found
+    sizes = output_map.groups or ()
+    groups = zip(sizes, accumulate(sizes), output_map.offsets or (), strict=True)
+    return [(slice(stop - size, stop), range(offset, offset + size)) for size, stop, offset in groups]
 
 
 def _argmax_by_group(output_map: OutputMap, values: np.ndarray) -> np.ndarray:

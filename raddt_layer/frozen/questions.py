@@ -13,10 +13,11 @@ import numpy as np
 from .. import checks
 from .output_map import option_groups
 from .polytopes import Polytope
-from .regions import Tree, leaf_functions, node_regions, open_box
+from .regions import Tree, bounds_of, leaf_functions, node_regions
 from .search import Cell, Found, Search
 
 _Rows = tuple[np.ndarray, np.ndarray]  # the rows of a polytope, and which are strict
+_NO_LEAF = "no leaf was found in the box, whose numbers are too ill-conditioned: try another"
 
 
 class OutputRange(NamedTuple):
@@ -107,14 +108,14 @@ class _Question:
     def _highest(self, cells: list[Cell]) -> Found:
         found = self.search.best(cells, lambda rows, leaf: self.tree.leaf_index(rows) == leaf)
         if found is None:
-            raise ArithmeticError("no leaf was found in the box, whose numbers are too ill-conditioned: try another")
+            raise ArithmeticError(_NO_LEAF)
         return found
 
     def _first_reached(self, choice: int, options: Sequence[float]) -> Found:
         for option in options:
             if (found := self.row_with({choice: option}, objective=0 * self.one)) is not None:
                 return Found(option, found.row)
-        return self._highest([])
+        raise ArithmeticError(_NO_LEAF)
 
     def _linear_cells(self, signs: dict[int, int]) -> Iterator[Cell]:
         """The cells for a sum of some of a leaf's values, each with its sign, after they are clipped to the bounds."""
@@ -271,8 +272,7 @@ def _box(tree: Tree, low: Any, high: Any) -> np.ndarray:
         if isinstance(side, Mapping) or (hasattr(side, "keys") and all(isinstance(key, str) for key in dict(side))):
             side = _in_order(name, dict(side), names)
         sides.append(checks.vector(name, side, tree.n_features, missing=np.nan))
-    default = open_box(tree.n_features) if tree.feature_bounds is None else tree.feature_bounds
-    box = np.where(np.isnan(sides), checks.numbers_in("feature_bounds", default, missing=np.inf), sides)
+    box = np.where(np.isnan(sides), bounds_of(tree), sides)
     hint = "" if tree.feature_bounds is None else ", whose omitted bounds are its feature_bounds,"
     for name, pair in zip(names, box.T, strict=True):
         checks.interval(f"the box's feature {name!r}{hint}", pair[:1], pair[1:])

@@ -4,6 +4,7 @@ from typing import Any
 
 import numpy as np
 
+from .. import checks
 from .polytopes import Polytope, Space
 
 Tree = Any  # a FrozenTree. Its file imports this one
@@ -24,6 +25,22 @@ def open_box(n_features: int) -> np.ndarray:
     return np.tile([[-np.inf], [np.inf]], n_features)
 
 
+def clip_of(tree: Tree) -> np.ndarray:
+    """(2, features) its `input_clip`, which is open if it has none."""
+    return open_box(tree.n_features) if tree.input_clip is None else tree.input_clip
+
+
+def bounds_of(tree: Tree) -> np.ndarray:
+    """(2, features) a copy of its `feature_bounds`, which are open if it has none. A bound such as 1e30 is none."""
+    bounds = open_box(tree.n_features) if tree.feature_bounds is None else tree.feature_bounds
+    return checks.numbers_in("feature_bounds", bounds, missing=np.inf)
+
+
+def center_of(tree: Tree) -> np.ndarray:
+    """(features,) a typical point within the clip."""
+    return (np.zeros(tree.n_features) if tree.feature_center is None else tree.feature_center).clip(*clip_of(tree))
+
+
 def node_regions(tree: Tree, box: np.ndarray | None = None) -> list[Polytope]:
     """For each node, the points of `box` that reach it. There is a row for each split above it, from the root down."""
     box = open_box(tree.n_features) if box is None else box
@@ -34,17 +51,10 @@ def node_regions(tree: Tree, box: np.ndarray | None = None) -> list[Polytope]:
     return regions
 
 
-def clip_and_center(tree: Tree) -> tuple[np.ndarray, np.ndarray]:
-    """The input clip (2, features) and a typical point within it, also of a tree that states neither."""
-    clip = open_box(tree.n_features) if tree.input_clip is None else tree.input_clip
-    center = np.zeros(tree.n_features) if tree.feature_center is None else tree.feature_center
-    return clip, center.clip(*clip)
-
-
 def reachable_nodes(tree: Tree, box: np.ndarray | None = None) -> np.ndarray:
     """(nodes,) which may be reached from `box` (2, features). Any feature may take fractions, a level too."""
     regions = node_regions(tree, box)
-    space = Space(split_functions(tree), regions[0].box, *clip_and_center(tree))
+    space = Space(split_functions(tree), regions[0].box, clip_of(tree), center_of(tree))
     return np.array(space.may_hold(regions))
 
 
@@ -54,7 +64,7 @@ def needed_conditions(tree: Tree, box: np.ndarray | None = None) -> list[np.ndar
     One is needless if no point breaks it while keeping the rest. They go one at a time, since two may imply each other.
     """
     regions = node_regions(tree, box)[len(tree.left) :]
-    space = Space(split_functions(tree), regions[0].box, *clip_and_center(tree))
+    space = Space(split_functions(tree), regions[0].box, clip_of(tree), center_of(tree))
     needed = [np.ones(len(region.rows), bool) for region in regions]
     for level in range(tree.depth):
         leaves = [leaf for leaf, kept in enumerate(needed) if level < len(kept)]

@@ -13,7 +13,7 @@ import numpy as np
 
 from .columns import feature_ranges
 from .polytopes import Polytope, Space
-from .regions import Tree, clip_and_center, leaf_functions, split_functions
+from .regions import Tree, center_of, clip_of, leaf_functions, split_functions
 
 _MOST_CELLS_A_ROUND = 64
 _FRACTION = 1e-9  # a number nearer than this to a whole one is whole
@@ -48,10 +48,9 @@ class Search:
     """
 
     def __init__(self, tree: Tree, box: np.ndarray, origin: np.ndarray | None = None) -> None:
-        clip, center = clip_and_center(tree)
-        most, one_hot, self._gaps = _discrete_parts(tree)
+        clip, center = clip_of(tree), center_of(tree)
+        most, self._one_hot, self._gaps = _discrete_parts(tree)
         self._whole = most < np.inf
-        self._one_hot = one_hot
         self._distance_cost = 1 / (np.ones(tree.n_features) if tree.feature_scale is None else tree.feature_scale)
 
         box = np.where(self._whole, [np.ceil(box[0]).clip(min=0), np.minimum(np.floor(box[1]), most)], box) + 0.0
@@ -63,7 +62,7 @@ class Search:
             )
         functions = np.vstack([split_functions(tree), *leaf_functions(tree)])
         origin = np.where(self._whole, center.round(), center) if origin is None else origin
-        self._space = Space(functions, box, clip, origin, self._whole, one_hot)
+        self._space = Space(functions, box, clip, origin, self._whole, self._one_hot)
 
     def _consistent(self, box: np.ndarray) -> np.ndarray | None:
         """The box with each sure gap at its fill; None if it holds no row."""

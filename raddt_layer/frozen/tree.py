@@ -168,17 +168,12 @@ class FrozenTree:
         array = checks.floats("X", X)
         checks.width("X", array.shape, self.n_features)
         if has_labels:
-            self._check_labels(X)
+            names = self.feature_names or ()
+            labels = checks.column_names(X) or tuple(getattr(X, "column_names", ()))  # the latter is Arrow's
+            if names and labels and labels != names:
+                raise ValueError(f"X must have the columns {list(names)}, in this order, got {list(labels)}")
+            checks.column_order(X, names)
         return array
-
-    def _check_labels(self, X: Any) -> None:
-        if self.feature_names:
-            names = checks.column_names(X) or tuple(getattr(X, "column_names", ()))  # the latter is Arrow's
-            if names and names != self.feature_names:
-                raise ValueError(
-                    f"X must have the columns {list(self.feature_names)}, in this order, got {list(names)}"
-                )
-        checks.column_order(X, self.feature_names or ())
 
     def leaf_index(self, X: Any) -> np.ndarray:
         """(..., features) → (...,) int64: each row's leaf, 0 for the leftmost; -1 for a row that is not finite."""
@@ -197,7 +192,7 @@ class FrozenTree:
         else:
             values = self._padded_bias.take(leaf, axis=0)
             _kernels().add_linear_terms(rows, leaf, self.leaf_weight, values)
-            outputs = leaf_outputs(self, values, leaf)
+            outputs = _leaf_outputs(self, values, leaf)
         return outputs if len(batch_shape) == 1 else outputs.reshape(*batch_shape, self.n_outputs)
 
     @cached_property
@@ -208,7 +203,7 @@ class FrozenTree:
     @cached_property
     def _constant_outputs(self) -> np.ndarray:
         """(leaves + 1, outputs) the prediction of each constant leaf, padded in the same way."""
-        return leaf_outputs(self, self._padded_bias, np.append(np.arange(self.n_leaves), -1))
+        return _leaf_outputs(self, self._padded_bias, np.append(np.arange(self.n_leaves), -1))
 
     def _rows(self, X: Any) -> tuple[np.ndarray, tuple[int, ...]]:
         """X checked, flattened to (rows, features) and clipped; and the shape of its leading axes."""
@@ -257,13 +252,12 @@ class FrozenTree:
             changes = {"masked": None} | changes
         if changes.get("columns") is not None:
             changes = {"feature_names": None, "feature_levels": None} | changes
-            return type(self)(**(self._values() | changes))
         if self.columns is not None and "columns" not in changes and changes.keys() & names_and_levels(self.columns):
             tree = self.replace(**changes, columns=None)
             columns = renamed(self.columns, tree.feature_names)
             same_levels = "feature_levels" not in changes or tree.feature_levels == self.feature_levels
             return tree.replace(columns=columns) if same_levels else tree
-        tree = type(self)(**(self._values() | changes))
+        tree = dataclasses.replace(self, **changes)
         if self.feature_levels is None or "feature_levels" in changes or tree.feature_names == self.feature_names:
             return tree
         same_name = np.array(tree.feature_names, object) == np.array(self.feature_names, object)
@@ -397,7 +391,13 @@ def without_output_map(tree: FrozenTree) -> FrozenTree:
     return tree.replace(output_map=None, output_names=None, class_names=None)
 
 
-def leaf_outputs(tree: FrozenTree, values: np.ndarray, leaf: np.ndarray) -> np.ndarray:
+def constant_outputs(tree: FrozenTree) -> np.ndarray:
+    """(leaves, outputs) what each leaf predicts, if it is constant."""
+    with np.errstate(over="ignore"):  # a linear leaf's bias alone can be a huge exponent
+        return tree._constant_outputs[:-1]
+
+
+def _leaf_outputs(tree: FrozenTree, values: np.ndarray, leaf: np.ndarray) -> np.ndarray:
     """The last steps of a prediction: the `values` (rows, values) of the leaves `leaf` (rows,), bounded and mapped."""
     if tree.leaf_bounds is not None:
         values = np.minimum(np.maximum(values, tree.leaf_bounds[0, leaf]), tree.leaf_bounds[1, leaf])

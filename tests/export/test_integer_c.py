@@ -42,7 +42,7 @@ def worst_inputs(integers):
 def test_the_c_is_its_model_to_the_bit_for_any_input(tree):
     tree = tree.replace(masked=True) if tree.output_map and tree.output_map.groups and tree.n_leaves % 2 else tree
     x = rows_for(tree, 200)
-    c, integers = in_integers(tree, x, check_precision=False), IntegerTree.of(tree, x)
+    c, integers = in_integers(tree, x, check_precision=False), IntegerTree(tree, x)
     counts = np.vstack([c.counts(x), worst_inputs(integers), RNG(0).integers(-32768, 32768, (200, tree.n_features))])
     for got, wanted in zip(c.run_sanitized(counts), integers(counts), strict=True):
         assert_array_equal(got, wanted)
@@ -55,7 +55,7 @@ def test_the_c_is_its_model_to_the_bit_for_any_input(tree):
 def test_the_model_is_near_the_tree_and_no_sum_can_overflow(tree):
     tree = tree.fold_input_scaling(RNG(0).choice([0, 1000], tree.n_features), 10.0 ** (np.arange(tree.n_features) - 3))
     x = rows_for(tree, 300) * tree.feature_scale + tree.feature_center
-    integers = IntegerTree.of(tree, x)
+    integers = IntegerTree(tree, x)
     y, status = integers(integers.inputs.encode(x))
     wanted = tree.predict(x)
     if tree.output_map is not None and tree.output_map.kind == "log_softmax":
@@ -93,7 +93,7 @@ def test_an_input_outside_its_scale_saturates_unless_the_tree_clips_it():
 def test_a_branch_that_no_row_takes_still_works(weight):
     """Far beyond the rows, the heater is to be switched off."""
     tree = FrozenTree.from_arrays([weight], [120], [[1000], [0]], [[[1, 0]], [[0, 0]]])
-    integers = IntegerTree.of(tree, np.random.default_rng(0).uniform(20, 30, (200, 2)))
+    integers = IntegerTree(tree, np.random.default_rng(0).uniform(20, 30, (200, 2)))
     y, _ = integers(integers.inputs.encode(np.array([[130, 25], [100, 25]])))
     assert integers.outputs.decode(y)[:, 0] == pytest.approx([0, 1100], abs=0.2)
 
@@ -122,12 +122,12 @@ def test_a_narrow_feature_far_from_zero_gets_an_offset():
 )
 def test_whole_features_route_exactly_even_on_a_split(weight, threshold):
     x = np.array(list(itertools.product(range(7), (0, 1), (1, 23_999, 24_000, 24_001, 24_002, 30_000))), float)
-    assert not IntegerTree.of(stump(weight, threshold), x).moved_rows().any()
+    assert not IntegerTree(stump(weight, threshold), x).moved_rows().any()
 
 
 def test_a_whole_value_that_no_row_has_routes_exactly():
     tree = stump([0.37], 0.37 * 4)
-    integers = IntegerTree.of(tree, np.array([[0.0], [9.0]]))
+    integers = IntegerTree(tree, np.array([[0.0], [9.0]]))
     x = np.arange(10.0)[:, None]
     assert_array_equal(integers.outputs.decode(integers(integers.inputs.encode(x))[0]), tree.predict(x))
 

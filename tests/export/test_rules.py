@@ -222,3 +222,8 @@ def test_limits_that_no_row_meets_are_left_out(high, limits):
     parts = {"input_clip": [[-10], [10]], "leaf_bounds": [[[-3]], [[3]]], "output_map": OutputMap("clip", [-2], [2])}
     tree = FrozenTree.from_arrays(np.empty((0, 1)), [], [[0]], [[[1]]], feature_bounds=[[-1], [high]], **parts)
     assert re.findall(r"-\d+ to \d+", to_rules(tree)) == limits
+
+
+def test_a_linear_leafs_bias_is_not_taken_for_an_exponent():
+    tree = FrozenTree.from_arrays([[1]], [2000], [[0], [1010]], [[[0]], [[-0.5]]], output_map=OutputMap("exp"))
+    assert "    y = 1\n" in to_rules(tree, x=[[1990], [2020]])  # and warns of no overflow

@@ -124,17 +124,11 @@ def saturated(counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 class Error(NamedTuple):
-    """What integers change on some rows.
+    """What integers change on some rows."""
 
-    Attributes:
-        is_moved: (rows,) which reach another leaf.
-        size: (rows, outputs) the absolute errors.
-        tolerance: (outputs,) the error beyond which a row is off.
-    """
-
-    is_moved: np.ndarray
-    size: np.ndarray
-    tolerance: np.ndarray
+    is_moved: np.ndarray  # (rows,) which reach another leaf
+    size: np.ndarray  # (rows, outputs) the absolute errors
+    tolerance: np.ndarray  # (outputs,) the error beyond which a row is off
 
     @classmethod
     def of(cls, wanted: np.ndarray, counts: np.ndarray, scale: Scale, is_moved: np.ndarray, chooses: bool) -> "Error":

@@ -1,13 +1,12 @@
 """A tree in integers: its numbers, and the steps of templates/integer_tree.c in NumPy, to the bit."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 
 from ... import checks, topology
 from ...frozen.output_map import OutputMap, option_groups
-from ...frozen.tree import FrozenTree, clipped_rows, leaf_outputs, without_output_map
+from ...frozen.tree import FrozenTree, clipped_rows, constant_outputs, without_output_map
 from ..names import is_linear, kind_of, output_names
 from . import fixed_point
 from .fixed_point import INPUT_SATURATED, LIMIT, OUTPUT_SATURATED, Error, Scale, saturated, whole_sums
@@ -28,9 +27,8 @@ _CURVE_COUNTS = np.arange(-LIMIT - 1, LIMIT + 2, 2**CURVE_STEP_BITS)
 _CURVE = np.rint((np.tanh(_CURVE_COUNTS / _TANH_SCALE) + 1) / 2 * 2**CURVE_BITS).astype(np.uint16)
 
 
-@dataclass(frozen=True)
 class IntegerTree:
-    """Make one with `of`.
+    """A scale that is not given is chosen for the rows (rows, features).
 
     Attributes:
         tree: the tree in floats. A classifier's gives the number of its class.
@@ -41,39 +39,28 @@ class IntegerTree:
         groups: as `option_groups`, if the C chooses among scores.
     """
 
-    tree: FrozenTree
-    rows: np.ndarray
-    inputs: Scale
-    outputs: Scale
-    sums: FrozenTree
-    steps: Tables
-    groups: list[tuple[slice, range]]
-
-    @classmethod
-    def of(
-        cls, tree: FrozenTree, rows: np.ndarray, inputs: Scale | None = None, outputs: Scale | None = None
-    ) -> "IntegerTree":
-        """A scale that is not given is chosen for the rows (rows, features)."""
-        tree = _in_simplest_form(tree)
-        rows = clipped_rows(tree, rows)
-        inputs = inputs or Scale.around(np.vstack([rows, _points_on_far_splits(tree, rows)]))
-        outputs = outputs or _output_scale(tree, rows)
+    def __init__(
+        self, tree: FrozenTree, rows: np.ndarray, inputs: Scale | None = None, outputs: Scale | None = None
+    ) -> None:
+        self.tree = tree = _in_simplest_form(tree)
+        self.rows = rows = clipped_rows(tree, rows)
+        self.inputs = inputs = inputs or Scale.around(np.vstack([rows, _points_on_far_splits(tree, rows)]))
+        self.outputs = outputs = outputs or _output_scale(tree, rows)
         counts = saturated(inputs.encode(rows).astype(np.int64))[0]
         rows_at = topology.rows_by_node(tree.children, tree.leaf_index(rows))
         centers = np.array([counts[own].sum(axis=0) / max(len(own), 1) for own in rows_at])
 
         splits = _splits(tree, inputs, rows, counts, rows_at, centers[: len(tree.left)])
-        weight = None
-        steps: Tables = {}
+        self.steps: Tables = {}
         if tree.leaf_weight is None:
-            bias = _constant_leaves(tree, outputs)
+            bias, weight = _constant_leaves(tree, outputs), None
         else:
-            bias, weight, steps = _linear_leaves(tree, inputs, outputs, rows, centers[len(tree.left) :])
+            bias, weight, self.steps = _linear_leaves(tree, inputs, outputs, rows, centers[len(tree.left) :])
+        self.sums = FrozenTree(tree.left, tree.right, *splits, bias, weight)
         if tree.input_clip is not None:
-            steps["input_low"], steps["input_high"] = inputs.encode(tree.input_clip)
+            self.steps["input_low"], self.steps["input_high"] = inputs.encode(tree.input_clip)
         has_scores = tree.masked or weight is not None
-        groups = option_groups(tree.output_map) if has_scores and tree.output_map is not None else []
-        return cls(tree, rows, inputs, outputs, FrozenTree(tree.left, tree.right, *splits, bias, weight), steps, groups)
+        self.groups = option_groups(tree.output_map) if has_scores and tree.output_map is not None else []
 
     def __call__(self, counts: np.ndarray, mask: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
         """The outputs (rows, outputs) and statuses (rows,), for any int16 (rows, features) and (rows, options)."""
@@ -181,10 +168,6 @@ def _output_bounds(tree: FrozenTree) -> np.ndarray | None:
     return None if mapping is None or mapping.low is None else np.array([mapping.low, mapping.high])
 
 
-def _constant_outputs(tree: FrozenTree) -> np.ndarray:
-    return leaf_outputs(tree, tree.leaf_bias, np.arange(tree.n_leaves))
-
-
 def _output_scale(tree: FrozenTree, rows: np.ndarray) -> Scale:
     """It holds all that the tree can give, or for linear leaves their constants and what it gives on the rows."""
     mapping = tree.output_map
@@ -192,12 +175,12 @@ def _output_scale(tree: FrozenTree, rows: np.ndarray) -> Scale:
     if mapping is not None and mapping.groups:
         outputs = np.array([(options[0], options[-1]) for _, options in option_groups(mapping)]).T
     elif tree.leaf_weight is None:
-        outputs = _constant_outputs(tree)
+        outputs = constant_outputs(tree)
     elif bounds is not None and kind_of(tree) != "clip":
         outputs = bounds
     else:
         given = tree.predict(rows)
-        outputs = np.vstack([given, np.where(tree.leaf_weight.any(axis=2), given[0], _constant_outputs(tree))])
+        outputs = np.vstack([given, np.where(tree.leaf_weight.any(axis=2), given[0], constant_outputs(tree))])
     checks.finite("the tree's outputs", outputs)
     if mapping is None or not (mapping.groups or mapping.rounded):
         return Scale.around(outputs, bounds)
@@ -234,9 +217,9 @@ def _splits(
 def _constant_leaves(tree: FrozenTree, outputs: Scale) -> np.ndarray:
     """(leaves, values) their outputs, or for a masked tree the ranks of its scores, which choose as the scores do."""
     if tree.masked:
-        scores = _constant_outputs(without_output_map(tree))
+        scores = constant_outputs(without_output_map(tree))
         return np.array([np.unique(own, return_inverse=True)[1] for own in scores])
-    counts = outputs.encode(_constant_outputs(tree))
+    counts = outputs.encode(constant_outputs(tree))
     bounds = _output_bounds(tree)
     return counts if bounds is None else counts.clip(*outputs.inward(bounds))
 

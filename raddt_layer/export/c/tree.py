@@ -1,23 +1,33 @@
 """`to_c`, and the values that it gives to the templates tree.c and integer_tree.c, and to their headers."""
 
+import re
+from collections import Counter
+from itertools import count
 from typing import Any
 
 import numpy as np
 
+from ...frozen.columns import Column, feature_ranges, table_of
 from ...frozen.output_map import option_groups
 from ...frozen.tree import FrozenTree, check_frozen
+from ..inputs import feature_of_code, inputs_of, sample_rows, typical
 from ..names import choice_names, feature_names, kind_of, output_names
-from ..precision import band_factor, numbers_of, real_type, warn_if_too_coarse
-from ..samples import sample_rows
-from . import columns, fixed_point
+from ..precision import band_factor, in_band, narrow, numbers_of, real_type, warn_if_too_coarse
+from . import fixed_point
 from .fixed_point import Error
 from .integer_tree import CURVE_BITS, CURVE_STEP_BITS, IntegerTree
 from .tables import CCost, cost_of, tables_of
-from .writer import Tables, check_name, quoted, render
+from .writer import Tables, check_name, quoted, render, self_test_tables
 
 _MAX_UNROLLED = 8  # features; a dense row of up to so many is summed without a loop
 # The stack of one call, without its arrays: up to 110 bytes of frames from avr-gcc -Os, and the float routines.
 _CALL_BYTES = 160
+
+_OTHER_CODE = -1  # of a category that has no constant
+_DRAWN_ROWS = 64
+_TEST_ROWS = 8
+_TEST_GAP_SHARE = 0.25
+_TEST_TOLERANCE = 1e-3  # of an output's largest size
 
 
 def to_c(frozen: FrozenTree, name: str, *, dtype: Any = "float", x: Any = None, check_precision: bool = True) -> str:
@@ -61,7 +71,6 @@ def to_c(frozen: FrozenTree, name: str, *, dtype: Any = "float", x: Any = None, 
     states the error on `x`, and `-DNAME_SELF_TEST` adds a `NAME_self_test()` that is exact to the bit.
 
     Args:
-        frozen: the tree.
         name: a C identifier, the prefix of every symbol.
         dtype: "float", "double" or "int16", for the arguments too.
         x: sample rows, to judge whether `dtype` is precise enough. If float is not, there is a warning. "int16" needs
@@ -95,7 +104,7 @@ def c_cost(frozen: FrozenTree, *, dtype: Any = "float", x: Any = None) -> CCost:
 
 
 def _in_integers(frozen: FrozenTree, x: Any) -> IntegerTree:
-    return IntegerTree.of(frozen, sample_rows(check_frozen(frozen), fixed_point.required(x)))
+    return IntegerTree(frozen, sample_rows(check_frozen(frozen), fixed_point.required(x)))
 
 
 def _file(template: str, tree: FrozenTree, name: str, dtype: Any, x: Any, check_precision: bool) -> str:
@@ -124,7 +133,7 @@ def _file(template: str, tree: FrozenTree, name: str, dtype: Any, x: Any, check_
         "band": band_factor(tree, real),
         "warning": check_precision and warn_if_too_coarse(tree, real, x),
     }
-    return render(__package__, template, name, real, **values, **columns.template_values(tree, real))
+    return render(__package__, template, name, real, **values, **_column_values(tree, real))
 
 
 def integer_file(template: str, integers: IntegerTree, name: str, error: Error | None = None) -> str:
@@ -175,3 +184,66 @@ def _brackets(n_terms: int) -> list[tuple[str, str]]:
         return [("", "")]
     first, *middle, last = _brackets(n_terms // 2) + _brackets(n_terms - n_terms // 2)
     return [("(" + first[0], first[1]), *middle, (last[0], last[1] + ")")]
+
+
+def _column_values(tree: FrozenTree, real: Any) -> dict[str, Any]:
+    """The tree's `columns` and `categories`, each after the word that ends the name of its constant."""
+    if tree.columns is None:
+        return {}
+    columns = list(zip(_identifiers([column.name for column in tree.columns]), inputs_of(tree), strict=True))
+    categories = [
+        (f"{word}_{value}", column, code, value)
+        for (word, _), column in zip(columns, tree.columns, strict=True)
+        for code, value in enumerate(column.categories + column.pooled)
+    ]
+    return {
+        "columns": columns,
+        "categories": list(zip(_identifiers([text for text, *_ in categories]), categories, strict=True)),
+        "has_categories": any(column.is_categorical for column in tree.columns),
+        "fills": [float(narrow(f"the fill of column {own.name!r}", own.fill, real)) for _, own in columns],
+        "feature_of_code": feature_of_code,
+        "other_code": _OTHER_CODE,
+        "test_tables": _test_of_columns(tree, tree.columns, real),
+    }
+
+
+def _identifiers(texts: list[str]) -> list[str]:
+    """Distinct words of ASCII letters, digits and single underscores.
+
+    Texts that would give the same word are all numbered, so that none passes for another. Only a text that is the
+    word itself keeps it.
+    """
+    words = ["_".join(re.findall("[A-Za-z0-9]+", text)) or "X" for text in texts]
+    word_counts, text_counts = Counter(words), Counter(texts)
+    numbers = {word: count(1) for word in words}
+    for place, (text, word) in enumerate(zip(texts, words, strict=True)):
+        if word_counts[word] > 1 and (text != word or text_counts[text] > 1):
+            words[place] = next(own for number in numbers[word] if (own := f"{word}_{number}") not in word_counts)
+    return words
+
+
+def _test_of_columns(tree: FrozenTree, columns: tuple[Column, ...], real: Any) -> Tables:
+    """Random raw rows, always the same, of which the first has only gaps.
+
+    Those in the rounding band come last, so that they are left out if there are enough others.
+    """
+    rng = np.random.default_rng(0)
+    center, scale = typical(tree)
+    is_gap = rng.random((len(columns), _DRAWN_ROWS)) < _TEST_GAP_SHARE
+    is_gap[:, 0] = True
+    cells, features = [], []
+    for column, own, gaps in zip(columns, feature_ranges(columns), is_gap, strict=True):
+        if column.is_categorical:
+            n_known = len(column.categories)
+            codes = rng.integers(n_known + 1, size=_DRAWN_ROWS)
+            cells.append(np.where(gaps, np.nan, np.where(codes < n_known, codes, _OTHER_CODE)))
+            features.append(table_of(column)[np.where(gaps, n_known + 1, codes)])
+        else:
+            numbers = rng.normal(center[own.start], scale[own.start], _DRAWN_ROWS)
+            values = rng.integers(2, size=_DRAWN_ROWS) if column.kind == "flag" else numbers
+            cells.append(np.where(gaps, np.nan, narrow("a cell", values, real, bounds=True)))
+            features.append(column.encode(cells[-1]))
+    chosen = np.argsort(in_band(tree, np.hstack(features), real), kind="stable")[:_TEST_ROWS]
+    outputs = tree.predict(np.hstack(features)[chosen])
+    slack = _TEST_TOLERANCE * np.abs(outputs).max(axis=0)
+    return self_test_tables("test", np.column_stack(cells)[chosen], outputs - slack, outputs + slack, real)

@@ -39,7 +39,6 @@ def to_onnx(
     standard domain `ai.onnx.ml`.
 
     Args:
-        frozen: the tree.
         path: the file to write.
         dtype: "float32" or "float64".
         x: sample rows, to judge whether float32 is precise enough. If it is not, there is a warning.

@@ -31,9 +31,8 @@ def plot_history(history: Any, *, ax: "Axes | None" = None) -> "Axes":
         return ax
     best_start = min(stages, key=lambda stage: stage.exact_loss).start
     for start in sorted({stage.start for stage in stages}):
-        alphas, soft, hard = zip(
-            *((s.alpha, s.soft_loss, s.exact_loss) for s in stages if s.start == start), strict=True
-        )
+        points = [(stage.alpha, stage.soft_loss, stage.exact_loss) for stage in stages if stage.start == start]
+        alphas, soft, hard = zip(*points, strict=True)
         for losses, line, name in ((soft, "C1--", "soft (expected) loss"), (hard, "C0-", "hard (exact) loss")):
             style = {"marker": "o", "label": f"{name}, best start"} if start == best_start else {"alpha": 0.25}
             ax.plot(alphas, losses, line, **style)

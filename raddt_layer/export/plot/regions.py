@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ... import checks
+from ...frozen.regions import clip_of
 from ...frozen.tree import FrozenTree, check_frozen
-from ..inputs import clip_of, inputs_of
+from ..inputs import inputs_of, sample_rows, typical
 from ..names import choice_names, feature_names, kind_of, output_names, printable
-from ..samples import sample_rows, typical
 from . import canvas
 
 if TYPE_CHECKING:
@@ -38,7 +38,6 @@ def plot_regions(
     """Draw the exact polygon of each leaf, coloured by the prediction, and return the axes.
 
     Args:
-        frozen: the tree.
         x, y: rows to draw on top, at most 5,000, and their targets. With more than two features they are projections.
             A row with a marked gap in one of the two is left out.
         features: the two on the axes, by index or name.

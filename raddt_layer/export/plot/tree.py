@@ -11,15 +11,14 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from ... import checks, topology
-from ...frozen.tree import FrozenTree, clipped_rows
+from ...frozen.tree import FrozenTree, clipped_rows, constant_outputs
+from ..inputs import sample_rows
 from ..names import kind_of
-from ..samples import sample_rows
 from ..text.classes import class_shares, classes_below
 from ..text.explanation import Walk
 from ..text.wording import Wording
 from . import canvas
-from .boxes import FONT_SIZE, MEASURING_DPI, PATH_COLOUR, POINTS_PER_INCH, Box, end_text, split_text
-from .pictures import typical_pictures
+from .boxes import FONT_SIZE, MEASURING_DPI, PATH_COLOUR, POINTS_PER_INCH, Box, end_text, split_text, typical_pictures
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -55,7 +54,6 @@ def plot_tree(
     Names are never read as markup. For a script that matplotlib's font lacks, set its `font.family`.
 
     Args:
-        frozen: the tree.
         x: sample rows: behind an encoder, its outputs. They also tell which classes linear leaves predict.
         pictures: one for each row of `x`: an array or tensor (rows, height, width), with or without 1, 3 or 4 channels
             before the height or after the width, or a list of such pictures or of PIL images. Any range will do.
@@ -190,7 +188,7 @@ def _leaf_colours(words: Wording, nodes: list[int]) -> dict[int, Any]:
     tree = words.tree
     if tree.leaf_weight is not None or not nodes:
         return dict.fromkeys(nodes, _LINEAR_LEAF_COLOUR)
-    predictions = np.array([words.constant(node - len(tree.left)) for node in nodes])
+    predictions = constant_outputs(tree)[np.array(nodes) - len(tree.left)]
     shades = canvas.shades(tree, predictions, output=0)
     if words.choices is None:
         colours = canvas.lighter(canvas.library("cm").viridis((shades - shades.min()) / (np.ptp(shades) or 1)))

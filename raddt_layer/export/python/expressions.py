@@ -62,17 +62,13 @@ class Path:
 
     A value is a `Linear`, a text, a `Mapped`, a list of those, or for a category a dict with each option's feature.
     What is none of them raises ValueError.
-
-    Attributes:
-        helper: the name of the inner function for the output map, if there is one.
-        steps: how much was computed so far.
     """
 
     def __init__(self, helper: str | None) -> None:
         self.variables: dict[str, Any] = {}
         self.decided: dict[Test, bool] = {}
-        self.helper = helper
-        self.steps = 0
+        self.helper = helper  # the name of the inner function for the output map, if there is one
+        self.steps = 0  # how much was computed so far
 
     def value(self, node: ast.expr) -> Any:
         self.steps += 1
@@ -109,7 +105,8 @@ class Path:
             case ast.Compare(left, operators, others):
                 operand = self.value(left)
                 for index, (relation, other) in enumerate(zip(operators, others, strict=True), 1):
-                    result = self._compare(operand, relation, operand := self.value(other))
+                    previous, operand = operand, self.value(other)
+                    result = self._compare(previous, relation, operand)
                     if index < len(others) and not self._is_true(result):
                         return number(0)
                 return result

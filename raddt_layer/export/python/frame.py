@@ -26,18 +26,12 @@ USED_WORDS = (TABLE, *"abs all float len mask math max min range repr sum tuple 
 
 
 class Argument(NamedTuple):
-    """An input as the function takes it.
+    """An input as the function takes it."""
 
-    Attributes:
-        name: a Python identifier.
-        options: of a category, the value that stands for each of its features.
-        gap: the name of the variable that marks its gaps, if a feature does.
-    """
-
-    name: str
+    name: str  # a Python identifier
     input: Input
-    options: list[Any] | None
-    gap: str | None
+    options: list[Any] | None  # of a category, the value that stands for each of its features
+    gap: str | None  # the name of the variable that marks its gaps, if a feature does
 
 
 def arguments_of(tree: FrozenTree, names: Sequence[str] | None = None) -> list[Argument]:

@@ -7,8 +7,9 @@ from fractions import Fraction
 import numpy as np
 
 from ... import topology
-from ...frozen.tree import FrozenTree, check_frozen
-from ..inputs import clip_of, inputs_of, with_unclipped
+from ...frozen.regions import clip_of
+from ...frozen.tree import FrozenTree, check_frozen, constant_outputs
+from ..inputs import inputs_of, with_unclipped
 from ..names import is_linear, kind_of
 from ..text.shortest import Split
 from ..text.wording import MAX_DIGITS, Wording, comment, variable
@@ -33,7 +34,6 @@ def to_python(frozen: FrozenTree, *, name: str = "predict", digits: int | None =
     best of those, and raises a ValueError if there is none.
 
     Args:
-        frozen: the tree.
         name: of the function.
         digits: significant digits, as in `to_rules`. By default there are all, and the function takes the tree's side
             of a split wherever a row is farther from it than float64 rounds.
@@ -84,11 +84,7 @@ def _table(tree: FrozenTree, in_signature: dict[str, object]) -> str:
 
 
 class _PythonWording(Wording):
-    """
-    Attributes:
-        arguments: of the function.
-        helper: the name of the inner function for the output map; empty if no leaf needs it.
-    """
+    """The same splits and leaves, in Python's syntax."""
 
     def __init__(self, tree: FrozenTree, digits: int | None) -> None:
         super().__init__(tree, MAX_DIGITS if digits is None else digits)
@@ -96,7 +92,7 @@ class _PythonWording(Wording):
         self._argument_of = {feature: own for own in self.arguments for feature in own.input.features}
         self._n_leaves = topology.sum_up(tree.children, np.ones(tree.n_leaves))
         self._shows_scores = kind_of(tree) == "log_softmax" or bool(tree.masked)
-        self.helper = ""
+        self.helper = ""  # the name of the inner function for the output map; empty if no leaf needs it
         mapping = tree.output_map
         if mapping and (mapping.kind != "clip" or mapping.rounded) and (is_linear(tree) or self._shows_scores):
             self.helper = frame.HELPERS[mapping.kind]
@@ -170,10 +166,11 @@ class _PythonWording(Wording):
     def _returning(self, leaf: int) -> list[str]:
         tree, mapping = self.tree, self.tree.output_map
         share = self.share(len(tree.left) + leaf)
+        outputs = constant_outputs(tree)[leaf]
         if not (is_linear(tree, leaf) or self._shows_scores):
-            texts = [self.number(value) for value in self.constant(leaf)]
+            texts = [self.number(value) for value in outputs]
             if mapping and mapping.groups:
-                picks = (self.constant(leaf) - np.array(mapping.offsets)).astype(int)
+                picks = (outputs - np.array(mapping.offsets)).astype(int)
                 options = frame.action_options(mapping, tree.class_names)
                 texts = [literal(own[pick]) for own, pick in zip(options, picks, strict=True)]
             return [f"return {', '.join(texts)}{comment(share)}"]
@@ -182,7 +179,7 @@ class _PythonWording(Wording):
             texts, call = [f"{call}({text})" for text in texts], ""
         if len(texts) == 1:
             return [f"return {texts[0]}{comment(share)}"]
-        outcome = [] if is_linear(tree, leaf) else self.outcome(self.constant(leaf))
+        outcome = [] if is_linear(tree, leaf) else self.outcome(outputs)
         values = [f"{INDENT}{text},{comment(name)}" for text, name in zip(texts, self.values, strict=True)]
         return [f"return {call}({comment(*outcome, share)}", *values, ")"]
 

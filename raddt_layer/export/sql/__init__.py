@@ -1,1 +1,1 @@
-"""A tree as a SQL query. `query.py` joins `inputs.py`, `routing.py` and the outputs, in the words of `syntax.py`."""
+"""A tree as a SQL query. `query.py` routes the rows that `inputs.py` reads, in the words of `syntax.py`."""

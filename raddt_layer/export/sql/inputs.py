@@ -11,9 +11,10 @@ from typing import NamedTuple
 import numpy as np
 
 from ...frozen.columns import Column, table_of
+from ...frozen.regions import clip_of
 from ...frozen.spellings import Form, are_numbers, number_forms, places_by_form, spelling
 from ...frozen.tree import FrozenTree
-from ..inputs import clip_of, codes_by_text, inputs_of
+from ..inputs import codes_by_text, inputs_of
 from . import syntax as sql
 
 _LARGEST_NUMBER = "1.797e308"

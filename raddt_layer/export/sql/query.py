@@ -7,7 +7,7 @@ import numpy as np
 
 from ... import checks, topology
 from ...frozen.output_map import option_groups
-from ...frozen.tree import FrozenTree, check_frozen, leaf_outputs
+from ...frozen.tree import FrozenTree, check_frozen, constant_outputs
 from ..inputs import inputs_of, warn_if_masked, with_unclipped
 from ..names import is_linear, kind_of, output_names
 from . import syntax as sql
@@ -44,7 +44,6 @@ def to_sql(
     Linear leaves with an output map may need EXP, LN or TANH, which SQLite has had since version 3.35.
 
     Args:
-        frozen: the tree.
         table: the name of a table or a view; or its parts, such as ("sales", "customers"). Names are never read as SQL.
         keep: columns of the table, such as an id, to put before the outputs.
         output: "predict" for what `predict` gives. For a classifier that is log-probabilities, and there are also
@@ -153,7 +152,7 @@ def _by_leaf(leaf: str, results: list[str]) -> str:
 
 def _constant_results(query: sql.Query, tree: FrozenTree, columns: Columns, output: str) -> list[str]:
     """Literals, so the query needs no EXP or LN. One result is the tree itself; several share the step of the leaf."""
-    outputs = leaf_outputs(tree, tree.leaf_bias, np.arange(tree.n_leaves))
+    outputs = constant_outputs(tree)
     numbers = np.exp(outputs) if output == "probability" else outputs
     results = [[sql.number(value) if np.isfinite(value) else "NULL" for value in own] for own in numbers.T]
     if output == "label":

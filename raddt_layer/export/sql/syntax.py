@@ -93,14 +93,10 @@ def clipped(value: str, low: float, high: float) -> str:
 
 
 class Query:
-    """A chain of named steps, each a SELECT from the one before, which pass the kept columns along.
-
-    Attributes:
-        names: for the columns of the steps.
-    """
+    """A chain of named steps, each a SELECT from the one before, which pass the kept columns along."""
 
     def __init__(self, table: Sequence[str], keep: Sequence[str]) -> None:
-        self.names = Names(taken=["true", "false"])  # SQLite renames a step's column that is called so
+        self.names = Names(taken=["true", "false"])  # for the steps' columns. SQLite renames one that is called so
         self._step_names = Names(taken=table)
         self._source = ".".join(map(identifier, table)) + " AS t"
         self._steps: list[str] = []

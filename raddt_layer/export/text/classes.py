@@ -3,7 +3,7 @@
 import numpy as np
 
 from ... import topology
-from ...frozen.tree import FrozenTree, leaf_outputs
+from ...frozen.tree import FrozenTree, constant_outputs
 from ..names import is_linear, kind_of, quoted_level
 from .wording import Wording, as_class
 
@@ -20,9 +20,8 @@ def class_shares(tree: FrozenTree, rows: np.ndarray | None) -> np.ndarray:
     """
     shares = np.zeros(tree.leaf_bias.shape)
     if kind_of(tree) == "log_softmax" and not is_linear(tree):
-        leaves = np.arange(tree.n_leaves)
-        likeliest = leaf_outputs(tree, tree.leaf_bias, leaves).argmax(axis=1)
-        shares[leaves, likeliest] = 1 if tree.leaf_share is None else tree.leaf_share + _NO_ROWS
+        likeliest = constant_outputs(tree).argmax(axis=1)
+        shares[np.arange(tree.n_leaves), likeliest] = 1 if tree.leaf_share is None else tree.leaf_share + _NO_ROWS
     elif kind_of(tree) == "log_softmax" and rows is not None:
         leaves = tree.leaf_index(rows)
         np.add.at(shares, (leaves, tree.predict(rows).argmax(axis=1)), leaves >= 0)

@@ -8,10 +8,9 @@ import numpy as np
 from ...frozen.cells import as_objects
 from ...frozen.columns import raw_cells
 from ...frozen.tree import FrozenTree, clipped_rows
-from ..inputs import Input
+from ..inputs import Input, sample_rows
 from ..names import level_text, printable
-from ..samples import sample_rows
-from .wording import Wording
+from .wording import Wording, bracketed
 
 _MAX_VALUES_SHOWN = 3  # a split of more columns is shown without the row's values, which would crowd its line
 
@@ -63,7 +62,6 @@ def explain(frozen: FrozenTree, row: Any, *, digits: int = 4) -> Explanation:
     """The path of one `row`, how far it lies from each split, and each feature's part in a linear leaf's value.
 
     Args:
-        frozen: the tree.
         row: its features. For a tree with `columns`, it may be raw: a pandas Series, a dict, or a frame of one row.
         digits: the significant digits of the text.
     """
@@ -90,7 +88,7 @@ def explain(frozen: FrozenTree, row: Any, *, digits: int = 4) -> Explanation:
         lines.append(f"{words.values[value]} is {words.number(base[value])} {where}, and then")
         amounts = [(contributions[value, own.features].sum(), own) for own in walk.inputs_in(weight[value])]
         for amount, own in sorted(amounts, key=lambda pair: -abs(pair[0])):
-            lines.append(f"  {amount:+{width}.{digits}g}  for {walk.cell(own)}")
+            lines.append(f"  {amount:+{width}.{digits}g}  for {walk.cell(own, as_term=True)}")
         if frozen.leaf_bounds is not None:
             low, high = frozen.leaf_bounds[:, leaf, value]
             if not low <= base[value] + contributions[value].sum() <= high:
@@ -99,12 +97,7 @@ def explain(frozen: FrozenTree, row: Any, *, digits: int = 4) -> Explanation:
 
 
 class Walk:
-    """One row's way through a tree.
-
-    Attributes:
-        given, x: (features,) the row before and after the input clip.
-        steps: from the root to its `leaf`.
-    """
+    """One row's way through a tree."""
 
     def __init__(self, words: Wording, row: Any) -> None:
         self._words = words
@@ -114,7 +107,7 @@ class Walk:
         rows = sample_rows(tree, np.nan if row is None else row)  # for None it would make up rows
         if len(rows) != 1:
             raise ValueError(f"row must be one row of {tree.n_features} features, got {len(rows)} rows")
-        self.given, self.x = rows[0], clipped_rows(tree, rows)[0]
+        self.given, self.x = rows[0], clipped_rows(tree, rows)[0]  # (features,) before and after the input clip
         self.leaf = int(tree.leaf_index(self.given))
         if self.leaf < 0:
             raise ValueError(f"row must not overflow a split's sum, got {self.given}")
@@ -152,8 +145,8 @@ class Walk:
         cell = self._raw[own.name]
         return cell is None or (own.kind == "ordered" and own.column.codes([cell])[0] == len(own.words))
 
-    def cell(self, own: Input) -> str:
-        """What the row holds in one input, such as `age = 30` or `age is missing`."""
+    def cell(self, own: Input, as_term: bool = False) -> str:
+        """What the row holds in one input, like `age = 30` or `age is missing`; `as_term`, named as in a formula."""
         words, name = self._words, printable(own.name)
         if self._is_gap(own):
             counting = "" if own.value is None else f" and counts as {words.cell_value(own, own.fill)}"
@@ -165,7 +158,8 @@ class Walk:
         held = [own.value] if own.value is not None else [feature for feature in own.levels if self.x[feature]]
         if own.value is None and self.x[held].tolist() == [1]:
             return f"{name} = {words.level(held[0], in_set=True)}"
-        texts = [f"{words.features[feature]} = {words.cell_value(own, self.x[feature])}" for feature in held]
+        shown = bracketed if as_term else str
+        texts = [f"{shown(words.features[feature])} = {words.cell_value(own, self.x[feature])}" for feature in held]
         return ", ".join(texts) or f"{name} has none of the known levels"
 
 

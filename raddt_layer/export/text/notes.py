@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
+from ...frozen.regions import clip_of
 from ...frozen.tree import FrozenTree, summed_features
-from ..inputs import clip_of
+from ..inputs import sample_rows
 from ..names import kind_of, level_text, printable
-from ..samples import sample_rows
 from .wording import Wording
 
 _MAX_CATEGORIES_IN_NOTE = 8  # a pool is described by the categories that it lacks, if they are no more than this

@@ -10,7 +10,7 @@ import numpy as np
 from ... import checks, topology
 from ...frozen.regions import needed_conditions, reachable_nodes
 from ...frozen.tree import FrozenTree
-from ..samples import sample_rows
+from ..inputs import sample_rows
 from . import notes
 from .classes import class_shares, classes_below
 from .wording import Wording, comment
@@ -56,7 +56,6 @@ def to_rules(
     shorter forms assume that a row has one of the known levels: for a category that the fit never saw, ask `predict`.
 
     Args:
-        frozen: the tree.
         style: "nested" IF and ELSE, or "flat" with one complete rule per leaf.
         digits: significant digits. A number with that many before its point, or more, is rounded to the nearest half. A
             last line says so if rounding makes the rules differ from the tree.

@@ -14,19 +14,13 @@ _COST_OF_NAMING_A_POOL = 3  # in levels. A set that holds the pool needs a note 
 
 
 class Split(NamedTuple):
-    """Rows go left where `weight @ x <= threshold`.
-
-    Attributes:
-        unit: the weight of its largest term, by which it is divided for print. If that is negative, the sides swap.
-        levels_of: the input, if all that it tests is a set of that one's levels. They have weights of 1 or -1.
-        value_of: the input, if all that it tests is that one's number, flag or rank.
-    """
+    """Rows go left where `weight @ x <= threshold`."""
 
     weight: np.ndarray
     threshold: float
-    unit: float
-    levels_of: Input | None = None
-    value_of: Input | None = None
+    unit: float  # its largest term's weight, by which it is divided for print. If that is negative, the sides swap
+    levels_of: Input | None = None  # the input, if it tests only a set of that one's levels, with weights of 1 or -1
+    value_of: Input | None = None  # the input, if it tests only that one's number, flag or rank
 
 
 def shortest_sum(inputs: list[Input], weight: np.ndarray) -> tuple[np.ndarray, float]:

@@ -10,9 +10,9 @@ from functools import cache
 import numpy as np
 
 from ... import checks, topology
-from ...frozen.regions import open_box
-from ...frozen.tree import FrozenTree, binary_features, check_frozen, leaf_outputs
-from ..inputs import Input, clip_of, inputs_of
+from ...frozen.regions import bounds_of, clip_of, open_box
+from ...frozen.tree import FrozenTree, binary_features, check_frozen, constant_outputs
+from ..inputs import Input, inputs_of
 from ..names import choice_names, feature_names, is_linear, kind_of, output_names, printable, quoted_level
 from .shortest import Split, shortest_split, shortest_sum
 
@@ -65,8 +65,7 @@ class Wording:
         self._is_0_or_1 = np.isin(np.arange(tree.n_features), list(self.levels))
         self._is_0_or_1[[own.features[0] for own in self.inputs if own.kind == "flag"]] = True
         self.is_binary = binary_features(tree) | self._is_0_or_1
-        bounds = open_box(tree.n_features) if tree.feature_bounds is None else tree.feature_bounds
-        self.box = checks.numbers_in("feature_bounds", bounds, missing=np.inf)  # a bound such as 1e30 is none
+        self.box = bounds_of(tree)
         self.box[:, self._is_0_or_1] = [[0], [1]]
         center = np.where(self._is_0_or_1, 0, 0 if tree.feature_center is None else tree.feature_center)
         for rank in (own for own in self.inputs if own.kind == "ordered"):
@@ -143,7 +142,7 @@ class Wording:
     def factor(self, term: list[int]) -> list[str]:
         """The pieces of what a term's weight multiplies."""
         first, own = term[0], self.input_of[term[0]]
-        name = _bracketed(printable(own.name))
+        name = bracketed(printable(own.name))
         if first in self.levels and (len(term) > 1 or '"' in self.level(first, in_set=True)):  # only a set quotes
             *members, last = self._set(term)
             return [f"[{name} in", *members, f"{last}]"]
@@ -184,7 +183,7 @@ class Wording:
             listed = np.flatnonzero(weight).tolist()
             first, *others = [self.level(listed[0], in_set=False)] if len(listed) == 1 else self._set(listed)
             verb = ("is not", "is") if len(listed) == 1 else ("not in", "in")
-            return [_bracketed(printable(own.name)), f"{verb[is_above]} {first}", *others]
+            return [bracketed(printable(own.name)), f"{verb[is_above]} {first}", *others]
         if not (own := split.value_of):
             return [*self.formula(weight), f"{sign} {self.number(limit)}"]
         feature = own.features[0]
@@ -194,7 +193,7 @@ class Wording:
         last_on_the_left = own.word_for(np.ceil(limit) if split.unit < 0 else np.floor(limit))
         if own.kind == "ordered" and last_on_the_left:
             name, ending = printable(own.name), f"{sign} {last_on_the_left}"
-        return [_bracketed(name), ending, *["or missing"] * (self.gap_goes_right(node) == right)]
+        return [bracketed(name), ending, *["or missing"] * (self.gap_goes_right(node) == right)]
 
     def path_to(self, node: int) -> list[tuple[int, bool]]:
         """From the root down, each split above the node, and whether the way goes right there."""
@@ -235,17 +234,13 @@ class Wording:
         box = self.box.clip(*clip_of(self.tree))
         return self.tree.leaf_bias[leaf] + _span(self.tree.leaf_weight[leaf], box[:, None])
 
-    def constant(self, leaf: int) -> np.ndarray:
-        """(outputs,) the prediction of a constant leaf."""
-        return leaf_outputs(self.tree, self.tree.leaf_bias[[leaf]], np.array([leaf]))[0]
-
     def leaf(self, leaf: int, at_most: int | None = None) -> list[list[str]]:
         """Its statements in pieces: its outcome, or its formulas. Cut to `at_most` so many, they show no bounds."""
         if is_linear(self.tree, leaf):
             indices = [1] if self.has_log_odds else range(len(self.values))
             statements = [self._equation(leaf, index, with_bounds=not at_most) for index in indices]
         else:
-            statements = [[statement] for statement in self.outcome(self.constant(leaf))]
+            statements = [[statement] for statement in self.outcome(constant_outputs(self.tree)[leaf])]
         if at_most and len(statements) > at_most:
             statements[at_most - 1 :] = [[f"... {len(statements) - at_most + 1} more"]]
         return statements
@@ -311,10 +306,10 @@ def comment(*remarks: str) -> str:
 
 def variable(name: str, origin: float) -> str:
     """A feature as it stands in a formula, such as `(year - 2020)`."""
-    return f"({_bracketed(name)} {_sign(-origin)} {abs(origin):.15g})" if origin else _bracketed(name)
+    return f"({bracketed(name)} {_sign(-origin)} {abs(origin):.15g})" if origin else bracketed(name)
 
 
-def _bracketed(name: str) -> str:
+def bracketed(name: str) -> str:
     """In brackets if it could be read as part of the formula, as `zone=city` or `2020` could."""
     return f"[{name}]" if re.search(r"^[\d.]|^$|[=<>+*-]", name) else name
 

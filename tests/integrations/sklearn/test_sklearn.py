@@ -282,3 +282,7 @@ def test_warnings_about_columns_point_at_the_callers_line():
     with pytest.warns(UserWarning, match="did not see") as in_predict:
         model.predict(pd.DataFrame({"code": ["new"]}))
     assert in_fit[0].filename == in_predict[0].filename == __file__
+    classifier = ObliqueTreeClassifier(0, effort=0.1).fit(pd.DataFrame({2020: Y[:30]}), np.arange(30) % 2)
+    with pytest.warns(UserWarning, match="taken for fit's") as relabelled:
+        classifier.predict(pd.DataFrame({2021: [0.0]}))
+    assert relabelled[0].filename == __file__
