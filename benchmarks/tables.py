@@ -14,7 +14,7 @@ from raddt_integrations.sklearn import ObliqueTreeClassifier, ObliqueTreeRegress
 from sklearn.metrics import f1_score
 
 from raddt_layer import fit_tree
-from raddt_layer.training.descent import coordinates
+from raddt_layer.training.descent.descent import Coordinates
 from raddt_layer.training.search.oblique_moves import ObliqueMoves
 from raddt_layer.training.teacher import ensemble as teacher
 
@@ -152,7 +152,7 @@ class Suites:
         publish("readable", markdown(["options", "mean test R²", "median parameters"], rows))
 
     def ablations(self):
-        plain, whitening = partial(self._fit_tree, depth=4, effort=0), coordinates.Coordinates.__init__
+        plain, whitening = partial(self._fit_tree, depth=4, effort=0), Coordinates.__init__
         quick = partial(self._fit_tree, depth=4, effort=1 / 3)  # two rounds
         cases = {
             "`effort=0`: the paper's algorithm, 6 starts": plain(),
@@ -163,7 +163,7 @@ class Suites:
             "with 20 starts": plain(starts=20),
             "with no margin adjustment": plain(margins=None),
             "without whitening": plain(
-                "scaled", patch.object(coordinates.Coordinates, "__init__", lambda s, p: whitening(s, p, False))
+                "scaled", patch.object(Coordinates, "__init__", lambda s, p: whitening(s, p, False))
             ),
             "`effort=1/3`: with the structure search": quick(),
             "without regrowing": quick("no regrow", without("regrow")),

@@ -12,10 +12,9 @@ from .. import checks
 from ..frozen.tree import FrozenTree, check_frozen
 from ..ranks import Ranks
 from . import options as checked
-from .checkpoint import Checkpoint
 from .options import Options
 from .result import FitResult
-from .runner import Runner, TimeIsUp
+from .runner import Checkpoint, Runner, TimeIsUp
 from .shard import Layout, Shard
 from .table import Table
 
@@ -126,7 +125,7 @@ def fit_tree(
         with ranks.failing_together():
             linear = checks.choice("leaves", leaves, checks.LEAF_KINDS) == "linear"
             options = Options(
-                leaves=leaves,
+                linear=linear,
                 regularize=checks.choice("regularize", regularize, (True, False)),
                 loss=checked.loss(task, loss, quantile, regularize),
                 depth=checked.depth(depth, regularize),
@@ -151,7 +150,7 @@ def fit_tree(
             file = Checkpoint(checkpoint, init, linear) if checkpoint is not None and ranks.index == 0 else None
             shard = Shard(X, y, sample_weight, options.loss, feature_names, alone=ranks.count == 1)
         as_given = {"depth": depth, "init": init, "whether checkpoint is given": checkpoint is not None}
-        ranks.agree({"task": task} | options._replace(device=None)._asdict() | as_given)
+        ranks.agree({"task": task, "leaves": leaves} | options._replace(device=None)._asdict() | as_given)
 
         with Runner(ranks, n_threads, progress, time_limit) as runner:
             layout = shard.joint_layout(ranks)

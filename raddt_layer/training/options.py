@@ -24,7 +24,7 @@ class Options(NamedTuple):
     """Each field is the checked argument of that name. All ranks must have the same, but for `device`."""
 
     depth: int | None  # None: chosen by the rows
-    leaves: str
+    linear: bool  # whether `leaves` is "linear"
     loss: losses.Loss
     regularize: bool
     effort: float
@@ -39,10 +39,6 @@ class Options(NamedTuple):
     feature_levels: Any  # the table checks it
     device: torch.device | None  # None for the CPU
     init: Splits | None = None  # once it is scaled to the table
-
-    @property
-    def linear(self) -> bool:
-        return self.leaves == "linear"
 
     @property
     def grown_depth(self) -> int:

@@ -81,7 +81,7 @@ def freeze(table: Table, tree: ScaledTree, leaf_mass: np.ndarray) -> FrozenTree:
     """The tree for raw rows. `leaf_mass` (leaves,) is the weight of the training rows in each leaf."""
     splits, leaves, bounds = tree
     layout = table.layout
-    center, scale, _, _ = table.y_scaling
+    center, scale, *_ = table.y_scaling
 
     def on_all_features(weight: np.ndarray) -> np.ndarray:
         full = np.zeros((*weight.shape[:-1], layout.n_features))
@@ -104,30 +104,23 @@ def freeze(table: Table, tree: ScaledTree, leaf_mass: np.ndarray) -> FrozenTree:
         output_map=None if table.loss.link is None else OutputMap(table.loss.link),
     )
     raw = standardised.fold_input_scaling(table.x_scaling.center, table.x_scaling.scale)
-    raw = raw.replace(feature_levels=table.levels, input_clip=_input_clip(table, standardised))
-    return _with_plain_levels(raw, table) if table.groups else raw
+    if table.groups:
+        weight, bias = _with_plain_levels(raw.split_weight, -raw.split_threshold, table)
+        raw = raw.replace(split_weight=weight, split_threshold=0 - bias, leaf_share=raw.leaf_share)  # 0 - 0 is not -0
+    if table.groups and raw.leaf_weight is not None:
+        weight, bias = _with_plain_levels(raw.leaf_weight, raw.leaf_bias, table)
+        raw = raw.replace(leaf_weight=weight, leaf_bias=bias)
+    return raw.replace(feature_levels=table.levels, input_clip=_input_clip(table, standardised))
 
 
-def _with_plain_levels(tree: FrozenTree, table: Table) -> FrozenTree:
-    """The same tree with as few different weights as it can have on the features of each category."""
-    split_weight = tree.split_weight.copy()
-    split_threshold = tree.split_threshold.copy()
-    leaf_weight = None if tree.leaf_weight is None else tree.leaf_weight.copy()
-    leaf_bias = tree.leaf_bias.copy()
+def _with_plain_levels(weight: np.ndarray, bias: np.ndarray, table: Table) -> tuple[np.ndarray, np.ndarray]:
+    """The same affine maps, with as few different weights as they can have on the features of each category."""
+    weight = weight.copy()
     for group in table.groups:
         is_complete = abs(table.x_scaling.center[group].sum() - 1) < _ROUNDING  # every row has one of its levels
-        split_weight[:, group], common = _plain_weights(split_weight[:, group], is_complete)
-        split_threshold -= common
-        if leaf_weight is not None:
-            leaf_weight[..., group], common = _plain_weights(leaf_weight[..., group], is_complete)
-            leaf_bias += common
-    return tree.replace(
-        split_weight=split_weight,
-        split_threshold=split_threshold,
-        leaf_weight=leaf_weight,
-        leaf_bias=leaf_bias,
-        leaf_share=tree.leaf_share,
-    )
+        weight[..., group], common = _plain_weights(weight[..., group], is_complete)
+        bias = bias + common
+    return weight, bias
 
 
 def _plain_weights(weight: np.ndarray, is_complete: bool) -> tuple[np.ndarray, np.ndarray]:
@@ -161,9 +154,9 @@ def _input_clip(table: Table, standardised: FrozenTree) -> np.ndarray | None:
     outlier_clip = table.x_scaling.clip
     summed = summed_features(standardised)
     is_level = np.array([pair is not None for pair in table.levels or [None]])
-    if table.x_range is None or not (summed & ~is_level).any():
+    if not table.regularize or not (summed & ~is_level).any():
         return outlier_clip
-    low, high = table.x_range
+    low, high = table.x_scaling.range  # it is clipped only in columns for which the outliers' clip holds anyway
     margin = np.where(summed, _reliance(standardised) * (high - low), np.inf)
     drift_clip = np.stack([low - margin, high + margin])
     return drift_clip if outlier_clip is None else np.where(np.isfinite(outlier_clip), outlier_clip, drift_clip)

@@ -1,16 +1,22 @@
-"""Threads, progress and stopping, for the tasks of a fit."""
+"""Running the tasks of a fit: threads, progress, stopping, and keeping the best tree so far in a file."""
 
 import math
+import os
 import signal
+import tempfile
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from pathlib import Path
 from typing import Any, Self, TypeVar
 
+from ..frozen.tree import FrozenTree
 from ..progress import Progress
 from ..ranks import Ranks
+from ..storage import check_replaceable
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -24,19 +30,13 @@ class TimeIsUp(Exception):
 
 
 class Runner:
-    """Runs tasks on `n_jobs` threads. Tasks bring their own random numbers, so results do not depend on `n_jobs`.
-
-    Attributes:
-        interrupted: whether Ctrl-C was pressed. The `with` block then ends in a KeyboardInterrupt.
-        result: the latest `FitResult` that was made, if any.
-        save_best: what `improved` calls, if anything.
-    """
+    """Runs tasks on `n_jobs` threads. Tasks bring their own random numbers, so results do not depend on `n_jobs`."""
 
     def __init__(self, ranks: Ranks, n_jobs: int, progress: bool | None, max_seconds: float = math.inf) -> None:
         self.ranks = ranks
-        self.interrupted = False
-        self.result: Any = None
-        self.save_best: Callable[[], None] | None = None
+        self.interrupted = False  # whether Ctrl-C was pressed. The `with` block then ends in a KeyboardInterrupt.
+        self.result: Any = None  # the latest `FitResult` that was made
+        self.save_best: Callable[[], None] | None = None  # what `improved` calls
         self._next_save = -math.inf
         self._deadline = time.monotonic() + max_seconds
         self._pool = ThreadPoolExecutor(n_jobs, "raddt-fit") if n_jobs > 1 else None
@@ -148,3 +148,57 @@ class Runner:
     def advance(self, share: float) -> None:
         """Move the bar by this share of the fit. Shares are estimates, so it goes at most half the way that is left."""
         self._bar.advance(min(share, (1 - self._bar.done) / 2))
+
+
+class Checkpoint:
+    """The file of a fit. Of several ranks, only the first has one.
+
+    A path that cannot be written is refused at once. So is a file that holds an earlier fit's tree, unless this fit
+    goes on from that tree, since a fit begins by saving its start.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], init: FrozenTree | None, linear: bool) -> None:
+        self._path = path
+        self._failure: str | None = None  # of the latest write
+        try:
+            file = Path(path)
+            if file.is_dir():
+                raise IsADirectoryError("it is a folder")
+            check_replaceable(path)
+            tempfile.TemporaryFile(dir=file.resolve().parent).close()
+        except (OSError, TypeError) as error:
+            raise ValueError(
+                f"checkpoint must be the path of a file that can be written, got {path!r}: {error}"
+            ) from None
+
+        if file.exists() and file.stat().st_size > 0:
+            refusal = f"checkpoint {os.fspath(path)!r} exists, and this fit would replace it with a worse tree"
+            if init is None or not self._holds(init):
+                raise FileExistsError(
+                    f"{refusal}: pass init=FrozenTree.load(checkpoint) to go on from it, or delete it"
+                )
+            if init.leaf_weight is not None and not linear:
+                raise FileExistsError(f"{refusal}: it has linear leaves, so pass leaves='linear' or another path")
+
+    def save(self, tree: FrozenTree) -> None:
+        """A write that fails does not end the fit. It warns, unless the last one failed too."""
+        try:
+            tree.save(self._path)
+            self._failure = None
+        except (OSError, ValueError) as error:
+            failed_before = self._failure is not None
+            self._failure = f"checkpoint {os.fspath(self._path)!r} could not be written: {error}"
+            if not failed_before:
+                with suppress(Exception):  # warnings may be set to raise
+                    warnings.warn(self._failure, RuntimeWarning, stacklevel=1)
+
+    def warn_if_unsaved(self, result: object) -> None:
+        if self._failure is not None:
+            warning = RuntimeWarning(f"save the fit's tree yourself, as {self._failure}")
+            warning.result = result  # type: ignore[attr-defined]  # for where warnings are set to raise
+            warnings.warn(warning, stacklevel=3)  # past `fit_tree`
+
+    def _holds(self, tree: FrozenTree) -> bool:
+        with suppress(ValueError):
+            return FrozenTree.load(self._path) == tree
+        return False

@@ -21,6 +21,7 @@ from ..trees.leaf_fits import TINY, LeafFits, LeafModel, center_sums
 from ..trees.problem import Problem, ScaledTree
 from ..trees.pruning import limit_leaves, prune_on_held_out, without_small_leaves
 from ..trees.splits import Splits
+from .descent.descent import NO_STAGE, Stage
 from .descent.streamed import StreamedDescent, can_whiten
 from .options import Options
 from .result import Candidate, FitResult, make_result
@@ -89,27 +90,21 @@ class _Best(NamedTuple):
 
 
 class StreamedFit:
-    """All ranks run the same steps on the same sums, and so hold the same tree.
-
-    Attributes:
-        stream: the rows that the tree is trained on.
-        depth: the depth to grow to.
-        shared_rng: gives the same numbers on all ranks.
-        own_rng: this rank's, by which it samples its rows.
-    """
+    """All ranks run the same steps on the same sums, and so hold the same tree."""
 
     def __init__(self, table: Table, options: Options, rng: np.random.Generator) -> None:
         self.table = table
         self.options = options
         self.ranks = table.ranks
         self.runner = table.runner
-        self.shared_rng = rng
-        self.own_rng = rng.spawn(table.ranks.count)[table.ranks.index]
+        self.shared_rng = rng  # gives the same numbers on all ranks
+        self.own_rng = rng.spawn(table.ranks.count)[table.ranks.index]  # by which this rank samples its rows
         self.n_rows = table.layout.n_rows
-        self.stream = Stream(table)
+        self.stream = Stream(table)  # the rows that the tree is trained on
         if options.regularize and self.n_rows >= _MIN_ROWS_TO_HOLD_OUT:  # for the pruning
             self.stream = Stream(table, "training", max(self.n_rows // _ENOUGH_HELD_OUT_ROWS, _HOLD_OUT_ONE_IN))
         self._fits_by_sums = table.blank.model.fits_by_sums
+        self._shrinkage = _SHRINKAGE if options.regularize else 0.0
         self.depth = self._depth_to_grow()
         self.history: list[Candidate] = []
         self._best: _Best | None = None
@@ -132,12 +127,12 @@ class StreamedFit:
         options, all_rows, held_out = self.options, Stream(self.table), replace(self.stream, part="held out")
         if splits.n_leaves > (options.max_leaf_nodes or math.inf):
             splits = limit_leaves(splits, self.stream, options.max_leaf_nodes)
-            leaves = self._fit_leaves(self.stream, splits)
+            leaves = self.stream.fit_shrunk_leaves(splits, self._shrinkage)
         if self.stream.part == "training" and self._fits_by_sums and held_out.mass > 0:
             splits, leaves, _ = prune_on_held_out(splits, self.stream, held_out, _PRUNING_SHARE * loss + _PRUNING_FLOOR)
         if options.min_samples_leaf > 1:
             splits = without_small_leaves(splits, all_rows, options.min_samples_leaf)
-            leaves = self._fit_leaves(self.stream, splits)
+            leaves = self.stream.fit_shrunk_leaves(splits, self._shrinkage)
         tree = ScaledTree(splits, leaves, all_rows.leaf_bounds(splits) if options.regularize else None)
         result = make_result(self.table, all_rows, tree, self.history)
         return self.ranks.gather(result)[0]  # ranks on unlike processors may round differently
@@ -273,23 +268,16 @@ class StreamedFit:
         # Rows in a step: 8,192 at a million. It follows the table's size up to there, and its square root beyond.
         batch_size = int(np.clip(min(self.n_rows / 122, 8.192 * self.n_rows**0.5), _MIN_BATCH_ROWS, _MAX_BATCH_ROWS))
         descent = StreamedDescent(self.stream, splits, self.own_rng, self.options.device)
-        *_, (alpha, soft_loss) = descent.stages(self.options.alphas or alphas, steps, batch_size)
-        return self._consider(start, descent.splits, None if self._fits_by_sums else descent.leaves, alpha, soft_loss)
+        *_, stage = descent.stages(self.options.alphas or alphas, steps, batch_size)
+        return self._consider(start, descent.splits, None if self._fits_by_sums else descent.leaves, stage)
 
-    def _consider(
-        self,
-        start: int,
-        splits: Splits,
-        leaves: LeafFits | None = None,
-        alpha: float = math.nan,
-        soft_loss: float = math.nan,
-    ) -> Splits:
+    def _consider(self, start: int, splits: Splits, leaves: LeafFits | None = None, stage: Stage = NO_STAGE) -> Splits:
         """Record the tree, and keep it if its exact loss is the least so far. Returns it without its empty leaves."""
         if not self.table.blank.allows(splits):
             return splits
         leaves, loss, is_occupied = self._score(self.stream, splits, leaves)
         splits = splits.keep(is_occupied)
-        self.history.append(Candidate(start, alpha, soft_loss, loss, "start" if math.isnan(alpha) else "anneal"))
+        self.history.append(Candidate(start, *stage, loss, "start" if stage is NO_STAGE else "anneal"))
         if self._best is None or loss < self._best.loss * (1 - _ROUNDING):
             self._best = _Best(splits, leaves.take(np.flatnonzero(is_occupied)), loss, start)
             self.runner.improved()
@@ -297,12 +285,9 @@ class StreamedFit:
 
     def _score(self, rows: Stream, splits: Splits, given: LeafFits | None = None) -> tuple[LeafFits, float, np.ndarray]:
         """The leaves, which are fitted to the rows unless they are `given`; their mean loss; and which have rows."""
-        leaves = given or self._fit_leaves(rows, splits)
+        leaves = given or rows.fit_shrunk_leaves(splits, self._shrinkage)
         leaf_mass, summed_loss = rows.leaf_scores(ScaledTree(splits, leaves))
         return leaves, float(summed_loss / max(leaf_mass.sum(), TINY)), leaf_mass > 0
-
-    def _fit_leaves(self, rows: Stream, splits: Splits) -> LeafFits:
-        return rows.fit_shrunk_leaves(splits, _SHRINKAGE if self.options.regularize else 0.0)
 
 
 def _survey(rows: Stream, splits: Splits, leaves: np.ndarray, mix: np.ndarray) -> list[np.ndarray]:

@@ -17,7 +17,7 @@ from .. import checks
 from ..frozen.fields import checked_levels
 from ..frozen.tree import FrozenTree
 from ..losses import CrossEntropy, Loss
-from ..trees.column_statistics import Blocks, central_range, feature_clip, moments, target_clip
+from ..trees.column_statistics import Blocks, central_range, column_range, feature_clip, moments, target_clip
 from ..trees.leaf_fits import LeafModel
 from ..trees.problem import Categories, Problem, RowSource
 from ..trees.splits import Splits
@@ -41,6 +41,7 @@ class Scaling(NamedTuple):
     center: np.ndarray
     scale: np.ndarray
     varies: np.ndarray
+    range: np.ndarray  # (2, columns), after the clip
     clip: np.ndarray | None  # (2, columns), against outliers
 
 
@@ -54,7 +55,6 @@ class Table:
         blank: a problem without rows, which says how to fit. `read` gives copies of it with rows.
         levels: the `feature_levels` of all features.
         groups: of all features, those of each categorical column.
-        x_range: (2, features), the lowest and highest value of each. It is measured only with `regularize`.
     """
 
     def __init__(self, shard: Shard, layout: Layout, options: Options, runner: Runner) -> None:
@@ -63,6 +63,7 @@ class Table:
         self.loss = options.loss
         self.runner = runner
         self.ranks = runner.ranks
+        self.regularize = options.regularize
         self.levels = options.feature_levels
         if self.levels is not None:
             self.levels = checked_levels(self.levels, layout.n_features)
@@ -76,13 +77,9 @@ class Table:
         masses, counts = zip(*self._map_blocks(self._mass_and_count), strict=True)
         self._mean_weight = sum(masses) / sum(counts)
         self.x_scaling = self._measure_scaling(shard.x, layout.n_features, feature_clip)
-        self.y_scaling = self._measure_y_scaling(options.regularize)
-        self.x_range = None
-        if options.regularize:
-            ranges = self._map_blocks(lambda rows: _column_range(shard.x[rows]))
-            self.x_range = _column_range(np.concatenate(ranges, dtype=np.float64))
+        self.y_scaling = self._measure_y_scaling()
 
-        center, scale, varies, _ = self.x_scaling
+        center, scale, varies, *_ = self.x_scaling
         categories = None if self.levels is None else Categories.of(self.levels, center, scale)
         self.groups = [] if categories is None else categories.groups()
         if self.groups:
@@ -140,7 +137,7 @@ class Table:
         if self.layout.has_class_indices:
             y = checks.one_hot(self._class_numbers[self.shard.y[rows, 0].astype(np.int64)], self.layout.n_outputs)
         else:
-            center, scale, _, clip = self.y_scaling
+            center, scale, *_, clip = self.y_scaling
             y = (_copy_rows(self.shard.y, rows, self.layout.n_outputs, clip) - center) / scale
         return replace(self.blank, x=x, y=y, weight=self._relative_weight(rows) / self._mean_weight)
 
@@ -182,15 +179,15 @@ class Table:
                     "values in X"
                 )
 
-    def _measure_y_scaling(self, regularize: bool) -> Scaling:
+    def _measure_y_scaling(self) -> Scaling:
         n_outputs = self.layout.n_outputs
-        unscaled = Scaling(np.zeros(n_outputs), np.ones(n_outputs), np.ones(n_outputs, bool), clip=None)
+        zeros, ones = np.zeros(n_outputs), np.ones(n_outputs)
         if self.loss.has_classes:
-            return unscaled
-        scaling = self._measure_scaling(self.shard.y, n_outputs, target_clip if regularize else None)
+            return Scaling(zeros, ones, varies=ones > 0, range=np.stack([zeros, ones]), clip=None)
+        scaling = self._measure_scaling(self.shard.y, n_outputs, target_clip if self.regularize else None)
         if self.loss.link is not None:
-            return unscaled._replace(clip=scaling.clip)
-        if regularize:
+            return scaling._replace(center=zeros, scale=ones)
+        if self.regularize:
             return scaling
         # With one scale for all outputs, the tree of least scaled loss is that of least loss in the user's units.
         return scaling._replace(scale=np.full(n_outputs, max(scaling.scale[scaling.varies], default=1.0)))
@@ -207,7 +204,7 @@ class Table:
             )
 
         if find_clip is not None and (ranges := self._central_ranges(array, width)):
-            clip = find_clip(one_pass, _column_range(np.concatenate(ranges)))
+            clip = find_clip(one_pass, column_range(np.concatenate(ranges)))
         return Scaling(*moments(one_pass), clip)
 
     def _central_ranges(self, array: np.ndarray, width: int) -> list[np.ndarray]:
@@ -222,18 +219,12 @@ class Table:
 
 @dataclass(eq=False)
 class Stream(RowSource):
-    """The rows of a table on all ranks. All ranks must make the same calls, except of `draw` and `own_share`.
-
-    Attributes:
-        part: which of the table's rows the stream has. "training" is all but the "held out" ones.
-        hold_out_one_in: how rare the held-out rows are.
-        sample_blocks: if the stream is a sample, the numbers of this rank's rows in it.
-    """
+    """The rows of a table on all ranks. All ranks must make the same calls, except of `draw` and `own_share`."""
 
     table: Table
-    part: Literal["all", "training", "held out"] = "all"
+    part: Literal["all", "training", "held out"] = "all"  # "training" is all but the held-out rows
     hold_out_one_in: int = 0
-    sample_blocks: list[RowNumbers] | None = None
+    sample_blocks: list[RowNumbers] | None = None  # if the stream is a sample, the numbers of this rank's rows in it
 
     def __post_init__(self) -> None:
         self.model = self.table.blank.model
@@ -276,10 +267,6 @@ class Stream(RowSource):
             held_out = (rows * _GOLDEN_RATIO % 1) * self.hold_out_one_in < 1
             rows = rows[held_out if self.part == "held out" else ~held_out]
         return self.table.read(rows)
-
-
-def _column_range(values: np.ndarray) -> np.ndarray:
-    return np.stack([values.min(axis=0), values.max(axis=0)])
 
 
 def _copy_rows(

@@ -17,12 +17,17 @@ _FILL_VALUE_RANGES = 1e8  # so far outside lies only a code for "unknown", such 
 _UNBOUNDED = np.array([[-np.inf], [np.inf]])
 
 
-def moments(blocks: Blocks) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each column's weighted mean, its scale, and whether it varies, in three passes.
+def column_range(values: np.ndarray) -> np.ndarray:
+    """(2, columns): the lowest and highest value of each."""
+    return np.stack([values.min(axis=0), values.max(axis=0)])
+
+
+def moments(blocks: Blocks) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+    """Each column's weighted mean, its scale, whether it varies, and the `column_range`, in three passes.
 
     The scale is the standard deviation. For a constant column it is a number large enough to erase its rounding.
     """
-    extremes = np.concatenate(blocks(lambda x, _: [x.min(axis=0), x.max(axis=0)]))
+    extremes = np.concatenate(blocks(lambda x, _: column_range(x)))
 
     # Sums are of (x - origin) / unit, which lies within ±1, so that squares neither overflow nor vanish.
     origin = extremes[0]
@@ -37,7 +42,7 @@ def moments(blocks: Blocks) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     squares = sum(blocks(lambda x, weight: weight @ np.square((x - mean) / unit)))
     deviation = np.sqrt(squares / mass) * reach
     varies &= deviation > 0
-    return mean, np.where(varies, deviation, np.maximum(np.abs(origin), 1)), varies
+    return mean, np.where(varies, deviation, np.maximum(np.abs(origin), 1)), varies, column_range(extremes)
 
 
 def central_range(sample: np.ndarray) -> np.ndarray:
@@ -68,7 +73,7 @@ def target_clip(blocks: Blocks, central: np.ndarray) -> np.ndarray | None:
     places = [0, 1, -2, -1]
     by_block = blocks(lambda x, _: x if len(x) <= len(places) else np.partition(x, places, axis=0)[places])
     ends = np.sort(np.concatenate(by_block), axis=0)
-    if len(ends) < 4:
+    if len(ends) < len(places):
         return None
     all_but_one = np.stack([np.minimum(ends[1], central[0]), np.maximum(ends[-2], central[1])])
     fence = _widened(all_but_one, _OUTLIER_RANGES).clip(*_widened(central, _FILL_VALUE_RANGES))
@@ -88,8 +93,7 @@ def _range_within(blocks: Blocks, fence: np.ndarray) -> tuple[np.ndarray, np.nda
     """The lowest and highest value within the fence, and whether any lies below and above it. All are (2, columns)."""
 
     def survey(x: np.ndarray, _: np.ndarray) -> list[np.ndarray]:
-        lowest = x.min(axis=0)
-        highest = x.max(axis=0)
+        lowest, highest = column_range(x)
         is_beyond = [lowest < fence[0], highest > fence[1]]
         if np.any(is_beyond):
             is_within = (x >= fence[0]) & (x <= fence[1])

@@ -15,7 +15,7 @@ from .. import topology
 from ..losses import Loss, SquaredError, log_softmax
 from .cuts import single_cuts
 from .improver import Improver, improve
-from .leaf_fits import LeafFits, LeafModel, refine_on_rows
+from .leaf_fits import LeafFits, LeafModel
 from .nodes import Dataset, Fork, Node, Split, as_leaves
 from .problem import Problem
 from .pruning import best_pruning
@@ -46,9 +46,6 @@ class Imitation:
         leaves: None if nothing is known of them. Then each row is to keep its leaf.
         allowed: (splits, features), the features that each split may choose from.
         size: the most features in a split.
-
-    Attributes:
-        old_nodes: for each node, the one of the dense tree in whose place it stands.
     """
 
     def __init__(
@@ -61,7 +58,7 @@ class Imitation:
             leaves = LeafFits(log_softmax(leaves.bias), None)
         self.splits = splits
         self.leaves = leaves
-        self.old_nodes = np.arange(splits.n_splits + splits.n_leaves)
+        self.old_nodes = np.arange(splits.n_splits + splits.n_leaves)  # the dense tree's, in whose places they stand
         self._allowed = allowed
         self._rng = np.random.default_rng(0)  # so that several ranks find the same tree
 
@@ -112,8 +109,7 @@ class Imitation:
         if fits.weight is not None and leaf_features is not None:
             node_rows = topology.rows_by_node(splits.children, leaf)
             own_rows, allowed = [node_rows[node] for node in merged], leaf_features[heirs[merged]]
-            linear = refine_on_rows(rows.model, fits.take(merged), own_rows, rows.x, rows.y, rows.weight, 0.0, allowed)
-            fits.bias[merged], fits.weight[merged] = linear
+            fits.bias[merged], fits.weight[merged] = rows.refined(fits.take(merged), own_rows, 0.0, allowed)
 
         ends = best_pruning(splits.children, rows.node_losses(splits, fits), max_leaves)
         is_kept = np.isin(np.arange(splits.n_leaves), heirs[ends])

@@ -49,7 +49,7 @@ class Improver:
     """
 
     def __init__(self, node: Node, rows: np.ndarray, rng: np.random.Generator | None = None) -> None:
-        as_leaves(node.leaves())
+        as_leaves(node.leaves())  # fits them together, where `losses` would fit them one by one
         left, right = node.children
         saving = left.losses(rows) - right.losses(rows)
         matters = np.flatnonzero(saving)
@@ -88,7 +88,7 @@ class Improver:
 
     def regrouped(self, split: Split) -> Split:
         """With each level in or out of its set, whichever its shrunk mean gain favours."""
-        for column in filter(self.data.codes.__contains__, split.columns):
+        for column in sorted(self.data.codes.keys() & split.columns):
             decided = _decided_by_set(self.data, split, column, self.rows)
             if len(decided):
                 saving_inside = np.sign(split.weight[column]) * self.saving[decided, None]
@@ -260,7 +260,7 @@ def _simplified(data: Dataset, split: Split, rows: np.ndarray) -> Split:
         lowest_right = position[right].min()
         if lowest_right - highest_left > MIN_GAP:
             return _simplified(data, others._replace(threshold=(highest_left + lowest_right) / 2), rows)
-    for column in filter(data.codes.__contains__, split.columns):
+    for column in sorted(data.codes.keys() & split.columns):
         split = _with_shortest_set(data, split, column, rows)
     return split
 

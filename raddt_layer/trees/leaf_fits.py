@@ -1,20 +1,18 @@
 """Exact fits of leaves, given each row's leaf.
 
-Most follow from each leaf's *sums*, Σ weight · [1, x]ᵀ [1, x, y] over its rows, which `Problem.leaf_sums` takes. They
-hold the first `LeafModel.summed_features` features. Where the loss has no such fit, the rows are needed too.
+They follow from each leaf's *sums*, Σ weight · [1, x]ᵀ [1, x, y] over its rows, which `Problem.leaf_sums` takes. Where
+the loss has no such fit, the sums hold no features and give constants, and `Problem.refined` goes on from those.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from .. import topology
 from ..losses import Loss
-from .selection import select_columns, solve_sparse, solve_within
+from .selection import solve_sparse, solve_within
 
 _MIN_RIDGE = 1e-10  # relative to a node's sums of squares: settles collinear columns, and leaves with few rows
-_MIN_ITERATIVE_RIDGE = 0.1  # a leaf whose classes can be separated has no finite fit without one
 TINY = 1e-300  # in place of a divisor of 0
 
 
@@ -30,9 +28,6 @@ class LeafModel(NamedTuple):
     def fits_by_sums(self) -> bool:
         return self.loss.fits_by_sums(self.linear)
 
-    def summed_features(self, n_features: int) -> int:
-        return n_features if self.linear and self.fits_by_sums else 0
-
 
 class LeafFits(NamedTuple):
     """The raw values of leaves, or of all nodes as if they were leaves."""
@@ -46,8 +41,7 @@ class LeafFits(NamedTuple):
 
 def fit_separately(model: LeafModel, sums: np.ndarray) -> LeafFits:
     """Each leaf by itself, so that losses add up over subtrees."""
-    bias, slopes = _ridge(sums, *_zero_fits(sums), 0.0, model)
-    return _as_values(model, sums, bias, slopes)
+    return _as_values(model, sums, *_ridge(sums, *_zero_fits(sums), 0.0, model))
 
 
 def fit_toward_parents(
@@ -72,36 +66,6 @@ def fit_toward_parents(
     return _as_values(model, sums, bias, slopes)
 
 
-def refine_on_rows(
-    model: LeafModel,
-    constants: LeafFits,
-    node_rows: Sequence[np.ndarray],
-    x: np.ndarray,
-    y: np.ndarray,
-    weight: np.ndarray,
-    shrinkage: float,
-    allowed: np.ndarray | None = None,
-) -> LeafFits:
-    """The fits that no sums can give, starting from the `constants` that they do give. `x` is standardised.
-
-    `allowed` is as in `fit_toward_parents`, with a row for each of the nodes.
-    """
-    bias = constants.bias.copy()
-    slopes = np.zeros((*bias.shape, x.shape[1]))
-    ridge = max(shrinkage, _MIN_ITERATIVE_RIDGE)
-    for node, rows in enumerate(node_rows):
-        if model.loss.is_settled(y[rows], weight[rows]):
-            continue
-        centroid = weight[rows] @ x[rows] / weight[rows].sum()
-        centered = x[rows] - centroid
-        used = _features_to_use(model, centered, y[rows], weight[rows]) if allowed is None else allowed[node]
-        design = np.column_stack([np.ones(len(rows)), centered[:, used]])
-        coefficients = model.loss.fit_leaf(design, y[rows], weight[rows], constants.bias[node], ridge)
-        slopes[node][:, used] = coefficients[1:].T
-        bias[node] += coefficients[0] - slopes[node] @ centroid
-    return LeafFits(bias, slopes if model.linear else None)
-
-
 def center_sums(sums: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """From each node's Σ weight · [1, a]ᵀ [1, a, b]: its weight, the mean of [a, b], and the sums about that mean."""
     mass = sums[:, :1, :1]
@@ -109,21 +73,10 @@ def center_sums(sums: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     return mass, mean, sums[:, 1:, 1:] - sums[:, 1:, :1] * mean
 
 
-def _features_to_use(model: LeafModel, centered: np.ndarray, y: np.ndarray, weight: np.ndarray) -> np.ndarray:
-    """A mask. Within a limit, they are chosen by least squares."""
-    n_features = centered.shape[1]
-    if not model.linear or model.max_features is None or model.max_features >= n_features:
-        return np.full(n_features, model.linear)
-    weighted = centered.T * weight
-    return select_columns((weighted @ centered)[None], (weighted @ y)[None], model.max_features, model.columns)[0]
-
-
 def _zero_fits(sums: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """A bias (nodes, outputs) and slopes (nodes, summed features, outputs)."""
-    n_nodes = len(sums)
-    n_features = sums.shape[1] - 1
-    n_outputs = sums.shape[2] - sums.shape[1]
-    return np.zeros((n_nodes, n_outputs)), np.zeros((n_nodes, n_features, n_outputs))
+    n_nodes, width, n_columns = sums.shape
+    return np.zeros((n_nodes, n_columns - width)), np.zeros((n_nodes, width - 1, n_columns - width))
 
 
 def _ridge(

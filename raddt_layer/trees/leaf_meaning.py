@@ -4,8 +4,6 @@ A reading of the outputs is *plain* if they are then nearly as good as leaves ca
 reading as means. An untrained tree fits its targets in no reading.
 """
 
-from typing import NamedTuple
-
 import numpy as np
 
 from ..losses import Quantile
@@ -19,16 +17,6 @@ _MAX_EXPONENT = 50.0
 _LEAST_SHARE = 0.02  # outputs with fewer rows on one side are off the mark, and no quantile
 
 
-class _Output(NamedTuple):
-    """One output on some rows. Each field is (rows,)."""
-
-    value: np.ndarray
-    mean: np.ndarray  # what least squares gives in its place
-    y: np.ndarray
-    leaf: np.ndarray
-    weight: np.ndarray
-
-
 def other_than_means(
     values: np.ndarray, means: np.ndarray, y: np.ndarray, leaf: np.ndarray, weight: np.ndarray
 ) -> str | None:
@@ -37,17 +25,16 @@ def other_than_means(
     if counted.sum() < _MIN_ROWS:
         return None
     for columns in zip(values[counted].T, means[counted].T, y[counted].T, strict=True):
-        output = _Output(*columns, leaf[counted], weight[counted])
-        if meaning := _link(output) or _quantile(output):
+        output = (*columns, leaf[counted], weight[counted])  # each is (rows,)
+        if meaning := _link(*output) or _quantile(*output):
             return meaning
     return None
 
 
-def _link(output: _Output) -> str | None:
+def _link(value: np.ndarray, mean: np.ndarray, y: np.ndarray, leaf: np.ndarray, weight: np.ndarray) -> str | None:
     from scipy.optimize import minimize_scalar
     from scipy.special import expit
 
-    value, mean, y, leaf, weight = output
     if y.min() < 0 or np.abs(value).max() < _LEAST_LINKED:
         return None
 
@@ -63,8 +50,7 @@ def _link(output: _Output) -> str | None:
     return name if is_plain and errors[name] < (1 - _LEAD) * error(value) else None
 
 
-def _quantile(output: _Output) -> str | None:
-    value, mean, y, leaf, weight = output
+def _quantile(value: np.ndarray, mean: np.ndarray, y: np.ndarray, leaf: np.ndarray, weight: np.ndarray) -> str | None:
     share = float(np.average(y < value, weights=weight))
     if not _LEAST_SHARE <= share <= 1 - _LEAST_SHARE:
         return None

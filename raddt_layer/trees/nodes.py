@@ -50,15 +50,12 @@ class Leaf(NamedTuple):
     loss: float  # summed over the rows of its node
 
 
+@dataclass(eq=False)
 class Dataset:
     """The rows of a search, as its splits and its leaves see them.
 
-    Args:
-        by_column: whether the splits are to use few columns. A category is then one column, which follows the numeric
-            ones. Otherwise each feature of the problem is a column.
-        for_leaves: the same rows with the features and the model of the leaves, if those are not the problem's.
-        keeps_shape: whether a node may be without rows. Otherwise a split that sends all one way is dropped.
-        keeps_leaves: whether a leaf keeps its values when its rows change.
+    For splits that are to use few columns, it is `by_column`. A category is then one column, which follows the numeric
+    ones. Otherwise each feature of the problem is a column.
 
     Attributes:
         numeric: the features that are the numeric columns.
@@ -67,25 +64,20 @@ class Dataset:
         codes: for each categorical column, each row's level; one past the last level if it has none.
     """
 
-    def __init__(
-        self,
-        problem: Problem,
-        *,
-        by_column: bool = False,
-        for_leaves: Problem | None = None,
-        keeps_shape: bool = False,
-        keeps_leaves: bool = False,
-    ) -> None:
-        self.problem = replace(problem, x=np.ascontiguousarray(problem.x))  # or `take` would copy it all each time
-        self.by_column = by_column
-        self.keeps_shape = keeps_shape
-        self.keeps_leaves = keeps_leaves
-        self.for_leaves = self.problem if for_leaves is None else for_leaves
+    problem: Problem
+    by_column: bool = False
+    keeps_shape: bool = False  # whether a node may be without rows. Else a split that sends all one way is dropped.
+    keeps_leaves: bool = False  # whether a leaf keeps its values when its rows change
+    leaf_problem: Problem | None = None  # the same rows with the leaves' features and model, if those differ
+
+    def __post_init__(self) -> None:
+        problem = self.problem = replace(self.problem, x=np.ascontiguousarray(self.problem.x))  # or `take` copies all
+        self.for_leaves = problem if self.leaf_problem is None else self.leaf_problem
         self.model = self.for_leaves.model
         if not self.model.linear:
             self.for_leaves = replace(self.for_leaves, x=np.empty((len(problem), 0)))
 
-        self.categories = problem.categories if by_column else None
+        self.categories = problem.categories if self.by_column else None
         groups = [] if self.categories is None else self.categories.groups()
         self.numeric = np.arange(problem.n_features)
         if self.categories is not None:

@@ -9,10 +9,12 @@ from typing import NamedTuple
 import numpy as np
 
 from .. import topology
-from .leaf_fits import LeafFits, LeafModel, fit_separately, fit_toward_parents, refine_on_rows
+from .leaf_fits import LeafFits, LeafModel, fit_separately, fit_toward_parents
+from .selection import select_columns
 from .splits import Splits
 
 _BOUND_MARGIN = 0.1  # of the range of a leaf's targets, on each side: new rows reach a little past those seen
+_MIN_ITERATIVE_RIDGE = 0.1  # a leaf whose classes can be separated has no finite fit without one
 
 
 class Categories(NamedTuple):
@@ -33,9 +35,6 @@ class Categories(NamedTuple):
         first: dict[str, int] = {}
         column = [index if pair is None else first.setdefault(pair[0], index) for index, pair in enumerate(levels)]
         return cls(np.array(column), np.array([pair is not None for pair in levels]), center, scale)
-
-    def take(self, features: np.ndarray) -> "Categories":
-        return Categories(*(array[features] for array in self))
 
     def groups(self) -> list[np.ndarray]:
         """The features of each categorical column."""
@@ -167,7 +166,7 @@ class Problem(RowSource):
         x = self.x.take(features, axis=1)
         if self.categories is None:
             return replace(self, x=x)
-        categories = self.categories.take(features)
+        categories = Categories(*(array[features] for array in self.categories))
         return replace(self, x=x, categories=categories, model=self.model._replace(columns=categories.column))
 
     def total(self, function: "Callable[[Problem], np.ndarray]", combine: np.ufunc = np.add) -> np.ndarray:
@@ -195,7 +194,8 @@ class Problem(RowSource):
         """The sums that `leaf_fits` takes, given each row's leaf."""
         from ..kernels.fitting.sums import leaf_sums
 
-        return leaf_sums(self.x, self.model.summed_features(self.n_features), self.y, self.weight, leaf, n_leaves)
+        width = self.n_features if self.model.linear and self.model.fits_by_sums else 0
+        return leaf_sums(self.x, width, self.y, self.weight, leaf, n_leaves)
 
     def values(self, fits: LeafFits, node: np.ndarray) -> np.ndarray:
         """(rows, outputs): what entry `node[i]` of the fits gives for row i."""
@@ -218,7 +218,7 @@ class Problem(RowSource):
         if self.model.fits_by_sums:
             return fits
         leaf_rows = np.split(np.argsort(leaf, kind="stable"), np.bincount(leaf, minlength=n_leaves).cumsum()[:-1])
-        return refine_on_rows(self.model, fits, leaf_rows, self.x, self.y, self.weight, shrinkage=0.0)
+        return self.refined(fits, leaf_rows, shrinkage=0.0)
 
     def fit_nodes(self, splits: Splits, shrinkage: float, allowed: np.ndarray | None = None) -> LeafFits:
         """With the rows at hand, this also finds the fits that sums cannot give."""
@@ -228,7 +228,34 @@ class Problem(RowSource):
         node_rows = topology.rows_by_node(splits.children, splits.route(self.x))
         if allowed is not None:  # an iterative fit takes nothing from its parent's slopes
             allowed = np.vstack([np.zeros_like(allowed[1:]), allowed])
-        return refine_on_rows(self.model, fits, node_rows, self.x, self.y, self.weight, shrinkage, allowed)
+        return self.refined(fits, node_rows, shrinkage, allowed)
+
+    def refined(
+        self, constants: LeafFits, node_rows: Sequence[np.ndarray], shrinkage: float, allowed: np.ndarray | None = None
+    ) -> LeafFits:
+        """The fits that no sums can give, starting from the `constants` that they do give.
+
+        `allowed` (nodes, features) marks what each may use. Without it, least squares chooses within the model's limit.
+        """
+        model = self.model
+        bias = constants.bias.copy()
+        slopes = np.zeros((*bias.shape, self.n_features))
+        ridge = max(shrinkage, _MIN_ITERATIVE_RIDGE)
+        for node, rows in enumerate(node_rows):
+            x, y, weight = self.x[rows], self.y[rows], self.weight[rows]
+            if model.loss.is_settled(y, weight):
+                continue
+            centroid = weight @ x / weight.sum()
+            x = x - centroid
+            used = np.full(self.n_features, model.linear) if allowed is None else allowed[node]
+            if allowed is None and model.max_features is not None and model.max_features < used.sum():
+                weighted = x.T * weight
+                used = select_columns((weighted @ x)[None], (weighted @ y)[None], model.max_features, model.columns)[0]
+            design = np.column_stack([np.ones(len(rows)), x[:, used]])
+            coefficients = model.loss.fit_leaf(design, y, weight, constants.bias[node], ridge)
+            slopes[node][:, used] = coefficients[1:].T
+            bias[node] += coefficients[0] - slopes[node] @ centroid
+        return LeafFits(bias, slopes if model.linear else None)
 
     def row_losses(self, values: np.ndarray) -> np.ndarray:
         """(rows,): each row's weighted loss."""

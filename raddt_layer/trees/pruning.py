@@ -169,13 +169,10 @@ def stops_by_price(children: np.ndarray, losses: np.ndarray, prices: np.ndarray)
 
 def leaves_after_pruning(children: np.ndarray, stops: np.ndarray) -> np.ndarray:
     """The nodes that are the pruned tree's leaves, from left to right."""
-    n_splits = len(children)
-    reached = np.zeros(2 * n_splits + 1, bool)
-    reached[0] = True
+    is_leaf = np.append(stops, np.ones(len(children) + 1, bool))
+    reached = np.arange(len(is_leaf)) == 0
     for splits in topology.levels(children):
-        passed = splits[reached[splits] & ~stops[splits]]
-        reached[children[passed]] = True
-    is_leaf = np.append(stops, np.ones(n_splits + 1, bool))
+        reached[children[splits]] = (reached[splits] & ~stops[splits])[:, None]
     leaves = np.flatnonzero(reached & is_leaf)
     leftmost, _ = topology.leaf_ranges(children)
     return leaves[np.argsort(leftmost[leaves])]

@@ -18,26 +18,20 @@ from .problem import Problem
 MIN_GAIN = 1e-7  # the share of the loss that a change must gain, so that rounding errors decide nothing
 PERFECT_LOSS = 1e-12  # a mean loss below this is a rounding error
 
+Check = Callable[[], None]  # long work calls it often, and it raises when that work is to stop
+
 
 @dataclass(frozen=True)
 class Subtree:
-    """What a move gets: a node, and the limits that a subtree in its place must keep to.
-
-    Attributes:
-        depth: the most levels of splits.
-        max_leaves: `wander` shares the leaves out among the subtrees. In a `sweep`, this stays the whole tree's limit.
-        negligible: a node whose summed loss could fall by less is left alone.
-        check: to be called often. It raises when the search is to stop.
-        map_tasks: as `map`, perhaps on several threads.
-    """
+    """What a move gets: a node, and the limits that a subtree in its place must keep to."""
 
     node: Node
-    depth: int
-    max_leaves: int
+    depth: int  # the most levels of splits
+    max_leaves: int  # `wander` shares the leaves out among the subtrees. In a `sweep`, it stays the whole tree's limit.
     rng: np.random.Generator
-    negligible: float = 0.0
-    check: Callable[[], None] = lambda: None
-    map_tasks: Callable[..., Iterable[Any]] = map
+    negligible: float = 0.0  # a node whose summed loss could fall by less is left alone
+    check: Check = lambda: None
+    map_tasks: Callable[..., Iterable[Any]] = map  # perhaps on several threads
 
     @cached_property
     def rows(self) -> np.ndarray:

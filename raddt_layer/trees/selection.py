@@ -103,16 +103,12 @@ def solve_sparse(
     gram: np.ndarray, cross: np.ndarray, size: int | None, columns: np.ndarray | None = None
 ) -> np.ndarray:
     """Coefficients (problems, features, outputs) for the features of `select_columns`, and 0 for the rest."""
-    n_features = gram.shape[1]
-    if size is None or size >= n_features:
+    if size is None or size >= gram.shape[1]:
         return np.linalg.solve(gram, cross)
     return solve_within(gram, cross, select_columns(gram, cross, size, columns))
 
 
 def solve_within(gram: np.ndarray, cross: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """Coefficients (problems, features, outputs) for the marked `columns` (problems, features), and 0 for the rest."""
-    n_features = gram.shape[1]
-    chosen = columns[:, :, None]
-    # The equation of any other column becomes 1 · coefficient = 0.
-    both_chosen = chosen & chosen.transpose(0, 2, 1)
-    return np.linalg.solve(np.where(both_chosen, gram, np.eye(n_features)), np.where(chosen, cross, 0))
+    both_chosen = columns[:, :, None] & columns[:, None, :]  # the equation of any other becomes 1 · coefficient = 0
+    return np.linalg.solve(np.where(both_chosen, gram, np.eye(gram.shape[1])), np.where(columns[:, :, None], cross, 0))

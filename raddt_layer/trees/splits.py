@@ -50,18 +50,16 @@ class Splits(NamedTuple):
 
     def cut(self, leaves: np.ndarray, weight: np.ndarray, threshold: np.ndarray) -> "Splits":
         """The tree in which the leaves of this mask have become the given splits, with two new leaves each."""
-        n_splits = self.n_splits + len(threshold)
-        first_new_leaf = n_splits + np.count_nonzero(~leaves)
+        n_old, n_new = self.n_splits, len(threshold)
 
-        # Number the nodes in this order: old splits, new splits, leaves that stay, new leaves.
-        leaf_numbers = np.empty(self.n_leaves, np.int64)
-        leaf_numbers[leaves] = np.arange(self.n_splits, n_splits)
-        leaf_numbers[~leaves] = np.arange(n_splits, first_new_leaf)
-        numbers = np.concatenate([np.arange(self.n_splits), leaf_numbers])
-        new_children = np.arange(first_new_leaf, 2 * n_splits + 1).reshape(-1, 2)
-
-        children, former_nodes = topology.renumber(np.vstack([numbers[self.children], new_children]))
-        order = former_nodes[:n_splits]
+        # Number the nodes in this order: old splits, new splits, old leaves, new leaves. A leaf that is cut becomes the
+        # left child of the split that takes its place.
+        leaf_numbers = n_old + n_new + np.arange(self.n_leaves)
+        new_children = np.column_stack([leaf_numbers[leaves], leaf_numbers[-1] + 1 + np.arange(n_new)])
+        leaf_numbers[leaves] = n_old + np.arange(n_new)
+        old_children = np.append(np.arange(n_old), leaf_numbers)[self.children]
+        children, former_nodes = topology.renumber(np.vstack([old_children, new_children]))
+        order = former_nodes[: len(children)]
         return Splits(children, np.vstack([self.weight, weight])[order], np.append(self.threshold, threshold)[order])
 
     def keep(self, leaves: np.ndarray) -> "Splits":
@@ -87,12 +85,11 @@ def widen(
     then keeps its `leaf` (rows,), even when the numbers are rounded to the relative `precision`. It turns only
     within the features that `allowed` (splits, features) marks.
     """
-    children = splits.children
     weight = splits.weight.astype(np.float64)
     threshold = splits.threshold.astype(np.float64)
-    rows = topology.rows_by_node(children, leaf)
+    rows = topology.rows_by_node(splits.children, leaf)
     largest_x = np.abs(x).max(axis=0)
-    for split, (left, right) in enumerate(children.tolist()):
+    for split, (left, right) in enumerate(splits.children.tolist()):
         if len(rows[left]) == 0 or len(rows[right]) == 0:
             continue
         below = x[rows[left]]
@@ -110,7 +107,7 @@ def widen(
         if high - low > _ROUNDINGS_PER_GAP * rounding:
             weight[split] = direction
             threshold[split] = (low + high) / 2
-    return Splits(children, weight, threshold)
+    return Splits(splits.children, weight, threshold)
 
 
 def _gap(below: np.ndarray, above: np.ndarray, direction: np.ndarray) -> tuple[float, float]:
@@ -133,8 +130,7 @@ def _max_margin(below: np.ndarray, above: np.ndarray, current: np.ndarray) -> np
     # We want non-negative coefficients that make `signed_points @ coefficients` short and sum to 1 on each side. One
     # more equation makes the two sums equal. The last only fixes their scale, which does not change the direction.
     system = np.vstack([signed_points, _BALANCE * sign, np.ones(len(points))])
-    wanted = np.zeros(len(system))
-    wanted[-1] = 1
+    wanted = np.append(np.zeros(len(system) - 1), 1)
     try:
         coefficients, _ = nnls(system, wanted, maxiter=_SOLVER_PASSES * sum(system.shape))
     except RuntimeError:  # no convergence

@@ -5,8 +5,7 @@ import pytest
 from numpy.testing import assert_allclose
 
 from raddt_layer.losses import CrossEntropy, SquaredError
-from raddt_layer.training.descent.coordinates import Coordinates
-from raddt_layer.training.descent.descent import MemoryDescent
+from raddt_layer.training.descent.descent import Coordinates, MemoryDescent
 from raddt_layer.training.descent.streamed import Part
 from raddt_layer.trees.leaf_fits import LeafModel
 from raddt_layer.trees.problem import Problem

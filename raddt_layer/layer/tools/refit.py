@@ -11,8 +11,9 @@ import torch
 from torch import Tensor
 
 from ... import checks, losses, topology
-from ...trees.leaf_fits import LeafFits, LeafModel, fit_toward_parents, refine_on_rows
+from ...trees.leaf_fits import LeafFits, LeafModel, fit_toward_parents
 from ...trees.leaf_meaning import other_than_means
+from ...trees.problem import Problem
 from ...trees.splits import widen
 from ..grouped import own_leaf_values
 from ..state import parameters
@@ -114,14 +115,13 @@ def refit_leaves(
 
 
 def _fit_by_own_loss(sample: Sample, y: np.ndarray, weight: np.ndarray, shrinkage: float) -> LeafFits:
-    from ...kernels.fitting.sums import leaf_sums
-
     tree, x, children = sample.tree, sample.rows, sample.splits.children
     model = LeafModel(losses.for_task(tree.task), linear=tree.leaf_weight is not None)
     y, n_classes = checks.targets(y, len(x), model.loss.has_classes, tree.out_features)
     y = y.astype(np.float64) if n_classes is None else checks.one_hot(y[:, 0], n_classes)
     allowed = parameters.allowed_features(tree, "leaf_weight")
-    sums = leaf_sums(x, model.summed_features(x.shape[1]), y, weight, sample.leaf, tree.n_leaves)
+    problem = Problem(x, y, weight, model)
+    sums = problem.leaf_sums(sample.leaf, tree.n_leaves)
 
     def fit(shrinkage: float) -> LeafFits:
         return fit_toward_parents(model, children, sums, shrinkage, allowed).take(slice(len(children), None))
@@ -130,7 +130,7 @@ def _fit_by_own_loss(sample: Sample, y: np.ndarray, weight: np.ndarray, shrinkag
     _check_meaning(sample, fit(0.0) if shrinkage else leaves, y, weight)  # any trained leaves would beat shrunk ones
     if model.fits_by_sums:
         return leaves
-    return refine_on_rows(model, leaves, sample.rows_by_node()[len(children) :], x, y, weight, shrinkage, allowed)
+    return problem.refined(leaves, sample.rows_by_node()[len(children) :], shrinkage, allowed)
 
 
 def _check_meaning(sample: Sample, means: LeafFits, y: np.ndarray, weight: np.ndarray) -> None:

@@ -89,7 +89,7 @@ class Sample:
             self.inputs = inputs.numpy(force=True).astype(np.float64)
             self.leaf = tree.leaf_index(rows).numpy(force=True)
             shares = np.ones(len(rows)) if weight is None else weight
-            self.center, self.scale, _ = moments(lambda sums: [sums(self.inputs[shares > 0], shares[shares > 0])])
+            self.center, self.scale, *_ = moments(lambda sums: [sums(self.inputs[shares > 0], shares[shares > 0])])
         self.rows = (self.inputs - self.center) / self.scale
 
     def rows_by_node(self) -> list[np.ndarray]:

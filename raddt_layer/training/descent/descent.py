@@ -1,9 +1,10 @@
 """The paper's optimisation: Adam on the expected loss, in warm-started stages of rising α.
 
-`Descent` has what does not depend on where the rows are. `MemoryDescent` runs it in memory, and `streamed` on a stream.
+`Descent` has what does not depend on where the rows are. `MemoryDescent` runs it in memory, in `Coordinates` in which
+it is well conditioned, and `streamed` on a stream.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -18,9 +19,12 @@ from ...kernels.softmin.walk import scratch_for
 from ...losses import BLEND, CROSS_ENTROPY, INNER_PRODUCT
 from ...trees.leaf_fits import TINY, LeafFits, center_sums
 from ...trees.problem import Problem, RowSource
+from ...trees.search import Check
 from ...trees.selection import solve_sparse
 from ...trees.splits import Splits
-from .coordinates import Coordinates
+
+Stage = tuple[float, float]  # the α of a stage, and the soft loss that it ends with
+NO_STAGE = (np.nan, np.nan)
 
 BATCH_SIZE = 256
 _CUTOFF = 6.0  # τ. The dropped leaves move a gradient by far less than the noise of a minibatch.
@@ -37,6 +41,9 @@ _BLENDED_SPLIT_RATE = 0.03
 _BLENDED_LEAF_RATE_FACTOR = 0.5
 _BLENDED_SPLIT_DECAY = 0.03
 _BLENDED_LEAF_DECAY = 0.2
+
+_CONSTANT_VARIANCE = 1e-14  # a column that varies less is not scaled, for that would only magnify rounding errors
+_MIN_RELATIVE_VARIANCE = 1e-10  # of the largest. Directions with less come from collinear columns, and are dropped.
 
 
 class Descent:
@@ -72,8 +79,8 @@ class Descent:
         """One stage, with a new optimiser and cosine cycle. Returns the mean soft loss of the last rows visited."""
         raise NotImplementedError
 
-    def stages(self, alphas: Sequence[float], steps: int, batch_size: int) -> Iterator[tuple[float, float]]:
-        """Run a stage at each α, and yield that α and its soft loss.
+    def stages(self, alphas: Sequence[float], steps: int, batch_size: int) -> Iterator[Stage]:
+        """Run a stage at each α.
 
         Dense weights show which features matter. So the first stage has no limits on them, and the second has twice
         the room, provided that two stages remain to train within the limits.
@@ -87,10 +94,8 @@ class Descent:
     @property
     def leaves(self) -> LeafFits:
         bias = self.parameters.leaf_bias.astype(np.float64).reshape(self.n_splits + 1, -1)
-        if not self._leaf_width:
-            return LeafFits(bias, None)
         slopes = self.parameters.leaf_weight[:, : self._leaf_width].astype(np.float64)
-        return LeafFits(bias, slopes.reshape(*bias.shape, -1))
+        return LeafFits(bias, slopes.reshape(*bias.shape, -1) if self._leaf_width else None)
 
     @property
     def splits(self) -> Splits:
@@ -177,19 +182,57 @@ def kernel_inputs(rows: Problem, settings: Settings) -> SweepInputs:
     return SweepInputs(pad(rows.x), target.astype(np.float32, order="C"), rows.weight.astype(np.float32, order="C"))
 
 
-class MemoryDescent(Descent):
-    """Many steps run in one call of the kernel. `start` and the results are in the given `coordinates`.
+class Coordinates:
+    """A problem's rows, centred and whitened, with weights of mean 1. A target without classes is standardised.
 
-    `check` is called now and then, and raises to stop.
+    Whitening mixes the columns, so where splits are to be sparse they are only scaled.
+
+    Attributes:
+        problem: the rows in these coordinates: `(x - center) @ basis` and `(y - y_center) / √y_variance`.
+        basis: (features, directions).
+        axes: (features, directions). Row j is the split along the original column j, in these coordinates.
     """
 
+    def __init__(self, problem: Problem, whiten: bool = True) -> None:
+        share = problem.weight / problem.weight.sum()
+        self.center = share @ problem.x
+        x = problem.x - self.center
+        if whiten and not problem.sparse:
+            variances, directions = np.linalg.eigh((x.T * share) @ x)
+            largest = variances[-1]  # which rounding can make negative. Its direction always stays.
+            varying = variances >= min(_MIN_RELATIVE_VARIANCE * largest, largest)
+            variances, directions = variances[varying].clip(1e-20), directions[:, varying]
+        else:
+            variances, directions = share @ x**2, np.eye(x.shape[1])
+            variances[variances < _CONSTANT_VARIANCE] = 1
+        self.basis = directions / np.sqrt(variances)
+        self.axes = directions * np.sqrt(variances)
+
+        if problem.model.loss.has_classes:
+            self.y_center = np.zeros(problem.y.shape[1])
+            self.y_variance = 1.0
+        else:
+            self.y_center = share @ problem.y
+            self.y_variance = max(float(share @ ((problem.y - self.y_center) ** 2).sum(axis=1)), 1e-30)
+        y = (problem.y - self.y_center) / self.y_variance**0.5
+
+        self.problem = replace(problem, x=x @ self.basis, y=y, weight=share * len(share))
+
+    def inward(self, splits: Splits) -> Splits:
+        """The same planes, from the original coordinates into these."""
+        return Splits(splits.children, splits.weight @ self.axes, splits.threshold - splits.weight @ self.center)
+
+    def outward(self, splits: Splits) -> Splits:
+        """The inverse of `inward`."""
+        weight = splits.weight @ self.basis.T
+        return Splits(splits.children, weight, splits.threshold + weight @ self.center)
+
+
+class MemoryDescent(Descent):
+    """Many steps run in one call of the kernel. `start` and the results are in the given `coordinates`."""
+
     def __init__(
-        self,
-        coordinates: Coordinates,
-        start: Splits,
-        rng: np.random.Generator,
-        check: Callable[[], None],
-        blended: bool = False,
+        self, coordinates: Coordinates, start: Splits, rng: np.random.Generator, check: Check, blended: bool = False
     ) -> None:
         problem = coordinates.problem
         with_dense_leaves = replace(problem, model=problem.model._replace(max_features=None))

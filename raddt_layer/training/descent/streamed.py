@@ -13,8 +13,8 @@ import numpy as np
 import torch
 
 from ...functional import Shape
-from ...kernels.fitting.descent import step
-from ...kernels.layout import Parameters, Settings, SweepOutputs
+from ...kernels.fitting.descent import Optimizer, change_basis, step
+from ...kernels.layout import Parameters, Settings, SweepOutputs, pad
 from ...kernels.softmin.sweep import sweep
 from ...kernels.softmin.walk import scratch_for
 from ...layer.backends import frontier
@@ -25,7 +25,6 @@ from ...trees.leaf_fits import TINY
 from ...trees.problem import Problem
 from ...trees.splits import Splits
 from ..table import Stream
-from .coordinates import SplitWhitening
 from .descent import Descent, kernel_inputs
 
 _ROWS_PER_THREAD = 2048  # of a step. The parts do not depend on `n_jobs`, so neither does their sum.
@@ -39,6 +38,7 @@ _MIN_START_ROWS = 20_000
 # Whitening costs features² for each row that is summed, and keeps a few matrices of that size for each split.
 _MAX_WHITENED_FEATURES = 128
 _MAX_WHITENED_CELLS = 2**24
+_VARIANCE_FLOOR = 1e-3  # of the scaled features. It limits how far the thin directions of a node's rows are stretched.
 
 # See `_rate_factors`. Both were found by trial: lower rates give less noise, and slower progress.
 _FEW_ROWS_PER_SPLIT = 4
@@ -49,6 +49,39 @@ def can_whiten(problem: Problem, n_nodes: int) -> bool:
     """Whether so many nodes can each have whitened coordinates. Sparse splits need the original columns."""
     width = problem.n_features
     return width <= _MAX_WHITENED_FEATURES and n_nodes * width**2 <= _MAX_WHITENED_CELLS and not problem.sparse
+
+
+class SplitWhitening:
+    """Coordinates of its own for each split, in which the rows that reach it are uncorrelated and of unit variance.
+
+    It holds the splits twice: the optimiser steps on whitened ones, and the kernel reads the original `parameters`.
+    Let L Lᵀ be the covariance of a node's rows. Then a row x becomes L⁻¹ x, and the split's weights w become Lᵀ w,
+    which leaves the margins as they are. Each split is scaled so that its whitened weights have length 1.
+
+    `mass` (splits, 1, 1) is the summed weight of each split's rows, and `grams` are their centred sums of squares.
+    """
+
+    def __init__(self, parameters: Parameters, mass: np.ndarray, grams: np.ndarray) -> None:
+        n_splits, width, _ = grams.shape
+        floor = _VARIANCE_FLOOR + 1 / (mass + 1)  # a node with few rows stays near the original coordinates
+        roots = np.linalg.cholesky(grams / (mass + 1e-9) + floor * np.eye(width))
+        self.inverse_roots = np.linalg.inv(roots)
+        self._to_original = pad(self.inverse_roots.reshape(-1, width)).reshape(n_splits, width, -1)
+        self._to_whitened = pad(self.inverse_roots.mT.reshape(-1, width)).reshape(n_splits, width, -1)
+
+        weight = (parameters.split_weight[:, None, :width] @ roots)[:, 0]
+        norm = np.linalg.norm(weight, axis=1).clip(1e-30)
+        parameters.split_bias[:] /= norm
+        self._original = parameters
+        self._whitened = parameters._replace(split_weight=pad(weight / norm[:, None]))  # the other arrays are shared
+        self._gradient = np.zeros_like(self._whitened.split_weight)
+        change_basis(self._to_original, self._whitened.split_weight, self._original.split_weight)
+
+    def step(self, grads: Parameters, objective: int, optimizer: Optimizer, *rates: float) -> None:
+        """The kernel's `step` in these coordinates, given the gradients by the original parameters."""
+        change_basis(self._to_whitened, grads.split_weight, self._gradient)
+        step(self._whitened, grads._replace(split_weight=self._gradient), objective, optimizer, *rates)
+        change_basis(self._to_original, self._whitened.split_weight, self._original.split_weight)
 
 
 class Part:
@@ -111,8 +144,7 @@ class Part:
 
 
 class StreamedDescent(Descent):
-    """Deep nodes hold thin slices of the rows. So each split is trained in coordinates that whiten its own rows, in
-    which α has the same meaning at every depth."""
+    """Deep nodes hold thin slices of the rows. With `SplitWhitening`, α has the same meaning at every depth."""
 
     def __init__(self, stream: Stream, start: Splits, rng: np.random.Generator, device: torch.device | None) -> None:
         self._stream = stream
@@ -124,10 +156,12 @@ class StreamedDescent(Descent):
     def run(self, alpha: float, steps: int, batch_size: int) -> float:
         whitens = self.n_splits > 0 and can_whiten(self.problem, self.n_splits)
         mass, centers, grams = self._node_moments(squares=whitens)
-        splits = slice(self.n_splits)
-        whitening = SplitWhitening(self.parameters, mass[splits], grams[splits]) if whitens else None
-        if whitening is not None:
+        take_step: Callable[..., None] = partial(step, self.parameters)
+        if whitens:
+            splits = slice(self.n_splits)
+            whitening = SplitWhitening(self.parameters, mass[splits], grams[splits])
             centers[splits] = centers[splits] @ whitening.inverse_roots.mT
+            take_step = whitening.step
         optimizer = self._optimizer(centers[:, 0], batch_size)
         settings = self.settings(alpha)
         rates = self._rates(alpha, steps) * self._rate_factors(batch_size)
@@ -139,12 +173,7 @@ class StreamedDescent(Descent):
 
         for window, parts in zip(windows, self._deal([*map(len, windows)], batch_size, settings), strict=True):
             for grads, (split_rate, leaf_rate) in zip(self._gradients(parts, len(window)), window, strict=True):
-                if whitening is None:
-                    step(self.parameters, grads, settings.objective, optimizer, split_rate, leaf_rate)
-                else:
-                    grads = whitening.whiten_gradients(grads)
-                    step(whitening.whitened, grads, settings.objective, optimizer, split_rate, leaf_rate)
-                    whitening.update_original()
+                take_step(grads, settings.objective, optimizer, split_rate, leaf_rate)
         loss, weight = self._runner.ranks.total(sum((part.loss_and_mass() for part in parts), np.zeros(2)))
         return float(loss / max(weight, TINY))
 

@@ -63,13 +63,15 @@ def by_column(problem: Problem) -> Dataset:
         levels = np.flatnonzero(problem.categories.is_level)
         rarer = levels[np.argsort(-problem.categories.center[levels], kind="stable")[_MAX_LEAF_LEVELS:]]
         for_leaves = for_leaves.narrowed(np.delete(np.arange(problem.n_features), rarer))
-    return Dataset(problem, by_column=True, for_leaves=for_leaves)
+    return Dataset(problem, by_column=True, leaf_problem=for_leaves)
 
 
 def look_ahead(subtree: Subtree) -> Iterator[Node]:
     """A new tree of constant leaves, in which each cut is judged by the greedy trees that would grow under it."""
     if not subtree.node.data.model.linear:
-        yield _finished(subtree, _Lookahead(subtree).grow())
+        lookahead, root = _Lookahead(subtree), replace(subtree.node, fork=None)
+        root.extend(subtree.depth, partial(lookahead.best_cut, lookahead.price()))
+        yield _finished(subtree, root)
 
 
 def grow_obliquely(subtree: Subtree) -> Iterator[Node]:
@@ -150,8 +152,8 @@ def _annealed(subtree: Subtree) -> Node:
     data = subtree.node.data
     annealing = Annealing.of(subtree)
     start = annealing.coordinates.inward(simplified(subtree.node).to_splits())
-    *_, last = annealing.stages(start, _ALPHAS, _STEPS)
-    trained = Node.from_splits(last.splits, data, subtree.rows)
+    *_, (last, _) = annealing.stages(start, _ALPHAS, _STEPS)
+    trained = Node.from_splits(last, data, subtree.rows)
     if not data.codes:
         return trained
     return one_pass(replace(subtree, node=trained), Improver.regrouped)  # descent places rare levels by noise
@@ -173,12 +175,6 @@ class _Lookahead:
         statistics, squares = np.column_stack([weight, weighted]), np.einsum("ik,ik->i", weighted, y)
         self.binned = BinnedRows(bins, np.isin(columns, list(data.codes)), statistics, squares)
 
-    def grow(self) -> Node:
-        """A tree of roughly as many leaves as the subtree may have."""
-        root = replace(self.subtree.node, fork=None)
-        root.extend(self.subtree.depth, partial(self._best_cut, self._price()))
-        return root
-
     def _likely_columns(self) -> list[int]:
         root = self.subtree.node
         splits = [node.fork.split for node, _ in root.walk() if node.fork is not None]
@@ -199,7 +195,7 @@ class _Lookahead:
             ranks = data.ranks[column, self.rows]
         return ranks * min(BINS / (ranks.max() + 1), 1)
 
-    def _price(self) -> float:
+    def price(self) -> float:
         """The price of a split at which the greedy tree has about the most leaves that it may."""
         high = self.binned.squares[self.rows].sum() - self._explained(self.rows)
         low = _LEAST_PRICE * high
@@ -214,7 +210,7 @@ class _Lookahead:
         sums = np.ones(len(rows)) @ self.binned.statistics.take(rows, axis=0)
         return float(sums[1:] @ sums[1:] / sums[0])
 
-    def _best_cut(self, price: float, leaf: Node, depth: int) -> Split | None:
+    def best_cut(self, price: float, leaf: Node, depth: int) -> Split | None:
         """None unless one is worth its price."""
         self.subtree.check()
         without_split = self._explained(leaf.rows)

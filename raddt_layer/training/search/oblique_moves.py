@@ -14,7 +14,8 @@ from ...trees.nodes import Fork, Node, Split
 from ...trees.problem import Problem
 from ...trees.search import Subtree, sweep
 from ...trees.splits import Splits
-from .starts import N_DIFFERENT_STARTS, Annealing, Stage, usual_alphas
+from ..descent.descent import Stage
+from .starts import N_DIFFERENT_STARTS, Annealing, usual_alphas
 
 JOINT_LEVELS = 4  # the most levels that are trained together from scratch; deeper trees grow one level at a time
 
@@ -56,14 +57,14 @@ class ObliqueMoves:
             return
         annealing = Annealing.of(subtree)
         if len(subtree.problem) < _MIN_ROWS:
-            yield from _proposals(subtree, [annealing.untrained(annealing.start(0, depth, self.margins))])
+            yield from _proposals(subtree, [annealing.coordinates.outward(annealing.start(0, depth, self.margins))])
             return
 
         steps = self._steps(subtree)
         n_new = round(self.effort)
         if current.n_splits:
             start = annealing.extended(current, depth, "greedy")
-            yield from _proposals(subtree, [annealing.untrained(start)])
+            yield from _proposals(subtree, [annealing.coordinates.outward(start)])
             yield from _last_two(subtree, annealing.stages(start, _REGROW_ALPHAS, steps))
         else:
             n_new = max(n_new, 1)
@@ -79,7 +80,7 @@ class ObliqueMoves:
             return
         annealing = Annealing.of(subtree)
         start = annealing.extended(current, depth, "guided")
-        *_, last = annealing.stages(start, _DEEPEN_ALPHAS, self._steps(subtree) // 2)
+        *_, (last, _) = annealing.stages(start, _DEEPEN_ALPHAS, self._steps(subtree) // 2)
         yield from _proposals(subtree, [last])
 
     def tune(self, subtree: Subtree, alphas: Sequence[float] = _TUNE_ALPHAS) -> Iterator[Node]:
@@ -130,16 +131,14 @@ class ObliqueMoves:
         return int(steps * max(self.effort, 1) ** 0.5)
 
 
-def _proposals(subtree: Subtree, stages: Iterable[Stage]) -> Iterator[Node]:
+def _proposals(subtree: Subtree, trees: Iterable[Splits]) -> Iterator[Node]:
     """Under a limit on the columns of a split, the first stages of annealing do not yet keep to it."""
-    for stage in stages:
-        if subtree.problem.allows(stage.splits):
-            yield Node.from_splits(stage.splits, subtree.node.data, subtree.rows)
+    return (Node.from_splits(tree, subtree.node.data, subtree.rows) for tree in trees if subtree.problem.allows(tree))
 
 
-def _last_two(subtree: Subtree, stages: Iterator[Stage]) -> Iterator[Node]:
+def _last_two(subtree: Subtree, stages: Iterator[tuple[Splits, Stage]]) -> Iterator[Node]:
     """Earlier stages seldom win, and an exact loss is not free."""
-    return _proposals(subtree, list(stages)[-2:])
+    return _proposals(subtree, [tree for tree, _ in stages][-2:])
 
 
 def _likely_roots(splits: Splits, problem: Problem) -> np.ndarray:

@@ -7,7 +7,7 @@ fills.
 import math
 import threading
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 
 import numpy as np
@@ -18,12 +18,13 @@ from ...trees.problem import Problem
 from ...trees.pruning import limit_leaves, prune
 from ...trees.search import MIN_GAIN, PERFECT_LOSS, Move, Subtree, offer, sweep, wander
 from ...trees.splits import Splits
+from ..descent.descent import NO_STAGE, Stage
 from ..options import Options
 from ..result import Candidate
 from ..runner import Runner
 from . import limited_moves
 from .oblique_moves import JOINT_LEVELS, ObliqueMoves
-from .starts import Annealing, Stage, usual_alphas
+from .starts import Annealing, usual_alphas
 
 # The stages of a start, and the steps of each. The more that later sweeps can mend, the fewer steps it takes.
 _START_STAGES = 5
@@ -51,35 +52,25 @@ _FINAL_PASSES = 3  # on all rows, for each unit of effort, after the first
 _MAX_SEARCHED_LEAVES = 64  # for a larger oblique tree, gradient descent does as well on new rows, in far less time
 
 
+@dataclass(eq=False)
 class Search:
-    """The search for the tree of least exact loss on a problem, which must have rows.
+    """The search for the tree of least exact loss on a problem with rows. `root` is at all times the best so far."""
 
-    Args:
-        negligible: a subtree that could gain less than this of the summed loss is left alone.
-        is_saved: whether to tell the runner of better trees. Not so for a search that only proposes a start.
+    problem: Problem
+    options: Options
+    runner: Runner
+    rng: np.random.Generator
+    negligible: float = 0.0  # as in `Subtree`
+    is_saved: bool = True  # whether to tell the runner of better trees. Not so for a search that only proposes a start.
 
-    Attributes:
-        root: at all times the best whole tree so far.
-        history: its losses are means on the scaled problem. It is empty until there is a tree.
-    """
-
-    def __init__(
-        self,
-        problem: Problem,
-        options: Options,
-        runner: Runner,
-        rng: np.random.Generator,
-        negligible: float = 0.0,
-        is_saved: bool = True,
-    ) -> None:
-        self.problem = problem
-        self.options = options
-        self.runner = runner
-        self._announce = runner.improved if is_saved else lambda: None
-        self._init = options.init or Splits.leaf(problem.n_features)
-        node = Node.from_splits(self._init, Dataset(problem))
-        self.root = Subtree(node, options.grown_depth, options.most_leaves, rng, negligible, runner.check, runner.map)
-        self.history: list[Candidate] = []
+    def __post_init__(self) -> None:
+        options, runner = self.options, self.runner
+        self._announce = runner.improved if self.is_saved else lambda: None
+        self._init = options.init or Splits.leaf(self.problem.n_features)
+        node = Node.from_splits(self._init, Dataset(self.problem))
+        limits = options.grown_depth, options.most_leaves
+        self.root = Subtree(node, *limits, self.rng, self.negligible, runner.check, runner.map)
+        self.history: list[Candidate] = []  # of mean losses on the scaled problem. It is empty until there is a tree.
         self._moves = ObliqueMoves(options.margins, options.effort)
         self._lock = threading.Lock()  # for the starts, which run in parallel
         self._best_start = 0
@@ -146,7 +137,7 @@ class Search:
         """The paper's algorithm: anneal from several starts, or from `init`, and keep the best stage of any."""
         shared = Annealing.of(self.root)
         init = self.options.init
-        rngs = self.root.rng.spawn(starts if init is None else 1)
+        rngs = self.rng.spawn(starts if init is None else 1)
 
         def anneal(index: int) -> None:
             if index > 0:  # the first start is grown however late it is, so that there is a tree
@@ -154,33 +145,32 @@ class Search:
             annealing = shared._replace(rng=rngs[index])
             if init is None:
                 start = annealing.start(index, depth, self.options.margins)
-                self._offer_stage(index, annealing.untrained(start))
+                self._offer_stage(index, annealing.coordinates.outward(start))
                 alphas: Sequence[float] = usual_alphas(index, _START_STAGES)
             else:
-                self._offer_stage(index, Stage(init))
+                self._offer_stage(index, init)
                 start = annealing.extended(init, depth, "greedy")
                 alphas = _RESUME_ALPHAS
-            for stage in annealing.stages(start, self.options.alphas or alphas, steps):
-                self._offer_stage(index, stage)
+            for splits, stage in annealing.stages(start, self.options.alphas or alphas, steps):
+                self._offer_stage(index, splits, stage)
             self.runner.advance(share / len(rngs))
 
-        list(self.runner.map(anneal, list(range(len(rngs)))))
+        list(self.runner.map(anneal, range(len(rngs))))
         self.history.sort(key=lambda candidate: candidate.start)
         self._announce()
 
-    def _offer_stage(self, index: int, stage: Stage) -> None:
+    def _offer_stage(self, index: int, splits: Splits, stage: Stage = NO_STAGE) -> None:
         """Record a stage of start number `index`, and make it the tree if it is the best so far."""
-        if not self.problem.allows(stage.splits):
+        if not self.problem.allows(splits):
             return
-        node = Node.from_splits(stage.splits, self.root.node.data)
+        node = Node.from_splits(splits, self.root.node.data)
         loss = node.loss / self.problem.mass
-        step = "start" if math.isnan(stage.alpha) else "anneal"
         with self._lock:
             if (loss, index) < (self._best_start_loss, self._best_start):  # ties do not depend on the threads
                 self._best_start = index
                 self._best_start_loss = loss
                 self.root.node.fork = node.fork
-            self.history.append(Candidate(index, stage.alpha, stage.soft_loss, loss, step))
+            self.history.append(Candidate(index, *stage, loss, "start" if stage is NO_STAGE else "anneal"))
 
     def _run_one_sweep(self) -> None:
         """The starts, and a single sweep. A deep tree grows two levels at a time."""
@@ -286,5 +276,5 @@ class Search:
 
     def _record(self, step: str) -> None:
         loss = self.root.node.loss / self.problem.mass
-        self.history.append(Candidate(self._best_start, math.nan, math.nan, loss, step))
+        self.history.append(Candidate(self._best_start, *NO_STAGE, loss, step))
         self._announce()

@@ -5,8 +5,7 @@
 - "random" cuts at the median along any direction.
 """
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,10 +15,9 @@ from ...kernels.layout import MIN_GAP
 from ...trees.leaf_fits import TINY
 from ...trees.nodes import Dataset, Node, Split
 from ...trees.problem import Problem
-from ...trees.search import Subtree
+from ...trees.search import Check, Subtree
 from ...trees.splits import Splits, widen
-from ..descent.coordinates import Coordinates
-from ..descent.descent import BATCH_SIZE, MemoryDescent
+from ..descent.descent import BATCH_SIZE, Coordinates, MemoryDescent, Stage
 
 # Starts are numbered. Number 0 is greedy, and the others take these kinds in turn.
 _KINDS = ("guided", "random")
@@ -33,20 +31,12 @@ _GUIDED_NOISE = 0.3  # its length beside that of the least-squares direction: mo
 _RIDGE = 1e-3  # relative to a column's mean sum of squares: settles collinear columns, and nodes with few rows
 
 
-class Stage(NamedTuple):
-    """The tree after a stage of annealing, in the original coordinates. Before the first, both numbers are NaN."""
-
-    splits: Splits
-    alpha: float = math.nan
-    soft_loss: float = math.nan
-
-
 class Annealing(NamedTuple):
     """Gradient descent on one subtree's rows. A *start* is a tree in its `coordinates`."""
 
     coordinates: Coordinates
     rng: np.random.Generator
-    check: Callable[[], None]
+    check: Check
 
     @classmethod
     def of(cls, subtree: Subtree) -> "Annealing":
@@ -57,26 +47,33 @@ class Annealing(NamedTuple):
         """Start number `index`."""
         problem = self.coordinates.problem
         kind = "greedy" if index == 0 else _KINDS[(index - 1) % len(_KINDS)]
-        start = grow(Splits.leaf(problem.n_features), problem, depth, kind, self.rng, self.coordinates.axes)
+        start = self.extended(Splits.leaf(len(self.coordinates.center)), depth, kind)
         if margins != "svm" or problem.sparse:  # thresholds are at midpoints already
             return start
         return widen(start, problem.x, start.route(problem.x), "svm")
 
     def extended(self, splits: Splits, depth: int, kind: str) -> Splits:
-        """A tree as a start, with its leaves grown on to `depth`."""
-        coordinates = self.coordinates
-        return grow(coordinates.inward(splits), coordinates.problem, depth, kind, self.rng, coordinates.axes)
+        """A tree as a start, with its leaves split until `depth`, or until their targets agree."""
+        problem, axes, rng = self.coordinates.problem, self.coordinates.axes, self.rng
 
-    def untrained(self, start: Splits) -> Stage:
-        return Stage(self.coordinates.outward(start))
+        def cut(leaf: Node, _depth: int) -> Split | None:
+            if leaf.has_one_target():
+                return None
+            own = problem if len(leaf.rows) == len(problem) else problem.subset(leaf.rows)
+            return _greedy_cut(own.sample(_GREEDY_ROWS, rng), axes) if kind == "greedy" else _median_cut(own, kind, rng)
+
+        data = Dataset(problem, keeps_shape=True)  # descent may bring rows to an empty leaf
+        root = Node.from_splits(self.coordinates.inward(splits), data)
+        root.extend(depth, cut)
+        return root.to_splits()
 
     def stages(
         self, start: Splits, alphas: Sequence[float], steps: int, batch_size: int = BATCH_SIZE
-    ) -> Iterator[Stage]:
-        """One of so many steps at each α."""
+    ) -> Iterator[tuple[Splits, Stage]]:
+        """One of so many steps at each α. The tree after each is in the original coordinates."""
         descent = MemoryDescent(self.coordinates, start, self.rng, self.check)
-        for alpha, soft_loss in descent.stages(alphas, steps, batch_size):
-            yield Stage(self.coordinates.outward(descent.splits), alpha, soft_loss)
+        for stage in descent.stages(alphas, steps, batch_size):
+            yield self.coordinates.outward(descent.splits), stage
 
 
 def usual_alphas(index: int, n_stages: int) -> list[float]:
@@ -85,30 +82,9 @@ def usual_alphas(index: int, n_stages: int) -> list[float]:
     return np.geomspace(first, _LAST_ALPHA, n_stages).tolist()
 
 
-def grow(
-    splits: Splits, problem: Problem, depth: int, kind: str, rng: np.random.Generator, axes: np.ndarray | None = None
-) -> Splits:
-    """The tree with its leaves split, until `depth` or until their targets agree.
-
-    For rows in `Coordinates`, `axes` gives the original columns, along which a greedy tree cuts.
-    """
-
-    def cut(leaf: Node, _depth: int) -> Split | None:
-        if leaf.has_one_target():
-            return None
-        own = problem if len(leaf.rows) == len(problem) else problem.subset(leaf.rows)
-        return _greedy_cut(own.sample(_GREEDY_ROWS, rng), axes) if kind == "greedy" else _median_cut(own, kind, rng)
-
-    root = Node.from_splits(splits, Dataset(problem, keeps_shape=True))  # descent may bring rows to an empty leaf
-    root.extend(depth, cut)
-    return root.to_splits()
-
-
-def _greedy_cut(problem: Problem, axes: np.ndarray | None) -> Split | None:
-    """None if the rows differ along no direction."""
-    directions = np.eye(problem.n_features) if axes is None else axes
-    if not problem.sparse:
-        directions = np.vstack([directions, _least_squares_direction(problem, None)])
+def _greedy_cut(problem: Problem, axes: np.ndarray) -> Split | None:
+    """`axes` are the directions of the original columns. None if the rows differ along no direction."""
+    directions = axes if problem.sparse else np.vstack([axes, _least_squares_direction(problem, None)])
     gains, thresholds = sorted_cuts(directions @ problem.x.T, problem.y, problem.weight)
     best = gains.argmax()
     return Split(directions[best], thresholds[best]) if gains[best] >= 0 else None
@@ -144,9 +120,7 @@ def _least_squares_direction(problem: Problem, rng: np.random.Generator | None) 
         slopes = weighted @ np.linalg.solve(x @ weighted + ridge * np.eye(n_rows), problem.y)
 
     n_outputs = slopes.shape[1]
-    if n_outputs == 1:
-        direction = slopes[:, 0]
-    elif rng is None:
+    if rng is None or n_outputs == 1:
         _, mixes = np.linalg.eigh(cross.T @ slopes)  # in rising order of the variance that the fit explains
         direction = slopes @ mixes[:, -1]
     else:

@@ -59,16 +59,14 @@ def deal_folds(problem: Problem, rng: np.random.Generator) -> np.ndarray:
 class Teacher:
     """Fitted to the given `columns` of a problem. Calling it on rows of those gives values, or probabilities.
 
-    Attributes:
-        held_out: for each fold that has members, its rows as the members see them.
-        error: the mean squared error of the members' blend on their held-out rows.
+    Its `error` is the mean squared error of the members' blend on their held-out rows.
     """
 
     def __init__(
         self, problem: Problem, columns: np.ndarray, fold_of_row: np.ndarray, runner: Runner, rng: np.random.Generator
     ) -> None:
         self.columns = columns
-        self.held_out: list[Problem] = []
+        self.held_out: list[Problem] = []  # for each fold that has members, its rows as the members see them
         self._loss = problem.model.loss
         self._runner = runner
         rows = Problem(compress_tails(problem.x[:, columns]), problem.y, problem.weight, problem.model)

@@ -10,10 +10,10 @@ from ...kernels.fitting.sums import leaf_sums
 from ...kernels.layout import Parameters
 from ...trees.leaf_fits import LeafModel
 from ...trees.problem import Problem
+from ...trees.search import Check
 from ...trees.splits import Splits
-from ..descent.coordinates import Coordinates
-from ..descent.descent import MemoryDescent
-from ..search.starts import grow
+from ..descent.descent import Coordinates, MemoryDescent
+from ..search.starts import Annealing
 
 _ALPHA = 1.2  # never raised: the tree is not going to be hardened, and a soft one is smoother
 _MOST_SLOPES = 64  # of a leaf, features × outputs. Beyond that the leaves are constant, which is much cheaper.
@@ -57,19 +57,17 @@ _LEAST_GAIN = 1e-5  # of a usual row's first loss, for each row
 Member = Callable[[np.ndarray], np.ndarray]  # from features (rows, columns) to values (rows, outputs)
 
 
-def soft_tree(
-    train: Problem, held_out: Problem, rng: np.random.Generator, check: Callable[[], None], whiten: bool
-) -> Member:
+def soft_tree(train: Problem, held_out: Problem, rng: np.random.Generator, check: Check, whiten: bool) -> Member:
     """It predicts the blend of its leaves, and is trained on that blend's loss until that on `held_out` stops falling.
 
-    `check` is called often, and raises to stop the fit. With `whiten`, the tree is trained on decorrelated features.
+    With `whiten`, the tree is trained on decorrelated features.
     """
     n_outputs = train.y.shape[1]
     model = LeafModel(train.model.loss, linear=train.n_features * n_outputs <= _MOST_SLOPES)
     coordinates = Coordinates(replace(train, model=model), whiten)
     wanted_depth = 5 + (n_outputs > 4) + (n_outputs > 16)  # more outputs, such as classes, need more leaves
     depth = min(wanted_depth, max(int(np.log2(len(train) / _ROWS_PER_SOFT_LEAF)), 1))
-    start = grow(Splits.leaf(coordinates.problem.n_features), coordinates.problem, depth, "guided", rng)
+    start = Annealing(coordinates, rng, check).extended(Splits.leaf(train.n_features), depth, "guided")
     descent = MemoryDescent(coordinates, start, rng, check, blended=True)
 
     def predict(x: np.ndarray) -> np.ndarray:
@@ -91,7 +89,7 @@ def soft_tree(
     return predict
 
 
-def linear_model(train: Problem, held_out: Problem, _rng: np.random.Generator, check: Callable[[], None]) -> Member:
+def linear_model(train: Problem, held_out: Problem, _rng: np.random.Generator, check: Check) -> Member:
     """Ridge or logistic regression, with the ridge that is best on `held_out`. Little beats it on small tables."""
     loss = train.model.loss
     center = train.weight @ train.x / train.mass
@@ -115,26 +113,17 @@ class Booster:
     """Gradient boosting. It ranks the columns, and covers what soft oblique trees fit badly: steps along axes.
 
     Each round adds a small axis-aligned tree that corrects the ones before, until the loss on `held_out` stops falling.
-    `check` is called before each round, and raises to stop the fit. To rank the columns, a few `ranking_rounds` are
-    enough, and their trees see most of the columns.
-
-    Attributes:
-        gains: (columns,), how much the cuts on each have lowered the error.
+    To rank the columns, a few `ranking_rounds` are enough, and their trees see most of the columns.
     """
 
     def __init__(
-        self,
-        train: Problem,
-        held_out: Problem,
-        rng: np.random.Generator,
-        check: Callable[[], None],
-        ranking_rounds: int | None = None,
+        self, train: Problem, held_out: Problem, rng: np.random.Generator, check: Check, ranking_rounds: int = 0
     ) -> None:
         loss, n_outputs = train.model.loss, train.y.shape[1]
         rounds = ranking_rounds or int(np.clip(len(train) / _ROWS_PER_ROUND, *_ROUNDS))
         depth = int(np.clip(np.log2(len(train) / _ROWS_PER_BOOSTED_LEAF), *_DEPTHS))
         column_share = _SAMPLED if ranking_rounds else min(_SAMPLED, _MAX_COLUMNS / train.n_features)
-        self.gains = np.zeros(train.n_features)
+        self.gains = np.zeros(train.n_features)  # how much the cuts on each column have lowered the error
         self._edges = [_bin_edges(column, BINS) for column in train.sample(_BINNING_ROWS, rng).x.T]
         if loss.has_classes:
             self._offset = np.log(train.weight @ train.y / train.mass + _LEAST_PROBABILITY)

@@ -43,11 +43,10 @@ def finish_student(splits: Splits, taught: TaughtRows, options: Options) -> Scal
         rise = _held_out_loss(splits, taught, shrinkage) - _held_out_loss(whole, taught, shrinkage)
         splits = whole if rise > _CLEAR_RISE * taught.tolerance else splits
 
-    allowed = None
-    slopes = rows.fit_shrunk_leaves(splits, shrinkage).weight if rows.model.linear else None
-    if slopes is not None:
-        allowed = _thin_leaves(splits, rows, np.count_nonzero(slopes, axis=1) > 0, prices)
-    leaves = rows.fit_shrunk_leaves(splits, shrinkage, allowed)
+    leaves = rows.fit_shrunk_leaves(splits, shrinkage)
+    if leaves.weight is not None:
+        allowed = _thin_leaves(splits, rows, np.count_nonzero(leaves.weight, axis=1) > 0, prices)
+        leaves = rows.fit_shrunk_leaves(splits, shrinkage, allowed)
     bounds = rows.leaf_bounds(splits)
     if options.margins is not None:
         splits = widen(splits, rows.x, splits.route(rows.x), "midpoint")

@@ -45,9 +45,6 @@ class WorkingProblem:
     features, is close to the best prediction under the true loss.
 
     `pilot` (rows, outputs) are values that were predicted without the row itself; by default the best constant.
-
-    Attributes:
-        problem: the rows with their working targets, standardised, and their working weights.
     """
 
     def __init__(self, real: Problem, pilot: np.ndarray | None = None) -> None:
@@ -128,7 +125,7 @@ def _fit_pilot(real: Problem, runner: Runner, rng: np.random.Generator) -> np.nd
         return Booster(train, held_out, rngs[fold], runner.check)(held_out.x)
 
     pilot = np.empty_like(real.y)
-    for fold, values in enumerate(runner.map(predict_fold, list(range(FOLDS)))):
+    for fold, values in enumerate(runner.map(predict_fold, range(FOLDS))):
         pilot[fold_of_row == fold] = values
     has_heavy_tail = real.model.loss.link == "exp" and (real.y > _HEAVY_TAIL * np.exp(pilot)).any()
     return _calibrated(pilot, real) if has_heavy_tail else pilot
@@ -179,15 +176,12 @@ class TargetParts:
     `excess`.
 
     The leaves of a tree that `is_small` belong where they save most loss, so its parts keep the targets' scale.
-
-    Attributes:
-        problem: the rows with the parts as their outputs: first what is usual, then each excess.
     """
 
     def __init__(self, real: Problem, excess: np.ndarray, is_small: bool) -> None:
         has_excess = excess.any(axis=0)
         self._excess = excess[:, has_excess]
-        parts = np.hstack([real.y - excess, self._excess])
+        parts = np.hstack([real.y - excess, self._excess])  # the outputs of `problem`
         self._center = np.average(parts, axis=0, weights=real.weight)
         spread = np.sqrt(np.average(np.square(parts - self._center), axis=0, weights=real.weight))
         self._scale = np.where(is_small | (spread == 0), 1.0, spread)

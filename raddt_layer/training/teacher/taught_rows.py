@@ -1,7 +1,6 @@
 """The rows from which a tree learns to predict new data: the real ones, and many more that a teacher labels."""
 
 import math
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from ...losses import SquaredError
 from ...trees.leaf_fits import LeafModel
 from ...trees.problem import Problem
+from ...trees.search import Check
 from ..options import Options
 from ..runner import Runner
 from .coding import Coding, coded_problem, with_scores
@@ -79,6 +79,7 @@ class TaughtRows:
         held_out: further mixed rows, on which to prune.
         has_log_odds: whether the target of those two is the log-odds of the second of two classes.
         tolerance: a rise in the mean loss that is too small to matter, given the teacher's own error.
+        negligible_loss: a subtree whose summed loss is below this would only be pruned again.
         price: what a weight of the tree must gain in the mean loss.
         fitted, out_of_fold: (real rows, outputs), the teacher's prediction; and that of the members that did not see
             the row, or NaN if all did.
@@ -127,6 +128,7 @@ class TaughtRows:
         self.has_log_odds = real.model.linear and real.model.loss.has_classes and real.y.shape[1] == 2
         if self.has_log_odds:
             self._turn_to_log_odds()
+        self.negligible_loss = self.tolerance / _NEGLIGIBLE_PARTS * self.problem.mass
 
     @property
     def depth(self) -> int:
@@ -139,11 +141,6 @@ class TaughtRows:
             n_leaves = len(problem) / _ROWS_PER_CONSTANT_LEAF
             depths = _CONSTANT_DEPTHS
         return int(np.clip(np.log2(n_leaves), *depths))
-
-    @property
-    def negligible_loss(self) -> float:
-        """A subtree whose summed loss is below this would only be pruned again."""
-        return self.tolerance / _NEGLIGIBLE_PARTS * self.problem.mass
 
     def _turn_to_log_odds(self) -> None:
         """Logistic leaves are slow to fit. Least squares on the teacher's log-odds is quick, and nearly the same.
@@ -174,13 +171,12 @@ def _n_mixed_rows(n_real_rows: int, cells_per_row: int, effort: float) -> int:
 
 
 def mix_rows(
-    x: np.ndarray, n_rows: int, crossed_share: float, rng: np.random.Generator, check: Callable[[], None] = lambda: None
+    x: np.ndarray, n_rows: int, crossed_share: float, rng: np.random.Generator, check: Check = lambda: None
 ) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Rows of `x` that were moved toward or away from near neighbours, or crossed with them.
 
     Moving whole rows keeps linear relations between columns. Columns stay in their range, and those with few distinct
-    values keep to these. `check` is called before each block, and raises to stop the work.
-    Returns the mixed rows, the number of the real row that each came from, and that of a real row near that one.
+    values keep to these. Returns the mixed rows, the real row that each came from, and a real row near that one.
     """
     block_rows = min(_MOST_BLOCK_ROWS, max(len(x) // _LEAST_BLOCKS, _NEIGHBOURS + 1))
     blocks = []
