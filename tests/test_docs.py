@@ -10,12 +10,15 @@ import runpy
 from collections import Counter
 from pathlib import Path
 
+import gymnasium as gym
 import numpy as np
 import pytest
 from manual import Snippet, snippets
 from matplotlib.figure import Figure
 from numpy.testing import assert_allclose
 from scipy.linalg import expm
+
+from raddt_layer import FrozenTree
 
 pytestmark = pytest.mark.filterwarnings("error:The controller M.* ITS TOLERANCE")
 
@@ -138,15 +141,18 @@ def test_csv_to_sql_reads_files_as_spreadsheets_save_them(tmp_path):
             read(*arguments)
 
 
-def test_cartpole_rules(capsys):
-    runpy.run_path(str(ROOT / "examples/cartpole_rules.py"))["main"](steps=10_000)
+def test_cartpole_rules(tmp_path, capsys, saved):
+    runpy.run_path(str(ROOT / "examples/cartpole_rules.py"))["main"](tmp_path, steps=20_000)
     out = capsys.readouterr().out
     assert "action = push left" in out
     assert float(re.search(r"(\d+) of 500", out)[1]) > 50  # random play gets 22
+    assert_draws_the_rules(saved["cartpole.png"][0], out)
 
 
 def test_servo_to_c(tmp_path, capsys, saved):
-    runpy.run_path(str(ROOT / "examples/servo_to_c.py"))["main"](tmp_path, effort=0.01, max_excess_cost=0.05)
+    runpy.run_path(str(ROOT / "examples/servo_to_c.py"))["main"](
+        tmp_path, effort=0.01, max_excess_cost=0.05, max_seconds=1e-9
+    )
     out = capsys.readouterr().out
     assert float(re.search(r"Peak torque (\S+)", out)[1]) <= 78.54
     assert float(re.search(r"at most (\S+) V from Python", out)[1]) < 0.1
@@ -188,17 +194,15 @@ def test_reactor_to_c(tmp_path, capsys, saved):
 
 
 def test_nonlinear_mpc(capsys):
-    runpy.run_path(str(ROOT / "examples/nonlinear_mpc.py"))["main"](effort=0.1)
+    runpy.run_path(str(ROOT / "examples/nonlinear_mpc.py"))["main"](
+        effort=0.1, max_seconds=1e-9, max_solves=1000, max_excess_cost=0.02
+    )
     assert re.search(r"diverged +0 %", capsys.readouterr().out)
 
 
 @pytest.mark.filterwarnings("ignore:the tree falls well short")
 def test_lander_to_c(tmp_path, capsys, saved):
     """So short a run does not land, but the C must fly as the tree does."""
-    import gymnasium as gym
-
-    from raddt_layer import FrozenTree
-
     runpy.run_path(str(ROOT / "examples/lander_to_c.py"))["main"](tmp_path, steps=1, effort=0.001, episodes=1)
     tree, env = FrozenTree.load(tmp_path / "lander.json"), gym.make("LunarLander-v3")
     observation, _ = env.reset(seed=1000)
