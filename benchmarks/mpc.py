@@ -142,7 +142,7 @@ def forward(model, x):
 def train_mlp(case, formulation, rng):
     """On the states that the trees start from, and in each later round also on those at which it fails."""
     trial = StartTrial(formulation, formulation.guard(rng), formulation.budget, rng)
-    sampler = Sampler(trial, None, rng)
+    sampler = Sampler(trial, None)
     model = MLPRegressor(hidden_layer_sizes=(32, 32), batch_size=512, random_state=0)
 
     def law(x):

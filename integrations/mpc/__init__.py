@@ -14,7 +14,7 @@ from .loop.loop import BatchLoop, Loop
 from .loop.target import Target
 from .polytopes import SolverError
 from .problem.law.control_law import ControlLaw
-from .problem.linear import LinearMPC, Solution
+from .problem.linear.mpc import LinearMPC, Solution
 from .problem.model import Constraints, Model
 from .problem.plant import Plant
 from .problem.qp import Program

@@ -27,7 +27,6 @@ def source(law: Law, name: str) -> str:
     values = _header_values(law) | {
         # The trees hold float32 already, and the report's proofs allow for its rounding.
         "trees": [to_c(tree, f"{name}_tree{j}", check_precision=False) for j, tree in enumerate(law.trees)],
-        "value_slices": law.value_slices,
         "fallback": None if u_values is None else int(nearest(u_values, np.zeros(u_values.shape[1]))),
         "law_tables": law.safeguards.tables(),
         "loop_tables": loop_tables.tables(law.loop),
@@ -56,8 +55,8 @@ def _header_values(law: Law) -> dict[str, Any]:
         "least_doubt": LEAST_DOUBT,
         "margin": target.MARGIN,
         "farthest": target.FARTHEST,
+        "law": law,
         "nbytes": law.nbytes,
-        "multiply_adds": law.multiply_adds,
         "n_values": law.safeguards.n_values,
         "has_finite_set": law.safeguards.u_values is not None,
         "shield": law.safeguards.shield,
@@ -93,8 +92,7 @@ def _sizes(design: LoopDesign) -> dict[str, int]:
 
 def _law_ram_bytes(law: Law) -> int:
     """The caller's x and u, the array `value`, the arrays of one tree and of the shield, and the calls."""
-    n_states = len(law.state_names)
-    n_inputs = len(law.input_names)
+    n_states, n_inputs = len(law.state_names), len(law.input_names)
     in_tree = max(tree.n_outputs + (0 if tree.input_clip is None else n_states) for tree in law.trees)
     shield = law.safeguards.shield
     in_shield = 0 if shield is None else 2 * shield.rows.shape[1] + 3 * n_inputs  # start, v; low, high, direction

@@ -65,9 +65,7 @@ class PiecewiseAffineController(nn.Module):
         if isinstance(x, Tensor):
             dtype = torch.float64 if x.dtype == torch.float64 else torch.float32
             return torch.from_numpy(u).to(x.device, dtype)
-        if getattr(x, "dtype", None) == np.float32:
-            return u.astype(np.float32)
-        return u
+        return u.astype(np.float32) if getattr(x, "dtype", None) == np.float32 else u
 
     @property
     def state_names(self) -> tuple[str, ...]:

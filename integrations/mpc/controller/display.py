@@ -8,6 +8,7 @@ import torch
 
 from raddt_layer import OutputMap, checks
 from raddt_layer.export import plot_regions, to_rules
+from raddt_layer.export.names import printable
 from raddt_layer.export.plot import canvas
 
 from ..loop.design import center_of
@@ -24,8 +25,8 @@ _PIXELS = 400  # along each axis of a picture that is sampled
 
 def rules(law: Law, digits: int) -> str:
     """The guard, the trees, the limits and the shield, in the order in which they apply."""
-    state_names = [_escaped(name) for name in law.state_names]
-    input_names = [_escaped(name) for name in law.input_names]
+    state_names = [printable(name) for name in law.state_names]
+    input_names = [printable(name) for name in law.input_names]
     paragraphs = [to_rules(tree, digits=digits) for tree in law.trees]  # first, since it checks `digits`
     if law.safeguards.guard is not None:
         paragraphs.insert(0, _guard_rule(law.safeguards.guard, state_names, input_names, digits))
@@ -35,19 +36,12 @@ def rules(law: Law, digits: int) -> str:
     return "\n\n".join(paragraphs)
 
 
-def _escaped(name: str) -> str:
-    """With line breaks and other unprintable characters spelt out."""
-    return repr(name)[1:-1]
-
-
 def _guard_rule(guard: Guard, state_names: list[str], input_names: list[str], digits: int) -> str:
-    squares = [f"({_weighted_sum(row, state_names, digits)})^2" for row in guard.shape]
-    level = "\n + ".join(squares)
+    level = "\n + ".join(f"({_weighted_sum(row, state_names, digits)})^2" for row in guard.shape)
     lines = [f"IF {level} <= 1 THEN  # near the equilibrium"]
     for name, row in zip(input_names, guard.gain, strict=True):
         lines.append(f"    {name} = {_weighted_sum(row, state_names, digits)}")
-    lines.append("OTHERWISE by the rules below.")
-    return "\n".join(lines)
+    return "\n".join([*lines, "OTHERWISE by the rules below."])
 
 
 def _limit_rules(safeguards: Safeguards, input_names: list[str], digits: int) -> str:
@@ -76,8 +70,7 @@ def _weighted_sum(weights: np.ndarray, names: list[str], digits: int) -> str:
 
 
 def _interval(bounds: np.ndarray, digits: int) -> str:
-    low, high = bounds
-    return f"[{low:.{digits}g}, {high:.{digits}g}]"
+    return f"[{bounds[0]:.{digits}g}, {bounds[1]:.{digits}g}]"
 
 
 def regions(law: Law, states: Sequence[int | str], input: int | str, at: Any, ax: "Axes | None") -> "Axes":
@@ -95,9 +88,9 @@ def regions(law: Law, states: Sequence[int | str], input: int | str, at: Any, ax
     if law.safeguards.u_values is not None:  # it changes within a leaf too, wherever another score takes the lead
         ax = canvas.new_axes(layout="constrained") if ax is None else ax
         image = ax.imshow(law(x)[..., j], origin="lower", aspect="auto", extent=tuple(limits.ravel()))
-        ax.figure.colorbar(image, ax=ax).set_label(_escaped(names[j]), **canvas.PLAIN_TEXT)
-        ax.set_xlabel(_escaped(law.state_names[shown[0]]), **canvas.PLAIN_TEXT)
-        ax.set_ylabel(_escaped(law.state_names[shown[1]]), **canvas.PLAIN_TEXT)
+        ax.figure.colorbar(image, ax=ax).set_label(printable(names[j]), **canvas.PLAIN_TEXT)
+        ax.set_xlabel(printable(law.state_names[shown[0]]), **canvas.PLAIN_TEXT)
+        ax.set_ylabel(printable(law.state_names[shown[1]]), **canvas.PLAIN_TEXT)
         return ax
 
     tree, k = law.outputs[j]

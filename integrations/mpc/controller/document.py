@@ -70,7 +70,10 @@ def _read_trees(documents: list[Any]) -> tuple[FrozenTree, ...]:
 
 
 def _read_safeguards(stored: JsonObject, n_states: int, n_values: int) -> Safeguards:
-    u_values = _read_u_values(stored, n_values) if stored.has("u_values") else None
+    for key in "guard_gain", "du_bounds", "shield":
+        if stored.has("u_values") and stored.has(key):
+            raise ValueError(f"a controller with u_values plays only those, so it cannot have {key}")
+    u_values = _array(stored, "u_values", n_values, "inputs") if stored.has("u_values") else None
     n_inputs = n_values if u_values is None else u_values.shape[1]
     values: dict[str, Any] = {
         "u_values": u_values,
@@ -86,13 +89,6 @@ def _read_safeguards(stored: JsonObject, n_states: int, n_values: int) -> Safegu
     if stored.has("shield"):
         values["shield"] = _read_shield(JsonObject("the shield", stored["shield"]), n_states, n_inputs)
     return Safeguards(**values)
-
-
-def _read_u_values(stored: JsonObject, n_values: int) -> np.ndarray:
-    for key in "guard_gain", "du_bounds", "shield":
-        if stored.has(key):
-            raise ValueError(f"a controller with u_values plays only those, so it cannot have {key}")
-    return _array(stored, "u_values", n_values, "inputs")
 
 
 def _read_shield(stored: JsonObject, n_states: int, n_inputs: int) -> Shield:

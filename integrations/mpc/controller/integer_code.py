@@ -1,6 +1,5 @@
 """A law in 16-bit integers: its numbers, the steps of templates/integer_law.c in NumPy, and that file's values."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -10,8 +9,8 @@ from raddt_layer.export.c import fixed_point
 from raddt_layer.export.c.fixed_point import LIMIT, Error, Scale
 from raddt_layer.export.c.integer_tree import IntegerTree
 from raddt_layer.export.c.tree import integer_file
-from raddt_layer.export.c.writer import Tables, check_name, nbytes, quoted, render
-from raddt_layer.export.samples import sample_rows
+from raddt_layer.export.c.writer import check_name, nbytes, quoted, render
+from raddt_layer.export.inputs import sample_rows
 
 from ..loop.loop import OUTSIDE_DOMAIN
 from .law import Law
@@ -19,25 +18,16 @@ from .law import Law
 _RADIUS = 2**12  # the guard's, in counts. Its entries are clipped at twice that, so their squares cannot overflow
 
 
-@dataclass(frozen=True)
 class IntegerLaw:
-    """Make one with `of`."""
+    """The law, scaled for the user's states `x`. A previous input is counted as the input is, so it can be fed back."""
 
-    law: Law
-    rows: np.ndarray  # (rows, states): those that it was scaled for
-    states: Scale  # a previous input is counted as the input is, so it can be fed back as it is
-    inputs: Scale
-    trees: list[IntegerTree]  # they clip their values to the inputs' bounds, which changes no input
-    guard: list[IntegerTree]  # its shape and its gain, each as a tree of one linear leaf; or nothing
-    tables: Tables  # of the other safeguards
-
-    @classmethod
-    def of(cls, law: Law, x: Any) -> "IntegerLaw":
+    def __init__(self, law: Law, x: Any) -> None:
         _check_parts(law)
-        rows = sample_rows(law.trees[0], checks.states(fixed_point.required(x), law.state_names))
-        safeguards = law.safeguards
+        self.law, safeguards = law, law.safeguards
+        self.rows = rows = sample_rows(law.trees[0], checks.states(fixed_point.required(x), law.state_names))
         states, inputs, values = _scales(law, rows)
-        tables = {"domain": states.encode(safeguards.domain)}
+        self.states, self.inputs = states, inputs
+        tables = self.tables = {"domain": states.encode(safeguards.domain)}
         if safeguards.u_values is None:
             tables["u_bounds"] = inputs.inward(safeguards.u_bounds).clip(-LIMIT, LIMIT)
         else:
@@ -45,18 +35,17 @@ class IntegerLaw:
         if safeguards.du_bounds is not None:
             tables["du_bounds"] = inputs._replace(offset=np.zeros_like(inputs.offset)).inward(safeguards.du_bounds)
 
-        trees = []
+        self.trees = []  # they clip their values to the inputs' bounds, which changes no input
         for tree, own in zip(law.trees, law.value_slices, strict=True):
             clipped = tree if safeguards.u_values is not None else _clipped(tree, safeguards.u_bounds[:, own])
-            trees.append(IntegerTree.of(clipped, rows, states, values.take(own)))
-        guard = []
+            self.trees.append(IntegerTree(clipped, rows, states, values.take(own)))
+        self.guard = []  # its shape and its gain, each as a tree of one linear leaf
         if safeguards.guard is not None:
             gain, shape = safeguards.guard
             inside = np.vstack([np.zeros_like(rows[:1]), rows[safeguards.guard.holds(rows)]])  # they are exact there
             entries = _clipped(_product(shape), np.repeat([[-2], [2]], len(shape), axis=1))
-            guard.append(IntegerTree.of(entries, inside, states, Scale.uniform(_RADIUS, len(shape))))
-            guard.append(IntegerTree.of(_clipped(_product(gain), safeguards.u_bounds), inside, states, inputs))
-        return cls(law, rows, states, inputs, trees, guard, tables)
+            self.guard.append(IntegerTree(entries, inside, states, Scale.uniform(_RADIUS, len(shape))))
+            self.guard.append(IntegerTree(_clipped(_product(gain), safeguards.u_bounds), inside, states, inputs))
 
     def __call__(self, counts: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The inputs (rows, inputs) and statuses (rows,), for any int16 (rows, states)."""
@@ -92,7 +81,7 @@ def is_asked_for(dtype: Any) -> bool:
 
 def source(law: Law, name: str, x: Any, check_precision: bool) -> str:
     check_name(name)
-    integers = IntegerLaw.of(law, x)
+    integers = IntegerLaw(law, x)
     error = integers.error()
     if check_precision:
         is_off = error.is_off
@@ -102,7 +91,7 @@ def source(law: Law, name: str, x: Any, check_precision: bool) -> str:
     given = fixed_point.self_test_counts(integers.states.encode(integers.rows))
     values = _header_values(integers, error) | {
         "trees": [integer_file("integer_tree.c", tree, f"{name}_{word}") for word, tree in parts],
-        "value_slices": law.value_slices,
+        "law": law,
         "n_values": law.safeguards.n_values,
         "n_entries": integers.guard[0].tree.n_outputs if integers.guard else 0,
         "radius": _RADIUS,
@@ -114,7 +103,7 @@ def source(law: Law, name: str, x: Any, check_precision: bool) -> str:
 
 def header(law: Law, name: str, x: Any) -> str:
     check_name(name)
-    integers = IntegerLaw.of(law, x)
+    integers = IntegerLaw(law, x)
     values = _header_values(integers, integers.error())
     return render(__package__, "integer_law.h", name, np.int16, **values, is_header=True)
 

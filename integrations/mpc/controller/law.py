@@ -8,6 +8,7 @@ import torch
 
 from raddt_layer import FrozenTree
 from raddt_layer.export import c_cost
+from raddt_layer.export.c.writer import nbytes
 
 from ..loop.design import LoopDesign
 from . import loop_tables
@@ -63,7 +64,7 @@ class Law(NamedTuple):
     def nbytes(self) -> int:
         """The size of all the tables in the law's C."""
         in_trees = sum(c_cost(tree).table_bytes for tree in self.trees)
-        return in_trees + self.safeguards.nbytes + loop_tables.nbytes(self.loop)
+        return in_trees + self.safeguards.nbytes + nbytes(loop_tables.tables(self.loop))
 
     @property
     def multiply_adds(self) -> int:

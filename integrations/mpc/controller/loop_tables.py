@@ -66,10 +66,6 @@ def tables(loop: LoopDesign | None) -> dict[str, np.ndarray | writer.Packed]:
     return writer.packed(narrowed)
 
 
-def nbytes(loop: LoopDesign | None) -> int:
-    return writer.nbytes(tables(loop))
-
-
 def _estimator_arrays(loop: LoopDesign) -> dict[str, np.ndarray]:
     if loop.estimator is None:
         return {}

@@ -65,9 +65,7 @@ class Safeguards:
 
     @property
     def guard(self) -> Guard | None:
-        if self.guard_gain is None or self.guard_shape is None:
-            return None
-        return Guard(self.guard_gain, self.guard_shape)
+        return None if self.guard_gain is None else Guard(self.guard_gain, self.guard_shape)
 
     @property
     def n_values(self) -> int:

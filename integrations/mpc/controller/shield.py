@@ -52,11 +52,6 @@ class Shield:
         """(rows, inputs)."""
         return self.rows[:, len(self.states) :]
 
-    @cached_property
-    def turns(self) -> np.ndarray:
-        """(rows,): the last input in each row, or -1 if it has none."""
-        return np.where(self.on_inputs != 0, np.arange(len(self.weights)), -1).max(axis=1)
-
     @property
     def multiply_adds(self) -> int:
         """In the worst case. Beside sweeps and turns the rows are checked three times, and step 4 reads them twice."""
@@ -144,8 +139,9 @@ class Shield:
     def _limits_in_turn(self) -> dict[int, list[np.ndarray]]:
         """By an input's place in v: the floors and the ceilings, affine in v, of the rows in which it is the last."""
         limits = {}
-        for j in np.unique(self.turns[self.turns >= 0]).tolist() if self.in_turn else ():
-            rows, bounds, place = self.rows[self.turns == j], self.bounds[:, self.turns == j], len(self.states) + j
+        turns = np.where(self.on_inputs != 0, np.arange(len(self.weights)), -1).max(axis=1)  # -1 if a row has no input
+        for j in np.unique(turns[turns >= 0]).tolist() if self.in_turn else ():
+            rows, bounds, place = self.rows[turns == j], self.bounds[:, turns == j], len(self.states) + j
             rest = -rows / rows[:, [place]]
             rest[:, place] = 0
             limits[place] = [np.column_stack([rest, end]) for end in np.sort(bounds / rows[:, place], axis=0)]
@@ -154,9 +150,8 @@ class Shield:
     def _corrected(self, x: Tensor, u: Tensor, low: Tensor, high: Tensor) -> Tensor:
         """Steps 2 to 4, for a batch. With gradients each operator costs about the same, whatever its size."""
         n_read = len(self.states)
-        start = v = torch.cat(
-            [x.index_select(1, torch.tensor(self.states, dtype=torch.int64, device=x.device)), u], dim=1
-        )
+        read = x.index_select(1, torch.tensor(self.states, dtype=torch.int64, device=x.device))
+        start = v = torch.cat([read, u], dim=1)
         low, high = pad(low, (n_read, 0), value=-torch.inf), pad(high, (n_read, 0), value=torch.inf)
         if self.sweeps:
             v = self._swept(v, low, high)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from raddt_layer import FrozenTree, fit_tree
+from raddt_layer.export.c.writer import nbytes
 from raddt_layer.frozen.regions import leaf_functions
 
 from ..controller import loop_tables
@@ -39,9 +40,6 @@ class Builder:
 
     Each input has a tree of its own: at equal bytes, one tree for all was no better on the benchmarks, and often worse.
     A finite set has one tree, which scores all its members.
-
-    Attributes:
-        least_bytes: the size of a controller whose trees have one leaf.
     """
 
     def __init__(self, formulation: Formulation, safeguards: Safeguards, rng: np.random.Generator) -> None:
@@ -50,7 +48,7 @@ class Builder:
         names = value_names(formulation.loop_design)
         self._outputs = [(name,) for name in names] if safeguards.u_values is None else [names]
         in_leaves = safeguards.n_values * _FLOAT_BYTES * (formulation.n_states + 1)
-        self.least_bytes = safeguards.nbytes + loop_tables.nbytes(self._loop) + in_leaves
+        self.least_bytes = safeguards.nbytes + nbytes(loop_tables.tables(self._loop)) + in_leaves  # at one leaf each
 
     def leaves_within(self, n_bytes: int) -> int:
         """The most leaves that each tree may have, and at least 1."""

@@ -23,7 +23,7 @@ from ..problem.formulation import Formulation, Problem, formulation_of
 from ..problem.guard import Guard
 from ..verify.checking import make_report
 from ..verify.report import Report
-from ..verify.scenarios import ScenarioTrial, has_events
+from ..verify.scenarios import ScenarioTrial
 from ..verify.starts import StartTrial
 from ..verify.verdict import Tolerance, headline
 from .building import Builder
@@ -145,7 +145,7 @@ def distill_mpc(
             with formulation.spending(_TRAINING_SOLVES * formulation.solves_left):
                 with formulation.spending(_TRIAL_SOLVES * formulation.solves_left):
                     trial = StartTrial(formulation, guard, budget, rng)
-                distiller = Distiller(trial, design.shield, tolerance, max_bytes, effort, rng)
+                distiller = Distiller(trial, design.shield, tolerance, max_bytes, effort)
                 for _ in distiller.steps():
                     best = distiller.judge.best().controller
                     bar.advance(1 / (_MOST_IMITATIONS + _MOST_TUNINGS), note=f"{best.nbytes:,} bytes")
@@ -154,7 +154,7 @@ def distill_mpc(
             assert best is not None
             best = distiller.with_own_domain(best)
             fresh_trial = StartTrial(formulation, guard, budget, rng)  # the winner was chosen on the other's states
-            report = make_report(best, problem, fresh_trial, tolerance, rng, obstacle=design.obstacle)
+            report = make_report(best, problem, fresh_trial, tolerance, obstacle=design.obstacle)
     except BaseException as error:
         vars(error)["result"] = best
         raise
@@ -178,30 +178,23 @@ class Distiller:
     """The order of the work. Each of its generators yields whenever the `judge` may have a new best candidate."""
 
     def __init__(
-        self,
-        trial: StartTrial,
-        shield: Shield | None,
-        tolerance: Tolerance,
-        max_bytes: int,
-        effort: float,
-        rng: np.random.Generator,
+        self, trial: StartTrial, shield: Shield | None, tolerance: Tolerance, max_bytes: int, effort: float
     ) -> None:
-        formulation, plant = trial.formulation, trial.formulation.plant
-        self._trial, self._rng = trial, rng
+        self._trial, formulation, plant = trial, trial.formulation, trial.formulation.plant
         self._is_linear = plant is not None  # then solves are cheap, and come with their pieces
         scenarios = None
-        if plant is not None and has_events(formulation):
+        if plant is not None and formulation.has_events:
             # Sampled runs show whether a candidate arrives. Only a disturbance that is not estimated moves its rest.
-            scenarios = ScenarioTrial(trial, rng, to_rest=plant.B_unmeasured.size > 0 and not plant.offset_free)
-        self._sampler = Sampler(trial, scenarios, rng)
+            scenarios = ScenarioTrial(trial, to_rest=plant.B_unmeasured.size > 0 and not plant.offset_free)
+        self._sampler = Sampler(trial, scenarios)
         safeguards = Safeguards.around(formulation.model, trial.guard, self._sampler.domain, shield)
         starts = self._sampler.starts
         self._states = np.vstack([starts, self._sampler.labels.x[: len(starts)]])
-        self._builder = Builder(formulation, safeguards, rng)
+        self._builder = Builder(formulation, safeguards, trial.rng)
         self._most_leaves = self._builder.leaves_within(max_bytes)
         small_bytes = max(SMALL_BYTES, self._builder.least_bytes + _LEAST_TREE_BYTES)
         self._small_leaves = self._builder.leaves_within(min(small_bytes, max_bytes))
-        self.tuner, self.gradients = Tuner(trial, starts, self._states, effort, rng), gradients_for(formulation)
+        self.tuner, self.gradients = Tuner(trial, starts, self._states, effort), gradients_for(formulation)
         costed = starts[: max(round(effort * len(starts)), _FEWEST_COSTED_STARTS)]
         self.judge = Judge(trial, scenarios, tolerance) if self._is_linear else FrugalJudge(trial, tolerance, costed)
         self._tunings_left = _MOST_TUNINGS
@@ -227,8 +220,7 @@ class Distiller:
         if trial.formulation.rests:
             return controller
         runs = trial.run(controller, self._sampler.starts[: trial.budget.runs * 3], record=True)
-        visited = runs.visits.x[~runs.failed[runs.visits.run]]
-        box = self._sampler.box_around(visited)
+        box = self._sampler.box_around(runs.visits.x[~runs.failed[runs.visits.run]])
         domain = np.stack([np.minimum(box[0], self._sampler.domain[0]), np.maximum(box[1], self._sampler.domain[1])])
         return PiecewiseAffineController(law.trees, Safeguards.around(trial.formulation.model, None, domain), law.loop)
 
@@ -311,7 +303,7 @@ class Distiller:
 
     def _searched(self, candidate: Candidate) -> Candidate:
         """With its rare failures, whose starts join the tuning and the labels."""
-        candidate, hard_starts = self.judge.search(candidate, self._rng)
+        candidate, hard_starts = self.judge.search(candidate)
         self.tuner.hard = self.tuner.hard.join(hard_starts)
         if self._is_linear and self.judge.overshoot_miss(candidate) > 1:
             self._sampler.refine_near(candidate.controller, hard_starts.x)

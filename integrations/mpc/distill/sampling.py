@@ -59,16 +59,11 @@ _FRESH_NEIGHBOURS = 2
 
 
 class Sampler:
-    """Collects labels.
+    """Collects labels. All lie in its `domain`, (2, states): the box around the states that closed-loop runs visit."""
 
-    Attributes:
-        starts: (rows, states), many from the feasible part of the sample box.
-        domain: (2, states), the box around the states that closed-loop runs visit. All labelled states lie in it.
-    """
-
-    def __init__(self, trial: StartTrial, scenario_trial: ScenarioTrial | None, rng: np.random.Generator) -> None:
-        self._trial, self._scenario_trial, self._formulation, self._rng = trial, scenario_trial, trial.formulation, rng
-        self._expert = self._formulation.expert(recover=True)
+    def __init__(self, trial: StartTrial, scenario_trial: ScenarioTrial | None) -> None:
+        self._trial, self._scenario_trial = trial, scenario_trial
+        self._formulation, self._rng = trial.formulation, trial.rng
         self._sample_box = self._formulation.model.sample_box
         self._hard_starts = np.empty((0, self._formulation.n_states))  # from which the last controller failed
         self._spread = self._spread_of_feasible_states()
@@ -76,13 +71,13 @@ class Sampler:
 
         self._labels = self._label(self._fresh_states(self._count(_FROM_SAMPLE_BOX)))
         known = self._labels.x if len(self._labels.x) else trial.cases
-        self.starts = self._feasible_starts(known)
+        self.starts = self._feasible_starts(known)  # (rows, states): many, from the feasible part of the sample box
         visited = np.vstack([trial.cases[:1], self._noisy_visits(known[: trial.budget.exact_runs])])
         in_scenarios = self._scenario_visits(trial.exact_law)
         self.domain = self.box_around(np.vstack([visited, trial.exact.visits.x, in_scenarios, self.labels.x]))
-        repeated = np.resize(rng.permutation(visited), (self._count(_FROM_NOISY_RUNS), visited.shape[1]))
+        repeated = np.resize(self._rng.permutation(visited), (self._count(_FROM_NOISY_RUNS), visited.shape[1]))
         self._add(self._neighbours(repeated))
-        self._add(uniform(self.domain, self._count(_FROM_DOMAIN), rng))
+        self._add(uniform(self.domain, self._count(_FROM_DOMAIN), self._rng))
         shown = self._outside_guard(in_scenarios)[: self._count(_FROM_SCENARIOS) // 2]
         self._add(np.vstack([shown, self._neighbours(shown)]))
 
@@ -122,7 +117,7 @@ class Sampler:
         if len(hard_starts) == 0:
             return
         near = self._neighbours(self._rng.choice(hard_starts, self._count(_NEAR_HARD_STARTS))).clip(*self._sample_box)
-        starts = np.vstack([hard_starts, near[self._trial.solve(near, False).solved]])
+        starts = np.vstack([hard_starts, near[self._formulation.solve(near).solved]])
         laws = (controller, self._trial.exact_law)
         visited = np.vstack([self._trial.run(law, starts, record=True, steps=_HARD_STEPS).visits.x for law in laws])
         safeguards = law_of(controller).safeguards
@@ -166,7 +161,7 @@ class Sampler:
         """The augmented states (rows, states) that the whole loop gives to this law in fresh scenarios, shuffled."""
         if self._scenario_trial is None:
             return np.empty((0, self._formulation.n_states))
-        return self._scenario_trial.visits(law, self._rng)
+        return self._scenario_trial.visits(law)
 
     def _outside_guard(self, states: np.ndarray) -> np.ndarray:
         """A loop spends much of its time at rest, where the trees have no say."""
@@ -214,7 +209,7 @@ class Sampler:
 
         runs = self._trial.run(controller, starts)
         failed = self._rng.permutation(np.flatnonzero(runs.failed))[: self._count(_FAILED_STARTS)]
-        feasible = failed[self._trial.solve(starts[failed], False).solved]
+        feasible = failed[self._formulation.solve(starts[failed]).solved]
         diverged_first = feasible[np.argsort(~runs.diverged[feasible], kind="stable")]
         return starts[diverged_first[: self._count(_HARD_STARTS)]]
 
@@ -244,7 +239,7 @@ class Sampler:
 
     def _label(self, states: np.ndarray, with_pieces: bool = True) -> Labels:
         """The expert's answers, at those of the states where it has one."""
-        labels = self._expert(states, with_pieces)
+        labels = self._formulation.solve(states, with_pieces, recover=True)
         return labels.take(labels.solved)
 
     def _add(self, states: np.ndarray) -> None:

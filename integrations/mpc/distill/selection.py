@@ -7,7 +7,7 @@ import numpy as np
 
 from ..controller.controller import PiecewiseAffineController
 from ..problem.formulation import VIOLATION, Feedback
-from ..verify.scenarios import ScenarioTrial, has_events
+from ..verify.scenarios import ScenarioTrial
 from ..verify.starts import StartTrial
 from ..verify.trial import Verdict
 from ..verify.verdict import Faults, Tolerance
@@ -45,11 +45,7 @@ class Candidate(NamedTuple):
 
 
 class Judge:
-    """Compares candidates on the same runs, and keeps them all. The exact controller is as cheap as a `LinearMPC`.
-
-    Args:
-        scenario_trial: if that has setpoints or disturbances.
-    """
+    """Compares candidates on the same runs, and keeps them all. For a `LinearMPC`, whose solves are cheap."""
 
     def __init__(self, trial: StartTrial, scenario_trial: ScenarioTrial | None, tolerance: Tolerance) -> None:
         self.candidates: list[Candidate] = []
@@ -62,9 +58,9 @@ class Judge:
         self.candidates.append(Candidate(controller, is_tuned, self._score(controller), Faults.worst(faults)))
         return self.candidates[-1]
 
-    def search(self, candidate: Candidate, rng: np.random.Generator) -> tuple[Candidate, Starts]:
+    def search(self, candidate: Candidate) -> tuple[Candidate, Starts]:
         """The candidate with the rare faults that a report would find, and starts from which it passes bounds."""
-        faults, hard = self._failures(candidate.controller, rng)
+        faults, hard = self._failures(candidate.controller)
         searched = candidate._replace(faults=Faults.worst([candidate.faults, *faults]), is_searched=True)
         self.candidates = [searched if other is candidate else other for other in self.candidates]
         return searched, hard
@@ -112,14 +108,14 @@ class Judge:
     def _score(self, controller: Feedback) -> float:
         return float(np.nan_to_num(self._trial.rmse(controller)))
 
-    def _failures(self, controller: Feedback, rng: np.random.Generator) -> tuple[list[Faults], Starts]:
-        verdict = self._trial.verdict(controller, self._tolerance, rng)
-        faults, starts = [*verdict.faults.values()], _violating(verdict, rng)
+    def _failures(self, controller: Feedback) -> tuple[list[Faults], Starts]:
+        verdict = self._trial.verdict(controller, self._tolerance)
+        faults, starts = [*verdict.faults.values()], _violating(verdict, self._trial.rng)
         hard = Starts(starts, allowed=self._trial.exact_in(starts)[1].peaks.clip(0))
         if self._scenario_trial is not None:
-            verdict = self._scenario_trial.verdict(controller, self._tolerance, rng)
+            verdict = self._scenario_trial.verdict(controller, self._tolerance)
             faults += verdict.faults.values()
-            hard = hard.join(_before_violations(self._scenario_trial, controller, _violating(verdict, rng)))
+            hard = hard.join(_before_violations(self._scenario_trial, controller, verdict))
         return faults, hard
 
     def _in_tolerances(self, excess: float) -> float:
@@ -132,11 +128,7 @@ class Judge:
 
 
 class FrugalJudge(Judge):
-    """Where solves are dear, the exact runs are too few to rank by. So candidates are scored by their own mean cost.
-
-    Args:
-        starts: (rows, states), of the runs for that.
-    """
+    """Where solves are dear, the exact runs are too few to rank by. So the score is the mean cost from `starts`."""
 
     def __init__(self, trial: StartTrial, tolerance: Tolerance, starts: np.ndarray) -> None:
         needs_cost = tolerance.excess_cost == math.inf  # the verdict does not, but the choice does
@@ -165,20 +157,20 @@ class FrugalJudge(Judge):
             self._dearest_run = _DEAREST_RUN * float(np.median(np.abs(costs))) or np.inf
         return float(costs.clip(max=self._dearest_run).mean())
 
-    def _failures(self, controller: Feedback, rng: np.random.Generator) -> tuple[list[Faults], Starts]:
+    def _failures(self, controller: Feedback) -> tuple[list[Faults], Starts]:
         """No solve is spent, so any passed bound counts. With a law, only the scenarios are searched."""
         formulation = self._trial.formulation
         faults, starts = [], self._starts[:0]
         if not formulation.has_law:
-            verdict = self._trial.verdict(controller, self._tolerance, rng)
-            faults, starts = [*verdict.faults.values()], _violating(verdict, rng)
+            verdict = self._trial.verdict(controller, self._tolerance)
+            faults, starts = [*verdict.faults.values()], _violating(verdict, self._trial.rng)
         hard = Starts.unexcused(starts, formulation)
-        if has_events(formulation):
+        if formulation.has_events:
             with formulation.spending(0):
-                scenarios = ScenarioTrial(self._trial, rng, controller=controller)
-                verdict = scenarios.verdict(controller, self._tolerance, rng)
+                scenarios = ScenarioTrial(self._trial, controller=controller)
+                verdict = scenarios.verdict(controller, self._tolerance)
             faults.append(Faults(overshoot=max(verdict.runs.overshoot.max(), verdict.searched.overshoot.max())))
-            hard = hard.join(_before_violations(scenarios, controller, _violating(verdict, rng)))
+            hard = hard.join(_before_violations(scenarios, controller, verdict))
         return faults, hard
 
 
@@ -188,8 +180,8 @@ def _violating(verdict: Verdict, rng: np.random.Generator) -> np.ndarray:
     return rng.permutation(cases)[:_MOST_HARD_RUNS]
 
 
-def _before_violations(scenarios: ScenarioTrial, controller: Feedback, cases: np.ndarray) -> Starts:
-    visits = scenarios.run(controller, cases, record=True).visits
+def _before_violations(scenarios: ScenarioTrial, controller: Feedback, verdict: Verdict) -> Starts:
+    visits = scenarios.run(controller, _violating(verdict, scenarios.rng), record=True).visits
     states = [visits.given[:0]]
     for run in np.unique(visits.run[visits.late]):
         early = visits.given[(visits.run == run) & ~visits.late][-_LEAD:]

@@ -11,7 +11,7 @@ from ..controller.shield import Shield, guard_within
 from ..polytopes import PolytopeError, TooLarge
 from ..problem.formulation import Formulation
 from ..problem.guard import Guard
-from ..problem.linear import LinearFormulation
+from ..problem.linear.formulation import LinearFormulation
 from ..problem.model import Model
 from ..verify.proofs.invariance import Subplant, constrained_states, flaw_of
 from ..verify.runs import ClosedLoop, Simulation

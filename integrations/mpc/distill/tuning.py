@@ -73,7 +73,7 @@ class Gradient(ABC):
     def __init__(
         self, trial: StartTrial, safeguards: Safeguards, values: TorchLaw, first_batch: Starts, caution: float
     ) -> None:
-        self._formulation, self._safeguards = trial.formulation, safeguards
+        self._formulation, self._rng, self._safeguards = trial.formulation, trial.rng, safeguards
         self._values, self._caution = values, caution
         self._run = partial(Rollout(trial.formulation, trial.guard).run, lambda x: safeguards(x, values(x)))
         self._horizon = _horizon(trial) if safeguards.u_values is None else _CHOICE_HORIZON
@@ -81,7 +81,7 @@ class Gradient(ABC):
             self._usual_cost = self._run(first_batch, self._horizon).cost.abs().median().item() or 1.0
 
     @abstractmethod
-    def loss(self, batch: Starts, rng: np.random.Generator) -> tuple[Tensor, Scores]:
+    def loss(self, batch: Starts) -> tuple[Tensor, Scores]:
         """Also runs of the law from the batch, from which the next batch is made."""
 
     def _cost(self, scores: Scores) -> Tensor:
@@ -91,13 +91,13 @@ class Gradient(ABC):
         return self._caution * _PENALTY * _LINEAR_OVERSHOOT * torch.log1p(scores.overshoot / _LINEAR_OVERSHOOT)
 
     @torch.no_grad()
-    def _harm_after(self, first: Tensor, batch: Starts, rng: np.random.Generator) -> tuple[Tensor, Scores]:
+    def _harm_after(self, first: Tensor, batch: Starts) -> tuple[Tensor, Scores]:
         """(runs, moves), if each run begins with each of its `first` moves, (runs, moves, inputs); and as `loss`."""
         n_runs, n_moves, _ = first.shape
         scores = self._run(batch.take(np.arange(n_runs).repeat(n_moves)), self._horizon, first=first.flatten(0, 1))
         is_lost = ~torch.from_numpy(scores.has_lasted)  # its cost was cut short
         harm = self._cost(scores) + self._penalty(scores) + _PENALTY * is_lost
-        return harm.reshape(n_runs, n_moves), self._run(batch, 1 + int(rng.integers(_MOST_STRIDE)))
+        return harm.reshape(n_runs, n_moves), self._run(batch, 1 + int(self._rng.integers(_MOST_STRIDE)))
 
 
 class ThroughTime(Gradient):
@@ -106,10 +106,10 @@ class ThroughTime(Gradient):
     continued = 0.35
     linear_costs = 0.5
 
-    def loss(self, batch: Starts, rng: np.random.Generator) -> tuple[Tensor, Scores]:
+    def loss(self, batch: Starts) -> tuple[Tensor, Scores]:
         needs_margin = batch.allowed.size > 0 and self._safeguards.shield is None
         is_pushed = (np.arange(len(batch.x)) % 2 == 0) & needs_margin
-        signs = rng.choice([-1, 1], (len(batch.x), self._formulation.n_inputs))
+        signs = self._rng.choice([-1, 1], (len(batch.x), self._formulation.n_inputs))
         push = self._caution * _PUSH * self._formulation.input_range * signs * is_pushed[:, None]
         scores = self._run(batch, self._horizon, push=torch.from_numpy(push))
         return self._cost(scores)[~is_pushed].mean() + self._penalty(scores).mean(), scores
@@ -121,16 +121,16 @@ class ByProbes(Gradient):
     n_runs, n_steps = 512, 800
     continued = 0.8
 
-    def loss(self, batch: Starts, rng: np.random.Generator) -> tuple[Tensor, Scores]:
+    def loss(self, batch: Starts) -> tuple[Tensor, Scores]:
         x = torch.from_numpy(batch.x)
         own = self._values(x)
         low, high = self._safeguards.limits(x)
         move = own.detach().clamp(low, high)
         least, most = np.log(_PROBES)
-        sizes = np.exp(rng.uniform(least, most, (len(x), 1))) * self._formulation.input_range
-        change = torch.from_numpy(sizes * rng.normal(size=sizes.shape))
+        sizes = np.exp(self._rng.uniform(least, most, (len(x), 1))) * self._formulation.input_range
+        change = torch.from_numpy(sizes * self._rng.normal(size=sizes.shape))
         one, other = (move + change).clamp(low, high), (move - change).clamp(low, high)
-        harm, scores = self._harm_after(torch.stack([one, other], dim=1), batch, rng)
+        harm, scores = self._harm_after(torch.stack([one, other], dim=1), batch)
         slope = (harm[:, :1] - harm[:, 1:]) * (one - other) / torch.from_numpy(sizes**2)
         slope = torch.where((own - move) * slope < 0, 0, slope)  # a clipped value only comes back
         return (slope * own).sum(dim=1).mean(), scores
@@ -143,9 +143,9 @@ class ByChoices(Gradient):
     rate = 0.2  # scores are logits, which are larger than scaled inputs
     continued = 0.95
 
-    def loss(self, batch: Starts, rng: np.random.Generator) -> tuple[Tensor, Scores]:
+    def loss(self, batch: Starts) -> tuple[Tensor, Scores]:
         members = torch.tensor(self._safeguards.u_values).expand(len(batch.x), -1, -1)
-        harm, scores = self._harm_after(members, batch, rng)
+        harm, scores = self._harm_after(members, batch)
         shares = self._values(torch.from_numpy(batch.x)).softmax(dim=1)
         return (shares * (harm - harm.amin(dim=1, keepdim=True))).sum(dim=1).mean(), scores
 
@@ -160,16 +160,12 @@ def gradients_for(formulation: Formulation) -> list[type[Gradient]]:
 class Tuner:
     """Tunes laws for one problem, and remembers the starts at which earlier ones failed.
 
-    Args:
-        starts: (rows, states), feasible ones.
-        states: (rows, states), such as runs visit. They give the layers their statistics.
+    The `starts` are feasible. The `states` are such as runs visit, and give the layers their statistics.
     """
 
-    def __init__(
-        self, trial: StartTrial, starts: np.ndarray, states: np.ndarray, effort: float, rng: np.random.Generator
-    ) -> None:
-        self._trial, self._formulation = trial, trial.formulation
-        self._states, self._effort, self._rng = states, effort, rng
+    def __init__(self, trial: StartTrial, starts: np.ndarray, states: np.ndarray, effort: float) -> None:
+        self._trial, self._formulation, self._rng = trial, trial.formulation, trial.rng
+        self._states, self._effort = states, effort
         self._usual = Starts.unexcused(starts, trial.formulation)
         self.hard = self._usual.take(slice(0))  # those that a search has found
 
@@ -200,7 +196,7 @@ class Tuner:
         batch = self._usual.draw(round(way.n_runs * (1 if self._formulation.is_vectorized else _SLOW_RUNS)), self._rng)
         gradient = way(self._trial, safeguards, values, batch, caution)
         for step in range(n_steps):
-            loss, scores = gradient.loss(batch, self._rng)
+            loss, scores = gradient.loss(batch)
             optimizer.zero_grad()
             loss.backward()
             warm, cool = min((step + 1) / _WARMUP, 1), (1 + math.cos(math.pi * step / n_steps)) / 2
@@ -230,7 +226,7 @@ class Tuner:
             return x
         references = self._formulation.draw_starts(len(x), self._rng)[:, model.n_errors :]
         if not self._formulation.rests:
-            box = model.sample_box[:, model.n_errors :]
+            box = model.reference_box
             references = (references + 2 * BEYOND * (references - box.mean(axis=0))).clip(*box)
         is_new = self._rng.random((len(x), 1)) < steps / _HOLD
         return np.where(is_new, np.hstack([x[:, : model.n_errors], references]), x)

@@ -37,10 +37,6 @@ class BatchLoop:
         status_of: gives the law's own statuses (rows,).
         at_rest: whether the plant rests under `u0`, at the first step's readings and measured disturbances. An
             offset-free loop then starts with the estimate that explains this, and otherwise with no disturbance.
-
-    Attributes:
-        status: (runs,), of the last step.
-        state: (runs, augmented states), what the law was last given.
     """
 
     def __init__(
@@ -53,10 +49,8 @@ class BatchLoop:
         status_of: StatusOf | None = None,
         at_rest: bool = False,
     ) -> None:
-        self.design = design
-        self.status = np.zeros(n_runs, int)
-        self._law = law
-        self._status_of = status_of
+        self.design, self._law, self._status_of = design, law, status_of
+        self.status = np.zeros(n_runs, int)  # of the last step
         self._u_bounds = design.u_bounds - design.u_op
 
         states = self._deviations(design.x_op if x0 is None else x0, design.x_op)
@@ -68,7 +62,7 @@ class BatchLoop:
         self._has_failed = np.zeros(n_runs, bool)
         self._doubt = np.zeros((n_runs, self._prediction.shape[1], self._prediction.shape[1]))
         self._is_taking_over = at_rest and design.n_estimated > 0
-        self.state = self._augmented_state(self._prediction)
+        self.state = self._augmented_state(self._prediction)  # (runs, augmented states): what the law was last given
 
     def step(self, y: Any, reference: Any = None, measured: Any = None) -> np.ndarray:
         """(runs, inputs). A `reference` or a `measured` that is None stays as it was."""

@@ -6,8 +6,8 @@ A `Problem` is the user's object, and holds what was stated. Its `Formulation` h
 import math
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from ..loop.design import LoopDesign
 from .guard import Frame, Guard, cost_to_go, relative_slack, safest_references
 from .model import FAR, Model
 from .plant import Plant
-from .qp import Labels, Program
+from .qp import Labels
 
 VIOLATION = 0.01  # of a constraint's scale: passing a bound by less does not count
 MAX_EFFORT = 100  # 6 million labelled states
@@ -33,7 +33,6 @@ _SETTLED = 0.005  # of a state's half-width: a run whose errors are all smaller 
 _INSIDE = 0.99  # of the way from the safest references to the first bound: there a run can still come to rest
 _ROUNDING = 1e-9  # of a constraint's scale: an equilibrium that lies on a bound may pass it by this
 
-Expert = Callable[[np.ndarray, bool], Labels]  # the exact controller: states, and whether to give the local laws too
 Feedback = Callable[[np.ndarray], np.ndarray]  # a law: from states (rows, states) to inputs (rows, inputs)
 
 
@@ -62,12 +61,16 @@ class Formulation(ABC):
     """A plant, its exact controller, and the scales by which another controller is judged against that."""
 
     budget: Budget  # for an effort of 1
+    loop_design: LoopDesign  # of the loop around any controller of this problem
     plant: Plant | None = None  # what is measured and tracked, and how disturbances enter, unless it is a function
-    has_law = True  # whether there is an exact controller. If not, `expert` answers nowhere
+    has_law = True  # whether there is an exact controller. If not, `solve` answers nowhere
     has_hard_bounds = False  # whether that is known to refuse a state from which `model.rows` are passed
     log: Labels | None = None  # the moves of an existing controller
     rests = True  # at the model's equilibrium. If not, only `stage_cost` says what is good: no A, B or LQR is known
     is_vectorized = True  # whether `step` and `stage_cost` take about as long for a thousand rows as for one
+    has_stated_cost = True  # whether the cost is the user's. If not, it only scores runs, and a law may have other aims
+    solves_made = 0  # counted only where they are dear, which is for a `ControlLaw`
+    solves_left = math.inf  # the new states at which the exact controller will answer. Those it has seen are free
 
     def __init__(self, model: Model, input_names: tuple[str, ...]) -> None:
         self.model = model  # its A and B are the plant, or the plant's linearisation
@@ -75,16 +78,18 @@ class Formulation(ABC):
         self.input_names = input_names
         self.n_states = len(model.state_names)
         self.n_inputs = len(input_names)
+        self.half_width = model.half_width  # the scale of each state
 
     @abstractmethod
     def step(self, x: Any, u: Any) -> Any:
         """The plant: the next states, for states (..., states) and inputs (..., inputs)."""
 
     @abstractmethod
-    def expert(self, recover: bool = False) -> Expert:
-        """The exact controller. It has no answer where it fails, or once no solves are left.
+    def solve(self, x: np.ndarray, laws: bool = False, recover: bool = False) -> Labels:
+        """The exact controller at the states (rows, states). It has no answer where it fails, or no solves are left.
 
         With `recover` it also answers where the state bounds cannot be kept, if it can: by passing them the least.
+        With `laws` a linear MPC gives the affine law around each state too.
         """
 
     @abstractmethod
@@ -94,15 +99,6 @@ class Formulation(ABC):
     @abstractmethod
     def guard(self, rng: np.random.Generator) -> Guard | None:
         """The region around the equilibrium in which a linear law can stand for the exact controller, if any."""
-
-    def hard_program(self) -> Program | None:
-        """The QP with all constraints hard, whose feasible states the proofs are about. None if there is no QP."""
-        return None
-
-    @property
-    @abstractmethod
-    def loop_design(self) -> LoopDesign:
-        """The loop around any controller of this problem."""
 
     def with_solves(self, max_solves: Any = None, n_jobs: Any = None, effort: float = 1.0) -> "Formulation":
         """The formulation for one distillation or check, given the user's arguments of these names."""
@@ -115,33 +111,29 @@ class Formulation(ABC):
         return self
 
     @property
-    def has_stated_cost(self) -> bool:
-        """Whether the cost is the user's. If not, it only scores runs, and the law may have other aims."""
-        return True
-
-    @property
-    def solves_left(self) -> float:
-        """How many more states the exact controller will answer at. Those at which it was asked before are free."""
-        return math.inf
-
-    @property
-    def solves_made(self) -> int | None:
-        """None if they are not counted."""
-        return None
-
-    @property
     def solved(self) -> Labels:
         """The exact controller's answers so far, if they are dear enough to be kept."""
         return Labels(np.empty((0, self.n_states)), np.empty((0, self.n_inputs)), None)
 
-    def spending(self, count: float) -> AbstractContextManager[None]:
+    @contextmanager
+    def spending(self, count: float) -> Iterator[None]:
         """Inside, at most so many more solves are made, if they are counted."""
-        return nullcontext()
+        in_all = self.solves_made + self.solves_left
+        if count < self.solves_left:
+            self.solves_left = math.floor(count)
+        try:
+            yield
+        finally:
+            self.solves_left = in_all - self.solves_made
 
     def exact_law(self) -> Feedback:
         """The exact controller's moves. Where it cannot keep its bounds, it passes them as little as it can."""
-        expert = self.expert(recover=True)
-        return lambda x: expert(x, False).u
+        return lambda x: self.solve(x, recover=True).u
+
+    @property
+    def has_events(self) -> bool:
+        """Whether there are setpoints or disturbances. Without, a loop only returns from its initial state."""
+        return self.model.has_references or (self.plant is not None and self.plant.B_unmeasured.size > 0)
 
     @property
     def operating_point(self) -> np.ndarray:
@@ -152,11 +144,6 @@ class Formulation(ABC):
     def center(self) -> np.ndarray:
         """(states,): from where a state's size counts. That is the operating point, if the plant `rests`."""
         return np.zeros(self.n_states) if self.rests else self.model.sample_box.mean(axis=0)
-
-    @cached_property
-    def half_width(self) -> np.ndarray:
-        """(states,): the scale of each state, `Model.half_width`."""
-        return self.model.half_width
 
     @cached_property
     def usual_size(self) -> np.ndarray:
@@ -268,11 +255,7 @@ class Formulation(ABC):
 
 
 class Problem(ABC):
-    """What `distill_mpc` takes: a `LinearMPC` or a `ControlLaw`.
-
-    Attributes:
-        state_names, input_names: one for each entry of x and of u.
-    """
+    """What `distill_mpc` takes: a `LinearMPC` or a `ControlLaw`."""
 
     input_names: tuple[str, ...]
     _model: Model

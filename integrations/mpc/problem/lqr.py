@@ -23,12 +23,13 @@ class Units(NamedTuple):
     input: np.ndarray  # (inputs,)
 
     @classmethod
-    def of(cls, A: np.ndarray, B: np.ndarray, Q: np.ndarray, R: np.ndarray) -> "Units":
-        """For the plant x⁺ = A x + B u at the cost xᵀQx + uᵀRu.
+    def of(cls, A: np.ndarray, B: np.ndarray, stage: np.ndarray) -> "Units":
+        """For the plant x⁺ = A x + B u at the cost [x, u]ᵀ stage [x, u].
 
         A state or an input may cost only through the states that it moves. So costs are summed over as many steps as
         there are states, by when each has reached all that it ever will.
         """
+        Q, R = stage[: len(A), : len(A)], stage[len(A) :, len(A) :]
         damped = A / max(spectral_radius(A), 1)  # or the growth of an unstable plant would decide the sum
         powers = [np.linalg.matrix_power(damped, steps) for steps in range(len(A))]
         state_cost = np.sum([power.T @ Q @ power for power in powers], axis=0)
@@ -69,17 +70,13 @@ def _amount_that_costs_1(weight: np.ndarray, if_free: np.ndarray) -> np.ndarray:
     return np.where(has_cost, np.where(has_cost, weight, 1) ** -0.5, if_free)
 
 
-class LQR(NamedTuple):
-    """u = gain @ x, which costs xᵀ cost x in all from the state x on."""
+def solve_lqr(A: np.ndarray, B: np.ndarray, stage: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """P and the gain, for x⁺ = A x + B u at the cost [x, u]ᵀ stage [x, u]: u = gain @ x costs xᵀPx in all from x on.
 
-    cost: np.ndarray  # (states, states): the solution of the Riccati equation
-    gain: np.ndarray  # (inputs, states)
-
-
-def solve_lqr(A: np.ndarray, B: np.ndarray, stage: np.ndarray) -> LQR:
-    """For x⁺ = A x + B u at the cost [x, u]ᵀ stage [x, u]. A ValueError says why, if no LQR stabilises the plant."""
+    A ValueError says why, if no LQR stabilises the plant.
+    """
     n = len(A)
-    units = Units.of(A, B, stage[:n, :n], stage[n:, n:])
+    units = Units.of(A, B, stage)
     unit = np.append(units.state, units.input)
     A, B = units.plant(A, B)
     stage = stage * np.outer(unit, unit)
@@ -94,7 +91,7 @@ def solve_lqr(A: np.ndarray, B: np.ndarray, stage: np.ndarray) -> LQR:
             if spectral_radius(A + B @ gain) < _STABLE:
                 matters = A.any(axis=0) | Q.any(axis=0)  # any other state costs exactly 0, not what rounding leaves
                 cost = P * np.outer(matters, matters) / np.outer(units.state, units.state)
-                return LQR(cost, gain * units.input[:, None] / units.state)
+                return cost, gain * units.input[:, None] / units.state
 
     if (mode := unreached_mode(A, B)) is not None:
         raise ValueError(

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .lqr import Units
+from .lqr import Units, square_root
 
 FAR = 4  # a bound beyond this many times the largest value that is expected stands for no bound, as 1e6 often does
 _PEAK_STEPS = 100  # an input whose changes cost takes some steps to reach its peak
@@ -112,8 +112,7 @@ class Model:
 
     @property
     def units(self) -> Units:
-        n = len(self.A)
-        return Units.of(self.A, self.B, Q=self.stage[:n, :n], R=self.stage[n:, n:])
+        return Units.of(self.A, self.B, self.stage)
 
     @property
     def half_width(self) -> np.ndarray:
@@ -176,6 +175,11 @@ class Model:
             if np.abs(state).max() > largest:
                 break
         return np.array(steps), state
+
+    def residuals(self, steps: np.ndarray, final_state: np.ndarray) -> np.ndarray:
+        """(terms, variables): those `predictions` cost |residuals @ variables|²."""
+        on_the_way = (square_root(self.stage) @ steps).reshape(-1, final_state.shape[1])
+        return np.vstack([on_the_way, square_root(self.terminal) @ final_state])
 
     def lqr_peak(self, sizes: np.ndarray) -> np.ndarray:
         """(inputs,): the most that the LQR asks for on its way from states of at most these sizes, (states,)."""

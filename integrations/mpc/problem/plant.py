@@ -12,6 +12,8 @@ from raddt_layer import checks
 from ..loop.design import Signals
 from .arguments import Arguments, check_within
 
+Outputs = tuple[np.ndarray, tuple[str, ...]]  # a matrix (outputs, states), and the names of its rows
+
 
 @dataclass(frozen=True)
 class Plant(Signals):
@@ -91,20 +93,12 @@ class Plant(Signals):
         return cls.of(Arguments(A=A, B=B, state_names=state_names, input_names=input_names))
 
     @property
-    def augmented_operating_point(self) -> np.ndarray:
-        """What to add to the augmented state, to have it in absolute units."""
-        previous_input = [self.u_op] * self.has_previous_input
-        estimated = np.zeros(self.B_estimated.shape[1])
-        return np.hstack([self.x_op, *previous_input, self.measured_op, estimated, self.tracked @ self.x_op])
-
-    @property
     def transition(self) -> np.ndarray:
         """The controller's model, as `Estimator.transition` has it."""
         return np.hstack([self.A, self.B_estimated, self.B_measured, self.B])
 
 
-def _outputs(stated: Arguments, state_names: tuple[str, ...]) -> tuple[np.ndarray, tuple[str, ...]]:
-    """C, and the names of its rows."""
+def _outputs(stated: Arguments, state_names: tuple[str, ...]) -> Outputs:
     C = stated.matrix("C", None, len(state_names)) if stated.has("C") else np.eye(len(state_names))
     blank = ~C.any(axis=1)
     if blank.any():
@@ -112,10 +106,8 @@ def _outputs(stated: Arguments, state_names: tuple[str, ...]) -> tuple[np.ndarra
     return C, stated.names("output_names", len(C), "y") if stated.has("C", "output_names") else state_names
 
 
-def _chosen_outputs(
-    stated: Arguments, name: str, C: np.ndarray, labels: tuple[str, ...]
-) -> tuple[np.ndarray, tuple[str, ...]]:
-    """The rows of C that this argument lists by index or name, by default all, and their names. One needs no list."""
+def _chosen_outputs(stated: Arguments, name: str, C: np.ndarray, labels: tuple[str, ...]) -> Outputs:
+    """The rows of C that this argument lists by index or name, by default all. One needs no list."""
     entries = map(checks.whole, np.array(stated[name] if stated.has(name) else labels, dtype=object).ravel())
     rows: list[Any] = [
         labels.index(entry) if isinstance(entry, str) and entry in labels else entry for entry in entries
@@ -129,10 +121,8 @@ def _chosen_outputs(
     return C[rows], tuple(labels[row] for row in rows)
 
 
-def _tracked_outputs(
-    stated: Arguments, C: np.ndarray, labels: tuple[str, ...], n_inputs: int
-) -> tuple[np.ndarray, tuple[str, ...]]:
-    """Their rows and their names. A range of references alone is for all outputs, if there are inputs enough."""
+def _tracked_outputs(stated: Arguments, C: np.ndarray, labels: tuple[str, ...], n_inputs: int) -> Outputs:
+    """A range of references alone is for all outputs, if there are inputs enough."""
     if stated.has("track") and stated.has("tracked_outputs"):
         raise ValueError(
             "track and tracked_outputs both say which outputs have a setpoint, got both: "

@@ -31,7 +31,7 @@ import numpy as np
 from scipy.linalg import solve_triangular
 
 from .. import polytopes
-from .lqr import spectral_radius, square_root
+from .lqr import spectral_radius
 from .model import Model
 from .runaway import RunawaySolver
 
@@ -81,9 +81,7 @@ class Program:
     def __init__(
         self, model: Model, horizon: int, soft_weight: float | None = None, peak_weights: np.ndarray | None = None
     ) -> None:
-        self.model = model
-        self.horizon = horizon
-        self._soft_weight = soft_weight
+        self.model, self.horizon, self._soft_weight = model, horizon, soft_weight
         self._has_hard_rows = bool((~model.rows.on_states_alone | (soft_weight is None)).any())
         growth = spectral_radius(model.A)
         is_safe = growth <= 1 or peak_weights is not None
@@ -109,8 +107,7 @@ class Program:
         leverage = np.linalg.norm(M, axis=1)
         most_leverage = _largest_over_steps(leverage, constraint)
         unit = np.where(most_leverage > 0, most_leverage, 1)[:, None]
-        self.M = M / unit
-        self.D = D / unit
+        self.M, self.D = M / unit, D / unit
         self.low, self.high = (bounds / unit).T
 
         # A row that no input can influence yet, such as a position one step ahead, is checked and not solved.
@@ -129,8 +126,7 @@ class Program:
         # An LP over x and w together, scaled so that its rows and its largest excess have the size 1.
         matrix = np.hstack([self.D * self.model.units.state, self.M])
         lengths = np.linalg.norm(matrix, axis=1).clip(1e-100)
-        low = self.low / lengths
-        high = self.high / lengths
+        low, high = self.low / lengths, self.high / lengths
         excess = _excess_of_zero(low, high).max()
         return polytopes.has_solution(matrix / lengths[:, None], low / excess, high / excess)
 
@@ -246,12 +242,10 @@ def _condensed(model: Model, horizon: int) -> tuple[np.ndarray, ...]:
     """gain, E, M and D without slacks, and for each of their rows its index into `Model.all_rows`."""
     n, m = model.B.shape
     steps, final_state = model.predictions(horizon, model.lqr)
-    n_variables = final_state.shape[1]
 
     # The cost is |on_x x + on_v v|². Its Hessian is never formed, since that would square the growth of an unstable
     # plant under a held input.
-    stage_residuals = (square_root(model.stage) @ steps).reshape(-1, n_variables)
-    on_x, on_v = np.hsplit(np.vstack([stage_residuals, square_root(model.terminal) @ final_state]), [n])
+    on_x, on_v = np.hsplit(model.residuals(steps, final_state), [n])
     n_planned = on_v.shape[1]
     factor, coupling = np.hsplit(np.linalg.qr(np.hstack([on_v, on_x]), mode="r")[:n_planned], [n_planned])
 

@@ -10,7 +10,6 @@ Here `inputs` are those of all planned moves in one vector. Each is either *fixe
 
 import numpy as np
 
-from .lqr import square_root
 from .model import Model
 
 _LARGEST_GROWTH = 1e100  # the prediction ends here, so that its squares do not overflow
@@ -26,18 +25,12 @@ class RunawaySolver:
         self.model = model
         steps, final_state = model.predictions(horizon, np.zeros_like(model.lqr), _LARGEST_GROWTH)
         self.n_moves = model.planned_moves(len(steps))
-        n, m = model.B.shape
-        n_variables = n + m * self.n_moves
-
-        stage_root = square_root(model.stage)
-        stage_residuals = [stage_root @ step for step in steps]
-        terminal_residual = square_root(model.terminal) @ final_state
-        self.residual = np.vstack([*stage_residuals, terminal_residual])[:, :n_variables]
+        n_variables = len(model.A) + len(model.lqr) * self.n_moves  # fewer, if the prediction has ended early
+        self.residual = model.residuals(steps, final_state)[:, :n_variables]
         self.low, self.high = np.tile(model.u_bounds, self.n_moves)
 
         rows = model.all_rows()
-        on_step = np.hstack(model.on_step(rows))
-        self.constraints = np.vstack([on_step @ step for step in steps])[:, :n_variables]
+        self.constraints = np.vstack(np.hstack(model.on_step(rows)) @ steps)[:, :n_variables]
         self.constraint_bounds = np.tile(rows.bounds, (len(steps), 1)).T
 
     def laws(self, x: np.ndarray) -> list[np.ndarray | None]:

@@ -4,7 +4,6 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
 
 from raddt_layer import checks
 
@@ -16,7 +15,7 @@ from .plots import shown_paths, shown_responses
 from .proofs.claims import prove
 from .report import Report
 from .runs import Runs
-from .scenarios import ScenarioMeasures, ScenarioTrial, has_events
+from .scenarios import ScenarioMeasures, ScenarioTrial
 from .starts import SAMPLED, Measures, StartTrial
 from .trial import Trial
 from .true_plant import TruePlant, true_plant
@@ -87,9 +86,8 @@ def check_controller(
         max_solves, n_jobs: for the calls of a `ControlLaw`'s law, as in `distill_mpc`.
     """
     formulation = formulation_of(problem)
-    checks.instance(
-        "controller", controller, PiecewiseAffineController, "a PiecewiseAffineController, as from freeze()"
-    )
+    accepted = "a PiecewiseAffineController, as from freeze()"
+    checks.instance("controller", controller, PiecewiseAffineController, accepted)
     sizes = (len(controller.state_names), len(controller.input_names))
     if sizes != (problem.n_states, problem.n_inputs):
         raise ValueError(f"controller must have {problem.n_states} states and {problem.n_inputs} inputs, got {sizes}")
@@ -112,7 +110,7 @@ def check_controller(
         _ON_THE_PLANT: plant is not None,
     }
     caveats = tuple(text for text, applies in remarks.items() if applies)
-    report = make_report(controller, problem, trial, tolerance, rng, other_plant, caveats)
+    report = make_report(controller, problem, trial, tolerance, other_plant, caveats)
     return replace(report, _claims_on=_PASSED_PROBLEM if plant is None else _NOT_THE_PLANT)
 
 
@@ -121,16 +119,15 @@ def make_report(
     problem: Problem,
     trial: StartTrial,
     tolerance: Tolerance,
-    rng: np.random.Generator,
     plant: TruePlant | None = None,
     caveats: tuple[str, ...] = (),
     obstacle: str | None = None,
 ) -> Report:
     """The `trial` is one of the `problem`, on fresh states. `obstacle` says why there is no shield that is proved."""
     formulation, law = trial.formulation, law_of(controller)
-    has_scenarios = formulation.plant is not None or has_events(formulation)
+    has_scenarios = formulation.plant is not None or formulation.has_events
     with formulation.spending(formulation.solves_left * (_SAMPLED_SOLVES if has_scenarios else 1)):
-        faults, runs, _ = trial.verdict(controller, tolerance, rng)
+        faults, runs, _ = trial.verdict(controller, tolerance)
     own, sampled = trial.measures(runs, trial.rmse(controller)), faults[SAMPLED]
     if trial.verdict_has_cost and trial.exact.size:
         own = own._replace(excess_cost=sampled.excess_cost)
@@ -141,11 +138,11 @@ def make_report(
     responses = scenario_trial = None
     if has_scenarios:
         with formulation.spending(formulation.solves_left * _TABLE_SOLVES):
-            scenario_trial = ScenarioTrial(trial, rng, plant, controller=controller)
+            scenario_trial = ScenarioTrial(trial, plant, controller=controller)
         few_runs = scenario_trial.run(controller, record=True)
-        scenarios, found = _in_scenarios(controller, few_runs, scenario_trial, tolerance, rng)
+        scenarios, found = _in_scenarios(controller, few_runs, scenario_trial, tolerance)
         faults |= found
-        if has_events(formulation) or plant is not None:
+        if formulation.has_events or plant is not None:
             responses = shown_responses(scenario_trial, few_runs)
 
     worst = Faults.worst(faults.values())
@@ -153,7 +150,7 @@ def make_report(
     # A `ControlLaw`'s exact runs are other and far fewer than the controller's, so they do not show what is shared.
     shared = "" if formulation.plant is None else _faults_of_the_design(scenarios, tolerance, bool(missed))
     remarks = [shared] if missed and shared else []  # a pass has it in its summary
-    if formulation.solves_made is not None:
+    if formulation.plant is None:
         remarks.append(_what_was_compared(trial, scenario_trial, runs))
     if _margin_may_cost(law.safeguards, formulation, worst, tolerance):
         remarks.append(_SHIELD_MARGIN)
@@ -167,7 +164,7 @@ def make_report(
         multiply_adds=law.multiply_adds,
         misses=missed,
         scenarios=scenarios,
-        solves=formulation.solves_made,
+        solves=formulation.solves_made if formulation.plant is None else None,
         _problem=problem,
         _paths={} if responses else shown_paths(trial, controller),
         _responses=responses,
@@ -177,13 +174,13 @@ def make_report(
 
 
 def _in_scenarios(
-    controller: Feedback, few_runs: Runs, trial: ScenarioTrial, tolerance: Tolerance, rng: np.random.Generator
+    controller: Feedback, few_runs: Runs, trial: ScenarioTrial, tolerance: Tolerance
 ) -> tuple[dict[str, ScenarioMeasures], dict[str, Faults]]:
     """The report's table and the faults, given the controller's runs of the trial's own cases."""
     table = trial.measures(few_runs, few_runs)
     if _hopeless(table):
         return table, {}
-    faults, many_runs, _ = trial.verdict(controller, tolerance, rng)
+    faults, many_runs, _ = trial.verdict(controller, tolerance)
     if trial.verdict_has_cost:  # the exact runs are too few for a table of their own
         for name, row in trial.measures(few_runs, many_runs).items():
             table[name] = row if np.isnan(row.excess_cost) else row._replace(excess_cost=faults[name].excess_cost)
@@ -198,7 +195,7 @@ def _what_was_compared(trial: StartTrial, scenario_trial: Trial | None, runs: Ru
     formulation = trial.formulation
     if formulation.has_law:
         in_scenarios = "" if scenario_trial is None else f" and {len(scenario_trial.known):,} in the scenarios"
-        solves = formulation.solves_made or 0
+        solves = formulation.solves_made
         text = (
             f"The law was solved {solves:,} times, of the {solves + formulation.solves_left:,} that max_solves allows. "
             f"It ran beside the controller in {len(trial.known):,} sampled runs{in_scenarios}."
@@ -229,10 +226,11 @@ def _margin_may_cost(safeguards: Safeguards, formulation: Formulation, worst: Fa
 
 
 def _hopeless(scenarios: dict[str, ScenarioMeasures]) -> tuple[str, ...]:
-    """To be as good as exact MPC is no pass where that cannot control the plant either."""
+    """To be as good as exact MPC is no pass where that cannot control the plant either, or has made no run."""
     for name, scenario in scenarios.items():
         if min(scenario.diverged, scenario.exact_diverged) > _HOPELESS:
-            return (f"{percent(scenario.diverged)} of runs diverge, and exact MPC cannot control them either ({name})",)
+            too = "" if np.isnan(scenario.exact_diverged) else ", and exact MPC cannot control them either"
+            return (f"{percent(scenario.diverged)} of runs diverge{too} ({name})",)
     return ()
 
 
@@ -256,9 +254,6 @@ def _faults_of_the_design(scenarios: dict[str, ScenarioMeasures], tolerance: Tol
 def _clipped_lqr(trial: StartTrial, safeguards: Safeguards) -> Measures:
     """The baseline: the LQR everywhere, within the controller's own limits. It needs an equilibrium."""
     formulation = trial.formulation
-
-    def lqr(x: np.ndarray) -> np.ndarray:
-        low, high = safeguards.limits(torch.tensor(x))
-        return (x @ formulation.model.lqr.T).clip(low.numpy(), high.numpy())
-
+    limits = replace(safeguards, guard_gain=None, guard_shape=None, shield=None)
+    lqr = limits.wrap(lambda x: x @ formulation.model.lqr.T)
     return trial.measures(trial.run(lqr, trial.cases if formulation.rests else trial.cases[:0]), trial.rmse(lqr))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from raddt_layer import checks
+from raddt_layer.export.plot import canvas
 
 from ..problem.formulation import Feedback, Formulation
 from ..problem.model import Constraints
@@ -20,8 +20,8 @@ if TYPE_CHECKING:
 
 Paths = dict[str, list[np.ndarray]]  # for each of two controllers, by name: its runs, each as `Runs.path` gives it
 
-_SHOWN_RUNS = 5  # from sampled states, in a grid of so many
-_COLUMNS = 3
+_SHOWN_RUNS = 5  # from sampled states
+_COLUMNS = 3  # of the grid that shows them
 # A polytope may have hundreds of rows. So many get a panel in that grid, and so many in the column of a scenario.
 _MOST_MIXED_IN_GRID = 12
 _MOST_MIXED_IN_COLUMN = 6
@@ -36,7 +36,6 @@ _STYLES = {  # colour and line
     "setpoint": ("tab:green", "--"),
     "disturbance": ("tab:orange", "-"),
 }
-_PLAIN_TEXT: dict[str, Any] = {"parse_math": False, "usetex": False}  # a user's name stays text
 
 
 class Panel(NamedTuple):
@@ -148,7 +147,7 @@ def plot_paths(formulation: Formulation, paths: Paths) -> "Figure":
     size = (10, 0.6 + 2 * math.ceil(len(by_signal) / _COLUMNS))
     figure = _figure(by_signal, _COLUMNS, sample_time, ", until the guard" * formulation.rests, figsize=size)
     for axes, panel in zip(figure.axes, by_run[0], strict=True):
-        axes.set_title(panel.title, fontsize="medium", **_PLAIN_TEXT)
+        axes.set_title(panel.title, fontsize="medium", **canvas.PLAIN_TEXT)
     return figure
 
 
@@ -160,7 +159,7 @@ def plot_responses(shown: Responses) -> "Figure":
     for axes, name in zip(figure.axes, shown.columns, strict=False):
         axes.set_title(name, fontsize="medium")
     for axes, row in zip(figure.axes[::n_columns], rows, strict=True):
-        axes.set_ylabel(row[0].title, **_PLAIN_TEXT)
+        axes.set_ylabel(row[0].title, **canvas.PLAIN_TEXT)
     return figure
 
 
@@ -175,8 +174,7 @@ def _figure(
     cells: Sequence[Sequence[Panel]], n_columns: int, sample_time: float | None, until: str, **options: Any
 ) -> "Figure":
     """With axes for each of the `cells`, row by row, and a legend."""
-    pyplot = checks.import_extra("matplotlib.pyplot", "plot")
-    figure, _ = pyplot.subplots(math.ceil(len(cells) / n_columns), n_columns, layout="constrained", **options)
+    figure, _ = canvas.library().subplots(math.ceil(len(cells) / n_columns), n_columns, layout="constrained", **options)
     for axes in figure.axes[len(cells) :]:
         axes.remove()
     for axes, panels in zip(figure.axes, cells, strict=True):

@@ -131,9 +131,8 @@ def _sampled_table(columns: list[Measures], formulation: Formulation, tightening
         rule = f"A run violates if it passes a bound by more than {percent(VIOLATION)} of its scale"
         lines.append(_note(f"{rule}: {', '.join(allowed)}. Overshoots are shares of that scale too."))
     if tightening:
-        lines.append(
-            _note(f"The controller's RMSE is against the law with state bounds tightened by {tightening:.0%}.")
-        )
+        tightened = f"The controller's RMSE is against the law with state bounds tightened by {tightening:.0%}."
+        lines.append(_note(tightened))
     return "\n".join(lines)
 
 

@@ -98,11 +98,9 @@ class ClosedLoop:
 
     The methods get the indices `live` of the runs that go on, their true augmented states `x`, (live runs, states),
     and the number of the step, `time`. States and inputs are deviations.
-
-    Attributes:
-        window: rest and offset are judged over so many last steps, so that an oscillation cannot hide at its zero.
     """
 
+    window: int  # rest and offset are judged over so many last steps, so that an oscillation cannot hide at its zero
     allowed_offset = 0.0  # a run that lasts to the end is unsettled if its offset is above this
 
     def __init__(self, formulation: Formulation, law: Feedback, starts: np.ndarray, guard: Guard | None) -> None:
@@ -133,8 +131,7 @@ class ClosedLoop:
 class Simulation:
     """Steps a closed loop, and keeps the scores. A run ends early if it arrives, diverges, or gets no input.
 
-    Args:
-        stops_at_rest: whether a run also ends once it no longer moves. Each step that is left costs as its last did.
+    With `stops_at_rest` a run also ends once it no longer moves. Each step that is left costs as its last did.
     """
 
     def __init__(self, loop: ClosedLoop, record: bool = False, stops_at_rest: bool = False) -> None:

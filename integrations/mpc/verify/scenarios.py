@@ -15,7 +15,7 @@ from ..problem.plant import Plant
 from .runs import ClosedLoop, Runs, Simulation
 from .starts import StartTrial
 from .trial import Blame, Trial
-from .true_plant import TruePlant, signals_of, true_plant
+from .true_plant import TruePlant, true_plant
 from .verdict import MAX_OFFSET
 
 BEYOND = 0.125  # of a range: values are drawn so far beyond each end and clipped, since the ends are the hardest
@@ -107,7 +107,7 @@ class WholeLoop(ClosedLoop):
 
     def __init__(self, formulation: Formulation, law: Feedback, cases: np.ndarray, plant: TruePlant, pace: int) -> None:
         super().__init__(formulation, law, cases, guard=None)
-        self._model, self._plant = signals_of(formulation), plant
+        self._model, self._plant = plant.model, plant
         self._events = events = Events.of_cases(cases, self._model)
         self._last_event = len(events.reference) - 1
         self.constraints = plant.rows
@@ -172,13 +172,13 @@ class ScenarioTrial(Trial):
     def __init__(
         self,
         starts: StartTrial,
-        rng: np.random.Generator,
         plant: TruePlant | None = None,
         to_rest: bool = True,
         controller: Feedback | None = None,
     ) -> None:
         self.formulation = formulation = starts.formulation
-        self.model, self.plant = signals_of(formulation), plant or true_plant(formulation)
+        self.plant, self.rng = plant or true_plant(formulation), starts.rng
+        self.model = self.plant.model
         self._changes = _changes(self.model, has_sensors=formulation.plant is not None)
         self.group_names = tuple(self._changes)
         self.in_one_batch, self.verdict_has_cost = formulation.rests, not formulation.rests
@@ -189,20 +189,20 @@ class ScenarioTrial(Trial):
             count = starts.budget.exact_runs // _RUNS_PER_SCENARIO_RUN
         else:
             self._pace = _PACE_LIMITS[0]
-            self._origins = _rests(starts, controller or starts.exact_law, rng)
+            self._origins = _rests(starts, controller or starts.exact_law)
             count = starts.budget.exact_runs // _RUNS_PER_DEAR_RUN
         if self.plant.is_function:
             count //= _FUNCTION_SLOWNESS
         self._count = int(np.clip(count, *_RUN_LIMITS))  # of each scenario
-        super().__init__(formulation, starts.budget, self._draw(self._count, rng))
+        super().__init__(formulation, starts.budget, self._draw(self._count))
 
     def closed_loop(self, law: Feedback, cases: np.ndarray) -> ClosedLoop:
         return WholeLoop(self.formulation, law, cases, self.plant, self._pace)
 
-    def visits(self, law: Feedback, rng: np.random.Generator) -> np.ndarray:
+    def visits(self, law: Feedback) -> np.ndarray:
         """(rows, states), shuffled: what the `law` is given in fresh runs of each scenario, unless they diverge."""
-        runs = self.run(law, self._draw(self._count, rng), record=True, steps=(_PACES + 1) * self._pace)
-        return rng.permutation(runs.visits.given[~runs.diverged[runs.visits.run]])
+        runs = self.run(law, self._draw(self._count), record=True, steps=(_PACES + 1) * self._pace)
+        return self.rng.permutation(runs.visits.given[~runs.diverged[runs.visits.run]])
 
     def measures(self, runs: Runs, shown: Runs) -> dict[str, ScenarioMeasures]:
         """By scenario. Cost and offset are of the `runs` of the trial's own cases, and the rest is of the `shown`."""
@@ -244,11 +244,11 @@ class ScenarioTrial(Trial):
         spare_steps = round((_SPARE_TIME - 1) * calm_steps) if self._to_rest else 0
         return exact.advance(spare_steps).result(), eventful_steps + calm_steps + spare_steps
 
-    def _run_many(self, law: Feedback, rng: np.random.Generator) -> Runs:
+    def _run_many(self, law: Feedback) -> Runs:
         fewest, most = _OWN_RUN_LIMITS
         count = min(self.budget.runs // _RUNS_PER_OWN_RUN, most)
         count = max(count // _OWN_FUNCTION_SLOWNESS, _RUN_LIMITS[0]) if self.plant.is_function else max(count, fewest)
-        cases = self._draw(max(count, self.budget.verdict_runs), rng)
+        cases = self._draw(max(count, self.budget.verdict_runs))
         if self.verdict_has_cost:
             cases[np.concatenate([which[: self._count] for which in self.groups(len(cases)).values()])] = self.cases
         return self.run(law, cases)
@@ -258,36 +258,36 @@ class ScenarioTrial(Trial):
         blame = self.blame(own, exact)
         return blame if exact is None or self._to_rest else blame._replace(unsettled=blame.unsettled & exact.at_rest)
 
-    def _draw(self, count: int, rng: np.random.Generator) -> np.ndarray:
+    def _draw(self, count: int) -> np.ndarray:
         """`count` cases of each scenario."""
-        plant, n_runs = self.model, count * len(self._changes)
+        plant, rng, n_runs = self.model, self.rng, count * len(self._changes)
 
         def if_changing(signal: str, values: np.ndarray, otherwise: np.ndarray | float = 0) -> np.ndarray:
             is_changing = np.repeat([signal in signals for signals in self._changes.values()], count)
             return np.where(is_changing[:, None], values, otherwise)
 
-        reference = self._held_values(plant.reference_box, n_runs, rng)
+        reference = self._held_values(plant.reference_box, n_runs)
         reference = if_changing("reference", reference, reference[0])  # the others make one step, at the start
         reference[:, 0] = plant.reference_box[1]  # the first run is the step response that a plot shows
         noise = sensor_noise(self.formulation, plant) * rng.normal(size=(len(reference), n_runs, len(plant.sensors)))
-        x0, u0 = self._starts(n_runs, rng)
+        x0, u0 = self._starts(n_runs)
         return Events(
             x0=plant.x_op + x0,
             u0=plant.u_op + u0,
             reference=plant.tracked @ plant.x_op + reference,
-            measured=plant.measured_op + if_changing("measured", self._held_values(plant.measured_box, n_runs, rng)),
-            unmeasured=if_changing("unmeasured", self._held_values(plant.unmeasured_box, n_runs, rng)),
+            measured=plant.measured_op + if_changing("measured", self._held_values(plant.measured_box, n_runs)),
+            unmeasured=if_changing("unmeasured", self._held_values(plant.unmeasured_box, n_runs)),
             noise=if_changing("noise", noise),
         ).as_cases()
 
-    def _held_values(self, box: np.ndarray, n_runs: int, rng: np.random.Generator) -> np.ndarray:
+    def _held_values(self, box: np.ndarray, n_runs: int) -> np.ndarray:
         """(steps, runs, size): random values in the `box`. Each run changes them at a regular interval of its own."""
         shortest, longest = np.log(_HOLDS)
-        holds = np.round(self._pace * np.exp(rng.uniform(shortest, longest, n_runs))).astype(int)
+        holds = np.round(self._pace * np.exp(self.rng.uniform(shortest, longest, n_runs))).astype(int)
         change = np.arange(_PACES * self._pace)[:, None] // holds  # (steps, runs): how many have come before
-        return _with_ends(box, (change.max() + 1) * n_runs, rng)[change * n_runs + np.arange(n_runs)]
+        return _with_ends(box, (change.max() + 1) * n_runs, self.rng)[change * n_runs + np.arange(n_runs)]
 
-    def _starts(self, n_runs: int, rng: np.random.Generator) -> tuple[np.ndarray, np.ndarray]:
+    def _starts(self, n_runs: int) -> tuple[np.ndarray, np.ndarray]:
         """States and previous inputs, as deviations.
 
         With setpoints, runs start at rest: every other one at the operating point, and the rest at an earlier setpoint.
@@ -295,22 +295,16 @@ class ScenarioTrial(Trial):
         model, plant, origins = self.formulation.model, self.model, self._origins
         n, m = plant.B.shape
         if self.formulation.rests and len(plant.tracked):
-            earlier = uniform(plant.reference_box, n_runs, rng)
+            earlier = uniform(plant.reference_box, n_runs, self.rng)
             earlier[::2] = 0
             at_rest = earlier @ model.steady[:, -len(plant.tracked) :].T
             return at_rest[:, :n], at_rest @ model.lqr.T
-        starts = rng.choice(origins, n_runs)
+        starts = self.rng.choice(origins, n_runs)
         if self.formulation.rests:
             starts *= _START_SHARE
         else:
             starts[0] = origins[origins[:, n].argmin()]  # the step response that a plot shows spans the range
         return starts[:, :n], starts[:, n : n + m] if plant.has_previous_input else np.zeros((n_runs, m))
-
-
-def has_events(formulation: Formulation) -> bool:
-    """Whether there are setpoints or disturbances. Without, a loop only returns from its initial state."""
-    plant = signals_of(formulation)
-    return bool(plant.reference_box.size or plant.measured_box.size or plant.unmeasured_box.size)
 
 
 def sensor_noise(formulation: Formulation, plant: Plant) -> np.ndarray:
@@ -332,9 +326,9 @@ def _changes(plant: Plant, has_sensors: bool) -> dict[str, set[str]]:
     return {name: signals for name, has_parts, signals in scenarios if has_parts}
 
 
-def _rests(starts: StartTrial, controller: Feedback, rng: np.random.Generator) -> np.ndarray:
+def _rests(starts: StartTrial, controller: Feedback) -> np.ndarray:
     """(rows, states): where its runs end within the bounds, at constant references that include the range's ends."""
-    formulation = starts.formulation
+    formulation, rng = starts.formulation, starts.rng
     x = rng.choice(starts.cases, _RESTS)
     x[:, formulation.model.n_errors :] = _with_ends(formulation.loop_design.reference_box, _RESTS, rng)
     runs = starts.run(controller, x)

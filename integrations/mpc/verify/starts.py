@@ -61,13 +61,11 @@ class StartTrial(Trial):
     Args:
         judges_rest: whether a verdict counts the cost, and where runs end. Both are unfair to a controller whose
             estimator would make up for a wrong model, as these runs have none.
-
-    Attributes:
-        feasible_share: of the sample box, about.
     """
 
     group_names = (SAMPLED,)
     search_name = "in a search for the worst starts"
+    feasible_share: float  # of the sample box, about
 
     def __init__(
         self,
@@ -77,15 +75,13 @@ class StartTrial(Trial):
         rng: np.random.Generator,
         judges_rest: bool = True,
     ) -> None:
-        self.guard = guard
-        self.verdict_has_cost = judges_rest
+        self.guard, self.rng, self.verdict_has_cost = guard, rng, judges_rest
         with formulation.spending(_FEASIBILITY_SOLVES * formulation.solves_left):
             starts, self.feasible_share = feasible_starts(formulation, budget.runs, rng)
         cases = starts.x
         if self.feasible_share >= _MOSTLY_FEASIBLE:
             cases = np.vstack([cases, formulation.draw_starts(budget.runs - len(cases), rng)])
         self._first_moves = starts if formulation.has_law or formulation.log is None else formulation.log
-        self.solve = formulation.expert()
         super().__init__(formulation, budget, cases)
 
     def closed_loop(self, law: Feedback, cases: np.ndarray) -> ClosedLoop:
@@ -121,9 +117,9 @@ class StartTrial(Trial):
             exact = exact._replace(cost=exact.cost - (budget.steps - steps) * exact.last_cost)
         return exact, steps
 
-    def _run_many(self, law: Feedback, rng: np.random.Generator) -> Runs:
+    def _run_many(self, law: Feedback) -> Runs:
         """The first are the trial's own. The sample ends before the first start whose feasibility stays in doubt."""
-        formulation = self.formulation
+        formulation, rng = self.formulation, self.rng
         missing = max(_VERDICT_RUNS, self.budget.verdict_runs, len(self.cases)) - len(self.cases)
         if self.feasible_share >= _MOSTLY_FEASIBLE:
             more = formulation.draw_starts(round(missing / self.feasible_share), rng)
@@ -136,10 +132,10 @@ class StartTrial(Trial):
         infeasible, unchecked = self._infeasible(runs, doubtful, _FEASIBILITY_SOLVES)
         return runs.take(np.delete(np.arange(unchecked.min(initial=runs.size)), infeasible))
 
-    def _run_moved(self, law: Feedback, cases: np.ndarray, moves: np.ndarray, rng: np.random.Generator) -> Runs:
+    def _run_moved(self, law: Feedback, cases: np.ndarray, moves: np.ndarray) -> Runs:
         """Half of the moves are turned outward. References only move inward, where the plant can hold them."""
         model = self.formulation.model
-        moves[rng.random(len(cases)) < 0.5, : model.n_errors] *= -1
+        moves[self.rng.random(len(cases)) < 0.5, : model.n_errors] *= -1
         runs = self.run(law, (cases + moves).clip(*model.sample_box))
         doubtful = np.flatnonzero(self._may_be_infeasible(runs) & moves.any(axis=1))
         worst_first = doubtful[runs.take(doubtful).worst_first()]
@@ -154,7 +150,7 @@ class StartTrial(Trial):
     def _infeasible(self, runs: Runs, doubtful: np.ndarray, share: float) -> tuple[np.ndarray, np.ndarray]:
         """Of the `doubtful` indices: those found infeasible, and those that this share of the solves leaves open."""
         checked, unchecked = np.split(doubtful, [int(min(share * self.formulation.solves_left, len(doubtful)))])
-        return checked[~self.solve(runs.cases[checked], False).solved], unchecked
+        return checked[~self.formulation.solve(runs.cases[checked]).solved], unchecked
 
     def _compare(self, law: Feedback, own: Runs, tolerance: Tolerance, most: int) -> Faults:
         return super()._compare(law, own._replace(unsettled=own.unsettled & self.verdict_has_cost), tolerance, most)
@@ -178,15 +174,14 @@ def feasible_starts(formulation: Formulation, count: int, rng: np.random.Generat
 
     They are fewer than `count` if the solves run out. If too few were left to find any, the share is taken to be 1.
     """
-    expert = formulation.expert()
     box = formulation.model.sample_box
-    batches = [expert(box[:0], False)]
+    batches = [formulation.solve(box[:0])]
     drawn = found = 0
     while found < count and formulation.solves_left > 0 and drawn < _FIRST_DRAWS + _DRAWS_PER_FEASIBLE * found:
         wanted = (count - found) * (drawn + 1) // (found + 1)  # at the share that was feasible so far
         size = min(wanted, _FIRST_DRAWS + 10 * found)  # growing with the finds, so a hopeless box fails early
         states = formulation.draw_starts(int(min(size, formulation.solves_left)), rng)
-        labels = expert(states[_may_be_feasible(formulation, states)], False)
+        labels = formulation.solve(states[_may_be_feasible(formulation, states)])
         batches.append(labels.take(labels.solved))
         drawn += len(states)
         found += len(batches[-1].x)

@@ -56,22 +56,13 @@ class Verdict(NamedTuple):
 
 
 class Trial(ABC):
-    """A kind of trial draws its cases and closes its loop: see `starts.py` and `scenarios.py`.
+    """A kind of trial draws its cases and closes its loop: see `starts.py` and `scenarios.py`."""
 
-    Attributes:
-        group_names: the cases come in so many groups of one size, each of which is judged by itself.
-        search_name: the name of the runs that a search finds.
-        in_one_batch: whether a batch of runs takes so long, however few they are, that all are compared at once.
-        verdict_has_cost: whether a verdict costs its runs. The first of each group must then be the trial's own.
-        exact: the exact controller's recorded runs, of the first `cases`. There may be none.
-        steps: the most that any later run takes. Without an equilibrium, every run is costed over so many.
-        known: by its case, the place of each of the exact controller's runs so far.
-    """
-
-    group_names: tuple[str, ...]
-    search_name: str
-    in_one_batch = False
-    verdict_has_cost: bool
+    group_names: tuple[str, ...]  # the cases come in so many groups of one size, each of which is judged by itself
+    search_name: str  # of the runs that a search finds
+    in_one_batch = False  # whether a batch of runs takes so long, however few they are, that all are compared at once
+    verdict_has_cost: bool  # whether a verdict costs its runs. The first of each group must then be the trial's own
+    rng: np.random.Generator  # of the whole distillation or check
 
     def __init__(self, formulation: Formulation, budget: Budget, cases: np.ndarray) -> None:
         self.formulation, self.budget, self.cases = formulation, budget, cases
@@ -81,7 +72,7 @@ class Trial(ABC):
         self._reach = self._dearest_rest = np.inf
         self.exact, self.steps = self._first_exact_runs()
         self._all_exact = self.exact.take(slice(None))
-        self.known = {case.tobytes(): place for place, case in enumerate(self.exact.cases)}
+        self.known = {case.tobytes(): place for place, case in enumerate(self.exact.cases)}  # in `_all_exact`
 
         # Without an equilibrium, only these runs show how far out, and how dear, an end may be.
         kept = self.exact.take(~self.exact.diverged)
@@ -93,19 +84,20 @@ class Trial(ABC):
 
     @abstractmethod
     def _first_exact_runs(self) -> tuple[Runs, int]:
-        """The attributes `exact` and `steps`."""
+        """`exact`: its recorded runs of the first `cases`, if any. And `steps`: the most that any later run takes.
+
+        Without an equilibrium, every run is costed over so many steps.
+        """
 
     @abstractmethod
-    def _run_many(self, law: Feedback, rng: np.random.Generator) -> Runs:
+    def _run_many(self, law: Feedback) -> Runs:
         """Enough for a verdict."""
 
-    def _run_moved(self, law: Feedback, cases: np.ndarray, moves: np.ndarray, rng: np.random.Generator) -> Runs:
+    def _run_moved(self, law: Feedback, cases: np.ndarray, moves: np.ndarray) -> Runs:
         """For a search. Each case moves toward another, so all values stay within their ranges."""
         return self.run(law, cases + moves)
 
-    def run(
-        self, law: Feedback, cases: np.ndarray | None = None, record: bool = False, steps: int | None = None
-    ) -> Runs:
+    def run(self, law: Feedback, cases: np.ndarray | None = None, record: bool = False, steps: int = 0) -> Runs:
         """By default the trial's own cases, for its own number of steps."""
         loop = self.closed_loop(law, self.cases if cases is None else cases)
         stops_at_rest = law is self.exact_law and not self.formulation.rests
@@ -168,11 +160,11 @@ class Trial(ABC):
             faults[name] = found._replace(excess_cost=cost, cost_bound=bound, violating_bound=0, unseen=0)
         return faults
 
-    def verdict(self, law: Feedback, tolerance: Tolerance, rng: np.random.Generator) -> Verdict:
+    def verdict(self, law: Feedback, tolerance: Tolerance) -> Verdict:
         """The faults in many more cases, and in the worst that a search finds."""
         formulation, exact_runs = self.formulation, self.budget.exact_runs
         most = min(max(exact_runs, _AMPLE_COMPARED), _MOST_COMPARED * exact_runs)
-        runs = self._run_many(law, rng)
+        runs = self._run_many(law)
 
         faults: dict[str, Faults] = {}
         for name, which in self.groups(runs.size).items():
@@ -183,13 +175,13 @@ class Trial(ABC):
                     cost, bound = self._excess_cost(group, tolerance) if self.verdict_has_cost else (0.0, 0.0)
                 faults[name] = self._compare(law, group, tolerance, most)._replace(excess_cost=cost, cost_bound=bound)
 
-        searched = self._search(law, runs, rng)
+        searched = self._search(law, runs)
         is_unchecked = formulation.has_law and formulation.solves_left < self.steps and searched.failed.any()
         found = self._compare(law, searched, tolerance, exact_runs)
         faults[self.search_name] = found.as_found()._replace(unseen=found.unseen if is_unchecked else 0)
         return Verdict(faults, runs, searched)
 
-    def _search(self, law: Feedback, runs: Runs, rng: np.random.Generator) -> Runs:
+    def _search(self, law: Feedback, runs: Runs) -> Runs:
         """Runs near the worst of these, then near the worst of those, and so on. Returns the last.
 
         It finds failures that are too rare for random cases, with about as many runs as it was given, at most. A run
@@ -199,11 +191,11 @@ class Trial(ABC):
         found = runs
         for _ in range(_GENERATIONS):
             worst = found.cases[found.worst_first()[:n_parents]]
-            shares = 10 ** rng.uniform(*_STEP_DECADES, (_CHILDREN, len(worst)))  # of the way to a random case
+            shares = 10 ** self.rng.uniform(*_STEP_DECADES, (_CHILDREN, len(worst)))  # of the way to a random case
             shares[0] = 0  # the parents themselves stay
             parents = np.tile(worst, (_CHILDREN, 1))
-            moves = shares.reshape(-1, 1) * (rng.choice(runs.cases, len(parents)) - parents)
-            found = self._run_moved(law, parents, moves, rng)
+            moves = shares.reshape(-1, 1) * (self.rng.choice(runs.cases, len(parents)) - parents)
+            found = self._run_moved(law, parents, moves)
         return found
 
     def _compare(self, law: Feedback, own: Runs, tolerance: Tolerance, most: int) -> Faults:

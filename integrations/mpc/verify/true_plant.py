@@ -10,8 +10,7 @@ import numpy as np
 
 from raddt_layer import checks
 
-from ..problem.formulation import Formulation, plant_of
-from ..problem.linear import LinearMPC
+from ..problem.formulation import Formulation, Problem, plant_of
 from ..problem.model import Constraints
 from ..problem.plant import Plant
 
@@ -23,6 +22,7 @@ _MATRICES = ("A", "B", "B_measured", "B_unmeasured", "C")
 
 
 class TruePlant(NamedTuple):
+    model: Plant  # the problem's, which names the signals and gives their ranges
     step: Dynamics
     outputs: np.ndarray  # as `C` of `Plant`
     sensors: np.ndarray
@@ -33,24 +33,22 @@ class TruePlant(NamedTuple):
 
 def true_plant(formulation: Formulation, given: Any = None) -> TruePlant:
     """For the user's argument `plant`, of which None stands for the problem's own model."""
-    model = signals_of(formulation)
+    model = formulation.plant or _signals_of_law(formulation)
     step = partial(_function_step, formulation, model) if formulation.plant is None else partial(_linear_step, model)
-    own = TruePlant(step, model.C, model.sensors, model.tracked, formulation.model.rows)
+    own = TruePlant(model, step, model.C, model.sensors, model.tracked, formulation.model.rows)
     if given is None:
         return own
     if formulation.plant is None:
         raise ValueError(
             "plant needs a LinearMPC as the problem, got a ControlLaw: pass a ControlLaw with that plant's step instead"
         )
-    if isinstance(given, LinearMPC) and (other := plant_of(given)) is not None:
-        return _other_model(own, model, other)
+    if isinstance(given, Problem) and (other := plant_of(given)) is not None:
+        return _other_model(own, other)
     return own._replace(step=_called_dynamics(given, model), is_function=True)
 
 
-def signals_of(formulation: Formulation) -> Plant:
-    """The problem's plant. That of a `ControlLaw` only has signals: its matrices are 0, and no output is tracked."""
-    if formulation.plant is not None:
-        return formulation.plant
+def _signals_of_law(formulation: Formulation) -> Plant:
+    """A `ControlLaw` as a plant that only has signals: its matrices are 0, and no output is tracked."""
     design = formulation.loop_design
     n = len(design.state_names)
     return replace(
@@ -74,8 +72,9 @@ def _linear_step(plant: Plant, x: np.ndarray, u: np.ndarray, measured: np.ndarra
     return plant.x_op + undisturbed + disturbance
 
 
-def _other_model(own: TruePlant, model: Plant, other: Plant) -> TruePlant:
+def _other_model(own: TruePlant, other: Plant) -> TruePlant:
     """The other's dynamics and outputs. Which outputs are measured, tracked and bounded stays as in the problem."""
+    model = own.model
     for name in _MATRICES:
         shape = getattr(model, name).shape
         if getattr(other, name).shape != shape:
@@ -93,7 +92,7 @@ def _other_model(own: TruePlant, model: Plant, other: Plant) -> TruePlant:
     on_outputs = np.isin(own.rows.names, model.output_names)
     after[on_outputs, : len(model.A)] = with_other_outputs(after[on_outputs, : len(model.A)])
     sensors, tracked = with_other_outputs(model.sensors), with_other_outputs(model.tracked)
-    return TruePlant(partial(_linear_step, other), other.C, sensors, tracked, own.rows._replace(after=after))
+    return TruePlant(model, partial(_linear_step, other), other.C, sensors, tracked, own.rows._replace(after=after))
 
 
 def _called_dynamics(function: Any, model: Plant) -> Dynamics:

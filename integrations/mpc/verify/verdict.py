@@ -35,29 +35,18 @@ class Tolerance(NamedTuple):
 
 
 class Faults(NamedTuple):
-    """How a controller does worse than the exact one, on one set of runs. All are shares of 1.
-
-    Attributes:
-        violating: the runs that pass a bound farther than the exact controller's, by 1 % of the bound's scale.
-        overshoot: the most by which a run passes a bound farther than the exact controller's, over the bound's scale.
-        diverged: the runs that leave for good, where the exact controller's do not.
-        restless: the runs that never come to rest, where the exact controller's arrive.
-        displaced: the runs that come to rest with an offset, where the exact controller's have none or a smaller one.
-        offset: the largest such offset.
-        cost_bound, violating_bound: with `_CONFIDENCE`, the true excess cost and violating share are below these.
-        unseen: with the same, a fault that none of the runs has shown is rarer than this.
-    """
+    """How a controller does worse than the exact one, on one set of runs. All are shares of 1."""
 
     excess_cost: float = 0.0
-    violating: float = 0.0
-    overshoot: float = 0.0
-    diverged: float = 0.0
-    restless: float = 0.0
-    displaced: float = 0.0
-    offset: float = 0.0
-    cost_bound: float = 0.0
-    violating_bound: float = 0.0
-    unseen: float = 0.0
+    violating: float = 0.0  # the runs that pass a bound farther than the exact controller's, by 1 % of its scale
+    overshoot: float = 0.0  # the most by which a run does that, over the bound's scale
+    diverged: float = 0.0  # the runs that leave for good, where the exact controller's do not
+    restless: float = 0.0  # the runs that never come to rest, where the exact controller's arrive
+    displaced: float = 0.0  # the runs that rest with an offset, where the exact controller's have none or a smaller one
+    offset: float = 0.0  # the largest such offset
+    cost_bound: float = 0.0  # with `_CONFIDENCE`, the true excess cost is below this,
+    violating_bound: float = 0.0  # the true share of violating runs below this,
+    unseen: float = 0.0  # and a fault that none of the runs has shown is rarer than this
 
     @property
     def lost(self) -> float:

@@ -32,7 +32,7 @@ int NAME_predict(const float *x, float *u)
 {
     float value[${n_values}];
     int status = 0, outside = 0;
-    //% for values in value_slices
+    //% for values in law.value_slices
     if (status == 0)
         status = NAME_tree${loop.index0}_predict(x, value + ${values.start});
     //% endfor

@@ -16,7 +16,7 @@
  *            4 if the state is outside the shield's set: u then breaks none of the shield's rows further than without.
 //% endif
  *
- * Tables: ${nbytes} bytes. Worst case: ${multiply_adds} multiply-adds. No heap, recursion or global state.
+ * Tables: ${nbytes} bytes. Worst case: ${law.multiply_adds} multiply-adds. No heap, recursion or global state.
  * With -DNAME_SELF_TEST there is also NAME_self_test, which returns the number of test vectors that fail.
  */
 

@@ -29,7 +29,7 @@ static int NAME_values(const int16_t *x, int16_t *value)
     if (NAME_is_in_guard(x))
         return NAME_gain_predict(x, value);
     //% endif
-    //% for values in value_slices
+    //% for values in law.value_slices
     own = NAME_tree${loop.index0}_predict(x, value + ${values.start});
     status = own > status ? own : status;
     //% endfor

@@ -1,11 +1,10 @@
 """The formulation of a `ControlLaw`: the checks of its functions, its guard, and the solves of one job."""
 
 import copy
-import math
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from raddt_layer import checks
 
 from ...loop.design import LoopDesign, snapped
 from ..arguments import Arguments
-from ..formulation import Budget, Expert, Formulation, n_processes, uniform
+from ..formulation import Budget, Formulation, n_processes, uniform
 from ..guard import Guard
 from ..lqr import solve_lqr, spectral_radius
 from ..model import Model
@@ -65,19 +64,19 @@ class LawFormulation(Formulation):
     ) -> None:
         super().__init__(model, design.input_names)
         self.has_law = law is not None
+        self.solves_left = np.inf if self.has_law else 0
         self.is_vectorized = vectorized
         self.rests = cost is None and model.u_values is None
         steps = _STEPS if self.rests else _RESTLESS_STEPS
         self.budget = Budget(labels=3000, runs=300, exact_runs=12, steps=steps, verdict_runs=_MANY_RUNS * vectorized)
         self.log = None if log is None else Labels(log[0], snapped(log[1], model.u_values), None)
 
-        self._design = design
+        self.loop_design = design
         box = model.sample_box[:, : model.n_errors] + design.x_op
         self._plant = BatchFunction("step", step, model.n_errors, vectorized, box)
         self._cost = None if cost is None else BatchFunction("cost", cost, 1, vectorized, box)
-        self._solve = partial(solve_once, law, design)
-        self._solve_all = spread(self._solve, 1)
-        self._most_solves = math.inf
+        self._solve_once = partial(solve_once, law, design)
+        self._solve_all = spread(self._solve_once, 1)
         self._answers: dict[bytes, np.ndarray] = {}  # by the state. Both are absolute, and NaN stands for a failure
         self._first_answers: dict[bytes, np.ndarray] = {}  # those that every job starts from
 
@@ -97,18 +96,14 @@ class LawFormulation(Formulation):
             self._linearise()
         self._first_answers = dict(self._answers)
 
-    @property
-    def loop_design(self) -> LoopDesign:
-        return self._design
-
-    @property
-    def has_stated_cost(self) -> bool:
+    @cached_property
+    def has_stated_cost(self) -> bool:  # type: ignore[override]
         return not (self.rests and np.allclose(self.model.stage, np.diag(self._weights_by_range), atol=0))
 
     def step(self, x: np.ndarray, u: np.ndarray) -> np.ndarray:
         rows = np.reshape(x, (-1, self.n_states))
         states, inputs, *references = self._arguments(rows, np.reshape(u, (len(rows), self.n_inputs)))
-        return np.hstack([self._plant(states, inputs) - self._design.x_op, *references]).reshape(np.shape(x))
+        return np.hstack([self._plant(states, inputs) - self.loop_design.x_op, *references]).reshape(np.shape(x))
 
     def stage_cost(self, x: np.ndarray, u: np.ndarray) -> np.ndarray:
         if self._cost is None:
@@ -126,41 +121,23 @@ class LawFormulation(Formulation):
                 f"the law, got {max_solves}: to do without a solver, give a log or a cost, and None as the law"
             )
         job = copy.copy(self)
-        job._answers, job._most_solves = dict(self._first_answers), max_solves
-        job._solve_all = spread(self._solve, n_processes(n_jobs))
+        job._answers, job.solves_made = dict(self._first_answers), len(self._first_answers)
+        job.solves_left = max_solves - job.solves_made if self.has_law else 0
+        job._solve_all = spread(self._solve_once, n_processes(n_jobs))
         return job
 
     @property
-    def solves_left(self) -> float:
-        return max(self._most_solves - self.solves_made, 0) if self.has_law else 0
-
-    @property
-    def solves_made(self) -> int:
-        return len(self._answers)
-
-    @property
     def solved(self) -> Labels:
-        x = np.frombuffer(b"".join(self._answers)).reshape(-1, self.n_states) - self._design.augmented_op
+        x = np.frombuffer(b"".join(self._answers)).reshape(-1, self.n_states) - self.loop_design.augmented_op
         labels = Labels(x, self._as_moves(list(self._answers.values())), None)
         return labels.take(labels.solved)
 
-    @contextmanager
-    def spending(self, count: float) -> Iterator[None]:
-        outer = self._most_solves
-        if count < self.solves_left:
-            self._most_solves = self.solves_made + max(math.floor(count), 0)
-        try:
-            yield
-        finally:
-            self._most_solves = outer
-
-    def expert(self, recover: bool = False) -> Expert:
-        """The law as it is, which gives no local laws."""
-        return lambda x, laws: Labels(x, self._moves(x), None)
+    def solve(self, x: np.ndarray, laws: bool = False, recover: bool = False) -> Labels:
+        return Labels(x, self._moves(x), None)
 
     def uncounted_law(self, x: np.ndarray) -> np.ndarray:
         """As `exact_law`, for a loop that may run for ever: it keeps no answers."""
-        return self._as_moves([self._solve(state) for state in x + self._design.augmented_op])
+        return self._as_moves([self._solve_once(state) for state in x + self.loop_design.augmented_op])
 
     def largest_moves(self) -> np.ndarray:
         if self.has_law:
@@ -198,22 +175,24 @@ class LawFormulation(Formulation):
     def _arguments(self, x: np.ndarray, u: np.ndarray) -> list[np.ndarray]:
         """As the user's functions take them: the absolute states and inputs, and the references if there are any."""
         n = self.model.n_errors
-        return [x[:, :n] + self._design.x_op, u + self._design.u_op] + [x[:, n:]] * self.model.has_references
+        return [x[:, :n] + self.loop_design.x_op, u + self.loop_design.u_op] + [x[:, n:]] * self.model.has_references
 
     def _answers_at(self, x: np.ndarray) -> list[np.ndarray]:
         """The law's absolute inputs. They are NaN where it fails, and at the later rows if no solves are left."""
-        absolute = x + self._design.augmented_op  # which also turns −0 into 0
+        absolute = x + self.loop_design.augmented_op  # which also turns −0 into 0
         keys = [state.tobytes() for state in absolute]
         is_finite = np.isfinite(absolute).all(axis=1)
         row_of = {key: row for row, key in enumerate(keys) if is_finite[row] and key not in self._answers}
         new = list(row_of)[: int(min(self.solves_left, len(row_of)))]
         self._answers.update(zip(new, self._solve_all(absolute[[row_of[key] for key in new]]), strict=True))
+        self.solves_made += len(new)
+        self.solves_left -= len(new)
         unknown = np.full(self.n_inputs, np.nan)
         return [self._answers.get(key, unknown) for key in keys]
 
     def _as_moves(self, answers: list[np.ndarray]) -> np.ndarray:
         """(rows, inputs): as deviations, and exactly in the finite set if there is one."""
-        return snapped(np.reshape(answers, (-1, self.n_inputs)) - self._design.u_op, self.model.u_values)
+        return snapped(np.reshape(answers, (-1, self.n_inputs)) - self.loop_design.u_op, self.model.u_values)
 
     def _moves(self, x: np.ndarray) -> np.ndarray:
         return self._as_moves(self._answers_at(x))
@@ -228,14 +207,14 @@ class LawFormulation(Formulation):
             x[::2] *= _NEAR
         same_move = SAME * self.input_range
         forward, backward = self._answers_at(x), self._answers_at(x[::-1] + _NUDGE * self.half_width)[::-1]
-        for state, first, second in zip((x + self._design.augmented_op).tolist(), forward, backward, strict=True):
+        for state, first, second in zip((x + self.loop_design.augmented_op).tolist(), forward, backward, strict=True):
             if not np.allclose(first, second, rtol=0, atol=same_move, equal_nan=True):
                 raise ValueError(
                     f"law must depend on the state alone, not on the order of calls: at {state} it gave "
                     f"{first.tolist()} and then {second.tolist()}. Reset its previous input and its initial guess in "
                     "every call, or make them part of the state"
                 )
-            if (np.abs(first - snapped(first, self._design.u_values)) > same_move).any():
+            if (np.abs(first - snapped(first, self.loop_design.u_values)) > same_move).any():
                 raise ValueError(f"law must return a row of u_values, got {first.tolist()} at {state}")
 
     def _check_function(self, function: BatchFunction) -> None:
@@ -270,7 +249,7 @@ class LawFormulation(Formulation):
                 )
 
     def _check_equilibrium(self) -> None:
-        x_op, u_op = self._design.x_op, self._design.u_op
+        x_op, u_op = self.loop_design.x_op, self.loop_design.u_op
         move = self._move_at_rest if self.has_law else np.zeros(self.n_inputs)
         next_state = self.step(np.zeros(self.n_states), move)
         if not (np.abs(next_state) <= _DRIFT * self.half_width).all():
@@ -287,7 +266,7 @@ class LawFormulation(Formulation):
         B = _jacobian(lambda u: self.step(np.zeros((len(u), n)), u), _PLANT_STEP * self.input_range)
         self.model = replace(self.model, A=A, B=B)
         with suppress(ValueError):  # if the linearisation says nothing, the report's LQR is no control at all
-            self.model = replace(self.model, lqr=solve_lqr(A, B, self.model.stage).gain)
+            self.model = replace(self.model, lqr=solve_lqr(A, B, self.model.stage)[1])
 
     @property
     def _move_at_rest(self) -> np.ndarray:

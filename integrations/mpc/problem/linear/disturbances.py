@@ -76,9 +76,7 @@ def _check_tracked_outputs_are_seen(plant: Plant, unit: np.ndarray, unseen: np.n
         )
 
 
-def _independent_directions(
-    plant: Plant, hidden_pushes: np.ndarray, unit: np.ndarray
-) -> tuple[list[int], list[int], list[int]]:
+def _independent_directions(plant: Plant, hidden_pushes: np.ndarray, unit: np.ndarray) -> tuple[list[int], ...]:
     """The columns of B_unmeasured, then of B, and then the states, that complete the hidden pushes to a basis."""
     n = len(unit)
     spanned = _with_length_1(hidden_pushes / unit[:, None])
@@ -98,10 +96,7 @@ def _independent_directions(
             spanned = np.column_stack([spanned, candidates[:, farthest]])
         return sorted(taken)
 
-    stated = take_from(plant.B_unmeasured, _INDEPENDENT)
-    of_inputs = take_from(plant.B, _WELL_APART)
-    of_states = take_from(np.eye(n), 0)
-    return stated, of_inputs, of_states
+    return take_from(plant.B_unmeasured, _INDEPENDENT), take_from(plant.B, _WELL_APART), take_from(np.eye(n), 0)
 
 
 def _sizes(model: Model) -> tuple[np.ndarray, np.ndarray]:

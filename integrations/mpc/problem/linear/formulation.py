@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from ...loop.design import LoopDesign
-from ..formulation import Budget, Expert, Formulation, uniform
+from ..formulation import Budget, Formulation, uniform
 from ..guard import Frame, Guard, frame_of
 from ..lqr import spectral_radius
 from ..model import Model
@@ -26,9 +26,7 @@ class LinearFormulation(Formulation):
 
     def __init__(self, model: Model, plant: Plant, horizon: int, soft_weight: float | None) -> None:
         super().__init__(model, plant.input_names)
-        self.plant = plant
-        self.horizon = horizon
-        self.soft_weight = soft_weight
+        self.plant, self.horizon, self.soft_weight = plant, horizon, soft_weight
         self.has_hard_bounds = soft_weight is None and len(model.rows.names) > 0
 
     def step(self, x: Any, u: Any) -> Any:
@@ -41,32 +39,26 @@ class LinearFormulation(Formulation):
         """The MPC as the user stated it."""
         return Program(self.model, self.horizon, self.soft_weight)
 
-    def hard_program(self) -> Program:
-        return Program(self.model, self.horizon)
-
-    def expert(self, recover: bool = False) -> Expert:
-        model, program = self.model, self.program
-        if not recover or self.soft_weight is not None:  # soft bounds need no recovery
-            return program.solve
-        state_weights = model.terminal.diagonal() + model.stage.diagonal()[: self.n_states]
+    @cached_property
+    def _recovery(self) -> Program:
+        """The MPC that may pass its state bounds, at so high a price that it does so as little as it can."""
+        state_weights = self.model.terminal.diagonal() + self.model.stage.diagonal()[: self.n_states]
         corner_cost = state_weights @ self.half_width**2 or 1
-        fallback = Program(model, self.horizon, peak_weights=_RECOVERY * corner_cost / self.scales**2)
+        return Program(self.model, self.horizon, peak_weights=_RECOVERY * corner_cost / self.scales**2)
 
-        def solve(x: np.ndarray, laws: bool) -> Labels:
-            labels = program.solve(x, laws)
-            unsolved = ~labels.solved
-            recovered = fallback.solve(x[unsolved], laws)
+    def solve(self, x: np.ndarray, laws: bool = False, recover: bool = False) -> Labels:
+        labels = self.program.solve(x, laws)
+        if recover and self.soft_weight is None and (unsolved := ~labels.solved).any():  # soft bounds need no recovery
+            recovered = self._recovery.solve(x[unsolved], laws)
             labels.u[unsolved] = recovered.u
             if labels.law is not None:
                 labels.law[unsolved] = recovered.law
-            return labels
-
-        return solve
+        return labels
 
     def largest_moves(self) -> np.ndarray:
         """The LQR's, or the MPC's at some states if those are larger, since state bounds may call for more."""
         probes = uniform(self.model.sample_box, _PROBES, np.random.default_rng(0))
-        of_mpc = np.nan_to_num(np.abs(self.program.solve(probes).u)).max(axis=0)
+        of_mpc = np.nan_to_num(np.abs(self.solve(probes).u)).max(axis=0)
         of_lqr = np.abs(self.model.lqr) @ self.half_width
         return np.maximum(of_lqr, of_mpc)
 
@@ -100,7 +92,7 @@ class LinearFormulation(Formulation):
         return np.asarray(arrived)
 
     @cached_property
-    def loop_design(self) -> LoopDesign:
+    def loop_design(self) -> LoopDesign:  # type: ignore[override]
         scaled = self.with_finite_box
         return design_loop(scaled.model, self.plant, scaled.input_range / 2)
 

@@ -34,9 +34,8 @@ def lower(stated: Arguments, plant: Plant, horizon: int) -> tuple[Model, Plant]:
     on_states = stated.weight("Q", n) + plant.C.T @ stated.weight("Q_y", len(plant.C)) @ plant.C
     u_bounds, rows = stated.bounds("u", m), _constraints(stated, plant)
     _check_operating_point(plant, u_bounds, rows)
-    model = Model.blank(
-        plant.state_names, u_bounds - plant.u_op, rows, stated.sample_box(plant.x_op, plant.state_names)
-    )
+    box = stated.sample_box(plant.x_op, plant.state_names)
+    model = Model.blank(plant.state_names, u_bounds - plant.u_op, rows, box)
     model = replace(model, A=plant.A, B=plant.B, stage=block_diag(on_states, stated.weight("R", m)))
     check_detectable(plant, model.units)
 
@@ -129,15 +128,15 @@ def _with_lqr(model: Model, stated: Arguments) -> Model:
             "the cost is ill posed: R must be positive definite, alone or together with R_du, got the eigenvalue "
             f"{np.linalg.eigvalsh(on_inputs)[0]:.3g}. Give every input a weight in one of them"
         )
-    lqr = solve_lqr(model.A, model.B, model.stage)
+    cost, gain = solve_lqr(model.A, model.B, model.stage)
     if P is None:
-        return replace(model, terminal=lqr.cost, lqr=lqr.gain)
+        return replace(model, terminal=cost, lqr=gain)
 
     own = model.n_plant_states
     if isinstance(P, str) and P != "stage":
         raise ValueError(f"P must be a weight, 'stage', or None for the solution of the Riccati equation, got {P!r}")
     weight = model.stage[:own, :own] if isinstance(P, str) else stated.weight("P", own)
-    return replace(model, terminal=np.pad(weight, (0, n - own)), lqr=lqr.gain)
+    return replace(model, terminal=np.pad(weight, (0, n - own)), lqr=gain)
 
 
 def _with_control_horizon(model: Model, control_horizon: Any, horizon: int) -> Model:

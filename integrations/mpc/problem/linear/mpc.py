@@ -260,7 +260,7 @@ class LinearMPC(Problem):
         formulation = self._formulation
 
         def status_of(x: np.ndarray, u: np.ndarray) -> np.ndarray:
-            return np.where(formulation.program.solve(x).solved, 0, NO_SAFE_MOVE)
+            return np.where(formulation.solve(x).solved, 0, NO_SAFE_MOVE)
 
         return Loop(formulation.loop_design, formulation.with_finite_box.exact_law(), status_of, x0, u0)
 

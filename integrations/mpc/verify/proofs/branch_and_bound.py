@@ -23,31 +23,24 @@ _ON_THE_ROW = 1e-12  # a point that passes a row by less counts as keeping it
 class Cell(NamedTuple):
     """Maximise objective @ [v, 1] subject to rows @ [v, 1] ≤ 0.
 
-    Attributes:
-        parts: gives the cells that replace this one. Together they hold every case that matters in it, and the
-            maximum of this one bounds all those cases. A cell without parts is *final*.
-        feasible_only: whether v must also be in the space's lifted polytope, which makes the LP much larger.
+    Its `parts` are the cells that replace it. Together they hold every case that matters in it, and its own maximum
+    bounds all those cases. A cell without parts is *final*.
     """
 
     objective: np.ndarray
     rows: np.ndarray
     parts: Callable[[], Iterator["Cell"]] | None
-    feasible_only: bool = False
+    feasible_only: bool = False  # whether v must also be in the space's lifted polytope, which makes the LP much larger
 
 
 Refuter = Callable[[list[Cell], np.ndarray], np.ndarray | None]
 
 
 class Space(NamedTuple):
-    """Where the variables of all cells lie.
+    """Where the variables of all cells lie. A v is in the `lifted` polytope if some w keeps all its rows."""
 
-    Attributes:
-        box: (2, variables), the lowest and highest v.
-        lifted: the rows of a polytope in [v, w, 1], with further variables w. A v is in it if some w keeps all rows.
-    """
-
-    box: np.ndarray
-    lifted: np.ndarray
+    box: np.ndarray  # (2, variables): the lowest and highest v
+    lifted: np.ndarray  # rows in [v, w, 1], with further variables w
 
     def maximize(self, cells: list[Cell]) -> tuple[np.ndarray, np.ndarray] | None:
         """For each cell, an upper bound on its objective and the point that gave it. None if HiGHS fails."""

@@ -65,22 +65,22 @@ def prove(
     claims = {"input bounds": _input_bounds(safeguards, formulation.model)}
     if safeguards.u_values is not None:  # it jumps wherever it changes
         return claims | _only_sampled("a law that chooses from a finite set")
-    regions = Regions(law, formulation, formulation.hard_program())
+    regions = Regions(law, formulation)
     if plant is None:
         claims |= _only_sampled("a plant given as a function")
-        return claims | {"largest jump": _largest_jump(regions, formulation, safeguards)}
+        return claims | {"largest jump": _largest_jump(regions)}
 
     bounds_slow_states = safeguards.guard is not None and len(safeguards.guard.shape) == formulation.model.n_errors
     frame = plain_frame(formulation.model) if bounds_slow_states else formulation.frame
-    stability = _local_stability(safeguards, frame, plant)
+    stability = _local_stability(safeguards, frame, formulation.operating_point)
     claims["local stability"] = _stability_in_loop(stability, law.loop_design, plant)
     if len(formulation.model.rows.names):
         guard_is_safe = safeguards.guard is None or (stability.proved and frame.covers(safeguards.domain))
-        claims |= _state_bounds(law, regions, formulation, plant, guard_is_safe)
+        claims |= _state_bounds(regions, plant, guard_is_safe)
     if obstacle is not None:
         text = f"{claims['state bounds'].text} A proved shield was ruled out because {obstacle}."
         claims["state bounds"] = claims["state bounds"]._replace(text=text)
-    claims["largest jump"] = _largest_jump(regions, formulation, safeguards)
+    claims["largest jump"] = _largest_jump(regions)
     return claims
 
 
@@ -129,18 +129,19 @@ def _lies_within(inner: np.ndarray, outer: np.ndarray) -> bool:
     return bool((inner[0] >= outer[0]).all() and (inner[1] <= outer[1]).all())
 
 
-def _local_stability(safeguards: Safeguards, frame: Frame, plant: Plant) -> Claim:
+def _local_stability(safeguards: Safeguards, frame: Frame, operating_point: np.ndarray) -> Claim:
     """Of the law on the true state. The text says where the claim ends, if that is within the sample box."""
     step = contraction_of(safeguards, frame)
     if isinstance(step, str):
         return Claim(False, step)
-    rounded = f" but from rounding (at most {step.offset:.1g} of its radius)" if step.offset else ""
+    rate, offset = step
+    rounded = f" but from rounding (at most {offset:.1g} of its radius)" if offset else ""
     text = (
         f"a state in the guard stays there, keeps every constraint, and converges with no offset{rounded}. "
-        f"Each step leaves at most {step.rate:.4g} of the distance, in the guard's norm."
+        f"Each step leaves at most {rate:.4g} of the distance, in the guard's norm."
     )
     names = [frame.model.state_names[i] for i in frame.parameters]
-    low, high = frame.core + plant.augmented_operating_point[frame.parameters]
+    low, high = frame.core + operating_point[frame.parameters]
     ranges = [f"{name} is within [{a:.6g}, {b:.6g}]" for name, a, b in zip(names, low, high, strict=True)]
     n_slow = len(frame.slow)
     if limited := ranges if frame.share < 1 else ranges[:n_slow]:
@@ -153,7 +154,7 @@ def _local_stability(safeguards: Safeguards, frame: Frame, plant: Plant) -> Clai
             f"{1 / (1 - frame.slow_rate):,.0f} steps to come two thirds of its way. Its arrival is not proved, and the "
             "rest of the plant follows it slightly until then."
         )
-    return Claim(True, text, step.rate)
+    return Claim(True, text, rate)
 
 
 def _stability_in_loop(of_law: Claim, design: LoopDesign, plant: Plant) -> Claim:
@@ -208,18 +209,16 @@ def _is_stored(table: np.ndarray, source: np.ndarray) -> bool:
     return table.shape == source.shape and np.allclose(table, source, rtol=_STORED, atol=np.finfo(np.float32).tiny)
 
 
-def _state_bounds(
-    law: Law, regions: Regions, formulation: Formulation, plant: Plant, guard_is_safe: bool
-) -> dict[str, Claim]:
+def _state_bounds(regions: Regions, plant: Plant, guard_is_safe: bool) -> dict[str, Claim]:
     """They hold if the shield's set is invariant, and the loop gives it the true state. Less is a claim of its own."""
-    why_not = "There is no shield."
+    law, formulation, why_not = regions.law, regions.formulation, "There is no shield."
     if law.safeguards.shield is not None:
         flaw = flaw_of(law.safeguards, formulation)
         if flaw is None and _input_bounds(law.safeguards, formulation.model).proved:
             return _shielded_bounds(law, formulation, plant)
         why_not = "The shield is not proved: " + (flaw or "it may use inputs beyond the problem's limits") + "."
 
-    one_step = _one_step(law, regions, formulation, guard_is_safe)
+    one_step = _one_step(regions, guard_is_safe)
     if not one_step.proved:
         return {"state bounds": one_step._replace(text=f"{one_step.text} {why_not}")}
     only_one_step = Claim(False, f"only one step is proved, which may end where no move keeps them. {why_not}")
@@ -291,12 +290,12 @@ def _harm(safeguards: Safeguards, formulation: Formulation) -> float:
     return shield.slack + float((2 * (difference + error) + wider).min(axis=1).max())
 
 
-def _one_step(law: Law, regions: Regions, formulation: Formulation, guard_is_safe: bool) -> Claim:
+def _one_step(regions: Regions, guard_is_safe: bool) -> Claim:
     """An input comes from the trees or from the guard. The search covers the trees, and local stability the guard."""
-    refute = partial(_counterexample, law, regions, formulation)
+    formulation, refute = regions.formulation, partial(_counterexample, regions)
     bound, state = search(regions.space, list(regions.excess_cells()), _NEGLIGIBLE, _STATE_BOUNDS_BUDGET, refute)
     if bound == np.inf and state is not None:
-        excess = _excess(law, formulation, state[None])[0]
+        excess = _excess(regions, state[None])[0]
         worst, share = excess.argmax(), float(excess.max())
         text = (
             f"refuted. From {_listed(state, formulation)}, which is feasible, {formulation.model.rows.names[worst]} "
@@ -306,7 +305,7 @@ def _one_step(law: Law, regions: Regions, formulation: Formulation, guard_is_saf
     if bound > VIOLATION:
         reason = "an LP failed" if bound == np.inf else f"the LPs only show an excess below {bound:.1%}"
         return Claim(False, f"{reason}, and no counterexample was found.")
-    bound += _harm(law.safeguards, formulation)
+    bound += _harm(regions.law.safeguards, formulation)
     if bound > VIOLATION:
         return Claim(False, "they hold for the trees, but perhaps not after the shield's correction.")
     if not guard_is_safe:
@@ -318,9 +317,7 @@ def _one_step(law: Law, regions: Regions, formulation: Formulation, guard_is_saf
     return Claim(True, text, bound)
 
 
-def _counterexample(
-    law: Law, regions: Regions, formulation: Formulation, cells: list[Cell], points: np.ndarray
-) -> np.ndarray | None:
+def _counterexample(regions: Regions, cells: list[Cell], points: np.ndarray) -> np.ndarray | None:
     """A state near the LPs' points from which the law itself passes a bound, and which the MPC's solver finds feasible.
 
     The cells are wider than the truth, so a point proves nothing by itself. And it is a corner, which may belong to
@@ -335,22 +332,22 @@ def _counterexample(
         points = np.vstack([points, maxima[1]])
     x = (regions.states(points) * _TOWARD_ZERO).astype(np.float32).astype(np.float64)
 
-    rows = formulation.model.rows
-    is_within = (formulation.excess(x @ rows.after.T)[:, rows.on_states_alone] <= 0).all(axis=1)
-    worst = _excess(law, formulation, x).max(axis=1)
+    rows = regions.formulation.model.rows
+    is_within = (regions.formulation.excess(x @ rows.after.T)[:, rows.on_states_alone] <= 0).all(axis=1)
+    worst = _excess(regions, x).max(axis=1)
     suspects = np.flatnonzero(is_within & (worst > VIOLATION))
     assert regions.program is not None
     confirmed = suspects[regions.program.solve(x[suspects]).solved]
     return x[confirmed[worst[confirmed].argmax()]] if len(confirmed) else None
 
 
-def _excess(law: Law, formulation: Formulation, x: np.ndarray) -> np.ndarray:
+def _excess(regions: Regions, x: np.ndarray) -> np.ndarray:
     """(rows, constraints): by how much of its scale one step of the law passes each, from the states `x`."""
-    on_states, on_inputs = formulation.model.on_step(formulation.model.rows)
-    return formulation.excess(x @ on_states.T + law(x) @ on_inputs.T)
+    on_states, on_inputs = regions.formulation.model.on_step(regions.formulation.model.rows)
+    return regions.formulation.excess(x @ on_states.T + regions.law(x) @ on_inputs.T)
 
 
-def _largest_jump(regions: Regions, formulation: Formulation, safeguards: Safeguards) -> Claim:
+def _largest_jump(regions: Regions) -> Claim:
     """The size counts as found only if the search came to its end: a bound from before is often the whole range."""
     bound, point = search(regions.space, list(regions.jump_cells()), _NEGLIGIBLE, _JUMP_BUDGET)
     if bound == np.inf:
@@ -358,16 +355,16 @@ def _largest_jump(regions: Regions, formulation: Formulation, safeguards: Safegu
     if point is None and bound > _NEGLIGIBLE:
         return Claim(False, "there are too many boundaries to check them all.")
 
-    whole_range = np.ptp(regions.space.box[:, formulation.n_states :], axis=0).max()
+    whole_range = np.ptp(regions.space.box[:, regions.formulation.n_states :], axis=0).max()
     bound = min(bound, whole_range)  # the solver's slack must not make it more than that
     where = "the domain" if regions.program is None else "the feasible part of the domain"
     text = f"at a boundary within {where}, an input jumps by at most {_percent_rounded_up(bound)} of its range"
-    if safeguards.shield is not None:
+    if regions.law.safeguards.shield is not None:
         text = f"before the shield corrects it, {text}"
     if point is None:
         return Claim(True, f"{text}.", bound)
     state = regions.states(point)
-    return Claim(True, f"{text}, near {_listed(state, formulation)}.", bound, state)
+    return Claim(True, f"{text}, near {_listed(state, regions.formulation)}.", bound, state)
 
 
 def _percent_rounded_up(share: float) -> str:

@@ -18,7 +18,6 @@ core. The bound is for one step, and does not need r to stay constant: z⁺ is t
 """
 
 from dataclasses import replace
-from typing import NamedTuple
 
 import numpy as np
 
@@ -32,13 +31,8 @@ _MAX_DOUBT = 0.1  # keeps every state that the C may take for the guard's well w
 _FLOAT64_DRIFT = 1e-10  # of the guard's radius: what the proof's own arithmetic may leave
 
 
-class Contraction(NamedTuple):
-    rate: float  # the most of |z| that a step leaves
-    offset: float  # the most |z| that is left in the end: the fixed point of rate |z| + drift
-
-
-def contraction_of(safeguards: Safeguards, frame: Frame) -> Contraction | str:
-    """Or else, in words, why it is not proved."""
+def contraction_of(safeguards: Safeguards, frame: Frame) -> tuple[float, float] | str:
+    """The rate, and the most |z| that is left in the end. Or else, in words, why it is not proved."""
     if safeguards.guard is None:
         return "there is no LQR guard, as the equilibrium lies on a constraint. An offset is possible."
     model = frame.reordered(frame.model)
@@ -81,7 +75,7 @@ def contraction_of(safeguards: Safeguards, frame: Frame) -> Contraction | str:
         narrowed = rows.bounds + np.outer(rounding(safeguards.shield.rows.shape[1]) * sizes, [1, -1])
         if not _room(guard, extent, rows._replace(bounds=narrowed), safeguards, frame) >= 1 + doubt:
             return "the guard reaches states at which the shield may correct its law."
-    return Contraction(rate, drift / (1 - rate))
+    return rate, drift / (1 - rate)  # the fixed point of rate |z| + drift
 
 
 def _room(guard: Guard, extent: np.ndarray, rows: Constraints, safeguards: Safeguards, frame: Frame) -> float:

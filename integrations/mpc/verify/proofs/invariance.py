@@ -53,8 +53,7 @@ def slow_ranges(formulation: Formulation) -> dict[int, np.ndarray]:
 
     A shield that steered such a state would disturb the controller. So it takes it as given, like a disturbance.
     """
-    model = formulation.model
-    frame = formulation.frame
+    model, frame = formulation.model, formulation.frame
     is_bounded = np.asarray(model.rows.after.any(axis=0))
     box = frame.with_slow_range(model.sample_box)
     slow = [i for i in frame.slow.tolist() if i < model.n_plant_states and not is_bounded[i]]
@@ -115,7 +114,7 @@ class Subplant:
         self.given_reach[places] = np.abs(self._given_box - self.centre[places]).max(axis=0) / self.units[places]
         self._is_slow = self.is_given & ~is_measured
         self.pushes = np.unique(pushes + step @ self.centre - self.centre[: self.n_states], axis=0) / state_units
-        self._operating_point = np.abs(np.append(plant.augmented_operating_point[self._index], plant.u_op))
+        self._operating_point = np.abs(np.append(formulation.operating_point[self._index], plant.u_op))
 
         on_states = model.rows.take(model.rows.on_states_alone)
         self.state_bounds = _ending_within(self.halfspaces(on_states._replace(now=on_states.after)), self.n_states)

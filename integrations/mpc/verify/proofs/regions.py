@@ -26,6 +26,7 @@ from raddt_layer.frozen.regions import leaf_functions, node_regions, split_funct
 from ...controller.law import Law
 from ...polytopes import Halfspaces
 from ...problem.formulation import Formulation
+from ...problem.linear.formulation import LinearFormulation
 from ...problem.qp import Program
 from .branch_and_bound import Cell, Space
 
@@ -35,8 +36,10 @@ _ROOT = 0
 
 
 def rounding(terms: int) -> float:
-    """A float32 sum of so many products and a constant errs by at most this share of the terms' magnitudes, in any
-    order, with or without fused operations."""
+    """A float32 sum of so many products and a constant errs by at most this share of the terms' magnitudes.
+
+    That holds in any order, with or without fused operations.
+    """
     return (terms + 3) * 2.0**-24
 
 
@@ -47,11 +50,12 @@ class Regions:
 
     Attributes:
         space: its box holds the domain, and every input that the law gives there. Its lifted polytope holds the states
-            that are within their bounds and feasible for `program`; without a program it holds all.
+            that are within their bounds and feasible for `program`, the MPC's QP with all constraints hard. A
+            `ControlLaw` has no program, and then it holds all.
     """
 
-    def __init__(self, law: Law, formulation: Formulation, program: Program | None) -> None:
-        self.program, self._formulation, self._safeguards = program, formulation, law.safeguards
+    def __init__(self, law: Law, formulation: Formulation) -> None:
+        self.law, self.formulation = law, formulation
         self._n, self._m = formulation.n_states, formulation.n_inputs
         self._units = np.concatenate([formulation.half_width, formulation.input_range, formulation.input_range, [1]])
         self._extent = np.append(np.abs(law.safeguards.domain).max(axis=0), 1)  # the largest |[x, 1]|
@@ -69,7 +73,10 @@ class Regions:
         self._input_box = np.clip([-ROOM * largest, ROOM * largest], *law.safeguards.u_bounds)
         box = np.hstack([law.safeguards.domain, self._input_box, self._input_box]) / self._units[:-1]
         self._no_rows = np.zeros((0, len(self._units)))
-        self.space = Space(box, self._no_rows if program is None else _feasible_polytope(formulation, program))
+        self.program, self.space = None, Space(box, self._no_rows)
+        if isinstance(formulation, LinearFormulation):
+            self.program = Program(formulation.model, formulation.horizon)
+            self.space = Space(box, _feasible_polytope(formulation, self.program))
 
     def states(self, points: np.ndarray) -> np.ndarray:
         """From an LP's points (..., variables) to their states, in the user's units."""
@@ -80,11 +87,11 @@ class Regions:
 
         There is a cell for each bound of each constraint. It starts with the inputs anywhere within their limits.
         """
-        model = self._formulation.model
+        model = self.formulation.model
         on_states, on_inputs = model.on_step(model.rows)
         for i, is_upper in np.argwhere(np.isfinite(model.rows.bounds)):
             beyond = np.concatenate([on_states[i], on_inputs[i], np.zeros(self._m), [-model.rows.bounds[i, is_upper]]])
-            objective = beyond * self._units * ((1 if is_upper else -1) / self._formulation.scales[i])
+            objective = beyond * self._units * ((1 if is_upper else -1) / self.formulation.scales[i])
 
             # The tree of the input that matters most comes first, as it lowers the bound the most.
             slopes = objective[self._n : self._n + self._m]
@@ -131,7 +138,7 @@ class Regions:
             whole_range = np.append(np.zeros(len(self._units) - 1), np.ptp(self.space.box[:, self._n + j]))
             for plane, region, children in zip(planes, node_regions(tree), tree.children, strict=False):
                 yield self._meeting(whole_range, self._rows(np.vstack([region.rows, plane, -plane])), j, *children)
-            if (guard := self._safeguards.guard) is not None:
+            if (guard := self.law.safeguards.guard) is not None:
                 sides = np.array([np.append(sign * axis, -ROOM) for axis in guard.shape for sign in (1, -1)])
                 yield self._meeting(whole_range, self._rows(sides), j, _ROOT, 2 * len(planes) + 1)
 
@@ -170,7 +177,7 @@ class Regions:
 
     def _rate_limits(self, j: int, sign: float) -> list[np.ndarray]:
         """The previous input plus its largest change on this side, as an affine function; or none."""
-        changes, previous = self._safeguards.du_bounds, self._safeguards.previous_input
+        changes, previous = self.law.safeguards.du_bounds, self.law.safeguards.previous_input
         if changes is None or previous is None or not np.isfinite(change := changes[int(sign > 0), j]):
             return []
         return [np.append(np.eye(self._n)[previous + j], change)]

@@ -1,5 +1,6 @@
 """A controller's law in 16-bit integers."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -32,7 +33,7 @@ def test_the_c_is_near_the_law_and_keeps_its_limits_for_any_input(name):
     wild = np.random.default_rng(0).integers(-32768, 32768, (300, x.shape[1]))
     counts = np.vstack([c.counts(x), c.counts(beyond), wild, np.full((2, x.shape[1]), [[-32768], [32767]])])
     y, status = c.run_sanitized(counts)
-    for got, wanted in zip((y, status), IntegerLaw.of(law_of(controller), x)(counts), strict=True):
+    for got, wanted in zip((y, status), IntegerLaw(law_of(controller), x)(counts), strict=True):
         assert_array_equal(got, wanted)
     assert status[: len(x) + 1].tolist() == [0] * len(x) + [3]
     assert status[-2:].tolist() == [1, 1]
@@ -62,3 +63,11 @@ def test_what_integers_cannot_do_is_refused_with_the_reason():
     ]:
         with pytest.raises(ValueError, match=message):
             controller.to_c("m", **{"dtype": "int16"} | options)
+
+
+def test_the_check_of_the_flash_counts_the_integer_tables():
+    controller = CONTROLLERS["guard"]()
+    x = states_for(controller, 500)
+    stated = re.search(r"Tables: (\d+) bytes", controller.to_c_header("m", dtype="int16", x=x))[1]
+    assert int(stated) < controller.nbytes
+    assert f"#if !m_tree0_HAS_FLASH({stated})" in controller.to_c("m", dtype="int16", x=x)

@@ -64,7 +64,7 @@ def test_each_gradient_lowers_the_cost_of_a_blank_controller(way, changes):
     safeguards, starts = safeguards_of(formulation), formulation.draw_starts(500, rng)
     builder = Builder(formulation, safeguards, rng)
     blank = builder.halved(builder.blank(), starts, 2)
-    tuned = Tuner(trial, starts, starts, 0.08, rng).tuned(blank, way)
+    tuned = Tuner(trial, starts, starts, 0.08).tuned(blank, way)
     assert trial.run(tuned).cost.mean() < 0.7 * trial.run(blank).cost.mean()
     assert tuned.nbytes <= blank.nbytes
 

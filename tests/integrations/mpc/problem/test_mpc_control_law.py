@@ -72,8 +72,8 @@ def test_solves_are_counted_capped_and_never_repeated():
     in_constructor = len(counted.calls)
     job = formulation_of(problem).with_solves(in_constructor + 2)
     with job.spending(1):
-        assert job.expert()(X[[0, 0, 1]], False).solved.tolist() == [True, True, False]
-    assert job.expert()(X[::-1], False).solved.tolist() == [True, False, True]
+        assert job.solve(X[[0, 0, 1]]).solved.tolist() == [True, True, False]
+    assert job.solve(X[::-1]).solved.tolist() == [True, False, True]
     assert job.solves_left == 0
     assert len(set(counted.calls)) == len(counted.calls) == job.solves_made == in_constructor + 2
     assert_array_equal(job.solved.x, counted.calls)

@@ -168,7 +168,8 @@ def test_one_disturbance_for_each_sensor_can_be_told_from_the_state(case):
 def stability_claim(formulation):
     guard = formulation.guard(np.random.default_rng(0))
     domain = formulation.frame.with_slow_range(formulation.model.sample_box)
-    return _local_stability(Safeguards.around(formulation.model, guard, domain), formulation.frame, formulation.plant)
+    safeguards = Safeguards.around(formulation.model, guard, domain)
+    return _local_stability(safeguards, formulation.frame, formulation.operating_point)
 
 
 def test_the_guard_holds_the_aircraft_while_its_speed_creeps():

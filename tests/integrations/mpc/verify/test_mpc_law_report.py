@@ -45,7 +45,7 @@ def trial_of(problem):
 
 
 def verdict_on(feedback, trial):
-    return misses(trial.verdict(feedback, ANY_COST, np.random.default_rng(1)).faults, ANY_COST)
+    return misses(trial.verdict(feedback, ANY_COST).faults, ANY_COST)
 
 
 def text_of(report):
@@ -150,6 +150,11 @@ def test_too_few_solves_make_a_doubt_and_no_fault(max_solves):
     assert lines["controller"][-1] == pytest.approx(360, abs=0.1)
 
 
+def test_without_a_law_no_exact_controller_is_said_to_diverge():
+    (miss,) = report_on(oven(law=None, x_max=None, u_max=1e5), gain=-1.0, bias=15.0).misses
+    assert miss == "100 % of runs diverge (setpoint steps)"
+
+
 def test_without_a_law_the_report_says_what_it_could_not_compare():
     x, r = np.array([[340.0], [350.0]]), np.array([[345.0], [350.0]])
     logged = oven(law=None, log=(x, r, law(x, r) + 1))
@@ -179,8 +184,7 @@ def test_scenarios_start_from_the_rests_of_the_controller():
     def feedback(x):
         return law(x[:, :1], x[:, 1:] + 1)
 
-    rng = np.random.default_rng(0)
-    trial = ScenarioTrial(trial_of(oven()), rng, controller=feedback)
-    runs = trial.run(feedback, trial.verdict(feedback, ANY_COST, rng).runs.cases, record=True, steps=1)
+    trial = ScenarioTrial(trial_of(oven()), controller=feedback)
+    runs = trial.run(feedback, trial.verdict(feedback, ANY_COST).runs.cases, record=True, steps=1)
     first = runs.visits.given
     assert_allclose([first.min(axis=0), first.max(axis=0)], [[341, 340], [361, 360]], atol=1e-6)

@@ -233,7 +233,7 @@ def test_another_problem_loses_the_proof(change, flaw):
 def test_changed_tables_lose_the_proof(name):
     formulation, safeguards = shielded(name)
     shield = safeguards.shield
-    of_first_input = shield.turns == 0
+    of_first_input = (shield.on_inputs[:, 0] != 0) & ~shield.on_inputs[:, 1:].any(axis=1)
     for change in (
         {"bounds": 1.001 * shield.bounds},
         {"slack": shield.slack / 4},

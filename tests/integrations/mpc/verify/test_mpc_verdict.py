@@ -29,7 +29,7 @@ def trial_of(problem, effort=0.02, **options):
 
 
 def verdict_on(law, trial, tolerance=ANY_COST):
-    return misses(trial.verdict(law, tolerance, np.random.default_rng(1)).faults, tolerance)
+    return misses(trial.verdict(law, tolerance).faults, tolerance)
 
 
 def kicks(up, down):
@@ -93,10 +93,9 @@ def test_a_rare_setpoint_is_found_in_the_scenarios():
     def law(x):
         return x @ gain.T + (np.abs(x[:, 1:] - 0.6) < 0.002)
 
-    rng = np.random.default_rng(0)
-    scenario_trial = ScenarioTrial(trial, rng)
+    scenario_trial = ScenarioTrial(trial)
     assert not scenario_trial.run(law).failed.any()
-    faults = scenario_trial.verdict(law, ANY_COST, rng).faults
+    faults = scenario_trial.verdict(law, ANY_COST).faults
     assert any("a bound is passed" in miss for miss in misses(faults, ANY_COST))
 
 
