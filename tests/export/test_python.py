@@ -323,3 +323,11 @@ def test_other_splits_drop_the_shares():
     assert tree.replace(split_threshold=[5]).leaf_share is None
     for same_rows in tree.replace(split_threshold=[0], leaf_bias=[[2], [3]]), tree.fold_input_scaling(1, 2):
         assert same_rows.leaf_share.tolist() == [0.3, 0.7]
+
+
+def test_an_edit_that_sets_a_name_and_never_returns_it_is_named():
+    source = "def act(charge):\n    if charge <= 20:\n        action = 0\n    return 1\n"
+    with pytest.warns(UserWarning, match="line 3: action is set but never used"):
+        assert from_python(source).predict([10]).tolist() == [1]
+    with pytest.raises(ValueError, match="source must be text that defines a function"):
+        from_python("policy.py")

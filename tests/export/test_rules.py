@@ -227,3 +227,11 @@ def test_limits_that_no_row_meets_are_left_out(high, limits):
 def test_a_linear_leafs_bias_is_not_taken_for_an_exponent():
     tree = FrozenTree.from_arrays([[1]], [2000], [[0], [1010]], [[[0]], [[-0.5]]], output_map=OutputMap("exp"))
     assert "    y = 1\n" in to_rules(tree, x=[[1990], [2020]])  # and warns of no overflow
+
+
+def test_an_explanation_of_many_features_can_be_kept_short():
+    weights = np.arange(1.0, 41)
+    tree = FrozenTree.from_arrays([weights], [0], [[0], [0]], [[weights], [weights]])
+    text = str(explain(tree, np.ones(40), max_terms=2))
+    assert set(re.findall(r"x\d+", text)) == {"x39", "x38"}
+    assert "(38 more)" in text

@@ -58,8 +58,8 @@ def plot_tree(
         pictures: one for each row of `x`: an array or tensor (rows, height, width), with or without 1, 3 or 4 channels
             before the height or after the width, or a list of such pictures or of PIL images. Any range will do.
             A box shows the most central picture of each class below it, or else of each leaf, and 12 at most.
-        path_of: one row, as for `explain`. Its path is marked, with its distance from each split: in the standard
-            deviations of `x`, or without `x` as in `explain`.
+        path_of: one row, as for `explain`. Its path is marked, with its distance from each split's plane. Each
+            feature counts in its standard deviations over `x`, or without `x` as in `explain`.
         max_depth: deeper levels fold into one box, except along the path. By default a tree of up to 16 leaves is
             drawn whole, and a larger one to depth 4.
         max_terms: the most terms shown of a split or a linear leaf, largest first.

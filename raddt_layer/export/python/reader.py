@@ -1,6 +1,7 @@
 """`from_python`: every path through a function becomes a leaf."""
 
 import ast
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -76,6 +77,7 @@ def from_python(
             action_names = _options(function.returns)
         body, helper = _without_frame(function, arguments, given)
 
+    _warn_of_lost_assignments(function, body)
     reader = _Reader(constants + body, arguments, helper, function.end_lineno or function.lineno)
     for statement in constants:
         reader.follow(statement, [])
@@ -106,15 +108,17 @@ def from_python(
 
 def _parts_of(module: list[ast.stmt]) -> tuple[ast.FunctionDef, list[ast.stmt], dict[str, Any]]:
     """The function, the assignments around it, and the fields in its table."""
-    function = None
+    function = next((statement for statement in module if isinstance(statement, ast.FunctionDef)), None)
+    if function is None:
+        raise ValueError("source must be text that defines a function, such as `def policy(angle): ...`, got none")
     constants: list[ast.stmt] = []
     given: dict[str, Any] = {}
     for statement in module:
         match statement:
             case ast.FunctionDef(decorator_list=[decorator, *_]):
                 raise Refusal(decorator.lineno, "a decorator cannot be read: leave it out")
-            case ast.FunctionDef() if function is None:
-                function = statement
+            case _ if statement is function:
+                pass
             case ast.Assign([ast.Name(frame.TABLE)], table):
                 with refusing(statement.lineno):
                     given = decode_parts(TABLE, _literal(table), frame.INPUT_PARTS + frame.OUTPUT_PARTS)
@@ -125,9 +129,15 @@ def _parts_of(module: list[ast.stmt]) -> tuple[ast.FunctionDef, list[ast.stmt], 
             case _ if not is_remark(statement):
                 reason = "beside one plain function, there can only be constants, and imports of math or numpy"
                 raise Refusal(statement.lineno, reason)
-    if function is None:
-        raise ValueError("source must define a function, such as `def policy(angle, spin): ...`, got none")
     return function, constants, given
+
+
+def _warn_of_lost_assignments(function: ast.FunctionDef, body: list[ast.stmt]) -> None:
+    """Rules print `action = idle`, and an edit that copies this under an `if` has no effect."""
+    read = {node.id for node in ast.walk(function) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
+    for node in (node for statement in body if isinstance(statement, ast.If) for node in ast.walk(statement)):
+        if isinstance(node, ast.Name) and node.id not in read:
+            warnings.warn(f"line {node.lineno}: {node.id} is set but never used. Did you mean `return`?", stacklevel=3)
 
 
 def _literal(node: ast.expr) -> Any:

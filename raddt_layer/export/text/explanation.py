@@ -58,14 +58,15 @@ class Explanation:
         return self._text
 
 
-def explain(frozen: FrozenTree, row: Any, *, digits: int = 4) -> Explanation:
+def explain(frozen: FrozenTree, row: Any, *, digits: int = 4, max_terms: int | None = None) -> Explanation:
     """The path of one `row`, how far it lies from each split, and each feature's part in a linear leaf's value.
 
     Args:
         row: its features. For a tree with `columns`, it may be raw: a pandas Series, a dict, or a frame of one row.
         digits: the significant digits of the text.
+        max_terms: the most terms that the text shows of a split or a value, largest first.
     """
-    words = Wording(frozen, digits)
+    words = Wording(frozen, digits, max_terms=max_terms)
     walk = Walk(words, row)
     leaf, x, given = walk.leaf, walk.x, walk.given
     prediction = frozen.predict(given)
@@ -87,7 +88,7 @@ def explain(frozen: FrozenTree, row: Any, *, digits: int = 4) -> Explanation:
     for value in np.flatnonzero(weight.any(axis=1)):
         lines.append(f"{words.values[value]} is {words.number(base[value])} {where}, and then")
         amounts = [(contributions[value, own.features].sum(), own) for own in walk.inputs_in(weight[value])]
-        for amount, own in sorted(amounts, key=lambda pair: -abs(pair[0])):
+        for amount, own in sorted(amounts, key=lambda pair: -abs(pair[0]))[:max_terms]:
             lines.append(f"  {amount:+{width}.{digits}g}  for {walk.cell(own, as_term=True)}")
         if frozen.leaf_bounds is not None:
             low, high = frozen.leaf_bounds[:, leaf, value]
