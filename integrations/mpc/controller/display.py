@@ -33,7 +33,16 @@ def rules(law: Law, digits: int) -> str:
     paragraphs.append(_limit_rules(law.safeguards, input_names, digits))
     if law.safeguards.shield is not None:
         paragraphs.append(_shield_rule(law.safeguards.shield, state_names, input_names))
-    return "\n\n".join(paragraphs)
+    return "\n\n".join(filter(None, [_operating_point(law), *paragraphs]))
+
+
+def _operating_point(law: Law) -> str:
+    """A sentence on what the law's signals are measured from; empty if that is 0."""
+    loop = law.loop
+    if loop is None or not (loop.x_op.any() or loop.u_op.any()):
+        return ""
+    pairs = zip(loop.state_names + loop.input_names, [*loop.x_op, *loop.u_op], strict=True)
+    return "Deviations from " + ", ".join(f"{printable(name)} = {value:g}" for name, value in pairs if value)
 
 
 def _guard_rule(guard: Guard, state_names: list[str], input_names: list[str], digits: int) -> str:
@@ -85,8 +94,9 @@ def regions(law: Law, states: Sequence[int | str], input: int | str, at: Any, ax
     x = np.tile(point, (_PIXELS, _PIXELS, 1))
     x[..., shown] = np.stack(grid, axis=-1)
 
+    ax = canvas.new_axes(layout="constrained") if ax is None else ax
+    ax.set_title(_operating_point(law), loc="left", size="small", wrap=True, **canvas.PLAIN_TEXT)
     if law.safeguards.u_values is not None:  # it changes within a leaf too, wherever another score takes the lead
-        ax = canvas.new_axes(layout="constrained") if ax is None else ax
         image = ax.imshow(law(x)[..., j], origin="lower", aspect="auto", extent=tuple(limits.ravel()))
         ax.figure.colorbar(image, ax=ax).set_label(printable(names[j]), **canvas.PLAIN_TEXT)
         ax.set_xlabel(printable(law.state_names[shown[0]]), **canvas.PLAIN_TEXT)

@@ -36,6 +36,7 @@ _DEFAULT_BYTES = 32_000
 _SHIELD_SHARE = 0.6  # at most, of the bytes that one leaf for each input leaves
 _TRAINING_SOLVES = 0.58  # of the dear ones. The others are the report's
 _TRIAL_SOLVES = 0.35  # of those, for the runs on which candidates are compared
+_STEPPED_RUNS = 8
 _FEWEST_COSTED_STARTS = 200  # however low the effort, for a candidate's own cost
 
 _LEAST_TREE_BYTES = 512  # for the first trees, where the safeguards alone are not small
@@ -220,9 +221,13 @@ class Distiller:
         if trial.formulation.rests:
             return controller
         runs = trial.run(controller, self._sampler.starts[: trial.budget.runs * 3], record=True)
+        model = trial.formulation.model
+        for corner in model.reference_box[[0, 1, 0]] if model.has_references else ():  # the largest steps of setpoints
+            ends = runs.last[~runs.diverged][-_STEPPED_RUNS:, : model.n_errors]
+            runs = runs.join(trial.run(controller, np.hstack([ends, np.tile(corner, (len(ends), 1))]), record=True))
         box = self._sampler.box_around(runs.visits.x[~runs.failed[runs.visits.run]])
         domain = np.stack([np.minimum(box[0], self._sampler.domain[0]), np.maximum(box[1], self._sampler.domain[1])])
-        return PiecewiseAffineController(law.trees, Safeguards.around(trial.formulation.model, None, domain), law.loop)
+        return PiecewiseAffineController(law.trees, Safeguards.around(model, None, domain), law.loop)
 
     def _imitate_labels(self) -> Generator[None, None, PiecewiseAffineController]:
         """Those of a function or a log, which come without pieces."""

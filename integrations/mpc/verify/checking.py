@@ -78,7 +78,7 @@ def check_controller(
         max_excess_cost, max_violating, max_overshoot: the tolerance, as in `distill_mpc`.
         effort: multiplies the numbers of runs, above a floor for the controller's own. At 1 it runs each scenario 2,000
             times, or 666 if `plant` is a function.
-        plant: a plant that differs from the problem's model, on which both loops run the scenarios. It is another
+        plant: for a `LinearMPC`, one unlike its model, on which both loops run the scenarios. It is another
             `LinearMPC` with the same signals, of which only the plant is used. Or it is a function
             `plant(x, u, measured, unmeasured)` that returns the state one sample later. The function gets one state at
             a time, and only those kinds of disturbance that the problem has. All its values are absolute, except the

@@ -181,6 +181,7 @@ def _figure(
         _draw(axes, panels, sample_time)
     for axes in figure.axes[-n_columns:]:
         axes.set_xlabel(("step" if sample_time is None else "time") + until)
+        axes.locator_params("x", integer=sample_time is None)
     lines = {str(line.get_label()): line for axes in figure.axes for line in axes.lines}
     figure.legend(lines.values(), lines.keys(), loc="outside upper center", ncols=len(lines))
     return figure

@@ -151,13 +151,13 @@ def summary(worst: Faults, has_law: bool) -> str:
     if not has_law:
         passing = f"at most {percent(worst.violating)} pass" if worst.violating > 0 else "none passes"
         return f"None of the controller's runs diverges, and {passing} a bound."
-    cost = f"at most {percent(worst.excess_cost)} more" if worst.excess_cost > ROUNDING else "no more"
-    bounds = "keeps the bounds wherever that does"
+    cost = f"at most {percent(worst.excess_cost)} higher" if worst.excess_cost > ROUNDING else "no higher"
+    bounds = "keeps the bounds wherever the exact one does"
     if worst.violating > 0:
-        bounds = f"passes a bound farther than that does in at most {percent(worst.violating)} of runs"
+        bounds = f"passes a bound farther than the exact one in at most {percent(worst.violating)} of runs"
         if worst.overshoot > 0:
             bounds += f", by up to {percent(worst.overshoot)}"
-    return f"In all its runs, the controller costs {cost} than the exact one, {bounds}, and settles as well."
+    return f"The controller's mean cost is {cost} than the exact one's in each kind of run. It {bounds}, and settles."
 
 
 def percent(share: float) -> str:

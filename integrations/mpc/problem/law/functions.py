@@ -39,7 +39,11 @@ class BatchFunction:
         if usable.any():
             arguments = tuple(array[usable] for array in arguments)
             with np.errstate(all="ignore"):
-                values[usable] = self._at_once(arguments) if self.vectorized else self._one_by_one(arguments)
+                try:
+                    values[usable] = self._at_once(arguments) if self.vectorized else self._one_by_one(arguments)
+                except TypeError as error:
+                    error.add_note(f"ControlLaw called {self.name}({', '.join('xur'[: len(arguments)])}).")
+                    raise
         return values
 
     def _at_once(self, arguments: tuple[np.ndarray, ...]) -> np.ndarray:

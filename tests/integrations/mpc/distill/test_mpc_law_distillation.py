@@ -91,3 +91,30 @@ def test_only_the_seed_decides_and_not_the_state_of_torch():
     with torch.inference_mode():
         again = unreported(oven(law=None), max_seconds=1e-9).controller
     assert again.to_c("law") == usual.to_c("law")
+
+
+def test_the_largest_step_of_the_setpoint_stays_in_the_domain():
+    """No sampled start is far from any setpoint, so none of their runs gets as fast as that step does."""
+    cart = oven(
+        law=lambda x, r: [r[0] - x[0] - 2 * x[1]],
+        step=lambda x, u: [x[0] + 0.3 * x[1], x[1] + 0.3 * u[0]],
+        cost=lambda x, u, r: (x[0] - r[0]) ** 2 + 2 * x[1] ** 2 + u[0] ** 2,
+        **{"sample_min": [-0.1, -0.01], "sample_max": [0.1, 0.01], "reference_min": -1, "reference_max": 1},
+        **{"x_max": None, "u_min": -5, "u_max": 5, "state_names": ["position", "speed"]},
+    )
+    loop, x = unreported(cart, max_bytes=200, max_seconds=1e-9).controller.start(), np.array([-0.95, 0])
+    for _ in range(20):
+        x += 0.3 * np.append(x[1], loop.step(x, [0.95]))
+        assert loop.status == 0
+
+
+def test_rules_and_plots_name_the_operating_point():
+    controller = unreported(oven(x_op=350, u_op=355), max_seconds=1e-9).controller
+    sentence = "Deviations from temperature = 350, jacket = 355"
+    assert controller.to_rules().startswith(sentence)
+    assert controller.plot_regions().get_title("left") == sentence
+
+
+def test_a_cost_without_its_references_is_named():
+    with pytest.raises(TypeError, match=r"called cost\(x, u, r\)"):
+        oven(cost=lambda x, u: x[0] ** 2)
