@@ -12,7 +12,7 @@ from raddt_layer.kernels.layout import LANES, NO_ROWS, UNIT_WEIGHTS, Parameters,
 from raddt_layer.kernels.softmin import ordering
 from raddt_layer.kernels.softmin.sweep import sweep
 from raddt_layer.kernels.softmin.walk import scratch_for
-from raddt_layer.layer.backends.cutoff import cutoff
+from raddt_layer.layer.backends.frontier import cutoff
 from raddt_layer.losses import BLEND, INNER_PRODUCT
 
 ROWS = 4096

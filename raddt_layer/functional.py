@@ -117,7 +117,9 @@ def argmin(x: Tensor, split_weight: Tensor, split_threshold: Tensor, shape: Shap
         is_moving = node == split
         margin = (_take(split_weight, split) * x).sum(dim=-1) - _take(split_threshold, split)
         valid = valid & ~(is_moving & margin.isnan())
-        node = torch.where(is_moving, _child(shape, 2 * split + (margin > 0).long()), node)
+        edge = 2 * split + (margin > 0).long()
+        child = edge + 1 if shape is None or shape._child is None else _take(shape._child.to(edge.device), edge)
+        node = torch.where(is_moving, child, node)
     return torch.where(valid, node - n_splits, -1)
 
 
@@ -147,10 +149,6 @@ def expected_loss(weights: Tensor, losses: Tensor) -> Tensor:
     This is the paper's objective. Unlike the loss of the blended output, it is low only if the leaves agree.
     """
     return (weights * losses).sum(dim=-1)
-
-
-def _child(shape: Shape | None, edge: Tensor) -> Tensor:
-    return edge + 1 if shape is None or shape._child is None else _take(shape._child.to(edge.device), edge)
 
 
 def _take(table: Tensor, index: Tensor) -> Tensor:

@@ -140,16 +140,3 @@ def check(children: np.ndarray) -> None:
     n_reached = sum(len(splits) for splits in levels(children))
     if n_reached < len(children):
         raise ValueError("left and right must form a tree, got a cycle that the root does not reach")
-
-
-def check_standard(n_splits: int, children: np.ndarray | None) -> None:
-    """Raise unless `children` is a tree of so many splits in the standard order. None stands for a complete one."""
-    if children is None:
-        if (n_splits + 1).bit_count() != 1:
-            raise ValueError(f"a tree of {n_splits} splits is not complete, so it needs this table, got none")
-        return
-    if children.shape != (n_splits, 2):
-        raise ValueError(f"a tree of {n_splits} splits needs a table of shape {(n_splits, 2)}, got {children.shape}")
-    check(children)
-    if not np.array_equal(renumber(children.astype(np.int64))[0], children):
-        raise ValueError("the splits must come level by level and the leaves from the left, got another order")

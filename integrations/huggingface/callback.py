@@ -12,18 +12,13 @@ class AlphaCallback(TrainerCallback):
 
     α follows from the number of optimiser steps taken, so it is right with gradient accumulation, and after a resume
     with no state to restore. Nothing is set once training ends: a best model that the Trainer loads keeps its own α.
-
-    Args:
-        start: the first α, the sharpness of Softmin. None takes the default of `AlphaScheduler`.
-        end: the last α, or None for that default.
-        stages: None for a smooth rise, or the number of equally long steps of a staircase.
+    `start`, `end` and `stages` are the scheduler's, and have its defaults.
     """
 
     def __init__(self, *, start: float | None = None, end: float | None = None, stages: int | None = None) -> None:
         self.start = None if start is None else checks.positive("start", start)
         self.end = None if end is None else checks.positive("end", end)
         self.stages = None if stages is None else checks.integer("stages", stages, 2)
-        self._scheduler: AlphaScheduler | None = None
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any
@@ -31,12 +26,8 @@ class AlphaCallback(TrainerCallback):
         """Each run gets a new schedule, since `model_init` or a search may have replaced the model."""
         model = kwargs["model"]
         self._scheduler = AlphaScheduler(model, state.max_steps, start=self.start, end=self.end, stages=self.stages)
-        self._follow(state)
+        self.on_step_end(args, state, control)
 
     def on_step_end(self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **kwargs: Any) -> None:
         """This comes after each optimiser step, and before the Trainer evaluates or saves."""
-        self._follow(state)
-
-    def _follow(self, state: TrainerState) -> None:
-        assert self._scheduler is not None
         self._scheduler.load_state_dict(self._scheduler.state_dict() | {"step": state.global_step})

@@ -16,27 +16,19 @@ class AlphaCallback(Callback):
     α follows from how much of `max_epochs` or `max_steps` is done, so it is right with gradient accumulation and with
     several optimisers. After a resume it is what an unbroken run of the new length would have, so it steps back if you
     raise `max_epochs`. Only training batches set it: `validate`, `test` and `predict` keep a checkpoint's α.
+    `start`, `end` and `stages` are the scheduler's, and have its defaults.
 
     Every `log_every_n_steps` it logs these for each tree, after the tree's name in the module, as in `head/alpha`:
     `alpha`, `leaves_in_use`, and for a `HardObliqueTree` the other fields of `agreement`, as `agreement_outputs` and so
     on. They describe the latest training rows. A tree keeps none under `torch.compile`, and then logs only α.
-
-    Args:
-        start: the first α, the sharpness of Softmin. None takes the default of `AlphaScheduler`.
-        end: the last α, or None for that default.
-        stages: None for a smooth rise, or the number of equally long steps of a staircase.
     """
 
     def __init__(self, *, start: float | None = None, end: float | None = None, stages: int | None = None) -> None:
-        self.start = start
-        self.end = end
-        self.stages = stages
-        self._scheduler: AlphaScheduler | None = None
-        self._logged_step = 0
+        self.start, self.end, self.stages = start, end, stages
 
     def on_train_start(self, trainer: Trainer, pl_module: LightningModule) -> None:
         """A new schedule sets α, so it waits for the first batch: a resumed run may validate and save before that."""
-        self._scheduler = None
+        self._scheduler: AlphaScheduler | None = None
         self._logged_step = trainer.global_step
 
     def on_train_batch_start(self, trainer: Trainer, pl_module: LightningModule, batch: Any, batch_idx: int) -> None:

@@ -1,6 +1,11 @@
-"""A batch of rows as the backends take it, and the running statistics that standardise it."""
+"""A batch of rows as the backends take it, the running statistics that standardise it, and the dtypes of the work.
+
+Half precision would flip splits, so all routing is in float32 at least.
+"""
 
 import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -172,3 +177,25 @@ def only_rows(kept: Tensor | None, per_row: Tensor, otherwise: float = math.nan)
 def one_for_zero(sizes: Tensor) -> Tensor:
     """`threshold` is a single operator, but the tracing ONNX exporter cannot write it."""
     return torch.where(sizes > 0, sizes, 1) if torch.jit.is_tracing() else threshold(sizes, 0.0, 1.0)
+
+
+def single(tensor: Tensor) -> Tensor:
+    """In float32, if it is in half precision."""
+    return tensor if tensor.dtype.itemsize >= 4 else tensor.float()
+
+
+def keeping_single(convert: Callable[[Tensor], Tensor], tensor: Tensor) -> Tensor:
+    """`convert(tensor)`, in float32 if that would be in half precision."""
+    converted = convert(tensor)
+    is_half = converted.is_floating_point() and converted.dtype.itemsize < 4
+    return tensor.float().to(converted.device) if is_half else converted
+
+
+def widest_float(device: torch.device) -> torch.dtype:
+    return torch.float32 if device.type == "mps" else torch.float64
+
+
+def full_precision(x: Tensor) -> AbstractContextManager[Any]:
+    """Turns autocast off."""
+    kind = "cpu" if x.is_cpu else x.device.type
+    return torch.autocast(kind, enabled=False) if kind != "meta" and torch.is_autocast_enabled(kind) else nullcontext()

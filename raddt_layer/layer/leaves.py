@@ -8,7 +8,7 @@ from torch import Tensor
 from .. import checks, functional, losses
 from ..losses import Loss
 from . import grouped
-from .precision import single
+from .batch import single
 from .state import calibration, parameters
 
 OwnValues = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]  # of the rows, their leaves, bias and slopes

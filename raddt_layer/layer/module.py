@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from contextlib import nullcontext
 from functools import cached_property
-from typing import Any, Literal, NamedTuple, Self
+from typing import Any, Literal, NamedTuple, Self, TypeVar
 
 import numpy as np
 import torch
@@ -14,11 +14,12 @@ from .. import checks, migrations, topology
 from ..functional import Shape
 from ..torch_state import is_readable
 from . import backends
-from .batch import Batch, Standardizer, Statistics, only_rows
-from .precision import full_precision, keeping_single, single
+from .batch import Batch, Standardizer, Statistics, full_precision, keeping_single, only_rows, single
 from .router import Router, norms
 from .state import constraints, parameters, pretrained
 from .state.calls import RecentRows
+
+Layer = TypeVar("Layer", bound="TreeModule")
 
 _DTYPES = (torch.float32, torch.float64, torch.float16, torch.bfloat16)
 
@@ -31,7 +32,7 @@ class RowsInUse(NamedTuple):
 
 
 class TreeModule(pretrained.StartsItself):
-    """A subclass adds what it needs, and ends its constructor with its own `reset_parameters`.
+    """The splits of a tree as a torch module. A subclass adds the rest, and ends its constructor with a reset.
 
     The parameters stand directly on the module, where torch's pruning, parametrisations and `state_dict` look for them.
     Each call gathers them into a `Router`, which does the computing.
@@ -313,3 +314,8 @@ class TreeModule(pretrained.StartsItself):
         super().__setstate__(migrations.layer_state(state))
         self._set_constraints(constraints.present(self))  # `map_location` has moved those of the shape too
         migrations.calibrate_by_confidence(self, self._buffers.pop(migrations.CONFIDENCE, None))
+
+
+def blank_layer(make: Callable[..., Layer], device: torch.device, *sizes: int, **options: Any) -> Layer:
+    """A layer to fill, which draws no random numbers. `to_empty` would do too, but takes seconds to import sympy."""
+    return make(*sizes, device="meta", **options)._apply(lambda meta: meta.new_empty(meta.shape, device=device))

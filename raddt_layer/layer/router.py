@@ -8,8 +8,7 @@ from torch import Tensor
 from .. import functional
 from ..functional import Shape
 from ..torch_state import is_ordinary
-from .batch import one_for_zero
-from .precision import single
+from .batch import one_for_zero, single
 from .state import parameters
 
 

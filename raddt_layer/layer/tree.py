@@ -14,10 +14,9 @@ from .. import checks, losses, topology
 from ..frozen.tree import FrozenTree
 from ..torch_state import backward_pass, in_torch_func
 from . import backends, initialization
-from .batch import Batch, Statistics, only_rows
+from .batch import Batch, Statistics, full_precision, only_rows
 from .leaves import KINDS, SHARED_BIAS_SCALE, Leaves
 from .module import TreeModule
-from .precision import full_precision
 from .router import Router
 from .state import calibration, calls, parameters
 from .targets import IGNORE_INDEX, row_mask, weighted_targets
@@ -87,8 +86,8 @@ class HardObliqueTree(TreeModule):
         Up to depth 8 a step never waits for the device, so a CUDA graph can hold it, and sees later changes of α. To
         refuse a bad value would mean waiting. So there, and under `torch.compile`, a class index out of range, a
         negative probability, or a weight that is negative or not finite makes `expected_loss` NaN. A `mask` with a
-        negative entry is read as an additive attention mask, in which the rows with 0 count. One of all
-        zeros still counts no row, so pass `mask == 0` for an additive mask.
+        negative entry is read as an additive attention mask, in which the rows with 0 count. One of all zeros still
+        counts no row, so pass `mask == 0` for an additive mask.
 
     Note: With the rest of torch
         - `torch.compile(fullgraph=True)` works, and on the CPU keeps the kernel, as a `torch.library` operator.
@@ -156,7 +155,7 @@ class HardObliqueTree(TreeModule):
         if leaves == "shared":
             self.shared_weight, self.shared_bias = parameter(n_outputs, n_features), parameter(n_outputs)
         if has_classes and not is_linear and normalize:
-            self.register_buffer("leaf_calibration", torch.empty_like(self.leaf_bias, dtype=self._dtype))
+            self.register_buffer("leaf_calibration", self.softmin_alpha.new_empty(self.leaf_bias.shape))
         if has_classes:
             self._check_classes(labels, warn=device != "meta")
         self.reset_parameters()
@@ -286,7 +285,7 @@ class HardObliqueTree(TreeModule):
 
         Classes that the head confuses become neighbours, and the splits are fitted to tell them apart as the head does.
         That takes a second or so, needs no labels, and draws no random numbers. With constant leaves the tree starts
-        some points less accurate than the head: train on, with a new optimiser and an `AlphaScheduler`.
+        a little less accurate than the head. If the encoder can adapt, train on with a new optimiser and a scheduler.
 
         Args:
             linear: the head, which gives a logit for each class. It stays as it is. The tree takes its device, dtype
@@ -307,7 +306,8 @@ class HardObliqueTree(TreeModule):
         """Draw new parameters, and reset α, the input statistics and what `sparsify` did."""
         self._reset_state()
         fits = self._leaf_classes is not None and len(self._leaf_classes) == self.n_leaves  # unless it loaded a shape
-        initialization.draw_parameters(self, self._leaf_classes if fits else None)
+        if not self.softmin_alpha.is_meta:  # where a draw gives nothing, and takes seconds to import torch's compiler
+            initialization.draw_parameters(self, self._leaf_classes if fits else None)
 
     def extra_repr(self) -> str:
         alpha = "" if self.softmin_alpha.is_meta else f"alpha={self.alpha:.3g}, "

@@ -7,6 +7,8 @@ reading as means. An untrained tree fits its targets in no reading.
 import numpy as np
 
 from ..losses import Quantile
+from .leaf_fits import LeafFits
+from .problem import Problem
 
 _MIN_ROWS = 50
 _UNGAINED = 0.35  # of what leaves can gain over one constant: a trained tree lacks no more
@@ -17,15 +19,14 @@ _MAX_EXPONENT = 50.0
 _LEAST_SHARE = 0.02  # outputs with fewer rows on one side are off the mark, and no quantile
 
 
-def other_than_means(
-    values: np.ndarray, means: np.ndarray, y: np.ndarray, leaf: np.ndarray, weight: np.ndarray
-) -> str | None:
-    """What some column of `values` plainly is of `y`, if not its `means`. All three are (rows, outputs)."""
-    counted = weight > 0
+def other_than_means(problem: Problem, leaf: np.ndarray, trained: LeafFits, means: LeafFits) -> str | None:
+    """What some output of the `trained` leaves plainly is of the targets, if not their `means`."""
+    counted = problem.weight > 0
     if counted.sum() < _MIN_ROWS:
         return None
-    for columns in zip(values[counted].T, means[counted].T, y[counted].T, strict=True):
-        output = (*columns, leaf[counted], weight[counted])  # each is (rows,)
+    problem, leaf = problem.subset(counted), leaf[counted]
+    for columns in zip(problem.values(trained, leaf).T, problem.values(means, leaf).T, problem.y.T, strict=True):
+        output = (*columns, leaf, problem.weight)  # each is (rows,)
         if meaning := _link(*output) or _quantile(*output):
             return meaning
     return None

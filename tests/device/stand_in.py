@@ -60,7 +60,7 @@ def watched():
 @contextmanager
 def without_float64():
     """As Apple's MPS, which the library knows by its name in one function."""
-    from raddt_layer.layer.precision import widest_float
+    from raddt_layer.layer.batch import widest_float
 
     def widest_here(device):
         return torch.float64 if device.type == "cpu" else torch.float32

@@ -218,6 +218,9 @@ torch.set_num_threads(3)
 before = state()
 import raddt_layer
 assert not {"numba", "scipy", "sklearn", "matplotlib", "onnx"} & set(sys.modules)
+frozen = raddt_layer.FrozenTree.from_arrays([[1.0]], [0.0], [[1.0, 0.0], [0.0, 1.0]])
+raddt_layer.HardObliqueTree.from_frozen(frozen.replace(output_map=raddt_layer.OutputMap("log_softmax")), x=[[0], [1]])
+assert not {"sympy", "torch._dynamo"} & set(sys.modules)  # each takes seconds
 raddt_layer.fit_tree(numpy.eye(9), numpy.arange(9), depth=2, progress=False)
 assert state() == before
 """

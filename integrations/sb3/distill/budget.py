@@ -91,9 +91,8 @@ class Budget:
         totals = np.zeros(len(policies))
         n_heats = max(math.ceil(math.log2(len(policies) / n_winners)), 1)
         for heats_left in range(n_heats, 0, -1):
-            totals[field] += (
-                self.part(1 / heats_left).compare([policies[index] for index in field.tolist()]).sum(axis=1)
-            )
+            runners = [policies[index] for index in field.tolist()]
+            totals[field] += self.part(1 / heats_left).compare(runners).sum(axis=1)
             best_first = field[np.argsort(-totals[field], kind="stable")]
             field = best_first[: max(math.ceil(len(field) / 2), n_winners)]
         return [policies[index] for index in field[:n_winners].tolist()]

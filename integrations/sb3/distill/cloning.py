@@ -40,6 +40,8 @@ def clone_policy(
     """Fit a tree to logged observations and actions. This needs no teacher and no environment.
 
     The tree's actions always lie within the bounds. A logged action at a bound counts as "this much or more".
+    The seed, the names, `leaves` and the limits on the tree's size are as in `distill_policy`. As there, an exception
+    has the best policy so far as its `result`.
 
     Args:
         observations: a list with one for each step, or a batch. For a Dict or Tuple space, a batch is a dict or tuple
@@ -47,24 +49,12 @@ def clone_policy(
         actions: one for each observation, as the environment received it, after any clipping or scaling.
         observation_space: the gymnasium space of the observations.
         action_space: the gymnasium space of the actions.
-        depth: the most levels of splits. By default it is 3, or follows from `max_leaf_nodes`.
-        seed: the same seed gives the same tree.
-        max_leaf_nodes: the most leaves.
-        max_features_per_split: the most entries of the observation that one split may use.
-        max_features_per_leaf: the most entries that the formulas of one leaf may use.
         effort: more takes longer, and gives a closer fit.
-        leaves: "constant" or "linear", with the default of `distill_policy`.
-        feature_names: as in `freeze_policy`.
-        action_names: as in `freeze_policy`.
         n_jobs: the number of threads of the fit, or -1 for one per core. By default there is one.
 
     Returns:
         A policy whose `report` says how well such a tree agrees with rows of the log that it has not seen, which
             takes a second fit. Its return is not measured.
-
-    Raises:
-        BaseException: whatever stops the work, such as Ctrl-C, has the best `FrozenPolicy` so far as its `result`, or
-            None before the first.
     """
     policy = None
     with keeping(lambda: policy):

@@ -62,7 +62,7 @@ class Directions:
 
         n_splits = len(tree.left)
         states_at = states_by_node(tree, states)
-        movable = np.flatnonzero(tree.split_weight[:, self._is_number].any(axis=1)).tolist()  # a test of a set is not
+        movable = np.flatnonzero(tree.split_weight[:, self._is_number].any(axis=1)).tolist()  # no test of a set
         self._splits = [self._of_split(split, states_at[split]) for split in movable if len(states_at[split])]
         self._leaves: list[_Block] = []
         self._scale = 1.0

@@ -8,14 +8,13 @@ import numpy as np
 
 from raddt_layer import FrozenTree, OutputMap, checks, fit_tree
 from raddt_layer.frozen.tree import without_output_map
+from raddt_layer.layer.tree import DEFAULT_DEPTH
 
 from .. import spaces
 from ..frozen.names import ActionNames, FeatureNames, named
 from ..frozen.policy import FrozenPolicy, merge_equal_leaves, with_tree
 from .directions import states_by_node, value_spreads
 
-_DEFAULT_DEPTH = 3  # without a limit on leaves
-_MAX_DEPTH = 24  # that of `fit_tree`
 _FITTED_STATES = 30_000  # in one round
 
 _AT_BOUND = 0.01  # an action counts as saturated within this share of the examples' range from a bound
@@ -110,10 +109,10 @@ class Imitator:
         if self.limits.depth is not None:
             return self.limits.depth
         if self.limits.max_leaf_nodes is None:
-            return _DEFAULT_DEPTH
+            return DEFAULT_DEPTH
         n_leaves = checks.integer("max_leaf_nodes, unless it is None,", self.limits.max_leaf_nodes, 1)
         # Dense splits on numbers can part the states evenly. Other trees may need to be lopsided.
-        return _MAX_DEPTH if self.is_sparse or any(self._levels) else (n_leaves - 1).bit_length()
+        return checks.MAX_COMPLETE_DEPTH if self.is_sparse or any(self._levels) else (n_leaves - 1).bit_length()
 
 
 def _one_sided(mapping: OutputMap, examples: Examples, values: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -63,23 +63,13 @@ def polish_policy(
     The search also tries other discrete actions in constant leaves. Zeros stay zero, so the rules keep their form. If
     the environment has the method `action_masks()`, the policy plays with those masks.
 
-    Args:
-        policy: any `FrozenPolicy`, whether it was trained, distilled, cloned or written by hand.
-        env: a gymnasium environment, its id, a function that makes one, or a VecEnv. It must have the policy's spaces.
-        seed: the same seed gives the same result, unless `max_seconds` is reached.
-        effort: multiplies the steps that may be played: 1.4 million, or 2.4 million with discrete actions.
-        max_seconds: cuts the work short. By default it is 270, times any `effort` above 1. It may be `math.inf`.
-        max_episode_steps: an episode that has not ended by then is cut off, with a warning.
-        n_jobs: the number of processes that play, or -1 for one per core. `env` must then be an id or a function.
-        progress: whether to show a bar. By default there is one only on a terminal or in a notebook.
+    `policy` is any `FrozenPolicy`, whether it was trained, distilled, cloned or written by hand, and `env` must have
+    its spaces. The other arguments are those of `distill_policy`. As there, an exception has the best policy so far as
+    its `result`.
 
     Returns:
         A new policy, whose `report` has the returns before and after. Both are measured on episodes that the search
             did not use. Unless the new policy wins those by more than a standard error, you get `policy` itself back.
-
-    Raises:
-        BaseException: whatever stops the work, such as Ctrl-C or an error of the environment, has the best
-            `FrozenPolicy` so far as its `result`.
     """
     if not isinstance(policy, FrozenPolicy):
         raise ValueError(

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from scipy import stats
+from scipy.special import stdtrit
 
 from raddt_layer import FrozenTree
 
@@ -96,6 +96,6 @@ def report_of(policy: FrozenPolicy, returns: np.ndarray | None = None, **beside:
     """`returns` are those of fresh episodes, and `beside` has further fields."""
     if returns is not None:
         mean = float(returns.mean())
-        margin = standard_error(returns) * float(stats.t.ppf((1 + _CONFIDENCE) / 2, len(returns) - 1))
+        margin = standard_error(returns) * float(stdtrit(len(returns) - 1, (1 + _CONFIDENCE) / 2))
         beside |= {"n_episodes": len(returns), "mean_return": mean, "interval": (mean - margin, mean + margin)}
     return PolicyReport(policy.tree.n_leaves, count_weights(policy.tree), **beside)

@@ -70,7 +70,7 @@ class Teacher:
         return actions[0], memory
 
     def examples(self, episodes: list[Episode], own: Examples | None) -> Examples:
-        """Its answers in some states of these episodes. `own` are those in its own episodes, unless these are they."""
+        """Its answers in some states of these episodes. `own` are those where it drove itself, once there are any."""
         lengths = np.array([episode.length for episode in episodes])
         counts = np.minimum(lengths, _LONGEST_EPISODE * np.median(lengths))
         counts = np.ceil(counts * min(_MOST_STATES / counts.sum(), 1)).astype(int)

@@ -26,7 +26,7 @@ _LIMITS = ("max_leaf_nodes", "max_features_per_split", "max_features_per_leaf")
 
 
 class TreePolicyBase(BasePolicy):
-    """Comes before an SB3 policy among the bases of each tree policy.
+    """The options, optimiser and head of a tree policy. It comes before SB3's own policy among the bases.
 
     A tree has few parameters that must travel far, so they need larger steps than an MLP's. `_rates` are those of its
     splits, its leaves' constants and their slopes at α = 1, as multiples of the algorithm's. Each policy's were found

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from raddt_layer import FrozenTree, HardObliqueTree
 from raddt_layer.layer.actor import TreeHolder
+from raddt_layer.layer.module import blank_layer
 
 from .. import migrations
 
@@ -15,10 +16,10 @@ _CRITIC_SPREAD = (1, 5)
 
 
 class Head(TreeHolder):
-    """The tree of an algorithm that has its own noise, and `attach_rates` on its optimiser.
+    """Holds the tree of an SB3 policy, and keeps the statistics of its features.
 
-    So unlike a `TreeActor` it needs no gains: its values are the tree's own, and α alone sets the sharpness. SB3 shows
-    a policy no rollout, so it keeps a `sample` of its training batches to `observe`.
+    Unlike a `TreeActor` it stores no gains: `attach_rates` speeds the tree up in the optimiser, and α alone sets the
+    sharpness. SB3 shows a policy no rollout, so the head keeps a `sample` of its training batches to `observe`.
     """
 
     small: HardObliqueTree | None  # a tree within the policy's limits, which is the hard one while it is there
@@ -56,7 +57,7 @@ class Head(TreeHolder):
         return self.tree.soft_outputs(features)
 
     def observe(self, observations: Tensor) -> None:
-        """Only the hard tree stays the same, since each split keeps its unit norm."""
+        """Add them to the statistics. The hard tree stays the same; the soft one does not, as splits keep unit norm."""
         self.tree.update_statistics(observations, keep_tree=True)
         self._read_statistics()
 
@@ -76,18 +77,17 @@ class Head(TreeHolder):
         return self.tree if self.small is None else self.small
 
     def hold_small(self, tree: FrozenTree | None) -> None:
-        """Its values are scores of discrete options, or continuous actions in the environment's units."""
+        """Set `small`, from a tree that gives scores of discrete options, or actions in the environment's units."""
         for head in (self, *self.followers):  # SB3 pairs their parameters
             head.small = None if tree is None else HardObliqueTree.from_frozen(tree).to(self.mean).eval()
 
     def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *arguments: Any) -> None:
+        self.small = None
         if f"{prefix}small.leaf_bias" in state_dict:  # a tree that is not complete takes any stored shape
             leaves = "linear" if f"{prefix}small.leaf_weight" in state_dict else "constant"
             sizes = self.tree.in_features, self.tree.out_features
-            blank = HardObliqueTree(*sizes, shape=((0, 0), 0), leaves=leaves, normalize=False, device="meta")
-            self.small = blank.to_empty(device=self.mean.device).eval()
-        else:
-            self.small = None
+            options: dict[str, Any] = {"shape": ((0, 0), 0), "leaves": leaves, "normalize": False}
+            self.small = blank_layer(HardObliqueTree, self.mean.device, *sizes, **options).eval()
         super()._load_from_state_dict(state_dict, prefix, *arguments)
 
     def _note_batch(self, features: Tensor) -> None:

@@ -16,6 +16,8 @@ from stable_baselines3.sac import policies as sac
 from stable_baselines3.td3 import policies as td3
 from torch import Tensor, nn
 
+from raddt_layer.functional import blend
+
 from .base import TreePolicyBase, has_parameters
 from .head import Head
 from .tuned_head import NOISE, TunedHead
@@ -40,7 +42,7 @@ class TunedActor(BasePolicy):
         if self.training and torch.is_grad_enabled():  # once in each update of the actor
             self.head.ticks += 1
         log_shares, actions = self.head.branches(self.extract_features(obs, self.features_extractor))
-        return _blend(log_shares, _scaled(actions, self.action_space))
+        return blend(log_shares.exp(), _scaled(actions, self.action_space))
 
     def action_log_prob(self, obs: Any) -> tuple[Tensor, Tensor]:
         """For SAC and TQC. The log-probability is given as 0, which takes the entropy out of their objective.
@@ -68,8 +70,7 @@ class SACActor(sac.Actor):
 
     def __getstate__(self) -> dict[str, Any]:
         """Without the last batch's distribution, whose tensors are part of a graph and cannot be copied."""
-        n_actions = self.leaf_log_std.shape[1]
-        unused_distribution = type(self.action_dist)(n_actions)
+        unused_distribution = type(self.action_dist)(self.leaf_log_std.shape[1])
         return super().__getstate__() | {"action_dist": unused_distribution}
 
     def get_action_dist_params(self, obs: Any) -> tuple[Tensor, Tensor, dict[str, Tensor]]:
@@ -77,7 +78,7 @@ class SACActor(sac.Actor):
         in_use = self.head.tree.rows_in_use
         leaf_log_std = self.leaf_log_std if in_use is None else self.leaf_log_std[in_use.leaves]
         log_std = (log_shares.exp() @ leaf_log_std).clamp(sac.LOG_STD_MIN, sac.LOG_STD_MAX)
-        return _blend(log_shares, values), log_std, {}
+        return blend(log_shares.exp(), values), log_std, {}
 
     def forward(self, obs: Any, deterministic: bool = False) -> Tensor:
         return _hard_action(self, obs) if deterministic else super().forward(obs)
@@ -111,10 +112,6 @@ def _scaled(actions: Tensor, space: Any) -> Tensor:
     low, high = np.array([space.low.ravel(), space.high.ravel()], float)
     middle, half_range = actions.new_tensor(np.array([low + high, np.where(high > low, high - low, 2)]) / 2)
     return ((actions - middle) / half_range).clamp(-1, 1)
-
-
-def _blend(log_shares: Tensor, values: Tensor) -> Tensor:
-    return (log_shares.exp().unsqueeze(-1) * values).sum(dim=1)
 
 
 class PolicyWithCritics(TreePolicyBase):

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from raddt_layer import FrozenTree, HardObliqueTree, functional
+from raddt_layer import FrozenTree, HardObliqueTree, OutputMap, functional
 from raddt_layer.frozen.output_map import option_groups
 from raddt_layer.frozen.tree import without_output_map
 from raddt_layer.layer.leaves import Leaves
@@ -54,7 +54,7 @@ class TunedHead(Head):
 
     def __init__(self, init: FrozenTree, one_hot: Sequence[bool], warmup: int, ramp: int) -> None:
         assert init.output_map is not None
-        start = without_output_map(_decisive(init) if init.output_map.groups else init)
+        start = without_output_map(_decisive(init, init.output_map) if init.output_map.groups else init)
         super().__init__(_layer_of(start))
         self.init, self.mapping, self.warmup, self.ramp = start, init.output_map, warmup, ramp
         levels = init.feature_levels or [None] * init.n_features
@@ -183,14 +183,13 @@ def _only_where(learns: Tensor, weight: Tensor) -> Tensor:
     return torch.where(learns, weight, weight.detach())
 
 
-def _decisive(init: FrozenTree) -> FrozenTree:
+def _decisive(init: FrozenTree, mapping: OutputMap) -> FrozenTree:
     """A tree that ranks the discrete actions as `init` does, and whose values suit as logits.
 
     Only their order matters to `init`. As they are, they may make a policy that acts at random, or never tries another
     action.
     """
-    assert init.output_map is not None
-    groups = [group for group, _ in option_groups(init.output_map)]
+    groups = [group for group, _ in option_groups(mapping)]
     if init.leaf_weight is None:
         values = init.leaf_bias if init.leaf_bounds is None else init.leaf_bias.clip(*init.leaf_bounds)
         logits = [_logits_by_rank(values[:, group]) for group in groups]

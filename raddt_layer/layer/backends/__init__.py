@@ -27,7 +27,6 @@ from ..batch import Batch
 from ..leaves import Leaves
 from ..router import Router
 from . import frontier, kernel, operators, reference
-from .cutoff import cutoff
 
 NAMES = ("auto", "dense", "frontier")
 
@@ -76,8 +75,8 @@ def _has_few_live_leaves(batch: Batch, router: Router) -> bool:
     if router.shape.n_leaves < _MIN_PROBED_LEAVES:
         return False
     probed = Batch(batch.rows[:: math.ceil(len(batch.rows) / _PROBED_ROWS)], batch.statistics).standardized()
-    is_live = router.alpha * router.violations(probed.rows) <= cutoff(router.shape.n_leaves, float(router.alpha))
-    return float(is_live.float().mean()) < _FEW_LIVE
+    tau = frontier.cutoff(router.shape.n_leaves, float(router.alpha))
+    return float((router.alpha * router.violations(probed.rows) <= tau).float().mean()) < _FEW_LIVE
 
 
 class _Rates(NamedTuple):

@@ -1,9 +1,11 @@
 """The frontier backend: pruned Softmin in torch operations, for any device.
 
-The walk keeps a list of the pairs of a row and a node that still matter, so memory and time follow the live leaves and
-not rows × leaves.
+Like the kernel, it skips the leaves with α U > τ, the *cutoff*; docs/method.md bounds the error. The walk keeps a list
+of the pairs of a row and a node that still matter, so memory and time follow the live leaves and not rows × leaves.
 """
 
+import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,7 +15,10 @@ from ..batch import Batch
 from ..leaves import Leaves
 from ..router import Router
 from . import reference
-from .cutoff import blend_probabilities, cutoff
+from .reference import MAX_SPREAD
+
+_MAX_DROPPED_WEIGHT = 1e-5
+_USUAL_SPREAD = 20.0
 
 # How many weights are gathered at a time: what stays in a processor's cache, or enough to fill an accelerator.
 _CPU_CELLS = 2**17
@@ -43,6 +48,29 @@ def expected_loss(batch: Batch, router: Router, leaves: Leaves, y: Tensor, row_w
     row, share, outputs = live_leaves(batch.standardized().rows, router, leaves, tau)
     total = _sum_by_row(share * leaves.loss.tensor_value(outputs, y[row]), row, len(y)) @ row_weight
     return reference.nan_unless_finite(total, router, leaves)
+
+
+def cutoff(n_leaves: int, alpha: float) -> float:
+    """A τ at which all dropped leaves together hold less than 1e-5: the row's own leaf has weight 1.
+
+    A gradient's error is α times that of a weight, so τ is larger where that costs little: small trees, and large α.
+    """
+    return math.log(max(n_leaves, 256, 10 * alpha) / _MAX_DROPPED_WEIGHT)
+
+
+def blend_probabilities(blend: Callable[[float], Any], tau: float, spread: float | None) -> Any:
+    """A classifier's `blend(cutoff)`, an array or a tensor; or None if a probability is too small for float32.
+
+    A probability of e**-spread needs an error that is as much smaller, so τ grows by that. For constant leaves, their
+    logits give a bound on the `spread`. For linear ones it is None, and the result shows whether a guess was enough.
+    """
+    if spread is not None and spread <= MAX_SPREAD:
+        return blend(tau + spread)
+    for guess in (_USUAL_SPREAD, MAX_SPREAD):
+        probabilities = blend(tau + guess)
+        if probabilities.min() >= math.exp(-guess):
+            return probabilities
+    return None
 
 
 def live_leaves(x: Tensor, router: Router, leaves: Leaves, tau: float) -> tuple[Tensor, Tensor, Tensor]:

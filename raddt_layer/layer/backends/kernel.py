@@ -23,7 +23,7 @@ from ..batch import Batch, moments, only_rows
 from ..leaves import Leaves
 from ..router import Router
 from . import reference
-from .cutoff import blend_probabilities, cutoff
+from .frontier import blend_probabilities, cutoff
 
 Gradients = Callable[[np.ndarray], Sequence[np.ndarray]]  # from that of a result to those of a `_Call`'s tensors
 

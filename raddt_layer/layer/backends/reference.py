@@ -9,13 +9,12 @@ from torch.utils.checkpoint import checkpoint
 
 from ... import functional, losses
 from ...torch_state import is_on_host, is_ordinary, is_readable
-from ..batch import Batch, only_rows
+from ..batch import Batch, only_rows, widest_float
 from ..leaves import Leaves
-from ..precision import widest_float
 from ..router import Router
 from ..targets import CustomLoss, leaf_losses
-from .cutoff import MAX_SPREAD
 
+MAX_SPREAD = 50.0  # a blend of float32 probabilities underflows not far beyond e**-50
 MAX_LEAVES_AT_ONCE = 256  # a device pays for each operator, so it weighs up to so many leaves rather than walk down
 _CHUNK_CELLS = 2**24  # rows × leaves × outputs
 _NEGLIGIBLE_SHARE = 1e-30  # far below e**-MAX_SPREAD. Smaller ones are dropped, as denormal numbers are slow

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
-from torch.nn.functional import linear
 
+from ... import functional
 from ..backends.reference import MAX_LEAVES_AT_ONCE
 from ..router import Router
 
@@ -51,8 +51,7 @@ def search(rows: Tensor, router: Router, own_leaf: Tensor, k: int) -> tuple[Tens
 def _best_others(path: Path, margins_at: _Margins, count: int) -> tuple[Tensor, Tensor]:
     """The nodes of the best `count` leaves off the `path`, and their violations. It keeps so many nodes a level."""
     turn_offs, distances = _other_side(*path)
-    nodes = turn_offs[:, :1]
-    violations = distances[:, :1]
+    nodes, violations = turn_offs[:, :1], distances[:, :1]
     for level in range(1, path.splits.shape[1]):
         margins = margins_at(nodes)
         sides = (margins > 0).long()
@@ -88,6 +87,6 @@ def _other_side(splits: Tensor, sides: Tensor, margins: Tensor) -> tuple[Tensor,
 def _margins_of(rows: Tensor, weight: Tensor, threshold: Tensor, visits: int) -> _Margins:
     """The cheaper way to find margins, for so many `visits` by each row."""
     if threshold.shape[0] <= _COST_OF_FETCHING * visits:
-        table = linear(rows, weight, -threshold)
+        table = functional.margins(rows, weight, threshold)
         return lambda splits: table.gather(1, splits)
     return lambda splits: (weight[splits] * rows.unsqueeze(1)).sum(dim=-1) - threshold[splits]

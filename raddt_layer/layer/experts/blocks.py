@@ -11,9 +11,8 @@ from torch import Tensor, nn
 
 from ... import checks, migrations
 from ...torch_state import is_readable
-from ..batch import MAX_MAGNITUDE, only_rows
+from ..batch import MAX_MAGNITUDE, full_precision, only_rows
 from ..grouped import Groups
-from ..precision import full_precision
 from ..state import pretrained
 from ..targets import row_mask
 from ..tools.samples import Affine, rows_on_device
@@ -76,15 +75,12 @@ class TreeExperts(_Mixture):
 
     Maps (..., in_features) to (..., *the shape of an expert's output for a row*). A row that is not finite gives NaN.
     In `train()` the output is the same, but each row also runs its runner-up leaf, without gradient, so that the
-    splits learn which of the two serves it better.
+    splits learn which of the two serves it better. `alpha`, `device` and `dtype` are the router's.
 
     Args:
         in_features: the width of a row.
         experts: 2**depth modules that map (rows, in_features) to one shape, (rows, ...). They must take a batch of one
             row or none, as torch's own layers do, except BatchNorm.
-        alpha: the router's sharpness, as in `TreeRouter`. It needs no schedule.
-        device: that of the router's parameters, as in `nn.Linear`.
-        dtype: that of the router's parameters.
 
     Examples:
         >>> layer = TreeExperts(8, [nn.Linear(8, 3) for _ in range(4)])
@@ -129,16 +125,13 @@ class TreeFeedForward(_Mixture, pretrained.StartsItself):
     """In place of `Linear(width, hidden)`, `GELU`, `Linear(hidden, width)`: one such block in each leaf of a tree.
 
     It computes what `TreeExperts` would with those blocks, but holds their weights stacked, which is quicker. Maps
-    (..., width) to (..., width).
+    (..., width) to (..., width). `alpha` is the `TreeRouter`'s, and `device` and `dtype` are those of all parameters.
 
     Args:
         width: the width of a row, and of its output.
         hidden: the number of hidden units in each leaf.
         depth: the tree has 2**depth leaves.
         activation: a module that acts on each hidden unit alone, and that all leaves share. None is `nn.GELU()`.
-        alpha: the router's sharpness, as in `TreeRouter`. It needs no schedule.
-        device: that of the parameters, as in `nn.Linear`.
-        dtype: that of the parameters.
 
     Examples:
         >>> block = TreeFeedForward(32, 16, depth=3)

@@ -10,9 +10,8 @@ from ... import checks, functional, topology
 from ...ranks import SumOverRanks
 from ...torch_state import in_torch_func, is_on_host
 from .. import backends
-from ..batch import Batch, Standardizer, Statistics, only_rows
+from ..batch import Batch, Standardizer, Statistics, full_precision, only_rows
 from ..module import TreeModule
-from ..precision import full_precision
 from ..router import Router, norms
 from ..state import calls, parameters
 from ..targets import row_mask

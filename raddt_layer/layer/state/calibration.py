@@ -11,8 +11,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..batch import only_rows
-from ..precision import single
+from ..batch import only_rows, single
 
 _MEMORY = 2048  # a leaf's mean is over its part of about so many of the latest rows,
 _LEAST_MEMORY = 8  # and over at least so many of its own

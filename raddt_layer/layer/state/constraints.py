@@ -64,7 +64,10 @@ def take_from(layer: Any, state_dict: dict[str, Any], prefix: str) -> dict[str, 
         _check_features(layer, state_dict, prefix)
         if prefix + "split_children" in state_dict or layer.split_children is not None:
             n_splits = len(state_dict[prefix + "split_threshold"])
-            _check_shape(n_splits, state_dict.get(prefix + "split_children"), prefix)
+            try:
+                _check_shape(n_splits, state_dict.get(prefix + "split_children"))
+            except ValueError as error:
+                raise ValueError(f"{prefix}split_children: {error}") from None
     found = {}
     for name, size in sizes(layer, n_splits).items():
         _check_size(state_dict, prefix + name, size)
@@ -83,11 +86,18 @@ def _check_features(layer: Any, state_dict: dict[str, Any], prefix: str) -> None
             raise ValueError(f"{prefix}{mask}: this tree has {name}={features}, got a state that may use others")
 
 
-def _check_shape(n_splits: int, children: Tensor | None, prefix: str) -> None:
-    try:
-        topology.check_standard(n_splits, None if children is None else children.numpy(force=True))
-    except ValueError as error:
-        raise ValueError(f"{prefix}split_children: {error}") from None
+def _check_shape(n_splits: int, table: Tensor | None) -> None:
+    """Raise unless `table` is a tree of so many splits in the standard order. None stands for a complete one."""
+    if table is None:
+        if (n_splits + 1).bit_count() != 1:
+            raise ValueError(f"a tree of {n_splits} splits is not complete, so it needs this table, got none")
+        return
+    children = table.numpy(force=True)
+    if children.shape != (n_splits, 2):
+        raise ValueError(f"a tree of {n_splits} splits needs a table of shape {(n_splits, 2)}, got {children.shape}")
+    topology.check(children)
+    if (topology.renumber(children.astype("int64"))[0] != children).any():
+        raise ValueError("the splits must come level by level and the leaves from the left, got another order")
 
 
 def _resize(layer: nn.Module, n_splits: int, state_dict: dict[str, Any], prefix: str) -> None:

@@ -1,7 +1,7 @@
 """From a layer to the `FrozenTree` that predicts the same, and back."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,14 +9,12 @@ import torch
 from ... import checks, losses, topology
 from ...frozen.output_map import OutputMap
 from ...frozen.tree import FrozenTree, check_frozen
+from ..batch import widest_float
 from ..leaves import Leaves
-from ..module import TreeModule
-from ..precision import widest_float
+from ..module import Layer, TreeModule, blank_layer
 from ..router import Router
 from ..state import parameters
 from .samples import checked_rows, rows_on_device
-
-Layer = TypeVar("Layer", bound=TreeModule)
 
 _TIE_ROUNDINGS = 2  # enough for rows within four standard deviations, or for any row if the split has one feature
 
@@ -52,7 +50,9 @@ def from_frozen(make: Callable[..., Layer], frozen: FrozenTree, alpha: float, dt
     if loss is None or (loss.has_classes and frozen.leaf_bounds is not None):
         part = "output_map" if loss is None else "leaf_bounds"
         raise ValueError(f"a layer cannot reproduce the tree's {part}: to do without, pass frozen.replace({part}=None)")
-    tree = make(
+    tree = blank_layer(
+        make,
+        torch.get_default_device(),
         frozen.n_features,
         frozen.n_outputs,
         shape=topology.to_pairs(frozen.children),
@@ -60,9 +60,8 @@ def from_frozen(make: Callable[..., Layer], frozen: FrozenTree, alpha: float, dt
         task=loss.task,
         alpha=alpha,
         normalize=False if x is None else "manual",
-        device="meta",  # draws no random numbers
         dtype=dtype,
-    ).to_empty(device=torch.get_default_device())
+    )
     tree.input_clip = frozen.input_clip  # type: ignore[assignment]
     if x is not None:
         tree.update_statistics(rows_on_device(tree, x))

@@ -12,9 +12,9 @@ from torch.nn.functional import cross_entropy, normalize, one_hot
 
 from ... import checks, topology
 from ..leaves import KINDS, SHARED_SLOPE_SCALE
+from ..module import Layer, blank_layer
 from ..router import norms
 from ..state import calibration, parameters
-from .conversion import Layer
 from .samples import Affine, checked_rows, finite_array
 
 _MAX_ROWS = 2**15  # of more rows, so many are drawn. Every n-th could miss classes that come in turn
@@ -22,6 +22,7 @@ _USUAL_LEAD = 3.0  # to find what the head confuses, its logits are scaled so th
 _FEW_LEAVES = 16  # the default where each leaf holds a whole head
 _MAX_LOPSIDEDNESS = 4  # times the depth of a balanced tree
 _LEAF_ODDS = 20  # of a leaf's class. The doubt is to lie in the splits, and a short run hardly moves the leaves
+_FAINT = 1e-5  # of the largest spread of a feature, and of the largest sway that one has over the logits
 _STEPS = 200
 _BATCH = 512
 _RATE = 0.05
@@ -43,10 +44,16 @@ def from_linear(
         name = "max_leaf_nodes, with a constant leaf for each class," if is_constant else "max_leaf_nodes"
         n_leaves = checks.integer(name, max_leaf_nodes, n_classes if is_constant else 1)
 
+    # A pretrained encoder may have all but switched a feature off. Standardised, its noise would decide the splits.
+    spread = rows.std(dim=0)
+    sway = spread * head.weight.std(dim=0)
+    is_faint = (rows != rows[0]).any(dim=0) & (spread < _FAINT * spread.max()) & (sway < _FAINT * sway.max())
+
     def new_tree(shape: Any, leaves: str = "constant") -> Layer:
-        options = {"leaves": leaves, "task": "classification", "dtype": head.weight.dtype}
-        tree = make(n_features, n_classes, shape=shape, device="meta", **options)  # draws no random numbers
-        tree.to_empty(device=head.weight.device).update_statistics(rows)
+        options: dict[str, Any] = {"leaves": leaves, "task": "classification", "dtype": head.weight.dtype}
+        tree = blank_layer(make, head.weight.device, n_features, n_classes, shape=shape, **options)
+        tree.update_statistics(rows)
+        tree.split_mask = (~is_faint).repeat(tree.n_leaves - 1, 1) if is_faint.any() else None
         return tree
 
     shape = _hierarchy(head(rows)) if shape is None else shape
@@ -128,7 +135,8 @@ def _fit_splits(tree: Any, head: Affine, rows: Tensor, classes: np.ndarray, shar
     leaf_logits = math.log(_LEAF_ODDS * (len(head.bias) - 1)) * one_hot(torch.from_numpy(classes), len(head.bias))
     parameters.write(tree, split_weight=start[:, :-1], split_threshold=-start[:, -1], leaf_bias=leaf_logits)
     # On a dead feature any weight fits, and its tiny scale would make that weight huge.
-    tree.split_mask = (rows != rows[0]).any(dim=0).expand_as(tree.split_weight)
+    lasting_mask, varies = tree.split_mask, (rows != rows[0]).any(dim=0).expand_as(tree.split_weight)
+    tree.split_mask = varies if lasting_mask is None else varies & lasting_mask
 
     splits, root_of_width = (tree.split_weight, tree.split_threshold), tree.in_features**0.5
     optimizer = torch.optim.Adam([{"params": splits[0], "lr": _RATE / root_of_width}, {"params": splits[1]}], _RATE)
@@ -144,7 +152,7 @@ def _fit_splits(tree: Any, head: Affine, rows: Tensor, classes: np.ndarray, shar
         rates.step()
 
     parameters.clear_masked(tree)
-    tree.split_mask = None
+    tree.split_mask = lasting_mask
     # Only a direction counts, so the size says how fast an optimiser turns it. At a norm of 1 it would forget the fit.
     factor = root_of_width / norms(tree.split_weight)
     tree.split_weight.mul_(factor.unsqueeze(1))

@@ -15,7 +15,6 @@ from ...trees.leaf_fits import LeafFits, LeafModel, fit_toward_parents
 from ...trees.leaf_meaning import other_than_means
 from ...trees.problem import Problem
 from ...trees.splits import widen
-from ..grouped import own_leaf_values
 from ..state import parameters
 from ..targets import IGNORE_INDEX, CustomLoss, leaf_losses
 from ..tree import HardObliqueTree
@@ -108,10 +107,8 @@ def refit_leaves(
             "will learn them by heart: keep the trained leaves, or pass more rows or a shrinkage",
             stacklevel=3,
         )
-    if loss is None:
-        sample.assign_leaves(_fit_by_own_loss(sample, y, weight, shrinkage))
-    else:
-        sample.assign_leaves(_fit_by_descent(sample, loss, y, weight, shrinkage))
+    fit = _fit_by_own_loss if loss is None else partial(_fit_by_descent, loss)
+    sample.assign_leaves(fit(sample, y, weight, shrinkage))
 
 
 def _fit_by_own_loss(sample: Sample, y: np.ndarray, weight: np.ndarray, shrinkage: float) -> LeafFits:
@@ -127,24 +124,18 @@ def _fit_by_own_loss(sample: Sample, y: np.ndarray, weight: np.ndarray, shrinkag
         return fit_toward_parents(model, children, sums, shrinkage, allowed).take(slice(len(children), None))
 
     leaves = fit(shrinkage)
-    _check_meaning(sample, fit(0.0) if shrinkage else leaves, y, weight)  # any trained leaves would beat shrunk ones
+    _check_meaning(sample, problem, fit(0.0) if shrinkage else leaves)  # any trained leaves would beat shrunk ones
     if model.fits_by_sums:
         return leaves
     return problem.refined(leaves, sample.rows_by_node()[len(children) :], shrinkage, allowed)
 
 
-def _check_meaning(sample: Sample, means: LeafFits, y: np.ndarray, weight: np.ndarray) -> None:
+def _check_meaning(sample: Sample, problem: Problem, means: LeafFits) -> None:
     """Refuse to put means in the place of what another loss has fitted."""
-
-    def values(leaves: LeafFits) -> np.ndarray:
-        slopes = None if leaves.weight is None else torch.from_numpy(leaves.weight)
-        x, leaf, bias = map(torch.from_numpy, (sample.rows, sample.leaf, leaves.bias))
-        return own_leaf_values(x, leaf, bias, slopes).numpy()
-
-    has_classes = losses.for_task(sample.tree.task).has_classes
+    has_classes = problem.model.loss.has_classes
     if sample.tree.trained_with_custom_loss:
         cause = "this tree was trained with expected_loss(loss=...)"
-    elif not has_classes and (kind := other_than_means(values(sample.leaves()), values(means), y, sample.leaf, weight)):
+    elif not has_classes and (kind := other_than_means(problem, sample.leaf, sample.leaves(), means)):
         cause = f"this tree's outputs are {kind} of y"
     else:
         return
@@ -155,7 +146,7 @@ def _check_meaning(sample: Sample, means: LeafFits, y: np.ndarray, weight: np.nd
     )
 
 
-def _fit_by_descent(sample: Sample, loss: CustomLoss, y: np.ndarray, weight: np.ndarray, shrinkage: float) -> LeafFits:
+def _fit_by_descent(loss: CustomLoss, sample: Sample, y: np.ndarray, weight: np.ndarray, shrinkage: float) -> LeafFits:
     """Each leaf descends from its present fit. Its parent's rows join its own, with the weight of `shrinkage`."""
     if y.shape[:1] != weight.shape:
         raise ValueError(f"y must have a target for each of the {len(weight)} rows of x, got shape {y.shape}")

@@ -10,10 +10,9 @@ from ... import checks, topology
 from ...trees.column_statistics import moments
 from ...trees.leaf_fits import LeafFits
 from ...trees.splits import Splits
-from ..batch import Batch
+from ..batch import Batch, full_precision, single, widest_float
 from ..leaves import SHARED_BIAS_SCALE, SHARED_SLOPE_SCALE, Leaves
 from ..module import TreeModule
-from ..precision import full_precision, single, widest_float
 from ..router import Router
 from ..state import calibration, parameters
 
