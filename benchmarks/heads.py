@@ -18,7 +18,7 @@ from raddt_layer import AlphaScheduler, HardObliqueTree, parameter_groups, topol
 RATES = (3e-3, 1e-2, 3e-2)
 SEEDS = range(3)
 VALIDATION_SEED = 3  # each head's rate is chosen on the training rows of another split, of which a part is held out
-LINEAR_SHARES = (0.25, 0.5, 0.75)  # of the steps of `from_linear`, so many go to the linear head
+LINEAR_SHARES = (0.25, 0.5, 0.75, 1.0)  # of the steps of `from_linear`, so many go to the linear head
 SHOES = [5, 7, 9]
 IMAGE_EXAMPLE = runpy.run_path(str(ROOT / "examples/image_head.py"))
 
@@ -95,7 +95,8 @@ def from_linear(task, x, y, rate, share):
     encoder, head = linear(task._replace(steps=first_steps), x, y, rate)
     with torch.no_grad():
         tree = HardObliqueTree.from_linear(head, encoder(x))
-    return train(nn.Sequential(encoder, tree), x, y, task.steps - first_steps, rate)
+    model = nn.Sequential(encoder, tree)
+    return model if share == 1 else train(model, x, y, task.steps - first_steps, rate)
 
 
 def complete(task, x, y, rate):

@@ -78,6 +78,20 @@ def test_a_dead_feature_gets_no_weight(blobs):
     assert tree.freeze().split_weight.any(axis=0).tolist() == [True] * 6 + [False, True]
 
 
+@pytest.mark.parametrize("leaves", ["constant", "shared"])
+def test_a_feature_that_the_encoder_switched_off_stays_out_of_the_splits(blobs, leaves):
+    """One that is as small, but which the head amplifies, is only in other units."""
+    head, x, y = blobs
+    head, units = copy.deepcopy(head), torch.tensor([1e-7, 1, 1, 1, 1, 1, 1e-7, 1])
+    with torch.no_grad():
+        head.weight[:, 0] /= units[0]
+    tree = HardObliqueTree.from_linear(head, x * units, leaves)
+    F.cross_entropy(tree(x * units), y).backward()
+    torch.optim.Adam(tree.parameters(), lr=0.01).step()
+    assert tree.freeze().split_weight.any(axis=0).tolist() == [True] * 6 + [False, True]
+    assert accuracy(tree, x * units, y) > accuracy(head, x * units, y) - 0.03
+
+
 def test_a_taxonomy_is_kept(blobs):
     head, x, y = blobs
     tree = HardObliqueTree.from_linear(head, x, shape=((5, (1, 2)), ((0, 4), 3)))
