@@ -5,6 +5,7 @@ from .frozen.cells import read_columns
 from .frozen.column_finding import find_column
 from .frozen.columns import Column
 from .frozen.output_map import OutputMap
+from .frozen.questions import OutputRange
 from .frozen.tree import FrozenTree, unpickle_tree
 from .layer.actor import TreeActor
 from .layer.batch import Standardizer
@@ -48,6 +49,7 @@ __all__ = [
 
 migrations.name_for_pickles(
     __name__,
+    OutputRange,
     RecentRows,
     Standardizer,
     unpickle_tree,
