@@ -49,13 +49,6 @@ def instance(name: str, value: Any, kind: Any, accepted: str) -> Any:
     return value
 
 
-def refuse_without(missing: str, **dependent: Any) -> None:
-    """The arguments `dependent` mean nothing without another, which is `missing`."""
-    for name, value in dependent.items():
-        if value is not None:
-            raise ValueError(f"{name} needs {missing}, got None")
-
-
 def flag(name: str, value: Any) -> bool:
     """True or False. A file from MATLAB may hold 1 or 0, and None is False."""
     if value is None or (isinstance(value, numbers.Real | np.bool_) and value in (0, 1)):
@@ -79,6 +72,18 @@ def integer(name: str, value: Any, low: int, high: float = math.inf) -> int:
         accepted = f"of at least {low}" if high == math.inf else f"from {low} to {high:,}"
         raise ValueError(f"{name} must be an integer {accepted}, got {reprlib.repr(value)}")
     return int(value)
+
+
+def limit(name: str, value: Any) -> int | None:
+    """An integer of at least 1, or None for no limit."""
+    return None if value is None else integer(f"{name}, unless it is None,", value, 1)
+
+
+def n_jobs(value: Any) -> int:
+    """The threads or processes that the argument `n_jobs` asks for. None means one, and -1 one for each core."""
+    if value is None:
+        return 1
+    return (os.cpu_count() or 1) if value == -1 else integer("n_jobs, unless it is None or -1,", value, 1)
 
 
 def positive(name: str, value: Any, *, or_zero: bool = False, at_most: float = math.inf) -> float:
@@ -430,14 +435,3 @@ def states(x: Any, state_names: tuple[str, ...]) -> np.ndarray:
             f"got {array.dtype} of shape {array.shape}"
         )
     return array.astype(np.float64, copy=False)
-
-
-def returned_vector(name: str, value: Any, size: int) -> np.ndarray:
-    """(size,): a copy of what the user's function `name` returned, since it may fill the same array in every call.
-
-    None, which says that it failed, becomes NaN.
-    """
-    array = np.full(size, np.nan) if value is None else np.asarray(value, np.float64).flatten()
-    if array.size != size:
-        raise ValueError(f"{name} must return {size} numbers, as many as its bounds have, got {reprlib.repr(value)}")
-    return array

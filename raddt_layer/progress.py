@@ -1,11 +1,15 @@
-"""A progress bar that cannot harm the work it shows: it has no lock and no thread, and ignores a broken stderr."""
+"""What long work shows its user: a progress bar, and the best result so far if it is stopped.
+
+The bar cannot harm the work: it has no lock and no thread, and ignores a broken stderr.
+"""
 
 import math
 import os
 import shutil
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, Self
 
 from . import checks
@@ -66,6 +70,18 @@ class Progress:
         line = line[: shutil.get_terminal_size().columns - 1]  # a wrapped line cannot be drawn over
         self._width = max(self._width, len(line))
         _write(f"\r{line.ljust(self._width)}")
+
+
+@contextmanager
+def keeping(what: str, best: Callable[[], object]) -> Iterator[None]:
+    """Any exception, such as a simulator's or Ctrl-C, leaves with the best `what` so far as its `result`."""
+    try:
+        yield
+    except BaseException as error:
+        vars(error)["result"] = result = best()
+        if result is not None:
+            error.add_note(f"The best {what} so far is this exception's attribute `result`.")
+        raise
 
 
 def _is_watched() -> bool:

@@ -61,6 +61,13 @@ def levels(children: np.ndarray, root: int = 0) -> list[np.ndarray]:
     return found
 
 
+def leaf_depths(children: np.ndarray) -> np.ndarray:
+    depths = np.zeros(2 * len(children) + 1, np.int64)
+    for depth, splits in enumerate(levels(children), start=1):
+        depths[children[splits]] = depth
+    return depths[len(children) :]
+
+
 def parents(children: np.ndarray) -> np.ndarray:
     """Each node's parent; -1 for the root."""
     parent = np.full(2 * len(children) + 1, -1)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils import parametrize
 
-from raddt_layer import HardObliqueTree
+from raddt_layer import HardObliqueTree, topology
 from raddt_layer.storage import JsonObject
 
 from .loop.design import LoopDesign
@@ -77,11 +77,6 @@ def report_state(state: dict[str, Any]) -> dict[str, Any]:
     return {"scenarios": {}} | state
 
 
-def loop_state(state: dict[str, Any]) -> dict[str, Any]:
-    """The attributes of a pickled `BatchLoop`. Up to 0.2.0 a loop never took over a plant at rest."""
-    return {"_is_taking_over": False} | state
-
-
 def add_value_units(state_dict: dict[str, Any], prefix: str, n_values: int) -> None:
     """Up to 0.2.0, the layers of a `TrainableController` gave their values in the problem's own units."""
     stored = state_dict.get(f"{prefix}trees.0.split_threshold")
@@ -109,10 +104,7 @@ def pad_as_stored(layer: HardObliqueTree, state_dict: dict[str, Any], prefix: st
     if f"{prefix}parametrizations.leaf_bias.original" not in state_dict:
         return
     if not parametrize.is_parametrized(layer):
-        depths = np.zeros(2 * layer.n_leaves - 1, np.int64)
-        for split, children in enumerate(layer.nodes.children):
-            depths[children] = depths[split] + 1
-        source = np.arange(layer.n_leaves).repeat(2 ** (layer.depth - depths[layer.n_leaves - 1 :]))
+        source = np.arange(layer.n_leaves).repeat(2 ** (layer.depth - topology.leaf_depths(layer.nodes.children)))
         for name in ("leaf_bias", "leaf_weight"):
             parametrize.register_parametrization(layer, name, _Copies(source), unsafe=True)
     copies: Any = layer.get_submodule("parametrizations.leaf_bias.0")

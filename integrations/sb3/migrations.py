@@ -12,6 +12,7 @@ import numpy as np
 import torch
 
 from raddt_layer import FrozenTree, HardObliqueTree, storage
+from raddt_layer.frozen.regions import statistics_of
 from raddt_layer.layer.state import constraints
 from raddt_layer.layer.tools.conversion import tie_margin
 
@@ -122,8 +123,7 @@ def padded_tree(init: FrozenTree | None, state_dict: dict[str, Any], prefix: str
     """
     if init is None or f"{prefix}tree.leaf_bias" not in state_dict or f"{prefix}ticks" in state_dict:
         return None
-    center = np.zeros(init.n_features) if init.feature_center is None else init.feature_center
-    scale = 1 if init.feature_scale is None else init.feature_scale
+    center, scale = statistics_of(init)
     rows = np.tile([center - scale, center + scale], (_PADDED_PAIRS, 1))  # they have that mean and that spread
     bare = init.replace(output_map=None, output_names=None, input_clip=None, leaf_bounds=None)
     return HardObliqueTree.from_frozen(bare, x=rows)  # loading gives it the stored, padded shape

@@ -6,7 +6,7 @@ import numpy as np
 
 from .. import checks
 from ..frozen.columns import Column, feature_ranges, table_of, warn_user
-from ..frozen.regions import open_box
+from ..frozen.regions import open_box, statistics_of
 from ..frozen.spellings import places_by_text
 from ..frozen.tree import FrozenTree
 from .names import kind_of, level_text
@@ -119,9 +119,9 @@ def warn_if_masked(tree: FrozenTree, export: str) -> None:
 
 def typical(tree: FrozenTree) -> tuple[np.ndarray, np.ndarray]:
     """Each feature's centre and spread. If the tree does not say: the point nearest to its top splits, and 1."""
-    scale = np.ones(tree.n_features) if tree.feature_scale is None else tree.feature_scale
+    center, scale = statistics_of(tree)
     if tree.feature_center is not None:
-        return tree.feature_center, scale
+        return center, scale
     planes = np.flatnonzero(tree.split_weight[:_MAX_SPLITS_FOR_CENTER].any(axis=1))
     size = np.abs(tree.split_weight[planes]).max(axis=1)
     return np.linalg.lstsq(tree.split_weight[planes] / size[:, None], tree.split_threshold[planes] / size)[0], scale

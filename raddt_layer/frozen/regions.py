@@ -36,9 +36,10 @@ def bounds_of(tree: Tree) -> np.ndarray:
     return checks.numbers_in("feature_bounds", bounds, missing=np.inf)
 
 
-def center_of(tree: Tree) -> np.ndarray:
-    """(features,) a typical point within the clip."""
-    return (np.zeros(tree.n_features) if tree.feature_center is None else tree.feature_center).clip(*clip_of(tree))
+def statistics_of(tree: Tree) -> tuple[np.ndarray, np.ndarray]:
+    """Its `feature_center` and `feature_scale`; 0 and 1 where it does not say."""
+    center = np.zeros(tree.n_features) if tree.feature_center is None else tree.feature_center
+    return center, np.ones(tree.n_features) if tree.feature_scale is None else tree.feature_scale
 
 
 def node_regions(tree: Tree, box: np.ndarray | None = None) -> list[Polytope]:
@@ -54,8 +55,7 @@ def node_regions(tree: Tree, box: np.ndarray | None = None) -> list[Polytope]:
 def reachable_nodes(tree: Tree, box: np.ndarray | None = None) -> np.ndarray:
     """(nodes,) which may be reached from `box` (2, features). Any feature may take fractions, a level too."""
     regions = node_regions(tree, box)
-    space = Space(split_functions(tree), regions[0].box, clip_of(tree), center_of(tree))
-    return np.array(space.may_hold(regions))
+    return np.array(_space(tree, regions[0].box).may_hold(regions))
 
 
 def needed_conditions(tree: Tree, box: np.ndarray | None = None) -> list[np.ndarray]:
@@ -64,7 +64,7 @@ def needed_conditions(tree: Tree, box: np.ndarray | None = None) -> list[np.ndar
     One is needless if no point breaks it while keeping the rest. They go one at a time, since two may imply each other.
     """
     regions = node_regions(tree, box)[len(tree.left) :]
-    space = Space(split_functions(tree), regions[0].box, clip_of(tree), center_of(tree))
+    space = _space(tree, regions[0].box)
     needed = [np.ones(len(region.rows), bool) for region in regions]
     for level in range(tree.depth):
         leaves = [leaf for leaf, kept in enumerate(needed) if level < len(kept)]
@@ -77,3 +77,12 @@ def needed_conditions(tree: Tree, box: np.ndarray | None = None) -> list[np.ndar
         for leaf, may_break in zip(leaves, space.may_hold(breaches), strict=True):
             needed[leaf][level] = may_break
     return needed
+
+
+def span(weight: np.ndarray, box: np.ndarray) -> np.ndarray:
+    """(2, rows): the least and the most of `weight @ x` for x in a box (2, features), which may be open."""
+    return np.sort(weight * np.where(weight == 0, 0, box[:, None]), axis=0).sum(axis=-1)
+
+
+def _space(tree: Tree, box: np.ndarray) -> Space:
+    return Space(split_functions(tree), box, clip_of(tree), statistics_of(tree)[0].clip(*clip_of(tree)))

@@ -13,7 +13,7 @@ import numpy as np
 
 from .columns import feature_ranges
 from .polytopes import Polytope, Space
-from .regions import Tree, center_of, clip_of, leaf_functions, split_functions
+from .regions import Tree, clip_of, leaf_functions, split_functions, statistics_of
 
 _MOST_CELLS_A_ROUND = 64
 _FRACTION = 1e-9  # a number nearer than this to a whole one is whole
@@ -48,10 +48,11 @@ class Search:
     """
 
     def __init__(self, tree: Tree, box: np.ndarray, origin: np.ndarray | None = None) -> None:
-        clip, center = clip_of(tree), center_of(tree)
+        clip, (center, scale) = clip_of(tree), statistics_of(tree)
+        center = center.clip(*clip)
         most, self._one_hot, self._gaps = _discrete_parts(tree)
         self._whole = most < np.inf
-        self._distance_cost = 1 / (np.ones(tree.n_features) if tree.feature_scale is None else tree.feature_scale)
+        self._distance_cost = 1 / scale
 
         box = np.where(self._whole, [np.ceil(box[0]).clip(min=0), np.minimum(np.floor(box[1]), most)], box) + 0.0
         self.boxes = [part for part in map(self._consistent, _along_clip(box, clip, self._whole)) if part is not None]

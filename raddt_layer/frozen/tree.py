@@ -16,6 +16,7 @@ from .cells import is_row
 from .columns import Column, names_and_levels, raw_cells, renamed, rescaled
 from .fields import SPLIT_FIELDS, Levels, Values
 from .output_map import OutputMap, count_outputs
+from .regions import statistics_of
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -391,6 +392,26 @@ def without_output_map(tree: FrozenTree) -> FrozenTree:
     return tree.replace(output_map=None, output_names=None, class_names=None)
 
 
+def with_scaled_values(tree: FrozenTree, factor: Any, shift: Any = None) -> FrozenTree:
+    """The tree whose leaves give `shift + factor * values`. Both broadcast against (leaves, values)."""
+
+    def scaled(values: np.ndarray) -> np.ndarray:
+        return factor * values if shift is None else shift + factor * values
+
+    return tree.replace(
+        leaf_bias=scaled(tree.leaf_bias),
+        leaf_weight=None if tree.leaf_weight is None else np.expand_dims(factor, -1) * tree.leaf_weight,
+        leaf_bounds=None if tree.leaf_bounds is None else scaled(tree.leaf_bounds),
+    )
+
+
+def with_shares(tree: FrozenTree, rows: np.ndarray, *, prune: bool = False) -> FrozenTree:
+    """With each leaf's share of the rows (rows, features), and with `prune` only the leaves that they reach."""
+    shares = np.bincount(tree.leaf_index(rows), minlength=tree.n_leaves) / len(rows)
+    tree = tree.replace(leaf_share=shares)
+    return tree.prune(np.flatnonzero(shares == 0)) if prune else tree
+
+
 def constant_outputs(tree: FrozenTree) -> np.ndarray:
     """(leaves, outputs) what each leaf predicts, if it is constant."""
     with np.errstate(over="ignore"):  # a linear leaf's bias alone can be a huge exponent
@@ -408,8 +429,7 @@ def binary_features(tree: FrozenTree) -> np.ndarray:
     """(features,) which hold just 0 and 1, as the statistics show: with the mean m, the variance is m (1 - m)."""
     if tree.feature_center is None:
         return np.zeros(tree.n_features, bool)
-    mean = tree.feature_center.clip(0, 1)
-    scale = 1 if tree.feature_scale is None else tree.feature_scale.clip(max=1)
+    mean, scale = np.clip(statistics_of(tree), 0, 1)
     return np.isclose(scale**2, mean * (1 - mean), rtol=1e-9, atol=0)
 
 

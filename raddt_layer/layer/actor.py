@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from .. import checks
 from ..frozen.output_map import OutputMap
-from ..frozen.tree import FrozenTree
+from ..frozen.tree import FrozenTree, with_scaled_values
 from .leaves import Leaves
 from .mixture import LeafMixture
 from .router import Router, norms
@@ -166,12 +166,8 @@ class TreeActor(TreeHolder):
 
     def freeze(self) -> FrozenTree:
         """The hard tree, from a raw observation to the action: the number of each choice, or the Gaussian's mean."""
-        tree, gain = self.tree.freeze(), float(self._leaf_gain())
-        return tree.replace(
-            leaf_bias=gain * tree.leaf_bias,
-            leaf_weight=None if tree.leaf_weight is None else gain * tree.leaf_weight,
-            output_map=OutputMap("argmax", groups=self.groups) if self.groups else None,
-        )
+        tree = with_scaled_values(self.tree.freeze(), float(self._leaf_gain()))
+        return tree.replace(output_map=OutputMap("argmax", groups=self.groups) if self.groups else None)
 
     def branches(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """For (rows, features): log S (rows, leaves), and the leaves' values (rows or 1, leaves, values)."""

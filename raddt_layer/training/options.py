@@ -1,6 +1,5 @@
 """The arguments of `fit_tree` that decide the tree, and the checks that only it needs."""
 
-import os
 import reprlib
 from collections.abc import Iterable, Sequence
 from itertools import islice
@@ -77,10 +76,6 @@ def depth(value: Any, regularize: bool) -> int | None:
     raise ValueError(f"depth must be an integer, or 'auto' with regularize=True, got {value!r}")
 
 
-def limit(name: str, value: Any) -> int | None:
-    return None if value is None else checks.integer(f"{name}, unless it is None,", value, 1)
-
-
 def alphas(given: Any) -> list[float] | None:
     if given is None:
         return None
@@ -95,9 +90,4 @@ def alphas(given: Any) -> list[float] | None:
 
 
 def n_threads(n_jobs: Any) -> int:
-    if n_jobs is None:
-        return 1
-    n_cores = os.cpu_count() or 1
-    if n_jobs == -1:
-        return n_cores
-    return min(checks.integer("n_jobs, unless it is None or -1,", n_jobs, 1), _MAX_THREADS_PER_CORE * n_cores)
+    return min(checks.n_jobs(n_jobs), _MAX_THREADS_PER_CORE * checks.n_jobs(-1))

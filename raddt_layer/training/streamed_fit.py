@@ -16,6 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from .. import topology
 from ..kernels.fitting.sums import leaf_sums
 from ..trees.leaf_fits import TINY, LeafFits, LeafModel, center_sums
 from ..trees.problem import Problem, ScaledTree
@@ -246,7 +247,7 @@ class StreamedFit:
         mix = np.eye(n_outputs) if n_outputs <= _MAX_TARGETS else self.shared_rng.normal(size=(n_outputs, _MAX_TARGETS))
         noise_size = _MUCH_NOISE if self.options.linear or depth <= JOINT_LEVELS else _LITTLE_NOISE
         for _ in range(depth):
-            shallow = np.flatnonzero(splits.leaf_depths() < depth)
+            shallow = np.flatnonzero(topology.leaf_depths(splits.children) < depth)
             if len(shallow) == 0:
                 break
             sample = self.stream.sample(max(_SAMPLE_ROWS_PER_LEAF * splits.n_leaves, _MIN_SAMPLE_ROWS), self.own_rng)

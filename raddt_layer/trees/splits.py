@@ -36,12 +36,6 @@ class Splits(NamedTuple):
     def depth(self) -> int:
         return len(topology.levels(self.children))
 
-    def leaf_depths(self) -> np.ndarray:
-        depths = np.zeros(self.n_splits + self.n_leaves, np.int64)
-        for depth, level in enumerate(topology.levels(self.children), start=1):
-            depths[self.children[level]] = depth
-        return depths[self.n_splits :]
-
     def route(self, x: np.ndarray) -> np.ndarray:
         """(rows,): the leaf that each row reaches."""
         from ..kernels import hard

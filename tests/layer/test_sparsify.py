@@ -255,7 +255,7 @@ def test_the_sample_of_rows_is_bounded_private_and_free_of_padding():
 @pytest.mark.parametrize("name", ["max_features_per_split", "max_features_per_leaf"])
 @pytest.mark.parametrize("limit", [0, -1, 1.5, True])
 def test_a_bad_limit_is_named(name, limit):
-    with pytest.raises(ValueError, match=f"{name} must be an integer of at least 1, got {limit}"):
+    with pytest.raises(ValueError, match=f"{name}, unless it is None, must be an integer of at least 1, got {limit}"):
         sparsify(new_tree(), **{name: limit})
 
 

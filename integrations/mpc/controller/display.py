@@ -88,7 +88,7 @@ def regions(law: Law, states: Sequence[int | str], input: int | str, at: Any, ax
     by_name = names.index(input) if input in names else checks.whole(input)
     j = checks.integer("input, unless it is an input's name,", by_name, 0, len(names) - 1)
     point = center_of(law.safeguards.domain) if at is None else checks.vector("at", at, len(law.state_names))
-    shown = _state_indices(states, law.state_names)
+    shown = canvas.two_of("states", states, law.state_names)
     limits = law.safeguards.domain.T[shown]
     grid = np.meshgrid(*(np.linspace(low, high, _PIXELS) for low, high in limits))
     x = np.tile(point, (_PIXELS, _PIXELS, 1))
@@ -113,10 +113,3 @@ def regions(law: Law, states: Sequence[int | str], input: int | str, at: Any, ax
             outline = ax.contour(*grid, radius, levels=[1], colors="white", linewidths=2)
             ax.legend(outline.legend_elements()[0], ["LQR guard"], facecolor="0.75", loc="upper right")
     return ax
-
-
-def _state_indices(states: Sequence[int | str], names: tuple[str, ...]) -> list[int]:
-    pair: list[Any] = [names.index(state) if state in names else state for state in states]
-    if len(pair) != 2 or pair[0] == pair[1] or not all(index in range(len(names)) for index in pair):
-        raise ValueError(f"states must be two different indices or names from {list(names)}, got {states!r}")
-    return pair

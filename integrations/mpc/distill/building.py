@@ -12,6 +12,8 @@ import torch
 from raddt_layer import FrozenTree, fit_tree
 from raddt_layer.export.c.writer import nbytes
 from raddt_layer.frozen.regions import leaf_functions
+from raddt_layer.frozen.tree import with_scaled_values
+from raddt_layer.trees.splits import Splits
 
 from ..controller import loop_tables
 from ..controller.controller import PiecewiseAffineController
@@ -110,11 +112,7 @@ class Builder:
             trees = [self._clipped_tree(examples.take(slice(_MAX_ROWS)), size) for size in sizes]
         else:
             trees = exact_pieces.trees(examples, labels.law[:, j] * np.append(half_width, 1) / input_range, sizes)
-        trees = [tree.fold_input_scaling(center, half_width) for tree in trees]
-        return [
-            tree.replace(leaf_bias=tree.leaf_bias * input_range, leaf_weight=tree.leaf_weight * input_range)
-            for tree in trees
-        ]
+        return [with_scaled_values(tree.fold_input_scaling(center, half_width), input_range) for tree in trees]
 
     def _clipped_tree(self, examples: Examples, size: int) -> FrozenTree:
         """`fit_tree` knows nothing of clipping, and a label at a limit only says that the law is beyond that limit.
@@ -170,9 +168,8 @@ class Builder:
 
 def _with_leaf_split(tree: FrozenTree, leaf: int, normal: np.ndarray, threshold: float) -> FrozenTree:
     """Both sides of the new split are copies of the `leaf`."""
-    n_splits = len(tree.children)  # the new split's number, so each leaf's rises by one. The copy comes last
-    children = np.where(tree.children == n_splits + leaf, n_splits, tree.children + (tree.children >= n_splits))
-    left, right = np.vstack([children, [n_splits + 1 + leaf, 2 * n_splits + 2]]).T
-    planes = np.vstack([tree.split_weight, normal]), np.append(tree.split_threshold, threshold)
-    leaves = leaf_functions(tree)[[*range(tree.n_leaves), leaf]]
-    return FrozenTree.from_nodes(left, right, *planes, leaves[..., -1], leaves[..., :-1])
+    splits = Splits(tree.children, tree.split_weight, tree.split_threshold)
+    children, weight, thresholds = splits.cut(np.arange(tree.n_leaves) == leaf, normal[None], np.array([threshold]))
+    leaves = leaf_functions(tree)[sorted([*range(tree.n_leaves), leaf])]
+    left, right = children.T
+    return FrozenTree.from_nodes(left, right, weight, thresholds, leaves[..., -1], leaves[..., :-1])

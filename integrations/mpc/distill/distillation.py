@@ -14,7 +14,7 @@ from itertools import product
 import numpy as np
 
 from raddt_layer import checks
-from raddt_layer.progress import Progress
+from raddt_layer.progress import Progress, keeping
 
 from ..controller.controller import PiecewiseAffineController, law_of
 from ..controller.safeguards import Safeguards
@@ -128,7 +128,7 @@ def distill_mpc(
             controller so far as its `result`, or None before the first. It has no report yet: see `check_controller`.
     """
     best: PiecewiseAffineController | None = None
-    try:
+    with keeping("controller", lambda: best):
         formulation = formulation_of(problem)
         tolerance = Tolerance.checked(max_excess_cost, max_violating, max_overshoot)
         budget = formulation.budget.scaled(effort)
@@ -156,9 +156,6 @@ def distill_mpc(
             best = distiller.with_own_domain(best)
             fresh_trial = StartTrial(formulation, guard, budget, rng)  # the winner was chosen on the other's states
             report = make_report(best, problem, fresh_trial, tolerance, obstacle=design.obstacle)
-    except BaseException as error:
-        vars(error)["result"] = best
-        raise
     if not report.meets_tolerance:
         warnings.warn(f"The controller {headline(report.misses)}", UserWarning, stacklevel=2)
     return Distillation(best, report)

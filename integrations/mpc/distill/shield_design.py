@@ -6,6 +6,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from raddt_layer.frozen.regions import span
+
 from ..controller.safeguards import Safeguards, round_inward, round_to_float32
 from ..controller.shield import Shield, guard_within
 from ..polytopes import PolytopeError, TooLarge
@@ -156,18 +158,12 @@ def _rows_by_step(model: Model, steps: int) -> Iterator[tuple[int, np.ndarray, n
     by_changes = bounds  # or if each differs from the one before by anything within its rate limits
     on_held_input = on_input
     for ahead in range(1, steps):
-        by_inputs = by_inputs - _range(on_input, model.u_bounds)[::-1]
+        by_inputs = by_inputs - span(on_input, model.u_bounds)[::-1]
         if model.du_bounds is not None:
-            by_changes = by_changes - _range(on_held_input, model.du_bounds)[::-1]
+            by_changes = by_changes - span(on_held_input, model.du_bounds)[::-1]
         on_input = on_states @ model.B
         on_states = on_states @ model.A
         on_held_input = on_held_input + on_input
         yield ahead, np.hstack([on_states, on_input]), by_inputs
         if model.du_bounds is not None:
             yield ahead, np.hstack([on_states, on_held_input]), by_changes
-
-
-def _range(matrix: np.ndarray, box: np.ndarray) -> np.ndarray:
-    """(2, rows): the lowest and highest matrix @ u for u in the box, which may be infinite."""
-    ends = matrix * np.where(matrix == 0, 0, box[:, None])
-    return np.stack([ends.min(axis=0).sum(axis=1), ends.max(axis=0).sum(axis=1)])

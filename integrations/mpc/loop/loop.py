@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from .. import migrations
 from .design import LoopDesign, nearest
 
 # The statuses, which are those of the C.
@@ -38,6 +37,8 @@ class BatchLoop:
         at_rest: whether the plant rests under `u0`, at the first step's readings and measured disturbances. An
             offset-free loop then starts with the estimate that explains this, and otherwise with no disturbance.
     """
+
+    _is_taking_over = False  # also for a pickle that lacks it
 
     def __init__(
         self,
@@ -100,9 +101,6 @@ class BatchLoop:
             prediction = design.estimator.predict(estimate, self._measured, self._input)
             self._prediction[usable] = prediction[usable].clip(-LARGEST_SIGNAL, LARGEST_SIGNAL)
         return absolute
-
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(migrations.loop_state(state))
 
     def _allowed(self, u: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """The allowed inputs nearest to the deviations (runs, inputs): as deviations, and absolute."""

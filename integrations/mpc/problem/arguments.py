@@ -23,7 +23,8 @@ class Arguments(dict[str, Any]):
 
     def refuse_without(self, missing: str, *names: str) -> None:
         """These arguments mean nothing without another, which is `missing`."""
-        checks.refuse_without(missing, **{name: self[name] for name in names})
+        for name in filter(self.has, names):
+            raise ValueError(f"{name} needs {missing}, got None")
 
     def matrix(self, name: str, rows: int | None, columns: int | None) -> np.ndarray:
         return checks.matrix(name, self[name], rows, columns)

@@ -4,7 +4,6 @@ A `Problem` is the user's object, and holds what was stated. Its `Formulation` h
 """
 
 import math
-import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -102,7 +101,7 @@ class Formulation(ABC):
 
     def with_solves(self, max_solves: Any = None, n_jobs: Any = None, effort: float = 1.0) -> "Formulation":
         """The formulation for one distillation or check, given the user's arguments of these names."""
-        n_processes(n_jobs)
+        checks.n_jobs(n_jobs)
         if max_solves is not None:
             raise ValueError(
                 f"max_solves must be None for a LinearMPC, got {max_solves!r}: its solves take microseconds, and its "
@@ -295,13 +294,6 @@ def formulation_of(problem: Any) -> Formulation:
     formulation = problem._formulation
     formulation.check_distillable()
     return formulation
-
-
-def n_processes(n_jobs: Any) -> int:
-    """For the user's argument `n_jobs`, where None means one, and -1 one for each core."""
-    if n_jobs is None:
-        return 1
-    return (os.cpu_count() or 1) if n_jobs == -1 else checks.integer("n_jobs, unless it is None or -1,", n_jobs, 1)
 
 
 def plant_of(problem: Problem) -> Plant | None:

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from raddt_layer import checks
-
 from ..problem.formulation import Formulation, Problem, plant_of
+from ..problem.law.functions import returned
 from ..problem.model import Constraints
 from ..problem.plant import Plant
 
@@ -110,6 +109,6 @@ def _called_dynamics(function: Any, model: Plant) -> Dynamics:
 
     def step(*signals: np.ndarray) -> np.ndarray:
         rows = zip(*(signal.copy() for signal in signals if signal.shape[1]), strict=True)
-        return np.array([checks.returned_vector("plant", function(*row), len(model.A)) for row in rows])
+        return np.array([returned("plant", function(*row), len(model.A)) for row in rows])
 
     return step

@@ -7,12 +7,13 @@ import numpy as np
 from gymnasium.spaces import Box
 
 from raddt_layer import checks
+from raddt_layer.progress import keeping
 
 from .. import spaces
 from ..frozen.names import ActionNames, FeatureNames, check_order_is_known
 from ..frozen.policy import FrozenPolicy
 from .imitation import Examples, Imitator, Limits
-from .report import keeping, report_of
+from .report import report_of
 
 _FITS_WITH_BOUNDS = 6  # each learns from the one before how far past a bound to aim
 _STRETCHES = 25  # into which the log is cut, since the next step is nearly a copy of this one
@@ -57,7 +58,7 @@ def clone_policy(
             takes a second fit. Its return is not measured.
     """
     policy = None
-    with keeping(lambda: policy):
+    with keeping("policy", lambda: policy):
         effort = checks.positive("effort", effort)
         check_order_is_known(observation_space, feature_names)
         features = _logged_features(observations, observation_space)
@@ -68,7 +69,6 @@ def clone_policy(
             )
         limits = Limits(depth, leaves, max_leaf_nodes, max_features_per_split, max_features_per_leaf)
         names = checks.column_names(observations) if feature_names is None else feature_names
-        n_jobs = 1 if n_jobs is None else n_jobs
         imitator = Imitator(observation_space, action_space, limits, names, action_names, n_jobs)
         examples = Examples(features, taken, np.ones(len(taken)))
         rng = checks.generator(seed)

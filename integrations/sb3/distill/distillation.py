@@ -9,7 +9,7 @@ import numpy as np
 from stable_baselines3.common.vec_env import VecNormalize
 
 from raddt_layer import checks
-from raddt_layer.progress import Progress
+from raddt_layer.progress import Progress, keeping
 
 from ..frozen.arena import MAX_EPISODE_STEPS, Arena, observations_of, total_rewards
 from ..frozen.names import ActionNames, FeatureNames, action_names_of, check_order_is_known
@@ -17,7 +17,7 @@ from ..frozen.policy import FrozenPolicy, tree_for, with_tree
 from .budget import Budget, standard_error
 from .imitation import Examples, Imitator, Limits
 from .polishing import search
-from .report import JUDGED_EPISODES, JUDGING_SHARE, count_weights, finished, keeping, report_of, survey
+from .report import JUDGED_EPISODES, JUDGING_SHARE, count_weights, finished, report_of, survey
 from .teachers import Teacher
 
 # At an effort of 1. They grow with its root, and so does the length of each. The search can change less about a tree
@@ -128,7 +128,7 @@ def distill_policy(
             best `FrozenPolicy` so far as its `result`, or None before the first.
     """
     job = None
-    with keeping(lambda: job and job.best):
+    with keeping("policy", lambda: job and job.best):
         checks.choice("polish", polish, (True, False, None))
         rounds = None if rounds is None else checks.integer("rounds", rounds, 1)
         n_episodes = None if n_episodes is None else checks.integer("n_episodes", n_episodes, 1)

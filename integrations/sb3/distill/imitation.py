@@ -64,7 +64,7 @@ class Imitator:
     limits: Limits
     feature_names: FeatureNames | None = None
     action_names: ActionNames | None = None
-    n_jobs: int = 1
+    n_jobs: int | None = None
     masked: bool = False
 
     def __post_init__(self) -> None:
@@ -108,9 +108,8 @@ class Imitator:
     def _depth(self) -> int:
         if self.limits.depth is not None:
             return self.limits.depth
-        if self.limits.max_leaf_nodes is None:
+        if (n_leaves := checks.limit("max_leaf_nodes", self.limits.max_leaf_nodes)) is None:
             return DEFAULT_DEPTH
-        n_leaves = checks.integer("max_leaf_nodes, unless it is None,", self.limits.max_leaf_nodes, 1)
         # Dense splits on numbers can part the states evenly. Other trees may need to be lopsided.
         return checks.MAX_COMPLETE_DEPTH if self.is_sparse or any(self._levels) else (n_leaves - 1).bit_length()
 

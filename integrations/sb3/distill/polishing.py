@@ -12,14 +12,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from raddt_layer.frozen.output_map import option_groups
-from raddt_layer.progress import Progress
+from raddt_layer.progress import Progress, keeping
 
 from .. import spaces
 from ..frozen.arena import MAX_EPISODE_STEPS, Arena, observations_of, total_rewards
 from ..frozen.policy import FrozenPolicy, with_tree
 from .budget import Budget, standard_error
 from .directions import FEW_DIRECTIONS, Directions, has_constant_choices
-from .report import JUDGED_EPISODES, JUDGING_SHARE, finished, keeping, report_of, survey
+from .report import JUDGED_EPISODES, JUDGING_SHARE, finished, report_of, survey
 
 
 class _Stage(NamedTuple):
@@ -77,7 +77,7 @@ def polish_policy(
             f"FrozenPolicy(tree, observation_space, action_space), got {type(policy).__name__}"
         )
     best = result = policy
-    with keeping(lambda: best), Progress("polish_policy", progress) as bar:
+    with keeping("policy", lambda: best), Progress("polish_policy", progress) as bar:
         arena = Arena(env, seed, n_jobs, max_episode_steps)
         features = [sorted(spaces.feature_names(each.observation_space)) for each in (policy, arena)]
         if features[0] != features[1] or arena.action_space != policy.action_space:  # a tree needs no equal bounds

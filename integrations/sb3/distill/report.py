@@ -1,7 +1,5 @@
 """The last steps of distilling, polishing and cloning: tidying the winner, measuring it, and its `PolicyReport`."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,9 +7,10 @@ import numpy as np
 from scipy.special import stdtrit
 
 from raddt_layer import FrozenTree
+from raddt_layer.frozen.tree import with_shares
 
 from ..frozen.arena import Arena, Episode, observations_of
-from ..frozen.policy import FrozenPolicy, leaf_shares, merge_equal_leaves, with_tree
+from ..frozen.policy import FrozenPolicy, merge_equal_leaves, with_tree
 from .budget import standard_error
 
 JUDGING_SHARE = 0.06  # of the whole budget
@@ -62,18 +61,6 @@ class PolicyReport:
         return "; ".join([*parts, size])
 
 
-@contextmanager
-def keeping(best: Callable[[], FrozenPolicy | None]) -> Iterator[None]:
-    """Any exception, such as a simulator's or Ctrl-C, leaves with the best policy so far as its `result`."""
-    try:
-        yield
-    except BaseException as error:
-        vars(error)["result"] = policy = best()
-        if policy is not None:
-            error.add_note("The best policy so far is this exception's attribute `result`.")
-        raise
-
-
 def survey(policy: FrozenPolicy, arena: Arena) -> np.ndarray:
     """(steps, features): the states of a few new episodes."""
     episodes: list[Episode] = []
@@ -84,8 +71,7 @@ def survey(policy: FrozenPolicy, arena: Arena) -> np.ndarray:
 
 def finished(policy: FrozenPolicy, states: np.ndarray, masked: bool) -> FrozenPolicy:
     """The same actions, from a tree without needless splits. Its leaves get their shares of the states."""
-    tree = merge_equal_leaves(policy.tree, masked=masked)
-    return with_tree(policy, tree.replace(leaf_share=leaf_shares(tree, states)))
+    return with_tree(policy, with_shares(merge_equal_leaves(policy.tree, masked=masked), states))
 
 
 def count_weights(tree: FrozenTree) -> int:

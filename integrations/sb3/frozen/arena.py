@@ -83,9 +83,7 @@ class Arena:
     ) -> None:
         self.rng = checks.generator(seed)
         self.max_episode_steps = checks.integer("max_episode_steps", max_episode_steps, 1)
-        if n_jobs is not None and n_jobs != -1:
-            checks.integer("n_jobs, unless it is None or -1,", n_jobs, 1)
-        self.n_jobs = effective_n_jobs(n_jobs or 1)
+        self.n_jobs = effective_n_jobs(-1) if n_jobs == -1 else checks.n_jobs(n_jobs)  # joblib knows a CPU quota
         # An id is looked up here, as other processes may not know it.
         self._source = partial(gym.make, gym.registry.get(env, env)) if isinstance(env, str) else env
         if self.n_jobs > 1 and not callable(self._source):

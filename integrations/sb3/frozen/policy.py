@@ -140,11 +140,6 @@ def with_tree(policy: FrozenPolicy, tree: FrozenTree) -> FrozenPolicy:
     return FrozenPolicy(tree, policy.observation_space, policy.action_space)
 
 
-def leaf_shares(tree: FrozenTree, states: np.ndarray) -> np.ndarray:
-    """(leaves,): the share of the states (rows, features) that reach each leaf."""
-    return np.bincount(tree.leaf_index(states), minlength=tree.n_leaves) / len(states)
-
-
 def _in_other_units(tree: FrozenTree, old: OutputMap, new: OutputMap) -> FrozenTree:
     """The tree whose outputs lie between the bounds of `new` as this one's lie between those of `old`."""
     old_low, old_high = _action_range(old)

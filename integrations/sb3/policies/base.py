@@ -183,7 +183,8 @@ class TreePolicyBase(BasePolicy):
             depth = default_depth if options["depth"] is None else options["depth"]
             return Head(blank_tree(n_features, spaces.n_values(mapping), depth, options["leaves"]))
         own = getattr(init, "output_map", None)
-        if not isinstance(init, FrozenTree) or init.n_features != n_features or not _has_same_actions(own, mapping):
+        has_same_bounds = own and own.low and (own.low, own.high) == (mapping.low, mapping.high)  # clipped or squashed
+        if not (isinstance(init, FrozenTree) and init.n_features == n_features and (own == mapping or has_same_bounds)):
             raise ValueError(
                 f"init must be a FrozenPolicy or its tree, with {n_features} features and {mapping}, "
                 f"got {init!r} with {own}"
@@ -241,11 +242,6 @@ def has_parameters(module: nn.Module) -> bool:
 def only_flattens(extractor: type, observation_space: Any) -> bool:
     """Whether a tree after this kind of extractor is one on raw observations."""
     return extractor in (FlattenExtractor, CombinedExtractor) and not spaces.has_image(observation_space)
-
-
-def _has_same_actions(own: OutputMap | None, mapping: OutputMap) -> bool:
-    """Continuous ones may be clipped or squashed, and rounded or not."""
-    return own == mapping or bool(own and own.low and (own.low, own.high) == (mapping.low, mapping.high))
 
 
 def _default_extractor(observation_space: Any) -> type:

@@ -3,14 +3,14 @@
 import warnings
 from typing import Any, Literal
 
-import numpy as np
 from stable_baselines3.common.vec_env import VecNormalize
 
 from raddt_layer import checks
+from raddt_layer.frozen.tree import with_shares
 
 from ..frozen.arena import Arena, observations_of
 from ..frozen.names import ActionNames, FeatureNames, action_names_of, check_order_is_known, named
-from ..frozen.policy import FrozenPolicy, leaf_shares, merge_equal_leaves
+from ..frozen.policy import FrozenPolicy, merge_equal_leaves
 from . import normalization
 from .base import TreePolicyBase, only_flattens, refuse_init, uncompiled
 
@@ -96,8 +96,7 @@ def freeze_policy(
         player = FrozenPolicy(tree, observation_space, action_space)
         arena = Arena(prune_on, seed, masked=policy.takes_masks)
         episodes = arena.record(player, checks.integer("n_episodes", n_episodes, 1))
-        shares = leaf_shares(player.tree, player.features(observations_of(episodes)))
-        tree = player.tree.replace(leaf_share=shares).prune(np.flatnonzero(shares == 0))
+        tree = with_shares(player.tree, player.features(observations_of(episodes)), prune=True)
     return FrozenPolicy(merge_equal_leaves(tree, masked=policy.takes_masks), observation_space, action_space)
 
 

@@ -14,7 +14,8 @@ from torch import Tensor
 
 from raddt_layer import FrozenTree, HardObliqueTree, OutputMap, functional
 from raddt_layer.frozen.output_map import option_groups
-from raddt_layer.frozen.tree import without_output_map
+from raddt_layer.frozen.regions import statistics_of
+from raddt_layer.frozen.tree import with_scaled_values, without_output_map
 from raddt_layer.layer.leaves import Leaves
 from raddt_layer.layer.router import Router
 from raddt_layer.layer.tools.conversion import exact_statistics, take_numbers
@@ -163,19 +164,13 @@ class TunedHead(Head):
 
 def _layer_of(init: FrozenTree) -> HardObliqueTree:
     """With `init`'s `feature_center` and `feature_scale` as its statistics, and bounds that stay where they are."""
-    center, scale = (0, np.ones(init.n_features)) if init.feature_scale is None else _center_and_scale(init)
+    center, scale = (0, np.ones(init.n_features)) if init.feature_scale is None else statistics_of(init)
     rows = center + np.outer([-1, 1], scale)  # they have that mean and that spread
     tree = HardObliqueTree.from_frozen(init.replace(input_clip=None, leaf_bounds=None), ALPHA, x=rows)
     if init.feature_scale is None:
         tree.get_buffer("standardizer.rows_seen").zero_()  # the first observations are to replace those rows
     tree.input_clip, tree.leaf_bounds = init.input_clip, init.leaf_bounds  # type: ignore[assignment]
     return tree
-
-
-def _center_and_scale(init: FrozenTree) -> tuple[np.ndarray, np.ndarray]:
-    """(features,) each; 0 and 1 where the tree does not say."""
-    center = np.zeros(init.n_features) if init.feature_center is None else init.feature_center
-    return center, np.ones(init.n_features) if init.feature_scale is None else init.feature_scale
 
 
 def _only_where(learns: Tensor, weight: Tensor) -> Tensor:
@@ -195,16 +190,12 @@ def _decisive(init: FrozenTree, mapping: OutputMap) -> FrozenTree:
         logits = [_logits_by_rank(values[:, group]) for group in groups]
         return init.replace(leaf_bias=np.concatenate(logits, axis=1), leaf_bounds=None)
 
-    center, scale = _center_and_scale(init)
+    center, scale = statistics_of(init)
     terms = np.dstack([init.leaf_bias + init.leaf_weight @ center, init.leaf_weight * scale])
     variance = np.min([terms[:, group].var(axis=1).sum(axis=1) for group in groups], axis=0)
     shortfall = _LOGIT_SPREAD / np.sqrt(np.where(variance > 0, variance, np.inf)).clip(min=np.finfo(np.float32).eps)
     gain = np.exp2(np.ceil(np.log2(shortfall.clip(min=1))))[:, None]  # a power of two rounds nothing
-    return init.replace(
-        leaf_bias=init.leaf_bias * gain,
-        leaf_weight=init.leaf_weight * gain[..., None],
-        leaf_bounds=None if init.leaf_bounds is None else init.leaf_bounds * gain,
-    )
+    return with_scaled_values(init, gain)
 
 
 def _logits_by_rank(values: np.ndarray) -> np.ndarray:

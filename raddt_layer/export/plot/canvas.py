@@ -1,5 +1,6 @@
 """What the plots share: axes, colours, and text that is never read as markup."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -38,3 +39,11 @@ def shades(tree: FrozenTree, predictions: np.ndarray, output: int) -> np.ndarray
         return predictions.argmax(axis=1)
     offsets = tree.output_map and tree.output_map.offsets
     return predictions[:, output].astype(int) - offsets[output] if offsets else predictions[:, output]
+
+
+def two_of(name: str, given: Sequence[int | str], names: Sequence[str]) -> list[int]:
+    """The argument that chooses what lies on the two axes, as indices."""
+    pair: list[Any] = [names.index(entry) if entry in names else entry for entry in given]
+    if len(pair) != 2 or pair[0] == pair[1] or not all(index in range(len(names)) for index in pair):
+        raise ValueError(f"{name} must be two different indices or names from {list(names)}, got {given!r}")
+    return [int(index) for index in pair]

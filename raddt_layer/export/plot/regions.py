@@ -98,15 +98,11 @@ def plot_regions(
 
 
 def _feature_pair(tree: FrozenTree, features: Sequence[int | str]) -> list[int]:
-    names = list(tree.feature_names or feature_names(tree))
+    if tree.n_features < 2:
+        raise ValueError("frozen must have at least 2 features for a plane, got 1: use plot_tree")
     ranks = {own.name: own.features[0] for own in inputs_of(tree) if own.kind == "ordered"}
     features = [ranks.get(feature, feature) if isinstance(feature, str) else feature for feature in features]
-    if len(names) < 2:
-        raise ValueError("frozen must have at least 2 features for a plane, got 1: use plot_tree")
-    pair: list[Any] = [names.index(feature) if feature in names else feature for feature in features]
-    if len(pair) != 2 or pair[0] == pair[1] or not all(index in range(len(names)) for index in pair):
-        raise ValueError(f"features must be two different indices or names from {names}, got {features!r}")
-    return [int(index) for index in pair]
+    return canvas.two_of("features", features, tree.feature_names or feature_names(tree))
 
 
 def _default_view(tree: FrozenTree, rows: np.ndarray | None) -> tuple[np.ndarray, np.ndarray]:

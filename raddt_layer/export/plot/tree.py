@@ -67,8 +67,8 @@ def plot_tree(
         ax: axes to fit the drawing into. By default a new figure is made as large as it needs.
     """
     words = Wording(frozen, digits, units, max_terms)
-    if x is None:
-        checks.refuse_without("x, the rows that the tree sees of them", pictures=pictures)
+    if x is None and pictures is not None:
+        raise ValueError("pictures needs x, the rows that the tree sees of them, got None")
     rows = None if x is None else sample_rows(frozen, x)
     if max_depth is None:
         max_depth = words.tree.depth if words.tree.n_leaves <= 2**_MAX_DEPTH else _MAX_DEPTH

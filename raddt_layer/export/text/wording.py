@@ -10,7 +10,7 @@ from functools import cache
 import numpy as np
 
 from ... import checks, topology
-from ...frozen.regions import bounds_of, clip_of, open_box
+from ...frozen.regions import bounds_of, clip_of, open_box, span, statistics_of
 from ...frozen.tree import FrozenTree, binary_features, check_frozen, constant_outputs
 from ..inputs import Input, inputs_of
 from ..names import choice_names, feature_names, is_linear, kind_of, output_names, printable, quoted_level
@@ -67,12 +67,12 @@ class Wording:
         self.is_binary = binary_features(tree) | self._is_0_or_1
         self.box = bounds_of(tree)
         self.box[:, self._is_0_or_1] = [[0], [1]]
-        center = np.where(self._is_0_or_1, 0, 0 if tree.feature_center is None else tree.feature_center)
+        center, self.scale = statistics_of(tree)
+        center = np.where(self._is_0_or_1, 0, center)
         for rank in (own for own in self.inputs if own.kind == "ordered"):
             self.box[:, rank.value] = 0, len(rank.words) - 1
             self.is_binary[rank.value] = center[rank.value] = 0
 
-        self.scale = np.ones(tree.n_features) if tree.feature_scale is None else tree.feature_scale
         self.origin = np.zeros(tree.n_features)
         for feature in np.flatnonzero(np.abs(center) > _FAR_FROM_ZERO * self.scale):
             power = int(np.floor(np.log10(self.scale[feature]))) + 1  # the next above its spread
@@ -217,7 +217,7 @@ class Wording:
         box = np.where(self._is_0_or_1, [[0], [1]], open_box(self.tree.n_features))
         box[:, own.features] = own.fill, 1
         for above, right in self.path_to(node):
-            least, most = _span(self.split(above).weight, box) - self.split(above).threshold
+            least, most = span(self.split(above).weight[None], box)[:, 0] - self.split(above).threshold
             if most <= 0 if right else least > 0:
                 return False
         return True
@@ -232,7 +232,7 @@ class Wording:
         """(2, values) limits that a linear leaf's formulas pass for no row in `box`, wherever the splits send it."""
         assert self.tree.leaf_weight is not None
         box = self.box.clip(*clip_of(self.tree))
-        return self.tree.leaf_bias[leaf] + _span(self.tree.leaf_weight[leaf], box[:, None])
+        return self.tree.leaf_bias[leaf] + span(self.tree.leaf_weight[leaf], box)
 
     def leaf(self, leaf: int, at_most: int | None = None) -> list[list[str]]:
         """Its statements in pieces: its outcome, or its formulas. Cut to `at_most` so many, they show no bounds."""
@@ -271,11 +271,6 @@ class Wording:
             return ""
         percent = 100 * self.tree.node_share[node]
         return f"{percent:.0f}% of rows" if percent >= 9.5 else f"{percent:.2g}% of rows"
-
-
-def _span(weight: np.ndarray, box: np.ndarray) -> np.ndarray:
-    """(2, ...) the least and the most of `weight @ x` for x in a box, which may be open."""
-    return np.sort(weight * np.where(weight == 0, 0, box), axis=0).sum(axis=-1)
 
 
 def _has_log_odds(tree: FrozenTree) -> bool:

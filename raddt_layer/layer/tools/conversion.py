@@ -8,7 +8,7 @@ import torch
 
 from ... import checks, losses, topology
 from ...frozen.output_map import OutputMap
-from ...frozen.tree import FrozenTree, check_frozen
+from ...frozen.tree import FrozenTree, check_frozen, with_shares
 from ..batch import widest_float
 from ..leaves import Leaves
 from ..module import Layer, TreeModule, blank_layer
@@ -38,10 +38,7 @@ def to_frozen(tree: TreeModule, x: Any) -> FrozenTree:
         frozen = frozen.fold_input_scaling(*exact_statistics(tree))
     if tree.input_clip is not None:
         frozen = frozen.replace(input_clip=tree.input_clip)
-    if x is None:
-        return frozen
-    counts = np.bincount(frozen.leaf_index(checked_rows(tree, x)), minlength=frozen.n_leaves)
-    return frozen.replace(leaf_share=counts / counts.sum()).prune(np.flatnonzero(counts == 0))
+    return frozen if x is None else with_shares(frozen, checked_rows(tree, x), prune=True)
 
 
 def from_frozen(make: Callable[..., Layer], frozen: FrozenTree, alpha: float, dtype: Any, x: Any) -> Layer:

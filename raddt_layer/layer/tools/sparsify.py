@@ -59,9 +59,9 @@ def sparsify(
         less accurate.
     """
     check_layer(tree, HardObliqueTree, TreeRouter)
-    split_limit = _limit("max_features_per_split", max_features_per_split)
-    leaf_limit = _limit("max_features_per_leaf", max_features_per_leaf)
-    max_leaves = _limit("max_leaf_nodes", max_leaf_nodes)
+    split_limit = checks.limit("max_features_per_split", max_features_per_split)
+    leaf_limit = checks.limit("max_features_per_leaf", max_features_per_leaf)
+    max_leaves = checks.limit("max_leaf_nodes", max_leaf_nodes)
     for name, value in (("max_features_per_leaf", leaf_limit), ("max_leaf_nodes", max_leaves)):
         if value is not None and isinstance(tree, TreeRouter):
             raise ValueError(f"{name} must be None for a TreeRouter, whose leaves are not its own, got {value}")
@@ -92,10 +92,6 @@ def sparsify(
         if examples is not None:
             calibration.measure(tree, *examples)
     parameters.refresh(tree)
-
-
-def _limit(name: str, value: Any) -> int | None:
-    return None if value is None else checks.integer(name, value, 1)
 
 
 def _limit_splits(tree: HardObliqueTree | TreeRouter, x: Any, max_features: int | None, max_leaves: int) -> None:

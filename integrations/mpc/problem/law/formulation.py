@@ -14,7 +14,7 @@ from raddt_layer import checks
 
 from ...loop.design import LoopDesign, snapped
 from ..arguments import Arguments
-from ..formulation import Budget, Formulation, n_processes, uniform
+from ..formulation import Budget, Formulation, uniform
 from ..guard import Guard
 from ..lqr import solve_lqr, spectral_radius
 from ..model import Model
@@ -123,7 +123,7 @@ class LawFormulation(Formulation):
         job = copy.copy(self)
         job._answers, job.solves_made = dict(self._first_answers), len(self._first_answers)
         job.solves_left = max_solves - job.solves_made if self.has_law else 0
-        job._solve_all = spread(self._solve_once, n_processes(n_jobs))
+        job._solve_all = spread(self._solve_once, checks.n_jobs(n_jobs))
         return job
 
     @property

@@ -12,8 +12,6 @@ from typing import Any
 import numpy as np
 import torch
 
-from raddt_layer import checks
-
 from ...loop.design import LoopDesign
 
 _CHUNKS_PER_JOB = 4  # some solves take far longer than others, so no process gets all its share of a batch at once
@@ -39,11 +37,7 @@ class BatchFunction:
         if usable.any():
             arguments = tuple(array[usable] for array in arguments)
             with np.errstate(all="ignore"):
-                try:
-                    values[usable] = self._at_once(arguments) if self.vectorized else self._one_by_one(arguments)
-                except TypeError as error:
-                    error.add_note(f"ControlLaw called {self.name}({', '.join('xur'[: len(arguments)])}).")
-                    raise
+                values[usable] = self._at_once(arguments) if self.vectorized else self._one_by_one(arguments)
         return values
 
     def _at_once(self, arguments: tuple[np.ndarray, ...]) -> np.ndarray:
@@ -65,7 +59,7 @@ class BatchFunction:
                 if self._is_inside(arguments[0][i]) and not isinstance(error, OverflowError):
                     raise
             else:
-                values[i] = _returned(self.name, result, self.size)
+                values[i] = returned(self.name, result, self.size)
         return values
 
     def _is_inside(self, x: np.ndarray) -> bool:
@@ -98,7 +92,7 @@ def solve_once(law: Any, design: LoopDesign, state: np.ndarray) -> np.ndarray:
     except TypeError as error:
         error.add_note(f"ControlLaw called law({'x, r' if reference.size else 'x'}) for one state.")
         raise
-    u = _returned("law", answer, len(design.u_op))
+    u = returned("law", answer, len(design.u_op))
     return u.clip(*design.u_bounds) if np.isfinite(u).all() else np.full_like(u, np.nan)
 
 
@@ -118,13 +112,18 @@ def spread(solve: Solve, n_jobs: int) -> Callable[[np.ndarray], Iterator[np.ndar
     return solve_all
 
 
-def _returned(name: str, result: Any, size: int) -> np.ndarray:
-    """(size,). A list may mix numbers with arrays of one entry, such as CasADi's, which NumPy would refuse."""
+def returned(name: str, result: Any, size: int) -> np.ndarray:
+    """(size,): a copy of what the user's function `name` gave, since it may fill the same array in every call.
+
+    None, which says that it failed, becomes NaN.
+    """
     if isinstance(result, list | tuple) and not all(isinstance(entry, float) for entry in result):
-        result = np.concatenate([np.asarray(entry, np.float64).ravel() for entry in result])
-    if name == "cost" and np.asarray(result).size != 1:
-        raise ValueError(f"cost must return one number, got {reprlib.repr(result)}")
-    return checks.returned_vector(name, result, size)
+        result = np.concatenate([np.asarray(entry, np.float64).ravel() for entry in result])  # such as CasADi's arrays
+    array = np.full(size, np.nan) if result is None else np.asarray(result, np.float64).flatten()
+    if array.size != size:
+        accepted = "one number" if name == "cost" else f"{size} numbers, as many as its bounds have"
+        raise ValueError(f"{name} must return {accepted}, got {reprlib.repr(result)}")
+    return array
 
 
 def _start_worker(solve: Solve) -> None:
