@@ -4,14 +4,16 @@ from typing import Any
 
 import numpy as np
 
+from raddt_layer import checks
 from raddt_layer.export import to_c
+from raddt_layer.export.c import fixed_point
 from raddt_layer.export.c.writer import check_name, nbytes, render
 
 from ..loop import target
 from ..loop.design import LoopDesign, nearest
 from ..loop.estimator import LEAST_DOUBT
 from ..loop.loop import LARGEST_SIGNAL, RANGE_SLACK
-from . import c_self_test, loop_tables
+from . import c_self_test, integer_code, loop_tables
 from .law import Law
 
 _FLOAT_BYTES = 4
@@ -19,37 +21,21 @@ _FLOAT_BYTES = 4
 _CALL_BYTES = 256
 
 
-def source(law: Law, name: str) -> str:
+def file(ending: str, law: Law, name: str, dtype: Any, x: Any, check_precision: Any = False) -> str:
+    """The source if `ending` is "c", or its header if it is "h". The others are the arguments of `to_c`."""
     check_name(name)
-    law_test = c_self_test.of_law(law)
-    loop_test = c_self_test.of_loop(law)
-    u_values = law.safeguards.u_values
-    values = _header_values(law) | {
-        # The trees hold float32 already, and the report's proofs allow for its rounding.
-        "trees": [to_c(tree, f"{name}_tree{j}", check_precision=False) for j, tree in enumerate(law.trees)],
-        "fallback": None if u_values is None else int(nearest(u_values, np.zeros(u_values.shape[1]))),
-        "law_tables": law.safeguards.tables(),
-        "loop_tables": loop_tables.tables(law.loop),
-        "law_ram_bytes": _law_ram_bytes(law),
-        "loop_ram_bytes": _law_ram_bytes(law) + _loop_ram_bytes(law.loop_design),
-        "law_test": law_test,
-        "loop_test": loop_test,
-        "n_steps": c_self_test.LOOP_STEPS,
-        "test_flash_bytes": law.nbytes + nbytes(law_test) + nbytes(loop_test),
-    }
-    return render(__package__, "controller.c", name, np.float32, **values, is_header=False)
+    if fixed_point.is_integer(dtype):
+        values = integer_code.template_values(law, name, x, checks.flag("check_precision", check_precision))
+        return render(__package__, f"integer_law.{ending}", name, np.int16, **values, is_header=ending == "h")
+    checks.choice("dtype", dtype, ("float", "float32", "int16"))
+    return render(__package__, f"controller.{ending}", name, np.float32, **_values(law, name), is_header=ending == "h")
 
 
-def header(law: Law, name: str) -> str:
-    check_name(name)
-    return render(__package__, "controller.h", name, np.float32, **_header_values(law), is_header=True)
-
-
-def _header_values(law: Law) -> dict[str, Any]:
+def _values(law: Law, name: str) -> dict[str, Any]:
     """The controller's parts and sizes, and the constants that the loop in C shares with the loop in Python."""
-    design = law.loop_design
-    return {
-        **_sizes(design),
+    design, u_values = law.loop_design, law.safeguards.u_values
+    law_test, loop_test = c_self_test.of_law(law), c_self_test.of_loop(law)
+    return _sizes(design) | {
         "largest": LARGEST_SIGNAL,
         "slack": RANGE_SLACK,
         "least_doubt": LEAST_DOUBT,
@@ -58,11 +44,22 @@ def _header_values(law: Law) -> dict[str, Any]:
         "law": law,
         "nbytes": law.nbytes,
         "n_values": law.safeguards.n_values,
-        "has_finite_set": law.safeguards.u_values is not None,
+        "has_finite_set": u_values is not None,
         "shield": law.safeguards.shield,
         "has_rate_limits": law.safeguards.du_bounds is not None,
         "first_previous": law.safeguards.previous_input,
         "design": design,
+        # The trees hold float32 already, and the report's proofs allow for its rounding.
+        "trees": [to_c(tree, f"{name}_tree{j}", check_precision=False) for j, tree in enumerate(law.trees)],
+        "fallback": None if u_values is None else int(nearest(u_values, np.zeros(u_values.shape[1]))),
+        "law_tables": law.safeguards.tables(),
+        "loop_tables": loop_tables.tables(law.loop),
+        "law_ram_bytes": _law_ram_bytes(law),
+        "loop_ram_bytes": _law_ram_bytes(law) + _loop_ram_bytes(design),
+        "law_test": law_test,
+        "loop_test": loop_test,
+        "n_steps": c_self_test.LOOP_STEPS,
+        "test_flash_bytes": law.nbytes + nbytes(law_test) + nbytes(loop_test),
     }
 
 

@@ -13,13 +13,14 @@ import torch
 from torch import Tensor, nn
 
 from raddt_layer import FrozenTree, HardObliqueTree, checks, storage
+from raddt_layer.frozen.tree import with_scaled_values
 from raddt_layer.layer.state.parameters import allow_features
 
 from .. import migrations
 from ..loop.design import LoopDesign
 from ..loop.loop import Loop
 from ..problem.formulation import uniform
-from . import c_code, display, document, integer_code
+from . import c_code, display, document
 from .law import Law
 from .safeguards import Safeguards, round_to_float32
 
@@ -132,18 +133,14 @@ class PiecewiseAffineController(nn.Module):
             x: (..., states), augmented states that runs visit. "int16" needs them, for its scales and its error.
             check_precision: False accepts an error on `x` for which "int16" would be refused.
         """
-        if integer_code.is_asked_for(dtype):
-            return integer_code.source(law_of(self), name, x, checks.flag("check_precision", check_precision))
-        return c_code.source(law_of(self), name)
+        return c_code.file("c", law_of(self), name, dtype, x, check_precision)
 
     def to_c_header(self, name: str, *, dtype: Any = "float", x: Any = None) -> str:
         """The header for `to_c`'s file, with the sizes of its arrays as `NAME_N_STATES`, `NAME_N_SENSORS` and so on.
 
         Pass the same `dtype` and `x` as to `to_c`. For "int16" it has `NAME_X_SCALES`, `NAME_U_OFFSETS` and so on.
         """
-        if integer_code.is_asked_for(dtype):
-            return integer_code.header(law_of(self), name, x)
-        return c_code.header(law_of(self), name)
+        return c_code.file("h", law_of(self), name, dtype, x)
 
     def to_rules(self, digits: int = 4) -> str:
         """The whole law as text, with its numbers rounded to `digits` significant digits."""
@@ -326,10 +323,7 @@ def _layer_of(tree: FrozenTree, center: np.ndarray, spread: np.ndarray) -> HardO
 def _rescaled(trees: Sequence[FrozenTree], center: np.ndarray, scale: np.ndarray) -> list[FrozenTree]:
     """The trees whose values are `center + scale * values`."""
     ends = np.cumsum([tree.n_outputs for tree in trees])[:-1]
-    return [
-        tree.replace(leaf_bias=shift + factor * tree.leaf_bias, leaf_weight=factor[:, None] * tree.leaf_weight)
-        for tree, shift, factor in zip(trees, np.split(center, ends), np.split(scale, ends), strict=True)
-    ]
+    return list(map(with_scaled_values, trees, np.split(scale, ends), np.split(center, ends)))
 
 
 def _with_float32_numbers(tree: FrozenTree) -> FrozenTree:

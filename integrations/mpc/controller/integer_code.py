@@ -9,7 +9,7 @@ from raddt_layer.export.c import fixed_point
 from raddt_layer.export.c.fixed_point import LIMIT, Error, Scale
 from raddt_layer.export.c.integer_tree import IntegerTree
 from raddt_layer.export.c.tree import integer_file
-from raddt_layer.export.c.writer import check_name, nbytes, quoted, render
+from raddt_layer.export.c.writer import nbytes, quoted
 from raddt_layer.export.inputs import sample_rows
 
 from ..loop.loop import OUTSIDE_DOMAIN
@@ -72,15 +72,7 @@ class IntegerLaw:
         return Error.of(self.law(self.rows), u, self.inputs, is_moved, chooses="u_values" in self.tables)
 
 
-def is_asked_for(dtype: Any) -> bool:
-    if fixed_point.is_integer(dtype):
-        return True
-    checks.choice("dtype", dtype, ("float", "float32", "int16"))
-    return False
-
-
-def source(law: Law, name: str, x: Any, check_precision: bool) -> str:
-    check_name(name)
+def template_values(law: Law, name: str, x: Any, check_precision: bool) -> dict[str, Any]:
     integers = IntegerLaw(law, x)
     error = integers.error()
     if check_precision:
@@ -89,27 +81,6 @@ def source(law: Law, name: str, x: Any, check_precision: bool) -> str:
     words = [f"tree{j}" for j in range(len(law.trees))] + ["shape", "gain"][: len(integers.guard)]
     parts = zip(words, integers.trees + integers.guard, strict=True)
     given = fixed_point.self_test_counts(integers.states.encode(integers.rows))
-    values = _header_values(integers, error) | {
-        "trees": [integer_file("integer_tree.c", tree, f"{name}_{word}") for word, tree in parts],
-        "law": law,
-        "n_values": law.safeguards.n_values,
-        "n_entries": integers.guard[0].tree.n_outputs if integers.guard else 0,
-        "radius": _RADIUS,
-        "tables": integers.tables,
-        "test_tables": fixed_point.exact_test_tables(given, *integers(given)),
-    }
-    return render(__package__, "integer_law.c", name, np.int16, **values, is_header=False)
-
-
-def header(law: Law, name: str, x: Any) -> str:
-    check_name(name)
-    integers = IntegerLaw(law, x)
-    values = _header_values(integers, integers.error())
-    return render(__package__, "integer_law.h", name, np.int16, **values, is_header=True)
-
-
-def _header_values(integers: IntegerLaw, error: Error) -> dict[str, Any]:
-    law = integers.law
     return {
         "states": _deviations(law.state_names, law.loop_design.augmented_op),
         "inputs": _deviations(law.input_names, law.loop_design.u_op),
@@ -119,6 +90,13 @@ def _header_values(integers: IntegerLaw, error: Error) -> dict[str, Any]:
         "error": error,
         "first_previous": law.safeguards.previous_input,
         "nbytes": nbytes(integers.tables) + sum(nbytes(tree.tables()) for tree in integers.trees + integers.guard),
+        "trees": [integer_file("integer_tree.c", tree, f"{name}_{word}") for word, tree in parts],
+        "law": law,
+        "n_values": law.safeguards.n_values,
+        "n_entries": integers.guard[0].tree.n_outputs if integers.guard else 0,
+        "radius": _RADIUS,
+        "tables": integers.tables,
+        "test_tables": fixed_point.exact_test_tables(given, *integers(given)),
     }
 
 
