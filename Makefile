@@ -4,7 +4,7 @@ BIN := .venv/bin
 # Without --no-compile, pip spends most of its time compiling modules that are never imported.
 INSTALL := $(BIN)/python -m pip install --quiet --no-compile --constraint constraints.txt --editable
 
-.PHONY: demo test gpu format docs
+.PHONY: demo test quick gpu format docs
 
 demo: .venv/installed-for-demo
 	$(BIN)/python examples/demo.py
@@ -16,6 +16,9 @@ test: .venv/installed
 	$(BIN)/mkdocs build --quiet
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 tests/device
 	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile
+
+quick: .venv/installed
+	OMP_NUM_THREADS=1 $(BIN)/pytest -q --numprocesses 2 --dist loadfile -m quick
 
 # The device tests and the step benchmark on a real DEVICE. OPTIONS go to the benchmark.
 gpu: .venv/installed

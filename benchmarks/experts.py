@@ -217,12 +217,13 @@ def compare_generation():
 
 
 def main():
-    parser(__doc__, data=False).parse_args()
+    parts = {"speed": compare_speeds, "generation": compare_generation, "loss": compare_losses}
+    arguments = parser(__doc__, data=False)
+    arguments.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     use_one_thread()
     torch.set_flush_denormal(True)
-    compare_speeds()
-    compare_generation()
-    compare_losses()
+    for name in arguments.parse_args().only:
+        parts[name]()
 
 
 if __name__ == "__main__":

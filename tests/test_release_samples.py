@@ -12,13 +12,14 @@ from release_samples import AGENTS, LAYERS, QUESTIONS, SAMPLES
 from safetensors.torch import load_file
 
 from raddt_layer import FrozenTree
+from raddt_layer.export import from_python
 
 JSON_READERS = {
-    "frozen_tree": FrozenTree.load,
-    "controller": PiecewiseAffineController.load,
+    **dict.fromkeys(["frozen_tree", "rounded_tree", "masked_tree"], FrozenTree.load),
+    **dict.fromkeys(["controller", "switched_controller"], PiecewiseAffineController.load),
     "problem": LinearMPC.from_json,
 }
-INTEGRATIONS = ("huggingface", "mpc", "sb3", "sb3.contrib", "sklearn")
+INTEGRATIONS = ("huggingface", "lightning", "mpc", "sb3", "sb3.contrib", "sklearn")
 PACKAGES = {"raddt_layer", "raddt_layer.export", *(f"raddt_integrations.{name}" for name in INTEGRATIONS)}
 FILES = [path for path in sorted(SAMPLES.glob("release_*/*")) if path.stem != "answers"]
 
@@ -30,6 +31,8 @@ def load(path):
         return AGENTS[path.stem][0].load(path)
     if path.suffix == ".json":
         return JSON_READERS[path.stem](path)
+    if path.suffix == ".txt":
+        return from_python(path.read_text(encoding="utf-8"))
     layer = LAYERS[path.stem]()
     layer.load_state_dict(load_file(path))
     return layer

@@ -190,7 +190,7 @@ def test_the_gaussian_mixture_is_torchs():
 
 
 @pytest.mark.filterwarnings("ignore:no returns were reported")
-@pytest.mark.parametrize("name", AGENTS)
+@pytest.mark.parametrize("name", [path.stem for path in sorted(SAMPLES.glob("release_0.2.0/*.zip"))])
 def test_stored_zips_and_pickles_learn_on_alike_with_torchs_adam(name):
     algorithm, _, env = AGENTS[name]
     path = SAMPLES / "release_0.2.0" / name
