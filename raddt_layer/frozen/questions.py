@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .. import checks
+from .columns import warn_user
 from .output_map import option_groups
 from .polytopes import Polytope
 from .regions import Tree, bounds_of, leaf_functions, node_regions
@@ -67,6 +68,8 @@ class _Question:
     """A *choice* is a class or a discrete action. A classifier makes one, and other trees one for each output."""
 
     def __init__(self, tree: Tree, box: np.ndarray, origin: np.ndarray | None = None) -> None:
+        if tree.masked:
+            warn_user("the answer holds where the mask allows every action: another mask may force any action")
         self.tree = tree
         self.map = tree.output_map
         self.kind = self.map and self.map.kind

@@ -267,3 +267,8 @@ def test_a_leaf_that_is_thin_beside_the_others_or_the_box_is_reached(edges, side
     assert tree.output_range(-side, side).high == 1
     assert tree.predict(tree.counterfactual([0], 1, -side, side)) == 1
     assert "left out" not in to_rules(tree.replace(feature_bounds=[[-1e30], [1e30]]))
+
+
+def test_an_answer_about_a_masked_policy_says_what_it_leaves_out():
+    with pytest.warns(UserWarning, match="another mask may force any action"):
+        assert STUMP.replace(masked=True).counterfactual([0, 0], "on", high=0) is None
