@@ -42,7 +42,6 @@ class Task(NamedTuple):
 TASKS = [
     Task("Hopper-v5", "distilled, dense", PPO, 20_000, 1),
     Task("Hopper-v5", "distilled, sparse", PPO, 20_000, 4),
-    Task("Hopper-v5", "distilled, sparse", PPO, 150_000, 1),
     Task("Hopper-v5", "distilled, sparse", SAC, 8_000, 1),
     Task("CartPole-v1", "push where the pole leans", PPO, 100_000, 1, 16, QUICK_PPO),
     Task("InvertedPendulum-v5", "push as far as the pole leans", PPO, 100_000, 1, 16, QUICK_PPO),

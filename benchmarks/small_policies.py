@@ -16,6 +16,7 @@ from gymnasium.wrappers import TransformObservation
 from raddt_integrations.sb3 import distill_policy
 
 SEEDS = range(3)
+SLOW_TASKS = ("BipedalWalker-v3", "HalfCheetah-v5")  # which run with the first seed alone
 TEST_SEEDS = range(10_000, 10_100)
 TAXI = next(name for name in gym.registry if name.startswith("Taxi-"))
 TAXI_DISCOUNT = 0.99
@@ -88,7 +89,8 @@ def distilled(folder, name, seed):
 
 
 def table_row(folder, name):
-    runs = [remembered(("small policy", name, seed), partial(distilled, folder, name, seed)) for seed in SEEDS]
+    seeds = SEEDS[:1] if name in SLOW_TASKS else SEEDS
+    runs = [remembered(("small policy", name, seed), partial(distilled, folder, name, seed)) for seed in seeds]
     teachers_return = remembered(("teacher", name), lambda: mean_return(load_teacher(folder, name), name))
     returns = [run["return"] for run in runs]
     return [

@@ -42,4 +42,4 @@ class CLoop:
     def step(self, y, reference=None, measured=None):
         u = np.full(self.n_inputs, np.nan, np.float32)
         self.status = self.library.law_step(self.memory.ctypes, *map(pointer, (y, reference, measured)), u.ctypes)
-        return np.float64(u)
+        return u.astype(np.float64)

@@ -1,6 +1,5 @@
 import copy
 import io
-import os
 
 import onnxruntime
 import pytest
@@ -252,14 +251,13 @@ def train_on_one_rank(rank, folder):
     dist.destroy_process_group()
 
 
-@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 def test_two_ranks_train_as_one_process_does(tmp_path):
     ragged = HardObliqueTree(WIDTH, 2, shape=((0, 1), (2, (3, 4))), leaves="linear")
     sparsify(ragged, max_leaf_nodes=4, x=torch.randn(200, WIDTH))
     model = nn.Sequential(new_experts(), new_feed_forward(), ragged).double()
     batches = torch.randn(4, 2, WIDTH, dtype=torch.float64)
     torch.save((model, batches), tmp_path / "start")
-    torch.multiprocessing.start_processes(train_on_one_rank, (tmp_path,), nprocs=2, start_method="fork")
+    torch.multiprocessing.spawn(train_on_one_rank, (tmp_path,), nprocs=2)  # a CUDA build's autograd refuses a fork
     for batch in batches:
         model(batch).sum().div(2).backward()
     for rank in range(2):
