@@ -9,9 +9,9 @@ settings.load_profile("seeded")
 
 # Files that touch every area, and that together take about a minute once the kernels are compiled.
 QUICK = """
-    layer contract actor heads schedule sparsify experts margins_and_leaves losses
+    layer contract actor heads schedule sparsify margins_and_leaves losses
     frozen columns storage rules python integer_c fit objectives pruning raw_tables release_samples
-    sb3_frozen_policy sb3_written sb3_limits mpc_control_law mpc_controller mpc_loop mpc_tuning mpc_verdict
+    sb3_frozen_policy sb3_written mpc_control_law mpc_controller mpc_loop mpc_tuning mpc_verdict
 """
 
 
