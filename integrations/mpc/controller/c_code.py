@@ -28,13 +28,13 @@ def file(ending: str, law: Law, name: str, dtype: Any, x: Any, check_precision: 
         values = integer_code.template_values(law, name, x, checks.flag("check_precision", check_precision))
         return render(__package__, f"integer_law.{ending}", name, np.int16, **values, is_header=ending == "h")
     checks.choice("dtype", dtype, ("float", "float32", "int16"))
-    return render(__package__, f"controller.{ending}", name, np.float32, **_values(law, name), is_header=ending == "h")
+    values = _values(law, name) | (_self_test_values(law) if ending == "c" else {})
+    return render(__package__, f"controller.{ending}", name, np.float32, **values, is_header=ending == "h")
 
 
 def _values(law: Law, name: str) -> dict[str, Any]:
     """The controller's parts and sizes, and the constants that the loop in C shares with the loop in Python."""
     design, u_values = law.loop_design, law.safeguards.u_values
-    law_test, loop_test = c_self_test.of_law(law), c_self_test.of_loop(law)
     return _sizes(design) | {
         "largest": LARGEST_SIGNAL,
         "slack": RANGE_SLACK,
@@ -56,6 +56,13 @@ def _values(law: Law, name: str) -> dict[str, Any]:
         "loop_tables": loop_tables.tables(law.loop),
         "law_ram_bytes": _law_ram_bytes(law),
         "loop_ram_bytes": _law_ram_bytes(law) + _loop_ram_bytes(design),
+    }
+
+
+def _self_test_values(law: Law) -> dict[str, Any]:
+    """They take runs of the law and the loop, which a header does not need."""
+    law_test, loop_test = c_self_test.of_law(law), c_self_test.of_loop(law)
+    return {
         "law_test": law_test,
         "loop_test": loop_test,
         "n_steps": c_self_test.LOOP_STEPS,

@@ -1,7 +1,6 @@
 """`from_python`: every path through a function becomes a leaf."""
 
 import ast
-import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
@@ -9,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from ... import checks, topology
+from ...frozen.columns import warn_user
 from ...frozen.fields import decode_parts
 from ...frozen.regions import open_box
 from ...frozen.tree import FrozenTree
@@ -137,7 +137,7 @@ def _warn_of_lost_assignments(function: ast.FunctionDef, body: list[ast.stmt]) -
     read = {node.id for node in ast.walk(function) if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)}
     for node in (node for statement in body if isinstance(statement, ast.If) for node in ast.walk(statement)):
         if isinstance(node, ast.Name) and node.id not in read:
-            warnings.warn(f"line {node.lineno}: {node.id} is set but never used. Did you mean `return`?", stacklevel=3)
+            warn_user(f"line {node.lineno}: {node.id} is set but never used. Did you mean `return`?")
 
 
 def _literal(node: ast.expr) -> Any:
